@@ -1,0 +1,5 @@
+"""A compiler for plain NumPy."""
+
+from rlx.errors import Error
+
+__all__ = ["Error"]

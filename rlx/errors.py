@@ -1,0 +1,68 @@
+"""Refusals, and the user's source lines that they point at."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from types import FrameType
+from typing import NamedTuple
+
+import numpy as np
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PACKAGES = os.path.dirname(os.path.dirname(np.__file__))
+_LIBRARIES = (
+    os.path.dirname(__file__) + os.sep,
+    *(os.path.join(_PACKAGES, name, "") for name in ("numpy", "scipy", "ml_dtypes", "jax")),
+    "<frozen ",
+)
+
+
+@functools.cache
+def is_library_file(path: str) -> bool:
+    """Whether code in `path` belongs to Python, NumPy, SciPy or rlx rather than to the user."""
+    standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+    return standard or path.startswith(_LIBRARIES)
+
+
+class Source(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f'  File "{self.file}", line {self.line}, in {self.function}\n    {text}'.rstrip()
+
+
+def user_source() -> Source | None:
+    """The innermost line of user code that is running now."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+class Error(Exception):
+    """rlx cannot do what was asked. The message gives the user's line, the cause and a remedy."""
+
+    def __init__(self, what: str, *, hint: str = "", where: Source | None = None) -> None:
+        super().__init__(what)
+        self.what, self.hint, self.where = what, hint, where or user_source()
+
+    def __str__(self) -> str:
+        parts = (self.what, self.where, self.hint and f"Hint: {self.hint}")
+        return "\n".join(str(part) for part in parts if part)
+
+
+class TraceError(Error):
+    """The function does something that cannot be recorded as a graph."""
+
+
+class DeviceError(Error):
+    """A device is absent, or cannot run this graph."""

@@ -1,0 +1,161 @@
+"""What can be proved about int64 scalars: an affine form and a range."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rlx.ir import ops
+from rlx.ir.compose import index
+from rlx.ir.graph import Constant, Value
+from rlx.ir.types import INT64, Type, kind, limits
+
+Bounds = tuple[int, int]
+
+#: How far back an analysis follows operands. Index arithmetic is shallow; Python's stack is too.
+_DEPTH = 40
+
+
+class Affine(NamedTuple):
+    """`offset + sum(coefficient * value)`."""
+
+    terms: dict[Value, int]
+    offset: int
+
+    def plus(self, other: Affine, times: int = 1) -> Affine:
+        terms = dict(self.terms)
+        for value, coefficient in other.terms.items():
+            terms[value] = terms.get(value, 0) + times * coefficient
+        return Affine({x: c for x, c in terms.items() if c}, self.offset + times * other.offset)
+
+    def emit(self) -> Value | int:
+        """The value, spelled the same way for equal forms so that they share a node."""
+        total = None
+        for value, coefficient in sorted(self.terms.items(), key=lambda term: -term[1]):
+            term = value if coefficient == 1 else value * coefficient
+            total = term if total is None else total + term
+        return self.offset if total is None else total + self.offset if self.offset else total
+
+
+_ZERO = Affine({}, 0)
+
+
+def affine(x: Value | int, depth: int = _DEPTH) -> Affine:
+    if not isinstance(x, Value):
+        return Affine({}, x)
+    if isinstance(x, Constant):
+        return Affine({}, int(x.array))
+    if "affine" not in x.cache:
+        form = Affine({x: 1}, 0)
+        if depth and x.op in (ops.add, ops.subtract, ops.multiply, ops.negative):
+            a, b = [_ZERO, *(affine(operand, depth - 1) for operand in x.inputs)][-2:]
+            if x.op is not ops.multiply:
+                form = a.plus(b, 1 if x.op is ops.add else -1)
+            elif not (a.terms and b.terms):
+                form = _ZERO.plus(a, b.offset) if a.terms else _ZERO.plus(b, a.offset)
+        tame = all(abs(n) < 1 << 40 for n in (form.offset, *form.terms.values()))
+        x.cache["affine"] = form if tame and len(form.terms) < 8 else Affine({x: 1}, 0)
+    return x.cache["affine"]
+
+
+def linear(*terms: tuple[int, Value | int]) -> Value | int:
+    """The sum of `coefficient * value` over `terms`; an int if the values cancel."""
+    total = _ZERO
+    for coefficient, value in terms:
+        total = total.plus(affine(value), coefficient)
+    return total.emit()
+
+
+def same(a: Value | int, b: Value | int) -> bool:
+    """Whether two integers are provably equal."""
+    return a is b or affine(a) == affine(b)
+
+
+def assume(x: Value, low: int, high: int) -> Value:
+    """Record that `low <= x <= high` wherever `x` is used."""
+    x.cache["bounds"] = low, high
+    return x
+
+
+def bounds(x: Value | int, depth: int = _DEPTH) -> Bounds:
+    """The least and the greatest value that any element of an integer `x` can have."""
+    if not isinstance(x, Value):
+        return x, x
+    if "bounds" not in x.cache:
+        least, greatest = map(int, limits(x.dtype))
+        found = _derive_bounds(x, depth - 1) if depth and x.type.size else None
+        fits = found and least <= found[0] and found[1] <= greatest
+        x.cache["bounds"] = found if fits else (least, greatest)
+    return x.cache["bounds"]
+
+
+def _corners(function: Callable[[int, int], int], a: Bounds, b: Bounds) -> Bounds:
+    results = [function(x, y) for x in a for y in b]
+    return min(results), max(results)
+
+
+_MONOTONE = {
+    ops.add: int.__add__,
+    ops.subtract: int.__sub__,
+    ops.multiply: int.__mul__,
+    ops.maximum: max,
+    ops.minimum: min,
+}
+
+
+def exact_bounds(op: object, a: Bounds, b: Bounds) -> Bounds:
+    """The range of a sum, difference or product, had integers no limit."""
+    return _corners(_MONOTONE[op], a, b)  # type: ignore[index, arg-type]
+
+
+def _derive_bounds(x: Value, depth: int) -> Bounds | None:
+    def of(operand: int) -> Bounds:
+        return bounds(x.inputs[operand], depth)
+
+    if isinstance(x, Constant):
+        return int(x.array.min()), int(x.array.max())
+    if x.type == Type(INT64) and x not in (form := affine(x)).terms:
+        ranges = [sorted(c * end for end in bounds(v, depth)) for v, c in form.terms.items()]
+        return form.offset + sum(r[0] for r in ranges), form.offset + sum(r[1] for r in ranges)
+    if x.op in _MONOTONE:
+        return exact_bounds(x.op, of(0), of(1))
+    if x.op is ops.floor_divide and of(1)[0] > 0:
+        return _corners(int.__floordiv__, of(0), of(1))
+    if x.op is ops.remainder and of(1)[0] > 0:
+        return 0, of(1)[1] - 1
+    if x.op is ops.where:
+        return min(of(1)[0], of(2)[0]), max(of(1)[1], of(2)[1])
+    if x.op is ops.iota or x.op is ops.argsort:
+        return 0, x.shape[-1] - 1
+    if x.op in (ops.broadcast, ops.reshape, ops.permute):
+        return of(0)
+    if x.op in (ops.window, ops.gather):
+        padded = x.op is ops.gather or x.attrs["overhang"]
+        return (min(of(0)[0], 0), max(of(0)[1], 0)) if padded else of(0)
+    if x.op is ops.cast and kind(x.inputs[0].dtype) in "biu":
+        return of(0)
+    if x.op is ops.reduce and x.inputs[0].type.size:
+        count = x.inputs[0].type.size // x.type.size
+        factor = {ops.add: count, ops.maximum: 1, ops.minimum: 1}.get(x.attrs["combine"])
+        return None if factor is None else (factor * of(0)[0], factor * of(0)[1])
+    return None
+
+
+def clamp(x: Value | int, low: Value | int | None, high: Value | int | None) -> Value | int:
+    """`min(max(x, low), high)`, without the steps that provably change nothing."""
+    for limit, sign, limiter in ((low, 1, ops.maximum), (high, -1, ops.minimum)):
+        if limit is not None:
+            least, greatest = sorted(sign * end for end in _gap(x, limit))
+            if least < 0:
+                x = limit if greatest <= 0 else limiter(index(x), index(limit))
+    return x
+
+
+def _gap(a: Value | int, b: Value | int) -> Bounds:
+    """The range of `a - b`."""
+    low, high = exact_bounds(ops.subtract, bounds(a), bounds(b))
+    form = affine(a).plus(affine(b), -1)
+    # Terms cancel only modulo 2**64, which is exact while neither side may have wrapped.
+    if not form.terms and high - low < 1 << 62:
+        return form.offset, form.offset
+    return low, high

@@ -1,0 +1,72 @@
+"""Ops that hold subgraphs, and the one effect. Subgraph inputs bind to operands by position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx.ir.evaluate import evaluate
+from rlx.ir.graph import Graph
+from rlx.ir.op import op, require
+from rlx.ir.types import BOOL, INT64, Type
+
+#: The `limit` of a loop that only its condition ends.
+NO_LIMIT = int(np.iinfo(INT64).max)
+
+
+def _if(predicate: Any, *operands: Any, then: Graph, otherwise: Graph) -> tuple[Any, ...]:
+    return tuple(evaluate(then if predicate else otherwise, operands))
+
+
+@op(_if)
+def if_(predicate: Type, *operands: Type, then: Graph, otherwise: Graph) -> tuple[Type, ...]:
+    """Run one of two graphs on the operands."""
+    require(predicate == Type(BOOL), "the predicate must be a boolean scalar")
+    require(then.input_types == otherwise.input_types == operands, "a branch takes other types")
+    require(then.output_types == otherwise.output_types, "the branches give different types")
+    return then.output_types
+
+
+def _while(limit: Any, go: Any, *operands: Any, body: Graph) -> tuple[Any, ...]:
+    count = len(body.outputs) - 1
+    trip, carries = 0, list(operands[:count])
+    while go and trip < limit:
+        go, *carries = evaluate(body, [np.array(trip, INT64), *carries, *operands[count:]])
+        trip += 1
+    return tuple(carries)
+
+
+@op(_while)
+def while_(limit: Type, go: Type, *operands: Type, body: Graph) -> tuple[Type, ...]:
+    """Repeat `go, *carries = body(trip, *carries, *captures)` while `go` and `trip < limit`.
+
+    The operands are the carries, then the captures; the results are the last carries. Trips count
+    from zero. The loop is *counted* if both `go`s are the constant True.
+    """
+    require((limit, go) == (Type(INT64), Type(BOOL)), "needs an int64 limit and a boolean")
+    require(body.input_types == (limit, *operands), "the body takes other types")
+    carries = operands[: len(body.outputs) - 1]
+    require(body.output_types == (go, *carries), "the body changes the type of a carry")
+    return carries
+
+
+@op(lambda *operands, body, **_: tuple(evaluate(body, operands)))
+def call(*operands: Type, body: Graph, tag: str, **details: Any) -> tuple[Type, ...]:
+    """Run `body`. The tag and its `details` tell whoever knows it more; others inline the body."""
+    require(body.input_types == operands, "the body takes other types")
+    return body.output_types
+
+
+def _print(enabled: Any, *values: Any, show: Callable[..., None]) -> tuple[()]:
+    if enabled:
+        show(*values)
+    return ()
+
+
+@op(_print, effectful=True)
+def print_(enabled: Type, *values: Type, show: Callable[..., None]) -> tuple[()]:
+    """If `enabled`, call `show` on the host with the values as NumPy arrays, in program order."""
+    require(enabled == Type(BOOL), "`enabled` must be a boolean scalar")
+    return ()

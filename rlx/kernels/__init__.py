@@ -1,0 +1,1 @@
+"""From a fused kernel to Triton source, and on to a binary."""

@@ -1,0 +1,1 @@
+"""From a graph to something that a device can run."""

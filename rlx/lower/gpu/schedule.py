@@ -1,0 +1,92 @@
+"""A GPU program: kernel launches over planned memory. Lowering writes it; a driver runs it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from rlx.errors import Source
+from rlx.ir import Graph, Type
+
+#: Every slot starts at a multiple of this many bytes.
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A row-major array: the `place`th input, output or constant, or at byte `place` of the arena."""
+
+    space: Literal["input", "output", "constant", "arena"]
+    place: int
+    type: Type
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A module of Triton source. Its function `name` takes one pointer for each slot of a launch.
+
+    The module imports `triton`, `triton.language as tl` and what else it needs. All sizes are
+    literals. A bool is a byte, and a complex array is pairs of reals.
+    """
+
+    name: str
+    source: str
+    #: The element type of each pointer.
+    pointers: tuple[np.dtype, ...]
+    warps: int = 4
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    grid: int
+    slots: tuple[Slot, ...]
+    lines: tuple[Source, ...] = ()
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Run `then` if the boolean scalar in `predicate` is set, else `otherwise`."""
+
+    predicate: Slot
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Run `body` while the boolean scalar in `go` is set. The steps themselves keep it current.
+
+    Where the number of `trips` is known, a driver may count instead of reading `go`.
+    """
+
+    go: Slot
+    body: tuple[Step, ...]
+    trips: int | None = None
+
+
+@dataclass(frozen=True)
+class Island:
+    """A graph with no kernel, a library op or a print, which the host has XLA or NumPy run."""
+
+    graph: Graph
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+
+
+Step = Launch | Branch | Loop | Island
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Steps that run in order. They write no input, except one that an output replaces."""
+
+    steps: tuple[Step, ...]
+    inputs: tuple[Type, ...]
+    #: Where each output ends up: its own "output" slot, or the "input" slot that it replaces.
+    outputs: tuple[Slot, ...]
+    constants: tuple[np.ndarray, ...]
+    arena_bytes: int

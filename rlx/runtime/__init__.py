@@ -1,0 +1,1 @@
+"""Devices, their buffers, and executables."""

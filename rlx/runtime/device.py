@@ -1,0 +1,82 @@
+"""What every device offers: buffers that stay on it, and executables made from graphs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlx.errors import Source
+from rlx.ir import Graph, Type
+
+
+class Buffer(ABC):
+    """A row-major array in a device's memory, which is given back when the buffer is dropped."""
+
+    device: Device
+    type: Type
+    #: Bumped by every write, so that what was computed from the buffer can tell it is stale.
+    version: int = 0
+
+    @abstractmethod
+    def read(self) -> np.ndarray:
+        """Wait for the contents, and return a writable copy that the caller owns."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Wait until the contents have been computed."""
+
+
+#: An operand or a result. A NumPy operand has the input's type exactly, but any strides.
+Data = np.ndarray | Buffer
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One generated kernel or library call."""
+
+    name: str
+    source: str
+    lines: tuple[Source, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a graph was compiled to."""
+
+    #: The schedule or the lowered program, for people to read.
+    text: str
+    #: One entry for each launch in the schedule; one in a loop counts once.
+    kernels: tuple[KernelReport, ...] = ()
+    arena_bytes: int = 0
+    #: How many steps need the host while the call runs: islands, prints, and loops around them.
+    host_steps: int = 0
+
+
+class Executable(ABC):
+    """A compiled graph. Any thread may run it."""
+
+    @abstractmethod
+    def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
+        """The graph's outputs: buffers if `resident`, without waiting, else NumPy arrays.
+
+        Each output has memory of its own, and NumPy operands are never written. The exception is
+        an output in `writes` whose operand is a buffer: that buffer is updated and returned.
+        """
+
+    @abstractmethod
+    def report(self) -> Report: ...
+
+
+class Device(ABC):
+    name: str
+
+    @abstractmethod
+    def put(self, array: np.ndarray) -> Buffer:
+        """A copy of `array` on this device."""
+
+    @abstractmethod
+    def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
+        """Compile an optimised graph. `writes` maps an output to the input that it replaces."""
