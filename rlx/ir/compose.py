@@ -132,7 +132,7 @@ def loop(
     limit: Value | int = ops.NO_LIMIT,
     go: Value = TRUE,
 ) -> tuple[Value, ...]:
-    """Emit a While from `body(trip, *carries) -> (go, *carries)`, which may use any value in scope."""
+    """Emit a While from `body(trip, *carries) -> (go, *carries)`; it may use any value in scope."""
     with Scope() as scope:
         outputs = body(scope.input(Type(INT64)), *(scope.input(x.type) for x in carries))
     return close_while(index(limit), go, carries, scope, outputs)

@@ -32,7 +32,7 @@ def kind(dtype: np.dtype) -> str:
 
 def real_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype of the real part."""
-    return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(dtype, dtype)
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
 def complex_dtype(dtype: np.dtype) -> np.dtype:

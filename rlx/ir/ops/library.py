@@ -74,7 +74,7 @@ def triangular_solve(a: Type, b: Type, *, lower: bool) -> Type:
 def _lu(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     a, rows = a.copy(), np.arange(len(a))
     for k in range(len(a)):
-        pivot = k + np.argmax(abs(a[k:, k].real) + abs(a[k:, k].imag))
+        pivot = k + int(np.argmax(abs(a[k:, k].real) + abs(a[k:, k].imag)))
         a[[k, pivot]], rows[[k, pivot]] = a[[pivot, k]], rows[[pivot, k]]
         if a[k, k] != 0:
             a[k + 1 :, k] /= a[k, k]

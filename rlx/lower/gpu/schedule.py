@@ -16,7 +16,7 @@ ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class Slot:
-    """A row-major array: the `place`th input, output or constant, or at byte `place` of the arena."""
+    """A row-major array: input, output or constant number `place`, or at that byte of the arena."""
 
     space: Literal["input", "output", "constant", "arena"]
     place: int
