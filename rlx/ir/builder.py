@@ -38,6 +38,10 @@ class Scope:
         self.inputs: list[Input] = []
         self.nodes: list[Node] = []
         self.is_open = False
+        #: Offered `(op, inputs, attrs)` before each node is made; results that it gives stand in.
+        self.rewriter: Callable[..., tuple[Value, ...] | None] | None = None
+        if _context.scopes and not isinstance(self, _Root):
+            self.rewriter = _context.scopes[-1].rewriter
         self._emitted: dict[tuple[Any, ...], Node] = {}
 
     def __enter__(self) -> Scope:
@@ -66,6 +70,8 @@ class Scope:
         if inner:
             for node in self.nodes:
                 node.inputs = tuple(inner.get(x, x) for x in node.inputs)
+                for x in node.outputs:
+                    x.cache.pop("affine", None)  # Its terms may be values that are now outside.
         self._emitted.clear()
         results = tuple(inner.get(x, x) for x in outputs)
         return Graph(tuple(self.inputs), tuple(self.nodes), results, name)
@@ -107,6 +113,8 @@ def emit(op: Op, inputs: tuple[Value, ...], attrs: dict[str, Any]) -> tuple[Valu
     for visible in _context.scopes if scalar and op.pointwise else (scope,):
         if (node := visible._emitted.get(key)) and (visible is scope or _encloses(visible)):
             return node.outputs
+    if scope.rewriter and (results := scope.rewriter(op, inputs, attrs)) is not None:
+        return results
     types = op.infer(*(x.type for x in inputs), **attrs)
     node = Node(op, inputs, attrs, _context.sources[-1] if _context.sources else user_source())
     if node.subgraphs:

@@ -44,9 +44,9 @@ def known(value: Value, effort: float = math.inf) -> np.ndarray | None:
     pending = [value]
     while pending:
         node = pending[-1].node
-        if node is None or found(pending[-1]) is not None:
+        if found(pending[-1]) is not None:
             pending.pop()
-        elif node.has_effects:
+        elif node is None or node.has_effects:
             return None
         elif missing := [x for x in node.inputs if found(x) is None]:
             pending += missing

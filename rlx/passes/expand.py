@@ -1,0 +1,50 @@
+"""Spelling out ops that a backend has no direct way to run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rlx import ir
+from rlx.ir import Graph, Op, Type, Value, ops
+from rlx.ir.types import INT64, Shape
+from rlx.passes.rewrite import Replacement, rewrite, rewrites
+
+
+def inline_calls(graph: Graph, keep: frozenset[str] = frozenset()) -> Graph:
+    """Replace each call by its body, unless its tag is in `keep`."""
+
+    @rewrites(ops.call)
+    def inline_call(*operands: Value, body: Graph, tag: str, **details: Any) -> Replacement:
+        return None if tag in keep else ir.inline(body, operands)
+
+    return rewrite(graph, [inline_call]) if _uses(graph, ops.call) else graph
+
+
+def resolve_duplicates(graph: Graph) -> Graph:
+    """Make every scatter without a combiner `unique`, so that its stores may run in any order."""
+    return rewrite(graph, [_store_last_only]) if _uses(graph, ops.scatter) else graph
+
+
+def last_occurrences(shape: Shape, indices: Sequence[Value]) -> list[Value]:
+    """`indices` into an array of `shape`, with all but the last of equal ones moved outside it."""
+    first, *rest = indices
+    order = ir.reshape_to(ops.iota(size=math.prod(first.shape)), first.shape)
+    nobody = ir.full(Type(INT64, shape[: len(indices)]), -1)
+    last = ops.scatter(nobody, order, *indices, combine=ops.maximum, unique=False)
+    return [ops.where(ops.equal(ops.gather(last, *indices), order), first, -1), *rest]
+
+
+@rewrites(ops.scatter)
+def _store_last_only(
+    x: Value, new: Value, *indices: Value, combine: Op | None, unique: bool
+) -> Replacement:
+    if combine or unique:
+        return None
+    places = last_occurrences(x.shape, indices) if indices[0].type.size > 1 else indices
+    return ops.scatter(x, new, *places, combine=None, unique=True)
+
+
+def _uses(graph: Graph, op: Op) -> bool:
+    return any(node.op is op for node in graph.walk())
