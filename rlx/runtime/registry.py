@@ -2,16 +2,123 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib.util
+import itertools
+import os
+import re
+import threading
 
 from rlx.errors import DeviceError
 from rlx.runtime.device import Device
 from rlx.runtime.reference import ReferenceDevice
 
+#: The devices that may be the default, best first.
+PREFERRED = ("cuda", "rocm", "tpu", "metal", "cpu")
+#: For each device, the backends that reach it. The first is the default.
+BACKENDS = {
+    "cuda": ("triton", "xla"),
+    "rocm": ("triton", "xla"),
+    "tpu": ("xla",),
+    "metal": ("xla",),
+    "cpu": ("xla",),
+    "emulator": ("triton",),
+    "reference": ("numpy",),
+}
+#: The devices of which a machine may have several: "cuda:1".
+NUMBERED = ("cuda", "rocm")
+#: The modules that each Triton device needs. The extra of the same name installs them.
+MODULES = {"cuda": ("cuda.bindings", "triton"), "rocm": ("hip", "triton"), "emulator": ("triton",)}
+#: The PJRT plug-ins, one of which a device needs. Looking for them is far quicker than asking jax.
+PLUGINS = {"tpu": ("libtpu",), "metal": ("jax_plugins.mps", "jax_plugins.metal_plugin")}
+
+_lock = threading.RLock()
+
+
+def get_device(name: str | None = None, backend: str | None = None) -> Device:
+    """The device called `name`; by default the one in RLX_DEVICE, else the best. Each is made once."""
+    return _find(name or os.environ.get("RLX_DEVICE") or _best(), backend)
+
+
+def is_available(name: str) -> bool:
+    """Whether this machine has the device."""
+    try:
+        _find(name, None)
+    except DeviceError:
+        return False
+    return True
+
+
+def devices() -> list[str]:
+    """The names of this machine's devices, best first."""
+    names = []
+    for kind in filter(_is_present, BACKENDS):
+        names.append(kind)
+        if kind in NUMBERED:
+            names += itertools.takewhile(is_available, (f"{kind}:{n}" for n in itertools.count(1)))
+    return names
+
+
+def _is_installed(module: str) -> bool:
+    with contextlib.suppress(ModuleNotFoundError):
+        return importlib.util.find_spec(module) is not None
+    return False
+
+
+def _is_present(kind: str) -> bool:
+    if kind in PLUGINS and not any(map(_is_installed, PLUGINS[kind])):
+        return False
+    return is_available(kind)
+
 
 @functools.cache
-def get_device(name: str | None = None, backend: str | None = None) -> Device:
-    """The device called `name`, or the default one. Each is made once."""
-    if name in (None, "reference"):
+def _best() -> str:
+    return next(filter(_is_present, PREFERRED[:-1]), PREFERRED[-1])
+
+
+@functools.cache
+def _find(name: str, backend: str | None) -> Device:
+    match = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", str(name))
+    kind, number = (match[1], int(match[2] or 0)) if match else ("", 0)
+    if kind not in BACKENDS or (number and kind not in NUMBERED):
+        raise DeviceError(
+            f"There is no device called {name!r}.",
+            hint=f"The names are {', '.join(map(repr, BACKENDS))}; 'cuda:1' is a second card.",
+        )
+    if backend not in (None, *BACKENDS[kind]):
+        raise DeviceError(
+            f"The device {name!r} has no backend {backend!r}.",
+            hint=f"Leave `backend` out, or use {' or '.join(map(repr, BACKENDS[kind]))}.",
+        )
+    with _lock:
+        return _open(kind, number, backend or BACKENDS[kind][0])
+
+
+@functools.cache
+def _open(kind: str, number: int, backend: str) -> Device:
+    name = f"{kind}:{number}" if number else kind
+    if backend == "numpy":
         return ReferenceDevice()
-    raise DeviceError(f"There is no device {name!r}.")
+    if backend == "xla":
+        from rlx.runtime.xla import XlaDevice
+
+        return XlaDevice(name)
+    if missing := [module for module in MODULES[kind] if not _is_installed(module)]:
+        raise DeviceError(
+            f"The device {name!r} needs {' and '.join(missing)}, which Python cannot find.",
+            hint=f'In a checkout of rlx, run `pip install ".[{kind}]"`.',
+        )
+    from rlx.runtime.gpu.device import GpuDevice
+
+    if kind == "cuda":
+        from rlx.runtime.gpu.cuda import CudaDriver
+
+        return GpuDevice(name, CudaDriver(number))
+    if kind == "rocm":
+        from rlx.runtime.gpu.hip import HipDriver
+
+        return GpuDevice(name, HipDriver(number))
+    from rlx.runtime.gpu.emulator import EmulatorDriver
+
+    return GpuDevice(name, EmulatorDriver())

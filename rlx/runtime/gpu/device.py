@@ -1,0 +1,180 @@
+"""A GPU's buffers and executables, whichever driver is underneath."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from heapq import heappush
+from typing import Any
+
+import numpy as np
+
+from rlx.ir import Graph, Type
+from rlx.lower.gpu.schedule import Branch, Island, Launch, Loop, Schedule, Slot, Step
+from rlx.runtime.device import Buffer, Data, Device, Executable, KernelReport, Report
+from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
+from rlx.runtime.gpu.pool import Pool, block_size
+
+BYTE = np.dtype(np.uint8)
+
+
+class GpuBuffer(Buffer):
+    """A block of the pool, to which it returns when dropped."""
+
+    device: GpuDevice
+
+    def __init__(self, device: GpuDevice, type: Type, size: int, address: int) -> None:
+        self.device, self.type, self.address = device, type, address
+        self._idle = device.pool.idle[size]
+
+    # `push` is bound here because globals may be gone by the time Python exits.
+    def __del__(self, push: Any = heappush) -> None:
+        push(self._idle, self.address)
+
+    def read(self) -> np.ndarray:
+        with self.device.driver:
+            return self.device.fetch([self])[0]
+
+    def wait(self) -> None:
+        with self.device.driver:
+            self.device.driver.wait()
+
+
+class GpuDevice(Device):
+    def __init__(self, name: str, driver: Driver) -> None:
+        self.name, self.driver, self.pool = name, driver, Pool(driver)
+        self._arenas: weakref.WeakSet[GpuBuffer] = weakref.WeakSet()
+
+    def put(self, array: np.ndarray) -> GpuBuffer:
+        with self.driver:
+            return self.stage(array)
+
+    def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
+        from rlx.kernels import compile_schedule
+
+        return GpuExecutable(self, compile_schedule(graph, writes))
+
+    # The methods below are for use inside `with self.driver:`.
+
+    def empty(self, type: Type) -> GpuBuffer:
+        size = block_size(type.nbytes)
+        return GpuBuffer(self, type, size, self.pool.take(size))
+
+    def stage(self, array: np.ndarray) -> GpuBuffer:
+        buffer = self.empty(Type(array.dtype, array.shape))
+        self.driver.upload(buffer.address, array)
+        return buffer
+
+    def fetch(self, buffers: Sequence[GpuBuffer]) -> list[np.ndarray]:
+        arrays = [np.empty(x.type.shape, x.type.dtype) for x in buffers]
+        self.driver.download([x.address for x in buffers], arrays)
+        return arrays
+
+    def arena(self, nbytes: int) -> GpuBuffer:
+        """Scratch memory. Calls never overlap, so executables share any that is large enough."""
+        fitting = [arena for arena in self._arenas if arena.type.nbytes >= nbytes]
+        if fitting:
+            return min(fitting, key=lambda arena: arena.address)
+        arena = self.empty(Type(BYTE, (nbytes,)))
+        self._arenas.add(arena)
+        return arena
+
+
+class GpuExecutable(Executable):
+    """A schedule, as actions: what the driver can record, joined by steps that the host drives."""
+
+    def __init__(self, device: GpuDevice, schedule: Schedule) -> None:
+        self.device, self.schedule, self._driver = device, schedule, device.driver
+        outputs, count = schedule.outputs, len(schedule.inputs)
+        self._launches = [step for step in walk(schedule.steps) if isinstance(step, Launch)]
+        self._fresh = [(x.type, block_size(x.type.nbytes)) for x in outputs if x.space == "output"]
+        self._written = [x.place for x in outputs if x.space == "input"]
+        with self._driver:
+            self._driver.load([launch.kernel for launch in self._launches])
+            self._arena = device.arena(schedule.arena_bytes)
+            self._constants = [device.stage(array) for array in schedule.constants]
+            constants = [buffer.address for buffer in self._constants]
+            self._layout = Layout(count, outputs, constants, self._arena.address)
+            self._actions = list(_prepare(schedule.steps, self._driver, self._layout))
+        self._results: list[Any] = [self._layout.position(slot) for slot in outputs]
+
+    def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
+        device, take = self.device, self.device.pool.take
+        with self._driver:
+            buffers: list[Any] = [x if x.device is device else self._stage(x) for x in operands]
+            for place in self._written:
+                self._claim(buffers, place)
+            buffers += [GpuBuffer(device, type, size, take(size)) for type, size in self._fresh]
+            if self._driver.poison is not None:
+                self._poison([self._arena, *buffers[len(operands) :]], self._driver.poison)
+            frame = tuple([buffer.address for buffer in buffers])
+            for action in self._actions:
+                action(frame)
+            if not resident:
+                kept = {i for i in self._written if buffers[i] is operands[i]}
+                wanted = [i for i in self._results if i not in kept]
+                for i, array in zip(wanted, device.fetch([buffers[i] for i in wanted])):
+                    buffers[i] = array
+        return [buffers[i] for i in self._results]
+
+    def _stage(self, operand: Data) -> GpuBuffer:
+        return self.device.stage(operand.read() if isinstance(operand, Buffer) else operand)
+
+    def _claim(self, buffers: list[GpuBuffer], place: int) -> None:
+        """Prepare to write an input. Other inputs that are the same buffer keep the old values."""
+        target = buffers[place]
+        target.version += 1
+        if buffers.count(target) > 1:
+            for other in [i for i, x in enumerate(buffers) if x is target and i != place]:
+                buffers[other] = self.device.empty(target.type)
+                self._driver.copy(buffers[other].address, target.address, target.type.nbytes)
+
+    def _poison(self, buffers: Sequence[GpuBuffer], byte: int) -> None:
+        for buffer in buffers:
+            self._driver.upload(buffer.address, np.full(buffer.type.nbytes, byte, BYTE))
+
+    def report(self) -> Report:
+        from rlx.lower.gpu.printer import format_schedule
+
+        return Report(
+            format_schedule(self.schedule),
+            tuple(KernelReport(x.kernel.name, x.kernel.source, x.lines) for x in self._launches),
+            self.schedule.arena_bytes,
+            sum(not self._driver.can_record(step) for step in walk(self.schedule.steps)),
+        )
+
+
+def _prepare(steps: Sequence[Step], driver: Driver, layout: Layout) -> Iterator[Action]:
+    """One action for each run of steps that the driver can record, and one for each other step."""
+    for recordable, run in itertools.groupby(steps, driver.can_record):
+        if recordable:
+            yield driver.record(tuple(run), layout)
+        else:
+            yield from (_host_step(step, driver, layout) for step in run)
+
+
+def _host_step(step: Step, driver: Driver, layout: Layout) -> Action:
+    def is_set(slot: Slot, frame: Frame) -> bool:
+        flag = np.empty((), BYTE)
+        driver.download([layout.address(slot, frame)], [flag])
+        return bool(flag)
+
+    def branch(frame: Frame) -> None:
+        for action in bodies[0] if is_set(flag, frame) else bodies[1]:
+            action(frame)
+
+    def loop(frame: Frame) -> None:
+        for _ in iter(lambda: is_set(flag, frame), False) if trips is None else range(trips):
+            for action in body:
+                action(frame)
+
+    if isinstance(step, Branch):
+        flag = step.predicate
+        bodies = [list(_prepare(steps, driver, layout)) for steps in (step.then, step.otherwise)]
+        return branch
+    if isinstance(step, Loop):
+        flag, trips, body = step.go, step.trips, list(_prepare(step.body, driver, layout))
+        return loop
+    assert isinstance(step, Island)
+    return driver.island(step, layout)

@@ -1,0 +1,120 @@
+"""The little that the GPU runtime asks of a driver."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx.ir import evaluate
+from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Slot, Step
+
+#: The addresses of one call's inputs, then of its outputs.
+Frame = tuple[int, ...]
+#: Steps that are ready to run on any frame.
+Action = Callable[[Frame], None]
+
+
+class Layout:
+    """Where a schedule's slots lie. Inputs and outputs move from call to call; the rest stay."""
+
+    def __init__(
+        self, inputs: int, outputs: Sequence[Slot], constants: Sequence[int], arena: int
+    ) -> None:
+        fresh = [slot.place for slot in outputs if slot.space == "output"]
+        self._positions = {("input", place): place for place in range(inputs)}
+        self._positions |= {("output", place): inputs + i for i, place in enumerate(fresh)}
+        self._written = {slot.place for slot in outputs if slot.space == "input"}
+        self._constants, self._arena = constants, arena
+
+    def position(self, slot: Slot) -> int | None:
+        """Where a frame holds the slot's address, or None if that never changes."""
+        return self._positions.get((slot.space, slot.place))
+
+    def address(self, slot: Slot, frame: Frame) -> int:
+        if slot.space == "arena":
+            return self._arena + slot.place
+        if slot.space == "constant":
+            return self._constants[slot.place]
+        return frame[self._positions[slot.space, slot.place]]
+
+    def is_writable(self, slot: Slot) -> bool:
+        return slot.place in self._written if slot.space == "input" else slot.space != "constant"
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Every step, those inside branches and loops included."""
+    for step in steps:
+        yield step
+        if isinstance(step, Branch):
+            yield from walk(step.then + step.otherwise)
+        elif isinstance(step, Loop):
+            yield from walk(step.body)
+
+
+class Driver(ABC):
+    """One queue of work on one GPU, which runs in order. Use it only inside `with driver:`."""
+
+    #: How much memory the GPU has.
+    capacity: int
+    #: A byte to fill the arena and the outputs with before each call, to expose stray reads.
+    poison: int | None = None
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+
+    def __exit__(self, *exception: Any) -> None:
+        self.lock.release()
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> int:
+        """The address of new memory. Raises MemoryError if there is not enough."""
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Give back memory that no queued work uses."""
+
+    @abstractmethod
+    def upload(self, address: int, array: np.ndarray) -> None:
+        """Queue a row-major copy of `array`, which the caller is free to change afterwards."""
+
+    @abstractmethod
+    def download(self, addresses: Sequence[int], arrays: Sequence[np.ndarray]) -> None:
+        """Wait for the queue, and fill each row-major array from its address."""
+
+    @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Queue a copy within the GPU."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Wait until the queue is empty."""
+
+    @abstractmethod
+    def load(self, kernels: Sequence[Kernel]) -> None:
+        """Make kernels ready to launch."""
+
+    @abstractmethod
+    def record(self, steps: Sequence[Step], layout: Layout) -> Action:
+        """An action that queues `steps`, each of which `can_record`."""
+
+    def can_record(self, step: Step) -> bool:
+        """Whether the step can be queued whole. The host drives those that cannot."""
+        return isinstance(step, Launch)
+
+    def island(self, step: Island, layout: Layout) -> Action:
+        """An action that runs an island; by default with NumPy, on the host."""
+
+        def run(frame: Frame) -> None:
+            arrays = [np.empty(x.shape, x.dtype) for x in step.graph.input_types]
+            self.download([layout.address(slot, frame) for slot in step.inputs], arrays)
+            for slot, array in zip(step.outputs, evaluate(step.graph, arrays), strict=True):
+                self.upload(layout.address(slot, frame), array)
+
+        return run

@@ -1,0 +1,63 @@
+"""Device memory that is kept for reuse, so that a warm call allocates none from the driver."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from heapq import heappop
+
+from rlx.errors import DeviceError
+from rlx.lower.gpu.schedule import ALIGNMENT
+from rlx.runtime.gpu.driver import Driver
+
+#: Sizes round up to this many leading bits, which wastes at most an eighth.
+SIZE_BITS = 4
+#: The pool does not grow while more than this share of the device's memory lies idle in it.
+IDLE_SHARE = 0.25
+
+
+def block_size(nbytes: int) -> int:
+    """The size of the block that holds `nbytes`."""
+    step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - SIZE_BITS, 0))
+    return max(-(-nbytes // step), 1) * step
+
+
+class Pool:
+    """All work is on one queue, so a block may be reused while its last use is still pending."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        #: The idle blocks of each size. Any thread may push one, with no lock. They are heaps
+        #: so that the block handed out depends only on which are idle: addresses then repeat.
+        self.idle: defaultdict[int, list[int]] = defaultdict(list)
+        #: How many blocks have been allocated from the driver.
+        self.allocations = 0
+
+    def take(self, size: int) -> int:
+        """The address of a block, whose `size` is a `block_size`."""
+        if idle := self.idle[size]:
+            return heappop(idle)
+        if self.idle_bytes() > IDLE_SHARE * self.driver.capacity:
+            self.release()
+        self.allocations += 1
+        try:
+            return self.driver.allocate(size)
+        except MemoryError:
+            self.release()
+        try:
+            return self.driver.allocate(size)
+        except MemoryError:
+            raise DeviceError(
+                f"The device is out of memory: {size:,} more bytes do not fit in its "
+                f"{self.driver.capacity:,}.",
+                hint="Drop the device arrays that you no longer need, or use smaller ones.",
+            ) from None
+
+    def idle_bytes(self) -> int:
+        return sum(size * len(blocks) for size, blocks in self.idle.items())
+
+    def release(self) -> None:
+        """Give every idle block back to the driver."""
+        self.driver.wait()
+        for blocks in self.idle.values():
+            while blocks:
+                self.driver.free(blocks.pop())
