@@ -35,6 +35,8 @@ class Binary(NamedTuple):
     image: bytes
     threads: int
     shared_bytes: int
+    #: Whether it waits for the kernel before it by itself (`gdc_wait`), and so may start early.
+    waits: bool = False
 
 
 _binaries: dict[tuple[Kernel, GPUTarget], Binary] = {}
@@ -65,7 +67,11 @@ def _compile(kernel: Kernel, target: GPUTarget) -> Binary:
     facts = compiled.metadata
     if getattr(facts, "global_scratch_size", 0):
         raise DeviceError(f"The kernel {kernel.name} needs scratch memory outside its slots.")
-    return Binary(facts.name, compiled.kernel, facts.num_warps * target.warp_size, facts.shared)
+    threads, waits = (
+        facts.num_warps * target.warp_size,
+        "griddepcontrol.wait" in compiled.asm.get("ptx", ""),
+    )
+    return Binary(facts.name, compiled.kernel, threads, facts.shared, waits)
 
 
 def compile_kernels(kernels: Iterable[Kernel], target: GPUTarget) -> dict[Kernel, Binary]:

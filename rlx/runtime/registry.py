@@ -37,7 +37,7 @@ _lock = threading.RLock()
 
 
 def get_device(name: str | None = None, backend: str | None = None) -> Device:
-    """The device called `name`; by default the one in RLX_DEVICE, else the best. Each is made once."""
+    """The device called `name`, else the one in RLX_DEVICE, else the best. Each is made once."""
     return _find(name or os.environ.get("RLX_DEVICE") or _best(), backend)
 
 

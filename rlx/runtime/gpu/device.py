@@ -134,6 +134,10 @@ class GpuExecutable(Executable):
         for buffer in buffers:
             self._driver.upload(buffer.address, np.full(buffer.type.nbytes, byte, BYTE))
 
+    @property
+    def host_steps(self) -> int:
+        return sum(not self._driver.can_record(step) for step in walk(self.schedule.steps))
+
     def report(self) -> Report:
         from rlx.lower.gpu.printer import format_schedule
 
@@ -141,7 +145,7 @@ class GpuExecutable(Executable):
             format_schedule(self.schedule),
             tuple(KernelReport(x.kernel.name, x.kernel.source, x.lines) for x in self._launches),
             self.schedule.arena_bytes,
-            sum(not self._driver.can_record(step) for step in walk(self.schedule.steps)),
+            self.host_steps,
         )
 
 

@@ -1,0 +1,85 @@
+"""A GPU's primary context, which jax and PyTorch share, and the functions loaded into it."""
+
+from __future__ import annotations
+
+from importlib import resources
+from typing import Any, NamedTuple
+
+from cuda.bindings import driver as cu
+
+from rlx.errors import DeviceError
+from rlx.kernels.binary import Binary
+from rlx.lower.gpu.schedule import Kernel
+
+#: The oldest driver that cuda-bindings 13 supports, as `cuDriverGetVersion` counts.
+OLDEST_DRIVER = 13000
+#: A function must ask for more shared memory than this.
+DEFAULT_SHARED_BYTES = 48 << 10
+#: Room for a 64-bit trip counter at each depth of nesting, beyond what Python could nest.
+COUNTER_BYTES = 8 << 10
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value that a call of the driver gave, if it succeeded."""
+    if result[0]:
+        raise DeviceError(f"The NVIDIA driver reported {result[0].name}.")
+    return result[-1]
+
+
+class Function(NamedTuple):
+    handle: cu.CUfunction
+    threads: int
+    shared_bytes: int
+    waits: bool
+
+
+class Context:
+    def __init__(self, number: int) -> None:
+        self.device = _find_device(number)
+        self.handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
+        self.functions: dict[Kernel, Function] = {}
+        image = (resources.files(__package__) / "conditions.ptx").read_bytes() + b"\0"
+        check(cu.cuCtxPushCurrent(self.handle))
+        try:
+            self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self.counters = int(check(cu.cuMemAlloc(COUNTER_BYTES)))
+            self.follow_flag = self.load(Binary("follow_flag", image, 1, 0))
+            self.count_down = self.load(Binary("count_down", image, 1, 0))
+        finally:
+            check(cu.cuCtxPopCurrent())
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return check(cu.cuDeviceGetAttribute(attribute, self.device))
+
+    def load(self, binary: Binary) -> Function:
+        module = check(cu.cuModuleLoadData(binary.image))
+        handle = check(cu.cuModuleGetFunction(module, binary.name.encode()))
+        if binary.shared_bytes > DEFAULT_SHARED_BYTES:
+            limit = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+            if binary.shared_bytes > limit:
+                raise DeviceError(
+                    f"The kernel {binary.name} needs {binary.shared_bytes:,} bytes of shared "
+                    f"memory, and this GPU has {limit:,}.",
+                    hint='Pass backend="xla".',
+                )
+            attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(handle, attribute, binary.shared_bytes))
+        return Function(handle, binary.threads, binary.shared_bytes, binary.waits)
+
+
+def _find_device(number: int) -> cu.CUdevice:
+    hint = "Install NVIDIA's driver, version 580 or later, and see that `nvidia-smi` lists the GPU."
+    try:
+        (status,) = cu.cuInit(0)
+    except RuntimeError:
+        raise DeviceError(
+            "The device 'cuda' needs libcuda.so.1, which is missing.", hint=hint
+        ) from None
+    if status:
+        raise DeviceError(f"The device 'cuda' found no GPU: {status.name}.", hint=hint)
+    if check(cu.cuDriverGetVersion()) < OLDEST_DRIVER:
+        raise DeviceError("The device 'cuda' needs a driver for CUDA 13.", hint=hint)
+    if number >= (count := check(cu.cuDeviceGetCount())):
+        raise DeviceError(f"There is no 'cuda:{number}': the last GPU is 'cuda:{count - 1}'.")
+    return check(cu.cuDeviceGet(number))

@@ -1,0 +1,101 @@
+"""The driver of the "cuda" device: one stream, on which whole runs of steps are one launch."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from triton.backends.compiler import GPUTarget
+
+from rlx.kernels.binary import compile_kernels
+from rlx.lower.gpu.schedule import Island, Kernel, Step
+from rlx.runtime.gpu.cuda.context import Context, check
+from rlx.runtime.gpu.cuda.graphs import Recording
+from rlx.runtime.gpu.driver import Action, Driver, Layout, walk
+
+#: CUDA takes an upload of up to this size without waiting for the stream.
+SMALL_UPLOAD_BYTES = 64 << 10
+#: Results that fit in this much pinned memory come back together, with one wait.
+PINNED_BYTES = 1 << 20
+
+
+class CudaDriver(Driver):
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.number = number
+        self._context = context = Context(number)
+        self._stream = context.stream
+        major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        self.target = GPUTarget("cuda", 10 * major + minor, context.attribute("WARP_SIZE"))
+        self.capacity = check(cu.cuDeviceTotalMem(context.device))
+        with self:
+            self._pinned = int(check(cu.cuMemAllocHost(PINNED_BYTES)))
+
+    # Pushing and popping leaves the thread's current GPU as other libraries set it.
+    def __enter__(self) -> None:
+        check(cu.cuCtxPushCurrent(self._context.handle))
+        self.lock.acquire()
+
+    def __exit__(self, *exception: Any) -> None:
+        self.lock.release()
+        check(cu.cuCtxPopCurrent())
+
+    def allocate(self, nbytes: int) -> int:
+        result = cu.cuMemAlloc(nbytes)
+        if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryError
+        return int(check(result))
+
+    def free(self, address: int) -> None:
+        check(cu.cuMemFree(address))
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        # A copy from pinned memory, which the caller's array may be, is still reading when the
+        # call returns. So small arrays go by way of a private copy, and large ones are waited for.
+        if array.nbytes > SMALL_UPLOAD_BYTES:
+            array = np.ascontiguousarray(array)
+            check(cu.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self._stream))
+            self.wait()
+        elif array.nbytes:
+            check(cu.cuMemcpyHtoDAsync(address, array.tobytes(), array.nbytes, self._stream))
+
+    def download(self, addresses: Sequence[int], arrays: Sequence[np.ndarray]) -> None:
+        staged, used = [], 0
+        for address, array in zip(addresses, arrays):
+            if nbytes := array.nbytes:
+                target = array.ctypes.data
+                if used + nbytes <= PINNED_BYTES:
+                    staged.append((target, self._pinned + used, nbytes))
+                    target, used = self._pinned + used, used + nbytes
+                check(cu.cuMemcpyDtoHAsync(target, address, nbytes, self._stream))
+        self.wait()
+        for target, source, nbytes in staged:
+            ctypes.memmove(target, source, nbytes)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            check(cu.cuMemcpyDtoDAsync(target, source, nbytes, self._stream))
+
+    def wait(self) -> None:
+        check(cu.cuStreamSynchronize(self._stream))
+
+    def load(self, kernels: Sequence[Kernel]) -> None:
+        functions = self._context.functions
+        binaries = compile_kernels((x for x in kernels if x not in functions), self.target)
+        functions.update({kernel: self._context.load(x) for kernel, x in binaries.items()})
+
+    def can_record(self, step: Step) -> bool:
+        return not any(isinstance(inner, Island) for inner in walk([step]))
+
+    def record(self, steps: Sequence[Step], layout: Layout) -> Action:
+        return Recording(self._context, steps, layout).launch
+
+    def island(self, step: Island, layout: Layout) -> Action:
+        if step.graph.has_effects:
+            return super().island(step, layout)
+        from rlx.runtime.gpu.cuda.islands import through_xla
+
+        return through_xla(self, self.number, step, layout)

@@ -1,0 +1,198 @@
+"""Steps as one CUDA graph, in which branches and loops are conditional nodes."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from rlx.lower.gpu.schedule import Branch, Launch, Loop, Slot, Step
+from rlx.runtime.gpu.cuda.context import Context, Function, check
+from rlx.runtime.gpu.driver import Frame, Layout
+
+#: How many graphs are kept for the same steps. A training loop alternates between two frames.
+INSTANCES = 4
+#: A trip of a WHILE node costs as much as a few small kernels, so the body of a counted loop is
+#: repeated until it has about this many nodes.
+UNROLLED_NODES = 128
+
+_IF = cu.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_IF
+_WHILE = cu.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_WHILE
+
+
+class Recording:
+    """Launches steps as a graph that already holds the frame's addresses, if there is one."""
+
+    def __init__(self, context: Context, steps: Sequence[Step], layout: Layout) -> None:
+        self._context, self._steps, self._layout = context, steps, layout
+        self._instances: dict[Frame, Instance] = {}
+
+    def launch(self, frame: Frame) -> None:
+        instance = self._instances.get(frame) or self._instance_for(frame)
+        check(cu.cuGraphLaunch(instance.executable, self._context.stream))
+
+    def _instance_for(self, frame: Frame) -> Instance:
+        if len(self._instances) < INSTANCES:
+            instance = Instance(self._context, self._steps, self._layout, frame)
+        else:
+            instance = self._instances.pop(next(iter(self._instances)))
+            instance.repoint(frame)
+        self._instances[frame] = instance
+        return instance
+
+
+class KernelNode:
+    """A node's parameters, kept so that its arguments can be changed."""
+
+    handle: cu.CUgraphNode
+
+    def __init__(self, function: Function, grid: int, arguments: Sequence[int]) -> None:
+        self.arguments = (ctypes.c_uint64 * len(arguments))(*arguments)
+        start = ctypes.addressof(self.arguments)
+        self._pointers = (ctypes.c_uint64 * len(arguments))(
+            *range(start, start + 8 * len(arguments), 8)
+        )
+        self.params = params = cu.CUDA_KERNEL_NODE_PARAMS()
+        params.func, params.sharedMemBytes = function.handle, function.shared_bytes
+        params.gridDimX, params.gridDimY, params.gridDimZ = grid, 1, 1
+        params.blockDimX, params.blockDimY, params.blockDimZ = function.threads, 1, 1
+        params.kernelParams = ctypes.addressof(self._pointers)
+
+
+@dataclass
+class Chain:
+    """A graph, or the body of a conditional node, in which each node follows the one before."""
+
+    graph: cu.CUgraph
+    depth: int = 0
+    last: cu.CUgraphNode | None = None
+    last_is_kernel: bool = False
+
+    def append(self, node: cu.CUgraphNode, *, is_kernel: bool, waits: bool = False) -> None:
+        if self.last is not None:
+            edge = cu.CUgraphEdgeData()
+            if waits and self.last_is_kernel:
+                edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+                edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            check(cu.cuGraphAddDependencies(self.graph, [self.last], [node], [edge], 1))
+        self.last, self.last_is_kernel = node, is_kernel
+
+
+class Instance:
+    """An instantiated graph. Each has a graph of its own, as conditional nodes require."""
+
+    def __init__(
+        self, context: Context, steps: Sequence[Step], layout: Layout, frame: Frame
+    ) -> None:
+        self._context, self._layout, self._frame = context, layout, frame
+        #: For each position in a frame, the nodes that take that address, and as which argument.
+        self._uses: defaultdict[int, list[tuple[KernelNode, int]]] = defaultdict(list)
+        graph = check(cu.cuGraphCreate(0))
+        self._destroy_with(cu.cuGraphDestroy, graph)
+        self._add_steps(Chain(graph), steps)
+        self.executable = check(cu.cuGraphInstantiate(graph, 0))
+        self._destroy_with(cu.cuGraphExecDestroy, self.executable)
+
+    def _destroy_with(self, destroy: Any, handle: Any) -> None:
+        weakref.finalize(self, lambda: check(destroy(handle))).atexit = False
+
+    def repoint(self, frame: Frame) -> None:
+        """Give later launches other addresses. Those already queued keep theirs."""
+        changed = set()
+        for position, (old, new) in enumerate(zip(self._frame, frame)):
+            if old != new:
+                for node, argument in self._uses[position]:
+                    node.arguments[argument] = new
+                    changed.add(node)
+        for node in changed:
+            check(cu.cuGraphExecKernelNodeSetParams(self.executable, node.handle, node.params))
+        self._frame = frame
+
+    def _add_steps(self, chain: Chain, steps: Sequence[Step]) -> None:
+        for step in steps:
+            match step:
+                case Launch(kernel=kernel, grid=grid, slots=slots):
+                    if grid:
+                        self._add_kernel(chain, self._context.functions[kernel], grid, *slots, 0, 0)
+                case Branch():
+                    self._add_branch(chain, step)
+                case Loop(trips=None):
+                    self._add_loop(chain, step)
+                case Loop(trips=int(trips)):
+                    self._add_counted_loop(chain, step.body, trips)
+
+    def _add_kernel(
+        self, chain: Chain, function: Function, grid: int, *arguments: Slot | int
+    ) -> None:
+        layout = self._layout
+        values = [layout.address(x, self._frame) if isinstance(x, Slot) else x for x in arguments]
+        node = KernelNode(function, grid, values)
+        node.handle = check(cu.cuGraphAddKernelNode(chain.graph, [], 0, node.params))
+        chain.append(node.handle, is_kernel=True, waits=function.waits)
+        for number, argument in enumerate(arguments):
+            if isinstance(argument, Slot) and (position := layout.position(argument)) is not None:
+                self._uses[position].append((node, number))
+
+    def _add_branch(self, chain: Chain, step: Branch) -> None:
+        condition = self._new_condition(chain)
+        self._add_kernel(chain, self._context.follow_flag, 1, condition, step.predicate)
+        then, otherwise = self._add_conditional(chain, condition, _IF, bodies=2)
+        self._add_steps(then, step.then)
+        self._add_steps(otherwise, step.otherwise)
+
+    def _add_loop(self, chain: Chain, step: Loop) -> None:
+        condition = self._new_condition(chain)
+        self._add_kernel(chain, self._context.follow_flag, 1, condition, step.go)
+        (body,) = self._add_conditional(chain, condition, _WHILE, bodies=1)
+        self._add_steps(body, step.body)
+        self._add_kernel(body, self._context.follow_flag, 1, condition, step.go)
+
+    def _add_counted_loop(self, chain: Chain, steps: tuple[Step, ...], trips: int) -> None:
+        rounds, copies, extra = _unrolling(steps, trips)
+        self._add_steps(chain, steps * extra)
+        if rounds:
+            condition, counter = (
+                self._new_condition(chain),
+                self._context.counters + 8 * chain.depth,
+            )
+            self._add_kernel(chain, self._context.count_down, 1, condition, counter, rounds)
+            (body,) = self._add_conditional(chain, condition, _WHILE, bodies=1)
+            self._add_steps(body, steps * copies)
+            self._add_kernel(body, self._context.count_down, 1, condition, counter, 0)
+
+    def _new_condition(self, chain: Chain) -> int:
+        return int(
+            check(cu.cuGraphConditionalHandleCreate(chain.graph, self._context.handle, 0, 0))
+        )
+
+    def _add_conditional(self, chain: Chain, condition: int, type: Any, bodies: int) -> list[Chain]:
+        params = cu.CUgraphNodeParams()
+        params.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        params.conditional.handle = cu.CUgraphConditionalHandle(condition)
+        params.conditional.type, params.conditional.size = type, bodies
+        params.conditional.ctx = self._context.handle
+        chain.append(check(cu.cuGraphAddNode(chain.graph, None, None, 0, params)), is_kernel=False)
+        return [Chain(graph, chain.depth + 1) for graph in params.conditional.phGraph_out]
+
+
+def _unrolling(steps: Sequence[Step], trips: int) -> tuple[int, int, int]:
+    """How many rounds a WHILE node makes, how many trips each does, and how many come before."""
+    copies = max(UNROLLED_NODES // max(_count_nodes(steps), 1), 1)
+    rounds, extra = divmod(trips, copies)
+    return (rounds, copies, extra) if rounds > 1 else (0, 0, trips)
+
+
+def _count_nodes(steps: Sequence[Step]) -> int:
+    count = len(steps)
+    for step in steps:
+        if isinstance(step, Branch):
+            count += _count_nodes(step.then + step.otherwise)
+        elif isinstance(step, Loop):
+            _, copies, extra = _unrolling(step.body, 1 if step.trips is None else step.trips)
+            count += (copies + extra) * _count_nodes(step.body)
+    return count
