@@ -1,1 +1,81 @@
-"""Graph to graph: derivatives and batching."""
+"""Graph to graph: derivatives and batching.
+
+Each transform takes a closed graph and values for its inputs, and emits into the current scope, as
+`ir.inline` does. None stands for a tangent or a cotangent of zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from rlx import passes
+from rlx.ir import Graph, Value, ops
+from rlx.transforms import batching, calls, forward, reverse
+from rlx.transforms.calls import checkpoint, custom_jvp, custom_vjp
+from rlx.transforms.common import Tangent
+from rlx.transforms.dependence import is_inexact
+from rlx.transforms.reverse_if import record_if
+from rlx.transforms.reverse_while import record_while
+
+__all__ = ["batch", "checkpoint", "custom_jvp", "custom_vjp", "jvp", "vjp"]
+
+# The rules below apply the transforms to their subgraphs, so the tables are completed here. A call
+# whose tag a table lacks is transformed through its body.
+forward.RULES |= {
+    "checkpoint": calls.push_checkpoint,
+    "custom_jvp": calls.push_custom_jvp,
+    "custom_vjp": calls.push_custom_vjp,
+}
+reverse.RULES |= {
+    ops.if_: record_if,
+    ops.while_: record_while,
+    "checkpoint": calls.record_checkpoint,
+    "custom_jvp": calls.record_custom_jvp,
+    "custom_vjp": calls.record_custom_vjp,
+}
+batching.RULES |= {
+    "checkpoint": calls.batch_checkpoint,
+    "custom_jvp": calls.batch_custom_jvp,
+    "custom_vjp": calls.batch_custom_vjp,
+}
+
+
+def _prepare(graph: Graph) -> Graph:
+    """What is done to a graph before it is differentiated."""
+    return passes.optimize(graph)
+
+
+def jvp(
+    graph: Graph, primals: Sequence[Value], tangents: Sequence[Tangent]
+) -> tuple[list[Value], list[Tangent]]:
+    """The outputs of `graph`, and their derivatives along `tangents`."""
+    outputs, results = forward.push(_prepare(graph), primals, tangents)
+    return list(outputs), list(results)
+
+
+def vjp(
+    graph: Graph, primals: Sequence[Value], wrt: Sequence[bool], differentiable: Sequence[bool]
+) -> tuple[list[Value], Callable[[Sequence[Tangent]], list[Tangent]]]:
+    """The outputs of `graph`, and a map from their cotangents to those of the inputs in `wrt`.
+
+    Only `differentiable` outputs may be given a cotangent. The map may be called any number of
+    times, in this scope or one inside it, and repeats none of the graph's effects.
+    """
+    wanted = tuple(flag and is_inexact(x) for flag, x in zip(wrt, primals, strict=True))
+    flow = reverse.Flow(wanted, tuple(differentiable), (False,) * len(wanted))
+    outputs, pullback = reverse.record(_prepare(graph), primals, flow)
+    return list(outputs), lambda cotangents: list(pullback(cotangents, [None] * len(wanted)))
+
+
+def batch(
+    graph: Graph, operands: Sequence[Value], batched: Sequence[bool], size: int
+) -> tuple[list[Value], list[bool]]:
+    """The outputs of `graph` for `size` elements, and which of them differ between elements.
+
+    Those outputs, like the `batched` operands, have the elements along a new first axis.
+    """
+    elements = batching.Batch(size)
+    if [x.type for x in operands] != list(map(elements.type_of, graph.input_types, batched)):
+        raise TypeError(f"{operands} are not a batch of {size} for {graph.input_types}")
+    outputs = elements.run(graph, operands)
+    return outputs, [new.ndim > old.ndim for new, old in zip(outputs, graph.outputs)]

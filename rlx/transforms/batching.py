@@ -1,0 +1,160 @@
+"""Running a graph on a batch. A value is batched if it has one more axis than in the graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rlx import ir
+from rlx.ir import Graph, Node, Op, Type, Value, ops
+from rlx.transforms import dependence
+from rlx.transforms.batch_rules import Operand, batch_primitive
+from rlx.transforms.common import align_left, find_rule, get_row, pick
+from rlx.transforms.dependence import is_inexact
+
+Values = Sequence[Value]
+
+
+class Batch(NamedTuple):
+    size: int
+    #: The elements whose own path leads here, if not all do. At least one does, wherever there is
+    #: a loop or an effect. The others compute values that nothing uses.
+    active: Value | None = None
+
+    def run(self, graph: Graph, operands: Values) -> list[Value]:
+        return ir.inline(graph, operands, self._visit)
+
+    def _visit(self, node: Node, values: Values) -> Values:
+        operands = [Operand(x, x.ndim > old.ndim) for x, old in zip(values, node.inputs)]
+        for_each = self.active and node.has_effects and node.op is not ops.call
+        if not for_each and not any(x.batched for x in operands):
+            return ir.copy_node(node, values)
+        if rule := find_rule(RULES, node):
+            return rule(self, node, operands)
+        if self.active and (node.op is ops.matmul or node.op.library):
+            # A NaN in an idle element would cross these ops into the gradient of a shared operand.
+            operands = [self._blank_idle(x, self.active, node.op.library) for x in operands]
+        return batch_primitive(node, self.size, operands)
+
+    def _blank_idle(self, x: Operand, active: Value, even_shared: bool) -> Operand:
+        if not is_inexact(x.value) or not (x.batched or even_shared):
+            return x
+        spread = x.spread(self.size)
+        return Operand(ops.where(align_left(active, spread.ndim), spread, 0), True)
+
+    def spread(self, values: Values, like: Values, flags: Sequence[bool]) -> list[Value]:
+        """`values`, the marked ones with a batch axis before the shape of their `like`."""
+        return [
+            ir.broadcast_to(x, (self.size, *old.shape)) if flag else x
+            for x, old, flag in zip(values, like, flags, strict=True)
+        ]
+
+    def type_of(self, type: Type, batched: bool = True) -> Type:
+        return Type(type.dtype, (self.size, *type.shape)) if batched else type
+
+    def among_active(self, mask: Value) -> Value:
+        mask = ir.broadcast_to(mask, (self.size,))
+        return mask & self.active if self.active else mask
+
+
+def _any(mask: Value) -> Value:
+    return ops.reduce(mask, combine=ops.bitwise_or, axes=(0,))
+
+
+def _merge(mask: Value, a: Value, b: Value) -> Value:
+    """`a` for the elements in `mask`, else `b`. Where one is a write to the other, it stays one."""
+    if a is b:
+        return a
+    for chosen, written, old in ((mask, a, b), (~mask, b, a)):
+        if written.op in (ops.update, ops.scatter) and written.inputs[0] is old:
+            _, new, first, *rest = written.inputs
+            if written.op is ops.scatter:
+                first = ops.where(ops.gather(chosen, first), first, -1)
+                return ops.scatter(old, new, first, *rest, **written.attrs)
+            kept = ops.window(old, first, *rest, shape=new.shape, **written.attrs)
+            along = written.attrs | {"shape": new.shape[:1], "steps": written.attrs["steps"][:1]}
+            new = ops.where(align_left(ops.window(chosen, first, **along), new.ndim), new, kept)
+            return ops.update(old, new, first, *rest, **written.attrs)
+    return ops.where(align_left(mask, a.ndim), a, b)
+
+
+def _if(batch: Batch, node: Node, operands: Sequence[Operand]) -> Values:
+    predicate, *values = (x.value for x in operands)
+    batched = dependence.of_node(node, smooth=False).results_of(x.batched for x in operands)
+    branches = node.attrs["then"], node.attrs["otherwise"]
+
+    def run(batch: Batch, graph: Graph) -> Values:
+        return batch.spread(batch.run(graph, values), node.outputs, batched)
+
+    if not operands[0].batched:
+        return ir.cond(predicate, *(functools.partial(run, batch, graph) for graph in branches))
+
+    def run_for(mask: Value, graph: Graph) -> Values:
+        active = batch.among_active(mask)
+        taken = functools.partial(run, Batch(batch.size, active), graph)
+        if not graph.has_effects and not any(x.op in (ops.while_, ops.call) for x in graph.walk()):
+            return taken()
+        blank = [batch.type_of(type) for type in graph.output_types]
+        return ir.cond(_any(active), taken, lambda: list(map(ir.zeros, blank)))
+
+    then, otherwise = map(run_for, (predicate, ~predicate), branches)
+    return [_merge(predicate, a, b) for a, b in zip(then, otherwise)]
+
+
+def _while(batch: Batch, node: Node, operands: Sequence[Operand]) -> Values:
+    body, count = node.attrs["body"], len(node.outputs)
+    limit, go, *values = (x.value for x in operands)
+    links = dependence.of_trips(body, count, smooth=False)
+    go_varies, *batched = links.results_of([False, *(x.batched for x in operands[2:])])
+    carries, captures = batch.spread(values[:count], node.outputs, batched), values[count:]
+
+    def step(batch: Batch, trip: Value, carries: Values) -> Values:
+        go, *results = batch.run(body, [trip, *carries, *captures])
+        return [go, *batch.spread(results, node.outputs, batched)]
+
+    if not (go_varies or operands[0].batched or operands[1].batched):
+        return ir.loop(lambda trip, *state: step(batch, trip, state), carries, limit=limit, go=go)
+
+    # Elements finish on different trips. A carry that is the same for all that still run, such as
+    # a counter, stays unbatched in the body, and a batched copy keeps each element's last value.
+    shared = [not flag for flag in batched]
+
+    def divergent(trip: Value, alive: Value, *state: Value) -> Values:
+        go, *results = step(Batch(batch.size, alive), trip, [*_interleave(state, shared)])
+        spread = batch.spread(results, node.outputs, shared)
+        frozen = [_merge(alive, new, old) for new, old in zip(spread, state)]
+        alive = alive & go & (trip + 1 < limit)
+        return [_any(alive), alive, *frozen, *pick(results, shared)]
+
+    alive = batch.among_active(go & (limit > 0))
+    longest = ops.reduce(limit, combine=ops.maximum, axes=(0,)) if limit.ndim else limit
+    start = [alive, *batch.spread(carries, node.outputs, shared), *pick(carries, shared)]
+    return ir.loop(divergent, start, limit=longest, go=_any(alive))[1 : 1 + count]
+
+
+def _interleave(state: Values, shared: Sequence[bool]) -> list[Value]:
+    """The carries as the body sees them: the shared ones come from the end of `state`."""
+    unbatched = iter(state[len(shared) :])
+    return [next(unbatched) if flag else x for x, flag in zip(state, shared)]
+
+
+def _print(batch: Batch, node: Node, operands: Sequence[Operand]) -> Values:
+    enabled = batch.among_active(operands[0].value)
+
+    def show(element: Value) -> Values:
+        values = [get_row(x.value, element) if x.batched else x.value for x in operands[1:]]
+        return ir.copy_node(node, [get_row(enabled, element), *values])
+
+    return ir.repeat(batch.size, show, []) if batch.size else []
+
+
+#: The rules of effects and of nodes that hold graphs, by op or by the tag of a call.
+RULES: dict[Op | str, Callable[[Batch, Node, Sequence[Operand]], Values]] = {
+    ops.if_: _if,
+    ops.while_: _while,
+    ops.print_: _print,
+    ops.call: lambda batch, node, operands: batch.run(
+        node.attrs["body"], [x.value for x in operands]
+    ),
+}

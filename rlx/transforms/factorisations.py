@@ -1,0 +1,188 @@
+"""The forward derivatives of the matrix factorisations, in the form of `derivatives`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rlx import ir
+from rlx.ir import Op, Value, ops
+from rlx.ir.ops import scale, where
+from rlx.ir.types import kind, real_dtype
+from rlx.transforms.common import (
+    Tangent,
+    conjugate,
+    insert_axes,
+    plus,
+    sum_over,
+    swap,
+    take_along,
+)
+
+
+def _adjoint(a: Value) -> Value:
+    return conjugate(swap(a))
+
+
+def _height(a: Value) -> Value:
+    """How far above the diagonal each element of a matrix lies."""
+    return ir.positions(a.shape[-2:], 1) - ir.positions(a.shape[-2:], 0)
+
+
+def _lower(a: Value, height: int = 0) -> Value:
+    return where(_height(a) <= height, a, 0)
+
+
+def _upper(a: Value) -> Value:
+    return where(_height(a) >= 0, a, 0)
+
+
+def _on_diagonal(a: Value) -> Value:
+    return ops.equal(_height(a), 0)
+
+
+def _diagonal(a: Value) -> Value:
+    return sum_over(where(_on_diagonal(a), a, 0), [a.ndim - 1])
+
+
+def _as_row(vector: Value, like: Value) -> Value:
+    return insert_axes(ir.astype(vector, like.dtype), [vector.ndim - 1])
+
+
+def _real_part(a: Value) -> Value:
+    """The real part, in the dtype of `a`."""
+    return ir.astype(ir.astype(a, real_dtype(a.dtype)), a.dtype)
+
+
+def _imaginary_diagonal(a: Value) -> Value:
+    return where(_on_diagonal(a), a - _real_part(a), 0)
+
+
+def _hermitian(a: Value) -> Value:
+    """The matrix that LAPACK reads from the lower triangle of `a`."""
+    return where(_on_diagonal(a), _real_part(a), _lower(a, -1) + _adjoint(_lower(a, -1)))
+
+
+def _inverse_gaps(values: Value, like: Value) -> Value:
+    """`1 / (values[j] - values[i])`, and zero on the diagonal."""
+    gaps = _as_row(values, like) - swap(_as_row(values, like))
+    return where(_on_diagonal(gaps), 0, 1 / gaps)
+
+
+def _solve(a: Value, b: Value, *, lower: bool) -> Value:
+    return ops.triangular_solve(a, b, lower=lower)
+
+
+def _over_upper(b: Value, upper: Value) -> Value:
+    """`b @ inv(upper)`."""
+    return swap(_solve(swap(upper), swap(b), lower=True))
+
+
+def _columns(a: Value, start: int, stop: int) -> Value:
+    whole = stop - start == a.shape[-1]
+    return a if whole else ir.slice_axis(a, a.ndim - 1, start, stop - start)
+
+
+def _complete(basis: Value, dfirst: Value) -> Value:
+    """The tangent of a unitary `basis`, from that of the columns which the matrix determines.
+
+    A single further real column is determined too. Any more are an arbitrary choice, so whatever
+    depends on them gets a derivative of NaN.
+    """
+    known, size = dfirst.shape[-1], basis.shape[-1]
+    if known == size:
+        return dfirst
+    drest = -(_columns(basis, 0, known) @ (_adjoint(dfirst) @ _columns(basis, known, size)))
+    if size - known > 1 or kind(basis.dtype) == "c":
+        drest = scale(drest, math.nan)
+    return ops.concatenate(dfirst, drest, axis=basis.ndim - 1)
+
+
+def _cholesky(tangents: Sequence[Value], factor: Value, a: Value) -> Value:
+    half = _solve(factor, _hermitian(tangents[0]), lower=True)
+    inner = _solve(factor, _adjoint(half), lower=True)
+    return factor @ where(_on_diagonal(inner), scale(inner, 0.5), _lower(inner))
+
+
+def _triangular_solve(
+    tangents: Sequence[Tangent], x: Value, a: Value, b: Value, *, lower: bool
+) -> Tangent:
+    da, db = tangents
+    residual = plus(db, da and -((_lower(da) if lower else _upper(da)) @ x))
+    return residual and _solve(a, residual, lower=lower)
+
+
+def _lu(tangents: Sequence[Value], packed: Value, rows: Value, a: Value) -> tuple[Value, None]:
+    lower = where(_on_diagonal(packed), 1, _lower(packed))
+    left = _solve(lower, take_along(tangents[0], rows, a.ndim - 2), lower=True)
+    # The last pivot does not reach the strict lower triangle. Leaving it out keeps the derivative
+    # of a determinant finite where only that pivot is zero.
+    is_last = _on_diagonal(a) & ops.equal(ir.positions(a.shape[-2:], 0), a.shape[-1] - 1)
+    below = _lower(_over_upper(left, where(is_last, 1, packed)), -1)
+    return where(_height(a) < 0, lower @ below, left - below @ _upper(packed)), None
+
+
+def _qr(
+    tangents: Sequence[Value], basis: Value, r: Value, a: Value, *, full: bool
+) -> tuple[Value, Value]:
+    (da,), rank = tangents, min(a.shape[-2:])
+    q, top = _columns(basis, 0, rank), swap(_columns(swap(r), 0, rank))
+    moved = _over_upper(_columns(da, 0, rank), _columns(top, 0, rank))
+    inner = _adjoint(q) @ moved
+    turn = _lower(inner, -1) - _adjoint(_lower(inner, -1)) + _imaginary_diagonal(inner)
+    dtop = _upper(_adjoint(q) @ da - turn @ top)
+    dr = ir.update_axis(ir.zeros(r.type), dtop, a.ndim - 2, 0)
+    return _complete(basis, moved + q @ (turn - inner)), dr
+
+
+def _eigh(tangents: Sequence[Value], w: Value, v: Value, a: Value) -> tuple[Value, Value]:
+    inner = _adjoint(v) @ _hermitian(tangents[0]) @ v
+    return ir.astype(_diagonal(inner), w.dtype), v @ scale(inner, _inverse_gaps(w, v))
+
+
+def _eig(tangents: Sequence[Value], w: Value, v: Value, a: Value) -> tuple[Value, Value]:
+    packed, rows = ops.lu.bind(v)
+    moved = take_along(ir.astype(tangents[0], v.dtype) @ v, rows, a.ndim - 2)
+    lower = where(_on_diagonal(packed), 1, packed)
+    inner = _solve(packed, _solve(lower, moved, lower=True), lower=False)
+    dv = v @ scale(inner, _inverse_gaps(w, v))
+
+    def down_columns(x: Value, combine: Op = ops.add) -> Value:
+        return _as_row(ops.reduce(x, combine=combine, axes=(a.ndim - 2,)), x)
+
+    # LAPACK keeps each vector's length one and its largest element real.
+    size = ops.absolute(v)
+    largest = where(ops.equal(size, down_columns(size, ops.maximum)), conjugate(v), 0)
+    stretch = _real_part(down_columns(scale(dv, conjugate(v))))
+    twist = scale(down_columns(scale(dv, largest)), 1 / down_columns(v * largest))
+    return _diagonal(inner), dv - scale(stretch + twist - _real_part(twist), v)
+
+
+def _svd(
+    tangents: Sequence[Value], left: Value, s: Value, vh: Value, a: Value, *, full: bool
+) -> tuple[Value, Value, Value]:
+    (da,), rank, right = tangents, s.shape[-1], _adjoint(vh)
+    u, v, row = _columns(left, 0, rank), _columns(right, 0, rank), _as_row(s, a)
+    inner, gaps = _adjoint(u) @ da @ v, _inverse_gaps(s * s, a)
+
+    def vectors(u: Value, inner: Value, moved: Value) -> Value:
+        stretched = scale(inner, row)
+        du = u @ scale(stretched + _adjoint(stretched), gaps)
+        return du + scale(moved - u @ inner, 1 / row) if u.shape[-2] > rank else du
+
+    du, dv = vectors(u, inner, da @ v), vectors(v, _adjoint(inner), _adjoint(da) @ u)
+    if kind(a.dtype) == "c":
+        du = du + u @ scale(_imaginary_diagonal(inner), 1 / row)
+    return _complete(left, du), ir.astype(_diagonal(inner), s.dtype), _adjoint(_complete(right, dv))
+
+
+DERIVATIVES: dict[Op, Callable[..., Any]] = {
+    ops.cholesky: _cholesky,
+    ops.triangular_solve: _triangular_solve,
+    ops.lu: _lu,
+    ops.qr: _qr,
+    ops.eigh: _eigh,
+    ops.eig: _eig,
+    ops.svd: _svd,
+}

@@ -1,0 +1,104 @@
+"""One trip of a loop, forwards with what it must store, and backwards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rlx import ir
+from rlx.ir import Graph, Node, Value, ops
+from rlx.transforms.residuals import Halves, range_of, size_of
+from rlx.transforms.reverse import Flow
+
+#: A carry is rolled back, not stored, if a trip overwrites no more than this much of it.
+_ROLLBACK_FRACTION = 0.25
+
+
+class _Write(NamedTuple):
+    """A step on the way from a carry to its next value, and what it takes to undo the step."""
+
+    node: Node
+    kept: list[Value]
+
+    def undo(self, known: dict[Value, Value]) -> None:
+        before, after = self.node.inputs[0], known[self.node.outputs[0]]
+        kept = [known.get(x, x) for x in self.kept]
+        if self.node.op is ops.reshape:
+            known[before] = ir.reshape_to(after, before.shape)
+        else:
+            plain = {"combine": None} if self.node.op is ops.scatter else {}
+            known[before] = self.node.op(after, *kept, **self.node.attrs | plain)
+
+
+class Trip:
+    """The body of a loop whose inputs are the trip, `carries` carries, and `captures`."""
+
+    def __init__(self, body: Graph, flow: Flow, captures: Sequence[Value], bound: int) -> None:
+        self.captures, self.carries = captures, len(body.outputs) - 1
+        ranges = [(0, max(bound - 1, 0)), *[None] * self.carries, *map(range_of, captures)]
+        self.halves = halves = Halves(body, flow, ranges)
+        number, fixed = halves.inputs[0], halves.inputs[1 + self.carries :]
+
+        stored = set(halves.plan(halves.needed, fixed=fixed, free=[number]).stored)
+        #: The carries that the backward loop rolls back, each with its writes, last first.
+        self.rolled = {
+            carry: [self._keep_overwritten(node) for node in writes]
+            for carry in range(self.carries)
+            if not stored.isdisjoint(_versions(writes := self._partial_writes(carry)))
+        }
+        undone = [write for writes in self.rolled.values() for write in writes]
+        versions = _versions([write.node for write in undone])
+        kept = [x for write in undone for x in write.kept]
+        self._before_undo = halves.plan(kept, fixed=fixed, free=[number])
+        free = [number, *versions, *self._before_undo.stored]
+        self._after_undo = halves.plan(halves.needed, fixed=fixed, free=free)
+        self.residuals = self._before_undo.stored + self._after_undo.stored
+        #: The body, with the residuals as further outputs.
+        self.forward = halves.forward([*halves.outputs, *self.residuals])
+
+    def _partial_writes(self, carry: int) -> list[Node]:
+        """The nodes that make a carry's next value, last first, if they leave most of it alone."""
+        start, x = self.halves.inputs[1 + carry], self.halves.outputs[1 + carry]
+        writes = []
+        while x.node and x.op in (ops.update, ops.scatter, ops.reshape):
+            writes.append(x.node)
+            x = x.inputs[0]
+        written = size_of(new for node in writes for new in node.inputs[1:2])
+        return writes if x is start and written <= _ROLLBACK_FRACTION * x.type.nbytes else []
+
+    def _keep_overwritten(self, write: Node) -> _Write:
+        if write.op is ops.reshape:
+            return _Write(write, [])
+        old, new, *place = write.inputs
+        with self.halves.scope as scope, ir.at(write.source):
+            if write.op is ops.update:
+                overwritten = ops.window(old, *place, shape=new.shape, **write.attrs)
+            else:
+                overwritten = ops.gather(old, *place)
+        # Reading first lets the write happen in place.
+        read, position = scope.nodes.index(overwritten.node), scope.nodes.index(write)  # type: ignore[arg-type]
+        scope.nodes.insert(min(read, position), scope.nodes.pop(read))
+        return _Write(write, [overwritten, *place])
+
+    def backward(
+        self, number: Value, residuals: Sequence[Value], state: Sequence[Value]
+    ) -> list[Value]:
+        """Take `state` from after a trip to before it.
+
+        It holds the cotangents of the carries, the totals of the captures, and the rolled carries.
+        """
+        halves, sums = self.halves, len(state) - len(self.rolled)
+        known = {halves.inputs[0]: number, **dict(zip(self.residuals, residuals))}
+        known.update(zip(halves.inputs[1 + self.carries :], self.captures))
+        self._before_undo.restore(known)
+        for writes, after in zip(self.rolled.values(), state[sums:]):
+            known[writes[0].node.outputs[0]] = after
+            for write in writes:
+                write.undo(known)
+        self._after_undo.restore(known)
+        rolled = [known[halves.inputs[1 + carry]] for carry in self.rolled]
+        return halves.backward(known, state[:sums]) + rolled
+
+
+def _versions(writes: Sequence[Node]) -> list[Value]:
+    return [x for node in writes for x in (node.inputs[0], node.outputs[0])]
