@@ -7,16 +7,18 @@ import functools
 import importlib.util
 import itertools
 import os
+import pkgutil
 import re
 import threading
 
 from rlx.errors import DeviceError
 from rlx.runtime.device import Device
+from rlx.runtime.gpu.device import GpuDevice
+from rlx.runtime.gpu.driver import Driver
 from rlx.runtime.reference import ReferenceDevice
 
-#: The devices that may be the default, best first.
-PREFERRED = ("cuda", "rocm", "tpu", "metal", "cpu")
-#: For each device, the backends that reach it. The first is the default.
+#: The devices, best first, each with the backends that reach it, the usual one first. Every
+#: machine has "cpu", so those after it are never the default.
 BACKENDS = {
     "cuda": ("triton", "xla"),
     "rocm": ("triton", "xla"),
@@ -30,6 +32,11 @@ BACKENDS = {
 NUMBERED = ("cuda", "rocm")
 #: The modules that each Triton device needs. The extra of the same name installs them.
 MODULES = {"cuda": ("cuda.bindings", "triton"), "rocm": ("hip", "triton"), "emulator": ("triton",)}
+DRIVERS = {
+    "cuda": "rlx.runtime.gpu.cuda:CudaDriver",
+    "rocm": "rlx.runtime.gpu.hip:HipDriver",
+    "emulator": "rlx.runtime.gpu.emulator:EmulatorDriver",
+}
 #: The PJRT plug-ins, one of which a device needs. Looking for them is far quicker than asking jax.
 PLUGINS = {"tpu": ("libtpu",), "metal": ("jax_plugins.mps", "jax_plugins.metal_plugin")}
 
@@ -42,9 +49,13 @@ def get_device(name: str | None = None, backend: str | None = None) -> Device:
 
 
 def is_available(name: str) -> bool:
-    """Whether this machine has the device."""
+    """Whether this machine has the device. Asking takes no memory on a GPU."""
     try:
-        _find(name, None)
+        kind, number = _parse(name)
+        if kind in DRIVERS:
+            _driver(kind, number)
+        elif kind in PLUGINS:
+            return any(map(_is_installed, PLUGINS[kind])) and bool(_find(name, None))
     except DeviceError:
         return False
     return True
@@ -53,32 +64,20 @@ def is_available(name: str) -> bool:
 def devices() -> list[str]:
     """The names of this machine's devices, best first."""
     names = []
-    for kind in filter(_is_present, BACKENDS):
-        names.append(kind)
-        if kind in NUMBERED:
-            names += itertools.takewhile(is_available, (f"{kind}:{n}" for n in itertools.count(1)))
+    for kind in filter(is_available, BACKENDS):
+        names += [
+            kind,
+            *itertools.takewhile(is_available, (f"{kind}:{n}" for n in itertools.count(1))),
+        ]
     return names
-
-
-def _is_installed(module: str) -> bool:
-    with contextlib.suppress(ModuleNotFoundError):
-        return importlib.util.find_spec(module) is not None
-    return False
-
-
-def _is_present(kind: str) -> bool:
-    if kind in PLUGINS and not any(map(_is_installed, PLUGINS[kind])):
-        return False
-    return is_available(kind)
 
 
 @functools.cache
 def _best() -> str:
-    return next(filter(_is_present, PREFERRED[:-1]), PREFERRED[-1])
+    return next(filter(is_available, BACKENDS))
 
 
-@functools.cache
-def _find(name: str, backend: str | None) -> Device:
+def _parse(name: str) -> tuple[str, int]:
     match = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", str(name))
     kind, number = (match[1], int(match[2] or 0)) if match else ("", 0)
     if kind not in BACKENDS or (number and kind not in NUMBERED):
@@ -86,6 +85,12 @@ def _find(name: str, backend: str | None) -> Device:
             f"There is no device called {name!r}.",
             hint=f"The names are {', '.join(map(repr, BACKENDS))}; 'cuda:1' is a second card.",
         )
+    return kind, number
+
+
+@functools.cache
+def _find(name: str, backend: str | None) -> Device:
+    kind, number = _parse(name)
     if backend not in (None, *BACKENDS[kind]):
         raise DeviceError(
             f"The device {name!r} has no backend {backend!r}.",
@@ -98,27 +103,29 @@ def _find(name: str, backend: str | None) -> Device:
 @functools.cache
 def _open(kind: str, number: int, backend: str) -> Device:
     name = f"{kind}:{number}" if number else kind
-    if backend == "numpy":
-        return ReferenceDevice()
+    if backend == "triton":
+        return GpuDevice(name, _driver(kind, number)(number))
     if backend == "xla":
         from rlx.runtime.xla import XlaDevice
 
         return XlaDevice(name)
+    return ReferenceDevice()
+
+
+def _driver(kind: str, number: int) -> type[Driver]:
+    """The driver for a GPU, if that GPU is there."""
     if missing := [module for module in MODULES[kind] if not _is_installed(module)]:
         raise DeviceError(
-            f"The device {name!r} needs {' and '.join(missing)}, which Python cannot find.",
+            f"The device {kind!r} needs {' and '.join(missing)}, which Python cannot find.",
             hint=f'In a checkout of rlx, run `pip install ".[{kind}]"`.',
         )
-    from rlx.runtime.gpu.device import GpuDevice
+    driver = pkgutil.resolve_name(DRIVERS[kind])
+    if number >= (count := driver.count()):
+        raise DeviceError(f"There is no '{kind}:{number}': the last one is '{kind}:{count - 1}'.")
+    return driver
 
-    if kind == "cuda":
-        from rlx.runtime.gpu.cuda import CudaDriver
 
-        return GpuDevice(name, CudaDriver(number))
-    if kind == "rocm":
-        from rlx.runtime.gpu.hip import HipDriver
-
-        return GpuDevice(name, HipDriver(number))
-    from rlx.runtime.gpu.emulator import EmulatorDriver
-
-    return GpuDevice(name, EmulatorDriver())
+def _is_installed(module: str) -> bool:
+    with contextlib.suppress(ModuleNotFoundError):
+        return importlib.util.find_spec(module) is not None
+    return False

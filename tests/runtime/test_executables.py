@@ -152,6 +152,14 @@ def test_a_warm_call_allocates_nothing_from_the_driver(device):
     assert counts[1] == counts[-1]
 
 
+def test_the_arena_may_move_between_calls(device):
+    program, held = collatz(device), []
+    for _ in range(8):
+        assert program.run(numbers(3, 1), resident=False) == [7]
+        held.append(get_device(device).put(np.zeros(program.schedule.arena_bytes, np.uint8)))
+    assert not any(buffer.read().any() for buffer in held)
+
+
 def test_threads_share_an_executable(device):
     program = collatz(device)
     with ThreadPoolExecutor(4) as threads:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import heappush
 from typing import Any
@@ -44,7 +43,6 @@ class GpuBuffer(Buffer):
 class GpuDevice(Device):
     def __init__(self, name: str, driver: Driver) -> None:
         self.name, self.driver, self.pool = name, driver, Pool(driver)
-        self._arenas: weakref.WeakSet[GpuBuffer] = weakref.WeakSet()
 
     def put(self, array: np.ndarray) -> GpuBuffer:
         with self.driver:
@@ -71,15 +69,6 @@ class GpuDevice(Device):
         self.driver.download([x.address for x in buffers], arrays)
         return arrays
 
-    def arena(self, nbytes: int) -> GpuBuffer:
-        """Scratch memory. Calls never overlap, so executables share any that is large enough."""
-        fitting = [arena for arena in self._arenas if arena.type.nbytes >= nbytes]
-        if fitting:
-            return min(fitting, key=lambda arena: arena.address)
-        arena = self.empty(Type(BYTE, (nbytes,)))
-        self._arenas.add(arena)
-        return arena
-
 
 class GpuExecutable(Executable):
     """A schedule, as actions: what the driver can record, joined by steps that the host drives."""
@@ -88,16 +77,20 @@ class GpuExecutable(Executable):
         self.device, self.schedule, self._driver = device, schedule, device.driver
         outputs, count = schedule.outputs, len(schedule.inputs)
         self._launches = [step for step in walk(schedule.steps) if isinstance(step, Launch)]
-        self._fresh = [(x.type, block_size(x.type.nbytes)) for x in outputs if x.space == "output"]
+        # The arena is borrowed from the pool for each call, so executables share its memory.
+        fresh = [
+            Type(BYTE, (schedule.arena_bytes,)),
+            *(x.type for x in outputs if x.space == "output"),
+        ]
+        self._fresh = [(type, block_size(type.nbytes)) for type in fresh]
         self._written = [x.place for x in outputs if x.space == "input"]
         with self._driver:
             self._driver.load([launch.kernel for launch in self._launches])
-            self._arena = device.arena(schedule.arena_bytes)
             self._constants = [device.stage(array) for array in schedule.constants]
             constants = [buffer.address for buffer in self._constants]
-            self._layout = Layout(count, outputs, constants, self._arena.address)
+            self._layout = Layout(count, outputs, constants)
             self._actions = list(_prepare(schedule.steps, self._driver, self._layout))
-        self._results: list[Any] = [self._layout.position(slot) for slot in outputs]
+        self._results = [self._layout.position(slot) for slot in outputs]
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         device, take = self.device, self.device.pool.take
@@ -107,7 +100,7 @@ class GpuExecutable(Executable):
                 self._claim(buffers, place)
             buffers += [GpuBuffer(device, type, size, take(size)) for type, size in self._fresh]
             if self._driver.poison is not None:
-                self._poison([self._arena, *buffers[len(operands) :]], self._driver.poison)
+                self._poison(buffers[len(operands) :], self._driver.poison)
             frame = tuple([buffer.address for buffer in buffers])
             for action in self._actions:
                 action(frame)

@@ -12,34 +12,31 @@ import numpy as np
 from rlx.ir import evaluate
 from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Slot, Step
 
-#: The addresses of one call's inputs, then of its outputs.
+#: The addresses of one call's inputs, its arena and its outputs.
 Frame = tuple[int, ...]
 #: Steps that are ready to run on any frame.
 Action = Callable[[Frame], None]
 
 
 class Layout:
-    """Where a schedule's slots lie. Inputs and outputs move from call to call; the rest stay."""
+    """Where a schedule's slots lie. All but the constants may move from call to call."""
 
-    def __init__(
-        self, inputs: int, outputs: Sequence[Slot], constants: Sequence[int], arena: int
-    ) -> None:
+    def __init__(self, inputs: int, outputs: Sequence[Slot], constants: Sequence[int]) -> None:
         fresh = [slot.place for slot in outputs if slot.space == "output"]
-        self._positions = {("input", place): place for place in range(inputs)}
-        self._positions |= {("output", place): inputs + i for i, place in enumerate(fresh)}
+        self._arena, self._constants = inputs, constants
+        self._outputs = {place: position for position, place in enumerate(fresh, inputs + 1)}
         self._written = {slot.place for slot in outputs if slot.space == "input"}
-        self._constants, self._arena = constants, arena
 
-    def position(self, slot: Slot) -> int | None:
-        """Where a frame holds the slot's address, or None if that never changes."""
-        return self._positions.get((slot.space, slot.place))
+    def position(self, slot: Slot) -> int:
+        """Which address in a frame the slot moves with. It is not a constant."""
+        if slot.space == "arena":
+            return self._arena
+        return slot.place if slot.space == "input" else self._outputs[slot.place]
 
     def address(self, slot: Slot, frame: Frame) -> int:
-        if slot.space == "arena":
-            return self._arena + slot.place
         if slot.space == "constant":
             return self._constants[slot.place]
-        return frame[self._positions[slot.space, slot.place]]
+        return frame[self.position(slot)] + (slot.place if slot.space == "arena" else 0)
 
     def is_writable(self, slot: Slot) -> bool:
         return slot.place in self._written if slot.space == "input" else slot.space != "constant"
@@ -63,8 +60,13 @@ class Driver(ABC):
     #: A byte to fill the arena and the outputs with before each call, to expose stray reads.
     poison: int | None = None
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
+    def __init__(self, number: int) -> None:
+        self.number, self.lock = number, threading.RLock()
+
+    @staticmethod
+    @abstractmethod
+    def count() -> int:
+        """How many such GPUs there are, without opening any. Raises DeviceError if none."""
 
     def __enter__(self) -> None:
         self.lock.acquire()
@@ -104,9 +106,9 @@ class Driver(ABC):
     def record(self, steps: Sequence[Step], layout: Layout) -> Action:
         """An action that queues `steps`, each of which `can_record`."""
 
+    @abstractmethod
     def can_record(self, step: Step) -> bool:
         """Whether the step can be queued whole. The host drives those that cannot."""
-        return isinstance(step, Launch)
 
     def island(self, step: Island, layout: Layout) -> Action:
         """An action that runs an island; by default with NumPy, on the host."""
@@ -116,5 +118,23 @@ class Driver(ABC):
             self.download([layout.address(slot, frame) for slot in step.inputs], arrays)
             for slot, array in zip(step.outputs, evaluate(step.graph, arrays), strict=True):
                 self.upload(layout.address(slot, frame), array)
+
+        return run
+
+
+class HostDriver(Driver):
+    """A driver that queues kernels one by one, and leaves control flow to the host."""
+
+    @abstractmethod
+    def launch(self, step: Launch, layout: Layout, frame: Frame) -> None:
+        """Queue a loaded kernel."""
+
+    def can_record(self, step: Step) -> bool:
+        return isinstance(step, Launch)
+
+    def record(self, steps: Sequence[Any], layout: Layout) -> Action:
+        def run(frame: Frame) -> None:
+            for step in steps:
+                self.launch(step, layout, frame)
 
         return run

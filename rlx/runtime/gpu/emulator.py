@@ -8,18 +8,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlx.lower.gpu.schedule import Kernel, Launch, Step
-from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout
+from rlx.lower.gpu.schedule import Kernel, Launch
+from rlx.runtime.gpu.driver import Frame, HostDriver, Layout
 from rlx.runtime.gpu.interpreter import POISON, Region, interpret
 
 
-class EmulatorDriver(Driver):
+class EmulatorDriver(HostDriver):
     """Work is done as soon as it is queued."""
 
     poison = POISON
 
-    def __init__(self) -> None:
-        super().__init__()
+    @staticmethod
+    def count() -> int:
+        return 1
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
         self.capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._blocks: dict[int, np.ndarray] = {}
 
@@ -47,14 +51,9 @@ class EmulatorDriver(Driver):
     def load(self, kernels: Sequence[Kernel]) -> None:
         """The interpreter reads a kernel when it is first launched."""
 
-    def record(self, steps: Sequence[Step], layout: Layout) -> Action:
-        def run(frame: Frame) -> None:
-            for step in steps:
-                assert isinstance(step, Launch)
-                regions = [
-                    Region(layout.address(slot, frame), slot.type.nbytes, layout.is_writable(slot))
-                    for slot in step.slots
-                ]
-                interpret(step.kernel, step.grid, regions)
-
-        return run
+    def launch(self, step: Launch, layout: Layout, frame: Frame) -> None:
+        regions = [
+            Region(layout.address(slot, frame), slot.type.nbytes, layout.is_writable(slot))
+            for slot in step.slots
+        ]
+        interpret(step.kernel, step.grid, regions)

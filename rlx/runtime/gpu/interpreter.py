@@ -72,7 +72,7 @@ def _prepare(kernel: Kernel) -> tuple[Callable[..., None], list[tl.tensor]]:
         type = tl.str_to_ty(pointer_type(dtype), None)
         address = np.array([number << OFFSET_BITS], np.uint64)
         pointers.append(tl.tensor(TensorHandle(address, type), type))
-    return _rewritten(define(kernel, range=_range).fn), pointers
+    return _rewritten(define(kernel.source, kernel.name, range=_range).fn), pointers
 
 
 @functools.lru_cache(CACHED_KERNELS)

@@ -12,7 +12,7 @@ from rlx.runtime.gpu.driver import Driver
 #: Sizes round up to this many leading bits, which wastes at most an eighth.
 SIZE_BITS = 4
 #: The pool does not grow while more than this share of the device's memory lies idle in it.
-IDLE_SHARE = 0.25
+IDLE_SHARE = 0.5
 
 
 def block_size(nbytes: int) -> int:

@@ -11,8 +11,6 @@ from rlx.errors import DeviceError
 from rlx.kernels.binary import Binary
 from rlx.lower.gpu.schedule import Kernel
 
-#: The oldest driver that cuda-bindings 13 supports, as `cuDriverGetVersion` counts.
-OLDEST_DRIVER = 13000
 #: A function must ask for more shared memory than this.
 DEFAULT_SHARED_BYTES = 48 << 10
 #: Room for a 64-bit trip counter at each depth of nesting, beyond what Python could nest.
@@ -35,7 +33,7 @@ class Function(NamedTuple):
 
 class Context:
     def __init__(self, number: int) -> None:
-        self.device = _find_device(number)
+        self.device = check(cu.cuDeviceGet(number))
         self.handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
         self.functions: dict[Kernel, Function] = {}
         image = (resources.files(__package__) / "conditions.ptx").read_bytes() + b"\0"
@@ -66,20 +64,3 @@ class Context:
             attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(handle, attribute, binary.shared_bytes))
         return Function(handle, binary.threads, binary.shared_bytes, binary.waits)
-
-
-def _find_device(number: int) -> cu.CUdevice:
-    hint = "Install NVIDIA's driver, version 580 or later, and see that `nvidia-smi` lists the GPU."
-    try:
-        (status,) = cu.cuInit(0)
-    except RuntimeError:
-        raise DeviceError(
-            "The device 'cuda' needs libcuda.so.1, which is missing.", hint=hint
-        ) from None
-    if status:
-        raise DeviceError(f"The device 'cuda' found no GPU: {status.name}.", hint=hint)
-    if check(cu.cuDriverGetVersion()) < OLDEST_DRIVER:
-        raise DeviceError("The device 'cuda' needs a driver for CUDA 13.", hint=hint)
-    if number >= (count := check(cu.cuDeviceGetCount())):
-        raise DeviceError(f"There is no 'cuda:{number}': the last GPU is 'cuda:{count - 1}'.")
-    return check(cu.cuDeviceGet(number))

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
-from triton.backends.compiler import GPUTarget
 
-from rlx.kernels.binary import compile_kernels
+from rlx.errors import DeviceError
+from rlx.kernels.binary import Target, compile_kernels
 from rlx.lower.gpu.schedule import Island, Kernel, Step
 from rlx.runtime.gpu.cuda.context import Context, check
 from rlx.runtime.gpu.cuda.graphs import Recording
 from rlx.runtime.gpu.driver import Action, Driver, Layout, walk
 
+#: The oldest driver that cuda-bindings 13 supports, as `cuDriverGetVersion` counts.
+OLDEST_DRIVER = 13000
 #: CUDA takes an upload of up to this size without waiting for the stream.
 SMALL_UPLOAD_BYTES = 64 << 10
 #: Results that fit in this much pinned memory come back together, with one wait.
@@ -23,13 +25,25 @@ PINNED_BYTES = 1 << 20
 
 
 class CudaDriver(Driver):
+    @staticmethod
+    def count() -> int:
+        hint = "Install NVIDIA's driver, 580 or later, and see that `nvidia-smi` lists the GPU."
+        try:
+            (status,) = cu.cuInit(0)
+        except RuntimeError:
+            raise DeviceError("The device 'cuda' cannot find libcuda.so.1.", hint=hint) from None
+        if status:
+            raise DeviceError(f"The device 'cuda' found no GPU: {status.name}.", hint=hint)
+        if check(cu.cuDriverGetVersion()) < OLDEST_DRIVER:
+            raise DeviceError("The device 'cuda' needs a driver for CUDA 13.", hint=hint)
+        return check(cu.cuDeviceGetCount())
+
     def __init__(self, number: int) -> None:
-        super().__init__()
-        self.number = number
+        super().__init__(number)
         self._context = context = Context(number)
         self._stream = context.stream
         major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
-        self.target = GPUTarget("cuda", 10 * major + minor, context.attribute("WARP_SIZE"))
+        self.target = Target("cuda", 10 * major + minor, context.attribute("WARP_SIZE"))
         self.capacity = check(cu.cuDeviceTotalMem(context.device))
         with self:
             self._pinned = int(check(cu.cuMemAllocHost(PINNED_BYTES)))
@@ -98,4 +112,4 @@ class CudaDriver(Driver):
             return super().island(step, layout)
         from rlx.runtime.gpu.cuda.islands import through_xla
 
-        return through_xla(self, self.number, step, layout)
+        return through_xla(self, step, layout)

@@ -11,6 +11,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from rlx.kernels.binary import SCRATCH_POINTERS
 from rlx.lower.gpu.schedule import Branch, Launch, Loop, Slot, Step
 from rlx.runtime.gpu.cuda.context import Context, Function, check
 from rlx.runtime.gpu.driver import Frame, Layout
@@ -90,7 +91,7 @@ class Instance:
         self, context: Context, steps: Sequence[Step], layout: Layout, frame: Frame
     ) -> None:
         self._context, self._layout, self._frame = context, layout, frame
-        #: For each position in a frame, the nodes that take that address, and as which argument.
+        #: For each position in a frame, the nodes that move with it, and in which argument.
         self._uses: defaultdict[int, list[tuple[KernelNode, int]]] = defaultdict(list)
         graph = check(cu.cuGraphCreate(0))
         self._destroy_with(cu.cuGraphDestroy, graph)
@@ -107,7 +108,7 @@ class Instance:
         for position, (old, new) in enumerate(zip(self._frame, frame)):
             if old != new:
                 for node, argument in self._uses[position]:
-                    node.arguments[argument] = new
+                    node.arguments[argument] += new - old
                     changed.add(node)
         for node in changed:
             check(cu.cuGraphExecKernelNodeSetParams(self.executable, node.handle, node.params))
@@ -116,9 +117,9 @@ class Instance:
     def _add_steps(self, chain: Chain, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
-                case Launch(kernel=kernel, grid=grid, slots=slots):
-                    if grid:
-                        self._add_kernel(chain, self._context.functions[kernel], grid, *slots, 0, 0)
+                case Launch(kernel=kernel, grid=grid, slots=slots) if grid:
+                    function = self._context.functions[kernel]
+                    self._add_kernel(chain, function, grid, *slots, *SCRATCH_POINTERS)
                 case Branch():
                     self._add_branch(chain, step)
                 case Loop(trips=None):
@@ -135,8 +136,8 @@ class Instance:
         node.handle = check(cu.cuGraphAddKernelNode(chain.graph, [], 0, node.params))
         chain.append(node.handle, is_kernel=True, waits=function.waits)
         for number, argument in enumerate(arguments):
-            if isinstance(argument, Slot) and (position := layout.position(argument)) is not None:
-                self._uses[position].append((node, number))
+            if isinstance(argument, Slot) and argument.space != "constant":
+                self._uses[layout.position(argument)].append((node, number))
 
     def _add_branch(self, chain: Chain, step: Branch) -> None:
         condition = self._new_condition(chain)

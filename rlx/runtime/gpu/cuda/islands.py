@@ -19,8 +19,8 @@ from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
-def through_xla(driver: Driver, number: int, step: Island, layout: Layout) -> Action:
-    device, function = _jax_device(number), jax.jit(to_jax(step.graph))
+def through_xla(driver: Driver, step: Island, layout: Layout) -> Action:
+    device, function = _jax_device(driver.number), jax.jit(to_jax(step.graph))
 
     def run(frame: Frame) -> None:
         # XLA has a stream of its own, so each side waits for the other.
