@@ -114,12 +114,13 @@ def _open(kind: str, number: int, backend: str) -> Device:
 
 def _driver(kind: str, number: int) -> type[Driver]:
     """The driver for a GPU, if that GPU is there."""
+    hint = f'In a checkout of rlx, run `pip install ".[{kind}]"`.'
     if missing := [module for module in MODULES[kind] if not _is_installed(module)]:
-        raise DeviceError(
-            f"The device {kind!r} needs {' and '.join(missing)}, which Python cannot find.",
-            hint=f'In a checkout of rlx, run `pip install ".[{kind}]"`.',
-        )
-    driver = pkgutil.resolve_name(DRIVERS[kind])
+        raise DeviceError(f"The device {kind!r} needs {' and '.join(missing)}.", hint=hint)
+    try:
+        driver = pkgutil.resolve_name(DRIVERS[kind])
+    except ImportError as error:
+        raise DeviceError(f"The device {kind!r} cannot load: {error}.", hint=hint) from error
     if number >= (count := driver.count()):
         raise DeviceError(f"There is no '{kind}:{number}': the last one is '{kind}:{count - 1}'.")
     return driver

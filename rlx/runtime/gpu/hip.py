@@ -38,7 +38,7 @@ class HipDriver(HostDriver):
         super().__init__(number)
         facts = check(hip.hipGetDeviceProperties(number))
         # The name is followed by features, as in "gfx942:sramecc+:xnack-".
-        self.target = Target("hip", facts.gcnArchName.decode().split(":")[0], facts.warpSize)
+        self.target = Target("hip", facts.gcnArchName.split(":")[0], facts.warpSize)
         self.capacity = facts.totalGlobalMem
         self._functions: dict[Kernel, tuple[Any, Binary]] = {}
         self._callers_devices: list[int] = []
