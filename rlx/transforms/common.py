@@ -92,8 +92,9 @@ def shift(x: Value, axis: int, distance: int, fill: int = 0) -> Value:
 
 
 def take_along(x: Value, indices: Value, axis: int) -> Value:
-    """Gather along one axis, by `indices` that span it and the axes before it."""
-    return ops.gather(x, *(ir.positions(indices.shape, i) for i in range(axis)), indices)
+    """Gather along one axis, by `indices` whose other axes line up with those of `x`."""
+    places = [indices if i == axis else ir.positions(indices.shape, i) for i in range(indices.ndim)]
+    return ops.gather(x, *places)
 
 
 def new_stack(type: Type, rows: int) -> Value:
