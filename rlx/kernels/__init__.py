@@ -1,1 +1,17 @@
-"""From a fused kernel to Triton source, and on to a binary."""
+"""From a graph to Triton kernels, and from those to binaries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rlx.ir import Graph
+from rlx.kernels.assemble import assemble
+from rlx.lower.gpu.lowering import lower
+from rlx.lower.gpu.schedule import Schedule
+
+__all__ = ["compile_schedule"]
+
+
+def compile_schedule(graph: Graph, writes: Mapping[int, int]) -> Schedule:
+    """The GPU program for `graph`. `writes` maps an output to the input that it replaces."""
+    return assemble(lower(graph, writes))

@@ -103,7 +103,8 @@ def _compile(kernel: Kernel, target: Target) -> Binary:
     function = define(_waiting(kernel) if waits else kernel.source, kernel.name)
     signature = dict(zip(function.arg_names, map(pointer_type, kernel.pointers), strict=True))
     hints = {(i,): [["tt.divisibility", VECTOR_BYTES]] for i in range(len(signature))}
-    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True}
+    # Kernels spell out each fused multiply-add, so a value has the same bits in all of them.
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
     source = triton.compiler.ASTSource(function, signature, attrs=hints)
     compiled = triton.compile(source, GPUTarget(*target), options)
     facts = compiled.metadata

@@ -210,9 +210,9 @@ def _cast(x: TensorHandle, type: tl.dtype) -> TensorHandle:
 def _bfloat16_patches() -> Iterator[Patch]:
     def binary(a: TensorHandle, b: TensorHandle, op: Any) -> TensorHandle:
         result = InterpreterBuilder.binary_op(_builder, _widen(a), _widen(b), op)
-        return (
-            _cast(result, tl.bfloat16) if _is_bfloat16(a) and result.data.dtype != bool else result
-        )
+        if result.data.dtype == bool:
+            return TensorHandle(result.data, tl.int1)
+        return _cast(result, tl.bfloat16) if _is_bfloat16(a) else result
 
     def negate(x: TensorHandle) -> TensorHandle:
         return _cast(_builder.unary_op(_widen(x), np.negative), x.dtype)
@@ -250,7 +250,9 @@ def _stand_in(name: str, *operands: Any) -> tl.tensor:
     dtype = tensors[0].dtype
     if dtype not in (tl.float32, tl.float64) or any(x.dtype != dtype for x in tensors):
         raise TypeError(f"libdevice has no {name}({', '.join(str(x.dtype) for x in tensors)})")
-    result = _LIBDEVICE[name](*(x.handle.data for x in tensors))
+    # NumPy takes short cuts for a scalar operand, such as `sqrt` for a power of 0.5.
+    arrays = np.broadcast_arrays(*(x.handle.data for x in tensors))
+    result = _LIBDEVICE[name](*map(np.array, arrays))
     if not any(x.type.is_block() for x in tensors):
         result = result.reshape(())
     if result.dtype == bool:

@@ -1,0 +1,167 @@
+"""From a plan to a schedule: source for each kernel, and a place for each buffer."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from rlx.ir import Type
+from rlx.kernels.products import tile_product, write_product
+from rlx.kernels.rows import write_rows
+from rlx.kernels.serial import write_serial
+from rlx.kernels.tiling import tile
+from rlx.kernels.writer import Writer, needs_wide_indices
+from rlx.lower.gpu import arena, schedule
+from rlx.lower.gpu.plan import Choice, Nest, Opaque, Plan, Repeat, Step, flatten, touched
+from rlx.lower.gpu.scalars import Reduce, Scan
+from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot
+from rlx.lower.gpu.spaces import Tiles
+from rlx.lower.gpu.terms import Buffer, walk
+
+#: Inside a loop, one program does the work of this many sooner than the GPU can come round again.
+MAX_SERIAL_PROGRAMS = 4
+#: Bounds on a serial kernel, which keep it quick to compile and its arguments few enough.
+MAX_SERIAL_STORES, MAX_SERIAL_BUFFERS = 192, 256
+
+Locate = Callable[..., Slot]
+#: A step of the schedule that waits to be told where its buffers are.
+Pending = Callable[[Locate], schedule.Step]
+
+
+def assemble(plan: Plan) -> Schedule:
+    assembler = _Assembler(plan)
+    pending = assembler.block(plan.steps)
+    offsets, arena_bytes = arena.place(assembler.lifetimes)
+
+    def locate(buffer: Buffer, type: Type | None = None) -> Slot:
+        return Slot(buffer.space, offsets.get(buffer, buffer.place), type or buffer.type)
+
+    outputs = tuple(map(locate, plan.outputs))
+    return Schedule(_resolve(pending, locate), plan.inputs, outputs, plan.constants, arena_bytes)
+
+
+def _resolve(steps: Sequence[Pending], locate: Locate) -> tuple[schedule.Step, ...]:
+    return tuple(step(locate) for step in steps)
+
+
+def _uses(steps: Sequence[Step]) -> Counter[Buffer]:
+    """How many steps mention each buffer themselves, rather than through steps inside them."""
+    return Counter(
+        buffer
+        for step in flatten(steps)
+        for buffer in ([step.flag] if isinstance(step, Choice | Repeat) else touched(step))
+    )
+
+
+def _nests(steps: Sequence[Step]) -> list[Nest]:
+    return [step for step in flatten(steps) if isinstance(step, Nest)]
+
+
+class _Assembler:
+    def __init__(self, plan: Plan) -> None:
+        self.lifetimes = arena.Lifetimes()
+        self.tile = functools.cache(tile)
+        self.uses = _uses(plan.steps)
+
+    def block(self, steps: Sequence[Step]) -> list[Pending]:
+        pending = []
+        for run, is_serial in self._runs(steps):
+            step = run[0]
+            if is_serial and (len(run) > 1 or not isinstance(step, Nest)):
+                pending.append(self._serial(run))
+            elif isinstance(step, Nest):
+                pending.append(self._nest(step))
+            elif isinstance(step, Opaque):
+                pending.append(self._island(step))
+            else:
+                pending.append(self._control(step))
+        return pending
+
+    def _runs(self, steps: Sequence[Step]) -> Iterator[tuple[list[Step], bool]]:
+        """The steps one by one, except for runs of small ones, which make one serial kernel."""
+        run: list[Step] = []
+        for step in steps:
+            is_small = self._is_small(step, 1) and _fits_one_kernel([step])
+            if run and not (is_small and _fits_one_kernel([*run, step])):
+                yield run, True
+                run = []
+            if is_small:
+                run.append(step)
+            else:
+                yield [step], False
+        if run:
+            yield run, True
+
+    def _is_small(self, step: Step, programs: int) -> bool:
+        if isinstance(step, Nest):
+            return not isinstance(step.space, Tiles) and self.tile(step).grid <= programs
+        return not isinstance(step, Opaque) and all(
+            self._is_small(x, MAX_SERIAL_PROGRAMS) for block in step.blocks for x in block
+        )
+
+    def _serial(self, steps: Sequence[Step]) -> Pending:
+        nests = _nests(steps)
+        private = {
+            buffer
+            for buffer, count in _uses(steps).items()
+            if buffer.space == "arena" and count == self.uses[buffer]
+        }
+        writer = _writer(nests)
+        write_serial(writer, steps, self.tile, private)
+        warps = max((self.tile(nest).warps for nest in nests), default=1)
+        return self._launch("serial", writer, nests, 1, warps)
+
+    def _nest(self, nest: Nest) -> Pending:
+        writer, barrier = _writer([nest]), bool(nest.reads & nest.writes)
+        program = writer.let(f"tl.program_id(0){'.to(tl.int64)' * writer.wide}", "program")
+        if isinstance(nest.space, Tiles):
+            product = tile_product(nest, nest.space)
+            write_product(writer, product, program, barrier=barrier)
+            shape = product.shape
+            return self._launch("matmul", writer, [nest], product.grid, shape.warps, shape.stages)
+        tiling = self.tile(nest)
+        write_rows(writer, tiling, program, barrier=barrier)
+        kinds = {type(term) for term in walk(nest.terms)}
+        name = "scan" if Scan in kinds else "reduce" if Reduce in kinds else "pointwise"
+        return self._launch(name, writer, [nest], tiling.grid, tiling.warps)
+
+    def _launch(
+        self, name: str, writer: Writer, nests: list[Nest], grid: int, warps: int, stages: int = 1
+    ) -> Pending:
+        buffers = list(writer.pointers)
+        kernel = Kernel(name, writer.module(name), tuple(x.element for x in buffers), warps, stages)
+        lines = tuple(dict.fromkeys(line for nest in nests for line in nest.lines))
+        self.lifetimes.use(buffers)
+        return lambda locate: Launch(kernel, grid, tuple(map(locate, buffers)), lines)
+
+    def _island(self, step: Opaque) -> Pending:
+        self.lifetimes.use(step.inputs + step.outputs)
+        return lambda locate: Island(
+            step.graph,
+            tuple(map(locate, step.inputs, step.graph.input_types)),
+            tuple(map(locate, step.outputs, step.graph.output_types)),
+        )
+
+    def _control(self, step: Choice | Repeat) -> Pending:
+        self.lifetimes.use([step.flag])
+        start, flag = self.lifetimes.now, Type(step.flag.element)
+        blocks = [self.block(block) for block in step.blocks]
+        if isinstance(step, Choice):
+            return lambda locate: Branch(
+                locate(step.flag, flag), *(_resolve(x, locate) for x in blocks)
+            )
+        self.lifetimes.repeat(start, touched(step))
+        return lambda locate: Loop(locate(step.flag, flag), _resolve(blocks[0], locate), step.trips)
+
+
+def _writer(nests: Sequence[Nest]) -> Writer:
+    terms = [term for nest in nests for term in (nest.space.position, *nest.terms)]
+    return Writer(wide=needs_wide_indices(terms))
+
+
+def _fits_one_kernel(steps: Sequence[Step]) -> bool:
+    nests = _nests(steps)
+    buffers = frozenset().union(*map(touched, steps))
+    stores = sum(len(nest.stores) for nest in nests)
+    return stores <= MAX_SERIAL_STORES and len(buffers) <= MAX_SERIAL_BUFFERS

@@ -1,0 +1,148 @@
+"""Writing a matrix product on tensor cores, with what feeds it and what follows it fused in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rlx.ir.types import FLOAT64, HALVES
+from rlx.kernels import spelling
+from rlx.kernels.extents import extent, farthest
+from rlx.kernels.rows import write_once
+from rlx.kernels.writer import Writer
+from rlx.lower.gpu import costs, scalars
+from rlx.lower.gpu.index import Variable
+from rlx.lower.gpu.plan import Nest
+from rlx.lower.gpu.reductions import PROCESSORS
+from rlx.lower.gpu.scalars import Dot, Load
+from rlx.lower.gpu.spaces import Tiles, ceiling_divide, power_of_two
+from rlx.lower.gpu.terms import Term, walk
+
+#: The shortest side that `tl.dot` takes.
+MIN_SIDE = 16
+#: The shared memory that the stages of a pipeline may take.
+PIPELINE_BYTES = 200_000
+#: Programs go down this many tiles before moving right, so that neighbours share cached operands.
+BAND = 8
+
+
+class Shape(NamedTuple):
+    height: int
+    width: int
+    depth: int
+    warps: int
+    stages: int
+    #: Its speed on a full GPU, relative to the best shape's.
+    speed: float
+
+
+_HALF_SHAPES = (
+    Shape(128, 256, 64, 8, 3, 1.0),
+    Shape(128, 128, 64, 8, 3, 0.9),
+    Shape(64, 128, 64, 4, 4, 0.7),
+    Shape(64, 64, 128, 4, 4, 0.5),
+    Shape(32, 32, 128, 4, 4, 0.2),
+)
+_SINGLE_SHAPES = (
+    Shape(128, 128, 16, 8, 3, 1.0),
+    Shape(64, 64, 32, 4, 3, 0.85),
+    Shape(32, 32, 32, 4, 3, 0.45),
+    Shape(16, 16, 64, 4, 3, 0.2),
+)
+_DOUBLE_SHAPES = (
+    Shape(64, 64, 16, 4, 3, 1.0),
+    Shape(32, 32, 32, 4, 3, 0.6),
+)
+
+
+@dataclass(frozen=True)
+class Product:
+    nest: Nest
+    space: Tiles
+    dot: Dot
+    shape: Shape
+
+    @property
+    def grid(self) -> int:
+        return _programs(self.space, self.shape)
+
+
+def _programs(space: Tiles, shape: Shape) -> int:
+    tiles = ceiling_divide(space.rows, shape.height) * ceiling_divide(space.columns, shape.width)
+    return space.batches * tiles
+
+
+def tile_product(nest: Nest, space: Tiles) -> Product:
+    """Choose the shape with which the busiest processor finishes first."""
+    (dot,) = (x for x in walk(nest.terms) if isinstance(x, Dot))
+    if dot.left.dtype in HALVES:
+        shapes = list(_HALF_SHAPES)
+    elif dot.dtype == FLOAT64:
+        shapes = list(_DOUBLE_SHAPES)
+    elif dot.precision == "tf32":
+        shapes = [x._replace(depth=x.depth // 2) for x in _HALF_SHAPES]
+    else:
+        shapes = list(_SINGLE_SHAPES)
+
+    def duration(shape: Shape) -> float:
+        waves = ceiling_divide(_programs(space, shape), PROCESSORS)
+        return waves * shape.height * shape.width / shape.speed
+
+    best = min(shapes, key=duration)
+    lengths = space.rows, space.columns, dot.depths[0].size
+    height, width, depth = (min(x, max(power_of_two(y), MIN_SIDE)) for x, y in zip(best, lengths))
+    sides = (dot.left, height), (dot.right, width)
+    per_depth = sum(side * max(_loaded_bytes(x), x.dtype.itemsize) for x, side in sides)
+    while depth > MIN_SIDE and (best.stages + 1) * per_depth * depth > PIPELINE_BYTES:
+        depth //= 2
+    stages = max(min(best.stages, PIPELINE_BYTES // (per_depth * depth) - 1), 1)
+    return Product(nest, space, dot, Shape(height, width, depth, best.warps, stages, best.speed))
+
+
+def _loaded_bytes(operand: Term) -> int:
+    return sum(x.dtype.itemsize for x in costs.loads(operand) if len(x.free) > 1)
+
+
+def write_product(writer: Writer, product: Product, program: str, *, barrier: bool) -> None:
+    space, dot, shape = product.space, product.dot, product.shape
+    _place_tile(writer, product, program)
+    writer.hoist(dot.operands, *dot.depths)
+    zero = scalars.literal(0, dot.left.dtype)
+    end = farthest([extent(x, depth, zero) for x, depth in zip(dot.operands, dot.depths)])
+    length = dot.depths[0].size
+    stop = writer.value(scalars.clamp(end, 0, length)) if end else length
+    type = spelling.type_name(dot.dtype)
+    total = writer.let(f"tl.zeros([{shape.height}, {shape.width}], {type})", "total")
+    counter = writer.fresh("start")
+    with writer.scope(f"for {counter} in range(0, {stop}, {shape.depth}):"):
+        writer.spread(dot.depths[0], counter, shape.depth, 1)
+        writer.spread(dot.depths[1], counter, shape.depth, 0)
+        left = _operand(writer, dot.left, dot.depths[0], space.row)
+        right = _operand(writer, dot.right, dot.depths[1], space.column)
+        options = f'input_precision="{dot.precision}", out_dtype={type}'
+        writer.line(f"{total} = tl.dot({left}, {right}, {total}, {options})")
+    writer.names[dot] = total
+    writer.store([x for x in product.nest.stores if x.lanes], after_barrier=barrier)
+    write_once(writer, [x for x in product.nest.stores if not x.lanes], program, barrier=barrier)
+
+
+def _place_tile(writer: Writer, product: Product, program: str) -> None:
+    space, shape = product.space, product.shape
+    down = ceiling_divide(space.rows, shape.height)
+    across = ceiling_divide(space.columns, shape.width)
+    tile = program
+    if space.batches > 1:
+        writer.bind(space.batch, f"{program} // {down * across}")
+        tile = writer.let(f"{program} % {down * across}", "tile")
+    top = writer.let(f"{tile} // {BAND * across} * {BAND}", "top")
+    band = writer.let(f"tl.minimum({down} - {top}, {BAND})", "band") if down % BAND else BAND
+    inside = writer.let(f"{tile} % {BAND * across}", "tile")
+    writer.spread(space.row, f"({top} + {inside} % {band}) * {shape.height}", shape.height, 0)
+    writer.spread(space.column, f"{inside} // {band} * {shape.width}", shape.width, 1)
+
+
+def _operand(writer: Writer, x: Term, depth: Variable, side: Variable) -> str:
+    """A whole tile of `x`, with zeros past the end of `depth`."""
+    is_padded = isinstance(x, Load) and depth in x.free
+    name = writer.value(x) if is_padded else writer.padded(x, depth, scalars.literal(0, x.dtype))
+    return writer.filled(name, x.free | {depth}, {depth, side})

@@ -1,0 +1,146 @@
+"""Writing a nest of rows: pointwise work, and reductions and scans that depend on one another.
+
+A row that fits in one tile is read once. A longer one takes a pass for each stage of reductions,
+which computes again whatever it needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rlx.ir import ops
+from rlx.ir.types import kind
+from rlx.kernels.extents import extent, farthest
+from rlx.kernels.tiling import Tiling
+from rlx.kernels.writer import Writer
+from rlx.lower.gpu import scalars
+from rlx.lower.gpu.index import Variable, of
+from rlx.lower.gpu.plan import Store
+from rlx.lower.gpu.scalars import Apply, Reduce, Scan
+from rlx.lower.gpu.terms import Term, walk
+
+
+def write_rows(writer: Writer, tiling: Tiling, program: str, *, barrier: bool) -> None:
+    """Write what one `program` does. With `barrier`, stores wait for the loads of all threads."""
+    space, stores = tiling.space, list(tiling.nest.stores)
+    once = [x for x in stores if not x.lanes and tiling.grid > 1]
+    stores = [x for x in stores if x.lanes or tiling.grid == 1]
+    parts = space.part.size
+    if parts > 1:
+        writer.bind(space.part, program if parts == tiling.grid else f"{program} % {parts}")
+    if space.shared == "rows":
+        writer.spread(space.column, "0", tiling.width, 1)
+        partial = [x for x in stores if space.part in x.lanes]
+        totals = [x.value for x in partial if isinstance(x.value, Reduce)]
+        each = [x for x in stores if space.part not in x.lanes]
+        _sweep(writer, tiling, space.row, totals, each, barrier)
+        stores = partial
+    else:
+        if space.rows > 1:
+            block = program if parts == 1 else f"{program} // {parts}"
+            start = "0" if tiling.grid == parts else f"{block} * {tiling.height}"
+            writer.spread(space.row, start, tiling.height, 0)
+        if tiling.steps > 1:
+            each = [x for x in stores if space.column in x.lanes]
+            _passes(writer, tiling, stores, each, barrier)
+            stores = [x for x in stores if space.column not in x.lanes]
+        elif space.columns > 1:
+            writer.spread(space.column, _chunk_start(writer, tiling), tiling.width, 1)
+    writer.store(stores, after_barrier=barrier)
+    write_once(writer, once, program, barrier=barrier)
+
+
+def write_once(writer: Writer, stores: Sequence[Store], program: str, *, barrier: bool) -> None:
+    """Write the scalar stores of a kernel with many programs."""
+    if stores:
+        with writer.scope(f"if {program} == 0:"):
+            writer.store(stores, after_barrier=barrier)
+
+
+def _chunk_start(writer: Writer, tiling: Tiling) -> str:
+    space = tiling.space
+    return writer.value(of(space.part) * space.chunk)
+
+
+def _passes(
+    writer: Writer, tiling: Tiling, stores: Sequence[Store], each: Sequence[Store], barrier: bool
+) -> None:
+    """Sweep the columns once for each stage. Stores for `each` column come in the last sweep."""
+    column = tiling.space.column
+    stage: dict[Term, int] = {}
+    totals = []
+    for term in walk(term for store in stores for term in store.terms):
+        stage[term] = max((stage[x] for x in term.operands), default=0)
+        if isinstance(term, Reduce) and term.variable is column:
+            stage[term] += 1
+            totals.append(term)
+    last = max([0, *map(stage.__getitem__, totals), *(stage[x] + 1 for s in each for x in s.terms)])
+    for now in range(1, last + 1):
+        due = [x for x in totals if stage[x] == now]
+        _sweep(writer, tiling, column, due, each if now == last else [], barrier)
+
+
+def _sweep(
+    writer: Writer,
+    tiling: Tiling,
+    variable: Variable,
+    totals: Sequence[Reduce],
+    stores: Sequence[Store],
+    barrier: bool,
+) -> None:
+    """Loop over this program's share of `variable`, accumulating `totals` and making `stores`."""
+    axis = int(variable is tiling.space.column)
+    step = (tiling.height, tiling.width)[axis]
+    terms = [*(x.body for x in totals), *(term for store in stores for term in store.terms)]
+    writer.hoist(terms, variable)
+
+    def start(x: Reduce | Scan, length: int) -> str:
+        shape = writer.shape(x.free - {variable}) or [1, 1]
+        shape[axis] = length
+        neutral = writer.value(scalars.identity(x.combine, x.dtype))
+        return writer.let(f"tl.broadcast_to({neutral}, {shape})", "total")
+
+    running = [start(x, step) for x in totals]
+    scans = (x for x in walk(terms, writer.names.__contains__) if isinstance(x, Scan))
+    writer.carries = {x: start(x, 1) for x in scans if x.variable is variable}
+    counter, bounds = writer.fresh("start"), _bounds(writer, tiling, variable, totals, stores)
+    with writer.scope(f"for {counter} in range({bounds}, {step}):"):
+        writer.spread(variable, counter, step, axis)
+        span = writer.spans[variable]
+        for total, name in zip(totals, running):
+            text = _accumulate(writer, total, name)
+            writer.line(
+                f"{name} = {f'tl.where({span.limit}, {text}, {name})' if span.limit else text}"
+            )
+        writer.store(stores, after_barrier=barrier)
+    writer.carries = {}
+    writer.spans[variable] = span
+    for total, name in zip(totals, running):
+        writer.names[total] = writer.finish(total, name)
+
+
+def _bounds(
+    writer: Writer,
+    tiling: Tiling,
+    variable: Variable,
+    totals: Sequence[Reduce],
+    stores: Sequence[Store],
+) -> str:
+    ends = [extent(x.body, variable, scalars.identity(x.combine, x.dtype)) for x in totals]
+    end = None if stores else farthest(ends)
+    stop = writer.value(scalars.clamp(end, 0, variable.size)) if end else str(variable.size)
+    first, chunk = _chunk_start(writer, tiling), tiling.space.chunk
+    if first == "0":
+        return f"0, {stop}"
+    is_whole = not end and variable.size % chunk == 0
+    return f"{first}, " + (
+        f"{first} + {chunk}" if is_whole else f"tl.minimum({first} + {chunk}, {stop})"
+    )
+
+
+def _accumulate(writer: Writer, total: Reduce, running: str) -> str:
+    body = total.body
+    is_product = isinstance(body, Apply) and body.name == "multiply" and kind(body.dtype) == "f"
+    if total.combine is ops.add and is_product:
+        return f"tl.fma({', '.join(map(writer.value, body.operands))}, {running})"
+    return writer.combine(total.combine, total, running, writer.value(body))

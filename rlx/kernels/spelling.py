@@ -1,0 +1,143 @@
+"""How Triton spells NumPy's scalar operations, with helper functions where the two differ."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rlx.ir import Op, ops
+from rlx.ir.types import BOOL, FLOAT32, HALVES, INT32, INT64, kind, limits
+
+_LIBDEVICE = """exp expm1 log log1p log2 log10 sin cos tan sinh cosh tanh cbrt hypot fmod floor ceil
+trunc rint erf erfc lgamma sqrt"""
+_ARCS = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
+
+#: By op, then by op and the kind or the name of the operands' dtype, which takes precedence.
+_TEMPLATES = {
+    **{name: f"libdevice.{name}({{all}})" for name in _LIBDEVICE.split()},
+    **{f"arc{name}": f"libdevice.a{name}({{all}})" for name in _ARCS},
+    "power": "libdevice.pow({all})",
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "fma": "tl.fma({all})",
+    "divide": "{0} / {1}",
+    "divide float32": "tl.div_rn({all})",
+    "sqrt float32": "tl.sqrt_rn({0})",
+    "scale": "tl.where(({0} == 0) | ({1} == 0), 0, {0} * {1})",
+    "negative": "-{0}",
+    # Triton subtracts from zero, which loses the sign of a zero.
+    "negative f": "{0} * -1",
+    "absolute": "tl.abs({0})",
+    "maximum": "tl.maximum({all})",
+    "minimum": "tl.minimum({all})",
+    "maximum f": "maximum({all})",
+    "minimum f": "minimum({all})",
+    "maximum b": "{0} | {1}",
+    "minimum b": "{0} & {1}",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "invert": "~{0}",
+    "invert u": "{0} ^ {greatest}",
+    "floor_divide": "floor_divide({all})",
+    "remainder": "remainder({all})",
+    "floor_divide u": "tl.where({1} == 0, 0, {0} // tl.maximum({1}, {one}))",
+    "remainder u": "{0} % tl.maximum({1}, {one})",
+    "left_shift": "tl.where(({1} >= 0) & ({1} < {bits}), {0} << {1}, 0)",
+    "right_shift": "{0} >> tl.where(({1} >= 0) & ({1} < {bits}), {1}, {bits} - 1)",
+    "right_shift u": "tl.where({1} < {bits}, {0} >> {1}, 0)",
+    "where": "tl.where({all})",
+    "bitcast": "{0}.to({result}, bitcast=True)",
+}
+
+#: A module defines those that its kernel calls.
+HELPERS = {
+    "maximum": "(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "minimum": "(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "add": "(a, b):\n    return a + b",
+    "multiply": "(a, b):\n    return a * b",
+    "bitwise_and": "(a, b):\n    return a & b",
+    "bitwise_or": "(a, b):\n    return a | b",
+    "bitwise_xor": "(a, b):\n    return a ^ b",
+    "floor_divide": """(a, b):
+    safe = tl.where((b == 0) | (b == -1), 1, b)
+    rounded_up = (a % safe != 0) & ((a < 0) != (safe < 0))
+    return tl.where(b == safe, a // safe - rounded_up.to(a.dtype), a * b)""",
+    "remainder": """(a, b):
+    rest = a % tl.where((b == 0) | (b == -1), 1, b)
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)""",
+}
+
+_ATOMICS = {
+    ops.add: "add",
+    ops.maximum: "max",
+    ops.minimum: "min",
+    ops.bitwise_and: "and",
+    ops.bitwise_or: "or",
+    ops.bitwise_xor: "xor",
+}
+
+
+def type_name(dtype: np.dtype) -> str:
+    return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
+
+
+def constant(value: Any, dtype: np.dtype) -> str:
+    if dtype in HALVES:
+        return f"{constant(value, FLOAT32)}.to({type_name(dtype)})"
+    if kind(dtype) != "f":
+        return f"tl.full([], {int(value)}, {type_name(dtype)})"
+    if math.isnan(value) or (value == 0 and np.signbit(value)):
+        bits = np.array(value, dtype).view(f"i{dtype.itemsize}")
+        return f"{constant(bits, bits.dtype)}.to({type_name(dtype)}, bitcast=True)"
+    number = f'float("{value}")' if math.isinf(value) else repr(float(value))
+    return f"tl.full([], {number}, {type_name(dtype)})"
+
+
+def pointwise(name: str, operand: np.dtype, result: np.dtype, *names: str) -> str:
+    """The op `name` on variables, the first of which has the dtype `operand`."""
+    if name == "cast":
+        return _cast(names[0], operand, result)
+    keys = (f"{name} {operand.name}", f"{name} {kind(operand)}", name)
+    template = next(_TEMPLATES[key] for key in keys if key in _TEMPLATES)
+    facts = {"all": ", ".join(names), "bits": 8 * operand.itemsize, "result": type_name(result)}
+    if kind(operand) == "u":
+        facts |= {"one": constant(1, operand), "greatest": constant(limits(operand)[1], operand)}
+    return template.format(*names, **facts)
+
+
+def _cast(x: str, old: np.dtype, new: np.dtype) -> str:
+    if new == BOOL:
+        return f"{x} != 0"
+    if kind(old) != "f" or kind(new) == "f":
+        return f"{x}.to({type_name(new)})"
+    # A float that does not fit is undefined to the compiler. These are NumPy's answers on x86.
+    via = INT32 if np.can_cast(new, INT32) else INT64
+    least = limits(via)[0]
+    whole = f"tl.where(tl.abs({x}) < {-float(least)}, {x}.to({type_name(via)}), {least})"
+    if new == np.uint64:
+        is_large = f"({x} > 0) & ({x} < {-2.0 * least})"
+        return f"tl.where({is_large}, {x}.to(tl.uint64), {whole}.to(tl.uint64))"
+    return whole if new == via else f"{whole}.to({type_name(new)})"
+
+
+def reduction(combine: Op, x: str, axis: int | None, *, keep: bool = False) -> str:
+    options = ", keep_dims=True" if keep else ""
+    if combine is ops.add:
+        return f"tl.sum({x}, {axis}{options})"
+    return f"tl.reduce({x}, {axis}, {combine.name}{options})"
+
+
+def scan(combine: Op, x: str) -> str:
+    return f"tl.associative_scan({x}, 1, {combine.name})"
+
+
+def atomic(combine: Op) -> str:
+    return f"tl.atomic_{_ATOMICS[combine]}"

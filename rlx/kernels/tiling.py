@@ -1,0 +1,156 @@
+"""How a loop nest is shared out among programs, and how much of it each holds at once."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from rlx.kernels.extents import extent
+from rlx.lower.gpu import costs, scalars
+from rlx.lower.gpu.index import Quotient, Remainder, axis_variables, of, stride, unravel
+from rlx.lower.gpu.plan import Nest, move
+from rlx.lower.gpu.reductions import PROCESSORS
+from rlx.lower.gpu.scalars import TRUE, Load, Reduce, Scan
+from rlx.lower.gpu.spaces import Elements, Rows, ceiling_divide, power_of_two
+from rlx.lower.gpu.terms import walk
+
+WARP = 32
+MAX_WARPS = 16
+#: The elements in a tile of a pointwise kernel, and in one whose loads are transposed.
+POINTWISE_TILE, TRANSPOSING_TILE = 1024, 4096
+#: The elements in a tile of a reduction, at most and, while that keeps the GPU busy, at least.
+REDUCTION_TILE, MIN_REDUCTION_TILE = 4096, 1024
+#: The bytes of a row that stay in registers between dependent reductions.
+MAX_RESIDENT_BYTES = 1 << 16
+#: A masked reduction takes steps this short, so that it can stop near its extent.
+RAGGED_STEP = 512
+#: Triton loads vectors only from rows whose length it knows to be a multiple of this.
+VECTOR_ALIGNMENT = 16
+#: Memory is fetched in sectors, and most quickly in runs of several.
+SECTOR_BYTES, RUN_BYTES = 32, 256
+#: The share of a row's tiles that may be padding.
+MAX_PADDING = 0.13
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A nest over `space`, of which a program holds `height` rows and `width` columns at once."""
+
+    nest: Nest
+    space: Rows
+    height: int
+    width: int
+    warps: int
+
+    @property
+    def grid(self) -> int:
+        if self.space.shared == "rows":
+            return self.space.part.size
+        return ceiling_divide(self.space.rows, self.height) * self.space.part.size
+
+    @property
+    def steps(self) -> int:
+        """How many tiles one program goes through in each pass."""
+        space = self.space
+        if space.shared == "rows":
+            return space.chunk // self.height
+        return ceiling_divide(space.chunk or space.columns, self.width)
+
+
+def tile(nest: Nest) -> Tiling:
+    if isinstance(nest.space, Elements):
+        return _tile_elements(nest, nest.space)
+    assert isinstance(nest.space, Rows)
+    return _tile_rows(nest, nest.space)
+
+
+def _warps(elements: int, per_thread: int) -> int:
+    """Enough warps for `per_thread` elements each, and four as soon as all have one."""
+    return max(min(elements // (WARP * per_thread), MAX_WARPS), min(elements // WARP, 4), 1)
+
+
+def _snug(length: int, most: int) -> int:
+    """The widest tile up to `most` that covers `length` without much padding."""
+    width = min(power_of_two(length), most)
+    while ceiling_divide(length, width) * width > (1 + MAX_PADDING) * length:
+        width //= 2
+    return width
+
+
+def _accesses(nest: Nest) -> list[Load]:
+    """The loads, and the stores as if they were loads."""
+    return costs.loads(*nest.terms) + [Load(x.buffer, x.offset, TRUE) for x in nest.stores]
+
+
+def _as_rows(nest: Nest, space: Elements, columns: int) -> tuple[Nest, Rows]:
+    rows = Rows(space.size // columns, columns, of(0))
+    position = unravel(of(rows.row) * columns + of(rows.column), space.shape)
+    stores = move(nest.stores, dict(zip(axis_variables(space.shape), position)))
+    return Nest(rows, tuple(stores), nest.lines), rows
+
+
+def _tile_elements(nest: Nest, space: Elements) -> Tiling:
+    """One long row, unless shorter ones spare a division or suit a transposed array."""
+    flat, rows = _as_rows(nest, space, space.size)
+    height, width = 1, min(power_of_two(space.size), POINTWISE_TILE)
+    divisors = [
+        x.divisor
+        for x in walk(flat.terms)
+        if isinstance(x, Quotient | Remainder) and x.dividend is of(rows.column)
+    ]
+    columns = min(divisors, default=space.size)
+    if columns < space.size and space.size % columns == 0:
+        folded, grid = _as_rows(nest, space, columns)
+        if any(costs.is_contiguous_across([x], grid.row, grid.column) for x in _accesses(folded)):
+            flat, rows = folded, grid
+            height = min(power_of_two(rows.rows), math.isqrt(TRANSPOSING_TILE))
+            width = min(power_of_two(columns), TRANSPOSING_TILE // height)
+            height = min(power_of_two(rows.rows), TRANSPOSING_TILE // width)
+        elif columns % VECTOR_ALIGNMENT == 0 and _snug(columns, POINTWISE_TILE) >= 2 * WARP:
+            flat, rows, width = folded, grid, _snug(columns, POINTWISE_TILE)
+            height = min(power_of_two(rows.rows), POINTWISE_TILE // width)
+    shared = Rows(rows.rows, rows.columns, rows.position, "columns", width)
+    return Tiling(flat, shared, height, width, _warps(height * width, 16))
+
+
+def _tile_rows(nest: Nest, space: Rows) -> Tiling:
+    loads = costs.loads(*nest.terms)
+    full_width, full_height = power_of_two(space.columns), power_of_two(space.rows)
+    # A tile must not straddle two chunks.
+    aligned = space.chunk & -space.chunk
+    if space.shared == "rows":
+        height = max(min(REDUCTION_TILE // 2 // full_width, aligned), 1)
+        return Tiling(nest, space, height, full_width, _warps(height * full_width, 8))
+    widest = aligned or full_width
+
+    def lowered(height: int, least: int) -> int:
+        """`height`, halved down to `least` while there are too few programs."""
+        while height > least and ceiling_divide(space.rows, height) * space.part.size < PROCESSORS:
+            height //= 2
+        return height
+
+    if costs.is_contiguous_across(loads, space.row, space.column):
+        adjacent = min(x.dtype.itemsize for x in loads if abs(stride(x.offset, space.row)) == 1)
+        tallest = max(RUN_BYTES // adjacent, REDUCTION_TILE // 2 // widest)
+        height = lowered(min(tallest, full_height), SECTOR_BYTES // adjacent)
+        width = min(widest, REDUCTION_TILE // height)
+        return Tiling(nest, space, height, width, _warps(height * width, 16))
+    along = [
+        x for x in walk(nest.terms) if isinstance(x, Reduce | Scan) and x.variable is space.column
+    ]
+    is_one_pass = all(space.column not in x.lanes for x in nest.stores) and not any(
+        x is not y and x in along for y in along for x in walk([y])
+    )
+    row_bytes = full_width * max((x.dtype.itemsize for x in along), default=1)
+    if not is_one_pass:
+        width = widest if row_bytes <= MAX_RESIDENT_BYTES else min(widest, REDUCTION_TILE)
+    elif all(extent(x.body, x.variable, scalars.identity(x.combine, x.dtype)) for x in along):
+        width = min(widest, RAGGED_STEP)
+    elif space.rows >= 8 * PROCESSORS:
+        # Several rows in a tile share the loads that vary only along the row.
+        width = min(widest, RAGGED_STEP if space.columns % RAGGED_STEP == 0 else MIN_REDUCTION_TILE)
+    else:
+        width = min(widest, REDUCTION_TILE)
+    most = REDUCTION_TILE if is_one_pass else REDUCTION_TILE // 2
+    height = lowered(min(max(most // width, 1), full_height), max(MIN_REDUCTION_TILE // width, 1))
+    return Tiling(nest, space, height, width, _warps(height * width, 32 if is_one_pass else 16))

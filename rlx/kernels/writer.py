@@ -1,0 +1,260 @@
+"""Writing a Triton function: each expression becomes a variable, once, where it is first needed."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections import ChainMap, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from rlx.ir import Op, ops
+from rlx.ir.types import BOOL, kind
+from rlx.kernels import spelling
+from rlx.lower.gpu import scalars
+from rlx.lower.gpu.index import Dynamic, Index, Quotient, Remainder, Variable
+from rlx.lower.gpu.plan import Store
+from rlx.lower.gpu.scalars import TRUE, Apply, Literal, Load, Negative, Position, Reduce, Scan
+from rlx.lower.gpu.spaces import power_of_two
+from rlx.lower.gpu.terms import Buffer, Term, walk
+
+#: Offsets up to this fit in 32 bits, with room for the padding of a last tile.
+MAX_NARROW_INDEX = (1 << 31) - (1 << 20)
+
+
+class Span(NamedTuple):
+    """The values of a variable that a program holds at once, along one axis of its tile."""
+
+    #: None for a variable that has a vector to itself.
+    axis: int | None
+    length: int
+    #: The name of the mask that excludes values past the end, if there are any.
+    limit: str | None
+
+
+def needs_wide_indices(terms: Iterable[Term]) -> bool:
+    return any(
+        abs(x.offset) + sum(abs(w) * max(-atom.low, atom.high) for atom, w in x.weights.items())
+        > MAX_NARROW_INDEX
+        for x in walk(terms)
+        if isinstance(x, Index)
+    )
+
+
+class Writer:
+    """The body of one kernel. A tile has two axes: rows, then columns."""
+
+    def __init__(self, *, wide: bool) -> None:
+        self.index_type = "tl.int64" if wide else "tl.int32"
+        self.wide = wide
+        self.lines: list[str] = []
+        self.names: ChainMap[Term, str] = ChainMap()
+        self.spans: ChainMap[Variable, Span] = ChainMap()
+        self.pointers: dict[Buffer, str] = {}
+        #: Scalars that live in variables instead of in memory.
+        self.registers: dict[Buffer, str] = {}
+        #: For a scan that takes several tiles, the variable with the total of the earlier ones.
+        self.carries: dict[Scan, str] = {}
+        self._counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._depth = 1
+
+    # Text
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._counters[prefix])}"
+
+    def let(self, text: str, prefix: str = "t") -> str:
+        name = self.fresh(prefix)
+        self.line(f"{name} = {text}")
+        return name
+
+    @contextlib.contextmanager
+    def scope(self, header: str = "") -> Iterator[None]:
+        """Forget what is computed inside, which is indented under `header` if there is one."""
+        if header:
+            self.line(header)
+        before, start = (self.names, self.spans, self._depth), len(self.lines)
+        self.names, self.spans = self.names.new_child(), self.spans.new_child()
+        self._depth += bool(header)
+        yield
+        if header and len(self.lines) == start:
+            self.line("pass")
+        self.names, self.spans, self._depth = before
+
+    def pointer(self, buffer: Buffer) -> str:
+        return self.pointers.setdefault(buffer, f"p{len(self.pointers)}")
+
+    def module(self, name: str) -> str:
+        """The source of a module that defines the kernel as `name`."""
+        body = "\n".join(self.lines or ["    pass"])
+        imports = "import triton\nimport triton.language as tl"
+        if "libdevice." in body:
+            imports += "\nfrom triton.language.extra import libdevice"
+        words = set(re.findall(r"(?<![.\w])[a-z_]+\b", body))
+        functions = [helper + text for helper, text in spelling.HELPERS.items() if helper in words]
+        functions.append(f"{name}({', '.join(self.pointers.values())}):\n{body}")
+        return "\n\n\n".join([imports, *(f"@triton.jit\ndef {x}" for x in functions)]) + "\n"
+
+    # Loop variables
+
+    def bind(self, variable: Variable, text: str) -> None:
+        """Give `variable` one value."""
+        self.names[variable] = self.let(
+            f"({text}).to(tl.int64)" if self.wide else text, variable.name
+        )
+
+    def spread(self, variable: Variable, start: str, length: int, axis: int | None) -> None:
+        """Give `variable` the `length` values from `start` on, a multiple of it."""
+        text = f"tl.arange(0, {length})" + {0: "[:, None]", 1: "[None, :]", None: ""}[axis]
+        self.bind(variable, text if start == "0" else f"{start} + {text}")
+        is_padded = variable.size % length
+        limit = self.let(f"{self.names[variable]} < {variable.size}", "m") if is_padded else None
+        self.spans[variable] = Span(axis, length, limit)
+
+    def shape(self, variables: Collection[Variable]) -> list[int]:
+        """The shape of a value that varies with `variables`."""
+        lengths = {self.spans[x].axis: self.spans[x].length for x in variables if x in self.spans}
+        if None in lengths or not lengths:
+            return list(lengths.values())
+        return [lengths.get(0, 1), lengths.get(1, 1)]
+
+    def filled(self, text: str, has: Collection[Variable], wants: Collection[Variable]) -> str:
+        """`text`, which varies with `has`, in the shape of something that varies with `wants`."""
+        shape = self.shape(wants)
+        return text if self.shape(has) == shape else f"tl.broadcast_to({text}, {shape})"
+
+    def padded(self, term: Term, variable: Variable, padding: Term) -> str:
+        """`term` over all of `variable`'s span, with `padding` past its end."""
+        name, limit = self.value(term), self.spans[variable].limit
+        if limit:
+            return self.let(f"tl.where({limit}, {name}, {self.value(padding)})")
+        return self.filled(name, term.free, term.free | {variable})
+
+    # Expressions
+
+    def value(self, term: Term) -> str:
+        for x in walk([term], self.names.__contains__):
+            if isinstance(x, Variable):
+                self.spread(x, "0", power_of_two(x.size), None)
+            else:
+                self.names[x] = self._define(x)
+        return self.names[term]
+
+    def hoist(self, terms: Iterable[Term], *variables: Variable) -> None:
+        """Compute the parts of `terms` that are the same throughout a loop over `variables`."""
+        for x in walk(terms, self.names.__contains__):
+            if x.free.isdisjoint(variables):
+                self.value(x)
+
+    def _define(self, term: Term) -> str:
+        names = [self.names[x] for x in term.operands]
+        match term:
+            case Literal():
+                text = spelling.constant(term.value, term.dtype)
+                # Most loads have this mask, and do not spell it out.
+                return text if term is TRUE else self.let(text, "c")
+            case Index():
+                text = self._sum(term)
+                return text if text.isidentifier() or text.isdigit() else self.let(text, "i")
+            case Quotient() | Remainder():
+                symbol = "//" if isinstance(term, Quotient) else "%"
+                return self.let(f"{names[0]} {symbol} {term.divisor}", "i")
+            case Dynamic():
+                return self.let(f"{names[0]}.to({self.index_type})", "i")
+            case Position():
+                return self.let(f"{names[0]}.to(tl.int64)")
+            case Negative():
+                return self.let(f"{names[0]} < 0", "m")
+            case Load():
+                return self._load(term)
+            case Apply():
+                text = spelling.pointwise(term.name, term.operands[0].dtype, term.dtype, *names)
+                return self.let(text, "m" if term.dtype == BOOL else "t")
+            case Reduce():
+                start = scalars.identity(term.combine, term.dtype)
+                return self.finish(term, self.padded(term.body, term.variable, start))
+            case Scan():
+                return self._scan(term)
+        raise AssertionError(f"A {type(term).__name__} is written by its loop nest.")
+
+    def _sum(self, index: Index) -> str:
+        # Parts that fewer variables move come first, so that their sum is computed less often.
+        parts = sorted(index.weights.items(), key=lambda item: len(self.shape(item[0].free)))
+        texts = [self.names[x] if w == 1 else f"{self.names[x]} * {w}" for x, w in parts]
+        if index.offset or not texts:
+            texts.append(str(index.offset))
+        return " + ".join(texts).replace("+ -", "- ")
+
+    def combine(self, op: Op, like: Term, a: str, b: str) -> str:
+        return spelling.pointwise(op.name, like.dtype, like.dtype, a, b)
+
+    def finish(self, term: Reduce, tile: str) -> str:
+        """Reduce a tile that holds the identity wherever it is padded."""
+        span = self.spans[term.variable]
+        if self.shape(term.free):
+            return self.let(spelling.reduction(term.combine, tile, span.axis, keep=True))
+        if (
+            span.axis is None
+            and kind(term.dtype) == "f"
+            and term.combine in (ops.add, ops.multiply)
+        ):
+            # Several kernels may compute this value, and must agree to the bit. So the order is
+            # fixed here, rather than by how each lays its threads out.
+            tile, pairs = self.let(tile), f"[{span.length // 2} >> level, 2]"
+            with self.scope(f"for level in tl.static_range({span.length.bit_length() - 2}):"):
+                halved = spelling.reduction(term.combine, f"tl.reshape({tile}, {pairs})", 1)
+                self.line(f"{tile} = {halved}")
+        return self.let(spelling.reduction(term.combine, tile, None))
+
+    def _scan(self, term: Scan) -> str:
+        start = scalars.identity(term.combine, term.dtype)
+        name = self.let(spelling.scan(term.combine, self.padded(term.body, term.variable, start)))
+        if carry := self.carries.get(term):
+            name = self.let(self.combine(term.combine, term, carry, name))
+            length = self.spans[term.variable].length
+            is_last = f"tl.arange(0, {length})[None, :] == {length - 1}"
+            last = f"tl.where({is_last}, {name}, {self.value(start)})"
+            self.line(f"{carry} = {spelling.reduction(term.combine, last, 1, keep=True)}")
+        return name
+
+    # Memory
+
+    def _access(
+        self, buffer: Buffer, offset: Index, mask: Term, lanes: Collection[Variable]
+    ) -> tuple[str, str]:
+        """The pointers and the mask argument of a load or a store that varies with `lanes`."""
+        place = self.value(offset)
+        address = self.pointer(buffer) + ("" if place == "0" else f" + {place}")
+        spans = (span for x, span in self.spans.items() if x in lanes)
+        masks = [span.limit for span in spans if span.limit]
+        masks += [] if mask is TRUE else [self.value(mask)]
+        return self.filled(address, offset.free, lanes), " & ".join(masks)
+
+    def _load(self, load: Load) -> str:
+        if load.buffer in self.registers:
+            return self.let(self.registers[load.buffer])
+        address, mask = self._access(load.buffer, load.offset, load.mask, load.free)
+        return self.let(f"tl.load({address}, {mask}, 0)" if mask else f"tl.load({address})", "x")
+
+    def store(self, stores: Sequence[Store], *, after_barrier: bool) -> None:
+        """Compute all of `stores`, then make them. A barrier lets other threads finish loading."""
+        for term in (term for store in stores for term in store.terms):
+            self.value(term)
+        texts = []
+        for store in stores:
+            value = self.value(store.value)
+            if store.buffer in self.registers:
+                self.line(f"{self.registers[store.buffer]} = {value}")
+                continue
+            address, mask = self._access(store.buffer, store.offset, store.mask, store.lanes)
+            arguments = ", ".join([address, value, mask] if mask else [address, value])
+            if store.combine:
+                texts.append(f'{spelling.atomic(store.combine)}({arguments}, sem="relaxed")')
+            else:
+                texts.append(f"tl.store({arguments})")
+        for text in ["tl.debug_barrier()"] * (after_barrier and bool(texts)) + texts:
+            self.line(text)

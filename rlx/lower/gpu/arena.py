@@ -1,0 +1,52 @@
+"""Offsets in one arena for buffers, such that no two that are live together overlap."""
+
+from __future__ import annotations
+
+import bisect
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rlx.lower.gpu.schedule import ALIGNMENT
+from rlx.lower.gpu.spaces import ceiling_divide
+from rlx.lower.gpu.terms import Buffer
+
+
+@dataclass
+class Lifetimes:
+    """The first and the last step that needs each buffer, counting steps in program order."""
+
+    now: int = 0
+    first: dict[Buffer, int] = field(default_factory=dict)
+    last: dict[Buffer, int] = field(default_factory=dict)
+
+    def use(self, buffers: Iterable[Buffer]) -> None:
+        """Record one step."""
+        self.now += 1
+        for buffer in buffers:
+            if buffer.space == "arena":
+                self.first.setdefault(buffer, self.now)
+                self.last[buffer] = self.now
+
+    def repeat(self, start: int, buffers: Iterable[Buffer]) -> None:
+        """Record the end of a loop: the next trip needs whatever came from before `start`."""
+        self.use(x for x in buffers if self.first.get(x, self.now) <= start)
+
+
+def place(lifetimes: Lifetimes) -> tuple[dict[Buffer, int], int]:
+    """The offset of each buffer, and the size of the arena. Each takes the tightest gap."""
+    offsets: dict[Buffer, int] = {}
+    taken: list[tuple[int, int]] = []
+    endings: list[tuple[int, tuple[int, int]]] = []
+    total = 0
+    for buffer, born in lifetimes.first.items():
+        while endings and endings[0][0] < born:
+            del taken[bisect.bisect_left(taken, heapq.heappop(endings)[1])]
+        size = max(ceiling_divide(buffer.type.nbytes, ALIGNMENT), 1) * ALIGNMENT
+        ends = [0, *(end for _, end in taken)]
+        gaps = [(start - end, end) for end, (start, _) in zip(ends, taken) if start - end >= size]
+        offset = offsets[buffer] = min(gaps)[1] if gaps else ends[-1]
+        bisect.insort(taken, (offset, offset + size))
+        heapq.heappush(endings, (lifetimes.last[buffer], (offset, offset + size)))
+        total = max(total, offset + size)
+    return offsets, total

@@ -1,0 +1,164 @@
+"""The state of lowering one graph: each live value as an expression, and the steps so far."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from rlx.errors import Source
+from rlx.ir import Constant, Graph, Node, Op, Type, Value
+from rlx.ir.types import Shape, kind
+from rlx.lower.gpu import scalars
+from rlx.lower.gpu.index import Index, axes, axis_variables, of, ravel
+from rlx.lower.gpu.plan import Nest, Step, Store
+from rlx.lower.gpu.scalars import TRUE, Load
+from rlx.lower.gpu.spaces import Elements
+from rlx.lower.gpu.substitute import substitute
+from rlx.lower.gpu.terms import Buffer, Term
+
+
+def read(buffer: Buffer, shape: Shape) -> Term:
+    """The contents of `buffer` as an array of `shape`."""
+    if not buffer.length:
+        return scalars.literal(0, buffer.type.dtype)
+    offset = ravel(axes(shape), shape)
+    if kind(buffer.type.dtype) == "c":
+        return scalars.pair(*(scalars.load(buffer, offset * 2 + part) for part in range(2)))
+    return scalars.load(buffer, offset)
+
+
+def at(x: Term, shape: Shape, position: Sequence[Index], guard: Term = TRUE) -> Term:
+    """The element at `position` of an array of `shape`. It may lie outside where `guard` fails."""
+    return substitute([x], dict(zip(axis_variables(shape), position, strict=True)), guard)[0]
+
+
+def assign(
+    buffer: Buffer,
+    shape: Shape,
+    value: Term,
+    offset: Index | None = None,
+    mask: Term = TRUE,
+    combine: Op | None = None,
+) -> Nest:
+    """A nest that stores each element of `value`, by default in row-major order."""
+    space = Elements(shape)
+    offset, lanes = offset or space.position, space.position.free
+    if kind(value.dtype) == "c":
+        parts = enumerate(value.operands)
+        return Nest(space, tuple(Store(buffer, offset * 2 + i, x, lanes) for i, x in parts))
+    return Nest(space, (Store(buffer, offset, value, lanes, mask, combine),))
+
+
+class Block:
+    """Values stay expressions, over the axis variables of their shape, until they must be stored.
+
+    The block may overwrite the buffers that it `owns`: those it made, and those it was `given`.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        arguments: Sequence[Term],
+        given: Iterable[Buffer],
+        constants: dict[Constant, Buffer],
+    ) -> None:
+        self.graph, self.constants = graph, constants
+        self.terms: dict[Value, Term] = dict(zip(graph.inputs, arguments, strict=True))
+        self.given = frozenset(given)
+        self.owned = set(self.given)
+        #: Loads that reach each element of their buffer exactly once, in any order.
+        self.rearranged: set[Term] = set()
+        self.steps: list[Step] = []
+        self.lines: dict[Value, tuple[Source, ...]] = {}
+        #: The node being lowered, and its number.
+        self.node: Node | None = None
+        self.now = 0
+        self.last_use: dict[Value, float] = {
+            x: time for time, node in enumerate(graph.nodes) for x in node.inputs
+        }
+        self.last_use.update(dict.fromkeys(graph.outputs, math.inf))
+        self.users = Counter(x for node in graph.nodes for x in set(node.inputs))
+        self.users.update(set(graph.outputs))
+
+    def term(self, x: Value) -> Term:
+        if not x.type.size:
+            return scalars.literal(0, x.dtype)
+        if not isinstance(x, Constant):
+            return self.terms[x]
+        if x.type.size == 1:
+            return scalars.literal(x.array.reshape(()), x.dtype)
+        if x not in self.constants:
+            self.constants[x] = Buffer(x.type, "constant", len(self.constants))
+        return read(self.constants[x], x.shape)
+
+    def allocate(self, type: Type) -> Buffer:
+        buffer = Buffer(type)
+        self.owned.add(buffer)
+        return buffer
+
+    def add(self, nest: Nest, *origins: Value) -> None:
+        """Append a nest that computes `origins`, or else the current node."""
+        if nest.space.size:
+            self.steps.append(Nest(nest.space, nest.stores, self.sources(*origins)))
+
+    def sources(self, *origins: Value) -> tuple[Source, ...]:
+        """The user's lines behind `origins`, or behind the current node, since they were stored."""
+        node = None if origins else self.node
+        lines = [line for x in (node.inputs if node else origins) for line in self.lines.get(x, ())]
+        return tuple(dict.fromkeys([*lines, node.source] if node and node.source else lines))
+
+    def copy(self, term: Term, type: Type, *origins: Value) -> Buffer:
+        """A new buffer that holds `term`."""
+        buffer = self.allocate(type)
+        self.add(assign(buffer, type.shape, term), *origins)
+        return buffer
+
+    def home(self, x: Value) -> Buffer | None:
+        """The buffer that holds exactly `x`, in row-major order, if there is one."""
+        term = self.term(x)
+        if len(term.buffers) == 1:
+            (buffer,) = term.buffers
+            fits = (buffer.type.dtype, buffer.type.size) == (x.dtype, x.type.size)
+            return buffer if fits and term is read(buffer, x.shape) else None
+        return None
+
+    def store(self, x: Value) -> Buffer:
+        """Move `x` to a new buffer."""
+        buffer = self.copy(self.term(x), x.type, x)
+        self.terms[x] = read(buffer, x.shape)
+        self.lines.pop(x, None)
+        return buffer
+
+    def buffer(self, x: Value) -> Buffer:
+        return self.home(x) or self.store(x)
+
+    def is_whole(self, x: Value) -> bool:
+        """Whether `x` is all of one buffer, perhaps reshaped and transposed."""
+        term = self.term(x)
+        return isinstance(term, Load) and (term in self.rearranged or bool(self.home(x)))
+
+    def claim(self, x: Value, also_read: Iterable[Value] = ()) -> Load | None:
+        """Where `x` lies, if the current node may overwrite it.
+
+        Values that still need the old contents, `also_read` among them, are stored first if they
+        are smaller than a copy.
+        """
+        term, needed = self.term(x), set(also_read)
+        if not (isinstance(term, Load) and term.buffer in self.owned and self.is_whole(x)):
+            return None
+        readers = [
+            value
+            for value, other in self.terms.items()
+            if term.buffer in other.buffers
+            and (value in needed or self.last_use.get(value, -1) > self.now)
+        ]
+        if sum(value.type.size for value in readers) >= x.type.size:
+            return None
+        for value in readers:
+            self.store(value)
+        return term
+
+    def scalar_index(self, x: Value, low: int, high: int) -> Index:
+        """An int64 scalar, clamped to a range."""
+        return of(low) if low == high else scalars.clamp(self.term(x), low, high)

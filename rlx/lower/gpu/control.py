@@ -1,0 +1,139 @@
+"""Branches and loops. Their results land in fixed buffers, where possible those of operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from rlx import ir
+from rlx.ir import Graph, Node, Type, Value
+from rlx.ir.types import BOOL, INT64
+from rlx.lower.gpu import costs, scalars
+from rlx.lower.gpu.block import Block, read
+from rlx.lower.gpu.plan import Choice, Repeat, Step, rename
+from rlx.lower.gpu.results import Moves, copies, deliver, finish, gather_results
+from rlx.lower.gpu.terms import Buffer, Term
+
+#: Carries of fewer bytes in all are copied back after each trip, which costs only a launch.
+MIN_SWAPPED_BYTES = 1 << 14
+#: The most copies of a loop's body that are spent to bring swapped buffers back to their places.
+MAX_PERIOD = 4
+
+#: Lowers a subgraph from its arguments and the buffers that it may overwrite.
+Lower = Callable[[Graph, Sequence[Term], Iterable[Buffer]], Block]
+
+
+def _settle(block: Block, values: Iterable[Value]) -> None:
+    """Store those of `values` that are not worth recomputing inside a subgraph."""
+    for x in values:
+        term = block.term(x)
+        is_slight = costs.work(term) <= 1 and len(costs.loads(term)) <= 1
+        if not is_slight and not scalars.as_index(term):
+            block.store(x)
+
+
+def _claim(block: Block, node: Node, place: int) -> Buffer | None:
+    """The buffer of an operand, if `node` may overwrite it."""
+    x, others = node.inputs[place], node.inputs[:place] + node.inputs[place + 1 :]
+    return block.home(x) if x.type.size > 1 and block.home(x) and block.claim(x, others) else None
+
+
+def branch(block: Block, node: Node, lower: Lower) -> list[Term]:
+    predicate, *operands = node.inputs
+    _settle(block, operands)
+    sizes = {(x.dtype, x.type.size) for x in node.outputs}
+    useful = [i for i, x in enumerate(node.inputs) if (x.dtype, x.type.size) in sizes]
+    given = {buffer for i in useful if (buffer := _claim(block, node, i))}
+    flag = block.buffer(predicate)
+    arguments = [block.term(x) for x in operands]
+    arms = [lower(node.attrs[name], arguments, given) for name in ("then", "otherwise")]
+    homes, unused = [], set(given)
+    for i, result in enumerate(node.outputs):
+        found = (arm.home(arm.graph.outputs[i]) for arm in arms)
+        homes.append(next((x for x in found if x in unused), None) or block.allocate(result.type))
+        unused.discard(homes[-1])
+    block.steps.append(Choice(flag, tuple(deliver(arm, homes) for arm in arms)))
+    return [read(home, x.shape) for home, x in zip(homes, node.outputs)]
+
+
+def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
+    count = len(node.outputs)
+    limit, go, *operands = node.inputs
+    carries, captures = operands[:count], operands[count:]
+    _settle(block, [limit, *captures])
+    homes = [
+        _claim(block, node, 2 + i) or block.copy(block.term(x), x.type, x)
+        for i, x in enumerate(carries)
+    ]
+    end, zero = block.term(limit), scalars.literal(0, INT64)
+    counter = block.copy(zero, Type(INT64))
+    flag = block.copy(scalars.both(block.term(go), _is_before(zero, end)), Type(BOOL))
+    trip, bound = read(counter, ()), scalars.as_index(end)
+    if bound and 0 < bound.high <= scalars.SMALL_INTEGER:
+        trip = scalars.position(scalars.bounded(trip, 0, bound.high - 1))
+    arguments = [read(home, x.shape) for home, x in zip(homes, carries)]
+    body = lower(node.attrs["body"], [trip, *arguments, *map(block.term, captures)], homes)
+
+    again, *results = body.graph.outputs
+    arrays, numbers = gather_results(body, results, homes)
+    numbers[counter] = scalars.apply("add", INT64, trip, scalars.literal(1, INT64))
+    numbers[flag] = scalars.both(body.term(again), _is_before(numbers[counter], end))
+    steps, moves = finish(body, arrays, numbers)
+    is_known = ir.is_counted(node) and bound and not bound.weights
+    trips = max(bound.offset, 0) if bound and is_known else None
+    turns = _turns(moves, body.owned - body.given)
+    if len(turns) == 1:
+        block.steps.append(Repeat(flag, ((*steps, *copies(moves)),), trips))
+    elif trips is None:
+        block.steps.append(Repeat(flag, (_alternate(steps, turns, moves, flag),)))
+    else:
+        # The odd trips come first, so that the flag still marks the end of the rest.
+        rounds, odd = divmod(trips, len(turns))
+        bodies = [rename(steps, names) for names in turns]
+        block.steps += [step for each in bodies[:odd] for step in each]
+        cycle = tuple(step for each in bodies[odd:] + bodies[:odd] for step in each)
+        block.steps.append(Repeat(flag, (cycle,), rounds))
+        homes = [turns[odd].get(home, home) for home in homes]
+        block.owned.update(homes)
+    return [read(home, x.shape) for home, x in zip(homes, node.outputs)]
+
+
+def _is_before(trip: Term, end: Term) -> Term:
+    if end is scalars.literal(ir.ops.NO_LIMIT, INT64):
+        return scalars.TRUE
+    return scalars.apply("less", BOOL, trip, end)
+
+
+def _turns(moves: Moves, spare: set[Buffer]) -> list[dict[Buffer, Buffer]]:
+    """How to rename the body for each trip, so that it reads carries where the last left them.
+
+    The first renames nothing. It is the only one if the carries had better be copied back.
+    """
+    sources = set(moves.values())
+    is_permutation = len(sources) == len(moves) and sources <= spare | moves.keys()
+    if not is_permutation or sum(home.type.nbytes for home in moves) < MIN_SWAPPED_BYTES:
+        return [{}]
+    turn = dict(moves)
+    for freed in moves.keys() - sources:
+        end = freed
+        while end in moves:
+            end = moves[end]
+        turn[end] = freed
+    turns: list[dict[Buffer, Buffer]] = [{}]
+    names = turn
+    while any(old is not new for old, new in names.items()):
+        if len(turns) == MAX_PERIOD:
+            return [{}]
+        turns.append(names)
+        names = {old: turn[new] for old, new in names.items()}
+    return turns
+
+
+def _alternate(
+    steps: Sequence[Step], turns: Sequence[dict[Buffer, Buffer]], moves: Moves, flag: Buffer
+) -> tuple[Step, ...]:
+    """One trip for each turn. A loop that ends midway copies its carries back, once."""
+    rest: tuple[Step, ...] = ()
+    for names in reversed(turns[1:]):
+        back = copies({home: names[home] for home in moves if names[home] is not home})
+        rest = (Choice(flag, ((*rename(steps, names), *rest), tuple(back))),)
+    return *steps, *rest

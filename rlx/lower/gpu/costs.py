@@ -1,0 +1,110 @@
+"""What an expression costs, and so whether to store it or to compute it again where it is used."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from rlx.ir import ops
+from rlx.ir.types import FLOAT64, kind
+from rlx.lower.gpu.index import Quotient, Remainder, Variable, stride
+from rlx.lower.gpu.scalars import Apply, Load, Reduce
+from rlx.lower.gpu.terms import Buffer, Term, walk
+
+#: An expression with more terms is stored, which bounds the work of every later rewrite.
+MAX_TERMS = 192
+#: A scalar with more instructions is computed once, not by each kernel that uses it.
+MAX_SCALAR_WORK = 96
+#: A GPU runs about this many instructions while it moves one byte of memory.
+INSTRUCTIONS_PER_BYTE = 10
+#: It runs about this many instructions in the time that one more launch takes.
+INSTRUCTIONS_PER_LAUNCH = 4e7
+#: Work this slight is repeated for any number of elements.
+SLIGHT_WORK = 4
+#: A thread handles about this many elements, and computes what they share once.
+ELEMENTS_PER_THREAD = 8
+#: The threads of a typical program, which share out the elements of a reduction.
+THREADS = 128
+#: A second load from an array mostly hits a cache, and costs this fraction of the first.
+CACHED_LOAD = 0.25
+#: How many more bytes than a value holds may be read to recompute it.
+RECOMPUTE_BYTES = 1.25
+
+_CHEAP = {"fma", "cast", "bitcast", "where", "complex", "scale", "absolute", "negative", "invert"}
+_CHEAP |= {"subtract", "equal", "not_equal", "less", "less_equal", "left_shift", "right_shift"}
+_CHEAP |= {combine.name for combine in ops.COMBINERS}
+_DEAR_INSTRUCTIONS = 12
+_DOUBLE_PRECISION_FACTOR = 2
+
+
+def _instructions(term: Term) -> float:
+    if isinstance(term, Reduce):
+        return _DEAR_INSTRUCTIONS
+    if not isinstance(term, Apply):
+        return isinstance(term, Quotient | Remainder)
+    count = 1 if term.name in _CHEAP else _DEAR_INSTRUCTIONS
+    return count * _DOUBLE_PRECISION_FACTOR if term.dtype == FLOAT64 else count
+
+
+def work(*terms: Term) -> float:
+    """Roughly how many instructions one element takes."""
+    varying = frozenset().union(*(term.free for term in terms))
+    total = 0.0
+    for x in walk(terms):
+        if x.free & varying:
+            total += _instructions(x)
+        else:
+            repeats = max(1, math.prod(variable.size for variable in x.free) / THREADS)
+            total += _instructions(x) * repeats / ELEMENTS_PER_THREAD
+    return total
+
+
+def footprint(load: Load) -> int:
+    """How many bytes a load touches over all its loop variables."""
+    points = math.prod(variable.size for variable in load.offset.free)
+    return min(points, load.buffer.length) * load.dtype.itemsize
+
+
+def loads(*terms: Term) -> list[Load]:
+    """The loads that are made for each element, rather than once."""
+    return [x for x in walk(terms, lambda x: not x.free) if isinstance(x, Load)]
+
+
+def traffic(term: Term) -> float:
+    """Roughly how many bytes all the elements read."""
+    seen: set[Buffer] = set()
+    total = 0.0
+    for load in loads(term):
+        total += footprint(load) * (CACHED_LOAD if load.buffer in seen else 1)
+        seen.add(load.buffer)
+    return total
+
+
+def size(term: Term) -> int:
+    return len(walk([term]))
+
+
+def is_worth_sharing(term: Term, elements: int) -> bool:
+    """Whether a value with several users is cheaper to store than to recompute for each."""
+    if elements == 1:
+        return sum(map(_instructions, walk([term]))) > MAX_SCALAR_WORK
+    # A mask is as good as the numbers it selects among, which its users load anyway.
+    width = term.dtype.itemsize if kind(term.dtype) != "b" else 4
+    too_slow = work(term) > 2 * width * INSTRUCTIONS_PER_BYTE
+    return too_slow or traffic(term) > RECOMPUTE_BYTES * width * elements
+
+
+def can_repeat(term: Term, times: int) -> bool:
+    """Whether evaluating `term` this many times in all is cheaper than a launch to store it."""
+    instructions = work(term) + max(len(loads(term)) - 1, 0) * SLIGHT_WORK
+    return instructions <= SLIGHT_WORK or instructions * times <= INSTRUCTIONS_PER_LAUNCH
+
+
+def is_contiguous_across(loaded: Iterable[Load], across: Variable, along: Variable) -> bool:
+    """Whether most of the bytes that vary with both variables are adjacent `across`."""
+    balance = 0
+    for load in loaded:
+        if {across, along} <= load.offset.free:
+            adjacent = [abs(stride(load.offset, x)) == 1 for x in (across, along)]
+            balance += footprint(load) * (adjacent[0] - adjacent[1])
+    return balance > 0

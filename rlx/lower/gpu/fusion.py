@@ -1,0 +1,100 @@
+"""Which loop nests share a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from rlx.lower.gpu import costs
+from rlx.lower.gpu.merge import merge
+from rlx.lower.gpu.plan import Nest, Step, touched
+from rlx.lower.gpu.spaces import Tiles
+from rlx.lower.gpu.terms import Buffer
+
+#: How many steps back a nest looks for a partner, which keeps fusion linear in the program.
+WINDOW = 48
+#: Bounds on one kernel, past which registers and compile time cost more than a launch.
+MAX_STORES, MAX_BUFFERS = 32, 64
+#: An epilogue keeps a whole tile in registers for each array that it reads or writes.
+MAX_EPILOGUE_ARRAYS = 8
+#: Over this few points a launch costs more than the work, so even unrelated nests merge.
+LAUNCH_BOUND_SIZE = 1 << 18
+
+
+def fuse(steps: Iterable[Step]) -> list[Step]:
+    """`steps`, with each nest merged into earlier ones for as long as that is allowed and pays."""
+    done: list[Step] = []
+    for step in steps:
+        done.append(step)
+        place: int | None = len(done) - 1
+        while place is not None and isinstance(done[place], Nest):
+            place = _merge_backwards(done, place)
+    return done
+
+
+def drop_unread(steps: Iterable[Step], temporary: Collection[Buffer]) -> list[Step]:
+    """`steps` without the stores to `temporary` buffers that no later step reads."""
+    kept: list[Step] = []
+    read: set[Buffer] = set()
+    for step in reversed(list(steps)):
+        if isinstance(step, Nest):
+            stores = tuple(x for x in step.stores if x.buffer in read or x.buffer not in temporary)
+            if not stores:
+                continue
+            step = replace(step, stores=stores)
+        read |= step.reads
+        kept.append(step)
+    return kept[::-1]
+
+
+def _merge_backwards(steps: list[Step], place: int) -> int | None:
+    """Merge the nest at `place` with an earlier one, and say where the result is."""
+    second = steps[place]
+    assert isinstance(second, Nest)
+    can_rise = True
+    for earlier in range(place - 1, max(place - WINDOW, 0) - 1, -1):
+        first = steps[earlier]
+        if isinstance(first, Nest) and _pays(first, second):
+            between = steps[earlier + 1 : place]
+            allowed = can_rise or not any(_depends(step, first) for step in between)
+            if allowed and (merged := merge(first, second)):
+                steps[earlier if can_rise else place] = merged
+                del steps[place if can_rise else earlier]
+                return earlier if can_rise else place - 1
+        can_rise = can_rise and not _depends(second, first)
+    return None
+
+
+def _depends(later: Step, earlier: Step) -> bool:
+    return not (
+        earlier.writes.isdisjoint(later.reads)
+        and later.writes.isdisjoint(earlier.reads)
+        and later.writes.isdisjoint(earlier.writes)
+    )
+
+
+def _pays(first: Nest, second: Nest) -> bool:
+    small, large = sorted((first, second), key=lambda nest: nest.space.size)
+    flow = first.writes & second.reads
+    size = large.space.size
+    if small.space.size == 1:
+        # Every program of a user would compute the scalars again.
+        used = [store.value for store in first.stores if store.buffer in flow]
+        wanted = small is second or all(costs.can_repeat(x, size) for x in used)
+    elif isinstance(first.space, Tiles) or isinstance(second.space, Tiles):
+        arrays = [x for x in touched(first) | touched(second) if x.length >= size]
+        wanted = bool(flow) and len(arrays) <= MAX_EPILOGUE_ARRAYS
+    else:
+        shared = (x.length for x in first.reads & second.reads)
+        alike = small.space.size == size and first.reads & second.reads and _is_compute_bound(large)
+        wanted = bool(flow or size <= LAUNCH_BOUND_SIZE or alike or 2 * sum(shared) >= size)
+    return (
+        wanted
+        and len(first.stores) + len(second.stores) <= MAX_STORES
+        and len(touched(first) | touched(second)) <= MAX_BUFFERS
+    )
+
+
+def _is_compute_bound(nest: Nest) -> bool:
+    """Whether the nest expands small arrays, so that a sibling would share its arithmetic."""
+    return all(2 * buffer.length < nest.space.size for buffer in nest.reads)

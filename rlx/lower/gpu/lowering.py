@@ -1,0 +1,118 @@
+"""From a graph to a plan: one pass over the nodes, storing only what must be or pays to be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from rlx import ir
+from rlx.ir import Constant, Graph, Node, Op, Value, ops
+from rlx.lower.gpu import control, costs, reductions, views, writes
+from rlx.lower.gpu.block import Block, read
+from rlx.lower.gpu.plan import Opaque, Plan
+from rlx.lower.gpu.prepare import prepare
+from rlx.lower.gpu.results import deliver
+from rlx.lower.gpu.scalars import Load
+from rlx.lower.gpu.terms import Buffer, Term
+
+#: A product of more multiplications than this needs its operands in memory, so that tensor cores
+#: can stream them, unless it reads an operand only once: along a side of at most one tile.
+MAX_FUSED_PRODUCT, ONE_TILE = 1 << 27, 64
+#: How many of the lines behind one expression are kept for reports.
+MAX_LINES = 8
+
+_RULES: dict[Op, Callable[..., Term]] = {
+    ops.iota: views.iota,
+    ops.broadcast: views.broadcast,
+    ops.reshape: views.reshape,
+    ops.permute: views.permute,
+    ops.concatenate: views.concatenate,
+    ops.window: views.window,
+    ops.gather: views.gather,
+    ops.update: writes.update,
+    ops.scatter: writes.scatter,
+    ops.reduce: reductions.reduce,
+    ops.scan: reductions.scan,
+    ops.matmul: reductions.matmul,
+}
+
+
+def lower(graph: Graph, replaced: Mapping[int, int], keep: frozenset[str] = frozenset()) -> Plan:
+    """The plan of `graph`. `replaced` maps an output to the input whose memory it takes.
+
+    Calls with a tag in `keep` stay whole, as opaque steps.
+    """
+    graph = prepare(graph, keep)
+    constants: dict[Constant, Buffer] = {}
+
+    def lower_block(graph: Graph, arguments: Sequence[Term], given: Iterable[Buffer]) -> Block:
+        block = Block(graph, arguments, given, constants)
+        _lower_nodes(block, lower_block)
+        return block
+
+    inputs = [Buffer(x.type, "input", place) for place, x in enumerate(graph.inputs)]
+    homes = [
+        inputs[replaced[place]] if place in replaced else Buffer(x.type, "output", place)
+        for place, x in enumerate(graph.outputs)
+    ]
+    arguments = [read(buffer, buffer.type.shape) for buffer in inputs]
+    steps = deliver(lower_block(graph, arguments, (inputs[i] for i in replaced.values())), homes)
+    return Plan(steps, graph.input_types, tuple(homes), tuple(x.array for x in constants))
+
+
+def _lower_nodes(block: Block, lower_block: control.Lower) -> None:
+    streamed = _streamed(block.graph)
+    for block.now, node in enumerate(block.graph.nodes):
+        block.node, before = node, len(block.steps)
+        for x, term in zip(node.outputs, _lower_node(block, node, lower_block), strict=True):
+            block.terms[x] = term
+            if len(block.steps) == before or not isinstance(term, Load):
+                block.lines[x] = block.sources()[-MAX_LINES:]
+        for x in node.outputs:
+            if x.type.size and _needs_memory(block, x, x in streamed):
+                block.buffer(x)
+        for x in node.inputs:
+            if block.last_use[x] == block.now:
+                block.terms.pop(x, None)
+    block.node = None
+
+
+def _lower_node(block: Block, node: Node, lower_block: control.Lower) -> Sequence[Term]:
+    if node.op in (ops.if_, ops.while_):
+        return (control.branch if node.op is ops.if_ else control.loop)(block, node, lower_block)
+    if node.outputs and not any(x.type.size for x in node.outputs) and not node.has_effects:
+        return [block.term(x) for x in node.outputs]
+    if node.op.pointwise:
+        return [views.pointwise(block, node)]
+    if node.op in _RULES:
+        return [_RULES[node.op](block, *node.inputs, **node.attrs)]
+    inputs = tuple(map(block.buffer, node.inputs))
+    outputs = tuple(block.allocate(x.type) for x in node.outputs)
+    with ir.at(node.source):
+        alone = ir.build(lambda *xs: ir.copy_node(node, xs), [x.type for x in node.inputs])
+    block.steps.append(Opaque(alone, inputs, outputs))
+    return [read(buffer, buffer.type.shape) for buffer in outputs]
+
+
+def _needs_memory(block: Block, x: Value, is_streamed: bool) -> bool:
+    term = block.term(x)
+    if block.last_use.get(x, 0) > len(block.graph.nodes) and x.type.size > 1:
+        return True
+    if isinstance(term, Load) and not term.offset.buffers and not term.mask.buffers:
+        return costs.size(term) > costs.MAX_TERMS
+    if is_streamed or costs.size(term) > costs.MAX_TERMS:
+        return True
+    return block.users[x] > 1 and costs.is_worth_sharing(term, x.type.size)
+
+
+def _streamed(graph: Graph) -> set[Value]:
+    """The arrays that large matrix products read again and again, under any rearrangement."""
+    found = set()
+    for node in graph.nodes:
+        if node.op is ops.matmul:
+            a, b = node.inputs
+            for x, other_side in ((a, b.shape[-1]), (b, a.shape[-2])):
+                if other_side > ONE_TILE and x.type.size * other_side > MAX_FUSED_PRODUCT:
+                    while x.op in (ops.reshape, ops.permute, ops.broadcast):
+                        x = x.inputs[0]
+                    found.add(x)
+    return found

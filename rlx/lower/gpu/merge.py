@@ -1,0 +1,143 @@
+"""Making one loop nest out of two, where the result is the same."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rlx.lower.gpu.index import Index, axis_variables, disjoint, of, stride, unravel
+from rlx.lower.gpu.plan import Nest, Store, map_terms, move
+from rlx.lower.gpu.scalars import TRUE, Load, Reduce, or_zero
+from rlx.lower.gpu.spaces import Elements, Rows, Space
+from rlx.lower.gpu.substitute import replace_loads, substitute
+from rlx.lower.gpu.terms import Term
+
+#: The longest row that can stay in registers beside a running sum for each of its columns.
+MAX_ACCUMULATED_ROW = 8192
+
+#: A loop space, and the stores of two nests over its variables.
+Alignment = tuple[Space, Sequence[Store], Sequence[Store]]
+
+
+def merge(first: Nest, second: Nest) -> Nest | None:
+    """One nest that does `first` and then `second`, if there is one."""
+    for space, earlier, later in _alignments(first, second):
+        forwarded = _forward(earlier, later)
+        if forwarded is not None:
+            stores = [x for x in earlier if not any(_covers(y, x) for y in forwarded)] + forwarded
+            if not has_race(stores):
+                return Nest(space, tuple(stores), tuple(dict.fromkeys(first.lines + second.lines)))
+    return None
+
+
+def has_race(stores: Sequence[Store]) -> bool:
+    """Whether one point of a nest may write an element that another reads or writes."""
+    for writer, other in itertools.product(stores, stores):
+        if other is not writer and other.buffer is writer.buffer:
+            commute = writer.combine and writer.combine is other.combine
+            if not commute and not disjoint(writer.offset, other.offset):
+                return True
+        if any(writer.buffer in term.buffers for term in other.terms):
+            loads = (x for x in other.loads if x.buffer is writer.buffer)
+            if not all(_is_safe(x, other, writer) for x in loads):
+                return True
+    return False
+
+
+def _is_safe(load: Load, reader: Store, writer: Store) -> bool:
+    """Whether `load` is sure to see what was there before `writer`."""
+    if not writer.lanes and not reader.lanes:
+        return True  # One program makes both, and it loads first.
+    # A point whose store is masked off may have the offset of one whose store is not.
+    own = writer.lanes and not writer.combine and (writer.mask is TRUE or reader is writer)
+    return bool(own and load.offset is writer.offset) or disjoint(load.offset, writer.offset)
+
+
+def _is_plain(store: Store) -> bool:
+    return store.mask is TRUE and not store.combine
+
+
+def _covers(later: Store, earlier: Store) -> bool:
+    return later.buffer is earlier.buffer and later.offset is earlier.offset and _is_plain(later)
+
+
+def _forward(earlier: Sequence[Store], later: Sequence[Store]) -> list[Store] | None:
+    """`later`, using the values of `earlier` in place of loading them, if all of them can."""
+    blocked = []
+
+    def stored_value(load: Load) -> Term:
+        for store in earlier:
+            if store.buffer is load.buffer:
+                if store.offset is load.offset and _is_plain(store):
+                    return or_zero(load.mask, store.value)
+                if not disjoint(store.offset, load.offset):
+                    blocked.append(load)
+        return load
+
+    written = {store.buffer for store in earlier}
+    forwarded = map_terms(later, lambda terms: replace_loads(terms, written, stored_value))
+    return None if blocked else forwarded
+
+
+def _alignments(first: Nest, second: Nest) -> Iterator[Alignment]:
+    """Ways to run both nests over the loop space of one."""
+    for host, guest in ((first, second), (second, first)):
+        for space, placed in _placements(host, guest):
+            yield (space, host.stores, placed) if host is first else (space, placed, host.stores)
+
+
+def _placements(host: Nest, guest: Nest) -> Iterator[tuple[Space, Sequence[Store]]]:
+    space, other = host.space, guest.space
+    if isinstance(other, Elements):
+        if other.size == 1:
+            yield space, guest.stores
+        elif other.size == space.size:
+            yield from ((space, x) for x in _spread(guest, other, space.position, host))
+        elif isinstance(space, Rows) and space.shared != "columns" and other.size == space.rows:
+            yield from ((space, x) for x in _spread(guest, other, of(space.row), host))
+    elif isinstance(space, Rows) and isinstance(other, Rows):
+        if (space.rows, space.columns) == (other.rows, other.columns) and (
+            (space.shared, space.chunk) == (other.shared, other.chunk)
+            or (space.shared, other.shared) == ("rows", None)
+        ):
+            yield space, guest.stores
+        elif _can_cross(space, other):
+            yield replace(space, shared="rows", chunk=other.chunk), _cross(guest, other, space)
+
+
+def _spread(guest: Nest, space: Elements, position: Index, host: Nest) -> Iterator[list[Store]]:
+    """The stores of `guest` with its elements in their own order, then in that of what it reads."""
+    variables = [x for x in axis_variables(space.shape) if x.size > 1]
+    orders = [tuple(variables)]
+    for store in guest.stores:
+        for load in store.loads:
+            if load.buffer in host.writes and load.offset.free == set(variables):
+                strides = {x: -stride(load.offset, x) for x in variables}
+                orders.append(tuple(sorted(variables, key=strides.__getitem__)))
+    for order in dict.fromkeys(orders):
+        yield move(guest.stores, dict(zip(order, unravel(position, tuple(x.size for x in order)))))
+
+
+def _can_cross(rows: Rows, columns: Rows) -> bool:
+    """Whether a program can sum down the columns of its `rows` while it works along them."""
+    return (
+        (rows.rows, rows.columns) == (columns.columns, columns.rows)
+        and columns.shared == "columns"
+        and (rows.shared, rows.chunk) in ((None, 0), ("rows", columns.chunk))
+        and rows.columns <= MAX_ACCUMULATED_ROW
+        and stride(columns.position, columns.row) == stride(rows.position, rows.column) == 1
+    )
+
+
+def _cross(guest: Nest, old: Rows, new: Rows) -> list[Store]:
+    """The stores of `guest` with its rows and columns exchanged."""
+    exchange = {old.row: of(new.column), old.column: of(new.row)}
+    stores = []
+    for before, after in zip(guest.stores, move(guest.stores, exchange)):
+        total = before.value
+        if isinstance(total, Reduce) and total.part:
+            (body,) = substitute([total.body], exchange)
+            after = replace(after, value=Reduce(total.combine, body, new.row, total.part))
+        stores.append(after)
+    return stores

@@ -1,0 +1,173 @@
+"""A program as loop nests over buffers: a schedule before it has source code or addresses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rlx.errors import Source
+from rlx.ir import Graph, Op, Type
+from rlx.lower.gpu.index import Index, Variable
+from rlx.lower.gpu.scalars import TRUE, Load
+from rlx.lower.gpu.spaces import Space
+from rlx.lower.gpu.substitute import replace_loads, substitute
+from rlx.lower.gpu.terms import Buffer, Term, walk
+
+
+@dataclass(frozen=True)
+class Store:
+    """`buffer[offset] = value` where `mask` holds, once for each point of the `lanes`."""
+
+    buffer: Buffer
+    offset: Index
+    value: Term
+    #: Empty for a store that happens once in the whole kernel.
+    lanes: frozenset[Variable]
+    mask: Term = TRUE
+    #: If set, the value is combined atomically with what is there.
+    combine: Op | None = None
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.offset, self.value, self.mask
+
+    @functools.cached_property
+    def loads(self) -> list[Load]:
+        terms = walk(self.terms, lambda term: not term.buffers)
+        return [term for term in terms if isinstance(term, Load)]
+
+
+def map_terms(stores: Sequence[Store], function: Callable[[list[Term]], list]) -> list[Store]:
+    """Rewrite the expressions of `stores` together, so that what they share is visited once."""
+    new = iter(function([term for store in stores for term in store.terms]))
+    return [replace(x, offset=next(new), value=next(new), mask=next(new)) for x in stores]
+
+
+def move(stores: Sequence[Store], indices: Mapping[Variable, Index]) -> list[Store]:
+    """`stores` over other loop variables."""
+
+    def lanes(store: Store) -> frozenset[Variable]:
+        return frozenset().union(*(indices.get(x, x).free for x in store.lanes))
+
+    moved = map_terms(stores, lambda terms: substitute(terms, indices))
+    return [replace(store, lanes=lanes(store)) for store in moved]
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """Stores that one kernel makes. Every load sees memory as it was before any of them."""
+
+    space: Space
+    stores: tuple[Store, ...]
+    lines: tuple[Source, ...] = ()
+
+    @property
+    def terms(self) -> list[Term]:
+        return [term for store in self.stores for term in store.terms]
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset().union(*(term.buffers for term in self.terms))
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset(store.buffer for store in self.stores)
+
+
+class _Compound:
+    """A step that runs other steps, as a boolean in memory decides."""
+
+    flag: Buffer
+    blocks: tuple[tuple[Step, ...], ...]
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset([self.flag]).union(*(x.reads for block in self.blocks for x in block))
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset().union(*(x.writes for block in self.blocks for x in block))
+
+
+@dataclass(frozen=True, eq=False)
+class Choice(_Compound):
+    """Run the first block if the flag is set, else the second."""
+
+    flag: Buffer
+    blocks: tuple[tuple[Step, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(_Compound):
+    """Run the one block while the flag is set."""
+
+    flag: Buffer
+    blocks: tuple[tuple[Step, ...], ...]
+    trips: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A graph of one node that is not a loop nest, over whole buffers."""
+
+    graph: Graph
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+    @property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset(self.inputs)
+
+    @property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset(self.outputs)
+
+
+Step = Nest | Choice | Repeat | Opaque
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Step, ...]
+    inputs: tuple[Type, ...]
+    outputs: tuple[Buffer, ...]
+    constants: tuple[np.ndarray, ...]
+
+
+def touched(step: Step) -> frozenset[Buffer]:
+    return step.reads | step.writes
+
+
+def flatten(steps: Iterable[Step]) -> Iterator[Step]:
+    """Every step, those inside others included."""
+    for step in steps:
+        yield step
+        if isinstance(step, Choice | Repeat):
+            for block in step.blocks:
+                yield from flatten(block)
+
+
+def rename(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> list[Step]:
+    """`steps` over other buffers."""
+
+    def new(buffer: Buffer) -> Buffer:
+        return names.get(buffer, buffer)
+
+    def reload(terms: list[Term]) -> list:
+        return replace_loads(terms, names, lambda x: Load(new(x.buffer), x.offset, x.mask))
+
+    def renamed(step: Step) -> Step:
+        if touched(step).isdisjoint(names):
+            return step
+        if isinstance(step, Opaque):
+            return Opaque(step.graph, tuple(map(new, step.inputs)), tuple(map(new, step.outputs)))
+        if isinstance(step, Nest):
+            stores = [replace(x, buffer=new(x.buffer)) for x in map_terms(step.stores, reload)]
+            return replace(step, stores=tuple(stores))
+        blocks = tuple(tuple(map(renamed, block)) for block in step.blocks)
+        return replace(step, flag=new(step.flag), blocks=blocks)
+
+    return [renamed(step) for step in steps]

@@ -1,0 +1,134 @@
+"""Rewrites that leave only ops with a loop nest: each form of an op that has none is composed."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir import Graph, Op, Type, Value, ops
+from rlx.ir.types import FLOAT32, HALVES, INT32, kind
+from rlx.lower.gpu.reductions import MAX_UNSPLIT_ROW, PROCESSORS
+from rlx.lower.gpu.sorting import from_ordered, ordered, sort_by_ranks
+from rlx.lower.gpu.spaces import ceiling_divide
+from rlx.passes.complex import split_complex
+from rlx.passes.expand import inline_calls, resolve_duplicates
+from rlx.passes.rewrite import Replacement, rewrite, rewrites
+
+#: Tensor cores take tiles of 16 or more a side, so a side this short would be mostly padding.
+MIN_USEFUL_SIDE = 4
+#: A product of this few multiplications is quicker as a reduction, which fuses more freely.
+MAX_TINY_PRODUCT = 1 << 16
+#: The side of the tile that decides whether a product has enough programs to fill the GPU.
+TYPICAL_TILE = 64
+#: The least depth that is worth a program of its own and a partial product in memory.
+MIN_SPLIT_DEPTH = 1024
+#: A long scan runs as scans of pieces this long, and a scan of their totals.
+SCAN_PIECE = 4096
+
+
+def prepare(graph: Graph, keep: frozenset[str]) -> Graph:
+    graph = resolve_duplicates(split_complex(inline_calls(graph, keep)))
+    rules = [_multiply_and_add, _split_depth, _split_scan, _fit_atomics, sort_by_ranks]
+    return rewrite(graph, rules, repeat=True)
+
+
+def _pad(x: Value, axis: int, length: int) -> Value:
+    """`x` followed by zeros along `axis`."""
+    if x.shape[axis] == length:
+        return x
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    starts = [ir.index(0)] * x.ndim
+    return ops.window(x, *starts, shape=shape, steps=(1,) * x.ndim, overhang=True)
+
+
+def _in_pieces(x: Value, axis: int, length: int) -> Value:
+    """`x` with `axis` padded and cut in two: which piece, and where in it."""
+    count = ceiling_divide(x.shape[axis], length)
+    shape = (*x.shape[:axis], count, length, *x.shape[axis + 1 :])
+    return ir.reshape_to(_pad(x, axis, count * length), shape)
+
+
+@rewrites(ops.matmul)
+def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Replacement:
+    *batch, rows, depth = a.shape
+    columns = b.shape[-1]
+    is_thin = min(rows, columns, depth) <= MIN_USEFUL_SIDE
+    if kind(dtype) == "f" and not is_thin and rows * columns * depth > MAX_TINY_PRODUCT:
+        return None
+    wide = FLOAT32 if a.dtype in HALVES else a.dtype
+    left = ir.reshape_to(a, (*batch, rows, 1, depth))
+    right = ir.reshape_to(ir.move_axis(b, -1, -2), (*batch, 1, columns, depth))
+    products = ir.astype(left, wide) * ir.astype(right, wide)
+    return ir.astype(ops.reduce(products, combine=ops.add, axes=(a.ndim,)), dtype)
+
+
+@rewrites(ops.matmul)
+def _split_depth(a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Replacement:
+    *batch, rows, depth = a.shape
+    sides = (ceiling_divide(side, TYPICAL_TILE) for side in (rows, b.shape[-1]))
+    programs = math.prod((*batch, *sides))
+    parts = min(PROCESSORS // programs, depth // MIN_SPLIT_DEPTH) if programs else 0
+    if parts < 2:
+        return None
+    length = ceiling_divide(depth, parts * 2 * TYPICAL_TILE) * 2 * TYPICAL_TILE
+    left = ir.move_axis(_in_pieces(a, a.ndim - 1, length), -2, -3)
+    wide = FLOAT32 if a.dtype in HALVES else a.dtype
+    partial = ops.matmul(left, _in_pieces(b, b.ndim - 2, length), dtype=wide, precision=precision)
+    return ir.astype(ops.reduce(partial, combine=ops.add, axes=(len(batch),)), dtype)
+
+
+@rewrites(ops.scan)
+def _split_scan(x: Value, *, combine: Op, axis: int) -> Replacement:
+    length = x.shape[axis]
+    if length <= MAX_UNSPLIT_ROW or not 0 < x.type.size < PROCESSORS * length:
+        return None
+    # The padding comes last, so it reaches no result that is kept.
+    pieces = _in_pieces(ir.astype(x, FLOAT32) if x.dtype in HALVES else x, axis, SCAN_PIECE)
+    count = pieces.shape[axis]
+    totals = ops.scan(
+        ops.reduce(pieces, combine=combine, axes=(axis + 1,)), combine=combine, axis=axis
+    )
+    first = Type(totals.dtype, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    start = ir.full(first, ops.identity(combine, totals.dtype))
+    before = ops.concatenate(start, ir.slice_axis(totals, axis, 0, count - 1), axis=axis)
+    before = ir.reshape_to(before, (*x.shape[:axis], count, 1, *x.shape[axis + 1 :]))
+    scanned = combine(before, ops.scan(pieces, combine=combine, axis=axis + 1))
+    joined = ir.reshape_to(scanned, (*x.shape[:axis], count * SCAN_PIECE, *x.shape[axis + 1 :]))
+    return ir.astype(ir.slice_axis(joined, axis, 0, length), x.dtype)
+
+
+@rewrites(ops.scatter)
+def _fit_atomics(
+    x: Value, new: Value, *indices: Value, combine: Op | None, unique: bool
+) -> Replacement:
+    """Atomics take 32 or 64 bits, do not multiply, and do not order NaNs."""
+    if unique or not combine:
+        return None
+
+    def scatter(x: Value, new: Value) -> Value:
+        return ops.scatter(x, new, *indices, combine=combine, unique=False)
+
+    count = indices[0].type.size
+    if count <= 1:
+        return ops.scatter(x, new, *indices, combine=combine, unique=True)
+    if combine is ops.multiply:
+        return _one_at_a_time(x, new, indices, combine)
+    if x.dtype.itemsize < INT32.itemsize:
+        wide = FLOAT32 if x.dtype in HALVES else INT32
+        return ir.astype(scatter(ir.astype(x, wide), ir.astype(new, wide)), x.dtype)
+    if kind(x.dtype) == "f" and combine is not ops.add:
+        keys = (ordered(y, nan_first=combine is ops.minimum) for y in (x, new))
+        return from_ordered(scatter(*keys), x.dtype)
+    return None
+
+
+def _one_at_a_time(x: Value, new: Value, indices: tuple[Value, ...], combine: Op) -> Value:
+    count = indices[0].type.size
+    rows = [ir.reshape_to(y, (count, *y.shape[indices[0].ndim :])) for y in (new, *indices)]
+
+    def step(trip: Value, x: Value) -> list[Value]:
+        return [ops.scatter(x, *(ops.gather(y, trip) for y in rows), combine=combine, unique=True)]
+
+    return ir.repeat(count, step, [x])[0]

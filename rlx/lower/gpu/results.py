@@ -1,0 +1,81 @@
+"""Getting the results of a block into given buffers, without copying where that can be helped."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from rlx.lower.gpu.block import Block, assign, read
+from rlx.lower.gpu.fusion import drop_unread, fuse
+from rlx.lower.gpu.merge import has_race
+from rlx.lower.gpu.plan import Nest, Step, rename, touched
+from rlx.lower.gpu.terms import Buffer, Term
+
+#: For each destination, the buffer that holds what belongs there. All move at the same moment.
+Moves = dict[Buffer, Buffer]
+
+
+def finish(
+    block: Block, arrays: Mapping[Buffer, Buffer], scalars: Mapping[Buffer, Term]
+) -> tuple[list[Step], Moves]:
+    """The fused steps of `block`, ending with `scalars` in their destinations.
+
+    Most of `arrays` are computed straight into theirs. The others are returned, still to move.
+    """
+    changed = {home: x for home, x in scalars.items() if x is not read(home, ())}
+    # Going by way of new buffers reads every old scalar before any is replaced.
+    staged = {home: block.copy(x, home.type._replace(shape=())) for home, x in changed.items()}
+    for home, source in staged.items():
+        block.add(assign(home, (), read(source, ())))
+    moves = {home: source for home, source in arrays.items() if home is not source}
+    made = block.owned - block.given
+    steps = drop_unread(fuse(block.steps), made - set(arrays.values()))
+    return _redirect(steps, moves, made)
+
+
+def _redirect(steps: list[Step], moves: Moves, made: set[Buffer]) -> tuple[list[Step], Moves]:
+    """Write results straight to their destinations, where the old contents are dead by then."""
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for time, step in enumerate(steps):
+        for buffer in touched(step):
+            first.setdefault(buffer, time)
+            last[buffer] = time
+    names: dict[Buffer, Buffer] = {}
+    sources = set(moves.values())
+    for home, source in moves.items():
+        if source in made and source not in names and home not in sources:
+            born, died = first[source], last.get(home, -1)
+            if died < born or (died == born and _overwrites(steps[born], names | {source: home})):
+                names[source] = home
+    left = {home: names.get(x, x) for home, x in moves.items() if names.get(x) is not home}
+    return rename(steps, names), left
+
+
+def _overwrites(step: Step, names: Mapping[Buffer, Buffer]) -> bool:
+    """Whether `step` can write its results over the arrays that it reads."""
+    (renamed,) = rename([step], names)
+    return isinstance(renamed, Nest) and not has_race(renamed.stores)
+
+
+def copies(moves: Moves) -> list[Step]:
+    """Steps that make `moves`."""
+    saved = {source: Buffer(source.type) for source in moves.values() if source in moves}
+    pairs = [(spare, source) for source, spare in saved.items()]
+    pairs += [(home, saved.get(source, source)) for home, source in moves.items()]
+    nests = [assign(home, (x.type.size,), read(x, (x.type.size,))) for home, x in pairs]
+    return drop_unread(fuse(nests), set(saved.values()))
+
+
+def deliver(block: Block, homes: Sequence[Buffer]) -> tuple[Step, ...]:
+    """The steps of `block`, ending with each output of its graph in its home."""
+    steps, moves = finish(block, *gather_results(block, block.graph.outputs, homes))
+    return *steps, *copies(moves)
+
+
+def gather_results(
+    block: Block, values: Sequence, homes: Sequence[Buffer]
+) -> tuple[Moves, dict[Buffer, Term]]:
+    """The arrays among `values`, stored, and the scalars, as expressions, by their homes."""
+    pairs = list(zip(homes, values, strict=True))
+    arrays = {home: block.buffer(x) for home, x in pairs if x.type.size > 1}
+    return arrays, {home: block.term(x) for home, x in pairs if x.type.size == 1}

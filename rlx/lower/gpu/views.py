@@ -1,0 +1,160 @@
+"""Ops that need no memory of their own: each gives an expression over those of its operands."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from rlx.ir import Node, Value, ops
+from rlx.ir.types import HALVES, Shape, kind
+from rlx.lower.gpu import costs, scalars
+from rlx.lower.gpu.block import Block, assign, at, read
+from rlx.lower.gpu.index import Index, axes, of, ravel, unravel
+from rlx.lower.gpu.scalars import TRUE, Apply, Literal
+from rlx.lower.gpu.terms import Term
+
+#: Every element of a concatenation tests each part, so more parts than this are stored instead.
+MAX_SELECTED_PARTS = 4
+
+
+def pointwise(block: Block, node: Node) -> Term:
+    name, dtype = node.op.name, node.outputs[0].dtype
+    operands = [block.term(x) for x in node.inputs]
+    if node.op in (ops.add, ops.subtract) and kind(dtype) == "f":
+        # Contracting here, and never in the compiler, gives a value the same bits in every kernel.
+        for side, (x, product) in enumerate(zip(node.inputs, operands)):
+            is_product = isinstance(product, Apply) and product.name == "multiply"
+            if is_product and x.op is ops.multiply and block.users[x] == 1:
+                a, b, c = *product.operands, operands[1 - side]
+                if node.op is ops.subtract:
+                    a, c = (_negate(a), c) if side else (a, _negate(c))
+                return Apply("fma", dtype, a, b, c)
+    if node.op is ops.power and dtype not in HALVES and (short := _simple_power(*operands)):
+        return short
+    return scalars.apply(name, dtype, *operands)
+
+
+def _simple_power(x: Term, exponent: Term) -> Term | None:
+    """NumPy computes these constant powers without `pow`, which would differ at some values."""
+    one = scalars.literal(1, x.dtype)
+    forms = {2: ("multiply", x, x), 0.5: ("sqrt", x), -1: ("divide", one, x)}
+    form = forms.get(exponent.value) if isinstance(exponent, Literal) else None
+    return Apply(form[0], x.dtype, *form[1:]) if form else None
+
+
+def _negate(x: Term) -> Term:
+    return scalars.apply("negative", x.dtype, x)
+
+
+def iota(block: Block, *, size: int) -> Term:
+    return scalars.position(axes((size,))[0])
+
+
+def repeated(block: Block, x: Value, size: int) -> Term:
+    """The expression of `x` for a user that reads `size` elements of it."""
+    if size > x.type.size and not costs.can_repeat(block.term(x), size):
+        block.store(x)
+    return block.term(x)
+
+
+def broadcast(block: Block, x: Value, *, shape: Shape) -> Term:
+    term = repeated(block, x, x.type._replace(shape=shape).size)
+    return at(term, x.shape, axes(shape)[len(shape) - x.ndim :])
+
+
+def _rearrange(block: Block, x: Value, position: Sequence[Index]) -> Term:
+    term = at(block.term(x), x.shape, position)
+    if block.is_whole(x):
+        block.rearranged.add(term)
+    return term
+
+
+def reshape(block: Block, x: Value, *, shape: Shape) -> Term:
+    return _rearrange(block, x, unravel(ravel(axes(shape), shape), x.shape))
+
+
+def permute(block: Block, x: Value, **attrs: tuple[int, ...]) -> Term:
+    order = attrs["axes"]
+    new = axes(tuple(x.shape[axis] for axis in order))
+    return _rearrange(block, x, [new[order.index(axis)] for axis in range(x.ndim)])
+
+
+def concatenate(block: Block, *parts: Value, axis: int) -> Term:
+    assert block.node
+    type = block.node.outputs[0].type
+    placed, end = [], 0
+    for part in parts:
+        if part.type.size:
+            placed.append((part, end))
+        end += part.shape[axis]
+    if len(placed) > MAX_SELECTED_PARTS:
+        buffer = block.allocate(type)
+        for part, start in placed:
+            offset = ravel(_shifted(axes(part.shape), axis, start), type.shape)
+            block.add(assign(buffer, part.shape, block.term(part), offset), part)
+        return read(buffer, type.shape)
+    result = None
+    for part, start in placed:
+        position = _shifted(axes(type.shape), axis, -start)
+        inside = scalars.within(position[axis], part.shape[axis])
+        term = at(block.term(part), part.shape, position, inside)
+        result = scalars.where(inside, term, result) if result else term
+    assert result
+    return result
+
+
+def _shifted(position: list[Index], axis: int, distance: int) -> list[Index]:
+    return [index + distance if i == axis else index for i, index in enumerate(position)]
+
+
+def all_within(position: Sequence[Index], shape: Shape) -> Term:
+    return functools.reduce(scalars.both, map(scalars.within, position, shape), TRUE)
+
+
+def window_origin(
+    block: Block, base: Shape, starts: Sequence[Value], shape: Shape, steps: Shape, overhang: bool
+) -> list[Index]:
+    """Where a window starts. One that misses its base altogether is moved to just miss it."""
+    origin = []
+    for length, start, size, step in zip(base, starts, shape, steps):
+        low, high = ops.start_limits(length, size, step)
+        if overhang:
+            span = (size - 1) * step
+            low, high = -1 - max(span, 0), length - min(span, 0)
+        origin.append(block.scalar_index(start, low, high))
+    return origin
+
+
+def window_position(origin: Sequence[Index], shape: Shape, steps: Shape) -> list[Index]:
+    return [start + index * step for start, index, step in zip(origin, axes(shape), steps)]
+
+
+def window(
+    block: Block, x: Value, *starts: Value, shape: Shape, steps: Shape, overhang: bool
+) -> Term:
+    if not x.type.size:
+        return block.term(x)
+    origin = window_origin(block, x.shape, starts, shape, steps, overhang)
+    position = window_position(origin, shape, steps)
+    inside = all_within(position, x.shape) if overhang else TRUE
+    return scalars.or_zero(inside, at(block.term(x), x.shape, position, inside))
+
+
+def picked(block: Block, base: Shape, indices: Sequence[Value], shape: Shape) -> tuple[list, Term]:
+    """The element of `base` that each of `shape` picks, clamped, and whether it lay inside."""
+    position, inside = [], TRUE
+    for index, length in zip(indices, base):
+        term = repeated(block, index, index.type._replace(shape=shape).size)
+        position.append(scalars.clamp(term, 0, length - 1) if length > 1 else of(0))
+        inside = scalars.both(inside, scalars.is_between(term, 0, length))
+    return position + axes(shape)[indices[0].ndim :], inside
+
+
+def gather(block: Block, x: Value, *indices: Value) -> Term:
+    if not x.type.size:
+        return block.term(x)
+    assert block.node
+    result = block.node.outputs[0]
+    term = repeated(block, x, result.type.size)
+    position, inside = picked(block, x.shape, indices, result.shape)
+    return scalars.or_zero(inside, at(term, x.shape, position))
