@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from rlx.ir import Graph
-from rlx.kernels.assemble import assemble
+from rlx.kernels.assembly import assemble
 from rlx.lower.gpu.lowering import lower
 from rlx.lower.gpu.schedule import Schedule
 
