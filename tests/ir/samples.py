@@ -161,7 +161,7 @@ def transcendental(a, b):
     yield from each("exp expm1 log log1p log2 log10 cbrt sin cos tan sinh cosh tanh", a)
     yield from each("arcsin arccos arctan arcsinh arccosh arctanh erf erfc lgamma", a)
     yield from each("power arctan2 hypot maximum minimum", a, b)
-    yield from (ops.power(a, exponent) for exponent in (2, 3, 0.5, -1, 0))
+    yield from (ops.power(a, exponent) for exponent in (2, 3, 1.5, -1, 0))
 
 
 def complex_pairs(dtype):

@@ -1,0 +1,77 @@
+"""Reductions, scans, sorting, products and library ops in `jax.lax`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rlx.ir import Op, ops
+from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64
+from rlx.lower.xla.pointwise import POINTWISE, widen
+
+_SCANS = {
+    ops.add: lax.cumsum,
+    ops.multiply: lax.cumprod,
+    ops.maximum: lax.cummax,
+    ops.minimum: lax.cummin,
+}
+
+
+def reduce(x: Array, *, combine: Op, axes: tuple[int, ...]) -> Array:
+    wide = widen(x)
+    result = lax.reduce(wide, ops.identity(combine, wide.dtype), POINTWISE[combine], axes)
+    return lax.convert_element_type(result, x.dtype)
+
+
+def scan(x: Array, *, combine: Op, axis: int) -> Array:
+    if combine in _SCANS and x.dtype != BOOL:
+        return lax.convert_element_type(_SCANS[combine](widen(x), axis), x.dtype)
+    return lax.associative_scan(POINTWISE[combine], x, axis=axis)
+
+
+def argsort(x: Array) -> Array:
+    return lax.sort_key_val(widen(x), lax.broadcasted_iota(INT64, x.shape, x.ndim - 1))[1]
+
+
+def matmul(a: Array, b: Array, *, dtype: np.dtype, precision: str | None) -> Array:
+    batch = tuple(range(a.ndim - 2))
+    product = lax.dot_general(
+        a,
+        b,
+        (((a.ndim - 1,), (a.ndim - 2,)), (batch, batch)),
+        precision=lax.Precision.HIGH if precision == "tf32" else lax.Precision.HIGHEST,
+        preferred_element_type=FLOAT32 if a.dtype in HALVES else dtype,
+    )
+    return lax.convert_element_type(product, dtype)
+
+
+def _fft(x: Array, *, inverse: bool) -> Array:
+    return lax.fft(x, lax.FftType.IFFT if inverse else lax.FftType.FFT, x.shape[-1:])
+
+
+def _cholesky(a: Array) -> Array:
+    factor = lax.linalg.cholesky(a, symmetrize_input=False)
+    return jnp.where(jnp.isnan(factor).any((-2, -1), keepdims=True), np.nan, factor)
+
+
+def _lu(a: Array) -> Sequence[Array]:
+    factors, _, rows = lax.linalg.lu(a)
+    return factors, rows.astype(INT64)
+
+
+LIBRARY: dict[Op, Callable[..., Any]] = {
+    ops.fft: _fft,
+    ops.cholesky: _cholesky,
+    ops.triangular_solve: lambda a, b, *, lower: lax.linalg.triangular_solve(
+        a, b, left_side=True, lower=lower
+    ),
+    ops.lu: _lu,
+    ops.qr: lambda a, *, full: lax.linalg.qr(a, full_matrices=full),
+    ops.eigh: lambda a: lax.linalg.eigh(a, symmetrize_input=False)[::-1],
+    ops.eig: lambda a: lax.linalg.eig(a, compute_left_eigenvectors=False),
+    ops.svd: lambda a, *, full: lax.linalg.svd(a, full_matrices=full),
+}

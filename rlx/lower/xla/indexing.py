@@ -1,0 +1,214 @@
+"""Windows, updates, gathers and scatters in `jax.lax`. None costs more than the block it moves."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array, lax
+
+from rlx.ir import Op, ops
+from rlx.ir.types import BOOL, INT64, Shape
+
+#: A start is an int if it is known now.
+Start = Any
+
+#: A strided update rewrites the block that it spans, unless that is this many times its size.
+_SPARSE_UPDATE = 16
+
+
+class _Axis(NamedTuple):
+    """One axis of a window, running forwards."""
+
+    length: int
+    start: Start
+    size: int
+    step: int
+    may_overhang: bool
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.step + 1
+
+
+def _clamp(x: Start, low: int, high: int) -> Start:
+    return min(max(x, low), high) if isinstance(x, int) else lax.clamp(low, x, high)
+
+
+def _forward_axes(
+    base: Shape, starts: Sequence[Start], shape: Shape, steps: Sequence[int], overhang: bool
+) -> list[_Axis]:
+    axes = []
+    for length, start, size, step in zip(base, starts, shape, steps):
+        start = int(start) if isinstance(start, np.ndarray) else start
+        known, reach = isinstance(start, int), (size - 1) * abs(step)
+        low, high = ops.start_limits(length, size, step)
+        may_overhang = overhang and not (known and low <= start <= high)
+        if may_overhang:  # Far enough to miss the array, and near enough not to overflow.
+            start = _clamp(start, -reach - 1, length + reach)
+        elif known or step < 0:  # XLA clamps the others.
+            start = _clamp(start, low, high)
+        first = start - reach if step < 0 else start
+        axes.append(_Axis(length, first, size, abs(step) if size > 1 else 1, may_overhang))
+    return axes
+
+
+def _reverse(x: Array, steps: Sequence[int]) -> Array:
+    backwards = [axis for axis, step in enumerate(steps) if step < 0]
+    return lax.rev(x, backwards) if backwards else x
+
+
+def _block(x: Array, starts: Sequence[Start], shape: Sequence[int]) -> Array:
+    if all(isinstance(start, int) for start in starts):
+        return lax.slice(x, starts, [start + size for start, size in zip(starts, shape)])
+    return lax.dynamic_slice(x, _as_indices(starts), shape, allow_negative_indices=False)
+
+
+def _as_indices(starts: Sequence[Start]) -> list[Any]:
+    return [np.int64(start) if isinstance(start, int) else start for start in starts]
+
+
+def _places(axis: _Axis) -> Array:
+    return lax.iota(INT64, axis.size) * axis.step + axis.start
+
+
+def _inside(places: Array, length: int) -> Array:
+    return (places >= 0) & (places < length)
+
+
+def _keep_along(axis: int, mask: Array, x: Array, otherwise: Array) -> Array:
+    return lax.select(lax.broadcast_in_dim(mask, x.shape, (axis,)), x, otherwise)
+
+
+def _take(x: Array, position: int, axis: _Axis) -> Array:
+    """A window that may overhang, along one axis."""
+    if isinstance(axis.start, int):
+        edges = [(0, 0, 0)] * x.ndim
+        edges[position] = (-axis.start, axis.start + axis.span - axis.length, 0)
+        padded = lax.pad(x, np.zeros((), x.dtype), edges)
+        return lax.slice_in_dim(padded, 0, axis.span, axis.step, position)
+    places = _places(axis)
+    if axis.size == 1:
+        taken = lax.dynamic_slice_in_dim(x, axis.start, 1, position, allow_negative_indices=False)
+    else:
+        others = tuple(i for i in range(x.ndim) if i != position)
+        numbers = lax.GatherDimensionNumbers(others, (position,), (position,))
+        sizes = [1 if i == position else size for i, size in enumerate(x.shape)]
+        taken = lax.gather(x, lax.expand_dims(places, [1]), numbers, sizes, mode="clip")
+    return _keep_along(position, _inside(places, axis.length), taken, lax.full_like(taken, 0))
+
+
+def _read(x: Array, axes: Sequence[_Axis]) -> Array:
+    starts = [0 if axis.may_overhang else axis.start for axis in axes]
+    spans = [axis.length if axis.may_overhang else axis.span for axis in axes]
+    strides = [1 if axis.may_overhang else axis.step for axis in axes]
+    x = _block(x, starts, spans)
+    if any(stride > 1 for stride in strides):
+        x = lax.slice(x, [0] * x.ndim, spans, strides)
+    for position, axis in sorted(enumerate(axes), key=lambda item: item[1].size / item[1].length):
+        if axis.may_overhang:
+            x = _take(x, position, axis)
+    return x
+
+
+def window(x: Array, *starts: Start, shape: Shape, steps: Sequence[int], overhang: bool) -> Array:
+    if not x.size:
+        return lax.full(shape, 0, x.dtype)
+    return _reverse(_read(x, _forward_axes(x.shape, starts, shape, steps, overhang)), steps)
+
+
+def update(x: Array, new: Array, *starts: Start, steps: Sequence[int], overhang: bool) -> Array:
+    if not new.size:
+        return x
+    axes = _forward_axes(x.shape, starts, new.shape, steps, overhang)
+    new = _reverse(new, steps)
+    if math.prod(axis.step for axis in axes) >= _SPARSE_UPDATE:
+        return _update_sparsely(x, new, axes)
+    corner = [axis.start for axis in axes]
+    if any(axis.may_overhang or axis.step > 1 for axis in axes):
+        corner, new = _merge(x, new, axes)
+    return lax.dynamic_update_slice(x, new, _as_indices(corner), allow_negative_indices=False)
+
+
+def _clamped(axis: _Axis) -> Start:
+    return _clamp(axis.start, 0, max(axis.length - axis.span, 0))
+
+
+def _merge(x: Array, new: Array, axes: Sequence[_Axis]) -> tuple[list[Start], Array]:
+    """The corner and the contents of a dense block within `x` that covers the update."""
+    corner = [_clamped(axis) for axis in axes]
+    old = _block(x, corner, [min(axis.span, axis.length) for axis in axes])
+    if any(axis.step > 1 for axis in axes):
+        new = lax.pad(new, np.zeros((), x.dtype), [(0, 0, axis.step - 1) for axis in axes])
+    shifted = [
+        _Axis(axis.span, first - axis.start if axis.may_overhang else 0, size, 1, axis.may_overhang)
+        for axis, first, size in zip(axes, corner, old.shape)
+    ]
+    new = _read(new, shifted)
+    for position, (axis, shift) in enumerate(zip(axes, shifted)):
+        if axis.may_overhang or axis.step > 1:
+            places = _places(shift)
+            written = _inside(places, axis.span) & (lax.rem(places, axis.step) == 0)
+            new = _keep_along(position, written, new, old)
+    return corner, new
+
+
+def _update_sparsely(x: Array, new: Array, axes: Sequence[_Axis]) -> Array:
+    axes = [axis if axis.may_overhang else axis._replace(start=_clamped(axis)) for axis in axes]
+    indices = [lax.broadcast_in_dim(_places(axis), new.shape, (i,)) for i, axis in enumerate(axes)]
+    return scatter(x, new, *indices, combine=None, unique=True)
+
+
+def _stack(indices: Sequence[Array]) -> Array:
+    return lax.concatenate([lax.expand_dims(i, [i.ndim]) for i in indices], indices[0].ndim)
+
+
+def gather(x: Array, *indices: Array) -> Array:
+    batch, count = indices[0].shape, len(indices)
+    shape = batch + x.shape[count:]
+    zeros = lax.full(shape, 0, x.dtype)
+    if not x.size:
+        return zeros
+    leading = tuple(range(count))
+    numbers = lax.GatherDimensionNumbers(tuple(range(len(batch), len(shape))), leading, leading)
+    taken = lax.gather(x, _stack(indices), numbers, (1,) * count + x.shape[count:], mode="clip")
+    inside = functools.reduce(lax.bitwise_and, map(_inside, indices, x.shape))
+    return lax.select(lax.broadcast_in_dim(inside, shape, range(len(batch))), taken, zeros)
+
+
+_SCATTERS = {
+    None: lax.scatter,
+    ops.add: lax.scatter_add,
+    ops.multiply: lax.scatter_mul,
+    ops.maximum: lax.scatter_max,
+    ops.minimum: lax.scatter_min,
+}
+
+
+def scatter(x: Array, new: Array, *indices: Array, combine: Op | None, unique: bool) -> Array:
+    """Without a combiner the places must be distinct, as XLA stores in any order."""
+    if not new.size:
+        return x
+    if combine not in _SCATTERS:
+        return _scatter_bits(x, new, indices, combine)
+    leading = tuple(range(len(indices)))
+    numbers = lax.ScatterDimensionNumbers(tuple(range(indices[0].ndim, new.ndim)), leading, leading)
+    return _SCATTERS[combine](x, _stack(indices), new, numbers, mode="drop")
+
+
+def _scatter_bits(x: Array, new: Array, indices: Sequence[Array], combine: Op | None) -> Array:
+    """XLA has no bitwise scatter, so count the ones that each bit receives."""
+    dtype = np.dtype(np.uint8) if x.dtype == BOOL else x.dtype
+    shifts = np.arange(1 if x.dtype == BOOL else 8 * dtype.itemsize, dtype=dtype)
+
+    def bits(array: Array) -> Array:
+        array = ~array if combine is ops.bitwise_and else array
+        return ((array.astype(dtype)[..., None] >> shifts) & 1).astype(np.uint8)
+
+    gathers = ops.add if combine is ops.bitwise_xor else ops.maximum
+    ones = scatter(bits(x), bits(new), *indices, combine=gathers, unique=False) & 1
+    result = lax.reduce_or(ones.astype(dtype) << shifts, [x.ndim]).astype(x.dtype)
+    return ~result if combine is ops.bitwise_and else result

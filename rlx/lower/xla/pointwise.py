@@ -1,0 +1,124 @@
+"""Pointwise ops in `jax.lax`, with NumPy's answers where XLA's differ."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rlx.ir import Op, ops
+from rlx.ir.types import BOOL, FLOAT32, HALVES, kind
+
+Lowering = Callable[..., Array]
+
+
+def widen(x: Array) -> Array:
+    return lax.convert_element_type(x, FLOAT32) if x.dtype in HALVES else x
+
+
+def _in_float32(function: Lowering) -> Lowering:
+    """Round a half-precision result once, not after each step of `function`."""
+    return lambda *xs: lax.convert_element_type(function(*map(widen, xs)), xs[0].dtype)
+
+
+def _is(x: Array, number: float) -> Array:
+    return lax.eq(x, np.array(number, x.dtype))
+
+
+def _zero_where(mask: Array, x: Array) -> Array:
+    return lax.select(mask, lax.full_like(x, 0), x)
+
+
+def _rounded_up(rest: Array, b: Array) -> Array:
+    """Where division that truncates, and leaves `rest`, differs from division that floors."""
+    zero = np.zeros((), b.dtype)
+    return lax.bitwise_and(lax.ne(rest, zero), lax.ne(lax.lt(rest, zero), lax.lt(b, zero)))
+
+
+def _floor_divide(a: Array, b: Array) -> Array:
+    excess = lax.convert_element_type(_rounded_up(lax.rem(a, b), b), a.dtype)
+    return _zero_where(_is(b, 0), lax.sub(lax.div(a, b), excess))
+
+
+def _remainder(a: Array, b: Array) -> Array:
+    rest = lax.rem(a, b)
+    return _zero_where(_is(b, 0), lax.select(_rounded_up(rest, b), lax.add(rest, b), rest))
+
+
+def _right_shift(a: Array, b: Array) -> Array:
+    return (lax.shift_right_arithmetic if kind(a.dtype) == "i" else lax.shift_right_logical)(a, b)
+
+
+def _cast(x: Array, *, dtype: np.dtype) -> Array:
+    if dtype == BOOL:
+        return lax.ne(x, np.zeros((), x.dtype))
+    return lax.convert_element_type(widen(x), dtype)
+
+
+def _logarithm(base: float) -> Lowering:
+    def lowering(x: Array) -> Array:
+        """Whole powers of the base give whole numbers, which users then round down."""
+        result = lax.log(x) * (1 / math.log(base))
+        whole = lax.round(result)
+        return lax.select(lax.eq(lax.pow(lax.full_like(x, base), whole), x), whole, result)
+
+    return lowering
+
+
+_INEXACT: dict[Op, Lowering] = {
+    ops.power: lax.pow,
+    ops.fmod: lax.rem,
+    ops.arctan2: lax.atan2,
+    ops.hypot: jnp.hypot,
+    ops.log2: _logarithm(2),
+    ops.log10: _logarithm(10),
+    **{
+        op: getattr(lax, op.name.replace("arc", "a"))
+        for op in (
+            *(ops.sqrt, ops.cbrt, ops.exp, ops.expm1, ops.log, ops.log1p),
+            *(ops.sin, ops.cos, ops.tan, ops.arcsin, ops.arccos, ops.arctan),
+            *(ops.sinh, ops.cosh, ops.tanh, ops.arcsinh, ops.arccosh, ops.arctanh),
+            *(ops.erf, ops.erfc, ops.lgamma),
+        )
+    },
+}
+
+POINTWISE: dict[Op, Lowering] = {
+    **{op: _in_float32(function) for op, function in _INEXACT.items()},
+    ops.add: lax.add,
+    ops.subtract: lax.sub,
+    ops.multiply: lax.mul,
+    ops.divide: lax.div,
+    ops.negative: lax.neg,
+    ops.absolute: lax.abs,
+    ops.scale: lambda a, b: _zero_where(lax.bitwise_or(_is(a, 0), _is(b, 0)), lax.mul(a, b)),
+    ops.floor_divide: _floor_divide,
+    ops.remainder: _remainder,
+    ops.maximum: lax.max,
+    ops.minimum: lax.min,
+    ops.floor: lax.floor,
+    ops.ceil: lax.ceil,
+    ops.trunc: jnp.trunc,
+    ops.rint: functools.partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN),
+    ops.equal: lax.eq,
+    ops.not_equal: lax.ne,
+    ops.less: lax.lt,
+    ops.less_equal: lax.le,
+    ops.bitwise_and: lax.bitwise_and,
+    ops.bitwise_or: lax.bitwise_or,
+    ops.bitwise_xor: lax.bitwise_xor,
+    ops.invert: lax.bitwise_not,
+    ops.left_shift: lax.shift_left,
+    ops.right_shift: _right_shift,
+    ops.real: lax.real,
+    ops.imag: lax.imag,
+    ops.complex_: lax.complex,
+    ops.stop_gradient: lax.stop_gradient,
+    ops.where: lax.select,
+    ops.cast: _cast,
+    ops.bitcast: lambda x, *, dtype: lax.bitcast_convert_type(x, dtype),
+}

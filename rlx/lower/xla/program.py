@@ -1,0 +1,131 @@
+"""A graph as a jax function: one lowering for each op, and native control flow."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import io_callback
+
+from rlx.ir import Constant, Graph, Node, Op, Value, is_counted, ops, uniform
+from rlx.ir.types import BOOL, INT64, kind
+from rlx.lower.xla import axes, indexing
+from rlx.lower.xla.pointwise import POINTWISE
+from rlx.passes.complex import split_complex
+from rlx.passes.expand import inline_calls, resolve_duplicates
+
+_LOWERINGS: dict[Op, Callable[..., Any]] = {
+    **POINTWISE,
+    **axes.LIBRARY,
+    ops.iota: lambda *, size: lax.iota(INT64, size),
+    ops.broadcast: lambda x, *, shape: lax.broadcast_in_dim(
+        x, shape, range(len(shape) - x.ndim, len(shape))
+    ),
+    ops.reshape: lambda x, *, shape: lax.reshape(x, shape),
+    ops.permute: lambda x, *, axes: lax.transpose(x, axes),
+    ops.concatenate: lambda *parts, axis: lax.concatenate(parts, axis),
+    ops.window: indexing.window,
+    ops.update: indexing.update,
+    ops.gather: indexing.gather,
+    ops.scatter: indexing.scatter,
+    ops.reduce: axes.reduce,
+    ops.scan: axes.scan,
+    ops.argsort: axes.argsort,
+    ops.matmul: axes.matmul,
+}
+
+
+#: XLA otherwise turns `x / c` into `x * (1 / c)` and `(x + c) - c` into `x`, and skips roundings.
+EXACT_OPTIONS = {"xla_disable_hlo_passes": "algsimp", "xla_allow_excess_precision": False}
+
+
+def to_jax(graph: Graph, *, barriers: bool = True) -> Callable[..., list[Array]]:
+    """`graph` as a function of jax arrays. Trace and call it under `jax.enable_x64(True)`.
+
+    `barriers` hide floating-point operands from XLA's simplifier, at some cost in speed. They can
+    be left out of a function that is compiled with `EXACT_OPTIONS`.
+    """
+    graph = split_complex(resolve_duplicates(inline_calls(graph)))
+    return lambda *arrays: [jnp.asarray(x) for x in _Lowering(barriers).run(graph, *arrays)]
+
+
+@dataclass(frozen=True)
+class _Lowering:
+    barriers: bool
+
+    def run(self, graph: Graph, *arguments: Any) -> list[Any]:
+        arrays: dict[Value, Any] = dict(zip(graph.inputs, arguments, strict=True))
+
+        def read(x: Value) -> Any:
+            return x.array if isinstance(x, Constant) else arrays[x]
+
+        for node in graph.nodes:
+            results = self.lower(node, *map(read, node.inputs))
+            arrays.update(zip(node.outputs, results, strict=True))
+        return [read(x) for x in graph.outputs]
+
+    def lower(self, node: Node, *operands: Any) -> Sequence[Any]:
+        if node.op is ops.if_:
+            return self.branch(node, *operands)
+        if node.op is ops.while_:
+            return self.loop(node, *operands)
+        if node.op is ops.print_:
+            return _print(node, *operands)
+        if not any(x.type.size for x in node.outputs):
+            return [lax.full(x.shape, 0, x.dtype) for x in node.outputs]
+        hidden = (
+            lax.optimization_barrier(array) if self.must_hide(node, x) else array
+            for x, array in zip(node.inputs, operands)
+        )
+        results = _LOWERINGS[node.op](*hidden, **node.attrs)
+        return results if len(node.outputs) > 1 else [results]
+
+    def must_hide(self, node: Node, operand: Value) -> bool:
+        if not node.op.pointwise or kind(operand.dtype) != "f":
+            return False
+        # No option stops XLA from dropping `x + 0.0`, which turns -0.0 into 0.0.
+        return self.barriers or (node.op is ops.add and uniform(operand) == 0)
+
+    def branch(self, node: Node, predicate: Any, *operands: Any) -> Sequence[Any]:
+        branches = (functools.partial(self.run, node.attrs[name]) for name in ("then", "otherwise"))
+        return lax.cond(predicate, *branches, *operands)
+
+    def loop(self, node: Node, limit: Any, go: Any, *operands: Any) -> Sequence[Any]:
+        count, counted = len(node.outputs), is_counted(node)
+
+        def step(state: Sequence[Any]) -> list[Any]:
+            trip, _, *carries = state
+            go, *carries = self.run(node.attrs["body"], trip, *carries, *operands[count:])
+            return [trip + 1, None if counted else go, *carries]
+
+        def proceed(state: Sequence[Any]) -> Array:
+            return state[0] < limit if counted else (state[0] < limit) & state[1]
+
+        first = [np.zeros((), INT64), None if counted else go, *operands[:count]]
+        return lax.while_loop(proceed, step, first)[2:]
+
+
+def _to_bytes(x: Array) -> Array:
+    """Callbacks run on threads where jax narrows 64-bit types, so values cross as bytes."""
+    if x.dtype.kind == "c":
+        x = jnp.stack([x.real, x.imag], -1)
+    return x.astype(np.uint8) if x.dtype == BOOL else lax.bitcast_convert_type(x, np.uint8)
+
+
+def _print(node: Node, enabled: Any, *values: Any) -> Sequence[Any]:
+    def show(*data: Array) -> None:
+        arrays = (np.array(x).reshape(-1).view(v.dtype) for x, v in zip(data, node.inputs[1:]))
+        node.attrs["show"](*(x.reshape(v.shape) for x, v in zip(arrays, node.inputs[1:])))
+
+    lax.cond(
+        enabled,
+        lambda: io_callback(show, None, *map(_to_bytes, values), ordered=True),
+        lambda: None,
+    )
+    return []

@@ -1,0 +1,74 @@
+"""The XLA devices, their buffers, and what each can and cannot run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import jax
+import numpy as np
+
+from rlx.errors import DeviceError, Source
+from rlx.ir import Graph
+from rlx.ir.types import COMPLEX128, FLOAT64
+from rlx.runtime.device import Buffer, Device, Executable
+from rlx.runtime.xla.executable import HostExecutable, PooledBuffer, XlaBuffer, XlaExecutable
+from rlx.runtime.xla.memory import LARGE_BYTES, Pool
+
+#: The names under which jax may know each platform.
+_PLATFORMS = {"metal": ("mps", "METAL")}
+#: What the hardware has no arithmetic for.
+_MISSING_DTYPES = {"tpu": (FLOAT64, COMPLEX128), "metal": (FLOAT64, COMPLEX128)}
+
+
+def _find(platform: str, number: int) -> jax.Device:
+    reasons = []
+    for name in _PLATFORMS.get(platform, (platform,)):
+        try:
+            devices = jax.local_devices(backend=name)
+        except RuntimeError as error:
+            reasons.append(str(error))
+            continue
+        if number >= len(devices):
+            last = f"{platform}:{len(devices) - 1}"
+            raise DeviceError(f"There is no '{platform}:{number}': the last one is {last!r}.")
+        return devices[number]
+    raise DeviceError(
+        f"jax finds no {platform!r} device: {' '.join(reasons)}",
+        hint=f'In a checkout of rlx, run `pip install ".[{platform}]"`.'
+        if platform != "cpu"
+        else "Add cpu to JAX_PLATFORMS, or unset it.",
+    )
+
+
+class XlaDevice(Device):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.platform, _, number = name.partition(":")
+        self.jax_device = _find(self.platform, int(number or 0))
+        self.pool = Pool(self.jax_device)
+
+    def put(self, array: np.ndarray) -> Buffer:
+        self._check_dtypes([(array.dtype, None)])
+        if self.platform == "cpu" and array.nbytes >= LARGE_BYTES:
+            return PooledBuffer(self, self.pool.stage(array), self.pool)
+        with jax.enable_x64(True):
+            return XlaBuffer(self, jax.device_put(np.array(array, order="C"), self.jax_device))
+
+    def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
+        if self.platform == "cpu":
+            return HostExecutable(self, graph, writes, self.jax_device, self.pool)
+        self._check_dtypes((x.dtype, None) for x in (*graph.inputs, *graph.outputs))
+        self._check_dtypes((x.dtype, node.source) for node in graph.walk() for x in node.outputs)
+        return XlaExecutable(self, graph, writes, self.jax_device)
+
+    def clear_caches(self) -> None:
+        self.pool.clear()
+
+    def _check_dtypes(self, uses: Iterable[tuple[np.dtype, Source | None]]) -> None:
+        for dtype, source in uses:
+            if dtype in _MISSING_DTYPES.get(self.platform, ()):
+                raise DeviceError(
+                    f"The device {self.name!r} has no {dtype}.",
+                    hint='Use float32 or complex64 arrays, or device="cpu".',
+                    where=source,
+                )

@@ -1,0 +1,109 @@
+"""Host memory that XLA owns and NumPy can see.
+
+XLA copies an operand that is not aligned, and gives each result new pages, which cost more to touch
+than most kernels cost to run. So large arrays are staged into, and results donated, from a pool.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from rlx.ir import Type
+
+#: XLA uses an operand in place if its address is a multiple of this.
+ALIGNMENT = 64
+#: Smaller arrays are cheaper to copy and to allocate than to keep track of.
+LARGE_BYTES = 1 << 17
+#: The most memory that a pool keeps for later.
+POOL_BYTES = 2 << 30
+
+
+def is_aligned(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous and not array.ctypes.data % ALIGNMENT
+
+
+class Pool:
+    """Arrays that nothing refers to any more. Those that have waited longest are freed first."""
+
+    def __init__(self, device: jax.Device) -> None:
+        self.device = device
+        self.nbytes = 0
+        self._free: dict[Type, list[jax.Array]] = {}
+        # Finalisers run at any moment, also while the lock is held, so they only queue arrays.
+        self._returned: collections.deque[jax.Array] = collections.deque()
+        self._lock = threading.Lock()
+
+    def take(self, type: Type) -> jax.Array:
+        """An array with arbitrary contents."""
+        with self._lock:
+            self._collect()
+            if self._free.get(type):
+                self.nbytes -= type.nbytes
+                return self._free[type].pop()
+        # XLA would borrow aligned memory, and it cannot write its results to borrowed memory.
+        raw = np.zeros(type.nbytes + 2 * ALIGNMENT, np.uint8)
+        start = -raw.ctypes.data % ALIGNMENT + type.dtype.itemsize
+        blank = raw[start : start + type.nbytes].view(type.dtype).reshape(type.shape)
+        with jax.enable_x64(True):
+            return jax.device_put(blank, self.device).block_until_ready()
+
+    def give(self, array: jax.Array) -> None:
+        """Keep `array`, which no computation may still be using."""
+        self._returned.append(array)
+        if self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+            finally:
+                self._lock.release()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._returned.clear()
+            self._free.clear()
+            self.nbytes = 0
+
+    def _collect(self) -> None:
+        while self._returned:
+            array = self._returned.popleft()
+            type = Type(array.dtype, array.shape)
+            self._free[type] = [*self._free.pop(type, ()), array]
+            self.nbytes += type.nbytes
+        while self.nbytes > POOL_BYTES:
+            oldest = next(iter(self._free))
+            self.nbytes -= oldest.nbytes * len(self._free.pop(oldest))
+
+    def stage(self, data: np.ndarray) -> jax.Array:
+        """A copy of `data` that XLA may overwrite."""
+        array = self.take(Type(data.dtype, data.shape))
+        np.copyto(view(array), data)
+        return array
+
+
+class _Owner:
+    """The base of a NumPy view: it lives for as long as the view, or any view of that, does."""
+
+    def __init__(self, array: jax.Array, release: Callable[[jax.Array], None] | None) -> None:
+        self.array, self.release = array, release
+        self.__array_interface__: dict[str, Any] = {
+            "version": 3,
+            "shape": array.shape,
+            "typestr": array.dtype.str,
+            "data": (array.unsafe_buffer_pointer(), False),
+        }
+
+    def __del__(self) -> None:
+        if self.release:
+            self.release(self.array)
+
+
+def view(array: jax.Array, release: Callable[[jax.Array], None] | None = None) -> np.ndarray:
+    """The memory of `array`, writable. `release` gets the array once nothing refers to it."""
+    array.block_until_ready()
+    result = np.asarray(_Owner(array, release))
+    return result if result.dtype == array.dtype else result.view(array.dtype)
