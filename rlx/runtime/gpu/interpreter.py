@@ -163,7 +163,8 @@ def _memory_patches(kernel: Kernel, regions: Sequence[Region]) -> Iterator[Patch
         return TensorHandle(starts[numbers] + offsets, pointers.dtype)
 
     def load(pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> TensorHandle:
-        if other is None:
+        # Triton tests the truth of `other`, so a single zero arrives here as None too.
+        if other is None and pointers.data.size > 1:
             dtype = interpreter._get_np_dtype(pointers.get_element_ty())
             undefined = np.full(dtype.itemsize, POISON, np.uint8).view(dtype)
             other = TensorHandle(np.full(pointers.data.shape, undefined), pointers.get_element_ty())
