@@ -39,6 +39,8 @@ DRIVERS = {
 }
 #: The PJRT plug-ins, one of which a device needs. Looking for them is far quicker than asking jax.
 PLUGINS = {"tpu": ("libtpu",), "metal": ("jax_plugins.mps", "jax_plugins.metal_plugin")}
+#: Whether jax claims most of a GPU's memory. It reads this variable once, as it starts.
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 _lock = threading.RLock()
 
@@ -105,11 +107,20 @@ def _open(kind: str, number: int, backend: str) -> Device:
     name = f"{kind}:{number}" if number else kind
     if backend == "triton":
         return GpuDevice(name, _driver(kind, number)(number))
-    if backend == "xla":
-        from rlx.runtime.xla import XlaDevice
+    return _open_xla(name) if backend == "xla" else ReferenceDevice()
 
+
+def _open_xla(name: str) -> Device:
+    """If this is what starts jax, it is told to leave a GPU's memory for rlx's own pool too."""
+    from rlx.runtime.xla import XlaDevice
+
+    unset = PREALLOCATE not in os.environ
+    os.environ.setdefault(PREALLOCATE, "false")
+    try:
         return XlaDevice(name)
-    return ReferenceDevice()
+    finally:
+        if unset:
+            del os.environ[PREALLOCATE]
 
 
 def _driver(kind: str, number: int) -> type[Driver]:

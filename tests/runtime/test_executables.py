@@ -165,3 +165,17 @@ def test_threads_share_an_executable(device):
     with ThreadPoolExecutor(4) as threads:
         results = threads.map(lambda n: program.run(numbers(3, n), resident=n % 2)[0], range(16))
         assert [x.read() if n % 2 else x for n, x in enumerate(results)] == list(range(0, 112, 7))
+
+
+def test_each_kernel_sees_all_that_the_one_before_wrote(device):
+    grid, trips = (3, 2) if device == "emulator" else (1000, 300)
+    size = 256 * grid
+    a, b = (slot("input", place, np.int32, size) for place in range(2))
+    flip = f"""
+        i = tl.program_id(0) * 256 + tl.arange(0, 256)
+        tl.store(y + i, tl.load(x + {size - 1} - i) + 1)
+    """
+    body = (launch(flip, grid=grid, x=a, y=b), launch(flip, grid=grid, x=b, y=a))
+    program, start = executable(device, [Loop(GO, body, trips)], [a, b], [a, b]), np.arange(size)
+    result, _ = program.run([start.astype(np.int32)] * 2, resident=False)
+    np.testing.assert_array_equal(result, start + 2 * trips)
