@@ -41,8 +41,8 @@ def farthest(ends: list[Term | None]) -> Term | None:
 def _end(condition: Term, variable: Variable) -> Term | None:
     """A scalar from which on `condition` is false."""
     if isinstance(condition, Negative):
-        end = of(variable) - condition.index
-        return None if end.free else scalars.position(end)
+        bound = of(variable) - condition.index
+        return None if bound.free else scalars.position(bound)
     if not isinstance(condition, Apply):
         return None
     if condition.name == "bitwise_and":

@@ -90,7 +90,9 @@ def tile_product(nest: Nest, space: Tiles) -> Product:
 
     best = min(shapes, key=duration)
     lengths = space.rows, space.columns, dot.depths[0].size
-    height, width, depth = (min(x, max(power_of_two(y), MIN_SIDE)) for x, y in zip(best, lengths))
+    height, width, depth = (
+        min(x, max(power_of_two(y), MIN_SIDE)) for x, y in zip(best[:3], lengths)
+    )
     sides = (dot.left, height), (dot.right, width)
     per_depth = sum(side * max(_loaded_bytes(x), x.dtype.itemsize) for x, side in sides)
     while depth > MIN_SIDE and (best.stages + 1) * per_depth * depth > PIPELINE_BYTES:

@@ -75,7 +75,7 @@ HELPERS = {
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)""",
 }
 
-_ATOMICS = {
+_ATOMICS: dict[Op, str] = {
     ops.add: "add",
     ops.maximum: "max",
     ops.minimum: "min",

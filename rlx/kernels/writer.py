@@ -129,7 +129,8 @@ class Writer:
 
     def padded(self, term: Term, variable: Variable, padding: Term) -> str:
         """`term` over all of `variable`'s span, with `padding` past its end."""
-        name, limit = self.value(term), self.spans[variable].limit
+        name, _ = self.value(term), self.value(variable)
+        limit = self.spans[variable].limit
         if limit:
             return self.let(f"tl.where({limit}, {name}, {self.value(padding)})")
         return self.filled(name, term.free, term.free | {variable})

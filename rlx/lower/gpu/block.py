@@ -136,7 +136,8 @@ class Block:
     def is_whole(self, x: Value) -> bool:
         """Whether `x` is all of one buffer, perhaps reshaped and transposed."""
         term = self.term(x)
-        return isinstance(term, Load) and (term in self.rearranged or bool(self.home(x)))
+        fits = isinstance(term, Load) and term.buffer.length == x.type.size
+        return fits and (term in self.rearranged or bool(self.home(x)))
 
     def claim(self, x: Value, also_read: Iterable[Value] = ()) -> Load | None:
         """Where `x` lies, if the current node may overwrite it.

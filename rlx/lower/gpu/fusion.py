@@ -6,10 +6,12 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from rlx.lower.gpu import costs
+from rlx.lower.gpu.index import axes
 from rlx.lower.gpu.merge import merge
-from rlx.lower.gpu.plan import Nest, Step, touched
-from rlx.lower.gpu.spaces import Tiles
-from rlx.lower.gpu.terms import Buffer
+from rlx.lower.gpu.plan import Nest, Step, move, touched
+from rlx.lower.gpu.scalars import Dot
+from rlx.lower.gpu.spaces import Elements, Tiles
+from rlx.lower.gpu.terms import Buffer, walk
 
 #: How many steps back a nest looks for a partner, which keeps fusion linear in the program.
 WINDOW = 48
@@ -41,10 +43,20 @@ def drop_unread(steps: Iterable[Step], temporary: Collection[Buffer]) -> list[St
             stores = tuple(x for x in step.stores if x.buffer in read or x.buffer not in temporary)
             if not stores:
                 continue
-            step = replace(step, stores=stores)
+            step = _without_idle_tiles(replace(step, stores=stores))
         read |= step.reads
         kept.append(step)
     return kept[::-1]
+
+
+def _without_idle_tiles(nest: Nest) -> Nest:
+    """`nest`, as plain elements if it is what remains of a product that nothing uses."""
+    space = nest.space
+    if not isinstance(space, Tiles) or any(isinstance(x, Dot) for x in walk(nest.terms)):
+        return nest
+    shape = space.batches, space.rows, space.columns
+    indices = dict(zip((space.batch, space.row, space.column), axes(shape)))
+    return Nest(Elements(shape), tuple(move(nest.stores, indices)), nest.lines)
 
 
 def _merge_backwards(steps: list[Step], place: int) -> int | None:

@@ -61,8 +61,8 @@ def lower(graph: Graph, replaced: Mapping[int, int], keep: frozenset[str] = froz
 
 def _lower_nodes(block: Block, lower_block: control.Lower) -> None:
     streamed = _streamed(block.graph)
-    for block.now, node in enumerate(block.graph.nodes):
-        block.node, before = node, len(block.steps)
+    for now, node in enumerate(block.graph.nodes):
+        block.now, block.node, before = now, node, len(block.steps)
         for x, term in zip(node.outputs, _lower_node(block, node, lower_block), strict=True):
             block.terms[x] = term
             if len(block.steps) == before or not isinstance(term, Load):

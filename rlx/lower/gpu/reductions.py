@@ -37,8 +37,8 @@ COLUMN_GRANULE = 8
 
 def _widen(x: Term, combine: Op) -> tuple[Term, Op]:
     """The operand and the op to accumulate with, in a dtype of at least 32 bits."""
-    if x.dtype == BOOL:
-        combine = {ops.bitwise_and: ops.minimum, ops.bitwise_or: ops.maximum}.get(combine, combine)
+    if x.dtype == BOOL and combine is ops.bitwise_and:
+        combine = ops.minimum
     narrow = kind(x.dtype) in "biu" and x.dtype.itemsize < INT32.itemsize
     return scalars.cast(x, INT32 if narrow else scalars.wide(x.dtype)), combine
 

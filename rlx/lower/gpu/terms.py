@@ -33,16 +33,17 @@ class Buffer:
         return self.type.nbytes // self.element.itemsize
 
 
-class _Interned(type):
-    instances: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-    lock = threading.RLock()
+_instances: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
 
+
+class _Interned(type):
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)
-        with _Interned.lock:
-            term = _Interned.instances.get(key)
+        with _lock:
+            term = _instances.get(key)
             if term is None:
-                term = _Interned.instances[key] = super().__call__(*fields)
+                term = _instances[key] = super().__call__(*fields)
         return term
 
 

@@ -36,10 +36,14 @@ def pointwise(block: Block, node: Node) -> Term:
 
 def _simple_power(x: Term, exponent: Term) -> Term | None:
     """NumPy computes these constant powers without `pow`, which would differ at some values."""
-    one = scalars.literal(1, x.dtype)
-    forms = {2: ("multiply", x, x), 0.5: ("sqrt", x), -1: ("divide", one, x)}
-    form = forms.get(exponent.value) if isinstance(exponent, Literal) else None
-    return Apply(form[0], x.dtype, *form[1:]) if form else None
+    match exponent.value if isinstance(exponent, Literal) else None:
+        case 2:
+            return Apply("multiply", x.dtype, x, x)
+        case 0.5:
+            return Apply("sqrt", x.dtype, x)
+        case -1:
+            return Apply("divide", x.dtype, scalars.literal(1, x.dtype), x)
+    return None
 
 
 def _negate(x: Term) -> Term:

@@ -113,8 +113,8 @@ def _one_per_element(
     """
     terms, target = [block.term(index) for index in indices], axes(x.shape)
     source = []
-    for size, index in zip(indices[0].shape, axes(indices[0].shape)):
-        follows = [i for i, term in enumerate(terms) if scalars.as_index(term) is index]
+    for size, axis in zip(indices[0].shape, axes(indices[0].shape)):
+        follows = [i for i, term in enumerate(terms) if scalars.as_index(term) is axis]
         if size > 1 and not (follows and x.shape[follows[0]] == size):
             return None
         source.append(target[follows[0]] if size > 1 else of(0))

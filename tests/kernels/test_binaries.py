@@ -1,0 +1,53 @@
+"""Generated kernels compile for an H100, which needs no GPU."""
+
+import pytest
+from ir.samples import SAMPLES
+from kernels.checks import graph_of, launches
+from kernels.programs import gelu, softmax, total
+
+from rlx.ir import Type, ops
+from rlx.ir.types import BFLOAT16, FLOAT32, FLOAT64
+from rlx.kernels import compile_schedule
+from rlx.kernels.binary import SM_90, compile_kernels
+
+pytest.importorskip("triton")
+#: The shared memory that an H100 gives one program.
+SHARED_BYTES = 227 * 1024
+
+LARGE = {
+    "long rows": (softmax, FLOAT32, [(512, 50_257)]),
+    "rows and columns": (lambda x: total(softmax(x), 0), FLOAT32, [(9000, 1000)]),
+    "whole sum": (lambda x: x / total(x, 0), FLOAT64, [(100_000,)]),
+    "long scan": (lambda x: ops.scan(x, combine=ops.maximum, axis=1), FLOAT32, [(200, 40_000)]),
+    "wide offsets": (lambda x: total(x, 1), BFLOAT16, [(70_000, 70_000)]),
+    "half product": (lambda x, w: gelu(x @ w), BFLOAT16, [(4096, 1000), (1000, 1024)]),
+    "double product": (lambda x, w: (x + 1) @ w, FLOAT64, [(100, 100), (100, 100)]),
+}
+
+
+def assert_compiles(graph):
+    kernels = [launch.kernel for launch in launches(compile_schedule(graph, {}).steps)]
+    for binary in compile_kernels(kernels, SM_90).values():
+        assert binary.image.startswith(b"\x7fELF") and binary.shared_bytes <= SHARED_BYTES
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_large_programs(name):
+    function, dtype, shapes = LARGE[name]
+    assert_compiles(graph_of(function, *(Type(dtype, shape) for shape in shapes)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "integer_arithmetic-i8",
+        "float_arithmetic-f64",
+        "transcendental-bf16",
+        "casts-f32",
+        "scatters-f32",
+        "sorts-f32",
+        "nested_control-f32",
+    ],
+)
+def test_samples(name):
+    assert_compiles(SAMPLES[name].graph)

@@ -1,0 +1,135 @@
+"""Generated kernels compute what the reference device does."""
+
+import numpy as np
+import pytest
+from ir.samples import SAMPLES, assert_matches
+from kernels.checks import assert_arena_is_sound, assert_exact, graph_of, run, shrink_thresholds
+from kernels.programs import gelu, kept, layer_norm, softmax, stencil_step, total
+from kernels.random_graphs import random_program
+from runtime.schedules import GPUS
+
+from rlx import ir
+from rlx.ir import ops
+from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+
+pytestmark = pytest.mark.parametrize("device", GPUS)
+
+
+@pytest.fixture(params=["full", "miniature"])
+def thresholds(request, monkeypatch):
+    if request.param == "miniature":
+        shrink_thresholds(monkeypatch)
+
+
+def whole(dtype, *shape):
+    """Small whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng(sum(shape)).integers(-3, 4, shape).astype(dtype)
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype(FLOAT32)
+
+
+def assert_close(device, function, *arguments):
+    graph = graph_of(function, *arguments)
+    for got, want in zip(run(graph, arguments, device=device), ir.evaluate(graph, arguments)):
+        assert_matches(got, want)
+
+
+def assert_same(device, function, *arguments, writes=None):
+    assert_exact(graph_of(function, *arguments), arguments, writes, device)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_every_op(device, name):
+    sample = SAMPLES[name]
+    sample.check(run(sample.graph, sample.arguments, device=device))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_graphs(device, seed, monkeypatch):
+    if seed % 4:
+        shrink_thresholds(monkeypatch)
+    graph, arguments, writes = random_program(seed)
+    assert_exact(graph, arguments, writes, device)
+    assert_arena_is_sound(graph, writes)
+
+
+@pytest.mark.parametrize("shape", [(5, 70), (1, 90), (33, 9), (3, 7, 12)])
+def test_dependent_reductions(device, thresholds, shape):
+    assert_close(device, lambda x: [softmax(x), softmax(x, 0), gelu(layer_norm(x))], normal(*shape))
+
+
+@pytest.mark.parametrize("shape", [(40_000,), (2, 20_001), (5000, 3), (4200, 64)])
+def test_long_axes(device, shape):
+    def along_each(x):
+        yield from (x - kept(x, axis) for axis in range(x.ndim))
+        yield ops.scan(x, combine=ops.add, axis=int(np.argmax(shape)))
+
+    assert_same(device, along_each, whole(FLOAT32, *shape))
+
+
+def test_row_and_column_sums_in_one_pass(device, thresholds):
+    assert_same(device, lambda x: [(y := x * kept(x, 1)), total(y, 0)], whole(FLOAT32, 45, 12))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("sizes", [(70, 50, 45), (9, 2100, 20), (300, 17, 33)], ids=str)
+def test_products_on_tensor_cores(device, dtype, sizes):
+    m, k, n = sizes
+
+    def fused(a, b, bias):
+        wide = FLOAT64 if dtype == FLOAT64 else FLOAT32
+        product = ops.matmul(a + 1, ir.move_axis(b, 1, 2), dtype=wide, precision=None)
+        return ops.maximum(product + ir.astype(bias, wide), 0)
+
+    assert_same(device, fused, whole(dtype, 2, m, k), whole(dtype, 2, n, k), whole(dtype, n))
+
+
+def test_float32_products_keep_every_bit(device):
+    a = (1 + np.arange(64 * 64).reshape(64, 64) * 2.0**-23).astype(FLOAT32)
+    assert_same(device, lambda a, b: a @ b, a, np.eye(64, dtype=FLOAT32))
+
+
+@pytest.mark.parametrize("extent", [-1, 0, 37, 1 << 40])
+def test_ragged_products(device, thresholds, extent):
+    def ragged(a, b, n):
+        a, b = (
+            ops.where(ir.positions(a.shape, 1) < n, a, 0),
+            ops.where(ir.positions(b.shape, 0) < n, b, 0),
+        )
+        return a @ b, a @ ir.slice_axis(b, 1, 0, 1)
+
+    assert_same(device, ragged, whole(FLOAT32, 20, 200), whole(FLOAT32, 200, 20), np.array(extent))
+
+
+@pytest.mark.parametrize("shape", [(3, 129), (700,)])
+def test_long_sorts_are_stable(device, shape):
+    x = whole(FLOAT32, *shape)
+    x[..., ::7], x[..., 1::9] = np.nan, -0.0
+    assert_same(device, ops.argsort, x)
+
+
+@pytest.mark.parametrize("trips", [0, 1, 4, 5])
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_loops_that_swap_buffers(device, thresholds, trips, is_counted):
+    def loops(a, b, n):
+        def rotate(trip, a, b):
+            return b, stencil_step(trip, a - b)[0]
+
+        limit = trips if is_counted else n
+        return *ir.repeat(limit, rotate, [a, b]), *ir.repeat(limit, stencil_step, [a])
+
+    arrays = whole(FLOAT64, 9, 8), whole(FLOAT64, 9, 8)[::-1]
+    assert_same(device, loops, *arrays, np.array(trips), writes={0: 0})
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+def test_a_recomputed_value_equals_its_own_maximum(device, dtype):
+    def hits(x):
+        y = x * x + x / kept(x * x, 0)
+        return total(ops.equal(y, kept(y, 0, ops.maximum)), 0, ops.bitwise_or)
+
+    for size in (3000, 30_000):
+        x = normal(size).astype(dtype)
+        assert run(graph_of(hits, x), [x], device=device)[0]
