@@ -30,7 +30,8 @@ def one_dtype_each():
     chosen = {}
     for name in sorted(SAMPLES, key=lambda name: name.endswith(("f32", "c64"))):
         chosen[name.partition("-")[0]] = name
-    return chosen.values()
+    # jax exports no host callbacks, and has no general eigensolver for TPUs.
+    return [name for family, name in chosen.items() if family not in ("prints", "eigenvectors")]
 
 
 @pytest.mark.parametrize("name", one_dtype_each())

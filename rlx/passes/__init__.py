@@ -1,9 +1,31 @@
-"""Graph to graph: rewrites that keep a graph's meaning."""
+"""Graph to graph: rewrites that keep a graph's meaning.
 
-from rlx.ir import Graph
+A pass is any function from a graph to a graph. `rewrite` makes one from rules.
+"""
 
-__all__ = ["optimize"]
+from rlx.passes.complex import split_complex
+from rlx.passes.dead_code import eliminate_dead_code
+from rlx.passes.expand import inline_calls, resolve_duplicates
+from rlx.passes.flatten import inline_if, lower_control_flow, unroll_while
+from rlx.passes.invariants import ParamSplit, split_param_invariant
+from rlx.passes.pipeline import optimize
+from rlx.passes.precision import with_precision
+from rlx.passes.rewrite import Rule, rewrite, rewrites, rewrites_any
 
-
-def optimize(graph: Graph) -> Graph:
-    return graph
+__all__ = [
+    "ParamSplit",
+    "Rule",
+    "eliminate_dead_code",
+    "inline_calls",
+    "inline_if",
+    "lower_control_flow",
+    "optimize",
+    "resolve_duplicates",
+    "rewrite",
+    "rewrites",
+    "rewrites_any",
+    "split_complex",
+    "split_param_invariant",
+    "unroll_while",
+    "with_precision",
+]

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlx import ir
 from rlx.errors import Error
-from rlx.ir import Graph, Node, Op, Value, ops
+from rlx.ir import Graph, Node, Op, Value, integers, ops
 from rlx.ir.builder import current_scope
 from rlx.passes.dead_code import eliminate_dead_code
 
@@ -75,14 +75,31 @@ def split_operands(
     return operands[:count], operands[count:]
 
 
+def bound_trip(trip: Value, limit: Value) -> Value:
+    return integers.assume(trip, 0, max(integers.bounds(limit)[1] - 1, 0))
+
+
 def reemit_while(
     limit: Value, go: Value, operands: Sequence[Value], body: Graph, visit: Visit = ir.copy_node
 ) -> tuple[Value, ...]:
     """Emit a While anew. Its body sees the captures themselves, and captures what it uses."""
     carries, captures = split_operands(operands, body)
-    return ir.loop(
-        lambda *inputs: ir.inline(body, [*inputs, *captures], visit), carries, limit=limit, go=go
-    )
+
+    def step(trip: Value, *carries: Value) -> list[Value]:
+        return ir.inline(body, [bound_trip(trip, limit), *carries, *captures], visit)
+
+    return ir.loop(step, carries, limit=limit, go=go)
+
+
+def reemit(node: Node, inputs: Sequence[Value], visit: Visit) -> Sequence[Value]:
+    """Emit a copy of `node`, with the nodes of its branches or loop body as `visit` does."""
+    if node.op is ops.if_:
+        return reemit_if(
+            inputs[0], inputs[1:], (node.attrs["then"], node.attrs["otherwise"]), visit
+        )
+    if node.op is ops.while_:
+        return reemit_while(inputs[0], inputs[1], inputs[2:], node.attrs["body"], visit)
+    return ir.copy_node(node, inputs)
 
 
 class _Sweep:
@@ -107,14 +124,9 @@ class _Sweep:
         return node.op.bind(*inputs, **attrs) if results is None else results
 
     def emit(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if node.op is ops.if_:
-            branches = node.attrs["then"], node.attrs["otherwise"]
-            return reemit_if(inputs[0], inputs[1:], branches, self.visit)
-        if node.op is ops.while_:
-            return reemit_while(inputs[0], inputs[1], inputs[2:], node.attrs["body"], self.visit)
         if node.op is ops.call:
             return node.op.bind(*inputs, **self.attributes(node))
-        return ir.copy_node(node, inputs)
+        return reemit(node, inputs, self.visit)
 
     def attributes(self, node: Node) -> dict[str, Any]:
         return node.attrs | {name: self.graph(graph) for name, graph in node.subgraphs.items()}

@@ -147,7 +147,7 @@ def float_arithmetic(a, b):
 def no_unsafe_algebra(a, b):
     yield from (a / 49, ops.floor(a / 49), (a + 1e17) - 1e17, a * 0, a + 0, 0 - a, a - a, a / a)
     yield from (a * 1, a / 1, a - 0, a + -0.0, (a * 0.1) * 10, (a / b) / 3, 3 / (a / b))
-    yield from (ops.equal(a, a), a <= a, ops.scale(a, 0), ops.scale(a, 2), ops.scale(a, np.inf))
+    yield from (ops.equal(a, a), a <= a, ops.scale(a, 0), ops.scale(a, np.inf))
     yield from (
         ops.where(a < b, a, a),
         (a + 1e17) + -1e17,

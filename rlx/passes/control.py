@@ -1,0 +1,172 @@
+"""Simplifying Ifs and Whiles."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from rlx import ir
+from rlx.ir import Graph, Node, Value, integers, ops
+from rlx.passes.invariants import hoist_invariants
+from rlx.passes.rewrite import Replacement, bound_trip, reemit_if, rewrites, split_operands
+
+#: Running this many ops on this many elements costs less than branching around them.
+_TINY_NODES, _TINY_ELEMENTS = 48, 16
+_CHEAP = (ops.broadcast, ops.reshape, ops.permute, ops.window, ops.gather, ops.iota)
+
+
+@rewrites(ops.if_)
+def take_known_branch(
+    predicate: Value, *operands: Value, then: Graph, otherwise: Graph
+) -> Replacement:
+    if (known := ir.uniform(predicate)) is not None:
+        return ir.inline(then if known else otherwise, operands)
+    return None
+
+
+def _is_generated(x: Value) -> bool:
+    """Whether `x` costs nothing to make again, so that capturing it would only waste memory."""
+    return x.op in (ops.broadcast, ops.iota) or (x.op is ops.reshape and _is_generated(x.inputs[0]))
+
+
+def _regenerate(x: Value) -> Value:
+    if x.node is None or not _is_generated(x):
+        return x
+    return ir.copy_node(x.node, [_regenerate(operand) for operand in x.inputs])[0]
+
+
+@rewrites(ops.if_)
+def move_into_branches(
+    predicate: Value, *operands: Value, then: Graph, otherwise: Graph
+) -> Replacement:
+    """Each branch knows the predicate, and makes its own broadcasts."""
+    if not any(x is predicate or _is_generated(x) for x in operands):
+        return None
+
+    def branch(graph: Graph, truth: Value) -> list[Value]:
+        return ir.inline(graph, [truth if x is predicate else _regenerate(x) for x in operands])
+
+    return ir.cond(predicate, lambda: branch(then, ir.TRUE), lambda: branch(otherwise, ir.FALSE))
+
+
+def _is_tiny(x: Value) -> bool:
+    return x.type.size <= _TINY_ELEMENTS
+
+
+def _is_tiny_write(x: Value) -> bool:
+    return x.op is ops.update and not _is_tiny(x) and _is_tiny(x.inputs[1])
+
+
+def _written_input(graph: Graph, x: Value) -> int | None:
+    """The position of the input that becomes `x` after some tiny writes."""
+    while _is_tiny_write(x):
+        x = x.inputs[0]
+    return graph.inputs.index(x) if isinstance(x, ir.Input) else None
+
+
+def _is_cheap(node: Node) -> bool:
+    if node.op is ops.update:
+        return _is_tiny(node.inputs[1])
+    return (node.op.pointwise or node.op in _CHEAP) and _is_tiny(node.outputs[0])
+
+
+def _write_only_if(taken: Value, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    if not _is_tiny_write(node.outputs[0]):
+        return ir.copy_node(node, inputs)
+    x, new, *starts = inputs
+    old = ops.window(x, *starts, shape=new.shape, **node.attrs)
+    return ir.copy_node(node, [x, ops.where(taken, new, old), *starts])
+
+
+@rewrites(ops.if_)
+def run_both_tiny_branches(
+    predicate: Value, *operands: Value, then: Graph, otherwise: Graph
+) -> Replacement:
+    """Results are selected. A large array passes through both branches, whose writes are masked."""
+    nodes = (*then.nodes, *otherwise.nodes)
+    if len(nodes) > _TINY_NODES or not all(map(_is_cheap, nodes)):
+        return None
+    written: dict[int, int] = {}
+    for result, (a, b) in enumerate(zip(then.outputs, otherwise.outputs)):
+        if not _is_tiny(a):
+            position = _written_input(then, a)
+            if position is None or position in written or position != _written_input(otherwise, b):
+                return None
+            written[position] = result
+    first = ir.inline(then, operands, functools.partial(_write_only_if, predicate))
+    after = [first[written[i]] if i in written else x for i, x in enumerate(operands)]
+    second = ir.inline(otherwise, after, functools.partial(_write_only_if, ~predicate))
+    return [ops.where(predicate, a, b) if _is_tiny(a) else b for a, b in zip(first, second)]
+
+
+@rewrites(ops.if_)
+def pass_around_branches(
+    predicate: Value, *operands: Value, then: Graph, otherwise: Graph
+) -> Replacement:
+    """A result that neither branch computes is chosen outside the If."""
+
+    def given(graph: Graph) -> list[Value | None]:
+        outside: dict[Value, Value] = dict(zip(graph.inputs, operands))
+        return [None if x.node else outside.get(x, x) for x in graph.outputs]
+
+    chosen = {
+        i: ops.where(predicate, a, b)
+        for i, (a, b) in enumerate(zip(given(then), given(otherwise)))
+        if a and b and (a is b or _is_tiny(a))
+    }
+    if not chosen:
+        return None
+    branches = [
+        Graph(
+            graph.inputs,
+            graph.nodes,
+            tuple(x for i, x in enumerate(graph.outputs) if i not in chosen),
+        )
+        for graph in (then, otherwise)
+    ]
+    rest = iter(reemit_if(predicate, operands, branches))
+    return [chosen.get(i) or next(rest) for i in range(len(then.outputs))]
+
+
+@rewrites(ops.while_)
+def drop_short_loop(limit: Value, go: Value, *operands: Value, body: Graph) -> Replacement:
+    least, greatest = integers.bounds(limit)
+    if greatest <= 0 or ir.uniform(go) == 0:
+        return split_operands(operands, body)[0]
+    if least == greatest == 1 and ir.uniform(go):
+        return ir.inline(body, [ir.index(0), *operands])[1:]
+    return None
+
+
+@rewrites(ops.while_)
+def shed_operands(limit: Value, go: Value, *operands: Value, body: Graph) -> Replacement:
+    """A carry that never changes becomes a capture, and the body makes its own broadcasts."""
+    carries, captures = split_operands(operands, body)
+    outside: dict[Value, Value] = dict(zip(body.inputs[len(body.outputs) :], captures))
+    changing = [
+        i
+        for i, (before, after) in enumerate(zip(body.inputs[1:], body.outputs[1:]))
+        if after is not before and outside.get(after, after) is not carries[i]
+    ]
+    if len(changing) == len(carries) and not any(map(_is_generated, captures)):
+        return None
+
+    def step(trip: Value, *values: Value) -> list[Value]:
+        given = dict(zip(changing, values))
+        inputs = (given.get(i) or _regenerate(x) for i, x in enumerate(operands))
+        go, *results = ir.inline(body, [bound_trip(trip, limit), *inputs])
+        return [go, *(results[i] for i in changing)]
+
+    last = dict(zip(changing, ir.loop(step, [carries[i] for i in changing], limit=limit, go=go)))
+    return [last.get(i, x) for i, x in enumerate(carries)]
+
+
+RULES = (
+    take_known_branch,
+    move_into_branches,
+    pass_around_branches,
+    run_both_tiny_branches,
+    drop_short_loop,
+    shed_operands,
+    hoist_invariants,
+)

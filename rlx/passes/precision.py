@@ -1,0 +1,39 @@
+"""Matrix products at the lower precision that a user has asked for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import Error
+from rlx.ir import Graph, Value, ops
+from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, HALVES, kind
+from rlx.passes.rewrite import Replacement, rewrite, rewrites
+
+#: The dtype in which each precision multiplies.
+PRECISIONS = {"tf32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
+
+
+def with_precision(graph: Graph, precision: str | None) -> Graph:
+    """Multiply float32 and float64 matrices at `precision`, and accumulate in float32.
+
+    Every value keeps its dtype. None leaves the graph as it is.
+    """
+    if precision is None:
+        return graph
+    if precision not in PRECISIONS:
+        raise Error(
+            f"There is no precision {precision!r}.",
+            hint=f"Use one of {', '.join(map(repr, PRECISIONS))}, or None for full precision.",
+        )
+    narrow = PRECISIONS[precision]
+
+    @rewrites(ops.matmul)
+    def narrow_product(a: Value, b: Value, *, dtype: np.dtype, **_: object) -> Replacement:
+        if kind(a.dtype) != "f" or a.dtype in HALVES:
+            return None
+        operands = ir.astype(a, narrow), ir.astype(b, narrow)
+        mode = None if narrow in HALVES else precision
+        return ir.astype(ops.matmul(*operands, dtype=FLOAT32, precision=mode), dtype)
+
+    return rewrite(graph, [narrow_product])

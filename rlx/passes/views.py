@@ -1,0 +1,230 @@
+"""Identities of the ops that move elements: merging them, cancelling them, and moving fewer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rlx import ir
+from rlx.ir import Op, Value, integers, ops
+from rlx.ir.builder import current_scope
+from rlx.ir.ops.indexing import Steps
+from rlx.ir.types import INT64, Shape
+from rlx.passes.rewrite import Replacement, rewrites
+
+#: A block is added into an array in place if the array is this many times its size. Larger blocks
+#: are better summed in one pass.
+_SPARSE_BLOCK = 4
+#: How many writes deep to look for the zeros under them.
+_SPARSE_DEPTH = 32
+
+
+def _aligned_source(x: Value) -> Value:
+    """What the broadcast `x` repeats, with as many axes as `x`."""
+    source = x.inputs[0]
+    return ir.reshape_to(source, (1,) * (x.ndim - source.ndim) + source.shape)
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+@rewrites(ops.iota)
+def count_to_one(*, size: int) -> Replacement:
+    return ir.constant([0], INT64) if size == 1 else None
+
+
+@rewrites(ops.broadcast)
+def merge_broadcasts(x: Value, *, shape: Shape) -> Replacement:
+    if x.shape == shape:
+        return x
+    if x.op is ops.broadcast:
+        return ops.broadcast(x.inputs[0], shape=shape)
+    if x.shape[:1] == (1,):
+        return ops.broadcast(ops.reshape(x, shape=x.shape[1:]), shape=shape)
+    return None
+
+
+@rewrites(ops.reshape)
+def merge_reshapes(x: Value, *, shape: Shape) -> Replacement:
+    if x.shape == shape:
+        return x
+    if x.op is ops.reshape:
+        return ops.reshape(x.inputs[0], shape=shape)
+    if x.op is ops.broadcast and x.inputs[0].type.size in (1, x.type.size):
+        source = x.inputs[0]
+        return ir.broadcast_to(ir.reshape_to(source, shape if source.type.size > 1 else ()), shape)
+    if x.op is ops.broadcast and _long_axes(x.shape) == _long_axes(shape):
+        source = _aligned_source(x)
+        sizes = iter(old for old, size in zip(source.shape, x.shape) if size != 1)
+        kept = (1 if size == 1 else next(sizes) for size in shape)
+        return ops.broadcast(ir.reshape_to(source, kept), shape=shape)
+    return None
+
+
+@rewrites(ops.permute)
+def merge_permutes(x: Value, *, axes: tuple[int, ...]) -> Replacement:
+    if axes == tuple(range(x.ndim)):
+        return x
+    if x.op is ops.permute:
+        return ops.permute(x.inputs[0], axes=tuple(x.attrs["axes"][axis] for axis in axes))
+    if x.op is ops.broadcast:
+        shape = tuple(x.shape[axis] for axis in axes)
+        return ops.broadcast(ops.permute(_aligned_source(x), axes=axes), shape=shape)
+    if len(_long_axes(x.shape)) < 2:
+        return ir.reshape_to(x, (x.shape[axis] for axis in axes))
+    return None
+
+
+@rewrites(ops.concatenate)
+def drop_empty_parts(*parts: Value, axis: int) -> Replacement:
+    filled = [part for part in parts if part.shape[axis]]
+    if len(filled) == 1:
+        return filled[0]
+    return ops.concatenate(*filled, axis=axis) if 0 < len(filled) < len(parts) else None
+
+
+@rewrites(ops.reduce)
+def reduce_nothing(x: Value, *, combine: Op, axes: tuple[int, ...]) -> Replacement:
+    return None if axes else x
+
+
+def fits(base: Shape, starts: Sequence[Value], shape: Shape, steps: Steps) -> bool:
+    """Whether a window provably lies within its base."""
+    limits = map(ops.start_limits, base, shape, steps)
+    return all(
+        low <= least and greatest <= high
+        for (low, high), (least, greatest) in zip(limits, map(integers.bounds, starts))
+    )
+
+
+def _is_whole(x: Value, shape: Shape, steps: Steps, overhang: bool) -> bool:
+    return shape == x.shape and not overhang and all(step == 1 for step in steps)
+
+
+def _is_at(x: Value, op: Op, starts: Sequence[Value], shape: Shape, **attrs: Any) -> bool:
+    """Whether `x` is a window or an update, as `op` says, of this very block."""
+    if x.op is not op or any(x.attrs[name] != value for name, value in attrs.items()):
+        return False
+    block, places = (x, x.inputs[1:]) if op is ops.window else (x.inputs[1], x.inputs[2:])
+    return block.shape == shape and all(map(integers.same, places, starts))
+
+
+def _clamped(x: Value, starts: Sequence[Value], shape: Shape, steps: Steps) -> list[Value | int]:
+    limits = map(ops.start_limits, x.shape, shape, steps)
+    return [integers.clamp(start, *limit) for start, limit in zip(starts, limits)]
+
+
+@rewrites(ops.window)
+def simplify_window(
+    x: Value, *starts: Value, shape: Shape, steps: Steps, overhang: bool
+) -> Replacement:
+    if overhang:
+        inside = fits(x.shape, starts, shape, steps)
+        return ops.window(x, *starts, shape=shape, steps=steps, overhang=False) if inside else None
+    if _is_whole(x, shape, steps, overhang):
+        return x
+    if _is_at(x, ops.update, starts, shape, steps=steps, overhang=False):
+        return x.inputs[1]
+    if x.op is ops.iota:
+        return ops.iota(size=shape[0]) * steps[0] + ir.index(*_clamped(x, starts, shape, steps))
+    if x.op is ops.broadcast:
+        source = _aligned_source(x)
+        axes = zip(source.shape, starts, shape, steps)
+        places, sizes, strides = zip(
+            *((ir.index(0), 1, 1) if n == 1 else axis for n, *axis in axes)
+        )
+        block = ops.window(source, *places, shape=sizes, steps=strides, overhang=False)
+        return ir.broadcast_to(block, shape)
+    # From inside a loop, reading the base would keep it from being updated in place meanwhile.
+    if x.op is ops.window and not x.attrs["overhang"] and x.scope is current_scope():
+        base, outer = x.inputs[0], x.attrs["steps"]
+        corner = _clamped(base, x.inputs[1:], x.shape, outer)
+        offsets = zip(corner, outer, _clamped(x, starts, shape, steps))
+        merged = (ir.index(integers.linear((1, a), (step, b))) for a, step, b in offsets)
+        product = tuple(a * b for a, b in zip(outer, steps))
+        return ops.window(base, *merged, shape=shape, steps=product, overhang=False)
+    return None
+
+
+@rewrites(ops.update)
+def simplify_update(
+    x: Value, new: Value, *starts: Value, steps: Steps, overhang: bool
+) -> Replacement:
+    place = {"steps": steps, "overhang": overhang}
+    if not new.type.size:
+        return x
+    if overhang and fits(x.shape, starts, new.shape, steps):
+        return ops.update(x, new, *starts, steps=steps, overhang=False)
+    if _is_whole(x, new.shape, steps, overhang):
+        return new
+    if _is_at(new, ops.window, starts, new.shape, **place) and new.inputs[0] is x:
+        return x
+    if _is_at(x, ops.update, starts, new.shape, **place):
+        return ops.update(x.inputs[0], new, *starts, **place)
+    return None
+
+
+def _added_block(x: Value) -> Value | None:
+    """The block that the update `x` adds to its base, if that is what it does."""
+    base, new, *starts = x.inputs
+    if ir.uniform(base) == 0:
+        return new
+    if new.op is ops.add:
+        for old, block in (new.inputs, new.inputs[::-1]):
+            if _is_at(old, ops.window, starts, new.shape, **x.attrs) and old.inputs[0] is base:
+                return block
+    return None
+
+
+def _adds_little(x: Value) -> bool:
+    if x.op is ops.scatter:
+        return x.attrs["combine"] is ops.add
+    small = x.op is ops.update and x.inputs[1].type.size * _SPARSE_BLOCK <= x.type.size
+    return small and _added_block(x) is not None
+
+
+def _is_sparse(x: Value) -> bool:
+    """Whether `x` is zeros to which a few small blocks have been added."""
+    for depth in range(_SPARSE_DEPTH):
+        if x.op not in (ops.reshape, ops.permute) and not _adds_little(x):
+            return depth > 0 and bool(ir.uniform(x) == 0)
+        x = x.inputs[0]
+    return False
+
+
+def _add_into(total: Value, x: Value) -> Value:
+    if x.op is ops.reshape:
+        return ir.reshape_to(
+            _add_into(ir.reshape_to(total, x.inputs[0].shape), x.inputs[0]), x.shape
+        )
+    if x.op is ops.permute:
+        axes = x.attrs["axes"]
+        inverse = map(axes.index, range(x.ndim))
+        return ir.transpose(_add_into(ir.transpose(total, inverse), x.inputs[0]), axes)
+    if x.op not in (ops.update, ops.scatter):
+        return total
+    base, new, *places = x.inputs
+    total = _add_into(total, base)
+    if x.op is ops.update:
+        new = ops.window(total, *places, shape=new.shape, **x.attrs) + _added_block(x)
+    return x.op(total, new, *places, **x.attrs)
+
+
+@rewrites(ops.add)
+def accumulate_in_place(a: Value, b: Value) -> Replacement:
+    """The gradient of reading a row is a row among zeros; summing those should cost the row."""
+    return _add_into(a, b) if _is_sparse(b) else _add_into(b, a) if _is_sparse(a) else None
+
+
+RULES = (
+    count_to_one,
+    merge_broadcasts,
+    merge_reshapes,
+    merge_permutes,
+    drop_empty_parts,
+    reduce_nothing,
+    simplify_window,
+    simplify_update,
+    accumulate_in_place,
+)
