@@ -43,6 +43,8 @@ def _write_steps(writer: Writer, steps: Sequence[Step], tile: Callable[[Nest], T
             continue
         assert isinstance(step, Choice | Repeat)
         flag = writer.registers.get(step.flag) or f"tl.load({writer.pointer(step.flag)})"
+        # Triton 3.6 crashes on a block that it can prove dead, so the condition is hidden from it.
+        flag += " == (tl.program_id(0) == 0)"
         headers = [f"if {flag}:", "else:"] if isinstance(step, Choice) else [f"while {flag}:"]
         for header, block in zip(headers, step.blocks):
             with writer.scope(header):

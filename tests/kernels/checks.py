@@ -11,7 +11,7 @@ from rlx.lower.gpu import arena, control, costs, lowering, prepare, reductions, 
 from rlx.lower.gpu.schedule import ALIGNMENT, Branch, Launch, Loop
 from rlx.runtime.registry import get_device
 
-#: Thresholds under which arrays of a hundred elements are split, tiled and looped as large ones are.
+#: Thresholds under which arrays of a hundred elements split, tile and loop as large ones do.
 MINIATURE = {
     tiling: dict(
         POINTWISE_TILE=16,

@@ -46,6 +46,7 @@ def test_large_programs(name):
         "casts-f32",
         "scatters-f32",
         "sorts-f32",
+        "counted_loops-f64",
         "nested_control-f32",
     ],
 )
