@@ -1,0 +1,176 @@
+"""Which of NumPy's functions have a traced implementation, and how a call reaches it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rlx.errors import TraceError
+from rlx.trace import arrays, dtypes, indexing, trees, views
+from rlx.trace import dims as axes
+from rlx.trace.state import insist, now
+from rlx.trace.storage import entangle
+from rlx.trace.tracer import METHODS, PROPERTIES, Kind, Tracer, lift, new_array
+
+#: What implementations take and return: a tracer, or anything that NumPy would make an array of.
+Array = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: By NumPy function; by dotted name for SciPy's, so that SciPy need not be imported.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+#: Functions that are traced even with no traced argument, rather than run and made a constant.
+CREATORS: set[Any] = set()
+
+
+def implements(
+    *functions: Any, method: str = "", creates: bool = False, exact_order: bool = False
+) -> Callable[[Function], Function]:
+    """Register the implementation of some functions, and of the `ndarray` method so named.
+
+    It takes NumPy's parameters under their names and in their order; one that it leaves out is
+    refused. If it has an `out` parameter it may ignore it, as the result is stored there for it.
+    A new array is taken to be in C order if the arguments are, and else in an unknown order,
+    unless `exact_order` says that the implementation has set NumPy's order itself.
+    """
+
+    def register(implementation: Function) -> Function:
+        for function in functions:
+            FUNCTIONS[function] = _entry(implementation, name_of(function), exact_order)
+        if method:
+            METHODS[method] = _entry(implementation, f"ndarray.{method}", exact_order)
+        if creates:
+            CREATORS.update(functions)
+        return implementation
+
+    return register
+
+
+def attribute(name: str) -> Callable[[Function], Function]:
+    """Register the implementation of an attribute of `ndarray`."""
+
+    def register(implementation: Function) -> Function:
+        PROPERTIES[name] = implementation
+        return implementation
+
+    return register
+
+
+def name_of(function: Any) -> str:
+    if isinstance(function, str):
+        return function
+    module = getattr(function, "__module__", None) or "scipy.special"
+    public = [part for part in module.split(".") if not part.startswith("_")]
+    return ".".join([*public[:2], getattr(function, "__name__", repr(function))])
+
+
+def lookup(function: Any) -> Callable[..., Any] | None:
+    return FUNCTIONS.get(function) or FUNCTIONS.get(name_of(function))
+
+
+def unsupported(what: str) -> TraceError:
+    """The refusal of a function or of one of its arguments."""
+    return TraceError(
+        f"{what} is not supported in compiled code.",
+        hint="Write it with other NumPy functions, or call it outside the compiled function.",
+    )
+
+
+def _entry(implementation: Callable[..., Any], name: str, exact_order: bool) -> Callable[..., Any]:
+    signature = functools.cache(lambda: inspect.signature(implementation))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        kwargs = {key: value for key, value in kwargs.items() if value is not np._NoValue}  # type: ignore[attr-defined]
+        try:
+            bound = signature().bind(*args, **kwargs)
+        except TypeError as error:
+            raise unsupported(f"This call of `{name}` ({error})") from None
+        start = now()
+        outcome = implementation(*args, **kwargs)
+        if (out := bound.arguments.get("out")) is not None:
+            return store_result(out, outcome, name)
+        return outcome if exact_order else _with_usual_order(outcome, start, args)
+
+    return call
+
+
+def _with_usual_order(outcome: Any, start: int, args: Any) -> Any:
+    """Forget the memory order that an implementation's own steps happened to give its results."""
+    if type(outcome) in (tuple, list):
+        return type(outcome)(_with_usual_order(item, start, args) for item in outcome)
+    if isinstance(outcome, np.ndarray):
+        return lift(outcome)
+    if not isinstance(outcome, Tracer) or outcome.storage.born < start or outcome.storage.twins:
+        return outcome
+    if outcome.kind is not Kind.ARRAY:
+        return outcome
+    given = [x for arg in args for x in (arg if type(arg) in (tuple, list) else [arg])]
+    plain = outcome.ndim < 2 or all(
+        views.is_row_major(x.map) for x in given if isinstance(x, Tracer)
+    )
+    return new_array(outcome.value, outcome.dims, "C" if plain else None)
+
+
+def store_result(
+    out: Any, outcome: Any, name: str, casting: str = "same_kind", where: Any = True
+) -> Tracer:
+    """What `out=` does."""
+    if not isinstance(out, Tracer) or out.kind is not Kind.ARRAY:
+        if isinstance(out, np.ndarray):
+            raise unsupported(f"An `out=` of `{name}` that was made outside compiled code")
+        raise TypeError("return arrays must be of ArrayType")
+    outcome = arrays.asarray(outcome)
+    if not dtypes.can_cast(outcome.dtype, out.dtype, casting):
+        raise TypeError(
+            f"Cannot cast {name!r} output from {outcome.dtype!r} to {out.dtype!r} "
+            f"with casting rule {casting!r}"
+        )
+    if outcome.ndim > out.ndim:
+        shapes = axes.describe(out.dims), axes.describe(outcome.dims)
+        raise ValueError("output operand with shape {} doesn't match shape {}".format(*shapes))
+    only = None if where is True else indexing.fitted(where, np.dtype(bool), out.dims)
+    out.store(indexing.fitted(outcome, out.dtype, out.dims), only)
+    return out
+
+
+def evaluate(function: Callable[..., Any], args: Any, kwargs: Any, name: str = "") -> Any:
+    """Run a library's own function, which is possible if its traced arguments are all known."""
+    given: list[tuple[Tracer, np.ndarray]] = []
+
+    def concrete(x: Any) -> Any:
+        if not isinstance(x, Tracer):
+            return x
+        if insist(x.value) is None:
+            raise unsupported(f"`{name or name_of(function)}`")
+        given.append((x, x.concrete("as a size")))
+        if x.kind is Kind.ARRAY:
+            given[-1][1].flags.writeable = False
+        return given[-1][1]
+
+    def traced(x: Any) -> Any:
+        if type(x) is not np.ndarray or x.dtype.kind in "OSUMm":
+            return x
+        tracer = lift(x)
+        for source, array in given:
+            if np.may_share_memory(x, array):
+                entangle(tracer.storage, source.storage)
+        return tracer
+
+    args, kwargs = trees.map_data(concrete, (args, kwargs))
+    try:
+        return trees.map_data(traced, function(*args, **kwargs))
+    except ValueError as error:
+        if given and "read-only" in str(error):
+            raise unsupported(f"`{name or name_of(function)}`") from None
+        raise
+
+
+def _array_function(self: Tracer, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    implementation = lookup(function)
+    return implementation(*args, **kwargs) if implementation else evaluate(function, args, kwargs)
+
+
+METHODS["function"] = _array_function

@@ -1,0 +1,107 @@
+"""How a ufunc is called: promotion, broadcasting, `out=`, `where=` and `dtype=`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir.types import FLOAT32, FLOAT64, HALVES, INT64, kind, limits
+from rlx.trace import arrays, dtypes
+from rlx.trace.numpy import registry
+from rlx.trace.tracer import METHODS, Tracer, supported_dtype
+
+#: What each ufunc computes, from values that already have its loop's dtypes and one shape.
+#: SciPy's are listed by dotted name.
+UFUNCS: dict[Any, Callable[..., Any]] = {}
+#: `reduce`, `at` and the like. Each takes the ufunc, then the method's own arguments.
+UFUNC_METHODS: dict[str, Callable[..., Any]] = {}
+#: Ufuncs that are undefined for some operands. Each takes those as tracers and checks them.
+PRECONDITIONS: dict[np.ufunc, Callable[..., None]] = {}
+
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+
+
+def ufunc(*functions: Any) -> Callable[[registry.Function], registry.Function]:
+    """Register what some ufuncs compute. Half-precision operands arrive as float32."""
+
+    def register(compute: registry.Function) -> registry.Function:
+        UFUNCS.update(dict.fromkeys(functions, compute))
+        return compute
+
+    return register
+
+
+def operand(x: Any) -> Any:
+    """A tracer, unless `x` is a Python number, which must stay weakly typed."""
+    return x if dtypes.is_python(x) else arrays.asarray(x)
+
+
+def _compared_exactly(x: Any, dtype: np.dtype) -> np.dtype:
+    """A Python int may be compared with integers of any dtype, even one that cannot hold it."""
+    if not dtypes.is_python(x) or kind(dtype) not in "iuO":
+        return dtype
+    if isinstance(x, Tracer):
+        return INT64
+    fitting = [t for t in (dtype, INT64, np.dtype(np.uint64)) if t.kind != "O"]
+    return next((t for t in fitting if limits(t)[0] <= x <= limits(t)[1]), FLOAT64)
+
+
+def call(
+    function: np.ufunc,
+    *inputs: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+    order: str = "K",
+    subok: bool = True,
+    **others: Any,
+) -> Any:
+    name = registry.name_of(function)
+    if others:
+        raise registry.unsupported(f"The argument `{next(iter(others))}` of `{name}`")
+    compute = UFUNCS.get(function) or UFUNCS[name]
+    operands = [operand(x) for x in inputs]
+    wanted = None if dtype is None else supported_dtype(dtype)
+    types = dtypes.loop_dtypes(function, [*map(dtypes.operand_type, operands)], wanted, casting)
+    taken, given = types[: function.nin], types[function.nin :]
+    if function in _COMPARISONS:
+        taken = list(map(_compared_exactly, operands, taken))
+    operands = list(map(arrays.asarray, operands, taken))
+    if function in PRECONDITIONS and where is True:
+        PRECONDITIONS[function](*operands)
+
+    def widely(*values: ir.Value) -> tuple[ir.Value, ...]:
+        found = compute(*(ir.astype(x, FLOAT32) if x.dtype in HALVES else x for x in values))
+        return tuple(map(ir.astype, found if isinstance(found, tuple) else (found,), given))
+
+    results = list(arrays.pointwise(widely, *operands))
+    targets = out if isinstance(out, tuple) else (out,) * function.nout
+    for position, (target, found) in enumerate(zip(targets, results)):
+        if target is not None:
+            results[position] = registry.store_result(target, found, name, casting, where)
+        elif order != "K" and found.ndim > 1:
+            results[position] = arrays.copy(found, order)
+    return tuple(results) if function.nout > 1 else results[0]
+
+
+def dispatch(function: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    """Trace `function.method(*inputs, **kwargs)`."""
+    name = registry.name_of(function)
+    if method == "__call__" and (implementation := registry.lookup(function)):
+        if "out" in kwargs:
+            (kwargs["out"],) = kwargs["out"]
+        return implementation(*inputs, **kwargs)
+    if function in UFUNCS or name in UFUNCS:
+        if method == "__call__":
+            return call(function, *inputs, **kwargs)
+        if method in UFUNC_METHODS:
+            return UFUNC_METHODS[method](function, *inputs, **kwargs)
+    full_name = name if method == "__call__" else f"{name}.{method}"
+    return registry.evaluate(getattr(function, method), inputs, kwargs, full_name)
+
+
+METHODS["ufunc"] = lambda self, *args, **kwargs: dispatch(*args, **kwargs)

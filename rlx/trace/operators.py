@@ -1,0 +1,145 @@
+"""Python's operators on tracers: NumPy's rules, or Python's own between Python numbers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir import integers, ops
+from rlx.ir.types import BOOL, FLOAT64, INT64, limits
+from rlx.trace import arrays, dtypes
+from rlx.trace.checks import check, refuse_unless
+from rlx.trace.numpy import ufuncs
+from rlx.trace.tracer import METHODS, PYTHON_DTYPES, Kind, Tracer, number
+
+UFUNCS: dict[str, np.ufunc] = {
+    **dict(add=np.add, sub=np.subtract, mul=np.multiply, truediv=np.divide, pow=np.power),
+    **dict(floordiv=np.floor_divide, mod=np.remainder, matmul=np.matmul, xor=np.bitwise_xor),
+    **{"and": np.bitwise_and, "or": np.bitwise_or},
+    **dict(lshift=np.left_shift, rshift=np.right_shift),
+    **dict(eq=np.equal, ne=np.not_equal, lt=np.less, le=np.less_equal),
+    **dict(gt=np.greater, ge=np.greater_equal),
+    **dict(neg=np.negative, pos=np.positive, abs=np.absolute, invert=np.invert),
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_BITWISE = ("and", "or", "xor")
+_EXACT = {"add": ops.add, "sub": ops.subtract, "mul": ops.multiply}
+_ARRAY_LIKE = (Tracer, int, float, complex, np.ndarray, np.generic, list, tuple, range)
+
+
+def operate(name: str, *operands: Any) -> Any:
+    if all(map(dtypes.is_python, operands)):
+        return number(_on_python_numbers(name, operands))
+    if not all(isinstance(x, _ARRAY_LIKE) for x in operands):
+        tracer = next(x for x in operands if isinstance(x, Tracer))
+        if name in ("eq", "ne") and tracer.ndim and any(x is None for x in operands):
+            return arrays.full(tracer.dims, name == "ne", BOOL)
+        return NotImplemented
+    if any(isinstance(x, list | tuple | range) for x in operands):
+        tracer = next(x for x in operands if isinstance(x, Tracer))
+        repeats = name == "mul" and tracer.kind is Kind.SCALAR
+        if tracer.kind is Kind.PYTHON or repeats:
+            return NotImplemented  # `[0] * n` repeats the list.
+    return ufuncs.dispatch(UFUNCS[name], "__call__", *operands)
+
+
+def operate_in_place(name: str, x: Tracer, other: Any) -> Any:
+    if x.kind is not Kind.ARRAY:
+        return operate(name, x, other)
+    return ufuncs.dispatch(UFUNCS[name], "__call__", x, other, out=(x,))
+
+
+def _on_python_numbers(name: str, operands: tuple[Any, ...]) -> ir.Value:
+    types = {dtypes.python_type(x) for x in operands}
+    if name in _COMPARISONS and (complex not in types or name in ("eq", "ne")):
+        return ufuncs.call(UFUNCS[name], *operands).value
+    wide = next(t for t in (complex, float, int, bool) if t in types)
+    wide = int if wide is bool and name not in _BITWISE else wide
+    getattr(wide, f"__{name}__", _missing)(*[wide(1)] * len(operands))  # Python's own TypeError
+    if name in _COMPARISONS:
+        raise TypeError("complex numbers have no order")
+    if wide is int and any(isinstance(x, int) and not -(2**63) <= x < 2**63 for x in operands):
+        arrays.require_64_bits(ir.FALSE)
+    values = [arrays.convert(x, PYTHON_DTYPES[wide]) for x in operands]
+    if wide is int and name == "pow" and integers.bounds(values[1])[1] < 0:
+        values = [ir.astype(x, FLOAT64) for x in values]
+    _check_operands(name, *values)
+    if name == "truediv" and wide is int:
+        values = [ir.astype(x, FLOAT64) for x in values]
+    value = ufuncs.UFUNCS[UFUNCS[name]](*values)
+    if name == "pow" and value.dtype == FLOAT64:
+        finite = [ops.absolute(x) < math.inf for x in values]
+        overflowed = finite[0] & finite[1] & ops.equal(ops.absolute(value), math.inf)
+        check(~overflowed, lambda: OverflowError(34, "Numerical result out of range"))
+    return value
+
+
+def _missing(*operands: Any) -> None:
+    raise TypeError(f"unsupported operand type: {type(operands[0]).__name__!r}")
+
+
+def _check_operands(name: str, a: ir.Value, b: ir.Value | None = None) -> None:
+    """Raise where Python would, and refuse where its answer is of a type not foreseen."""
+    whole = a.dtype == INT64
+    if b is None:
+        if whole and name in ("neg", "abs") and integers.bounds(a)[0] == limits(INT64)[0]:
+            arrays.require_64_bits(a > limits(INT64)[0])
+        return
+    positive = whole and integers.bounds(b)[0] > 0
+    if name in ("truediv", "floordiv", "mod") and not positive:
+        check(ops.not_equal(b, 0), lambda: ZeroDivisionError("division by zero"))
+    if name in ("lshift", "rshift") and integers.bounds(b)[0] < 0:
+        check(b >= 0, lambda: ValueError("negative shift count"))
+    if name == "pow" and whole and integers.bounds(b)[0] < 0:
+        what = "An int is raised to a negative int here, which gives a float."
+        refuse_unless(b >= 0, what, "Make the base a float.")
+    if name == "pow" and a.dtype == FLOAT64:
+        message = "0.0 cannot be raised to a negative power"
+        check(_unless(b < 0, lambda: ops.not_equal(a, 0)), lambda: ZeroDivisionError(message))
+        what = "A negative Python float is raised to a fraction here, which gives a complex number."
+        real = _unless(ops.trunc(ops.absolute(b)) < ops.absolute(b), lambda: ~(a < 0))
+        refuse_unless(real, what, "Make the base complex, or use `np.power`, which gives NaN.")
+    if whole and name in ("add", "sub", "mul", "pow", "lshift"):
+        _check_overflow(name, a, b)
+
+
+def _unless(risky: ir.Value, safe: Any) -> ir.Value:
+    """`not risky or safe()`, with nothing emitted where there is known to be no risk."""
+    known = ir.known(risky, 2)
+    return ir.TRUE if known is not None and not known else ~risky | safe()
+
+
+def _check_overflow(name: str, a: ir.Value, b: ir.Value) -> None:
+    least, greatest = limits(INT64)
+    if name in _EXACT:
+        low, high = integers.exact_bounds(_EXACT[name], integers.bounds(a), integers.bounds(b))
+        if least <= low and high <= greatest:
+            return
+    if name in ("add", "sub"):
+        wrapped = _EXACT[name](a, b)
+        arrays.require_64_bits(ops.equal(wrapped < a, b < 0 if name == "add" else b > 0))
+        return
+    x, y = ir.astype(a, FLOAT64), ir.astype(b, FLOAT64)
+    size = x * y if name == "mul" else ops.power(x, y) if name == "pow" else x * ops.power(2, y)
+    arrays.require_64_bits(~(ops.absolute(size) >= 2.0**63))
+
+
+def truth(x: Any) -> ir.Value | bool:
+    """Python's `bool(x)` for a tracer or an ordinary object; a boolean scalar if it is not known."""
+    if not isinstance(x, Tracer):
+        return bool(x)
+    message = (
+        "The truth value of an array with more than one element, or none, is ambiguous. "
+        "Use a.any() or a.all()"
+    )
+    if x.ndim:
+        arrays.check_all(x.size == 1, lambda: ValueError(message))
+        x = x[(0,) * x.ndim]
+    outcome = number(ir.astype(x.value, BOOL))
+    return outcome.value if isinstance(outcome, Tracer) else outcome
+
+
+METHODS.update(operator=operate, operator_in_place=operate_in_place)

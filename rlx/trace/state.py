@@ -1,0 +1,193 @@
+"""The trace in progress, and the journal through which branches and loops observe writes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir.builder import leak_error
+
+if TYPE_CHECKING:
+    from rlx.trace.checks import Failure
+    from rlx.trace.outside import Outside
+
+#: A value that follows from constants through smaller arrays than this is worked out on sight.
+CHEAP_EFFORT = 1 << 16
+
+#: Ticks once for each thing made, so that a region can tell what is older than itself.
+now = itertools.count(1).__next__
+
+
+class Place(Protocol):
+    """Something that a program can overwrite: a variable, an attribute, an array's contents."""
+
+    def get(self) -> Any: ...
+
+    def set(self, value: Any) -> None: ...
+
+
+@dataclass(eq=False)
+class Region:
+    """A stretch of the program whose writes can be listed and undone: a branch or a loop body."""
+
+    start: int = field(default_factory=now)
+    #: What each written place held on entry.
+    journal: dict[Place, Any] = field(default_factory=dict)
+    #: The local variables that the region may assign. They are in the journal from the start.
+    variables: tuple[Place, ...] = ()
+    #: Containers that must not change here, as a variable holds them on some paths only.
+    frozen: dict[int, Any] = field(default_factory=dict)
+
+    def undo(self) -> None:
+        for place, value in self.journal.items():
+            place.set(value)
+
+
+class Register:
+    """A place for a value of the tracer's own, such as the error code."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def get(self) -> Any:
+        return self.value
+
+    def set(self, value: Any) -> None:
+        self.value = value
+
+
+class NeedsValues(BaseException):
+    """The trace must start again, with these scalar inputs as constants."""
+
+    def __init__(self, inputs: set[ir.Value]) -> None:
+        self.inputs = inputs
+
+
+class Trace:
+    """Everything that tracing one call needs to remember."""
+
+    outside: Outside
+
+    def __init__(self, scope: ir.Scope) -> None:
+        self.scope = scope
+        self.regions = [Region(start=0)]
+        #: The code of the first failure on the path taken, or zero.
+        self.error = Register(ir.constant(0, np.int32))
+        self.failures: list[Failure] = []
+        self.details: dict[tuple[ir.Type, int], Register] = {}
+        #: How many `try` statements with handlers are open.
+        self.catching = 0
+        #: The product of the trip counts of the loops being unrolled.
+        self.unrolling = 1
+        #: Scalar inputs whose value the caller could make part of the cache key.
+        self.pinnable: set[ir.Value] = set()
+        #: Merged containers, each with the older ones that it may be.
+        self.doubles: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+        #: Iterators whose position depends on the data.
+        self.spent: dict[int, Any] = {}
+        self._births: dict[int, tuple[int, Any]] = {}
+        self._labels: dict[Hashable, ir.Constant] = {}
+
+    def label(self, key: Hashable) -> ir.Constant:
+        """A small integer that stands for `key` at run time. None has zero."""
+        if key not in self._labels:
+            self._labels[key] = ir.constant(0 if key is None else len(self._labels) + 1, np.int32)
+        return self._labels[key]
+
+    def made(self, thing: Any) -> Any:
+        """Note that the program has just made a mutable Python object."""
+        if id(thing) not in self._births:
+            self._births[id(thing)] = now(), thing
+        return thing
+
+    def birth(self, thing: Any) -> int:
+        return self._births.get(id(thing), (0,))[0]
+
+    def touch(self, place: Place, born: int = 0) -> None:
+        """Call before writing to `place`, which has existed since the time `born`."""
+        for region in reversed(self.regions):
+            if born >= region.start or place in region.journal:
+                break
+            region.journal[place] = place.get()
+
+    def assign(self, place: Place, value: Any, born: int = 0) -> None:
+        self.touch(place, born)
+        place.set(value)
+
+    @contextlib.contextmanager
+    def region(self, region: Region) -> Iterator[Region]:
+        depth = len(self.regions)
+        region.journal.update((place, place.get()) for place in region.variables)
+        self.regions.append(region)
+        try:
+            yield region
+        finally:
+            del self.regions[depth:]
+
+
+class _Active(threading.local):
+    trace: Trace | None = None
+
+
+_active = _Active()
+
+
+def is_tracing() -> bool:
+    return _active.trace is not None
+
+
+def current() -> Trace:
+    if _active.trace is None:
+        raise leak_error()
+    return _active.trace
+
+
+@contextlib.contextmanager
+def activate(trace: Trace | None) -> Iterator[None]:
+    outer, _active.trace = _active.trace, trace
+    try:
+        yield
+    finally:
+        _active.trace = outer
+
+
+def peek(value: ir.Value) -> np.ndarray | None:
+    """The contents of `value`, if they are known and cheap to work out."""
+    return ir.known(value, CHEAP_EFFORT)
+
+
+def insist(value: ir.Value) -> np.ndarray | None:
+    """The contents of `value` at any cost, even that of tracing again for this call's scalars."""
+    if (array := ir.known(value)) is not None:
+        return array
+    inputs: set[ir.Value] = set()
+    seen, pending = {value}, [value]
+    while pending:
+        x = pending.pop()
+        if isinstance(x, ir.Input):
+            if x not in current().pinnable:
+                return None
+            inputs.add(x)
+        pending += set(x.inputs) - seen
+        seen.update(x.inputs)
+    if inputs:
+        raise NeedsValues(inputs)
+    return None
+
+
+def require(value: ir.Value, purpose: str, hint: str = "") -> np.ndarray:
+    """The contents of `value`, or a refusal that says what they were needed for."""
+    if (array := insist(value)) is None:
+        raise TraceError(
+            f"A value that depends on the data is used {purpose}, which is fixed when compiling.",
+            hint=hint or "Compute it from shapes and Python numbers, or pass it as an argument.",
+        )
+    return array

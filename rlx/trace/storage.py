@@ -1,0 +1,97 @@
+"""The memory behind an array. A write makes a new version of it, so the graph stays pure."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rlx import ir
+from rlx.errors import TraceError, user_source
+from rlx.trace.state import current, now
+from rlx.trace.views import View
+
+
+class Link(NamedTuple):
+    """On the paths where `holds`, a storage is really this `view` of the older storage `hub`."""
+
+    holds: ir.Value
+    hub: Storage
+    view: View
+
+
+class Doubt(NamedTuple):
+    """The contents of a storage after a write that may or may not have reached it."""
+
+    error: TraceError
+
+
+class Storage:
+    """After `if c: x = x / 2`, `x` is a new array on one path and the old one on the other.
+
+    Such a storage has links, through which writes travel both ways on the paths that call for it.
+    Where even that is not known, storages are *twins*: a write to one puts the other in doubt.
+    """
+
+    __slots__ = ("born", "contents", "links", "seen", "twins", "type")
+
+    def __init__(self, value: ir.Value, links: tuple[Link, ...] = ()) -> None:
+        self.type, self.links, self.born = value.type, links, now()
+        self.twins: list[Storage] = []
+        self.contents: ir.Value | Doubt = value
+        #: The hubs' contents when `contents` was last right.
+        self.seen = self._hub_contents()
+
+    def _hub_contents(self) -> tuple[ir.Value | Doubt, ...]:
+        return tuple(link.hub.latest() for link in self.links)
+
+    def get(self) -> tuple[ir.Value | Doubt, tuple[ir.Value | Doubt, ...]]:
+        return self.contents, self.seen
+
+    def set(self, value: tuple[ir.Value | Doubt, tuple[ir.Value | Doubt, ...]]) -> None:
+        self.contents, self.seen = value
+
+    def latest(self) -> ir.Value | Doubt:
+        contents = self.contents
+        for link, seen in zip(self.links, self.seen):
+            hub = link.hub.latest()
+            if hub is seen or isinstance(contents, Doubt):
+                continue
+            if isinstance(hub, Doubt):
+                return hub
+            contents = ir.select(link.holds, link.view.read(hub), contents)
+        return contents
+
+    def read(self) -> ir.Value:
+        if isinstance(contents := self.latest(), Doubt):
+            raise contents.error
+        return contents
+
+    def replace(self, contents: ir.Value | Doubt) -> None:
+        """Set contents that already agree with the hubs'."""
+        current().assign(self, (contents, self._hub_contents()), self.born)
+
+    def write(self, view: View, new: ir.Value, only: ir.Value | None = None) -> None:
+        contents = view.write(self.read(), new, only)
+        for link in self.links:
+            link.hub.write(link.view, contents, link.holds)
+        for twin in self.twins:
+            twin.replace(_doubt())
+        self.replace(contents)
+
+
+def _doubt() -> Doubt:
+    error = TraceError(
+        "This write may or may not reach another array that is used later. Whether the two share "
+        "memory depends on the path taken, or on a memory order that is not known.",
+        hint="Call `.copy()` where one of the two arrays is made from the other.",
+        where=user_source(),
+    )
+    return Doubt(error)
+
+
+def entangle(a: Storage, b: Storage) -> None:
+    """Note that two storages may be the same memory."""
+    for x in (a, *a.twins):
+        for y in (b, *b.twins):
+            if x is not y and y not in x.twins:
+                x.twins.append(y)
+                y.twins.append(x)

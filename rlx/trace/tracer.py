@@ -1,0 +1,286 @@
+"""The stand-in for an array or a number while a function is traced."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir import integers
+from rlx.ir.types import DTYPES, kind
+from rlx.trace import dims as axes
+from rlx.trace import views
+from rlx.trace.dims import Dim, Dims, Extent
+from rlx.trace.state import insist, now, peek, require
+from rlx.trace.storage import Storage
+from rlx.trace.views import Strides, View
+
+#: Behaviour that other modules supply: methods, `__getitem__`, the arithmetic, NumPy's protocols.
+METHODS: dict[str, Callable[..., Any]] = {}
+PROPERTIES: dict[str, Callable[[Any], Any]] = {}
+
+PYTHON_DTYPES: dict[type, np.dtype] = {t: np.dtype(t) for t in (bool, int, float, complex)}
+PYTHON_TYPES = {dtype: t for t, dtype in PYTHON_DTYPES.items()}
+
+
+class Kind(enum.Enum):
+    """What a tracer stands for."""
+
+    ARRAY = "a NumPy array"
+    SCALAR = "a NumPy scalar"
+    PYTHON = "a Python number"
+
+
+def _supplied(name: str, *bound: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: METHODS[name](*bound, *args, **kwargs)
+
+
+def _arithmetic(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    forward = _supplied("operator", name)
+    return forward, lambda a, b: forward(b, a), _supplied("operator_in_place", name)
+
+
+class Tracer:
+    """A view of a storage. Attributes that NumPy lacks are for rlx's own use."""
+
+    __slots__ = ("born", "kind", "map", "storage", "writeable")
+
+    def __init__(
+        self, storage: Storage, view: View, kind: Kind = Kind.ARRAY, writeable: bool = True
+    ) -> None:
+        self.storage, self.map, self.kind, self.writeable = storage, view, kind, writeable
+        self.born = now()
+
+    @property
+    def value(self) -> ir.Value:
+        """The contents now, padded to the bound of any ragged axis."""
+        return self.map.read(self.storage.read())
+
+    @property
+    def dims(self) -> Dims:
+        return self.map.dims
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.storage.type.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(size_of, self.dims))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    @property
+    def size(self) -> Any:
+        return size_of(axes.product(self.dims))
+
+    @property
+    def python_type(self) -> type:
+        """The type that the program would see were it not traced."""
+        if self.kind is Kind.PYTHON:
+            return PYTHON_TYPES[self.dtype]
+        return np.ndarray if self.kind is Kind.ARRAY else self.dtype.type
+
+    def viewed(self, view: View, *, writeable: bool = True) -> Tracer:
+        """Another view of the same storage. A scalar has none to share."""
+        storage = self.storage if self.kind is Kind.ARRAY else Storage(self.storage.read())
+        return Tracer(storage, view, writeable=self.writeable and writeable)
+
+    def store(self, value: ir.Value, only: ir.Value | None = None) -> None:
+        """Overwrite the contents with a value of the same type; with `only`, where that holds."""
+        if not self.writeable:
+            raise ValueError("assignment destination is read-only")
+        self.storage.write(self.map, value, only)
+
+    def concrete(self, purpose: str, hint: str = "") -> Any:
+        """The real array or number, which must be known when compiling."""
+        sizes = (int(require(ir.index(axes.length(dim)), purpose, hint)) for dim in self.dims)
+        return self.host(require(self.value, purpose, hint)[(*map(slice, sizes), ...)])
+
+    def host(self, array: np.ndarray) -> Any:
+        return (
+            array
+            if self.kind is Kind.ARRAY
+            else array[()]
+            if self.kind is Kind.SCALAR
+            else array.item()
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.python_type, name):
+            raise AttributeError(f"{self.python_type.__name__!r} object has no attribute {name!r}")
+        if name in PROPERTIES:
+            return PROPERTIES[name](self)
+        if name in METHODS:
+            return functools.partial(METHODS[name], self)
+        raise TraceError(
+            f"`{self.python_type.__name__}.{name}` is not supported in compiled code.",
+            hint="Use it outside the compiled function, on an argument or a result.",
+        )
+
+    def __repr__(self) -> str:
+        return f"<traced {DTYPES[self.dtype]}{axes.describe(self.dims)}>"
+
+    def __str__(self) -> str:
+        return str(self.concrete("as text"))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.concrete("as text"), spec)
+
+    def __bool__(self) -> bool:
+        hint = (
+            "rlx compiles `if` and `while` in functions whose source it can read, but not in the "
+            "filter of a comprehension or around `yield`. Elsewhere use `np.where`, `rlx.cond`, "
+            "`rlx.while_loop` or `rlx.scan`."
+        )
+        return bool(self.concrete("as a plain Python condition", hint))
+
+    def __index__(self) -> int:
+        if kind(self.dtype) not in "biu" or self.ndim:
+            name = self.python_type.__name__
+            raise TypeError(f"{name!r} object cannot be interpreted as an integer")
+        return int(self.concrete("as a size, an axis or an index into a Python container"))
+
+    def __int__(self) -> int:
+        return int(self.concrete("by code that needs a real `int`"))
+
+    def __float__(self) -> float:
+        return float(self.concrete("by code that needs a real `float`"))
+
+    def __complex__(self) -> complex:
+        return complex(self.concrete("by code that needs a real `complex`"))
+
+    def __hash__(self) -> int:
+        if self.kind is Kind.ARRAY:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self.concrete("as the key of a dict or a set"))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        hint = "Call that code outside the compiled function, or write it with NumPy."
+        return np.asarray(self.concrete("by code that needs a real array", hint), dtype)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return int(
+            require(ir.index(axes.length(self.dims[0])), "as the length of a Python sequence")
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.ndim:
+            raise TypeError(f"{self.python_type.__name__!r} object is not iterable")
+        return (self[i] for i in range(len(self)))
+
+    def __copy__(self) -> Any:
+        return self.copy("K") if self.kind is Kind.ARRAY else self
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.__copy__()
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(np.any(self == item))
+
+    __array_ufunc__, __array_function__ = _supplied("ufunc"), _supplied("function")
+    __getitem__, __setitem__ = _supplied("getitem"), _supplied("setitem")
+    __add__, __radd__, __iadd__ = _arithmetic("add")
+    __sub__, __rsub__, __isub__ = _arithmetic("sub")
+    __mul__, __rmul__, __imul__ = _arithmetic("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("floordiv")
+    __mod__, __rmod__, __imod__ = _arithmetic("mod")
+    __pow__, __rpow__, __ipow__ = _arithmetic("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic("matmul")
+    __and__, __rand__, __iand__ = _arithmetic("and")
+    __or__, __ror__, __ior__ = _arithmetic("or")
+    __xor__, __rxor__, __ixor__ = _arithmetic("xor")
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic("lshift")
+    __rshift__, __rrshift__, __irshift__ = _arithmetic("rshift")
+    __eq__, __ne__ = _supplied("operator", "eq"), _supplied("operator", "ne")
+    __lt__, __le__ = _supplied("operator", "lt"), _supplied("operator", "le")
+    __gt__, __ge__ = _supplied("operator", "gt"), _supplied("operator", "ge")
+    __neg__, __pos__ = _supplied("operator", "neg"), _supplied("operator", "pos")
+    __abs__, __invert__ = _supplied("operator", "abs"), _supplied("operator", "invert")
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+
+def new_array(value: ir.Value, dims: Dims | None = None, strides: Strides | str = "C") -> Tracer:
+    """A new array. `dims` is needed only if it is ragged."""
+    order = views.dense_strides(value.shape) if isinstance(strides, str) else strides
+    return Tracer(Storage(value), views.whole(value.shape if dims is None else dims, order))
+
+
+def result(value: ir.Value, dims: Dims | None = None, strides: Strides | str = "C") -> Tracer:
+    """What a computation returns: a new array, or a NumPy scalar if it has no axes."""
+    tracer = new_array(value, dims, strides)
+    tracer.kind = Kind.ARRAY if value.shape else Kind.SCALAR
+    return tracer
+
+
+def number(value: ir.Value | int) -> Any:
+    """A Python number: a real one if its value is known, else a traced one."""
+    if not isinstance(value, ir.Value):
+        return value
+    if (known := peek(value)) is not None:
+        return known.item()
+    return Tracer(Storage(value), views.whole((), ()), Kind.PYTHON)
+
+
+def size_of(dim: Dim) -> Any:
+    """An axis's size as the program sees it."""
+    return number(dim.length) if isinstance(dim, Extent) else dim
+
+
+#: A traced size that could be larger than this has, in effect, no bound.
+_LARGEST_BOUND = (1 << 31) - 2
+
+
+def as_dim(size: Any) -> Dim:
+    """The axis for a size that the program gave, which may be traced if it has a bound."""
+    if isinstance(size, Extent):
+        return size
+    if isinstance(size, Tracer) and kind(size.dtype) in "iu" and not size.ndim:
+        value = ir.astype(size.value, np.dtype(np.int64))
+        high = integers.bounds(value)[1]
+        if insist(value) is None and high <= _LARGEST_BOUND:
+            return axes.extent(value, high)
+    return size.__index__() if hasattr(size, "__index__") else range(size).stop
+
+
+def supported_dtype(dtype: Any) -> np.dtype:
+    native = np.dtype(dtype).newbyteorder("=") if not np.dtype(dtype).isnative else np.dtype(dtype)
+    if native not in DTYPES:
+        raise TraceError(
+            f"Arrays of dtype {native} are not supported in compiled code.",
+            hint="Use a bool, integer, floating or complex dtype of at most 64 bits a part.",
+        )
+    return np.dtype(native.name) if native.kind in "iu" else native
+
+
+def lift(array: np.ndarray | np.generic) -> Tracer:
+    """A real array or NumPy scalar as a constant of the graph."""
+    dtype = supported_dtype(array.dtype)
+    uniform = array.size > 1 and not any(array.strides)
+    value = ir.constant(np.ravel(array)[0] if uniform else array, dtype)
+    tracer = result(ir.broadcast_to(value, array.shape), strides=strides_of(array))
+    if isinstance(array, np.ndarray):
+        tracer.kind = Kind.ARRAY
+    return tracer
+
+
+def strides_of(array: np.ndarray | np.generic) -> Strides:
+    if math.gcd(*array.strides, array.itemsize) != array.itemsize:
+        return None
+    return tuple(stride // array.itemsize for stride in array.strides)

@@ -1,0 +1,62 @@
+"""Plain NumPy as the oracle: run a function both ways and compare all that can be observed."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+
+import rlx
+
+TOLERANCE = {"float64": 1e-9, "complex128": 1e-9, "float32": 2e-5, "complex64": 2e-5}
+TOLERANCE |= {"float16": 4e-3, "bfloat16": 3e-2}
+
+
+def rand(*shape, dtype=np.float64, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def assert_same(got, want, path="result"):
+    """Equal in structure, type, dtype and shape, and in value up to rounding."""
+    assert type(got) is type(want), f"{path} is a {type(got)}, expected a {type(want)}"
+    if dataclasses.is_dataclass(want):
+        got, want = vars(got), vars(want)
+    if isinstance(want, dict):
+        assert list(got) == list(want), path
+        for key in want:
+            assert_same(got[key], want[key], f"{path}[{key!r}]")
+    elif isinstance(want, list | tuple):
+        assert len(got) == len(want), path
+        for position, (a, b) in enumerate(zip(got, want)):
+            assert_same(a, b, f"{path}[{position}]")
+    elif isinstance(want, np.ndarray | np.generic | float | complex):
+        got, want = np.asarray(got), np.asarray(want)
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), path
+        if tolerance := TOLERANCE.get(want.dtype.name):
+            wide = np.complex128 if want.dtype.kind == "c" else np.float64
+            got, want = got.astype(wide), want.astype(wide)
+            np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=path)
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=path)
+    else:
+        assert got == want, path
+
+
+def agree(function, *calls, device="reference"):
+    """Each call, a tuple of arguments, gives NumPy's results and writes, or NumPy's exception.
+
+    Every call goes through one compiled function, which is returned.
+    """
+    compiled = rlx.jit(function, device=device)
+    for call in calls:
+        plain, traced = copy.deepcopy(call), copy.deepcopy(call)
+        try:
+            want = function(*plain)
+        except Exception as error:
+            with pytest.raises(type(error)):
+                compiled(*traced)
+            assert_same(traced, call, "arguments")
+        else:
+            assert_same(compiled(*traced), want)
+            assert_same(traced, plain, "arguments")
+    return compiled
