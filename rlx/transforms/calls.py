@@ -89,15 +89,32 @@ def record_checkpoint(node: Node, operands: Values, flow: Flow) -> Recorded:
         exact = Flow(flow.wanted, present(cotangents), present(totals))
 
         def again(*inputs: Value) -> Values:
-            primals, rest = inputs[: len(operands)], iter(inputs[len(operands) :])
-            _, pull = record(without_effects(node.attrs["body"]), primals, exact)
-            sums = pull(unpack(rest, exact.seeded), unpack(rest, exact.summed))
-            return pack(sums, primals, flow.wanted)
+            primals, seeds = inputs[: len(operands)], inputs[len(operands) :]
+
+            def backward() -> Values:
+                _, pull = record(without_effects(node.attrs["body"]), primals, exact)
+                rest = iter(seeds)
+                sums = pull(unpack(rest, exact.seeded), unpack(rest, exact.summed))
+                return pack(sums, primals, flow.wanted)
+
+            return _apart(backward, seeds[0], pick(primals, flow.wanted))
 
         seeds = [x for x in (*cotangents, *totals) if x]
         return unpack(_checkpointed(again, [*operands, *seeds]), flow.wanted)
 
     return ir.copy_node(node, operands), pullback
+
+
+def _apart(compute: Callable[[], Values], after: Value, like: Values) -> Values:
+    """Emit `compute()` so that it waits for `after` and shares nothing with the code around it.
+
+    Otherwise a backend would merge a recomputation with the original, and keep its values after
+    all. None looks across a branch, or sees that this one is always taken.
+    """
+    line = ir.reshape_to(after, [after.type.size])
+    first = ops.gather(line, ir.index(0))
+    always = ops.equal(first, first) | ops.not_equal(first, first)
+    return ir.cond(always, compute, lambda: [ir.zeros(x.type) for x in like])
 
 
 def _differentiable(node: Node) -> Flags:
