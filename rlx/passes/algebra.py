@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ def _difference(a: Value, b: Value) -> tuple[int, int]:
     return (0, 0) if a is b else integers.exact_bounds(ops.subtract, *map(integers.bounds, (a, b)))
 
 
-_COMPARISONS = {
+_COMPARISONS: dict[Op, Callable[[int, int], bool]] = {
     ops.less: operator.lt,
     ops.less_equal: operator.le,
     ops.equal: operator.eq,

@@ -41,7 +41,10 @@ _LOWERINGS: dict[Op, Callable[..., Any]] = {
 
 
 #: XLA otherwise turns `x / c` into `x * (1 / c)` and `(x + c) - c` into `x`, and skips roundings.
-EXACT_OPTIONS = {"xla_disable_hlo_passes": "algsimp", "xla_allow_excess_precision": False}
+EXACT_OPTIONS: dict[str, str | bool] = {
+    "xla_disable_hlo_passes": "algsimp",
+    "xla_allow_excess_precision": False,
+}
 
 
 def to_jax(graph: Graph, *, barriers: bool = True) -> Callable[..., list[Array]]:

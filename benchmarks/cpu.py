@@ -1,0 +1,184 @@
+"""Time rlx on the CPU against plain NumPy, Numba and hand-written jax.
+
+    python benchmarks/cpu.py [NAME ...]
+
+Every call takes ordinary NumPy arrays and returns them, and every result is checked against
+NumPy's. With no names, all kernels run, followed by the costs of calling, compiling and scaling.
+"""
+
+import argparse
+import contextlib
+import copy
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+import warnings
+from typing import NamedTuple
+
+import jax
+import numba
+import numpy as np
+from cpu_kernels import KERNELS, gpt2_decode, sparse_matrix, sparse_product
+
+import rlx
+
+#: Each timing is the best of as many calls as fit in this time, and of at least `LEAST_CALLS`.
+SECONDS, LEAST_CALLS = 0.3, 3
+#: BLAS threads spin for a while after a product, which would slow whatever is timed next.
+SETTLING_SECONDS = 0.15
+
+
+class Timing(NamedTuple):
+    first: float
+    best: float
+    result: np.ndarray
+
+
+def measure(function, arguments, expected=None, writes=True):
+    """If the function `writes` to its arguments, each call gets new copies of them."""
+    times = []
+    time.sleep(SETTLING_SECONDS)
+    while len(times) <= LEAST_CALLS or sum(times[1:]) < SECONDS * (1 - writes / 2):
+        given = copy.deepcopy(arguments) if writes else arguments
+        start = time.perf_counter()
+        result = function(*given)
+        times.append(time.perf_counter() - start)
+    if expected is not None:
+        tolerance = 1e-3 if expected.dtype == np.float32 else 1e-8
+        np.testing.assert_allclose(result, expected, tolerance, tolerance * np.abs(expected).max())
+    return Timing(times[0], min(times[1:]), result)
+
+
+def through_jax(port):
+    compiled = jax.jit(port)
+
+    def call(*arguments):
+        with jax.enable_x64(True):
+            return np.asarray(compiled(*arguments))
+
+    return call
+
+
+def on_cpu(function):
+    return rlx.jit(function, device="cpu")
+
+
+def time_kernel(kernel):
+    """Timings by the name of what ran the kernel."""
+    arguments = kernel.arguments(np.random.default_rng(0))
+    trial = copy.deepcopy(arguments)
+    expected = kernel.function(*trial)
+    writes = not all(map(np.array_equal, *map(jax.tree.leaves, (arguments, trial))))
+    functions = {"numpy": kernel.function, "rlx": on_cpu(kernel.function)}
+    if kernel.port:
+        functions["jax"] = through_jax(kernel.port)
+    timings = {name: measure(f, arguments, expected, writes) for name, f in functions.items()}
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(numba.NumbaError, TypeError):
+        timings["numba"] = measure(numba.njit(kernel.function), arguments, expected, writes)
+    return timings
+
+
+def compare_kernels(names):
+    print(f"{'':22}{'NumPy':>10}{'rlx':>10}   rlx's speed-up over     first call, s")
+    print(f"{'':22}{'ms':>10}{'ms':>10}{'NumPy':>9}{'Numba':>8}{'jax':>8}{'rlx':>8}{'Numba':>8}")
+    rows = []
+    for name in names:
+        rows.append(row := time_kernel(KERNELS[name]))
+        cells = [f"{row[key].best * 1e3:10.2f}" for key in ("numpy", "rlx")] + [" "]
+        for key in ("numpy", "numba", "jax"):
+            cells.append(f"{row[key].best / row['rlx'].best:8.2f}" if key in row else f"{'-':>8}")
+        for key in ("rlx", "numba"):
+            cells.append(f"{row[key].first:8.2f}" if key in row else f"{'-':>8}")
+        print(f"{name:22}{''.join(cells)}", flush=True)
+    for key in ("numpy", "numba", "jax"):
+        if ratios := [row[key].best / row["rlx"].best for row in rows if key in row]:
+            mean, least = statistics.geometric_mean(ratios), min(ratios)
+            print(
+                f"Over {key}, {len(ratios)} kernels: geometric mean {mean:.2f}x, least {least:.2f}x"
+            )
+    if both := [row for row in rows if "numba" in row]:
+        ours, theirs = (statistics.median(row[k].first for row in both) for k in ("rlx", "numba"))
+        print(f"Median first call where Numba compiles: rlx {ours:.2f} s, Numba {theirs:.2f} s")
+
+
+def resident_weights():
+    weights = gpt2_decode.arguments(np.random.default_rng(0))
+    plain = measure(gpt2_decode.function, weights, writes=False)
+    decode = on_cpu(gpt2_decode.function)
+    resident = rlx.device_put(weights, "cpu")
+    ours = measure(lambda *x: np.asarray(decode(*x)), resident, plain.result, writes=False)
+    print(f"GPT-2 with device_put weights: {plain.best / ours.best:.2f}x NumPy")
+
+
+def running_sum(x):
+    for i in range(1, x.size):
+        x[i] += x[i - 1]
+    return x
+
+
+def scaling():
+    for function, arguments in [
+        (sparse_product.function, sparse_matrix),
+        (running_sum, lambda size: lambda rng: [rng.random(10 * size)]),
+    ]:
+        times = []
+        for size in (10_000, 100_000):
+            given = arguments(size)(np.random.default_rng(0))
+            times.append(measure(on_cpu(function), given, function(*copy.deepcopy(given))).best)
+        print(f"{function.__name__} at ten times the size: {times[1] / times[0]:.1f}x the time")
+
+
+def call_overhead():
+    def weigh(x, weights):
+        return x * weights[0] + weights[-1]
+
+    for count in (1, 150):
+        arguments = np.ones(8, np.float32), [np.ones(8, np.float32) for _ in range(count)]
+        jitted, times = jax.jit(weigh, keep_unused=True), []
+        for call in (on_cpu(weigh), lambda *x, jitted=jitted: np.asarray(jitted(*x))):
+            runs = timeit.repeat(functools.partial(call, *arguments), number=200, repeat=10)
+            times.append(min(runs) / 200 * 1e6)
+        print(f"A call with {count} small weights: rlx {times[0]:.0f} us, jax {times[1]:.0f} us")
+
+
+def tracing_time():
+    def chain(x, factors):
+        for factor in factors:
+            x = np.sin(x) * factor
+        return x
+
+    for count in (1_000, 10_000):
+        factors = [np.ones(4) for _ in range(count // 2)]
+        start = time.perf_counter()
+        rlx.passes.optimize(on_cpu(chain).trace(np.ones(4), factors))
+        print(f"Tracing and passes for {count:,} ops: {time.perf_counter() - start:.2f} s")
+
+
+def import_time():
+    for module in ("numpy", "rlx"):
+        code = (
+            f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+        )
+        runs = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
+        print(f"import {module}: {min(runs) * 1e3:.0f} ms")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(KERNELS))
+    names = parser.parse_args().names
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["RLX_CACHE_DIR"] = empty  # First calls must really compile.
+        compare_kernels(names or KERNELS)
+        if not names:
+            for part in (resident_weights, scaling, call_overhead, tracing_time, import_time):
+                part()
+
+
+if __name__ == "__main__":
+    main()
