@@ -40,15 +40,22 @@ class Trip:
         number, fixed = halves.inputs[0], halves.inputs[1 + self.carries :]
 
         stored = set(halves.plan(halves.needed, fixed=fixed, free=[number]).stored)
-        #: The carries that the backward loop rolls back, each with its writes, last first.
-        self.rolled = {
-            carry: [self._keep_overwritten(node) for node in writes]
-            for carry in range(self.carries)
-            if not stored.isdisjoint(_versions(writes := self._partial_writes(carry)))
-        }
-        undone = [write for writes in self.rolled.values() for write in writes]
-        versions = _versions([write.node for write in undone])
-        kept = [x for write in undone for x in write.kept]
+        #: The carries that the backward loop carries too, with the writes that it undoes.
+        self.rolled: dict[int, list[_Write]] = {}
+        kept: list[Value] = []
+        versions: list[Value] = []
+        for carry, (before, after) in enumerate(zip(halves.inputs[1:], halves.outputs[1:])):
+            writes = self._partial_writes(carry)
+            chain = [after, *(node.inputs[0] for node in writes)]
+            if writes and not stored.isdisjoint(chain):
+                self.rolled[carry] = [self._keep_overwritten(node) for node in writes]
+                kept += [x for write in self.rolled[carry] for x in write.kept]
+                versions += chain
+            elif before in stored and after in stored:
+                # One stack serves for both: a trip ends with what the next one began with.
+                self.rolled[carry] = []
+                kept.append(before)
+                versions.append(after)
         self._before_undo = halves.plan(kept, fixed=fixed, free=[number])
         free = [number, *versions, *self._before_undo.stored]
         self._after_undo = halves.plan(halves.needed, fixed=fixed, free=free)
@@ -91,14 +98,10 @@ class Trip:
         known = {halves.inputs[0]: number, **dict(zip(self.residuals, residuals))}
         known.update(zip(halves.inputs[1 + self.carries :], self.captures))
         self._before_undo.restore(known)
-        for writes, after in zip(self.rolled.values(), state[sums:]):
-            known[writes[0].node.outputs[0]] = after
+        for (carry, writes), after in zip(self.rolled.items(), state[sums:]):
+            known[halves.outputs[1 + carry]] = after
             for write in writes:
                 write.undo(known)
         self._after_undo.restore(known)
         rolled = [known[halves.inputs[1 + carry]] for carry in self.rolled]
         return halves.backward(known, state[:sums]) + rolled
-
-
-def _versions(writes: Sequence[Node]) -> list[Value]:
-    return [x for node in writes for x in (node.inputs[0], node.outputs[0])]

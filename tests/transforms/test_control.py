@@ -237,7 +237,7 @@ def test_invariant_and_cheap_values_are_not_stacked():
         return total(ir.repeat(7, step, [w])[0])
 
     stacking = loops(gradient(build(loss, [np.zeros(3), np.zeros((7, 3))])))[0]
-    assert [x.shape for x in stacking.outputs].count((7, 3)) <= 2
+    assert [x.shape for x in stacking.outputs].count((7, 3)) == 1
 
 
 def test_finished_elements_cost_a_row():
