@@ -63,6 +63,7 @@ class _Assembler:
         self.lifetimes = arena.Lifetimes()
         self.tile = functools.cache(tile)
         self.uses = _uses(plan.steps)
+        self.written = frozenset().union(*(step.writes for step in plan.steps))
 
     def block(self, steps: Sequence[Step]) -> list[Pending]:
         pending = []
@@ -121,7 +122,7 @@ class _Assembler:
             shape = product.shape
             return self._launch("matmul", writer, [nest], product.grid, shape.warps, shape.stages)
         tiling = self.tile(nest)
-        write_rows(writer, tiling, program, barrier=barrier)
+        write_rows(writer, tiling, program, barrier=barrier, steady=nest.reads - self.written)
         kinds = {type(term) for term in walk(nest.terms)}
         name = "scan" if Scan in kinds else "reduce" if Reduce in kinds else "pointwise"
         return self._launch(name, writer, [nest], tiling.grid, tiling.warps)

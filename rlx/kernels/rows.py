@@ -16,12 +16,26 @@ from rlx.kernels.writer import Writer
 from rlx.lower.gpu import scalars
 from rlx.lower.gpu.index import Variable, of
 from rlx.lower.gpu.plan import Store
+from rlx.lower.gpu.reductions import PROCESSORS
 from rlx.lower.gpu.scalars import Apply, Reduce, Scan
-from rlx.lower.gpu.terms import Term, walk
+from rlx.lower.gpu.terms import Buffer, Term, walk
+
+#: Loading early helps a kernel whose programs all start at once, and costs others registers.
+MAX_EARLY_PROGRAMS = 4 * PROCESSORS
 
 
-def write_rows(writer: Writer, tiling: Tiling, program: str, *, barrier: bool) -> None:
-    """Write what one `program` does. With `barrier`, stores wait for the loads of all threads."""
+def write_rows(
+    writer: Writer,
+    tiling: Tiling,
+    program: str,
+    *,
+    barrier: bool,
+    steady: frozenset[Buffer] = frozenset(),
+) -> None:
+    """Write what one `program` does. With `barrier`, stores wait for the loads of all threads.
+
+    No kernel writes the `steady` buffers.
+    """
     space, stores = tiling.space, list(tiling.nest.stores)
     once = [x for x in stores if not x.lanes and tiling.grid > 1]
     stores = [x for x in stores if x.lanes or tiling.grid == 1]
@@ -46,6 +60,8 @@ def write_rows(writer: Writer, tiling: Tiling, program: str, *, barrier: bool) -
             stores = [x for x in stores if space.column not in x.lanes]
         elif space.columns > 1:
             writer.spread(space.column, _chunk_start(writer, tiling), tiling.width, 1)
+            if steady and tiling.grid <= MAX_EARLY_PROGRAMS:
+                writer.wait((term for store in stores for term in store.terms), steady)
     writer.store(stores, after_barrier=barrier)
     write_once(writer, once, program, barrier=barrier)
 

@@ -26,8 +26,8 @@ MAX_RESIDENT_BYTES = 1 << 16
 RAGGED_STEP = 512
 #: Triton loads vectors only from rows whose length it knows to be a multiple of this.
 VECTOR_ALIGNMENT = 16
-#: Memory is fetched in sectors, and most quickly in runs of several.
-SECTOR_BYTES, RUN_BYTES = 32, 256
+#: A thread loads a vector at a time. Memory comes in sectors, and fastest in runs of several.
+VECTOR_BYTES, SECTOR_BYTES, RUN_BYTES = 16, 32, 256
 #: The share of a row's tiles that may be padding.
 MAX_PADDING = 0.13
 
@@ -134,7 +134,12 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         tallest = max(RUN_BYTES // adjacent, REDUCTION_TILE // 2 // widest)
         height = lowered(min(tallest, full_height), SECTOR_BYTES // adjacent)
         width = min(widest, REDUCTION_TILE // height)
-        return Tiling(nest, space, height, width, _warps(height * width, 16))
+        if ceiling_divide(space.rows, height) * space.part.size <= 2 * PROCESSORS:
+            # With so few programs, each must have all its loads in flight at once.
+            if height * widest * adjacent > MAX_RESIDENT_BYTES:
+                height = lowered(height, VECTOR_BYTES // adjacent)
+            width = min(widest, MAX_RESIDENT_BYTES // (height * adjacent))
+        return Tiling(nest, space, height, width, _warps(height * width, 32))
     along = [
         x for x in walk(nest.terms) if isinstance(x, Reduce | Scan) and x.variable is space.column
     ]

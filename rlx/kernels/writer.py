@@ -16,6 +16,7 @@ from rlx.lower.gpu import scalars
 from rlx.lower.gpu.index import Dynamic, Index, Quotient, Remainder, Variable
 from rlx.lower.gpu.plan import Store
 from rlx.lower.gpu.scalars import TRUE, Apply, Literal, Load, Negative, Position, Reduce, Scan
+from rlx.lower.gpu.schedule import WAIT_MARK
 from rlx.lower.gpu.spaces import power_of_two
 from rlx.lower.gpu.terms import Buffer, Term, walk
 
@@ -40,6 +41,10 @@ def needs_wide_indices(terms: Iterable[Term]) -> bool:
         for x in walk(terms)
         if isinstance(x, Index)
     )
+
+
+def _has_reduction(term: Term) -> bool:
+    return any(isinstance(x, Reduce | Scan) for x in walk([term]))
 
 
 class Writer:
@@ -98,6 +103,14 @@ class Writer:
         functions = [helper + text for helper, text in spelling.HELPERS.items() if helper in words]
         functions.append(f"{name}({', '.join(self.pointers.values())}):\n{body}")
         return "\n\n\n".join([imports, *(f"@triton.jit\ndef {x}" for x in functions)]) + "\n"
+
+    def wait(self, terms: Iterable[Term], steady: frozenset[Buffer]) -> None:
+        """Load from `steady` buffers while the kernel before this one runs, then wait for it."""
+        for x in walk(terms):
+            is_ready = isinstance(x, Load) and all(variable in self.names for variable in x.free)
+            if is_ready and x.buffers <= steady and not _has_reduction(x):
+                self.value(x)
+        self.line(WAIT_MARK)
 
     # Loop variables
 

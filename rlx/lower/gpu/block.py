@@ -12,10 +12,13 @@ from rlx.ir.types import Shape, kind
 from rlx.lower.gpu import scalars
 from rlx.lower.gpu.index import Index, axes, axis_variables, of, ravel
 from rlx.lower.gpu.plan import Nest, Step, Store
-from rlx.lower.gpu.scalars import TRUE, Load
+from rlx.lower.gpu.scalars import TRUE, Load, Reduce
 from rlx.lower.gpu.spaces import Elements
 from rlx.lower.gpu.substitute import substitute
-from rlx.lower.gpu.terms import Buffer, Term
+from rlx.lower.gpu.terms import Buffer, Term, walk
+
+#: A value that reads what one of this many latest steps wrote is likely to fuse with that step.
+RECENT_STEPS = 4
 
 
 def read(buffer: Buffer, shape: Shape) -> Term:
@@ -132,6 +135,14 @@ class Block:
 
     def buffer(self, x: Value) -> Buffer:
         return self.home(x) or self.store(x)
+
+    def is_free_to_store(self, x: Value) -> bool:
+        """Whether a kernel just before could store `x` as it goes, with no launch of its own."""
+        term = self.term(x)
+        recent = (step.writes for step in self.steps[-RECENT_STEPS:] if isinstance(step, Nest))
+        fresh = term.buffers & frozenset().union(*recent)
+        follows = any(buffer.length == x.type.size > 1 for buffer in fresh)
+        return follows and not any(isinstance(part, Reduce) for part in walk([term]))
 
     def is_whole(self, x: Value) -> bool:
         """Whether `x` is all of one buffer, perhaps reshaped and transposed."""

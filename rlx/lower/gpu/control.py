@@ -8,7 +8,7 @@ from rlx import ir
 from rlx.ir import Graph, Node, Type, Value
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.gpu import costs, scalars
-from rlx.lower.gpu.block import Block, read
+from rlx.lower.gpu.block import Block, assign, read
 from rlx.lower.gpu.plan import Choice, Repeat, Step, rename
 from rlx.lower.gpu.results import Moves, copies, deliver, finish, gather_results
 from rlx.lower.gpu.terms import Buffer, Term
@@ -67,11 +67,17 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     end, zero = block.term(limit), scalars.literal(0, INT64)
     counter = block.copy(zero, Type(INT64))
     flag = block.copy(scalars.both(block.term(go), _is_before(zero, end)), Type(BOOL))
-    trip, bound = read(counter, ()), scalars.as_index(end)
+    graph = node.attrs["body"]
+    # The first kernel of a trip sets the scalars aside, so the last can replace them as it runs.
+    is_flat = not any(inner.subgraphs for inner in graph.nodes)
+    aside = {x: Buffer(x.type) for x in (counter, *homes) if x.type.size == 1 and is_flat}
+    trip, bound = read(aside.get(counter, counter), ()), scalars.as_index(end)
     if bound and 0 < bound.high <= scalars.SMALL_INTEGER:
         trip = scalars.position(scalars.bounded(trip, 0, bound.high - 1))
-    arguments = [read(home, x.shape) for home, x in zip(homes, carries)]
-    body = lower(node.attrs["body"], [trip, *arguments, *map(block.term, captures)], homes)
+    arguments = [read(aside.get(home, home), x.shape) for home, x in zip(homes, carries)]
+    body = lower(graph, [trip, *arguments, *map(block.term, captures)], homes)
+    body.steps[:0] = [assign(copy, (), read(home, ())) for home, copy in aside.items()]
+    body.owned.update(aside.values())
 
     again, *results = body.graph.outputs
     arrays, numbers = gather_results(body, results, homes)

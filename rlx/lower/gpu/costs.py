@@ -23,6 +23,8 @@ INSTRUCTIONS_PER_LAUNCH = 4e7
 SLIGHT_WORK = 4
 #: A thread handles about this many elements, and computes what they share once.
 ELEMENTS_PER_THREAD = 8
+#: About this many repeats of an element fall to one thread, which computes it once.
+REPEATS_SHARED = 4
 #: The threads of a typical program, which share out the elements of a reduction.
 THREADS = 128
 #: A second load from an array mostly hits a cache, and costs this fraction of the first.
@@ -94,10 +96,11 @@ def is_worth_sharing(term: Term, elements: int) -> bool:
     return too_slow or traffic(term) > RECOMPUTE_BYTES * width * elements
 
 
-def can_repeat(term: Term, times: int) -> bool:
-    """Whether evaluating `term` this many times in all is cheaper than a launch to store it."""
+def can_repeat(term: Term, times: int, launches: int = 1) -> bool:
+    """Whether evaluating `term` this many times in all is cheaper than launches to store it."""
     instructions = work(term) + max(len(loads(term)) - 1, 0) * SLIGHT_WORK
-    return instructions <= SLIGHT_WORK or instructions * times <= INSTRUCTIONS_PER_LAUNCH
+    affordable = launches * INSTRUCTIONS_PER_LAUNCH * REPEATS_SHARED
+    return instructions <= SLIGHT_WORK or instructions * times <= affordable
 
 
 def is_contiguous_across(loaded: Iterable[Load], across: Variable, along: Variable) -> bool:

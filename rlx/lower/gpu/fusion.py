@@ -20,7 +20,7 @@ MAX_STORES, MAX_BUFFERS = 32, 64
 #: An epilogue keeps a whole tile in registers for each array that it reads or writes.
 MAX_EPILOGUE_ARRAYS = 8
 #: Over this few points a launch costs more than the work, so even unrelated nests merge.
-LAUNCH_BOUND_SIZE = 1 << 18
+LAUNCH_BOUND_SIZE = 1 << 20
 
 
 def fuse(steps: Iterable[Step]) -> list[Step]:

@@ -60,7 +60,7 @@ def lower(graph: Graph, replaced: Mapping[int, int], keep: frozenset[str] = froz
 
 
 def _lower_nodes(block: Block, lower_block: control.Lower) -> None:
-    streamed = _streamed(block.graph)
+    products = _product_operands(block.graph)
     for now, node in enumerate(block.graph.nodes):
         block.now, block.node, before = now, node, len(block.steps)
         for x, term in zip(node.outputs, _lower_node(block, node, lower_block), strict=True):
@@ -68,7 +68,7 @@ def _lower_nodes(block: Block, lower_block: control.Lower) -> None:
             if len(block.steps) == before or not isinstance(term, Load):
                 block.lines[x] = block.sources()[-MAX_LINES:]
         for x in node.outputs:
-            if x.type.size and _needs_memory(block, x, x in streamed):
+            if x.type.size and _needs_memory(block, x, products):
                 block.buffer(x)
         for x in node.inputs:
             if block.last_use[x] == block.now:
@@ -93,26 +93,27 @@ def _lower_node(block: Block, node: Node, lower_block: control.Lower) -> Sequenc
     return [read(buffer, buffer.type.shape) for buffer in outputs]
 
 
-def _needs_memory(block: Block, x: Value, is_streamed: bool) -> bool:
+def _needs_memory(block: Block, x: Value, products: Mapping[Value, bool]) -> bool:
     term = block.term(x)
-    if block.last_use.get(x, 0) > len(block.graph.nodes) and x.type.size > 1:
+    is_result = block.last_use.get(x, 0) > len(block.graph.nodes) and x.type.size > 1
+    if is_result or costs.size(term) > costs.MAX_TERMS:
         return True
     if isinstance(term, Load) and not term.offset.buffers and not term.mask.buffers:
-        return costs.size(term) > costs.MAX_TERMS
-    if is_streamed or costs.size(term) > costs.MAX_TERMS:
+        return False
+    if x in products and (products[x] or block.is_free_to_store(x)):
         return True
     return block.users[x] > 1 and costs.is_worth_sharing(term, x.type.size)
 
 
-def _streamed(graph: Graph) -> set[Value]:
-    """The arrays that large matrix products read again and again, under any rearrangement."""
-    found = set()
+def _product_operands(graph: Graph) -> dict[Value, bool]:
+    """The arrays that products read, however rearranged, and whether one must stream each."""
+    found: dict[Value, bool] = {}
     for node in graph.nodes:
         if node.op is ops.matmul:
             a, b = node.inputs
             for x, other_side in ((a, b.shape[-1]), (b, a.shape[-2])):
-                if other_side > ONE_TILE and x.type.size * other_side > MAX_FUSED_PRODUCT:
-                    while x.op in (ops.reshape, ops.permute, ops.broadcast):
-                        x = x.inputs[0]
-                    found.add(x)
+                is_large = other_side > ONE_TILE and x.type.size * other_side > MAX_FUSED_PRODUCT
+                while x.op in (ops.reshape, ops.permute, ops.broadcast):
+                    x = x.inputs[0]
+                found[x] = found.get(x, False) or is_large
     return found

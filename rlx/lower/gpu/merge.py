@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rlx.lower.gpu.index import Index, axis_variables, disjoint, of, stride, unravel
 from rlx.lower.gpu.plan import Nest, Store, map_terms, move
-from rlx.lower.gpu.scalars import TRUE, Load, Reduce, or_zero
+from rlx.lower.gpu.scalars import TRUE, Load, Reduce, or_zero, within
 from rlx.lower.gpu.spaces import Elements, Rows, Space
 from rlx.lower.gpu.substitute import replace_loads, substitute
 from rlx.lower.gpu.terms import Term
@@ -96,6 +96,8 @@ def _placements(host: Nest, guest: Nest) -> Iterator[tuple[Space, Sequence[Store
             yield from ((space, x) for x in _spread(guest, other, space.position, host))
         elif isinstance(space, Rows) and space.shared != "columns" and other.size == space.rows:
             yield from ((space, x) for x in _spread(guest, other, of(space.row), host))
+        elif isinstance(space, Rows) and not space.shared and other.size < space.rows:
+            yield from ((space, x) for x in _within_slice(guest, other, of(space.row), host))
     elif isinstance(space, Rows) and isinstance(other, Rows):
         if (space.rows, space.columns) == (other.rows, other.columns) and (
             (space.shared, space.chunk) == (other.shared, other.chunk)
@@ -117,6 +119,20 @@ def _spread(guest: Nest, space: Elements, position: Index, host: Nest) -> Iterat
                 orders.append(tuple(sorted(variables, key=strides.__getitem__)))
     for order in dict.fromkeys(orders):
         yield move(guest.stores, dict(zip(order, unravel(position, tuple(x.size for x in order)))))
+
+
+def _within_slice(guest: Nest, space: Elements, row: Index, host: Nest) -> Iterator[list[Store]]:
+    """The stores of `guest`, if it reads a slice of the results of `host`, masked to those rows."""
+    loads = (x for store in guest.stores for x in store.loads if x.buffer in host.writes)
+    starts = {x.offset - space.position for x in loads}
+    if len(starts) == 1 and not (start := starts.pop()).weights:
+        if 0 <= start.offset <= row.high + 1 - space.size:
+            position = row - start
+            indices = dict(zip(axis_variables(space.shape), unravel(position, space.shape)))
+            # Without a remainder on the slowest axis, the indices add up to the position again.
+            slowest = next(x for x in indices if x.size > 1)
+            indices[slowest] = position // (space.size // slowest.size)
+            yield move(guest.stores, indices, within(position, space.size))
 
 
 def _can_cross(rows: Rows, columns: Rows) -> bool:

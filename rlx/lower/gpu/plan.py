@@ -11,7 +11,7 @@ import numpy as np
 from rlx.errors import Source
 from rlx.ir import Graph, Op, Type
 from rlx.lower.gpu.index import Index, Variable
-from rlx.lower.gpu.scalars import TRUE, Load
+from rlx.lower.gpu.scalars import TRUE, Load, both
 from rlx.lower.gpu.spaces import Space
 from rlx.lower.gpu.substitute import replace_loads, substitute
 from rlx.lower.gpu.terms import Buffer, Term, walk
@@ -46,14 +46,16 @@ def map_terms(stores: Sequence[Store], function: Callable[[list[Term]], list]) -
     return [replace(x, offset=next(new), value=next(new), mask=next(new)) for x in stores]
 
 
-def move(stores: Sequence[Store], indices: Mapping[Variable, Index]) -> list[Store]:
-    """`stores` over other loop variables."""
+def move(
+    stores: Sequence[Store], indices: Mapping[Variable, Index], guard: Term = TRUE
+) -> list[Store]:
+    """`stores` over other loop variables, at those points where `guard` holds."""
 
     def lanes(store: Store) -> frozenset[Variable]:
         return frozenset().union(*(indices.get(x, x).free for x in store.lanes))
 
-    moved = map_terms(stores, lambda terms: substitute(terms, indices))
-    return [replace(store, lanes=lanes(store)) for store in moved]
+    moved = map_terms(stores, lambda terms: substitute(terms, indices, guard))
+    return [replace(x, lanes=lanes(x), mask=both(guard, x.mask)) if x.lanes else x for x in moved]
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,8 @@ def pointwise(block: Block, node: Node) -> Term:
         # Contracting here, and never in the compiler, gives a value the same bits in every kernel.
         for side, (x, product) in enumerate(zip(node.inputs, operands)):
             is_product = isinstance(product, Apply) and product.name == "multiply"
-            if is_product and x.op is ops.multiply and block.users[x] == 1:
+            is_only_use = block.users[x] == 1 and operands[0] is not operands[1]
+            if is_product and x.op is ops.multiply and is_only_use:
                 a, b, c = *product.operands, operands[1 - side]
                 if node.op is ops.subtract:
                     a, c = (_negate(a), c) if side else (a, _negate(c))
@@ -56,8 +57,10 @@ def iota(block: Block, *, size: int) -> Term:
 
 def repeated(block: Block, x: Value, size: int) -> Term:
     """The expression of `x` for a user that reads `size` elements of it."""
-    if size > x.type.size and not costs.can_repeat(block.term(x), size):
-        block.store(x)
+    if size > x.type.size:
+        launches = 0 if block.is_free_to_store(x) else 1
+        if not costs.can_repeat(block.term(x), size, launches):
+            block.store(x)
     return block.term(x)
 
 
