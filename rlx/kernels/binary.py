@@ -14,7 +14,7 @@ import numpy as np
 
 from rlx.errors import DeviceError
 from rlx.ir.types import DTYPES, real_dtype
-from rlx.lower.gpu.schedule import Kernel
+from rlx.lower.gpu.schedule import WAIT_MARK, Kernel
 
 #: The interpreter patches `triton.language` while it runs, so it and the compiler take turns.
 LANGUAGE_LOCK = threading.RLock()
@@ -55,6 +55,7 @@ class Binary(NamedTuple):
     waits: bool = False
 
 
+_WAIT = "tl.extra.cuda.gdc_wait()"
 _binaries: dict[tuple[Kernel, Target], Binary] = {}
 
 
@@ -86,12 +87,12 @@ def define(source: str, name: str, **extras: Any) -> Any:
 
 def _waiting(kernel: Kernel) -> str:
     """The source, made to wait first for the kernel before it, unless it chooses where to wait."""
-    if "gdc_wait" in kernel.source:
-        return kernel.source
+    if WAIT_MARK in kernel.source:
+        return kernel.source.replace(WAIT_MARK, _WAIT)
     module = ast.parse(kernel.source)
     for node in module.body:
         if isinstance(node, ast.FunctionDef) and node.name == kernel.name:
-            node.body[:0] = ast.parse("tl.extra.cuda.gdc_wait()").body
+            node.body[:0] = ast.parse(_WAIT).body
     return ast.unparse(module) + "\n"
 
 
