@@ -1,0 +1,263 @@
+"""Matrix products and their relatives. Each is a transposition and one contraction."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from rlx.ir import ops
+from rlx.ir.types import kind
+from rlx.trace import arrays, dtypes, views
+from rlx.trace import dims as axes
+from rlx.trace.numpy.registry import Array, implements
+from rlx.trace.tracer import Tracer, new_array, result, supported_dtype
+
+
+def promoted(*operands: Array, dtype: Any = None, casting: str = "same_kind") -> list[Tracer]:
+    """The operands as arrays of one dtype. Python numbers count at their full width."""
+    tracers = [arrays.asarray(x) for x in operands]
+    given = [x.dtype for x in tracers]
+    common = dtypes.promote(*given) if dtype is None else supported_dtype(dtype)
+    for source in given:
+        if not dtypes.can_cast(source, common, casting):
+            raise TypeError(f"Cannot cast {source!r} to {common!r} with casting rule {casting!r}")
+    return [arrays.asarray(x, common) for x in tracers]
+
+
+def conjugate(x: Tracer) -> Tracer:
+    return np.conjugate(x) if kind(x.dtype) == "c" else x
+
+
+def swap(x: Tracer) -> Tracer:
+    """Each matrix of a stack, transposed."""
+    return arrays.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def flat(x: Array) -> Tracer:
+    x = arrays.asarray(x)
+    return arrays.reshape(x, (axes.product(x.dims),))
+
+
+def sum_along(x: Tracer, along: Iterable[int]) -> Tracer:
+    """A sum that keeps the dtype, as those inside products do."""
+    return arrays.reduce(x, ops.add, list(along))
+
+
+def _summed_product(a: Tracer, b: Tracer, count: int = 1) -> Tracer:
+    """Multiply, and sum over the last `count` axes. Pointwise work fuses, unlike a matmul."""
+    product = arrays.widened(a) * arrays.widened(b)
+    return arrays.asarray(sum_along(product, range(product.ndim - count, product.ndim)), a.dtype)
+
+
+def _check_inner(a: Tracer, b: Tracer, pairs: Iterable[tuple[int, int]]) -> None:
+    message = f"shapes {axes.describe(a.dims)} and {axes.describe(b.dims)} not aligned"
+    for i, j in pairs:
+        axes.agree(a.dims[i], b.dims[j], message)
+
+
+def contract(a: Tracer, b: Tracer, inner: int, batch: int = 0) -> Tracer:
+    """`[*batch, *rows, *inner]` times `[*batch, *inner, *columns]`, given how many axes those are."""
+    split = a.ndim - inner
+    _check_inner(a, b, ((split + i, batch + i) for i in range(inner)))
+    rows, columns = a.dims[batch:split], b.dims[batch + inner :]
+    if not rows and not columns:
+        return _summed_product(a, b, inner)
+    if not inner:
+        left = arrays.reshape(a, (*a.dims, *[1] * len(columns)))
+        return left * arrays.reshape(b, (*b.dims[:batch], *[1] * len(rows), *columns))
+    left = arrays.reshape(a, (*a.dims[:batch], axes.product(rows), axes.product(a.dims[split:])))
+    depth = axes.product(b.dims[batch : batch + inner])
+    product = arrays.matmul(
+        left, arrays.reshape(b, (*b.dims[:batch], depth, axes.product(columns)))
+    )
+    return arrays.reshape(product, (*product.dims[:batch], *rows, *columns))
+
+
+def _require_axes(name: str, *operands: tuple[Tracer, int]) -> None:
+    for position, (x, least) in enumerate(operands):
+        if x.ndim < least:
+            raise ValueError(
+                f"{name}: Input operand {position} does not have enough dimensions "
+                f"(has {x.ndim}, requires {least})"
+            )
+
+
+@implements(np.matmul, np.linalg.matmul, exact_order=True)
+def matmul(
+    x1: Array, x2: Array, out: Array = None, *, dtype: Any = None, casting: str = "same_kind"
+) -> Tracer:
+    a, b = promoted(x1, x2, dtype=dtype, casting=casting)
+    _require_axes("matmul", (a, 1), (b, 1))
+    if a.ndim == b.ndim == 1:
+        return contract(a, b, 1)
+    product = arrays.matmul(a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None])
+    product = product[..., 0] if b.ndim == 1 else product[..., 0, :] if a.ndim == 1 else product
+    # Each matrix is in C order, but several stacking axes keep the order of the operands'.
+    plain = all(x.ndim < 4 or views.is_row_major(x.map) for x in (a, b))
+    return new_array(product.value, product.dims, "C" if plain else None)
+
+
+def _without(x: Tracer, along: Sequence[int]) -> list[int]:
+    return [axis for axis in range(x.ndim) if axis not in along]
+
+
+def _over_axes(a: Tracer, b: Tracer, left: Sequence[int], right: Sequence[int]) -> Tracer:
+    _check_inner(a, b, zip(left, right))
+    a = arrays.transpose(a, [*_without(a, left), *left])
+    product = contract(a, arrays.transpose(b, [*right, *_without(b, right)]), len(left))
+    return result(product.value, product.dims)
+
+
+def check_out(out: Array, outcome: Tracer) -> Tracer:
+    """Insist on an `out` of the outcome's own shape, as functions other than ufuncs do."""
+    if isinstance(out, Tracer):
+        if out.ndim != outcome.ndim:
+            raise ValueError("output array has the wrong number of dimensions")
+        _check_inner(out, outcome, zip(range(out.ndim), range(out.ndim)))
+    return outcome
+
+
+@implements(np.dot, method="dot", exact_order=True)
+def dot(a: Array, b: Array, out: Array = None) -> Tracer:
+    a, b = promoted(a, b)
+    if not a.ndim or not b.ndim:
+        return a * b
+    if isinstance(out, Tracer) and (out.dtype != a.dtype or arrays.is_contiguous(out) is False):
+        raise ValueError("output array must have the result's dtype and be a C-Array")
+    return check_out(out, _over_axes(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)]))
+
+
+@implements(np.inner, exact_order=True)
+def inner(a: Array, b: Array) -> Tracer:
+    a, b = promoted(a, b)
+    return _over_axes(a, b, [a.ndim - 1], [b.ndim - 1]) if a.ndim and b.ndim else a * b
+
+
+@implements(np.tensordot, np.linalg.tensordot, exact_order=True)
+def tensordot(a: Array, b: Array, axes: Any = 2) -> Tracer:
+    a, b = promoted(a, b)
+    if not isinstance(axes, Sequence) and not np.ndim(axes):
+        axes = range(-operator.index(axes), 0), range(axes)
+    left, right = (normalize_axis_tuple(given, x.ndim) for given, x in zip(axes, (a, b)))
+    if len(left) != len(right):
+        raise ValueError("shape-mismatch for sum")
+    return arrays.copy(_over_axes(a, b, left, right))
+
+
+@implements(np.vdot)
+def vdot(a: Array, b: Array) -> Tracer:
+    a, b = promoted(a, b)
+    return contract(conjugate(flat(a)), flat(b), 1)
+
+
+def to_last(x: Tracer, axis: int) -> Tracer:
+    axis = normalize_axis_index(operator.index(axis), x.ndim)
+    return arrays.transpose(x, [*_without(x, [axis]), axis])
+
+
+def from_last(x: Tracer, axis: int) -> Tracer:
+    order = list(range(x.ndim - 1))
+    order.insert(normalize_axis_index(operator.index(axis), x.ndim), x.ndim - 1)
+    return arrays.transpose(x, order)
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(
+    x1: Array,
+    x2: Array,
+    out: Array = None,
+    *,
+    axis: int = -1,
+    keepdims: bool = False,
+    dtype: Any = None,
+) -> Tracer:
+    a, b = promoted(x1, x2, dtype=dtype)
+    _require_axes("vecdot", (a, 1), (b, 1))
+    a, b = to_last(a, axis), to_last(b, axis)
+    _check_inner(a, b, [(-1, -1)])
+    total = _summed_product(conjugate(a), b)
+    return from_last(total[..., None], axis) if keepdims else total
+
+
+@implements("numpy.matvec")
+def matvec(x1: Array, x2: Array, out: Array = None, *, dtype: Any = None) -> Tracer:
+    a, b = promoted(x1, x2, dtype=dtype)
+    _require_axes("matvec", (a, 2), (b, 1))
+    return arrays.matmul(b[..., None, :], swap(a))[..., 0, :]
+
+
+@implements("numpy.vecmat")
+def vecmat(x1: Array, x2: Array, out: Array = None, *, dtype: Any = None) -> Tracer:
+    a, b = promoted(x1, x2, dtype=dtype)
+    _require_axes("vecmat", (a, 1), (b, 2))
+    return arrays.matmul(conjugate(a)[..., None, :], b)[..., 0, :]
+
+
+@implements(np.outer, exact_order=True)
+def outer(a: Array, b: Array, out: Array = None) -> Tracer:
+    return arrays.copy(flat(a)[:, None] * flat(b))
+
+
+@implements(np.linalg.outer, exact_order=True)
+def vector_outer(x1: Array, x2: Array) -> Tracer:
+    a, b = promoted(x1, x2)
+    if a.ndim != 1 or b.ndim != 1:
+        raise ValueError(f"Input arrays must be one-dimensional, not {a.ndim} and {b.ndim}")
+    return outer(a, b)
+
+
+@implements(np.kron)
+def kron(a: Array, b: Array) -> Tracer:
+    a, b = promoted(a, b)
+    count = max(a.ndim, b.ndim)
+    pairs = list(zip(*((1,) * (count - x.ndim) + x.dims for x in (a, b))))
+    left = arrays.reshape(a, tuple(size for dim, _ in pairs for size in (dim, 1)))
+    product = left * arrays.reshape(b, tuple(size for _, dim in pairs for size in (1, dim)))
+    return arrays.reshape(product, tuple(map(axes.product, pairs))) if count else product
+
+
+#: NumPy took a vector of two elements to lie in the plane, until version 2.5.
+_CROSS_LENGTHS = (2, 3) if np.lib.NumpyVersion(np.__version__) < "2.5.0" else (3,)
+
+
+@implements(np.cross)
+def cross(
+    a: Array, b: Array, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Tracer:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = map(to_last, promoted(a, b), (axisa, axisb))
+    if a.dims[-1] not in _CROSS_LENGTHS or b.dims[-1] not in _CROSS_LENGTHS:
+        raise ValueError("incompatible dimensions for cross product")
+
+    def term(i: int, j: int) -> Any:
+        return a[..., i] * b[..., j] if i < a.shape[-1] and j < b.shape[-1] else 0
+
+    if a.dims[-1] == b.dims[-1] == 2:
+        return arrays.copy(term(0, 1) - term(1, 0))
+    parts = [(term(i, j) - term(j, i))[..., None] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return from_last(arrays.concatenate(parts, parts[0].ndim - 1), axisc)
+
+
+@implements(np.linalg.cross)
+def spatial_cross(x1: Array, x2: Array, *, axis: int = -1) -> Tracer:
+    a, b = promoted(x1, x2)
+    if a.dims[axis] != 3 or b.dims[axis] != 3:
+        raise ValueError("Both input arrays must be (arrays of) 3-dimensional vectors")
+    return cross(a, b, axis=axis)
+
+
+@implements(np.trace, method="trace")
+def trace(
+    a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Array = None
+) -> Tracer:
+    return np.diagonal(arrays.asarray(a), offset, axis1, axis2).sum(-1, dtype)
+
+
+@implements(np.linalg.trace)
+def stacked_trace(x: Array, *, offset: int = 0, dtype: Any = None) -> Tracer:
+    return trace(x, offset, -2, -1, dtype)
