@@ -23,6 +23,8 @@ from rlx.lower.gpu.terms import Buffer, Term, walk
 #: Loading early helps a kernel whose programs all start at once, and costs others registers.
 MAX_EARLY_PROGRAMS = 4 * PROCESSORS
 
+_KEEP_NAN = ("add", "subtract", "multiply", "fma", "negative", "scale")
+
 
 def write_rows(
     writer: Writer,
@@ -30,11 +32,11 @@ def write_rows(
     program: str,
     *,
     barrier: bool,
-    steady: frozenset[Buffer] = frozenset(),
+    steady: frozenset[Buffer] | None = None,
 ) -> None:
     """Write what one `program` does. With `barrier`, stores wait for the loads of all threads.
 
-    No kernel writes the `steady` buffers.
+    A nest that is a whole kernel is told the `steady` buffers, which no kernel writes.
     """
     space, stores = tiling.space, list(tiling.nest.stores)
     once = [x for x in stores if not x.lanes and tiling.grid > 1]
@@ -60,7 +62,7 @@ def write_rows(
             stores = [x for x in stores if space.column not in x.lanes]
         elif space.columns > 1:
             writer.spread(space.column, _chunk_start(writer, tiling), tiling.width, 1)
-            if steady and tiling.grid <= MAX_EARLY_PROGRAMS:
+            if steady is not None and tiling.grid <= MAX_EARLY_PROGRAMS:
                 writer.wait((term for store in stores for term in store.terms), steady)
     writer.store(stores, after_barrier=barrier)
     write_once(writer, once, program, barrier=barrier)
@@ -93,7 +95,40 @@ def _passes(
     last = max([0, *map(stage.__getitem__, totals), *(stage[x] + 1 for s in each for x in s.terms)])
     for now in range(1, last + 1):
         due = [x for x in totals if stage[x] == now]
-        _sweep(writer, tiling, column, due, each if now == last else [], barrier)
+        if each and now == last:
+            _sweep(writer, tiling, column, due, each, barrier)
+        else:
+            _sweep_hopefully(writer, tiling, due)
+
+
+def _sweep_hopefully(writer: Writer, tiling: Tiling, totals: Sequence[Reduce]) -> None:
+    """Accumulate with plain products, and again with `scale` only if that gives a NaN."""
+    column = tiling.space.column
+    quick = [_with_plain_products(x) for x in totals]
+    _sweep(writer, tiling, column, quick, [], False)
+    doubtful = {x: writer.let(writer.value(y)) for x, y in zip(totals, quick) if x is not y}
+    if doubtful:
+        counts = (
+            f"tl.sum(({x} != {x}).to(tl.int32) + tl.zeros([1, 1], tl.int32))"
+            for x in doubtful.values()
+        )
+        with writer.scope(f"if {' + '.join(counts)} > 0:"):
+            _sweep(writer, tiling, column, list(doubtful), [], False)
+            for total, name in doubtful.items():
+                writer.line(f"{name} = {writer.value(total)}")
+        writer.names.update(doubtful.items())
+
+
+def _with_plain_products(total: Reduce) -> Reduce:
+    """`total` with a product for each `scale` from which a NaN would reach it."""
+    if total.combine is not ops.add:
+        return total
+    new: dict[Term, Term] = {}
+    for x in walk([total.body], lambda x: not (isinstance(x, Apply) and x.name in _KEEP_NAN)):
+        assert isinstance(x, Apply)
+        name = "multiply" if x.name == "scale" else x.name
+        new[x] = Apply(name, x.dtype, *(new.get(y, y) for y in x.operands))
+    return Reduce(total.combine, new.get(total.body, total.body), total.variable, total.part)
 
 
 def _sweep(

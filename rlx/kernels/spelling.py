@@ -25,8 +25,10 @@ _TEMPLATES = {
     "fma": "tl.fma({all})",
     "divide": "{0} / {1}",
     "divide float32": "tl.div_rn({all})",
+    "divide_shared": "divide_shared({all})",
+    "tanh float32": "tanh({0})",
     "sqrt float32": "tl.sqrt_rn({0})",
-    "scale": "tl.where(({0} == 0) | ({1} == 0), 0, {0} * {1})",
+    "scale": "scale({all})",
     "negative": "-{0}",
     # Triton subtracts from zero, which loses the sign of a zero.
     "negative f": "{0} * -1",
@@ -66,6 +68,21 @@ HELPERS = {
     "bitwise_and": "(a, b):\n    return a & b",
     "bitwise_or": "(a, b):\n    return a | b",
     "bitwise_xor": "(a, b):\n    return a ^ b",
+    "scale": """(a, b):
+    return tl.where(tl.minimum(tl.abs(a), tl.abs(b)) == 0, 0, a * b)""",
+    "distinct": """(a):
+    # Triton takes a variable for constant in a loop if one trip gives it a value that it had.
+    return tl.where(True, a, a)""",
+    "divide_shared": """(a, b):
+    # No quotient of float32s is near enough to a tie for this to round differently from a / b.
+    return (a.to(tl.float64) * (1 / b.to(tl.float64))).to(tl.float32)""",
+    "tanh": """(x):
+    # Within 2 ulp, like libdevice's, which is several times slower because it branches.
+    square = x * x
+    series = tl.fma(tl.fma(square, 0.0156126244, -0.0522118024), square, 0.133131166)
+    near = tl.fma(tl.fma(series, square, -0.333325975) * square, x, x)
+    far = 1 - libdevice.fast_dividef(2.0, tl.exp2(tl.abs(x) * 2.88539008) + 1)
+    return libdevice.copysign(tl.where(square < 0.36, near, far), x)""",
     "floor_divide": """(a, b):
     safe = tl.where((b == 0) | (b == -1), 1, b)
     rounded_up = (a % safe != 0) & ((a < 0) != (safe < 0))

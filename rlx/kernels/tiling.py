@@ -29,7 +29,7 @@ VECTOR_ALIGNMENT = 16
 #: A thread loads a vector at a time. Memory comes in sectors, and fastest in runs of several.
 VECTOR_BYTES, SECTOR_BYTES, RUN_BYTES = 16, 32, 256
 #: The share of a row's tiles that may be padding.
-MAX_PADDING = 0.13
+MAX_PADDING = 0.03
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
     aligned = space.chunk & -space.chunk
     if space.shared == "rows":
         height = max(min(REDUCTION_TILE // 2 // full_width, aligned), 1)
-        return Tiling(nest, space, height, full_width, _warps(height * full_width, 8))
+        return Tiling(nest, space, height, full_width, _warps(height * full_width, 32))
     widest = aligned or full_width
 
     def lowered(height: int, least: int) -> int:
@@ -158,4 +158,4 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         width = min(widest, REDUCTION_TILE)
     most = REDUCTION_TILE if is_one_pass else REDUCTION_TILE // 2
     height = lowered(min(max(most // width, 1), full_height), max(MIN_REDUCTION_TILE // width, 1))
-    return Tiling(nest, space, height, width, _warps(height * width, 32 if is_one_pass else 16))
+    return Tiling(nest, space, height, width, _warps(height * width, 32))

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from rlx.ir import Op, ops
-from rlx.ir.types import BOOL, kind
+from rlx.ir.types import BOOL, FLOAT32, kind
 from rlx.kernels import spelling
 from rlx.lower.gpu import scalars
 from rlx.lower.gpu.index import Dynamic, Index, Quotient, Remainder, Variable
@@ -96,12 +96,12 @@ class Writer:
     def module(self, name: str) -> str:
         """The source of a module that defines the kernel as `name`."""
         body = "\n".join(self.lines or ["    pass"])
-        imports = "import triton\nimport triton.language as tl"
-        if "libdevice." in body:
-            imports += "\nfrom triton.language.extra import libdevice"
         words = set(re.findall(r"(?<![.\w])[a-z_]+\b", body))
         functions = [helper + text for helper, text in spelling.HELPERS.items() if helper in words]
         functions.append(f"{name}({', '.join(self.pointers.values())}):\n{body}")
+        imports = "import triton\nimport triton.language as tl"
+        if any("libdevice." in function for function in functions):
+            imports += "\nfrom triton.language.extra import libdevice"
         return "\n\n\n".join([imports, *(f"@triton.jit\ndef {x}" for x in functions)]) + "\n"
 
     def wait(self, terms: Iterable[Term], steady: frozenset[Buffer]) -> None:
@@ -186,7 +186,8 @@ class Writer:
             case Load():
                 return self._load(term)
             case Apply():
-                text = spelling.pointwise(term.name, term.operands[0].dtype, term.dtype, *names)
+                name = "divide_shared" if self._shares_divisor(term) else term.name
+                text = spelling.pointwise(name, term.operands[0].dtype, term.dtype, *names)
                 return self.let(text, "m" if term.dtype == BOOL else "t")
             case Reduce():
                 start = scalars.identity(term.combine, term.dtype)
@@ -194,6 +195,13 @@ class Writer:
             case Scan():
                 return self._scan(term)
         raise AssertionError(f"A {type(term).__name__} is written by its loop nest.")
+
+    def _shares_divisor(self, term: Apply) -> bool:
+        """Whether `term` divides many float32 elements of a row by one number."""
+        if term.name != "divide" or term.dtype != FLOAT32:
+            return False
+        whole, divisor = ([1, *self.shape(x.free)][-1] for x in (term, term.operands[1]))
+        return divisor == 1 < whole
 
     def _sum(self, index: Index) -> str:
         # Parts that fewer variables move come first, so that their sum is computed less often.
@@ -211,17 +219,17 @@ class Writer:
         span = self.spans[term.variable]
         if self.shape(term.free):
             return self.let(spelling.reduction(term.combine, tile, span.axis, keep=True))
-        if (
-            span.axis is None
-            and kind(term.dtype) == "f"
-            and term.combine in (ops.add, ops.multiply)
-        ):
-            # Several kernels may compute this value, and must agree to the bit. So the order is
-            # fixed here, rather than by how each lays its threads out.
-            tile, pairs = self.let(tile), f"[{span.length // 2} >> level, 2]"
-            with self.scope(f"for level in tl.static_range({span.length.bit_length() - 2}):"):
-                halved = spelling.reduction(term.combine, f"tl.reshape({tile}, {pairs})", 1)
-                self.line(f"{tile} = {halved}")
+        is_rounded = kind(term.dtype) == "f" and term.combine in (ops.add, ops.multiply)
+        if span.axis is not None or not is_rounded:
+            return self.let(spelling.reduction(term.combine, tile, None))
+        # Several kernels may compute this value. However each lays its threads out, they must
+        # agree to the bit: float32 by rounding only once, float64 by fixing the order.
+        if term.dtype == FLOAT32 and term.combine is ops.add:
+            return self.let(f"tl.sum({tile}.to(tl.float64), 0).to(tl.float32)")
+        tile, pairs = self.let(tile), f"[{span.length // 2} >> level, 2]"
+        with self.scope(f"for level in tl.static_range({span.length.bit_length() - 2}):"):
+            halved = spelling.reduction(term.combine, f"tl.reshape({tile}, {pairs})", 1)
+            self.line(f"{tile} = {halved}")
         return self.let(spelling.reduction(term.combine, tile, None))
 
     def _scan(self, term: Scan) -> str:
@@ -262,7 +270,7 @@ class Writer:
         for store in stores:
             value = self.value(store.value)
             if store.buffer in self.registers:
-                self.line(f"{self.registers[store.buffer]} = {value}")
+                self.line(f"{self.registers[store.buffer]} = distinct({value})")
                 continue
             address, mask = self._access(store.buffer, store.offset, store.mask, store.lanes)
             arguments = ", ".join([address, value, mask] if mask else [address, value])

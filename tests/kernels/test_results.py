@@ -133,3 +133,32 @@ def test_a_recomputed_value_equals_its_own_maximum(device, dtype):
     for size in (3000, 30_000):
         x = normal(size).astype(dtype)
         assert run(graph_of(hits, x), [x], device=device)[0]
+
+
+def test_tanh_is_within_a_few_ulp(device):
+    x = np.geomspace(1e-30, 100, 20_000, dtype=FLOAT32) * np.resize(np.float32([1, -1]), 20_000)
+    (got,) = run(graph_of(ops.tanh, x), [x], device=device)
+    np.testing.assert_array_max_ulp(got, np.tanh(x.astype(FLOAT64)).astype(FLOAT32), 3)
+
+
+def test_division_by_a_shared_number_is_exact(device):
+    x, y = normal(64, 500), normal(64, 1)
+    x[:, :4], y[:4, 0] = [0, -np.inf, np.nan, 1e30], [0, np.inf, np.nan, -1e-30]
+    assert_same(device, lambda x, y: [x / y, x / 49], x, y)
+
+
+def test_zero_beats_nan_in_a_long_sum(device, thresholds):
+    a, b = whole(FLOAT32, 6, 5000), whole(FLOAT32, 5000)
+    a[1, b == 0], a[2, :] = np.inf, np.nan
+
+    def sums(a, b):
+        return total(-ops.scale(a, b), 1), total(ops.scale(ir.slice_axis(a, 0, 1, 1), b), 1)
+
+    assert_same(device, sums, a, b)
+
+
+def test_carries_that_start_equal_stay_apart(device):
+    def previous_trip(n):
+        return ir.repeat(4, lambda trip, before, now: [now, trip], [n, n])
+
+    assert_same(device, previous_trip, np.array(-4))

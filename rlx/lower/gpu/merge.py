@@ -125,14 +125,14 @@ def _within_slice(guest: Nest, space: Elements, row: Index, host: Nest) -> Itera
     """The stores of `guest`, if it reads a slice of the results of `host`, masked to those rows."""
     loads = (x for store in guest.stores for x in store.loads if x.buffer in host.writes)
     starts = {x.offset - space.position for x in loads}
-    if len(starts) == 1 and not (start := starts.pop()).weights:
-        if 0 <= start.offset <= row.high + 1 - space.size:
-            position = row - start
-            indices = dict(zip(axis_variables(space.shape), unravel(position, space.shape)))
-            # Without a remainder on the slowest axis, the indices add up to the position again.
-            slowest = next(x for x in indices if x.size > 1)
-            indices[slowest] = position // (space.size // slowest.size)
-            yield move(guest.stores, indices, within(position, space.size))
+    start = starts.pop() if len(starts) == 1 else None
+    if start and not start.weights and 0 <= start.offset <= row.high + 1 - space.size:
+        position = row - start
+        indices = dict(zip(axis_variables(space.shape), unravel(position, space.shape)))
+        # Without a remainder on the slowest axis, the indices add up to the position again.
+        slowest = next(x for x in indices if x.size > 1)
+        indices[slowest] = position // (space.size // slowest.size)
+        yield move(guest.stores, indices, within(position, space.size))
 
 
 def _can_cross(rows: Rows, columns: Rows) -> bool:
