@@ -56,6 +56,8 @@ class Binary(NamedTuple):
 
 
 _WAIT = "tl.extra.cuda.gdc_wait()"
+#: Only small kernels let the next start early: it would crowd onto the processors left free.
+_START_NEXT = "tl.extra.cuda.gdc_launch_dependents()"
 _binaries: dict[tuple[Kernel, Target], Binary] = {}
 
 
@@ -88,7 +90,7 @@ def define(source: str, name: str, **extras: Any) -> Any:
 def _waiting(kernel: Kernel) -> str:
     """The source, made to wait first for the kernel before it, unless it chooses where to wait."""
     if WAIT_MARK in kernel.source:
-        return kernel.source.replace(WAIT_MARK, _WAIT)
+        return kernel.source.replace(WAIT_MARK, f"{_WAIT}; {_START_NEXT}")
     module = ast.parse(kernel.source)
     for node in module.body:
         if isinstance(node, ast.FunctionDef) and node.name == kernel.name:
