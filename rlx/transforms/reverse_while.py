@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from rlx import ir
 from rlx.ir import Graph, Node, Value, integers, ops
+from rlx.ir.types import FLOAT32
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.transforms import dependence
 from rlx.transforms.checkpoints import visit_backwards
@@ -64,13 +65,16 @@ def record_while(node: Node, inputs: Values, flow: Flow) -> Recorded:
     trips = ir.index(integers.clamp(limit if ir.is_counted(node) else trips, 0, bound))
 
     def pullback(cotangents: Sequence[Tangent], totals: Sequence[Tangent]) -> list[Tangent]:
-        sums = pack(cotangents, outputs, active) + pack(totals[captured], captures, summed)
+        given = pack(cotangents, outputs, active) + pack(totals[captured], captures, summed)
+        sums = [ir.astype(x, FLOAT32) if wide else x for x, wide in zip(given, trip.widened)]
         if stacked:
             finals = [outputs[carry] for carry in trip.rolled]
             sums = _unwind(trip, 0, trips, stacks, sums, finals)
         else:
             sums = _unwind_blocks(trip, trips, bound, carries, sums)
-        results = unpack(sums, active + summed)
+        results = unpack(
+            (ir.astype(x, like.dtype) for x, like in zip(sums, given)), active + summed
+        )
         return [None, None, *map(plus, totals[carried], results[:count]), *results[count:]]
 
     return outputs, pullback

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from rlx import ir
 from rlx.ir import Graph, Node, Value, ops
+from rlx.ir.types import HALVES
+from rlx.transforms.common import pick
 from rlx.transforms.residuals import Halves, range_of, size_of
 from rlx.transforms.reverse import Flow
+from rlx.transforms.transposition import READS
 
 #: A carry is rolled back, not stored, if a trip overwrites no more than this much of it.
 _ROLLBACK_FRACTION = 0.25
@@ -35,6 +38,14 @@ class Trip:
 
     def __init__(self, body: Graph, flow: Flow, captures: Sequence[Value], bound: int) -> None:
         self.captures, self.carries = captures, len(body.outputs) - 1
+        # In half precision, a total would stop growing after a few hundred trips.
+        wide = [
+            s and x.dtype in HALVES and _is_read_whole(body, x)
+            for x, s in zip(body.inputs, flow.summed)
+        ]
+        flow = flow._replace(summed=tuple(s and not w for s, w in zip(flow.summed, wide)))
+        #: Which of the backward loop's sums are float32 stand-ins.
+        self.widened = pick(wide, flow.wanted)
         ranges = [(0, max(bound - 1, 0)), *[None] * self.carries, *map(range_of, captures)]
         self.halves = halves = Halves(body, flow, ranges)
         number, fixed = halves.inputs[0], halves.inputs[1 + self.carries :]
@@ -94,7 +105,7 @@ class Trip:
 
         It holds the cotangents of the carries, the totals of the captures, and the rolled carries.
         """
-        halves, sums = self.halves, len(state) - len(self.rolled)
+        halves, sums = self.halves, len(self.widened)
         known = {halves.inputs[0]: number, **dict(zip(self.residuals, residuals))}
         known.update(zip(halves.inputs[1 + self.carries :], self.captures))
         self._before_undo.restore(known)
@@ -104,4 +115,28 @@ class Trip:
                 write.undo(known)
         self._after_undo.restore(known)
         rolled = [known[halves.inputs[1 + carry]] for carry in self.rolled]
-        return halves.backward(known, state[:sums]) + rolled
+        parts = halves.backward(known, [x for x, wide in zip(state, self.widened) if not wide])
+        return [
+            total + ir.astype(part, total.dtype) if wide else part
+            for total, part, wide in zip(state, parts, self.widened)
+        ] + rolled
+
+
+def _is_read_whole(graph: Graph, x: Value) -> bool:
+    """Whether some op reads all of `x`, so that a pass over its total costs no more than that."""
+
+    def reads_whole(node: Node, position: int) -> bool:
+        if node.subgraphs:
+            # Subgraphs line up with the last operands.
+            back = position - len(node.inputs)
+            return any(
+                _is_read_whole(inner, inner.inputs[back]) for inner in node.subgraphs.values()
+            )
+        if node.op in (ops.reshape, ops.permute):
+            return _is_read_whole(graph, node.outputs[0])
+        return node.op not in READS
+
+    uses = (
+        (node, i) for node in graph.nodes for i, operand in enumerate(node.inputs) if operand is x
+    )
+    return any(reads_whole(*use) for use in uses)

@@ -19,6 +19,7 @@ from transforms.checks import (
 
 from rlx import ir, transforms
 from rlx.ir import ops
+from rlx.ir.types import BFLOAT16
 from rlx.transforms import checkpoints, reverse_while
 from rlx.transforms.common import get_row, set_row
 
@@ -191,6 +192,17 @@ def test_one_graph_serves_every_trip_count(monkeypatch):
     slope = gradient(graph)
     for n in (-3, 0, 1, 63, 64, 65, 128, 500):
         assert_close(ir.evaluate(slope, [1.001, n]), [max(n, 0) * 1.001 ** (n - 1)])
+
+
+def test_half_precision_totals_keep_growing():
+    def loss(w):
+        def step(i, y):
+            return ir.cond(i < 1000, lambda: [y + ir.astype(w * w, y.dtype)], lambda: [y])
+
+        return ir.repeat(1024, step, [ir.constant(0, np.float32)])
+
+    w = np.array(0.5, BFLOAT16)
+    assert ir.evaluate(gradient(build(loss, [w])), [w]) == [1000]
 
 
 def loops(graph):
