@@ -117,19 +117,29 @@ def check_all(ok: Any, make: Callable[[], BaseException]) -> None:
 
 def astype(x: Tracer, dtype: np.dtype) -> Tracer:
     """A copy in `dtype`, of the same kind and memory order."""
-    value = ir.astype(x.value, dtype)
     make = new_array if x.kind is Kind.ARRAY else result
-    return make(value, x.dims, views.kept_strides(value.shape, [x.map]))
+    return make(ir.astype(x.value, dtype), x.dims, strides_like(x, "K", x.dims))
 
 
 def copy(x: Tracer, order: str = "C") -> Tracer:
     """A new array in NumPy's `order`: "C", "F", "A" or "K"."""
-    value, strides = x.value, views.kept_strides(axes.padded(x.dims), [x.map])
-    if order == "A" and x.map.strides is not None:
-        order = "F" if is_contiguous(x, "F") and not is_contiguous(x, "C") else "C"
-    if order in "CF":
-        strides = views.dense_strides(value.shape, range(x.ndim)[:: 1 if order == "C" else -1])
-    return new_array(value, x.dims, strides)
+    return new_array(x.value, x.dims, strides_like(x, order, x.dims))
+
+
+def strides_like(x: Tracer, order: str, dims: Dims) -> views.Strides:
+    """The strides of a new array of `dims` in NumPy's `order`, where "A" and "K" follow `x`."""
+    shape, ranks, strides = axes.padded(dims), range(len(dims)), x.map.strides
+    if order == "C" or len(dims) < 2 or (order == "K" and len(dims) != x.ndim):
+        return views.dense_strides(shape)
+    if order == "F":
+        return views.dense_strides(shape, reversed(ranks))
+    if strides is None:
+        return None
+    if is_contiguous(x, "C"):
+        return views.dense_strides(shape)
+    if (fortran := is_contiguous(x, "F")) or order == "A":
+        return strides_like(x, "F" if fortran else "C", dims)
+    return views.dense_strides(shape, sorted(ranks, key=lambda axis: -abs(strides[axis])))
 
 
 def is_contiguous(x: Tracer, order: str = "C") -> bool | None:
@@ -269,7 +279,7 @@ def stack(parts: Sequence[Tracer]) -> Tracer:
     return copy(concatenate([reshape(part, (1, *part.dims)) for part in parts], 0))
 
 
-def _logical(combine: ir.Op, dtype: np.dtype) -> ir.Op:
+def logical(combine: ir.Op, dtype: np.dtype) -> ir.Op:
     """Booleans add as `or` and multiply as `and`."""
     on_booleans: dict[ir.Op, ir.Op] = {ops.add: ops.bitwise_or, ops.multiply: ops.bitwise_and}
     return on_booleans.get(combine, combine) if dtype == BOOL else combine
@@ -277,7 +287,7 @@ def _logical(combine: ir.Op, dtype: np.dtype) -> ir.Op:
 
 def reduce(x: Tracer, combine: ir.Op, along: Sequence[int], keepdims: bool = False) -> Tracer:
     """Combine the elements along some axes, in `x`'s dtype. No elements give the identity."""
-    combine, along = _logical(combine, x.dtype), tuple(sorted(along))
+    combine, along = logical(combine, x.dtype), tuple(sorted(along))
     value = masked(x, ops.identity(combine, x.dtype), along)
     if along:
         value = ops.reduce(value, combine=combine, axes=along)
@@ -287,7 +297,7 @@ def reduce(x: Tracer, combine: ir.Op, along: Sequence[int], keepdims: bool = Fal
 
 def scan(x: Tracer, combine: ir.Op, axis: int) -> Tracer:
     """Running results along an axis, in `x`'s dtype."""
-    combine = _logical(combine, x.dtype)
+    combine = logical(combine, x.dtype)
     value = masked(x, ops.identity(combine, x.dtype), [axis])
     return new_array(ops.scan(value, combine=combine, axis=axis), x.dims)
 

@@ -1,0 +1,145 @@
+"""Reads and writes by position in row-major order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir import ops
+from rlx.ir.types import BOOL, INT64
+from rlx.trace import arrays, dtypes, indexing, views
+from rlx.trace import dims as axes
+from rlx.trace.dims import Dim
+from rlx.trace.numpy import shapes
+from rlx.trace.numpy.conversion import as_ndarray, check_cast
+from rlx.trace.numpy.registry import Array, attribute, implements
+from rlx.trace.numpy.selection import as_indices, within
+from rlx.trace.numpy.sizes import checked_dims
+from rlx.trace.tracer import Kind, Tracer, new_array
+
+
+def line(x: Tracer) -> Tracer:
+    """All the elements as one axis. Unlike `ravel`, this is a view whatever the memory order."""
+    dims = (axes.product(x.dims),)
+    if x.ndim < 2 or axes.is_ragged(x.dims[1:]):
+        return arrays.reshape(x, dims)
+    return x.viewed(x.map.through(views.whole(dims, None)))
+
+
+def cycled(values: Array, dim: Dim, dtype: Any = None) -> Tracer:
+    """The first `dim` elements of `values` repeated end to end, or zeros if it has none."""
+    source = shapes.flatten(arrays.asarray(values, dtype))
+    (have,) = source.dims
+    if have in (1, dim):
+        return arrays.broadcast_to(source, (dim,))
+    places = ops.iota(size=axes.bound(dim)) % ops.maximum(ir.index(axes.length(have)), 1)
+    return new_array(ops.gather(arrays.masked(source, 0), places), (dim,))
+
+
+def store_cycled(target: Tracer, key: Any, values: Array) -> None:
+    """`target[key] = values`, which are repeated or cut to fit. No values change nothing."""
+    old = indexing.getitem(target, key)
+    values = arrays.asarray(values, target.dtype)
+    new = arrays.reshape(cycled(values, axes.product(old.dims)), old.dims)
+    if 0 in values.dims or axes.is_ragged(values.dims):
+        new = arrays.asarray(np.where(values.size > 0, new, old))
+    indexing.setitem(target, key, new)
+
+
+class Flat(Tracer):
+    """`ndarray.flat`: reads are copies, and writes repeat their values."""
+
+    __slots__ = ()
+
+    @property
+    def python_type(self) -> type:
+        return np.flatiter
+
+    def __getitem__(self, key: Any) -> Tracer:
+        picked = indexing.getitem(self, key)
+        return arrays.copy(picked) if picked.kind is Kind.ARRAY else picked
+
+    def __setitem__(self, key: Any, value: Array) -> None:
+        store_cycled(self, key, value)
+
+
+@attribute("flat")
+def flat(x: Tracer) -> Flat:
+    view = line(as_ndarray(x))
+    return Flat(view.storage, view.map, writeable=view.writeable)
+
+
+def written(x: Array) -> Tracer:
+    """The array that a function is to change in place."""
+    if not isinstance(x, Tracer) or x.kind is not Kind.ARRAY:
+        raise TypeError("the argument to write to must be a numpy.ndarray")
+    return x
+
+
+@implements(method="fill")
+def fill(a: Tracer, value: Array) -> None:
+    if arrays.asarray(value).ndim:
+        raise ValueError("setting an array element with a sequence.")
+    as_ndarray(a)[...] = value
+
+
+@implements(np.put)
+def put(a: Array, ind: Array, v: Array, mode: str = "raise") -> None:
+    target = line(written(a))
+    store_cycled(target, within(shapes.flatten(as_indices(ind)), target.dims[0], mode), v)
+
+
+@implements(method="put")
+def put_method(a: Tracer, indices: Array, values: Array, mode: str = "raise") -> None:
+    put(a, indices, values, mode)
+
+
+def _mask_for(x: Tracer, mask: Array) -> Tracer:
+    flags = shapes.flatten(arrays.asarray(mask, BOOL))
+    axes.agree(flags.dims[0], axes.product(x.dims), "mask and data must be the same size")
+    return flags
+
+
+def _values_for(x: Tracer, values: Array) -> Tracer:
+    if isinstance(values, Tracer) and values.kind is Kind.ARRAY:
+        check_cast(values.dtype, x.dtype, "safe")
+    return arrays.asarray(values, x.dtype)
+
+
+@implements(np.putmask)
+def putmask(a: Array, /, mask: Array, values: Array) -> None:
+    flags, values = _mask_for(written(a), mask), _values_for(a, values)
+    new = arrays.reshape(cycled(values, axes.product(a.dims)), a.dims)
+    copyto(a, new, where=arrays.reshape(flags & (values.size > 0), a.dims))
+
+
+@implements(np.place)
+def place(arr: Array, mask: Array, vals: Array) -> None:
+    flags, values = _mask_for(written(arr), mask), _values_for(arr, vals)
+    message = "Cannot insert from an empty array!"
+    arrays.check_all(~flags | (values.size > 0), lambda: ValueError(message))
+    earlier = arrays.scan(arrays.astype(flags, INT64), ops.add, 0) - 1
+    new = ops.gather(cycled(values, flags.dims[0]).value, earlier.value)
+    new_values, only = (arrays.reshape(x, arr.dims) for x in (new_array(new, flags.dims), flags))
+    copyto(arr, new_values, where=only)
+
+
+@implements(np.copyto)
+def copyto(dst: Array, src: Array, casting: str = "same_kind", where: Array = True) -> None:
+    target = written(dst)
+    if dtypes.is_python(src):
+        check_cast(dtypes.promote(dtypes.operand_type(src), target.dtype), target.dtype, casting)
+    else:
+        check_cast((src := arrays.asarray(src)).dtype, target.dtype, casting)
+    if isinstance(where, Tracer) and where.kind is Kind.ARRAY:
+        check_cast(where.dtype, BOOL, "safe")
+    only = None if where is True else indexing.fitted(where, BOOL, target.dims)
+    target.store(indexing.fitted(src, target.dtype, target.dims), only)
+
+
+@implements(np.resize)
+def resize(a: Array, new_shape: Any) -> Tracer:
+    dims = checked_dims(new_shape)
+    return arrays.copy(arrays.reshape(cycled(a, axes.product(dims)), dims))

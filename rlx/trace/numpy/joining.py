@@ -1,0 +1,173 @@
+"""Joining arrays, and splitting them into views."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from rlx.trace import arrays as core
+from rlx.trace import dims as axes
+from rlx.trace import dtypes, views
+from rlx.trace.numpy import shapes
+from rlx.trace.numpy.conversion import as_ndarray, check_cast, with_axes
+from rlx.trace.numpy.registry import Array, implements
+from rlx.trace.numpy.sizes import along
+from rlx.trace.tracer import Tracer, new_array, supported_dtype
+
+
+def _parts(sequence: Any, prepare: Callable[[Tracer], Tracer] = lambda x: x) -> list[Tracer]:
+    if not hasattr(sequence, "__getitem__"):
+        raise TypeError('arrays to join must be passed as a "sequence" type such as list or tuple.')
+    if not (parts := [prepare(core.asarray(x)) for x in sequence]):
+        raise ValueError("need at least one array to concatenate")
+    return parts
+
+
+@implements(np.concatenate, exact_order=True)
+def concatenate(
+    arrays: Any,
+    /,
+    axis: int | None = 0,
+    out: Array = None,
+    *,
+    dtype: Any = None,
+    casting: str = "same_kind",
+) -> Tracer:
+    if out is not None and dtype is not None:
+        raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but not both.")
+    parts = _parts(arrays)
+    dtype = dtype if out is None else out.dtype
+    if axis is None:
+        # Only here can a part be a Python number, which is weakly typed.
+        types = [
+            dtypes.operand_type(x if dtypes.is_python(x) else y) for x, y in zip(arrays, parts)
+        ]
+        if dtype is None:
+            dtype, casting = dtypes.promote(*types), "unsafe"
+        parts, axis = list(map(shapes.flatten, parts)), 0
+    if not parts[0].ndim:
+        raise ValueError("zero-dimensional arrays cannot be concatenated")
+    if dtype is not None:
+        dtype = supported_dtype(dtype)
+        for part in parts:
+            check_cast(part.dtype, dtype, casting)
+    joined = core.concatenate(parts, normalize_axis_index(axis, parts[0].ndim), dtype)
+    if out is not None and axes.padded(out.dims) != axes.padded(joined.dims):
+        raise ValueError("Output array is the wrong shape")
+    return joined
+
+
+@implements(np.stack, exact_order=True)
+def stack(
+    arrays: Any, axis: int = 0, out: Array = None, *, dtype: Any = None, casting: str = "same_kind"
+) -> Tracer:
+    parts = _parts(arrays, lambda x: shapes.expand_dims(x, axis))
+    return concatenate(parts, axis, out, dtype=dtype, casting=casting)
+
+
+@implements(np.vstack, exact_order=True)
+def vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Tracer:
+    return concatenate(_parts(tup, lambda x: with_axes(x, 2)), dtype=dtype, casting=casting)
+
+
+@implements(np.hstack, exact_order=True)
+def hstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Tracer:
+    parts = _parts(tup, lambda x: with_axes(x, 1))
+    return concatenate(parts, int(parts[0].ndim > 1), dtype=dtype, casting=casting)
+
+
+@implements(np.dstack, exact_order=True)
+def dstack(tup: Any) -> Tracer:
+    return concatenate(_parts(tup, shapes.at_least_3d), 2)
+
+
+def as_column(x: Tracer) -> Tracer:
+    return x if x.ndim > 1 else shapes.transpose(with_axes(x, 2))
+
+
+@implements(np.column_stack, exact_order=True)
+def column_stack(tup: Any) -> Tracer:
+    return concatenate(_parts(tup, as_column), 1)
+
+
+@implements(np.append, exact_order=True)
+def append(arr: Array, values: Array, axis: int | None = None) -> Tracer:
+    return concatenate(_parts([arr, values]), axis)
+
+
+def _blocks(nest: Any, depth: int = 0) -> Iterable[tuple[int, Tracer]]:
+    """The arrays in nested lists, each with its depth."""
+    if isinstance(nest, tuple):
+        raise TypeError("Only lists can be used to arrange blocks.")
+    if not isinstance(nest, list):
+        return [(depth, core.asarray(nest))]
+    if not nest:
+        raise ValueError("A list of blocks cannot be empty.")
+    return [block for item in nest for block in _blocks(item, depth + 1)]
+
+
+@implements(np.block, exact_order=True)
+def block(arrays: Any) -> Tracer:
+    depths, parts = zip(*_blocks(arrays))
+    if len(set(depths)) > 1:
+        raise ValueError("List depths are mismatched.")
+    rank = max(depths[0], *(part.ndim for part in parts))
+
+    def join(nest: Any, depth: int) -> Tracer:
+        if not depth:
+            return with_axes(core.asarray(nest), rank)
+        return concatenate([join(item, depth - 1) for item in nest], -depth)
+
+    joined = as_ndarray(join(arrays, depths[0]))
+    # For other orders, NumPy's choice depends on the size of the result.
+    plain = all(views.is_row_major(part.map) for part in parts)
+    return new_array(joined.value, joined.dims, "C" if plain else None)
+
+
+def _is_count(indices_or_sections: Any) -> bool:
+    return not getattr(indices_or_sections, "ndim", np.iterable(indices_or_sections))
+
+
+@implements(np.array_split, exact_order=True)
+def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
+    x = core.asarray(ary)
+    size = x.shape[axis]
+    if not _is_count(indices_or_sections):
+        cuts = [0, *indices_or_sections, None]
+    elif (count := int(indices_or_sections)) <= 0:
+        raise ValueError("number sections must be larger than 0.")
+    else:
+        cuts = [i * (size // count) + np.minimum(i, size % count) for i in range(count + 1)]
+    return [along(x, axis % x.ndim, slice(*ends)) for ends in itertools.pairwise(cuts)]
+
+
+@implements(np.split, exact_order=True)
+def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
+    x = core.asarray(ary)
+    if _is_count(indices_or_sections):
+        message = "array split does not result in an equal division"
+        core.check_all(x.shape[axis] % indices_or_sections == 0, lambda: ValueError(message))
+    return array_split(x, indices_or_sections, axis)
+
+
+def _splitter(least: int, axis: int) -> Callable[..., list[Tracer]]:
+    def split_along(ary: Array, indices_or_sections: Any) -> list[Tracer]:
+        if (x := core.asarray(ary)).ndim < least:
+            raise ValueError(f"this split only works on arrays of {least} or more dimensions")
+        return split(x, indices_or_sections, min(axis, x.ndim - 1))
+
+    return split_along
+
+
+implements(np.hsplit, exact_order=True)(_splitter(least=1, axis=1))
+implements(np.vsplit, exact_order=True)(_splitter(least=2, axis=0))
+implements(np.dsplit, exact_order=True)(_splitter(least=3, axis=2))
+
+
+@implements(np.unstack, exact_order=True)
+def unstack(x: Array, /, *, axis: int = 0) -> tuple[Tracer, ...]:
+    return tuple(shapes.moveaxis(x, axis, 0))

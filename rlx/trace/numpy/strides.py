@@ -1,0 +1,103 @@
+"""An array's place in memory: its strides and flags, and views that overlap themselves."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.lib import stride_tricks
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from rlx.ir import integers
+from rlx.trace import arrays
+from rlx.trace import dims as axes
+from rlx.trace.numpy import shapes
+from rlx.trace.numpy.conversion import as_ndarray
+from rlx.trace.numpy.registry import Array, attribute, implements, unsupported
+from rlx.trace.numpy.sizes import check_not_negative, checked_dims, listed
+from rlx.trace.tracer import Tracer
+
+
+@attribute("strides")
+def strides(x: Tracer) -> tuple[int, ...]:
+    if x.map.strides is None or axes.is_ragged(x.dims[1:]):
+        raise unsupported("Reading the strides of an array whose memory order is not known")
+    return tuple(stride * x.dtype.itemsize for stride in x.map.strides)
+
+
+@attribute("flags")
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """Those of `ndarray.flags` that tracing keeps track of."""
+
+    array: Tracer
+
+    def __getitem__(self, name: str) -> bool:
+        if name in ("W", "WRITEABLE"):
+            return self.array.writeable
+        if name not in ("C", "CONTIGUOUS", "C_CONTIGUOUS", "F", "FORTRAN", "F_CONTIGUOUS"):
+            raise unsupported(f"The flag `{name}`")
+        if (contiguous := arrays.is_contiguous(self.array, name[0])) is None:
+            raise unsupported(f"The flag `{name}` of an array whose memory order is not known")
+        return contiguous
+
+    def __getattr__(self, name: str) -> bool:
+        if name.startswith("_") or not hasattr(np.empty(0).flags, name):
+            raise AttributeError(name)
+        return self[name.upper()]
+
+
+@implements(stride_tricks.sliding_window_view, exact_order=True)
+def sliding_window_view(
+    x: Array, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+) -> Tracer:
+    if writeable:
+        raise unsupported("`sliding_window_view` with `writeable=True`")
+    x, windows = as_ndarray(x), checked_dims(window_shape)
+    chosen = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
+    if len(chosen) != len(windows):
+        raise ValueError("Must provide matching length window_shape and axis")
+    dims = list(x.dims)
+    for i, window in zip(chosen, windows):
+        room = integers.linear((1, axes.length(dims[i])), (-1, axes.length(window)))
+        check_not_negative(room, "window shape cannot be larger than input array shape")
+        count = integers.clamp(integers.linear((1, room), (1, 1)), 0, None)
+        dims[i] = axes.extent(
+            count, axes.bound(dims[i]) + 1 - integers.bounds(axes.length(window))[0]
+        )
+    steps = ([int(i == source) for source in (*range(x.ndim), *chosen)] for i in range(x.ndim))
+    return x.viewed(x.map.mapped([0] * x.ndim, steps, (*dims, *windows)), writeable=False)
+
+
+def _overlaps(shape: tuple[int, ...], steps: list[int]) -> bool:
+    """Whether two indices may reach one element."""
+    reach = 0
+    for step, size in sorted((abs(step), size) for step, size in zip(steps, shape) if size > 1):
+        if step <= reach:
+            return True
+        reach += step * (size - 1)
+    return False
+
+
+@implements(stride_tricks.as_strided, exact_order=True)
+def as_strided(
+    x: Array, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True
+) -> Tracer:
+    x = as_ndarray(x)
+    arrays.static(x, "as_strided")
+    sizes = x.shape if shape is None else tuple(range(size).stop for size in shape)
+    if strides is None and not arrays.is_contiguous(x):
+        strides = x.strides
+    strides = np.empty(sizes, x.dtype).strides if strides is None else listed(strides)
+    if len(sizes) != len(strides):
+        raise ValueError("mismatch in length of strides and shape")
+    line = x if x.ndim == 1 else shapes.ravel(x, "K")
+    unit = (line.strides[0] if line.size > 1 else 0) or x.dtype.itemsize
+    steps = [range(stride).stop // unit for stride in strides]
+    moves = [step * (size - 1) for step, size in zip(steps, sizes)]
+    inside = 0 in sizes or (min(moves, default=0) >= 0 and sum(moves) < line.size)
+    if line.storage is not x.storage or not inside or any(stride % unit for stride in strides):
+        raise unsupported("An `as_strided` that may reach memory outside the array's own elements")
+    view = line.map.mapped([0], [steps], sizes)
+    return x.viewed(view, writeable=writeable and not _overlaps(sizes, steps))
