@@ -213,7 +213,10 @@ def reshape(x: Tracer, dims: Dims) -> Tracer:
     message = f"cannot reshape array of shape {axes.describe(x.dims)} into {axes.describe(dims)}"
     axes.agree(axes.product(x.dims), axes.product(dims), message)
     shape = axes.padded(dims)
-    if _runs(x.dims) != _runs(dims):
+    # Padding that comes after all the elements stays there.
+    trailing = not axes.is_ragged(x.dims[1:] + dims[1:])
+    same_room = math.prod(axes.padded(x.dims)) == math.prod(shape)
+    if _runs(x.dims) != _runs(dims) and not (trailing and same_room):
         return _reshape_ragged(x, dims)
     if x.map.strides is None:
         x = maybe_copy(x)

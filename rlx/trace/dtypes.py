@@ -36,9 +36,10 @@ def operand_type(x: Any) -> Operand:
     return np.dtype(bool) if python_type(x) is bool else python_type(x)
 
 
-def _as_float16(
+def as_float16(
     rule: Callable[[list[Any]], Sequence[np.dtype]], operands: Sequence[Any]
 ) -> list[np.dtype]:
+    """Apply one of NumPy's rules for dtypes to operands that may include bfloat16."""
     dtypes = [x for x in operands if isinstance(x, np.dtype)]
     if BFLOAT16 not in dtypes:
         return list(rule(list(operands)))
@@ -51,7 +52,7 @@ def promote(*operands: Operand) -> np.dtype:
     def rule(types: list[Any]) -> list[np.dtype]:
         return [np.result_type(*(x() if isinstance(x, type) else x for x in types))]
 
-    return _as_float16(rule, operands)[0]
+    return as_float16(rule, operands)[0]
 
 
 def loop_dtypes(
@@ -65,7 +66,7 @@ def loop_dtypes(
         given = (*inputs, *[None] * ufunc.nout)
         return ufunc.resolve_dtypes(given, signature=signature, casting=casting)
 
-    return _as_float16(rule, [*operands, dtype])
+    return as_float16(rule, [*operands, dtype])
 
 
 def can_cast(source: np.dtype, target: np.dtype, casting: Any) -> bool:

@@ -20,6 +20,8 @@ UFUNCS: dict[Any, Callable[..., Any]] = {}
 UFUNC_METHODS: dict[str, Callable[..., Any]] = {}
 #: Ufuncs that are undefined for some operands. Each takes those as tracers and checks them.
 PRECONDITIONS: dict[np.ufunc, Callable[..., None]] = {}
+#: Ufuncs that must see half precision as it is.
+BITWISE_ON_FLOATS = {np.nextafter, np.spacing}
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
@@ -49,6 +51,25 @@ def _compared_exactly(x: Any, dtype: np.dtype) -> np.dtype:
     return next((t for t in fitting if limits(t)[0] <= x <= limits(t)[1]), FLOAT64)
 
 
+def check_operands(function: np.ufunc, *operands: Tracer) -> None:
+    if function in PRECONDITIONS:
+        PRECONDITIONS[function](*operands)
+
+
+def compute(function: np.ufunc, *values: ir.Value) -> tuple[ir.Value, ...]:
+    """The results of a ufunc, not yet narrowed to their dtypes."""
+    if function not in BITWISE_ON_FLOATS:
+        values = tuple(ir.astype(x, FLOAT32) if x.dtype in HALVES else x for x in values)
+    found = (UFUNCS.get(function) or UFUNCS[registry.name_of(function)])(*values)
+    return found if isinstance(found, tuple) else (found,)
+
+
+def closed(function: np.ufunc, *values: ir.Value) -> ir.Value:
+    """The result of a ufunc, with the type of its first operand."""
+    (found,) = compute(function, *values)
+    return ir.broadcast_to(ir.astype(found, values[0].dtype), values[0].shape)
+
+
 def call(
     function: np.ufunc,
     *inputs: Any,
@@ -63,7 +84,6 @@ def call(
     name = registry.name_of(function)
     if others:
         raise registry.unsupported(f"The argument `{next(iter(others))}` of `{name}`")
-    compute = UFUNCS.get(function) or UFUNCS[name]
     operands = [operand(x) for x in inputs]
     wanted = None if dtype is None else supported_dtype(dtype)
     types = dtypes.loop_dtypes(function, [*map(dtypes.operand_type, operands)], wanted, casting)
@@ -71,14 +91,13 @@ def call(
     if function in _COMPARISONS:
         taken = list(map(_compared_exactly, operands, taken))
     operands = list(map(arrays.asarray, operands, taken))
-    if function in PRECONDITIONS and where is True:
-        PRECONDITIONS[function](*operands)
+    if function in PRECONDITIONS:
+        check_operands(function, *(x if where is True else np.where(where, x, 1) for x in operands))
 
-    def widely(*values: ir.Value) -> tuple[ir.Value, ...]:
-        found = compute(*(ir.astype(x, FLOAT32) if x.dtype in HALVES else x for x in values))
-        return tuple(map(ir.astype, found if isinstance(found, tuple) else (found,), given))
+    def narrowed(*values: ir.Value) -> tuple[ir.Value, ...]:
+        return tuple(map(ir.astype, compute(function, *values), given))
 
-    results = list(arrays.pointwise(widely, *operands))
+    results = list(arrays.pointwise(narrowed, *operands))
     targets = out if isinstance(out, tuple) else (out,) * function.nout
     for position, (target, found) in enumerate(zip(targets, results)):
         if target is not None:

@@ -1,0 +1,161 @@
+"""The methods of a ufunc: `reduce`, `accumulate`, `reduceat`, `outer` and `at`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir import Value, ops
+from rlx.ir.types import FLOAT32, HALVES, INT64, kind
+from rlx.trace import arrays, dtypes, indexing
+from rlx.trace import dims as axes
+from rlx.trace.numpy import folds, ufuncs
+from rlx.trace.numpy.reductions import flat
+from rlx.trace.numpy.registry import Array, store_result, unsupported
+from rlx.trace.numpy.ufuncs import UFUNC_METHODS
+from rlx.trace.tracer import Kind, Tracer, new_array
+
+
+def _require_binary(function: np.ufunc, method: str) -> None:
+    if function.nin != 2 or (function.nout != 1 and method != "outer"):
+        raise ValueError(f"{method} is only supported for binary functions with one result")
+
+
+def _storing(method: str, implementation: Callable[..., Tracer]) -> None:
+    def call(function: np.ufunc, *args: Any, out: Any = None, **options: Any) -> Tracer:
+        _require_binary(function, method)
+        (out,) = out if isinstance(out, tuple) else (out,)
+        found = implementation(function, *args, out=out, **options)
+        return found if out is None else store_result(out, found, method)
+
+    UFUNC_METHODS[method] = call
+
+
+def reduceat(
+    function: np.ufunc,
+    array: Array,
+    indices: Array,
+    axis: int = 0,
+    dtype: Any = None,
+    out: Any = None,
+) -> Tracer:
+    x, starts = folds.operand(function, array, dtype, out), arrays.asarray(indices)
+    axis = folds.single_axis(x, axis, "reduceat")
+    if starts.ndim != 1:
+        raise ValueError("the indices of reduceat must have one axis")
+    if 0 not in starts.dims and not dtypes.can_cast(starts.dtype, INT64, "safe"):
+        raise TypeError(f"Cannot cast array data from {starts.dtype!r} to {INT64!r}")
+    x, starts = folds.merged_first(x, [axis]), arrays.asarray(starts, INT64)
+    message = f"index out-of-bounds in {function.__name__}.reduceat"
+    arrays.check_all((starts >= 0) & (starts < x.shape[0]), lambda: IndexError(message))
+    if function in ufuncs.PRECONDITIONS and kind(x.dtype) == "i":
+        raise unsupported(f"`{function.__name__}.reduceat` of signed integers")
+    rows, size = x.value, ir.index(axes.length(x.dims[0]))
+    edges = ops.concatenate(arrays.masked(starts, 0), ir.zeros(ir.Type(INT64, (1,))), axis=0)
+    edges = ops.where(ops.iota(size=edges.shape[0]) < axes.length(starts.dims[0]), edges, size)
+    first, stop = (ir.slice_axis(edges, 0, shift, edges.shape[0] - 1) for shift in (0, 1))
+
+    def by_steps() -> list[Value]:
+        return [_segments_in_order(function, rows, first, stop)]
+
+    def by_scatter() -> list[Value]:
+        return [_segments_at_once(combine, rows, first, size)]
+
+    if (combine := folds.combiner(function, x.dtype)) is None:
+        (totals,) = by_steps()
+    else:
+        ascending = ops.reduce(first <= stop, combine=ops.bitwise_and, axes=(0,))
+        (totals,) = ir.cond(ascending, by_scatter, by_steps)
+    dims = (*x.dims[1 : axis + 1], starts.dims[0], *x.dims[axis + 1 :])
+    return folds.for_out(new_array(ir.move_axis(totals, 0, axis), dims), out)
+
+
+def _segments_in_order(function: np.ufunc, rows: Value, first: Value, stop: Value) -> Value:
+    """Every segment takes in one more row on each trip."""
+
+    def step(trip: Value, totals: Value) -> list[Value]:
+        position = first + (trip + 1)
+        inside = ir.reshape_to(position < stop, (*first.shape, *[1] * (rows.ndim - 1)))
+        more = ufuncs.closed(function, totals, ops.gather(rows, position))
+        return [ops.where(inside, more, totals)]
+
+    longest = ops.reduce(stop - first, combine=ops.maximum, axes=(0,))
+    trips = ops.minimum(ops.maximum(longest, 1) - 1, rows.shape[0])
+    return ir.repeat(trips, step, [ops.gather(rows, first)])[0]
+
+
+def _segments_at_once(combine: ir.Op, rows: Value, first: Value, size: Value) -> Value:
+    """For segments that do not overlap: each row that does not open one is added to its own."""
+    positions = ops.iota(size=rows.shape[0])
+    none, ones = ir.zeros(positions.type), ir.full(first.type, 1)
+    opened = ops.scatter(none, ones, first, combine=ops.add, unique=False)
+    segment = ops.scan(opened, combine=ops.add, axis=0) - 1
+    segment = ops.where(ops.equal(opened, 0) & (positions < size), segment, -1)
+    wide = ir.astype(rows, FLOAT32) if rows.dtype in HALVES else rows
+    totals = ops.scatter(ops.gather(wide, first), wide, segment, combine=combine, unique=False)
+    return ir.astype(totals, rows.dtype)
+
+
+def outer(function: np.ufunc, a: Array, b: Array, **options: Any) -> Any:
+    _require_binary(function, "outer")
+    a, b = arrays.asarray(a), arrays.asarray(b)
+    return ufuncs.call(function, arrays.reshape(a, (*a.dims, *[1] * b.ndim)), b, **options)
+
+
+def at(function: np.ufunc, a: Array, indices: Any, *others: Array) -> None:
+    if isinstance(a, np.ndarray):
+        raise unsupported(f"`{function.__name__}.at` on an array made outside compiled code")
+    if not isinstance(a, Tracer) or a.kind is not Kind.ARRAY:
+        raise TypeError("first operand must be array")
+    if function.nout != 1 or function.nin != 1 + len(others):
+        raise ValueError(f"`{function.__name__}.at` needs {function.nin} operands and one result")
+    operands = [a, *map(arrays.asarray, others)]
+    *taken, given = dtypes.loop_dtypes(function, [x.dtype for x in operands], None, "unsafe")
+    if function is np.subtract and kind(given) in "fc":
+        function, operands[1] = np.add, -arrays.asarray(operands[1], given)
+    combine = folds.combiner(function, a.dtype)
+    # Narrowing before combining, not after, changes only how floats round: integers wrap alike.
+    narrows = kind(given) == kind(a.dtype) and (
+        kind(given) in "fc" or combine not in (ops.maximum, ops.minimum)
+    )
+    if combine is not None and (given == a.dtype or narrows):
+        indexing.setitem(a, indices, operands[1], combine)
+    else:
+        _one_at_a_time(function, a, indices, operands[1:], taken, given)
+
+
+def _one_at_a_time(
+    function: np.ufunc,
+    a: Tracer,
+    indices: Any,
+    others: list[Tracer],
+    taken: list[np.dtype],
+    given: np.dtype,
+) -> None:
+    shape = axes.padded(a.dims)
+    numbering = new_array(ir.reshape_to(ops.iota(size=a.value.type.size), shape), a.dims)
+    places = numbering[indices]
+    others = [flat(arrays.broadcast_to(arrays.asarray(x, taken[1]), places.dims)) for x in others]
+    ufuncs.check_operands(function, arrays.asarray(a, taken[0]), *others)
+    places = flat(places)
+    positions, rest = places.value, [x.value for x in others]
+
+    def step(trip: Value, contents: Value) -> list[Value]:
+        place = ir.reshape_to(ir.slice_axis(positions, 0, trip, 1), ())
+        old = ir.astype(ir.slice_axis(contents, 0, place, 1), taken[0])
+        (new,) = ufuncs.compute(function, old, *(ir.slice_axis(x, 0, trip, 1) for x in rest))
+        new = ir.broadcast_to(ir.astype(ir.astype(new, given), a.dtype), (1,))
+        return [ir.update_axis(contents, new, 0, place)]
+
+    if positions.type.size and 0 not in shape:
+        contents = ir.reshape_to(a.value, (a.value.type.size,))
+        a.store(ir.reshape_to(ir.repeat(axes.length(places.dims[0]), step, [contents])[0], shape))
+
+
+_storing("reduce", folds.fold)
+_storing("accumulate", folds.accumulate)
+_storing("reduceat", reduceat)
+UFUNC_METHODS.update(outer=outer, at=at)
