@@ -85,9 +85,9 @@ def _absolute(tangents: Sequence[Value], out: Value, x: Value) -> Value:
     return scale(tangents[0], _number(x > 0, x) - _number(x < 0, x))
 
 
-def _digamma(x: Value) -> Value:
+def digamma(x: Value) -> Value:
     if x.dtype in HALVES:
-        return ir.astype(_digamma(ir.astype(x, FLOAT32)), x.dtype)
+        return ir.astype(digamma(ir.astype(x, FLOAT32)), x.dtype)
     reflect = x < 0
     near = where(reflect, 1 - x, x)
     far = near + _DIGAMMA_SHIFT
@@ -237,7 +237,7 @@ DERIVATIVES: dict[Op, Callable[..., Any]] = {
     ops.arctanh: _partials(lambda out, x: 1 / ((1 - x) * (1 + x))),
     ops.erf: _partials(lambda out, x: 2 / math.sqrt(math.pi) * exp(-x * x)),
     ops.erfc: _partials(lambda out, x: -2 / math.sqrt(math.pi) * exp(-x * x)),
-    ops.lgamma: _partials(lambda out, x: _digamma(x)),
+    ops.lgamma: _partials(lambda out, x: digamma(x)),
     ops.reduce: _reduce,
     ops.scan: _scan,
     ops.scatter: _scatter,
