@@ -8,7 +8,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Constant, Graph, Op, Type, Value, ops
-from rlx.passes import algebra, control, views
+from rlx.passes import algebra, control, masks, views
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import Replacement, rewrite, rewrites_any
 
@@ -23,7 +23,7 @@ def optimize(graph: Graph) -> Graph:
 
     Calls and `stop_gradient` stay, so the result can still be differentiated.
     """
-    rules = (_skip_empty, _fold, *algebra.RULES, *views.RULES, *control.RULES)
+    rules = (_skip_empty, _fold, *algebra.RULES, *views.RULES, *masks.RULES, *control.RULES)
     graph = eliminate_dead_code(graph)
     for _ in range(_SWEEPS):
         before, graph = _size(graph), rewrite(graph, rules, repeat=True)

@@ -102,7 +102,7 @@ def _is_whole(x: Value, shape: Shape, steps: Steps, overhang: bool) -> bool:
     return shape == x.shape and not overhang and all(step == 1 for step in steps)
 
 
-def _is_at(x: Value, op: Op, starts: Sequence[Value], shape: Shape, **attrs: Any) -> bool:
+def is_at(x: Value, op: Op, starts: Sequence[Value], shape: Shape, **attrs: Any) -> bool:
     """Whether `x` is a window or an update, as `op` says, of this very block."""
     if x.op is not op or any(x.attrs[name] != value for name, value in attrs.items()):
         return False
@@ -124,7 +124,7 @@ def simplify_window(
         return ops.window(x, *starts, shape=shape, steps=steps, overhang=False) if inside else None
     if _is_whole(x, shape, steps, overhang):
         return x
-    if _is_at(x, ops.update, starts, shape, steps=steps, overhang=False):
+    if is_at(x, ops.update, starts, shape, steps=steps, overhang=False):
         return x.inputs[1]
     if x.op is ops.iota:
         return ops.iota(size=shape[0]) * steps[0] + ir.index(*_clamped(x, starts, shape, steps))
@@ -158,9 +158,9 @@ def simplify_update(
         return ops.update(x, new, *starts, steps=steps, overhang=False)
     if _is_whole(x, new.shape, steps, overhang):
         return new
-    if _is_at(new, ops.window, starts, new.shape, **place) and new.inputs[0] is x:
+    if is_at(new, ops.window, starts, new.shape, **place) and new.inputs[0] is x:
         return x
-    if _is_at(x, ops.update, starts, new.shape, **place):
+    if is_at(x, ops.update, starts, new.shape, **place):
         return ops.update(x.inputs[0], new, *starts, **place)
     return None
 
@@ -172,7 +172,7 @@ def _added_block(x: Value) -> Value | None:
         return new
     if new.op is ops.add:
         for old, block in (new.inputs, new.inputs[::-1]):
-            if _is_at(old, ops.window, starts, new.shape, **x.attrs) and old.inputs[0] is base:
+            if is_at(old, ops.window, starts, new.shape, **x.attrs) and old.inputs[0] is base:
                 return block
     return None
 

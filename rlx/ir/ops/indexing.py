@@ -19,7 +19,7 @@ def start_limits(length: int, size: int, step: int) -> tuple[int, int]:
     return max(-span, 0), length - 1 - max(span, 0)
 
 
-def _overlap(
+def overlap(
     base: Shape, starts: Sequence[np.ndarray], shape: Shape, steps: Steps, overhang: bool
 ) -> tuple[Any, Any]:
     """Where a window meets its base: the index into the base, and into the window."""
@@ -49,7 +49,7 @@ def _check_window(
 
 
 def _window(x: np.ndarray, *starts: np.ndarray, shape: Shape, steps: Steps, overhang: bool) -> Any:
-    in_base, in_window = _overlap(x.shape, starts, shape, steps, overhang)
+    in_base, in_window = overlap(x.shape, starts, shape, steps, overhang)
     result = np.zeros(shape, x.dtype)
     result[in_window] = x[in_base]
     return result
@@ -67,7 +67,7 @@ def window(x: Type, *starts: Type, shape: Shape, steps: Steps, overhang: bool) -
 
 
 def _update(x: np.ndarray, new: np.ndarray, *starts: Any, steps: Steps, overhang: bool) -> Any:
-    in_base, in_window = _overlap(x.shape, starts, new.shape, steps, overhang)
+    in_base, in_window = overlap(x.shape, starts, new.shape, steps, overhang)
     result = x.copy()
     result[in_base] = new[in_window]
     return result

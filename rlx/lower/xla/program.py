@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -54,14 +54,14 @@ def to_jax(graph: Graph, *, barriers: bool = True) -> Callable[..., list[Array]]
     be left out of a function that is compiled with `EXACT_OPTIONS`.
     """
     graph = split_complex(resolve_duplicates(inline_calls(graph)))
-    return lambda *arrays: [jnp.asarray(x) for x in _Lowering(barriers).run(graph, *arrays)]
+    return functools.partial(Lowering(barriers).run, graph)
 
 
-@dataclass(frozen=True)
-class _Lowering:
+@dataclasses.dataclass(frozen=True)
+class Lowering:
     barriers: bool
 
-    def run(self, graph: Graph, *arguments: Any) -> list[Any]:
+    def run(self, graph: Graph, *arguments: Any) -> list[Array]:
         arrays: dict[Value, Any] = dict(zip(graph.inputs, arguments, strict=True))
 
         def read(x: Value) -> Any:
@@ -70,7 +70,7 @@ class _Lowering:
         for node in graph.nodes:
             results = self.lower(node, *map(read, node.inputs))
             arrays.update(zip(node.outputs, results, strict=True))
-        return [read(x) for x in graph.outputs]
+        return [jnp.asarray(x.array) if isinstance(x, Constant) else read(x) for x in graph.outputs]
 
     def lower(self, node: Node, *operands: Any) -> Sequence[Any]:
         if node.op is ops.if_:
@@ -81,12 +81,15 @@ class _Lowering:
             return _print(node, *operands)
         if not any(x.type.size for x in node.outputs):
             return [lax.full(x.shape, 0, x.dtype) for x in node.outputs]
+        results = self.compute(node, *operands)
+        return results if len(node.outputs) > 1 else [results]
+
+    def compute(self, node: Node, *operands: Any) -> Any:
         hidden = (
             lax.optimization_barrier(array) if self.must_hide(node, x) else array
             for x, array in zip(node.inputs, operands)
         )
-        results = _LOWERINGS[node.op](*hidden, **node.attrs)
-        return results if len(node.outputs) > 1 else [results]
+        return _LOWERINGS[node.op](*hidden, **node.attrs)
 
     def must_hide(self, node: Node, operand: Value) -> bool:
         if not node.op.pointwise or kind(operand.dtype) != "f":
@@ -95,8 +98,8 @@ class _Lowering:
         return self.barriers or (node.op is ops.add and uniform(operand) == 0)
 
     def branch(self, node: Node, predicate: Any, *operands: Any) -> Sequence[Any]:
-        branches = (functools.partial(self.run, node.attrs[name]) for name in ("then", "otherwise"))
-        return lax.cond(predicate, *branches, *operands)
+        graphs = node.attrs["then"], node.attrs["otherwise"]
+        return lax.cond(predicate, *(functools.partial(self.run, x, *operands) for x in graphs))
 
     def loop(self, node: Node, limit: Any, go: Any, *operands: Any) -> Sequence[Any]:
         count, counted = len(node.outputs), is_counted(node)

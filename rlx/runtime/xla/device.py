@@ -11,7 +11,8 @@ from rlx.errors import DeviceError, Source
 from rlx.ir import Graph
 from rlx.ir.types import COMPLEX128, FLOAT64
 from rlx.runtime.device import Buffer, Device, Executable
-from rlx.runtime.xla.executable import HostExecutable, PooledBuffer, XlaBuffer, XlaExecutable
+from rlx.runtime.xla.cpu import CpuExecutable, PooledBuffer
+from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable
 from rlx.runtime.xla.memory import LARGE_BYTES, Pool
 
 #: The names under which jax may know each platform.
@@ -56,7 +57,7 @@ class XlaDevice(Device):
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         if self.platform == "cpu":
-            return HostExecutable(self, graph, writes, self.jax_device, self.pool)
+            return CpuExecutable(self, graph, writes, self.jax_device, self.pool)
         self._check_dtypes((x.dtype, None) for x in (*graph.inputs, *graph.outputs))
         self._check_dtypes((x.dtype, node.source) for node in graph.walk() for x in node.outputs)
         return XlaExecutable(self, graph, writes, self.jax_device)

@@ -1,0 +1,48 @@
+"""The lowering for a CPU: native loop nests, and NumPy for the steps at which it is faster."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from rlx.ir import Constant, Node, ops
+from rlx.lower.xla import host
+from rlx.lower.xla.program import Lowering
+from rlx.lower.xla.tuning import is_native
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuLowering(Lowering):
+    """For graphs from `tune_for_cpu`. Arguments that `can_borrow` lists may be `Borrowed`."""
+
+    barriers: bool = False
+    native_loops: bool = True
+
+    def compute(self, node: Node, *operands: Any) -> Any:
+        type = node.outputs[0].type
+        if any(isinstance(x, host.Borrowed) for x in operands):
+            return host.apply(node, *operands)
+        if node.op is ops.call:  # Tuning leaves no other call than a sort.
+            return host.run(functools.partial(host.sort, axis=node.attrs["axis"]), type, *operands)
+        if node.op is ops.argsort and type.size >= host.LARGE_SORT:
+            return host.run(host.argsort, type, *operands)
+        return super().compute(node, *operands)
+
+    def loop(self, node: Node, *operands: Any) -> Sequence[Any]:
+        """XLA runs a loop by interpreting its steps, unless it is in a call marked as small."""
+        if not (self.native_loops and is_native(node)):
+            return super().loop(node, *operands)
+        passed = [i for i, x in enumerate(node.inputs) if not isinstance(x, Constant)]
+
+        def nest(*arrays: Any) -> Sequence[Any]:
+            given = dict(zip(passed, arrays))
+            inside = dataclasses.replace(self, native_loops=False)
+            return inside.loop(node, *(given.get(i, x) for i, x in enumerate(operands)))
+
+        results = jax.jit(nest)(*(operands[i] for i in passed))
+        return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")

@@ -1,0 +1,131 @@
+"""Steps that NumPy runs for a CPU program, on XLA's own buffers.
+
+NumPy sorts many times faster than XLA. It also multiplies a large matrix by a few vectors faster,
+and reads that matrix where it lies, whereas XLA would first need an aligned copy.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental.buffer_callback import buffer_callback
+
+from rlx.ir import Graph, Node, Type, Value, ops
+from rlx.ir.ops.indexing import overlap
+from rlx.ir.types import FLOAT32, FLOAT64
+
+#: Copying a smaller matrix costs about as much as calling back into Python.
+BORROWED_BYTES = 1 << 20
+#: With more vectors than this, a product costs far more than copying its matrix.
+_FEW_VECTORS = 32
+#: XLA sorts fewer elements in the time of a call back.
+LARGE_SORT = 512
+
+
+def run(function: Callable[..., Any], type: Type, *operands: Any) -> Array:
+    """Have the program call `function(result, *operands)`, which fills in the result."""
+
+    def callback(context: object, *buffers: Any) -> None:
+        with np.errstate(all="ignore"):
+            function(*map(np.asarray, buffers))
+
+    return buffer_callback(callback, jax.ShapeDtypeStruct(type.shape, type.dtype))(*operands)
+
+
+def sort(result: np.ndarray, x: np.ndarray, *, axis: int) -> None:
+    result[...] = x
+    result.sort(axis)
+
+
+def argsort(result: np.ndarray, x: np.ndarray) -> None:
+    """The unstable sort is much the faster, and gives the same order if there are no ties."""
+    if x.itemsize > 2:
+        result[...] = np.argsort(x)
+        ordered = np.take_along_axis(x, result, -1)
+        if (ordered[..., :-1] < ordered[..., 1:]).all():
+            return
+    result[...] = ops.argsort.reference(x)
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """An array that stays outside the program, or a view of one."""
+
+    #: Gives the array from the contents of `operands`, which it takes from an iterator.
+    find: Callable[[Iterator[np.ndarray]], np.ndarray]
+    operands: Sequence[Any]
+
+
+def _is_view(node: Node) -> bool:
+    is_slice = node.op is ops.window and not node.attrs["overhang"]
+    return (is_slice or node.op in (ops.reshape, ops.permute)) and _is_large(node.outputs[0])
+
+
+def _is_large(x: Value) -> bool:
+    return x.type.nbytes >= BORROWED_BYTES
+
+
+def _is_thin_product(node: Node) -> bool:
+    if node.op is not ops.matmul or node.inputs[0].dtype not in (FLOAT32, FLOAT64):
+        return False
+    return any(map(_is_large, node.inputs)) and min(node.outputs[0].shape[-2:]) <= _FEW_VECTORS
+
+
+def can_borrow(graph: Graph) -> list[int]:
+    """The positions of the large inputs that only thin products, and a few small reads, use."""
+    return sorted(_borrowable(graph, may_read=True))
+
+
+def _borrowable(graph: Graph, may_read: bool) -> set[int]:
+    origins: dict[Value, int] = {x: i for i, x in enumerate(graph.inputs) if _is_large(x)}
+    found = set(origins.values())
+    for node in graph.nodes:
+        if origins.keys().isdisjoint(node.inputs):
+            continue
+        if _is_view(node):
+            origins[node.outputs[0]] = origins[node.inputs[0]]
+            continue
+        allowed = _borrowed_operands(node, may_read)
+        found -= {origins.get(x) for i, x in enumerate(node.inputs) if i not in allowed}
+    return found - {origins.get(x) for x in graph.outputs}
+
+
+def _borrowed_operands(node: Node, may_read: bool) -> set[int]:
+    if node.op is ops.while_:
+        body = node.attrs["body"]
+        # A call back on each trip is too slow for a loop that has nothing larger to do.
+        inputs = _borrowable(body, may_read=any(map(_is_thin_product, body.nodes)))
+        return {i + 1 for i in inputs if i >= len(body.outputs)}
+    if node.op is ops.if_:
+        then, otherwise = (_borrowable(branch, may_read) for branch in node.subgraphs.values())
+        return {i + 1 for i in then & otherwise}
+    if node.op in (ops.window, ops.gather):
+        return {0} if may_read and not _is_large(node.outputs[0]) else set()
+    return {0, 1} if _is_thin_product(node) else set()
+
+
+def _slice(x: np.ndarray, *starts: np.ndarray, **attrs: Any) -> np.ndarray:
+    return x[overlap(x.shape, starts, **attrs)[0]]
+
+
+def apply(node: Node, *operands: Any) -> Borrowed | Array:
+    """The result of a node of which some operand is borrowed."""
+    parts = [x if isinstance(x, Borrowed) else Borrowed(next, [x]) for x in operands]
+    passed = [x for part in parts for x in part.operands]
+    is_view = _is_view(node)
+    function = _slice if is_view and node.op is ops.window else node.op.reference
+    function = functools.partial(function, **node.attrs)
+
+    def find(contents: Iterator[np.ndarray]) -> np.ndarray:
+        return function(*[part.find(contents) for part in parts])
+
+    def fill(result: np.ndarray, *contents: np.ndarray) -> None:
+        result[...] = find(iter(contents))
+
+    return Borrowed(find, passed) if is_view else run(fill, node.outputs[0].type, *passed)

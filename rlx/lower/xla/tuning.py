@@ -1,0 +1,147 @@
+"""Reshaping a graph for XLA on a CPU, where a loop of small steps should be one native function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir import Graph, Node, Op, Value, ops
+from rlx.ir.types import FLOAT32, HALVES
+from rlx.lower.xla import elementary, host
+from rlx.lower.xla.ragged import loop_to_lengths
+from rlx.passes import inline_calls, optimize, resolve_duplicates, split_complex
+from rlx.passes.axes import underneath
+from rlx.passes.rewrite import Replacement, rewrite, rewrites
+
+#: Up to this many elements, a step gains more from being called directly than from threads.
+SMALL_STEP = 1 << 12
+#: XLA hands reductions of this size to a library, which native functions cannot call.
+_LIBRARY_REDUCTION = 1 << 12
+
+
+def tune_for_cpu(graph: Graph) -> Graph:
+    """An equivalent graph for `CpuLowering`."""
+    tuned = loop_to_lengths(split_complex(inline_calls(graph)))
+    for rules in ((*elementary.RULES, _scan_in_order, _sort_directly), (_spell_out_small_loop,)):
+        if any(rule.applies(op) for op in {node.op for node in tuned.walk()} for rule in rules):
+            tuned = rewrite(tuned, rules)
+    tuned = resolve_duplicates(tuned)
+    return graph if tuned is graph else optimize(tuned)
+
+
+def _work(node: Node) -> int:
+    """How many elements a step touches."""
+    if node.op is ops.matmul:
+        return node.inputs[0].type.size * node.outputs[0].shape[-1]
+    if node.op in (ops.update, ops.scatter):
+        return node.inputs[1].type.size
+    if node.op is ops.reduce:
+        return node.inputs[0].type.size
+    return 0 if node.subgraphs or node.op is ops.reshape else node.outputs[0].type.size
+
+
+def _is_small(node: Node) -> bool:
+    if node.op.library or node.op in (ops.print_, ops.call, ops.argsort, ops.scan):
+        return False
+    return _work(node) < (_LIBRARY_REDUCTION if node.op in (ops.reduce, ops.matmul) else SMALL_STEP)
+
+
+def is_native(loop: Node) -> bool:
+    """Whether a While of a tuned graph can and should be compiled as one function."""
+    nodes = loop.attrs["body"].walk()
+    return all(node.op not in (ops.matmul, ops.scatter) and _is_small(node) for node in nodes)
+
+
+@rewrites(ops.while_)
+def _spell_out_small_loop(*operands: Value, body: Graph) -> Replacement:
+    """Products and scatters are library calls too, unless they are written as simpler ops."""
+    if not all(map(_is_small, body.walk())):
+        return None
+    return ops.while_.bind(*operands, body=rewrite(body, [_multiply_and_sum, _store_one_by_one]))
+
+
+def _widened(x: Value) -> Value:
+    return ir.astype(x, FLOAT32) if x.dtype in HALVES else x
+
+
+@rewrites(ops.matmul)
+def _multiply_and_sum(a: Value, b: Value, *, dtype: np.dtype, **_: Any) -> Replacement:
+    left = ir.reshape_to(_widened(a), (*a.shape, 1))
+    right = ir.reshape_to(_widened(b), (*b.shape[:-2], 1, *b.shape[-2:]))
+    return ir.astype(ops.reduce(left * right, combine=ops.add, axes=(a.ndim - 1,)), dtype)
+
+
+@rewrites(ops.scatter)
+def _store_one_by_one(x: Value, new: Value, *indices: Value, combine: Op | None, **_: Any) -> Value:
+    count, rest = indices[0].type.size, x.shape[len(indices) :]
+    rows = ir.reshape_to(new, (count, *rest))
+    places = [ir.reshape_to(index, (count,)) for index in indices]
+    block, how = (1,) * len(indices) + rest, {"steps": (1,) * x.ndim, "overhang": True}
+
+    def store(trip: Value, x: Value) -> Sequence[Value]:
+        starts = [ir.reshape_to(ir.slice_axis(place, 0, trip, 1), ()) for place in places]
+        starts += [ir.index(0)] * len(rest)
+        row = ir.reshape_to(ir.slice_axis(rows, 0, trip, 1), block)
+        row = combine(ops.window(x, *starts, shape=block, **how), row) if combine else row
+        return [ops.update(x, row, *starts, **how)]
+
+    return ir.repeat(count, store, [x])[0] if count else x
+
+
+@rewrites(ops.scan)
+def _scan_in_order(x: Value, *, combine: Op, axis: int) -> Replacement:
+    """XLA scans by a tree, which takes several passes."""
+    shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    if not x.type.size:
+        return x
+    source = ir.reshape_to(_widened(x), shape)
+    block, how = (1, 1, shape[2]), {"steps": (1, 1, 1), "overhang": False}
+
+    def line(i: Value, out: Value) -> Sequence[Value]:
+        def step(j: Value, out: Value, total: Value) -> Sequence[Value]:
+            total = combine(total, ops.window(source, i, j, ir.index(0), shape=block, **how))
+            return ops.update(out, total, i, j, ir.index(0), **how), total
+
+        neutral = ops.identity(combine, source.dtype)
+        first = ir.full(ir.Type(source.dtype, block), -neutral if combine is ops.add else neutral)
+        return ir.repeat(shape[1], step, [out, first])[:1]
+
+    (out,) = ir.repeat(shape[0], line, [ir.zeros(source.type)])
+    return ir.astype(ir.reshape_to(out, x.shape), x.dtype)
+
+
+def _sorted_axis(x: Value, indices: Sequence[Value]) -> int | None:
+    """The axis along which `x[*indices]` is `x` in the order of its own `argsort`."""
+    if len(indices) != x.ndim or indices[0].shape != x.shape:
+        return None
+    long = [axis for axis, size in enumerate(x.shape) if size > 1]
+    moved = [axis for axis in long if underneath(indices[axis], axis)[0].op is not ops.iota]
+    if len(moved) != 1 or any(ir.uniform(indices[a]) != 0 for a in range(x.ndim) if a not in long):
+        return None
+    order, last = underneath(indices[moved[0]], moved[0])
+    if order.op is not ops.argsort or last != order.ndim - 1:
+        return None
+    for axis in long:
+        found, place = underneath(indices[moved[0]], axis)
+        if found is not order or underneath(order.inputs[0], place) != underneath(x, axis):
+            return None
+    return moved[0]
+
+
+@rewrites(ops.gather)
+def _sort_directly(x: Value, *indices: Value) -> Replacement:
+    if x.type.size < host.LARGE_SORT or x.dtype in HALVES:
+        return None
+    if (axis := _sorted_axis(x, indices)) is None:
+        return None
+
+    def sort(x: Value) -> list[Value]:
+        order = ir.move_axis(ops.argsort(ir.move_axis(x, axis, -1)), -1, axis)
+        places = (order if a == axis else ir.positions(x.shape, a) for a in range(x.ndim))
+        return [ops.gather(x, *places)]
+
+    return ops.call(x, body=ir.build(sort, [x.type]), tag="sort", axis=axis)

@@ -1,0 +1,150 @@
+"""What the CPU lowering does for speed must change no answer."""
+
+import numpy as np
+import pytest
+from ir.samples import SAMPLES, assert_matches, edge_pairs, random
+
+from rlx import ir
+from rlx.ir import Type, ops
+from rlx.ir.types import FLOAT32, FLOAT64, INT64
+from rlx.lower.xla import host, tuning
+from rlx.passes import optimize
+from rlx.runtime.registry import get_device
+
+
+def graph_of(function, *arrays):
+    return optimize(ir.build(function, [Type(x.dtype, x.shape) for x in arrays]))
+
+
+def check(function, *arrays):
+    graph = graph_of(function, *arrays)
+    executable = get_device("cpu").compile(graph, {})
+    results = executable.run(arrays, resident=False)
+    for got, want in zip(results, ir.evaluate(graph, arrays), strict=True):
+        assert_matches(got, want)
+    return executable
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64])
+def test_elementary_functions_are_within_a_few_ulp(dtype):
+    generator = np.random.default_rng(0)
+    near_one = 1 + generator.normal(size=(2, 4000)) * 10.0 ** generator.uniform(-8, 0, 4000)
+    wide = generator.normal(size=(2, 8000)) * 10.0 ** generator.uniform(-8, 8, (2, 8000))
+    x, y = np.concatenate([edge_pairs(dtype), near_one, wide], axis=1).astype(dtype)
+
+    def function(x, y):
+        return [ops.log(x), ops.arctan2(y, x), *(ops.power(x, n) for n in (-3, -1.5, -0.5, 2.5))]
+
+    graph = graph_of(function, x, y)
+    results = get_device("cpu").compile(graph, {}).run([x, y], resident=False)
+    for got, want in zip(results, ir.evaluate(graph, [x, y])):
+        np.testing.assert_allclose(got, want, rtol=3 * np.finfo(dtype).eps)
+        np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+@pytest.mark.parametrize("name", ["scatters-f32", "matmuls-bf16", "scans-f64", "gathers-bool"])
+def test_native_loops_run_every_kind_of_step(name):
+    sample = SAMPLES[name]
+
+    def function(count, *arguments):
+        def step(trip, *_):
+            # Choosing by the trip keeps the steps from being moved out of the loop.
+            given = [ops.where(trip % 2 < 1, ir.zeros(x.type), x) for x in arguments]
+            return ir.inline(sample.graph, given)
+
+        return ir.repeat(count, step, list(map(ir.zeros, sample.graph.output_types)))
+
+    executable = check(function, np.array(2), *sample.arguments)
+    assert all(tuning.is_native(node) for node in executable.graph.nodes if node.op is ops.while_)
+    assert "xla_cpu_small_call" in executable.report().text
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_large_sorts(ties):
+    x = random(FLOAT64, 3, 700)
+    if ties:
+        x = np.where(x > 1, np.nan, x.round(1))
+
+    def function(x):
+        rows, columns = (ir.positions(x.shape, axis) for axis in (0, 1))
+        down = ir.transpose(ops.argsort(ir.transpose(x, (1, 0))), (1, 0))
+        order = ops.argsort(x)
+        sorts = ops.gather(x, rows, order), ops.gather(x, down, columns)
+        return [order, *sorts, ops.gather(-x, rows, order)]
+
+    assert check(function, x).graph.op_counts()["call"] == 2
+
+
+def test_large_matrices_are_read_where_they_lie():
+    stack = random(FLOAT64, 2, 400, 400)[:, ::-1] / 20
+    table, squared, x = (
+        random(FLOAT64, 500, 400),
+        random(FLOAT64, 400, 400),
+        random(FLOAT64, 1, 400),
+    )
+
+    def function(stack, table, squared, x, rows):
+        def layer(trip, x):
+            weights = ir.reshape_to(ir.slice_axis(stack, 0, trip, 1), (400, 400))
+            turned = ir.transpose(weights, (1, 0))
+            (x,) = ir.cond(trip > 0, lambda: [x @ weights], lambda: [x @ turned])
+            return [x @ weights + ir.slice_axis(table, 0, trip, 1)]
+
+        return [*ir.repeat(2, layer, [x]), ops.gather(table, rows), x @ squared, squared * squared]
+
+    executable = check(function, stack, table, squared, x, np.array([3, -1, 499]))
+    assert executable.borrowed == [0, 1] and not executable.loans
+
+
+def test_a_scalar_loop_borrows_nothing():
+    def function(a, x):
+        def step(trip, total):
+            return [total + ops.window(a, trip, trip, shape=(1, 1), steps=(1, 1), overhang=False)]
+
+        return [x @ a, *ir.repeat(400, step, [ir.zeros(Type(FLOAT64, (1, 1)))])]
+
+    assert not host.can_borrow(graph_of(function, np.zeros((400, 400)), np.zeros((1, 400))))
+
+
+def ragged(x, start, length, step=1):
+    """The rows of `x` from `start` on, padded, and which of them exist."""
+    zeros, steps = [ir.index(0)] * (x.ndim - 1), (step,) + (1,) * (x.ndim - 1)
+    block = ops.window(x, start, *zeros, shape=x.shape, steps=steps, overhang=True)
+    return block, ir.positions(x.shape, 0) < length, ([start, *zeros], steps)
+
+
+def masked_work(x, a, start, length):
+    (part, inside, _), (back, _, _) = ragged(x, start, length), ragged(x, start + 60, length, -2)
+    rows, present, (corner, steps) = ragged(a, start, length)
+    products = ops.where(inside, ops.sin(part) * back, 0)
+    yield ops.reduce(products, combine=ops.add, axes=(0,))
+    yield ops.reduce(ops.where(inside, part - 9, -1), combine=ops.maximum, axes=(0,))
+    yield ops.reduce(~(inside & (part > 2)), combine=ops.bitwise_and, axes=(0,))
+    picked = ops.gather(x, ir.astype(part * 30, INT64))
+    yield ops.reduce(ops.where(inside, picked, 0), combine=ops.add, axes=(0,))
+    kept = ops.where(present, rows, 0)
+    yield ir.reshape_to(products, (1, 70)) @ kept
+    yield kept @ ir.constant([[1.0], [np.inf], [2.0]])
+    new = ops.where(
+        present, rows * 2 + ir.slice_axis(a, 0, 1, 1) + ragged(a, start + 1, length)[0], rows
+    )
+    yield ops.update(a, new, *corner, steps=steps, overhang=True)
+
+
+def test_masked_work_in_a_loop_stops_at_its_length():
+    places = np.array([(0, 70), (5, 40), (60, 30), (-3, 20), (9, 0), (2, -4), (0, 900), (1, 7)])
+
+    def function(x, a, places):
+        types = ir.build(
+            lambda *v: [*masked_work(*v)], [x.type, a.type, *[Type(INT64)] * 2]
+        ).output_types
+
+        def step(trip, *tables):
+            start, length = (ops.gather(places, trip, ir.index(i)) for i in (0, 1))
+            results = (ir.reshape_to(y, (1, *y.shape)) for y in masked_work(x, a, start, length))
+            return [ir.update_axis(table, y, 0, trip) for table, y in zip(tables, results)]
+
+        return ir.repeat(8, step, [ir.zeros(Type(t.dtype, (8, *t.shape))) for t in types])
+
+    executable = check(function, random(FLOAT64, 70), random(FLOAT64, 70, 3), places)
+    assert executable.graph.op_counts()["while"] == 1 + 2 * 7
