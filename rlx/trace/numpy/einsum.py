@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 import string
 from collections.abc import Sequence
@@ -134,6 +135,17 @@ def _contracted(terms: list[_Term], output: Labels, sizes: dict[int, Dim]) -> Tr
             product = _multiplied(product, factor, needed)
         terms.append(product)
     return _arranged(_summed(terms[0], set(output)), output)
+
+
+def chained(factors: Sequence[Tracer]) -> Tracer:
+    """The product of matrices, in the cheapest order. The first and the last may be vectors."""
+    labels = [[i, i + 1] for i in range(len(factors))]
+    labels[0], labels[-1] = labels[0][-factors[0].ndim :], labels[-1][: factors[-1].ndim]
+    for a, b in itertools.pairwise(factors):
+        axes.agree(a.dims[-1], b.dims[0], "the shapes of the matrices are not aligned")
+    terms = list(map(_Term, factors, labels))
+    product = _contracted(terms, _output_labels(labels, None), _sizes(terms))
+    return result(product.value, product.dims)
 
 
 @implements(np.einsum, exact_order=True)

@@ -60,7 +60,7 @@ def _check_inner(a: Tracer, b: Tracer, pairs: Iterable[tuple[int, int]]) -> None
 
 
 def contract(a: Tracer, b: Tracer, inner: int, batch: int = 0) -> Tracer:
-    """`[*batch, *rows, *inner]` times `[*batch, *inner, *columns]`, given how many axes those are."""
+    """`[*batch, *rows, *inner]` times `[*batch, *inner, *columns]`; the ints count axes."""
     split = a.ndim - inner
     _check_inner(a, b, ((split + i, batch + i) for i in range(inner)))
     rows, columns = a.dims[batch:split], b.dims[batch + inner :]

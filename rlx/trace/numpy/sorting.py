@@ -23,7 +23,8 @@ def pick(x: Tracer, index: Tracer) -> Tracer:
     return result(ops.gather(x.value, index.value), (*index.dims, *x.dims[1:]))
 
 
-def _reordered(x: Tracer, order: Tracer, axis: int) -> Tracer:
+def reordered(x: Tracer, order: Tracer, axis: int) -> Tracer:
+    """`np.take_along_axis`, for an `order` of the shape of `x` that needs no check."""
     value = axes.fit(x.value, x.dims, order.dims)
     indices = [order.value if a == axis else ir.positions(value.shape, a) for a in range(x.ndim)]
     return new_array(ops.gather(value, *indices), order.dims)
@@ -38,11 +39,11 @@ def _real_keys(x: Tracer) -> list[Tracer]:
 
 def _refined(order: Tracer | None, keys: Iterable[Tracer], axis: int) -> Tracer:
     """`order`, sorted again by each key in turn."""
-    for key in (part for key in keys for part in _real_keys(key)):
+    for key in (part for given in keys for part in _real_keys(given)):
         if order is None:
             order = arrays.argsort(key, axis)
         else:
-            order = _reordered(order, arrays.argsort(_reordered(key, order, axis), axis), axis)
+            order = reordered(order, arrays.argsort(reordered(key, order, axis), axis), axis)
     assert order is not None
     return order
 
@@ -96,7 +97,7 @@ def sort(
     descending: bool | None = None,
 ) -> Tracer:
     a, axis = _along(a, axis)
-    return _reordered(a, argsort(a, axis, kind, order, stable=stable, descending=descending), axis)
+    return reordered(a, argsort(a, axis, kind, order, stable=stable, descending=descending), axis)
 
 
 @implements(method="sort")

@@ -1,0 +1,162 @@
+"""The factorisations on tracers, which `numpy.linalg` and `scipy.linalg` share.
+
+A ragged square matrix is padded with the identity, which leaves its factors as they are.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from rlx import ir
+from rlx.ir import Value, ops
+from rlx.ir.types import kind
+from rlx.trace import arrays
+from rlx.trace import dims as axes
+from rlx.trace.checks import check
+from rlx.trace.dims import Dim
+from rlx.trace.numpy.products import conjugate, swap
+from rlx.trace.numpy.sorting import reordered
+from rlx.trace.tracer import Tracer, new_array
+
+
+def stacked(a: Tracer, error: type[Exception] = LinAlgError) -> Tracer:
+    if a.ndim < 2:
+        raise error(f"{a.ndim}-dimensional array given. Array must be at least two-dimensional")
+    return a
+
+
+def square(a: Tracer, error: type[Exception] = LinAlgError) -> Tracer:
+    """`a`, checked to be a stack of square matrices."""
+    rows, columns = (ir.index(axes.length(dim)) for dim in stacked(a, error).dims[-2:])
+    message = "Last 2 dimensions of the array must be square"
+    if rows is not columns:
+        check(ops.equal(rows, columns), lambda: error(message))
+    dims = (*a.dims[:-2], *[min(a.dims[-2:], key=axes.bound)] * 2)
+    return new_array(axes.fit(a.value, a.dims, dims), dims)
+
+
+def height(a: Tracer) -> Tracer:
+    """How far above the diagonal each element of a matrix lies."""
+    return arrays.arange(a.dims[-1]) - arrays.arange(a.dims[-2])[:, None]
+
+
+def identity(a: Tracer) -> Tracer:
+    """The identity matrix of the size and dtype of those in `a`."""
+    return arrays.astype(height(a) == 0, a.dtype)
+
+
+def adjoint(a: Tracer) -> Tracer:
+    return conjugate(swap(a))
+
+
+def diagonal(a: Tracer) -> Tracer:
+    return np.diagonal(a, 0, -2, -1)
+
+
+def hermitian(a: Tracer, *, lower: bool) -> Tracer:
+    """The Hermitian matrix of which `a` holds one triangle."""
+    return np.where(height(a) <= 0 if lower else height(a) >= 0, a, adjoint(a))
+
+
+def _padded(a: Tracer) -> Value:
+    if (inside := axes.mask(a.dims)) is None:
+        return a.value
+    return ops.where(inside, a.value, identity(a).value)
+
+
+def lu(a: Tracer) -> tuple[Tracer, Tracer]:
+    """Both factors in one matrix, and the order that the rows of `a` have in their product."""
+    packed, rows = ops.lu.bind(_padded(a))
+    return new_array(packed, a.dims), new_array(rows, a.dims[:-1])
+
+
+def check_pivots(factor: Tracer) -> None:
+    arrays.check_all(diagonal(factor) != 0, lambda: LinAlgError("Singular matrix"))
+
+
+def cholesky(a: Tracer, *, lower: bool) -> Tracer:
+    """One factor, from the same triangle of `a`. A NaN there spreads and is no error."""
+    a = a if lower else swap(a)
+    factor = new_array(ops.cholesky(_padded(a)), a.dims)
+    spread = (np.isnan(a) & (height(a) <= 0)).any(axis=(-2, -1))
+    ok = spread[..., None] | ~np.isnan(diagonal(factor))
+    arrays.check_all(ok, lambda: LinAlgError("Matrix is not positive definite"))
+    return factor if lower else swap(factor)
+
+
+def _fitted(b: Tracer, a: Tracer) -> Tracer:
+    """The right-hand sides `b`, with the stacking axes and the rows of their solutions."""
+    message = f"matrices of shape {axes.describe(a.dims)} do not match {axes.describe(b.dims)}"
+    axes.agree(a.dims[-1], b.dims[-2], message)
+    dims: tuple[Dim, ...] = (*axes.broadcast_dims(a.dims[:-2], b.dims[:-2]), a.dims[-1], b.dims[-1])
+    return new_array(axes.fit(b.value, b.dims, dims), dims)
+
+
+def solve_triangular(a: Tracer, b: Tracer, *, lower: bool, unit: bool = False) -> Tracer:
+    a, b = np.where(height(a) == 0, 1, a) if unit else a, _fitted(b, a)
+    factor = axes.fit(_padded(a), a.dims, (*b.dims[:-2], *a.dims[-2:]))
+    return new_array(ops.triangular_solve(factor, arrays.masked(b, 0), lower=lower), b.dims)
+
+
+def take_rows(b: Tracer, rows: Tracer) -> Tracer:
+    return reordered(b, arrays.broadcast_to(rows[..., None], b.dims), b.ndim - 2)
+
+
+def solve_factored(packed: Tracer, rows: Tracer, b: Tracer) -> Tracer:
+    half = solve_triangular(packed, take_rows(_fitted(b, packed), rows), lower=True, unit=True)
+    return solve_triangular(packed, half, lower=False)
+
+
+def solve(a: Tracer, b: Tracer) -> Tracer:
+    packed, rows = lu(a)
+    solution = solve_factored(packed, rows, b)
+    check_pivots(packed)
+    return solution
+
+
+def _signed_pivots(a: Tracer) -> tuple[Tracer, Tracer]:
+    """The sign of the row exchanges and the pivots, whose product is the determinant."""
+    packed, rows = lu(a)
+    inversions = (rows[..., :, None] > rows[..., None, :]) & (height(a) > 0)
+    return arrays.asarray(1 - 2 * (inversions.sum(axis=(-2, -1)) % 2), a.dtype), diagonal(packed)
+
+
+def _in_logarithms(sign: Tracer, pivots: Tracer) -> tuple[Tracer, Tracer]:
+    sizes, singular = abs(pivots), (pivots == 0).any(axis=-1)
+    phases = pivots / sizes if kind(pivots.dtype) == "c" else np.where(pivots < 0, -1, 1)
+    sign = sign * arrays.asarray(phases, sign.dtype).prod(axis=-1)
+    logarithm = np.where(singular, -np.inf, np.log(sizes).sum(axis=-1))
+    return np.where(singular, 0, sign)[()], logarithm[()]
+
+
+def log_determinant(a: Tracer) -> tuple[Tracer, Tracer]:
+    return _in_logarithms(*_signed_pivots(a))
+
+
+def determinant(a: Tracer) -> Tracer:
+    """The product of the pivots, or logarithms where a partial product leaves the range."""
+    sign, pivots = _signed_pivots(a)
+    product = sign * pivots.prod(axis=-1)
+    exact = np.isfinite(product) & ((product != 0) | (pivots == 0).any(axis=-1))
+    sign, logarithm = _in_logarithms(sign, pivots)
+    return np.where(exact, product + 0, sign * np.exp(logarithm))[()]
+
+
+def eigh(a: Tracer, *, lower: bool) -> tuple[Tracer, Tracer]:
+    value = arrays.static(a if lower else adjoint(a), "eigh")
+    values, vectors = map(new_array, ops.eigh.bind(value))
+    arrays.check_all(~np.isnan(values), lambda: LinAlgError("Eigenvalues did not converge"))
+    return values, vectors
+
+
+def svd(a: Tracer, *, full: bool = False) -> tuple[Tracer, Tracer, Tracer]:
+    """Ragged matrices are padded with zeros. Only vectors of non-zero values are then right."""
+    arrays.check_all(~np.isnan(a), lambda: LinAlgError("SVD did not converge"))
+    u, s, vh = ops.svd.bind(arrays.masked(a, 0), full=full)
+    if not axes.is_ragged(a.dims):
+        return new_array(u), new_array(s), new_array(vh)
+    *batch, m, n = a.dims
+    rank = axes.Extent(s.shape[-1], ops.minimum(*(ir.index(axes.length(dim)) for dim in (m, n))))
+    shapes = (*batch, m, rank), (*batch, rank), (*batch, rank, n)
+    return new_array(u, shapes[0]), new_array(s, shapes[1]), new_array(vh, shapes[2])
