@@ -33,6 +33,16 @@ def tune_for_cpu(graph: Graph) -> Graph:
     return graph if tuned is graph else optimize(tuned)
 
 
+def streamed_inputs(graph: Graph) -> list[int]:
+    """The inputs that only flow through pointwise ops, so XLA reads a slice of one in passing."""
+    blocked: set[Value] = set()
+    for node in reversed(graph.nodes):
+        flows = node.op.pointwise or node.op in (ops.reshape, ops.window, ops.update)
+        if not flows or not blocked.isdisjoint(node.outputs):
+            blocked.update(node.inputs)
+    return [i for i, x in enumerate(graph.inputs) if x not in blocked]
+
+
 def _work(node: Node) -> int:
     """How many elements a step touches."""
     if node.op is ops.matmul:

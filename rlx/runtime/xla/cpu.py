@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from rlx.errors import DeviceError
 from rlx.ir import Graph, Type
+from rlx.ir.types import INT64
 from rlx.lower.xla import EXACT_OPTIONS, host
 from rlx.lower.xla.cpu import CpuLowering
-from rlx.lower.xla.tuning import tune_for_cpu
+from rlx.lower.xla.tuning import streamed_inputs, tune_for_cpu
 from rlx.runtime.device import Data, Device
 from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable, to_numpy
-from rlx.runtime.xla.memory import LARGE_BYTES, Pool, is_aligned, view
+from rlx.runtime.xla.memory import (
+    LARGE_BYTES,
+    Pool,
+    is_aligned,
+    surroundings,
+    surroundings_type,
+    view,
+)
 
-#: What the program gets in place of a borrowed operand: the number of the call that lent it.
-_TICKET = Type(np.dtype(np.int64))
+_NUMBER = Type(INT64)
 
 
 class PooledBuffer(XlaBuffer):
@@ -35,6 +44,11 @@ class PooledBuffer(XlaBuffer):
 
 
 class CpuExecutable(XlaExecutable):
+    """The program takes the graph's inputs, arrays for its large results, then one number for each
+    input that is *shifted*: passed with the memory around it, as that is aligned. An input that is
+    *borrowed* is not passed at all. Other large ones are copied, unless they are aligned.
+    """
+
     def __init__(
         self,
         device: Device,
@@ -45,63 +59,71 @@ class CpuExecutable(XlaExecutable):
     ) -> None:
         graph = tune_for_cpu(graph)
         self.pool, self.written = pool, set(writes.values())
-        #: Inputs that NumPy reads where they lie, and the other large ones.
-        self.borrowed = [i for i in host.can_borrow(graph) if i not in self.written]
-        self.large = [i for i in _large(graph.input_types) if i not in self.borrowed]
-        #: Outputs that take over an array from the pool, passed after the graph's inputs.
+        self.large = _large(graph.input_types)
+        only_read = set(self.large) - self.written
+        self.borrowed = sorted(only_read.intersection(host.can_borrow(graph)))
+        self.shifted = sorted(only_read.intersection(streamed_inputs(graph)) - {*self.borrowed})
         self.pooled = [i for i in _large(graph.output_types) if i not in writes]
+        #: The borrowed operands of the calls in progress.
         self.loans: dict[int, dict[int, np.ndarray]] = {}
         self.tickets = itertools.count()
         super().__init__(device, graph, writes, target)
 
     def _build(self) -> None:
-        graph, count = self.graph, len(self.graph.inputs)
-        types = [_TICKET if i in self.borrowed else x.type for i, x in enumerate(graph.inputs)]
-        types += [graph.outputs[i].type for i in self.pooled]
-        donors = self.writes | {output: count + i for i, output in enumerate(self.pooled)}
-
-        def compile_with(lowering: CpuLowering) -> None:
-            def function(*arrays: Any) -> list[jax.Array]:
-                return lowering.run(graph, *map(self._argument, range(count), arrays))
-
-            self._compile(function, types, donors, EXACT_OPTIONS)
-
+        types = list(self.graph.input_types)
+        donors = self.writes | {output: len(types) + i for i, output in enumerate(self.pooled)}
+        for position in self.borrowed:
+            types[position] = _NUMBER
+        for position in self.shifted:
+            types[position] = surroundings_type(types[position])
+        types += [self.graph.outputs[i].type for i in self.pooled] + [_NUMBER] * len(self.shifted)
         try:
-            compile_with(CpuLowering())
+            self._compile(
+                functools.partial(self._trace, CpuLowering()), types, donors, EXACT_OPTIONS
+            )
         except DeviceError:  # What a native loop may hold differs between versions of XLA.
-            compile_with(CpuLowering(native_loops=False))
+            plain = CpuLowering(native_loops=False)
+            self._compile(functools.partial(self._trace, plain), types, donors, EXACT_OPTIONS)
 
-    def _argument(self, position: int, array: jax.Array) -> Any:
-        loans = self.loans
-
-        def find(contents: Iterator[np.ndarray]) -> np.ndarray:
-            return loans[int(next(contents))][position]
-
-        return host.Borrowed(find, [array]) if position in self.borrowed else array
+    def _trace(self, lowering: CpuLowering, *arrays: jax.Array) -> list[jax.Array]:
+        inputs: list[Any] = list(arrays[: len(self.graph.inputs)])
+        for position in self.borrowed:
+            find = functools.partial(_find_loan, self.loans, position)
+            inputs[position] = host.Borrowed(find, [arrays[position]])
+        for position, shift in zip(self.shifted, arrays[len(inputs) + len(self.pooled) :]):
+            type = self.graph.inputs[position].type
+            flat = lax.dynamic_slice(arrays[position], [shift], [type.size])
+            inputs[position] = lax.reshape(flat, type.shape)
+        return lowering.run(self.graph, *inputs)
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
-        if not (self.large or self.pooled or self.borrowed):
+        if not (self.large or self.pooled):
             return super().run(operands, resident=resident)
         arrays: list[Any] = [x.array if isinstance(x, XlaBuffer) else x for x in operands]
-        staged = []
+        arrays += [self.pool.take(self.graph.outputs[i].type) for i in self.pooled]
+        ticket, loans, staged = next(self.tickets), {}, []
         for position in self.large:
             x = arrays[position]
-            if isinstance(x, np.ndarray) and (position in self.written or not is_aligned(x)):
+            if position in self.borrowed:
+                loans[position], arrays[position] = np.asarray(x), np.array(ticket)
+            elif position in self.shifted:
+                if (found := surroundings(np.asarray(x))) is None:
+                    staged.append(self.pool.stage(np.asarray(x), padded=True))
+                arrays[position], shift = found or (staged[-1], 0)
+                arrays.append(np.array(shift))
+            elif isinstance(x, np.ndarray) and position in self.written:
                 arrays[position] = self.pool.stage(x)
-                if position not in self.written:
-                    staged.append(arrays[position])
-        arrays += [self.pool.take(self.graph.outputs[i].type) for i in self.pooled]
-        ticket = np.array(next(self.tickets))
-        self.loans[int(ticket)] = {i: np.asarray(arrays[i]) for i in self.borrowed}
-        for position in self.borrowed:
-            arrays[position] = ticket
+            elif isinstance(x, np.ndarray) and not is_aligned(x):
+                arrays[position] = self.pool.stage(x)
+                staged.append(arrays[position])
+        self.loans[ticket] = loans
         try:
             results = self._call(arrays, operands)
             # Waiting lets the pool and the caller reuse their memory.
             for x in results:
                 (x.array if isinstance(x, XlaBuffer) else x).block_until_ready()
         finally:
-            del self.loans[int(ticket)]
+            del self.loans[ticket]
         for array in staged:
             self.pool.give(array)
         return [self._wrap(x, resident) for x in results]
@@ -116,3 +138,9 @@ class CpuExecutable(XlaExecutable):
 
 def _large(types: Sequence[Type]) -> list[int]:
     return [i for i, type in enumerate(types) if type.nbytes >= LARGE_BYTES]
+
+
+def _find_loan(
+    loans: Mapping[int, Mapping[int, np.ndarray]], position: int, contents: Iterator[np.ndarray]
+) -> np.ndarray:
+    return loans[int(next(contents))][position]

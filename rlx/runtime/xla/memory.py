@@ -7,6 +7,8 @@ than most kernels cost to run. So large arrays are staged into, and results dona
 from __future__ import annotations
 
 import collections
+import ctypes
+import mmap
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +28,27 @@ POOL_BYTES = 2 << 30
 
 def is_aligned(array: np.ndarray) -> bool:
     return array.flags.c_contiguous and not array.ctypes.data % ALIGNMENT
+
+
+def surroundings_type(type: Type) -> Type:
+    return Type(type.dtype, (type.size + ALIGNMENT // type.dtype.itemsize,))
+
+
+def surroundings(array: np.ndarray) -> tuple[np.ndarray, int] | None:
+    """Aligned memory that holds `array`, and the position of its first element there.
+
+    The extra bytes at each end lie in the array's own pages, so they are safe to read.
+    """
+    address, type = array.ctypes.data, surroundings_type(Type(array.dtype, array.shape))
+    start = address - address % ALIGNMENT
+    last_pages = {
+        (end - 1) // mmap.PAGESIZE for end in (address + array.nbytes, start + type.nbytes)
+    }
+    if not array.flags.c_contiguous or address % array.itemsize or len(last_pages) > 1:
+        return None
+    memory: Any = (ctypes.c_char * type.nbytes).from_address(start)
+    memory.owner = array
+    return np.frombuffer(memory, array.dtype), (address - start) // array.itemsize
 
 
 class Pool:
@@ -78,10 +101,11 @@ class Pool:
             oldest = next(iter(self._free))
             self.nbytes -= oldest.nbytes * len(self._free.pop(oldest))
 
-    def stage(self, data: np.ndarray) -> jax.Array:
-        """A copy of `data` that XLA may overwrite."""
-        array = self.take(Type(data.dtype, data.shape))
-        np.copyto(view(array), data)
+    def stage(self, data: np.ndarray, *, padded: bool = False) -> jax.Array:
+        """A copy of `data` that XLA may overwrite; if `padded`, one of its `surroundings_type`."""
+        type = Type(data.dtype, data.shape)
+        array = self.take(surroundings_type(type) if padded else type)
+        np.copyto(view(array).reshape(-1)[: data.size].reshape(data.shape), data)
         return array
 
 
