@@ -24,6 +24,9 @@ MIN_SIDE = 16
 PIPELINE_BYTES = 200_000
 #: Programs go down this many tiles before moving right, so that neighbours share cached operands.
 BAND = 8
+#: The compiler unrolls a loop of this many steps, which leaves too few registers for an epilogue
+#: of more instructions than this.
+MAX_UNROLLED_STEPS, MAX_UNROLLED_EPILOGUE = 32, 12
 
 
 class Shape(NamedTuple):
@@ -39,7 +42,7 @@ class Shape(NamedTuple):
 _HALF_SHAPES = (
     Shape(128, 256, 64, 8, 3, 1.0),
     Shape(128, 128, 64, 4, 3, 0.93),
-    Shape(64, 128, 64, 4, 4, 0.78),
+    Shape(64, 128, 64, 4, 4, 0.7),
     Shape(64, 64, 128, 4, 4, 0.5),
     Shape(32, 32, 128, 4, 4, 0.2),
 )
@@ -112,6 +115,10 @@ def write_product(writer: Writer, product: Product, program: str, *, barrier: bo
     end = farthest([extent(x, depth, zero) for x, depth in zip(dot.operands, dot.depths)])
     length = dot.depths[0].size
     stop = writer.value(scalars.clamp(end, 0, length)) if end else length
+    is_dear = costs.work(*(x.value for x in product.nest.stores)) > MAX_UNROLLED_EPILOGUE
+    if is_dear and not end and length <= MAX_UNROLLED_STEPS * shape.depth:
+        # Adding a zero that the compiler cannot see keeps it from unrolling the loop.
+        stop = f"{length} + tl.program_id(1)"
     type = spelling.type_name(dot.dtype)
     total = writer.let(f"tl.zeros([{shape.height}, {shape.width}], {type})", "total")
     counter = writer.fresh("start")

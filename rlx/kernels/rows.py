@@ -6,22 +6,24 @@ which computes again whatever it needs.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from rlx.ir import ops
-from rlx.ir.types import kind
 from rlx.kernels.extents import extent, farthest
 from rlx.kernels.tiling import Tiling
-from rlx.kernels.writer import Writer
-from rlx.lower.gpu import scalars
+from rlx.kernels.writer import Span, Writer
+from rlx.lower.gpu import costs, scalars
 from rlx.lower.gpu.index import Variable, of
 from rlx.lower.gpu.plan import Store
 from rlx.lower.gpu.reductions import PROCESSORS
 from rlx.lower.gpu.scalars import Apply, Reduce, Scan
 from rlx.lower.gpu.terms import Buffer, Term, walk
 
-#: Loading early helps a kernel whose programs all start at once, and costs others registers.
+#: Loading ahead helps a kernel whose programs all start at once, and costs others registers.
 MAX_EARLY_PROGRAMS = 4 * PROCESSORS
+#: Bounds on what a loop fetches ahead into shared memory.
+MAX_PREFETCHED_TILES, MAX_PREFETCH_BYTES = 3, 48 << 10
 
 _KEEP_NAN = ("add", "subtract", "multiply", "fma", "negative", "scale")
 
@@ -98,14 +100,16 @@ def _passes(
         if each and now == last:
             _sweep(writer, tiling, column, due, each, barrier)
         else:
-            _sweep_hopefully(writer, tiling, due)
+            _sweep_hopefully(writer, tiling, due, barrier)
 
 
-def _sweep_hopefully(writer: Writer, tiling: Tiling, totals: Sequence[Reduce]) -> None:
+def _sweep_hopefully(
+    writer: Writer, tiling: Tiling, totals: Sequence[Reduce], barrier: bool
+) -> None:
     """Accumulate with plain products, and again with `scale` only if that gives a NaN."""
     column = tiling.space.column
     quick = [_with_plain_products(x) for x in totals]
-    _sweep(writer, tiling, column, quick, [], False)
+    _sweep(writer, tiling, column, quick, [], barrier)
     doubtful = {x: writer.let(writer.value(y)) for x, y in zip(totals, quick) if x is not y}
     if doubtful:
         counts = (
@@ -113,7 +117,7 @@ def _sweep_hopefully(writer: Writer, tiling: Tiling, totals: Sequence[Reduce]) -
             for x in doubtful.values()
         )
         with writer.scope(f"if {' + '.join(counts)} > 0:"):
-            _sweep(writer, tiling, column, list(doubtful), [], False)
+            _sweep(writer, tiling, column, list(doubtful), [], barrier)
             for total, name in doubtful.items():
                 writer.line(f"{name} = {writer.value(total)}")
         writer.names.update(doubtful.items())
@@ -154,15 +158,21 @@ def _sweep(
     running = [start(x, step) for x in totals]
     scans = (x for x in walk(terms, writer.names.__contains__) if isinstance(x, Scan))
     writer.carries = {x: start(x, 1) for x in scans if x.variable is variable}
-    counter, bounds = writer.fresh("start"), _bounds(writer, tiling, variable, totals, stores)
-    with writer.scope(f"for {counter} in range({bounds}, {step}):"):
+    bounds = f"{_bounds(writer, tiling, variable, totals, stores)}, {step}"
+    loop, counter = f"range({bounds})", writer.fresh("start")
+    # Many programs hide each other's waits. A few must fetch ahead, where that is safe.
+    if 1 < tiling.grid <= MAX_EARLY_PROGRAMS and not barrier:
+        writer.spans[variable] = Span(axis, step, None)
+        loop = f"tl.range({bounds}, num_stages={_stages(writer, terms, variable)})"
+    with writer.scope(f"for {counter} in {loop}:"):
         writer.spread(variable, counter, step, axis)
         span = writer.spans[variable]
         for total, name in zip(totals, running):
-            text = _accumulate(writer, total, name)
-            writer.line(
-                f"{name} = {f'tl.where({span.limit}, {text}, {name})' if span.limit else text}"
-            )
+            # Inside the loop, a reduction stands for its running tile.
+            writer.names[total] = name
+            new = writer.value(scalars.accumulate(total.combine, total, total.body))
+            new = f"tl.where({span.limit}, {new}, {name})" if span.limit else new
+            writer.line(f"{name} = {new}")
         writer.store(stores, after_barrier=barrier)
     writer.carries = {}
     writer.spans[variable] = span
@@ -189,9 +199,8 @@ def _bounds(
     )
 
 
-def _accumulate(writer: Writer, total: Reduce, running: str) -> str:
-    body = total.body
-    is_product = isinstance(body, Apply) and body.name == "multiply" and kind(body.dtype) == "f"
-    if total.combine is ops.add and is_product:
-        return f"tl.fma({', '.join(map(writer.value, body.operands))}, {running})"
-    return writer.combine(total.combine, total, running, writer.value(body))
+def _stages(writer: Writer, terms: Sequence[Term], variable: Variable) -> int:
+    """How many tiles of a loop are on their way from memory at once."""
+    loads = [x for x in costs.loads(*terms) if variable in x.free and x not in writer.names]
+    tile_bytes = sum(math.prod(writer.shape(x.free)) * x.dtype.itemsize for x in loads)
+    return 1 + min(MAX_PREFETCH_BYTES // max(tile_bytes, 1), MAX_PREFETCHED_TILES)

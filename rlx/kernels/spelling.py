@@ -26,6 +26,7 @@ _TEMPLATES = {
     "divide": "{0} / {1}",
     "divide float32": "tl.div_rn({all})",
     "divide_shared": "divide_shared({all})",
+    "exp float32": "exp({0})",
     "tanh float32": "tanh({0})",
     "sqrt float32": "tl.sqrt_rn({0})",
     "scale": "scale({all})",
@@ -76,6 +77,11 @@ HELPERS = {
     "divide_shared": """(a, b):
     # No quotient of float32s is near enough to a tie for this to round differently from a / b.
     return (a.to(tl.float64) * (1 / b.to(tl.float64))).to(tl.float32)""",
+    "exp": """(x):
+    # What rounding the power loses is made good to first order. An infinite power loses NaN.
+    power = x * 1.44269504
+    lost = tl.fma(power, 1.90465432e-9, tl.fma(power, -0.693147182, x))
+    return tl.exp2(power) * tl.maximum(1 + lost, 0.5)""",
     "tanh": """(x):
     # Within 2 ulp, like libdevice's, which is several times slower because it branches.
     square = x * x

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlx.kernels.extents import extent
 from rlx.lower.gpu import costs, scalars
 from rlx.lower.gpu.index import Quotient, Remainder, axis_variables, of, stride, unravel
-from rlx.lower.gpu.plan import Nest, move
+from rlx.lower.gpu.plan import Nest, map_terms, move
 from rlx.lower.gpu.reductions import PROCESSORS
 from rlx.lower.gpu.scalars import TRUE, Load, Reduce, Scan
 from rlx.lower.gpu.spaces import Elements, Rows, ceiling_divide, power_of_two
-from rlx.lower.gpu.terms import walk
+from rlx.lower.gpu.substitute import replace_terms, substitute
+from rlx.lower.gpu.terms import Term, walk
 
 WARP = 32
 MAX_WARPS = 16
@@ -20,14 +22,18 @@ MAX_WARPS = 16
 POINTWISE_TILE, TRANSPOSING_TILE = 1024, 4096
 #: The elements in a tile of a reduction, at most and, while that keeps the GPU busy, at least.
 REDUCTION_TILE, MIN_REDUCTION_TILE = 4096, 1024
+#: Each thread repeats the work that a row needs once, so it had better hold many elements.
+PER_THREAD = 32
+#: Bounds on a loop that is spelled out.
+MAX_UNROLLED_STEPS, MAX_UNROLLED_TERMS = 24, 2048
 #: The bytes of a row that stay in registers between dependent reductions.
 MAX_RESIDENT_BYTES = 1 << 16
 #: A masked reduction takes steps this short, so that it can stop near its extent.
 RAGGED_STEP = 512
 #: Triton loads vectors only from rows whose length it knows to be a multiple of this.
 VECTOR_ALIGNMENT = 16
-#: A thread loads a vector at a time. Memory comes in sectors, and fastest in runs of several.
-VECTOR_BYTES, SECTOR_BYTES, RUN_BYTES = 16, 32, 256
+#: Memory comes in sectors, and fastest in runs of several.
+SECTOR_BYTES, RUN_BYTES = 32, 256
 #: The share of a row's tiles that may be padding.
 MAX_PADDING = 0.03
 
@@ -114,48 +120,86 @@ def _tile_elements(nest: Nest, space: Elements) -> Tiling:
 
 
 def _tile_rows(nest: Nest, space: Rows) -> Tiling:
-    loads = costs.loads(*nest.terms)
-    full_width, full_height = power_of_two(space.columns), power_of_two(space.rows)
-    # A tile must not straddle two chunks.
-    aligned = space.chunk & -space.chunk
     if space.shared == "rows":
-        height = max(min(REDUCTION_TILE // 2 // full_width, aligned), 1)
-        return Tiling(nest, space, height, full_width, _warps(height * full_width, 32))
-    widest = aligned or full_width
-
-    def lowered(height: int, least: int) -> int:
-        """`height`, halved down to `least` while there are too few programs."""
-        while height > least and ceiling_divide(space.rows, height) * space.part.size < PROCESSORS:
-            height //= 2
-        return height
-
-    if costs.is_contiguous_across(loads, space.row, space.column):
-        adjacent = min(x.dtype.itemsize for x in loads if abs(stride(x.offset, space.row)) == 1)
-        tallest = max(RUN_BYTES // adjacent, REDUCTION_TILE // 2 // widest)
-        height = lowered(min(tallest, full_height), SECTOR_BYTES // adjacent)
-        width = min(widest, REDUCTION_TILE // height)
-        if ceiling_divide(space.rows, height) * space.part.size <= 2 * PROCESSORS:
-            # With so few programs, each must have all its loads in flight at once.
-            if height * widest * adjacent > MAX_RESIDENT_BYTES:
-                height = lowered(height, VECTOR_BYTES // adjacent)
-            width = min(widest, MAX_RESIDENT_BYTES // (height * adjacent))
-        return Tiling(nest, space, height, width, _warps(height * width, 32))
+        width = power_of_two(space.columns)
+        height = max(min(REDUCTION_TILE // 2 // width, _alignment(space)), 1)
+        return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD))
     along = [
         x for x in walk(nest.terms) if isinstance(x, Reduce | Scan) and x.variable is space.column
     ]
     is_one_pass = all(space.column not in x.lanes for x in nest.stores) and not any(
         x is not y and x in along for y in along for x in walk([y])
     )
-    row_bytes = full_width * max((x.dtype.itemsize for x in along), default=1)
+    loads = costs.loads(*nest.terms)
+    if costs.is_contiguous_across(loads, space.row, space.column):
+        itemsize = min(x.dtype.itemsize for x in loads if abs(stride(x.offset, space.row)) == 1)
+        tiling = _tile_across(nest, space, itemsize)
+        is_short = is_one_pass and not space.shared and tiling.grid <= 2 * PROCESSORS
+        return (is_short and _unrolled(tiling, along)) or tiling
+    widest = _alignment(space)
     if not is_one_pass:
-        width = widest if row_bytes <= MAX_RESIDENT_BYTES else min(widest, REDUCTION_TILE)
+        row_bytes = widest * max((x.dtype.itemsize for x in along), default=1)
+        if row_bytes > MAX_RESIDENT_BYTES:
+            # Few rows are under way at once in programs this large, so later passes hit the cache.
+            width = MAX_RESIDENT_BYTES * widest // row_bytes
+            return Tiling(nest, space, 1, width, 2 * _warps(width, PER_THREAD))
+        width = widest
     elif all(extent(x.body, x.variable, scalars.identity(x.combine, x.dtype)) for x in along):
         width = min(widest, RAGGED_STEP)
-    elif space.rows >= 8 * PROCESSORS:
-        # Several rows in a tile share the loads that vary only along the row.
-        width = min(widest, RAGGED_STEP if space.columns % RAGGED_STEP == 0 else MIN_REDUCTION_TILE)
     else:
-        width = min(widest, REDUCTION_TILE)
+        # Given enough rows, several in a tile share the loads that vary only along the row.
+        width = min(widest, MIN_REDUCTION_TILE if space.rows >= 8 * PROCESSORS else REDUCTION_TILE)
     most = REDUCTION_TILE if is_one_pass else REDUCTION_TILE // 2
-    height = lowered(min(max(most // width, 1), full_height), max(MIN_REDUCTION_TILE // width, 1))
-    return Tiling(nest, space, height, width, _warps(height * width, 32))
+    height = _height(space, max(most // width, 1), max(MIN_REDUCTION_TILE // width, 1))
+    return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD))
+
+
+def _alignment(space: Rows) -> int:
+    """The longest tile that covers a row, or that never straddles two chunks."""
+    return space.chunk & -space.chunk or power_of_two(space.columns)
+
+
+def _height(space: Rows, most: int, least: int) -> int:
+    """As many rows to a tile as leave a program for each processor."""
+    height = min(most, power_of_two(space.rows))
+    while height > least and ceiling_divide(space.rows, height) * space.part.size < PROCESSORS:
+        height //= 2
+    return height
+
+
+def _tile_across(nest: Nest, space: Rows, itemsize: int) -> Tiling:
+    """Tall tiles, for rows that lie side by side in memory."""
+    tallest = max(RUN_BYTES // itemsize, REDUCTION_TILE // 2 // _alignment(space))
+    height = _height(space, tallest, SECTOR_BYTES // itemsize)
+    width = min(_alignment(space), REDUCTION_TILE // height)
+    return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD))
+
+
+def _unrolled(tiling: Tiling, totals: Sequence[Reduce | Scan]) -> Tiling | None:
+    """`tiling` with its loop spelled out, so that a few programs have all their loads in flight.
+
+    Tiles are half as wide as a program has threads, and then Triton lets each thread load what
+    varies only along the row for itself, rather than through shared memory.
+    """
+    old = tiling.space
+    width = max(2 * WARP, power_of_two(ceiling_divide(old.columns, MAX_UNROLLED_STEPS)))
+    steps, warps = ceiling_divide(old.columns, width), 2 * width // WARP
+    if steps < 2 or warps > MAX_WARPS or steps * sum(map(costs.size, totals)) > MAX_UNROLLED_TERMS:
+        return None
+    space = Rows(old.rows, width, old.position)
+    new: dict[Term, Term] = {}
+    for total in totals:
+        combine, running = total.combine, None
+        for step in range(steps):
+            column = of(space.column) + step * width
+            inside = scalars.within(column, old.columns)
+            (term,) = substitute([total.body], {old.column: column}, inside)
+            before = running or scalars.identity(combine, total.dtype)
+            running = scalars.where(inside, scalars.accumulate(combine, before, term), before)
+        assert running
+        new[total] = Reduce(combine, running, space.column, None)
+    stores = map_terms(tiling.nest.stores, lambda terms: replace_terms(terms, new))
+    height = tiling.height
+    if height * old.columns > MAX_UNROLLED_STEPS * MIN_REDUCTION_TILE:
+        height = _height(old, height, max(height // 2, 1))
+    return Tiling(Nest(space, tuple(stores), tiling.nest.lines), space, height, width, warps)

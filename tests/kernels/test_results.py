@@ -135,10 +135,20 @@ def test_a_recomputed_value_equals_its_own_maximum(device, dtype):
         assert run(graph_of(hits, x), [x], device=device)[0]
 
 
-def test_tanh_is_within_a_few_ulp(device):
-    x = np.geomspace(1e-30, 100, 20_000, dtype=FLOAT32) * np.resize(np.float32([1, -1]), 20_000)
-    (got,) = run(graph_of(ops.tanh, x), [x], device=device)
-    np.testing.assert_array_max_ulp(got, np.tanh(x.astype(FLOAT64)).astype(FLOAT32), 3)
+@pytest.mark.parametrize("op", [ops.tanh, ops.exp], ids=str)
+def test_own_transcendentals_are_within_a_few_ulp(device, op):
+    tame = np.concatenate([np.geomspace(1e-30, 1, 5000), np.linspace(0, 87, 20_000)])
+    x = np.concatenate([tame, [200, 1e10, 3e38, np.inf, np.nan]]).astype(FLOAT32)
+    x = np.concatenate([x, -x])
+    (got,) = run(graph_of(op, x), [x], device=device)
+    np.testing.assert_array_max_ulp(got, op.reference(x.astype(FLOAT64)).astype(FLOAT32), 3)
+
+
+@pytest.mark.parametrize("shape", [(768, 40), (200, 50), (3000, 16)])
+def test_a_vector_times_a_matrix(device, shape):
+    assert_same(
+        device, lambda x, w: (x - 1) @ w, whole(FLOAT32, 1, shape[0]), whole(FLOAT32, *shape)
+    )
 
 
 def test_division_by_a_shared_number_is_exact(device):

@@ -110,8 +110,10 @@ def _column_chunk(space: Rows) -> int:
     is_small = space.size <= MAX_UNSPLIT_SIZE and space.columns <= MAX_UNSPLIT_COLUMN
     if is_small or space.columns <= 2 * PROCESSORS or space.rows > 2 * MAX_ACCUMULATED_ROW:
         return space.columns
-    granule = max(COLUMN_GRANULE, 2 * MIN_CHUNK // power_of_two(space.rows))
     least = max(ceiling_divide(space.columns, 2 * PROCESSORS), MIN_CHUNK_OF_COLUMN)
+    granule = max(
+        COLUMN_GRANULE, 2 * MIN_CHUNK // power_of_two(space.rows), power_of_two(least) // 16
+    )
     return ceiling_divide(least, granule) * granule
 
 

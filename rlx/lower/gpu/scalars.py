@@ -242,6 +242,14 @@ def _fold_indices(name: str, *operands: Term) -> Term | None:
     return position(result) if max(-result.low, result.high) <= SMALL_INTEGER else None
 
 
+def accumulate(combine: Op, total: Term, x: Term) -> Term:
+    """One step of a reduction. A sum takes a product in the same instruction."""
+    is_product = isinstance(x, Apply) and x.name == "multiply" and kind(x.dtype) == "f"
+    if combine is ops.add and is_product:
+        return Apply("fma", x.dtype, *x.operands, total)
+    return apply(combine.name, x.dtype, total, x)
+
+
 def identity(combine: Op, dtype: np.dtype) -> Term:
     return literal(ops.identity(combine, dtype), dtype)
 

@@ -45,6 +45,15 @@ def replace_loads(
     return _rewrite(roots, lambda term: term.buffers.isdisjoint(buffers), rebuild)
 
 
+def replace_terms(roots: Sequence[Term], new: Mapping[Term, Term]) -> list[Any]:
+    """`roots` with some terms replaced by others."""
+
+    def rebuild(term: Term, operands: Sequence[Any]) -> Term:
+        return new.get(term) or (_rebuild(term, operands) if operands else term)
+
+    return _rewrite(roots, lambda term: False, rebuild)
+
+
 def _rewrite(
     roots: Sequence[Term],
     unaffected: Callable[[Term], bool],
