@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import gc
 import hashlib
 import linecache
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ from rlx.lower.gpu.schedule import WAIT_MARK, Kernel
 LANGUAGE_LOCK = threading.RLock()
 #: The widest load or store, in bytes. Slots are aligned to more than this.
 VECTOR_BYTES = 16
+#: The most threads that a program can have.
+MAX_THREADS = 1024
 #: A binary takes these after the kernel's own pointers.
 SCRATCH_POINTERS = (0, 0)
 
@@ -64,11 +68,23 @@ _binaries: dict[tuple[Kernel, Target], Binary] = {}
 def compile_kernels(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Binary]:
     """The binary of each kernel. Equal kernels compile once, and the others in parallel."""
     distinct = dict.fromkeys(kernels)
-    with LANGUAGE_LOCK, ThreadPoolExecutor() as threads:
+    with LANGUAGE_LOCK, _no_collection(), ThreadPoolExecutor() as threads:
         new = [kernel for kernel in distinct if (kernel, target) not in _binaries]
         for kernel, binary in zip(new, threads.map(_compile, new, [target] * len(new))):
             _binaries[kernel, target] = binary
     return {kernel: _binaries[kernel, target] for kernel in distinct}
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """In Python 3.11, `ast.parse` fails if a collection inside it lets another thread parse."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def pointer_type(dtype: np.dtype) -> str:
@@ -106,8 +122,9 @@ def _compile(kernel: Kernel, target: Target) -> Binary:
     function = define(_waiting(kernel) if waits else kernel.source, kernel.name)
     signature = dict(zip(function.arg_names, map(pointer_type, kernel.pointers), strict=True))
     hints = {(i,): [["tt.divisibility", VECTOR_BYTES]] for i in range(len(signature))}
+    warps = min(kernel.warps, MAX_THREADS // target.warp_size)
     # Kernels spell out each fused multiply-add, so a value has the same bits in all of them.
-    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
+    options = {"num_warps": warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
     source = triton.compiler.ASTSource(function, signature, attrs=hints)
     compiled = triton.compile(source, GPUTarget(*target), options)
     facts = compiled.metadata
