@@ -13,8 +13,8 @@ from rlx.trace import arrays
 from rlx.trace.numpy.ufuncs import PRECONDITIONS, UFUNCS, ufunc
 from rlx.trace.tracer import Tracer
 
-for _name in "subtract divide negative left_shift right_shift invert".split():
-    UFUNCS[getattr(np, _name)] = getattr(ops, _name)
+_PRIMITIVES = "subtract divide negative left_shift right_shift invert"
+UFUNCS |= {getattr(np, name): getattr(ops, name) for name in _PRIMITIVES.split()}
 UFUNCS |= {
     np.add: lambda a, b: a | b if a.dtype == BOOL else a + b,
     np.multiply: lambda a, b: a & b if a.dtype == BOOL else a * b,

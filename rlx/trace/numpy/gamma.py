@@ -1,0 +1,147 @@
+"""The gamma function and its relatives in `scipy.special`, and the modified Bessel functions."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir import Value, ops
+from rlx.ir.ops import equal, exp, floor, lgamma, log, log1p, where
+from rlx.ir.types import FLOAT64, kind
+from rlx.trace import arrays, dtypes
+from rlx.trace.numpy.arithmetic import signbit
+from rlx.trace.numpy.elementary import isfinite, isinf, isnan
+from rlx.trace.numpy.pointwise import as_array
+from rlx.trace.numpy.registry import Array, implements, unsupported
+from rlx.trace.numpy.special import size, special
+from rlx.trace.tracer import Tracer
+from rlx.transforms.derivatives import digamma
+
+#: The Bernoulli numbers B2, B4, and so on, of which the asymptotic series here are made.
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+#: From this argument on, those series are exact in float64.
+_ASYMPTOTIC = 10
+
+
+def _is_pole(x: Value) -> Value:
+    return (x <= 0) & equal(x, floor(x))
+
+
+def _stirling_rest(x: Value) -> Value:
+    """What Stirling's formula leaves out of `lgamma(x)`."""
+    series = ir.zeros(x.type)
+    for k, number in reversed(list(enumerate(_BERNOULLI, 1))):
+        series = series / (x * x) + number / (2 * k * (2 * k - 1))
+    return series / x
+
+
+def _whole_where(is_whole: Value, x: Value) -> Value:
+    """Round off the error of a result that should be an integer, and keep its derivative."""
+    return where(is_whole & isfinite(x), x + ops.stop_gradient(ops.rint(x) - x), x)
+
+
+special("gammaln")(lambda x: where(isinf(x), x, lgamma(x)))
+
+
+@special("gammasgn")
+def gamma_sign(x: Value) -> Value:
+    negative = (signbit(x) & equal(x, 0)) | ((x < 0) & (floor(x / 2) * 2 < floor(x)))
+    sign = 1 - 2 * ir.astype(negative, x.dtype)
+    return where(isnan(x) | (_is_pole(x) & (x < 0)), math.nan, sign)
+
+
+@special("gamma", double=True)
+def gamma(x: Value) -> Value:
+    # `exp(lgamma(x))` loses as many digits as `lgamma(x)` has before the point.
+    y = where(x < 0.5, 1 - x, x)
+    root = ops.power(y, y / 2 - 0.25)
+    far = root * (exp(_stirling_rest(y) - y) * math.sqrt(2 * math.pi)) * root
+    right = where(y < _ASYMPTOTIC, exp(lgamma(y)), where(exp(-y) < 1e-100, math.inf, far))
+    sine = ops.absolute(ops.sin(math.pi * (x - ops.rint(x))))
+    left = gamma_sign(x) * math.pi / (sine * right)
+    return where(x < 0.5, left, _whole_where(equal(x, floor(x)), right))
+
+
+special("rgamma", double=True)(lambda x: where(_is_pole(x), 0, 1 / gamma(x)))
+special("psi", double=True)(
+    lambda x: where(_is_pole(x), where(x < 0, math.nan, -1 / x), digamma(x))
+)
+
+
+@special("betaln", double=True)
+def betaln(a: Value, b: Value) -> Value:
+    small, large, total = where(a < b, a, b), where(a < b, b, a), a + b
+    # `lgamma(large) - lgamma(total)`, with its large terms cancelled beforehand.
+    rest = _stirling_rest(large) - _stirling_rest(total)
+    gap = small * (1 - log(total)) - (large - 0.5) * log1p(small / large) + rest
+    far = (large >= _ASYMPTOTIC) & (total >= _ASYMPTOTIC)
+    found = lgamma(small) + where(far, gap, lgamma(large) - lgamma(total))
+    # Where two poles meet, the limit is the beta function of positive arguments.
+    limit = lgamma(large) + lgamma(1 - total) - lgamma(1 - small)
+    found = where(_is_pole(small), where(_is_pole(total) & (large > 0), limit, math.inf), found)
+    return where(equal(large, math.inf) & (small > 0) & isfinite(small), -math.inf, found)
+
+
+@special("beta", double=True)
+def beta(a: Value, b: Value) -> Value:
+    sign = gamma_sign(a) * gamma_sign(b) * where(_is_pole(a + b), 1, gamma_sign(a + b))
+    alternating = gamma_sign(0.5 - ops.maximum(a, b))
+    at_pole = where(_is_pole(a + b), alternating, 1)
+    return where(_is_pole(a) | _is_pole(b), at_pole, sign) * exp(betaln(a, b))
+
+
+@special("binom", double=True)
+def binomial(n: Value, k: Value) -> Value:
+    found = where(_is_pole(n + 1), math.nan, 1 / ((n + 1) * beta(n - k + 1, k + 1)))
+    return _whole_where(equal(n, floor(n)) & equal(k, floor(k)), found)
+
+
+def _inexact_only(name: str, exact: bool) -> None:
+    if exact:
+        raise unsupported(f"The argument `exact` of `scipy.special.{name}`")
+
+
+@implements("scipy.special.factorial")
+def factorial(n: Array, exact: bool = False) -> Tracer:
+    _inexact_only("factorial", exact)
+    if kind(arrays.asarray(n).dtype) == "c":
+        raise unsupported("`scipy.special.factorial` of complex numbers")
+    return arrays.pointwise(lambda n: where(n < 0, 0, gamma(n + 1)), n, dtypes=[FLOAT64])
+
+
+#: Up to this argument a modified Bessel function is summed from its power series, and beyond from
+#: its asymptotic one. Each is then exact in float64 with this many terms.
+_BESSEL_SWITCH, _POWER_TERMS, _ASYMPTOTIC_TERMS = 20, 36, 24
+
+
+def bessel(order: int, scaled: bool, x: Value) -> Value:
+    """The modified Bessel function of order 0 or 1; if `scaled`, times `exp(-abs(x))`."""
+    near = far = ir.full(x.type, 1)
+    quarter, inverse = x * x / 4, 1 / size(x)
+    for k in range(_POWER_TERMS, 0, -1):
+        near = 1 + near * quarter * (1 / (k * (k + order)))
+    for k in range(_ASYMPTOTIC_TERMS, 0, -1):
+        far = 1 + far * inverse * (((2 * k - 1) ** 2 - 4 * order) / (8 * k))
+    far = far * ops.sqrt(inverse / (2 * math.pi))
+    if order:
+        near, far = near * x / 2, where(x < 0, -far, far)
+    if scaled:
+        return where(size(x) < _BESSEL_SWITCH, near * exp(-ops.absolute(x)), far)
+    return where(size(x) < _BESSEL_SWITCH, near, far * exp(size(x)))
+
+
+for _order in (0, 1):
+    special(f"i{_order}", double=True)(functools.partial(bessel, _order, False))
+    special(f"i{_order}e", double=True)(functools.partial(bessel, _order, True))
+
+
+@implements(np.i0, exact_order=True)
+def i0(x: Array) -> Tracer:
+    x = arrays.asarray(x)
+    if kind(x.dtype) == "c":
+        raise TypeError("i0 not supported for complex values")
+    found = arrays.pointwise(functools.partial(bessel, 0, False), x, dtypes=[FLOAT64])
+    return as_array(arrays.asarray(found, dtypes.inexact(x.dtype)))
