@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from rlx.ir.types import FLOAT64, HALVES
 from rlx.kernels import spelling
 from rlx.kernels.extents import extent, farthest
 from rlx.kernels.rows import write_once
 from rlx.kernels.writer import Writer
 from rlx.lower.gpu import costs, scalars
+from rlx.lower.gpu.blocking import Blocking, best_blocking
 from rlx.lower.gpu.index import Variable
 from rlx.lower.gpu.plan import Nest
-from rlx.lower.gpu.reductions import PROCESSORS
 from rlx.lower.gpu.scalars import Dot, Load
 from rlx.lower.gpu.spaces import Tiles, ceiling_divide, power_of_two
 from rlx.lower.gpu.terms import Term, walk
@@ -29,68 +27,22 @@ BAND = 8
 MAX_UNROLLED_STEPS, MAX_UNROLLED_EPILOGUE = 32, 12
 
 
-class Shape(NamedTuple):
-    height: int
-    width: int
-    depth: int
-    warps: int
-    stages: int
-    #: Its speed on a full GPU, relative to the best shape's.
-    speed: float
-
-
-_HALF_SHAPES = (
-    Shape(128, 256, 64, 8, 3, 1.0),
-    Shape(128, 128, 64, 4, 3, 0.93),
-    Shape(64, 128, 64, 4, 4, 0.7),
-    Shape(64, 64, 128, 4, 4, 0.5),
-    Shape(32, 32, 128, 4, 4, 0.2),
-)
-_SINGLE_SHAPES = (
-    Shape(64, 64, 32, 4, 3, 1.0),
-    Shape(32, 32, 32, 4, 3, 0.45),
-    Shape(16, 16, 64, 4, 3, 0.2),
-)
-_DOUBLE_SHAPES = (
-    Shape(64, 64, 16, 4, 3, 1.0),
-    Shape(32, 32, 32, 4, 3, 0.6),
-)
-
-
 @dataclass(frozen=True)
 class Product:
     nest: Nest
     space: Tiles
     dot: Dot
-    shape: Shape
+    shape: Blocking
 
     @property
     def grid(self) -> int:
-        return _programs(self.space, self.shape)
-
-
-def _programs(space: Tiles, shape: Shape) -> int:
-    tiles = ceiling_divide(space.rows, shape.height) * ceiling_divide(space.columns, shape.width)
-    return space.batches * tiles
+        return self.shape.programs(self.space)
 
 
 def tile_product(nest: Nest, space: Tiles) -> Product:
-    """Choose the shape with which the busiest processor finishes first."""
+    """The best blocking, cut down to the product's size and to what shared memory holds."""
     (dot,) = (x for x in walk(nest.terms) if isinstance(x, Dot))
-    if dot.left.dtype in HALVES:
-        shapes = list(_HALF_SHAPES)
-    elif dot.dtype == FLOAT64:
-        shapes = list(_DOUBLE_SHAPES)
-    elif dot.precision == "tf32":
-        shapes = [x._replace(depth=x.depth // 2) for x in _HALF_SHAPES]
-    else:
-        shapes = list(_SINGLE_SHAPES)
-
-    def duration(shape: Shape) -> float:
-        waves = ceiling_divide(_programs(space, shape), PROCESSORS)
-        return waves * shape.height * shape.width / shape.speed
-
-    best = min(shapes, key=duration)
+    best = best_blocking(space, dot.left.dtype, dot.precision)
     lengths = space.rows, space.columns, dot.depths[0].size
     height, width, depth = (
         min(x, max(power_of_two(y), MIN_SIDE)) for x, y in zip(best[:3], lengths)
@@ -100,7 +52,7 @@ def tile_product(nest: Nest, space: Tiles) -> Product:
     while depth > MIN_SIDE and (best.stages + 1) * per_depth * depth > PIPELINE_BYTES:
         depth //= 2
     stages = max(min(best.stages, PIPELINE_BYTES // (per_depth * depth) - 1), 1)
-    return Product(nest, space, dot, Shape(height, width, depth, best.warps, stages, best.speed))
+    return Product(nest, space, dot, Blocking(height, width, depth, best.warps, stages, best.speed))
 
 
 def _loaded_bytes(operand: Term) -> int:

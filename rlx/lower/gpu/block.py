@@ -19,6 +19,8 @@ from rlx.lower.gpu.terms import Buffer, Term, walk
 
 #: A value that reads what one of this many latest steps wrote is likely to fuse with that step.
 RECENT_STEPS = 4
+#: An array of this many elements stays in the cache, so storing it costs next to nothing.
+MAX_CACHED_SIZE = 1 << 22
 
 
 def read(buffer: Buffer, shape: Shape) -> Term:
@@ -141,7 +143,7 @@ class Block:
         term = self.term(x)
         recent = (step.writes for step in self.steps[-RECENT_STEPS:] if isinstance(step, Nest))
         fresh = term.buffers & frozenset().union(*recent)
-        follows = any(buffer.length == x.type.size > 1 for buffer in fresh)
+        follows = 1 < x.type.size <= MAX_CACHED_SIZE and any(b.length == x.type.size for b in fresh)
         return follows and not any(isinstance(part, Reduce) for part in walk([term]))
 
     def is_whole(self, x: Value) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -122,6 +123,7 @@ def linear(parts: Iterable[tuple[Index | Atom | int, int]]) -> Index:
     return _rejoin_digits(Index(_Weights(ordered), offset))
 
 
+@functools.lru_cache(1024)
 def of(x: Atom | int) -> Index:
     return linear([(x, 1)])
 

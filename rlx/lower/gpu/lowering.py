@@ -20,6 +20,7 @@ MAX_FUSED_PRODUCT, ONE_TILE = 1 << 27, 64
 #: How many of the lines behind one expression are kept for reports.
 MAX_LINES = 8
 
+_VIEWS = (ops.reshape, ops.permute, ops.broadcast, ops.window)
 _RULES: dict[Op, Callable[..., Term]] = {
     ops.iota: views.iota,
     ops.broadcast: views.broadcast,
@@ -113,7 +114,7 @@ def _product_operands(graph: Graph) -> dict[Value, bool]:
             a, b = node.inputs
             for x, other_side in ((a, b.shape[-1]), (b, a.shape[-2])):
                 is_large = other_side > ONE_TILE and x.type.size * other_side > MAX_FUSED_PRODUCT
-                while x.op in (ops.reshape, ops.permute, ops.broadcast):
+                while x.op in _VIEWS and x.inputs[0].type.size <= x.type.size:
                     x = x.inputs[0]
                 found[x] = found.get(x, False) or is_large
     return found

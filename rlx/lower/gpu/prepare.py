@@ -9,9 +9,10 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, kind
+from rlx.lower.gpu.blocking import best_split
 from rlx.lower.gpu.reductions import MAX_UNSPLIT_ROW, PROCESSORS
 from rlx.lower.gpu.sorting import from_ordered, ordered, sort_by_ranks
-from rlx.lower.gpu.spaces import ceiling_divide
+from rlx.lower.gpu.spaces import Tiles, ceiling_divide
 from rlx.passes.complex import split_complex
 from rlx.passes.expand import inline_calls, resolve_duplicates
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
@@ -20,10 +21,8 @@ from rlx.passes.rewrite import Replacement, rewrite, rewrites
 MIN_USEFUL_SIDE = 4
 #: A product of this few multiplications is quicker as a reduction, which fuses more freely.
 MAX_TINY_PRODUCT = 1 << 16
-#: The side of the tile that decides whether a product has enough programs to fill the GPU.
-TYPICAL_TILE = 64
-#: The least depth that is worth a program of its own and a partial product in memory.
-MIN_SPLIT_DEPTH = 1024
+#: The parts of a split product are multiples of this deep, so that tiles divide them.
+SPLIT_GRANULE = 64
 #: A long scan runs as scans of pieces this long, and a scan of their totals.
 SCAN_PIECE = 4096
 
@@ -67,12 +66,10 @@ def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | N
 @rewrites(ops.matmul)
 def _split_depth(a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Replacement:
     *batch, rows, depth = a.shape
-    sides = (ceiling_divide(side, TYPICAL_TILE) for side in (rows, b.shape[-1]))
-    programs = math.prod((*batch, *sides))
-    parts = min(PROCESSORS // programs, depth // MIN_SPLIT_DEPTH) if programs else 0
-    if parts < 2:
+    parts = best_split(Tiles(math.prod(batch), rows, b.shape[-1]), depth, a.dtype, precision)
+    if parts == 1:
         return None
-    length = ceiling_divide(depth, parts * 2 * TYPICAL_TILE) * 2 * TYPICAL_TILE
+    length = ceiling_divide(depth, parts * SPLIT_GRANULE) * SPLIT_GRANULE
     left = ir.move_axis(_in_pieces(a, a.ndim - 1, length), -2, -3)
     wide = FLOAT32 if a.dtype in HALVES else a.dtype
     partial = ops.matmul(left, _in_pieces(b, b.ndim - 2, length), dtype=wide, precision=precision)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -23,12 +24,12 @@ class Buffer:
     #: The number of the input, output or constant.
     place: int = 0
 
-    @property
+    @functools.cached_property
     def element(self) -> np.dtype:
         """What one load gives. A complex number is two elements."""
         return real_dtype(self.type.dtype)
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         return self.type.nbytes // self.element.itemsize
 
