@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,8 @@ class Buffer(ABC):
     type: Type
     #: Bumped by every write, so that what was computed from the buffer can tell it is stale.
     version: int = 0
+    #: For the caller's use: the errors of the calls that wrote the buffer, until they are checked.
+    pending: Any = None
 
     @abstractmethod
     def read(self) -> np.ndarray:

@@ -5,6 +5,7 @@ They follow views, memory order and ragged lengths, so whatever is composed of t
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from rlx.trace import dims as axes
 from rlx.trace import dtypes, views
 from rlx.trace.checks import check, refuse_unless
 from rlx.trace.dims import Dim, Dims, Extent
-from rlx.trace.either import Either
+from rlx.trace.either import Either, options_of
 from rlx.trace.storage import entangle
 from rlx.trace.tracer import Kind, Tracer, lift, new_array, result, supported_dtype
 
@@ -38,7 +39,7 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
     """Anything array-like as a tracer that is not a Python number. It may be a NumPy scalar."""
     dtype = None if dtype is None else supported_dtype(dtype)
     if isinstance(x, Either):
-        x = x.collapsed()
+        return _collapsed(x, dtype)
     if isinstance(x, Tracer):
         if x.kind is Kind.PYTHON:
             return result(convert(x, x.dtype if dtype is None else dtype))
@@ -48,12 +49,42 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
             raise TraceError(f"`{type(x).__name__}` is not supported.", hint="Use plain arrays.")
         array = np.asarray(x, dtype)
         return lift(array if array.ndim or isinstance(x, np.ndarray) else array[()])
+    if dtype is None and any(isinstance(item, Either) for item in x):
+        dtype = _common_dtype(x)
     parts = [asarray(item, dtype) for item in x]
     if len({axes.padded(part.dims) for part in parts}) > 1 and not any(
         axes.is_ragged(part.dims) for part in parts
     ):
         raise ValueError("setting an array element with a sequence: the shape is inhomogeneous")
     return stack(parts)
+
+
+def _common_dtype(items: Sequence[Any]) -> np.dtype:
+    """The dtype of an array made of `items`, on the paths where that is the widest it can be."""
+    dtype = dtypes.promote(*(asarray(x).dtype for item in items for x in options_of(item)))
+    widest = [
+        item.holds(lambda x: asarray(x).dtype == dtype)
+        if isinstance(item, Either)
+        else ir.constant(asarray(item).dtype == dtype)
+        for item in items
+    ]
+    if ir.TRUE not in widest:
+        refuse_unless(
+            functools.reduce(ops.bitwise_or, widest),
+            f"On some paths this array is of dtype {dtype}, and on the path taken it is not.",
+            "Start the variable with the type that it ends with: `0.0`, say, rather than `0`.",
+        )
+    return dtype
+
+
+def _collapsed(x: Either, dtype: np.dtype | None) -> Tracer:
+    options = options_of(x)
+    if not all(isinstance(option, Tracer | np.generic | int | float) for option in options):
+        x.refuse()
+    if len({dims := asarray(option).dims for option in options}) > 1:
+        x.refuse()
+    dtype = _common_dtype([x]) if dtype is None else dtype
+    return result(x.select(lambda option: ir.astype(asarray(option).value, dtype)), dims)
 
 
 def convert(x: Any, dtype: np.dtype) -> ir.Value:

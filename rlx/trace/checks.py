@@ -21,8 +21,6 @@ class Failure:
     make: Callable[..., BaseException]
     details: tuple[Register, ...]
     source: Source | None
-    #: Makes the exception as a handler inside the program sees it.
-    caught: Callable[[], BaseException]
 
 
 @dataclass(eq=False)
@@ -44,8 +42,7 @@ def check(ok: ir.Value, make: Callable[..., BaseException], *details: ir.Value) 
         ok = ops.reduce(ok, combine=ops.bitwise_and, axes=tuple(range(ok.ndim)))
     verdict = peek(ok)
     if verdict is None:
-        blanks = [np.zeros(x.shape, x.dtype) for x in details]
-        record(~ok, make, details, lambda: make(*blanks), user_source())
+        record(~ok, make, details, user_source())
         may_have_failed()
     elif not verdict:
         arrays = [peek(x) for x in details]
@@ -64,7 +61,6 @@ def record(
     bad: ir.Value,
     make: Callable[..., BaseException],
     details: Sequence[ir.Value],
-    caught: Callable[[], BaseException],
     source: Source | None,
 ) -> None:
     """Fail where `bad` holds, unless something failed before."""
@@ -73,7 +69,7 @@ def record(
     # Failures share registers, so that a loop with many checks still carries few values.
     keys = [(x.type, [y.type for y in details[:i]].count(x.type)) for i, x in enumerate(details)]
     registers = [trace.details.setdefault(key, Register(None)) for key in keys]
-    trace.failures.append(Failure(make, tuple(registers), source, caught))
+    trace.failures.append(Failure(make, tuple(registers), source))
     code = ir.constant(len(trace.failures), np.int32)
     for register, value in zip([trace.error, *registers], [code, *details]):
         old = register.value

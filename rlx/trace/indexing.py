@@ -13,7 +13,7 @@ from rlx.trace import arrays
 from rlx.trace import dims as axes
 from rlx.trace.checks import check
 from rlx.trace.dims import Dim, Dims, Extent
-from rlx.trace.state import insist, peek
+from rlx.trace.state import peek
 from rlx.trace.tracer import METHODS, Kind, Tracer, new_array, result
 from rlx.trace.views import Start
 
@@ -88,10 +88,34 @@ def _sliced(key: slice, dim: Dim) -> tuple[Start, int, Dim]:
         sign = 1 if step > 0 else -1
         low, high = integers.bounds(integers.linear((sign, given[1]), (-sign, given[0])))
         span = min(span, high) if low >= 0 else span
-    size_now = axes.extent(range_length(start, stop, step), -(-span // abs(step)))
-    if isinstance(size_now, Extent):
-        insist(size_now.length)  # A size that only arguments decide is better fixed than ragged.
-    return start, step, size_now
+    return start, step, axes.extent(range_length(start, stop, step), -(-span // abs(step)))
+
+
+def _has_traced_step(key: slice) -> bool:
+    return isinstance(key.step, Tracer) and insist(ir.index(integer(key.step))) is None
+
+
+def _strided(x: Tracer, axis: int, key: slice) -> Tracer:
+    """The view for a slice of one axis whose step depends on the data."""
+    step, size = ir.index(integer(key.step)), ir.index(axes.length(x.dims[axis]))
+    check(ops.not_equal(step, 0), lambda: ValueError("slice step cannot be zero"))
+    low, high = integers.bounds(step)
+    # A longer step than this picks at most one element as well, and might overflow.
+    reach = axes.bound(x.dims[axis]) + 1
+    step = ops.where(step < 0, ops.maximum(step, -reach), ir.index(integers.clamp(step, 1, reach)))
+    first = -ir.astype(step < 0, INT64)
+    ends = [ops.where(step < 0, a, b) for a, b in ((size - 1, first), (first, size))]
+    start, stop = (
+        default
+        if end is None
+        else integers.clamp(_wrapped(integer(end), size), first, size + first)
+        for end, default in zip((key.start, key.stop), ends)
+    )
+    length = ops.maximum(-((ir.index(start) - stop) // step), 0)
+    dim = axes.extent(length, -(-axes.bound(x.dims[axis]) // max(low, -high, 1)))
+    moves = [(start, step, dim) if i == axis else (0, 1, old) for i, old in enumerate(x.dims)]
+    starts, scales, dims = zip(*moves)
+    return x.viewed(x.map.scaled(starts, scales, dims))
 
 
 def _entry(item: Any) -> Any:
@@ -163,6 +187,8 @@ def _select(x: Tracer, entries: list[Any]) -> _Selection:
         if entry is None:
             moves.append((None, 0, 1))
         elif isinstance(entry, slice):
+            if _has_traced_step(entry):
+                x, entry = _strided(x, axis, entry), slice(None)
             start, step, size = _sliced(entry, x.dims[axis])
             starts.append(start)
             moves.append((axis, step, size))

@@ -45,6 +45,8 @@ class Region:
     variables: tuple[Place, ...] = ()
     #: Containers that must not change here, as a variable holds them on some paths only.
     frozen: dict[int, Any] = field(default_factory=dict)
+    #: Whether the data decides how often the region runs.
+    conditional: bool = False
 
     def undo(self) -> None:
         for place, value in self.journal.items():
@@ -89,8 +91,10 @@ class Trace:
         self.unrolling = 1
         #: Scalar inputs whose value the caller could make part of the cache key.
         self.pinnable: set[ir.Value] = set()
-        #: Merged containers, each with the older ones that it may be.
-        self.doubles: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+        #: The trip numbers of the open loops that could be unrolled instead.
+        self.trips: set[ir.Value] = set()
+        #: Merged containers, each with itself and the others that it may be.
+        self.doubles: dict[int, tuple[Any, ...]] = {}
         #: Iterators whose position depends on the data.
         self.spent: dict[int, Any] = {}
         self._births: dict[int, tuple[int, Any]] = {}
@@ -168,19 +172,19 @@ def insist(value: ir.Value) -> np.ndarray | None:
     """The contents of `value` at any cost, even that of tracing again for this call's scalars."""
     if (array := ir.known(value)) is not None:
         return array
-    inputs: set[ir.Value] = set()
-    seen, pending = {value}, [value]
-    while pending:
-        x = pending.pop()
-        if isinstance(x, ir.Input):
-            if x not in current().pinnable:
-                return None
-            inputs.add(x)
-        pending += set(x.inputs) - seen
-        seen.update(x.inputs)
-    if inputs:
+    if (inputs := inputs_of(value)) and inputs <= current().pinnable:
         raise NeedsValues(inputs)
     return None
+
+
+def inputs_of(value: ir.Value) -> set[ir.Value]:
+    """The inputs, of any open scope, that `value` is computed from."""
+    seen, pending = {value}, [value]
+    while pending:
+        unseen = set(pending.pop().inputs) - seen
+        pending += unseen
+        seen |= unseen
+    return {x for x in seen if isinstance(x, ir.Input)}
 
 
 def require(value: ir.Value, purpose: str, hint: str = "") -> np.ndarray:

@@ -32,6 +32,8 @@ class Stage(NamedTuple):
     shape: Shape
     #: Whether the padding of a ragged axis may reach outside the base.
     ragged: bool = False
+    #: If given, `i` is first multiplied by these: the steps of a slice that depend on the data.
+    scales: tuple[Start, ...] = ()
 
     def then(self, inner: Stage) -> Stage:
         """The stage that `inner`, a stage over this one's result, amounts to."""
@@ -51,7 +53,7 @@ class Stage(NamedTuple):
             [a for a, step in enumerate(row) if step and self.shape[a] > 1] for row in self.steps
         ]
         used = [axis for found in moving for axis in found]
-        if any(len(found) > 1 for found in moving) or len(set(used)) < len(used):
+        if self.scales or any(len(found) > 1 for found in moving) or len(set(used)) < len(used):
             return None
         shape = tuple(self.shape[found[0]] if found else 1 for found in moving)
         steps = tuple(row[found[0]] if found else 1 for row, found in zip(self.steps, moving))
@@ -63,11 +65,19 @@ class Stage(NamedTuple):
         return used, shape, {"steps": steps, "overhang": overhang}
 
     def _indices(self) -> list[ir.Value]:
+        grid = [ir.positions(self.shape, axis) for axis in range(len(self.shape))]
+        grid = [i * scale for i, scale in zip(grid, self.scales)] or grid
         indices = []
         for start, row in zip(self.starts, self.steps):
-            terms = (ir.positions(self.shape, axis) * step for axis, step in enumerate(row) if step)
+            terms = (i * step for i, step in zip(grid, row) if step)
             indices.append(sum(terms, ir.broadcast_to(ir.index(start), self.shape)))
         return indices
+
+    def _is_injective(self) -> bool:
+        """Whether each axis of the view is the only one to move along some axis of the base."""
+        moving = ([axis for axis, step in enumerate(row) if step] for row in self.steps)
+        alone = {found[0] for found in moving if len(found) == 1}
+        return all(size == 1 or axis in alone for axis, size in enumerate(self.shape))
 
     def read(self, value: ir.Value) -> ir.Value:
         if 0 in self.shape or 0 in self.base:
@@ -99,7 +109,9 @@ class Stage(NamedTuple):
                 new = ir.transpose(new, map(sorted(used).index, used))
             base = ops.update(base, ir.reshape_to(new, shape), *map(ir.index, self.starts), **attrs)
         else:
-            base = ops.scatter(base, new, *self._indices(), combine=None, unique=False)
+            base = ops.scatter(
+                base, new, *self._indices(), combine=None, unique=self._is_injective()
+            )
         return ir.reshape_to(base, value.shape)
 
     def apply(self, array: np.ndarray) -> np.ndarray:
@@ -108,7 +120,8 @@ class Stage(NamedTuple):
         if 0 in self.shape:
             return np.empty(self.shape, array.dtype)
         corner = base[(*(slice(start, None) for start in self.starts), ...)]
-        return as_strided(corner, self.shape, _map_strides(base.strides, self))
+        strides: Any = _map_strides(base.strides, self)
+        return as_strided(corner, self.shape, np.multiply(strides, self.scales or 1))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -137,6 +150,13 @@ class View(NamedTuple):
         stage = Stage(last.shape, tuple(starts), rows, axes.padded(dims), axes.is_ragged(dims))
         strides = None if self.strides is None else _map_strides(self.strides, stage)
         return View((*self.stages[:-1], last.then(stage)), dims, strides)
+
+    def scaled(self, starts: Iterable[Start], scales: Iterable[Start], dims: Dims) -> View:
+        """The view whose element `i` is this one's at `starts + scales * i`. No scale is zero."""
+        base, shape = self.stages[-1].shape, axes.padded(dims)
+        stage = Stage(base, tuple(starts), identity(base).steps, shape, True, tuple(scales))
+        # Later maps merge into the last stage, which a scaled one cannot take.
+        return View((*self.stages, stage, identity(shape)), dims, None)
 
     def picked(self, sources: Sequence[int | None], dims: Dims) -> View:
         """The view whose axes are this one's `sources`. Along a None, elements repeat."""
@@ -178,9 +198,9 @@ class View(NamedTuple):
         return array
 
     def numbers(self) -> list[Start]:
-        """The starts and the ragged lengths: all that can differ between views of one `outline`."""
+        """The starts, scales and ragged lengths: what can differ between views of one `outline`."""
         lengths = [dim.length for dim in self.dims if isinstance(dim, axes.Extent)]
-        return [*(start for stage in self.stages for start in stage.starts), *lengths]
+        return [*(x for stage in self.stages for x in stage.starts + stage.scales), *lengths]
 
     def outline(self) -> View:
         return self.filled([0] * len(self.numbers()))
@@ -188,7 +208,13 @@ class View(NamedTuple):
     def filled(self, numbers: Iterable[Any]) -> View:
         """This view with other `numbers`."""
         rest = iter(numbers)
-        stages = tuple(s._replace(starts=tuple(next(rest) for _ in s.starts)) for s in self.stages)
+        stages = tuple(
+            stage._replace(
+                starts=tuple(next(rest) for _ in stage.starts),
+                scales=tuple(next(rest) for _ in stage.scales),
+            )
+            for stage in self.stages
+        )
         dims = (
             d._replace(length=next(rest)) if isinstance(d, axes.Extent) else d for d in self.dims
         )

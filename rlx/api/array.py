@@ -1,0 +1,154 @@
+"""Arrays that stay on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.runtime.device import Buffer
+from rlx.runtime.registry import get_device
+from rlx.trace import trees, views
+from rlx.trace.flat import Resident
+from rlx.trace.state import is_tracing
+from rlx.trace.tracer import supported_dtype
+
+
+class Pending:
+    """The error, if any, of a call that has not been waited for, and of the calls that fed it."""
+
+    __slots__ = ("check", "depth", "earlier")
+
+    #: Errors are checked, which waits, before this many calls in a row go unchecked.
+    LONGEST_CHAIN = 256
+
+    def __init__(self, check: Callable[[], None] | None, earlier: list[Pending]) -> None:
+        self.check, self.earlier = check, [x for x in dict.fromkeys(earlier) if x.depth]
+        self.depth: int = 1 + max((x.depth for x in self.earlier), default=0)
+
+    def resolve(self) -> None:
+        for earlier in self.earlier:
+            earlier.resolve()
+        if self.check:
+            self.check()
+        self.check, self.earlier, self.depth = None, [], 0
+
+
+class Array(Resident):
+    """An array in a device's memory. Make one with `rlx.device_put`; read it with `np.asarray`."""
+
+    __slots__ = ()
+
+    def __init__(self, buffer: Buffer, view: views.View | None = None) -> None:
+        self.buffer, self.map = buffer, view
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.buffer.type.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.buffer.type.shape if self.map is None else self.map.stages[-1].shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return ir.Type(self.dtype, self.shape).size
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def device(self) -> str:
+        return self.buffer.device.name
+
+    def viewed(self, view: views.View) -> Array:
+        """A view of the whole buffer."""
+        whole = view.stages == (views.identity(self.buffer.type.shape),)
+        if view == self.map or (whole and self.map is None):
+            return self
+        return Array(self.buffer, None if whole else view)
+
+    def block_until_ready(self) -> Array:
+        """Wait for the contents, and raise the error of any call that they come from."""
+        self.buffer.wait()
+        if self.buffer.pending:
+            self.buffer.pending.resolve()
+        return self
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("An rlx.Array cannot become a NumPy array without a copy.")
+        if self.buffer.pending:
+            self.buffer.pending.resolve()
+        array = self.buffer.read()
+        return np.asarray(array if self.map is None else self.map.apply(array), dtype)
+
+    def item(self, *index: Any) -> Any:
+        return self.__array__().item(*index)
+
+    def tolist(self) -> Any:
+        return self.__array__().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.__array__())
+
+    def __int__(self) -> int:
+        return int(self.__array__())
+
+    def __index__(self) -> int:
+        return self.__array__().__index__()
+
+    def __float__(self) -> float:
+        return float(self.__array__())
+
+    def __complex__(self) -> complex:
+        return complex(self.__array__())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __format__(self, spec: str) -> str:
+        return format(self.__array__(), spec)
+
+    def __str__(self) -> str:
+        return str(self.__array__())
+
+    def __repr__(self) -> str:
+        contents = np.array2string(self.__array__(), separator=", ", prefix="rlx.Array(")
+        return f"rlx.Array({contents}, dtype={self.dtype}, device={self.device!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device_put, (self.__array__(), self.device)
+
+
+def device_put(tree: Any, device: str | None = None) -> Any:
+    """`tree` with a copy of each array on `device`. Python numbers and other leaves are kept."""
+    if is_tracing():
+        return tree
+    target = get_device(device)
+
+    def put(x: Any) -> Any:
+        if not isinstance(x, np.ndarray | np.generic | Array):
+            return x
+        if isinstance(x, Array) and x.buffer.device is target:
+            return x
+        return Array(target.put(np.asarray(x, supported_dtype(x.dtype))))
+
+    return trees.map_tree(put, tree)
+
+
+def block_until_ready(tree: Any) -> Any:
+    """Wait for every `rlx.Array` in `tree`, raise any error that is pending, and return `tree`."""
+    for leaf in trees.leaves(tree):
+        if isinstance(leaf, Array):
+            leaf.block_until_ready()
+    return tree

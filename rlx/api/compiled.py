@@ -1,0 +1,79 @@
+"""A traced program on a device: feeding it a call's leaves, and finishing the call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rlx.api.array import Array, Pending
+from rlx.api.pipeline import Options, compile_graph
+from rlx.errors import Error
+from rlx.runtime.device import Device
+from rlx.trace.flat import Flat
+from rlx.trace.program import Program
+
+
+class Compiled:
+    def __init__(self, program: Program, device: Device, options: Options, flat: Flat) -> None:
+        self.program = program
+        self.graph, self.executable = compile_graph(program.graph, program.writes, device, options)
+        leaves = [flat.leaves[position] for position in program.feeds]
+        self.dtypes = [x.dtype for x in program.graph.inputs]
+        self.on_device = [isinstance(x, Array) for x in leaves]
+        self.resident = any(self.on_device)
+        self.on_host = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray)]
+        self.host_writes = {out: i for out, i in program.writes.items() if i in self.on_host}
+
+    def __call__(self, flat: Flat) -> Any:
+        program, leaves = self.program, flat.leaves
+        operands = [
+            leaves[position].buffer if on_device else np.asarray(leaves[position], dtype)
+            for position, on_device, dtype in zip(program.feeds, self.on_device, self.dtypes)
+        ]
+        if self.host_writes:
+            self._refuse_overlap([leaves[position] for position in program.feeds])
+        outputs: Any = self.executable.run(operands, resident=self.resident)
+        if self.resident:
+            outputs = self._attach_errors(operands, outputs)
+        elif program.error is not None and (code := int(outputs[program.error])):
+            program.raise_failure(code, outputs.__getitem__)
+        for output, operand in self.host_writes.items():
+            leaves[program.feeds[operand]][...] = outputs[output]
+        return program.finish(outputs, flat)
+
+    def _attach_errors(self, operands: list[Any], outputs: list[Any]) -> list[Array]:
+        """Results carry the errors of this call and of those before it, to be raised when read."""
+        program = self.program
+        earlier = [x.pending for x, there in zip(operands, self.on_device) if there and x.pending]
+        arrays = list(map(Array, outputs))
+        if program.error is None and not earlier:
+            return arrays
+        # The code and the details come last. Holding no other output keeps them free to be reused.
+        first = len(program.template.values) + len(program.writes)
+        report = outputs[first:]
+
+        def check() -> None:
+            if code := int(report[-1].read()):
+                program.raise_failure(code, lambda position: report[position - first].read())
+
+        pending = Pending(check if report else None, earlier)
+        if self.host_writes or program.has_changes or pending.depth > Pending.LONGEST_CHAIN:
+            pending.resolve()
+        for buffer in outputs[:first]:
+            buffer.pending = pending if pending.depth else None
+        return arrays
+
+    def _refuse_overlap(self, leaves: list[Any]) -> None:
+        views = [i for i in self.on_host if not leaves[i].flags.owndata]
+        for written in self.host_writes.values():
+            for other in self.on_host if written in views else views:
+                a, b = leaves[written], leaves[other]
+                if other != written and np.may_share_memory(a, b) and np.shares_memory(a, b):
+                    names = [self.program.graph.inputs[i].name for i in (written, other)]
+                    raise Error(
+                        "The function writes to `{}`, which shares memory with `{}`.".format(
+                            *names
+                        ),
+                        hint="Pass the array that both are views of, and slice it inside.",
+                    )

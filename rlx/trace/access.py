@@ -1,0 +1,290 @@
+"""Reading and writing variables, attributes and items in rewritten code."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir import integers, ops
+from rlx.trace import arrays, control, indexing, trees
+from rlx.trace.calls import callee
+from rlx.trace.checks import check
+from rlx.trace.control import special, split, splitting
+from rlx.trace.either import Either
+from rlx.trace.expressions import natively, operate_in_place
+from rlx.trace.numpy import registry
+from rlx.trace.places import UNBOUND, Entry, will_change
+from rlx.trace.state import current, inputs_of, peek
+from rlx.trace.tracer import PROPERTIES, Kind, Tracer, lift, number
+
+#: A traced key picks among the items of a Python container, by branches, if it has this many at most.
+LARGEST_CHOICE = 64
+
+
+def bound(x: Any, name: str) -> Any:
+    """The value of a variable that may not have one."""
+    if x is not UNBOUND and not isinstance(x, Either):
+        return x
+    message = f"cannot access local variable {name!r} where it is not associated with a value"
+    return _if_set(x, lambda: UnboundLocalError(message))
+
+
+def _if_set(x: Any, error: Callable[[], Exception]) -> Any:
+    if x is UNBOUND:
+        raise error()
+    if not isinstance(x, Either):
+        return x
+    check(x.holds(lambda option: option is not UNBOUND), error)
+    return x.only(lambda option: option is not UNBOUND)
+
+
+def will_rebind(namespace: Any, name: str) -> None:
+    place = Entry(namespace, name)
+    place.get()  # Only a name that has been read is written back after the call.
+    current().touch(place)
+
+
+def _namespace(x: Any) -> Any:
+    """The copy of the attributes of a module, a class or an object that could not be copied."""
+    trace = current()
+    if isinstance(x, types.ModuleType):
+        return None if trees.is_library_module(x.__name__) else trace.outside.namespace(vars(x))
+    if isinstance(x, type):
+        return trace.outside.namespace(x) if trees.is_user_class(x) and not trace.birth(x) else None
+    return trace.outside.namespace(x) if trace.outside.is_opaque(x) else None
+
+
+def attribute(x: Any, name: str) -> Any:
+    if isinstance(x, Tracer):
+        return getattr(x, name)
+    if isinstance(x, Either):
+        return split(x, lambda option: attribute(option, name))
+    if isinstance(x, np.ndarray):
+        return getattr(lift(x), name) if x.dtype.kind not in "OSUMm" else getattr(x, name)
+    outside, is_class = current().outside, isinstance(x, type)
+    inherited = outside.class_attribute(x if is_class else type(x), name)
+    own = not is_class and name in getattr(x, "__dict__", ())
+    if isinstance(inherited, property) and not is_class:
+        return callee(inherited.fget)(x)
+    if isinstance(inherited, functools.cached_property) and not is_class and not own:
+        Attribute(x, name).value = callee(inherited.func)(x)
+    elif inherited is not UNBOUND and not own:
+        describe = getattr(type(inherited), "__get__", None)
+        found = (
+            describe(inherited, *((None, x) if is_class else (x, type(x))))
+            if describe
+            else inherited
+        )
+        return _if_set(found, lambda: AttributeError(name))
+    namespace = None if is_class else _namespace(x)
+    if namespace is not None and (name in namespace or _is_data(x, name)):
+        return _if_set(Entry(namespace, name).get(), lambda: AttributeError(name))
+    if not hasattr(type(x), name) and not own and (fallback := special(x, "__getattr__")):
+        return fallback(name)
+    found = getattr(x, name)
+    return _if_set(natively(lambda: found), lambda: AttributeError(name))
+
+
+def _is_data(x: Any, name: str) -> bool:
+    """Whether an attribute may change between calls, and so must be a hidden argument."""
+    if isinstance(x, types.ModuleType):
+        return name in vars(x)
+    return not callable(getattr(x, name)) and not name.startswith("__")
+
+
+def method(x: Any, name: str) -> Any:
+    """`x.name`, about to be called."""
+    if isinstance(x, Either):
+        return lambda *args, **kwargs: split(
+            x, lambda option: method(option, name)(*args, **kwargs)
+        )
+    if isinstance(x, Tracer):
+        return splitting(getattr(x, name))
+    return callee(attribute(x, name))
+
+
+class Attribute:
+    """`x.name` as the target of an assignment."""
+
+    def __init__(self, x: Any, name: str) -> None:
+        self.x, self.name = x, name
+
+    @property
+    def value(self) -> Any:
+        return attribute(self.x, self.name)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        split(self.x, lambda x: self._store(x, value))
+
+    @value.deleter
+    def value(self) -> None:
+        will_change(self.x, self.name)
+        delattr(self.x, self.name)
+
+    def _store(self, x: Any, value: Any) -> None:
+        name = self.name
+        if isinstance(x, Tracer):
+            if name not in ("real", "imag", "flat"):
+                raise registry.unsupported(f"Assigning to `ndarray.{name}`")
+            indexing_target = PROPERTIES[name](x)
+            indexing_target[...] = value
+        elif isinstance(inherited := current().outside.class_attribute(type(x), name), property):
+            callee(inherited.fset or functools.partial(type(inherited).__set__, inherited))(
+                x, value
+            )
+        elif (namespace := _namespace(x)) is not None:
+            will_rebind(namespace, name)
+            namespace[name] = value
+        else:
+            will_change(x, name)
+            (special(x, "__setattr__") or functools.partial(setattr, x))(name, value)
+
+
+def _with_plain_key(function: Callable[[Any], Any], key: Any) -> Any:
+    """`function(key)`, traced once for each thing that a part of the key may be."""
+    if not isinstance(key, tuple | slice):
+        return split(key, function)
+    parts = trees.leaves(key) if type(key) in (tuple, slice) else []
+    unsettled = next((part for part in parts if isinstance(part, Either)), None)
+    if unsettled is None:
+        return function(key)
+
+    def settled(option: Any) -> Any:
+        return _with_plain_key(
+            function, trees.map_data(lambda x: option if x is unsettled else x, key)
+        )
+
+    return split(unsettled, settled)
+
+
+def _is_unknown(key: Any) -> bool:
+    """Whether `key` depends on the data, rather than on trips that could be unrolled or on scalars."""
+    if not isinstance(key, Tracer) or key.ndim or peek(key.value) is not None:
+        return False
+    return not inputs_of(key.value) <= current().trips | current().pinnable
+
+
+def _choose(x: Any, key: Tracer, function: Callable[[Any], Any]) -> Any:
+    """`function(k)` for the key `k` of a Python container that the traced `key` equals."""
+    if len(x) > LARGEST_CHOICE:
+        raise TraceError(
+            f"A {type(x).__name__} of {len(x)} items is indexed by a value that depends on the data.",
+            hint="Make it an array with `np.array`.",
+        )
+    if not isinstance(x, dict):
+        key = _list_index(x, key)
+
+    def among(keys: list[Any]) -> Any:
+        if not keys:
+            raise KeyError(key) if isinstance(x, dict) else IndexError("list index out of range")
+        if len(keys) == 1 and not isinstance(x, dict):
+            return function(keys[0])
+        return control.branch(
+            control.truth(key == keys[0]), lambda: function(keys[0]), lambda: among(keys[1:])
+        )
+
+    return among(list(x if isinstance(x, dict) else range(len(x))))
+
+
+def _list_index(x: Any, key: Tracer) -> Any:
+    index = ir.index(indexing.integer(key))
+    low, high = integers.bounds(index)
+    if low < -len(x) or high >= len(x):
+        message = f"{type(x).__name__} index out of range"
+        check((index >= -len(x)) & (index < len(x)), lambda: IndexError(message))
+    return number(index if low >= 0 else ops.where(index < 0, index + len(x), index))
+
+
+@splitting
+def _item(x: Any, key: Any) -> Any:
+    if isinstance(x, Tracer):
+        return x[key]
+    if method := special(x, "__getitem__"):
+        return method(key)
+    if isinstance(x, np.ndarray) and arrays.has_tracer(key):
+        return lift(x)[key]
+    if type(x).__module__.startswith("numpy.lib._index_tricks") and x is not np.s_:
+        traced = arrays.has_tracer(trees.leaves(key))
+        if traced and x in registry.FUNCTIONS:
+            return registry.FUNCTIONS[x](key)
+        return registry.evaluate(operator.getitem, (x, key), {}, f"numpy.{type(x).__name__}")
+    if isinstance(key, Tracer) and isinstance(x, list | tuple | range) and peek(key.value) is None:
+        if len(x) and {type(y) for y in x} in ({int}, {float}) and all(abs(y) < 2**63 for y in x):
+            return number(
+                ops.gather(ir.constant(x), ir.index(indexing.integer(_list_index(x, key))))
+            )
+    if isinstance(x, list | tuple | dict) and _is_unknown(key):
+        return _choose(x, key, x.__getitem__)
+    if hasattr(x, "__missing__") and key not in x:
+        will_change(x)
+    return natively(operator.getitem, x, key)
+
+
+def item(x: Any, key: Any) -> Any:
+    return _with_plain_key(lambda plain: _item(x, plain), key)
+
+
+class Item:
+    """`x[key]` as the target of an assignment."""
+
+    def __init__(self, x: Any, key: Any) -> None:
+        self.x, self.key = x, key
+
+    @property
+    def value(self) -> Any:
+        return item(self.x, self.key)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        _with_plain_key(lambda key: split(self.x, lambda x: _store_item(x, key, value)), self.key)
+
+    @value.deleter
+    def value(self) -> None:
+        will_change(self.x)
+        del self.x[self.key]
+
+
+def _store_item(x: Any, key: Any, value: Any) -> None:
+    if isinstance(x, Tracer):
+        scalars = isinstance(value, Either) and all(
+            isinstance(y, float) or getattr(y, "ndim", 1) == 0 for y in value.options.values()
+        )
+        split(
+            arrays.asarray(value, x.dtype) if scalars and x.dtype.kind == "f" else value,
+            lambda new: x.__setitem__(key, new),
+        )
+    elif method := special(x, "__setitem__"):
+        method(key, value)
+    elif isinstance(x, np.ndarray):
+        raise registry.unsupported("Writing to an array that was made by code without source")
+    elif isinstance(x, list) and _is_unknown(key):
+        _choose(x, key, lambda k: _store_item(x, k, value))
+    else:
+        will_change(x)
+        x[key] = value
+
+
+def updating(target: Item | Attribute, name: str) -> Callable[[Any], None]:
+    """The rest of `target += ...`, with the target already read."""
+    old = target.value
+
+    def update(operand: Any) -> None:
+        new = operate_in_place(name, old, operand)
+        through_view = (
+            isinstance(target.x, Tracer)
+            and new is old
+            and old.kind is Kind.ARRAY
+            and old.storage is target.x.storage
+        )
+        if not through_view:
+            target.value = new
+
+    return update

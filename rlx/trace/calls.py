@@ -1,0 +1,171 @@
+"""What a call in rewritten code runs: the callee's own traceable form, or a stand-in for it."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import inspect
+import random
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx.errors import TraceError
+from rlx.trace import arrays, series, text, trees
+from rlx.trace.control import special, splitting
+from rlx.trace.either import Either
+from rlx.trace.elementwise import map_elements
+from rlx.trace.expressions import natively
+from rlx.trace.flat import is_user_function
+from rlx.trace.numpy import registry, ufuncs
+from rlx.trace.places import will_change
+from rlx.trace.python import STAND_INS
+from rlx.trace.state import current
+from rlx.trace.tracer import Tracer, lift
+
+_CONTAINERS = (list, dict, set, collections.deque)
+_READING_METHODS = {"get", "keys", "values", "items", "copy", "index", "count", "__getitem__"}
+#: Modules whose functions change the list that they are given.
+_CHANGING_MODULES = {"_heapq", "heapq", "_bisect", "bisect"}
+_NUMERICAL = ("numpy", "scipy", "ml_dtypes")
+
+
+def callee(function: Any) -> Callable[..., Any]:
+    if isinstance(function, Either):
+        return lambda *args, **kwargs: splitting(lambda f: callee(f)(*args, **kwargs))(function)
+    if type(function) is types.FunctionType and is_user_function(function):
+        function = current().outside.converted(function)
+        if inspect.isgeneratorfunction(function):
+            return lambda *args, **kwargs: current().made(function(*args, **kwargs))
+        return function
+    if isinstance(function, functools.partial):
+        return functools.partial(callee(function.func), *function.args, **function.keywords)
+    if isinstance(function, types.MethodType) and _is_users(function.__func__):
+        return functools.partial(callee(function.__func__), function.__self__)
+    if isinstance(function, functools._lru_cache_wrapper) and _is_users(function.__wrapped__):
+        return callee(function.__wrapped__)
+    if isinstance(function, np.vectorize):
+        return functools.partial(_vectorized, function)
+    if isinstance(function, type) and trees.is_user_class(function):
+        return functools.partial(_construct, function)
+    if method := special(function, "__call__"):
+        return method
+    if function.__hash__ and function in STAND_INS:
+        return STAND_INS[function]
+    return _library(function)
+
+
+def _is_users(function: Any) -> bool:
+    return type(function) is types.FunctionType and is_user_function(function)
+
+
+def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(cls).__call__ is not type.__call__:
+        return natively(cls, *args, **kwargs)
+    made = current().made(
+        callee(cls.__new__)(cls, *args, **kwargs)
+        if _is_users(cls.__new__)
+        else cls.__new__(cls, *args, **kwargs)
+    )
+    initialise, finish = special(made, "__init__"), special(made, "__post_init__")
+    if dataclasses.is_dataclass(cls) and finish and initialise and hasattr(made, "__dict__"):
+        vars(made)["__post_init__"] = finish  # The generated `__init__` calls it untraced.
+        initialise(*args, **kwargs)
+        del vars(made)["__post_init__"]
+    elif isinstance(made, cls):
+        (initialise or made.__init__)(*args, **kwargs)
+    return made
+
+
+def _vectorized(function: np.vectorize, *args: Any) -> Any:
+    if function.signature or function.excluded:
+        raise registry.unsupported("`np.vectorize` with `signature` or `excluded`")
+    return map_elements(callee(function.pyfunc), args, function.otypes)
+
+
+def _library(function: Any) -> Callable[..., Any]:
+    owner = getattr(function, "__self__", None)
+    name = getattr(function, "__name__", "")
+    bound = owner is not None and not isinstance(owner, types.ModuleType)
+    module = type(owner).__module__ if bound else getattr(function, "__module__", None) or ""
+    if isinstance(owner, _CONTAINERS):
+        if name not in _READING_METHODS:
+            will_change(owner)
+        return functools.partial(_native, function)
+    if isinstance(owner, str) and name in ("format", "join"):
+        render = text.deferring(getattr(str, name))
+        return lambda *args, **kwargs: render(
+            owner, *([list(*args)] if name == "join" else args), **kwargs
+        )
+    if module.startswith("numpy.random") or isinstance(owner, random.Random):
+        return functools.partial(_draw, function, owner if bound else None)
+    if isinstance(function, np.ufunc) or isinstance(owner, np.ufunc):
+        return splitting(functools.partial(_ufunc, function))
+    if module.startswith(_NUMERICAL):
+        return splitting(functools.partial(_numerical, function))
+    if module.startswith("rlx"):
+        return function
+    series.use_iterator(owner)
+    if module in _CHANGING_MODULES:
+        return lambda first, *rest, **kwargs: (
+            will_change(first) or _native(function, first, *rest, **kwargs)
+        )  # type: ignore[func-returns-value]
+    return splitting(functools.partial(_native, function))
+
+
+def _native(function: Any, *args: Any, **kwargs: Any) -> Any:
+    for arg in args:
+        series.use_iterator(arg)
+    return natively(function, *args, **kwargs)
+
+
+def _is_traced(args: Any, kwargs: dict[str, Any]) -> bool:
+    return arrays.has_tracer(args) or arrays.has_tracer(list(kwargs.values()))
+
+
+def _ufunc(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_traced(args, kwargs):
+        return registry.evaluate(function, args, kwargs)
+    # NumPy finds a tracer only among the operands themselves, not in a list that is one.
+    operands = [
+        arrays.asarray(x) if isinstance(x, list) and arrays.has_tracer(x) else x for x in args
+    ]
+    if isinstance(function, np.ufunc) and not any(isinstance(x, Tracer) for x in operands):
+        return ufuncs.dispatch(function, "__call__", *operands, **kwargs)
+    return function(*operands, **kwargs)
+
+
+def _numerical(function: Any, *args: Any, **kwargs: Any) -> Any:
+    implementation = registry.lookup(function)
+    if implementation and (function in registry.CREATORS or _is_traced(args, kwargs)):
+        return trees.map_data(_lifted, implementation(*args, **kwargs))
+    for arg in args:
+        series.use_iterator(arg)
+    return natively(registry.evaluate, function, args, kwargs)
+
+
+def _lifted(x: Any) -> Any:
+    return lift(x) if isinstance(x, np.ndarray) else x
+
+
+def _draw(function: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Random numbers are constants only if the function seeds their generator and always draws them."""
+    trace = current()
+    starts = [region.start for region in trace.regions if region.conditional]
+    seeding = generator is None and (
+        isinstance(function, type) or function is np.random.default_rng
+    )
+    seeded = seeding and any(x is not None for x in (*args, *kwargs.values()))
+    if (
+        not (seeded or trace.birth(generator) > max(starts, default=0))
+        or function.__name__ == "shuffle"
+    ):
+        raise TraceError(
+            f"`{function.__name__}` would draw once, when compiling, and not on each call.",
+            hint="Use `rlx.random`, or draw outside the function and pass the numbers in.",
+        )
+    outcome = registry.evaluate(function, args, kwargs)
+    return trace.made(outcome) if seeded else outcome

@@ -1,0 +1,295 @@
+"""Branches. Both arms are traced, their writes are observed and undone, and an If joins them."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from rlx import ir
+from rlx.errors import Error, Source, TraceError, is_library_file
+from rlx.ir import integers
+from rlx.ir.compose import close_if
+from rlx.trace import operators
+from rlx.trace.checks import Aftermath, may_have_failed, record
+from rlx.trace.either import Either, options_of
+from rlx.trace.joins import Layout, Path, Rebuilder, Snapshot
+from rlx.trace.places import DEAD, UNBOUND, Contents, Marker, Variable, cells_of
+from rlx.trace.state import Place, Region, Register, current, peek
+from rlx.trace.storage import Storage
+from rlx.trace.templates import Template
+from rlx.trace.tracer import Tracer, number
+
+Thunk = Callable[[], Any]
+
+# A block of statements returns how it ended: None if it ran through, or one of these signals.
+BREAK, CONTINUE = Marker("break"), Marker("continue")
+
+
+class Return(NamedTuple):
+    value: Any
+
+
+class Variables(NamedTuple):
+    """The local variables that a statement assigns, and which are read after each way out of it."""
+
+    #: A function that closes over them.
+    closure: Any = None
+    through: Collection[str] = ()
+    broken: Collection[str] = ()
+    continued: Collection[str] = ()
+    returned: Collection[str] = ()
+
+    def places(self) -> tuple[Place, ...]:
+        return tuple(cells_of(self.closure)) if self.closure else ()
+
+    def live(self, signal: Any) -> set[str]:
+        after = {id(None): self.through, id(BREAK): self.broken, id(CONTINUE): self.continued}
+        return {name for x in options_of(signal) for name in after.get(id(x), self.returned)}
+
+
+NO_VARIABLES = Variables()
+#: The root under which a region's own result is joined.
+RESULT = "result"
+
+
+class Unreachable(BaseException):
+    """Every path to this point has failed, so there is nothing more to trace."""
+
+
+def fail(error: Exception) -> None:
+    """Turn an exception that tracing met into one that is raised when this path is taken."""
+    template = Template(error)
+    traceback, source = error.__traceback__, None
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if not is_library_file(code.co_filename):
+            source = Source(code.co_filename, traceback.tb_lineno, code.co_name)
+        traceback = traceback.tb_next
+    record(ir.TRUE, lambda *arrays: template.build(arrays), template.values, source)
+
+
+def run_path(thunk: Thunk) -> Any:
+    """What `thunk` returns in the region just opened, or DEAD if it is certain to fail."""
+    trace = current()
+    depth = len(trace.regions)
+    try:
+        outcome = thunk()
+    except RecursionError:
+        raise TraceError(
+            "This recursion goes too deep to trace; perhaps the data decides where it ends.",
+            hint="Write it as a `while` loop.",
+        ) from None
+    except Error:
+        raise
+    except Exception as error:
+        fail(error)
+        outcome = DEAD
+    except Unreachable:
+        outcome = DEAD
+    return discard_aftermaths(outcome, depth)
+
+
+def discard_aftermaths(outcome: Any, depth: int) -> Any:
+    """Inside `try`, put the state back to where it was at the first check that failed."""
+    regions = current().regions
+    while len(regions) > depth:
+        aftermath = regions.pop()
+        assert isinstance(aftermath, Aftermath)
+        kept = {
+            place: x for place, x in aftermath.journal.items() if not isinstance(place, Register)
+        }
+        arms = Region(journal=kept).undo, functools.partial(lambda x: x, outcome)
+        outcome = _join(aftermath.failed, arms, tuple(kept), None, ignore_first=True)
+    return outcome
+
+
+def state_of(places: Iterable[Place], outcome: Any, dead: Collection[Place] = ()) -> dict[Any, Any]:
+    """The roots to take a snapshot of."""
+    failed = outcome is DEAD and not current().catching
+    roots: dict[Hashable, Any] = {}
+    for place in places:
+        if isinstance(place, Register):
+            roots[place] = place.value or DEAD
+        elif failed or place in dead:
+            roots[place] = DEAD
+        else:
+            roots[place] = place if isinstance(place, Storage) else place.get()
+    return roots | {RESULT: outcome}
+
+
+def dead_variables(own: Iterable[Place], variables: Variables | None, signal: Any) -> list[Place]:
+    if variables is None or current().catching:
+        return []
+    live = variables.live(signal)
+    return [place for place in own if isinstance(place, Variable) and place.name not in live]
+
+
+def install(layout: Layout, values: dict[Path, ir.Value]) -> Any:
+    """Put the joined state in its places, and return the joined result."""
+    rebuilder, outcome = Rebuilder(layout, values), DEAD
+    # Hubs are older than the storages linked to them, and must have their contents first.
+    for storage in sorted(
+        (x for x in layout.forms if isinstance(x, Storage)), key=lambda x: x.born
+    ):
+        if (contents := rebuilder.root(storage)) is not DEAD:
+            storage.replace(contents)
+    place: Any
+    for place in layout.forms:
+        if isinstance(place, Storage):
+            continue
+        value = rebuilder.root(place)
+        if place is RESULT:
+            outcome = value
+        elif isinstance(place, Contents) and isinstance(value, Either):
+            raise TraceError(
+                f"How many items {place.name} has, or which keys, depends on the data here.",
+                hint="Allocate an array at its full size, fill it in, and slice it at the end.",
+            )
+        elif value is not DEAD:
+            place.set(value)
+        elif isinstance(place, Variable):
+            place.set(UNBOUND)
+    rebuilder.finish()
+    return outcome
+
+
+def _join(
+    predicate: ir.Value,
+    arms: Sequence[Thunk],
+    own: tuple[Place, ...],
+    variables: Variables | None,
+    *,
+    ignore_first: bool = False,
+) -> Any:
+    trace = current()
+    scopes, start = [ir.Scope(), ir.Scope()], Region().start
+    ends = []
+    for scope, arm in zip(scopes, arms):
+        with scope, trace.region(Region(start, variables=own, conditional=True)) as region:
+            try:
+                outcome = run_path(arm)
+                ends.append((outcome, {place: place.get() for place in region.journal}))
+            finally:
+                region.undo()
+    # Each snapshot must cover the places that either arm wrote, so the arms are entered again.
+    places = list(dict.fromkeys(place for _, written in ends for place in written))
+    before, snapshots = Region(journal={place: place.get() for place in places}), []
+    for scope, (outcome, written) in zip(scopes, ends):
+        Region(journal=written).undo()
+        with scope:
+            roots = state_of(places, outcome, dead_variables(own, variables, outcome))
+            if ignore_first and scope is scopes[0]:
+                roots[RESULT] = DEAD
+            snapshots.append(Snapshot(roots, start))
+        before.undo()
+    layout = snapshots[0].layout.unify(snapshots[1].layout)
+    outputs = []
+    for scope, snapshot in zip(scopes, snapshots):
+        with scope:
+            outputs.append(snapshot.outputs(layout))
+    ranges = [
+        [integers.bounds(x) for x in pair] if pair[0].type == _INDEX else None
+        for pair in zip(*outputs)
+    ]
+    results = close_if(predicate, scopes, outputs)
+    for value, found in zip(results, ranges):
+        if found:
+            integers.assume(value, min(found[0][0], found[1][0]), max(found[0][1], found[1][1]))
+    return install(layout, dict(zip(layout.varying, results)))
+
+
+_INDEX = ir.index(0).type
+
+
+def branch(
+    predicate: ir.Value | bool, then: Thunk, otherwise: Thunk, variables: Variables = NO_VARIABLES
+) -> Any:
+    """`then() if predicate else otherwise()`."""
+    known = peek(predicate) if isinstance(predicate, ir.Value) else predicate
+    if known is not None:
+        return then() if known else otherwise()
+    assert isinstance(predicate, ir.Value)
+    error = current().error.value
+    return arrived(_join(predicate, (then, otherwise), variables.places(), variables), error)
+
+
+def arrived(outcome: Any, error_before: ir.Value) -> Any:
+    """Go on after a join, if any path does."""
+    if outcome is DEAD:
+        raise Unreachable
+    if current().error.value is not error_before:
+        may_have_failed()
+    return outcome
+
+
+def split(x: Any, function: Callable[[Any], Any], variables: Variables = NO_VARIABLES) -> Any:
+    """`function(x)`, traced once for each thing that `x` may be."""
+    if not isinstance(x, Either):
+        return function(x)
+    first = options_of(x)[0]
+    rest = x.only(lambda option: option is not first)
+    return branch(
+        x.holds(lambda option: option is first),
+        lambda: function(first),
+        lambda: split(rest, function, variables),
+        variables,
+    )
+
+
+def splitting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, traced once for each combination of the things that its arguments may be."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        for i, x in enumerate(args):
+            if isinstance(x, Either):
+                return split(x, lambda y, i=i: wrapper(*args[:i], y, *args[i + 1 :], **kwargs))  # type: ignore[misc]
+        for key, x in kwargs.items():
+            if isinstance(x, Either):
+                return split(x, lambda y, key=key: wrapper(*args, **kwargs | {key: y}))  # type: ignore[misc]
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def special(x: Any, name: str) -> Callable[..., Any] | None:
+    """A special method that the user wrote for `x`, bound, and ready to be traced."""
+    if isinstance(x, Tracer) or is_builtin_type(type(x)):
+        return None
+    method = current().outside.class_attribute(type(x), name)
+    return types.MethodType(method, x) if isinstance(method, types.FunctionType) else None
+
+
+def is_builtin_type(cls: type) -> bool:
+    return cls.__module__ in ("builtins", "numpy")
+
+
+@splitting
+def boolean(x: Any) -> Any:
+    """Python's `bool(x)`, which may be traced."""
+    if method := special(x, "__bool__") or special(x, "__len__"):
+        return boolean(method())
+    return number(operators.truth(x))
+
+
+def truth(x: Any) -> ir.Value | bool:
+    outcome = boolean(x)
+    return outcome.value if isinstance(outcome, Tracer) else outcome
+
+
+def then(signal: Any, rest: Thunk, variables: Variables = NO_VARIABLES) -> Any:
+    """Run the `rest` of a block on the paths where the statement before it ran through."""
+    if not isinstance(signal, Either):
+        return rest() if signal is None else signal
+    return branch(
+        signal.holds(lambda x: x is None),
+        rest,
+        lambda: signal.only(lambda x: x is not None),
+        variables,
+    )
+
+
+def returned(signal: Any) -> Any:
+    """What a function returns, given how its body ended."""
+    return split(signal, lambda x: None if x is None else x.value)

@@ -1,0 +1,178 @@
+"""Python's operators on anything: tracers, values that depend on the path, the user's objects."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir.types import kind
+from rlx.trace import arrays, control, dtypes, series, text
+from rlx.trace.control import Thunk, Variables, boolean, special, split, splitting, truth
+from rlx.trace.either import Either, options_of
+from rlx.trace.places import will_change
+from rlx.trace.state import current
+from rlx.trace.tracer import Kind, Tracer, lift, number
+
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+_format = text.deferring(operator.mod)
+
+
+def _counted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, int]:
+    outcome = function(*args, **kwargs)
+    count = sys.getrefcount(outcome)
+    return outcome, count
+
+
+_UNSHARED = _counted(list)[1]
+
+
+def natively(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call code that is not rewritten. A result that nothing else refers to is newly made."""
+    outcome, references = _counted(function, *args, **kwargs)
+    if type(outcome) is np.ndarray and outcome.dtype.kind not in "OSUMm":
+        return lift(outcome)
+    if references == _UNSHARED and not isinstance(outcome, Tracer | int | float | str | tuple):
+        current().made(outcome)
+    return outcome
+
+
+def if_(test: Any, yes: Thunk, no: Thunk, variables: Variables = control.NO_VARIABLES) -> Any:
+    return control.branch(truth(test), yes, no, variables)
+
+
+def and_(a: Any, b: Thunk) -> Any:
+    return split(a, lambda x: if_(x, b, lambda: x))
+
+
+def or_(a: Any, b: Thunk) -> Any:
+    return split(a, lambda x: if_(x, lambda: x, b))
+
+
+def not_(test: Any) -> Any:
+    outcome = truth(test)
+    return number(~outcome) if isinstance(outcome, ir.Value) else not outcome
+
+
+def _is_scalar(x: Any) -> bool:
+    return (
+        x.kind is not Kind.ARRAY
+        if isinstance(x, Tracer)
+        else isinstance(x, int | float | np.number)
+    )
+
+
+def _promoted(x: Any, partner: Any) -> Any:
+    """`0` or a float64, say, as one value, where its partner makes a float of it either way."""
+    if not isinstance(x, Either) or not isinstance(partner, Tracer) or dtypes.is_python(partner):
+        return x
+    if not all(map(_is_scalar, options_of(x))):
+        return x
+    found = {dtypes.promote(dtypes.operand_type(option), partner.dtype) for option in options_of(x)}
+    return arrays.asarray(x, dtype) if len(found) == 1 and kind(dtype := found.pop()) == "f" else x
+
+
+def operate(name: str, *operands: Any) -> Any:
+    if len(operands) == 2:
+        operands = _promoted(*operands), _promoted(*operands[::-1])
+    return _operate(name, *operands)
+
+
+@splitting
+def _operate(name: str, a: Any, *others: Any) -> Any:
+    method = special(a, f"__{name}__")
+    if method and (outcome := method(*others)) is not NotImplemented:
+        return outcome
+    reflected = others and special(others[0], f"__{_MIRRORED.get(name, 'r' + name)}__")
+    if reflected and (outcome := reflected(a)) is not NotImplemented:
+        return outcome
+    if name == "mod" and isinstance(a, str):
+        return _format(a, *others)
+    sequences = name in _MIRRORED and type(a) in (tuple, list) and type(others[0]) is type(a)
+    if sequences and arrays.has_tracer([a, *others]):
+        return _compare_sequences(name, a, others[0])
+    return natively(getattr(operator, f"__{name}__"), a, *others)
+
+
+def _compare_sequences(name: str, a: Any, b: Any) -> Any:
+    if not a or not b:
+        return getattr(operator, name)(len(a), len(b))
+    decided = (lambda: name == "ne") if name in ("eq", "ne") else lambda: operate(name, a[0], b[0])
+    equal = a[0] is b[0] or operate("eq", a[0], b[0])
+    return if_(equal, lambda: _compare_sequences(name, a[1:], b[1:]), decided)
+
+
+def operate_in_place(name: str, a: Any, b: Any) -> Any:
+    return _operate_in_place(name, _promoted(a, b), _promoted(b, a))
+
+
+@splitting
+def _operate_in_place(name: str, a: Any, b: Any) -> Any:
+    if method := special(a, f"__i{name}__"):
+        return method(b)
+    if not hasattr(type(a), f"__i{name}__"):
+        return _operate(name, a, b)
+    will_change(a)
+    series.use_iterator(b)
+    return getattr(operator, f"__i{name}__")(lift(a) if isinstance(a, np.ndarray) else a, b)
+
+
+def _identical(a: Any, b: Any) -> Any:
+    if isinstance(a, Either) or isinstance(b, Either):
+        return splitting(_identical)(a, b)
+    if a is b:
+        return True
+    for x, y in ((a, b), (b, a)):
+        if isinstance(x, Tracer) and x.python_type is bool and isinstance(y, bool):
+            return x == y
+        merged = isinstance(x, Tracer) and isinstance(y, Tracer) and _may_be(x, y)
+        if merged or any(y is other for other in current().doubles.get(id(x), ())):
+            raise TraceError(
+                "Whether these two are the same object depends on the path taken.",
+                hint="Keep a flag that says so, and test that.",
+            )
+    return False
+
+
+def _may_be(x: Tracer, y: Tracer) -> bool:
+    hubs = [link.hub for link in x.storage.links]
+    return y.storage in (*hubs, *x.storage.twins) or any(
+        link.hub in hubs for link in y.storage.links
+    )
+
+
+@splitting
+def _contains(item: Any, collection: Any) -> Any:
+    if method := special(collection, "__contains__"):
+        return boolean(method(item))
+    if isinstance(collection, Tracer):
+        return boolean(np.any(collection == item))
+    series.use_iterator(collection)
+    listed = isinstance(collection, list | tuple) and arrays.has_tracer(collection)
+    if not (listed or arrays.has_tracer(item)) or isinstance(collection, str):
+        return item in collection
+    if isinstance(collection, range) and isinstance(item, Tracer):
+        steps = (item - collection.start) / collection.step
+        return boolean((steps >= 0) & (steps < len(collection)) & (steps % 1 == 0))
+    found: Any = False
+    for candidate in collection:
+        found = or_(found, lambda x=candidate: x is item or boolean(operate("eq", item, x)))  # type: ignore[misc]
+    return found
+
+
+def compare(names: tuple[str, ...], a: Any, b: Any, *later: Thunk) -> Any:
+    """A chain of comparisons, whose operands after the second are evaluated only if needed."""
+    name = names[0]
+    if name in ("is", "is not", "in", "not in"):
+        outcome = _identical(a, b) if name.startswith("is") else _contains(a, b)
+        outcome = not_(outcome) if "not" in name else outcome
+    else:
+        outcome = operate(name, a, b)
+    return (
+        and_(outcome, lambda: compare(names[1:], b, later[0](), *later[1:])) if later else outcome
+    )

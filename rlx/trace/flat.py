@@ -1,0 +1,153 @@
+"""Arguments as a flat list of leaves, and a list of tokens that says all else about them."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rlx.errors import TraceError, is_library_file
+from rlx.trace import trees
+from rlx.trace.either import Either
+from rlx.trace.tracer import Tracer
+from rlx.trace.trees import CONTAINERS, Opaque
+from rlx.trace.views import View
+
+Token = tuple[Any, ...]
+
+#: Classes whose instances cannot change, and compare by what they are.
+_ATOMS = {type(None), bool, str, bytes, type, types.ModuleType, np.ufunc, range, type(...)}
+_NUMBERS = {cls: ("number", cls) for cls in (int, float, complex)}
+
+
+class Resident:
+    """An array that lives on a device: all of a buffer, or a view of one."""
+
+    __slots__ = ("buffer", "map")
+    buffer: Any
+    map: View | None
+    viewed: Callable[[View], Resident]
+
+
+def is_user_function(function: types.FunctionType) -> bool:
+    """Whether the function is traced by rewriting it, which a library's module may ask for too."""
+    return (
+        not is_library_file(function.__code__.co_filename) or "__traced__" in function.__globals__
+    )
+
+
+class Flat:
+    """Tokens are equal exactly when one trace serves both calls, Python numbers aside."""
+
+    __slots__ = ("leaves", "objects", "open_functions", "seen", "tokens")
+
+    def __init__(self, *, open_functions: bool = True) -> None:
+        self.tokens: list[Token] = []
+        self.leaves: list[Any] = []
+        #: The arrays and mutable containers, each once; a second occurrence refers back to these.
+        self.objects: list[Any] = []
+        self.seen: dict[int, int] = {}
+        self.open_functions = open_functions
+
+    def fork(self) -> Flat:
+        """A copy to add to, which holds none of the tokens so far."""
+        other = Flat()
+        other.leaves, other.objects, other.seen = [*self.leaves], [*self.objects], {**self.seen}
+        return other
+
+    def remember(self, x: Any) -> None:
+        self.seen[id(x)] = len(self.objects)
+        self.objects.append(x)
+
+    def _leaf(self, x: Any, token: Token) -> None:
+        self.tokens.append(token)
+        self.leaves.append(x)
+
+    def add(self, x: Any) -> None:
+        cls = type(x)
+        if cls in _ATOMS:
+            self.tokens.append(("atom", x))
+        elif cls in _NUMBERS:
+            self._leaf(x, _NUMBERS[cls])
+        elif id(x) in self.seen:
+            self.tokens.append(("again", self.seen[id(x)]))
+        elif cls is np.ndarray or cls is np.memmap:
+            self.remember(x)
+            self._leaf(x, ("array", x.dtype, x.shape, x.strides, x.flags.writeable))
+        elif isinstance(x, Resident):
+            shared = self.seen.setdefault(id(x.buffer), len(self.objects))
+            self.remember(x)
+            self._leaf(x, ("resident", x.buffer.type, x.map, shared, x.buffer.device))
+        elif container := CONTAINERS.get(cls) or trees.container_of(x):
+            if container.fill:
+                self.remember(x)
+            description, children = container.split(x)
+            self.tokens.append(("tree", cls, description, len(children)))
+            for child in children:
+                self.add(child)
+        else:
+            self._add_other(x)
+
+    def _add_other(self, x: Any) -> None:
+        if type(x) is types.FunctionType and self.open_functions and is_user_function(x):
+            cells = x.__closure__ or ()
+            self.tokens.append(("function", x.__code__, Opaque(x.__globals__), len(cells)))
+            for part in (*cells, x.__defaults__, x.__kwdefaults__, x.__dict__ or None):
+                self.add(part)
+            self.remember(x)
+        elif isinstance(x, np.generic) and x.dtype.kind not in "SUMmO":
+            self._leaf(x, ("scalar", x.dtype))
+        elif isinstance(x, Tracer | Either):
+            self.remember(x)
+            self._leaf(x, ("traced",))
+        elif isinstance(x, np.dtype | np.generic):
+            self.tokens.append(("atom", x))
+        elif hasattr(x, "__array__") and not isinstance(x, type):
+            raise TraceError(
+                f"`{type(x).__module__}.{type(x).__name__}` is not supported in compiled code.",
+                hint="Pass a plain array: `np.asarray(x)`.",
+            )
+        else:
+            self.tokens.append(("opaque", Opaque(x)))
+
+
+class Builder:
+    """Puts together again what a `Flat` took apart. Subclasses say what the leaves become."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self.objects = objects
+
+    leaf: Callable[[Token], Any]
+    function: Callable[[Token, list[Any]], Any]
+
+    def tree(self, cls: type, description: Any, children: list[Any]) -> Any:
+        return CONTAINERS[cls].make(cls, description, children)  # type: ignore[union-attr]
+
+    def build(self, tokens: Iterator[Token]) -> Any:
+        token = next(tokens)
+        tag = token[0]
+        if tag == "tree":
+            _, cls, description, count = token
+            container = CONTAINERS[cls]
+            assert container
+            if container.fill is None:
+                return self.tree(cls, description, [self.build(tokens) for _ in range(count)])
+            self.objects.append(made := container.make(cls, description, ()))
+            container.fill(made, description, [self.build(tokens) for _ in range(count)])
+            return made
+        if tag in ("number", "scalar"):
+            return self.leaf(token)
+        if tag == "atom":
+            return token[1]
+        if tag == "opaque":
+            return token[1].thing
+        if tag == "again":
+            return self.objects[token[1]]
+        if tag == "function":
+            made = self.function(token, [self.build(tokens) for _ in range(token[3] + 3)])
+        else:
+            made = self.leaf(token)
+        self.objects.append(made)
+        return made

@@ -1,0 +1,90 @@
+"""`try` and `except` around code that may fail at run time: a branch on the error code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import Error
+from rlx.ir import ops
+from rlx.trace import control
+from rlx.trace.checks import Failure, may_have_failed
+from rlx.trace.control import Thunk, Unreachable, Variables
+from rlx.trace.places import DEAD
+from rlx.trace.state import Region, current
+from rlx.trace.tracer import new_array
+from rlx.trace.trees import Text
+
+
+def attempt(
+    body: Thunk,
+    caught: Callable[[], Any],
+    handle: Callable[[BaseException], Any],
+    otherwise: Thunk,
+    inspected: bool,
+    variables: Variables,
+) -> Any:
+    """A `try` statement. `inspected` says whether a handler looks at more than the error's type."""
+    trace, raised, signal = current(), None, DEAD
+    first, error = len(trace.failures), trace.error.value
+    trace.catching += 1
+    try:
+        with trace.region(Region(variables=variables.places())):
+            depth = len(trace.regions)
+            try:
+                signal = body()
+            except (Error, RecursionError):
+                raise
+            except Exception as exception:
+                raised = exception
+            except Unreachable:
+                pass
+            if raised and trace.error.value is not error:
+                control.fail(raised)
+                raised = None
+            signal = control.discard_aftermaths(signal, depth)
+    finally:
+        trace.catching -= 1
+    if raised:
+        return handle(raised)
+
+    groups: dict[Any, list[tuple[int, BaseException]]] = {}
+    for code, failure in enumerate(trace.failures[first:], first + 1):
+        exception = _stand_in(failure)
+        if isinstance(exception, caught()) and not isinstance(exception, Error):
+            groups.setdefault(code if inspected else type(exception), []).append((code, exception))
+
+    def recover(exception: BaseException) -> Any:
+        trace.assign(trace.error, ir.constant(0, np.int32))
+        return handle(exception)
+
+    def dispatch(rest: list[list[tuple[int, BaseException]]]) -> Any:
+        if not rest:
+            if signal is DEAD:
+                raise Unreachable
+            if trace.error.value is not error:
+                may_have_failed()
+            return control.then(signal, otherwise, variables)
+        matches = (ops.equal(trace.error.value, code) for code, _ in rest[0])
+        handled = functools.reduce(ops.bitwise_or, matches)
+        return control.branch(
+            handled, lambda: recover(rest[0][0][1]), lambda: dispatch(rest[1:]), variables
+        )
+
+    return dispatch(list(groups.values()))
+
+
+def _stand_in(failure: Failure) -> BaseException:
+    """The exception as a handler sees it. Run-time values show only in its message."""
+    values = [register.value for register in failure.details]
+    exception = failure.make(*(np.zeros(x.shape, x.dtype) for x in values))
+    if values:
+        exception.args = (
+            Text(lambda *arrays: str(failure.make(*arrays)), *map(new_array, values)),
+        )
+        vars(exception).clear()
+    return exception

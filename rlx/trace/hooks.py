@@ -1,0 +1,83 @@
+"""What rewritten code calls. Each hook does what Python does, and also understands traced values."""
+
+# ruff: noqa: F401
+from __future__ import annotations
+
+import importlib
+import types
+from typing import Any
+
+import numpy as np
+
+from rlx.trace import control, series, trees
+from rlx.trace.access import Attribute, Item, attribute, bound, item, method, updating, will_rebind
+from rlx.trace.calls import callee
+from rlx.trace.control import BREAK, CONTINUE, Return, Thunk, Variables, boolean, returned, then
+from rlx.trace.either import Either
+from rlx.trace.expressions import and_, compare, if_, not_, operate, operate_in_place, or_
+from rlx.trace.handlers import attempt
+from rlx.trace.loops import for_, while_
+from rlx.trace.places import UNBOUND, cells_of
+from rlx.trace.state import current
+from rlx.trace.text import formatted, joined
+from rlx.trace.tracer import Kind, Tracer
+
+key = np.s_
+
+
+def made(x: Any) -> Any:
+    return current().made(x)
+
+
+def assert_(test: Any, message: Thunk | None) -> None:
+    def fail() -> None:
+        raise AssertionError(message()) if message else AssertionError
+
+    if __debug__:
+        if_(test, lambda: None, fail)
+
+
+def new_variables(closure: types.FunctionType) -> None:
+    for variable in cells_of(closure):
+        made(variable.owner)
+
+
+def will_assign(closure: types.FunctionType) -> None:
+    """Call before assigning the `nonlocal` and `global` names that `closure` mentions."""
+    trace = current()
+    for variable in cells_of(closure):
+        trace.touch(variable, trace.birth(variable.owner))
+    for name in closure.__code__.co_names:
+        will_rebind(closure.__globals__, name)
+
+
+def imported(module: str, name: str) -> Any:
+    return attribute(importlib.import_module(module), name)
+
+
+def subject(x: Any) -> Any:
+    """What a `match` statement matches, which must be known."""
+
+    def concrete(part: Any) -> Any:
+        if isinstance(part, Either):
+            part.refuse()
+        scalar = isinstance(part, Tracer) and part.kind is not Kind.ARRAY
+        return part.concrete("in a `match` statement", "Use `if` and `elif`.") if scalar else part
+
+    return trees.map_data(concrete, x) if isinstance(x, tuple | Tracer | Either) else x
+
+
+def iterable(x: Any) -> Any:
+    """`x`, about to be iterated over by Python itself."""
+    if isinstance(x, Either):
+        return control.split(x, lambda option: tuple(iterable(option)))
+    series.use_iterator(x)
+    return special() if (special := control.special(x, "__iter__")) else x
+
+
+class _Spelling:
+    def __getattribute__(self, name: str) -> str:
+        return name
+
+
+spelling = _Spelling()

@@ -1,0 +1,130 @@
+"""Which names a piece of syntax binds and reads, and which are still needed after a statement."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+Names = frozenset[str]
+
+
+def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """`nodes` and all below them, without entering functions, classes or comprehension targets."""
+    for node in nodes:
+        yield node
+        if isinstance(node, ast.comprehension):
+            yield from own_nodes([node.iter, *node.ifs])
+        elif not isinstance(node, SCOPES):
+            yield from own_nodes(ast.iter_child_nodes(node))
+
+
+def bound_names(nodes: Iterable[ast.AST]) -> Names:
+    names: set[str | None] = set()
+    for node in own_nodes(nodes):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.MatchMapping):
+            names.add(node.rest)
+        else:
+            names.add(getattr(node, "name", None))
+    return frozenset(name for name in names if name)
+
+
+def read_names(nodes: Iterable[ast.AST | None]) -> Names:
+    names = set()
+    for node in (below for top in nodes if top for below in ast.walk(top)):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            names.add(node.target.id)
+    return frozenset(names)
+
+
+def captured_names(body: list[ast.stmt]) -> Names:
+    """The names that code which runs later may read: inner functions, and generators."""
+    return read_names(n for n in own_nodes(body) if isinstance(n, (*SCOPES, ast.GeneratorExp)))
+
+
+class Live(NamedTuple):
+    """The names that may be read after each way out of a statement."""
+
+    through: Names
+    broken: Names
+    continued: Names
+    returned: Names
+
+    def adding(self, names: Names) -> Live:
+        return Live(*(live | names for live in self))
+
+
+class Liveness:
+    def __init__(self, body: list[ast.stmt]) -> None:
+        self.always = captured_names(body)
+        self.after: dict[ast.AST, Live] = {}
+        #: For each loop, the names that may be read after a trip.
+        self.between_trips: dict[ast.AST, Names] = {}
+        self.before(body, Live(*[self.always] * 4))
+
+    def before(self, block: list[ast.stmt], live: Live) -> Names:
+        for statement in reversed(block):
+            self.after[statement] = live
+            # What a `return` leaves live, a handler or a closure may read at any point.
+            live = live._replace(through=self._before(statement, live) | live.returned)
+        return live.through
+
+    def _before(self, node: ast.stmt, live: Live) -> Names:
+        match node:
+            case ast.Break():
+                return live.broken
+            case ast.Continue():
+                return live.continued
+            case ast.Return() | ast.Raise():
+                return read_names([node])
+            case ast.If():
+                return (
+                    read_names([node.test])
+                    | self.before(node.body, live)
+                    | self.before(node.orelse, live)
+                )
+            case ast.While() | ast.For():
+                return self._loop(node, live)
+            case ast.With():
+                return read_names(node.items) | self.before(node.body, live)
+            case ast.Try():
+                live = (
+                    live.adding(self.before(node.finalbody, live.adding(Names().union(*live))))
+                    if node.finalbody
+                    else live
+                )
+                handled = Names().union(
+                    *(self.before(h.body, live) | read_names([h.type]) for h in node.handlers)
+                )
+                inside = live._replace(through=self.before(node.orelse, live))
+                return self.before(node.body, inside.adding(handled))
+            case ast.Match():
+                cases = (
+                    self.before(c.body, live) | read_names([c.pattern, c.guard]) for c in node.cases
+                )
+                return live.through.union(read_names([node.subject]), *cases)
+            case ast.Assign():
+                return (live.through - _certainly_bound(node.targets)) | read_names([node])
+        return live.through | read_names([node])
+
+    def _loop(self, node: ast.While | ast.For, live: Live) -> Names:
+        header = [node.test] if isinstance(node, ast.While) else [node.target]
+        head = live.through | self.before(node.orelse, live) | read_names(header)
+        for _ in range(2):  # The second pass sees what the next trip reads.
+            inside = Live(head, live.through, head, live.returned)
+            head |= self.before(node.body, inside) - _certainly_bound(header)
+        self.between_trips[node] = head
+        return head | (read_names([node.iter]) if isinstance(node, ast.For) else Names())
+
+
+def _certainly_bound(targets: Iterable[ast.expr]) -> Names:
+    return bound_names(
+        t for t in targets if not any(isinstance(n, ast.NamedExpr) for n in ast.walk(t))
+    )

@@ -1,0 +1,218 @@
+"""All that a traced function can see of the world outside: arguments, globals, closures, classes.
+
+The function works on copies, in which every array is a tracer. Whatever it reads beyond its
+arguments is recorded as a hidden argument, and whatever it changes is replayed after each call.
+"""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir.builder import leak_error
+from rlx.trace import trees, views
+from rlx.trace.flat import Builder, Flat, Token, is_user_function
+from rlx.trace.places import UNBOUND, Contents, Parts
+from rlx.trace.rewrite import rewritten
+from rlx.trace.rewrite_expressions import HOOKS
+from rlx.trace.state import Trace
+from rlx.trace.storage import Storage
+from rlx.trace.tracer import PYTHON_DTYPES, Kind, Tracer, new_array, strides_of, supported_dtype
+
+
+class Root(NamedTuple):
+    """A hidden argument: a name in a module's globals, a class or an object, or a function itself."""
+
+    owner: Any
+    name: str | None
+
+    def read(self) -> Any:
+        owner, name = self
+        if name is None:
+            return owner
+        if type(owner) is dict:
+            return owner.get(name, UNBOUND)
+        return (
+            vars(owner).get(name, UNBOUND)
+            if isinstance(owner, type)
+            else getattr(owner, name, UNBOUND)
+        )
+
+    def write(self, value: Any) -> None:
+        assert self.name
+        if type(self.owner) is dict:
+            self.owner[self.name] = value
+        else:
+            setattr(self.owner, self.name, value)
+
+
+class Namespace(dict[str, Any]):
+    """The copy of a module's globals, or of a class's attributes. It is filled in as it is read."""
+
+    def __init__(self, outside: Outside, owner: Any) -> None:
+        self.outside, self.owner = outside, owner
+        if type(owner) is dict:  # Python looks these up without asking `__missing__`.
+            self.update(
+                {
+                    k: owner[k]
+                    for k in ("__name__", "__package__", "__spec__", "__builtins__")
+                    if k in owner
+                }
+            )
+            self[HOOKS] = outside.hooks
+
+    def __missing__(self, name: str) -> Any:
+        if (value := self.outside.read(Root(self.owner, name))) is UNBOUND:
+            raise KeyError(name)
+        self[name] = value
+        return value
+
+
+class Outside(Builder):
+    """Makes the copies. Leaves are numbered in the order in which they are met."""
+
+    def __init__(self, trace: Trace, hooks: Any, traced: Collection[int], pinned: set[int]) -> None:
+        """`traced` are the Python numbers to make inputs of; `pinned`, the NumPy scalars not to."""
+        super().__init__([])
+        self.trace, self.hooks, self.traced, self.pinned = trace, hooks, traced, pinned
+        self.flat, self.count = Flat(), 0
+        self.roots: list[Root] = []
+        #: Which leaf each input of the graph is, and the value of each leaf that is a constant.
+        self.feeds: dict[ir.Value, int] = {}
+        self.constants: dict[int, Any] = {}
+        #: The position among the objects of the array that each storage came from, and its input.
+        self.arguments: dict[Storage, int] = {}
+        self.inputs: dict[Storage, ir.Value] = {}
+        self.summary: dict[str, Any] = {}
+        self.label, self.is_param = "", False
+        self._copies: dict[tuple[int, str | None], Any] = {}
+        self._namespaces: dict[int, Namespace] = {}
+        self._entered: list[tuple[Contents, Parts]] = []
+        self._opaque: set[int] = set()
+        self._labels: dict[str, int] = {}
+
+    def admit(self, x: Any, label: str, *, is_param: bool = False) -> Any:
+        """The copy of `x`. Its inputs are named after `label`."""
+        tokens, objects = len(self.flat.tokens), len(self.objects)
+        self.flat.add(x)
+        self.label, self.is_param = label, is_param
+        added = self.flat.tokens[tokens:]
+        self._opaque |= {id(token[1].thing) for token in added if token[0] == "opaque"}
+        constants = len(self.constants)
+        copy = self.build(iter(added))
+        self.summary[label] = added, [*itertools.islice(self.constants.values(), constants, None)]
+        mutable = (Contents(thing) for thing in self.objects[objects:] if trees.container_of(thing))
+        self._entered += [(place, place.get()) for place in mutable]
+        return copy
+
+    def read(self, root: Root) -> Any:
+        key = id(root.owner), root.name
+        if key not in self._copies:
+            self.roots.append(root)
+            self._copies[key] = self.admit(root.read(), root.name or root.owner.__name__)
+        return self._copies[key]
+
+    def namespace(self, owner: Any) -> Namespace:
+        if id(owner) not in self._namespaces:
+            self._namespaces[id(owner)] = Namespace(self, owner)
+        return self._namespaces[id(owner)]
+
+    def is_opaque(self, x: Any) -> bool:
+        """Whether `x` is the caller's own object, of which no copy could be made."""
+        return id(x) in self._opaque
+
+    def converted(self, function: Any) -> Any:
+        """The copy of a user's function. Anything else is left as it is."""
+        real = type(function) is types.FunctionType and not isinstance(
+            function.__globals__, Namespace
+        )
+        return self.read(Root(function, None)) if real and is_user_function(function) else function
+
+    def class_attribute(self, cls: type, name: str) -> Any:
+        """The attribute as a user's class defines it, before any descriptor is applied."""
+        for base in cls.__mro__:
+            if name in vars(base) or name in self._namespaces.get(id(base), ()):
+                if not trees.is_user_class(base):
+                    break
+                return vars(base)[name] if self.trace.birth(base) else self.namespace(base)[name]
+        return UNBOUND
+
+    def changes(self) -> tuple[list[Any], dict[int, Any]]:
+        """The containers whose contents changed, with their parts; and the roots that were rebound."""
+        containers = []
+        for place, before in self._entered:
+            after = place.get()
+            children = [*map(id, after.children)] != [*map(id, before.children)]
+            if children or after.description != before.description:
+                containers.append((place.owner, trees.Opaque(after.description), after.children))
+        rebound = {}
+        for position, (owner, name) in enumerate(self.roots):
+            copy = self._copies[id(owner), name]
+            if name and (value := self.namespace(owner).get(name, copy)) is not copy:
+                rebound[position] = value
+        return containers, rebound
+
+    def _input(self, type: ir.Type) -> ir.Value:
+        uses = self._labels[self.label] = self._labels.get(self.label, -1) + 1
+        name = f"{self.label}.{uses}" if uses else self.label
+        value = self.trace.scope.input(type, name, ir.Param if self.is_param else ir.Input)
+        self.feeds[value] = self.count - 1
+        return value
+
+    def leaf(self, token: Token) -> Any:
+        position, x = self.count, self.flat.leaves[self.count]
+        self.count += 1
+        if token[0] == "traced":
+            raise leak_error()
+        if token[0] in ("array", "resident"):
+            return self._array(x, token)
+        python = token[0] == "number"
+        if position in self.pinned or (python and (position not in self.traced or abs(x) >= 2**63)):
+            self.constants[position] = x
+            return x
+        value = self._input(ir.Type(PYTHON_DTYPES[type(x)] if python else supported_dtype(x.dtype)))
+        self.trace.pinnable.add(value)
+        return self._old(
+            Tracer(Storage(value), views.whole((), ()), Kind.PYTHON if python else Kind.SCALAR)
+        )
+
+    def _array(self, x: Any, token: Token) -> Tracer:
+        if isinstance(x, np.ndarray):
+            array = new_array(
+                self._input(ir.Type(supported_dtype(x.dtype), x.shape)), None, strides_of(x)
+            )
+            array.writeable = x.flags.writeable
+        elif token[3] < len(self.objects):
+            storage = self.objects[token[3]].storage
+            shape = storage.type.shape
+            return self._old(
+                Tracer(storage, x.map or views.whole(shape, views.dense_strides(shape)))
+            )
+        else:
+            array = new_array(self._input(x.buffer.type))
+            array.map = x.map or array.map
+        self.arguments[array.storage] = len(self.objects)
+        self.inputs[array.storage] = array.storage.read()
+        return self._old(array)
+
+    @staticmethod
+    def _old(tracer: Tracer) -> Tracer:
+        """A hidden argument may be met inside a region, but it has been there all along."""
+        tracer.born = tracer.storage.born = 0
+        return tracer
+
+    def function(self, token: Token, parts: list[Any]) -> Any:
+        _, code, scope, _ = token
+        *cells, defaults, keyword_defaults, attributes = parts
+        named = dict(zip(code.co_freevars, cells))
+        new = rewritten(code, scope.thing)
+        closure = tuple(named.get(name) or types.CellType() for name in new.co_freevars)
+        function = types.FunctionType(new, self.namespace(scope.thing), None, defaults, closure)
+        function.__kwdefaults__ = keyword_defaults
+        function.__dict__ = attributes or {}
+        return function

@@ -1,0 +1,213 @@
+"""One traced call: its graph, which calls it serves, and how to finish such a call on the host."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+import rlx.trace.numpy  # noqa: F401 (registers NumPy's functions)
+from rlx import ir
+from rlx.errors import Error, Source, TraceError
+from rlx.ir.builder import leak_error, root_scope
+from rlx.trace import control, hooks, trees
+from rlx.trace.calls import callee
+from rlx.trace.flat import Flat, Token
+from rlx.trace.outside import Namespace, Outside, Root
+from rlx.trace.places import UNBOUND
+from rlx.trace.state import NeedsValues, Trace, activate
+from rlx.trace.templates import Template
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function with its arguments, and which of those are weights or must not be traced."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    params: Collection[int | str] = ()
+    static: Collection[int | str] = ()
+
+    def flattened(self) -> Flat:
+        flat = Flat()
+        for part in (self.function, tuple(self.kwargs), *self.args, *self.kwargs.values()):
+            flat.add(part)
+        return flat
+
+    def names(self) -> list[str]:
+        """The name of each positional argument."""
+        try:
+            listed = list(inspect.signature(self.function).parameters.values())
+        except (TypeError, ValueError):
+            listed = []
+        names = [p.name for p in listed if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return [*names, *(f"arg{i}" for i in range(len(names), len(self.args)))]
+
+
+@dataclass(frozen=True)
+class Program:
+    graph: ir.Graph
+    #: The hidden arguments, and their tokens.
+    roots: tuple[Root, ...]
+    hidden: list[Token]
+    #: The leaf that each input of the graph takes, and the value of each leaf that is built in.
+    feeds: tuple[int, ...]
+    constants: dict[int, Any]
+    #: Of those, the ones that the trace turned out to need.
+    pinned: frozenset[int]
+    #: The input whose new contents each of these outputs is.
+    writes: dict[int, int]
+    #: The outputs that hold the error code and each failure's details, if the call can fail.
+    error: int | None
+    failures: tuple[tuple[Callable[..., BaseException], tuple[int, ...], Source | None], ...]
+    #: The result, or with `has_changes` also the changed containers and the rebound roots.
+    template: Template
+    has_changes: bool
+    #: What was fixed about each argument, by name, to say why a call needed another trace.
+    summary: dict[str, Any]
+
+    def with_hidden(self, flat: Flat) -> Flat | None:
+        """`flat` with the hidden arguments added, if they still have the form that was traced."""
+        if self.roots:
+            flat = flat.fork()
+            for root in self.roots:
+                flat.add(root.read())
+            if flat.tokens != self.hidden:
+                return None
+        return flat
+
+    def changed_constants(self, flat: Flat) -> list[int]:
+        # Text tells -0.0 from 0.0, and finds NaN equal to itself.
+        leaves = flat.leaves
+        return [
+            i
+            for i, x in self.constants.items()
+            if leaves[i] is not x and repr(leaves[i]) != repr(x)
+        ]
+
+    def raise_failure(self, code: int, output: Callable[[int], np.ndarray]) -> NoReturn:
+        make, details, source = self.failures[code - 1]
+        error = make(*map(output, details))
+        if source is None:
+            raise error
+        # A frame that stands for the user's line, so that the traceback ends there.
+        stub = compile("\n" * (source.line - 1) + "raise error", source.file, "exec")
+        exec(stub.replace(co_name=source.function), {"error": error})
+        raise AssertionError
+
+    def finish(self, outputs: Sequence[Any], flat: Flat) -> Any:
+        """The call's result, after making the changes that it made to Python objects."""
+        built = self.template.build(outputs, flat.objects)
+        if not self.has_changes:
+            return built
+        outcome, containers, rebound = built
+        for thing, description, children in containers:
+            trees.container_of(thing).fill(thing, description.thing, children)  # type: ignore[union-attr, misc]
+        for position, value in rebound.items():
+            if value is not UNBOUND:
+                self.roots[position].write(value)
+        return outcome
+
+
+def trace_call(call: Call, like: Program | None = None, changed: Collection[int] = ()) -> Program:
+    """Trace a call. The Python numbers that have `changed` since the program `like` become inputs."""
+    roots = like.roots if like else ()
+    traced = {*like.feeds, *changed} if like else set()
+    pinned = set(like.pinned) if like else set()
+    while True:
+        with root_scope() as scope:
+            trace = Trace(scope)
+            outside = trace.outside = Outside(trace, hooks, traced, pinned)
+            try:
+                with activate(trace):
+                    return _trace(call, trace, roots)
+            except NeedsValues as needed:
+                pinned |= {outside.feeds[x] for x in needed.inputs}
+            except Error:
+                # What cannot be traced for any value of these scalars may be for this call's.
+                if not trace.pinnable:
+                    raise
+                pinned |= {outside.feeds[x] for x in trace.pinnable}
+            roots = tuple(outside.roots)
+
+
+def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
+    outside = trace.outside
+
+    def admit(x: Any, name: str, position: int | None) -> Any:
+        if name in call.static or position in call.static:
+            probe = outside.flat.fork()
+            probe.add(x)
+            outside.pinned.update(range(outside.count, len(probe.leaves)))
+        return outside.admit(x, name, is_param=name in call.params or position in call.params)
+
+    function = outside.admit(call.function, "captured")
+    outside.admit(tuple(call.kwargs), "")
+    args = [admit(x, name, i) for i, (name, x) in enumerate(zip(call.names(), call.args))]
+    kwargs = {name: admit(x, name, None) for name, x in call.kwargs.items()}
+    visible, start = len(outside.flat.tokens), trace.error.value
+    for root in roots:
+        outside.read(root)
+    try:
+        outcome = callee(function)(*args, **kwargs)
+    except control.Unreachable:
+        outcome = None
+    except (Error, RecursionError):
+        raise
+    except Exception as error:
+        if trace.error.value is start and not any(node.has_effects for node in trace.scope.nodes):
+            raise
+        control.fail(error)  # An earlier failure, or a `print`, comes first.
+        outcome = None
+
+    containers, rebound = outside.changes()
+    has_changes = bool(containers or rebound)
+    exported = (outcome, containers, rebound) if has_changes else outcome
+    template = Template(exported, outside.objects, outside.arguments)
+    _refuse_escaping_code(template)
+    outputs, inputs = list(template.values), {x: i for i, x in enumerate(outside.feeds)}
+
+    def export(value: ir.Value) -> int:
+        outputs.append(value)
+        return len(outputs) - 1
+
+    written = {s: x for s, x in outside.inputs.items() if s.read() is not x}
+    writes = {export(storage.read()): inputs[x] for storage, x in written.items()}
+    can_fail = trace.error.value is not start
+    registers = [r for r in trace.details.values() if can_fail and r.value is not None]
+    details = {register: export(register.value) for register in registers}
+    error_output = export(trace.error.value) if can_fail else None
+    if trace.scope.captures(outputs):
+        raise leak_error()
+    return Program(
+        graph=trace.scope.close(outputs, name=getattr(call.function, "__name__", "")),
+        roots=tuple(outside.roots),
+        hidden=outside.flat.tokens[visible:],
+        feeds=tuple(outside.feeds.values()),
+        constants=outside.constants,
+        pinned=frozenset(outside.pinned),
+        writes=writes,
+        error=error_output,
+        failures=tuple(
+            (f.make, tuple(details.get(r, 0) for r in f.details), f.source) for f in trace.failures
+        ),
+        template=template,
+        has_changes=has_changes,
+        summary=outside.summary,
+    )
+
+
+def _refuse_escaping_code(template: Template) -> None:
+    for token in template.tokens:
+        thing = token[1].thing if token[0] == "opaque" else None
+        traced = isinstance(thing, types.FunctionType) and isinstance(thing.__globals__, Namespace)
+        if traced or hasattr(type(thing), "__next__"):
+            raise TraceError(
+                "A function or an iterator that is made in compiled code cannot leave it.",
+                hint="Return the arrays that it works on, or a list of its items.",
+            )

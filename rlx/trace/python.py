@@ -1,0 +1,298 @@
+"""Stand-ins for the built-in functions, `math` and `itertools`, which understand traced values."""
+
+from __future__ import annotations
+
+import cmath
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir import ops
+from rlx.ir.types import COMPLEX128, FLOAT64, kind
+from rlx.trace import arrays, control, loops, series, text
+from rlx.trace.checks import check
+from rlx.trace.control import NO_VARIABLES, boolean, special, splitting
+from rlx.trace.either import Either
+from rlx.trace.expressions import if_, natively, not_, operate
+from rlx.trace.places import UNBOUND, Entry
+from rlx.trace.state import current
+from rlx.trace.tracer import Kind, Tracer, number
+
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    range: splitting(series.make_range),
+    enumerate: splitting(series.make_enumerate),
+    zip: splitting(series.make_zip),
+    reversed: splitting(series.make_reversed),
+    itertools.product: splitting(series.make_product),
+    itertools.count: splitting(series.make_count),
+    np.ndindex: splitting(series.make_ndindex),
+    print: text.print_,
+    bool: lambda x=False: boolean(x),
+    **{function: text.deferring(function) for function in (str, repr, format)},
+}
+
+
+def stands_in(*functions: Any) -> Callable[[Any], Any]:
+    """Register a stand-in for calls with a traced argument. It takes the real function first."""
+
+    def register(stand_in: Callable[..., Any]) -> Any:
+        def choose(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(x, Tracer | series.Series) for x in args):
+                return stand_in(function, *args, **kwargs)
+            method = special(args[0], f"__{function.__name__}__") if args else None
+            return method(*args[1:]) if method else natively(function, *args, **kwargs)
+
+        STAND_INS.update({f: splitting(functools.partial(choose, f)) for f in functions})
+        return stand_in
+
+    return register
+
+
+@stands_in(len)
+def _len(function: Any, x: Any) -> Any:
+    found = series.as_series(x)
+    return len(x) if found is None else number(found.count)
+
+
+@stands_in(isinstance, type)
+def _by_type(function: Any, x: Any, *classes: Any) -> Any:
+    cls = x.python_type if isinstance(x, Tracer) else range
+    return cls if function is type else issubclass(cls, *classes)
+
+
+def _scalar(x: Any, dtype: np.dtype | None = None) -> ir.Value:
+    """What Python's conversions see of a number, a NumPy scalar or a 0-d array."""
+    array = arrays.asarray(x if isinstance(x, Tracer | np.generic | complex) else float(x))
+    if array.ndim:
+        raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
+    if (
+        kind(array.dtype) == "c"
+        and dtype != COMPLEX128
+        and isinstance(x, Tracer)
+        and x.kind is Kind.PYTHON
+    ):
+        raise TypeError("must be real number, not complex")
+    return array.value if dtype is None else ir.astype(array.value, dtype)
+
+
+_ROUNDINGS = {math.floor: ops.floor, math.ceil: ops.ceil, round: ops.rint}
+
+
+@stands_in(int, math.trunc, math.floor, math.ceil, operator.index)
+def _to_integer(function: Any, x: Any) -> Any:
+    value = _scalar(x)
+    if kind(value.dtype) in "fc":
+        if function is operator.index:
+            return operator.index(x)
+        value = ir.astype(value, FLOAT64)
+        value = _ROUNDINGS[function](value) if function in _ROUNDINGS else value
+    return number(arrays.to_integer(value))
+
+
+@stands_in(round)
+def _round(function: Any, x: Any, ndigits: Any = None) -> Any:
+    if getattr(x, "kind", None) is Kind.ARRAY:
+        raise TypeError("type numpy.ndarray doesn't define __round__ method")
+    if ndigits is None:
+        return _to_integer(round, x)
+    rounded = np.round(arrays.asarray(x), ndigits)
+    if getattr(x, "kind", Kind.PYTHON) is not Kind.PYTHON:
+        return rounded
+    if kind(rounded.dtype) != "f":
+        return number(rounded.value)
+    # Python rounds the exact value, so a tie in the scaled one goes by the product's own error.
+    value, scale = _scalar(x), 10.0 ** operator.index(ndigits)
+    scaled = value * scale
+    (a, b), (c, d) = _halves(value), _halves(ir.constant(scale))
+    lost = a * c - scaled + a * d + b * c + b * d
+    tie = ops.equal(scaled - ops.floor(scaled), 0.5) & ops.not_equal(lost, 0)
+    nearest = ops.where(lost > 0, ops.ceil(scaled), ops.floor(scaled))
+    return number(ops.where(tie, nearest / scale, rounded.value))
+
+
+def _halves(x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Two floats that add up to `x`, short enough for their products to be exact."""
+    high = ops.bitcast(ops.bitcast(x, dtype=np.dtype(np.int64)) & -(1 << 27), dtype=FLOAT64)
+    return high, x - high
+
+
+@stands_in(float)
+def _float(function: Any, x: Any) -> Any:
+    return number(_scalar(x, FLOAT64))
+
+
+@stands_in(complex)
+def _complex(function: Any, real: Any, imag: Any = 0.0) -> Any:
+    a, b = _scalar(real, COMPLEX128), _scalar(imag, COMPLEX128)
+    return number(ops.complex_(ops.real(a) - ops.imag(b), ops.imag(a) + ops.real(b)))
+
+
+@stands_in(abs, divmod, pow)
+def _operator(function: Any, *args: Any) -> Any:
+    return function(*args)
+
+
+#: The functions of `math` that differ from a ufunc only in raising; those that overflow come first.
+_OVERFLOWING = dict(
+    exp=np.exp, exp2=np.exp2, expm1=np.expm1, sinh=np.sinh, cosh=np.cosh, pow=np.power
+)
+_MATH = {
+    **{
+        name: getattr(np, name)
+        for name in "sqrt cbrt log log2 log10 log1p sin cos tan tanh".split()
+    },
+    **{name: getattr(np, name) for name in "fabs fmod hypot copysign degrees radians".split()},
+    **{name: getattr(np, name) for name in "isnan isinf isfinite".split()},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in "sin cos tan tan2 sinh cosh tanh".split()},
+    **{
+        name: functools.partial(arrays.pointwise, getattr(ops, name))
+        for name in ("erf", "erfc", "lgamma")
+    },
+    **_OVERFLOWING,
+}
+
+
+@stands_in(*(getattr(math, name) for name in _MATH))
+def _math(function: Any, *args: Any) -> Any:
+    name = function.__name__
+    if name == "log" and len(args) == 2:
+        return STAND_INS[math.log](args[0]) / STAND_INS[math.log](args[1])
+    operands = [arrays.result(_scalar(x, FLOAT64)) for x in args]
+    outcome = (
+        functools.reduce(np.hypot, operands, 0.0) if name == "hypot" else _MATH[name](*operands)
+    )
+    if outcome.dtype == FLOAT64 and name not in (
+        "fabs",
+        "copysign",
+        "tanh",
+        "atan",
+        "atan2",
+        "erf",
+        "erfc",
+        "hypot",
+    ):
+        given = functools.reduce(operator.and_, (~np.isnan(x) for x in operands))
+        finite = functools.reduce(operator.and_, (np.isfinite(x) for x in operands))
+        check((~(given & np.isnan(outcome))).value, lambda: ValueError("math domain error"))
+        error = OverflowError if name in _OVERFLOWING else ValueError
+        message = "math range error" if name in _OVERFLOWING else "math domain error"
+        check((~(finite & np.isinf(outcome))).value, lambda: error(message))
+    return number(outcome.value)
+
+
+@stands_in(
+    *(getattr(cmath, name) for name in "exp log sqrt sin cos tan sinh cosh tanh phase".split())
+)
+def _cmath(function: Any, z: Any) -> Any:
+    compute = np.angle if function is cmath.phase else getattr(np, function.__name__)
+    return number(compute(arrays.result(_scalar(z, COMPLEX128))).value)
+
+
+@stands_in(math.isclose)
+def _isclose(function: Any, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    x, y = (arrays.result(_scalar(v, FLOAT64)) for v in (a, b))
+    near = abs(x - y) <= np.maximum(rel_tol * np.maximum(abs(x), abs(y)), abs_tol)
+    return boolean((x == y) | (near & np.isfinite(x) & np.isfinite(y)))
+
+
+@stands_in(math.gcd, math.lcm)
+def _divisors(function: Any, *args: Any) -> Any:
+    integers = [arrays.asarray(x, np.int64) for x in args]
+    return number(abs(functools.reduce(getattr(np, function.__name__), integers)).value)
+
+
+def fold(iterable: Any, step: Callable[[Any, Any], Any], start: Any, stop: Any = None) -> Any:
+    """`step` applied to the running value and each item, as a loop that can roll.
+
+    It ends early once `stop(running value)` is true.
+    """
+    trace = current()
+    state = Entry(trace.made({"running": start}), "running")
+    born = trace.birth(state.owner)
+
+    def body(item: Any) -> Any:
+        trace.assign(state, step(state.get(), item), born)
+        return stop and if_(stop(state.get()), lambda: control.BREAK, lambda: None)
+
+    loops.for_(iterable, body, None, NO_VARIABLES, NO_VARIABLES)
+    return state.get()
+
+
+def _extreme(function: Any, *args: Any, key: Any = None, default: Any = UNBOUND) -> Any:
+    """The first of the least or the greatest items, which keeps its own type as in Python."""
+    beats = "lt" if function is min else "gt"
+
+    def step(best: Any, item: Any) -> Any:
+        candidate = (key(item) if key else item, item)
+
+        def against(old: Any) -> Any:
+            if old is None:
+                return candidate
+            return if_(operate(beats, candidate[0], old[0]), lambda: candidate, lambda: old)
+
+        return control.split(best, against)
+
+    def finish(best: Any) -> Any:
+        if best is None and default is UNBOUND:
+            raise ValueError(f"{function.__name__}() iterable argument is empty")
+        return default if best is None else best[1]
+
+    return control.split(fold(args[0] if len(args) == 1 else args, step, None), finish)
+
+
+def _sum(iterable: Any, /, start: Any = 0) -> Any:
+    if (
+        isinstance(iterable, Tracer)
+        and iterable.ndim
+        and kind(iterable.dtype) in "fc"
+        and isinstance(iterable.dims[0], int)
+        and iterable.dims[0]
+    ):
+        return operate("add", start, iterable.sum(axis=0))
+    if isinstance(iterable, list | tuple) and all(
+        type(x) in (int, float) for x in (start, *iterable)
+    ):
+        return sum(iterable, start)
+    return fold(iterable, functools.partial(operate, "add"), start)
+
+
+def _getattr(x: Any, name: str, *default: Any) -> Any:
+    try:
+        return current().outside.hooks.attribute(x, name)
+    except AttributeError:
+        if not default:
+            raise
+        return default[0]
+
+
+def _setattr(x: Any, name: str, value: Any) -> None:
+    current().outside.hooks.Attribute(x, name).value = value
+
+
+@splitting
+def _hasattr(x: Any, name: str) -> Any:
+    if isinstance(x, Tracer):
+        return hasattr(x.python_type, name)
+    found = getattr(x, name, UNBOUND)
+    if isinstance(found, Either):
+        return number(found.holds(lambda option: option is not UNBOUND))
+    return found is not UNBOUND
+
+
+STAND_INS |= {
+    min: functools.partial(_extreme, min),
+    max: functools.partial(_extreme, max),
+    sum: _sum,
+    math.prod: lambda items, *, start=1: fold(items, functools.partial(operate, "mul"), start),
+    any: lambda items: fold(items, lambda _, x: boolean(x), False, boolean),
+    all: lambda items: fold(items, lambda _, x: boolean(x), True, not_),
+    getattr: _getattr,
+    setattr: _setattr,
+    hasattr: _hasattr,
+}

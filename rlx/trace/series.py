@@ -1,0 +1,173 @@
+"""Iterables whose `i`th item can be computed for a traced `i`, so that a loop over them can roll."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir import integers, ops
+from rlx.trace import indexing
+from rlx.trace.checks import check
+from rlx.trace.dims import length
+from rlx.trace.state import current, require
+from rlx.trace.tracer import Tracer, number
+from rlx.trace.views import Start
+
+
+class Series:
+    """`count` items, of which `item(i)` makes number `i`."""
+
+    def __init__(self, count: Start, item: Callable[[Start], Any]) -> None:
+        self.count, self.item = count, item
+
+    def __len__(self) -> int:
+        return int(require(ir.index(self.count), "as the length of a Python sequence"))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, range(Series.__len__(self)))
+
+    def reversed(self) -> Series:
+        last = integers.linear((1, self.count), (1, -1))
+        return Series(self.count, lambda i: self.item(integers.linear((1, last), (-1, i))))
+
+
+class SeriesIterator:
+    """What `enumerate`, `zip` and their like return for series. It is used up as they are."""
+
+    def __init__(self, series: Series) -> None:
+        self.series, self.position = series, 0
+        current().made(self)
+
+    def __iter__(self) -> SeriesIterator:
+        return self
+
+    def __next__(self) -> Any:
+        if self.position >= len(self.series):
+            raise StopIteration
+        self.position += 1
+        return self.series.item(self.position - 1)
+
+
+def use_iterator(x: Any) -> None:
+    """Call before advancing `x`, if it is an iterator: its position cannot be a traced value."""
+    if not hasattr(type(x), "__next__"):
+        return
+    trace = current()
+    starts = [region.start for region in trace.regions if region.conditional]
+    if id(x) in trace.spent or trace.birth(x) <= max(starts, default=0):
+        raise TraceError(
+            "This iterator is advanced in a way that compiled code cannot follow: it was made "
+            "outside the function, or the data decides how far it gets.",
+            hint="Turn it into a list or an array first, and index that.",
+        )
+
+
+def as_series(x: Any) -> Series | None:
+    """`x` as a series, if it is one. This does not advance an iterator."""
+    if isinstance(x, range):
+        return range_series(x.start, x.stop, x.step) if abs(x.start) + abs(x.stop) < 2**62 else None
+    if isinstance(x, Tracer) and x.ndim:
+        return Series(length(x.dims[0]), lambda i: x[number(i)])
+    if isinstance(x, SeriesIterator):
+        return None if x.position else x.series
+    return x if isinstance(x, Series) else None
+
+
+def range_series(start: Start, stop: Start, step: Start) -> Series:
+    if isinstance(step, int):
+        if step == 0:
+            raise ValueError("range() arg 3 must not be zero")
+        count = indexing.range_length(start, stop, step)
+        least, greatest = (
+            integers.bounds(start if step > 0 else stop)[0],
+            integers.bounds(stop if step > 0 else start)[1],
+        )
+        least, greatest = (least, greatest - 1) if step > 0 else (least + 1, greatest)
+
+        def item(i: Start) -> Any:
+            value = integers.linear((1, start), (step, i))
+            if isinstance(value, ir.Value) and isinstance(i, ir.Value):
+                low, high = integers.bounds(value)
+                # A new atom, as the bounds hold only inside this loop and equal sums share a node.
+                if low < least or high > greatest:
+                    value = integers.assume(
+                        ops.maximum(value, least), max(low, least), min(high, greatest)
+                    )
+            return number(value)
+
+        return Series(count, item)
+    check(ops.not_equal(step, 0), lambda: ValueError("range() arg 3 must not be zero"))
+    count = ops.maximum(-((ir.index(start) - stop) // step), 0)
+    return Series(count, lambda i: number(step * i + start))
+
+
+def make_range(*args: Any) -> range | Series:
+    ends: list[Any] = list(map(indexing.integer, args))
+    if not any(isinstance(end, ir.Value) for end in ends) or len(ends) > 3:
+        return range(*ends)
+    return range_series(*([0, *ends, 1] if len(ends) == 1 else [*ends, 1][:3]))
+
+
+def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Callable[..., Any]:
+    """`native`, but with a series for its result where all its arguments are series."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        found = list(map(as_series, args))
+        for arg in args:
+            use_iterator(arg)
+        if not args or any(series is None for series in found):
+            return current().made(native(*args, **kwargs))
+        current().spent |= {id(x): x for x in args if isinstance(x, SeriesIterator)}
+        return SeriesIterator(combine(*found, **kwargs))
+
+    return function
+
+
+def _zip(*parts: Series, strict: bool = False) -> Series:
+    count = parts[0].count
+    for part in parts[1:]:
+        if strict:
+            equal = ops.equal(ir.index(part.count), ir.index(parts[0].count))
+            check(equal, lambda: ValueError("zip() arguments differ in length"))
+        count = integers.clamp(count, None, part.count)
+    return Series(count, lambda i: tuple(part.item(i) for part in parts))
+
+
+def _product(*parts: Series, repeat: int = 1) -> Series:
+    factors = parts * repeat
+    counts: list[Any] = [part.count for part in factors]
+
+    def item(i: Any) -> tuple[Any, ...]:
+        return tuple(
+            part.item(i // math.prod(counts[k + 1 :]) % counts[k]) for k, part in enumerate(factors)
+        )
+
+    return Series(math.prod(counts), item)
+
+
+def make_enumerate(iterable: Any, start: Any = 0) -> Any:
+    def numbered(series: Series, start: Any) -> Series:
+        first = indexing.integer(start)
+        return Series(
+            series.count, lambda i: (number(integers.linear((1, first), (1, i))), series.item(i))
+        )
+
+    return _combining(enumerate, numbered)(iterable, start=start)
+
+
+def make_count(start: Any = 0, step: Any = 1) -> SeriesIterator:
+    return SeriesIterator(Series(ops.NO_LIMIT, lambda i: start + number(i) * step))
+
+
+def make_ndindex(*shape: Any) -> Any:
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    return make_product(*map(make_range, sizes))
+
+
+make_zip = _combining(zip, _zip)
+make_reversed = _combining(reversed, Series.reversed)
+make_product = _combining(itertools.product, _product)

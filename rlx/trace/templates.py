@@ -1,0 +1,156 @@
+"""Traced values on their way to the host: a result, an exception, the arguments of `print`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlx import ir
+from rlx.trace import dims as axes
+from rlx.trace import views
+from rlx.trace.either import Either
+from rlx.trace.flat import Builder, Flat, Resident, Token
+from rlx.trace.state import current
+from rlx.trace.storage import Link, Storage
+from rlx.trace.tracer import Kind, Tracer
+from rlx.trace.trees import Text
+from rlx.trace.views import View
+
+#: Makes one leaf from the run-time contents of the template's values, and the call's own objects.
+Recipe = Callable[[Sequence[Any], list[Any]], Any]
+
+
+class _Position(NamedTuple):
+    number: int
+
+
+def _viewed(base: Any, view: View, values: Sequence[Any]) -> Any:
+    numbers = (int(values[x.number]) if isinstance(x, _Position) else x for x in view.numbers())
+    view = view.filled(numbers).trimmed()
+    if isinstance(base, Resident):
+        return base.viewed(view)
+    return view.apply(base)
+
+
+class Template:
+    """`tree`, with holes for the `values` of a graph.
+
+    `known` are the traced function's copies of its caller's objects, and `arguments` says which of
+    those each argument's storage belongs to. What refers to them comes out as the originals.
+    """
+
+    def __init__(
+        self,
+        tree: Any,
+        known: Sequence[Any] = (),
+        arguments: Mapping[Storage, int] | None = None,
+        values: list[ir.Value] | None = None,
+    ) -> None:
+        self.values = [] if values is None else values
+        flat = Flat(open_functions=False)
+        for thing in known:
+            flat.remember(thing)
+        flat.add(tree)
+        self.tokens = flat.tokens
+        exporter = _Exporter(self.values, known, arguments or {}, flat.leaves)
+        self.recipes = list(map(exporter.recipe, flat.leaves))
+
+    def build(self, values: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
+        return _HostBuilder(self.recipes, values, list(objects)).build(iter(self.tokens))
+
+
+class _HostBuilder(Builder):
+    def __init__(self, recipes: list[Recipe], values: Sequence[Any], objects: list[Any]) -> None:
+        self.objects, self.recipes, self.values = objects, iter(recipes), values
+
+    def leaf(self, token: Token) -> Any:
+        return next(self.recipes)(self.values, self.objects)
+
+    def tree(self, cls: type, description: Any, children: list[Any]) -> Any:
+        return description(*children) if cls is Text else super().tree(cls, description, children)
+
+
+class _Exporter:
+    def __init__(
+        self,
+        values: list[ir.Value],
+        known: Sequence[Any],
+        arguments: Mapping[Storage, int],
+        leaves: list[Any],
+    ) -> None:
+        self.values, self.known, self.arguments = values, known, arguments
+        self.uses = Counter(x.storage for x in leaves if isinstance(x, Tracer))
+        self.bases: dict[Storage, int] = {}
+
+    def export(self, value: ir.Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def view(self, view: View) -> View:
+        numbers = view.numbers()
+        return view.filled(
+            _Position(self.export(x)) if isinstance(x, ir.Value) else x for x in numbers
+        )
+
+    def recipe(self, x: Any) -> Recipe:
+        if isinstance(x, Either):
+            return self.either(x)
+        if not isinstance(x, Tracer):
+            return lambda values, objects: x.copy() if isinstance(x, np.ndarray) else x
+        if x.kind is Kind.ARRAY:
+            return self.array(x)
+        position = self.export(x.value)
+        if x.kind is Kind.PYTHON:
+            return lambda values, objects: values[position].item()
+        return lambda values, objects: _scalar(values[position])
+
+    def either(self, x: Either) -> Recipe:
+        selector, count = self.export(x.selector), len(self.known)
+        options = {
+            int(current().label(key).array): Template(
+                option, self.known, self.arguments, self.values
+            )
+            for key, option in x.options.items()
+        }
+        # Where a failure has left no selector worth the name, any option will do.
+        default = next(iter(options.values()))
+        return lambda values, objects: options.get(int(values[selector]), default).build(
+            values, objects[:count]
+        )
+
+    def array(self, x: Tracer) -> Recipe:
+        """A view of an argument on the paths where it is one, else of an array that is returned."""
+        choices = [
+            (None if holds is ir.TRUE else self.export(holds), self.arguments[hub], self.view(view))
+            for holds, hub, view in self.sources(Link(ir.TRUE, x.storage, x.map))
+        ]
+        own = None
+        if x.storage not in self.arguments and self.uses[x.storage] > 1:
+            if x.storage not in self.bases:
+                self.bases[x.storage] = self.export(x.storage.read())
+            base, own = self.bases[x.storage], self.view(x.map)
+        elif x.storage not in self.arguments:
+            base = self.export(x.value)
+            own = self.view(views.whole(x.dims, None)) if axes.is_ragged(x.dims) else None
+
+        def recipe(values: Sequence[Any], objects: list[Any]) -> Any:
+            for holds, argument, view in choices:
+                if holds is None or values[holds]:
+                    return _viewed(objects[argument], view, values)
+            return values[base] if own is None else _viewed(values[base], own, values)
+
+        return recipe
+
+    def sources(self, link: Link) -> list[Link]:
+        holds, storage, view = link
+        if storage in self.arguments or not self.arguments:
+            return [link] if self.arguments else []
+        onward = (Link(ir.both(holds, x.holds), x.hub, x.view.through(view)) for x in storage.links)
+        return [source for link in onward for source in self.sources(link)]
+
+
+def _scalar(value: Any) -> Any:
+    return value if isinstance(value, Resident) else value[()]
