@@ -128,15 +128,19 @@ class Block:
             return buffer if fits and term is read(buffer, x.shape) else None
         return None
 
-    def store(self, x: Value) -> Buffer:
-        """Move `x` to a new buffer."""
-        buffer = self.copy(self.term(x), x.type, x)
-        self.terms[x] = read(buffer, x.shape)
-        self.lines.pop(x, None)
-        return buffer
+    def store(self, x: Value) -> None:
+        """Move `x` to new memory, in as few bytes as hold it."""
+        self._store_as(x, scalars.narrowest(self.term(x)))
 
     def buffer(self, x: Value) -> Buffer:
-        return self.home(x) or self.store(x)
+        """A buffer that holds exactly `x`."""
+        return self.home(x) or self._store_as(x, self.term(x))
+
+    def _store_as(self, x: Value, term: Term) -> Buffer:
+        buffer = self.copy(term, Type(term.dtype, x.shape), x)
+        self.terms[x] = scalars.cast(read(buffer, x.shape), x.dtype)
+        self.lines.pop(x, None)
+        return buffer
 
     def is_free_to_store(self, x: Value) -> bool:
         """Whether a kernel just before could store `x` as it goes, with no launch of its own."""

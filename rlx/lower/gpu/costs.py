@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from rlx.ir import ops
 from rlx.ir.types import FLOAT64, kind
 from rlx.lower.gpu.index import Quotient, Remainder, Variable, stride
-from rlx.lower.gpu.scalars import Apply, Load, Reduce
+from rlx.lower.gpu.scalars import Apply, Load, Reduce, narrowest
 from rlx.lower.gpu.terms import Buffer, Term, walk
 
 #: An expression with more terms is stored, which bounds the work of every later rewrite.
@@ -91,7 +91,8 @@ def is_worth_sharing(term: Term, elements: int) -> bool:
     if elements == 1:
         return sum(map(_instructions, walk([term]))) > MAX_SCALAR_WORK
     # A mask is as good as the numbers it selects among, which its users load anyway.
-    width = term.dtype.itemsize if kind(term.dtype) != "b" else 4
+    stored = narrowest(term).dtype
+    width = stored.itemsize if kind(stored) != "b" else 4
     too_slow = work(term) > 2 * width * INSTRUCTIONS_PER_BYTE
     return too_slow or traffic(term) > RECOMPUTE_BYTES * width * elements
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlx import ir
@@ -69,8 +70,8 @@ def _lower_nodes(block: Block, lower_block: control.Lower) -> None:
             if len(block.steps) == before or not isinstance(term, Load):
                 block.lines[x] = block.sources()[-MAX_LINES:]
         for x in node.outputs:
-            if x.type.size and _needs_memory(block, x, products):
-                block.buffer(x)
+            if x.type.size:
+                _store_if_needed(block, x, products)
         for x in node.inputs:
             if block.last_use[x] == block.now:
                 block.terms.pop(x, None)
@@ -94,16 +95,17 @@ def _lower_node(block: Block, node: Node, lower_block: control.Lower) -> Sequenc
     return [read(buffer, buffer.type.shape) for buffer in outputs]
 
 
-def _needs_memory(block: Block, x: Value, products: Mapping[Value, bool]) -> bool:
+def _store_if_needed(block: Block, x: Value, products: Mapping[Value, bool]) -> None:
     term = block.term(x)
-    is_result = block.last_use.get(x, 0) > len(block.graph.nodes) and x.type.size > 1
-    if is_result or costs.size(term) > costs.MAX_TERMS:
-        return True
-    if isinstance(term, Load) and not term.offset.buffers and not term.mask.buffers:
-        return False
-    if x in products and (products[x] or block.is_free_to_store(x)):
-        return True
-    return block.users[x] > 1 and costs.is_worth_sharing(term, x.type.size)
+    is_result = x.type.size > 1 and block.last_use.get(x) == math.inf
+    is_view = isinstance(term, Load) and not term.offset.buffers and not term.mask.buffers
+    is_streamed = x in products and not is_view and (products[x] or block.is_free_to_store(x))
+    if is_result or is_streamed:
+        block.buffer(x)
+    elif costs.size(term) > costs.MAX_TERMS or (
+        block.users[x] > 1 and not is_view and costs.is_worth_sharing(term, x.type.size)
+    ):
+        block.store(x)
 
 
 def _product_operands(graph: Graph) -> dict[Value, bool]:

@@ -179,6 +179,12 @@ def cast(x: Term, dtype: np.dtype) -> Term:
     return Apply("cast", dtype, x)
 
 
+def narrowest(x: Term) -> Term:
+    """`x`, or what it was merely widened from."""
+    is_cast = isinstance(x, Apply) and x.name == "cast"
+    return x.operands[0] if is_cast and x.operands[0].dtype.itemsize < x.dtype.itemsize else x
+
+
 def apply(name: str, dtype: np.dtype, *operands: Term) -> Term:
     """The pointwise op `name`, with a result of `dtype`."""
     if name == "cast":
