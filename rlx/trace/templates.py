@@ -138,7 +138,9 @@ class _Exporter:
 
         def recipe(values: Sequence[Any], objects: list[Any]) -> Any:
             for holds, argument, view in choices:
-                if holds is None or values[holds]:
+                # A buffer on a device has one dtype, so a part of a complex one is a copy.
+                viewable = not (view.part and isinstance(objects[argument], Resident))
+                if viewable and (holds is None or values[holds]):
                     return _viewed(objects[argument], view, values)
             return values[base] if own is None else _viewed(values[base], own, values)
 

@@ -143,6 +143,8 @@ class View(NamedTuple):
     stages: tuple[Stage, ...]
     dims: Dims
     strides: Strides
+    #: "real" or "imag", in the link from a part of a complex array to that array's storage.
+    part: str = ""
 
     def mapped(self, starts: Iterable[Start], steps: Iterable[Iterable[int]], dims: Dims) -> View:
         """The view whose element `i` is this one's at `starts + steps @ i`."""
@@ -171,15 +173,19 @@ class View(NamedTuple):
             joint = [first]
         else:
             joint = [last.then(first)] if first.base == last.shape else [last, first]
-        return inner._replace(stages=(*outer, *joint, *rest))
+        return inner._replace(stages=(*outer, *joint, *rest), part=self.part or inner.part)
 
     def read(self, value: ir.Value) -> ir.Value:
         for stage in self.stages:
             value = stage.read(value)
-        return value
+        return ir.OPS[self.part](value) if self.part else value
 
     def write(self, value: ir.Value, new: ir.Value, only: ir.Value | None = None) -> ir.Value:
         """`value` with `new` in this view's place; with `only`, just where that holds."""
+        if self.part:
+            parts = {"real": ops.real(value), "imag": ops.imag(value)}
+            parts[self.part] = self._replace(part="").write(parts[self.part], new, only)
+            return ops.complex_(*parts.values())
         bases = [value]
         for stage in self.stages[:-1]:
             bases.append(stage.read(bases[-1]))
@@ -195,7 +201,7 @@ class View(NamedTuple):
         for stage in self.stages:
             if stage != identity(array.shape):
                 array = stage.apply(array)
-        return array
+        return getattr(array, self.part) if self.part else array
 
     def numbers(self) -> list[Start]:
         """The starts, scales and ragged lengths: what can differ between views of one `outline`."""
@@ -218,12 +224,13 @@ class View(NamedTuple):
         dims = (
             d._replace(length=next(rest)) if isinstance(d, axes.Extent) else d for d in self.dims
         )
-        return View(stages, tuple(dims), self.strides)
+        return self._replace(stages=stages, dims=tuple(dims))
 
     def trimmed(self) -> View:
         """A filled ragged view at its true size."""
         sizes: Any = tuple(map(axes.length, self.dims))
-        return View((*self.stages[:-1], self.stages[-1]._replace(shape=sizes)), sizes, self.strides)
+        last = self.stages[-1]._replace(shape=sizes)
+        return self._replace(stages=(*self.stages[:-1], last), dims=sizes)
 
     @property
     def order(self) -> tuple[int, ...] | None:

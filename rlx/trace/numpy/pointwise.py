@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Value, integers, ops
 from rlx.ir.types import BOOL, COMPLEX64, COMPLEX128, FLOAT16, kind, limits
-from rlx.trace import arrays, dtypes
+from rlx.trace import arrays, dtypes, views
 from rlx.trace import dims as axes
 from rlx.trace.checks import refuse_unless
 from rlx.trace.numpy import ufuncs
@@ -85,26 +85,12 @@ def clip(
     return clip_method(a, a_min, a_max, out, **options)
 
 
-class Part(NamedTuple):
-    """The real (0) or imaginary (1) part of a complex storage. It links as a `View` does."""
-
-    position: int
-
-    def read(self, value: Value) -> Value:
-        return (ops.real, ops.imag)[self.position](value)
-
-    def write(self, value: Value, new: Value, only: Value = ir.TRUE) -> Value:
-        parts = [ops.real(value), ops.imag(value)]
-        parts[self.position] = ir.select(only, new, parts[self.position])
-        return ops.complex_(*parts)
-
-    def apply(self, array: np.ndarray) -> np.ndarray:
-        return (array.real, array.imag)[self.position]
-
-    def of(self, z: Tracer) -> Tracer:
-        storage = Storage(self.read(z.storage.read()), (Link(ir.TRUE, z.storage, self),))  # type: ignore[arg-type]
-        strides = z.map.strides and tuple(2 * stride for stride in z.map.strides)
-        return Tracer(storage, z.map._replace(strides=strides), z.kind, z.writeable)
+def _part(z: Tracer, name: str) -> Tracer:
+    """The real or imaginary part, in a storage through which writes reach the complex one."""
+    view = views.whole(z.storage.type.shape, None)._replace(part=name)
+    storage = Storage(view.read(z.storage.read()), (Link(ir.TRUE, z.storage, view),))
+    strides = z.map.strides and tuple(2 * stride for stride in z.map.strides)
+    return Tracer(storage, z.map._replace(strides=strides), z.kind, z.writeable)
 
 
 @attribute("real")
@@ -113,7 +99,7 @@ def real(val: Array) -> Any:
     x = ufuncs.operand(val)
     if x.kind is Kind.PYTHON and x.dtype == BOOL:
         return +x
-    return Part(0).of(x) if kind(x.dtype) == "c" else x
+    return _part(x, "real") if kind(x.dtype) == "c" else x
 
 
 @attribute("imag")
@@ -121,7 +107,7 @@ def real(val: Array) -> Any:
 def imag(val: Array) -> Any:
     x = ufuncs.operand(val)
     if kind(x.dtype) == "c":
-        return Part(1).of(x)
+        return _part(x, "imag")
     if x.kind is Kind.PYTHON:
         return x.python_type().imag
     zeros = arrays.pointwise(lambda value: ir.zeros(value.type), x)
@@ -166,7 +152,9 @@ def fix(x: Array, out: Any = None) -> Any:
 def nan_to_num(
     x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
-    x = arrays.asarray(x)
+    x, given = arrays.asarray(x), x
+    if copy is False and (x is not given or x.kind is not Kind.ARRAY):
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
     if kind(x.dtype) not in "fc":
         return (arrays.copy(x, "K") if copy else x) if x.ndim else x[()]
     largest = ml_dtypes.finfo(x.dtype).max

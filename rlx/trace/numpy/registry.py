@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -62,13 +63,16 @@ def attribute(name: str) -> Callable[[Function], Function]:
 def name_of(function: Any) -> str:
     if isinstance(function, str):
         return function
-    module = getattr(function, "__module__", None) or "scipy.special"
-    public = [part for part in module.split(".") if not part.startswith("_")]
-    return ".".join([*public[:2], getattr(function, "__name__", repr(function))])
+    name = getattr(function, "__name__", repr(function))
+    # SciPy's ufuncs do not say where they are from, and another library's may share their names.
+    is_scipys = getattr(sys.modules.get("scipy.special"), name, None) is function
+    module = getattr(function, "__module__", None) or ("scipy.special" if is_scipys else "")
+    public = [part for part in module.split(".") if part and not part.startswith("_")]
+    return ".".join([*public[:2], name])
 
 
 def lookup(function: Any) -> Callable[..., Any] | None:
-    return FUNCTIONS.get(function) or FUNCTIONS.get(name_of(function))
+    return (function.__hash__ and FUNCTIONS.get(function)) or FUNCTIONS.get(name_of(function))
 
 
 def unsupported(what: str) -> TraceError:
