@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from typing import Any
 
 import numpy as np
@@ -138,17 +137,6 @@ def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) ->
     if not isinstance(x, Tracer) or x.kind is Kind.PYTHON:
         raise TypeError("Input should be a NumPy array or scalar.")
     return astype_method(x, dtype, copy=copy)
-
-
-@implements(np.fromiter)
-def fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> Tracer:
-    items = list(itertools.islice(iter, None if count < 0 else count))
-    if len(items) < count:
-        raise ValueError(f"iterator too short: Expected {count} but had only {len(items)} items.")
-    x = arrays.asarray(items, dtype)
-    if x.ndim > 1:
-        raise ValueError("setting an array element with a sequence.")
-    return x
 
 
 def _as_scalar_type(dtype: np.dtype, x: Array, /) -> Tracer:

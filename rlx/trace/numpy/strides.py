@@ -9,14 +9,17 @@ import numpy as np
 from numpy.lib import stride_tricks
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from rlx import ir
 from rlx.ir import integers
+from rlx.ir.types import BOOL
 from rlx.trace import arrays
 from rlx.trace import dims as axes
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.registry import Array, attribute, implements, unsupported
 from rlx.trace.numpy.sizes import check_not_negative, checked_dims, listed
-from rlx.trace.tracer import Tracer
+from rlx.trace.state import current
+from rlx.trace.tracer import Tracer, new_array, number
 
 
 @attribute("strides")
@@ -101,3 +104,32 @@ def as_strided(
         raise unsupported("An `as_strided` that may reach memory outside the array's own elements")
     view = line.map.mapped([0], [steps], sizes)
     return x.viewed(view, writeable=writeable and not _overlaps(sizes, steps))
+
+
+def _sharing(a: Array, b: Array, name: str) -> Any:
+    """Whether two arrays have an element in common."""
+    a, b = as_ndarray(a), as_ndarray(b)
+    storages = a.storage, b.storage
+    if a.storage is not b.storage:
+        given = all(storage in current().outside.arguments for storage in storages)
+        if given or any(storage.links or storage.twins for storage in storages):
+            raise unsupported(f"`{name}` of two arguments, or of arrays that only may be views,")
+        return False
+    marks = new_array(ir.zeros(ir.Type(BOOL, a.storage.type.shape)))
+    marks.viewed(a.map)[...] = True
+    return number(marks.viewed(b.map).any().value)
+
+
+@implements(np.shares_memory)
+def shares_memory(a: Array, b: Array, /) -> Any:
+    return _sharing(a, b, "shares_memory")
+
+
+@implements(np.may_share_memory)
+def may_share_memory(a: Array, b: Array, /) -> bool:
+    a, b = as_ndarray(a), as_ndarray(b)
+    if _sharing(a, b, "may_share_memory"):
+        return True
+    if a.storage is b.storage and 0 not in a.dims + b.dims:
+        raise unsupported("`may_share_memory` of two separate parts of one array")
+    return False
