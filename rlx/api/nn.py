@@ -22,6 +22,8 @@ __all__ = [
     "silu",
     "softmax",
 ]
+#: Asks the tracer to rewrite this module as it does a user's.
+__traced__ = True
 
 #: A size for the height and the width: one for both, or one for each.
 _Pair = int | tuple[int, int]

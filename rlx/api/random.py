@@ -26,6 +26,8 @@ __all__ = [
     "split",
     "uniform",
 ]
+#: Asks the tracer to rewrite this module as it does a user's.
+__traced__ = True
 
 _Shape = int | Sequence[int]
 

@@ -15,6 +15,7 @@ from rlx.ir.types import BOOL, kind
 from rlx.trace import arrays, dtypes
 from rlx.trace import dims as axes
 from rlx.trace.dims import Dim
+from rlx.trace.numpy import sizes
 from rlx.trace.numpy.folds import accumulate
 from rlx.trace.numpy.reductions import chosen_axes, flat, one_axis
 from rlx.trace.numpy.registry import Array, implements
@@ -34,9 +35,7 @@ cumprod = implements(np.cumprod, method="cumprod")(functools.partial(_running, n
 def _edge(x: Tracer, axis: int, fill: Any) -> Tracer:
     """A layer to put before or after `x` along an axis. A scalar fills the layer."""
     fill = arrays.asarray(fill)
-    return (
-        fill if fill.ndim else arrays.broadcast_to(fill, (*x.dims[:axis], 1, *x.dims[axis + 1 :]))
-    )
+    return fill if fill.ndim else arrays.broadcast_to(fill, sizes.replaced(x.dims, axis, 1))
 
 
 def _cumulative(
@@ -62,17 +61,13 @@ implements(np.cumulative_sum)(functools.partial(_cumulative, np.add))
 implements(np.cumulative_prod)(functools.partial(_cumulative, np.multiply))
 
 
-def _cut(x: Tracer, axis: int, start: int | None, stop: int | None) -> Tracer:
-    return x[(*[slice(None)] * axis, slice(start, stop))]
-
-
 def _neighbours(x: Tracer, axis: int, count: int) -> list[Tracer]:
     """`x[:-1], x[1:]` and the like along an axis, which share their length if it is ragged."""
     dim = x.dims[axis]
     length = integers.clamp(integers.linear((1, axes.length(dim)), (1, 1 - count)), 0, None)
     shorter: Dim = axes.extent(length, max(axes.bound(dim) + 1 - count, 0))
-    dims = (*x.dims[:axis], shorter, *x.dims[axis + 1 :])
-    shifted = (_cut(x, axis, start, None) for start in range(count))
+    dims = sizes.replaced(x.dims, axis, shorter)
+    shifted = (sizes.along(x, axis, slice(start, None)) for start in range(count))
     return [part.viewed(part.map.picked(range(x.ndim), dims)) for part in shifted]
 
 
@@ -133,7 +128,9 @@ def unwrap(p: Array, discont: Any = None, axis: int = -1, *, period: Any = 2 * m
     small = abs(steps) < (period / 2 if discont is None else discont)
     corrections = cumsum(np.where(small, 0, wrapped - steps), axis)
     return arrays.concatenate(
-        [_cut(p, axis, 0, 1), _cut(p, axis, 1, None) + corrections], axis, dtype
+        [sizes.along(p, axis, slice(0, 1)), sizes.along(p, axis, slice(1, None)) + corrections],
+        axis,
+        dtype,
     )
 
 

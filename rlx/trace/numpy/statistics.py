@@ -17,7 +17,7 @@ from rlx.trace.numpy.folds import for_out, merged_first
 from rlx.trace.numpy.pointwise import as_array, each_part
 from rlx.trace.numpy.reductions import chosen_axes
 from rlx.trace.numpy.registry import Array, implements
-from rlx.trace.tracer import Tracer, result, size_of, supported_dtype
+from rlx.trace.tracer import Tracer, result, supported_dtype
 
 
 def _fitted_weights(weights: Array, a: Tracer, axis: Any) -> Tracer:
@@ -51,7 +51,7 @@ def average(
     along = chosen_axes(axis, a.ndim)
     if weights is None:
         mean = np.mean(a, along, keepdims=keepdims)
-        total = arrays.asarray(size_of(axes.product([a.dims[i] for i in along])), mean.dtype)
+        total = arrays.asarray(a.size / mean.size, mean.dtype)
     else:
         weights = _fitted_weights(weights, a, axis)
         dtype = dtypes.promote(dtypes.inexact(a.dtype), weights.dtype)
@@ -268,17 +268,19 @@ def _quantile(
         found = sample.ranked((n - 1) * arrays.asarray(q, INT64))
     elif method in _FRACTIONAL_RANKS:
         dtype = dtypes.promote(a.dtype, float if weak else dtypes.inexact(q.dtype))
-        found = _interpolated(sample, _FRACTIONAL_RANKS[method](n, q), dtype)
+        rank = _FRACTIONAL_RANKS[method](n, q)
+        # Which neighbour a whole rank is paired with shows if that neighbour is infinite.
+        below = np.ceil(rank) - 1 if method == "averaged_inverted_cdf" else np.floor(rank)
+        found = _interpolated(sample, rank, below, dtype)
     else:
         known = ", ".join([*_RANKS, *_FRACTIONAL_RANKS])
         raise ValueError(f"{method!r} is not a valid method. Use one of: {known}")
     return sample.finish(found, keepdims, out)
 
 
-def _interpolated(sample: _Sample, rank: Tracer, dtype: np.dtype) -> Tracer:
+def _interpolated(sample: _Sample, rank: Tracer, below: Tracer, dtype: np.dtype) -> Tracer:
     if sample.ordered.dtype == BOOL:
         raise TypeError("booleans cannot be interpolated")
-    below = np.floor(rank)
     low, high = sample.ranked(below), sample.ranked(below + 1)
     gap, fraction = high - low, arrays.asarray(rank - below, dtype)
     # Starting from the nearer end keeps the result monotonic, and exact at both.
