@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-import rlx.trace.numpy  # noqa: F401 (registers NumPy's functions)
+import rlx.trace.callbacks  # noqa: F401 (registers NumPy's functions)
 from rlx import ir
 from rlx.errors import Error, Source, TraceError
 from rlx.ir.builder import leak_error, root_scope

@@ -1,4 +1,4 @@
-"""NumPy's functions that call one of the program's own."""
+"""NumPy's functions that call the program's own functions, or that it iterates with."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from rlx.ir.types import BOOL
 from rlx.trace import arrays, calls, control, loops, series
-from rlx.trace.numpy import creation, ranges, shapes
+from rlx.trace.numpy import creation, flat, ranges, shapes
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sizes import listed
@@ -33,6 +33,12 @@ def fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> Tra
     if (x := arrays.asarray(items, dtype)).ndim > 1:
         raise ValueError("setting an array element with a sequence.")
     return x
+
+
+@implements(np.ndenumerate)
+def ndenumerate(arr: Array) -> Any:
+    x = as_ndarray(arr)
+    return series.make_zip(series.make_ndindex(x.shape), flat.line(x)) if x.ndim else [((), x[()])]
 
 
 @implements(np.apply_along_axis, creates=True, exact_order=True)
@@ -73,6 +79,8 @@ def apply_over_axes(func: Any, a: Array, axes: Any) -> Tracer:
 @implements(np.piecewise, creates=True, exact_order=True)
 def piecewise(x: Array, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Tracer:
     x, conditions = as_ndarray(x), arrays.asarray(condlist, BOOL)
+    if conditions.dims[:1] == (0,):
+        raise IndexError("condlist is empty")
     single = not conditions.ndim or (conditions.ndim == 1 and x.ndim)
     masks = [conditions] if single else list(conditions)
     if len(funclist) == len(masks) + 1:
