@@ -147,7 +147,7 @@ def histogram_bin_edges(
     return edges
 
 
-def _bin_of(x: Tracer, edges: Tracer) -> Tracer:
+def _bin_of(x: Tracer, edges: Tracer) -> Array:
     """Each value's bin, or -1 for none. The last bin includes its right edge."""
     inside = (x >= edges[0]) & (x <= edges[-1])
     return np.where(inside, searchsorted(edges[1:-1], x, "right"), -1)
@@ -192,7 +192,7 @@ def histogramdd(
         for x, count, span in zip(columns, bins, spans)
     ]
     shape = tuple(arrays.static(line, "numpy.histogramdd").shape[0] - 1 for line in edges)
-    cell = arrays.full(columns[0].dims, 0, INT64)
+    cell: Array = arrays.full(columns[0].dims, 0, INT64)
     for x, line, size in zip(columns, edges, shape):
         place = _bin_of(x, line)
         cell = np.where((cell < 0) | (place < 0), -1, cell * size + place)

@@ -12,9 +12,18 @@ import numpy as np
 from numpy.linalg import LinAlgError, _linalg  # type: ignore[attr-defined]
 
 from rlx.ir import ops
-from rlx.ir.types import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, HALVES, INT32, INT64, kind
-from rlx.trace import arrays, dtypes
-from rlx.trace.checks import refuse_unless
+from rlx.ir.types import (
+    COMPLEX64,
+    COMPLEX128,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT32,
+    INT64,
+    kind,
+    real_dtype,
+)
+from rlx.trace import arrays, control, dtypes
 from rlx.trace.numpy import matrices
 from rlx.trace.numpy.einsum import chained
 from rlx.trace.numpy.matrices import adjoint, square, stacked
@@ -24,16 +33,16 @@ from rlx.trace.numpy.sorting import argsort, reordered
 from rlx.trace.tracer import Tracer, new_array, number, result
 
 
-def widen(*operands: Array) -> list[Tracer]:
-    """The operands in the one dtype that NumPy hands to LAPACK."""
-    tracers = [arrays.asarray(x) for x in operands]
+def widen(a: Array, *others: Array) -> Tracer:
+    """`a` in the dtype that NumPy hands to LAPACK for it and the other operands."""
+    tracers = [arrays.asarray(x) for x in (a, *others)]
     for x in tracers:
         if x.dtype in HALVES:
             raise TypeError(f"array type {x.dtype} is unsupported in linalg")
-    return promoted(*tracers, dtype=dtypes.promote(FLOAT64, *(x.dtype for x in tracers)))
+    return arrays.asarray(tracers[0], dtypes.promote(FLOAT64, *(x.dtype for x in tracers)))
 
 
-def narrow(x: Tracer, *operands: Array) -> Tracer:
+def narrow(x: Tracer, *operands: Array) -> Array:
     """A result in C order, and in single precision if all the operands are."""
     single = all(arrays.asarray(a).dtype in (FLOAT32, COMPLEX64) for a in operands)
     dtype = {FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}[x.dtype] if single else x.dtype
@@ -42,7 +51,7 @@ def narrow(x: Tracer, *operands: Array) -> Tracer:
 
 @implements(np.linalg.solve)
 def solve(a: Array, b: Array) -> Tracer:
-    matrix, sides = widen(a, b)
+    matrix, sides = widen(a, b), widen(b, a)
     if not sides.ndim:
         raise ValueError("solve: Input operand 1 does not have enough dimensions")
     x = matrices.solve(square(matrix), sides[:, None] if sides.ndim == 1 else sides)
@@ -51,24 +60,24 @@ def solve(a: Array, b: Array) -> Tracer:
 
 @implements(np.linalg.inv)
 def inv(a: Array) -> Tracer:
-    matrix = square(*widen(a))
+    matrix = square(widen(a))
     return narrow(matrices.solve(matrix, matrices.identity(matrix)), a)
 
 
 @implements(np.linalg.det)
 def det(a: Array) -> Tracer:
-    return narrow(matrices.determinant(square(*widen(a))), a)
+    return narrow(matrices.determinant(square(widen(a))), a)
 
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Array) -> Any:
-    parts = matrices.log_determinant(square(*widen(a)))
+    parts = matrices.log_determinant(square(widen(a)))
     return _linalg.SlogdetResult(*(narrow(part, a) for part in parts))
 
 
 @implements(np.linalg.cholesky)
 def cholesky(a: Array, *, upper: bool = False) -> Tracer:
-    return narrow(matrices.cholesky(square(*widen(a)), lower=not upper), a)
+    return narrow(matrices.cholesky(square(widen(a)), lower=not upper), a)
 
 
 @implements(np.linalg.qr)
@@ -77,7 +86,7 @@ def qr(a: Array, mode: str = "reduced") -> Any:
         raise unsupported(f"`numpy.linalg.qr` with `mode={mode!r}`")
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"Unrecognized mode '{mode}'")
-    value = arrays.static(stacked(*widen(a)), "numpy.linalg.qr")
+    value = arrays.static(stacked(widen(a)), "numpy.linalg.qr")
     q, r = (narrow(new_array(part), a) for part in ops.qr.bind(value, full=mode == "complete"))
     return r if mode == "r" else _linalg.QRResult(q, r)
 
@@ -86,7 +95,7 @@ def qr(a: Array, mode: str = "reduced") -> Any:
 def eigh(a: Array, UPLO: str = "L") -> Any:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
-    parts = matrices.eigh(square(*widen(a)), lower=UPLO.upper() == "L")
+    parts = matrices.eigh(square(widen(a)), lower=UPLO.upper() == "L")
     return _linalg.EighResult(*(narrow(part, a) for part in parts))
 
 
@@ -95,8 +104,8 @@ def eigvalsh(a: Array, UPLO: str = "L") -> Tracer:
     return eigh(a, UPLO).eigenvalues
 
 
-def complex_eig(a: Array) -> list[Tracer]:
-    matrix = square(*widen(a))
+def complex_eig(a: Array) -> list[Array]:
+    matrix = square(widen(a))
     arrays.check_all(
         np.isfinite(matrix), lambda: LinAlgError("Array must not contain infs or NaNs")
     )
@@ -105,12 +114,12 @@ def complex_eig(a: Array) -> list[Tracer]:
     return [narrow(part, a) for part in parts]
 
 
-def require_real(values: Tracer, function: str) -> None:
-    """Refuse the calls on which NumPy would turn from a real dtype to a complex one."""
-    refuse_unless(
-        arrays.masked(values.imag == 0, True),
-        f"The result of `{function}` is complex here, but real for other data of the same dtype.",
-        "Make its argument complex, as in `a + 0j`, so that the result always is.",
+def real_if(condition: Tracer, *parts: Tracer) -> tuple[Array, ...]:
+    """The real parts on calls where `condition` holds. Whatever uses them is traced both ways."""
+    return control.branch(
+        condition.value,
+        lambda: tuple(arrays.astype(part, real_dtype(part.dtype)) for part in parts),
+        lambda: tuple(map(arrays.copy, parts)),
     )
 
 
@@ -122,13 +131,12 @@ _EIG_MAY_BE_REAL = np.lib.NumpyVersion(np.__version__) < "2.5.0"
 def eig(a: Array) -> Any:
     values, vectors = complex_eig(a)
     if _EIG_MAY_BE_REAL and kind(arrays.asarray(a).dtype) != "c":
-        require_real(values, "numpy.linalg.eig")
-        values, vectors = values.real, vectors.real
+        values, vectors = real_if((values.imag == 0).all(), values, vectors)
     return _linalg.EigResult(values, vectors)
 
 
 @implements(np.linalg.eigvals)
-def eigvals(a: Array) -> Tracer:
+def eigvals(a: Array) -> Array:
     return eig(a).eigenvalues
 
 
@@ -146,7 +154,7 @@ def _svd(a: Tracer, hermitian: bool, full: bool = False) -> tuple[Tracer, Tracer
 def svd(
     a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
-    (matrix,) = widen(a)
+    matrix = widen(a)
     if not compute_uv:
         return narrow(_svd(matrix, hermitian)[1], a)
     arrays.static(matrix, "numpy.linalg.svd")
@@ -193,7 +201,7 @@ def pinv(a: Array, rcond: Array = None, hermitian: bool = False, *, rtol: Array 
     if rcond is not None and rtol is not ...:
         raise ValueError("`rtol` and `rcond` can't be both set.")
     a = arrays.asarray(a)
-    u, values, vh = _svd(*widen(a), hermitian)
+    u, values, vh = _svd(widen(a), hermitian)
     if rcond is None:
         rcond = _PINV_SHARE if rtol is ... else _rounding(a, a.dtype) if rtol is None else rtol
     inverses = np.where(_significant(values, rcond), 1 / values, 0)
@@ -202,7 +210,7 @@ def pinv(a: Array, rcond: Array = None, hermitian: bool = False, *, rtol: Array 
 
 @implements(np.linalg.lstsq)
 def lstsq(a: Array, b: Array, rcond: Array = None) -> tuple[Tracer, ...]:
-    matrix, given = widen(a, b)
+    matrix, given = widen(a, b), widen(b, a)
     sides = given[:, None] if given.ndim == 1 else given
     if matrix.ndim != 2 or sides.ndim != 2:
         raise LinAlgError("Array must be two-dimensional")

@@ -16,6 +16,7 @@ from rlx.trace import dims as axes
 from rlx.trace.checks import check
 from rlx.trace.dims import Dim
 from rlx.trace.numpy.products import conjugate, swap
+from rlx.trace.numpy.registry import Array
 from rlx.trace.numpy.sorting import reordered
 from rlx.trace.tracer import Tracer, new_array
 
@@ -46,17 +47,18 @@ def identity(a: Tracer) -> Tracer:
     return arrays.astype(height(a) == 0, a.dtype)
 
 
-def adjoint(a: Tracer) -> Tracer:
+def adjoint(a: Array) -> Tracer:
     return conjugate(swap(a))
 
 
-def diagonal(a: Tracer) -> Tracer:
+def diagonal(a: Tracer) -> Array:
     return np.diagonal(a, 0, -2, -1)
 
 
-def hermitian(a: Tracer, *, lower: bool) -> Tracer:
+def hermitian(a: Tracer, *, lower: bool) -> Array:
     """The Hermitian matrix of which `a` holds one triangle."""
-    return np.where(height(a) <= 0 if lower else height(a) >= 0, a, adjoint(a))
+    whole = np.where(height(a) <= 0 if lower else height(a) >= 0, a, adjoint(a))
+    return np.where(height(a) == 0, a.real, whole) if kind(a.dtype) == "c" else whole
 
 
 def _padded(a: Tracer) -> Value:
@@ -93,7 +95,7 @@ def _fitted(b: Tracer, a: Tracer) -> Tracer:
     return new_array(axes.fit(b.value, b.dims, dims), dims)
 
 
-def solve_triangular(a: Tracer, b: Tracer, *, lower: bool, unit: bool = False) -> Tracer:
+def solve_triangular(a: Array, b: Tracer, *, lower: bool, unit: bool = False) -> Tracer:
     a, b = np.where(height(a) == 0, 1, a) if unit else a, _fitted(b, a)
     factor = axes.fit(_padded(a), a.dims, (*b.dims[:-2], *a.dims[-2:]))
     return new_array(ops.triangular_solve(factor, arrays.masked(b, 0), lower=lower), b.dims)
@@ -122,7 +124,7 @@ def _signed_pivots(a: Tracer) -> tuple[Tracer, Tracer]:
     return arrays.asarray(1 - 2 * (inversions.sum(axis=(-2, -1)) % 2), a.dtype), diagonal(packed)
 
 
-def _in_logarithms(sign: Tracer, pivots: Tracer) -> tuple[Tracer, Tracer]:
+def _in_logarithms(sign: Tracer, pivots: Tracer) -> tuple[Array, Array]:
     sizes, singular = abs(pivots), (pivots == 0).any(axis=-1)
     phases = pivots / sizes if kind(pivots.dtype) == "c" else np.where(pivots < 0, -1, 1)
     sign = sign * arrays.asarray(phases, sign.dtype).prod(axis=-1)

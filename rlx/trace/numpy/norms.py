@@ -17,7 +17,7 @@ from rlx.trace.tracer import Tracer
 Axes = tuple[int, ...]
 
 
-def _euclidean(x: Tracer, along: Axes) -> Tracer:
+def _euclidean(x: Tracer, along: Axes) -> Array:
     wide = arrays.widened(x)
     squares = wide.real**2 + wide.imag**2 if kind(x.dtype) == "c" else wide * wide
     return np.sqrt(arrays.asarray(squares.sum(along), real_dtype(x.dtype)))
@@ -36,7 +36,7 @@ def _of_vectors(x: Tracer, along: Axes, order: Any) -> Tracer:
     return (sizes**order).sum(along) ** (1 / order)
 
 
-def _of_matrices(x: Tracer, along: Axes, order: Any) -> Tracer:
+def _of_matrices(x: Array, along: Axes, order: Any) -> Tracer:
     if order in (None, "fro", "f"):
         return _euclidean(x, along)
     x = np.moveaxis(x, along, (-2, -1))
@@ -76,7 +76,7 @@ def matrix_norm(x: Array, *, keepdims: bool = False, ord: Any = "fro") -> Tracer
 
 
 @implements(np.linalg.cond)
-def cond(x: Array, p: Any = None) -> Tracer:
+def cond(x: Array, p: Any = None) -> Array:
     x = matrices.stacked(arrays.asarray(x))
     if 0 in x.dims[-2:]:
         raise LinAlgError("cond is not defined on empty arrays")
@@ -84,7 +84,7 @@ def cond(x: Array, p: Any = None) -> Tracer:
         values = linalg.svdvals(x)
         ratio = values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
     else:
-        a = matrices.square(*linalg.widen(x))
+        a = matrices.square(linalg.widen(x))
         packed, rows = matrices.lu(a)
         inverse = matrices.solve_factored(packed, rows, matrices.identity(a))
         ratio = linalg.narrow(matrix_norm(a, ord=p) * matrix_norm(inverse, ord=p), x)

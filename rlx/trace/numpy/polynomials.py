@@ -43,7 +43,7 @@ def _horner(p: Tracer, x: Any, start: Tracer) -> Tracer:
         return [(new_array(value, first.dims) * x + pick(p, result(trip))).value]
 
     zero = arrays.broadcast_to(arrays.asarray(start, first.dtype), first.dims)
-    return result(*ir.repeat(axes.length(p.dims[0]), step, [zero.value]), first.dims)
+    return result(ir.repeat(axes.length(p.dims[0]), step, [zero.value])[0], first.dims)
 
 
 @implements(np.polyval)
@@ -94,7 +94,7 @@ def polysub(a1: Array, a2: Array) -> Tracer:
     return operator.sub(*_aligned(a1, a2))
 
 
-def _from_first(p: Tracer, counts: Tracer) -> Tracer:
+def _from_first(p: Tracer, counts: Array) -> Tracer:
     """The coefficients from the first that `counts` on, and in any case the last."""
     return p[np.where(counts, arrays.arange(p.dims[0]), p.size - 1).min() :]
 
@@ -159,7 +159,8 @@ def polyfit(
     matching = (x.size > 0) & (y.shape[0] == x.size) & (w is None or w.size == x.size)
     arrays.check_all(matching, lambda: TypeError("expected x, y and w of one, non-zero length"))
     rcond = x.size * np.finfo(x.dtype).eps if rcond is None else rcond
-    design, per_row = np.vander(x, count), (slice(None), *[None] * (y.ndim - 1))
+    design: Array = np.vander(x, count)
+    per_row = (slice(None), *[None] * (y.ndim - 1))
     if w is not None:
         design, y = arrays.asarray(design * w[:, None], design.dtype), y * w[per_row]
     scale = np.sqrt((design * design).sum(axis=0))
@@ -192,16 +193,11 @@ def poly(seq_of_zeros: Array) -> Any:
         p = convolve(p, [arrays.asarray(1, zeros.dtype), -zero])
     if kind(given.dtype) != "c":
         return p.real
-    refuse_unless(
-        np.any(sort(zeros) != sort(zeros.conj())).value,
-        "The result of `numpy.poly` is real here, but complex for other data of the same dtype.",
-        "Multiply the factors with `np.convolve`, whose result is always complex.",
-    )
-    return p
+    return linalg.real_if((sort(zeros) == sort(zeros.conj())).all(), p)[0]
 
 
 @implements(np.roots)
-def roots(p: Array) -> Tracer:
+def roots(p: Array) -> Array:
     p = _coefficients(p)
     if p.ndim != 1:
         raise ValueError("Input must be a rank-1 array.")
@@ -215,7 +211,4 @@ def roots(p: Array) -> Tracer:
     p = arrays.asarray(p, dtypes.inexact(p.dtype))
     below = arrays.asarray(np.eye(len(p) - 2, len(p) - 1, dtype=p.dtype))
     found = linalg.complex_eig(arrays.concatenate([-p[None, 1:] / p[0], below], 0))[0]
-    if kind(p.dtype) == "c":
-        return found
-    linalg.require_real(found, "numpy.roots")
-    return found.real
+    return found if kind(p.dtype) == "c" else linalg.real_if((found.imag == 0).all(), found)[0]

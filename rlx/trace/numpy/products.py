@@ -28,7 +28,7 @@ def promoted(*operands: Array, dtype: Any = None, casting: str = "same_kind") ->
     return [arrays.asarray(x, common) for x in tracers]
 
 
-def conjugate(x: Tracer) -> Tracer:
+def conjugate(x: Tracer) -> Array:
     return np.conjugate(x) if kind(x.dtype) == "c" else x
 
 
@@ -96,6 +96,10 @@ def matmul(
         return contract(a, b, 1)
     product = arrays.matmul(a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None])
     product = product[..., 0] if b.ndim == 1 else product[..., 0, :] if a.ndim == 1 else product
+    if isinstance(out, Tracer):  # Only the stacking axes may broadcast into it.
+        core = (a.ndim > 1) + (b.ndim > 1)
+        _require_axes("matmul", (out, core))
+        _check_inner(out, product, ((axis, axis) for axis in range(-core, 0)))
     # Each matrix is in C order, but several stacking axes keep the order of the operands'.
     plain = all(x.ndim < 4 or views.is_row_major(x.map) for x in (a, b))
     return new_array(product.value, product.dims, "C" if plain else None)

@@ -13,14 +13,14 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import ops
-from rlx.ir.types import FLOAT32, INT32, INT64
+from rlx.ir.types import FLOAT32, FLOAT64, INT32, INT64
 from rlx.trace import arrays, dtypes
 from rlx.trace.numpy import matrices, norms
 from rlx.trace.numpy.matrices import adjoint, height
 from rlx.trace.numpy.products import promoted, swap
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sorting import argsort
-from rlx.trace.tracer import Tracer, new_array, result
+from rlx.trace.tracer import Tracer, new_array, number, result
 
 
 def _check_finite(*operands: Tracer) -> None:
@@ -37,7 +37,7 @@ def _operands(a: Array, *others: Array, check_finite: bool) -> list[Tracer]:
     return [matrices.square(tracers[0], ValueError), *tracers[1:]]
 
 
-def _returned(x: Tracer) -> Tracer:
+def _returned(x: Array) -> Tracer:
     """A result. The memory order of SciPy's matrices varies with the routine and the version."""
     return result(x.value, x.dims, "C" if x.ndim < 2 else None)
 
@@ -105,7 +105,7 @@ def cho_solve(
     return _by_columns(lambda b: _solve_cholesky(factor if lower else adjoint(factor), b), b)
 
 
-def _solve_structured(a: Tracer, b: Tracer, structure: str | None, lower: bool) -> Tracer:
+def _solve_structured(a: Array, b: Tracer, structure: str | None, lower: bool) -> Tracer:
     """Solve, reading only the part of `a` that its structure calls for."""
     above = height(a)
     match structure:
@@ -159,7 +159,7 @@ def inv(
 @implements("scipy.linalg.det")
 def det(a: Array, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
     (a,) = _operands(a, check_finite=check_finite)
-    return matrices.determinant(arrays.asarray(a, np.result_type(a.dtype, np.float64)))
+    return matrices.determinant(arrays.asarray(a, dtypes.promote(a.dtype, FLOAT64)))
 
 
 def _exchange(rows: ir.Value, i: ir.Value, j: ir.Value) -> ir.Value:
@@ -275,7 +275,15 @@ def norm(
     a = arrays.asarray(a)
     if check_finite:
         _check_finite(a)
-    return norms.norm(a, ord, axis, keepdims)
+    plain = a.ndim == 1 and ord in (None, 2) and axis is None and not keepdims
+    if not plain or a.dtype.char not in "fdFD" or a.dims == (0,):
+        return norms.norm(a, ord, axis, keepdims)
+    # SciPy leaves a vector to BLAS, which scales it against overflow and gives a Python float.
+    largest = abs(a).max(initial=0)
+    scale = arrays.pointwise(
+        ops.stop_gradient, np.where((largest > 0) & (largest < np.inf), largest, 1)
+    )
+    return number(arrays.convert(scale * norms.norm(a / scale), FLOAT64))
 
 
 #: The degree of the Pade approximant to `exp`, and the norm up to which it is exact in float64.
@@ -287,8 +295,8 @@ def expm(A: Array) -> Tracer:
     """Halve the matrix until it is small, approximate, and square as often."""
     (a,) = _operands(A, check_finite=False)
     size = norms.matrix_norm(a, ord=1, keepdims=True)
-    halvings = np.where(np.isfinite(size), np.ceil(np.log2(size / _PADE_NORM)), 0).clip(0)
-    halvings = new_array(ops.stop_gradient(halvings.value), halvings.dims)
+    halvings: Array = np.where(np.isfinite(size), np.ceil(np.log2(size / _PADE_NORM)), 0).clip(0)
+    halvings = arrays.pointwise(ops.stop_gradient, halvings)
     small, n = a * 0.5**halvings, _PADE_DEGREE
     squared, eye = small @ small, matrices.identity(a)
 
@@ -301,9 +309,9 @@ def expm(A: Array) -> Tracer:
 
     def square_again(trip: ir.Value, value: ir.Value) -> list[ir.Value]:
         power = new_array(value, a.dims)
-        return [np.where(result(trip) < halvings, power @ power, power).value]
+        return [arrays.asarray(np.where(result(trip) < halvings, power @ power, power)).value]
 
     even, odd = series(0), small @ series(1)
     start = matrices.solve_factored(*matrices.lu(even - odd), even + odd)
     count = ir.astype(halvings.max(initial=0).value, INT64)
-    return _returned(new_array(*ir.repeat(count, square_again, [start.value]), a.dims))
+    return _returned(new_array(ir.repeat(count, square_again, [start.value])[0], a.dims))

@@ -57,7 +57,8 @@ def unique(
     ar = arrays.asarray(ar)
     axis = None if axis is None else normalize_axis_index(axis, ar.ndim)
     if axis is None or ar.ndim == 1:
-        items = table = flat(ar)
+        table = flat(ar)
+        items: Array = table
         order = argsort(table)
     else:
         items = np.moveaxis(ar, axis, 0)
@@ -74,7 +75,7 @@ def unique(
         results.append(arrays.reshape(inverse, ar.dims) if axis is None else inverse)
     if return_counts:
         following = arrays.arange(firsts.dims[0]) + 1
-        ends = np.where(following < firsts.size, pick(firsts, following), order.size)
+        ends: Array = np.where(following < firsts.size, pick(firsts, following), order.size)
         counts = integers.assume((ends - firsts).value, 0, axes.bound(order.dims[0]))
         results.append(new_array(counts, firsts.dims))
     return tuple(results) if len(results) > 1 else results[0]

@@ -14,7 +14,7 @@ from rlx.trace import dims as axes
 from rlx.trace.numpy.products import conjugate, promoted
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sorting import argsort, pick, searchsorted
-from rlx.trace.tracer import Tracer, new_array
+from rlx.trace.tracer import Tracer, new_array, result
 
 #: The shifted products that one trip of a convolution's loop adds up. They fuse into one pass.
 _TAPS_PER_TRIP = 32
@@ -47,13 +47,14 @@ def interp(
     below, above = np.maximum(count - 1, 0), np.minimum(count, last)
     x0, x1, y0, y1 = pick(xp, below), pick(xp, above), pick(fp, below), pick(fp, above)
     slope = (y1 - y0) / (x1 - x0)
-    y = slope * (x - x0) + y0
+    y: Array = slope * (x - x0) + y0
     # Next to an infinite sample, a line that is undefined from one end may not be from the other.
     y = np.where(np.isnan(y), slope * (x - x1) + y1, y)
     y = np.where((np.isnan(y) & (y0 == y1)) | ((x == x0) & ~np.isfinite(slope)), y0, y)
     for outside, fill in ((count == 0, left), (x > pick(xp, last), right)):
         y = np.where(outside, y0 if fill is None else arrays.asarray(fill, fp.dtype), y)
-    return arrays.copy(np.where(np.isnan(x) & (last > 0), x, y))[()]
+    y = np.where(np.isnan(x) & (last > 0), x, y)
+    return result(y.value, y.dims)
 
 
 def _full_convolution(signal: Tracer, kernel: Tracer, first: Any, size: axes.Dim) -> Tracer:

@@ -18,7 +18,7 @@ from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.tracer import Tracer, new_array, result
 
 
-def pick(x: Tracer, index: Tracer) -> Tracer:
+def pick(x: Tracer, index: Array) -> Array:
     """`x[index]` without the check: an index outside `x` reads something of no meaning."""
     return result(ops.gather(x.value, index.value), (*index.dims, *x.dims[1:]))
 
@@ -60,7 +60,7 @@ def order_of_rows(table: Tracer) -> Tracer:
     order = arrays.arange(dims[0])
     if table.dims[1] == 0:
         return order
-    return new_array(*ir.repeat(last + 1, by_column, [order.value]), dims)
+    return new_array(ir.repeat(last + 1, by_column, [order.value])[0], dims)
 
 
 def _along(a: Array, axis: int | None) -> tuple[Tracer, int]:
@@ -72,13 +72,13 @@ def _along(a: Array, axis: int | None) -> tuple[Tracer, int]:
 def argsort(
     a: Array,
     axis: int | None = -1,
-    kind: str | None = None,
+    kind: Any = None,
     order: Any = None,
     *,
     stable: bool | None = None,
     descending: bool | None = None,
 ) -> Tracer:
-    np.empty(0).sort(kind=kind, order=order, stable=stable)  # type: ignore[call-overload]
+    np.empty(0).sort(kind=kind, order=order, stable=stable)  # NumPy checks the options.
     a = arrays.asarray(a)
     a, axis = _along(a if a.ndim else a[None], axis)
     if descending:
@@ -90,7 +90,7 @@ def argsort(
 def sort(
     a: Array,
     axis: int | None = -1,
-    kind: str | None = None,
+    kind: Any = None,
     order: Any = None,
     *,
     stable: bool | None = None,
@@ -162,10 +162,10 @@ def argpartition(
 def _precedes(a: Tracer, b: Tracer) -> Tracer:
     """Whether `a` comes strictly before `b` in sorted order, where NaNs are last."""
     if types.kind(a.dtype) == "c":
-        before = np.False_
+        before: Array = np.False_
         for x, y in zip(_real_keys(a), _real_keys(b)):
             before = _precedes(x, y) | (before & ~_precedes(y, x))
-        return before  # type: ignore[return-value]
+        return before
     return ~(a >= b) & (a == a) if types.kind(a.dtype) == "f" else a < b
 
 
@@ -203,5 +203,5 @@ def digitize(x: Array, bins: Array, right: bool = False) -> Tracer:
     message = "bins must be monotonically increasing or decreasing"
     arrays.check_all(~(falls & np.any(bins[1:] > bins[:-1])), lambda: ValueError(message))
     found = searchsorted(np.where(falls, bins[::-1], bins), x, "left" if right else "right")
-    value = np.where(falls, bins.size - found, found).value
-    return result(integers.assume(value, 0, axes.bound(bins.dims[0])), x.dims)
+    found = arrays.asarray(np.where(falls, bins.size - found, found))
+    return result(integers.assume(found.value, 0, axes.bound(bins.dims[0])), x.dims)
