@@ -13,7 +13,7 @@ from rlx.trace import arrays
 from rlx.trace import dims as axes
 from rlx.trace.checks import check
 from rlx.trace.dims import Dim, Dims, Extent
-from rlx.trace.state import peek
+from rlx.trace.state import insist, peek
 from rlx.trace.tracer import METHODS, Kind, Tracer, new_array, result
 from rlx.trace.views import Start
 
@@ -245,9 +245,12 @@ def getitem(x: Tracer, key: Any) -> Tracer:
     selection = _select(x, entries)
     source = selection.source
     if not selection.indices:
-        return (
-            source if source.ndim or any(e is Ellipsis for e in entries) else result(source.value)
-        )
+        if not source.ndim and not any(e is Ellipsis for e in entries):
+            return result(source.value)
+        # An array without axes picks as an integer does, but like any index array it copies.
+        parts = key if isinstance(key, tuple) else (key,)
+        copies = any(isinstance(part, Tracer) and part.kind is Kind.ARRAY for part in parts)
+        return arrays.copy(source, "K") if copies else source
     indices, dims, order = _positions(selection)
     value = ir.transpose(ops.gather(source.value, *indices), order)
     plain = not selection.place and x.map.order == tuple(sorted(x.map.order or ()))

@@ -120,8 +120,8 @@ class Stage(NamedTuple):
         if 0 in self.shape:
             return np.empty(self.shape, array.dtype)
         corner = base[(*(slice(start, None) for start in self.starts), ...)]
-        strides: Any = _map_strides(base.strides, self)
-        return as_strided(corner, self.shape, np.multiply(strides, self.scales or 1))
+        scales: Any = self.scales or 1
+        return as_strided(corner, self.shape, np.multiply(_map_strides(base.strides, self), scales))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -55,10 +55,19 @@ def concatenate(
         dtype = supported_dtype(dtype)
         for part in parts:
             check_cast(part.dtype, dtype, casting)
-    joined = core.concatenate(parts, normalize_axis_index(axis, parts[0].ndim), dtype)
-    if out is not None and axes.padded(out.dims) != axes.padded(joined.dims):
-        raise ValueError("Output array is the wrong shape")
-    return joined
+    axis = normalize_axis_index(axis, parts[0].ndim)
+    joined = core.concatenate(parts, axis, dtype)
+    if out is None:
+        return joined
+    if out.ndim != joined.ndim:
+        raise ValueError("Output array has wrong dimensionality")
+    for given, needed in zip(out.dims, joined.dims):
+        axes.agree(given, needed, "Output array is the wrong shape")
+    # The parts are written in turn, which shows if they are views of `out`.
+    cuts = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    for part, ends in zip(parts, itertools.pairwise(cuts)):
+        along(out, axis, slice(*ends))[...] = part
+    return out
 
 
 @implements(np.stack, exact_order=True)

@@ -95,7 +95,7 @@ def _pairs(given: Any, rank: int) -> list[list[Any]]:
     items: list[Any] = []
 
     def numbered(x: Any) -> Any:
-        if isinstance(x, list | tuple) or getattr(x, "ndim", 0):
+        if isinstance(x, list | tuple) or getattr(x, "ndim", False):
             return list(map(numbered, x))
         items.append(x)
         return len(items) - 1

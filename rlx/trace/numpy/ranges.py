@@ -25,14 +25,18 @@ from rlx.trace.tracer import Tracer, new_array, size_of, supported_dtype
 
 
 def _integer_range(start: Any, stop: Any, step: Any) -> Tracer:
+    narrow = dtypes.promote(*(dtypes.operand_type(operand(x)) for x in (start, stop))) != INT64
+    # NumPy subtracts in the operands' own dtype, in which the distance may wrap around.
+    distance = indexing.integer(stop - start) if narrow else None
     start, stop, step = map(indexing.integer, (start, stop, step))
+    stop = stop if distance is None else integers.linear((1, start), (1, distance))
     check(ops.not_equal(ir.index(step), 0), lambda: ZeroDivisionError("division by zero"))
     if isinstance(step, int):
         length = indexing.range_length(start, stop, step)
     else:
         span = integers.linear((1, stop), (-1, start))
         reach = max(map(abs, integers.bounds(span)))
-        length = integers.clamp(-(-span // step), 0, min(reach, ops.NO_LIMIT))
+        length = integers.clamp(-(-ir.index(span) // step), 0, min(reach, ops.NO_LIMIT))
     dim = dim_of((1, length))
     value = arrays.arange(dim).value
     value = value if step == 1 else value * step
@@ -61,8 +65,9 @@ def arange(
     dtype = natural if dtype is None else supported_dtype(dtype)
     if natural == INT64 == dtype:
         return _integer_range(*given)
-    # The device may fuse `first + i * delta`, which changes nothing only if that sum is exact.
-    if kind(natural) == "c" or kind(dtype) in "bc" or (all(map(_is_known, given)) and start != 0):
+    # A device may fuse `first + i * delta` and so round it otherwise, unless `first` is zero.
+    inexact = kind(dtype) == "f" and all(map(_is_known, given)) and start != 0
+    if inexact or kind(natural) == "c" or kind(dtype) in "bc":
         return evaluate(np.arange, given, {"dtype": dtype})
     if natural == INT64:
         (dim,) = _integer_range(*given).dims

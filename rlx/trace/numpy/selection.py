@@ -119,7 +119,8 @@ def choose(a: Array, choices: Any, out: Array = None, mode: str = "raise") -> Tr
         valid = (index >= 0) & (index < len(choices))
         arrays.check_all(valid, lambda: ValueError("invalid entry in choice array"))
     if isinstance(choices, Tracer):
-        return choices[(index, *open_grid(list(map(arrays.arange, choices.dims[1:]))))]
+        grid = open_grid(list(map(arrays.arange, choices.dims[1:])))
+        return choices[shapes.broadcast_arrays(index, *grid)]
     chosen: Any = select([index == i for i in range(len(choices))], choices, False)
     return chosen if chosen.ndim else chosen[()]
 

@@ -17,7 +17,7 @@ from rlx.trace.dims import Dim, Dims, Extent
 from rlx.trace.numpy.conversion import as_ndarray, in_order, with_axes
 from rlx.trace.numpy.registry import Array, attribute, implements, unsupported
 from rlx.trace.numpy.sizes import check_not_negative, checked_dims, listed, memory_order
-from rlx.trace.tracer import Kind, Tracer, as_dim
+from rlx.trace.tracer import Kind, Tracer, as_dim, size_of
 
 
 def _scalar_stays(given: Array, view: Tracer) -> Tracer:
@@ -208,6 +208,11 @@ def broadcast_arrays(*args: Array, subok: bool = False) -> tuple[Tracer, ...]:
     given = list(map(as_ndarray, args))
     dims = axes.broadcast_dims(*(x.dims for x in given))
     return tuple(x if x.dims == dims else arrays.broadcast_to(x, dims) for x in given)
+
+
+@implements(np.broadcast_shapes)
+def broadcast_shapes(*args: Any) -> tuple[Any, ...]:
+    return tuple(map(size_of, axes.broadcast_dims(*map(checked_dims, args))))
 
 
 @implements(np.flip, exact_order=True)

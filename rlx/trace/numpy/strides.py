@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -30,11 +29,18 @@ def strides(x: Tracer) -> tuple[int, ...]:
 
 
 @attribute("flags")
-@dataclasses.dataclass(frozen=True)
 class Flags:
     """Those of `ndarray.flags` that tracing keeps track of."""
 
     array: Tracer
+
+    def __init__(self, array: Tracer) -> None:
+        vars(self)["array"] = array
+
+    def __setitem__(self, name: str, value: bool) -> None:
+        raise unsupported(f"Setting the flag `{name}`")
+
+    __setattr__ = __setitem__
 
     def __getitem__(self, name: str) -> bool:
         if name in ("W", "WRITEABLE"):
