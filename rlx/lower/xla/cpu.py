@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from rlx.ir import Constant, Node, ops
+from rlx.ir import Constant, Graph, Node, Value, ops
 from rlx.lower.xla import host
-from rlx.lower.xla.program import Lowering
+from rlx.lower.xla.fences import find_fences
+from rlx.lower.xla.program import EXACT_OPTIONS, Lowering
 from rlx.lower.xla.tuning import is_native
+
+#: Without the analysis, XLA copies an array for each branch that writes to it.
+CPU_OPTIONS = EXACT_OPTIONS | {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,13 @@ class CpuLowering(Lowering):
 
     barriers: bool = False
     native_loops: bool = True
+
+    def schedule(self, graph: Graph, arrays: dict[Value, Any]) -> Iterator[Node]:
+        fences = find_fences(graph)
+        for node in graph.nodes:
+            if held := [x for x in fences.get(node, ()) if isinstance(arrays.get(x), jax.Array)]:
+                arrays.update(zip(held, _fence(*(arrays[x] for x in held))))
+            yield node
 
     def compute(self, node: Node, *operands: Any) -> Any:
         type = node.outputs[0].type
@@ -46,3 +57,8 @@ class CpuLowering(Lowering):
 
         results = jax.jit(nest)(*(operands[i] for i in passed))
         return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+
+def _fence(*arrays: jax.Array) -> Sequence[jax.Array]:
+    """XLA drops a barrier before it fuses, but it cannot fuse across a call that stays a call."""
+    return set_xla_metadata(jax.jit(jax.lax.optimization_barrier)(arrays), inlineable="false")

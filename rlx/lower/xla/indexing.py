@@ -83,6 +83,17 @@ def _keep_along(axis: int, mask: Array, x: Array, otherwise: Array) -> Array:
     return lax.select(lax.broadcast_in_dim(mask, x.shape, (axis,)), x, otherwise)
 
 
+def _clamped(axis: _Axis) -> Start:
+    """The start of the nearest dense block that lies within the array."""
+    return _clamp(axis.start, 0, max(axis.length - axis.span, 0))
+
+
+def _nearest_block(x: Array, axes: Sequence[_Axis]) -> tuple[list[Start], Array]:
+    """The corner and the contents of a dense block of `x` that covers the window's part in it."""
+    corner = [_clamped(axis) if axis.may_overhang or axis.step > 1 else axis.start for axis in axes]
+    return corner, _block(x, corner, [min(axis.span, axis.length) for axis in axes])
+
+
 def _take(x: Array, position: int, axis: _Axis) -> Array:
     """A window that may overhang, along one axis."""
     if isinstance(axis.start, int):
@@ -91,26 +102,23 @@ def _take(x: Array, position: int, axis: _Axis) -> Array:
         padded = lax.pad(x, np.zeros((), x.dtype), edges)
         return lax.slice_in_dim(padded, 0, axis.span, axis.step, position)
     places = _places(axis)
-    if axis.size == 1:
-        taken = lax.dynamic_slice_in_dim(x, axis.start, 1, position, allow_negative_indices=False)
-    else:
+    if (axis.size, axis.length) != (1, 1):
         others = tuple(i for i in range(x.ndim) if i != position)
         numbers = lax.GatherDimensionNumbers(others, (position,), (position,))
         sizes = [1 if i == position else size for i, size in enumerate(x.shape)]
-        taken = lax.gather(x, lax.expand_dims(places, [1]), numbers, sizes, mode="clip")
-    return _keep_along(position, _inside(places, axis.length), taken, lax.full_like(taken, 0))
+        x = lax.gather(x, lax.expand_dims(places, [1]), numbers, sizes, mode="clip")
+    return _keep_along(position, _inside(places, axis.length), x, lax.full_like(x, 0))
 
 
 def _read(x: Array, axes: Sequence[_Axis]) -> Array:
-    starts = [0 if axis.may_overhang else axis.start for axis in axes]
-    spans = [axis.length if axis.may_overhang else axis.span for axis in axes]
-    strides = [1 if axis.may_overhang else axis.step for axis in axes]
-    x = _block(x, starts, spans)
-    if any(stride > 1 for stride in strides):
-        x = lax.slice(x, [0] * x.ndim, spans, strides)
-    for position, axis in sorted(enumerate(axes), key=lambda item: item[1].size / item[1].length):
+    corner, x = _nearest_block(x, axes)
+    for position, (axis, first) in enumerate(zip(axes, corner)):
         if axis.may_overhang:
-            x = _take(x, position, axis)
+            x = _take(
+                x, position, axis._replace(length=x.shape[position], start=axis.start - first)
+            )
+        elif axis.step > 1:
+            x = lax.slice_in_dim(x, 0, axis.span, axis.step, position)
     return x
 
 
@@ -133,26 +141,21 @@ def update(x: Array, new: Array, *starts: Start, steps: Sequence[int], overhang:
     return lax.dynamic_update_slice(x, new, _as_indices(corner), allow_negative_indices=False)
 
 
-def _clamped(axis: _Axis) -> Start:
-    return _clamp(axis.start, 0, max(axis.length - axis.span, 0))
-
-
 def _merge(x: Array, new: Array, axes: Sequence[_Axis]) -> tuple[list[Start], Array]:
-    """The corner and the contents of a dense block within `x` that covers the update."""
-    corner = [_clamped(axis) for axis in axes]
-    old = _block(x, corner, [min(axis.span, axis.length) for axis in axes])
+    """The `_nearest_block`, as it is after the update."""
+    corner, old = _nearest_block(x, axes)
     if any(axis.step > 1 for axis in axes):
         new = lax.pad(new, np.zeros((), x.dtype), [(0, 0, axis.step - 1) for axis in axes])
-    shifted = [
-        _Axis(axis.span, first - axis.start if axis.may_overhang else 0, size, 1, axis.may_overhang)
-        for axis, first, size in zip(axes, corner, old.shape)
-    ]
-    new = _read(new, shifted)
-    for position, (axis, shift) in enumerate(zip(axes, shifted)):
-        if axis.may_overhang or axis.step > 1:
-            places = _places(shift)
-            written = _inside(places, axis.span) & (lax.rem(places, axis.step) == 0)
-            new = _keep_along(position, written, new, old)
+    for position, (axis, first, size) in enumerate(zip(axes, corner, old.shape)):
+        if axis.may_overhang and axis.size > 1:
+            new = _take(new, position, _Axis(axis.span, first - axis.start, size, 1, True))
+    for position, (axis, first, size) in enumerate(zip(axes, corner, old.shape)):
+        if axis.may_overhang:
+            places = lax.iota(INT64, size) + (first - axis.start)
+            new = _keep_along(position, _inside(places, axis.span), new, old)
+        if axis.step > 1:
+            places = lax.iota(INT64, size) + (first - axis.start if axis.may_overhang else 0)
+            new = _keep_along(position, lax.rem(places, axis.step) == 0, new, old)
     return corner, new
 
 

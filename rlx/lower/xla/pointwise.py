@@ -69,11 +69,26 @@ def _logarithm(base: float) -> Lowering:
     return lowering
 
 
+def _hypot(a: Array, b: Array) -> Array:
+    """Scaling by a power of two keeps the squares in range, and needs no division."""
+    half = np.finfo(a.dtype).maxexp // 2
+    size, far, shrink = lax.max(lax.abs(a), lax.abs(b)), 2.0 ** (half - 16), 2.0 ** -(half + 16)
+
+    def factor(large: float, small: float) -> Array:
+        otherwise = lax.select(size < 1 / far, lax.full_like(a, small), lax.full_like(a, 1))
+        return lax.select(size > far, lax.full_like(a, large), otherwise)
+
+    u, v = (x * factor(shrink, 1 / shrink) for x in (a, b))
+    infinite = _is(lax.abs(a), np.inf) | _is(lax.abs(b), np.inf)
+    length = lax.sqrt(u * u + v * v) * factor(1 / shrink, shrink)
+    return lax.select(infinite, lax.full_like(a, np.inf), length)
+
+
 _INEXACT: dict[Op, Lowering] = {
     ops.power: lax.pow,
     ops.fmod: lax.rem,
     ops.arctan2: lax.atan2,
-    ops.hypot: jnp.hypot,
+    ops.hypot: _hypot,
     ops.log2: _logarithm(2),
     ops.log10: _logarithm(10),
     **{

@@ -19,10 +19,11 @@ from rlx.passes.axes import mask_length, underneath
 from rlx.passes.rewrite import reemit
 from rlx.passes.views import is_at
 
-#: How many positions a trip covers, which is a few vector registers' worth.
-CHUNK = 16
+#: How many positions a trip covers, in loops that each take up where the one before stopped.
+#: LLVM vectorises a write only in chunks that are too long for it to unroll.
+_READ_CHUNKS, _WRITE_CHUNKS = (8, 1), (64, 8, 1)
 #: A shorter axis is cheaper to mask than to loop over.
-LEAST_BOUND = 4 * CHUNK
+LEAST_BOUND = 64
 
 #: How far each ragged axis goes.
 Lengths = dict[int, Value]
@@ -44,30 +45,33 @@ def _visit(in_loop: bool, node: Node, inputs: Sequence[Value]) -> Sequence[Value
     return reemit(node, inputs, functools.partial(_visit, in_loop or node.op is ops.while_))
 
 
-def _sweep(shape: Shape, lengths: Lengths, step: Step, first: Value) -> Value:
+def _sweep(shape: Shape, lengths: Lengths, step: Step, first: Value, sizes: Sequence[int]) -> Value:
     """Run `step` over blocks that cover `shape` up to its lengths: chunks, then single places."""
     scope = current_scope()
     *outer, last = sorted(lengths)
     ends = {axis: ir.index(integers.clamp(n, 0, shape[axis])) for axis, n in lengths.items()}
 
-    def run(block: Block, carry: Value, hopeful: bool) -> tuple[Value, list[Value]]:
-        within = {block.starts[axis]: length for axis, length in lengths.items()}
-        blocks = Blocks(scope, within, hopeful)
-        return step(blocks, block, carry), blocks.assumptions
+    def chunks(size: int, block: Block, done: Value, carry: Value) -> tuple[Value, Value]:
+        """Cover as many whole chunks from `done` on as do not overhang, unless they are single."""
 
-    def along_last(block: Block, carry: Value) -> Value:
         def chunk(trip: Value, carry: Value) -> tuple[Value, list[Value]]:
-            return run(block.along(last, trip * CHUNK, CHUNK), carry, True)
+            part = block.along(last, integers.linear((size, trip), (1, done)), size)
+            within = {part.starts[axis]: length for axis, length in lengths.items()}
+            blocks = Blocks(scope, within, hopeful=size > 1)
+            return step(blocks, part, carry), blocks.assumptions
 
-        def single(trip: Value, carry: Value) -> list[Value]:
-            return [run(block.along(last, count * CHUNK + trip, 1), carry, False)[0]]
-
-        # Places are linear in the trip, so what holds for the first and last holds for all.
-        count = ends[last] // CHUNK
+        count = (ends[last] - done) // size
+        # Places are linear in the trip, so what holds for the first and the last holds for all.
         needs = [need for trip in (ir.index(0), count - 1) for need in chunk(trip, carry)[1]]
         count = ir.select(all_of(needs), count, ir.index(0))
         (carry,) = ir.repeat(count, lambda trip, carry: chunk(trip, carry)[:1], [carry])
-        return ir.repeat(ends[last] - count * CHUNK, single, [carry])[0]
+        return done + count * size, carry
+
+    def along_last(block: Block, carry: Value) -> Value:
+        done = ir.index(0)
+        for size in sizes:
+            done, carry = chunks(size, block, done, carry)
+        return carry
 
     def along(axes: Sequence[int], block: Block, carry: Value) -> Value:
         def one(trip: Value, carry: Value) -> list[Value]:
@@ -115,7 +119,7 @@ def _accumulate(
         steps = (1,) * total.ndim
         return ops.update(total, part, *map(ir.index, starts), steps=steps, overhang=False)
 
-    return _sweep(x.shape, lengths, step, first)
+    return _sweep(x.shape, lengths, step, first, _READ_CHUNKS)
 
 
 def _reduce(x: Value, *, combine: Op, axes: tuple[int, ...]) -> Value | None:
@@ -179,7 +183,7 @@ def _update(x: Value, new: Value, *starts: Value, **attrs: Any) -> Value | None:
         blocks.known[old, block] = ops.window(carry, *places, shape=block.shape, **how)
         return ops.update(carry, blocks.of(new, block), *places, **how)
 
-    return _sweep(new.shape, lengths, step, x) if lengths else None
+    return _sweep(new.shape, lengths, step, x, _WRITE_CHUNKS) if lengths else None
 
 
 _RULES: dict[Op, Callable[..., Value | None]] = {

@@ -14,8 +14,9 @@ from rlx.ir.types import FLOAT32, HALVES
 from rlx.lower.xla import elementary, host
 from rlx.lower.xla.ragged import loop_to_lengths
 from rlx.passes import inline_calls, optimize, resolve_duplicates, split_complex
-from rlx.passes.axes import underneath
-from rlx.passes.rewrite import Replacement, rewrite, rewrites
+from rlx.passes.axes import source_axes, underneath
+from rlx.passes.rewrite import Replacement, rewrite, rewrites, rewrites_any
+from rlx.passes.views import merge_reshapes
 
 #: Up to this many elements, a step gains more from being called directly than from threads.
 SMALL_STEP = 1 << 12
@@ -30,6 +31,8 @@ def tune_for_cpu(graph: Graph) -> Graph:
         if any(rule.applies(op) for op in {node.op for node in tuned.walk()} for rule in rules):
             tuned = rewrite(tuned, rules)
     tuned = resolve_duplicates(tuned)
+    if any(map(_regroups, (x for node in tuned.walk() for x in node.outputs))):
+        tuned = rewrite(tuned, [_compute_before_reshaping, merge_reshapes], repeat=True)
     return graph if tuned is graph else optimize(tuned)
 
 
@@ -155,3 +158,19 @@ def _sort_directly(x: Value, *indices: Value) -> Replacement:
         return [ops.gather(x, *places)]
 
     return ops.call(x, body=ir.build(sort, [x.type]), tag="sort", axis=axis)
+
+
+def _regroups(x: Value) -> bool:
+    return x.op is ops.reshape and source_axes(x) is None
+
+
+@rewrites_any(lambda op: op.pointwise)
+def _compute_before_reshaping(op: Op, *operands: Value, **attrs: Any) -> Replacement:
+    """A reshape in the middle of a fusion keeps XLA from writing its result in place."""
+    varying = [x for x in operands if x.op is not ops.broadcast or x.inputs[0].shape]
+    if not all(map(_regroups, varying)) or len(shapes := {x.inputs[0].shape for x in varying}) != 1:
+        return None
+    (shape,) = shapes
+    return ir.reshape_to(
+        op(*(ir.reshape_to(x, shape) for x in operands), **attrs), varying[0].shape
+    )

@@ -147,4 +147,4 @@ def test_masked_work_in_a_loop_stops_at_its_length():
         return ir.repeat(8, step, [ir.zeros(Type(t.dtype, (8, *t.shape))) for t in types])
 
     executable = check(function, random(FLOAT64, 70), random(FLOAT64, 70, 3), places)
-    assert executable.graph.op_counts()["while"] == 1 + 2 * 7
+    assert executable.graph.op_counts()["while"] == 1 + 6 * 2 + 3

@@ -1,0 +1,76 @@
+"""Finding what must be computed before an array is overwritten, so that it can be in place.
+
+XLA fuses a read into whatever uses it. If that comes after a write to the same array, XLA keeps
+the old contents by copying all of them, on every trip of a loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from rlx.ir import Graph, Node, Value, ops
+from rlx.passes.views import is_at
+
+#: Copying fewer elements costs less than a fence.
+_LEAST_SIZE = 32
+
+
+def _memory(x: Value) -> Value:
+    while x.op is ops.reshape:
+        x = x.inputs[0]
+    return x
+
+
+def _overwritten(node: Node) -> Sequence[Value]:
+    """The operands whose memory a node's results would best take over."""
+    found: Sequence[Value] = ()
+    if node.op in (ops.update, ops.scatter):
+        found = node.inputs[:1]
+    elif node.op is ops.while_:
+        found = node.inputs[2 : 2 + len(node.outputs)]
+    elif node.op is ops.if_:
+        types = {x.type for x in node.outputs}
+        found = [x for x in node.inputs[1:] if x.type in types]
+    return [x for x in found if x.type.size >= _LEAST_SIZE]
+
+
+def _reads_elsewhere(write: Node, reads: Collection[Value]) -> bool:
+    """Whether an update's new values come from other places of the array than they go to."""
+    base, new, *starts = write.inputs
+    pending, reads = [new], set(reads)
+    while pending:
+        if (x := pending.pop()) in reads:
+            reads.remove(x)
+            if base in x.inputs and not is_at(x, ops.window, starts, new.shape, **write.attrs):
+                return True
+            pending += x.inputs
+    return False
+
+
+def find_fences(graph: Graph) -> dict[Node, list[Value]]:
+    """For some nodes, the values that must all be in memory before the node runs."""
+    writes = {node: found for node in graph.nodes if (found := _overwritten(node))}
+    last_use = {x: step for step, node in enumerate(graph.nodes) for x in node.inputs}
+    last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
+    # For each array that is yet to be overwritten, the values that XLA may compute from it late.
+    readers: dict[Value, dict[Value, None]] = {
+        _memory(x): {} for found in writes.values() for x in found
+    }
+    sources: dict[Value, set[Value]] = {}
+    fences = {}
+    for step, node in enumerate(graph.nodes):
+        if node in writes:
+            reads = {read: None for x in writes[node] for read in readers.pop(_memory(x), ())}
+            late = [x for x in reads if last_use.get(x, step) > step]
+            if late or (node.op is ops.update and _reads_elsewhere(node, reads)):
+                used = (x for x in node.inputs if x in reads)
+                fences[node] = list(dict.fromkeys([*writes[node], *late, *used]))
+        elif not node.subgraphs:
+            touched = (y for x in node.inputs for y in (_memory(x), *sources.get(x, ())))
+            live = {x for x in touched if x in readers}
+            for x in node.outputs:
+                if _memory(x) not in live:
+                    sources[x] = live
+                    for source in live:
+                        readers[source][x] = None
+    return fences

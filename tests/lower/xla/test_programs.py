@@ -1,0 +1,135 @@
+"""Users' loops on the CPU: the right answer, at a cost that follows the work done."""
+
+import re
+
+import numpy as np
+import pytest
+
+import rlx
+from rlx.lower.xla import tuning
+from rlx.runtime.registry import get_device
+
+SIZE = 301
+
+
+def compile_and_check(function, *arguments):
+    compiled = rlx.jit(function, device="cpu")
+    got, want = (f(*(x.copy() for x in arguments)) for f in (compiled, function))
+    np.testing.assert_allclose(got, want, rtol=1e-11, atol=1e-12)
+    return get_device("cpu").compile(rlx.passes.optimize(compiled.trace(*arguments)), {})
+
+
+def swap(a):
+    for i in range(SIZE - 1):
+        a[i], a[-1 - i // 2] = a[-1 - i // 2], a[i]
+    return a
+
+
+def bubble(a):
+    swaps = 0
+    for i in range(SIZE - 1):
+        if a[i] > a[i + 1]:
+            a[i], a[i + 1] = a[i + 1], a[i]
+            swaps += 1
+    return a + swaps
+
+
+def read_before_write(a):
+    total = 0.0
+    for i in range(SIZE):
+        old = a[i]
+        a[i] = i
+        total += old
+    return a + total
+
+
+def insertion_sort(a):
+    for i in range(1, SIZE):
+        key, j = a[i], i - 1
+        while j >= 0 and a[j] > key:
+            a[j + 1] = a[j]
+            j -= 1
+        a[j + 1] = key
+    return a
+
+
+def swap_rows(a):
+    b = np.outer(a, a[:50])
+    for i in range(SIZE - 1):
+        if a[i] > 0.2:
+            row = b[i].copy()
+            b[i] = b[i + 1]
+            b[i + 1] = row / 2
+    return b
+
+
+@pytest.mark.parametrize("function", [swap, bubble, read_before_write, insertion_sort, swap_rows])
+def test_writes_in_loops_copy_no_array(function):
+    executable = compile_and_check(function, np.random.default_rng(0).random(SIZE))
+    inner = executable.report().text.partition("ENTRY")[0]
+    assert "dynamic-update-slice" in inner
+    assert not re.findall(rf"\[{SIZE}\S* copy\(", inner)
+
+
+def sparse_product(starts, columns, values, x):
+    y = np.zeros(starts.size - 1)
+    for row in range(y.size):
+        part = slice(starts[row], starts[row + 1])
+        y[row] = values[part] @ x[columns[part]]
+    return y
+
+
+def test_a_row_of_a_sparse_product_costs_its_length():
+    generator = np.random.default_rng(0)
+    starts = np.cumsum([0, *generator.integers(0, 40, SIZE)])
+    columns, values = generator.integers(-SIZE, SIZE, starts[-1]), generator.random(starts[-1])
+    arguments = starts, columns, values, generator.random(SIZE)
+    graph = compile_and_check(sparse_product, *arguments).graph
+    (loop,) = (node for node in graph.nodes if node.subgraphs)
+    assert tuning.is_native(loop)
+    assert all(x.type.size <= SIZE for node in loop.attrs["body"].walk() for x in node.outputs)
+    columns[777] = SIZE
+    with pytest.raises(IndexError, match=f"index {SIZE} is out of bounds"):
+        rlx.jit(sparse_product, device="cpu")(*arguments)
+
+
+def factorise(a):
+    for k in range(len(a) - 1):
+        a[k + 1 :, k] /= a[k, k]
+        a[k + 1 :, k + 1 :] -= np.outer(a[k + 1 :, k], a[k, k + 1 :])
+    return a
+
+
+def shift_and_reverse(a):
+    for k in range(1, len(a)):
+        a[k, k:] = a[k, :-k] + a[k - 1, : k - 1 : -1]
+        a[:k, 0] = a[:k, :k] @ a[k, :k] / (a[:k].max() * k)
+    return a
+
+
+@pytest.mark.parametrize("function", [factorise, shift_and_reverse])
+def test_ragged_writes_see_the_old_contents(function):
+    compile_and_check(function, np.random.default_rng(0).random((90, 90)) + 90 * np.eye(90))
+
+
+def through_masks(x, y):
+    big = x > 0.5
+    y[big] = np.log(x[big] - 0.5) * y[big]
+    rows = x[:, 0] < 0.7
+    x[rows] += y[rows] * y[0]
+    return x + y + y[big].mean() + x[rows].max(axis=0)
+
+
+def test_selections_that_need_no_packing_get_none():
+    x, y = np.random.default_rng(0).random((2, 9, 5))
+    compile_and_check(through_masks, x, y)
+    counts = rlx.passes.optimize(rlx.jit(through_masks).trace(x, y)).op_counts()
+    assert counts["scan"] == counts["scatter"] == counts["gather"] == 0
+
+
+def test_selections_by_different_masks_stay_packed():
+    def function(x):
+        x[x < np.median(x)] = x[x > np.median(x)]
+        return x + (x[x > 0.6] * np.cumsum(x[x > 0.6])).sum()
+
+    compile_and_check(function, np.random.default_rng(0).random(20))
