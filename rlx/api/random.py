@@ -151,7 +151,7 @@ def integers(
     low, high = np.asarray(minval), np.asarray(maxval)
     if not {low.dtype.kind, high.dtype.kind, np.dtype(dtype).kind} <= {"i", "u"}:
         raise TypeError("`integers` needs integer limits and an integer dtype.")
-    limits = np.iinfo(np.dtype(dtype))
+    limits = np.iinfo(np.dtype(dtype).name)
     if np.any((low >= high) | (low < limits.min) | (high - 1 > limits.max)):
         raise ValueError(f"`integers` needs minval < maxval, within the range of {limits.dtype}.")
     low, high = (_fitted(limit, np.uint64, shape) for limit in (low, high))

@@ -48,6 +48,7 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
         if isinstance(x, np.ma.MaskedArray | np.matrix):
             raise TraceError(f"`{type(x).__name__}` is not supported.", hint="Use plain arrays.")
         array = np.asarray(x, dtype)
+        supported_dtype(array.dtype)
         return lift(array if array.ndim or isinstance(x, np.ndarray) else array[()])
     if dtype is None and any(isinstance(item, Either) for item in x):
         dtype = _common_dtype(x)

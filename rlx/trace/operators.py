@@ -43,6 +43,9 @@ def operate(name: str, *operands: Any) -> Any:
         repeats = name == "mul" and tracer.kind is Kind.SCALAR
         if tracer.kind is Kind.PYTHON or repeats:
             return NotImplemented  # `[0] * n` repeats the list.
+    base, exponent = operands[0], operands[-1]
+    if name == "pow" and type(exponent) is int and exponent == 2 and base.kind is Kind.ARRAY:
+        return ufuncs.call(np.square, base)  # As NumPy does, which shows in a boolean's dtype.
     return ufuncs.dispatch(UFUNCS[name], "__call__", *operands)
 
 

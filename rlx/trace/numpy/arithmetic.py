@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -99,7 +100,7 @@ def _multiplied(x: Value, exponent: int) -> Value:
 @ufunc(np.power, np.float_power)
 def power(x: Value, exponent: Value) -> Value:
     known = ir.known(exponent.inputs[0] if exponent.op is ops.broadcast else exponent, 2)
-    fixed = None if known is None or known.size != 1 else known.item()
+    fixed: Any = None if known is None or known.size != 1 else known.item()
     if kind(x.dtype) in "iu":
         return _integer_power(x, exponent) if fixed is None else _multiplied(x, max(fixed, 0))
     if fixed in range(_LARGEST_MULTIPLIED_POWER + 1):

@@ -153,7 +153,8 @@ def _slopes(f: Tracer, axis: int, spacing: Any, edge_order: int) -> Tracer:
         gaps = _lying_along(
             diff(arrays.asarray(spacing, dtypes.inexact(spacing.dtype))), axis, f.ndim
         )
-        middle = _parabola_slope(around, *_neighbours(gaps, 0, 2), 1)
+        left, right = _neighbours(gaps, 0, 2)
+        middle = _parabola_slope(around, left, right, 1)
         head, tail = (
             [gaps[i] for i in range(start, start + edge_order)] for start in (0, -edge_order)
         )

@@ -80,9 +80,9 @@ UFUNCS |= {
     np.logical_or: lambda a, b: _truth(a) | _truth(b),
     np.logical_xor: lambda a, b: _truth(a) ^ _truth(b),
     np.logical_not: lambda x: ~_truth(x),
-    **dict.fromkeys([np.deg2rad, np.radians], lambda x: x * (math.pi / 180)),
-    **dict.fromkeys([np.rad2deg, np.degrees], lambda x: x * (180 / math.pi)),
 }
+ufunc(np.deg2rad, np.radians)(lambda x: x * (math.pi / 180))
+ufunc(np.rad2deg, np.degrees)(lambda x: x * (180 / math.pi))
 
 
 @ufunc(np.exp2)

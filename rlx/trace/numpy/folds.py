@@ -40,7 +40,7 @@ def combiner(function: np.ufunc, dtype: np.dtype) -> ir.Op | None:
     return found and arrays.logical(found, dtype)
 
 
-def for_out(x: Tracer, out: Any, dtype: np.dtype | None = None) -> Tracer:
+def for_out(x: Array, out: Any, dtype: np.dtype | None = None) -> Tracer:
     """A result in `dtype`; or in that of `out`, which must have its very shape."""
     if not isinstance(out, Tracer):
         return arrays.asarray(x, dtype)
@@ -83,6 +83,8 @@ def fold(
 ) -> Tracer:
     """`function.reduce`, short of storing to `out`."""
     x = operand(function, array, dtype, out)
+    if isinstance(axis, list):
+        raise TypeError("'list' object cannot be interpreted as an integer")
     whole = axis is None or (not x.ndim and axis in (0, -1))
     along = tuple(range(x.ndim)) if whole else tuple(sorted(normalize_axis_tuple(axis, x.ndim)))
     name = function.__name__
@@ -109,29 +111,28 @@ def fold(
     return for_out(result(ir.reshape_to(total.value, axes.padded(dims)), dims), out)
 
 
-def _in_parallel(
-    function: np.ufunc, x: Tracer, along: Sequence[int], mask: Tracer | None
-) -> Tracer | None:
-    """The reduction by the IR's own op, for the ufuncs that can be written so."""
+def _in_parallel(function: np.ufunc, x: Array, along: Sequence[int], mask: Array) -> Array:
+    """The reduction by the IR's own op, or None if the ufunc cannot be written so."""
     if (combine := combiner(function, x.dtype)) is not None:
         x = x if mask is None else np.where(mask, x, ops.identity(combine, x.dtype))
         return arrays.reduce(x, combine, along)
     if function in _SKIPPING_NAN and kind(x.dtype) != "c":
         if kind(x.dtype) != "f":
             return _in_parallel(_SKIPPING_NAN[function], x, along, mask)
-        present = ~np.isnan(x) if mask is None else ~np.isnan(x) & mask
+        present: Array = ~np.isnan(x) if mask is None else ~np.isnan(x) & mask
         extreme = _in_parallel(_SKIPPING_NAN[function], x, along, present)
         return np.where(arrays.reduce(present, ops.bitwise_or, along), extreme, np.nan)
     if function in _LOGARITHMS:
         exp, log = _LOGARITHMS[function]
-        wide = arrays.widened(x if mask is None else np.where(mask, x, -np.inf))
+        x = x if mask is None else np.where(mask, x, -np.inf)
+        wide = arrays.widened(x)
         offset = finite_peak(wide, along)
-        total = log(arrays.reduce(exp(wide - offset), ops.add, along))
+        total: Array = log(arrays.reduce(exp(wide - offset), ops.add, along))
         return arrays.asarray(total + arrays.reshape(offset, total.dims), x.dtype)
     return None
 
 
-def finite_peak(x: Tracer, along: Sequence[int]) -> Tracer:
+def finite_peak(x: Tracer, along: Sequence[int]) -> Array:
     """What to subtract before exponentiating. It cancels in the end, so it has no derivative."""
     peak = arrays.pointwise(ops.stop_gradient, arrays.reduce(x, ops.maximum, along, True))
     return np.where(np.isfinite(peak), peak, 0)

@@ -17,7 +17,7 @@ from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.tracer import Tracer
 
 
-def _filled(a: Array, fill: float) -> Tracer:
+def _filled(a: Array, fill: float) -> Array:
     a = arrays.asarray(a)
     return np.where(np.isnan(a), fill, a) if kind(a.dtype) in "fc" else a
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import math
 import operator
@@ -13,7 +14,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Value, integers, ops
-from rlx.ir.types import BOOL, COMPLEX64, COMPLEX128, FLOAT16, kind, limits
+from rlx.ir.types import BOOL, COMPLEX64, COMPLEX128, FLOAT16, INT64, kind, limits
 from rlx.trace import arrays, dtypes, views
 from rlx.trace import dims as axes
 from rlx.trace.checks import refuse_unless
@@ -41,11 +42,15 @@ def where(condition: Array, x: Array = MISSING, y: Array = MISSING, /) -> Any:
     return as_array(arrays.pointwise(ops.where, condition, x, y, dtypes=[BOOL, dtype, dtype]))
 
 
-def _within(limit: Any, low: int | None, high: int | None) -> Any:
+def _within(limit: Any, pick: Callable[[int, int], int], end: int) -> Any:
     """A Python int that is too far out to clip anything, brought in to where it fits."""
     if not dtypes.is_python(limit) or dtypes.python_type(limit) is not int:
         return limit
-    return number(integers.clamp(limit.value if isinstance(limit, Tracer) else limit, low, high))
+    if not isinstance(limit, Tracer):
+        return pick(limit, end)
+    if end > limits(INT64)[1]:
+        return limit
+    return number(integers.clamp(limit.value, *((end, None) if pick is max else (None, end))))
 
 
 @implements(method="clip", exact_order=True)
@@ -54,9 +59,7 @@ def clip_method(
 ) -> Any:
     a = arrays.asarray(a)
     if kind(a.dtype) in "iu":
-        least, greatest = limits(a.dtype)
-        min = _within(min, least, None)
-        max = max if a.dtype == np.uint64 else _within(max, None, greatest)
+        min, max = map(_within, (min, max), (builtins.max, builtins.min), limits(a.dtype))
     if min is None and max is None:
         return np.positive(a, out=out, **options)
     if min is None or max is None:
@@ -120,10 +123,10 @@ def imag(val: Array) -> Any:
 def conjugate(z: Tracer) -> Any:
     if kind(z.dtype) != "c":
         return real(z)
-    return number(np.conjugate(z).value) if z.kind is Kind.PYTHON else np.conjugate(z)
+    return number(ufuncs.call(np.conjugate, z).value) if z.kind is Kind.PYTHON else np.conjugate(z)
 
 
-def each_part(function: Callable[[Tracer], Tracer], x: Tracer) -> Tracer:
+def each_part(function: Callable[[Tracer], Array], x: Tracer) -> Tracer:
     if kind(x.dtype) != "c":
         return function(x)
     return arrays.pointwise(ops.complex_, function(x.real), function(x.imag))
@@ -185,11 +188,15 @@ def isclose(a: Array, b: Array, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: b
 def allclose(
     a: Array, b: Array, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Any:
-    return number(arrays.asarray(np.all(isclose(a, b, rtol, atol, equal_nan))).value)
+    return number(_all(isclose(a, b, rtol, atol, equal_nan)))
+
+
+def _all(flags: Array) -> Value:
+    return arrays.asarray(np.all(flags)).value
 
 
 def _all_equal(a: Tracer, b: Tracer, equal_nan: bool) -> Value:
-    return np.all((a == b) | (np.isnan(a) & np.isnan(b)) if equal_nan else a == b).value
+    return _all((a == b) | (np.isnan(a) & np.isnan(b)) if equal_nan else a == b)
 
 
 @implements(np.array_equal)
@@ -253,7 +260,7 @@ implements(np.iscomplexobj)(lambda x: kind(arrays.asarray(x).dtype) == "c")
 
 def _is_real(stays_real: Tracer, function: str, hint: str) -> bool:
     """For a function whose dtype hangs on the data: whether to go on as if the result were real."""
-    verdict = np.all(stays_real).value
+    verdict = _all(stays_real)
     if (known := peek(verdict)) is not None:
         return bool(known)
     refuse_unless(verdict, f"`{function}` is compiled to be real, but is complex here.", hint)
@@ -307,5 +314,5 @@ def extended_power(x: Array, p: Array) -> Any:
         p = p * 1.0
     elif kind(p.dtype) == "i":
         what = "`np.emath.power` is compiled for an integer exponent that is not negative."
-        refuse_unless(np.all(p >= 0).value, what, "Make the exponent a float.")
+        refuse_unless(_all(p >= 0), what, "Make the exponent a float.")
     return np.power(_in_domain(x, "power", _is_negative), p)

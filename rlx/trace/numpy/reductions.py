@@ -82,7 +82,7 @@ implements(np.all, method="all")(_verdict(np.logical_and))
 
 
 @implements(np.ptp)
-def ptp(a: Array, axis: Any = None, out: Any = None, keepdims: bool = False) -> Tracer:
+def ptp(a: Array, axis: Any = None, out: Any = None, keepdims: bool = False) -> Array:
     return np.subtract(max_(a, axis, out, keepdims), min_(a, axis, None, keepdims))
 
 

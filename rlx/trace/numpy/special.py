@@ -17,7 +17,7 @@ from rlx.trace.numpy.elementary import isfinite, isinf, isnan, logaddexp
 from rlx.trace.numpy.folds import finite_peak
 from rlx.trace.numpy.reductions import chosen_axes
 from rlx.trace.numpy.registry import Array, Function, implements, unsupported
-from rlx.trace.numpy.ufuncs import UFUNCS
+from rlx.trace.numpy.ufuncs import UFUNCS, operand
 from rlx.trace.tracer import Tracer
 
 _ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
@@ -187,7 +187,9 @@ def logsumexp(
 ) -> Any:
     a = _real(a, "logsumexp")
     if b is not None:
-        a = np.where(_real(b, "logsumexp") == 0, -math.inf, a + np.zeros_like(b))
+        b = operand(b)
+        a = arrays.asarray(a, dtypes.promote(a.dtype, dtypes.operand_type(b)))
+        a = np.where(_real(b, "logsumexp") == 0, -math.inf, a)
     dtype = dtypes.inexact(a.dtype)
     a = arrays.widened(arrays.asarray(a if a.ndim else a[None], dtype))
     along = chosen_axes(axis, a.ndim)
@@ -199,7 +201,7 @@ def logsumexp(
     return (found, arrays.asarray(np.sign(total), dtype)) if return_sign else found
 
 
-def _shifted(x: Tracer, peak: Tracer) -> Tracer:
+def _shifted(x: Tracer, peak: Array) -> Tracer:
     """`x - peak` in at least single precision. The peak cancels, so it needs no derivative."""
     return arrays.pointwise(
         lambda a, b: a - (ops.stop_gradient(b) if kind(b.dtype) == "f" else b),

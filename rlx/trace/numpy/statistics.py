@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -106,7 +107,7 @@ def cov(
     x = arrays.concatenate(parts, 0, usual if dtype is None else supported_dtype(dtype))
     named = {"fweights": fweights, "aweights": aweights}
     given = [_observation_weights(w, name, x) for name, w in named.items() if w is not None]
-    weights = functools.reduce(np.multiply, given) if given else None
+    weights: Array = functools.reduce(operator.mul, given) if given else None
     x = np.subtract(x, average(x, 1, weights, keepdims=True), dtype=x.dtype)
     total = x.shape[1] if weights is None else np.sum(weights)
     if aweights is not None:
@@ -132,7 +133,7 @@ class _Sample:
     def __init__(self, a: Tracer, axis: Any, skip_nan: bool) -> None:
         self.along, self.dims = sorted(chosen_axes(axis, a.ndim)), a.dims
         self.unsorted = merged_first(a, self.along)
-        self.ordered = np.sort(self.unsorted, axis=0)
+        self.ordered: Array = np.sort(self.unsorted, axis=0)
         self.count = self.ordered.shape[0]
         #: Where the statistic is NaN: for a NaN in the data, or for want of any other data.
         self.undefined: Any = self.count == 0
@@ -152,7 +153,7 @@ class _Sample:
             ops.gather(self.ordered.value, axes.fit(rank.value, rank.dims, dims), *others), dims
         )
 
-    def finish(self, found: Tracer, keepdims: bool, out: Any) -> Tracer:
+    def finish(self, found: Array, keepdims: bool, out: Any) -> Tracer:
         if kind(found.dtype) in "fc":
             found = np.where(self.undefined, math.nan, found)
         if keepdims:
@@ -215,14 +216,14 @@ _FRACTIONAL_RANKS = {
 }
 
 
-def _weighted_rank(sample: _Sample, weights: Tracer, q: Tracer, skip_nan: bool) -> Tracer:
+def _weighted_rank(sample: _Sample, weights: Array, q: Tracer, skip_nan: bool) -> Tracer:
     """How many elements it takes for their share of the weight to reach `q`."""
     arrays.check_all(~(weights < 0), lambda: ValueError("Weights must be non-negative."))
     weights = merged_first(arrays.broadcast_to(weights, sample.dims), sample.along)
     if skip_nan:
         weights = np.where(np.isnan(sample.unsorted), 0, weights)
-    weights = np.take_along_axis(weights, arrays.argsort(sample.unsorted, 0), 0)
-    running = np.cumsum(weights, 0, FLOAT64)
+    order: Array = arrays.argsort(sample.unsorted, 0)
+    running: Array = np.cumsum(np.take_along_axis(weights, order, 0), 0, FLOAT64)
     shares = running / running[-1]
     usable = ~np.isnan(shares[-1]) | (sample.count == 0)
     arrays.check_all(usable, lambda: ValueError("Weights included NaN, inf or were all zero."))

@@ -61,14 +61,13 @@ def reduceat(
     def by_steps() -> list[Value]:
         return [_segments_in_order(function, rows, first, stop)]
 
-    def by_scatter() -> list[Value]:
-        return [_segments_at_once(combine, rows, first, size)]
-
     if (combine := folds.combiner(function, x.dtype)) is None:
         (totals,) = by_steps()
     else:
         ascending = ops.reduce(first <= stop, combine=ops.bitwise_and, axes=(0,))
-        (totals,) = ir.cond(ascending, by_scatter, by_steps)
+        (totals,) = ir.cond(
+            ascending, lambda: [_segments_at_once(combine, rows, first, size)], by_steps
+        )
     dims = (*x.dims[1 : axis + 1], starts.dims[0], *x.dims[axis + 1 :])
     return folds.for_out(new_array(ir.move_axis(totals, 0, axis), dims), out)
 

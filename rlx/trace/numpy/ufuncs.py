@@ -51,7 +51,7 @@ def _compared_exactly(x: Any, dtype: np.dtype) -> np.dtype:
     return next((t for t in fitting if limits(t)[0] <= x <= limits(t)[1]), FLOAT64)
 
 
-def check_operands(function: np.ufunc, *operands: Tracer) -> None:
+def check_operands(function: np.ufunc, *operands: Any) -> None:
     if function in PRECONDITIONS:
         PRECONDITIONS[function](*operands)
 

@@ -14,7 +14,7 @@ FUNCTIONS = {
     "where alone": lambda x: np.where(np.atleast_1d(x)),
     "where with one choice": lambda x: np.where(x, x),
     "clip": lambda x: (np.clip(x, -1, 2), np.clip(x, 0.5, None), x.clip(max=1), np.clip(x, 3, 1)),
-    "clip by keyword": lambda x: np.clip(x, min=-1000, max=1000),
+    "clip by keyword": lambda x: np.clip(x, min=-1000, max=2**70 if x.dtype.kind == "i" else 1000),
     "clip by arrays": lambda x: (np.clip(1, x, 2), np.clip(x, np.nan, 1)),
     "round": lambda x: (np.round(x), x.round()),
     "round to decimals": lambda x: (np.round(x * 1, 2), np.around(x * 1, -1)),

@@ -81,6 +81,7 @@ OPTIONS = {
     "out of another shape": lambda x: x.sum((0, 1), out=np.zeros((4, 2))),
     "no axes": lambda x: (x.sum(()), x.max(())),
     "repeated axis": lambda x: x.sum((0, 0)),
+    "list of axes": lambda x: x.sum([0, 1]),
     "lists": lambda x: (np.sum([x, x], 0), np.max([x[0, 0, 0], 2])),
     "weights": lambda x: np.average(x, 1, [1, 2, 3, 4], returned=True),
     "weights on two axes": lambda x: np.average(x, (2, 0), np.arange(6).reshape(2, 3)),

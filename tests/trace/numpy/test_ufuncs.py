@@ -80,6 +80,7 @@ def test_promotion():
     single = np.float32([1.5, -2])
     pairs = [(small, 3), (small, 2.5), (single, 2.5), (single, np.float64(2)), (small, True)]
     agree(program, *pairs, (small.astype(np.int64), big), (small, single))
+    agree(lambda x: (x**2, x**3, x**0.5), (small > 0,), (-np.inf * single,))
     agree(lambda x: x + 300, (small,))
     agree(lambda x: (x < 300, x == -(2**70), x > 2**63), (small,), (big,))
 
