@@ -13,11 +13,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from rlx.ir import Constant, Graph, Node, Value, ops
 from rlx.lower.xla import host
 from rlx.lower.xla.fences import find_fences
-from rlx.lower.xla.program import EXACT_OPTIONS, Lowering
+from rlx.lower.xla.program import Lowering
 from rlx.lower.xla.tuning import is_native
-
-#: Without the analysis, XLA copies an array for each branch that writes to it.
-CPU_OPTIONS = EXACT_OPTIONS | {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 @dataclasses.dataclass(frozen=True)

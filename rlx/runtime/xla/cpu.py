@@ -14,8 +14,8 @@ from jax import lax
 from rlx.errors import DeviceError
 from rlx.ir import Graph, Type
 from rlx.ir.types import INT64
-from rlx.lower.xla import host
-from rlx.lower.xla.cpu import CPU_OPTIONS, CpuLowering
+from rlx.lower.xla import EXACT_OPTIONS, host
+from rlx.lower.xla.cpu import CpuLowering
 from rlx.lower.xla.tuning import streamed_inputs, tune_for_cpu
 from rlx.runtime.device import Data, Device
 from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable, to_numpy
@@ -78,10 +78,12 @@ class CpuExecutable(XlaExecutable):
             types[position] = surroundings_type(types[position])
         types += [self.graph.outputs[i].type for i in self.pooled] + [_NUMBER] * len(self.shifted)
         try:
-            self._compile(functools.partial(self._trace, CpuLowering()), types, donors, CPU_OPTIONS)
+            self._compile(
+                functools.partial(self._trace, CpuLowering()), types, donors, EXACT_OPTIONS
+            )
         except DeviceError:  # What a native loop may hold differs between versions of XLA.
             plain = CpuLowering(native_loops=False)
-            self._compile(functools.partial(self._trace, plain), types, donors, CPU_OPTIONS)
+            self._compile(functools.partial(self._trace, plain), types, donors, EXACT_OPTIONS)
 
     def _trace(self, lowering: CpuLowering, *arrays: jax.Array) -> list[jax.Array]:
         inputs: list[Any] = list(arrays[: len(self.graph.inputs)])
