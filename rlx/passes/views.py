@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -160,9 +161,15 @@ def simplify_update(
         return new
     if is_at(new, ops.window, starts, new.shape, **place) and new.inputs[0] is x:
         return x
-    if is_at(x, ops.update, starts, new.shape, **place):
+    # If something has read `x`, skipping it would keep two versions alive, and so copy the array.
+    if is_at(x, ops.update, starts, new.shape, **place) and not _has_been_read(x):
         return ops.update(x.inputs[0], new, *starts, **place)
     return None
+
+
+def _has_been_read(x: Value) -> bool:
+    later = itertools.takewhile(lambda node: node is not x.node, reversed(current_scope().nodes))
+    return x.scope is not current_scope() or any(x in node.inputs for node in later)
 
 
 def _added_block(x: Value) -> Value | None:
