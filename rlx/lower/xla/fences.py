@@ -12,7 +12,7 @@ from rlx.ir import Graph, Node, Value, ops
 from rlx.passes.views import is_at
 
 #: Copying fewer elements costs less than a fence.
-_LEAST_SIZE = 32
+LEAST_SIZE = 32
 
 
 def _memory(x: Value) -> Value:
@@ -31,7 +31,7 @@ def _overwritten(node: Node) -> Sequence[Value]:
     elif node.op is ops.if_:
         types = {x.type for x in node.outputs}
         found = [x for x in node.inputs[1:] if x.type in types]
-    return [x for x in found if x.type.size >= _LEAST_SIZE]
+    return [x for x in found if x.type.size >= LEAST_SIZE]
 
 
 def _reads_elsewhere(write: Node, reads: Collection[Value]) -> bool:

@@ -12,6 +12,7 @@ from rlx import ir
 from rlx.ir import Graph, Node, Op, Value, ops
 from rlx.ir.types import FLOAT32, HALVES
 from rlx.lower.xla import elementary, host
+from rlx.lower.xla.branches import branch_in_place
 from rlx.lower.xla.ragged import loop_to_lengths
 from rlx.passes import inline_calls, optimize, resolve_duplicates, split_complex
 from rlx.passes.axes import source_axes, underneath
@@ -27,7 +28,11 @@ _LIBRARY_REDUCTION = 1 << 12
 def tune_for_cpu(graph: Graph) -> Graph:
     """An equivalent graph for `CpuLowering`."""
     tuned = loop_to_lengths(split_complex(inline_calls(graph)))
-    for rules in ((*elementary.RULES, _scan_in_order, _sort_directly), (_spell_out_small_loop,)):
+    for rules in (
+        (*elementary.RULES, _scan_in_order, _sort_directly),
+        (_spell_out_small_loop,),
+        (branch_in_place,),
+    ):
         if any(rule.applies(op) for op in {node.op for node in tuned.walk()} for rule in rules):
             tuned = rewrite(tuned, rules)
     tuned = resolve_duplicates(tuned)
