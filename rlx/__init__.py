@@ -1,7 +1,23 @@
 """A compiler for plain NumPy."""
 
+import sys
+
 from rlx import ir, passes
+from rlx.api import nn, random, tree
 from rlx.api.array import Array, block_until_ready, device_put
+from rlx.api.batching import vmap
+from rlx.api.control_flow import cond, scan, while_loop
+from rlx.api.custom import checkpoint, custom_jvp, custom_vjp
+from rlx.api.derivatives import (
+    grad,
+    hessian,
+    hvp,
+    jacobian,
+    jvp,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
 from rlx.api.jit import jit
 from rlx.errors import DeviceError, Error, TraceError
 from rlx.runtime.registry import devices, is_available
@@ -12,10 +28,31 @@ __all__ = [
     "Error",
     "TraceError",
     "block_until_ready",
+    "checkpoint",
+    "cond",
+    "custom_jvp",
+    "custom_vjp",
     "device_put",
     "devices",
+    "grad",
+    "hessian",
+    "hvp",
     "ir",
     "is_available",
+    "jacobian",
     "jit",
+    "jvp",
+    "nn",
     "passes",
+    "random",
+    "scan",
+    "stop_gradient",
+    "tree",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
 ]
+
+# So that `import rlx.nn` and `from rlx.random import key` work.
+sys.modules.update({"rlx.nn": nn, "rlx.random": random, "rlx.tree": tree})

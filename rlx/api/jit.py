@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import threading
 import types
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from rlx import ir
+from rlx import ir, passes
 from rlx.api.array import Array
 from rlx.api.compiled import Compiled
 from rlx.api.explain import Explanation
 from rlx.api.pipeline import Options
-from rlx.errors import DeviceError
+from rlx.errors import DeviceError, Error
 from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device
+from rlx.trace import staging, trees
 from rlx.trace.calls import callee
 from rlx.trace.flat import Flat
 from rlx.trace.program import Call, trace_call
@@ -35,6 +38,8 @@ MANY_COMPILATIONS = 12
 class Jitted(Generic[P, R]):
     """A compiled function. See `rlx.jit`."""
 
+    _warns = True
+
     def __init__(
         self,
         function: Callable[P, R],
@@ -48,7 +53,8 @@ class Jitted(Generic[P, R]):
             raise TypeError(f"rlx.jit takes a function, not {type(function).__name__!r}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._device, self._backend = function, device, backend
-        self._params, self._static, self._options = _as_set(params), _as_set(static), options
+        self._params = _arguments(function, "params", params)
+        self._static, self._options = _arguments(function, "static", static), options
         self._cache: dict[tuple[Any, ...], list[Compiled]] = {}
         self._history: list[tuple[tuple[Any, ...], Compiled]] = []
         self._lock = threading.RLock()
@@ -57,7 +63,7 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_tracing():
-            return callee(self._function)(*args, **kwargs)
+            return self._inline(lambda: callee(self._function)(*args, **kwargs))
         compiled, flat = self._compiled(args, kwargs)
         return compiled(flat)
 
@@ -79,6 +85,16 @@ class Jitted(Generic[P, R]):
             report.arena_bytes,
             report.host_steps,
             report.text,
+            compiled.advice(self._options),
+        )
+
+    def _inline(self, run: Callable[[], R]) -> R:
+        """Inside another compiled function, only the precision still applies."""
+        if not (precision := self._options.precision):
+            return run()
+        return staging.through(
+            lambda graph, operands: ir.inline(passes.with_precision(graph, precision), operands),
+            run,
         )
 
     def _call(self, args: Any, kwargs: Any) -> Call:
@@ -118,7 +134,7 @@ class Jitted(Generic[P, R]):
             if rest := [x for x in self._cache.pop(old_key) if x is not old]:
                 self._cache[old_key] = rest
         self.compilations += 1
-        if self.compilations == MANY_COMPILATIONS:
+        if self.compilations == MANY_COMPILATIONS and self._warns:
             self._warn(program.graph, bool(changed))
         return compiled, flat
 
@@ -150,8 +166,64 @@ class Jitted(Generic[P, R]):
         return found.pop()
 
 
-def _as_set(positions: Positions) -> frozenset[int | str]:
-    return frozenset([positions] if isinstance(positions, int | str) else positions)
+# Inside a trace a compiled function is the function itself, with whatever that closes over.
+trees.CONTAINERS[Jitted] = trees.Container(
+    lambda x: (x._options, [x._function]),
+    lambda cls, options, parts: cls(parts[0], None, None, (), (), options),
+)
+
+
+def transformed(transform: Callable[..., Any], fn: Any, *settings: Any) -> Jitted[..., Any]:
+    """`transform(fn, *settings, ...)` as a compiled function, which takes after `fn`."""
+    if not callable(fn):
+        raise TypeError(f"Only a function can be transformed, not {type(fn).__name__!r}")
+    if not is_tracing():
+        with contextlib.suppress(TypeError):  # Something is unhashable.
+            return _transformed_before(transform, fn, *settings)
+    return _transformed(transform, fn, *settings)
+
+
+def _transformed(transform: Callable[..., Any], fn: Any, *settings: Any) -> Jitted[..., Any]:
+    function = functools.partial(transform, fn, *settings)
+    functools.update_wrapper(function, fn, updated=())
+    if isinstance(fn, Jitted):
+        return Jitted(function, fn._device, fn._backend, fn._params, fn._static, Options())
+    return jit(function)
+
+
+#: So that `rlx.grad(f)(x)` in a loop compiles once.
+_transformed_before = functools.lru_cache(CACHE_SIZE)(_transformed)
+
+
+def compiles_itself(function: Callable[P, R]) -> Jitted[P, R]:
+    """One of rlx's own functions. It serves many programs, so recompiling is no cause to warn."""
+    jitted = jit(function)
+    jitted._warns = False
+    return jitted
+
+
+def _arguments(function: Any, option: str, positions: Positions) -> frozenset[int | str]:
+    """The arguments that an option lists, by name too, as a call may pass them by keyword."""
+    listed = [positions] if isinstance(positions, int | str) else list(positions)
+    if not listed:
+        return frozenset()
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # Some built-in functions have none.
+        return frozenset(listed)
+    declared = signature.parameters.values()
+    kinds = {p.kind.name for p in declared}
+    ordered = [p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    names = [p.name for p in declared if not p.kind.name.startswith("VAR")]
+    for x in listed:
+        named = isinstance(x, str) and (x in names or "VAR_KEYWORD" in kinds)
+        placed = isinstance(x, int) and x >= 0 and (x < len(ordered) or "VAR_POSITIONAL" in kinds)
+        if not named and not placed:
+            raise Error(
+                f"`{option}` lists {x!r}, but the function has no such argument.",
+                hint=f"Give positions from 0, or names. Its arguments are {signature}.",
+            )
+    return frozenset([*listed, *(name for i, name in enumerate(ordered) if i in listed)])
 
 
 @overload

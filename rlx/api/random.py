@@ -2,7 +2,8 @@
 
 A key is an array of two uint32. Each draw is a pure function of its key, so use a key once and
 `split` it for more. The bits are Threefry-2x32 of the element's position, and are the same on
-every device; `normal` and `categorical` go through logarithms, which may round differently.
+every device. Floating arithmetic on them, in `normal`, `categorical` and a `uniform` with its own
+limits, may round differently.
 """
 
 import math

@@ -302,7 +302,7 @@ class Rebuilder:
     def _tree(self, cls: type, description: Hashable, children: list[Any], option: Option) -> Any:
         container = trees.CONTAINERS[cls]
         assert container
-        made = self.trace.made(container.build(cls, description, children))
+        made = container.build(cls, description, children)
         if origins := [origin.thing for origin in option.origins]:
             self.trace.doubles[id(made)] = (made, *origins)
             self.trace.regions[-1].frozen |= {id(origin): origin for origin in origins}

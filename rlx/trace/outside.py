@@ -106,7 +106,7 @@ class Outside(Builder):
         constants = len(self.constants)
         copy = self.build(iter(added))
         self.summary[label] = added, [*itertools.islice(self.constants.values(), constants, None)]
-        mutable = (Contents(thing) for thing in self.objects[objects:] if trees.container_of(thing))
+        mutable = (Contents(thing) for thing in self.objects[objects:] if trees.is_mutable(thing))
         self._entered += [(place, place.get()) for place in mutable]
         return copy
 
@@ -146,9 +146,7 @@ class Outside(Builder):
         """The containers whose contents changed, with their parts; and the roots that were rebound."""
         containers = []
         for place, before in self._entered:
-            after = place.get()
-            children = [*map(id, after.children)] != [*map(id, before.children)]
-            if children or after.description != before.description:
+            if not (after := place.get()).are(before):
                 containers.append((place.owner, trees.Opaque(after.description), after.children))
         rebound = {}
         for position, (owner, name) in enumerate(self.roots):

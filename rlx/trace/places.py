@@ -69,6 +69,11 @@ class Parts(NamedTuple):
     description: Hashable
     children: tuple[Any, ...]
 
+    def are(self, other: Parts) -> bool:
+        """Whether these are the very same parts."""
+        identities = [list(map(id, parts.children)) for parts in (self, other)]
+        return self.description == other.description and identities[0] == identities[1]
+
 
 class Contents(_Place):
     """All that a list, a dict, a set or an object with slots holds."""
@@ -91,8 +96,18 @@ def cells_of(function: types.FunctionType) -> list[Variable]:
 
 def will_change(thing: Any, attribute: str | None = None) -> None:
     """Call before changing a container's items, or one of an object's attributes."""
-    trace, container = current(), trees.container_of(thing)
-    if container is None or container.fill is None:
+    trace = current()
+    if not trees.is_mutable(thing):
+        if (
+            attribute
+            and trees.container_of(thing)
+            and trees.is_user_class(type(thing))
+            and not isinstance(thing, tuple | BaseException)
+        ):
+            raise TraceError(
+                f"A registered `{type(thing).__name__}` cannot be changed in compiled code.",
+                hint="Make a new one and return it, or leave the class unregistered.",
+            )
         return
     if id(thing) in trace.doubles or any(id(thing) in region.frozen for region in trace.regions):
         raise TraceError(

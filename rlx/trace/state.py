@@ -14,6 +14,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir.builder import leak_error
+from rlx.trace.numpy import load_families
 
 if TYPE_CHECKING:
     from rlx.trace.checks import Failure
@@ -79,6 +80,7 @@ class Trace:
     outside: Outside
 
     def __init__(self, scope: ir.Scope) -> None:
+        load_families()
         self.scope = scope
         self.regions = [Region(start=0)]
         #: The code of the first failure on the path taken, or zero.

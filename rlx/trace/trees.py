@@ -8,10 +8,11 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from rlx.errors import TraceError, is_library_file
+from rlx.trace.state import current, is_tracing
 
 Parts = tuple[Hashable, Sequence[Any]]
 
@@ -28,7 +29,7 @@ class Container(NamedTuple):
         made = self.make(cls, description, children)
         if self.fill:
             self.fill(made, description, children)
-        return made
+        return current().made(made) if self.fill and is_tracing() else made
 
 
 class Opaque:
@@ -224,49 +225,47 @@ def container_of(x: Any) -> Container | None:
     return CONTAINERS[cls]
 
 
-def map_tree(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Apply `function` to the matching leaves of trees of one structure. None has no leaves."""
+def is_mutable(x: Any) -> bool:
+    container = container_of(x)
+    return container is not None and container.fill is not None
+
+
+def zip_children(tree: Any, *others: Any) -> list[tuple[Any, ...]]:
+    """The matching children of containers of one structure. Lists match tuples; dicts go by key."""
     container = container_of(tree)
     if container is None:
-        return None if tree is None else function(tree, *others)
+        raise ValueError(f"{tree!r:.80} is not a container")
     description, children = container.split(tree)
     columns = []
     for other in others:
         if isinstance(tree, dict) and isinstance(other, dict) and tree.keys() == other.keys():
-            other = {key: other[key] for key in tree}
-        parts = container.split(other) if isinstance(other, _family(tree)) else None
-        if parts is None or parts[0] != description or len(parts[1]) != len(children):
+            other = container.build(type(tree), description, children) | other
+        alike = isinstance(other, (list, tuple) if isinstance(tree, list | tuple) else type(tree))
+        found, column = container.split(other) if alike else (container, ())
+        if found != description or len(column) != len(children):
             raise ValueError(f"The trees differ in structure: {tree!r:.80} and {other!r:.80}")
-        columns.append(parts[1])
-    mapped = [map_tree(function, *row) for row in zip(children, *columns)]
-    return container.build(type(tree), description, mapped)
+        columns.append(column)
+    return list(zip(children, *columns))
 
 
-def _family(tree: Any) -> Any:
-    return (
-        dict
-        if isinstance(tree, dict)
-        else (list, tuple)
-        if type(tree) in (list, tuple)
-        else type(tree)
-    )
+def map_tree(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to the matching leaves of trees of one structure. None has no leaves."""
+    if (container := container_of(tree)) is None:
+        return None if tree is None else function(tree, *others)
+    mapped = [map_tree(function, *row) for row in zip_children(tree, *others)]
+    return container.build(type(tree), container.split(tree)[0], mapped)
+
+
+def nodes(tree: Any, ancestors: tuple[int, ...] = ()) -> Iterator[Any]:
+    """The tree and all that is in it, containers before their children."""
+    yield tree
+    if (container := container_of(tree)) and id(tree) not in ancestors:
+        for child in container.split(tree)[1]:
+            yield from nodes(child, (*ancestors, id(tree)))
 
 
 def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    seen: set[int] = set()
-
-    def visit(x: Any) -> None:
-        if (container := container_of(x)) is None:
-            found.extend([] if x is None else [x])
-        elif id(x) not in seen:
-            seen.add(id(x))
-            for child in container.split(x)[1]:
-                visit(child)
-            seen.remove(id(x))
-
-    visit(tree)
-    return found
+    return [x for x in nodes(tree) if x is not None and container_of(x) is None]
 
 
 def map_data(function: Callable[[Any], Any], x: Any) -> Any:

@@ -14,10 +14,11 @@ from rlx.transforms import batching, calls, forward, reverse
 from rlx.transforms.calls import checkpoint, custom_jvp, custom_vjp
 from rlx.transforms.common import Tangent
 from rlx.transforms.dependence import is_inexact
+from rlx.transforms.effects import without_effects
 from rlx.transforms.reverse_if import record_if
 from rlx.transforms.reverse_while import record_while
 
-__all__ = ["batch", "checkpoint", "custom_jvp", "custom_vjp", "jvp", "vjp"]
+__all__ = ["batch", "checkpoint", "custom_jvp", "custom_vjp", "jvp", "vjp", "without_effects"]
 
 # The rules below apply the transforms to their subgraphs, so the tables are completed here. A call
 # whose tag a table lacks is transformed through its body.

@@ -1,7 +1,12 @@
-"""NumPy's functions, written over the ops. Importing a family registers it."""
+"""NumPy's functions, written over the ops, one module for each family."""
 
+import functools
 import importlib
 import pkgutil
 
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+
+@functools.cache
+def load_families() -> None:
+    """Import every family, which registers it. Only tracing needs them, so `import rlx` does not."""
+    for family in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{family.name}")

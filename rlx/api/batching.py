@@ -1,0 +1,111 @@
+"""`vmap`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx import ir, transforms
+from rlx.api.jit import transformed
+from rlx.errors import Error
+from rlx.trace import arrays, trees
+from rlx.trace.calls import callee
+from rlx.trace.staging import Staged, is_numeric, refill
+from rlx.trace.state import Register, current
+from rlx.trace.tracer import Tracer, new_array, result
+
+
+def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Any:
+    """`fn` applied to each element along an axis of its arguments, with the results stacked.
+
+    An axis is an int, or None for what all elements share; a tuple or a tree gives one for each
+    part. Keyword arguments are mapped along their first axis. Elements may take different paths.
+    """
+    return transformed(map_batch, fn, in_axes, out_axes)
+
+
+def _axes_of(axes: Any, tree: Any, name: str) -> list[Any]:
+    """The axis of each numeric leaf of `tree`, given a prefix of it."""
+    if axes is None or is_numeric(axes):
+        return [axes] * sum(map(is_numeric, trees.leaves(tree)))
+    try:
+        return [
+            axis for pair in trees.zip_children(tree, axes) for axis in _axes_of(*pair[::-1], name)
+        ]
+    except ValueError:
+        raise Error(
+            f"`{name}` has {axes!r} for {tree!r:.200}, whose structure is another.",
+            hint="Give an int or None, or a tuple with one entry for each argument or result.",
+        ) from None
+
+
+def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any) -> Any:
+    leaves = [x for x in trees.leaves((args, kwargs)) if is_numeric(x)]
+    axes = _axes_of((in_axes, 0), (args, kwargs), "in_axes")
+    mapped = {
+        i: np.moveaxis(arrays.asarray(x), a, 0)
+        for i, (x, a) in enumerate(zip(leaves, axes))
+        if a is not None
+    }
+    operands = [arrays.static(x, "rlx.vmap") for x in mapped.values()]
+    if len(sizes := {x.shape[0] for x in operands}) != 1:
+        raise ValueError(f"The mapped axes of `rlx.vmap` must have one size, not {sorted(sizes)}.")
+    size, written = sizes.pop(), []
+
+    def run(*values: ir.Value) -> tuple[Any, None]:
+        elements = dict(zip(mapped, map(result, values)))
+        positional, named = refill(
+            (args, kwargs), [elements.get(i, x) for i, x in enumerate(leaves)]
+        )
+        outcome = callee(fn)(*positional, **named)
+        written.extend(i for i, value in zip(mapped, values) if elements[i].value is not value)
+        return (outcome, [elements[i] for i in written]), None
+
+    staged = Staged(run, [ir.Type(x.dtype, x.shape[1:]) for x in operands])
+    graph = staged.close()
+    flags = [True] * len(operands) + [False] * len(staged.captures)
+    outputs, batched = transforms.batch(graph, [*operands, *staged.captures], flags, size)
+    count, outcome = len(staged.values), staged.tree[0]
+    staged.resume([*outputs[:count], *_shared_state(staged, outputs[count:], batched[count:])])
+
+    def placed(position: int, axis: Any) -> Tracer:
+        value = outputs[position]
+        if axis is None and batched[position]:
+            raise Error(
+                "A result differs between elements, but its `out_axes` is None.",
+                hint="Give it an axis.",
+            )
+        if axis is None:
+            return result(value)
+        stacked = value if batched[position] else ir.broadcast_to(value, (size, *value.shape))
+        return arrays.copy(np.moveaxis(new_array(stacked), 0, axis))
+
+    for position, i in enumerate(written, count - len(written)):
+        mapped[i][...] = placed(position, 0)
+    return refill(
+        outcome, [placed(*pair) for pair in enumerate(_axes_of(out_axes, outcome, "out_axes"))]
+    )
+
+
+def _shared_state(staged: Staged, values: list[ir.Value], batched: list[bool]) -> list[ir.Value]:
+    """The state after all elements. Only their errors may differ, and the first one counts."""
+    places = [path[0] for path in staged.layout.varying]
+    if any(differs and not isinstance(place, Register) for place, differs in zip(places, batched)):
+        raise Error(
+            "Under `rlx.vmap`, each element writes its own value to something that they all share.",
+            hint="Return the value, or map over the array that is written.",
+        )
+    codes = [
+        x
+        for x, place, differs in zip(values, places, batched)
+        if differs and place is current().error
+    ]
+    if not any(batched) or 0 in values[batched.index(True)].shape[:1]:
+        return [
+            ir.zeros(ir.Type(x.dtype, x.shape[1:])) if differs else x
+            for x, differs in zip(values, batched)
+        ]
+    first = np.argmax(new_array(codes[0]) != 0) if codes else 0
+    return [new_array(x)[first].value if differs else x for x, differs in zip(values, batched)]

@@ -1,0 +1,214 @@
+"""Functions that say how they are differentiated: `checkpoint`, `custom_jvp` and `custom_vjp`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rlx import ir, transforms
+from rlx.api.jit import transformed
+from rlx.errors import Error
+from rlx.ir.types import kind
+from rlx.trace import arrays, staging, trees
+from rlx.trace.calls import callee
+from rlx.trace.staging import Staged, is_numeric, like, numeric_leaves, refill
+from rlx.trace.state import is_tracing
+from rlx.trace.tracer import Tracer
+
+
+def _checkpoint(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return staging.through(transforms.checkpoint, lambda: callee(fn)(*args, **kwargs))
+
+
+def checkpoint(fn: Callable[..., Any]) -> Any:
+    """`fn`, which a gradient runs again in place of storing what it computed on the way."""
+    return transformed(_checkpoint, fn)
+
+
+class _InsideRules(threading.local):
+    value = False
+
+
+_inside_rules = _InsideRules()
+
+
+def _is_inexact(x: Any) -> bool:
+    return kind(x.dtype) in "fc"
+
+
+def _spread(models: Sequence[Tracer], values: Sequence[ir.Value]) -> list[Tracer]:
+    """A tangent for each of `models`: one of `values` if it is inexact, else zero."""
+    rest = iter(values)
+    return [
+        like(x, next(rest) if _is_inexact(x) else ir.zeros(ir.Type(x.dtype, x.shape)))
+        for x in models
+    ]
+
+
+def _fitted(tree: Any, given: Any, what: str, *, inexact: bool = True) -> list[Tracer]:
+    """The leaves of `given`, which a rule returned, in the types of those of `tree`. None is zero."""
+    if trees.container_of(tree) and given is not None:
+        try:
+            pairs = trees.zip_children(tree, given)
+        except ValueError as error:
+            raise Error(f"A custom rule gave the wrong {what}. {error}") from None
+        return [x for pair in pairs for x in _fitted(*pair, what, inexact=inexact)]
+    found = []
+    for model in numeric_leaves(tree):
+        if _is_inexact(model) or not inexact:
+            leaf = (
+                arrays.full(model.dims, 0, model.dtype)
+                if given is None
+                else arrays.asarray(given, model.dtype)
+            )
+            if leaf.dims != model.dims:
+                raise Error(
+                    f"A custom rule gave {what} of shape {leaf.shape} where {model.shape} is needed."
+                )
+            found.append(leaf)
+    return found
+
+
+class _Custom:
+    """What both kinds share. The function's effects happen once, and its rules have none."""
+
+    def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        self.fun, self.nondiff_argnums = fun, tuple(nondiff_argnums)
+        self.rules: tuple[Callable[..., Any], ...] = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not is_tracing():
+            return self.fun(*args, **kwargs)
+        if not self.rules:
+            raise Error(
+                f"`{self.fun.__name__}` has no rule yet.", hint=f"Call `{self.definer}` first."
+            )
+        bound = inspect.signature(self.fun).bind(*args, **kwargs)
+        bound.apply_defaults()
+        call = _Call(self, bound.args)
+        function = functools.partial(callee(self.fun), **bound.kwargs)
+        body = Staged(lambda *values: (function(*call.arguments(values)), None), call.types)
+        makers = self.stagers(call, body)
+        # Rules call their own function, so only the outermost can be traced at once. That is the
+        # one chance to learn which values they close over.
+        nested, _inside_rules.value = _inside_rules.value, True
+        try:
+            ready = [] if nested else [make() for make in makers]
+        finally:
+            _inside_rules.value = nested
+        parts = [body, *ready]
+        captures = list(
+            dict.fromkeys(x for part in parts for x in part.scope.captures(part.values))
+        )
+
+        def closed(make: Callable[[], Staged]) -> ir.Graph:
+            staged = make()
+            staged.state = []
+            if set(staged.scope.captures(staged.values)) - set(captures):
+                raise Error(
+                    f"A rule of `{self.fun.__name__}` closes over a value that the function does not.",
+                    hint="For higher derivatives, pass that value as an argument.",
+                )
+            return transforms.without_effects(staged.close(captures))
+
+        thunks = [functools.cache(functools.partial(closed, make)) for make in makers]
+        operands = [*(x.value for x in call.leaves), *captures]
+        outputs = self.emit(closed(lambda: body), *thunks, operands, len(captures))
+        function(*bound.args)  # For its writes, prints and errors alone.
+        return body.tree_of(outputs)
+
+    definer: str
+    emit: Any
+    stagers: Callable[[_Call, Staged], list[Callable[[], Staged]]]
+
+
+class _Call:
+    """The arguments of one call, parted into those that are differentiated and those that are not."""
+
+    def __init__(self, custom: _Custom, args: tuple[Any, ...]) -> None:
+        self.args, self.fixed = args, {i: args[i] for i in sorted(custom.nondiff_argnums)}
+        self.tree = tuple(x for i, x in enumerate(args) if i not in self.fixed)
+        self.given = [x for x in trees.leaves(self.tree) if is_numeric(x)]
+        self.leaves = numeric_leaves(self.tree)
+        self.types = [
+            arrays.static(x, "A function with a custom derivative").type for x in self.leaves
+        ]
+
+    def primals(self, values: Sequence[ir.Value]) -> Any:
+        # Python ints have no derivative, and may be needed as sizes.
+        return refill(
+            self.tree,
+            [x if type(x) in (int, bool) else like(x, v) for x, v in zip(self.given, values)],
+        )
+
+    def arguments(self, values: Sequence[ir.Value]) -> list[Any]:
+        rest = iter(self.primals(values))
+        return [self.fixed[i] if i in self.fixed else next(rest) for i in range(len(self.args))]
+
+
+class custom_jvp(_Custom):
+    """A function with a forward derivative of its own, given by `defjvp`."""
+
+    definer, emit = "defjvp", staticmethod(transforms.custom_jvp)
+
+    def defjvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """`rule(*nondiff_args, primals, tangents)` returns the result and its tangent."""
+        self.rules = (rule,)
+        return rule
+
+    def stagers(self, call: _Call, body: Staged) -> list[Callable[[], Staged]]:
+        def rule(*values: ir.Value) -> tuple[Any, None]:
+            tangents = refill(call.tree, _spread(call.leaves, values[len(call.types) :]))
+            value, tangent = callee(self.rules[0])(
+                *call.fixed.values(), call.primals(values), tangents
+            )
+            models = body.models()
+            return (
+                _fitted(models, value, "result", inexact=False),
+                _fitted(models, tangent, "tangent"),
+            ), None
+
+        return [
+            functools.cache(lambda: Staged(rule, call.types + [*filter(_is_inexact, call.types)]))
+        ]
+
+
+class custom_vjp(_Custom):
+    """A function with a pullback of its own, given by `defvjp`."""
+
+    definer, emit = "defvjp", staticmethod(transforms.custom_vjp)
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        """`fwd(*args)` returns the result and residuals, from which
+        `bwd(*nondiff_args, residuals, cotangent)` returns a tuple of the arguments' cotangents."""
+        self.rules = fwd, bwd
+
+    def stagers(self, call: _Call, body: Staged) -> list[Callable[[], Staged]]:
+        count, kept = len(body.values), []
+
+        def forward(*values: ir.Value) -> tuple[Any, None]:
+            value, residuals = callee(self.rules[0])(*call.arguments(values))
+            kept.append(residuals)
+            traced = [x for x in trees.leaves(residuals) if isinstance(x, Tracer)]
+            return (_fitted(body.models(), value, "result", inexact=False), traced), None
+
+        def backward(*values: ir.Value) -> tuple[Any, None]:
+            rest = iter(values)
+            residuals = trees.map_tree(
+                lambda x: like(x, next(rest)) if isinstance(x, Tracer) else x, kept[0]
+            )
+            cotangent = refill(body.tree, _spread(body.results, list(rest)))
+            cotangents = callee(self.rules[1])(*call.fixed.values(), residuals, cotangent)
+            return _fitted(call.tree, cotangents, "cotangents"), None
+
+        staged_forward = functools.cache(lambda: Staged(forward, call.types))
+
+        def staged_backward() -> Staged:
+            inputs = [*staged_forward().values[count:], *filter(_is_inexact, body.values)]
+            return Staged(backward, [x.type for x in inputs])
+
+        return [staged_forward, functools.cache(staged_backward)]

@@ -1,0 +1,267 @@
+"""`grad` and its kin. Each stages the function as a graph, and has a transform emit that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx import ir, transforms
+from rlx.api.batching import map_batch
+from rlx.api.jit import compiles_itself, transformed
+from rlx.errors import Error
+from rlx.ir.types import kind
+from rlx.trace import arrays, control, trees
+from rlx.trace.calls import callee
+from rlx.trace.places import Contents, will_change
+from rlx.trace.staging import Staged, is_numeric, like, numeric_leaves, refill
+from rlx.trace.state import is_tracing
+from rlx.trace.storage import Link, Storage
+from rlx.trace.tracer import Kind, Tracer
+
+Argnums = int | Sequence[int]
+
+
+def _inexact_leaves(primals: Sequence[Any], positions: Sequence[int]) -> list[Tracer]:
+    for primal, position in zip(primals, positions):
+        for leaf in numeric_leaves(primal):
+            if kind(leaf.dtype) not in "fc":
+                raise Error(
+                    f"Argument {position} holds a value of dtype {leaf.dtype}, which has no derivative.",
+                    hint="Make it a float, or leave that argument out of `argnums`.",
+                )
+    return numeric_leaves(tuple(primals))
+
+
+def _stand_in(x: Any, value: ir.Value) -> Tracer:
+    """An input in place of the leaf `x`. What is written to it reaches `x`."""
+    tracer = like(x, value)
+    if isinstance(x, Tracer) and x.kind is Kind.ARRAY:
+        tracer.storage = Storage(value, (Link(ir.TRUE, x.storage, x.map),))
+        tracer.map, tracer.writeable = tracer.map._replace(strides=x.map.strides), x.writeable
+    return tracer
+
+
+def _stage(
+    function: Callable[..., Any], primals: Sequence[Any], leaves: list[Tracer], has_aux: bool
+) -> Staged:
+    def run(*values: ir.Value) -> tuple[Any, Any]:
+        given = [x for x in trees.leaves(tuple(primals)) if is_numeric(x)]
+        copies = refill(tuple(primals), list(map(_stand_in, given, values)))
+        pairs = list(zip(trees.nodes(tuple(primals)), trees.nodes(copies)))
+        mutable = [(x, Contents(copy)) for x, copy in pairs if trees.is_mutable(x)]
+        before = [place.get() for _, place in mutable]
+        outcome = function(*copies)
+        originals = {id(copy): x for x, copy in pairs}
+        for (x, place), old in zip(mutable, before):
+            if not (new := place.get()).are(old):
+                will_change(x)
+                children = tuple(originals.get(id(child), child) for child in new.children)
+                Contents(x).set(new._replace(children=children))
+        if has_aux and not (isinstance(outcome, tuple | list) and len(outcome) == 2):
+            raise Error(
+                "With `has_aux=True` the function must return a pair.", hint="Return `value, aux`."
+            )
+        return tuple(outcome) if has_aux else (outcome, None)
+
+    return Staged(run, [x.value.type for x in leaves])
+
+
+def _matching(tree: Any, models: list[Tracer], what: str) -> list[ir.Value | None]:
+    """The leaves of `tree` as values of the types of `models`."""
+    given = [x for x in trees.leaves(tree) if is_numeric(x)]
+    shapes = [arrays.asarray(x).dims for x in given]
+    if shapes != [x.dims for x in models]:
+        raise Error(
+            f"The {what} have shapes {shapes}, where {[x.dims for x in models]} are needed.",
+            hint=f"Give the {what} the structure and the shapes of the values that they go with.",
+        )
+    return [
+        arrays.asarray(x, model.dtype).value if kind(model.dtype) in "fc" else None
+        for x, model in zip(given, models)
+    ]
+
+
+def _or_zeros(values: Sequence[ir.Value | None], models: list[Tracer]) -> list[Tracer]:
+    return [like(x, value or ir.zeros(x.value.type)) for value, x in zip(values, models)]
+
+
+def _vjp(
+    function: Callable[..., Any], primals: Sequence[Any], positions: Sequence[int], has_aux: bool
+) -> tuple[Any, Callable[[Any], tuple[Any, ...]], Any]:
+    leaves = _inexact_leaves(primals, positions)
+    operands = [x.value for x in leaves]
+    skeleton = trees.map_tree(lambda x: 0 if is_numeric(x) else None, tuple(primals))
+    staged = _stage(function, primals, leaves, has_aux)
+    graph = staged.close()
+    wrt = [True] * len(leaves) + [False] * len(staged.captures)
+    differentiable = [kind(x.dtype) in "fc" for x in staged.values] + [False] * len(staged.state)
+    outputs, pull = transforms.vjp(graph, [*operands, *staged.captures], wrt, differentiable)
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        seeds = _matching(cotangent, staged.results, "cotangents")
+        return refill(skeleton, _or_zeros(pull([*seeds, *[None] * len(staged.state)]), leaves))
+
+    return staged.tree_of(outputs), pullback, staged.resume(outputs)
+
+
+def _partial(
+    fn: Any, argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], list[Any], list[int]]:
+    """`fn` as a function of the arguments at `argnums`; those arguments; and their positions."""
+    listed = [argnums] if isinstance(argnums, int) else list(argnums)
+    positions = [i % len(args) for i in listed if -len(args) <= i < len(args)]
+    if len(set(positions)) != len(listed):
+        raise Error(
+            f"`argnums={argnums}` does not pick distinct arguments of the {len(args)} given by position.",
+            hint="Pass by position the arguments to differentiate.",
+        )
+
+    def function(*primals: Any) -> Any:
+        chosen = dict(zip(positions, primals))
+        return callee(fn)(*(chosen.get(i, x) for i, x in enumerate(args)), **kwargs)
+
+    return function, [args[i] for i in positions], positions
+
+
+def _value_and_grad(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
+    value, pullback, aux = _vjp(*_partial(fn, argnums, args, kwargs), has_aux)
+    if not isinstance(value, Tracer) or value.ndim or kind(value.dtype) != "f":
+        found = (
+            f"{value.dtype}{list(value.shape)}"
+            if isinstance(value, Tracer)
+            else type(value).__name__
+        )
+        raise Error(
+            f"A gradient needs a real floating scalar, but `{getattr(fn, '__name__', fn)}` returns {found}.",
+            hint="Sum or average the result, return extra data with `has_aux=True`, or use `rlx.jacobian`.",
+        )
+    gradients = pullback(1.0)
+    return (value, aux) if has_aux else value, gradients[0] if isinstance(
+        argnums, int
+    ) else gradients
+
+
+def _grad(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
+    value, gradients = _value_and_grad(fn, argnums, has_aux, *args, **kwargs)
+    return (gradients, value[1]) if has_aux else gradients
+
+
+def _jacobian(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
+    value, pullback, aux = _vjp(*_partial(fn, argnums, args, kwargs), has_aux)
+    outputs = numeric_leaves(value)
+    if any(kind(x.dtype) != "f" for x in outputs):
+        raise Error("A Jacobian needs real floating results.", hint="Return their parts as floats.")
+
+    def rows(output: Tracer) -> Any:
+        def row(seed: Tracer) -> Any:
+            seeds = [seed.reshape(x.shape) if x is output else np.zeros_like(x) for x in outputs]
+            gradients = pullback(seeds)
+            return gradients[0] if isinstance(argnums, int) else gradients
+
+        places = arrays.arange(output.size)
+        stacked = map_batch(row, 0, 0, (places[:, None] == places).astype(output.dtype))
+        return trees.map_tree(lambda x: x.reshape(output.shape + x.shape[1:])[()], stacked)
+
+    jacobians = refill(value, list(map(rows, outputs)))
+    return (jacobians, aux) if has_aux else jacobians
+
+
+def grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Any:
+    """The gradient of a scalar function, in the structure of the arguments at `argnums`.
+
+    It is taken at the values on entry; the function's writes happen once. With `has_aux`, `fn`
+    returns `value, aux`, and the result is `gradient, aux`.
+    """
+    return transformed(_grad, fn, argnums, has_aux)
+
+
+def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Any:
+    """As `grad`, but the result is `value, gradient`, or `(value, aux), gradient`."""
+    return transformed(_value_and_grad, fn, argnums, has_aux)
+
+
+def jacobian(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Any:
+    """The Jacobian, by reverse mode: the axes of a result, then those of an argument."""
+    return transformed(_jacobian, fn, argnums, has_aux)
+
+
+def hessian(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Any:
+    """The second derivatives: the Jacobian of the Jacobian."""
+    return jacobian(jacobian(fn, argnums, has_aux), argnums, has_aux)
+
+
+@compiles_itself
+def jvp(
+    fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> Any:
+    """`fn(*primals)` and its derivative along `tangents`; with `has_aux`, `aux` comes third."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError(
+            "The primals and the tangents of `rlx.jvp` are tuples, an item an argument."
+        )
+    leaves = _inexact_leaves(primals, range(len(primals)))
+    ordered = trees.map_tree(lambda _, tangent: tangent, tuple(primals), tuple(tangents))
+    operands, seeds = [x.value for x in leaves], _matching(ordered, leaves, "tangents")
+    staged = _stage(callee(fn), primals, leaves, has_aux)
+    graph = staged.close()
+    seeds += [None] * len(staged.captures)
+    outputs, derivatives = transforms.jvp(graph, [*operands, *staged.captures], seeds)
+    pair = (
+        staged.tree_of(outputs),
+        refill(staged.tree, _or_zeros(derivatives, list(map(like, staged.results, outputs)))),
+    )
+    aux = staged.resume(outputs)
+    return (*pair, aux) if has_aux else pair
+
+
+def hvp(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """The Hessian of `fn` in its first argument, times `tangents`. Tuples hold several arguments."""
+    if not isinstance(primals, tuple):
+        primals, tangents = (primals,), (tangents,)
+    return jvp(grad(fn), primals, tangents)[1]
+
+
+def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
+    """`fn(*primals)`, and a function from its cotangent to a tuple of theirs; then any `aux`.
+
+    Outside compiled code, that function runs `fn` again, without its effects, on copies.
+    """
+    if is_tracing():
+        value, pull, aux = _vjp(callee(fn), primals, range(len(primals)), has_aux)
+    else:
+        saved, outcome = _forward(fn, primals)
+        value, aux = outcome if has_aux else (outcome, None)
+        pull = lambda cotangent: _backward(fn, saved, cotangent, has_aux)  # noqa: E731
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        return pull(trees.map_tree(lambda _, x: x, value, cotangent))
+
+    return (value, pullback, aux) if has_aux else (value, pullback)
+
+
+@compiles_itself
+def _forward(fn: Any, primals: tuple[Any, ...]) -> tuple[Any, Any]:
+    _inexact_leaves(primals, range(len(primals)))
+    saved = trees.map_tree(lambda x: x.__copy__() if isinstance(x, Tracer) else x, primals)
+    return saved, callee(fn)(*primals)
+
+
+@compiles_itself
+def _backward(fn: Any, primals: tuple[Any, ...], cotangent: Any, has_aux: bool) -> Any:
+    staged = Staged(
+        lambda: (_vjp(callee(fn), primals, range(len(primals)), has_aux)[1](cotangent), None), []
+    )
+    return staged.tree_of(ir.inline(transforms.without_effects(staged.close()), staged.captures))
+
+
+def stop_gradient(x: Any) -> Any:
+    """A copy of the tree `x` that derivatives treat as a constant."""
+
+    def stop(leaf: Any) -> Any:
+        if isinstance(leaf, Tracer) and kind(leaf.dtype) in "fc":
+            return like(leaf, ir.ops.stop_gradient(leaf.value))
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return trees.map_tree(lambda leaf: control.split(leaf, stop), x)

@@ -1,0 +1,105 @@
+"""Tracing part of a program as a graph of its own, for a transform to work on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.trace import arrays, control, dtypes, trees
+from rlx.trace.either import Either
+from rlx.trace.joins import Snapshot
+from rlx.trace.places import DEAD
+from rlx.trace.state import Region, current
+from rlx.trace.tracer import Kind, Tracer, new_array, result
+
+
+def is_numeric(x: Any) -> bool:
+    return isinstance(
+        x, Tracer | Either | np.ndarray | np.number | np.bool_ | int | float | complex
+    )
+
+
+def like(model: Any, value: ir.Value) -> Tracer:
+    """`value` as a new tracer, of the kind and the ragged axes of `model`."""
+    tracer = new_array(
+        value, model.dims if isinstance(model, Tracer) else arrays.asarray(model).dims
+    )
+    if isinstance(model, Tracer):
+        tracer.kind = model.kind
+    elif not value.ndim:
+        tracer.kind = Kind.PYTHON if dtypes.is_python(model) else Kind.SCALAR
+    return tracer
+
+
+def refill(tree: Any, leaves: Sequence[Any]) -> Any:
+    """`tree` with other numeric leaves."""
+    rest = iter(leaves)
+    return trees.map_tree(lambda x: next(rest) if is_numeric(x) else x, tree)
+
+
+def numeric_leaves(tree: Any) -> list[Tracer]:
+    return [arrays.asarray(x) for x in trees.leaves(tree) if is_numeric(x)]
+
+
+class Staged:
+    """`function` of values of some types, which returns a tree of arrays and any other data.
+
+    The graph takes those values and then the `captures`. It returns the arrays, and then the
+    *state*: the other data, and all that the function wrote. Nothing has happened to the program
+    until that is handed to `resume`.
+    """
+
+    def __init__(self, function: Callable[..., tuple[Any, Any]], types: Sequence[ir.Type]) -> None:
+        trace, self.scope = current(), ir.Scope()
+        self.error = trace.error.value
+        with self.scope, trace.region(Region()) as region:
+            depth = len(trace.regions)
+            try:
+                pair = control.discard_aftermaths(function(*map(self.scope.input, types)), depth)
+                self.tree, data = pair
+                self.results = numeric_leaves(self.tree)
+                self.values = [arrays.static(x, "A transformed function") for x in self.results]
+                snapshot = Snapshot(control.state_of(region.journal, data), region.start)
+                self.layout = snapshot.layout
+                self.state = snapshot.outputs(self.layout)
+            finally:
+                region.undo()
+
+    def close(self, captures: Sequence[ir.Value] | None = None) -> ir.Graph:
+        outputs = [*self.values, *self.state]
+        self.captures = self.scope.captures(outputs) if captures is None else list(captures)
+        return self.scope.close(outputs, self.captures)
+
+    def models(self) -> Any:
+        """The function's tree of arrays, with zeros, for use outside it."""
+        return self.tree_of([ir.zeros(x.type) for x in self.values])
+
+    def tree_of(self, values: Sequence[ir.Value]) -> Any:
+        """The function's tree of arrays, with these values."""
+        return refill(self.tree, list(map(like, self.results, values)))
+
+    def resume(self, outputs: Sequence[ir.Value]) -> Any:
+        """Make the function's writes, given the graph's outputs, and return its other data."""
+        state = dict(zip(self.layout.varying, outputs[len(self.values) :], strict=True))
+        data = control.install(self.layout, state)
+        assert data is not DEAD
+        return control.arrived(data, self.error)
+
+
+def through(
+    transform: Callable[[ir.Graph, list[ir.Value]], Sequence[ir.Value]], thunk: Callable[[], Any]
+) -> Any:
+    """`thunk()`, emitted as `transform(its graph, the operands)` does."""
+    staged = Staged(lambda: ((), thunk()), [])
+    return staged.resume(transform(staged.close(), staged.captures))
+
+
+def models_of(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Zeros in the shapes that `function` returns for arrays like those of `tree`. It does not run."""
+    types = [x.value.type for x in numeric_leaves(tree)]
+    return Staged(
+        lambda *values: (function(refill(tree, [*map(result, values)])), None), types
+    ).models()
