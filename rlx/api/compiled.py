@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from rlx import ir, passes
 from rlx.api.array import Array, Pending
-from rlx.api.pipeline import Options, compile_graph
+from rlx.api.pipeline import Options, compile_graph, optimized
 from rlx.errors import Error
 from rlx.runtime.device import Device
 from rlx.trace.flat import Flat
@@ -17,13 +18,32 @@ from rlx.trace.program import Program
 class Compiled:
     def __init__(self, program: Program, device: Device, options: Options, flat: Flat) -> None:
         self.program = program
-        self.graph, self.executable = compile_graph(program.graph, program.writes, device, options)
         leaves = [flat.leaves[position] for position in program.feeds]
         self.dtypes = [x.dtype for x in program.graph.inputs]
         self.on_device = [isinstance(x, Array) for x in leaves]
         self.resident = any(self.on_device)
         self.on_host = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray)]
         self.host_writes = {out: i for out, i in program.writes.items() if i in self.on_host}
+        self.params = {i for i, x in enumerate(program.graph.inputs) if isinstance(x, ir.Param)}
+        weights = [i for i in self.params if self.on_device[i]]
+        self.graph, self.executable = compile_graph(
+            program.graph, program.writes, device, options, weights
+        )
+
+    def advice(self, options: Options) -> tuple[str, ...]:
+        """Which parameters would save work on each call if they were on the device."""
+        fixed = self.params - {*self.program.writes.values()}
+        if fixed.isdisjoint(self.on_host):
+            return ()
+        graph = optimized(self.program.graph, options)
+        split = passes.split_param_invariant(graph, fixed)
+        read = split.prepare_positions if split else ()
+        if not (names := [f"`{graph.inputs[i].name}`" for i in read if i in self.on_host]):
+            return ()
+        return (
+            f"Work that depends only on parameters is repeated on every call, as rlx cannot see "
+            f"writes to NumPy arrays. To have it done once, `rlx.device_put` {', '.join(names)}.",
+        )
 
     def __call__(self, flat: Flat) -> Any:
         program, leaves = self.program, flat.leaves

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from rlx import ir, passes
+from rlx.api.hoisting import Hoisted
 from rlx.runtime.device import Device, Executable
 
 
@@ -14,11 +15,24 @@ class Options:
     precision: str | None = None
 
 
+def optimized(graph: ir.Graph, options: Options) -> ir.Graph:
+    graph = passes.with_precision(graph, options.precision)
+    return passes.optimize(passes.inline_calls(graph))
+
+
 def compile_graph(
-    graph: ir.Graph, writes: Mapping[int, int], device: Device, options: Options
+    graph: ir.Graph,
+    writes: Mapping[int, int],
+    device: Device,
+    options: Options,
+    weights: Collection[int] = (),
 ) -> tuple[ir.Graph, Executable]:
-    """The optimised graph, and its executable."""
-    if options.precision:
-        graph = passes.with_precision(graph, options.precision)
-    graph = passes.optimize(passes.inline_calls(graph))
+    """The optimised graph that each call runs, and the executable.
+
+    Work is hoisted from the inputs at the positions `weights`, which are always given as buffers.
+    """
+    graph = optimized(graph, options)
+    fixed = {*weights} - {*writes.values()}
+    if fixed and (split := passes.split_param_invariant(graph, fixed)):
+        return split.main, Hoisted(split, writes, device)
     return graph, device.compile(graph, writes)
