@@ -104,6 +104,13 @@ def _block_trips(trip: Trip, state_bytes: int) -> int:
     return max(min(trips, BUDGET_BYTES // 2 // row_bytes), 1)
 
 
+def _checkpoints(trip: Trip, state_bytes: int) -> int:
+    """How many states to store. A loop that fills a large state row by row ends in a few blocks,
+    and clearing every slot would take longer than the loop does."""
+    room = min(BUDGET_BYTES // 2, CHECKPOINTS * BLOCK_TRIPS * size_of(trip.residuals))
+    return min(max(room // max(state_bytes, 1), FEWEST_CHECKPOINTS), CHECKPOINTS)
+
+
 class _Replay(NamedTuple):
     """A trip, cut down to the carries that its residuals depend on and with no effects."""
 
@@ -130,8 +137,7 @@ def _unwind_blocks(
     replay = _replay(trip)
     first = [carries[carry] for carry in replay.carries]
     block, size = min(_block_trips(trip, size_of(first)), bound), len(first)
-    affordable = max(BUDGET_BYTES // 2 // max(size_of(first), 1), FEWEST_CHECKPOINTS)
-    slots = min(CHECKPOINTS, affordable, -(-bound // block))
+    slots = min(_checkpoints(trip, size_of(first)), -(-bound // block))
 
     def run(start: Value, count: Value, state: Values, stacks: Values) -> Values:
         def body(step: Value, *state: Value) -> Values:
