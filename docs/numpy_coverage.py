@@ -94,7 +94,7 @@ def others():
         module, _, name = dotted.rpartition(".")
         if module == "numpy.lib":
             module = "numpy.emath" if hasattr(np.emath, name) else "numpy.lib.stride_tricks"
-        if dotted not in listed:
+        if module and dotted not in listed:  # A private ufunc has no module.
             modules[module][name] = True
     return dict(sorted(modules.items()))
 

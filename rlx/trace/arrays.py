@@ -251,7 +251,8 @@ def reshape(x: Tracer, dims: Dims) -> Tracer:
     if _runs(x.dims) != _runs(dims) and not (trailing and same_room):
         return _reshape_ragged(x, dims)
     if x.map.strides is None:
-        x = maybe_copy(x)
+        x = x if len(old) < 2 else maybe_copy(x)  # One axis can always be split in place.
+        return x.viewed(x.map.through(views.whole(dims, None)))
     strides = views.reshaped_strides(x.map, shape)
     if strides is None:
         return new_array(ir.reshape_to(x.value, shape), dims)
@@ -276,7 +277,7 @@ def _reshape_ragged(x: Tracer, dims: Dims) -> Tracer:
         indices.insert(0, flat % axes.length(dim))
         flat = flat // axes.length(dim)
     value = ops.gather(x.value, *indices) if indices else ir.broadcast_to(x.value, shape)
-    twin = new_array(value, dims)
+    twin = new_array(value, dims, None if len(dims) > 1 else "C")
     entangle(twin.storage, x.storage)
     return twin
 
@@ -306,7 +307,10 @@ def concatenate(parts: Sequence[Tracer], axis: int, dtype: np.dtype | None = Non
     dims[axis] = axes.extent(total, joined.shape[axis])
     if axes.bound(dims[axis]) < joined.shape[axis]:
         joined = ir.slice_axis(joined, axis, 0, axes.bound(dims[axis]))
-    return new_array(joined, tuple(dims), views.kept_strides(joined.shape, (p.map for p in parts)))
+    maps = [part.map for part in parts]
+    repeats = any(views.is_row_major(view) and not views.is_dense_order(view) for view in maps)
+    strides = None if repeats else views.kept_strides(joined.shape, maps)
+    return new_array(joined, tuple(dims), strides)
 
 
 def stack(parts: Sequence[Tracer]) -> Tracer:

@@ -9,7 +9,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, INT64, kind
-from rlx.trace import arrays
+from rlx.trace import arrays, views
 from rlx.trace import dims as axes
 from rlx.trace.checks import check
 from rlx.trace.dims import Dim, Dims, Extent
@@ -253,8 +253,12 @@ def getitem(x: Tracer, key: Any) -> Tracer:
         return arrays.copy(source, "K") if copies else source
     indices, dims, order = _positions(selection)
     value = ir.transpose(ops.gather(source.value, *indices), order)
-    plain = not selection.place and x.map.order == tuple(sorted(x.map.order or ()))
-    return new_array(value, tuple(dims[axis] for axis in order), "C" if plain else None)
+    # NumPy lays the result out with the index arrays' axes first, and then moves them.
+    rest = arrays.transpose(source, range(len(indices), source.ndim))
+    plain = all(views.is_dense_order(array.map) for array in (rest, *selection.indices))
+    dense = views.dense_strides(axes.padded(dims))
+    strides = tuple(dense[axis] for axis in order) if len(dims) < 2 or plain else None
+    return new_array(value, tuple(dims[axis] for axis in order), strides)
 
 
 def fitted(value: Any, dtype: np.dtype, dims: Dims) -> ir.Value:

@@ -258,6 +258,12 @@ def is_row_major(view: View) -> bool:
     return (order := view.order) is not None and list(order) == sorted(order)
 
 
+def is_dense_order(view: View) -> bool:
+    """Whether the axes lie in C order and none repeats, which NumPy would sort as the fastest."""
+    moving = sum(dim != 1 for dim in view.dims)
+    return moving < 2 or (is_row_major(view) and len(view.order or ()) == moving)
+
+
 def kept_strides(shape: Shape, operands: Iterable[View]) -> Strides:
     """The strides that NumPy's `order="K"` gives a result, where the operands leave no doubt."""
     operands = [view for view in operands if len(view.dims) > 1]

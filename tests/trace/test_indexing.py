@@ -31,7 +31,9 @@ class Keys:
 
     def slice(self):
         start, stop = self.end(), self.end()
-        step = self.random.choice([None, None, 1, 2, -1, -1, -2, 3])
+        step = self.random.choice([None, None, 1, 2, -1, -1, -2, 3, "data"])
+        if step == "data":
+            return lambda numbers: slice(start(numbers), stop(numbers), numbers[0, 0] % 4 * 2 - 3)
         return lambda numbers: slice(start(numbers), stop(numbers), step)
 
     def integer(self):
@@ -157,12 +159,24 @@ def test_a_step_that_is_data():
     assert agree(strided, *[(rand(6, 3), np.array(n)) for n in ends]).compilations == 1
 
 
+def test_a_loop_over_steps_stays_a_loop():
+    def sieve(is_prime):
+        for i in range(2, 12):
+            if is_prime[i]:
+                is_prime[i * i :: i] = False
+        return np.flatnonzero(is_prime)
+
+    flags = np.ones(130, bool)
+    assert agree(sieve, (flags,)).trace(flags).op_counts()["while"] == 1
+
+
 def test_on_each_device(device):
     def program(x, numbers):
         i, j, k = numbers
         x.T[::-1, i:j] += 1
         x.reshape(-1)[k::3][::-1][:2] = 0
         x[numbers % 4, 1:] = x[:3, :-1] * 2
+        x[1, :: k + 3] -= 1
         x[x < 0] *= x[x < 0]
         return x[j:i:-1, None, numbers % 3], x[i, ..., k:] * 1
 

@@ -45,7 +45,13 @@ def array(
     like: Any = None,
 ) -> Tracer:
     x, order = as_ndarray(object, dtype), memory_order(order, "K")
-    x = arrays.copy(x, order) if copy or x is not object else in_order(x, order)
+    if x.python_type is np.flatiter and not copy:
+        return with_axes(arrays.maybe_copy(x), ndmin)
+    if copy or x is not object:
+        model = object if isinstance(object, Tracer) else x
+        x = new_array(x.value, x.dims, arrays.strides_like(model, order, x.dims))
+    else:
+        x = in_order(x, order)
     if copy is not None and not copy and x is not object:
         if x.storage.twins:
             raise unsupported("`copy=False` for an array whose memory order is not known")

@@ -29,10 +29,12 @@ def _repeated(x: Tracer, outer: Dims, inner: Dims) -> Tracer:
     return arrays.copy(arrays.reshape(copies, tuple(map(axes.product, groups))))
 
 
-@implements(np.tile)
+@implements(np.tile, exact_order=True)
 def tile(A: Array, reps: Any) -> Tracer:
     counts = checked_dims(reps)
     x = with_axes(as_ndarray(A), len(counts))
+    if set(counts) <= {1}:
+        return arrays.copy(x, "K")
     return _repeated(x, (1,) * (x.ndim - len(counts)) + counts, (1,) * x.ndim)
 
 

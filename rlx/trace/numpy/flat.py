@@ -17,6 +17,7 @@ from rlx.trace.numpy.conversion import as_ndarray, check_cast
 from rlx.trace.numpy.registry import Array, attribute, implements
 from rlx.trace.numpy.selection import as_indices, within
 from rlx.trace.numpy.sizes import checked_dims
+from rlx.trace.state import owned
 from rlx.trace.tracer import Kind, Tracer, new_array
 
 
@@ -57,10 +58,12 @@ class Flat(Tracer):
     def python_type(self) -> type:
         return np.flatiter
 
+    @owned
     def __getitem__(self, key: Any) -> Tracer:
         picked = indexing.getitem(self, key)
         return arrays.copy(picked) if picked.kind is Kind.ARRAY else picked
 
+    @owned
     def __setitem__(self, key: Any, value: Array) -> None:
         store_cycled(self, key, value)
 

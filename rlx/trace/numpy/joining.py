@@ -133,7 +133,7 @@ def block(arrays: Any) -> Tracer:
 
     joined = as_ndarray(join(arrays, depths[0]))
     # For other orders, NumPy's choice depends on the size of the result.
-    plain = all(views.is_row_major(part.map) for part in parts)
+    plain = all(views.is_dense_order(part.map) for part in parts)
     return new_array(joined.value, joined.dims, "C" if plain else None)
 
 

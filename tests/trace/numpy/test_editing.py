@@ -5,6 +5,8 @@ import pytest
 from oracle import agree, rand
 from tables import agree_on_memory, agree_when_ragged, agree_widely, each, refused, sample
 
+import rlx
+
 EDITS = [
     lambda x: np.tile(x, 2),
     lambda x: np.tile(x, (2, 3, 1)),
@@ -147,6 +149,30 @@ def test_fill_diagonal(function):
 )
 def test_bad_input(function):
     agree(function, (rand(3, 4),))
+
+
+@each(
+    lambda x: np.pad(x, (5, 2), "reflect", reflect_type="odd"),
+    lambda x: np.pad(x, 2, "linear_ramp", end_values=x[0, 0]),
+    lambda x: np.insert(np.roll(x, x.argmax()), [1, 1], x[0], axis=0),
+    lambda x: np.tile(np.sqrt(x[x > 0]), 2),
+    lambda x: np.diag(np.repeat(x[:, 0], [1, 0, 2, 1]), 1),
+    lambda x: np.vander(np.append(x[0], 0)),
+    lambda x: np.linspace(x[0], x[1], 4),
+    lambda x: np.piecewise(x, [x > 0], [np.log, np.negative]),
+    lambda x: np.apply_along_axis(lambda row: row * row[0], 0, np.tile(x, 3)),
+    lambda x: np.lib.stride_tricks.sliding_window_view(x, 2, 0),
+    lambda x: x[:: x.argmin() % 2 + 1],
+)
+def test_gradients(function):
+    def loss(x):
+        y = function(x).ravel()
+        return np.sin(y + np.arange(len(y))).sum()
+
+    x, direction, step = rand(4, 3), rand(4, 3, seed=1), 1e-6
+    slope = (loss(x + step * direction) - loss(x - step * direction)) / (2 * step)
+    gradient = rlx.jit(rlx.grad(loss), device="reference")(x)
+    np.testing.assert_allclose((gradient * direction).sum(), slope, rtol=1e-5)
 
 
 def test_refusals():

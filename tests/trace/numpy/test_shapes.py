@@ -170,6 +170,19 @@ def test_other_forms(function):
     agree(function, (rand(3, 4),))
 
 
+@each(
+    lambda x: x[:, [1, 0]],
+    lambda x: x[np.array([[1, 0], [0, 0]]).T, 0],
+    lambda x: x[[1, 0], :, [0, 1]],
+    lambda x: np.stack([np.broadcast_to(x, (2, *x.shape))] * 2, -1),
+    lambda x: np.broadcast_to(x[0, 0], (2, 4)).astype(np.float32, order="A"),
+    lambda x: np.tile(x.T, 1),
+    lambda x: np.delete(x, [0, 1], -1)[0].reshape(3, 2, 1),
+)
+def test_memory_order_of_copies(function):
+    agree_on_memory(function, 4, 3, 4)
+
+
 def test_splitting_where_the_data_says():
     def sums(x, cuts):
         return [part.sum() for part in np.split(x, cuts)], np.diagonal(np.outer(x, x), cuts[0]) * 1
