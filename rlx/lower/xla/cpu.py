@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,7 +28,7 @@ class CpuLowering(Lowering):
         fences = find_fences(graph)
         for node in graph.nodes:
             if held := [x for x in fences.get(node, ()) if isinstance(arrays.get(x), jax.Array)]:
-                arrays.update(zip(held, _fence(*(arrays[x] for x in held))))
+                arrays.update(zip(held, _opaque(_pass_on)(*(arrays[x] for x in held))))
             yield node
 
     def compute(self, node: Node, *operands: Any) -> Any:
@@ -52,10 +52,21 @@ class CpuLowering(Lowering):
             inside = dataclasses.replace(self, native_loops=False)
             return inside.loop(node, *(given.get(i, x) for i, x in enumerate(operands)))
 
-        results = jax.jit(nest)(*(operands[i] for i in passed))
-        return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+        # XLA aborts if the marked call ends up with a parameter that nothing uses. The barrier
+        # keeps constants from replacing parameters, and the inner call uses every one of them.
+        native = _opaque(_opaque(nest), xla_cpu_small_call="true")
+        return native(*_pass_on(*(operands[i] for i in passed)))
 
 
-def _fence(*arrays: jax.Array) -> Sequence[jax.Array]:
-    """XLA drops a barrier before it fuses, but it cannot fuse across a call that stays a call."""
-    return set_xla_metadata(jax.jit(jax.lax.optimization_barrier)(arrays), inlineable="false")
+def _opaque(function: Callable[..., Any], **attributes: str) -> Callable[..., Any]:
+    """`function` as a call that XLA neither inlines nor fuses across."""
+
+    def call(*arrays: Any) -> Any:
+        return set_xla_metadata(jax.jit(function)(*arrays), inlineable="false", **attributes)
+
+    return call
+
+
+def _pass_on(*arrays: jax.Array) -> Sequence[jax.Array]:
+    """jax would lead a plain identity around its call. XLA drops this barrier before it fuses."""
+    return jax.lax.optimization_barrier(arrays)

@@ -133,3 +133,17 @@ def test_selections_by_different_masks_stay_packed():
         return x + (x[x > 0.6] * np.cumsum(x[x > 0.6])).sum()
 
     compile_and_check(function, np.random.default_rng(0).random(20))
+
+
+def test_a_gradient_through_a_nest_that_starts_from_constants():
+    def align(a):
+        table = np.zeros((80, 80))
+        for i in range(1, 80):
+            for j in range(1, 80):
+                before = np.logaddexp(table[i - 1, j], table[i, j - 1])
+                table[i, j] = (a[i] - a[j - 1]) ** 2 + before / 2
+        return table[-1, -1]
+
+    a, step = np.random.default_rng(0).random((2, 80))
+    slope = (align(a + 1e-6 * step) - align(a - 1e-6 * step)) / 2e-6
+    assert rlx.jit(rlx.grad(align), device="cpu")(a) @ step == pytest.approx(slope, rel=1e-5)
