@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from rlx.lower.xla import EXACT_OPTIONS, host
 from rlx.lower.xla.cpu import CpuLowering
 from rlx.lower.xla.tuning import streamed_inputs, tune_for_cpu
 from rlx.runtime.device import Data, Device
-from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable, to_numpy
+from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable, to_numpy, unwrap
 from rlx.runtime.xla.memory import (
     LARGE_BYTES,
     Pool,
@@ -29,6 +30,10 @@ from rlx.runtime.xla.memory import (
 )
 
 _NUMBER = Type(INT64)
+#: Each argument costs jax several microseconds, in which this many bytes can be copied.
+_PACKED_BYTES = 1 << 14
+#: Packing fewer arrays saves no time.
+_LEAST_PACKED = 4
 
 
 class PooledBuffer(XlaBuffer):
@@ -44,9 +49,12 @@ class PooledBuffer(XlaBuffer):
 
 
 class CpuExecutable(XlaExecutable):
-    """The program takes the graph's inputs, arrays for its large results, then one number for each
-    input that is *shifted*: passed with the memory around it, as that is aligned. An input that is
-    *borrowed* is not passed at all. Other large ones are copied, unless they are aligned.
+    """An input reaches the program in the cheapest way that its size and its uses allow.
+
+    *Borrowed* ones stay outside, for NumPy to read. *Shifted* ones come with the memory around
+    them, as that is aligned. Other large ones are copied, unless they are aligned. Many tiny ones
+    are joined into a *pack*. The program takes the inputs, arrays for its large results, the
+    shifts and the packs.
     """
 
     def __init__(
@@ -63,6 +71,7 @@ class CpuExecutable(XlaExecutable):
         only_read = set(self.large) - self.written
         self.borrowed = sorted(only_read.intersection(host.can_borrow(graph)))
         self.shifted = sorted(only_read.intersection(streamed_inputs(graph)) - {*self.borrowed})
+        self.packs = _packs(graph.input_types, self.written)
         self.pooled = [i for i in _large(graph.output_types) if i not in writes]
         #: The borrowed operands of the calls in progress.
         self.loans: dict[int, dict[int, np.ndarray]] = {}
@@ -70,42 +79,68 @@ class CpuExecutable(XlaExecutable):
         super().__init__(device, graph, writes, target)
 
     def _build(self) -> None:
-        types = list(self.graph.input_types)
-        donors = self.writes | {output: len(types) + i for i, output in enumerate(self.pooled)}
+        given = self.graph.input_types
+        types: list[Type | None] = [*given, *(self.graph.outputs[i].type for i in self.pooled)]
+        donors = self.writes | {output: len(given) + i for i, output in enumerate(self.pooled)}
         for position in self.borrowed:
             types[position] = _NUMBER
         for position in self.shifted:
-            types[position] = surroundings_type(types[position])
-        types += [self.graph.outputs[i].type for i in self.pooled] + [_NUMBER] * len(self.shifted)
+            types[position] = surroundings_type(given[position])
+            types.append(_NUMBER)
+        for pack in self.packs:
+            types.append(Type(given[pack[0]].dtype, (sum(given[i].size for i in pack),)))
+            for position in pack:
+                types[position] = None
+
+        def compile_with(lowering: CpuLowering) -> None:
+            self._compile(functools.partial(self._trace, lowering), types, donors, EXACT_OPTIONS)
+
         try:
-            self._compile(
-                functools.partial(self._trace, CpuLowering()), types, donors, EXACT_OPTIONS
-            )
+            compile_with(CpuLowering())
         except DeviceError:  # What a native loop may hold differs between versions of XLA.
-            plain = CpuLowering(native_loops=False)
-            self._compile(functools.partial(self._trace, plain), types, donors, EXACT_OPTIONS)
+            compile_with(CpuLowering(native_loops=False))
 
     def _trace(self, lowering: CpuLowering, *arrays: jax.Array) -> list[jax.Array]:
-        inputs: list[Any] = list(arrays[: len(self.graph.inputs)])
+        types = self.graph.input_types
+        inputs: list[Any] = list(arrays[: len(types)])
+        extras = iter(arrays[len(types) + len(self.pooled) :])
         for position in self.borrowed:
             find = functools.partial(_find_loan, self.loans, position)
             inputs[position] = host.Borrowed(find, [arrays[position]])
-        for position, shift in zip(self.shifted, arrays[len(inputs) + len(self.pooled) :]):
-            type = self.graph.inputs[position].type
-            flat = lax.dynamic_slice(arrays[position], [shift], [type.size])
-            inputs[position] = lax.reshape(flat, type.shape)
+        for position, shift in zip(self.shifted, extras):
+            flat = lax.dynamic_slice(arrays[position], [shift], [types[position].size])
+            inputs[position] = lax.reshape(flat, types[position].shape)
+        for pack, joined in zip(self.packs, extras):
+            for position, flat in zip(pack, lax.split(joined, [types[i].size for i in pack])):
+                inputs[position] = lax.reshape(flat, types[position].shape)
         return lowering.run(self.graph, *inputs)
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
-        if not (self.large or self.pooled):
+        if not (self.large or self.pooled or self.packs):
             return super().run(operands, resident=resident)
-        arrays: list[Any] = [x.array if isinstance(x, XlaBuffer) else x for x in operands]
+        arrays = unwrap(operands)
         arrays += [self.pool.take(self.graph.outputs[i].type) for i in self.pooled]
-        ticket, loans, staged = next(self.tickets), {}, []
+        ticket = next(self.tickets)
+        self.loans[ticket] = {i: np.asarray(arrays[i]) for i in self.borrowed}
+        try:
+            staged = self._arrange(arrays, ticket)
+            results = self._call(arrays, operands)
+            # Waiting lets the pool and the caller reuse their memory.
+            for x in results:
+                (x.array if isinstance(x, XlaBuffer) else x).block_until_ready()
+        finally:
+            del self.loans[ticket]
+        for array in staged:
+            self.pool.give(array)
+        return [self._wrap(x, resident) for x in results]
+
+    def _arrange(self, arrays: list[Any], ticket: int) -> list[jax.Array]:
+        """Turn operands into the program's arguments. Returns what the pool is to get back."""
+        staged = []
         for position in self.large:
             x = arrays[position]
-            if position in self.borrowed:
-                loans[position], arrays[position] = np.asarray(x), np.array(ticket)
+            if position in self.loans[ticket]:
+                arrays[position] = np.array(ticket)
             elif position in self.shifted:
                 if (found := surroundings(np.asarray(x))) is None:
                     staged.append(self.pool.stage(np.asarray(x), padded=True))
@@ -116,17 +151,11 @@ class CpuExecutable(XlaExecutable):
             elif isinstance(x, np.ndarray) and not is_aligned(x):
                 arrays[position] = self.pool.stage(x)
                 staged.append(arrays[position])
-        self.loans[ticket] = loans
-        try:
-            results = self._call(arrays, operands)
-            # Waiting lets the pool and the caller reuse their memory.
-            for x in results:
-                (x.array if isinstance(x, XlaBuffer) else x).block_until_ready()
-        finally:
-            del self.loans[ticket]
-        for array in staged:
-            self.pool.give(array)
-        return [self._wrap(x, resident) for x in results]
+        for pack in self.packs:
+            arrays.append(np.concatenate([arrays[position] for position in pack], axis=None))
+            for position in pack:
+                arrays[position] = None
+        return staged
 
     def _wrap(self, x: Any, resident: bool) -> Data:
         if isinstance(x, XlaBuffer):
@@ -138,6 +167,14 @@ class CpuExecutable(XlaExecutable):
 
 def _large(types: Sequence[Type]) -> list[int]:
     return [i for i, type in enumerate(types) if type.nbytes >= LARGE_BYTES]
+
+
+def _packs(types: Sequence[Type], written: Collection[int]) -> list[list[int]]:
+    by_dtype = collections.defaultdict(list)
+    for position, type in enumerate(types):
+        if type.nbytes <= _PACKED_BYTES and position not in written:
+            by_dtype[type.dtype].append(position)
+    return [pack for pack in by_dtype.values() if len(pack) >= _LEAST_PACKED]
 
 
 def _find_loan(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from rlx.errors import DeviceError
 from rlx.ir import Graph, Type
+from rlx.ir.types import real_dtype
 from rlx.lower.xla import EXACT_OPTIONS, to_jax
 from rlx.runtime.device import Buffer, Data, Device, Executable, Report
 
@@ -45,7 +45,7 @@ class XlaExecutable(Executable):
     def _compile(
         self,
         function: Callable[..., Sequence[jax.Array]],
-        types: Sequence[Type],
+        types: Sequence[Type | None],
         donors: Mapping[int, int],
         options: dict[str, str | bool],
     ) -> None:
@@ -63,7 +63,8 @@ class XlaExecutable(Executable):
         jitted = jax.jit(
             program, donate_argnums=tuple(donors.values()), keep_unused=True, out_shardings=here
         )
-        arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in types]
+        arguments = [x and jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in types]
+        self.has_wide_inputs = any(x and real_dtype(x.dtype).itemsize == 8 for x in types)
         try:
             with jax.enable_x64(True):
                 self.compiled = jitted.lower(*arguments).compile(options)
@@ -75,7 +76,10 @@ class XlaExecutable(Executable):
 
     def _call(self, arrays: Sequence[Any], operands: Sequence[Data]) -> list[Any]:
         """The outputs as jax arrays, or as the buffers that they have been written to."""
-        with jax.enable_x64(True):
+        if self.has_wide_inputs:
+            with jax.enable_x64(True):
+                found = self.compiled(*arrays)
+        else:
             found = self.compiled(*arrays)
         results = [found[place] for place in self.places]
         for output, position in self.writes.items():
@@ -87,13 +91,13 @@ class XlaExecutable(Executable):
         return results
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
+        if not resident:
+            results = self._call(unwrap(operands), operands)
+            return [x if isinstance(x, XlaBuffer) else to_numpy(x) for x in results]
         # XLA may read an operand after this returns, when the caller is free to change it.
-        arrays = [
-            x.array if isinstance(x, XlaBuffer) else np.array(x) if resident else x
-            for x in operands
-        ]
-        wrap: Any = functools.partial(XlaBuffer, self.device) if resident else to_numpy
-        return [x if isinstance(x, XlaBuffer) else wrap(x) for x in self._call(arrays, operands)]
+        arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in unwrap(operands)]
+        results = self._call(arrays, operands)
+        return [x if isinstance(x, XlaBuffer) else XlaBuffer(self.device, x) for x in results]
 
     def report(self) -> Report:
         memory = self.compiled.memory_analysis()
@@ -104,5 +108,9 @@ class XlaExecutable(Executable):
         )
 
 
+def unwrap(operands: Sequence[Any]) -> list[Any]:
+    return [x if isinstance(x, np.ndarray) else x.array for x in operands]
+
+
 def to_numpy(array: jax.Array) -> np.ndarray:
-    return np.array(array, order="C")
+    return np.asarray(array).copy()

@@ -53,11 +53,11 @@ def test_memory_is_reused_only_after_the_last_view_goes(cpu):
 
 
 def test_results_take_over_pooled_memory(cpu):
-    x = cpu.put(np.ones(LARGE))
-    executable = compile_for(cpu, lambda x: [x + 1], x.read())
-    first = executable.run([x], resident=False)[0].ctypes.data
-    assert executable.run([x], resident=False)[0].ctypes.data == first
-    assert cpu.pool.nbytes == x.type.nbytes
+    executable = compile_for(cpu, lambda: [ir.ops.iota(size=LARGE)])
+    first = executable.run([], resident=False)[0].ctypes.data
+    assert cpu.pool.nbytes == 8 * LARGE
+    (result,) = executable.run([], resident=False)
+    assert result.ctypes.data == first and cpu.pool.nbytes == 0
 
 
 def test_the_pool_is_bounded(cpu, monkeypatch):
@@ -119,3 +119,13 @@ def test_a_missing_dtype_is_refused(cpu, platform):
         cpu.put(np.zeros(3))
     with pytest.raises(DeviceError, match="has no float64"):
         compile_for(cpu, lambda x: [ir.astype(x, FLOAT64) < 0], np.zeros(3, np.float32))
+
+
+def test_many_small_operands_travel_together(cpu):
+    arrays = [np.full(shape, i, FLOAT64).T for i, shape in enumerate([(), (2, 3), (0,), (4,), ()])]
+    arrays[1][0, 1] = 9
+    executable = compile_for(cpu, lambda *values: [-x for x in values], *arrays)
+    results = executable.run([*arrays[:3], *map(cpu.put, arrays[3:])], resident=True)
+    assert executable.packs == [[0, 1, 2, 3, 4]]
+    for result, x in zip(results, arrays):
+        np.testing.assert_array_equal(result.read(), -x)
