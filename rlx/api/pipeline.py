@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rlx import ir, passes
 from rlx.api.hoisting import Hoisted
+from rlx.ir import attention
 from rlx.runtime.device import Device, Executable
 
 
@@ -15,9 +16,11 @@ class Options:
     precision: str | None = None
 
 
-def optimized(graph: ir.Graph, options: Options) -> ir.Graph:
+def optimized(graph: ir.Graph, options: Options, tags: frozenset[str] = frozenset()) -> ir.Graph:
+    """`graph` ready to be lowered by a device that has kernels for the calls with `tags`."""
     graph = passes.with_precision(graph, options.precision)
-    return passes.optimize(passes.inline_calls(graph))
+    graph = passes.optimize(passes.inline_calls(graph, tags))
+    return passes.recognise_attention(graph) if attention.FORWARD in tags else graph
 
 
 def compile_graph(
@@ -31,7 +34,7 @@ def compile_graph(
 
     Work is hoisted from the inputs at the positions `weights`, which are always given as buffers.
     """
-    graph = optimized(graph, options)
+    graph = optimized(graph, options, device.fused_tags)
     fixed = {*weights} - {*writes.values()}
     if fixed and (split := passes.split_param_invariant(graph, fixed)):
         return split.main, Hoisted(split, writes, device)

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from rlx.ir import Type
+from rlx.kernels.attention import write_attention
 from rlx.kernels.products import tile_product, write_product
 from rlx.kernels.rows import write_rows
 from rlx.kernels.serial import write_serial
 from rlx.kernels.tiling import tile
 from rlx.kernels.writer import Writer, needs_wide_indices
 from rlx.lower.gpu import arena, schedule
-from rlx.lower.gpu.plan import Choice, Nest, Opaque, Plan, Repeat, Step, flatten, touched
+from rlx.lower.gpu.plan import Choice, Nest, Opaque, Plan, Repeat, Step, Template, flatten, touched
 from rlx.lower.gpu.scalars import Reduce, Scan
 from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot
 from rlx.lower.gpu.spaces import Tiles
@@ -73,6 +74,9 @@ class _Assembler:
                 pending.append(self._serial(run))
             elif isinstance(step, Nest):
                 pending.append(self._nest(step))
+            elif isinstance(step, Template):
+                writer, grid, blocks = write_attention(step)
+                pending.append(self._launch(step.name, writer, [step], grid, *blocks[2:]))
             elif isinstance(step, Opaque):
                 pending.append(self._island(step))
             else:
@@ -97,7 +101,7 @@ class _Assembler:
     def _is_small(self, step: Step, programs: int) -> bool:
         if isinstance(step, Nest):
             return not isinstance(step.space, Tiles) and self.tile(step).grid <= programs
-        return not isinstance(step, Opaque) and all(
+        return isinstance(step, Choice | Repeat) and all(
             self._is_small(x, MAX_SERIAL_PROGRAMS) for block in step.blocks for x in block
         )
 
@@ -128,7 +132,13 @@ class _Assembler:
         return self._launch(name, writer, [nest], tiling.grid, tiling.warps)
 
     def _launch(
-        self, name: str, writer: Writer, nests: list[Nest], grid: int, warps: int, stages: int = 1
+        self,
+        name: str,
+        writer: Writer,
+        nests: Sequence[Nest | Template],
+        grid: int,
+        warps: int,
+        stages: int = 1,
     ) -> Pending:
         buffers = list(writer.pointers)
         kernel = Kernel(name, writer.module(name), tuple(x.element for x in buffers), warps, stages)

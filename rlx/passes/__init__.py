@@ -3,6 +3,7 @@
 A pass is any function from a graph to a graph. `rewrite` makes one from rules.
 """
 
+from rlx.passes.attention import recognise_attention
 from rlx.passes.complex import split_complex
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.expand import inline_calls, resolve_duplicates
@@ -20,6 +21,7 @@ __all__ = [
     "inline_if",
     "lower_control_flow",
     "optimize",
+    "recognise_attention",
     "resolve_duplicates",
     "rewrite",
     "rewrites",

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from rlx import ir
 from rlx.errors import Error
-from rlx.ir import Graph, Value, ops
+from rlx.ir import Graph, Value, attention, ops
 from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, HALVES, kind
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
 
@@ -27,13 +29,22 @@ def with_precision(graph: Graph, precision: str | None) -> Graph:
             hint=f"Use one of {', '.join(map(repr, PRECISIONS))}, or None for full precision.",
         )
     narrow = PRECISIONS[precision]
+    mode = None if narrow in HALVES else precision
 
     @rewrites(ops.matmul)
     def narrow_product(a: Value, b: Value, *, dtype: np.dtype, **_: object) -> Replacement:
         if kind(a.dtype) != "f" or a.dtype in HALVES:
             return None
         operands = ir.astype(a, narrow), ir.astype(b, narrow)
-        mode = None if narrow in HALVES else precision
         return ir.astype(ops.matmul(*operands, dtype=FLOAT32, precision=mode), dtype)
 
-    return rewrite(graph, [narrow_product])
+    @rewrites(ops.call)
+    def narrow_attention(*operands: Value, body: Graph, tag: str, **details: Any) -> Replacement:
+        if tag not in attention.CALLS:
+            return None
+        arrays = (x if x.dtype in HALVES else ir.astype(x, narrow) for x in operands[:3])
+        form = details["form"]._replace(precision=mode)
+        results = attention.CALLS[tag](*arrays, *operands[3:], form=form)
+        return [ir.astype(x, old.dtype) for x, old in zip(results, body.outputs)]
+
+    return rewrite(graph, [narrow_product, narrow_attention])

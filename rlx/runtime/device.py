@@ -75,6 +75,8 @@ class Executable(ABC):
 
 class Device(ABC):
     name: str
+    #: The tags of the calls that it has kernels for. Other calls reach it inlined.
+    fused_tags: frozenset[str] = frozenset()
 
     @abstractmethod
     def put(self, array: np.ndarray) -> Buffer:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from rlx import passes
 from rlx.ir import Graph, Value, ops
-from rlx.transforms import batching, calls, forward, reverse
+from rlx.transforms import attention, batching, calls, forward, reverse
 from rlx.transforms.calls import checkpoint, custom_jvp, custom_vjp
 from rlx.transforms.common import Tangent
 from rlx.transforms.dependence import is_inexact
@@ -30,11 +30,14 @@ forward.RULES |= {
 reverse.RULES |= {
     ops.if_: record_if,
     ops.while_: record_while,
+    "attention": attention.record_attention,
     "checkpoint": calls.record_checkpoint,
     "custom_jvp": calls.record_custom_jvp,
     "custom_vjp": calls.record_custom_vjp,
 }
 batching.RULES |= {
+    "attention": attention.batch_attention,
+    "attention_backward": attention.batch_attention,
     "checkpoint": calls.batch_checkpoint,
     "custom_jvp": calls.batch_custom_jvp,
     "custom_vjp": calls.batch_custom_vjp,
@@ -43,7 +46,7 @@ batching.RULES |= {
 
 def _prepare(graph: Graph) -> Graph:
     """What is done to a graph before it is differentiated."""
-    return passes.optimize(graph)
+    return passes.recognise_attention(passes.optimize(graph))
 
 
 def jvp(

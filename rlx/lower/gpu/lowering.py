@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlx import ir
 from rlx.ir import Constant, Graph, Node, Op, Value, ops
-from rlx.lower.gpu import control, costs, reductions, views, writes
+from rlx.lower.gpu import attention, control, costs, reductions, views, writes
 from rlx.lower.gpu.block import Block, read
 from rlx.lower.gpu.plan import Opaque, Plan
 from rlx.lower.gpu.prepare import prepare
@@ -15,9 +15,6 @@ from rlx.lower.gpu.results import deliver
 from rlx.lower.gpu.scalars import Load
 from rlx.lower.gpu.terms import Buffer, Term
 
-#: A product of more multiplications than this needs its operands in memory, so that tensor cores
-#: can stream them, unless it reads an operand only once: along a side of at most one tile.
-MAX_FUSED_PRODUCT, ONE_TILE = 1 << 27, 64
 #: How many of the lines behind one expression are kept for reports.
 MAX_LINES = 8
 
@@ -38,12 +35,9 @@ _RULES: dict[Op, Callable[..., Term]] = {
 }
 
 
-def lower(graph: Graph, replaced: Mapping[int, int], keep: frozenset[str] = frozenset()) -> Plan:
-    """The plan of `graph`. `replaced` maps an output to the input whose memory it takes.
-
-    Calls with a tag in `keep` stay whole, as opaque steps.
-    """
-    graph = prepare(graph, keep)
+def lower(graph: Graph, replaced: Mapping[int, int]) -> Plan:
+    """The plan of `graph`. `replaced` maps an output to the input whose memory it takes."""
+    graph = prepare(graph, attention.TAGS)
     constants: dict[Constant, Buffer] = {}
 
     def lower_block(graph: Graph, arguments: Sequence[Term], given: Iterable[Buffer]) -> Block:
@@ -83,6 +77,8 @@ def _lower_node(block: Block, node: Node, lower_block: control.Lower) -> Sequenc
         return (control.branch if node.op is ops.if_ else control.loop)(block, node, lower_block)
     if node.outputs and not any(x.type.size for x in node.outputs) and not node.has_effects:
         return [block.term(x) for x in node.outputs]
+    if node.op is ops.call:
+        return attention.lower_call(block, node)
     if node.op.pointwise:
         return [views.pointwise(block, node)]
     if node.op in _RULES:
@@ -115,8 +111,14 @@ def _product_operands(graph: Graph) -> dict[Value, bool]:
         if node.op is ops.matmul:
             a, b = node.inputs
             for x, other_side in ((a, b.shape[-1]), (b, a.shape[-2])):
-                is_large = other_side > ONE_TILE and x.type.size * other_side > MAX_FUSED_PRODUCT
-                while x.op in _VIEWS and x.inputs[0].type.size <= x.type.size:
-                    x = x.inputs[0]
-                found[x] = found.get(x, False) or is_large
+                is_large = reductions.is_streamed(x, other_side)
+                found[_viewed(x)] = found.get(_viewed(x), False) or is_large
+        elif node.op is ops.call:
+            found.update(dict.fromkeys(map(_viewed, attention.streamed(node)), True))
     return found
+
+
+def _viewed(x: Value) -> Value:
+    while x.op in _VIEWS and x.inputs[0].type.size <= x.type.size:
+        x = x.inputs[0]
+    return x

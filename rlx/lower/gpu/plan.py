@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from rlx.errors import Source
 from rlx.ir import Graph, Op, Type
+from rlx.ir.types import Shape
 from rlx.lower.gpu.index import Index, Variable
 from rlx.lower.gpu.scalars import TRUE, Load, both
 from rlx.lower.gpu.spaces import Space
@@ -128,7 +130,28 @@ class Opaque:
         return frozenset(self.outputs)
 
 
-Step = Nest | Choice | Repeat | Opaque
+@dataclass(frozen=True, eq=False)
+class Template:
+    """A kernel with loops of its own. Its arrays are named expressions over their axes."""
+
+    name: str
+    details: Any
+    shapes: Mapping[str, Shape]
+    operands: Mapping[str, Term]
+    #: Where each result is to be found afterwards.
+    results: Mapping[str, Load]
+    lines: tuple[Source, ...] = ()
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset().union(*(x.buffers for x in self.operands.values()))
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset(x.buffer for x in self.results.values())
+
+
+Step = Nest | Choice | Repeat | Opaque | Template
 
 
 @dataclass(frozen=True)
@@ -166,6 +189,11 @@ def rename(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> list[Step]:
             return step
         if isinstance(step, Opaque):
             return Opaque(step.graph, tuple(map(new, step.inputs)), tuple(map(new, step.outputs)))
+        if isinstance(step, Template):
+            operands, results = (
+                dict(zip(x, reload([*x.values()]))) for x in (step.operands, step.results)
+            )
+            return replace(step, operands=operands, results=results)
         if isinstance(step, Nest):
             stores = [replace(x, buffer=new(x.buffer)) for x in map_terms(step.stores, reload)]
             return replace(step, stores=tuple(stores))

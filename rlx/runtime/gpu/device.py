@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx.ir import Graph, Type
+from rlx.ir import Graph, Type, attention
 from rlx.lower.gpu.schedule import Branch, Island, Launch, Loop, Schedule, Slot, Step
 from rlx.runtime.device import Buffer, Data, Device, Executable, KernelReport, Report
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
@@ -41,6 +41,8 @@ class GpuBuffer(Buffer):
 
 
 class GpuDevice(Device):
+    fused_tags = frozenset(attention.CALLS)
+
     def __init__(self, name: str, driver: Driver) -> None:
         self.name, self.driver, self.pool = name, driver, Pool(driver)
 

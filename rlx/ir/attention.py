@@ -1,0 +1,118 @@
+"""The calls that stand for attention and for its pullback. Their bodies say what they compute."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rlx.ir import ops
+from rlx.ir.builder import build
+from rlx.ir.compose import astype, move_axis, positions, reshape_to
+from rlx.ir.graph import Value
+from rlx.ir.op import Op
+from rlx.ir.types import BOOL, FLOAT32
+
+FORWARD, BACKWARD = "attention", "attention_backward"
+
+
+class Form(NamedTuple):
+    """What an attention needs besides its operands."""
+
+    #: A positive factor of every product of a query and a key.
+    scale: float
+    #: If set, query `i` sees only the keys up to `i + diagonal`.
+    diagonal: int | None
+    #: The dtype of the result, and the `precision` of the products.
+    dtype: np.dtype
+    precision: str | None
+
+
+def forward(*operands: Value, form: Form) -> tuple[Value, ...]:
+    """`softmax(scores) @ v`, the log-sum-exp of each row of scores, and what rounding took from it.
+
+    The operands are `q`, `k` and `v`, as `[..., position, feature]` with equal leading axes, and
+    up to two masks that broadcast to the scores. Where a boolean one is false, the product of
+    query and key counts as zero. A float32 one is then added.
+    """
+    return _call(_forward, FORWARD, operands, form)
+
+
+def backward(*operands: Value, form: Form) -> tuple[Value, ...]:
+    """The cotangents of `q`, `k` and `v`.
+
+    The operands are `q`, `k`, `v`, the results of `forward`, the first's cotangent, and the masks.
+    """
+    return _call(_backward, BACKWARD, operands, form)
+
+
+#: What emits the call that has each tag.
+CALLS = {FORWARD: forward, BACKWARD: backward}
+#: How many operands of each come before its masks.
+FIRST_MASK = {FORWARD: 3, BACKWARD: 7}
+
+
+def _call(
+    function: Callable[..., Sequence[Value]], tag: str, operands: Sequence[Value], form: Form
+) -> tuple[Value, ...]:
+    body = build(functools.partial(function, form), [x.type for x in operands], tag)
+    return ops.call.bind(*operands, body=body, tag=tag, form=form)
+
+
+def _product(form: Form, a: Value, b: Value) -> Value:
+    return ops.matmul(astype(a, b.dtype), b, dtype=FLOAT32, precision=form.precision)
+
+
+def _swap(x: Value) -> Value:
+    return move_axis(x, -1, -2)
+
+
+def _column(x: Value) -> Value:
+    return reshape_to(x, (*x.shape, 1))
+
+
+def _along_rows(combine: Op, x: Value) -> Value:
+    return ops.reduce(x, combine=combine, axes=(x.ndim - 1,))
+
+
+def _hide_future(form: Form, x: Value, fill: float) -> Value:
+    if form.diagonal is None:
+        return x
+    query, key = (positions(x.shape[-2:], axis) for axis in range(2))
+    return ops.where(key <= query + form.diagonal, x, fill)
+
+
+def _scores(form: Form, q: Value, k: Value, masks: Sequence[Value]) -> Value:
+    scores = _product(form, q, _swap(k)) * form.scale
+    for mask in masks:
+        scores = ops.where(mask, scores, 0) if mask.dtype == BOOL else scores + mask
+    return _hide_future(form, scores, -np.inf)
+
+
+def _forward(form: Form, q: Value, k: Value, v: Value, *masks: Value) -> list[Value]:
+    scores = _scores(form, q, k, masks)
+    peak = ops.stop_gradient(_along_rows(ops.maximum, scores))
+    weights = ops.exp(scores - _column(peak))
+    total = _along_rows(ops.add, weights)
+    # In a row that a mask of -1e9 hides altogether, the peak leaves no bits for the logarithm.
+    log_sum = peak + ops.log(total)
+    lost = (peak - log_sum) + ops.log(total)
+    return [astype(_product(form, weights / _column(total), v), form.dtype), log_sum, lost]
+
+
+def _backward(form: Form, q: Value, k: Value, v: Value, *rest: Value) -> list[Value]:
+    out, log_sum, lost, d_out, *masks = rest
+    weights = ops.exp(_scores(form, q, k, masks) - _column(log_sum) - _column(lost))
+    mean = _along_rows(ops.add, ops.scale(astype(d_out, FLOAT32), astype(out, FLOAT32)))
+    d_out = astype(d_out, v.dtype)
+    d_scores = ops.scale(weights, _product(form, d_out, _swap(v)) - _column(mean))
+    d_scores = _hide_future(form, d_scores, 0)
+    for mask in masks:
+        if mask.dtype == BOOL:
+            d_scores = ops.where(mask, d_scores, 0)
+    dq = _product(form, d_scores, k) * form.scale
+    dk = _product(form, _swap(d_scores), q) * form.scale
+    dv = _product(form, _swap(weights), d_out)
+    return [astype(dq, q.dtype), astype(dk, k.dtype), astype(dv, v.dtype)]

@@ -1,0 +1,309 @@
+"""Writing attention and its pullback: the scores exist one tile at a time, in registers.
+
+A program holds one block of queries and walks along the keys, or the other way round. It skips
+the tiles that a causal mask hides, and tests positions only in those that an edge crosses.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rlx.ir.attention import Form
+from rlx.ir.types import HALVES, Shape
+from rlx.kernels import spelling
+from rlx.kernels.writer import Writer, needs_wide_indices
+from rlx.lower.gpu import scalars
+from rlx.lower.gpu.block import at
+from rlx.lower.gpu.index import Variable, of, unravel
+from rlx.lower.gpu.plan import Store, Template
+from rlx.lower.gpu.reductions import PROCESSORS
+from rlx.lower.gpu.scalars import Load
+from rlx.lower.gpu.spaces import ceiling_divide, power_of_two
+from rlx.lower.gpu.terms import Term
+
+LOG2_E = math.log2(math.e)
+#: The running maximum starts finite, so that a tile of hidden scores gives zeros and not NaN.
+LOWEST = "-3.4028234663852886e38"
+#: Programs that run together share this many bytes of what they walk along, which stay cached.
+SHARED_BYTES = 1 << 24
+#: The fewest rows that the fastest tensor-core instructions take.
+MIN_HELD = 64
+
+
+class Blocks(NamedTuple):
+    """How many positions a program holds, and how many it takes in each step of its walk."""
+
+    held: int
+    step: int
+    warps: int
+    stages: int
+
+
+#: By kernel, for half precision with up to 64 features, for more features, and for float32.
+BLOCKS = {
+    "attention": (Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3), Blocks(32, 32, 4, 2)),
+    "attention_queries": (Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3), Blocks(32, 32, 4, 2)),
+    "attention_keys": (Blocks(64, 64, 4, 3), Blocks(128, 32, 8, 3), Blocks(32, 32, 4, 2)),
+}
+
+
+class Written(NamedTuple):
+    writer: Writer
+    grid: int
+    blocks: Blocks
+
+
+def write_attention(step: Template) -> Written:
+    kernel = _Kernel(step)
+    {"attention": _forward, "attention_queries": _queries, "attention_keys": _keys}[step.name](
+        kernel
+    )
+    return Written(kernel.writer, kernel.grid, kernel.blocks)
+
+
+class _Kernel:
+    """What the three kernels share. Their tiles of scores have the held positions as rows."""
+
+    def __init__(self, step: Template) -> None:
+        self.form: Form = step.details
+        self.shapes, self.arrays = step.shapes, {**step.operands, **step.results}
+        *batch, queries, depth = self.shapes["q"]
+        *_, keys, features = self.shapes["v"]
+        self.batch_shape: Shape = tuple(batch)
+        self.batch = Variable("batch", math.prod(batch))
+        self.query, self.key = Variable("query", queries), Variable("key", keys)
+        self.depth, self.feature = Variable("depth", depth), Variable("feature", features)
+        self.holds_keys = step.name == "attention_keys"
+        self.held, self.walked = (self.query, self.key)[:: -1 if self.holds_keys else 1]
+        self.is_half = all(self.arrays[name].dtype in HALVES for name in "qv")
+        self.has_masks = "keep" in self.arrays or "bias" in self.arrays
+        #: Whether the scale and the shift may round together, in one instruction. A bias can make
+        #: scores so large that this rounding would matter.
+        self.is_folded = self.is_half and not self.has_masks
+        self.blocks = self._choose_blocks(step.name)
+        self.grid = self.batch.size * ceiling_divide(self.held.size, self.blocks.held)
+        self.writer = Writer(wide=needs_wide_indices(self.arrays.values()))
+        self.line = self.writer.line
+        self._place_program()
+
+    def _choose_blocks(self, name: str) -> Blocks:
+        is_long = max(self.depth.size, self.feature.size) > 64
+        held, step, warps, stages = BLOCKS[name][is_long if self.is_half else 2]
+        is_idle = self.batch.size * ceiling_divide(self.held.size, held) < PROCESSORS
+        if held > MIN_HELD and (is_idle or self.held.size <= MIN_HELD or self.has_masks):
+            held, warps = MIN_HELD, 4
+        if self.has_masks:
+            step, stages = min(step, MIN_HELD), 2
+        return Blocks(held, min(step, power_of_two(self.walked.size)), warps, stages)
+
+    def _place_program(self) -> None:
+        """Bind the batch, and `first` of the held positions. The longest walks start first."""
+        count, batches = self.grid // self.batch.size, self.batch.size
+        row_bytes = (self.depth.size + self.feature.size) * self.arrays["v"].dtype.itemsize
+        most = max(min(SHARED_BYTES // (self.walked.size * row_bytes), batches), 1)
+        group = max(size for size in range(1, most + 1) if batches % size == 0)
+        self.line("program = tl.program_id(0)")
+        self.writer.bind(self.batch, f"program // {group * count} * {group} + program % {group}")
+        block = f"program // {group} % {count}"
+        block = block if self.holds_keys else f"{count - 1} - {block}"
+        self.line(f"first = ({block}) * {self.blocks.held}")
+
+    # Memory
+
+    def _span(self, variable: Variable) -> tuple[str, int]:
+        """Where the current tile starts along an axis, and its length."""
+        if variable is self.held:
+            return "first", self.blocks.held
+        if variable is self.walked:
+            return "start", self.blocks.step
+        return "0", power_of_two(variable.size)
+
+    def _element(self, name: str, axes: tuple[Variable, ...], across: tuple[Variable, ...]) -> Term:
+        """An element of an array with the last `axes`, in a tile that has the axes `across`."""
+        for axis, variable in enumerate(across):
+            self.writer.spread(variable, *self._span(variable), axis if len(across) > 1 else None)
+        position = [*unravel(of(self.batch), self.batch_shape), *map(of, axes)]
+        return at(self.arrays[name], self.shapes[name], position)
+
+    def load(self, name: str, *axes: Variable) -> None:
+        """Set the variable `name` to a tile of that array, with zeros past its ends."""
+        writer = self.writer
+        with writer.scope():
+            x = self._element(name, axes, axes)
+            text = writer.filled(writer.value(x), x.free, axes)
+            for axis in axes:
+                limit = writer.spans[axis].limit
+                if limit and not (isinstance(x, Load) and axis in x.free):
+                    zero = writer.value(scalars.literal(0, x.dtype))
+                    text = f"tl.where({limit}, {text}, {zero})"
+            self.line(f"{name} = {text}")
+
+    def store(self, name: str, text: str, *axes: Variable) -> None:
+        with self.writer.scope():
+            place = self._element(name, axes, axes)
+            assert isinstance(place, Load)
+            self.writer.names[place] = self.writer.let(self.rounded(text, name))
+            store = Store(place.buffer, place.offset, place, frozenset(axes))
+            self.writer.store([store], after_barrier=False)
+
+    # Arithmetic
+
+    def zeros(self, name: str, axis: Variable) -> None:
+        self.line(f"{name} = tl.zeros([{self.blocks.held}, {self._span(axis)[1]}], tl.float32)")
+
+    def rounded(self, text: str, like: str) -> str:
+        return f"({text}).to({spelling.type_name(self.arrays[like].dtype)})"
+
+    def dot(self, *operands: str) -> str:
+        return f'tl.dot({", ".join(operands)}, input_precision="{self.form.precision or "ieee"}")'
+
+    def per_query(self, name: str) -> str:
+        """A vector over the queries, laid along a tile of scores."""
+        return f"{name}[None, :]" if self.holds_keys else f"{name}[:, None]"
+
+    def scores(self, is_edge: bool) -> None:
+        """Compute a tile of `scores`. If they are folded, the scale is still to be applied."""
+        product = self.dot("k", "tl.trans(q)") if self.holds_keys else self.dot("q", "tl.trans(k)")
+        self.line(f"scores = {product}" + ("" if self.is_folded else f" * {self.form.scale}"))
+        writer, axes, across = self.writer, (self.query, self.key), (self.held, self.walked)
+        for name, text in ("keep", "tl.where(keep, scores, 0.0)"), ("bias", "scores + bias"):
+            if name in self.arrays:
+                with writer.scope():
+                    self.line(f"{name} = {writer.value(self._element(name, axes, across))}")
+                self.line(f"scores = {text}")
+        with writer.scope():
+            tests = self._tests() if is_edge or (self.holds_keys and self.has_masks) else []
+            if tests:
+                self.line(f'scores = tl.where({" & ".join(tests)}, scores, float("-inf"))')
+
+    def _tests(self) -> list[str]:
+        """The conditions for a position in a tile to count."""
+        writer, diagonal = self.writer, self.form.diagonal
+        for axis, variable in enumerate((self.held, self.walked)):
+            writer.spread(variable, *self._span(variable), axis)
+        tests = [limit] if (limit := writer.spans[self.walked].limit) else []
+        if diagonal is not None:
+            tests.append(f"({writer.names[self.key]} <= {writer.names[self.query]} + {diagonal})")
+        return tests
+
+    def exponential(self, shift: str, *lost: str) -> str:
+        """`exp(scores - shift - lost)`. For folded scores, the shift is in units of `log(2)`."""
+        if self.is_folded:
+            return f"tl.exp2(tl.fma(scores, {self.form.scale * LOG2_E}, -{self.per_query(shift)}))"
+        return f"tl.exp2((scores - {' - '.join(map(self.per_query, (shift, *lost)))}) * {LOG2_E})"
+
+    def load_statistics(self) -> None:
+        self.load("log_sum", self.query)
+        if self.is_folded:
+            self.line(f"log_sum *= {LOG2_E}")
+        else:
+            self.load("lost", self.query)
+
+    def pull_back_scores(self, is_edge: bool, d_weights: str) -> None:
+        """Compute `weights` again, and `d_scores` but for the scale."""
+        self.scores(is_edge)
+        self.line(f"weights = {self.exponential('log_sum', 'lost')}")
+        self.line(f"d_scores = weights * ({d_weights} - {self.per_query('mean')})")
+        if "keep" in self.arrays:
+            self.line("d_scores = tl.where(keep, d_scores, 0.0)")
+
+    # The walk
+
+    def walk(self, body: Callable[[bool], None]) -> None:
+        """Write loops over `start`, each with `body(whether an edge may cross the tile)`."""
+        for low, high, is_edge in self._stretches():
+            with self.writer.scope(f"for start in range({low}, {high}, {self.blocks.step}):"):
+                body(is_edge)
+
+    def _stretches(self) -> list[tuple[str, str, bool]]:
+        (held, step, *_), length, diagonal = self.blocks, self.walked.size, self.form.diagonal
+
+        def bound(distance: int) -> str:
+            return f"tl.minimum(tl.maximum(first + {distance}, 0), {length})"
+
+        if diagonal is None:
+            # A query past the end has no cotangent, so it adds nothing and needs no test.
+            whole = length if self.holds_keys else length // step * step
+            stretches = (0, whole, False), (whole, length, True)
+            return [(str(low), str(high), edge) for low, high, edge in stretches if low < high]
+        if self.holds_keys:
+            self.line(f"clear = tl.cdiv({bound(held - 1 - diagonal)}, {step}) * {step}")
+            start = f"{bound(-diagonal)} // {step} * {step}"
+            return [(start, "clear", True), ("clear", str(length), False)]
+        self.line(f"clear = {bound(diagonal + 1)} // {step} * {step}")
+        return [("0", "clear", False), ("clear", bound(held + diagonal), True)]
+
+
+def _forward(kernel: _Kernel) -> None:
+    """Each tile rescales the sums so far to the greatest score yet."""
+    line, query, key = kernel.line, kernel.query, kernel.key
+    # The peak of folded scores is kept in units of log(2).
+    scale, unit = (kernel.form.scale * LOG2_E, LOG2_E) if kernel.is_folded else (1.0, 1.0)
+    kernel.load("q", query, kernel.depth)
+    kernel.zeros("out", kernel.feature)
+    line(f"peak = tl.full([{kernel.blocks.held}], {LOWEST}, tl.float32)")
+    line(f"total = tl.zeros([{kernel.blocks.held}], tl.float32)")
+
+    def step(is_edge: bool) -> None:
+        kernel.load("k", key, kernel.depth)
+        kernel.scores(is_edge)
+        line(f"higher = tl.maximum(peak, tl.max(scores, 1) * {scale})")
+        line(f"weights = {kernel.exponential('higher')}")
+        line(f"decay = tl.exp2((peak - higher) * {LOG2_E / unit})")
+        line("total = tl.fma(total, decay, tl.sum(weights, 1))")
+        line("peak = higher")
+        kernel.load("v", key, kernel.feature)
+        line(f"out = {kernel.dot(kernel.rounded('weights', 'v'), 'v', 'out * decay[:, None]')}")
+
+    kernel.walk(step)
+    kernel.store("out", "out * (1 / total)[:, None]", query, kernel.feature)
+    line(f"peak *= {1 / unit}")
+    line("log_sum = peak + tl.log(total)")
+    kernel.store("log_sum", "log_sum", query)
+    kernel.store("lost", "(peak - log_sum) + tl.log(total)", query)
+
+
+def _queries(kernel: _Kernel) -> None:
+    """Also leaves, for `_keys`, the weighted `mean` of the cotangents of each row of weights."""
+    line, query, key = kernel.line, kernel.query, kernel.key
+    kernel.load("q", query, kernel.depth)
+    kernel.load("d_out", query, kernel.feature)
+    kernel.load("out", query, kernel.feature)
+    kernel.load_statistics()
+    line(f"d_out = {kernel.rounded('d_out', 'v')}")
+    line("mean = tl.sum(d_out.to(tl.float32) * out.to(tl.float32), 1)")
+    kernel.store("mean", "mean", query)
+    kernel.zeros("dq", kernel.depth)
+
+    def step(is_edge: bool) -> None:
+        kernel.load("k", key, kernel.depth)
+        kernel.load("v", key, kernel.feature)
+        kernel.pull_back_scores(is_edge, kernel.dot("d_out", "tl.trans(v)"))
+        line(f"dq = {kernel.dot(kernel.rounded('d_scores', 'k'), 'k', 'dq')}")
+
+    kernel.walk(step)
+    kernel.store("dq", f"dq * {kernel.form.scale}", query, kernel.depth)
+
+
+def _keys(kernel: _Kernel) -> None:
+    line, query, key = kernel.line, kernel.query, kernel.key
+    kernel.load("k", key, kernel.depth)
+    kernel.load("v", key, kernel.feature)
+    kernel.zeros("dk", kernel.depth)
+    kernel.zeros("dv", kernel.feature)
+
+    def step(is_edge: bool) -> None:
+        kernel.load("q", query, kernel.depth)
+        kernel.load("d_out", query, kernel.feature)
+        kernel.load("mean", query)
+        kernel.load_statistics()
+        line(f"d_out = {kernel.rounded('d_out', 'v')}")
+        kernel.pull_back_scores(is_edge, kernel.dot("v", "tl.trans(d_out)"))
+        line(f"dv = {kernel.dot(kernel.rounded('weights', 'v'), 'd_out', 'dv')}")
+        line(f"dk = {kernel.dot(kernel.rounded('d_scores', 'q'), 'q', 'dk')}")
+
+    kernel.walk(step)
+    kernel.store("dk", f"dk * {kernel.form.scale}", key, kernel.depth)
+    kernel.store("dv", "dv", key, kernel.feature)
