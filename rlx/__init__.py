@@ -4,6 +4,7 @@ import sys
 
 from rlx import ir, passes
 from rlx.api import nn, random, tree
+from rlx.api.arena_plan import arena_plan
 from rlx.api.array import Array, block_until_ready, device_put
 from rlx.api.batching import vmap
 from rlx.api.control_flow import cond, scan, while_loop
@@ -18,7 +19,11 @@ from rlx.api.derivatives import (
     value_and_grad,
     vjp,
 )
+from rlx.api.graph_builder import GraphBuilder
+from rlx.api.graph_devices import GraphDevices
+from rlx.api.graphs import grad_with_loss
 from rlx.api.jit import jit
+from rlx.api.session import Session
 from rlx.errors import DeviceError, Error, TraceError
 from rlx.runtime.registry import devices, is_available
 
@@ -26,7 +31,12 @@ __all__ = [
     "Array",
     "DeviceError",
     "Error",
+    "GraphBuilder",
+    "GraphDevices",
+    "Session",
     "TraceError",
+    "arena_plan",
+    "grad_with_loss",
     "block_until_ready",
     "checkpoint",
     "cond",

@@ -39,7 +39,7 @@ class Hoisted(Executable):
             return None
         for position, source, version in prepared.sources:
             buffer = operands[position]
-            if buffer is not source() or buffer.version != version:
+            if buffer.version != version or buffer is not source():
                 return None
         return prepared.boundary
 

@@ -15,6 +15,7 @@ from rlx import ir, passes
 from rlx.api.array import Array
 from rlx.api.compiled import Compiled
 from rlx.api.explain import Explanation
+from rlx.api.graphs import graph_of
 from rlx.api.pipeline import Options
 from rlx.errors import DeviceError, Error
 from rlx.runtime.device import Device
@@ -71,8 +72,8 @@ class Jitted(Generic[P, R]):
         return self if instance is None else types.MethodType(self, instance)
 
     def trace(self, *args: Any, **kwargs: Any) -> ir.Graph:
-        """The graph of a call, as traced."""
-        return trace_call(self._call(args, kwargs)).graph
+        """The graph of a call as traced, from the arrays it is given to those it returns."""
+        return graph_of(self._call(args, kwargs))
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """What a call is compiled to. It does not run the call."""

@@ -86,7 +86,8 @@ def current_scope() -> Scope:
 def leak_error() -> TraceError:
     return TraceError(
         "A traced value is used outside the function, branch or loop that computed it.",
-        hint="Return the value, or keep it in a variable, attribute, list or dict.",
+        hint="Return the value, or keep it in a variable, attribute, list or dict. A "
+        "GraphBuilder's values stay in that builder, and reach compiled functions by `b.call`.",
     )
 
 

@@ -39,7 +39,10 @@ def assemble(plan: Plan) -> Schedule:
         return Slot(buffer.space, offsets.get(buffer, buffer.place), type or buffer.type)
 
     outputs = tuple(map(locate, plan.outputs))
-    return Schedule(_resolve(pending, locate), plan.inputs, outputs, plan.constants, arena_bytes)
+    first, last = assembler.lifetimes.first, assembler.lifetimes.last
+    tenancies = tuple(schedule.Tenancy(at, x.type, first[x], last[x]) for x, at in offsets.items())
+    steps = _resolve(pending, locate)
+    return Schedule(steps, plan.inputs, outputs, plan.constants, arena_bytes, tenancies)
 
 
 def _resolve(steps: Sequence[Pending], locate: Locate) -> tuple[schedule.Step, ...]:

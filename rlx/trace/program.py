@@ -32,6 +32,8 @@ class Call:
     kwargs: dict[str, Any]
     params: Collection[int | str] = ()
     static: Collection[int | str] = ()
+    #: Given the outcome while the trace is still open; the program returns what this does.
+    export: Callable[[Any], Any] = lambda outcome: outcome
 
     def flattened(self) -> Flat:
         flat = Flat()
@@ -92,13 +94,7 @@ class Program:
 
     def raise_failure(self, code: int, output: Callable[[int], np.ndarray]) -> NoReturn:
         make, details, source = self.failures[code - 1]
-        error = make(*map(output, details))
-        if source is None:
-            raise error
-        # A frame that stands for the user's line, so that the traceback ends there.
-        stub = compile("\n" * (source.line - 1) + "raise error", source.file, "exec")
-        exec(stub.replace(co_name=source.function), {"error": error})
-        raise AssertionError
+        raise_at(make(*map(output, details)), source)
 
     def finish(self, outputs: Sequence[Any], flat: Flat) -> Any:
         """The call's result, after making the changes that it made to Python objects."""
@@ -112,6 +108,15 @@ class Program:
             if value is not UNBOUND:
                 self.roots[position].write(value)
         return outcome
+
+
+def raise_at(error: BaseException, source: Source | None) -> NoReturn:
+    if source is None:
+        raise error
+    # A frame that stands for the user's line, so that the traceback ends there.
+    stub = compile("\n" * (source.line - 1) + "raise error", source.file, "exec")
+    exec(stub.replace(co_name=source.function), {"error": error})
+    raise AssertionError
 
 
 def trace_call(call: Call, like: Program | None = None, changed: Collection[int] = ()) -> Program:
@@ -165,6 +170,7 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
         control.fail(error)  # An earlier failure, or a `print`, comes first.
         outcome = None
 
+    outcome = call.export(outcome)
     containers, rebound = outside.changes()
     has_changes = bool(containers or rebound)
     exported = (outcome, containers, rebound) if has_changes else outcome

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -78,6 +78,8 @@ class Trace:
     """Everything that tracing one call needs to remember."""
 
     outside: Outside
+    #: Set by a builder, whose trace is active only during an operation: opens it for one more.
+    owner: Callable[[], contextlib.AbstractContextManager[None]] | None = None
 
     def __init__(self, scope: ir.Scope) -> None:
         load_families()
@@ -163,6 +165,22 @@ def activate(trace: Trace | None) -> Iterator[None]:
         yield
     finally:
         _active.trace = outer
+
+
+def current_owner() -> Callable[[], contextlib.AbstractContextManager[None]] | None:
+    return None if _active.trace is None else _active.trace.owner
+
+
+def owned(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of a tracer, which outside any trace runs in that of the tracer's owner."""
+
+    def call(tracer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if tracer.owner is None or is_tracing():
+            return method(tracer, *args, **kwargs)
+        with tracer.owner():
+            return method(tracer, *args, **kwargs)
+
+    return call
 
 
 def peek(value: ir.Value) -> np.ndarray | None:

@@ -17,7 +17,7 @@ from rlx.ir.types import DTYPES, kind
 from rlx.trace import dims as axes
 from rlx.trace import views
 from rlx.trace.dims import Dim, Dims, Extent
-from rlx.trace.state import insist, now, peek, require
+from rlx.trace.state import current_owner, insist, now, owned, peek, require
 from rlx.trace.storage import Storage
 from rlx.trace.views import Strides, View
 
@@ -38,24 +38,24 @@ class Kind(enum.Enum):
 
 
 def _supplied(name: str, *bound: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: METHODS[name](*bound, *args, **kwargs)
+    return owned(lambda *args, **kwargs: METHODS[name](*bound, *args, **kwargs))
 
 
 def _arithmetic(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
-    forward = _supplied("operator", name)
-    return forward, lambda a, b: forward(b, a), _supplied("operator_in_place", name)
+    reflected = owned(lambda a, b: METHODS["operator"](name, b, a))
+    return _supplied("operator", name), reflected, _supplied("operator_in_place", name)
 
 
 class Tracer:
     """A view of a storage. Attributes that NumPy lacks are for rlx's own use."""
 
-    __slots__ = ("born", "kind", "map", "storage", "writeable")
+    __slots__ = ("born", "kind", "map", "owner", "storage", "writeable")
 
     def __init__(
         self, storage: Storage, view: View, kind: Kind = Kind.ARRAY, writeable: bool = True
     ) -> None:
         self.storage, self.map, self.kind, self.writeable = storage, view, kind, writeable
-        self.born = now()
+        self.born, self.owner = now(), current_owner()
 
     @property
     def value(self) -> ir.Value:
@@ -71,6 +71,7 @@ class Tracer:
         return self.storage.type.dtype
 
     @property
+    @owned
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(size_of, self.dims))
 
@@ -79,6 +80,7 @@ class Tracer:
         return len(self.dims)
 
     @property
+    @owned
     def size(self) -> Any:
         return size_of(axes.product(self.dims))
 
@@ -100,6 +102,7 @@ class Tracer:
             raise ValueError("assignment destination is read-only")
         self.storage.write(self.map, value, only)
 
+    @owned
     def concrete(self, purpose: str, hint: str = "") -> Any:
         """The real array or number, which must be known when compiling."""
         sizes = (int(require(ir.index(axes.length(dim)), purpose, hint)) for dim in self.dims)
@@ -118,9 +121,9 @@ class Tracer:
         if name.startswith("__") or not hasattr(self.python_type, name):
             raise AttributeError(f"{self.python_type.__name__!r} object has no attribute {name!r}")
         if name in PROPERTIES:
-            return PROPERTIES[name](self)
+            return owned(PROPERTIES[name])(self)
         if name in METHODS:
-            return functools.partial(METHODS[name], self)
+            return functools.partial(owned(METHODS[name]), self)
         raise TraceError(
             f"`{self.python_type.__name__}.{name}` is not supported in compiled code.",
             hint="Use it outside the compiled function, on an argument or a result.",

@@ -83,6 +83,16 @@ Step = Launch | Branch | Loop | Island
 
 
 @dataclass(frozen=True)
+class Tenancy:
+    """An array's place in the arena, and the steps from the first to the last that needs it."""
+
+    offset: int
+    type: Type
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
 class Schedule:
     """Steps that run in order. They write no input, except one that an output replaces."""
 
@@ -92,3 +102,5 @@ class Schedule:
     outputs: tuple[Slot, ...]
     constants: tuple[np.ndarray, ...]
     arena_bytes: int
+    #: How the arena is shared, for people to read.
+    tenancies: tuple[Tenancy, ...] = ()

@@ -1,0 +1,76 @@
+"""Where a graph's intermediate arrays lie in the arena, as a table and as a picture."""
+
+from __future__ import annotations
+
+import html
+from dataclasses import dataclass
+
+from rlx import ir
+from rlx.api.graph_errors import checks_as_outputs
+from rlx.api.pipeline import Options, optimized
+from rlx.lower.gpu.schedule import Tenancy
+
+#: The picture's plot, the margin around it and a line of text, in pixels.
+_WIDTH, _HEIGHT, _MARGIN, _LINE = 640, 320, 40, 14
+_COLOURS = ("#9ecae1", "#fdd0a2", "#a1d99b", "#dadaeb", "#fcbba1")
+
+
+@dataclass(frozen=True, repr=False)
+class ArenaPlan:
+    """What `rlx.arena_plan` returns. Print it, or draw it with `svg()`."""
+
+    name: str
+    arena_bytes: int
+    #: Each has the `offset` and `type` of an array, and the `first` and `last` step that use it.
+    arrays: tuple[Tenancy, ...]
+
+    @property
+    def _title(self) -> str:
+        total = sum(x.type.nbytes for x in self.arrays)
+        return (
+            f"{self.name or 'graph'}: {len(self.arrays)} arrays of {total:,} bytes "
+            f"in an arena of {self.arena_bytes:,} bytes"
+        )
+
+    def __repr__(self) -> str:
+        return "\n".join([self._title, *(f"  {_describe(x)}" for x in self.arrays)])
+
+    def svg(self) -> str:
+        """An SVG document, in which steps run to the right and addresses downwards."""
+        across = _WIDTH / max((x.last for x in self.arrays), default=1)
+        down = _HEIGHT / max(self.arena_bytes, 1)
+        title = "".join(filter(str.isprintable, self._title))
+        parts = [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH + 2 * _MARGIN}" '
+            f'height="{_HEIGHT + 2 * _MARGIN}" font-family="monospace" font-size="12">',
+            '<rect width="100%" height="100%" fill="white"/>',
+            f'<g transform="translate({_MARGIN} {_MARGIN})">',
+            f'<text y="{-_LINE}">{html.escape(title)}</text>',
+            f'<text y="{_HEIGHT + _LINE}">steps &#8594;, bytes &#8595;</text>',
+            f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="none" stroke="gray"/>',
+        ]
+        for i, x in enumerate(self.arrays):
+            left, top = (x.first - 1) * across, x.offset * down
+            width, height = (x.last - x.first + 1) * across, max(x.type.nbytes * down, 1)
+            parts.append(
+                f'<svg x="{left:.1f}" y="{top:.1f}" width="{width:.1f}" height="{height:.1f}">'
+                f'<title>{_describe(x)}</title><rect width="100%" height="100%" stroke="black" '
+                f'fill="{_COLOURS[i % len(_COLOURS)]}"/>'
+                f'<text x="4" y="{_LINE}">{x.type}</text></svg>'
+            )
+        return "\n".join([*parts, "</g></svg>"])
+
+    #: Notebooks draw what has this method.
+    _repr_svg_ = svg
+
+
+def _describe(x: Tenancy) -> str:
+    return f"arena[{x.offset}:{x.offset + x.type.nbytes}]: {x.type}, steps {x.first} to {x.last}"
+
+
+def arena_plan(graph: ir.Graph) -> ArenaPlan:
+    """The memory that the generated GPU kernels of `graph` would share. It needs no GPU."""
+    from rlx.kernels import compile_schedule
+
+    schedule = compile_schedule(optimized(checks_as_outputs(graph)[0], Options()), {})
+    return ArenaPlan(graph.name, schedule.arena_bytes, schedule.tenancies)
