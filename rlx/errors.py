@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import linecache
+import logging
 import os
 import sys
 import sysconfig
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,20 @@ def user_source() -> Source | None:
     while frame is not None and is_library_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def user_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """A traceback without the frames of libraries, unless the "rlx" logger is set to DEBUG."""
+    if logging.getLogger("rlx").isEnabledFor(logging.DEBUG):
+        return traceback
+    kept: list[TracebackType] = []
+    while traceback is not None:
+        if not is_library_file(traceback.tb_frame.f_code.co_filename):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for frame in reversed(kept):
+        traceback = TracebackType(traceback, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)
+    return traceback
 
 
 class Error(Exception):

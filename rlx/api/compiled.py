@@ -8,8 +8,8 @@ import numpy as np
 
 from rlx import ir, passes
 from rlx.api.array import Array, Pending
+from rlx.api.overlap import Overlap
 from rlx.api.pipeline import Options, compile_graph, optimized
-from rlx.errors import Error
 from rlx.runtime.device import Device
 from rlx.trace.flat import Flat
 from rlx.trace.program import Program
@@ -90,10 +90,4 @@ class Compiled:
             for other in self.on_host if written in views else views:
                 a, b = leaves[written], leaves[other]
                 if other != written and np.may_share_memory(a, b) and np.shares_memory(a, b):
-                    names = [self.program.graph.inputs[i].name for i in (written, other)]
-                    raise Error(
-                        "The function writes to `{}`, which shares memory with `{}`.".format(
-                            *names
-                        ),
-                        hint="Pass the array that both are views of, and slice it inside.",
-                    )
+                    raise Overlap(*(self.program.graph.inputs[i].name for i in (written, other)))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from rlx import ir, passes
+from rlx.api import overlap
 from rlx.api.array import Array
 from rlx.api.compiled import Compiled
 from rlx.api.explain import Explanation
@@ -66,7 +67,17 @@ class Jitted(Generic[P, R]):
         if is_tracing():
             return self._inline(lambda: callee(self._function)(*args, **kwargs))
         compiled, flat = self._compiled(args, kwargs)
-        return compiled(flat)
+        try:
+            return compiled(flat)
+        except overlap.Overlap:
+            if (parts := overlap.as_parts(args)) is None:
+                raise
+        return self._on_parts(*parts, **kwargs)
+
+    @functools.cached_property
+    def _on_parts(self) -> Callable[..., R]:
+        function = functools.partial(overlap.call_on_parts, self._function)
+        return Jitted(function, self._device, self._backend, (), self._static, self._options)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -57,6 +57,12 @@ class Scope:
         self.inputs.append(kind(type, name, self))
         return self.inputs[-1]
 
+    def truncate(self, count: int) -> None:
+        """Forget all but the first `count` nodes."""
+        for node in self.nodes[count:]:
+            self._emitted.pop(_key(node.op, node.inputs, node.attrs), None)
+        del self.nodes[count:]
+
     def captures(self, outputs: Iterable[Value]) -> list[Value]:
         """The values of enclosing scopes that the nodes or `outputs` use."""
         used = dict.fromkeys([*(x for node in self.nodes for x in node.inputs), *outputs])
@@ -101,6 +107,10 @@ def at(source: Source | None) -> Iterator[None]:
         _context.sources.pop()
 
 
+def _key(op: Op, inputs: tuple[Value, ...], attrs: dict[str, Any]) -> tuple[Any, ...]:
+    return op, inputs, *sorted(attrs.items())
+
+
 def emit(op: Op, inputs: tuple[Value, ...], attrs: dict[str, Any]) -> tuple[Value, ...]:
     scope = current_scope()
     effort, scalar = 0.0, True
@@ -109,7 +119,7 @@ def emit(op: Op, inputs: tuple[Value, ...], attrs: dict[str, Any]) -> tuple[Valu
             raise leak_error()
         effort = max(effort, x.effort)
         scalar = scalar and not x.type.shape
-    key = (op, inputs, *sorted(attrs.items()))
+    key = _key(op, inputs, attrs)
     # Sharing an array with an enclosing scope would keep it in memory; sharing a scalar is free.
     for visible in _context.scopes if scalar and op.pointwise else (scope,):
         if (node := visible._emitted.get(key)) and (visible is scope or _encloses(visible)):

@@ -16,7 +16,7 @@ from rlx.ir import integers, ops
 from rlx.trace import arrays, control, indexing, trees
 from rlx.trace.calls import callee
 from rlx.trace.checks import check
-from rlx.trace.control import special, split, splitting
+from rlx.trace.control import special, split, split_inside, splitting
 from rlx.trace.either import Either
 from rlx.trace.expressions import natively, operate_in_place
 from rlx.trace.numpy import registry
@@ -132,10 +132,12 @@ class Attribute:
     def _store(self, x: Any, value: Any) -> None:
         name = self.name
         if isinstance(x, Tracer):
-            if name not in ("real", "imag", "flat"):
-                raise registry.unsupported(f"Assigning to `ndarray.{name}`")
-            indexing_target = PROPERTIES[name](x)
-            indexing_target[...] = value
+            if name in ("real", "imag", "flat"):
+                PROPERTIES[name](x)[...] = value
+            elif name == "shape" and x.born > current().regions[-1].start:
+                x.map = x.reshape(value, copy=False).map
+            else:
+                raise registry.unsupported(f"Assigning to this `ndarray.{name}`")
         elif isinstance(inherited := current().outside.class_attribute(type(x), name), property):
             callee(inherited.fset or functools.partial(type(inherited).__set__, inherited))(
                 x, value
@@ -146,23 +148,6 @@ class Attribute:
         else:
             will_change(x, name)
             (special(x, "__setattr__") or functools.partial(setattr, x))(name, value)
-
-
-def _with_plain_key(function: Callable[[Any], Any], key: Any) -> Any:
-    """`function(key)`, traced once for each thing that a part of the key may be."""
-    if not isinstance(key, tuple | slice):
-        return split(key, function)
-    parts = trees.leaves(key) if type(key) in (tuple, slice) else []
-    unsettled = next((part for part in parts if isinstance(part, Either)), None)
-    if unsettled is None:
-        return function(key)
-
-    def settled(option: Any) -> Any:
-        return _with_plain_key(
-            function, trees.map_data(lambda x: option if x is unsettled else x, key)
-        )
-
-    return split(unsettled, settled)
 
 
 def _is_unknown(key: Any) -> bool:
@@ -229,7 +214,7 @@ def _item(x: Any, key: Any) -> Any:
 
 
 def item(x: Any, key: Any) -> Any:
-    return _with_plain_key(lambda plain: _item(x, plain), key)
+    return split_inside(key, lambda plain: _item(x, plain))
 
 
 class Item:
@@ -244,7 +229,7 @@ class Item:
 
     @value.setter
     def value(self, value: Any) -> None:
-        _with_plain_key(lambda key: split(self.x, lambda x: _store_item(x, key, value)), self.key)
+        split_inside(self.key, lambda key: split(self.x, lambda x: _store_item(x, key, value)))
 
     @value.deleter
     def value(self) -> None:

@@ -6,6 +6,7 @@ They follow views, memory order and ragged lengths, so whatever is composed of t
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -42,7 +43,8 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
         return _collapsed(x, dtype)
     if isinstance(x, Tracer):
         if x.kind is Kind.PYTHON:
-            return result(convert(x, x.dtype if dtype is None else dtype))
+            unchanged = dtype is None or dtype == x.dtype
+            return Tracer(x.storage, x.map, Kind.SCALAR) if unchanged else result(convert(x, dtype))
         return x if dtype is None or dtype == x.dtype else astype(x, dtype)
     if not has_tracer(x):
         if isinstance(x, np.ma.MaskedArray | np.matrix):
@@ -282,10 +284,47 @@ def _reshape_ragged(x: Tracer, dims: Dims) -> Tracer:
     return twin
 
 
+def _join_rows(parts: Sequence[Tracer], axis: int) -> list[Tracer]:
+    """`parts`, with each run of consecutive rows of one array as a single view of it."""
+
+    def run_of(numbered: tuple[int, Tracer]) -> Any:
+        position, part = numbered
+        stage, *others = part.map.stages
+        if (
+            others
+            or not stage.starts
+            or part.dims[axis] != 1
+            or not isinstance(stage.starts[0], int)
+        ):
+            return position
+        return (
+            part.storage.read(),
+            part.dims,
+            stage._replace(starts=(stage.starts[0] - position, *stage.starts[1:])),
+        )
+
+    joined = []
+    for _, numbered in itertools.groupby(enumerate(parts), run_of):
+        first, *rest = (part for _, part in numbered)
+        if rest:
+            (stage,), dims = (
+                first.map.stages,
+                (*first.dims[:axis], len(rest) + 1, *first.dims[axis + 1 :]),
+            )
+            steps = tuple(
+                (*row[:axis], int(not i), *row[axis + 1 :]) for i, row in enumerate(stage.steps)
+            )
+            stage = stage._replace(steps=steps, shape=axes.padded(dims))
+            first = Tracer(first.storage, views.View((stage,), dims, None))
+        joined.append(first)
+    return joined
+
+
 def concatenate(parts: Sequence[Tracer], axis: int, dtype: np.dtype | None = None) -> Tracer:
     dtype = dtypes.promote(*(part.dtype for part in parts)) if dtype is None else dtype
     if len({part.ndim for part in parts}) > 1:
         raise ValueError("all the input arrays must have same number of dimensions")
+    maps, parts = [part.map for part in parts], _join_rows(parts, axis)
     dims = list(parts[0].dims)
     message = "all the input array dimensions except for the concatenation axis must match exactly"
     for part in parts[1:]:
@@ -307,7 +346,6 @@ def concatenate(parts: Sequence[Tracer], axis: int, dtype: np.dtype | None = Non
     dims[axis] = axes.extent(total, joined.shape[axis])
     if axes.bound(dims[axis]) < joined.shape[axis]:
         joined = ir.slice_axis(joined, axis, 0, axes.bound(dims[axis]))
-    maps = [part.map for part in parts]
     repeats = any(views.is_row_major(view) and not views.is_dense_order(view) for view in maps)
     strides = None if repeats else views.kept_strides(joined.shape, maps)
     return new_array(joined, tuple(dims), strides)

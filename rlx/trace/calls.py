@@ -15,8 +15,8 @@ import numpy as np
 
 from rlx.errors import TraceError
 from rlx.trace import arrays, series, text, trees
-from rlx.trace.control import special, splitting
-from rlx.trace.either import Either
+from rlx.trace.control import special, split_inside, splitting
+from rlx.trace.either import Either, options_of
 from rlx.trace.elementwise import map_elements
 from rlx.trace.expressions import natively
 from rlx.trace.flat import is_user_function
@@ -92,6 +92,8 @@ def _library(function: Any) -> Callable[..., Any]:
     bound = owner is not None and not isinstance(owner, types.ModuleType)
     module = type(owner).__module__ if bound else getattr(function, "__module__", None) or ""
     if isinstance(owner, _CONTAINERS):
+        if name != "append":
+            current().look_at(owner)
         if name not in _READING_METHODS:
             will_change(owner)
         return functools.partial(_native, function)
@@ -105,7 +107,7 @@ def _library(function: Any) -> Callable[..., Any]:
     if isinstance(function, np.ufunc) or isinstance(owner, np.ufunc):
         return splitting(functools.partial(_ufunc, function))
     if module.startswith(_NUMERICAL):
-        return splitting(functools.partial(_numerical, function))
+        return splitting(functools.partial(_on_settled_arrays, function))
     if module.startswith("rlx"):
         return function
     series.use_iterator(owner)
@@ -127,6 +129,8 @@ def _is_traced(args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _ufunc(function: Any, *args: Any, **kwargs: Any) -> Any:
+    for arg in args:
+        current().look_at(arg)
     if not _is_traced(args, kwargs):
         return registry.evaluate(function, args, kwargs)
     # NumPy finds a tracer only among the operands themselves, not in a list that is one.
@@ -138,12 +142,21 @@ def _ufunc(function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*operands, **kwargs)
 
 
+def _on_settled_arrays(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Scalars in a list can take a common dtype; arrays that differ by path call for a branch."""
+
+    def has_axes(x: Either) -> bool:
+        return any(getattr(option, "ndim", 0) for option in options_of(x))
+
+    for arg in (*args, *kwargs.values()):
+        series.use_iterator(arg)
+    return split_inside(args, lambda plain: _numerical(function, *plain, **kwargs), has_axes)
+
+
 def _numerical(function: Any, *args: Any, **kwargs: Any) -> Any:
     implementation = registry.lookup(function)
     if implementation and (function in registry.CREATORS or _is_traced(args, kwargs)):
         return trees.map_data(_lifted, implementation(*args, **kwargs))
-    for arg in args:
-        series.use_iterator(arg)
     return natively(registry.evaluate, function, args, kwargs)
 
 
@@ -154,13 +167,12 @@ def _lifted(x: Any) -> Any:
 def _draw(function: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
     """Random numbers are constants only if the function seeds their generator and always draws them."""
     trace = current()
-    starts = [region.start for region in trace.regions if region.conditional]
     seeding = generator is None and (
         isinstance(function, type) or function is np.random.default_rng
     )
     seeded = seeding and any(x is not None for x in (*args, *kwargs.values()))
     if (
-        not (seeded or trace.birth(generator) > max(starts, default=0))
+        not (seeded or trace.birth(generator) > trace.conditional.start)
         or function.__name__ == "shuffle"
     ):
         raise TraceError(

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rlx import ir
 from rlx.errors import Error, Source, TraceError, is_library_file
 from rlx.ir import integers
+from rlx.ir.builder import current_scope
 from rlx.ir.compose import close_if
-from rlx.trace import operators
+from rlx.trace import operators, trees
 from rlx.trace.checks import Aftermath, may_have_failed, record
 from rlx.trace.either import Either, options_of
 from rlx.trace.joins import Layout, Path, Rebuilder, Snapshot
@@ -103,6 +105,24 @@ def discard_aftermaths(outcome: Any, depth: int) -> Any:
         arms = Region(journal=kept).undo, functools.partial(lambda x: x, outcome)
         outcome = _join(aftermath.failed, arms, tuple(kept), None, ignore_first=True)
     return outcome
+
+
+@contextlib.contextmanager
+def tentatively(variables: Variables) -> Iterator[None]:
+    """Take back all that is traced inside, if it ends in a refusal."""
+    trace, scope, own = current(), current_scope(), variables.places()
+    region = Region(journal={place: place.get() for place in own}, variables=own)
+    depth, nodes, failures = len(trace.regions), len(scope.nodes), len(trace.failures)
+    trace.regions.append(region)
+    try:
+        yield
+    except Error:
+        region.undo()
+        scope.truncate(nodes)
+        del trace.regions[depth + 1 :], trace.failures[failures:]
+        raise
+    finally:
+        del trace.regions[depth]
 
 
 def state_of(places: Iterable[Place], outcome: Any, dead: Collection[Place] = ()) -> dict[Any, Any]:
@@ -253,8 +273,27 @@ def splitting(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def split_inside(
+    data: Any, function: Callable[[Any], Any], wanted: Callable[[Either], bool] = lambda x: True
+) -> Any:
+    """`function(data)`, traced once for each thing that a `wanted` part of the data may be."""
+    found: list[Any] = []
+    trees.map_data(found.append, data)
+    part = next((x for x in found if isinstance(x, Either) and wanted(x)), None)
+    if part is None:
+        return function(data)
+
+    def settled(option: Any) -> Any:
+        return split_inside(
+            trees.map_data(lambda x: option if x is part else x, data), function, wanted
+        )
+
+    return split(part, settled)
+
+
 def special(x: Any, name: str) -> Callable[..., Any] | None:
     """A special method that the user wrote for `x`, bound, and ready to be traced."""
+    current().look_at(x)
     if isinstance(x, Tracer) or is_builtin_type(type(x)):
         return None
     method = current().outside.class_attribute(type(x), name)

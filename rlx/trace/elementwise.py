@@ -34,9 +34,7 @@ def map_elements(function: Callable[..., Any], args: Sequence[Any], otypes: Any)
     def store(i: Any) -> None:
         control.split(element(i), lambda x: output.__setitem__(i, x))
 
-    loops.for_(
-        series.make_range(output.size), store, None, control.NO_VARIABLES, control.NO_VARIABLES
-    )
+    loops.each(series.make_range(output.size), store)
     return arrays.reshape(output, operands[0].dims)
 
 

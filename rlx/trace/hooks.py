@@ -16,7 +16,7 @@ from rlx.trace.control import BREAK, CONTINUE, Return, Thunk, Variables, boolean
 from rlx.trace.either import Either
 from rlx.trace.expressions import and_, compare, if_, not_, operate, operate_in_place, or_
 from rlx.trace.handlers import attempt
-from rlx.trace.loops import for_, while_
+from rlx.trace.loops import Comprehension, each, for_, while_
 from rlx.trace.places import UNBOUND, cells_of
 from rlx.trace.state import current
 from rlx.trace.text import formatted, joined
@@ -81,3 +81,17 @@ class _Spelling:
 
 
 spelling = _Spelling()
+
+
+def collected(run: Any) -> list[Any]:
+    """The value of a list comprehension."""
+    items = made([])
+    run(lambda item: method(items, "append")(item))
+    return items
+
+
+def folding(function: Any, run: Any, generator: Thunk) -> Any:
+    """The argument of a call like `sum(... for ...)`: loops that can roll, for the real `sum`."""
+    return (
+        Comprehension(run) if any(function is f for f in (sum, min, max, any, all)) else generator()
+    )

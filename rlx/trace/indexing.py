@@ -41,20 +41,25 @@ def _wrapped(index: Start, size: Start) -> Start:
     return ops.where(index < 0, index + size, index)
 
 
+def _furthest(indices: ir.Value, exists: ir.Value | None) -> ir.Value:
+    """The index that needs the longest axis, by one reduction: the sign is moved to the last bit."""
+    folded = ops.bitcast((indices << 1) ^ (indices >> 63), dtype=np.dtype(np.uint64))
+    folded = folded if exists is None else ops.where(exists, folded, 0)
+    top = ops.reduce(folded, combine=ops.maximum, axes=tuple(range(folded.ndim)))
+    return ir.astype(top >> 1, INT64) ^ -ir.astype(top & 1, INT64)
+
+
 def _checked(index: Start, dim: Dim, axis: int, exists: ir.Value | None = None) -> Start:
     """An index, or an array of them, made non-negative and checked against its axis."""
     size, (low, high) = axes.length(dim), integers.bounds(index)
     least = integers.bounds(size)[0]
     if low < -least or high >= least:
         value, limit = ir.index(index), ir.index(size)
+        if value.ndim:
+            value = _furthest(value, exists)
         bad = (value >= limit) | (value < -limit)
-        if exists is not None:
-            bad = bad & exists
-        if value.ndim:  # Report the culprit furthest from zero, on whichever side there is one.
-            everywhere, culprits = tuple(range(value.ndim)), ops.where(bad, value, 0)
-            top = ops.reduce(culprits, combine=ops.maximum, axes=everywhere)
-            bottom = ops.reduce(culprits, combine=ops.minimum, axes=everywhere)
-            value = ops.where(bottom < 0, bottom, top)
+        if exists is not None and not least:  # With no elements, zero is the furthest index.
+            bad = bad & ops.reduce(exists, combine=ops.bitwise_or, axes=tuple(range(exists.ndim)))
         message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
         check(~bad, lambda *numbers: IndexError(message.format(*numbers)), value, limit)
     return _wrapped(index, size)

@@ -305,7 +305,7 @@ class Rebuilder:
         made = container.build(cls, description, children)
         if origins := [origin.thing for origin in option.origins]:
             self.trace.doubles[id(made)] = (made, *origins)
-            self.trace.regions[-1].frozen |= {id(origin): origin for origin in origins}
+            self.trace.conditional.frozen |= {id(origin): origin for origin in origins}
         return made
 
     def _array(self, dtype: np.dtype, outline: axes.Dims, option: Option, path: Path) -> Tracer:

@@ -12,7 +12,7 @@ import numpy as np
 
 import rlx.trace.callbacks  # noqa: F401 (registers NumPy's functions)
 from rlx import ir
-from rlx.errors import Error, Source, TraceError
+from rlx.errors import Error, Source, TraceError, user_frames
 from rlx.ir.builder import leak_error, root_scope
 from rlx.trace import control, hooks, trees
 from rlx.trace.calls import callee
@@ -133,9 +133,10 @@ def trace_call(call: Call, like: Program | None = None, changed: Collection[int]
                     return _trace(call, trace, roots)
             except NeedsValues as needed:
                 pinned |= {outside.feeds[x] for x in needed.inputs}
-            except Error:
+            except Exception as error:
                 # What cannot be traced for any value of these scalars may be for this call's.
-                if not trace.pinnable:
+                if not (isinstance(error, Error) and trace.pinnable):
+                    error.__traceback__ = user_frames(error.__traceback__)
                     raise
                 pinned |= {outside.feeds[x] for x in trace.pinnable}
             roots = tuple(outside.roots)

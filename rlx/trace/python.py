@@ -17,7 +17,7 @@ from rlx.ir import ops
 from rlx.ir.types import COMPLEX128, FLOAT64, kind
 from rlx.trace import arrays, control, loops, series, text
 from rlx.trace.checks import check
-from rlx.trace.control import NO_VARIABLES, boolean, special, splitting
+from rlx.trace.control import boolean, special, splitting
 from rlx.trace.either import Either
 from rlx.trace.expressions import if_, natively, not_, operate
 from rlx.trace.places import UNBOUND, Entry
@@ -218,9 +218,9 @@ def fold(iterable: Any, step: Callable[[Any, Any], Any], start: Any, stop: Any =
 
     def body(item: Any) -> Any:
         trace.assign(state, step(state.get(), item), born)
-        return stop and if_(stop(state.get()), lambda: control.BREAK, lambda: None)
+        return stop and if_(stop(state.get()), lambda: control.Return(None), lambda: None)
 
-    loops.for_(iterable, body, None, NO_VARIABLES, NO_VARIABLES)
+    loops.each(iterable, body)
     return state.get()
 
 
@@ -255,9 +255,8 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
         and iterable.dims[0]
     ):
         return operate("add", start, iterable.sum(axis=0))
-    if isinstance(iterable, list | tuple) and all(
-        type(x) in (int, float) for x in (start, *iterable)
-    ):
+    current().look_at(iterable)
+    if type(iterable) in (list, tuple) and all(type(x) in (int, float) for x in (start, *iterable)):
         return sum(iterable, start)
     return fold(iterable, functools.partial(operate, "add"), start)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,8 @@ OPERATORS: dict[type, str] = {
     **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
     **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
 }
+#: The built-in functions that consume a generator at once.
+_FOLDS = ("sum", "min", "max", "any", "all")
 
 
 def load(name: str) -> ast.Name:
@@ -50,6 +53,23 @@ def must_stay_in_frame(nodes: Iterable[ast.AST]) -> bool:
     return any(
         isinstance(n, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await)
         for n in own_nodes(nodes)
+    )
+
+
+def _is_simple(node: ast.ListComp | ast.GeneratorExp) -> bool:
+    """Whether nothing in a comprehension can outlive its trip, or bind a name outside it."""
+    lasting = (ast.Lambda, ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
+    inner = [part for part in ast.walk(node) if part is not node]
+    folded = [
+        c.args[0]
+        for c in inner
+        if isinstance(c, ast.Call) and getattr(c.func, "id", "") in _FOLDS and c.args
+    ]
+    return not any(
+        isinstance(part, lasting)
+        or getattr(part, "is_async", 0)
+        or (isinstance(part, ast.GeneratorExp) and part not in folded)
+        for part in inner
     )
 
 
@@ -139,6 +159,16 @@ class ExpressionRewriter(ast.NodeTransformer):
         function = node.func
         if isinstance(function, ast.Name) and function.id == "super" and not node.args:
             return ast.Call(function, [load("__class__"), load(self.first_parameter)], [])
+        folds = isinstance(function, ast.Name) and function.id in _FOLDS
+        if (
+            folds
+            and node.args
+            and isinstance(first := node.args[0], ast.GeneratorExp)
+            and _is_simple(first)
+        ):
+            loops, native = self.as_loops(copy.deepcopy(first)), thunk(self.visit(first))
+            args = [call("folding", function, loops, native), *map(self.visit, node.args[1:])]
+            return ast.Call(call("callee", function), args, list(map(self.visit, node.keywords)))
         if isinstance(function, ast.Attribute):
             callee = call("method", self.visit(function.value), self.attribute_name(function.attr))
         else:
@@ -165,8 +195,28 @@ class ExpressionRewriter(ast.NodeTransformer):
             call("made", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
         )
 
-    visit_Dict = visit_Set = visit_ListComp = visit_DictComp = visit_SetComp = visit_List
-    visit_GeneratorExp = visit_List
+    visit_Dict = visit_Set = visit_DictComp = visit_SetComp = visit_GeneratorExp = visit_List
+
+    def visit_ListComp(self, node: ast.ListComp) -> Any:
+        return call("collected", self.as_loops(node)) if _is_simple(node) else self.visit_List(node)
+
+    def as_loops(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
+        """A function that calls its argument on each item of a comprehension."""
+        visit, item = f"{HOOKS}visit", f"{HOOKS}item"
+        body: ast.expr = ast.Call(load(visit), [self.visit(node.elt)], [])
+        for clause in reversed(node.generators):
+            for test in reversed(clause.ifs):
+                body = call("if_", self.condition(test), thunk(body), thunk(ast.Constant(None)))
+            # A lambda cannot unpack its argument, but a comprehension of one item can.
+            unpacked = (
+                load(item) if isinstance(clause.target, ast.Name) else call("iterable", load(item))
+            )
+            once = ast.comprehension(
+                self.visit(clause.target), ast.Tuple([unpacked], ast.Load()), [], 0
+            )
+            bound = ast.Subscript(ast.ListComp(body, [once]), ast.Constant(0), ast.Load())
+            body = call("each", self.visit(clause.iter), ast.Lambda(parameters(item), bound))
+        return ast.Lambda(parameters(visit), body)
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
         return call("joined", *map(self.visit, node.values))

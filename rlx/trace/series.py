@@ -54,11 +54,11 @@ class SeriesIterator:
 
 def use_iterator(x: Any) -> None:
     """Call before advancing `x`, if it is an iterator: its position cannot be a traced value."""
+    trace = current()
+    trace.look_at(x)
     if not hasattr(type(x), "__next__"):
         return
-    trace = current()
-    starts = [region.start for region in trace.regions if region.conditional]
-    if id(x) in trace.spent or trace.birth(x) <= max(starts, default=0):
+    if id(x) in trace.spent or trace.birth(x) <= trace.conditional.start:
         raise TraceError(
             "This iterator is advanced in a way that compiled code cannot follow: it was made "
             "outside the function, or the data decides how far it gets.",

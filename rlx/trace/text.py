@@ -11,7 +11,7 @@ from rlx.ir import ops
 from rlx.trace import arrays, trees
 from rlx.trace.checks import no_error
 from rlx.trace.either import Either
-from rlx.trace.state import peek
+from rlx.trace.state import current, peek
 from rlx.trace.templates import Template
 from rlx.trace.tracer import Kind, Tracer
 from rlx.trace.trees import Text
@@ -66,6 +66,8 @@ def joined(*parts: str) -> str:
 
 
 def print_(*args: Any, **kwargs: Any) -> None:
+    for arg in args:
+        current().look_at(arg)
     template = Template((args, kwargs))
 
     def show(*values: Any) -> None:

@@ -1,0 +1,68 @@
+"""Arguments that share memory, one of them written: they become views of one array that spans them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
+
+from rlx.errors import Error
+from rlx.trace.calls import callee
+from rlx.trace.tracer import Tracer, strides_of
+
+
+class Overlap(Error):
+    def __init__(self, written: str, other: str) -> None:
+        super().__init__(
+            f"The function writes to `{written}`, which shares memory with `{other}`.",
+            hint="Pass both as arguments of their own, or pass their base and slice it inside.",
+        )
+
+
+class Part(NamedTuple):
+    """Where an argument lies in the array that spans it, in elements."""
+
+    span: Any
+    start: int
+    strides: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+def as_parts(args: tuple[Any, ...]) -> list[Any] | None:
+    """`args`, with a `Part` for each array that may overlap another; None if there are none."""
+    groups: list[list[np.ndarray]] = []
+    for x in args:
+        if isinstance(x, np.ndarray) and x.flags.writeable and x.flags.aligned and strides_of(x):
+            near = [
+                g
+                for g in groups
+                if any(x.dtype == y.dtype and np.may_share_memory(x, y) for y in g)
+            ]
+            groups = [g for g in groups if all(g is not other for other in near)]
+            groups.append([x, *(y for group in near for y in group)])
+    parts = {}
+    for group in (group for group in groups if len(group) > 1):
+        lowest = min(group, key=lambda x: byte_bounds(x)[0])
+        low, high, size = (
+            byte_bounds(lowest)[0],
+            max(byte_bounds(x)[1] for x in group),
+            lowest.itemsize,
+        )
+        ascending = lowest[tuple(slice(None, None, -1 if s < 0 else 1) for s in lowest.strides)]
+        span = as_strided(ascending, ((high - low) // size,), (size,))
+        for x in group:
+            start, rest = divmod(x.ctypes.data - low, size)
+            if not rest:
+                parts[id(x)] = Part(span, start, strides_of(x) or (), x.shape)
+    return [parts.get(id(x), x) for x in args] if parts else None
+
+
+def call_on_parts(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def viewed(part: Part) -> Tracer:
+        span: Tracer = part.span
+        sizes = tuple(map(int, part.shape))
+        return span.viewed(span.map.mapped([int(part.start)], [map(int, part.strides)], sizes))
+
+    return callee(function)(*(viewed(x) if isinstance(x, Part) else x for x in args), **kwargs)

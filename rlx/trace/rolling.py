@@ -1,0 +1,213 @@
+"""Tracing a loop's body as that of a While, until what it carries from trip to trip settles."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any, NamedTuple
+
+from rlx import ir
+from rlx.errors import Error, TraceError
+from rlx.ir import integers, ops
+from rlx.ir.compose import close_while
+from rlx.ir.types import DTYPES, INT64
+from rlx.trace import control, loop_patterns, tracer
+from rlx.trace import dims as axes
+from rlx.trace.checks import no_error
+from rlx.trace.control import RESULT, Variables
+from rlx.trace.joins import Form, Layout, Snapshot, signature_of
+from rlx.trace.loop_patterns import Changes, Trip
+from rlx.trace.places import DEAD, UNBOUND, Contents
+from rlx.trace.state import CHEAP_EFFORT, Place, Region, current, now
+from rlx.trace.views import Start
+
+#: A loop over Python numbers alone runs in Python, where ints are exact, up to this many trips.
+PYTHON_TRIPS = 10_000
+#: How often a body is traced in search of carries that settle, and how many shapes one may take.
+PASSES, SHAPES = 12, 3
+
+
+class Loop(NamedTuple):
+    """The trips from `first` up to `limit`, if `go`. `signal` is how the trips before ended."""
+
+    trip: Trip
+    variables: Variables
+    limit: Start = ops.NO_LIMIT
+    go: ir.Value = ir.TRUE
+    signal: Any = None
+    first: int = 0
+
+    @property
+    def count(self) -> Start:
+        unlimited = self.limit == ops.NO_LIMIT
+        return self.limit if unlimited else integers.linear((1, self.limit), (-1, self.first))
+
+    @property
+    def is_static(self) -> bool:
+        return isinstance(self.limit, int) and self.limit != ops.NO_LIMIT and self.go is ir.TRUE
+
+
+class _Pass(NamedTuple):
+    """The body, traced once from a state of some layout."""
+
+    scope: ir.Scope
+    end: Snapshot
+    going: ir.Value
+    changes: Changes
+    fails: bool
+
+
+def roll(loop: Loop) -> Any:
+    """Emit a While, and return the signal that it ends with. On an `Error`, nothing has happened."""
+    with control.tentatively(loop.variables):
+        return _roll(loop)
+
+
+def _roll(loop: Loop) -> Any:
+    trace, own = current(), loop.variables.places()
+    error, failures = trace.error.value, len(trace.failures)
+    places: dict[Place, None] = dict.fromkeys(own)
+    layout: Layout | None = None
+    start = now()  # One for all passes, so that what an earlier one made does not count as old.
+    for attempt in range(PASSES):
+        region = Region(start, {p: p.get() for p in places}, own, conditional=True)
+        dead = control.dead_variables(own, loop.variables, None)
+        entry = Snapshot(control.state_of(places, loop.signal, dead), region.start, inside=False)
+        layout = entry.layout.unify(layout) if layout else entry.layout
+        body = _trace_body(loop, layout, region)
+        if (wider := layout.unify(body.end.layout)) == layout:
+            return control.arrived(_emit(loop, layout, entry, body), error)
+        del trace.failures[failures:]
+        if not attempt:
+            lists = loop_patterns.appended(body.changes)
+            if not loop.first and (lists or _first_trip_differs(entry.layout, body.end.layout)):
+                return _peel(loop)
+            if lists and loop.is_static and body.going is ir.TRUE:
+                assert isinstance(loop.limit, int)
+                trips = range(loop.first, loop.limit)
+                with loop_patterns.collecting(lists, loop.trip, trips) as trip:
+                    return _roll(loop._replace(trip=trip))
+            if turn := loop_patterns.rotation(body.changes):
+                count = loop.count if loop.is_static and body.going is ir.TRUE else None
+                with contextlib.suppress(Error), control.tentatively(loop.variables):
+                    with loop_patterns.rotating(turn, loop.trip, count, loop.variables) as trip:
+                        signal = _roll(loop._replace(trip=trip))
+                    return signal
+        places |= dict.fromkeys(body.changes)
+        layout = wider
+        _check_shapes(layout)
+    raise TraceError(
+        "What this loop's variables hold keeps changing in kind from trip to trip.",
+        hint="Keep numbers and arrays in the variables that one trip passes to the next.",
+    )
+
+
+def _trace_body(loop: Loop, layout: Layout, region: Region) -> _Pass:
+    trace = current()
+    with ir.Scope() as scope, trace.region(region):
+        try:
+            number = scope.input(ir.Type(INT64))
+            integers.assume(number, 0, max(integers.bounds(loop.count)[1] - 1, 0))
+            if loop.is_static:
+                trace.trips.add(number)
+            control.install(layout, {path: scope.input(t) for path, t in layout.varying.items()})
+            outcome, going = _trace_trip(loop, number + loop.first if loop.first else number)
+            dead = control.dead_variables(region.variables, loop.variables, outcome)
+            end = Snapshot(control.state_of(region.journal, outcome, dead), region.start)
+            changes = {place: (old, place.get()) for place, old in region.journal.items()}
+            return _Pass(scope, end, going, changes, outcome is DEAD)
+        finally:
+            region.undo()
+
+
+def _emit(loop: Loop, layout: Layout, entry: Snapshot, body: _Pass) -> Any:
+    with body.scope:
+        outputs = [body.going, *body.end.outputs(layout)]
+    carries, count, go = entry.outputs(layout), ir.index(loop.count), loop.go
+    short = loop.is_static and integers.bounds(count)[1] <= PYTHON_TRIPS
+    if short and _is_plain(body.scope, carries, outputs):
+        raise TraceError("It involves no arrays.", hint="Compute it outside the function.")
+    certain = go is ir.TRUE and integers.bounds(count)[0] > 0 and not body.fails
+    # After an error, the data that a loop's end depends on may be anything.
+    if body.going is not ir.TRUE or go is not ir.TRUE:
+        go = ir.both(go, no_error())
+    elif not loop.is_static:
+        count = ir.select(no_error(), count, ir.index(0))
+    results = dict(zip(layout.varying, close_while(count, go, carries, body.scope, outputs)))
+    if certain:  # The state is one that a trip leaves, so what only the entry had is forgotten.
+        end = body.end.layout
+        results = {path: results[path] for path in end.varying if path in results}
+        layout = dataclasses.replace(end, slots=layout.slots | end.slots)
+    return control.install(layout, results)
+
+
+def _trace_trip(loop: Loop, number: ir.Value) -> tuple[Any, ir.Value]:
+    def run() -> tuple[Any, Any]:
+        signal, going = loop.trip(number)
+        return signal, tracer.number(going)
+
+    pair = control.run_path(run)
+    if pair is DEAD:
+        return DEAD, ir.FALSE
+    signal, going = pair[0], control.truth(pair[1])
+    going = ir.constant(going) if isinstance(going, bool) else going
+    # A counted loop ends by itself, so it runs on after an error, unless a handler will look.
+    counted = going is ir.TRUE and loop.limit != ops.NO_LIMIT and not current().catching
+    return signal, going if counted else ir.both(going, no_error())
+
+
+def _peel(loop: Loop) -> Any:
+    def run() -> Any:
+        signal, going = loop.trip(0)
+        if going is False:
+            return signal
+        return _roll(loop._replace(go=ir.TRUE if going is True else going, signal=signal, first=1))
+
+    entered = loop.go if isinstance(loop.limit, int) else ir.both(loop.go, loop.limit > 0)
+    return control.branch(entered, run, lambda: loop.signal, loop.variables)
+
+
+def _first_trip_differs(entry: Layout, end: Layout) -> bool:
+    """Whether an array enters the loop as something that no trip leaves it as, like `total = 0`."""
+
+    def differs(before: Form, after: Form) -> bool:
+        if not before or not after or signature_of(UNBOUND) in before:
+            return False
+        shared = [signature for signature in before if signature in after]
+        if not shared:
+            return any(signature[0] in ("array", "tree") for signature in after)
+        return any(any(map(differs, before[s].children, after[s].children)) for s in shared)
+
+    return any(
+        differs(form, end.forms[key]) for key, form in entry.forms.items() if key is not RESULT
+    )
+
+
+def _check_shapes(layout: Layout) -> None:
+    def visit(form: Form, name: str) -> None:
+        arrays = [f"{DTYPES[s[1]]}{axes.describe(s[2])}" for s in form if s[0] == "array"]
+        if len(arrays) > SHAPES or sum(s[0] == "tree" for s in form) > SHAPES:
+            raise TraceError(
+                f"`{name}` changes its size from trip to trip of this loop"
+                + (f": {', '.join(arrays)}, ..." if arrays else "."),
+                hint="Allocate an array at its full size before the loop, and assign into it.",
+            )
+        for option in form.values():
+            for child in option.children:
+                visit(child, name)
+
+    for key, form in layout.forms.items():
+        if isinstance(key, Contents) and len(form) > 1:
+            return  # `install` explains this one.
+        visit(form, getattr(key, "name", "the result"))
+
+
+def _is_plain(scope: ir.Scope, carries: list[ir.Value], outputs: list[ir.Value]) -> bool:
+    given = [*carries, *scope.captures(outputs)]
+    body = ir.Graph((), tuple(scope.nodes), ())
+    scalar = not any(x.shape for node in body.walk() for x in node.outputs)
+    return (
+        scalar
+        and not body.has_effects
+        and all(x.effort < CHEAP_EFFORT and not x.shape for x in given)
+    )

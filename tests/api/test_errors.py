@@ -1,0 +1,143 @@
+"""Bad input gets a clear error at the user's line."""
+
+import importlib
+import inspect
+import traceback
+
+import numpy as np
+import pytest
+from oracle import rand
+
+import rlx
+
+RNG = np.random.default_rng(0)
+
+
+def mismatched(x):
+    y = x * 2
+    return y + np.ones(4)  # here
+
+
+def out_of_range(x):
+    for i in range(9):
+        x[0] += x[i]  # here
+
+
+def unsupported_function(x):
+    return np.array2string(x)  # here
+
+
+def unsupported_argument(x):
+    return np.add(x, 1, signature="dd->d")  # here
+
+
+def draws(x):
+    return x + RNG.normal(size=3)  # here
+
+
+def size_from_data(x):
+    return np.zeros(int(x[0]))  # here
+
+
+def grows(x):
+    while x.sum() < 100:  # here
+        x = np.concatenate([x, x + 1])
+
+
+def list_grows(x):
+    found = []
+    if x[0] > 0:  # here
+        found.append(x)
+    return found
+
+
+def shared_iterator(x):
+    items = iter([1.0, 2.0, 3.0])
+    while x.sum() < 1:
+        x = x + next(items)  # here
+
+
+def text_is_taken_apart(x):
+    return len(str(x[0]))  # here
+
+
+def overflows(x):
+    n = int(abs(x[0])) + 2
+    while n > 0:
+        n = n * n  # here
+
+
+def unknown_order(x):
+    y = x[:, None] * np.ones((3, 3))
+    z = y + y.T
+    flat = z.ravel()
+    flat[1] = 0  # here
+    return z
+
+
+def recurses(x):
+    return x if x.sum() < 0 else recurses(x - 1)  # here
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (mismatched, ValueError, r"broadcast together with shapes \(3,\) \(4,\)"),
+        (out_of_range, IndexError, "index 3 is out of bounds for axis 0 with size 3"),
+        (unsupported_function, rlx.Error, "numpy.array2string"),
+        (unsupported_argument, rlx.Error, "`signature`"),
+        (draws, rlx.Error, "rlx.random"),
+        (size_from_data, rlx.Error, "depends on the data"),
+        (grows, rlx.Error, "`x` changes its size"),
+        (list_grows, rlx.Error, "How many items a list has"),
+        (shared_iterator, rlx.Error, "iterator"),
+        (text_is_taken_apart, rlx.Error, "not known until the function runs"),
+        (overflows, rlx.Error, "64 bits"),
+        (unknown_order, rlx.Error, "memory order"),
+        (recurses, rlx.Error, "recursion"),
+    ],
+)
+def test_error_names_the_line(function, error, message):
+    x = rand(3)
+    with pytest.raises(error, match=message) as caught:
+        rlx.jit(function, device="reference")(x)
+    lines, first = inspect.getsourcelines(function)
+    line = first + next(i for i, text in enumerate(lines) if "# here" in text)
+    if error is rlx.Error:
+        assert f"line {line}, in {function.__name__}" in str(caught.value)
+        assert "Hint:" in str(caught.value)
+    else:
+        assert traceback.extract_tb(caught.tb)[-1][1:3] == (line, function.__name__)
+    np.testing.assert_array_equal(x, rand(3))
+
+
+def test_a_handler_does_not_swallow_a_refusal():
+    def guarded(x):
+        try:
+            return unsupported_function(x)
+        except Exception:
+            return None
+
+    with pytest.raises(rlx.Error):
+        rlx.jit(guarded, device="reference")(rand(3))
+
+
+@pytest.mark.parametrize("x", [np.ma.ones(2), np.array(["a"]), np.array([None])])
+def test_unsupported_arrays_are_refused_by_name(x):
+    with pytest.raises(rlx.Error, match=r"MaskedArray|<U1|object"):
+        rlx.jit(lambda a: a, device="reference")(x)
+
+
+def test_an_absent_device_says_what_to_install():
+    absent = next(name for name in ("rocm", "cuda") if not rlx.is_available(name))
+    with pytest.raises(rlx.Error, match="pip install"):
+        rlx.jit(lambda x: x, device=absent)(rand(3))
+
+
+def test_an_edited_source_file_is_not_compiled(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "edited.py").write_text("def f(x):\n    return x + 1\n")
+    function = importlib.import_module("edited").f
+    (tmp_path / "edited.py").write_text("def f(x):\n    return x - 1\n")
+    with pytest.raises(rlx.Error, match="has changed since it was loaded"):
+        rlx.jit(function, device="reference")(rand(3))
