@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pytest
 from oracle import agree
-from safetensors.numpy import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
 
-from examples import gpt2, train_digits
+import rlx
+from examples import gpt2
 
 WIDTH, DEPTH, VOCABULARY = 128, 2, 96
 
@@ -21,6 +20,8 @@ def weights():
 @pytest.fixture
 def checkpoint(weights, tmp_path):
     """A folder as Hugging Face lays one out, with a tokenizer whose words are w0, w1, ..."""
+    save_file = pytest.importorskip("safetensors.numpy").save_file
+    tokenizers = pytest.importorskip("tokenizers")
     layers = {"ln_f": weights["ln_f"]}
     for i, block in enumerate(weights["blocks"]):
         layers |= {f"h.{i}.{name}": layer for name, layer in block.items()}
@@ -30,8 +31,9 @@ def checkpoint(weights, tmp_path):
     save_file({f"transformer.{k}": v for k, v in tensors.items()}, tmp_path / "model.safetensors")
     config = {"n_embd": WIDTH, "n_head": WIDTH // gpt2.HEAD_SIZE, "n_layer": DEPTH}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    words = {f"w{i}": i for i in range(VOCABULARY)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     return str(tmp_path)
 
@@ -46,7 +48,17 @@ def test_the_cache_gives_what_recomputing_everything_does(weights):
 
 def test_gpt2_generates_numpys_tokens(device):
     weights = gpt2.seeded_weights(WIDTH, 1, VOCABULARY, context=32)
-    agree(gpt2.generate, (weights, np.array([3, 1, 4]), 20), device=device)
+    count = 3 if device == "emulator" else 20  # Triton's interpreter takes a second a token.
+    agree(gpt2.generate, (weights, np.array([3, 1, 4]), count), device=device)
+
+
+def test_the_token_loop_stays_a_loop(weights):
+    def operations(count):
+        compiled = rlx.jit(gpt2.generate, device="reference", static="count")
+        return compiled.trace(weights, np.array([3, 1, 4]), count).op_counts()
+
+    assert operations(20)["while"] == 1
+    assert operations(20)["matmul"] == operations(29)["matmul"]
 
 
 def test_gpt2_runs_a_checkpoint_from_a_folder(weights, checkpoint, capsys):
@@ -66,5 +78,8 @@ def test_gpt2_refuses_more_tokens_than_the_context_holds(checkpoint, capsys):
 def test_digits_are_learnt(device, capsys):
     if device == "emulator":
         pytest.skip("a whole training run takes minutes in Triton's interpreter")
+    pytest.importorskip("sklearn")
+    from examples import train_digits
+
     assert train_digits.main(["--device", device]) == 0
     assert "Held-out accuracy" in capsys.readouterr().out

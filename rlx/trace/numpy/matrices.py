@@ -159,6 +159,6 @@ def svd(a: Tracer, *, full: bool = False) -> tuple[Tracer, Tracer, Tracer]:
     if not axes.is_ragged(a.dims):
         return new_array(u), new_array(s), new_array(vh)
     *batch, m, n = a.dims
-    rank = axes.Extent(s.shape[-1], ops.minimum(*(ir.index(axes.length(dim)) for dim in (m, n))))
+    rank = axes.extent(ops.minimum(*(ir.index(axes.length(dim)) for dim in (m, n))), s.shape[-1])
     shapes = (*batch, m, rank), (*batch, rank), (*batch, rank, n)
     return new_array(u, shapes[0]), new_array(s, shapes[1]), new_array(vh, shapes[2])
