@@ -9,6 +9,7 @@ from rlx import ir
 from rlx.api.graph_errors import checks_as_outputs
 from rlx.api.pipeline import Options, optimized
 from rlx.lower.gpu.schedule import Tenancy
+from rlx.runtime.gpu.device import GpuDevice
 
 #: The picture's plot, the margin around it and a line of text, in pixels.
 _WIDTH, _HEIGHT, _MARGIN, _LINE = 640, 320, 40, 14
@@ -72,5 +73,6 @@ def arena_plan(graph: ir.Graph) -> ArenaPlan:
     """The memory that the generated GPU kernels of `graph` would share. It needs no GPU."""
     from rlx.kernels import compile_schedule
 
-    schedule = compile_schedule(optimized(checks_as_outputs(graph)[0], Options()), {})
+    lowered = optimized(checks_as_outputs(graph)[0], Options(), GpuDevice.fused_tags)
+    schedule = compile_schedule(lowered, {})
     return ArenaPlan(graph.name, schedule.arena_bytes, schedule.tenancies)
