@@ -31,28 +31,32 @@ def _axes_of(axes: Any, tree: Any, name: str) -> list[Any]:
     if axes is None or is_numeric(axes):
         return [axes] * sum(map(is_numeric, trees.leaves(tree)))
     try:
-        return [
-            axis for pair in trees.zip_children(tree, axes) for axis in _axes_of(*pair[::-1], name)
-        ]
+        pairs = trees.zip_children(tree, axes)
     except ValueError:
         raise Error(
             f"`{name}` has {axes!r} for {tree!r:.200}, whose structure is another.",
             hint="Give an int or None, or a tuple with one entry for each argument or result.",
         ) from None
+    return [axis for part, inner in pairs for axis in _axes_of(inner, part, name)]
+
+
+def _moved(x: Any, source: int, destination: int) -> Tracer:
+    return np.moveaxis(x, source, destination)
 
 
 def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any) -> Any:
     leaves = [x for x in trees.leaves((args, kwargs)) if is_numeric(x)]
     axes = _axes_of((in_axes, 0), (args, kwargs), "in_axes")
     mapped = {
-        i: np.moveaxis(arrays.asarray(x), a, 0)
+        i: _moved(arrays.asarray(x), a, 0)
         for i, (x, a) in enumerate(zip(leaves, axes))
         if a is not None
     }
     operands = [arrays.static(x, "rlx.vmap") for x in mapped.values()]
     if len(sizes := {x.shape[0] for x in operands}) != 1:
         raise ValueError(f"The mapped axes of `rlx.vmap` must have one size, not {sorted(sizes)}.")
-    size, written = sizes.pop(), []
+    size = sizes.pop()
+    written: list[int] = []
 
     def run(*values: ir.Value) -> tuple[Any, None]:
         elements = dict(zip(mapped, map(result, values)))
@@ -80,7 +84,7 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
         if axis is None:
             return result(value)
         stacked = value if batched[position] else ir.broadcast_to(value, (size, *value.shape))
-        return arrays.copy(np.moveaxis(new_array(stacked), 0, axis))
+        return arrays.copy(_moved(new_array(stacked), 0, axis))
 
     for position, i in enumerate(written, count - len(written)):
         mapped[i][...] = placed(position, 0)

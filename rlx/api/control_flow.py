@@ -41,7 +41,7 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = f(carry, x)` along the first axis of `xs`. Returns the carry, and the `y`s."""
+    """Run `carry, y = f(carry, x)` along the first axis of `xs`. Returns the carry and the `y`s."""
     lengths = [len(x) for x in tree.leaves(xs)] + ([] if length is None else [length])
     if len(set(lengths)) != 1:
         raise ValueError(f"`rlx.scan` needs one length from `xs` and `length`, not {lengths}.")

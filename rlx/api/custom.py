@@ -49,13 +49,13 @@ def _spread(models: Sequence[Tracer], values: Sequence[ir.Value]) -> list[Tracer
 
 
 def _fitted(tree: Any, given: Any, what: str, *, inexact: bool = True) -> list[Tracer]:
-    """The leaves of `given`, which a rule returned, in the types of those of `tree`. None is zero."""
+    """The leaves that a rule has `given`, in the types of those of `tree`. None is zero."""
     if trees.container_of(tree) and given is not None:
         try:
             pairs = trees.zip_children(tree, given)
         except ValueError as error:
             raise Error(f"A custom rule gave the wrong {what}. {error}") from None
-        return [x for pair in pairs for x in _fitted(*pair, what, inexact=inexact)]
+        return [x for model, part in pairs for x in _fitted(model, part, what, inexact=inexact)]
     found = []
     for model in numeric_leaves(tree):
         if _is_inexact(model) or not inexact:
@@ -65,9 +65,7 @@ def _fitted(tree: Any, given: Any, what: str, *, inexact: bool = True) -> list[T
                 else arrays.asarray(given, model.dtype)
             )
             if leaf.dims != model.dims:
-                raise Error(
-                    f"A custom rule gave {what} of shape {leaf.shape} where {model.shape} is needed."
-                )
+                raise Error(f"A custom rule gave {what} of shape {leaf.shape}, not {model.shape}.")
             found.append(leaf)
     return found
 
@@ -110,7 +108,7 @@ class _Custom:
             staged.state = []
             if set(staged.scope.captures(staged.values)) - set(captures):
                 raise Error(
-                    f"A rule of `{self.fun.__name__}` closes over a value that the function does not.",
+                    f"A rule of `{self.fun.__name__}` closes over more than the function does.",
                     hint="For higher derivatives, pass that value as an argument.",
                 )
             return transforms.without_effects(staged.close(captures))
@@ -127,7 +125,7 @@ class _Custom:
 
 
 class _Call:
-    """The arguments of one call, parted into those that are differentiated and those that are not."""
+    """The arguments of one call, some of which are not differentiated."""
 
     def __init__(self, custom: _Custom, args: tuple[Any, ...]) -> None:
         self.args, self.fixed = args, {i: args[i] for i in sorted(custom.nondiff_argnums)}
@@ -173,7 +171,7 @@ class custom_jvp(_Custom):
             ), None
 
         return [
-            functools.cache(lambda: Staged(rule, call.types + [*filter(_is_inexact, call.types)]))
+            functools.cache(lambda: Staged(rule, [*call.types, *filter(_is_inexact, call.types)]))
         ]
 
 

@@ -28,7 +28,7 @@ def _inexact_leaves(primals: Sequence[Any], positions: Sequence[int]) -> list[Tr
         for leaf in numeric_leaves(primal):
             if kind(leaf.dtype) not in "fc":
                 raise Error(
-                    f"Argument {position} holds a value of dtype {leaf.dtype}, which has no derivative.",
+                    f"Argument {position} has dtype {leaf.dtype}, which has no derivative.",
                     hint="Make it a float, or leave that argument out of `argnums`.",
                 )
     return numeric_leaves(tuple(primals))
@@ -114,7 +114,7 @@ def _partial(
     positions = [i % len(args) for i in listed if -len(args) <= i < len(args)]
     if len(set(positions)) != len(listed):
         raise Error(
-            f"`argnums={argnums}` does not pick distinct arguments of the {len(args)} given by position.",
+            f"`argnums={argnums}` does not fit the {len(args)} arguments given by position.",
             hint="Pass by position the arguments to differentiate.",
         )
 
@@ -134,8 +134,8 @@ def _value_and_grad(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **k
             else type(value).__name__
         )
         raise Error(
-            f"A gradient needs a real floating scalar, but `{getattr(fn, '__name__', fn)}` returns {found}.",
-            hint="Sum or average the result, return extra data with `has_aux=True`, or use `rlx.jacobian`.",
+            f"A gradient needs a real floating scalar, but the function returns {found}.",
+            hint="Sum the result, return extra data with `has_aux=True`, or use `rlx.jacobian`.",
         )
     gradients = pullback(1.0)
     return (value, aux) if has_aux else value, gradients[0] if isinstance(
@@ -217,7 +217,7 @@ def jvp(
 
 
 def hvp(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """The Hessian of `fn` in its first argument, times `tangents`. Tuples hold several arguments."""
+    """The Hessian in the first argument, times `tangents`. Tuples hold several arguments."""
     if not isinstance(primals, tuple):
         primals, tangents = (primals,), (tangents,)
     return jvp(grad(fn), primals, tangents)[1]

@@ -1,4 +1,4 @@
-"""Arguments that share memory, one of them written: they become views of one array that spans them."""
+"""Arguments that share memory that is written: they become views of one array that spans them."""
 
 from __future__ import annotations
 

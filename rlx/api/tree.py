@@ -30,7 +30,7 @@ def register(
     """Say how to look inside a class, where its attributes do not tell.
 
     `flatten(x)` gives the children and a hashable description, and `unflatten(description,
-    children)` makes an instance of them. Compiled code cannot assign to such an object's attributes.
+    children)` makes an instance of them. Compiled code cannot assign to its attributes.
     """
 
     def split(x: Any) -> trees.Parts:

@@ -24,7 +24,7 @@ from rlx.trace.places import UNBOUND, Entry, will_change
 from rlx.trace.state import current, inputs_of, peek
 from rlx.trace.tracer import PROPERTIES, Kind, Tracer, lift, number
 
-#: A traced key picks among the items of a Python container, by branches, if it has this many at most.
+#: A traced key picks among the items of a Python container by branches, up to this many.
 LARGEST_CHOICE = 64
 
 
@@ -151,7 +151,7 @@ class Attribute:
 
 
 def _is_unknown(key: Any) -> bool:
-    """Whether `key` depends on the data, rather than on trips that could be unrolled or on scalars."""
+    """Whether `key` depends on more than scalar arguments and trips that could be unrolled."""
     if not isinstance(key, Tracer) or key.ndim or peek(key.value) is not None:
         return False
     return not inputs_of(key.value) <= current().trips | current().pinnable
@@ -161,7 +161,7 @@ def _choose(x: Any, key: Tracer, function: Callable[[Any], Any]) -> Any:
     """`function(k)` for the key `k` of a Python container that the traced `key` equals."""
     if len(x) > LARGEST_CHOICE:
         raise TraceError(
-            f"A {type(x).__name__} of {len(x)} items is indexed by a value that depends on the data.",
+            f"A {type(x).__name__} of {len(x)} items has an index that depends on the data.",
             hint="Make it an array with `np.array`.",
         )
     if not isinstance(x, dict):
@@ -188,6 +188,12 @@ def _list_index(x: Any, key: Tracer) -> Any:
     return number(index if low >= 0 else ops.where(index < 0, index + len(x), index))
 
 
+def _is_table(x: Any) -> bool:
+    """Whether `x` is a sequence of Python numbers that an array can hold as they are."""
+    alike = isinstance(x, list | tuple | range) and set(map(type, x)) in ({int}, {float})
+    return alike and all(isinstance(y, float) or abs(y) < 2**63 for y in x)
+
+
 @splitting
 def _item(x: Any, key: Any) -> Any:
     if isinstance(x, Tracer):
@@ -201,11 +207,9 @@ def _item(x: Any, key: Any) -> Any:
         if traced and x in registry.FUNCTIONS:
             return registry.FUNCTIONS[x](key)
         return registry.evaluate(operator.getitem, (x, key), {}, f"numpy.{type(x).__name__}")
-    if isinstance(key, Tracer) and isinstance(x, list | tuple | range) and peek(key.value) is None:
-        if len(x) and {type(y) for y in x} in ({int}, {float}) and all(abs(y) < 2**63 for y in x):
-            return number(
-                ops.gather(ir.constant(x), ir.index(indexing.integer(_list_index(x, key))))
-            )
+    if isinstance(key, Tracer) and _is_table(x) and peek(key.value) is None:
+        position = ir.index(indexing.integer(_list_index(x, key)))
+        return number(ops.gather(ir.constant(x), position))
     if isinstance(x, list | tuple | dict) and _is_unknown(key):
         return _choose(x, key, x.__getitem__)
     if hasattr(x, "__missing__") and key not in x:

@@ -274,7 +274,7 @@ def _reshape_ragged(x: Tracer, dims: Dims) -> Tracer:
     flat = ir.zeros(ir.Type(INT64, shape))
     for axis, dim in enumerate(dims):
         flat = flat * axes.length(dim) + ir.positions(shape, axis)
-    indices = []
+    indices: list[ir.Value] = []
     for dim in reversed(x.dims):
         indices.insert(0, flat % axes.length(dim))
         flat = flat // axes.length(dim)

@@ -112,9 +112,7 @@ def _library(function: Any) -> Callable[..., Any]:
         return function
     series.use_iterator(owner)
     if module in _CHANGING_MODULES:
-        return lambda first, *rest, **kwargs: (
-            will_change(first) or _native(function, first, *rest, **kwargs)
-        )  # type: ignore[func-returns-value]
+        return functools.partial(_changing, function)
     return splitting(functools.partial(_native, function))
 
 
@@ -122,6 +120,11 @@ def _native(function: Any, *args: Any, **kwargs: Any) -> Any:
     for arg in args:
         series.use_iterator(arg)
     return natively(function, *args, **kwargs)
+
+
+def _changing(function: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    will_change(target)
+    return _native(function, target, *args, **kwargs)
 
 
 def _is_traced(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -165,7 +168,7 @@ def _lifted(x: Any) -> Any:
 
 
 def _draw(function: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Random numbers are constants only if the function seeds their generator and always draws them."""
+    """Draws are constants only if the function seeds their generator and always makes them."""
     trace = current()
     seeding = generator is None and (
         isinstance(function, type) or function is np.random.default_rng

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rlx import ir
@@ -128,7 +128,7 @@ def tentatively(variables: Variables) -> Iterator[None]:
 def state_of(places: Iterable[Place], outcome: Any, dead: Collection[Place] = ()) -> dict[Any, Any]:
     """The roots to take a snapshot of."""
     failed = outcome is DEAD and not current().catching
-    roots: dict[Hashable, Any] = {}
+    roots: dict[Any, Any] = {}
     for place in places:
         if isinstance(place, Register):
             roots[place] = place.value or DEAD

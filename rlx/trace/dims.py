@@ -89,7 +89,7 @@ def agree(a: Dim, b: Dim, message: str, *, broadcasting: bool = False) -> Dim:
         if broadcasting:
             refuse_unless(
                 equal,
-                "An axis whose length depends on the data has length one here, and would broadcast.",
+                "An axis whose length depends on the data has length one, and would broadcast.",
                 "Index that axis, as in `x[0]`, where it is meant to hold one element.",
             )
     return min(a, b, key=lambda dim: (isinstance(dim, Extent), bound(dim)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from rlx import ir
@@ -21,7 +21,7 @@ class Either:
 
     __slots__ = ("options", "selector")
 
-    def __init__(self, selector: ir.Value, options: dict[Hashable, Any]) -> None:
+    def __init__(self, selector: ir.Value, options: dict[Any, Any]) -> None:
         self.selector, self.options = selector, options
 
     def holds(self, test: Callable[[Any], bool]) -> ir.Value:
@@ -60,7 +60,7 @@ class Either:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = refuse
 
 
-def either(selector: ir.Value, options: dict[Hashable, Any]) -> Any:
+def either(selector: ir.Value, options: dict[Any, Any]) -> Any:
     return Either(selector, options) if len(options) > 1 else next(iter(options.values()))
 
 

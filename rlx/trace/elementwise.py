@@ -14,7 +14,7 @@ from rlx.trace.tracer import number
 
 
 def map_elements(function: Callable[..., Any], args: Sequence[Any], otypes: Any) -> Any:
-    operands = np.broadcast_arrays(*map(arrays.asarray, args))
+    operands: Any = np.broadcast_arrays(*map(arrays.asarray, args))
     columns = [x.ravel() for x in operands]
 
     def element(i: Any) -> Any:

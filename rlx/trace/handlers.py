@@ -39,8 +39,8 @@ def attempt(
                 signal = body()
             except (Error, RecursionError):
                 raise
-            except Exception as exception:
-                raised = exception
+            except Exception as static:
+                raised = static
             except Unreachable:
                 pass
             if raised and trace.error.value is not error:

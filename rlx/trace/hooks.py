@@ -1,4 +1,4 @@
-"""What rewritten code calls. Each hook does what Python does, and also understands traced values."""
+"""What rewritten code calls. Each hook does what Python does, and understands traced values."""
 
 # ruff: noqa: F401
 from __future__ import annotations
@@ -86,7 +86,7 @@ spelling = _Spelling()
 def collected(run: Any) -> list[Any]:
     """The value of a list comprehension."""
     items = made([])
-    run(lambda item: method(items, "append")(item))
+    run(lambda x: method(items, "append")(x))
     return items
 
 

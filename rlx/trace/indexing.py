@@ -42,7 +42,7 @@ def _wrapped(index: Start, size: Start) -> Start:
 
 
 def _furthest(indices: ir.Value, exists: ir.Value | None) -> ir.Value:
-    """The index that needs the longest axis, by one reduction: the sign is moved to the last bit."""
+    """The index that needs the longest axis, by one reduction with the sign as the last bit."""
     folded = ops.bitcast((indices << 1) ^ (indices >> 63), dtype=np.dtype(np.uint64))
     folded = folded if exists is None else ops.where(exists, folded, 0)
     top = ops.reduce(folded, combine=ops.maximum, axes=tuple(range(folded.ndim)))
@@ -77,9 +77,9 @@ def _sliced(key: slice, dim: Dim) -> tuple[Start, int, Dim]:
     step = 1 if key.step is None else range(key.step).stop
     if step == 0:
         raise ValueError("slice step cannot be zero")
-    given = [None if end is None else integer(end) for end in (key.start, key.stop)]
+    given: list[Any] = [None if end is None else integer(end) for end in (key.start, key.stop)]
     if not isinstance(dim, Extent) and not any(isinstance(end, ir.Value) for end in given):
-        chosen = range(dim)[given[0] : given[1] : step]  # type: ignore[misc]
+        chosen = range(dim)[given[0] : given[1] : step]
         return chosen.start if chosen else 0, step, len(chosen)
     size = axes.length(dim)
     first, last = (0, size) if step > 0 else (-1, integers.linear((1, size), (1, -1)))
@@ -144,7 +144,7 @@ def _is_mask(entry: Any) -> bool:
 
 
 def _entries(x: Tracer, key: Any) -> list[Any]:
-    """The parts of a key, with an Ellipsis kept as a marker before the slices that it stands for."""
+    """The parts of a key, with an Ellipsis kept before the slices that it stands for."""
     entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
     dots = [i for i, entry in enumerate(entries) if entry is Ellipsis]
     if len(dots) > 1:
@@ -216,11 +216,11 @@ def _select(x: Tracer, entries: list[Any]) -> _Selection:
     adjacent = bool(advanced) and advanced[-1] - advanced[0] == len(advanced) - 1
     given = [entry for entry in entries if isinstance(entry, Tracer)]
     from_mask = len(given) == 1 and _is_mask(given[0])
-    return _Selection(source, list(indexed.values()), named, adjacent and place or 0, from_mask)
+    return _Selection(source, list(indexed.values()), named, (place or 0) * adjacent, from_mask)
 
 
 def _positions(selection: _Selection) -> tuple[list[ir.Value], Dims, list[int]]:
-    """The checked indices, the axes of what they pick, and the order that the result has those in."""
+    """The checked indices, the axes of what they pick, and the order of those in the result."""
     source, indices, named, place, from_mask = selection
     try:
         dims = axes.broadcast_dims(*(index.dims for index in indices))

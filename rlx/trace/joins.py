@@ -162,7 +162,7 @@ class Snapshot:
             self._put(path, x.selector)
             return {
                 key: self._option(option, key, (*path, key)) for key, option in x.options.items()
-            }  # type: ignore[misc, arg-type]
+            }
         signature = ("object", Opaque(x)) if id(x) in self._ancestors else signature_of(x)
         self._put(path, current().label(signature))
         return {signature: self._option(x, signature, (*path, signature))}

@@ -1,4 +1,4 @@
-"""Two habits of NumPy loops that are worth seeing through: appending to a list, and swapping buffers.
+"""Two habits of NumPy loops that are worth seeing through: appending, and swapping buffers.
 
 Each wraps the loop's trip in one that leaves the Python state as it found it.
 """
@@ -64,7 +64,7 @@ def _kind(x: Any) -> Kind:
 def collecting(
     lists: list[tuple[list[Any], list[Any]]], trip: Trip, trips: range
 ) -> Iterator[Trip]:
-    """A trip that stores what it appends in the rows of arrays. The lists then get views of those."""
+    """A trip that stores what it appends in the rows of arrays. The lists get views of those."""
     trace, models = current(), [items for _, items in lists]
     leaves, outline = list(filter(is_numeric, trees.leaves(models))), _outline(models)
     traced = [x for x in leaves if isinstance(x, Tracer)]
@@ -112,7 +112,7 @@ def _plain(leaves: list[Any]) -> bool:
 
 def rotation(changes: Changes) -> dict[Place, Place]:
     """If a trip only permutes some variables' arrays: for each, the one whose array it gets."""
-    holders = {
+    holders: dict[int, Place] = {
         id(before): place
         for place, (before, after) in changes.items()
         if isinstance(place, Variable | Entry)

@@ -26,7 +26,7 @@ NODE_LIMIT = 500_000
 
 
 class Comprehension(NamedTuple):
-    """A comprehension as nested loops: `run(visit)` calls `visit` on each item, until it signals."""
+    """A comprehension as nested loops: `run(visit)` calls `visit` on each item until it signals."""
 
     run: Callable[[Callable[[Any], Any]], Any]
 

@@ -131,7 +131,7 @@ def _check_overflow(name: str, a: ir.Value, b: ir.Value) -> None:
 
 
 def truth(x: Any) -> ir.Value | bool:
-    """Python's `bool(x)` for a tracer or an ordinary object; a boolean scalar if it is not known."""
+    """Python's `bool(x)` for a tracer or an ordinary object; a boolean scalar if not known."""
     if not isinstance(x, Tracer):
         return bool(x)
     message = (

@@ -26,7 +26,7 @@ from rlx.trace.tracer import PYTHON_DTYPES, Kind, Tracer, new_array, strides_of,
 
 
 class Root(NamedTuple):
-    """A hidden argument: a name in a module's globals, a class or an object, or a function itself."""
+    """A hidden argument: a name in a module, a class or an object, or else a function itself."""
 
     owner: Any
     name: str | None
@@ -143,7 +143,7 @@ class Outside(Builder):
         return UNBOUND
 
     def changes(self) -> tuple[list[Any], dict[int, Any]]:
-        """The containers whose contents changed, with their parts; and the roots that were rebound."""
+        """The containers that changed, with their parts; and the roots that were rebound."""
         containers = []
         for place, before in self._entered:
             if not (after := place.get()).are(before):

@@ -120,7 +120,7 @@ def raise_at(error: BaseException, source: Source | None) -> NoReturn:
 
 
 def trace_call(call: Call, like: Program | None = None, changed: Collection[int] = ()) -> Program:
-    """Trace a call. The Python numbers that have `changed` since the program `like` become inputs."""
+    """Trace a call. Python numbers that have `changed` since the program `like` become inputs."""
     roots = like.roots if like else ()
     traced = {*like.feeds, *changed} if like else set()
     pinned = set(like.pinned) if like else set()

@@ -101,7 +101,7 @@ def _round(function: Any, x: Any, ndigits: Any = None) -> Any:
         raise TypeError("type numpy.ndarray doesn't define __round__ method")
     if ndigits is None:
         return _to_integer(round, x)
-    rounded = np.round(arrays.asarray(x), ndigits)
+    rounded: Any = np.round(arrays.asarray(x), ndigits)
     if getattr(x, "kind", Kind.PYTHON) is not Kind.PYTHON:
         return rounded
     if kind(rounded.dtype) != "f":
@@ -163,8 +163,8 @@ def _math(function: Any, *args: Any) -> Any:
     name = function.__name__
     if name == "log" and len(args) == 2:
         return STAND_INS[math.log](args[0]) / STAND_INS[math.log](args[1])
-    operands = [arrays.result(_scalar(x, FLOAT64)) for x in args]
-    outcome = (
+    operands: list[Any] = [arrays.result(_scalar(x, FLOAT64)) for x in args]
+    outcome: Any = (
         functools.reduce(np.hypot, operands, 0.0) if name == "hypot" else _MATH[name](*operands)
     )
     if outcome.dtype == FLOAT64 and name not in (
@@ -190,7 +190,7 @@ def _math(function: Any, *args: Any) -> Any:
     *(getattr(cmath, name) for name in "exp log sqrt sin cos tan sinh cosh tanh phase".split())
 )
 def _cmath(function: Any, z: Any) -> Any:
-    compute = np.angle if function is cmath.phase else getattr(np, function.__name__)
+    compute: Any = np.angle if function is cmath.phase else getattr(np, function.__name__)
     return number(compute(arrays.result(_scalar(z, COMPLEX128))).value)
 
 

@@ -38,7 +38,7 @@ class Loop(NamedTuple):
     first: int = 0
 
     @property
-    def count(self) -> Start:
+    def trips(self) -> Start:
         unlimited = self.limit == ops.NO_LIMIT
         return self.limit if unlimited else integers.linear((1, self.limit), (-1, self.first))
 
@@ -58,7 +58,7 @@ class _Pass(NamedTuple):
 
 
 def roll(loop: Loop) -> Any:
-    """Emit a While, and return the signal that it ends with. On an `Error`, nothing has happened."""
+    """Emit a While, and return the signal that it ends with. After an `Error`, nothing is left."""
     with control.tentatively(loop.variables):
         return _roll(loop)
 
@@ -88,7 +88,7 @@ def _roll(loop: Loop) -> Any:
                 with loop_patterns.collecting(lists, loop.trip, trips) as trip:
                     return _roll(loop._replace(trip=trip))
             if turn := loop_patterns.rotation(body.changes):
-                count = loop.count if loop.is_static and body.going is ir.TRUE else None
+                count = loop.trips if loop.is_static and body.going is ir.TRUE else None
                 with contextlib.suppress(Error), control.tentatively(loop.variables):
                     with loop_patterns.rotating(turn, loop.trip, count, loop.variables) as trip:
                         signal = _roll(loop._replace(trip=trip))
@@ -107,7 +107,7 @@ def _trace_body(loop: Loop, layout: Layout, region: Region) -> _Pass:
     with ir.Scope() as scope, trace.region(region):
         try:
             number = scope.input(ir.Type(INT64))
-            integers.assume(number, 0, max(integers.bounds(loop.count)[1] - 1, 0))
+            integers.assume(number, 0, max(integers.bounds(loop.trips)[1] - 1, 0))
             if loop.is_static:
                 trace.trips.add(number)
             control.install(layout, {path: scope.input(t) for path, t in layout.varying.items()})
@@ -123,7 +123,7 @@ def _trace_body(loop: Loop, layout: Layout, region: Region) -> _Pass:
 def _emit(loop: Loop, layout: Layout, entry: Snapshot, body: _Pass) -> Any:
     with body.scope:
         outputs = [body.going, *body.end.outputs(layout)]
-    carries, count, go = entry.outputs(layout), ir.index(loop.count), loop.go
+    carries, count, go = entry.outputs(layout), ir.index(loop.trips), loop.go
     short = loop.is_static and integers.bounds(count)[1] <= PYTHON_TRIPS
     if short and _is_plain(body.scope, carries, outputs):
         raise TraceError("It involves no arrays.", hint="Compute it outside the function.")

@@ -1,4 +1,4 @@
-"""Iterables whose `i`th item can be computed for a traced `i`, so that a loop over them can roll."""
+"""Iterables whose `i`th item can be computed for a traced `i`, so that their loops can roll."""
 
 from __future__ import annotations
 

@@ -16,7 +16,10 @@ from rlx.errors import Source, TraceError
 Definition = ast.FunctionDef | ast.Lambda
 
 #: The instructions that say what code means, and that are the same however it was compiled.
-_TELLING = {"BINARY_OP", "COMPARE_OP", "UNARY_NEGATIVE", "LOAD_CONST", "LOAD_SMALL_INT"}
+_OPERATIONS, _LOADS = (
+    {"BINARY_OP", "COMPARE_OP", "UNARY_NEGATIVE"},
+    {"LOAD_CONST", "LOAD_SMALL_INT"},
+)
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -44,9 +47,8 @@ def _meaning(code: types.CodeType) -> list[Any]:
     steps = [
         (step.opname, step.argrepr)
         for step in dis.get_instructions(code)
-        if step.opname in _TELLING
-        and not isinstance(step.argval, types.CodeType | frozenset | tuple | str | None)
-        or step.opname == "COMPARE_OP"
+        if step.opname in _OPERATIONS
+        or (step.opname in _LOADS and isinstance(step.argval, int | float))
     ]
     return [sorted(code.co_varnames), sorted(code.co_cellvars), steps, [*_names(code)]]
 
@@ -80,7 +82,7 @@ def definition_of(code: types.CodeType, scope: dict[str, Any]) -> Definition | N
                 and node.lineno == code.co_firstlineno
                 and _covers(node, code)
             )
-        line = min(part.lineno for part in (node, *node.decorator_list))
+        line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
         return (node.name, line) == (code.co_name, code.co_firstlineno)
 
     # Of nested lambdas that cover the code, the innermost is the one; `ast.walk` gives it last.

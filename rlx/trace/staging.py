@@ -98,7 +98,7 @@ def through(
 
 
 def models_of(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Zeros in the shapes that `function` returns for arrays like those of `tree`. It does not run."""
+    """Zeros in the shapes that `function` would return for arrays like those of `tree`."""
     types = [x.value.type for x in numeric_leaves(tree)]
     return Staged(
         lambda *values: (function(refill(tree, [*map(result, values)])), None), types

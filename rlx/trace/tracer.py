@@ -106,7 +106,8 @@ class Tracer:
     def concrete(self, purpose: str, hint: str = "") -> Any:
         """The real array or number, which must be known when compiling."""
         sizes = (int(require(ir.index(axes.length(dim)), purpose, hint)) for dim in self.dims)
-        return self.host(require(self.value, purpose, hint)[(*map(slice, sizes), ...)])
+        existing: Any = (*map(slice, sizes), ...)
+        return self.host(require(self.value, purpose, hint)[existing])
 
     def host(self, array: np.ndarray) -> Any:
         return (

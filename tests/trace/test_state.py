@@ -82,7 +82,7 @@ def test_globals_class_attributes_and_methods_are_read_on_each_call(monkeypatch)
 def test_a_module_and_a_closure_are_read_on_each_call():
     settings, offset = types.ModuleType("settings"), 0.0
     compiled = jit(lambda x: x * settings.scale + offset)
-    for settings.scale, offset in [(1.0, 0.0), (2.0, 0.0), (np.arange(2.0), 5.0)]:  # noqa: B020
+    for settings.scale, offset in [(1.0, 0.0), (2.0, 0.0), (np.arange(2.0), 5.0)]:
         assert_same(compiled(np.ones(2)), np.ones(2) * settings.scale + offset)
 
 
