@@ -97,11 +97,11 @@ def test_casts_between_all_dtypes_convert_values(device):
     b, values = rlx.GraphBuilder(), np.array([0, 1, 2.5, 100])
     arrays = {name: values.astype(dtype) for dtype, name in DTYPES.items()}
     inputs = [b.input(name, 4, x.dtype) for name, x in arrays.items()]
-    graph = b.finish([np.stack([x.astype(dtype) for x in inputs]) for dtype in DTYPES])
+    graph = b.finish([x.astype(dtype) for x in inputs for dtype in DTYPES])
     feeds = {name: (x.tobytes(), x.dtype) for name, x in arrays.items()}
     outputs = rlx.Session(device).compile(graph).run_typed(feeds)
-    for found, dtype in zip(outputs, DTYPES, strict=True):
-        assert found == (b"".join(x.astype(dtype).tobytes() for x in arrays.values()), dtype)
+    pairs = itertools.product(arrays.values(), DTYPES)
+    assert outputs == [(x.astype(dtype).tobytes(), dtype) for x, dtype in pairs]
 
 
 def test_any_byte_but_zero_is_true(device):
