@@ -28,7 +28,7 @@ from cpu_kernels import KERNELS, gpt2_decode, sparse_matrix, sparse_product
 import rlx
 
 #: Each timing is the best of as many calls as fit in this time, and of at least `LEAST_CALLS`.
-SECONDS, LEAST_CALLS = 0.3, 3
+SECONDS, LEAST_CALLS = 0.2, 3
 #: BLAS threads spin for a while after a product, which would slow whatever is timed next.
 SETTLING_SECONDS = 0.15
 
@@ -39,19 +39,22 @@ class Timing(NamedTuple):
     result: np.ndarray
 
 
-def measure(function, arguments, expected=None, writes=True):
+def measure(function, arguments, writes=True):
     """If the function `writes` to its arguments, each call gets new copies of them."""
     times = []
     time.sleep(SETTLING_SECONDS)
-    while len(times) <= LEAST_CALLS or sum(times[1:]) < SECONDS * (1 - writes / 2):
+    while len(times) <= LEAST_CALLS or sum(times[1:]) < SECONDS:
         given = copy.deepcopy(arguments) if writes else arguments
         start = time.perf_counter()
         result = function(*given)
         times.append(time.perf_counter() - start)
-    if expected is not None:
-        tolerance = 1e-3 if expected.dtype == np.float32 else 1e-8
-        np.testing.assert_allclose(result, expected, tolerance, tolerance * np.abs(expected).max())
     return Timing(times[0], min(times[1:]), result)
+
+
+def checked(timing, expected):
+    tolerance = 1e-3 if expected.dtype == np.float32 else 1e-8
+    np.testing.assert_allclose(timing.result, expected, tolerance, tolerance * abs(expected).max())
+    return timing
 
 
 def through_jax(port):
@@ -77,10 +80,11 @@ def time_kernel(kernel):
     functions = {"numpy": kernel.function, "rlx": on_cpu(kernel.function)}
     if kernel.port:
         functions["jax"] = through_jax(kernel.port)
-    timings = {name: measure(f, arguments, expected, writes) for name, f in functions.items()}
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(numba.NumbaError, TypeError):
-        timings["numba"] = measure(numba.njit(kernel.function), arguments, expected, writes)
-    return timings
+    timings = {name: measure(function, arguments, writes) for name, function in functions.items()}
+    # Numba refuses what it cannot compile with exceptions of many types.
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+        timings["numba"] = measure(numba.njit(kernel.function), arguments, writes)
+    return {name: checked(timing, expected) for name, timing in timings.items()}
 
 
 def compare_kernels(names):
@@ -111,7 +115,8 @@ def resident_weights():
     plain = measure(gpt2_decode.function, weights, writes=False)
     decode = on_cpu(gpt2_decode.function)
     resident = rlx.device_put(weights, "cpu")
-    ours = measure(lambda *x: np.asarray(decode(*x)), resident, plain.result, writes=False)
+    ours = measure(lambda *x: np.asarray(decode(*x)), resident, writes=False)
+    checked(ours, plain.result)
     print(f"GPT-2 with device_put weights: {plain.best / ours.best:.2f}x NumPy")
 
 
@@ -129,20 +134,21 @@ def scaling():
         times = []
         for size in (10_000, 100_000):
             given = arguments(size)(np.random.default_rng(0))
-            times.append(measure(on_cpu(function), given, function(*copy.deepcopy(given))).best)
+            expected = function(*copy.deepcopy(given))
+            times.append(checked(measure(on_cpu(function), given), expected).best)
         print(f"{function.__name__} at ten times the size: {times[1] / times[0]:.1f}x the time")
 
 
 def call_overhead():
     def weigh(x, weights):
-        return x * weights[0] + weights[-1]
+        return sum(x * weight for weight in weights)
 
     for count in (1, 150):
         arguments = np.ones(8, np.float32), [np.ones(8, np.float32) for _ in range(count)]
-        jitted, times = jax.jit(weigh, keep_unused=True), []
+        jitted, times = jax.jit(weigh), []
         for call in (on_cpu(weigh), lambda *x, jitted=jitted: np.asarray(jitted(*x))):
-            runs = timeit.repeat(functools.partial(call, *arguments), number=200, repeat=10)
-            times.append(min(runs) / 200 * 1e6)
+            runs = timeit.repeat(functools.partial(call, *arguments), number=100, repeat=10)
+            times.append(min(runs) / 100 * 1e6)
         print(f"A call with {count} small weights: rlx {times[0]:.0f} us, jax {times[1]:.0f} us")
 
 

@@ -20,7 +20,7 @@ from rlx.passes.rewrite import Replacement, rewrite, rewrites, rewrites_any
 from rlx.passes.views import merge_reshapes
 
 #: Up to this many elements, a step gains more from being called directly than from threads.
-SMALL_STEP = 1 << 12
+SMALL_STEP = 1 << 16
 #: XLA hands reductions of this size to a library, which native functions cannot call.
 _LIBRARY_REDUCTION = 1 << 12
 
