@@ -13,7 +13,7 @@ import numpy.linalg
 from numpy.testing import overrides
 
 from rlx.trace import tracer
-from rlx.trace.numpy import registry, ufuncs
+from rlx.trace.numpy import load_families, registry, ufuncs
 
 PAGE = Path(__file__).with_name("numpy.md")
 MODULES = ("numpy", "numpy.linalg", "numpy.fft")
@@ -57,6 +57,7 @@ def is_covered(function):
 
 def overridable():
     """For each section, the name of each function that NumPy can override, and if it is covered."""
+    load_families()
     left_out = {name for names in OUT_OF_SCOPE.values() for name in names.split()}
     sections = {module: {} for module in (*MODULES, "ufuncs")}
     for listed in overrides.get_overridable_numpy_array_functions():

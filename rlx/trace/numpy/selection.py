@@ -77,9 +77,9 @@ def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Tracer
 
 @implements(np.put_along_axis)
 def put_along_axis(arr: Tracer, indices: Array, values: Array, axis: int | None) -> None:
-    if axis is None:
-        arr, axis = arr.flat, 0
-        arr = arr.viewed(arr.map)
+    if axis is None:  # A plain view of `flat`, as these values broadcast and do not repeat.
+        line = arr.flat
+        arr, axis = line.viewed(line.map), 0
     arr[_key_along(arr, indices, normalize_axis_index(axis, arr.ndim))] = values
 
 
