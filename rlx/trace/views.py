@@ -119,7 +119,8 @@ class Stage(NamedTuple):
         base = array.reshape(self.base)
         if 0 in self.shape:
             return np.empty(self.shape, array.dtype)
-        corner = base[(*(slice(start, None) for start in self.starts), ...)]
+        index: Any = (*(slice(start, None) for start in self.starts), ...)
+        corner = base[index]
         scales: Any = self.scales or 1
         return as_strided(corner, self.shape, np.multiply(_map_strides(base.strides, self), scales))
 

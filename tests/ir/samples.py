@@ -381,7 +381,9 @@ def factorisations(a, tall):
     eye = ir.constant(np.eye(3), a.dtype)
     positive = a @ adjoint(a) + eye
     skewed = positive + ir.constant(np.triu(np.ones((3, 3)), 1), a.dtype)
-    yield from (ops.cholesky(skewed), *ops.lu.bind(a))
+    # Libraries size complex pivots in different ways, so the pivots here leave no doubt.
+    pivots = ir.constant(np.roll(np.diag([30, 20, 10]), 1, axis=0), a.dtype)
+    yield from (ops.cholesky(skewed), *ops.lu.bind(a + pivots))
     yield from (ops.triangular_solve(skewed, tall, lower=lower) for lower in (True, False))
     values, vectors = ops.eigh.bind(skewed)
     yield from (values, scale_columns(vectors, values) @ adjoint(vectors))

@@ -1,0 +1,37 @@
+"""The manual's code runs, its links lead somewhere, and the API page is complete."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import rlx
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks(page)))
+    assert runpy.run_path(str(script))["rlx"] is rlx
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("module", [rlx, rlx.nn, rlx.random, rlx.tree, rlx.passes])
+def test_the_api_page_lists_every_public_name(module):
+    listed = set(re.findall(r"`(?:\w+\.)*(\w+)", (ROOT / "docs" / "api.md").read_text()))
+    assert set(module.__all__) - listed == set()
