@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from oracle import agree
 
-from rlx.trace.numpy import registry
+from rlx.trace.numpy import load_families, registry
 from tests.trace.numpy.calls import NAN, call, data, matching, raising, refused
 
 sl = pytest.importorskip("scipy.linalg")
@@ -74,6 +74,7 @@ test_bad_scipy_linalg = raising(
 
 
 def test_each_registered_name_is_scipys():
+    load_families()
     names = [name for name in registry.FUNCTIONS if str(name).startswith("scipy.linalg.")]
     assert len(names) > 10
     for name in names:
