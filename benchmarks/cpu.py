@@ -166,12 +166,13 @@ def tracing_time():
 
 
 def import_time():
-    for module in ("numpy", "rlx"):
-        code = (
-            f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
-        )
-        runs = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
-        print(f"import {module}: {min(runs) * 1e3:.0f} ms")
+    code = "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
+    with tempfile.TemporaryDirectory() as bytecode:  # Installed packages have theirs compiled.
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        for module in ("numpy", "rlx"):
+            command = [sys.executable, "-c", code.format(module)]
+            runs = [float(subprocess.check_output(command, env=environment)) for _ in range(5)]
+            print(f"import {module}: {min(runs) * 1e3:.0f} ms")
 
 
 def main():

@@ -43,6 +43,9 @@ class PooledBuffer(XlaBuffer):
         super().__init__(device, array)
         self.pool = pool
 
+    def read(self) -> np.ndarray:
+        return view(self.array).copy()
+
     def __del__(self) -> None:
         if not self.array.is_deleted():
             self.pool.give(self.array)
@@ -121,7 +124,7 @@ class CpuExecutable(XlaExecutable):
         arrays = unwrap(operands)
         arrays += [self.pool.take(self.graph.outputs[i].type) for i in self.pooled]
         ticket = next(self.tickets)
-        self.loans[ticket] = {i: np.asarray(arrays[i]) for i in self.borrowed}
+        self.loans[ticket] = {i: _contents(arrays[i]) for i in self.borrowed}
         try:
             staged = self._arrange(arrays, ticket)
             results = self._call(arrays, operands)
@@ -142,8 +145,8 @@ class CpuExecutable(XlaExecutable):
             if position in self.loans[ticket]:
                 arrays[position] = np.array(ticket)
             elif position in self.shifted:
-                if (found := surroundings(np.asarray(x))) is None:
-                    staged.append(self.pool.stage(np.asarray(x), padded=True))
+                if (found := surroundings(_contents(x))) is None:
+                    staged.append(self.pool.stage(_contents(x), padded=True))
                 arrays[position], shift = found or (staged[-1], 0)
                 arrays.append(np.array(shift))
             elif isinstance(x, np.ndarray) and position in self.written:
@@ -163,6 +166,11 @@ class CpuExecutable(XlaExecutable):
         if x.nbytes < LARGE_BYTES:
             return XlaBuffer(self.device, x) if resident else to_numpy(x)
         return PooledBuffer(self.device, x, self.pool) if resident else view(x, self.pool.give)
+
+
+def _contents(x: np.ndarray | jax.Array) -> np.ndarray:
+    """jax may remember what `np.asarray` gave, which the pool has since overwritten."""
+    return x if isinstance(x, np.ndarray) else view(x)
 
 
 def _large(types: Sequence[Type]) -> list[int]:

@@ -129,3 +129,12 @@ def test_many_small_operands_travel_together(cpu):
     assert executable.packs == [[0, 1, 2, 3, 4]]
     for result, x in zip(results, arrays):
         np.testing.assert_array_equal(result.read(), -x)
+
+
+def test_a_recycled_buffer_has_its_new_contents(cpu):
+    executable = compile_for(cpu, lambda x: [-x], np.zeros(LARGE, BFLOAT16))
+    for fill in (1, 2, 3):
+        buffer = cpu.put(np.full(LARGE, fill, BFLOAT16))
+        assert (buffer.read() == fill).all()
+        assert (executable.run([buffer], resident=False)[0] == -fill).all()
+        del buffer
