@@ -77,18 +77,14 @@ def _along_rows(combine: Op, x: Value) -> Value:
     return ops.reduce(x, combine=combine, axes=(x.ndim - 1,))
 
 
-def _hide_future(form: Form, x: Value, fill: float) -> Value:
-    if form.diagonal is None:
-        return x
-    query, key = (positions(x.shape[-2:], axis) for axis in range(2))
-    return ops.where(key <= query + form.diagonal, x, fill)
-
-
 def _scores(form: Form, q: Value, k: Value, masks: Sequence[Value]) -> Value:
     scores = _product(form, q, _swap(k)) * form.scale
     for mask in masks:
         scores = ops.where(mask, scores, 0) if mask.dtype == BOOL else scores + mask
-    return _hide_future(form, scores, -np.inf)
+    if form.diagonal is None:
+        return scores
+    query, key = (positions(scores.shape[-2:], axis) for axis in range(2))
+    return ops.where(key <= query + form.diagonal, scores, -np.inf)
 
 
 def _forward(form: Form, q: Value, k: Value, v: Value, *masks: Value) -> list[Value]:
@@ -104,11 +100,12 @@ def _forward(form: Form, q: Value, k: Value, v: Value, *masks: Value) -> list[Va
 
 def _backward(form: Form, q: Value, k: Value, v: Value, *rest: Value) -> list[Value]:
     out, log_sum, lost, d_out, *masks = rest
-    weights = ops.exp(_scores(form, q, k, masks) - _column(log_sum) - _column(lost))
+    scores = _scores(form, q, k, masks)
+    weights = ops.exp(scores - _column(log_sum) - _column(lost))
     mean = _along_rows(ops.add, ops.scale(astype(d_out, FLOAT32), astype(out, FLOAT32)))
     d_out = astype(d_out, v.dtype)
     d_scores = ops.scale(weights, _product(form, d_out, _swap(v)) - _column(mean))
-    d_scores = _hide_future(form, d_scores, 0)
+    d_scores = ops.where(ops.equal(scores, -np.inf), 0, d_scores)
     for mask in masks:
         if mask.dtype == BOOL:
             d_scores = ops.where(mask, d_scores, 0)

@@ -41,12 +41,16 @@ class Blocks(NamedTuple):
     stages: int
 
 
-#: By kernel, for half precision with up to 64 features, for more features, and for float32.
+#: By kernel: for half precision with up to `SHORT_HEAD` features, and with more. They are the
+#: fastest of a sweep on an H100.
 BLOCKS = {
-    "attention": (Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3), Blocks(32, 32, 4, 2)),
-    "attention_queries": (Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3), Blocks(32, 32, 4, 2)),
-    "attention_keys": (Blocks(64, 64, 4, 3), Blocks(128, 32, 8, 3), Blocks(32, 32, 4, 2)),
+    "attention": (Blocks(64, 64, 4, 3), Blocks(128, 32, 8, 3)),
+    "attention_queries": (Blocks(128, 64, 8, 3), Blocks(128, 32, 8, 3)),
+    "attention_keys": (Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 2)),
 }
+#: Likewise for float32, whose products take many more registers.
+FLOAT32_BLOCKS = Blocks(32, 32, 4, 2), Blocks(32, 16, 4, 2)
+SHORT_HEAD = 64
 
 
 class Written(NamedTuple):
@@ -89,13 +93,13 @@ class _Kernel:
         self._place_program()
 
     def _choose_blocks(self, name: str) -> Blocks:
-        is_long = max(self.depth.size, self.feature.size) > 64
-        held, step, warps, stages = BLOCKS[name][is_long if self.is_half else 2]
+        is_long = max(self.depth.size, self.feature.size) > SHORT_HEAD
+        held, step, warps, stages = (BLOCKS[name] if self.is_half else FLOAT32_BLOCKS)[is_long]
         is_idle = self.batch.size * ceiling_divide(self.held.size, held) < PROCESSORS
         if held > MIN_HELD and (is_idle or self.held.size <= MIN_HELD or self.has_masks):
             held, warps = MIN_HELD, 4
         if self.has_masks:
-            step, stages = min(step, MIN_HELD), 2
+            stages = 2  # The tiles of the masks need shared memory too.
         return Blocks(held, min(step, power_of_two(self.walked.size)), warps, stages)
 
     def _place_program(self) -> None:
@@ -140,6 +144,13 @@ class _Kernel:
                     text = f"tl.where({limit}, {text}, {zero})"
             self.line(f"{name} = {text}")
 
+    def transposed(self, name: str, feature: Variable) -> str:
+        """The transpose of the loaded tile `name`: from a transposed copy, if there is one."""
+        if f"{name}_transposed" not in self.arrays:
+            return f"tl.trans({name})"
+        self.load(f"{name}_transposed", feature, self.walked)
+        return f"{name}_transposed"
+
     def store(self, name: str, text: str, *axes: Variable) -> None:
         with self.writer.scope():
             place = self._element(name, axes, axes)
@@ -165,7 +176,8 @@ class _Kernel:
 
     def scores(self, is_edge: bool) -> None:
         """Compute a tile of `scores`. If they are folded, the scale is still to be applied."""
-        product = self.dot("k", "tl.trans(q)") if self.holds_keys else self.dot("q", "tl.trans(k)")
+        left, right = "kq" if self.holds_keys else "qk"
+        product = self.dot(left, self.transposed(right, self.depth))
         self.line(f"scores = {product}" + ("" if self.is_folded else f" * {self.form.scale}"))
         writer, axes, across = self.writer, (self.query, self.key), (self.held, self.walked)
         for name, text in ("keep", "tl.where(keep, scores, 0.0)"), ("bias", "scores + bias"):
@@ -201,11 +213,15 @@ class _Kernel:
         else:
             self.load("lost", self.query)
 
-    def pull_back_scores(self, is_edge: bool, d_weights: str) -> None:
+    def pull_back_scores(self, is_edge: bool, held: str, walked: str) -> None:
         """Compute `weights` again, and `d_scores` but for the scale."""
         self.scores(is_edge)
         self.line(f"weights = {self.exponential('log_sum', 'lost')}")
+        d_weights = self.dot(held, self.transposed(walked, self.feature))
         self.line(f"d_scores = weights * ({d_weights} - {self.per_query('mean')})")
+        if self.has_masks or (self.form.diagonal or 0) < 0:
+            # A row that sees no key has NaN for weights, which must not reach the queries and keys.
+            self.line('d_scores = tl.where(scores == float("-inf"), 0.0, d_scores)')
         if "keep" in self.arrays:
             self.line("d_scores = tl.where(keep, d_scores, 0.0)")
 
@@ -280,7 +296,7 @@ def _queries(kernel: _Kernel) -> None:
     def step(is_edge: bool) -> None:
         kernel.load("k", key, kernel.depth)
         kernel.load("v", key, kernel.feature)
-        kernel.pull_back_scores(is_edge, kernel.dot("d_out", "tl.trans(v)"))
+        kernel.pull_back_scores(is_edge, "d_out", "v")
         line(f"dq = {kernel.dot(kernel.rounded('d_scores', 'k'), 'k', 'dq')}")
 
     kernel.walk(step)
@@ -300,7 +316,7 @@ def _keys(kernel: _Kernel) -> None:
         kernel.load("mean", query)
         kernel.load_statistics()
         line(f"d_out = {kernel.rounded('d_out', 'v')}")
-        kernel.pull_back_scores(is_edge, kernel.dot("v", "tl.trans(d_out)"))
+        kernel.pull_back_scores(is_edge, "v", "d_out")
         line(f"dv = {kernel.dot(kernel.rounded('weights', 'v'), 'd_out', 'dv')}")
         line(f"dk = {kernel.dot(kernel.rounded('d_scores', 'q'), 'q', 'dk')}")
 

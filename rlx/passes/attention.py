@@ -368,8 +368,9 @@ class _Match:
         keep: Value | None = None
         bias: Value | None = None
         for op, operand, factor, conditions in reversed(self.steps):
-            # What float64 adds to a large number, float32 would lose.
-            _need(operand.value.dtype != FLOAT64 and _is_moderate(factor) and factor <= 1)
+            _need(_is_moderate(factor) and factor <= 1)
+            # What float64 adds to a large finite number, float32 would lose.
+            _need(operand.value.dtype != FLOAT64 or _is_all_or_nothing(operand.value))
             term = ir.astype(self._spread(operand), FLOAT32) * factor
             if op is ops.where:
                 masks = [
@@ -385,6 +386,13 @@ class _Match:
 def _is_moderate(factor: float) -> bool:
     """Whether `factor` is so far from the ends of float32 that it can be moved."""
     return 2**-20 < factor < 2**20
+
+
+def _is_all_or_nothing(x: Value) -> bool:
+    """Whether every element of `x` is certainly zero or infinite."""
+    if x.op is ops.where or x.op in _PASSED or x.op is ops.broadcast:
+        return all(map(_is_all_or_nothing, x.inputs[-2:]))
+    return isinstance(x, ir.Constant) and bool(np.isin(x.array, (0, -np.inf, np.inf)).all())
 
 
 def _holds_product(result: Value) -> bool:

@@ -147,7 +147,7 @@ def _listed(array: np.ndarray) -> Triangle | None:
     numbers = array[[-1, 0], [0, -1]]
     lower = array == numbers[0]
     diagonal = int(lower[0].sum()) - 1 if lower[0, 0] else -int((~lower[:, 0]).sum())
-    expected = np.where(np.tri(*array.shape, diagonal, dtype=bool), *numbers)
+    expected = np.where(np.tri(len(array), array.shape[1], diagonal, bool), *numbers)
     return Triangle(diagonal, numbers) if np.array_equal(array, expected) else None
 
 

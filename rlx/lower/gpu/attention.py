@@ -5,26 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rlx.ir import Node, Type, Value, attention
-from rlx.ir.types import BOOL
-from rlx.lower.gpu.block import Block
+from rlx.ir.types import BOOL, FLOAT32, Shape
+from rlx.lower.gpu.block import Block, at, read
 from rlx.lower.gpu.index import axes, axis_variables, ravel, stride
 from rlx.lower.gpu.plan import Template
 from rlx.lower.gpu.scalars import TRUE, Load
 from rlx.lower.gpu.terms import Term
 
 TAGS = frozenset(attention.CALLS)
+_NAMES = ("q", "k", "v", "out", "log_sum", "lost", "d_out")
 
 
 def streamed(node: Node) -> Sequence[Value]:
-    """The operands of a call that tensor cores read again and again."""
+    """The operands of a call that are read again and again, and so had better be in memory."""
     return node.inputs[: attention.FIRST_MASK[node.attrs["tag"]]]
 
 
 def lower_call(block: Block, node: Node) -> list[Term]:
-    tag, (q, k, v, *rest) = node.attrs["tag"], node.inputs
-    masks = node.inputs[attention.FIRST_MASK[tag] :]
-    operands = {"q": q, "k": k, "v": v} | {"keep" if x.dtype == BOOL else "bias": x for x in masks}
-    operands |= dict(zip(("out", "log_sum", "lost", "d_out"), rest[: len(rest) - len(masks)]))
+    form, operands = node.attrs["form"], dict(zip(_NAMES, streamed(node)))
+    operands |= {"keep" if x.dtype == BOOL else "bias": x for x in node.inputs[len(operands) :]}
     given = {name: block.term(x) for name, x in operands.items()}
     shapes = {name: x.shape for name, x in operands.items()}
 
@@ -32,28 +31,46 @@ def lower_call(block: Block, node: Node) -> list[Term]:
         shapes[name] = type.shape
         return {name: _allocate(block, type, given[like], shapes[like])}
 
+    def transposes(*names: str) -> dict[str, Term]:
+        """Without tensor cores, threads that read down columns collide in shared memory."""
+        copies = {}
+        for name in names:
+            is_plain = operands["v" if name == "d_out" else name].dtype == FLOAT32
+            if is_plain and not form.precision:
+                new = f"{name}_transposed"
+                shapes[new], copies[new] = _transposed_copy(block, operands[name])
+        return copies
+
     def add(name: str, reads: dict[str, Term], writes: dict[str, Load]) -> None:
-        block.steps.append(
-            Template(name, node.attrs["form"], shapes, reads, writes, block.sources())
-        )
+        block.steps.append(Template(name, form, shapes, reads, writes, block.sources()))
 
     first, second, third = (x.type for x in node.outputs)
-    if tag == attention.FORWARD:
+    if node.attrs["tag"] == attention.FORWARD:
         results = result("out", first, "q") | result("log_sum", second, "q")
         results |= result("lost", third, "q")
-        add("attention", given, results)
+        add("attention", given | transposes("k"), results)
         return [*results.values()]
     # Each kernel sums along one axis of the scores, so neither needs atomics.
     dq, mean = result("dq", first, "q"), result("mean", operands["lost"].type, "q")
     others = result("dk", second, "k") | result("dv", third, "v")
-    add("attention_queries", given, dq | mean)
-    add("attention_keys", {name: x for name, x in given.items() if name != "out"} | mean, others)
+    add("attention_queries", given | transposes("k", "v"), dq | mean)
+    del given["out"]
+    add("attention_keys", given | mean | transposes("q", "d_out"), others)
     return [*dq.values(), *others.values()]
 
 
-def _allocate(block: Block, type: Type, like: Term, shape: tuple[int, ...]) -> Load:
-    """A new array. If it has as many axes as `like` they lie in the same order in memory, so that
-    undoing the transpose that split the heads moves nothing."""
+def _transposed_copy(block: Block, x: Value) -> tuple[Shape, Term]:
+    shape = (*x.shape[:-2], x.shape[-1], x.shape[-2])
+    *batch, feature, position = axes(shape)
+    term = at(block.term(x), x.shape, [*batch, position, feature])
+    return shape, read(block.copy(term, Type(x.dtype, shape)), shape)
+
+
+def _allocate(block: Block, type: Type, like: Term, shape: Shape) -> Load:
+    """A new array, with its axes in the same order in memory as those of `like`.
+
+    Undoing the transpose that split the heads then moves nothing.
+    """
     order = list(range(type.ndim))
     if isinstance(like, Load) and len(shape) == type.ndim:
         strides = [abs(stride(like.offset, x)) for x in axis_variables(shape)]
