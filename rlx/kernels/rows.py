@@ -203,4 +203,6 @@ def _stages(writer: Writer, terms: Sequence[Term], variable: Variable) -> int:
     """How many tiles of a loop are on their way from memory at once."""
     loads = [x for x in costs.loads(*terms) if variable in x.free and x not in writer.names]
     tile_bytes = sum(math.prod(writer.shape(x.free)) * x.dtype.itemsize for x in loads)
+    if not all(costs.is_aligned(x) for x in loads if len(x.free) > 1):
+        return 1
     return 1 + min(MAX_PREFETCH_BYTES // max(tile_bytes, 1), MAX_PREFETCHED_TILES)

@@ -25,7 +25,8 @@ REDUCTION_TILE, MIN_REDUCTION_TILE = 4096, 1024
 #: Each thread repeats the work that a row needs once, so it had better hold many elements.
 PER_THREAD = 32
 #: Bounds on a loop that is spelled out.
-MAX_UNROLLED_STEPS, MAX_UNROLLED_TERMS = 24, 2048
+MAX_UNROLLED_STEPS, MAX_UNROLLED_TERMS = 32, 2048
+MAX_UNROLLED_PROGRAMS, MAX_UNROLLED_WARPS, MAX_BYTES_PER_THREAD = 160, 8, 512
 #: The bytes of a row that stay in registers between dependent reductions.
 MAX_RESIDENT_BYTES = 1 << 16
 #: A masked reduction takes steps this short, so that it can stop near its extent.
@@ -135,7 +136,7 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         itemsize = min(x.dtype.itemsize for x in loads if abs(stride(x.offset, space.row)) == 1)
         tiling = _tile_across(nest, space, itemsize)
         is_short = is_one_pass and not space.shared and tiling.grid <= 2 * PROCESSORS
-        return (is_short and _unrolled(tiling, along)) or tiling
+        return (is_short and _unrolled(tiling, along, itemsize)) or tiling
     widest = _alignment(space)
     if not is_one_pass:
         row_bytes = widest * max((x.dtype.itemsize for x in along), default=1)
@@ -175,16 +176,21 @@ def _tile_across(nest: Nest, space: Rows, itemsize: int) -> Tiling:
     return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD))
 
 
-def _unrolled(tiling: Tiling, totals: Sequence[Reduce | Scan]) -> Tiling | None:
+def _unrolled(tiling: Tiling, totals: Sequence[Reduce | Scan], itemsize: int) -> Tiling | None:
     """`tiling` with its loop spelled out, so that a few programs have all their loads in flight.
 
     Tiles are half as wide as a program has threads, and then Triton lets each thread load what
     varies only along the row for itself, rather than through shared memory.
     """
     old = tiling.space
-    width = max(2 * WARP, power_of_two(ceiling_divide(old.columns, MAX_UNROLLED_STEPS)))
-    steps, warps = ceiling_divide(old.columns, width), 2 * width // WARP
-    if steps < 2 or warps > MAX_WARPS or steps * sum(map(costs.size, totals)) > MAX_UNROLLED_TERMS:
+    height, width, warps = _unrolled_tile(old, tiling.height, itemsize)
+    steps = ceiling_divide(old.columns, width)
+    terms = steps * sum(map(costs.size, totals))
+    if (
+        not 1 < steps <= MAX_UNROLLED_STEPS
+        or warps > MAX_UNROLLED_WARPS
+        or terms > MAX_UNROLLED_TERMS
+    ):
         return None
     space = Rows(old.rows, width, old.position)
     new: dict[Term, Term] = {}
@@ -199,7 +205,13 @@ def _unrolled(tiling: Tiling, totals: Sequence[Reduce | Scan]) -> Tiling | None:
         assert running
         new[total] = Reduce(combine, running, space.column, None)
     stores = map_terms(tiling.nest.stores, lambda terms: replace_terms(terms, new))
-    height = tiling.height
-    if height * old.columns > MAX_UNROLLED_STEPS * MIN_REDUCTION_TILE:
-        height = _height(old, height, max(height // 2, 1))
     return Tiling(Nest(space, tuple(stores), tiling.nest.lines), space, height, width, warps)
+
+
+def _unrolled_tile(space: Rows, height: int, itemsize: int) -> tuple[int, int, int]:
+    """The height, width and warps that leave registers free for the next kernel to start in."""
+    if ceiling_divide(space.rows, height) > MAX_UNROLLED_PROGRAMS:
+        height *= 2
+    threads = height * space.columns * itemsize / MAX_BYTES_PER_THREAD
+    warps = max(power_of_two(math.ceil(threads / WARP)), 4)
+    return height, warps * WARP // 2, warps

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.kernels import assembly, compile_schedule, products, tiling
-from rlx.lower.gpu import arena, control, costs, lowering, prepare, reductions, sorting
+from rlx.lower.gpu import arena, control, costs, prepare, reductions, sorting
 from rlx.lower.gpu.schedule import ALIGNMENT, Branch, Launch, Loop
 from rlx.runtime.registry import get_device
 
@@ -33,9 +33,11 @@ MINIATURE = {
         MIN_CHUNK=4,
         MIN_CHUNK_OF_COLUMN=2,
         COLUMN_GRANULE=2,
+        NARROW_ROWS=2,
+        MAX_FUSED_PRODUCT=500,
+        ONE_TILE=4,
     ),
     prepare: dict(MAX_TINY_PRODUCT=64, MAX_UNSPLIT_ROW=16, SCAN_PIECE=8),
-    lowering: dict(MAX_FUSED_PRODUCT=500, ONE_TILE=4),
     costs: dict(INSTRUCTIONS_PER_LAUNCH=1000),
     control: dict(MIN_SWAPPED_BYTES=1),
     sorting: dict(RUN=4),

@@ -86,6 +86,12 @@ def test_products_on_tensor_cores(device, dtype, sizes):
     assert_same(device, fused, whole(dtype, 2, m, k), whole(dtype, 2, n, k), whole(dtype, n))
 
 
+def test_unaligned_half_products(device, monkeypatch):
+    shrink_thresholds(monkeypatch)
+    arrays = whole(BFLOAT16, 21, 19), whole(BFLOAT16, 21, 27)
+    assert_same(device, lambda a, b: ir.transpose(a, (1, 0)) @ b, *arrays)
+
+
 def test_float32_products_keep_every_bit(device):
     a = (1 + np.arange(64 * 64).reshape(64, 64) * 2.0**-23).astype(FLOAT32)
     assert_same(device, lambda a, b: a @ b, a, np.eye(64, dtype=FLOAT32))

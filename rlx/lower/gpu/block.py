@@ -74,6 +74,8 @@ class Block:
         self.owned = set(self.given)
         #: Loads that reach each element of their buffer exactly once, in any order.
         self.rearranged: set[Term] = set()
+        #: The rows and columns of the reductions so far that give each program whole rows.
+        self.reduced: set[tuple[int, int]] = set()
         self.steps: list[Step] = []
         self.lines: dict[Value, tuple[Source, ...]] = {}
         #: The node being lowered, and its number.

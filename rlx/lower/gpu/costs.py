@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from rlx.ir import ops
 from rlx.ir.types import FLOAT64, kind
-from rlx.lower.gpu.index import Quotient, Remainder, Variable, stride
+from rlx.lower.gpu.index import Index, Quotient, Remainder, Variable, stride
 from rlx.lower.gpu.scalars import Apply, Load, Reduce, narrowest
 from rlx.lower.gpu.terms import Buffer, Term, walk
 
@@ -31,6 +31,8 @@ THREADS = 128
 CACHED_LOAD = 0.25
 #: How many more bytes than a value holds may be read to recompute it.
 RECOMPUTE_BYTES = 1.25
+#: The widest load that a thread makes.
+VECTOR_BYTES = 16
 
 _CHEAP = {"fma", "cast", "bitcast", "where", "complex", "scale", "absolute", "negative", "invert"}
 _CHEAP |= {"subtract", "equal", "not_equal", "less", "less_equal", "left_shift", "right_shift"}
@@ -102,6 +104,20 @@ def can_repeat(term: Term, times: int, launches: int = 1) -> bool:
     instructions = work(term) + max(len(loads(term)) - 1, 0) * SLIGHT_WORK
     affordable = launches * INSTRUCTIONS_PER_LAUNCH * REPEATS_SHARED
     return instructions <= SLIGHT_WORK or instructions * times <= affordable
+
+
+def is_aligned(term: Term) -> bool:
+    """Whether `term` is a load that can be made in whole, aligned vectors."""
+    if not isinstance(term, Load):
+        return False
+    lanes = VECTOR_BYTES // term.dtype.itemsize
+    along = [x for x in term.offset.free if stride(term.offset, x) == 1]
+    for x in walk(term.operands, lambda x: x.free.isdisjoint(along)):
+        if isinstance(x, Index):
+            sizes = [x.offset, *(w for atom, w in x.weights.items() if atom.free.isdisjoint(along))]
+            if any(size % lanes for size in sizes):
+                return False
+    return any(x.size % lanes == 0 for x in along)
 
 
 def is_contiguous_across(loaded: Iterable[Load], across: Variable, along: Variable) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -10,15 +11,14 @@ from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, kind
 from rlx.lower.gpu.blocking import best_split
-from rlx.lower.gpu.reductions import MAX_UNSPLIT_ROW, PROCESSORS
+from rlx.lower.gpu.costs import VECTOR_BYTES
+from rlx.lower.gpu.reductions import MAX_UNROLLED, MAX_UNSPLIT_ROW, PROCESSORS, is_streamed
 from rlx.lower.gpu.sorting import from_ordered, ordered, sort_by_ranks
 from rlx.lower.gpu.spaces import Tiles, ceiling_divide
 from rlx.passes.complex import split_complex
 from rlx.passes.expand import inline_calls, resolve_duplicates
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
 
-#: Tensor cores take tiles of 16 or more a side, so a side this short would be mostly padding.
-MIN_USEFUL_SIDE = 4
 #: A product of this few multiplications is quicker as a reduction, which fuses more freely.
 MAX_TINY_PRODUCT = 1 << 16
 #: The parts of a split product are multiples of this deep, so that tiles divide them.
@@ -29,7 +29,7 @@ SCAN_PIECE = 4096
 
 def prepare(graph: Graph, keep: frozenset[str]) -> Graph:
     graph = resolve_duplicates(split_complex(inline_calls(graph, keep)))
-    rules = [_multiply_and_add, _split_depth, _split_scan, _fit_atomics, sort_by_ranks]
+    rules = [_multiply_and_add, _align, _split_depth, _split_scan, _fit_atomics, sort_by_ranks]
     return rewrite(graph, rules, repeat=True)
 
 
@@ -53,7 +53,7 @@ def _in_pieces(x: Value, axis: int, length: int) -> Value:
 def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Replacement:
     *batch, rows, depth = a.shape
     columns = b.shape[-1]
-    is_thin = min(rows, columns, depth) <= MIN_USEFUL_SIDE
+    is_thin = min(rows, columns) == 1 or depth <= MAX_UNROLLED
     if kind(dtype) == "f" and not is_thin and rows * columns * depth > MAX_TINY_PRODUCT:
         return None
     wide = FLOAT32 if a.dtype in HALVES else a.dtype
@@ -61,6 +61,21 @@ def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | N
     right = ir.reshape_to(ir.move_axis(b, -1, -2), (*batch, 1, columns, depth))
     products = ir.astype(left, wide) * ir.astype(right, wide)
     return ir.astype(ops.reduce(products, combine=ops.add, axes=(a.ndim,)), dtype)
+
+
+@rewrites(ops.matmul)
+def _align(a: Value, b: Value, **attrs: Any) -> Replacement:
+    """Pad the rows of a large half-precision product, which only stream if they are aligned."""
+    depth, columns = b.shape[-2:]
+    is_large = is_streamed(a, columns) and is_streamed(b, a.shape[-2])
+    lanes = VECTOR_BYTES // a.dtype.itemsize
+    if a.dtype not in HALVES or not is_large or depth % lanes == columns % lanes == 0:
+        return None
+    deep, wide = (ceiling_divide(size, lanes) * lanes for size in (depth, columns))
+    product = ops.matmul(
+        _pad(a, a.ndim - 1, deep), _pad(_pad(b, b.ndim - 2, deep), b.ndim - 1, wide), **attrs
+    )
+    return product if wide == columns else ir.slice_axis(product, a.ndim - 1, 0, columns)
 
 
 @rewrites(ops.matmul)

@@ -33,6 +33,11 @@ MAX_UNSPLIT_SIZE, MAX_UNSPLIT_COLUMN = 1 << 22, 4096
 MIN_CHUNK, MIN_CHUNK_OF_COLUMN = 1024, 32
 #: Chunks down a column are multiples of this, so that tiles divide them.
 COLUMN_GRANULE = 8
+#: About how many adjacent rows a program takes, and how many keep one busy if it takes them all.
+ROWS_PER_PROGRAM, NARROW_ROWS = 128, 512
+#: A product of more multiplications than this needs its operands in memory, so that tensor cores
+#: can stream them, unless it reads an operand only once: along a side of at most one tile.
+MAX_FUSED_PRODUCT, ONE_TILE = 1 << 27, 64
 
 
 def _widen(x: Term, combine: Op) -> tuple[Term, Op]:
@@ -81,8 +86,9 @@ def _reduce(
         return scalars.cast(Reduce(combine, body, item, None), result.dtype)
     space, body = _as_rows(x, shape, along)
     down_columns = costs.is_contiguous_across(costs.loads(body), space.row, space.column)
-    chunk = _column_chunk(space) if down_columns else _row_chunk(space)
+    chunk = _column_chunk(block, space) if down_columns else _row_chunk(space)
     if chunk >= count:
+        block.reduced.add((space.rows, space.columns))
         buffer = block.allocate(result)
         value = scalars.cast(Reduce(combine, body, space.column, None), result.dtype)
         block.add(Nest(space, (Store(buffer, of(space.row), value, of(space.row).free),)))
@@ -105,15 +111,19 @@ def _row_chunk(space: Rows) -> int:
     return ceiling_divide(space.columns, parts * MIN_CHUNK) * MIN_CHUNK
 
 
-def _column_chunk(space: Rows) -> int:
+def _column_chunk(block: Block, space: Rows) -> int:
     """How many columns one program reduces, where it is the rows that are adjacent in memory."""
     is_small = space.size <= MAX_UNSPLIT_SIZE and space.columns <= MAX_UNSPLIT_COLUMN
-    if is_small or space.columns <= 2 * PROCESSORS or space.rows > 2 * MAX_ACCUMULATED_ROW:
+    if is_small or space.columns <= 2 * PROCESSORS:
         return space.columns
-    least = max(ceiling_divide(space.columns, 2 * PROCESSORS), MIN_CHUNK_OF_COLUMN)
-    granule = max(
-        COLUMN_GRANULE, 2 * MIN_CHUNK // power_of_two(space.rows), power_of_two(least) // 16
-    )
+    if (space.columns, space.rows) in block.reduced and space.rows <= MAX_ACCUMULATED_ROW:
+        # It may join a kernel that works the other way, in which each part is one program.
+        parts = 2 * PROCESSORS * max(NARROW_ROWS // space.rows, 1)
+    else:
+        parts = ceiling_divide(8 * PROCESSORS, ceiling_divide(space.rows, ROWS_PER_PROGRAM))
+    least = max(ceiling_divide(space.columns, min(parts, MAX_UNSPLIT_COLUMN)), MIN_CHUNK_OF_COLUMN)
+    granule = max(COLUMN_GRANULE, 2 * MIN_CHUNK // power_of_two(space.rows))
+    granule = max(granule, power_of_two(least) // COLUMN_GRANULE)
     return ceiling_divide(least, granule) * granule
 
 
@@ -128,8 +138,17 @@ def scan(block: Block, x: Value, *, combine: Op, axis: int) -> Term:
     return read(buffer, x.shape)
 
 
+def is_streamed(operand: Value, other_side: int) -> bool:
+    """Whether a product reads `operand` so often that it must come straight from memory."""
+    return other_side > ONE_TILE and operand.type.size * other_side > MAX_FUSED_PRODUCT
+
+
 def matmul(block: Block, a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Term:
     *batch, rows, depth = a.shape
+    for x, other_side in ((a, b.shape[-1]), (b, rows)):
+        can_align = x.shape[-1] * x.dtype.itemsize % costs.VECTOR_BYTES == 0
+        if is_streamed(x, other_side) and can_align and not costs.is_aligned(block.term(x)):
+            block.buffer(x)
     space = Tiles(math.prod(batch), rows, b.shape[-1])
     outer = unravel(of(space.batch), tuple(batch))
     depths = Variable("across", depth), Variable("down", depth)
