@@ -11,7 +11,7 @@ from rlx.kernels.attention import write_attention
 from rlx.kernels.products import tile_product, write_product
 from rlx.kernels.rows import write_rows
 from rlx.kernels.serial import write_serial
-from rlx.kernels.tiling import tile
+from rlx.kernels.tiling import reduces_in_one_pass, tile
 from rlx.kernels.writer import Writer, needs_wide_indices
 from rlx.lower.gpu import arena, schedule
 from rlx.lower.gpu.plan import Choice, Nest, Opaque, Plan, Repeat, Step, Template, flatten, touched
@@ -24,6 +24,8 @@ from rlx.lower.gpu.terms import Buffer, walk
 MAX_SERIAL_PROGRAMS = 4
 #: Bounds on a serial kernel, which keep it quick to compile and its arguments few enough.
 MAX_SERIAL_STORES, MAX_SERIAL_BUFFERS = 192, 256
+#: An input this large, read once, should not push other arrays out of the cache.
+MIN_STREAMED_BYTES = 1 << 20
 
 Locate = Callable[..., Slot]
 #: A step of the schedule that waits to be told where its buffers are.
@@ -129,7 +131,10 @@ class _Assembler:
             shape = product.shape
             return self._launch("matmul", writer, [nest], product.grid, shape.warps, shape.stages)
         tiling = self.tile(nest)
-        write_rows(writer, tiling, program, barrier=barrier, steady=nest.reads - self.written)
+        steady = nest.reads - self.written
+        if reduces_in_one_pass(nest):
+            writer.streamed = {x for x in steady if x.type.nbytes >= MIN_STREAMED_BYTES}
+        write_rows(writer, tiling, program, barrier=barrier, steady=steady)
         kinds = {type(term) for term in walk(nest.terms)}
         name = "scan" if Scan in kinds else "reduce" if Reduce in kinds else "pointwise"
         return self._launch(name, writer, [nest], tiling.grid, tiling.warps)

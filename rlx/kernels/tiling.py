@@ -120,17 +120,26 @@ def _tile_elements(nest: Nest, space: Elements) -> Tiling:
     return Tiling(flat, shared, height, width, _warps(height * width, 16))
 
 
+def _along_rows(nest: Nest, space: Rows) -> list[Reduce | Scan]:
+    found = (x for x in walk(nest.terms) if isinstance(x, Reduce | Scan))
+    return [x for x in found if x.variable is space.column]
+
+
+def reduces_in_one_pass(nest: Nest) -> bool:
+    """Whether all that a nest does with the elements of its rows is independent reductions."""
+    space = nest.space
+    if not isinstance(space, Rows) or any(space.column in x.lanes for x in nest.stores):
+        return False
+    along = _along_rows(nest, space)
+    return not any(x in along for x in walk(total.body for total in along))
+
+
 def _tile_rows(nest: Nest, space: Rows) -> Tiling:
     if space.shared == "rows":
         width = power_of_two(space.columns)
         height = max(min(REDUCTION_TILE // 2 // width, _alignment(space)), 1)
         return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD))
-    along = [
-        x for x in walk(nest.terms) if isinstance(x, Reduce | Scan) and x.variable is space.column
-    ]
-    is_one_pass = all(space.column not in x.lanes for x in nest.stores) and not any(
-        x is not y and x in along for y in along for x in walk([y])
-    )
+    along, is_one_pass = _along_rows(nest, space), reduces_in_one_pass(nest)
     loads = costs.loads(*nest.terms)
     if costs.is_contiguous_across(loads, space.row, space.column):
         itemsize = min(x.dtype.itemsize for x in loads if abs(stride(x.offset, space.row)) == 1)

@@ -59,6 +59,8 @@ class Writer:
         self.pointers: dict[Buffer, str] = {}
         #: Scalars that live in variables instead of in memory.
         self.registers: dict[Buffer, str] = {}
+        #: Buffers that the cache need not keep.
+        self.streamed: set[Buffer] = set()
         #: For a scan that takes several tiles, the variable with the total of the earlier ones.
         self.carries: dict[Scan, str] = {}
         self._counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
@@ -260,7 +262,10 @@ class Writer:
         if load.buffer in self.registers:
             return self.let(self.registers[load.buffer])
         address, mask = self._access(load.buffer, load.offset, load.mask, load.free)
-        return self.let(f"tl.load({address}, {mask}, 0)" if mask else f"tl.load({address})", "x")
+        arguments = [address, mask, "0"] if mask else [address]
+        if load.buffer in self.streamed and len(load.free) > 1:
+            arguments.append('eviction_policy="evict_first"')
+        return self.let(f"tl.load({', '.join(arguments)})", "x")
 
     def store(self, stores: Sequence[Store], *, after_barrier: bool) -> None:
         """Compute all of `stores`, then make them. A barrier lets other threads finish loading."""
