@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import importlib
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from rlx import ir
 from rlx.runtime.device import Buffer
@@ -14,6 +18,15 @@ from rlx.trace import trees, views
 from rlx.trace.flat import Resident
 from rlx.trace.state import is_tracing
 from rlx.trace.tracer import supported_dtype
+
+#: What `ndarray` has for the sake of memory on the host.
+_HOST_ONLY = {"base", "ctypes", "data", "flags", "resize", "setflags", "to_device"}
+
+
+@functools.cache
+def _eager() -> Any:
+    """Imported late, as it needs `jit`, which needs this module."""
+    return importlib.import_module("rlx.api.eager")
 
 
 class Pending:
@@ -36,13 +49,18 @@ class Pending:
         self.check, self.earlier, self.depth = None, [], 0
 
 
-class Array(Resident):
-    """An array in a device's memory. Make one with `rlx.device_put`; read it with `np.asarray`."""
+class Array(Resident, NDArrayOperatorsMixin):
+    """An array in a device's memory. Make one with `rlx.device_put`; read it with `np.asarray`.
+
+    Operators, indexing and NumPy's functions and methods work on it, and run on its device.
+    """
 
     __slots__ = ()
 
-    def __init__(self, buffer: Buffer, view: views.View | None = None) -> None:
-        self.buffer, self.map = buffer, view
+    def __init__(
+        self, buffer: Buffer, view: views.View | None = None, writeable: bool = True
+    ) -> None:
+        self.buffer, self.map, self.writeable = buffer, view, writeable
 
     @property
     def dtype(self) -> np.dtype:
@@ -61,6 +79,10 @@ class Array(Resident):
         return ir.Type(self.dtype, self.shape).size
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
@@ -73,7 +95,10 @@ class Array(Resident):
         whole = view.stages == (views.identity(self.buffer.type.shape),)
         if view == self.map or (whole and self.map is None):
             return self
-        return Array(self.buffer, None if whole else view)
+        return Array(self.buffer, None if whole else view, self.writeable)
+
+    def read_only(self) -> Array:
+        return Array(self.buffer, self.map, False) if self.writeable else self
 
     def block_until_ready(self) -> Array:
         """Wait for the contents, and raise the error of any call that they come from."""
@@ -89,6 +114,30 @@ class Array(Resident):
             self.buffer.pending.resolve()
         array = self.buffer.read()
         return np.asarray(array if self.map is None else self.map.apply(array), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return _eager().call(function, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _eager().call(function, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in _HOST_ONLY or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'rlx.Array' object has no attribute {name!r}")
+        return _eager().attribute(self, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _eager().subscript(operator.getitem, self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _eager().subscript(operator.setitem, self, index, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(np.any(self == item))
 
     def item(self, *index: Any) -> Any:
         return self.__array__().item(*index)

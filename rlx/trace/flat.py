@@ -25,10 +25,12 @@ _NUMBERS = {cls: ("number", cls) for cls in (int, float, complex)}
 class Resident:
     """An array that lives on a device: all of a buffer, or a view of one."""
 
-    __slots__ = ("buffer", "map")
+    __slots__ = ("buffer", "map", "writeable")
     buffer: Any
     map: View | None
+    writeable: bool
     viewed: Callable[[View], Resident]
+    read_only: Callable[[], Resident]
 
 
 def is_user_function(function: types.FunctionType) -> bool:
@@ -36,6 +38,18 @@ def is_user_function(function: types.FunctionType) -> bool:
     return (
         not is_library_file(function.__code__.co_filename) or "__traced__" in function.__globals__
     )
+
+
+def _borrowed(x: Any) -> np.ndarray:
+    """Another library's array, to be read. Masks, labels and the like would be lost in silence."""
+    if isinstance(x, np.ndarray) or hasattr(type(x), "iloc"):
+        raise TraceError(
+            f"`{type(x).__module__}.{type(x).__name__}` is not supported in compiled code.",
+            hint="Pass a plain array: `np.asarray(x)`.",
+        )
+    array = np.asarray(x).view()
+    array.flags.writeable = False
+    return array
 
 
 class Flat:
@@ -79,7 +93,12 @@ class Flat:
         elif isinstance(x, Resident):
             shared = self.seen.setdefault(id(x.buffer), len(self.objects))
             self.remember(x)
-            self._leaf(x, ("resident", x.buffer.type, x.map, shared, x.buffer.device))
+            outline = x.map and x.map.outline()
+            self._leaf(
+                x, ("resident", x.buffer.type, outline, shared, x.buffer.device, x.writeable)
+            )
+            if outline:  # Where a view starts can change between calls, as any number can.
+                self.add(tuple(x.map.numbers()))  # type: ignore[union-attr]
         elif container := CONTAINERS.get(cls) or trees.container_of(x):
             if container.fill:
                 self.remember(x)
@@ -105,10 +124,7 @@ class Flat:
         elif isinstance(x, np.dtype | np.generic):
             self.tokens.append(("atom", x))
         elif hasattr(x, "__array__") and not isinstance(x, type):
-            raise TraceError(
-                f"`{type(x).__module__}.{type(x).__name__}` is not supported in compiled code.",
-                hint="Pass a plain array: `np.asarray(x)`.",
-            )
+            self.add(_borrowed(x))
         else:
             self.tokens.append(("opaque", Opaque(x)))
 
@@ -122,8 +138,14 @@ class Builder:
     leaf: Callable[[Token], Any]
     function: Callable[[Token, list[Any]], Any]
 
+    def place(self, view: Any, numbers: tuple[Any, ...]) -> None:
+        """Tell what a resident view became where in its buffer it lies."""
+
     def tree(self, cls: type, description: Any, children: list[Any]) -> Any:
         return CONTAINERS[cls].make(cls, description, children)  # type: ignore[union-attr]
+
+    def children(self, tokens: Iterator[Token], count: int) -> list[Any]:
+        return [self.build(tokens) for _ in range(count)]
 
     def build(self, tokens: Iterator[Token]) -> Any:
         token = next(tokens)
@@ -133,9 +155,9 @@ class Builder:
             container = CONTAINERS[cls]
             assert container
             if container.fill is None:
-                return self.tree(cls, description, [self.build(tokens) for _ in range(count)])
+                return self.tree(cls, description, self.children(tokens, count))
             self.objects.append(made := container.make(cls, description, ()))
-            container.fill(made, description, [self.build(tokens) for _ in range(count)])
+            container.fill(made, description, self.children(tokens, count))
             return made
         if tag in ("number", "scalar"):
             return self.leaf(token)
@@ -150,4 +172,6 @@ class Builder:
         else:
             made = self.leaf(token)
         self.objects.append(made)
+        if tag == "resident" and token[2]:
+            self.place(made, self.build(tokens))
         return made

@@ -188,15 +188,17 @@ class Outside(Builder):
         elif token[3] < len(self.objects):
             storage = self.objects[token[3]].storage
             shape = storage.type.shape
-            return self._old(
-                Tracer(storage, x.map or views.whole(shape, views.dense_strides(shape)))
-            )
+            view = x.map or views.whole(shape, views.dense_strides(shape))
+            return self._old(Tracer(storage, view, writeable=x.writeable))
         else:
             array = new_array(self._input(x.buffer.type))
-            array.map = x.map or array.map
+            array.map, array.writeable = x.map or array.map, x.writeable
         self.arguments[array.storage] = len(self.objects)
         self.inputs[array.storage] = array.storage.read()
         return self._old(array)
+
+    def place(self, view: Tracer, numbers: tuple[Any, ...]) -> None:
+        view.map = view.map.filled(x.value if isinstance(x, Tracer) else x for x in numbers)
 
     @staticmethod
     def _old(tracer: Tracer) -> Tracer:

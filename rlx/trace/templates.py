@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from rlx.trace.flat import Builder, Flat, Resident, Token
 from rlx.trace.state import current
 from rlx.trace.storage import Link, Storage
 from rlx.trace.tracer import Kind, Tracer
-from rlx.trace.trees import Text
+from rlx.trace.trees import Text, is_open
 from rlx.trace.views import View
 
 #: Makes one leaf from the run-time contents of the template's values, and the call's own objects.
@@ -68,6 +68,12 @@ class _HostBuilder(Builder):
 
     def leaf(self, token: Token) -> Any:
         return next(self.recipes)(self.values, self.objects)
+
+    def children(self, tokens: Iterator[Token], count: int) -> list[Any]:
+        found = super().children(tokens, count)
+        if is_open(found):
+            found[-1:] = found[-1].model(found[-1].count, *found[-1].stacks)
+        return found
 
     def tree(self, cls: type, description: Any, children: list[Any]) -> Any:
         return description(*children) if cls is Text else super().tree(cls, description, children)
@@ -144,7 +150,16 @@ class _Exporter:
                     return _viewed(objects[argument], view, values)
             return values[base] if own is None else _viewed(values[base], own, values)
 
-        return recipe
+        def guarded(values: Sequence[Any], objects: list[Any]) -> Any:
+            found = recipe(values, objects)
+            return found.read_only() if isinstance(found, Resident) else found
+
+        # A write to a copy of what NumPy would share with an argument would be lost.
+        copied = any(view.part for _, _, view in choices)
+        copied |= any(twin in self.arguments for twin in x.storage.twins)
+        return (
+            guarded if not x.writeable or (copied and x.storage not in self.arguments) else recipe
+        )
 
     def sources(self, link: Link) -> list[Link]:
         holds, storage, view = link
