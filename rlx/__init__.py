@@ -7,6 +7,7 @@ from rlx.api import nn, random, tree
 from rlx.api.arena_plan import arena_plan
 from rlx.api.array import Array, block_until_ready, device_put
 from rlx.api.batching import vmap
+from rlx.api.checking import check
 from rlx.api.control_flow import cond, scan, while_loop
 from rlx.api.custom import checkpoint, custom_jvp, custom_vjp
 from rlx.api.derivatives import (
@@ -22,7 +23,7 @@ from rlx.api.derivatives import (
 from rlx.api.graph_builder import GraphBuilder
 from rlx.api.graph_devices import GraphDevices
 from rlx.api.graphs import grad_with_loss
-from rlx.api.jit import jit
+from rlx.api.jit import disable_jit, jit
 from rlx.api.session import Session
 from rlx.errors import DeviceError, Error, TraceError
 from rlx.runtime.registry import devices, is_available
@@ -37,12 +38,14 @@ __all__ = [
     "TraceError",
     "arena_plan",
     "block_until_ready",
+    "check",
     "checkpoint",
     "cond",
     "custom_jvp",
     "custom_vjp",
     "device_put",
     "devices",
+    "disable_jit",
     "grad",
     "grad_with_loss",
     "hessian",

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import inspect
+import os
 import threading
-import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from rlx import ir, passes
@@ -36,11 +37,15 @@ CACHE_SIZE = 64
 #: How many compilations it takes to warn that calls keep missing the cache.
 MANY_COMPILATIONS = 12
 
+_disabled = contextvars.ContextVar("disabled", default=os.environ.get("RLX_DISABLE_JIT") == "1")
+
 
 class Jitted(Generic[P, R]):
     """A compiled function. See `rlx.jit`."""
 
     _warns = True
+    #: Whether the function also runs as plain Python, as a gradient does not.
+    _optional = True
 
     def __init__(
         self,
@@ -66,6 +71,8 @@ class Jitted(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_tracing():
             return self._inline(lambda: callee(self._function)(*args, **kwargs))
+        if _disabled.get() and self._optional:
+            return self._function(*args, **kwargs)
         compiled, flat = self._compiled(args, kwargs)
         try:
             return compiled(flat)
@@ -77,10 +84,12 @@ class Jitted(Generic[P, R]):
     @functools.cached_property
     def _on_parts(self) -> Callable[..., R]:
         function = functools.partial(overlap.call_on_parts, self._function)
-        return Jitted(function, self._device, self._backend, (), self._static, self._options)
+        jitted = Jitted(function, self._device, self._backend, (), self._static, self._options)
+        jitted._optional = False
+        return jitted
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else BoundJitted(self, instance)
 
     def trace(self, *args: Any, **kwargs: Any) -> ir.Graph:
         """The graph of a call as traced, from the arrays it is given to those it returns."""
@@ -178,6 +187,41 @@ class Jitted(Generic[P, R]):
         return found.pop()
 
 
+class BoundJitted(functools.partial[Any]):
+    """A compiled method of one instance, which `trace` and `explain` are given too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":  # `inspect.signature` would follow it, and show `self`.
+            raise AttributeError(name)
+        found = getattr(self.func, name)
+        return functools.partial(found, *self.args) if name in ("trace", "explain") else found
+
+    def __eq__(self, other: object) -> bool:
+        same = isinstance(other, BoundJitted) and other.func is self.func
+        return same and other.args[0] is self.args[0]  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash((self.func, id(self.args[0])))
+
+    @property
+    def __doc__(self) -> str | None:  # type: ignore[override]
+        return self.func.__doc__
+
+
+@contextlib.contextmanager
+def disable_jit(disable: bool = True) -> Iterator[None]:
+    """Within this context and thread, `rlx.jit` functions run as plain Python, for a debugger.
+
+    `RLX_DISABLE_JIT=1` does so for a whole process. Gradients and other transforms still compile.
+    """
+    token = _disabled.set(disable)
+    try:
+        yield
+    finally:
+        _disabled.reset(token)
+
+
+trees.CONTAINERS[BoundJitted] = trees.CONTAINERS[functools.partial]
 # Inside a trace a compiled function is the function itself, with whatever that closes over.
 trees.CONTAINERS[Jitted] = trees.Container(
     lambda x: (x._options, [x._function]),
@@ -199,8 +243,11 @@ def _transformed(transform: Callable[..., Any], fn: Any, *settings: Any) -> Jitt
     function = functools.partial(transform, fn, *settings)
     functools.update_wrapper(function, fn, updated=())
     if isinstance(fn, Jitted):
-        return Jitted(function, fn._device, fn._backend, fn._params, fn._static, Options())
-    return jit(function)
+        jitted = Jitted(function, fn._device, fn._backend, fn._params, fn._static, Options())
+    else:
+        jitted = jit(function)
+    jitted._optional = False
+    return jitted
 
 
 #: So that `rlx.grad(f)(x)` in a loop compiles once.
@@ -210,7 +257,7 @@ _transformed_before = functools.lru_cache(CACHE_SIZE)(_transformed)
 def compiles_itself(function: Callable[P, R]) -> Jitted[P, R]:
     """One of rlx's own functions. It serves many programs, so recompiling is no cause to warn."""
     jitted = jit(function)
-    jitted._warns = False
+    jitted._warns = jitted._optional = False
     return jitted
 
 
