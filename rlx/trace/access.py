@@ -13,7 +13,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import integers, ops
-from rlx.trace import arrays, control, indexing, trees
+from rlx.trace import arrays, control, indexing, rows, trees
 from rlx.trace.calls import callee
 from rlx.trace.checks import check
 from rlx.trace.control import special, split, split_inside, splitting
@@ -63,9 +63,11 @@ def _namespace(x: Any) -> Any:
 
 def attribute(x: Any, name: str) -> Any:
     if isinstance(x, Tracer):
-        return getattr(x, name)
+        return x.python_type if name == "__class__" else getattr(x, name)
     if isinstance(x, Either):
         return split(x, lambda option: attribute(option, name))
+    if isinstance(x, super) and isinstance(above := _above(x, name), property):
+        return callee(above.fget)(x.__self__)  # type: ignore[attr-defined]
     if isinstance(x, np.ndarray):
         return getattr(lift(x), name) if x.dtype.kind not in "OSUMm" else getattr(x, name)
     outside, is_class = current().outside, isinstance(x, type)
@@ -75,14 +77,11 @@ def attribute(x: Any, name: str) -> Any:
         return callee(inherited.fget)(x)
     if isinstance(inherited, functools.cached_property) and not is_class and not own:
         Attribute(x, name).value = callee(inherited.func)(x)
-    elif inherited is not UNBOUND and not own:
-        describe = getattr(type(inherited), "__get__", None)
-        found = (
-            describe(inherited, *((None, x) if is_class else (x, type(x))))
-            if describe
-            else inherited
-        )
-        return _if_set(found, lambda: AttributeError(name))
+    elif inherited is not UNBOUND and (not own or special(inherited, "__set__")):
+        if hasattr(type(inherited), "__get__"):
+            describe = special(inherited, "__get__") or inherited.__get__
+            return outside.converted(describe(*((None, x) if is_class else (x, type(x)))))
+        return _if_set(inherited, lambda: AttributeError(name))
     namespace = None if is_class else _namespace(x)
     if namespace is not None and (name in namespace or _is_data(x, name)):
         return _if_set(Entry(namespace, name).get(), lambda: AttributeError(name))
@@ -90,6 +89,13 @@ def attribute(x: Any, name: str) -> Any:
         return fallback(name)
     found = getattr(x, name)
     return _if_set(natively(lambda: found), lambda: AttributeError(name))
+
+
+def _above(proxy: Any, name: str) -> Any:
+    """What the classes that a `super()` stands for define, before any descriptor is applied."""
+    order = proxy.__self_class__.__mro__
+    bases = order[order.index(proxy.__thisclass__) + 1 :]
+    return next((vars(base)[name] for base in bases if name in vars(base)), UNBOUND)
 
 
 def _is_data(x: Any, name: str) -> bool:
@@ -142,6 +148,13 @@ class Attribute:
             callee(inherited.fset or functools.partial(type(inherited).__set__, inherited))(
                 x, value
             )
+        elif describe := special(inherited, "__set__"):
+            describe(x, value)
+        elif isinstance(x, types.FunctionType):
+            if not vars(x) and any(x is copy for copy in current().outside.objects):
+                raise registry.unsupported("Giving a function its first attribute")
+            will_change(vars(x))
+            setattr(x, name, value)
         elif (namespace := _namespace(x)) is not None:
             will_rebind(namespace, name)
             namespace[name] = value
@@ -198,6 +211,8 @@ def _is_table(x: Any) -> bool:
 def _item(x: Any, key: Any) -> Any:
     if isinstance(x, Tracer):
         return x[key]
+    if trees.is_open(x) and not isinstance(key, slice):
+        return rows.item_at(x, key)
     if method := special(x, "__getitem__"):
         return method(key)
     if isinstance(x, np.ndarray) and arrays.has_tracer(key):
@@ -214,6 +229,8 @@ def _item(x: Any, key: Any) -> Any:
         return _choose(x, key, x.__getitem__)
     if hasattr(x, "__missing__") and key not in x:
         will_change(x)
+        if missing := special(x, "__missing__"):
+            return missing(key)
     return natively(operator.getitem, x, key)
 
 
@@ -238,7 +255,7 @@ class Item:
     @value.deleter
     def value(self) -> None:
         will_change(self.x)
-        del self.x[self.key]
+        (special(self.x, "__delitem__") or functools.partial(operator.delitem, self.x))(self.key)
 
 
 def _store_item(x: Any, key: Any, value: Any) -> None:

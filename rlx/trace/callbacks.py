@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlx.ir.types import BOOL
-from rlx.trace import arrays, calls, control, loops, series
+from rlx.trace import arrays, calls, control, loops, natives, series
 from rlx.trace.numpy import creation, flat, ranges, shapes
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.registry import Array, implements
@@ -26,8 +26,7 @@ def fromfunction(
 
 @implements(np.fromiter, creates=True)
 def fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> Tracer:
-    series.use_iterator(iter)
-    items = list(itertools.islice(iter, None if count < 0 else count))
+    items = list(itertools.islice(natives.iterable(iter), None if count < 0 else count))
     if len(items) < count:
         raise ValueError(f"iterator too short: Expected {count} but had only {len(items)} items.")
     if (x := arrays.asarray(items, dtype)).ndim > 1:

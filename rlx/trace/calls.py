@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import random
 import types
 from collections.abc import Callable
@@ -14,20 +15,30 @@ from typing import Any
 import numpy as np
 
 from rlx.errors import TraceError
-from rlx.trace import arrays, series, text, trees
+from rlx.trace import arrays, rows, series, text, trees
 from rlx.trace.control import special, split_inside, splitting
 from rlx.trace.either import Either, options_of
 from rlx.trace.elementwise import map_elements
 from rlx.trace.expressions import natively
 from rlx.trace.flat import is_user_function
 from rlx.trace.numpy import registry, ufuncs
-from rlx.trace.places import will_change
+from rlx.trace.places import CONTAINER_KINDS, will_change
 from rlx.trace.python import STAND_INS
 from rlx.trace.state import current
 from rlx.trace.tracer import Tracer, lift
 
-_CONTAINERS = (list, dict, set, collections.deque)
 _READING_METHODS = {"get", "keys", "values", "items", "copy", "index", "count", "__getitem__"}
+#: The methods that compare a container's items, and so may call the user's code.
+_COMPARING_METHODS = {"sort", "index", "count", "remove"}
+#: Functions that iterate over their arguments, with the position of the one that they call.
+_CONSUMERS: dict[Any, int | None] = {
+    **dict.fromkeys((list, tuple, set, frozenset, sorted, itertools.chain, itertools.islice)),
+    **dict.fromkeys((map, filter, functools.reduce, itertools.starmap), 0),
+    itertools.accumulate: 1,
+}
+#: The code of every function that these decorators return.
+_MANAGER_CODE = contextlib.contextmanager(iter).__code__  # type: ignore[var-annotated, arg-type]
+_DISPATCHER_CODE = functools.singledispatch(id).__code__
 #: Modules whose functions change the list that they are given.
 _CHANGING_MODULES = {"_heapq", "heapq", "_bisect", "bisect"}
 _NUMERICAL = ("numpy", "scipy", "ml_dtypes")
@@ -41,9 +52,13 @@ def callee(function: Any) -> Callable[..., Any]:
         if inspect.isgeneratorfunction(function):
             return lambda *args, **kwargs: current().made(function(*args, **kwargs))
         return function
+    if type(function) is types.FunctionType and function.__code__ is _MANAGER_CODE:
+        return contextlib.contextmanager(callee(vars(function)["__wrapped__"]))
+    if type(function) is types.FunctionType and function.__code__ is _DISPATCHER_CODE:
+        return splitting(functools.partial(_dispatch, function))
     if isinstance(function, functools.partial):
         return functools.partial(callee(function.func), *function.args, **function.keywords)
-    if isinstance(function, types.MethodType) and _is_users(function.__func__):
+    if isinstance(function, types.MethodType) and _is_users(inspect.unwrap(function.__func__)):
         return functools.partial(callee(function.__func__), function.__self__)
     if isinstance(function, functools._lru_cache_wrapper) and _is_users(function.__wrapped__):
         return callee(function.__wrapped__)
@@ -60,6 +75,10 @@ def callee(function: Any) -> Callable[..., Any]:
 
 def _is_users(function: Any) -> bool:
     return type(function) is types.FunctionType and is_user_function(function)
+
+
+def _dispatch(generic: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return callee(generic.dispatch(STAND_INS[type](x)))(x, *args, **kwargs)
 
 
 def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,12 +110,17 @@ def _library(function: Any) -> Callable[..., Any]:
     name = getattr(function, "__name__", "")
     bound = owner is not None and not isinstance(owner, types.ModuleType)
     module = type(owner).__module__ if bound else getattr(function, "__module__", None) or ""
-    if isinstance(owner, _CONTAINERS):
-        if name != "append":
-            current().look_at(owner)
+    if issubclass(getattr(function, "__objclass__", type), CONTAINER_KINDS) and not bound:
+        return lambda x, *args, **kwargs: _library(function.__get__(x))(*args, **kwargs)
+    if name in ("__setattr__", "__delattr__"):
+        return functools.partial(_changing_attribute, function, *[owner] * bound)
+    if isinstance(owner, CONTAINER_KINDS):
+        if name == "append" and type(owner) is list:
+            return functools.partial(rows.append, owner)
+        trees.look_at(owner)
         if name not in _READING_METHODS:
             will_change(owner)
-        return functools.partial(_native, function)
+        return functools.partial(_native if name in _COMPARING_METHODS else _on_items, function)
     if isinstance(owner, str) and name in ("format", "join"):
         render = text.deferring(getattr(str, name))
         return lambda *args, **kwargs: render(
@@ -105,21 +129,39 @@ def _library(function: Any) -> Callable[..., Any]:
     if module.startswith("numpy.random") or isinstance(owner, random.Random):
         return functools.partial(_draw, function, owner if bound else None)
     if isinstance(function, np.ufunc) or isinstance(owner, np.ufunc):
-        return splitting(functools.partial(_ufunc, function))
+        return splitting(functools.partial(_on_arrays, _ufunc, function))
     if module.startswith(_NUMERICAL):
-        return splitting(functools.partial(_on_settled_arrays, function))
+        return splitting(functools.partial(_on_arrays, _numerical, function))
     if module.startswith("rlx"):
         return function
-    series.use_iterator(owner)
+    natives.use_iterator(owner)
     if module in _CHANGING_MODULES:
         return functools.partial(_changing, function)
     return splitting(functools.partial(_native, function))
 
 
-def _native(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _native(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = list(args)
+    if function.__hash__ and function in _CONSUMERS:
+        given = [
+            callee(x) if i == _CONSUMERS[function] and x is not None else natives.iterable(x)
+            for i, x in enumerate(args)
+        ]
+    if kwargs.get("key") is not None and getattr(function, "__name__", "") in ("sort", "sorted"):
+        kwargs["key"] = callee(kwargs["key"])
+    with natives.watching(getattr(function, "__self__", None), given, kwargs):
+        return _on_items(function, *given, **kwargs)
+
+
+def _on_items(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for arg in args:
-        series.use_iterator(arg)
+        natives.use_iterator(arg)
     return natively(function, *args, **kwargs)
+
+
+def _changing_attribute(function: Any, x: Any, name: str, *value: Any) -> None:
+    will_change(x, name)
+    function(*[x] * (not hasattr(function, "__self__")), name, *value)
 
 
 def _changing(function: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
@@ -132,8 +174,6 @@ def _is_traced(args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _ufunc(function: Any, *args: Any, **kwargs: Any) -> Any:
-    for arg in args:
-        current().look_at(arg)
     if not _is_traced(args, kwargs):
         return registry.evaluate(function, args, kwargs)
     # NumPy finds a tracer only among the operands themselves, not in a list that is one.
@@ -145,15 +185,20 @@ def _ufunc(function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*operands, **kwargs)
 
 
-def _on_settled_arrays(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Scalars in a list can take a common dtype; arrays that differ by path call for a branch."""
 
     def has_axes(x: Either) -> bool:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
 
+    for i, x in enumerate(args):
+        if trees.is_open(x):
+            return rows.as_array(
+                x, lambda y, i=i: _library(function)(*args[:i], y, *args[i + 1 :], **kwargs)
+            )  # type: ignore[misc]
     for arg in (*args, *kwargs.values()):
         series.use_iterator(arg)
-    return split_inside(args, lambda plain: _numerical(function, *plain, **kwargs), has_axes)
+    return split_inside(args, lambda plain: call(function, *plain, **kwargs), has_axes)
 
 
 def _numerical(function: Any, *args: Any, **kwargs: Any) -> Any:

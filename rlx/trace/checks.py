@@ -80,6 +80,7 @@ def may_have_failed() -> None:
     """Inside `try`, remember the state here, which is what a handler must find."""
     trace = current()
     if trace.catching:
-        variables = trace.regions[-1].variables
+        open_here = trace.regions[trace.regions.index(trace.conditional) :]
+        variables = tuple(dict.fromkeys(x for region in open_here for x in region.variables))
         journal = {place: place.get() for place in variables}
         trace.regions.append(Aftermath(journal=journal, variables=variables, failed=~no_error()))

@@ -17,7 +17,7 @@ from rlx.trace import operators, trees
 from rlx.trace.checks import Aftermath, may_have_failed, record
 from rlx.trace.either import Either, options_of
 from rlx.trace.joins import Layout, Path, Rebuilder, Snapshot
-from rlx.trace.places import DEAD, UNBOUND, Contents, Marker, Variable, cells_of
+from rlx.trace.places import DEAD, UNBOUND, Contents, Marker, Parts, Variable, cells_of
 from rlx.trace.state import Place, Region, Register, current, peek
 from rlx.trace.storage import Storage
 from rlx.trace.templates import Template
@@ -60,8 +60,21 @@ class Unreachable(BaseException):
     """Every path to this point has failed, so there is nothing more to trace."""
 
 
+class Grows(TraceError):
+    """A container has different sizes on different paths. A loop around may see to that."""
+
+    def __init__(self, place: Contents, states: list[Parts]) -> None:
+        super().__init__(
+            f"How many items {place.name} has, or which keys, depends on the data here.",
+            hint="Allocate an array at its full size, fill it in, and slice it at the end.",
+        )
+        self.place, self.longest = place, max(states, key=lambda parts: len(parts.children))
+
+
 def fail(error: Exception) -> None:
     """Turn an exception that tracing met into one that is raised when this path is taken."""
+    if isinstance(error, StopIteration) and not current().catching:
+        raise TraceError("The data decides where an iterator ends.", hint="Use `while` or `break`.")
     template = Template(error)
     traceback, source = error.__traceback__, None
     while traceback is not None:
@@ -143,7 +156,9 @@ def dead_variables(own: Iterable[Place], variables: Variables | None, signal: An
     if variables is None or current().catching:
         return []
     live = variables.live(signal)
-    return [place for place in own if isinstance(place, Variable) and place.name not in live]
+    # A class changes the spelling of a private name, so that it is not found among the live ones.
+    named = (place for place in own if isinstance(place, Variable) and "__" not in place.name)
+    return [place for place in named if place.name not in live]
 
 
 def install(layout: Layout, values: dict[Path, ir.Value]) -> Any:
@@ -163,10 +178,7 @@ def install(layout: Layout, values: dict[Path, ir.Value]) -> Any:
         if place is RESULT:
             outcome = value
         elif isinstance(place, Contents) and isinstance(value, Either):
-            raise TraceError(
-                f"How many items {place.name} has, or which keys, depends on the data here.",
-                hint="Allocate an array at its full size, fill it in, and slice it at the end.",
-            )
+            raise Grows(place, options_of(value))
         elif value is not DEAD:
             place.set(value)
         elif isinstance(place, Variable):
@@ -293,7 +305,7 @@ def split_inside(
 
 def special(x: Any, name: str) -> Callable[..., Any] | None:
     """A special method that the user wrote for `x`, bound, and ready to be traced."""
-    current().look_at(x)
+    trees.look_at(x)
     if isinstance(x, Tracer) or is_builtin_type(type(x)):
         return None
     method = current().outside.class_attribute(type(x), name)
@@ -307,6 +319,8 @@ def is_builtin_type(cls: type) -> bool:
 @splitting
 def boolean(x: Any) -> Any:
     """Python's `bool(x)`, which may be traced."""
+    if trees.is_open(x):
+        return True if len(x) > 1 else boolean(x[-1].count)
     if method := special(x, "__bool__") or special(x, "__len__"):
         return boolean(method())
     return number(operators.truth(x))

@@ -12,7 +12,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir.types import kind
-from rlx.trace import arrays, control, dtypes, series, text
+from rlx.trace import arrays, control, dtypes, natives, text
 from rlx.trace.control import Thunk, Variables, boolean, special, split, splitting, truth
 from rlx.trace.either import Either, options_of
 from rlx.trace.places import will_change
@@ -118,7 +118,7 @@ def _operate_in_place(name: str, a: Any, b: Any) -> Any:
     if not hasattr(type(a), f"__i{name}__"):
         return _operate(name, a, b)
     will_change(a)
-    series.use_iterator(b)
+    natives.use_iterator(b)
     return getattr(operator, f"__i{name}__")(lift(a) if isinstance(a, np.ndarray) else a, b)
 
 
@@ -128,8 +128,8 @@ def _identical(a: Any, b: Any) -> Any:
     if a is b:
         return True
     for x, y in ((a, b), (b, a)):
-        if isinstance(x, Tracer) and x.python_type is bool and isinstance(y, bool):
-            return x == y
+        if isinstance(x, Tracer) and x.python_type is type(y) and isinstance(y, bool | np.bool_):
+            return boolean(x == y)
         merged = isinstance(x, Tracer) and isinstance(y, Tracer) and _may_be(x, y)
         if merged or any(y is other for other in current().doubles.get(id(x), ())):
             raise TraceError(
@@ -140,6 +140,8 @@ def _identical(a: Any, b: Any) -> Any:
 
 
 def _may_be(x: Tracer, y: Tracer) -> bool:
+    if x.storage is y.storage:
+        return x.dims == y.dims and x.map.outline() == y.map.outline()
     hubs = [link.hub for link in x.storage.links]
     return y.storage in (*hubs, *x.storage.twins) or any(
         link.hub in hubs for link in y.storage.links
@@ -152,7 +154,7 @@ def _contains(item: Any, collection: Any) -> Any:
         return boolean(method(item))
     if isinstance(collection, Tracer):
         return boolean(np.any(collection == item))
-    series.use_iterator(collection)
+    natives.use_iterator(collection)
     listed = isinstance(collection, list | tuple) and arrays.has_tracer(collection)
     if not (listed or arrays.has_tracer(item)) or isinstance(collection, str):
         return item in collection

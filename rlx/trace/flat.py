@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,8 @@ Token = tuple[Any, ...]
 #: Classes whose instances cannot change, and compare by what they are.
 _ATOMS = {type(None), bool, str, bytes, type, types.ModuleType, np.ufunc, range, type(...)}
 _NUMBERS = {cls: ("number", cls) for cls in (int, float, complex)}
+#: Buffers that would be compiled in as they are now, and then go stale.
+_UNFOLLOWED = (array.array, bytearray, memoryview)
 
 
 class Resident:
@@ -123,7 +126,7 @@ class Flat:
             self._leaf(x, ("traced",))
         elif isinstance(x, np.dtype | np.generic):
             self.tokens.append(("atom", x))
-        elif hasattr(x, "__array__") and not isinstance(x, type):
+        elif isinstance(x, _UNFOLLOWED) or (hasattr(x, "__array__") and not isinstance(x, type)):
             self.add(_borrowed(x))
         else:
             self.tokens.append(("opaque", Opaque(x)))

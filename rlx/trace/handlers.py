@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,6 +76,29 @@ def attempt(
         )
 
     return dispatch(list(groups.values()))
+
+
+class _Raised(NamedTuple):
+    """The signal of a block that ended in an exception, on its way through `finally`."""
+
+    error: BaseException
+
+
+def conclude(body: Thunk, final: Thunk, exits: bool, variables: Variables) -> Any:
+    """`try` with `finally`. `exits` says whether that may end in `return`, `break` or `continue`."""
+    if not exits and not current().catching:  # Nothing can see what a failed call leaves.
+        try:
+            return body()
+        finally:
+            final()
+
+    def resume(signal: Any) -> Any:
+        if isinstance(signal, _Raised):
+            raise signal.error
+        return signal
+
+    signal = attempt(body, lambda: BaseException, _Raised, lambda: None, True, variables)
+    return control.then(final(), lambda: control.split(signal, resume, variables), variables)
 
 
 def _stand_in(failure: Failure) -> BaseException:

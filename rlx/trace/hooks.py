@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from rlx.trace import control, series, trees
+from rlx.errors import TraceError
+from rlx.trace import arrays, control, natives, trees
 from rlx.trace.access import Attribute, Item, attribute, bound, item, method, updating, will_rebind
 from rlx.trace.calls import callee
 from rlx.trace.control import BREAK, CONTINUE, Return, Thunk, Variables, boolean, returned, then
 from rlx.trace.either import Either
 from rlx.trace.expressions import and_, compare, if_, not_, operate, operate_in_place, or_
-from rlx.trace.handlers import attempt
+from rlx.trace.handlers import attempt, conclude
 from rlx.trace.loops import Comprehension, each, for_, while_
-from rlx.trace.places import UNBOUND, cells_of
+from rlx.trace.natives import manager
+from rlx.trace.places import UNBOUND, Entry, cells_of
 from rlx.trace.state import current
 from rlx.trace.text import formatted, joined
 from rlx.trace.tracer import Kind, Tracer
@@ -51,28 +53,38 @@ def will_assign(closure: types.FunctionType) -> None:
         will_rebind(closure.__globals__, name)
 
 
+def will_look_up(closure: types.FunctionType) -> None:
+    """Call before a class body, which finds only the globals that have been read already."""
+    for name in closure.__code__.co_names:
+        Entry(closure.__globals__, name).get()
+
+
+def delete_global(name: str) -> None:
+    raise TraceError(f"The global `{name}` is deleted in compiled code.", hint="Set it to None.")
+
+
 def imported(module: str, name: str) -> Any:
     return attribute(importlib.import_module(module), name)
 
 
-def subject(x: Any) -> Any:
+def subject(x: Any, by_class: bool) -> Any:
     """What a `match` statement matches, which must be known."""
 
     def concrete(part: Any) -> Any:
         if isinstance(part, Either):
             part.refuse()
-        scalar = isinstance(part, Tracer) and part.kind is not Kind.ARRAY
-        return part.concrete("in a `match` statement", "Use `if` and `elif`.") if scalar else part
+        tested = isinstance(part, Tracer) and (by_class or part.kind is not Kind.ARRAY)
+        return part.concrete("in a `match` statement", "Use `if` and `elif`.") if tested else part
 
-    return trees.map_data(concrete, x) if isinstance(x, tuple | Tracer | Either) else x
+    unpacked = isinstance(x, tuple | Tracer | Either) or (by_class and arrays.has_tracer(x))
+    return trees.map_data(concrete, x) if unpacked else x
 
 
 def iterable(x: Any) -> Any:
     """`x`, about to be iterated over by Python itself."""
     if isinstance(x, Either):
         return control.split(x, lambda option: tuple(iterable(option)))
-    series.use_iterator(x)
-    return special() if (special := control.special(x, "__iter__")) else x
+    return natives.iterable(x)
 
 
 class _Spelling:

@@ -1,7 +1,4 @@
-"""Two habits of NumPy loops that are worth seeing through: appending, and swapping buffers.
-
-Each wraps the loop's trip in one that leaves the Python state as it found it.
-"""
+"""Two habits of NumPy loops that are worth seeing through: appending, and swapping buffers."""
 
 from __future__ import annotations
 
@@ -11,15 +8,12 @@ from typing import Any
 
 from rlx import ir
 from rlx.errors import TraceError
-from rlx.ir import ops
-from rlx.trace import arrays, control, trees
-from rlx.trace import dims as axes
+from rlx.ir import integers, ops
+from rlx.trace import control, indexing, rows, trees
 from rlx.trace.either import Either, options_of
-from rlx.trace.joins import signature_of
-from rlx.trace.places import Contents, Entry, Variable, will_change
-from rlx.trace.staging import is_numeric, refill
+from rlx.trace.places import Contents, Entry, Variable
 from rlx.trace.state import Place, Register, current, now
-from rlx.trace.storage import Doubt, entangle
+from rlx.trace.storage import Doubt
 from rlx.trace.tracer import Kind, Tracer, new_array
 from rlx.trace.views import Start
 
@@ -30,84 +24,80 @@ Changes = dict[Place, tuple[Any, Any]]
 
 #: A list of fewer rows is better built by unrolling, which keeps known values known.
 FEWEST_ROWS = 16
+#: The room for what a loop with no limit appends to a list, in items and in bytes.
+MOST_ROWS, MOST_BYTES = 1 << 16, 1 << 26
+
+Appended = list[tuple[list[Any], list[Any]]]
 
 
-def appended(changes: Changes) -> list[tuple[list[Any], list[Any]]]:
-    """The lists that a trip did nothing to but extend, each with its new items."""
-    found = []
-    for place, (before, after) in changes.items():
-        if isinstance(place, Contents) and type(place.owner) is list:
-            count = len(before.children)
-            start = after._replace(children=after.children[:count])
-            if len(after.children) > count and start.are(before):
-                found.append((place.owner, list(after.children[count:])))
-    return found
+def appended(changes: Changes) -> Appended:
+    """The lists that a trip has extended, each with its new items."""
+    return [
+        (place.owner, list(after.children[len(before.children) :]))
+        for place, (before, after) in changes.items()
+        if isinstance(place, Contents)
+        and type(place.owner) is list
+        and len(after.children) > len(before.children)
+    ]
 
 
-def _outline(items: Any) -> list[Any]:
-    if any(isinstance(x, Either) for x in trees.leaves(items)):
-        raise TraceError("What is appended to a list depends on the path taken.")
-    return list(map(signature_of, trees.nodes(items)))
-
-
-def _row(stack: Tracer, i: Start, kind: Kind = Kind.ARRAY) -> Tracer:
-    rank = stack.ndim - 1
-    steps = ([int(axis == source - 1) for axis in range(rank)] for source in range(rank + 1))
-    return Tracer(stack.storage, stack.map.mapped([i, *[0] * rank], steps, stack.dims[1:]), kind)
-
-
-def _kind(x: Any) -> Kind:
-    return Kind.ARRAY if (signature := signature_of(x))[0] == "array" else signature[1]
-
-
-@contextlib.contextmanager
-def collecting(
-    lists: list[tuple[list[Any], list[Any]]], trip: Trip, trips: range
-) -> Iterator[Trip]:
-    """A trip that stores what it appends in the rows of arrays. The lists get views of those."""
-    trace, models = current(), [items for _, items in lists]
-    leaves, outline = list(filter(is_numeric, trees.leaves(models))), _outline(models)
-    traced = [x for x in leaves if isinstance(x, Tracer)]
-    if len(trips) < FEWEST_ROWS or any(axes.is_ragged(x.dims) for x in traced) or _plain(leaves):
-        raise TraceError("A list grows in this loop.", hint="Assign into an array instead.")
-    arrays_like = [x if isinstance(x, Tracer) else arrays.asarray(x) for x in leaves]
-    stacks = [arrays.full((len(trips), *x.dims), 0, x.dtype) for x in arrays_like]
-
-    def collect(i: Any) -> tuple[Any, Any]:
-        lengths = [len(grown) for grown, _ in lists]
-        with trace.hiding(grown for grown, _ in lists):
-            outcome = trip(i)
-        items = [grown[length:] for (grown, _), length in zip(lists, lengths)]
-        if _outline(items) != outline:
-            raise TraceError("What is appended to a list changes its type from trip to trip.")
-        for stack, x in zip(stacks, filter(is_numeric, trees.leaves(items))):
-            # Not an ordinary write, which would put the stack's twins in doubt.
-            row, value = _row(stack, i - trips.start).map, arrays.asarray(x).value
-            stack.storage.replace(row.write(stack.storage.read(), value))
-            if _kind(x) is Kind.ARRAY:
-                for storage in (x.storage, *(link.hub for link in x.storage.links)):
-                    entangle(stack.storage, storage)
-        for (grown, _), length in zip(lists, lengths):
-            del grown[length:]
-        return outcome
-
-    yield collect
-    for stack in stacks:
-        stack.storage.read()  # It is in doubt if an array was written after it was appended.
-    for grown, _ in lists:
-        will_change(grown)
-    kinds = list(map(_kind, leaves))
-    for i in range(len(trips)):
-        rows = refill(models, [_row(stack, i, kind) for stack, kind in zip(stacks, kinds)])
-        for (grown, _), items in zip(lists, rows):
-            grown += items
-
-
-def _plain(leaves: list[Any]) -> bool:
-    """Whether a list is more likely to be a table of sizes or indices than a series of results."""
-    return all(
-        signature_of(x)[1] is Kind.PYTHON and signature_of(x)[2].kind in "bi" for x in leaves
+def collect_evenly(lists: Appended, trip: Trip, trips: int, run: Callable[[Trip], Any]) -> Any:
+    """Run a loop whose every trip appends as many items, which the lists then have as views."""
+    tables = all(
+        type(x) is int or getattr(x, "python_type", None) is int for _, new in lists for x in new
     )
+    if trips < FEWEST_ROWS or tables:
+        raise TraceError("A list grows in this loop.", hint="Assign into an array instead.")
+    for items, new in lists:
+        rows.open_rows(items, new[0], lambda _, new=new: trips * len(new), strict=True)  # type: ignore[misc]
+
+    def even(i: Any) -> tuple[Any, Any]:
+        before = [indexing.integer(items[-1].count) for items, _ in lists]
+        signal, going = trip(i)
+        for (items, new), count in zip(lists, before):
+            expected = integers.linear((1, count), (1, len(new)))
+            if going is not True or not integers.same(indexing.integer(items[-1].count), expected):
+                raise Uneven("How many items a trip appends depends on the path taken.")
+        return signal, going
+
+    signal = run(even)
+    for items, new in lists:
+        rows.close_rows(items, trips * len(new))
+    return signal
+
+
+class Uneven(TraceError):
+    """The trips of a loop do not all append as many items."""
+
+
+def collect(
+    lists: Appended, trips: int, variables: control.Variables, run: Callable[[], Any]
+) -> Any:
+    """Run a loop of at most `trips`, whose lists are ragged unless constants decide their lengths."""
+    counts: list[int | None] = [None] * len(lists)
+
+    def attempt() -> Any:
+        for (items, new), count in zip(lists, counts):
+            each = sum(rows.capacity(x) if isinstance(x, trees.Rows) else 1 for x in new)
+
+            def room(size: int, wanted: int = trips * each + 1, count: int | None = count) -> int:
+                unlimited = min(MOST_ROWS, MOST_BYTES // max(size, 1))
+                return count or (wanted if trips < 1 << 31 else unlimited)
+
+            rows.open_rows(items, new[-1], room, strict=False)
+        return run()
+
+    with contextlib.suppress(Uneven), control.tentatively(variables):
+        signal = attempt()
+        counts = [rows.counted(items[-1]) if trips < 1 << 31 else None for items, _ in lists]
+        if all(count is None for count in counts):
+            return signal
+        raise Uneven("Less room will do.")
+    signal = attempt()
+    for (items, _), count in zip(lists, counts):
+        if count is not None:
+            rows.close_rows(items, count)
+    return signal
 
 
 def rotation(changes: Changes) -> dict[Place, Place]:

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from rlx import ir
 from rlx.errors import Error, TraceError
 from rlx.ir.builder import current_scope
-from rlx.trace import control, series
+from rlx.trace import control, rows, series, trees
 from rlx.trace.control import BREAK, CONTINUE, Thunk, Variables
 from rlx.trace.either import Either, either, options_of
 from rlx.trace.joins import signature_of
 from rlx.trace.places import DEAD
 from rlx.trace.rolling import PYTHON_TRIPS, Loop, roll
 from rlx.trace.state import current, insist, peek
+from rlx.trace.tracer import number
 from rlx.trace.views import Start
 
 #: Loops unroll while the trip counts of those around a statement multiply to no more than this.
@@ -80,9 +81,9 @@ def for_(
 
 def _iterate(iterable: Any, body: Callable[[Any], Any], variables: Variables) -> Any:
     trace = current()
-    series.use_iterator(iterable)
-    if method := control.special(iterable, "__iter__"):
-        iterable = trace.made(method())
+    if trees.is_open(listed := iterable):
+        iterable = series.Series(rows.length(listed), lambda i: rows.item_at(listed, number(i)))
+    iterable = natives.iterable(iterable)
     items, reason = series.as_series(iterable), None
     if items is None:
         return _unroll(iterable, body, variables, None)
@@ -107,7 +108,12 @@ def _iterate(iterable: Any, body: Callable[[Any], Any], variables: Variables) ->
     assert isinstance(count, int)
     outer, trace.unrolling = trace.unrolling, trace.unrolling * max(count, 1)
     try:
-        return _unroll(iterable, body, variables, reason)
+        with control.tentatively(variables):
+            return _unroll(iterable, body, variables, reason)
+    except control.Grows:
+        if reason:
+            raise
+        return roll(Loop(trip, variables, count))
     finally:
         trace.unrolling = outer
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, MutableMapping, MutableSequence, MutableSet
 from typing import Any, NamedTuple
 
 from rlx.errors import TraceError
@@ -23,6 +24,10 @@ class Marker:
 UNBOUND = Marker("unset")
 #: A value that nothing will read.
 DEAD = Marker("dead")
+
+CONTAINER_KINDS = (MutableSequence, MutableMapping, MutableSet)
+#: The containers whose items a place can hold.
+_FOLLOWED = (list, dict, set, collections.deque)
 
 
 class _Place:
@@ -97,6 +102,12 @@ def cells_of(function: types.FunctionType) -> list[Variable]:
 def will_change(thing: Any, attribute: str | None = None) -> None:
     """Call before changing a container's items, or one of an object's attributes."""
     trace = current()
+    foreign = isinstance(thing, CONTAINER_KINDS) and not isinstance(thing, _FOLLOWED)
+    if foreign and not attribute and trace.birth(thing) <= trace.conditional.start:
+        raise TraceError(
+            f"Changes to this `{type(thing).__name__}` cannot be followed in compiled code.",
+            hint="Use a list, a dict, a set or an array.",
+        )
     if not trees.is_mutable(thing):
         if (
             attribute

@@ -13,14 +13,16 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
+from rlx.errors import TraceError
 from rlx.ir import ops
 from rlx.ir.types import COMPLEX128, FLOAT64, kind
-from rlx.trace import arrays, control, loops, series, text
+from rlx.trace import arrays, control, loops, rows, series, text, trees
 from rlx.trace.checks import check
 from rlx.trace.control import boolean, special, splitting
 from rlx.trace.either import Either
-from rlx.trace.expressions import if_, natively, not_, operate
+from rlx.trace.expressions import if_, natively, not_, operate, operate_in_place
 from rlx.trace.places import UNBOUND, Entry
+from rlx.trace.rewrite_expressions import OPERATORS
 from rlx.trace.state import current
 from rlx.trace.tracer import Kind, Tracer, number
 
@@ -43,10 +45,15 @@ def stands_in(*functions: Any) -> Callable[[Any], Any]:
 
     def register(stand_in: Callable[..., Any]) -> Any:
         def choose(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if function is len and trees.is_open(*args):
+                return number(rows.length(*args))
             if any(isinstance(x, Tracer | series.Series) for x in args):
                 return stand_in(function, *args, **kwargs)
             method = special(args[0], f"__{function.__name__}__") if args else None
-            return method(*args[1:]) if method else natively(function, *args, **kwargs)
+            if method:
+                return method(*args[1:])
+            with natives.watching(*() if function in (len, isinstance, type) else args):
+                return natively(function, *args, **kwargs)
 
         STAND_INS.update({f: splitting(functools.partial(choose, f)) for f in functions})
         return stand_in
@@ -99,6 +106,8 @@ def _to_integer(function: Any, x: Any) -> Any:
 def _round(function: Any, x: Any, ndigits: Any = None) -> Any:
     if getattr(x, "kind", None) is Kind.ARRAY:
         raise TypeError("type numpy.ndarray doesn't define __round__ method")
+    if isinstance(x, Tracer) and kind(x.dtype) == "c":
+        raise TypeError(f"type {x.python_type.__name__} doesn't define __round__ method")
     if ndigits is None:
         return _to_integer(round, x)
     rounded: Any = np.round(arrays.asarray(x), ndigits)
@@ -135,7 +144,7 @@ def _complex(function: Any, real: Any, imag: Any = 0.0) -> Any:
 
 @stands_in(abs, divmod, pow)
 def _operator(function: Any, *args: Any) -> Any:
-    return function(*args)
+    return function(*map(operator.index, args)) if len(args) == 3 else function(*args)
 
 
 #: The functions of `math` that differ from a ufunc only in raising; those that overflow come first.
@@ -227,6 +236,7 @@ def fold(iterable: Any, step: Callable[[Any, Any], Any], start: Any, stop: Any =
 def _extreme(function: Any, *args: Any, key: Any = None, default: Any = UNBOUND) -> Any:
     """The first of the least or the greatest items, which keeps its own type as in Python."""
     beats = "lt" if function is min else "gt"
+    key = key and _hook("callee", key)
 
     def step(best: Any, item: Any) -> Any:
         candidate = (key(item) if key else item, item)
@@ -255,34 +265,42 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
         and iterable.dims[0]
     ):
         return operate("add", start, iterable.sum(axis=0))
-    current().look_at(iterable)
     if type(iterable) in (list, tuple) and all(type(x) in (int, float) for x in (start, *iterable)):
         return sum(iterable, start)
     return fold(iterable, functools.partial(operate, "add"), start)
 
 
-def _getattr(x: Any, name: str, *default: Any) -> Any:
-    try:
-        return current().outside.hooks.attribute(x, name)
-    except AttributeError:
-        if not default:
-            raise
-        return default[0]
-
-
-def _setattr(x: Any, name: str, value: Any) -> None:
-    current().outside.hooks.Attribute(x, name).value = value
+def _hook(name: str, *args: Any) -> Any:
+    """A hook from a module that imports this one."""
+    return getattr(current().outside.hooks, name)(*args)
 
 
 @splitting
+def _attribute_or(x: Any, name: str, default: Any) -> Any:
+    own = getattr(x, "__dict__", {}).get(name)
+    if isinstance(own, Either):  # Perhaps it is set on some paths only.
+        return control.split(own, lambda option: default if option is UNBOUND else option)
+    try:
+        return _hook("attribute", x, name)
+    except AttributeError:
+        return default
+
+
 def _hasattr(x: Any, name: str) -> Any:
     if isinstance(x, Tracer):
         return hasattr(x.python_type, name)
-    found = getattr(x, name, UNBOUND)
-    if isinstance(found, Either):
-        return number(found.holds(lambda option: option is not UNBOUND))
-    return found is not UNBOUND
+    return control.split(_attribute_or(x, name, UNBOUND), lambda found: found is not UNBOUND)
 
+
+def _globals() -> None:
+    raise TraceError("`globals()` is not supported in compiled code.", hint="Use the name itself.")
+
+
+for _name in OPERATORS.values():
+    if hasattr(operator, f"__{_name}__"):
+        STAND_INS[getattr(operator, f"__{_name}__")] = functools.partial(operate, _name)
+    if hasattr(operator, f"__i{_name}__"):
+        STAND_INS[getattr(operator, f"__i{_name}__")] = functools.partial(operate_in_place, _name)
 
 STAND_INS |= {
     min: functools.partial(_extreme, min),
@@ -291,7 +309,13 @@ STAND_INS |= {
     math.prod: lambda items, *, start=1: fold(items, functools.partial(operate, "mul"), start),
     any: lambda items: fold(items, lambda _, x: boolean(x), False, boolean),
     all: lambda items: fold(items, lambda _, x: boolean(x), True, not_),
-    getattr: _getattr,
-    setattr: _setattr,
-    hasattr: _hasattr,
+    next: lambda iterator, *default: next(natives.iterator(iterator), *default),
+    globals: _globals,
+    hasattr: splitting(_hasattr),
+    getattr: lambda x, *args: _attribute_or(x, *args) if args[1:] else _hook("attribute", x, *args),
+    setattr: lambda x, name, value: setattr(_hook("Attribute", x, name), "value", value),
+    delattr: lambda x, name: delattr(_hook("Attribute", x, name), "value"),
+    operator.getitem: lambda x, key: _hook("item", x, key),
+    operator.setitem: lambda x, key, value: setattr(_hook("Item", x, key), "value", value),
+    operator.delitem: lambda x, key: delattr(_hook("Item", x, key), "value"),
 }

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from rlx.trace.liveness import SCOPES, Live, Liveness, bound_names, own_nodes
+from rlx.trace.liveness import SCOPES, Live, Liveness, bound_names, own_nodes, read_names
 from rlx.trace.rewrite_expressions import (
     HOOKS,
     OPERATORS,
@@ -98,6 +98,10 @@ def _exits(nodes: Iterable[ast.AST], in_loop: bool = False) -> bool:
     return False
 
 
+def _has_finally(node: ast.AST) -> bool:
+    return isinstance(node, ast.Try) and bool(node.finalbody)
+
+
 def _yields(nodes: Iterable[ast.AST]) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in own_nodes(nodes))
 
@@ -154,7 +158,7 @@ class _Rewriter(ExpressionRewriter):
             )
 
         self.function = _Function(Liveness(body), declared(ast.Global), declared(ast.Nonlocal))
-        marked = self._locals(s for s in body if isinstance(s, _COMPOUND))
+        marked = self._locals(body)
         self.marked = outer | marked | self.function.nonlocals
         prologue = self._declarations(self.function.globals | self.function.nonlocals)
         prologue += [_assign(name, hook("UNBOUND")) for name in sorted(marked - arguments)]
@@ -165,11 +169,6 @@ class _Rewriter(ExpressionRewriter):
         if _yields(body) or not _exits(s for s in body if isinstance(s, _COMPOUND)):
             statements = self.block(body, signals=False)
         else:
-            prologue += [
-                _assign(name, hook("UNBOUND"))
-                for name in sorted(self._locals(body) - marked - arguments)
-            ]
-            self.marked |= self._locals(body)
             statements = []
             whole = ast.Call(self.closure(statements, body), [], [])
             statements.append(ast.Return(call("returned", whole)))
@@ -211,6 +210,8 @@ class _Rewriter(ExpressionRewriter):
         for position, statement in enumerate(block):
             start, rest, exits = len(output), block[position + 1 :], _exits([statement])
             native = _yields([statement]) or (exits and not signals)
+            if isinstance(statement, _COMPOUND):
+                output += self.notice(statement)
             if not isinstance(statement, _COMPOUND):
                 output += self.simple(statement, signals)
             elif native:
@@ -230,10 +231,20 @@ class _Rewriter(ExpressionRewriter):
                 break
         return output or [ast.copy_location(ast.Pass(), block[0])] if block else []
 
-    def simple(self, node: ast.stmt, signals: bool) -> Block:
+    def notice(self, node: ast.AST) -> Block:
+        """What must come before `node`, if it assigns `global` or `nonlocal` names."""
         outer = bound_names([node]) & (self.function.globals | self.function.nonlocals)
-        notice: Block = [ast.Expr(call("will_assign", _closure(outer)))] if outer else []
+        return [ast.Expr(call("will_assign", _closure(outer)))] if outer else []
+
+    def simple(self, node: ast.stmt, signals: bool) -> Block:
+        notice = self.notice(node)
         match node:
+            case ast.Delete([ast.Name(name)]) if name in self.function.globals:
+                return [ast.Expr(call("delete_global", name))]
+            case ast.Delete([ast.Name(name)]):
+                return [*notice, ast.Expr(self.visit(load(name))), _assign(name, hook("UNBOUND"))]
+            case ast.Delete([_, _, *_] as targets):
+                return [s for x in targets for s in self.simple(ast.Delete([x]), signals)]
             case ast.Global() | ast.Nonlocal() | ast.AnnAssign(value=None):
                 return []
             case ast.Return(value) if signals:
@@ -267,6 +278,7 @@ class _Rewriter(ExpressionRewriter):
                 ]
                 return [*notice, node, *again]
             case ast.ClassDef():
+                notice.append(ast.Expr(call("will_look_up", _closure(read_names(node.body)))))
                 node.body = [
                     self.visit(s) if isinstance(s, ast.FunctionDef) else s for s in node.body
                 ]
@@ -283,10 +295,12 @@ class _Rewriter(ExpressionRewriter):
                     setattr(part, name, self.block(value, signals=signals))
                 elif name in ("test", "guard") and value:
                     setattr(part, name, self.condition(value))
-                elif name in ("iter", "subject"):
-                    setattr(
-                        part, name, call("iterable" if name == "iter" else name, self.visit(value))
-                    )
+                elif name == "iter":
+                    part.iter = call("iterable", self.visit(value))
+                elif name == "subject":
+                    patterns = (n for case in part.cases for n in ast.walk(case.pattern))
+                    by_class = any(isinstance(n, ast.MatchClass) for n in patterns)
+                    part.subject = call("subject", self.visit(value), by_class)
                 elif name in ("target", "type") and value:
                     setattr(part, name, self.visit(value))
                 elif name == "items":
@@ -296,7 +310,8 @@ class _Rewriter(ExpressionRewriter):
     def compound(self, into: Block, node: Any) -> ast.expr:
         """Append the inner functions of a statement, and return an expression for its signal."""
         live, binds = self.function.liveness.after[node], bound_names([node])
-        variables = self.variables([node], live)
+        # How a `try` ended does not tell what its `finally` reads.
+        variables = self.variables([node], live.adding(binds) if _has_finally(node) else live)
         if isinstance(node, ast.If):
             test = self.condition(node.test)
             return call(
@@ -308,14 +323,16 @@ class _Rewriter(ExpressionRewriter):
             )
         if isinstance(node, ast.While | ast.For):
             return self.loop(into, node, variables)
-        if isinstance(node, ast.Try) and node.handlers:
-            attempt = self.attempt(into, node, variables)
-            if not node.finalbody:
-                return attempt
-            node = ast.Try([ast.Return(attempt)], [], [], self.block(node.finalbody, signals=False))
+        if not isinstance(node, ast.Try):
+            return ast.Call(self.define(into, binds, [self.in_frame(node, signals=True)]), [], [])
+        if not node.finalbody:
+            return self.attempt(into, node, variables)
+        exits = _exits(node.finalbody)
+        if node.handlers:
+            body: ast.expr = thunk(self.attempt(into, node, variables))
         else:
-            node = self.in_frame(node, signals=True)
-        return ast.Call(self.define(into, binds, [node]), [], [])
+            body = self.closure(into, node.body)
+        return call("conclude", body, self.closure(into, node.finalbody), exits, variables)
 
     def loop(self, into: Block, node: ast.While | ast.For, outside: ast.expr) -> ast.expr:
         liveness = self.function.liveness
@@ -325,9 +342,8 @@ class _Rewriter(ExpressionRewriter):
         )
         otherwise = self.closure(into, node.orelse) if node.orelse else None
         if isinstance(node, ast.While):
-            test = self.define(
-                into, bound_names([node.test]), [ast.Return(self.condition(node.test))]
-            )
+            binds, notice = bound_names([node.test]), self.notice(node.test)
+            test = self.define(into, binds, [*notice, ast.Return(self.condition(node.test))])
             return call("while_", test, self.closure(into, node.body), otherwise, inside, outside)
         item, binds = next(self.names), bound_names([node.target, *node.body])
         start = self.simple(ast.Assign([node.target], load(item)), signals=True)

@@ -183,6 +183,14 @@ class ExpressionRewriter(ast.NodeTransformer):
             call("iterable", inner) if isinstance(node.ctx, ast.Load) else inner, node.ctx
         )
 
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
+        return ast.YieldFrom(call("iterable", self.visit(node.value)))
+
+    def visit_withitem(self, node: ast.withitem) -> ast.AST:
+        self.generic_visit(node)
+        node.context_expr = call("manager", node.context_expr)
+        return node
+
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
         node.iter = call("iterable", node.iter)

@@ -11,7 +11,7 @@ from rlx.errors import Error, TraceError
 from rlx.ir import integers, ops
 from rlx.ir.compose import close_while
 from rlx.ir.types import DTYPES, INT64
-from rlx.trace import control, loop_patterns, tracer
+from rlx.trace import control, loop_patterns, tracer, trees
 from rlx.trace import dims as axes
 from rlx.trace.checks import no_error
 from rlx.trace.control import RESULT, Variables
@@ -74,19 +74,26 @@ def _roll(loop: Loop) -> Any:
         dead = control.dead_variables(own, loop.variables, None)
         entry = Snapshot(control.state_of(places, loop.signal, dead), region.start, inside=False)
         layout = entry.layout.unify(layout) if layout else entry.layout
-        body = _trace_body(loop, layout, region)
+        try:
+            body = _trace_body(loop, layout, region)
+        except control.Grows as grows:
+            del trace.failures[failures:]
+            older = trace.birth(grows.place.owner) < start
+            lists = loop_patterns.appended({grows.place: (grows.place.get(), grows.longest)})
+            if not (older and lists) or trees.is_open(grows.place.owner):
+                raise
+            return _collect(loop, lists, even=False)
         if (wider := layout.unify(body.end.layout)) == layout:
             return control.arrived(_emit(loop, layout, entry, body), error)
         del trace.failures[failures:]
+        if (lists := loop_patterns.appended(body.changes)) and not any(
+            trees.is_open(x) for x, _ in lists
+        ):
+            even = loop.is_static and body.going is ir.TRUE and not attempt
+            return _peel(loop) if even and not loop.first else _collect(loop, lists, even=even)
         if not attempt:
-            lists = loop_patterns.appended(body.changes)
-            if not loop.first and (lists or _first_trip_differs(entry.layout, body.end.layout)):
+            if not loop.first and _first_trip_differs(entry.layout, body.end.layout):
                 return _peel(loop)
-            if lists and loop.is_static and body.going is ir.TRUE:
-                assert isinstance(loop.limit, int)
-                trips = range(loop.first, loop.limit)
-                with loop_patterns.collecting(lists, loop.trip, trips) as trip:
-                    return _roll(loop._replace(trip=trip))
             if turn := loop_patterns.rotation(body.changes):
                 count = loop.trips if loop.is_static and body.going is ir.TRUE else None
                 with contextlib.suppress(Error), control.tentatively(loop.variables):
@@ -100,6 +107,16 @@ def _roll(loop: Loop) -> Any:
         "What this loop's variables hold keeps changing in kind from trip to trip.",
         hint="Keep numbers and arrays in the variables that one trip passes to the next.",
     )
+
+
+def _collect(loop: Loop, lists: loop_patterns.Appended, *, even: bool) -> Any:
+    trips = integers.bounds(loop.trips)[1]
+    if even and not any(isinstance(x, trees.Rows) for _, new in lists for x in new):
+        with contextlib.suppress(loop_patterns.Uneven), control.tentatively(loop.variables):
+            return loop_patterns.collect_evenly(
+                lists, loop.trip, trips, lambda trip: _roll(loop._replace(trip=trip))
+            )
+    return loop_patterns.collect(lists, trips, loop.variables, lambda: _roll(loop))
 
 
 def _trace_body(loop: Loop, layout: Layout, region: Region) -> _Pass:

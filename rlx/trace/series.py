@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rlx import ir
-from rlx.errors import TraceError
 from rlx.ir import integers, ops
 from rlx.trace import indexing
 from rlx.trace.checks import check
@@ -50,20 +49,6 @@ class SeriesIterator:
             raise StopIteration
         self.position += 1
         return self.series.item(self.position - 1)
-
-
-def use_iterator(x: Any) -> None:
-    """Call before advancing `x`, if it is an iterator: its position cannot be a traced value."""
-    trace = current()
-    trace.look_at(x)
-    if not hasattr(type(x), "__next__"):
-        return
-    if id(x) in trace.spent or trace.birth(x) <= trace.conditional.start:
-        raise TraceError(
-            "This iterator is advanced in a way that compiled code cannot follow: it was made "
-            "outside the function, or the data decides how far it gets.",
-            hint="Turn it into a list or an array first, and index that.",
-        )
 
 
 def as_series(x: Any) -> Series | None:
@@ -118,9 +103,12 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
     def function(*args: Any, **kwargs: Any) -> Any:
         found = list(map(as_series, args))
         for arg in args:
-            use_iterator(arg)
-        if not args or any(series is None for series in found):
-            return current().made(native(*args, **kwargs))
+            natives.use_iterator(arg)
+        iterators = [id(x) for x in args if isinstance(x, SeriesIterator)]
+        if not args or None in found or len(set(iterators)) < len(iterators):
+            with natives.watching(*args if native is reversed else ()):
+                given = args if native is reversed else map(natives.iterable, args)
+                return current().made(native(*given, **kwargs))
         current().spent |= {id(x): x for x in args if isinstance(x, SeriesIterator)}
         return SeriesIterator(combine(*found, **kwargs))
 
@@ -168,6 +156,11 @@ def make_ndindex(*shape: Any) -> Any:
     return make_product(*map(make_range, sizes))
 
 
+def make_product(*iterables: Any, repeat: int = 1) -> Any:
+    # The real one reads all its items at the start, which for a vector are copies.
+    frozen = (x.copy() if isinstance(x, Tracer) and x.ndim == 1 else x for x in iterables)
+    return _combining(itertools.product, _product)(*frozen, repeat=repeat)
+
+
 make_zip = _combining(zip, _zip)
 make_reversed = _combining(reversed, Series.reversed)
-make_product = _combining(itertools.product, _product)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -50,7 +50,8 @@ class Region:
     conditional: bool = False
 
     def undo(self) -> None:
-        for place, value in self.journal.items():
+        # Backwards, as an attribute and the whole of its object may both be in the journal.
+        for place, value in reversed(self.journal.items()):
             place.set(value)
 
 
@@ -101,8 +102,6 @@ class Trace:
         self.doubles: dict[int, tuple[Any, ...]] = {}
         #: Iterators whose position depends on the data.
         self.spent: dict[int, Any] = {}
-        #: Lists whose length is not what it would be in this trip, and so must not be looked at.
-        self.hidden: list[int] = []
         self._births: dict[int, tuple[int, Any]] = {}
         self._labels: dict[Hashable, ir.Constant] = {}
 
@@ -125,20 +124,6 @@ class Trace:
     def conditional(self) -> Region:
         """The innermost branch or loop body, or else the region of the whole function."""
         return next((x for x in reversed(self.regions) if x.conditional), self.regions[0])
-
-    @contextlib.contextmanager
-    def hiding(self, lists: Iterable[Any]) -> Iterator[None]:
-        count = len(self.hidden)
-        self.hidden += map(id, lists)
-        try:
-            yield
-        finally:
-            del self.hidden[count:]
-
-    def look_at(self, thing: Any) -> None:
-        """Call before using a Python object in any way but appending to it."""
-        if id(thing) in self.hidden:
-            raise TraceError("A list is read in the loop that fills it.", hint="Use an array.")
 
     def touch(self, place: Place, born: int = 0) -> None:
         """Call before writing to `place`, which has existed since the time `born`."""

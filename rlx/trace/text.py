@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rlx.ir import ops
-from rlx.trace import arrays, trees
+from rlx.trace import arrays, natives, trees
 from rlx.trace.checks import no_error
 from rlx.trace.either import Either
-from rlx.trace.state import current, peek
+from rlx.trace.state import peek
 from rlx.trace.templates import Template
 from rlx.trace.tracer import Kind, Tracer
 from rlx.trace.trees import Text
@@ -23,7 +23,8 @@ def deferring(render: Callable[..., str]) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         leaves = trees.leaves((args, kwargs))
         if not any(isinstance(x, Tracer | Either) for x in leaves):
-            return render(*args, **kwargs)
+            with natives.watching(args, kwargs):
+                return render(*args, **kwargs)
         if all(
             isinstance(x, Tracer) and _is_known(x) for x in leaves if isinstance(x, Tracer | Either)
         ):
@@ -66,8 +67,6 @@ def joined(*parts: str) -> str:
 
 
 def print_(*args: Any, **kwargs: Any) -> None:
-    for arg in args:
-        current().look_at(arg)
     template = Template((args, kwargs))
 
     def show(*values: Any) -> None:

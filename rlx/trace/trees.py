@@ -71,6 +71,32 @@ class Text:
     __int__ = __float__ = __contains__ = _refuse
 
 
+class Rows:
+    """The `count` items that a loop has appended to a list, whose numbers are the rows of `stacks`.
+
+    On the host, `model(count, *stacks)` gives those items.
+    """
+
+    __slots__ = ("count", "model", "stacks")
+
+    def __init__(self, model: Any, count: Any, *stacks: Any) -> None:
+        self.model, self.count, self.stacks = model, count, stacks
+
+
+def is_open(x: Any) -> bool:
+    """Whether `x` is a list that ends in `Rows`."""
+    return type(x) is list and bool(x) and type(x[-1]) is Rows
+
+
+def look_at(x: Any) -> None:
+    """Call before giving a Python object to code that knows nothing of `Rows`."""
+    if is_open(x):
+        raise TraceError(
+            "How many items this list has depends on the data, so it cannot be used in this way.",
+            hint="Turn it into an array with `np.array` first.",
+        )
+
+
 @functools.cache
 def is_library_module(name: str) -> bool:
     path = getattr(sys.modules.get(name), "__file__", None)
@@ -181,6 +207,9 @@ CONTAINERS: dict[type, Container | None] = {
     functools.partial: Container(
         lambda x: (None, [x.func, x.args, x.keywords]), lambda cls, _, p: cls(p[0], *p[1], **p[2])
     ),
+    Rows: Container(
+        lambda x: (x.model, [x.count, *x.stacks]), lambda cls, model, parts: cls(model, *parts)
+    ),
     Text: Container(lambda x: (x.render, x.parts), lambda cls, render, parts: cls(render, *parts)),
 }
 
@@ -252,6 +281,7 @@ def map_tree(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply `function` to the matching leaves of trees of one structure. None has no leaves."""
     if (container := container_of(tree)) is None:
         return None if tree is None else function(tree, *others)
+    look_at(tree)
     mapped = [map_tree(function, *row) for row in zip_children(tree, *others)]
     return container.build(type(tree), container.split(tree)[0], mapped)
 

@@ -276,6 +276,48 @@ def appended_array_is_written_later(x):
 
 
 @program()
+def appended_on_some_trips(x):
+    peaks, pairs = [], []
+    for i in range(1, len(x) - 1):
+        if x[i - 1] < x[i] > x[i + 1]:
+            peaks.append(i)
+    for i in range(6):
+        for j in range(i):
+            if x[i] * x[j] < -4:
+                pairs.append((i, x[j]))
+    positive = [v * 2 for v in x if v > 0]
+    return np.array(peaks), pairs, len(positive), np.sum(positive), sum(positive), bool(peaks)
+
+
+@program()
+def history_until_converged(x):
+    sizes, states = [1.5], []
+    for _ in range(40):
+        x = x / 2
+        sizes.append(np.abs(x).max())
+        if sizes[-1] < 0.01:
+            break
+    while x.max() < 1 and len(states) < 9:
+        x = x * 2 + 0.1
+        states.append(x)
+    return np.array(sizes), sizes, np.stack(states, axis=1), states[0] + states[-1]
+
+
+@program()
+def snapshots_every_few_trips(x):
+    snapshots, late, step = [], [], 0
+    for i in range(30):
+        x += np.sin(x)
+        if i % 7 == 0:
+            snapshots.append(x.copy())
+    for _ in range(30):
+        step += 1
+        if step > 2:
+            late.append(x[0] * step)
+    return [snapshot[::2] for snapshot in snapshots[1:]], late[::-1]
+
+
+@program()
 def grows_by_append(x):
     out = np.array([])
     for i in range(6):

@@ -74,6 +74,9 @@ def concatenate(
 def stack(
     arrays: Any, axis: int = 0, out: Array = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Tracer:
+    if isinstance(arrays, Tracer) and arrays.ndim and arrays.dims[0] != 0:
+        moved = core.copy(shapes.moveaxis(arrays, 0, axis))  # Its first axis may be ragged.
+        return concatenate([moved], 0, out, dtype=dtype, casting=casting)
     parts = _parts(arrays, lambda x: shapes.expand_dims(x, axis))
     return concatenate(parts, axis, out, dtype=dtype, casting=casting)
 

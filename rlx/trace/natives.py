@@ -1,0 +1,136 @@
+"""Where Python or a library calls the user's code, which would then run as it is, not rewritten.
+
+Such code reads the real globals and writes past the journal. The protocols of iteration and `with`
+are steered to the rewritten methods; whatever else a library calls is watched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import itertools
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from rlx.errors import TraceError, is_library_file
+from rlx.trace import trees
+from rlx.trace.control import special
+from rlx.trace.places import UNBOUND, Entry, will_change
+from rlx.trace.source import nested_code
+from rlx.trace.state import current
+
+
+def use_iterator(x: Any) -> None:
+    """Call before advancing `x`, if it is an iterator: its position cannot be a traced value."""
+    trace = current()
+    trace.look_at(x)
+    if not hasattr(type(x), "__next__"):
+        return
+    if id(x) in trace.spent or trace.birth(x) <= trace.conditional.start:
+        raise TraceError(
+            "This iterator is advanced in a way that compiled code cannot follow: it was made "
+            "outside the function, or the data decides how far it gets.",
+            hint="Turn it into a list or an array first, and index that.",
+        )
+
+
+def _until(end: type[Exception], item: Callable[[int], Any]) -> Iterator[Any]:
+    with contextlib.suppress(end):
+        for position in itertools.count():
+            yield item(position)
+
+
+def iterable(x: Any) -> Any:
+    """`x`, about to be iterated over by Python itself."""
+    use_iterator(x)
+    if method := special(x, "__iter__"):
+        x = current().made(method())
+    elif not hasattr(type(x), "__iter__") and (method := special(x, "__getitem__")):
+        return current().made(_until(IndexError, method))
+    return iterator(x)
+
+
+def iterator(x: Any) -> Any:
+    """`x`, about to be advanced by Python itself."""
+    if advance := special(x, "__next__"):
+        return current().made(_until(StopIteration, lambda _: advance()))
+    use_iterator(x)
+    return x
+
+
+class _Manager:
+    def __init__(self, enter: Callable[[], Any], leave: Callable[..., Any]) -> None:
+        self.enter, self.leave = enter, leave
+
+    def __enter__(self) -> Any:
+        return self.enter()
+
+    def __exit__(self, *exception: Any) -> Any:
+        # A refusal, or a signal of the tracer's own, is not for the program to see or to swallow.
+        ours = exception[0] and (
+            issubclass(exception[0], TraceError) or not issubclass(exception[0], Exception)
+        )
+        return False if ours else self.leave(*exception)
+
+
+def manager(x: Any) -> Any:
+    """`x`, about to be entered by a `with` statement."""
+    enter, leave = special(x, "__enter__"), special(x, "__exit__")
+    return _Manager(enter or x.__enter__, leave or x.__exit__) if enter or leave else x
+
+
+def reachable(roots: Iterable[Any]) -> list[Any]:
+    """`roots` and all that is in them, each once."""
+    found: dict[int, Any] = {}
+    pending = list(roots)
+    while pending:
+        if id(x := pending.pop()) not in found:
+            found[id(x)] = x
+            if container := trees.container_of(x):
+                pending += container.split(x)[1]
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def watching(*arguments: Any) -> Iterator[None]:
+    """While a library has `arguments`, vet each method of theirs that it calls."""
+    things = reachable(arguments)
+    for thing in things:
+        current().look_at(thing)
+    if sys.getprofile() or not any(trees.is_user_class(type(x)) for x in things):
+        yield
+        return
+    sys.setprofile(_vet)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def _vet(frame: types.FrameType, event: str, _: Any) -> None:
+    """Journal what code that is not rewritten may change, and guard the globals that it reads."""
+    code = frame.f_code
+    if event != "call" or type(frame.f_globals) is not dict or is_library_file(code.co_filename):
+        return
+    steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
+    namespace, local = current().outside.namespace(frame.f_globals), frame.f_locals
+    stale = [name for name in code.co_freevars if not _is_code(local.get(name))]
+    for step in steps:
+        if step.opname.endswith("_GLOBAL"):
+            real = frame.f_globals.get(step.argval, UNBOUND)
+            same = Entry(namespace, step.argval).get() is real or _is_code(real)
+            stale += [] if same and step.opname == "LOAD_GLOBAL" else [step.argval]
+    if stale:
+        raise TraceError(
+            f"A library calls `{code.co_qualname}`, where its use of `{stale[0]}` cannot be traced.",
+            hint="Call it directly, or keep that value in an attribute of the object.",
+        )
+    if any(step.opname.startswith(("STORE_ATTR", "STORE_SUBSCR", "CALL")) for step in steps):
+        for thing in filter(trees.is_mutable, reachable(local.values())):
+            will_change(thing)
+
+
+def _is_code(x: Any) -> bool:
+    return x is None or callable(x) or isinstance(x, types.ModuleType)
