@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from rlx.errors import TraceError
-from rlx.trace import arrays, rows, series, text, trees
+from rlx.trace import arrays, natives, rows, text, trees
 from rlx.trace.control import special, split_inside, splitting
 from rlx.trace.either import Either, options_of
 from rlx.trace.elementwise import map_elements
@@ -197,7 +197,7 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
                 x, lambda y, i=i: _library(function)(*args[:i], y, *args[i + 1 :], **kwargs)
             )  # type: ignore[misc]
     for arg in (*args, *kwargs.values()):
-        series.use_iterator(arg)
+        natives.use_iterator(arg)
     return split_inside(args, lambda plain: call(function, *plain, **kwargs), has_axes)
 
 

@@ -85,17 +85,18 @@ class _Raised(NamedTuple):
 
 
 def conclude(body: Thunk, final: Thunk, exits: bool, variables: Variables) -> Any:
-    """`try` with `finally`. `exits` says whether that may end in `return`, `break` or `continue`."""
+    """`try` with `finally`. `exits` says whether that has a `return`, `break` or `continue`."""
     if not exits and not current().catching:  # Nothing can see what a failed call leaves.
         try:
             return body()
         finally:
             final()
 
+    def throw(error: BaseException) -> None:
+        raise error
+
     def resume(signal: Any) -> Any:
-        if isinstance(signal, _Raised):
-            raise signal.error
-        return signal
+        return control.split(signal.error, throw) if isinstance(signal, _Raised) else signal
 
     signal = attempt(body, lambda: BaseException, _Raised, lambda: None, True, variables)
     return control.then(final(), lambda: control.split(signal, resume, variables), variables)

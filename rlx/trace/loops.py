@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rlx import ir
 from rlx.errors import Error, TraceError
 from rlx.ir.builder import current_scope
-from rlx.trace import control, rows, series, trees
+from rlx.trace import control, natives, rows, series, trees
 from rlx.trace.control import BREAK, CONTINUE, Thunk, Variables
 from rlx.trace.either import Either, either, options_of
 from rlx.trace.joins import signature_of

@@ -24,10 +24,10 @@ from rlx.trace.state import current
 
 def use_iterator(x: Any) -> None:
     """Call before advancing `x`, if it is an iterator: its position cannot be a traced value."""
-    trace = current()
-    trace.look_at(x)
+    trees.look_at(x)
     if not hasattr(type(x), "__next__"):
         return
+    trace = current()
     if id(x) in trace.spent or trace.birth(x) <= trace.conditional.start:
         raise TraceError(
             "This iterator is advanced in a way that compiled code cannot follow: it was made "
@@ -98,7 +98,7 @@ def watching(*arguments: Any) -> Iterator[None]:
     """While a library has `arguments`, vet each method of theirs that it calls."""
     things = reachable(arguments)
     for thing in things:
-        current().look_at(thing)
+        trees.look_at(thing)
     if sys.getprofile() or not any(trees.is_user_class(type(x)) for x in things):
         yield
         return
@@ -124,7 +124,7 @@ def _vet(frame: types.FrameType, event: str, _: Any) -> None:
             stale += [] if same and step.opname == "LOAD_GLOBAL" else [step.argval]
     if stale:
         raise TraceError(
-            f"A library calls `{code.co_qualname}`, where its use of `{stale[0]}` cannot be traced.",
+            f"A library calls `{code.co_qualname}`, whose use of `{stale[0]}` cannot be traced.",
             hint="Call it directly, or keep that value in an attribute of the object.",
         )
     if any(step.opname.startswith(("STORE_ATTR", "STORE_SUBSCR", "CALL")) for step in steps):

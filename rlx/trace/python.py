@@ -16,7 +16,7 @@ from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import ops
 from rlx.ir.types import COMPLEX128, FLOAT64, kind
-from rlx.trace import arrays, control, loops, rows, series, text, trees
+from rlx.trace import arrays, control, loops, natives, rows, series, text, trees
 from rlx.trace.checks import check
 from rlx.trace.control import boolean, special, splitting
 from rlx.trace.either import Either

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlx import ir
 from rlx.ir import integers, ops
-from rlx.trace import indexing
+from rlx.trace import indexing, natives
 from rlx.trace.checks import check
 from rlx.trace.dims import length
 from rlx.trace.state import current, require
