@@ -49,7 +49,7 @@ BLOCKS = {
     "attention_keys": (Blocks(64, 64, 4, 2), Blocks(64, 64, 4, 2)),
 }
 #: Likewise for float32, whose products take many more registers.
-FLOAT32_BLOCKS = Blocks(32, 32, 4, 2), Blocks(32, 16, 4, 2)
+FLOAT32_BLOCKS = Blocks(32, 32, 4, 2), Blocks(32, 32, 8, 2)
 SHORT_HEAD = 64
 
 

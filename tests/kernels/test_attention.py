@@ -354,7 +354,7 @@ def test_memory_is_linear(name):
 
 @pytest.mark.parametrize(
     ("name", "length", "depth", "dtype"),
-    [("plain", 4096, 128, BFLOAT16), ("slopes", 99, 16, FLOAT16)],
+    [("plain", 4096, 64, BFLOAT16), ("slopes", 99, 16, FLOAT16)],
 )
 def test_binaries(name, length, depth, dtype):
     pytest.importorskip("triton")
