@@ -73,7 +73,7 @@ class Uneven(TraceError):
 def collect(
     lists: Appended, trips: int, variables: control.Variables, run: Callable[[], Any]
 ) -> Any:
-    """Run a loop of at most `trips`, whose lists are ragged unless constants decide their lengths."""
+    """Run a loop of at most `trips`. Its lists stay ragged unless constants decide the lengths."""
     counts: list[int | None] = [None] * len(lists)
 
     def attempt() -> Any:

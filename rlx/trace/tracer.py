@@ -141,8 +141,8 @@ class Tracer:
 
     def __bool__(self) -> bool:
         hint = (
-            "rlx compiles `if` and `while` in functions whose source it can read, but not "
-            "around `yield` or inside functions like `sorted`. Elsewhere use `np.where`, `rlx.cond`, "
+            "rlx compiles `if` and `while` in functions whose source it can read, but not around "
+            "`yield` or inside the likes of `sorted`. Elsewhere use `np.where`, `rlx.cond`, "
             "`rlx.while_loop` or `rlx.scan`."
         )
         return bool(self.concrete("as a plain Python condition", hint))
