@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from rlx.errors import DeviceError, Source
-from rlx.ir import Graph
+from rlx.ir import Graph, Type
 from rlx.ir.types import COMPLEX128, FLOAT64
 from rlx.runtime.device import Buffer, Device, Executable
-from rlx.runtime.xla.cpu import CpuExecutable, PooledBuffer
+from rlx.runtime.xla.cpu import CpuExecutable
 from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable
-from rlx.runtime.xla.memory import LARGE_BYTES, Pool
+from rlx.runtime.xla.memory import Pool, empty_at
 
 #: The names under which jax may know each platform.
 _PLATFORMS = {"metal": ("mps", "METAL")}
@@ -50,10 +50,11 @@ class XlaDevice(Device):
 
     def put(self, array: np.ndarray) -> Buffer:
         self._check_dtypes([(array.dtype, None)])
-        if self.platform == "cpu" and array.nbytes >= LARGE_BYTES:
-            return PooledBuffer(self, self.pool.stage(array), self.pool)
+        # On a CPU, XLA adopts an aligned copy as it is, along with the huge pages that NumPy gets.
+        copy = empty_at(0, Type(array.dtype, array.shape))
+        copy[...] = array
         with jax.enable_x64(True):
-            return XlaBuffer(self, jax.device_put(np.array(array, order="C"), self.jax_device))
+            return XlaBuffer(self, jax.device_put(copy, self.jax_device))
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         if self.platform == "cpu":

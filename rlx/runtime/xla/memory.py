@@ -30,6 +30,13 @@ def is_aligned(array: np.ndarray) -> bool:
     return array.flags.c_contiguous and not array.ctypes.data % ALIGNMENT
 
 
+def empty_at(offset: int, type: Type) -> np.ndarray:
+    """A new array that starts `offset` bytes after an aligned address."""
+    raw = np.empty(type.nbytes + 2 * ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT + offset
+    return raw[start : start + type.nbytes].view(type.dtype).reshape(type.shape)
+
+
 def surroundings_type(type: Type) -> Type:
     return Type(type.dtype, (type.size + ALIGNMENT // type.dtype.itemsize,))
 
@@ -70,9 +77,7 @@ class Pool:
                 self.nbytes -= type.nbytes
                 return self._free[type].pop()
         # XLA would borrow aligned memory, and it cannot write its results to borrowed memory.
-        raw = np.zeros(type.nbytes + 2 * ALIGNMENT, np.uint8)
-        start = -raw.ctypes.data % ALIGNMENT + type.dtype.itemsize
-        blank = raw[start : start + type.nbytes].view(type.dtype).reshape(type.shape)
+        blank = empty_at(type.dtype.itemsize, type)
         with jax.enable_x64(True):
             return jax.device_put(blank, self.device).block_until_ready()
 

@@ -63,7 +63,7 @@ def test_results_take_over_pooled_memory(cpu):
 def test_the_pool_is_bounded(cpu, monkeypatch):
     monkeypatch.setattr(memory, "POOL_BYTES", 4 * LARGE)
     for extra in range(10):
-        cpu.put(np.zeros(LARGE + extra, np.uint8))
+        cpu.pool.give(cpu.pool.stage(np.zeros(LARGE + extra, np.uint8)))
         assert 0 < cpu.pool.nbytes <= 4 * LARGE
     cpu.clear_caches()
     assert cpu.pool.nbytes == 0
@@ -134,7 +134,7 @@ def test_many_small_operands_travel_together(cpu):
 def test_a_recycled_buffer_has_its_new_contents(cpu):
     executable = compile_for(cpu, lambda x: [-x], np.zeros(LARGE, BFLOAT16))
     for fill in (1, 2, 3):
-        buffer = cpu.put(np.full(LARGE, fill, BFLOAT16))
+        (buffer,) = executable.run([np.full(LARGE, -fill, BFLOAT16)], resident=True)
         assert (buffer.read() == fill).all()
         assert (executable.run([buffer], resident=False)[0] == -fill).all()
         del buffer
