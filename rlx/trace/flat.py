@@ -82,42 +82,47 @@ class Flat:
         self.tokens.append(token)
         self.leaves.append(x)
 
-    def add(self, x: Any) -> None:
-        cls = type(x)
-        if cls in _ATOMS:
-            self.tokens.append(("atom", x))
-        elif cls in _NUMBERS:
-            self._leaf(x, _NUMBERS[cls])
-        elif id(x) in self.seen:
-            self.tokens.append(("again", self.seen[id(x)]))
-        elif cls is np.ndarray or cls is np.memmap:
-            self.remember(x)
-            self._leaf(x, ("array", x.dtype, x.shape, x.strides, x.flags.writeable))
-        elif isinstance(x, Resident):
-            shared = self.seen.setdefault(id(x.buffer), len(self.objects))
-            self.remember(x)
-            outline = x.map and x.map.outline()
-            self._leaf(
-                x, ("resident", x.buffer.type, outline, shared, x.buffer.device, x.writeable)
-            )
-            if outline:  # Where a view starts can change between calls, as any number can.
-                self.add(tuple(x.map.numbers()))  # type: ignore[union-attr]
-        elif container := CONTAINERS.get(cls) or trees.container_of(x):
-            if container.fill:
-                self.remember(x)
-            description, children = container.split(x)
-            self.tokens.append(("tree", cls, description, len(children)))
-            for child in children:
-                self.add(child)
-        else:
-            self._add_other(x)
+    def add(self, *items: Any) -> None:
+        """This runs on every call, so the commonest cases are spelled out in one loop."""
+        tokens, leaves, objects, seen = self.tokens, self.leaves, self.objects, self.seen
+        for x in items:
+            cls = type(x)
+            if cls in _ATOMS:
+                tokens.append(("atom", x))
+            elif cls in _NUMBERS:
+                tokens.append(_NUMBERS[cls])
+                leaves.append(x)
+            elif (identity := id(x)) in seen:
+                tokens.append(("again", seen[identity]))
+            elif cls is np.ndarray or cls is np.memmap:
+                seen[identity] = len(objects)
+                objects.append(x)
+                leaves.append(x)
+                tokens.append(("array", x.dtype, x.shape, x.strides, x.flags.writeable))
+            elif isinstance(x, Resident):
+                seen[identity], buffer, view = len(objects), x.buffer, x.map
+                shared, outline = seen.setdefault(id(buffer), len(objects)), view and view.outline()
+                objects.append(x)
+                leaves.append(x)
+                tokens.append(
+                    ("resident", buffer.type, outline, shared, buffer.device, x.writeable)
+                )
+                if view:  # Where a view starts can change between calls, as any number can.
+                    self.add(tuple(view.numbers()))
+            elif container := CONTAINERS.get(cls) or trees.container_of(x):
+                if container.fill:
+                    self.remember(x)
+                description, children = container.split(x)
+                tokens.append(("tree", cls, description, len(children)))
+                self.add(*children)
+            else:
+                self._add_other(x)
 
     def _add_other(self, x: Any) -> None:
         if type(x) is types.FunctionType and self.open_functions and is_user_function(x):
             cells = x.__closure__ or ()
             self.tokens.append(("function", x.__code__, Opaque(x.__globals__), len(cells)))
-            for part in (*cells, x.__defaults__, x.__kwdefaults__, x.__dict__ or None):
-                self.add(part)
+            self.add(*cells, x.__defaults__, x.__kwdefaults__, x.__dict__ or None)
             self.remember(x)
         elif isinstance(x, np.generic) and x.dtype.kind not in "SUMmO":
             self._leaf(x, ("scalar", x.dtype))
@@ -125,7 +130,7 @@ class Flat:
             self.remember(x)
             self._leaf(x, ("traced",))
         elif isinstance(x, np.dtype | np.generic):
-            self.tokens.append(("atom", x))
+            self.tokens.append(("atom", x, type(x)))  # A dtype equals its name, and even None.
         elif isinstance(x, _UNFOLLOWED) or (hasattr(x, "__array__") and not isinstance(x, type)):
             self.add(_borrowed(x))
         else:

@@ -6,7 +6,7 @@ import inspect
 import types
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -23,8 +23,7 @@ from rlx.trace.state import NeedsValues, Trace, activate
 from rlx.trace.templates import Template
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """A function with its arguments, and which of those are weights or must not be traced."""
 
     function: Any
@@ -37,8 +36,7 @@ class Call:
 
     def flattened(self) -> Flat:
         flat = Flat()
-        for part in (self.function, tuple(self.kwargs), *self.args, *self.kwargs.values()):
-            flat.add(part)
+        flat.add(self.function, tuple(self.kwargs), *self.args, *self.kwargs.values())
         return flat
 
     def names(self) -> list[str]:
@@ -77,8 +75,7 @@ class Program:
         """`flat` with the hidden arguments added, if they still have the form that was traced."""
         if self.roots:
             flat = flat.fork()
-            for root in self.roots:
-                flat.add(root.read())
+            flat.add(*map(Root.read, self.roots))
             if flat.tokens != self.hidden:
                 return None
         return flat
