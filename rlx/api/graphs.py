@@ -49,7 +49,7 @@ def graph_of(call: Call) -> Graph:
         clear_checks(current())
 
     args, kwargs = trees.map_tree(_placeholder, (call.args, call.kwargs))
-    call = dataclasses.replace(call, args=args, kwargs=kwargs, export=export)
+    call = call._replace(args=args, kwargs=kwargs, export=export)
     program = trace_call(call)
     flat = program.with_hidden(call.flattened())
     assert flat, "tracing changes only copies"
