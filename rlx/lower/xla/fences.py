@@ -6,6 +6,7 @@ the old contents by copying all of them, on every trip of a loop.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 
 from rlx.ir import Graph, Node, Value, ops
@@ -49,6 +50,19 @@ def _reads_elsewhere(write: Node, reads: Collection[Value]) -> bool:
 
 def find_fences(graph: Graph) -> dict[Node, list[Value]]:
     """For some nodes, the values that must all be in memory before the node runs."""
+    fences = _before_writes(graph)
+    # A pointwise result replaces an input in place, unless it reads that at other places too.
+    results = {x.type for x in graph.outputs if x.op and x.op.pointwise}
+    replaced = {x for x in graph.inputs if x.type in results}
+    for node, following in itertools.pairwise(graph.nodes):
+        if node.op is ops.window and node.inputs[0] in replaced:
+            (block,) = node.outputs
+            if block.type.size * LEAST_SIZE <= node.inputs[0].type.size:
+                fences.setdefault(following, []).append(block)
+    return {node: list(dict.fromkeys(values)) for node, values in fences.items()}
+
+
+def _before_writes(graph: Graph) -> dict[Node, list[Value]]:
     writes = {node: found for node in graph.nodes if (found := _overwritten(node))}
     last_use = {x: step for step, node in enumerate(graph.nodes) for x in node.inputs}
     last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
@@ -64,7 +78,7 @@ def find_fences(graph: Graph) -> dict[Node, list[Value]]:
             late = [x for x in reads if last_use.get(x, step) > step]
             if late or (node.op is ops.update and _reads_elsewhere(node, reads)):
                 used = (x for x in node.inputs if x in reads)
-                fences[node] = list(dict.fromkeys([*writes[node], *late, *used]))
+                fences[node] = [*writes[node], *late, *used]
         elif not node.subgraphs:
             touched = (y for x in node.inputs for y in (_memory(x), *sources.get(x, ())))
             live = {x for x in touched if x in readers}

@@ -70,18 +70,14 @@ def _logarithm(base: float) -> Lowering:
 
 
 def _hypot(a: Array, b: Array) -> Array:
-    """Scaling by a power of two keeps the squares in range, and needs no division."""
+    """Scaling by a power of two keeps the squares in range, and loses no bits."""
     half = np.finfo(a.dtype).maxexp // 2
-    size, far, shrink = lax.max(lax.abs(a), lax.abs(b)), 2.0 ** (half - 16), 2.0 ** -(half + 16)
-
-    def factor(large: float, small: float) -> Array:
-        otherwise = lax.select(size < 1 / far, lax.full_like(a, small), lax.full_like(a, 1))
-        return lax.select(size > far, lax.full_like(a, large), otherwise)
-
-    u, v = (x * factor(shrink, 1 / shrink) for x in (a, b))
+    size, far, jump = lax.max(lax.abs(a), lax.abs(b)), 2.0 ** (half - 16), 2.0 ** (half + 16)
+    factor = lax.select(size < 1 / far, lax.full_like(a, jump), lax.full_like(a, 1))
+    factor = lax.select(size > far, lax.full_like(a, 1 / jump), factor)
+    squares = lax.square(a * factor) + lax.square(b * factor)
     infinite = _is(lax.abs(a), np.inf) | _is(lax.abs(b), np.inf)
-    length = lax.sqrt(u * u + v * v) * factor(1 / shrink, shrink)
-    return lax.select(infinite, lax.full_like(a, np.inf), length)
+    return lax.sqrt(lax.select(infinite, lax.full_like(a, np.inf), squares)) / factor
 
 
 _INEXACT: dict[Op, Lowering] = {
