@@ -41,6 +41,8 @@ _MANAGER_CODE = contextlib.contextmanager(iter).__code__  # type: ignore[var-ann
 _DISPATCHER_CODE = functools.singledispatch(id).__code__
 #: Modules whose functions change the list that they are given.
 _CHANGING_MODULES = {"_heapq", "heapq", "_bisect", "bisect"}
+#: Functions outside `random` and `numpy.random` that draw random numbers.
+_DRAWS = {"rvs", "urandom", "uuid4"}
 _NUMERICAL = ("numpy", "scipy", "ml_dtypes")
 
 
@@ -126,6 +128,8 @@ def _library(function: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: render(
             owner, *([list(*args)] if name == "join" else args), **kwargs
         )
+    if name in _DRAWS and not module.startswith("rlx"):
+        return functools.partial(_draw, function, None)
     if module.startswith("numpy.random") or isinstance(owner, random.Random):
         return functools.partial(_draw, function, owner if bound else None)
     if isinstance(function, np.ufunc) or isinstance(owner, np.ufunc):
@@ -134,7 +138,7 @@ def _library(function: Any) -> Callable[..., Any]:
         return splitting(functools.partial(_on_arrays, _numerical, function))
     if module.startswith("rlx"):
         return function
-    natives.use_iterator(owner)
+    natives.use_object(owner)
     if module in _CHANGING_MODULES:
         return functools.partial(_changing, function)
     return splitting(functools.partial(_native, function))

@@ -71,7 +71,7 @@ class Grows(TraceError):
         self.place, self.longest = place, max(states, key=lambda parts: len(parts.children))
 
 
-def fail(error: Exception) -> None:
+def fail(error: BaseException) -> None:
     """Turn an exception that tracing met into one that is raised when this path is taken."""
     if isinstance(error, StopIteration) and not current().catching:
         raise TraceError("The data decides where an iterator ends.", hint="Use `while` or `break`.")
@@ -98,7 +98,7 @@ def run_path(thunk: Thunk) -> Any:
         ) from None
     except Error:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         fail(error)
         outcome = DEAD
     except Unreachable:

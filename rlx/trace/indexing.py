@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,12 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, INT64, kind
-from rlx.trace import arrays, views
+from rlx.trace import arrays, masks, views
 from rlx.trace import dims as axes
 from rlx.trace.checks import check
 from rlx.trace.dims import Dim, Dims, Extent
 from rlx.trace.state import insist, peek
-from rlx.trace.tracer import METHODS, Kind, Tracer, new_array, result
+from rlx.trace.tracer import METHODS, Kind, Tracer, new_array, number, result
 from rlx.trace.views import Start
 
 _BAD_INDEX = (
@@ -258,6 +259,8 @@ def getitem(x: Tracer, key: Any) -> Tracer:
         return arrays.copy(source, "K") if copies else source
     indices, dims, order = _positions(selection)
     value = ir.transpose(ops.gather(source.value, *indices), order)
+    if selection.from_mask and not selection.place:
+        masks.note_selection(value, source.value, dims[0])
     # NumPy lays the result out with the index arrays' axes first, and then moves them.
     rest = arrays.transpose(source, range(len(indices), source.ndim))
     plain = all(views.is_dense_order(array.map) for array in (rest, *selection.indices))
@@ -274,6 +277,14 @@ def fitted(value: Any, dtype: np.dtype, dims: Dims) -> ir.Value:
     return arrays.broadcast_to(array, dims).value
 
 
+def _as_assigned(value: Any, dtype: np.dtype) -> Any:
+    """NumPy stores a scalar in signed integers by way of a Python int, which has to fit."""
+    scalar = isinstance(value, Tracer) and value.kind is Kind.SCALAR and kind(value.dtype) in "iuf"
+    if not scalar or kind(dtype) != "i" or np.can_cast(value.dtype, dtype):
+        return value
+    return number(arrays.to_integer(value.value))
+
+
 def setitem(x: Tracer, key: Any, value: Any, combine: ir.Op | None = None) -> None:
     """`x[key] = value`; with `combine`, what that ufunc's `at` does."""
     if x.kind is not Kind.ARRAY:
@@ -286,14 +297,29 @@ def setitem(x: Tracer, key: Any, value: Any, combine: ir.Op | None = None) -> No
     if not selection.indices:
         if not target.ndim and isinstance(value, Tracer) and value.ndim and value.size != 1:
             raise ValueError("setting an array element with a sequence.")
-        new = fitted(value, x.dtype, target.dims)
+        new = fitted(value if combine else _as_assigned(value, x.dtype), x.dtype, target.dims)
         target.store(new if combine is None else combine(target.value, new))
         return
     indices, dims, order = _positions(selection)
     new = fitted(value, x.dtype, tuple(dims[axis] for axis in order))
     new = ir.transpose(new, map(order.index, range(len(order))))
+    if selection.from_mask and combine is None and _store_in_place(target, new, dims[0]):
+        return
     unique = selection.from_mask or _distinct(indices)
     target.store(ops.scatter(target.value, new, *indices, combine=combine, unique=unique))
+
+
+def _store_in_place(target: Tracer, new: ir.Value, count: Dim) -> bool:
+    """Do `x[mask] = f(y[mask])` as a select."""
+    shape, flags = axes.padded(target.dims), masks.flags_of(count)
+    spread = masks.in_place(new, count) if new.type.size == math.prod(shape) else None
+    if flags is None or spread is None:
+        return False
+    column = ir.reshape_to(flags, (*flags.shape, *[1] * (new.ndim - 1)))
+    target.store(
+        ir.reshape_to(spread, shape), ir.reshape_to(ir.broadcast_to(column, new.shape), shape)
+    )
+    return True
 
 
 def _distinct(indices: list[ir.Value]) -> bool:

@@ -14,12 +14,12 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rlx.errors import TraceError, is_library_file
+from rlx.errors import Error, TraceError, is_library_file
 from rlx.trace import trees
-from rlx.trace.control import special
+from rlx.trace.control import Unreachable, special
 from rlx.trace.places import UNBOUND, Entry, will_change
 from rlx.trace.source import nested_code
-from rlx.trace.state import current
+from rlx.trace.state import NeedsValues, current
 
 
 def use_iterator(x: Any) -> None:
@@ -28,11 +28,24 @@ def use_iterator(x: Any) -> None:
     if not hasattr(type(x), "__next__"):
         return
     trace = current()
-    if id(x) in trace.spent or trace.birth(x) <= trace.conditional.start:
+    older = trace.conditional.conditional and trace.birth(x) < trace.conditional.start
+    if older or id(x) in trace.spent or trace.outside.is_opaque(x):
         raise TraceError(
             "This iterator is advanced in a way that compiled code cannot follow: it was made "
             "outside the function, or the data decides how far it gets.",
             hint="Turn it into a list or an array first, and index that.",
+        )
+
+
+def use_object(x: Any) -> None:
+    """Call before a method of a library's object, such as a `StringIO`, whose state is hidden."""
+    use_iterator(x)
+    trace = current()
+    has_identity = type(x).__hash__ in (None, object.__hash__) and not trees.container_of(x)
+    if has_identity and not isinstance(x, type) and 0 < trace.birth(x) < trace.conditional.start:
+        raise TraceError(
+            f"A `{type(x).__name__}` is used where the data decides how often that happens.",
+            hint="Keep the state in lists, dicts or arrays, or use it outside the branch or loop.",
         )
 
 
@@ -68,17 +81,16 @@ class _Manager:
         return self.enter()
 
     def __exit__(self, *exception: Any) -> Any:
-        # A refusal, or a signal of the tracer's own, is not for the program to see or to swallow.
-        ours = exception[0] and (
-            issubclass(exception[0], TraceError) or not issubclass(exception[0], Exception)
-        )
-        return False if ours else self.leave(*exception)
+        # A refusal, or a signal of the tracer's own, is not for the program to swallow.
+        ours = isinstance(exception[1], Error | Unreachable | NeedsValues)
+        return self.leave(*exception) and not ours
 
 
 def manager(x: Any) -> Any:
     """`x`, about to be entered by a `with` statement."""
-    enter, leave = special(x, "__enter__"), special(x, "__exit__")
-    return _Manager(enter or x.__enter__, leave or x.__exit__) if enter or leave else x
+    if not isinstance(x, contextlib.AbstractContextManager):
+        return x
+    return _Manager(special(x, "__enter__") or x.__enter__, special(x, "__exit__") or x.__exit__)
 
 
 def reachable(roots: Iterable[Any]) -> list[Any]:

@@ -162,7 +162,7 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
         outcome = None
     except (Error, RecursionError):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if trace.error.value is start and not any(node.has_effects for node in trace.scope.nodes):
             raise
         control.fail(error)  # An earlier failure, or a `print`, comes first.

@@ -292,6 +292,15 @@ def _hasattr(x: Any, name: str) -> Any:
     return control.split(_attribute_or(x, name, UNBOUND), lambda found: found is not UNBOUND)
 
 
+def _errstate(**actions: Any) -> Any:
+    if {"raise", "call"} & {x for x in actions.values() if isinstance(x, str)}:
+        raise TraceError(
+            "Compiled code does not trap floating-point errors, as this `np.errstate` asks.",
+            hint="Test the result with `np.isfinite`.",
+        )
+    return np.errstate(**actions)
+
+
 def _globals() -> None:
     raise TraceError("`globals()` is not supported in compiled code.", hint="Use the name itself.")
 
@@ -311,6 +320,7 @@ STAND_INS |= {
     all: lambda items: fold(items, lambda _, x: boolean(x), True, not_),
     next: lambda iterator, *default: next(natives.iterator(iterator), *default),
     globals: _globals,
+    np.errstate: _errstate,
     hasattr: splitting(_hasattr),
     getattr: lambda x, *args: _attribute_or(x, *args) if args[1:] else _hook("attribute", x, *args),
     setattr: lambda x, name, value: setattr(_hook("Attribute", x, name), "value", value),

@@ -142,8 +142,7 @@ def append(items: list[Any], item: Any) -> None:
         stack.storage.replace(_row(stack, position).map.write(stack.storage.read(), value))
         for array in options_of(x):
             if isinstance(array, Tracer) and array.kind is Kind.ARRAY:
-                for storage in (array.storage, *(link.hub for link in array.storage.links)):
-                    entangle(stack.storage, storage)
+                entangle(stack.storage, array.storage)
     items[-1] = Rows(rows.model, number(integers.linear((1, position), (1, 1))), *rows.stacks)
     if not rows.model.strict:
         refuse_unless(

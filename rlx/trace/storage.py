@@ -90,8 +90,16 @@ def _doubt() -> Doubt:
 
 def entangle(a: Storage, b: Storage) -> None:
     """Note that two storages may be the same memory."""
-    for x in (a, *a.twins):
-        for y in (b, *b.twins):
-            if x is not y and y not in x.twins:
+    for x in (*_with_hubs(a), *a.twins):
+        for y in (*_with_hubs(b), *b.twins):
+            # Between a storage and its hubs, the links say all that there is to know.
+            if y not in x.twins and y not in _with_hubs(x) and x not in _with_hubs(y):
                 x.twins.append(y)
                 y.twins.append(x)
+
+
+def _with_hubs(storage: Storage) -> list[Storage]:
+    found = [storage]
+    for known in found:
+        found += {link.hub: None for link in known.links if link.hub not in found}
+    return found
