@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
+from rlx.errors import TraceError
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, FLOAT64, INT64, limits
 from rlx.trace import arrays, dtypes
 from rlx.trace.checks import check, refuse_unless
 from rlx.trace.numpy import ufuncs
+from rlx.trace.state import current, inputs_of
 from rlx.trace.tracer import METHODS, PYTHON_DTYPES, Kind, Tracer, number
 
 UFUNCS: dict[str, np.ufunc] = {
@@ -28,6 +30,8 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BITWISE = ("and", "or", "xor")
 _EXACT = {"add": ops.add, "sub": ops.subtract, "mul": ops.multiply}
 _ARRAY_LIKE = (Tracer, int, float, complex, np.ndarray, np.generic, list, tuple, range)
+#: Loops of this many trips in all unroll, if that keeps Python's ints exact.
+EXACT_TRIPS = 100
 
 
 def operate(name: str, *operands: Any) -> Any:
@@ -35,7 +39,8 @@ def operate(name: str, *operands: Any) -> Any:
         return number(_on_python_numbers(name, operands))
     if not all(isinstance(x, _ARRAY_LIKE) for x in operands):
         tracer = next(x for x in operands if isinstance(x, Tracer))
-        if name in ("eq", "ne") and tracer.ndim and any(x is None for x in operands):
+        unlike = any(isinstance(x, str | bytes | None) for x in operands)
+        if name in ("eq", "ne") and tracer.ndim and unlike:
             return arrays.full(tracer.dims, name == "ne", BOOL)
         return NotImplemented
     if any(isinstance(x, list | tuple | range) for x in operands):
@@ -97,6 +102,7 @@ def _check_operands(name: str, a: ir.Value, b: ir.Value | None = None) -> None:
     if name in ("lshift", "rshift") and integers.bounds(b)[0] < 0:
         check(b >= 0, lambda: ValueError("negative shift count"))
     if name == "pow" and whole and integers.bounds(b)[0] < 0:
+        _prefer_unrolling(a, b)
         what = "An int is raised to a negative int here, which gives a float."
         refuse_unless(b >= 0, what, "Make the base a float.")
     if name == "pow" and a.dtype == FLOAT64:
@@ -125,9 +131,23 @@ def _check_overflow(name: str, a: ir.Value, b: ir.Value) -> None:
         wrapped = _EXACT[name](a, b)
         arrays.require_64_bits(ops.equal(wrapped < a, b < 0 if name == "add" else b > 0))
         return
+    largest, power = max(map(abs, integers.bounds(a))), min(max(integers.bounds(b)[1], 0), 64)
+    if name != "mul" and (largest**power if name == "pow" else largest << power) <= greatest:
+        return
+    _prefer_unrolling(a, b)
     x, y = ir.astype(a, FLOAT64), ir.astype(b, FLOAT64)
     size = x * y if name == "mul" else ops.power(x, y) if name == "pow" else x * ops.power(2, y)
     arrays.require_64_bits(~(ops.absolute(size) >= 2.0**63))
+
+
+def _prefer_unrolling(*operands: ir.Value) -> None:
+    """A factorial or a power in a short loop is left to Python, whose ints have no limit."""
+    trace = current()
+    counts = [integers.bounds(x)[1] + 1 for x in trace.trips if x.scope and x.scope.is_open]
+    if counts and math.prod(counts) * trace.unrolling <= EXACT_TRIPS:
+        inputs = set().union(*map(inputs_of, operands))
+        if not any(x.scope is trace.scope or x.dtype != INT64 or x.shape for x in inputs):
+            raise TraceError("A Python int may outgrow 64 bits here.", hint="Use floats.")
 
 
 def truth(x: Any) -> ir.Value | bool:
