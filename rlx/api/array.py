@@ -15,7 +15,7 @@ from rlx import ir
 from rlx.runtime.device import Buffer
 from rlx.runtime.registry import get_device
 from rlx.trace import trees, views
-from rlx.trace.flat import Resident
+from rlx.trace.flat import Resident, borrowed, is_foreign
 from rlx.trace.state import is_tracing
 from rlx.trace.tracer import supported_dtype
 
@@ -127,6 +127,13 @@ class Array(Resident, NDArrayOperatorsMixin):
             raise AttributeError(f"'rlx.Array' object has no attribute {name!r}")
         return _eager().attribute(self, name)
 
+    # Unlike the ufuncs, these take anything, None and text included.
+    def __eq__(self, other: object) -> Any:
+        return _eager().on_device(operator.eq, self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return _eager().on_device(operator.ne, self, other)
+
     def __getitem__(self, index: Any) -> Any:
         return _eager().subscript(operator.getitem, self, index)
 
@@ -157,6 +164,9 @@ class Array(Resident, NDArrayOperatorsMixin):
     def __float__(self) -> float:
         return float(self.__array__())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __complex__(self) -> complex:
         return complex(self.__array__())
 
@@ -186,6 +196,7 @@ def device_put(tree: Any, device: str | None = None) -> Any:
     target = get_device(device)
 
     def put(x: Any) -> Any:
+        x = borrowed(x) if is_foreign(x) else x
         if not isinstance(x, np.ndarray | np.generic | Array):
             return x
         if isinstance(x, Array) and x.buffer.device is target:

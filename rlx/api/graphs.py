@@ -16,6 +16,7 @@ from rlx.ir import Graph, Value
 from rlx.ir.types import kind
 from rlx.trace import staging, trees
 from rlx.trace.dims import Extent
+from rlx.trace.flat import borrowed, is_foreign
 from rlx.trace.program import Call, trace_call
 from rlx.trace.state import current
 from rlx.trace.tracer import Tracer, supported_dtype
@@ -69,6 +70,8 @@ def _placeholder(x: Any) -> Any:
     """A new object, so that each argument gets its own input even if the example is shared."""
     if isinstance(x, Array):
         return np.empty(x.shape, x.dtype)
+    if is_foreign(x):
+        return borrowed(x)
     if isinstance(x, np.ndarray):
         return x.view()
     return x.copy() if isinstance(x, np.generic) else x

@@ -20,6 +20,7 @@ Token = tuple[Any, ...]
 
 #: Classes whose instances cannot change, and compare by what they are.
 _ATOMS = {type(None), bool, str, bytes, type, types.ModuleType, np.ufunc, range, type(...)}
+_PLAIN = (np.ndarray, np.memmap)
 _NUMBERS = {cls: ("number", cls) for cls in (int, float, complex)}
 #: Buffers that would be compiled in as they are now, and then go stale.
 _UNFOLLOWED = (array.array, bytearray, memoryview)
@@ -43,9 +44,15 @@ def is_user_function(function: types.FunctionType) -> bool:
     )
 
 
-def _borrowed(x: Any) -> np.ndarray:
+def is_foreign(x: Any) -> bool:
+    """Whether `x`, a leaf, is an array of some other library."""
+    ours = np.generic | Resident | Tracer | Either | type
+    return hasattr(x, "__array__") and not isinstance(x, ours) and type(x) not in _PLAIN
+
+
+def borrowed(x: Any) -> np.ndarray:
     """Another library's array, to be read. Masks, labels and the like would be lost in silence."""
-    if isinstance(x, np.ndarray) or hasattr(type(x), "iloc"):
+    if isinstance(x, np.ndarray) or trees.is_labelled_array(type(x)):
         raise TraceError(
             f"`{type(x).__module__}.{type(x).__name__}` is not supported in compiled code.",
             hint="Pass a plain array: `np.asarray(x)`.",
@@ -131,8 +138,8 @@ class Flat:
             self._leaf(x, ("traced",))
         elif isinstance(x, np.dtype | np.generic):
             self.tokens.append(("atom", x, type(x)))  # A dtype equals its name, and even None.
-        elif isinstance(x, _UNFOLLOWED) or (hasattr(x, "__array__") and not isinstance(x, type)):
-            self.add(_borrowed(x))
+        elif isinstance(x, _UNFOLLOWED) or is_foreign(x):
+            self.add(borrowed(x))
         else:
             self.tokens.append(("opaque", Opaque(x)))
 

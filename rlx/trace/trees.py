@@ -107,6 +107,11 @@ def is_user_class(cls: type) -> bool:
     return not is_library_module(cls.__module__)
 
 
+def is_labelled_array(cls: type) -> bool:
+    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    return hasattr(cls, "__array__") and not packages.isdisjoint(("pandas", "xarray"))
+
+
 def _split_dict(x: dict[Any, Any]) -> Parts:
     keys = tuple(x)
     if {str, int}.issuperset(map(type, keys)):
@@ -115,8 +120,10 @@ def _split_dict(x: dict[Any, Any]) -> Parts:
 
 
 def _fill_dict(x: dict[Any, Any], keys: Any, children: Sequence[Any]) -> None:
-    x.clear()
-    for key, value in zip(children[::2], children[1::2]) if keys is None else zip(keys, children):
+    keys, values = (children[::2], children[1::2]) if keys is None else (keys, children)
+    if list(map(id, x)) != list(map(id, keys)):  # Otherwise a loop over it keeps its place.
+        x.clear()
+    for key, value in zip(keys, values):
         x[key] = value
 
 
@@ -237,6 +244,8 @@ def _classify(cls: type) -> Container | None:
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return _TUPLE
     if not is_user_class(cls) or issubclass(cls, enum.Enum) or hasattr(cls, "__del__"):
+        return None
+    if is_labelled_array(cls):
         return None
     if issubclass(cls, dict | list):
         return _with_attributes(_DICT if issubclass(cls, dict) else _SEQUENCE)

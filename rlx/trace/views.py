@@ -230,7 +230,7 @@ class View(NamedTuple):
     def trimmed(self) -> View:
         """A filled ragged view at its true size."""
         sizes: Any = tuple(map(axes.length, self.dims))
-        last = self.stages[-1]._replace(shape=sizes)
+        last = self.stages[-1]._replace(shape=sizes, ragged=False)
         return self._replace(stages=(*self.stages[:-1], last), dims=sizes)
 
     @property

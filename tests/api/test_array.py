@@ -33,6 +33,7 @@ def behaves(program, device="reference"):
     "program",
     [
         lambda x: (x + 1, 2.5 * x, -x, abs(x) ** 0.5, x @ x.T, x > 0, ~(x == x), divmod(x, 2)),
+        lambda x: (np.any(x == None), np.all(x != "auto"), round(x.sum())),  # noqa: E711
         lambda x: (np.ones(4) - x, np.float32(2) * x, x + [1, 2, 3, 4]),
         lambda x: (x[1], x[-1, 2], x[:, 1:3], x[::-1, None], x[..., 0], x[1:][0][1:], x[3:]),
         lambda x: (x[[2, 0]], x[x > 0], x[x.argmax(0), np.arange(4)], x[x[:, 0].argmin()]),
@@ -41,7 +42,7 @@ def behaves(program, device="reference"):
         lambda x: (np.where(x > 0, x, 0), np.unique(x.round()), np.split(x, 2, axis=1)),
         lambda x: (np.shape(x), x.itemsize, x.real, x.flat[5], x[0, 0] in x, 7 in x),
         lambda x: ([row.sum() for row in x], list(x[0]), list(reversed(x))),
-        lambda x: (rlx.nn.gelu(np.asarray(x)).shape, np.apply_along_axis(lambda r: r * 2, 0, x)),
+        lambda x: (np.zeros_like(x), np.apply_along_axis(lambda r: r * 2, 0, x)),
         lambda x: (copy.deepcopy(x[1]), pickle.loads(pickle.dumps(x))),
     ],
 )
@@ -146,11 +147,22 @@ def test_jax_arrays_are_read_as_numpy_arrays():
     jit(add)(total, jnp.arange(2.0))
     assert total.tolist() == [1, 2]
     assert_same(rlx.grad(jit(lambda p: p["w"] @ p["w"]))({"w": jnp.ones(2)}), {"w": total * 0 + 2})
+    assert len(jit(np.exp).trace(jnp.ones(2)).inputs) == 1
+    assert isinstance(rlx.device_put(jnp.ones(2), "reference"), rlx.Array)
     with pytest.raises(ValueError, match="read-only"):
         jit(add)(jnp.arange(2.0), total)
 
 
-@pytest.mark.parametrize("x", [np.ma.masked_array([1.0], [True]), np.ones((1, 1)).view(np.matrix)])
+class Series:
+    __module__ = "pandas.core.series"
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ones(2)
+
+
+@pytest.mark.parametrize(
+    "x", [np.ma.masked_array([1.0], [True]), np.ones((1, 1)).view(np.matrix), Series()]
+)
 def test_arrays_with_rules_of_their_own_are_refused(x):
     with pytest.raises(rlx.TraceError, match="not supported"):
         jit(lambda x: x * x)(x)
