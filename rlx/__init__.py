@@ -23,6 +23,7 @@ from rlx.api.derivatives import (
 from rlx.api.graph_builder import GraphBuilder
 from rlx.api.graph_devices import GraphDevices
 from rlx.api.graphs import grad_with_loss
+from rlx.api.jax_bridge import to_jax
 from rlx.api.jit import disable_jit, jit
 from rlx.api.session import Session
 from rlx.errors import DeviceError, Error, TraceError
@@ -60,6 +61,7 @@ __all__ = [
     "random",
     "scan",
     "stop_gradient",
+    "to_jax",
     "tree",
     "value_and_grad",
     "vjp",

@@ -1,0 +1,143 @@
+"""`rlx.to_jax`: a NumPy function in a jax program, differentiated and batched by rlx's rules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx import ir, transforms
+from rlx.api.graph_errors import checks_as_outputs, raise_first
+from rlx.api.graphs import graph_of
+from rlx.api.jit import CACHE_SIZE
+from rlx.api.pipeline import Options, optimized
+from rlx.errors import Error
+from rlx.ir import Graph, Value
+from rlx.trace import arrays, staging, trees
+from rlx.trace.calls import callee
+from rlx.trace.program import Call
+from rlx.trace.state import current
+from rlx.transforms.dependence import is_inexact
+
+
+def to_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as a function of jax arrays, for use under `jax.jit`, `jax.grad` and `jax.vmap`.
+
+    As with `jax.jit`, what it captures is read when it is traced, and results are narrowed to 32
+    bits unless jax has 64-bit types enabled. Leaves that are not arrays are compiled in.
+    """
+    import jax
+
+    @functools.lru_cache(CACHE_SIZE)
+    def prepared(structure: Any, leaves: Any) -> tuple[Any, Any]:
+        results = []
+
+        def flat(*inputs: Any) -> list[Any]:
+            rest = iter(inputs)
+            filled = [next(rest) if cls is ir.Type else x for cls, x, _ in leaves]
+            args, kwargs = trees.map_tree(lambda x: x, structure.unflatten(filled))
+            outcome, shape = jax.tree.flatten(callee(fn)(*args, **kwargs))
+            results.append(shape)
+            _refuse_writes()
+            outputs = [arrays.asarray(x) for x in outcome]
+            return [staging.like(x, arrays.static(x, "rlx.to_jax")) for x in outputs]
+
+        examples = tuple(np.empty(x.shape, x.dtype) for cls, x, _ in leaves if cls is ir.Type)
+        graph = graph_of(Call(flat, examples, {}))
+        return _differentiable(graph), results[-1]
+
+    @functools.wraps(fn, updated=())
+    def function(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        is_array = [isinstance(x, jax.Array | np.ndarray | np.generic) for x in leaves]
+        leaves = [jax.numpy.asarray(x) if flag else x for x, flag in zip(leaves, is_array)]
+        fixed = (ir.Type(x.dtype, x.shape) if flag else x for x, flag in zip(leaves, is_array))
+        # Text tells -0.0 from 0.0.
+        key: Any = tuple((type(x), x, repr(x)) for x in fixed)
+        run, shape = prepared(structure, key)
+        return shape.unflatten(run(*(x for x, flag in zip(leaves, is_array) if flag)))
+
+    return function
+
+
+def _refuse_writes() -> None:
+    outside = current().outside
+    if any(s.read() is not x for s, x in outside.inputs.items()) or any(outside.changes()):
+        raise Error(
+            "The function writes to an argument or a captured value, which jax cannot express.",
+            hint="Write to a copy, and return that.",
+        )
+
+
+def _differentiable(graph: Graph) -> Callable[..., Any]:
+    """`graph` as a jax function. Its pullback is another such, so derivatives nest."""
+    import jax
+
+    function = jax.custom_vjp(_batchable(graph))
+    pullback = functools.cache(lambda: _differentiable(_pullback(graph)))
+
+    def backward(primals: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        seeds = (seed for seed, x in zip(cotangents, graph.outputs) if is_inexact(x))
+        gradients = iter(pullback()(*primals, *seeds))
+        return tuple(next(gradients) if is_inexact(x) else None for x in graph.inputs)
+
+    function.defvjp(lambda *primals: (function(*primals), primals), backward)
+    return jax.jit(function)
+
+
+def _pullback(graph: Graph) -> Graph:
+    """From the inputs and the cotangents of the inexact outputs, to those of the inexact inputs."""
+    count, inexact = len(graph.inputs), [is_inexact(x) for x in graph.outputs]
+
+    def pull(*inputs: Value) -> list[Value]:
+        primals, seeds = inputs[:count], iter(inputs[count:])
+        _, back = transforms.vjp(graph, primals, [True] * count, inexact)
+        gradients = back([next(seeds) if flag else None for flag in inexact])
+        return [g or ir.zeros(x.type) for g, x in zip(gradients, primals) if is_inexact(x)]
+
+    seeds = [ir.Input(x.type) for x in graph.outputs if is_inexact(x)]
+    return transforms.without_effects(ir.build(pull, [*graph.inputs, *seeds], graph.name))
+
+
+def _batchable(graph: Graph) -> Callable[..., Any]:
+    """jax would run both sides of a branch for every element, even a loop that never ends there."""
+    import jax
+
+    function = jax.custom_batching.custom_vmap(_lowered(graph))
+
+    @function.def_vmap
+    def batched(size: int, flags: Sequence[bool], *operands: Any) -> tuple[Any, list[bool]]:
+        varying: list[bool] = []
+
+        def run(*inputs: Value) -> list[Value]:
+            outputs, varying[:] = transforms.batch(graph, inputs, flags, size)
+            return outputs
+
+        types = (ir.Type(x.dtype, y.shape) for x, y in zip(graph.inputs, operands))
+        return _batchable(ir.build(run, list(map(ir.Input, types)), graph.name))(*operands), varying
+
+    return function
+
+
+def _lowered(graph: Graph) -> Callable[..., Any]:
+    import jax
+
+    from rlx.lower import xla
+
+    checked, checks = checks_as_outputs(graph)
+
+    def report(*found: Any) -> None:
+        raise_first(checks, list(map(np.asarray, found)))
+
+    def run(*operands: Any) -> list[Any]:
+        dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) for x in graph.outputs]
+        with jax.enable_x64(True):
+            inputs = (x.astype(model.dtype) for x, model in zip(operands, graph.inputs))
+            outputs = xla.to_jax(optimized(checked, Options()))(*inputs)
+            if checks:
+                jax.debug.callback(report, *outputs[len(dtypes) :])
+            return [x.astype(dtype) for x, dtype in zip(outputs, dtypes)]
+
+    return run
