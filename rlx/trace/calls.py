@@ -97,7 +97,8 @@ def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
         initialise(*args, **kwargs)
         del vars(made)["__post_init__"]
     elif isinstance(made, cls):
-        (initialise or made.__init__)(*args, **kwargs)
+        with natives.watching(*[made] if finish else ()):
+            (initialise or made.__init__)(*args, **kwargs)
     return made
 
 

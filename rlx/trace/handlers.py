@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from rlx.ir import ops
 from rlx.trace import control
 from rlx.trace.checks import Failure, may_have_failed
 from rlx.trace.control import Thunk, Unreachable, Variables
+from rlx.trace.either import Either
 from rlx.trace.places import DEAD
 from rlx.trace.state import Region, current
 from rlx.trace.tracer import new_array
@@ -78,6 +80,15 @@ def attempt(
     return dispatch(list(groups.values()))
 
 
+def throwable(error: Any) -> Any:
+    """`error`, about to be raised. If the path decides what it is, each path raises its own."""
+
+    def throw(option: BaseException) -> None:
+        raise option
+
+    return control.split(error, throw) if isinstance(error, Either) else error
+
+
 class _Raised(NamedTuple):
     """The signal of a block that ended in an exception, on its way through `finally`."""
 
@@ -92,19 +103,20 @@ def conclude(body: Thunk, final: Thunk, exits: bool, variables: Variables) -> An
         finally:
             final()
 
-    def throw(error: BaseException) -> None:
-        raise error
-
     def resume(signal: Any) -> Any:
-        return control.split(signal.error, throw) if isinstance(signal, _Raised) else signal
+        if isinstance(signal, _Raised):
+            raise throwable(signal.error)
+        return signal
 
     signal = attempt(body, lambda: BaseException, _Raised, lambda: None, True, variables)
     return control.then(final(), lambda: control.split(signal, resume, variables), variables)
 
 
 def _stand_in(failure: Failure) -> BaseException:
-    """The exception as a handler sees it. Run-time values show only in its message."""
+    """The exception as a handler sees it. If its text has run-time values, that is all it has."""
     values = [register.value for register in failure.details]
+    with contextlib.suppress(Error):
+        return failure.make(*map(new_array, values))
     exception = failure.make(*(np.zeros(x.shape, x.dtype) for x in values))
     if values:
         exception.args = (

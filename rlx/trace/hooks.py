@@ -16,9 +16,9 @@ from rlx.trace.calls import callee
 from rlx.trace.control import BREAK, CONTINUE, Return, Thunk, Variables, boolean, returned, then
 from rlx.trace.either import Either
 from rlx.trace.expressions import and_, compare, if_, not_, operate, operate_in_place, or_
-from rlx.trace.handlers import attempt, conclude
+from rlx.trace.handlers import attempt, conclude, throwable
 from rlx.trace.loops import Comprehension, each, for_, while_
-from rlx.trace.natives import manager
+from rlx.trace.natives import UNCATCHABLE, manager
 from rlx.trace.places import UNBOUND, Entry, cells_of
 from rlx.trace.state import current
 from rlx.trace.text import formatted, joined

@@ -21,6 +21,9 @@ from rlx.trace.places import UNBOUND, Entry, will_change
 from rlx.trace.source import nested_code
 from rlx.trace.state import NeedsValues, current
 
+#: A refusal, or a signal of the tracer's own, is not for the program to swallow.
+UNCATCHABLE = (Error, Unreachable, NeedsValues)
+
 
 def use_iterator(x: Any) -> None:
     """Call before advancing `x`, if it is an iterator: its position cannot be a traced value."""
@@ -81,9 +84,7 @@ class _Manager:
         return self.enter()
 
     def __exit__(self, *exception: Any) -> Any:
-        # A refusal, or a signal of the tracer's own, is not for the program to swallow.
-        ours = isinstance(exception[1], Error | Unreachable | NeedsValues)
-        return self.leave(*exception) and not ours
+        return self.leave(*exception) and not isinstance(exception[1], UNCATCHABLE)
 
 
 def manager(x: Any) -> Any:

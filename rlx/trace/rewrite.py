@@ -159,7 +159,7 @@ class _Rewriter(ExpressionRewriter):
 
         self.function = _Function(Liveness(body), declared(ast.Global), declared(ast.Nonlocal))
         marked = self._locals(body)
-        self.marked = outer | marked | self.function.nonlocals
+        self.marked = outer | marked | self.function.nonlocals | self.function.globals
         prologue = self._declarations(self.function.globals | self.function.nonlocals)
         prologue += [_assign(name, hook("UNBOUND")) for name in sorted(marked - arguments)]
         everything = (n for s in body for n in ast.walk(s))
@@ -251,6 +251,9 @@ class _Rewriter(ExpressionRewriter):
                 return [*notice, ast.Return(call("Return", value and self.visit(value)))]
             case ast.Break() | ast.Continue() if signals:
                 return [ast.Return(hook(type(node).__name__.upper()))]
+            case ast.Raise(ast.expr() as error, cause):
+                thrown = call("throwable", self.visit(error))
+                return [*notice, ast.Raise(thrown, cause and self.visit(cause))]
             case ast.Assert(test, message):
                 text = thunk(self.visit(message)) if message else None
                 return [*notice, ast.Expr(call("assert_", self.condition(test), text))]
@@ -305,6 +308,8 @@ class _Rewriter(ExpressionRewriter):
                     setattr(part, name, self.visit(value))
                 elif name == "items":
                     part.items = list(map(self.visit, value))
+        if isinstance(node, ast.Try) and node.handlers:
+            node.handlers.insert(0, ast.ExceptHandler(hook("UNCATCHABLE"), None, [ast.Raise()]))
         return node
 
     def compound(self, into: Block, node: Any) -> ast.expr:
@@ -357,7 +362,7 @@ class _Rewriter(ExpressionRewriter):
             for h in node.handlers
         )
         body, otherwise = self.closure(into, node.body), self.closure(into, node.orelse)
-        handling: Any = self.in_frame(ast.Try([], node.handlers, [], []), signals=True)
+        handling: Any = self.in_frame(ast.Try([], [*node.handlers], [], []), signals=True)
         handling.body = [ast.Raise(load(error), None)]
         caught = ast.Tuple([h.type or load("BaseException") for h in node.handlers], ast.Load())
         handle = self.define(into, binds, [handling], error)

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.trace import indexing, natives
@@ -28,6 +30,12 @@ class Series:
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.item, range(Series.__len__(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return list(self)[key]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(list(self), dtype)
 
     def reversed(self) -> Series:
         last = integers.linear((1, self.count), (1, -1))
