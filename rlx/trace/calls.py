@@ -152,6 +152,8 @@ def _native(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             callee(x) if i == _CONSUMERS[function] and x is not None else natives.iterable(x)
             for i, x in enumerate(args)
         ]
+    if function is sorted:  # So that the items, whose methods it calls, are watched.
+        given = list(map(list, given))
     if kwargs.get("key") is not None and getattr(function, "__name__", "") in ("sort", "sorted"):
         kwargs["key"] = callee(kwargs["key"])
     with natives.watching(getattr(function, "__self__", None), given, kwargs):

@@ -95,13 +95,8 @@ class _Raised(NamedTuple):
     error: BaseException
 
 
-def conclude(body: Thunk, final: Thunk, exits: bool, variables: Variables) -> Any:
-    """`try` with `finally`. `exits` says whether that has a `return`, `break` or `continue`."""
-    if not exits and not current().catching:  # Nothing can see what a failed call leaves.
-        try:
-            return body()
-        finally:
-            final()
+def conclude(body: Thunk, final: Thunk, variables: Variables) -> Any:
+    """`try` with `finally`."""
 
     def resume(signal: Any) -> Any:
         if isinstance(signal, _Raised):

@@ -332,12 +332,11 @@ class _Rewriter(ExpressionRewriter):
             return ast.Call(self.define(into, binds, [self.in_frame(node, signals=True)]), [], [])
         if not node.finalbody:
             return self.attempt(into, node, variables)
-        exits = _exits(node.finalbody)
         if node.handlers:
             body: ast.expr = thunk(self.attempt(into, node, variables))
         else:
             body = self.closure(into, node.body)
-        return call("conclude", body, self.closure(into, node.finalbody), exits, variables)
+        return call("conclude", body, self.closure(into, node.finalbody), variables)
 
     def loop(self, into: Block, node: ast.While | ast.For, outside: ast.expr) -> ast.expr:
         liveness = self.function.liveness

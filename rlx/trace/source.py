@@ -30,11 +30,12 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 @functools.lru_cache(maxsize=64)
-def _parsed(text: str, path: str) -> tuple[list[Definition], list[types.CodeType]]:
+def _parsed(text: str, path: str, future: int) -> tuple[list[Definition], list[types.CodeType]]:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
-            module = compile(tree, path, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | future
+            module = compile(tree, path, "exec", flags, dont_inherit=True)
     except SyntaxError:
         return [], []
     return [node for node in ast.walk(tree) if isinstance(node, Definition)], list(
@@ -71,7 +72,9 @@ def _covers(node: ast.Lambda, code: types.CodeType) -> bool:
 def definition_of(code: types.CodeType, scope: dict[str, Any]) -> Definition | None:
     """The tree of `code`, which must not be changed, or None if its source cannot be found."""
     path = code.co_filename
-    definitions, compiled = _parsed("".join(linecache.getlines(path, scope)), path)
+    # In a notebook, an earlier cell may have imported this.
+    future = code.co_flags & annotations.compiler_flag
+    definitions, compiled = _parsed("".join(linecache.getlines(path, scope)), path, future)
     if not definitions:
         return None
 

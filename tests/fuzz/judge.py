@@ -1,0 +1,137 @@
+"""Running a random program both ways, and cutting one that fails down to its cause."""
+
+import ast
+import copy
+import itertools
+import linecache
+import re
+import warnings
+
+import numpy as np
+from oracle import assert_same
+
+import rlx
+
+CALLS = 3
+_FILES = (f"<program {n}>" for n in itertools.count())
+
+
+def load(source, **names):
+    """The globals of a module with this source, which rlx can read."""
+    path, module = next(_FILES), {"__name__": "program", **names}
+    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+    exec(compile(source, path, "exec"), module)
+    return module
+
+
+def _run(function, module, inputs):
+    """All that a call shows: its result and the state after it, or the exception."""
+    arguments, state = copy.deepcopy(inputs)
+    module.update(state)
+    try:
+        result = function(*arguments)
+    except rlx.Error:
+        raise
+    except Exception as error:
+        return error
+    results = result if isinstance(result, tuple) else (result,)
+    arrays = [x for x in results if isinstance(x, np.ndarray)]
+    shared = [np.shares_memory(x, argument) for x in arrays for argument in arguments[:3]]
+    return result, arguments, {name: module[name] for name in state}, shared
+
+
+def _compare_values(case, module, device):
+    compiled = rlx.jit(module["f"], device=device)
+    for inputs in map(case.inputs, range(CALLS)):
+        want, got = _run(module["f"], module, inputs), _run(compiled, module, inputs)
+        if isinstance(want, Exception):
+            public = next(cls for cls in type(want).__mro__ if cls.__module__ == "builtins")
+            assert isinstance(got, public), f"expected {want!r}, got {got!r:.200}"
+        elif isinstance(got, Exception):
+            raise AssertionError(f"unexpected {got!r}") from got
+        else:
+            assert_same(got, want)
+    return "raised" if isinstance(want, Exception) else "agreed"
+
+
+def _compare_gradients(case, module, device):
+    (*floats, p, k), state = case.inputs(0)
+    directions = case.inputs(1)[0][:3]
+
+    def value(step):
+        moved = [x + step * direction for x, direction in zip(floats, directions)]
+        outcome = _run(module["f"], module, ((*moved, p, k), state))
+        return (
+            outcome[0] if isinstance(outcome, tuple) and isinstance(outcome[0], float) else np.nan
+        )
+
+    # Where the slopes on the two sides differ there is a kink, and no derivative to check.
+    left, right = ((value(step) - value(0)) / step for step in (-1e-6, 1e-6))
+    if not np.isclose(left, right, 1e-4, 1e-4):
+        return "not smooth"
+    gradient = rlx.jit(rlx.grad(module["f"], argnums=(0, 1, 2)), device=device)
+    outcome = _run(gradient, module, ((*floats, p, k), state))
+    if isinstance(outcome, Exception):
+        raise AssertionError(f"unexpected {outcome!r}") from outcome
+    slope = sum(np.sum(g * direction) for g, direction in zip(outcome[0], directions))
+    np.testing.assert_allclose(slope, (left + right) / 2, 2e-4, 2e-4)
+    return "agreed"
+
+
+def check(case, device):
+    """How a case went, in a few words. A wrong answer is an AssertionError."""
+    compare = _compare_gradients if case.smooth else _compare_values
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return compare(case, load(case.source), device)
+        except rlx.Error as refusal:
+            return "refused: " + re.sub(r"`.*?`|\d+", "_", refusal.what)[:60]
+
+
+def _smaller(body):
+    """The function's body with one statement left out or unwrapped, or one expression cut short."""
+    tree = ast.parse(f"def f():\n{body}").body[0]
+    for node in ast.walk(tree):
+        for field, old in ast.iter_fields(node):
+            for new in _replacements(field, old):
+                setattr(node, field, new)
+                lines = ast.unparse(tree).splitlines(keepends=True)
+                setattr(node, field, old)
+                yield "".join(lines[1:]) + "\n"
+
+
+def _replacements(field, old):
+    if field in ("body", "orelse", "finalbody", "elts") and isinstance(old, list):
+        for i, item in enumerate(old):
+            yield old[:i] + old[i + 1 :]
+            if isinstance(item, ast.stmt) and hasattr(item, "body"):
+                yield old[:i] + item.body + old[i + 1 :]
+    elif isinstance(old, ast.BinOp | ast.IfExp | ast.BoolOp | ast.Call | ast.UnaryOp):
+        yield from (part for part in ast.iter_child_nodes(old) if isinstance(part, ast.expr))
+
+
+def shrink(case, holds):
+    """A case of which `holds` is still true, and in which nothing more can be left out."""
+    position, changed = 0, False
+    while True:
+        body = next(itertools.islice(_smaller(case.body), position, None), None)
+        if body is None and not changed:
+            return case
+        if body is None:
+            position, changed = 0, False
+        elif _compiles(smaller := case._replace(body=body)) and holds(smaller):
+            case, changed = smaller, True
+        else:
+            position += 1
+
+
+def _compiles(case):
+    """Whether a shrunken case is Python, and its `while` loops still use up their fuel."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(case.source, "", "exec")
+    except SyntaxError:
+        return False
+    return case.body.count("while ") == len(
+        re.findall(r"while (fuel\d+) < 6.*\s+\1 \+=", case.body)
+    )

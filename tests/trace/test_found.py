@@ -1,0 +1,390 @@
+"""The smallest program for each kind of fault that review or random programs have found."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import io
+import itertools
+import operator
+import sys
+
+import numpy as np
+import pytest
+from oracle import agree, assert_same
+
+import rlx
+
+CALLS = [
+    (np.array(x, float),)
+    for x in ([1, -2, 3, 0.5, -1, 2, 4], [-1, 2, -3, 1.5, 1, -2, 0], [2, 2, 1, 0.5, 3, 2, 1])
+]
+SCALE = 1.0
+PROGRAMS, REFUSED = [], []
+
+
+def program(function):
+    PROGRAMS.append(function)
+    return function
+
+
+def refused(words):
+    return lambda function: REFUSED.append(pytest.param(function, words, id=function.__name__))
+
+
+class Reader:
+    """Each method, which Python or a library calls for the program, reads a global."""
+
+    def __init__(self, value=0.0):
+        self.value = value
+
+    def __enter__(self):
+        self.value += 1
+        return SCALE
+
+    def __exit__(self, *exception):
+        self.value += 10
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.value += 1
+        if self.value > 3:
+            raise StopIteration
+        return SCALE
+
+    def __call__(self, x):
+        return x * SCALE
+
+    def __add__(self, x):
+        return x * SCALE
+
+    def __lt__(self, other):
+        return abs(self.value - SCALE) < abs(other.value - SCALE)
+
+    def __str__(self):
+        return str(SCALE)
+
+    def __get__(self, instance, owner):
+        return SCALE
+
+    @property
+    def scale(self):
+        return SCALE
+
+
+class Heir(Reader):
+    described = Reader()
+
+    @property
+    def scale(self):
+        return super().scale
+
+    def count(self, x):
+        __count = 0
+        for value in x:
+            if value > 0:
+                __count += 1
+        return __count
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: np.ndarray
+
+    def __post_init__(self):
+        self.value = self.value * SCALE
+
+
+@contextlib.contextmanager
+def scaled():
+    yield SCALE
+
+
+@functools.singledispatch
+def generic(x):
+    return 0
+
+
+@generic.register(np.ndarray)
+def _(x):
+    return x * SCALE
+
+
+def entered(x):
+    with Reader() as a, scaled() as b:
+        return x * a + b
+
+
+def class_body(x):
+    class Local:
+        scale = SCALE
+
+    return x * Local.scale
+
+
+READERS = {
+    "with": entered,
+    "for": lambda x: [x * scale for scale in Reader()],
+    "next": lambda x: x * next(Reader()),
+    "list": lambda x: x * sum(list(Reader())),
+    "map": lambda x: list(map(Reader(), [x])),
+    "operator": lambda x: operator.add(Reader(), x),
+    "sorted": lambda x: sorted(map(Reader, [1, 2, 3]))[0].value,
+    "str": lambda x: str(Reader()),
+    "descriptor": lambda x: x * Heir().described,
+    "super": lambda x: x * Heir().scale,
+    "post_init": lambda x: Slotted(x).value,
+    "singledispatch": lambda x: generic(x),
+    "class": class_body,
+}
+
+
+@pytest.mark.parametrize("function", READERS.values(), ids=READERS)
+def test_code_that_others_call_sees_live_globals(function, monkeypatch):
+    compiled = rlx.jit(function, device="reference")
+    for scale, (x,) in enumerate(CALLS, 1):
+        monkeypatch.setitem(globals(), "SCALE", float(scale))
+        assert_same(compiled(x), function(x))
+
+
+@program
+def state_changed_by_other_means(x):
+    reader, other, items, table = Reader(), Reader(), [0.0], {"a": 1}
+    if x[0] > 0:
+        with reader:
+            operator.setitem(items, 0, 1.0)
+        dict.update(table, a=2)
+        object.__setattr__(other, "value", 2.0)
+    return reader.value, other.value, items, table
+
+
+@program
+def finally_under_a_handler(x):
+    try:
+        try:
+            return x[int(x[0] * 5)]
+        finally:
+            x[1] = 9
+    except IndexError:
+        return -1.0
+
+
+@program
+def finally_that_leaves(x):
+    for i in range(9):
+        try:
+            x[0] += x[i]
+        finally:
+            if x[1] > 0:
+                break  # noqa: B012
+    return i
+
+
+@program
+def assignment_after_a_loop_that_failed(x):
+    finished, total = False, 0.0
+    with_stride = int(x[0] > 0)
+    try:
+        for i in range(9):
+            total += x[i * with_stride]
+        finished = True
+    except IndexError:
+        pass
+    return finished, total
+
+
+@program
+def handler_reads_the_exception(x):
+    try:
+        for i in range(7):
+            if x[i] < 0:
+                raise KeyError(i) if i else ValueError(x[i])
+    except (KeyError, ValueError) as error:
+        return error.args[0] * 2
+
+
+@program
+def exit_on_a_path_not_taken(x):
+    if x[0] > 5:
+        sys.exit("too large")
+    return x
+
+
+@program
+def read_before_assignment(x):
+    if x[0] > 0:
+        return late  # noqa: F821
+    late = 1
+    return late
+
+
+@program
+def deleted_while_unset(x):
+    if x[0] > 0:
+        y = 1
+    del y
+
+
+@program
+def private_names(x):
+    return Heir().count(x)
+
+
+@program
+def one_iterator_zipped_twice(x):
+    pairs = enumerate(x)
+    return [a[0] + b[0] for a, b in zip(pairs, pairs)]
+
+
+@program
+def product_reads_its_items_first(x):
+    for a, b in itertools.product(x, x):
+        x[-1] += (a + b) / 64
+
+
+@program
+def iterators_inside_iterators(x):
+    return [len(list(group)) * x for _, group in itertools.groupby([1, 1, 2])]
+
+
+@program
+def dict_changed_in_a_loop_over_it(x):
+    table, ordered = dict.fromkeys("abcd", 1.0), collections.OrderedDict(a=1.0, b=2.0)
+    del table["a"]
+    for items in (table, ordered):
+        for key in items:
+            if x[0] > 0:
+                items[key] *= 2
+    return table, dict(ordered)
+
+
+@program
+def text_built_in_a_loop(x):
+    text = io.StringIO()
+    for i in range(9):
+        text.write("a")
+        x += 1
+    return text.getvalue()
+
+
+@program
+def exact_ints_in_short_loops(x):
+    factorial = 1
+    for i in range(1, 30):
+        factorial *= i
+        x += 1 / factorial
+    for i in range(-3, 70):
+        x += 1 / 2**i
+
+
+@program
+def range_as_an_index(x):
+    for i in range(1, 7):
+        x[range(i)] += np.array(range(i))
+
+
+@program
+def scalar_too_large_for_its_array(x):
+    small = np.zeros(3, np.int8)
+    small[0] = x[0] * 100
+    return small
+
+
+@program
+def identity_and_class(x):
+    return (x[0] > 0) is np.True_, x.__class__ is np.ndarray
+
+
+@pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
+def test_program(function):
+    agree(function, *CALLS)
+
+
+def test_global_bound_by_a_compound_statement(monkeypatch):
+    @rlx.jit(device="reference")
+    def rebind(x):
+        global SCALE
+        if x[0] > 0:
+            with contextlib.nullcontext(5.0) as SCALE:
+                pass
+
+    for (x,) in CALLS:
+        monkeypatch.setitem(globals(), "SCALE", 1.0)
+        rebind(x)
+        assert SCALE == (5.0 if x[0] > 0 else 1.0)
+
+
+@refused("may or may not reach")
+def copy_or_view_of_what_a_branch_chose(x):
+    square = np.outer(x, x)
+    chosen = square if x[0] > 0 else square.T + 1
+    line = chosen.ravel()
+    square[0, 0] = 7
+    return line[0]
+
+
+@refused("plain Python condition")
+def refusal_under_suppress(x):
+    with contextlib.suppress(Exception):
+        return list(itertools.takewhile(bool, x))
+
+
+@refused("plain Python condition")
+def refusal_under_a_handler_in_a_generator(x):
+    def first():
+        try:
+            yield list(itertools.takewhile(bool, x))
+        except Exception:
+            yield None
+
+    return list(first())
+
+
+@refused("iterator is advanced")
+def delegating_generator_in_a_branch(x):
+    def relay():
+        yield from numbers
+
+    numbers = iter([1, 2])
+    if x[0] > 0:
+        next(relay())
+    return next(numbers)
+
+
+@refused("floating-point errors")
+def trapping(x):
+    with np.errstate(divide="raise"):
+        return 1 / x
+
+
+@refused("`globals\\(\\)`")
+def namespace(x):
+    return x * globals().get("SCALE", 7)
+
+
+@refused("`bytearray`")
+def foreign_container(x):
+    flags = bytearray(1)
+    if x[0] > 0:
+        flags[0] = 1
+    return flags[0]
+
+
+@refused("`match`")
+def class_pattern(x):
+    match x:
+        case np.ndarray():
+            return 1
+
+
+@refused("same object")
+def identity_after_a_branch(x):
+    return (x[:] if x[0] > 0 else x) is x
+
+
+@pytest.mark.parametrize(("function", "words"), REFUSED)
+def test_refusal(function, words):
+    with pytest.raises(rlx.Error, match=words):
+        rlx.jit(function, device="reference")(*CALLS[0])
