@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dataclasses
 import gc
 import hashlib
 import linecache
@@ -34,6 +35,8 @@ class Target(NamedTuple):
     backend: str
     arch: Any
     warp_size: int
+    #: The shared memory that one program can have.
+    shared_bytes: int
 
     @property
     def overlaps_launches(self) -> bool:
@@ -44,8 +47,8 @@ class Target(NamedTuple):
         return self.backend == "cuda" and self.arch >= SM_90.arch
 
 
-SM_90 = Target("cuda", 90, 32)
-GFX942 = Target("hip", "gfx942", 64)
+SM_90 = Target("cuda", 90, 32, 227 << 10)
+GFX942 = Target("hip", "gfx942", 64, 64 << 10)
 
 
 class Binary(NamedTuple):
@@ -126,8 +129,16 @@ def _compile(kernel: Kernel, target: Target) -> Binary:
     # Kernels spell out each fused multiply-add, so a value has the same bits in all of them.
     options = {"num_warps": warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
     source = triton.compiler.ASTSource(function, signature, attrs=hints)
-    compiled = triton.compile(source, GPUTarget(*target), options)
+    compiled = triton.compile(source, GPUTarget(*target[:3]), options)
     facts = compiled.metadata
+    if facts.shared > target.shared_bytes:
+        if kernel.stages > 1:  # Tiles are sized for an H100; others buffer fewer of them.
+            return _compile(dataclasses.replace(kernel, stages=kernel.stages - 1), target)
+        raise DeviceError(
+            f"The kernel {kernel.name} needs {facts.shared:,} bytes of shared memory, and this GPU "
+            f"has {target.shared_bytes:,}.",
+            hint='Pass backend="xla".',
+        )
     if getattr(facts, "global_scratch_size", 0):
         raise DeviceError(f"The kernel {kernel.name} needs scratch memory outside its slots.")
     threads = facts.num_warps * target.warp_size

@@ -10,8 +10,8 @@ import numpy as np
 from rlx.ir import Op, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT32, INT64, kind, limits
 
-_LIBDEVICE = """exp expm1 log log1p log2 log10 sin cos tan sinh cosh tanh cbrt hypot fmod floor ceil
-trunc rint erf erfc lgamma sqrt"""
+_LIBDEVICE = """exp expm1 log log1p log2 log10 sin cos tan sinh cosh tanh hypot fmod floor ceil
+trunc erf erfc lgamma sqrt"""
 _ARCS = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
 
 #: By op, then by op and the kind or the name of the operands' dtype, which takes precedence.
@@ -19,6 +19,8 @@ _TEMPLATES = {
     **{name: f"libdevice.{name}({{all}})" for name in _LIBDEVICE.split()},
     **{f"arc{name}": f"libdevice.a{name}({{all}})" for name in _ARCS},
     "power": "libdevice.pow({all})",
+    "rint": "libdevice.nearbyint({0})",
+    "cbrt": "cbrt({0})",
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
@@ -89,6 +91,12 @@ HELPERS = {
     near = tl.fma(tl.fma(series, square, -0.333325975) * square, x, x)
     far = 1 - libdevice.fast_dividef(2.0, tl.exp2(tl.abs(x) * 2.88539008) + 1)
     return libdevice.copysign(tl.where(square < 0.36, near, far), x)""",
+    "cbrt": """(x):
+    # AMD's libdevice has none. A step of Newton's method makes up for the rounded exponent.
+    size = tl.abs(x)
+    root = libdevice.pow(size, (tl.zeros_like(x) + 1) / 3)
+    closer = root - (root - size / (root * root)) / 3
+    return libdevice.copysign(tl.where(closer == closer, closer, root), x)""",
     "floor_divide": """(a, b):
     safe = tl.where((b == 0) | (b == -1), 1, b)
     rounded_up = (a % safe != 0) & ((a < 0) != (safe < 0))

@@ -1,4 +1,4 @@
-"""Generated kernels compile for an H100, which needs no GPU."""
+"""Generated kernels compile for an H100 and for an MI300, which needs no GPU."""
 
 import pytest
 from ir.samples import SAMPLES
@@ -8,11 +8,9 @@ from kernels.programs import gelu, softmax, total
 from rlx.ir import Type, ops
 from rlx.ir.types import BFLOAT16, FLOAT32, FLOAT64
 from rlx.kernels import compile_schedule
-from rlx.kernels.binary import SM_90, compile_kernels
+from rlx.kernels.binary import GFX942, SM_90, compile_kernels
 
 pytest.importorskip("triton")
-#: The shared memory that an H100 gives one program.
-SHARED_BYTES = 227 * 1024
 
 LARGE = {
     "long rows": (softmax, FLOAT32, [(512, 50_257)]),
@@ -27,8 +25,10 @@ LARGE = {
 
 def assert_compiles(graph):
     kernels = [launch.kernel for launch in launches(compile_schedule(graph, {}).steps)]
-    for binary in compile_kernels(kernels, SM_90).values():
-        assert binary.image.startswith(b"\x7fELF") and binary.shared_bytes <= SHARED_BYTES
+    for target in (SM_90, GFX942):
+        for binary in compile_kernels(kernels, target).values():
+            assert binary.image.startswith(b"\x7fELF")
+            assert binary.shared_bytes <= target.shared_bytes
 
 
 @pytest.mark.parametrize("name", LARGE)

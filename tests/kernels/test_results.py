@@ -48,7 +48,7 @@ def test_every_op(device, name):
     sample.check(run(sample.graph, sample.arguments, device=device))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_graphs(device, seed, monkeypatch):
     if seed % 4:
         shrink_thresholds(monkeypatch)

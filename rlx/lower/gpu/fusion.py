@@ -92,7 +92,7 @@ def _pays(first: Nest, second: Nest) -> bool:
     if small.space.size == 1:
         # Every program of a user would compute the scalars again.
         used = [store.value for store in first.stores if store.buffer in flow]
-        wanted = small is second or all(costs.can_repeat(x, size) for x in used)
+        wanted = size == 1 or small is second or all(costs.can_repeat(x, size) for x in used)
     elif isinstance(first.space, Tiles) or isinstance(second.space, Tiles):
         arrays = [x for x in touched(first) | touched(second) if x.length >= size]
         wanted = bool(flow) and len(arrays) <= MAX_EPILOGUE_ARRAYS

@@ -9,6 +9,9 @@ from collections.abc import Iterable, Sequence
 from rlx.ir.types import Shape
 from rlx.lower.gpu.terms import Term
 
+#: Nested indices share their parts, so working each out afresh would take exponential time.
+_remembered = functools.lru_cache(1 << 14)
+
 
 class Atom(Term):
     """An integer that an `Index` cannot see into. It lies from `low` to `high`, both included."""
@@ -77,31 +80,41 @@ class Index(Term):
         return linear([(self, factor)])
 
     def __floordiv__(self, divisor: int) -> Index:
-        whole, rest = _divide(self, divisor)
-        if rest.high < divisor:
-            return whole
-        if factored := _factor(rest, divisor):
-            factor, coarse, _ = factored
-            return whole + coarse // (divisor // factor)
-        for atom, weight in rest.weights.items():
-            if weight == 1 and isinstance(atom, Quotient):
-                others = linear([(rest, 1), (atom, -1)])
-                return whole + (atom.dividend + others * atom.divisor) // (atom.divisor * divisor)
-            if isinstance(atom, Remainder) and rest is of(atom) and atom.divisor % divisor == 0:
-                return whole + atom.dividend // divisor % (atom.divisor // divisor)
-        return whole + of(Quotient(rest, divisor))
+        return _quotient(self, divisor)
 
     def __mod__(self, divisor: int) -> Index:
-        _, rest = _divide(self, divisor)
-        if rest.high < divisor:
-            return rest
-        if factored := _factor(rest, divisor):
-            factor, coarse, fine = factored
-            return coarse % (divisor // factor) * factor + fine
-        for atom, weight in rest.weights.items():
-            if isinstance(atom, Remainder) and weight * atom.divisor % divisor == 0:
-                return linear([(rest, 1), (atom, -weight), (atom.dividend, weight)]) % divisor
-        return of(Remainder(rest, divisor))
+        return _remainder(self, divisor)
+
+
+@_remembered
+def _quotient(index: Index, divisor: int) -> Index:
+    whole, rest = _divide(index, divisor)
+    if rest.high < divisor:
+        return whole
+    if factored := _factor(rest, divisor):
+        factor, coarse, _ = factored
+        return whole + coarse // (divisor // factor)
+    for atom, weight in rest.weights.items():
+        if weight == 1 and isinstance(atom, Quotient):
+            others = linear([(rest, 1), (atom, -1)])
+            return whole + (atom.dividend + others * atom.divisor) // (atom.divisor * divisor)
+        if isinstance(atom, Remainder) and rest is of(atom) and atom.divisor % divisor == 0:
+            return whole + atom.dividend // divisor % (atom.divisor // divisor)
+    return whole + of(Quotient(rest, divisor))
+
+
+@_remembered
+def _remainder(index: Index, divisor: int) -> Index:
+    _, rest = _divide(index, divisor)
+    if rest.high < divisor:
+        return rest
+    if factored := _factor(rest, divisor):
+        factor, coarse, fine = factored
+        return coarse % (divisor // factor) * factor + fine
+    for atom, weight in rest.weights.items():
+        if isinstance(atom, Remainder) and weight * atom.divisor % divisor == 0:
+            return linear([(rest, 1), (atom, -weight), (atom.dividend, weight)]) % divisor
+    return of(Remainder(rest, divisor))
 
 
 def linear(parts: Iterable[tuple[Index | Atom | int, int]]) -> Index:
@@ -123,7 +136,7 @@ def linear(parts: Iterable[tuple[Index | Atom | int, int]]) -> Index:
     return _rejoin_digits(Index(_Weights(ordered), offset))
 
 
-@functools.lru_cache(1024)
+@_remembered
 def of(x: Atom | int) -> Index:
     return linear([(x, 1)])
 
@@ -184,6 +197,7 @@ def unravel(offset: Index, shape: Shape) -> list[Index]:
     return [offset // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
 
+@_remembered
 def stride(index: Index, variable: Variable) -> float:
     """How far `index` mostly moves for one step of `variable`; infinite if data decides."""
     total = 0.0
@@ -197,8 +211,11 @@ def stride(index: Index, variable: Variable) -> float:
     return total
 
 
+@_remembered
 def disjoint(a: Index, b: Index) -> bool:
     """Whether `a` and `b` provably differ, even with their loop variables at different points."""
+    if a.high < b.low or b.high < a.low:
+        return True
     fixed_a, fixed_b = (
         linear([(index.offset, 1), *(item for item in index.weights.items() if not item[0].free)])
         for index in (a, b)

@@ -26,19 +26,24 @@ def merge(first: Nest, second: Nest) -> Nest | None:
         forwarded = _forward(earlier, later)
         if forwarded is not None:
             stores = [x for x in earlier if not any(_covers(y, x) for y in forwarded)] + forwarded
-            if not has_race(stores):
+            if not has_race(stores, len(stores) - len(forwarded)):
                 return Nest(space, tuple(stores), tuple(dict.fromkeys(first.lines + second.lines)))
     return None
 
 
-def has_race(stores: Sequence[Store]) -> bool:
-    """Whether one point of a nest may write an element that another reads or writes."""
-    for writer, other in itertools.product(stores, stores):
+def has_race(stores: Sequence[Store], checked: int = 0) -> bool:
+    """Whether one point of a nest may write an element that another reads or writes.
+
+    The first `checked` stores are known to have no race among themselves.
+    """
+    old, new = stores[:checked], stores[checked:]
+    for writer, other in (*itertools.product(stores, new), *itertools.product(new, old)):
         if other is not writer and other.buffer is writer.buffer:
             commute = writer.combine and writer.combine is other.combine
             if not commute and not disjoint(writer.offset, other.offset):
                 return True
-        if any(writer.buffer in term.buffers for term in other.terms):
+        # One program makes all the stores that happen once, and it loads first.
+        if writer.lanes or other.lanes:
             loads = (x for x in other.loads if x.buffer is writer.buffer)
             if not all(_is_safe(x, other, writer) for x in loads):
                 return True
@@ -47,8 +52,6 @@ def has_race(stores: Sequence[Store]) -> bool:
 
 def _is_safe(load: Load, reader: Store, writer: Store) -> bool:
     """Whether `load` is sure to see what was there before `writer`."""
-    if not writer.lanes and not reader.lanes:
-        return True  # One program makes both, and it loads first.
     # A point whose store is masked off may have the offset of one whose store is not.
     own = writer.lanes and not writer.combine and (writer.mask is TRUE or reader is writer)
     return bool(own and load.offset is writer.offset) or disjoint(load.offset, writer.offset)

@@ -177,6 +177,15 @@ def test_a_long_chain_needs_no_recursion():
     assert len(names(schedule_of(chain, f32(100_000)))) < 10
 
 
+def test_shuffles_that_never_cancel_stay_bounded():
+    def shuffle(x):
+        for rows in (16, 125, 8) * 30:
+            x = ir.transpose(ir.reshape_to(x, (rows, 10_000 // rows)), (1, 0))
+        return x
+
+    assert len(names(schedule_of(shuffle, f32(10_000)))) < 10
+
+
 def test_a_schedule_prints():
     schedule = schedule_of(lambda a: -ops.cholesky(a * 2), f32(3, 3))
     assert isinstance(schedule.steps[1], Island)
