@@ -13,7 +13,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import integers, ops
-from rlx.trace import arrays, control, indexing, rows, trees
+from rlx.trace import arrays, control, indexing, natives, rows, trees
 from rlx.trace.calls import callee
 from rlx.trace.checks import check
 from rlx.trace.control import special, split, split_inside, splitting
@@ -275,7 +275,7 @@ def _store_item(x: Any, key: Any, value: Any) -> None:
         _choose(x, key, lambda k: _store_item(x, k, value))
     else:
         will_change(x)
-        x[key] = value
+        x[key] = natives.iterable(value) if isinstance(key, slice) else value
 
 
 def updating(target: Item | Attribute, name: str) -> Callable[[Any], None]:

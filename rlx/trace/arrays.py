@@ -24,6 +24,7 @@ from rlx.trace.dims import Dim, Dims, Extent
 from rlx.trace.either import Either, options_of
 from rlx.trace.storage import entangle
 from rlx.trace.tracer import Kind, Tracer, lift, new_array, result, supported_dtype
+from rlx.trace.trees import look_at
 
 #: A mask that follows from constants is worked out, as a fixed size is worth much, unless it loops.
 CONSTANT_MASK_EFFORT = 1 << 26
@@ -32,6 +33,7 @@ CONSTANT_MASK_EFFORT = 1 << 26
 def has_tracer(x: Any) -> bool:
     """Whether `x`, or anything in its lists and tuples, is traced."""
     if isinstance(x, list | tuple):
+        look_at(x)
         return any(map(has_tracer, x))
     return isinstance(x, Tracer | Either)
 

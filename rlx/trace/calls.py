@@ -38,7 +38,7 @@ _CONSUMERS: dict[Any, int | None] = {
 }
 #: The code of every function that these decorators return.
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__  # type: ignore[var-annotated, arg-type]
-_DISPATCHER_CODE = functools.singledispatch(id).__code__
+_DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 #: Modules whose functions change the list that they are given.
 _CHANGING_MODULES = {"_heapq", "heapq", "_bisect", "bisect"}
 #: Functions outside `random` and `numpy.random` that draw random numbers.
@@ -116,7 +116,7 @@ def _library(function: Any) -> Callable[..., Any]:
     if issubclass(getattr(function, "__objclass__", type), CONTAINER_KINDS) and not bound:
         return lambda x, *args, **kwargs: _library(function.__get__(x))(*args, **kwargs)
     if name in ("__setattr__", "__delattr__"):
-        return functools.partial(_changing_attribute, function, *[owner] * bound)
+        return functools.partial(_changing_attribute, function)
     if isinstance(owner, CONTAINER_KINDS):
         if name == "append" and type(owner) is list:
             return functools.partial(rows.append, owner)
@@ -166,9 +166,10 @@ def _on_items(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return natively(function, *args, **kwargs)
 
 
-def _changing_attribute(function: Any, x: Any, name: str, *value: Any) -> None:
+def _changing_attribute(function: Any, *args: Any) -> None:
+    x, name, *_ = (function.__self__, *args) if hasattr(function, "__self__") else args
     will_change(x, name)
-    function(*[x] * (not hasattr(function, "__self__")), name, *value)
+    function(*args)
 
 
 def _changing(function: Any, target: Any, *args: Any, **kwargs: Any) -> Any:

@@ -76,7 +76,7 @@ def subject(x: Any, by_class: bool) -> Any:
         tested = isinstance(part, Tracer) and (by_class or part.kind is not Kind.ARRAY)
         return part.concrete("in a `match` statement", "Use `if` and `elif`.") if tested else part
 
-    unpacked = isinstance(x, tuple | Tracer | Either) or (by_class and arrays.has_tracer(x))
+    unpacked = (arrays.has_tracer(x) and by_class) or isinstance(x, tuple | Tracer | Either)
     return trees.map_data(concrete, x) if unpacked else x
 
 

@@ -20,7 +20,7 @@ from rlx.trace.state import current
 from rlx.trace.storage import entangle
 from rlx.trace.tracer import Kind, Tracer, number
 from rlx.trace.trees import Rows, is_open
-from rlx.trace.views import Start
+from rlx.trace.views import Start, Strides
 
 
 class _Model:
@@ -31,6 +31,8 @@ class _Model:
         self.outline = self._outline(item)
         self.signatures = [s for s in self.outline if s[0] in ("array", "scalar")]
         self.kinds = [Kind.ARRAY if s[0] == "array" else s[1] for s in map(_widest, _numbers(item))]
+        #: Where NumPy would have put each array's elements, if that is the same in every row.
+        self.strides = list(map(_strides, _numbers(item)))
         if any(s[0] == "array" and axes.is_ragged(s[2]) for s in self.signatures):
             raise _mismatch()
 
@@ -77,6 +79,11 @@ def _host(column: Any, i: int, kind: Kind) -> Any:
     )
 
 
+def _strides(x: Any) -> Strides:
+    found = {option.map.strides if isinstance(option, Tracer) else () for option in options_of(x)}
+    return found.pop() if len(found) == 1 else None
+
+
 def _widest(x: Any) -> Any:
     return min(map(signature_of, options_of(x)), key=lambda s: s[1] is Kind.PYTHON)
 
@@ -103,7 +110,10 @@ def _row(stack: Tracer, i: Start, kind: Kind = Kind.ARRAY) -> Tracer:
 
 
 def _item(rows: Rows, i: Start) -> Any:
-    return rows.model.made_of([_row(x, i, kind) for x, kind in zip(rows.stacks, rows.model.kinds)])
+    leaves = [_row(x, i, kind) for x, kind in zip(rows.stacks, rows.model.kinds)]
+    for leaf, strides in zip(leaves, rows.model.strides):
+        leaf.map = leaf.map._replace(strides=strides)
+    return rows.model.made_of(leaves)
 
 
 def _freeze(item: Any) -> Any:
@@ -136,6 +146,8 @@ def append(items: list[Any], item: Any) -> None:
     if not rows.model.fits(item) or any(older):
         raise _mismatch()
     position = indexing.integer(rows.count)
+    pairs = zip(rows.model.strides, map(_strides, _numbers(item)))
+    rows.model.strides = [old if old == new else None for old, new in pairs]
     for stack, x in zip(rows.stacks, _numbers(_freeze(item))):
         # Not an ordinary write, which would put the stack's twins in doubt.
         value = arrays.asarray(x).value

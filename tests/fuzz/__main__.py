@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import random
 
 from fuzz.judge import check, shrink
@@ -29,6 +30,14 @@ def main():
     parser.add_argument("--shrink", action="store_true", help="cut those down first")
     options = parser.parse_args()
     counts = collections.Counter()
+    with contextlib.suppress(KeyboardInterrupt):
+        run(options, counts)
+    for found, count in counts.most_common():
+        print(f"{count:6} {found}")
+    raise SystemExit(any(found.startswith("WRONG") for found in counts))
+
+
+def run(options, counts):
     for seed in range(options.seed, options.seed + options.count):
         case = generate(random.Random(seed), smooth=seed % GRADIENT_EVERY == 0)
         found, story = verdict(case, options.device)
@@ -39,9 +48,6 @@ def main():
                 story = verdict(case, options.device)[1]
             print(f"# seed {seed}, n = {case.size}, {case.dtypes}: {found}")
             print(f"{case.body}{story.strip():.400}\n", flush=True)
-    for found, count in counts.most_common():
-        print(f"{count:6} {found}")
-    raise SystemExit(any(found.startswith("WRONG") for found in counts))
 
 
 main()

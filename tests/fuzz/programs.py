@@ -84,7 +84,8 @@ STATEMENTS = """<v> = <V>; <v> = <V>; <v> += <V>; <v> -= <S>; <v> *= 2; <v>[<X>]
     w = <M>; m, w = w, m; m[<X>] = <V>; w[:, <X>] += <V>; m[<X>, <X>] = <S>; w[...] = <M>;
     m[i:, :j] -= 1; m[[0, -1]] = m[[-1, 0]]; w += <M>; G[<X>] = <S>; c[b > 0] = a[b > 0];
     r = <R>; r = <R>; r += 1; r[:1] = <S>; r[...] = r[::-1]; <s> = <S>; <s> += <S>; <s> += <S>;
-    <s> = 0; s, t = t, s + t; <i> = <I>; <i> += 1; <i> = <I>; flag = <B>; log.append(<S>);
+    <s> = 0; s, t = t, s + t; <i> = <I>; <i> += 1; <i> = <I>; flag = <B>;
+    log.append(np.float64(<S>));
     kept.append(<V>); maybe = <S>; maybe = None; s += 0 if maybe is None else maybe; late = <S>;
     box.add(<V>); bump(<S>); box = Box(<V>, <S>); table = dict(v=<V>, s=<S>); rows = [<V>, <V>]"""
 #: What takes their place in a program that is all about which arrays share memory.

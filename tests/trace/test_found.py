@@ -297,6 +297,15 @@ def identity_and_class(x):
     return (x[0] > 0) is np.True_, x.__class__ is np.ndarray
 
 
+@program
+def memory_order_of_appended_arrays(x):
+    squares = []
+    for i in range(20):
+        squares.append((np.outer(x, x + i)).T)
+    squares[3].ravel()[0] = 99
+    return squares[3]
+
+
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_program(function):
     agree(function, *CALLS)
@@ -382,6 +391,18 @@ def class_pattern(x):
 @refused("same object")
 def identity_after_a_branch(x):
     return (x[:] if x[0] > 0 else x) is x
+
+
+@refused("How many items")
+def ragged_list_inside_a_list(x):
+    return np.array([[value for value in x if value > 0]])
+
+
+@refused("How many items")
+def ragged_list_put_in_a_slice(x):
+    items = [1.0, 2.0]
+    items[:1] = [value for value in x if value > 0]
+    return len(items)
 
 
 @pytest.mark.parametrize(("function", "words"), REFUSED)
