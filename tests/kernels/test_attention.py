@@ -12,12 +12,10 @@ from rlx import passes
 from rlx.api.pipeline import Options, optimized
 from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from rlx.kernels import compile_schedule
-from rlx.kernels.binary import SM_90, compile_kernels
+from rlx.kernels.binary import GFX942, SM_90, compile_kernels
 from rlx.lower.gpu.attention import TAGS
 
 TOLERANCES = {FLOAT32: 1e-5, FLOAT16: 3e-3, BFLOAT16: 2e-2}
-#: The shared memory that an H100 gives one program.
-SHARED_BYTES = 227 * 1024
 
 
 def softmax(x, axis=-1):
@@ -362,5 +360,7 @@ def test_binaries(name, length, depth, dtype):
     schedule = compile_schedule(for_gpu(with_gradients(SPELLINGS[name][0]), *arguments), {})
     kernels = [x.kernel for x in launches(schedule.steps) if "attention" in x.kernel.name]
     assert len(kernels) == 3
-    for binary in compile_kernels(kernels, SM_90).values():
-        assert binary.image.startswith(b"\x7fELF") and binary.shared_bytes <= SHARED_BYTES
+    for target in (SM_90, GFX942):
+        for binary in compile_kernels(kernels, target).values():
+            assert binary.image.startswith(b"\x7fELF")
+            assert binary.shared_bytes <= target.shared_bytes

@@ -38,7 +38,8 @@ class HipDriver(HostDriver):
         super().__init__(number)
         facts = check(hip.hipGetDeviceProperties(number))
         # The name is followed by features, as in "gfx942:sramecc+:xnack-".
-        self.target = Target("hip", facts.gcnArchName.split(":")[0], facts.warpSize)
+        architecture = facts.gcnArchName.split(":")[0]
+        self.target = Target("hip", architecture, facts.warpSize, facts.sharedMemPerBlock)
         self.capacity = facts.totalGlobalMem
         self._functions: dict[Kernel, tuple[Any, Binary]] = {}
         self._callers_devices: list[int] = []

@@ -54,13 +54,6 @@ class Context:
         module = check(cu.cuModuleLoadData(binary.image))
         handle = check(cu.cuModuleGetFunction(module, binary.name.encode()))
         if binary.shared_bytes > DEFAULT_SHARED_BYTES:
-            limit = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-            if binary.shared_bytes > limit:
-                raise DeviceError(
-                    f"The kernel {binary.name} needs {binary.shared_bytes:,} bytes of shared "
-                    f"memory, and this GPU has {limit:,}.",
-                    hint='Pass backend="xla".',
-                )
             attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(handle, attribute, binary.shared_bytes))
         return Function(handle, binary.threads, binary.shared_bytes, binary.waits)

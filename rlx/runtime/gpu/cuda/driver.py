@@ -43,7 +43,8 @@ class CudaDriver(Driver):
         self._context = context = Context(number)
         self._stream = context.stream
         major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
-        self.target = Target("cuda", 10 * major + minor, context.attribute("WARP_SIZE"))
+        sizes = map(context.attribute, ("WARP_SIZE", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        self.target = Target("cuda", 10 * major + minor, *sizes)
         self.capacity = check(cu.cuDeviceTotalMem(context.device))
         with self:
             self._pinned = int(check(cu.cuMemAllocHost(PINNED_BYTES)))
