@@ -15,7 +15,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import rlx
@@ -26,6 +25,8 @@ HEAD_SIZE = 32
 BATCH = 16
 PEAK_RATE = 3e-3
 MEAN_DECAY, SQUARE_DECAY, WEIGHT_DECAY = 0.9, 0.99, 0.1
+#: A gradient of a greater norm is scaled down to this.
+LARGEST_GRADIENT = 1.0
 #: The share of the text, at its end, that is not trained on.
 HELD_OUT = 0.1
 #: How many times the loss on that share is measured, and on how many passages.
@@ -73,8 +74,10 @@ def loss(weights, passages):
 def train_step(weights, means, squares, passages, step, rate):
     """Step number `step` of AdamW, counting from 1, in place. Returns the loss before it."""
     value, gradients = rlx.value_and_grad(loss)(weights, passages)
+    norm = np.sqrt(sum((gradient * gradient).sum() for gradient in rlx.tree.leaves(gradients)))
     leaves = map(rlx.tree.leaves, (weights, means, squares, gradients))
     for weight, mean, square, gradient in zip(*leaves):
+        gradient *= LARGEST_GRADIENT / np.maximum(norm, LARGEST_GRADIENT)
         mean += (1 - MEAN_DECAY) * (gradient - mean)
         square += (1 - SQUARE_DECAY) * (gradient * gradient - square)
         if weight.ndim == 2:
@@ -126,6 +129,8 @@ def continuation(weights, prompt, noise):
 
 
 def plot(losses, evaluations, baseline, path):
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(range(len(losses)), losses, linewidth=0.8, alpha=0.6, label="training batch")

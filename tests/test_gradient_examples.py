@@ -5,7 +5,7 @@ import pytest
 
 import rlx
 
-for module in ("scipy", "matplotlib", "tqdm"):
+for module in ("scipy", "tqdm"):
     pytest.importorskip(module)
 
 from examples import fit_ode, train_gpt  # noqa: E402
@@ -38,6 +38,7 @@ def test_the_solver_agrees_with_scipys_and_its_gradient_with_differences(monkeyp
 
 
 def test_the_gpt_learns_and_its_loss_is_plotted(fast_device, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
     picture = tmp_path / "loss.png"
     options = ["--device", fast_device, "--steps", "200", "--plot", str(picture)]
     assert train_gpt.main([*SMALL, *options]) == 0
