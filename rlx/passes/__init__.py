@@ -3,6 +3,8 @@
 A pass is any function from a graph to a graph. `rewrite` makes one from rules.
 """
 
+# The names that `__all__` leaves out are for rlx's own layers.
+# ruff: noqa: F401
 from rlx.passes.attention import recognise_attention
 from rlx.passes.complex import split_complex
 from rlx.passes.dead_code import eliminate_dead_code
@@ -11,23 +13,16 @@ from rlx.passes.flatten import inline_if, lower_control_flow, unroll_while
 from rlx.passes.invariants import ParamSplit, split_param_invariant
 from rlx.passes.pipeline import optimize
 from rlx.passes.precision import with_precision
-from rlx.passes.rewrite import Rule, rewrite, rewrites, rewrites_any
+from rlx.passes.rewrite import rewrite, rewrites
 
 __all__ = [
     "ParamSplit",
-    "Rule",
     "eliminate_dead_code",
-    "inline_calls",
     "inline_if",
     "lower_control_flow",
     "optimize",
-    "recognise_attention",
-    "resolve_duplicates",
     "rewrite",
     "rewrites",
-    "rewrites_any",
-    "split_complex",
     "split_param_invariant",
     "unroll_while",
-    "with_precision",
 ]

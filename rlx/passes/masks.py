@@ -76,6 +76,9 @@ class _Unpacker:
             return x if source is None else x.op(self(x.inputs[0], source, depth), **x.attrs)
         if x.op.pointwise:
             return x.op(*(self(operand, axis, depth) for operand in x.inputs), **x.attrs)
+        if x.op is ops.reduce:
+            kept = [a for a in range(x.inputs[0].ndim) if a not in x.attrs["axes"]]
+            return x.op(self(x.inputs[0], kept[axis], depth), **x.attrs)
         if x.op is ops.gather and axis < x.inputs[1].ndim:
             table, indices = x.inputs[0], [self(i, axis, depth) for i in x.inputs[1:]]
             whole = _is_every_place(indices, table.shape)

@@ -18,7 +18,7 @@ from rlx.errors import TraceError
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, limits
 from rlx.trace import dims as axes
-from rlx.trace import dtypes, masks, views
+from rlx.trace import dtypes, views
 from rlx.trace.checks import check, refuse_unless
 from rlx.trace.dims import Dim, Dims, Extent
 from rlx.trace.either import Either, options_of
@@ -368,8 +368,6 @@ def reduce(x: Tracer, combine: ir.Op, along: Sequence[int], keepdims: bool = Fal
     """Combine the elements along some axes, in `x`'s dtype. No elements give the identity."""
     combine, along = logical(combine, x.dtype), tuple(sorted(along))
     value = masked(x, ops.identity(combine, x.dtype), along)
-    if along and not along[0]:
-        value = masks.in_place(value, x.dims[0]) or value
     if along:
         value = ops.reduce(value, combine=combine, axes=along)
     dims = tuple(1 if a in along else d for a, d in enumerate(x.dims) if keepdims or a not in along)
@@ -422,7 +420,6 @@ def nonzero(x: Tracer) -> tuple[Tracer, ...]:
     flags = ir.reshape_to(flags, (size,))
     ones = ir.astype(flags, INT64)
     count = axes.extent(ops.reduce(ones, combine=ops.add, axes=(0,)), size)
-    masks.note_mask(count, flags)
     places = ops.where(flags, ops.scan(ones, combine=ops.add, axis=0) - 1, size)
     start = ir.zeros(ones.type)
     flat = ops.scatter(start, ops.iota(size=size), places, combine=None, unique=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, INT64, kind
-from rlx.trace import arrays, masks, views
+from rlx.trace import arrays, views
 from rlx.trace import dims as axes
 from rlx.trace.checks import check
 from rlx.trace.dims import Dim, Dims, Extent
@@ -259,8 +258,6 @@ def getitem(x: Tracer, key: Any) -> Tracer:
         return arrays.copy(source, "K") if copies else source
     indices, dims, order = _positions(selection)
     value = ir.transpose(ops.gather(source.value, *indices), order)
-    if selection.from_mask and not selection.place:
-        masks.note_selection(value, source.value, dims[0])
     # NumPy lays the result out with the index arrays' axes first, and then moves them.
     rest = arrays.transpose(source, range(len(indices), source.ndim))
     plain = all(views.is_dense_order(array.map) for array in (rest, *selection.indices))
@@ -303,23 +300,8 @@ def setitem(x: Tracer, key: Any, value: Any, combine: ir.Op | None = None) -> No
     indices, dims, order = _positions(selection)
     new = fitted(value, x.dtype, tuple(dims[axis] for axis in order))
     new = ir.transpose(new, map(order.index, range(len(order))))
-    if selection.from_mask and combine is None and _store_in_place(target, new, dims[0]):
-        return
     unique = selection.from_mask or _distinct(indices)
     target.store(ops.scatter(target.value, new, *indices, combine=combine, unique=unique))
-
-
-def _store_in_place(target: Tracer, new: ir.Value, count: Dim) -> bool:
-    """Do `x[mask] = f(y[mask])` as a select."""
-    shape, flags = axes.padded(target.dims), masks.flags_of(count)
-    spread = masks.in_place(new, count) if new.type.size == math.prod(shape) else None
-    if flags is None or spread is None:
-        return False
-    column = ir.reshape_to(flags, (*flags.shape, *[1] * (new.ndim - 1)))
-    target.store(
-        ir.reshape_to(spread, shape), ir.reshape_to(ir.broadcast_to(column, new.shape), shape)
-    )
-    return True
 
 
 def _distinct(indices: list[ir.Value]) -> bool:

@@ -147,10 +147,17 @@ def histogram_bin_edges(
     return edges
 
 
-def _bin_of(x: Tracer, edges: Tracer) -> Array:
+def _bin_of(x: Tracer, edges: Tracer, *, even: bool = False) -> Array:
     """Each value's bin, or -1 for none. The last bin includes its right edge."""
     inside = (x >= edges[0]) & (x <= edges[-1])
-    return np.where(inside, searchsorted(edges[1:-1], x, "right"), -1)
+    if not even or kind(x.dtype) != "f":
+        return np.where(inside, searchsorted(edges[1:-1], x, "right"), -1)
+    # Scaling finds the bin but for rounding, which the edges on either side settle.
+    last, ends = len(edges) - 2, arrays.asarray(edges, FLOAT64)
+    scaled = np.where(inside, (x - ends[0]) / (ends[-1] - ends[0]) * (last + 1), 0)
+    guess: Array = np.clip(scaled.astype(INT64), 0, last)
+    found = guess - (x < edges[guess]) + ((x >= edges[guess + 1]) & (guess < last))
+    return np.where(inside, found, -1)
 
 
 def _widths(edges: Tracer) -> Tracer:
@@ -165,7 +172,7 @@ def histogram(
     dtype = INT64 if weights is None else weights.dtype
     if weights is not None and kind(dtype) not in "iu":
         weights = arrays.asarray(weights, dtypes.promote(dtype, FLOAT64))
-    counts = _count(_bin_of(_samples(a), edges), weights, edges[1:].dims[0])
+    counts = _count(_bin_of(_samples(a), edges, even=_is_count(bins)), weights, edges[1:].dims[0])
     counts = arrays.asarray(counts, dtype)
     if density:
         counts = counts / arrays.asarray(_widths(edges), FLOAT64) / counts.sum()
