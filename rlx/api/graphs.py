@@ -16,7 +16,7 @@ from rlx.ir import Graph, Value
 from rlx.ir.types import kind
 from rlx.trace import staging, trees
 from rlx.trace.dims import Extent
-from rlx.trace.flat import borrowed, is_foreign
+from rlx.trace.flat import Watch, borrowed, is_foreign
 from rlx.trace.program import Call, trace_call
 from rlx.trace.state import current
 from rlx.trace.tracer import Tracer, supported_dtype
@@ -52,7 +52,7 @@ def graph_of(call: Call) -> Graph:
     args, kwargs = trees.map_tree(_placeholder, (call.args, call.kwargs))
     call = call._replace(args=args, kwargs=kwargs, export=export)
     program = trace_call(call)
-    flat = program.with_hidden(call.flattened())
+    flat = program.with_hidden(Watch(call.function).flattened(call.args, call.kwargs))
     assert flat, "tracing changes only copies"
     traced = dataclasses.replace(program.graph, outputs=tuple(outputs))
     leaves = {x: flat.leaves[position] for x, position in zip(traced.inputs, program.feeds)}

@@ -24,7 +24,7 @@ from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device
 from rlx.trace import staging, trees
 from rlx.trace.calls import callee
-from rlx.trace.flat import Flat
+from rlx.trace.flat import Flat, Watch
 from rlx.trace.program import Call, trace_call
 from rlx.trace.state import is_tracing
 
@@ -62,6 +62,7 @@ class Jitted(Generic[P, R]):
         self._function, self._device, self._backend = function, device, backend
         self._params = _arguments(function, "params", params)
         self._static, self._options = _arguments(function, "static", static), options
+        self._watch = Watch(function)
         self._cache: dict[tuple[Any, ...], list[Compiled]] = {}
         self._history: list[tuple[tuple[Any, ...], Compiled]] = []
         self._lock = threading.RLock()
@@ -122,13 +123,14 @@ class Jitted(Generic[P, R]):
         return Call(self._function, args, kwargs, self._params, self._static)
 
     def _compiled(self, args: Any, kwargs: Any) -> tuple[Compiled, Flat]:
-        call = self._call(args, kwargs)
-        visible = call.flattened()
+        visible = self._watch.flattened(args, kwargs)
         key = tuple(visible.tokens)
         if found := self._lookup(key, visible):
             return found
         with self._lock:
-            return self._lookup(key, visible) or self._compile(call, key, visible)
+            return self._lookup(key, visible) or self._compile(
+                self._call(args, kwargs), key, visible
+            )
 
     def _lookup(self, key: tuple[Any, ...], visible: Flat) -> tuple[Compiled, Flat] | None:
         for compiled in self._cache.get(key, ()):

@@ -34,11 +34,6 @@ class Call(NamedTuple):
     #: Given the outcome while the trace is still open; the program returns what this does.
     export: Callable[[Any], Any] = lambda outcome: outcome
 
-    def flattened(self) -> Flat:
-        flat = Flat()
-        flat.add(self.function, tuple(self.kwargs), *self.args, *self.kwargs.values())
-        return flat
-
     def names(self) -> list[str]:
         """The name of each positional argument."""
         try:

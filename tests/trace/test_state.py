@@ -86,6 +86,29 @@ def test_a_module_and_a_closure_are_read_on_each_call():
         assert_same(compiled(np.ones(2)), np.ones(2) * settings.scale + offset)
 
 
+def test_containers_in_a_closure_are_read_on_each_call():
+    rates, names, space = [1.0], {"a": 2.0}, types.SimpleNamespace(function=np.sin)
+
+    def shift(x, by=0.0):
+        return x + by
+
+    def f(x):
+        return space.function(shift(x)) * sum(rates), dict(names)
+
+    compiled = jit(f)
+    changes = [
+        lambda: rates.append(2.0),
+        lambda: rates.__setitem__(0, 5.0),
+        lambda: names.update(b=names.pop("a")),
+        lambda: setattr(space, "function", np.cos),
+        lambda: setattr(shift, "__defaults__", (1.0,)),
+    ]
+    for change in changes:
+        compiled(np.ones(2))
+        change()
+        assert_same(compiled(np.ones(2)), f(np.ones(2)))
+
+
 def test_writes_to_globals_closures_and_containers_are_replayed(monkeypatch):
     monkeypatch.setitem(globals(), "CALLS", 0)
     total, log = 0.0, collections.deque(maxlen=2)
