@@ -182,6 +182,10 @@ def _identical(a: list[Any], b: list[Any]) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
+def _of_class(objects: list[Any], cls: type) -> list[Any]:
+    return [x for x in objects if type(x) is cls]
+
+
 def _reader(flat: Flat) -> Callable[[], list[Any]] | None:
     """A function that lists all that can change in `flat`; None if there is no quick way."""
     if any(
@@ -190,7 +194,7 @@ def _reader(flat: Flat) -> Callable[[], list[Any]] | None:
     ):
         return None
     cells, functions, lists, dicts, spaces = (
-        [x for x in flat.objects if type(x) is cls]
+        _of_class(flat.objects, cls)
         for cls in (types.CellType, types.FunctionType, list, dict, types.SimpleNamespace)
     )
     dicts += map(vars, [*spaces, *functions])

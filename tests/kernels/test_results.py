@@ -43,8 +43,6 @@ def assert_same(device, function, *arguments, writes=None):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_every_op(device, name):
     sample = SAMPLES[name]
-    if device != "emulator" and any(node.op.library for node in sample.graph.walk()):
-        pytest.skip("runs in a library, not in generated kernels")
     sample.check(run(sample.graph, sample.arguments, device=device))
 
 
