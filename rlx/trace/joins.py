@@ -25,7 +25,7 @@ from rlx.trace.dims import Extent
 from rlx.trace.either import Either, either
 from rlx.trace.places import DEAD, Parts
 from rlx.trace.state import current, peek
-from rlx.trace.storage import Doubt, Link, Storage, entangle
+from rlx.trace.storage import Doubt, Link, Storage, entangle, with_hubs
 from rlx.trace.tracer import PYTHON_DTYPES, Kind, Tracer, new_array, number, result
 from rlx.trace.trees import Opaque
 from rlx.trace.views import View
@@ -221,7 +221,7 @@ class Snapshot:
             same=Opaque(x) if x.born < self.start else None,
             first=self._firsts.setdefault((x.storage, x.map), path),
             aliases=dict.fromkeys(numbers),
-            fresh=x.storage.born > self.start,
+            fresh=any(s.own and s.born > self.start for s in with_hubs(x.storage)),
             strides=x.map.strides,
             writeable=x.writeable,
         )
@@ -231,7 +231,8 @@ class Snapshot:
         if storage.born < self.start:
             yield Link(holds, storage, view)
             return
-        self._holders.setdefault(storage, []).append(path)
+        if storage.own:  # Otherwise its hubs are all that it can share.
+            self._holders.setdefault(storage, []).append(path)
         for link in storage.links:
             yield from self._sources(
                 ir.both(holds, link.holds), link.hub, link.view.through(view), path
@@ -330,7 +331,7 @@ class Rebuilder:
         value = ir.zeros(ir.Type(dtype, axes.padded(dims))) if doubtful else contents
         array = new_array(value, dims, option.strides)
         array.storage, array.writeable = Storage(value, tuple(links)), option.writeable
-        array.storage.contents = contents
+        array.storage.contents, array.storage.own = contents, option.fresh
         return array
 
 

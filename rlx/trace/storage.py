@@ -31,10 +31,12 @@ class Storage:
     Where even that is not known, storages are *twins*: a write to one puts the other in doubt.
     """
 
-    __slots__ = ("born", "contents", "links", "seen", "twins", "type")
+    __slots__ = ("born", "contents", "links", "own", "seen", "twins", "type")
 
     def __init__(self, value: ir.Value, links: tuple[Link, ...] = ()) -> None:
         self.type, self.links, self.born = value.type, links, now()
+        #: Whether it has memory of its own on some path, where none of its links holds.
+        self.own = True
         self.twins: list[Storage] = []
         self.contents: ir.Value | Doubt = value
         #: The hubs' contents when `contents` was last right.
@@ -90,15 +92,15 @@ def _doubt() -> Doubt:
 
 def entangle(a: Storage, b: Storage) -> None:
     """Note that two storages may be the same memory."""
-    for x in (*_with_hubs(a), *a.twins):
-        for y in (*_with_hubs(b), *b.twins):
+    for x in (*with_hubs(a), *a.twins):
+        for y in (*with_hubs(b), *b.twins):
             # Between a storage and its hubs, the links say all that there is to know.
-            if y not in x.twins and y not in _with_hubs(x) and x not in _with_hubs(y):
+            if y not in x.twins and y not in with_hubs(x) and x not in with_hubs(y):
                 x.twins.append(y)
                 y.twins.append(x)
 
 
-def _with_hubs(storage: Storage) -> list[Storage]:
+def with_hubs(storage: Storage) -> list[Storage]:
     found = [storage]
     for known in found:
         found += {link.hub: None for link in known.links if link.hub not in found}

@@ -306,6 +306,16 @@ def memory_order_of_appended_arrays(x):
     return squares[3]
 
 
+@program
+def buffers_swapped_on_some_trips(x):
+    a, b = x, x * 2
+    for i in range(7):
+        if b[i] > 0:
+            a, b = b, a
+        a[i] -= 1
+    return a, b
+
+
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_program(function):
     agree(function, *CALLS)
