@@ -199,11 +199,12 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def has_axes(x: Either) -> bool:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
 
-    for i, x in enumerate(args):
+    def with_array(position: int, array: Any) -> Any:
+        return _library(function)(*args[:position], array, *args[position + 1 :], **kwargs)
+
+    for position, x in enumerate(args):
         if trees.is_open(x):
-            return rows.as_array(
-                x, lambda y, i=i: _library(function)(*args[:i], y, *args[i + 1 :], **kwargs)
-            )  # type: ignore[misc]
+            return rows.as_array(x, functools.partial(with_array, position))
     for arg in (*args, *kwargs.values()):
         natives.use_iterator(arg)
     return split_inside(args, lambda plain: call(function, *plain, **kwargs), has_axes)

@@ -15,6 +15,7 @@ import numpy as np
 from rlx.errors import TraceError, is_library_file
 from rlx.trace import trees
 from rlx.trace.either import Either
+from rlx.trace.places import Marker
 from rlx.trace.tracer import Tracer
 from rlx.trace.trees import CONTAINERS, Opaque
 from rlx.trace.views import View
@@ -22,7 +23,7 @@ from rlx.trace.views import View
 Token = tuple[Any, ...]
 
 #: Classes whose instances cannot change, and compare by what they are.
-_ATOMS = {type(None), bool, str, bytes, type, types.ModuleType, np.ufunc, range, type(...)}
+_ATOMS = {type(None), bool, str, bytes, type, types.ModuleType, np.ufunc, range, type(...), Marker}
 _PLAIN = (np.ndarray, np.memmap)
 _NUMBERS = {cls: ("number", cls) for cls in (int, float, complex)}
 #: Buffers that would be compiled in as they are now, and then go stale.

@@ -20,7 +20,7 @@ from rlx.trace.trees import Text, is_open
 from rlx.trace.views import View
 
 #: Makes one leaf from the run-time contents of the template's values, and the call's own objects.
-Recipe = Callable[[Sequence[Any], list[Any]], Any]
+Recipe = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
 class _Position(NamedTuple):
@@ -57,9 +57,25 @@ class Template:
         self.tokens = flat.tokens
         exporter = _Exporter(self.values, known, arguments or {}, flat.leaves)
         self.recipes = list(map(exporter.recipe, flat.leaves))
+        plain = all(
+            x[0] == "traced" or (x[0] == "tree" and x[1] in (list, tuple)) for x in flat.tokens
+        )
+        self._quick = _nested(iter(self.tokens), iter(self.recipes)) if plain else None
 
     def build(self, values: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
+        if self._quick:
+            return self._quick(values, objects)
         return _HostBuilder(self.recipes, values, list(objects)).build(iter(self.tokens))
+
+
+def _nested(tokens: Iterator[Token], recipes: Iterator[Recipe]) -> Recipe:
+    """One recipe for lists and tuples of arrays, which is what most calls return."""
+    tag, *details = next(tokens)
+    if tag == "traced":
+        return next(recipes)
+    cls, _, count = details
+    parts = [_nested(tokens, recipes) for _ in range(count)]
+    return lambda values, objects: cls([part(values, objects) for part in parts])
 
 
 class _HostBuilder(Builder):
@@ -145,7 +161,7 @@ class _Exporter:
         if not choices and own is None:
             return lambda values, objects: values[base]
 
-        def recipe(values: Sequence[Any], objects: list[Any]) -> Any:
+        def recipe(values: Sequence[Any], objects: Sequence[Any]) -> Any:
             for holds, argument, view in choices:
                 # A buffer on a device has one dtype, so a part of a complex one is a copy.
                 viewable = not (view.part and isinstance(objects[argument], Resident))
@@ -153,7 +169,7 @@ class _Exporter:
                     return _viewed(objects[argument], view, values)
             return values[base] if own is None else _viewed(values[base], own, values)
 
-        def guarded(values: Sequence[Any], objects: list[Any]) -> Any:
+        def guarded(values: Sequence[Any], objects: Sequence[Any]) -> Any:
             found = recipe(values, objects)
             return found.read_only() if isinstance(found, Resident) else found
 
