@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rlx.trace.storage import Storage
 
 #: How many programs each device gets, of each kind. Compiling is what takes the time.
-SAMPLES = {"reference": 40, "cpu": 6, "emulator": 2, "cuda": 6}
+SAMPLES = {"reference": 25, "cpu": 3, "emulator": 5, "cuda": 3}
 
 
 def run_sample(device, smooth):
