@@ -11,7 +11,6 @@ from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, kind
 from rlx.lower.gpu.blocking import best_split
-from rlx.lower.gpu.costs import VECTOR_BYTES
 from rlx.lower.gpu.reductions import MAX_UNROLLED, MAX_UNSPLIT_ROW, PROCESSORS, is_streamed
 from rlx.lower.gpu.sorting import from_ordered, ordered, sort_by_ranks
 from rlx.lower.gpu.spaces import Tiles, ceiling_divide
@@ -23,6 +22,9 @@ from rlx.passes.rewrite import Replacement, rewrite, rewrites
 MAX_TINY_PRODUCT = 1 << 16
 #: The parts of a split product are multiples of this deep, so that tiles divide them.
 SPLIT_GRANULE = 64
+#: Rows that straddle sectors of memory are padded to whole cache lines. On an H100 that takes a
+#: product of 6000 x 3000 x 3000 from 360 to 305 us, and one of 8000 x 1000 x 1000 from 56 to 45.
+SECTOR_BYTES, LINE_BYTES = 32, 128
 #: A long scan runs as scans of pieces this long, and a scan of their totals.
 SCAN_PIECE = 4096
 
@@ -68,8 +70,8 @@ def _align(a: Value, b: Value, **attrs: Any) -> Replacement:
     """Pad the rows of a large half-precision product, which only stream if they are aligned."""
     depth, columns = b.shape[-2:]
     is_large = is_streamed(a, columns) and is_streamed(b, a.shape[-2])
-    lanes = VECTOR_BYTES // a.dtype.itemsize
-    if a.dtype not in HALVES or not is_large or depth % lanes == columns % lanes == 0:
+    sector, lanes = (size // a.dtype.itemsize for size in (SECTOR_BYTES, LINE_BYTES))
+    if a.dtype not in HALVES or not is_large or depth % sector == columns % sector == 0:
         return None
     deep, wide = (ceiling_divide(size, lanes) * lanes for size in (depth, columns))
     product = ops.matmul(

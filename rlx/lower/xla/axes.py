@@ -60,7 +60,20 @@ def _cholesky(a: Array) -> Array:
 
 def _lu(a: Array) -> Sequence[Array]:
     factors, _, rows = lax.linalg.lu(a)
-    return factors, rows.astype(INT64)
+
+    def with_nans() -> Array:
+        """cuSOLVER gives zero for a pivot that is NaN, which would make the matrix singular."""
+        spoiled = jnp.isnan(a).any((-2, -1), keepdims=True) & jnp.eye(a.shape[-1], dtype=bool)
+        return jnp.where(spoiled & (factors == 0), jnp.nan, factors)
+
+    return lax.platform_dependent(cpu=lambda: factors, default=with_nans), rows.astype(INT64)
+
+
+def _eig(a: Array) -> Sequence[Array]:
+    """cuSOLVER fails the whole call on a matrix that is not finite, so it is given none."""
+    finite = jnp.isfinite(a).all((-2, -1), keepdims=True)
+    values, vectors = lax.linalg.eig(jnp.where(finite, a, 0), compute_left_eigenvectors=False)
+    return jnp.where(finite[..., 0], values, jnp.nan), jnp.where(finite, vectors, jnp.nan)
 
 
 LIBRARY: dict[Op, Callable[..., Any]] = {
@@ -72,6 +85,6 @@ LIBRARY: dict[Op, Callable[..., Any]] = {
     ops.lu: _lu,
     ops.qr: lambda a, *, full: lax.linalg.qr(a, full_matrices=full),
     ops.eigh: lambda a: lax.linalg.eigh(a, symmetrize_input=False)[::-1],
-    ops.eig: lambda a: lax.linalg.eig(a, compute_left_eigenvectors=False),
+    ops.eig: _eig,
     ops.svd: lambda a, *, full: lax.linalg.svd(a, full_matrices=full),
 }

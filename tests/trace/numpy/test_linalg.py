@@ -181,3 +181,8 @@ def test_a_failed_factorisation_can_be_caught(device):
         return True
 
     agree(is_positive, (positive(A),), (-positive(A),), device=device)
+
+
+def test_a_matrix_of_nans_is_not_singular(device):
+    agree(lambda a: (la.det(a), la.inv(a)), (A * NAN,), device=device)
+    agree(lambda a: la.eigvals(a), (A * NAN,), device=device)
