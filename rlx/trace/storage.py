@@ -52,9 +52,18 @@ class Storage:
         self.contents, self.seen = value
 
     def latest(self) -> ir.Value | Doubt:
+        if not self.links:
+            return self.contents
+        found: dict[Storage, ir.Value | Doubt] = {}
+        # Each hub once, oldest first: there may be very many ways along the links to one.
+        for storage in sorted(with_hubs(self), key=lambda x: (x.born, bool(x.links))):
+            found[storage] = storage._given(found)
+        return found[self]
+
+    def _given(self, hubs: dict[Storage, ir.Value | Doubt]) -> ir.Value | Doubt:
         contents = self.contents
         for link, seen in zip(self.links, self.seen):
-            hub = link.hub.latest()
+            hub = hubs[link.hub]
             if hub is seen or isinstance(contents, Doubt):
                 continue
             if isinstance(hub, Doubt):
