@@ -87,6 +87,13 @@ def iterable(x: Any) -> Any:
     return natives.iterable(x)
 
 
+def unpacked(x: Any) -> Any:
+    """`x`, about to be unpacked into a target that unpacks its items as well."""
+    for part in trees.nodes(x):
+        trees.look_at(part)
+    return iterable(x)
+
+
 class _Spelling:
     def __getattribute__(self, name: str) -> str:
         return name

@@ -26,6 +26,8 @@ Changes = dict[Place, tuple[Any, Any]]
 FEWEST_ROWS = 16
 #: The room for what a loop with no limit appends to a list, in items and in bytes.
 MOST_ROWS, MOST_BYTES = 1 << 16, 1 << 26
+#: A trip may append at more places than the first that is met, so a list gets this much more room.
+SPARE_ROOM = 4
 
 Appended = list[tuple[list[Any], list[Any]]]
 
@@ -82,7 +84,8 @@ def collect(
 
             def room(size: int, wanted: int = trips * each + 1, count: int | None = count) -> int:
                 unlimited = min(MOST_ROWS, MOST_BYTES // max(size, 1))
-                return count or (wanted if trips < 1 << 31 else unlimited)
+                spare = min(SPARE_ROOM * wanted, unlimited)
+                return count or (max(wanted, spare) if trips < 1 << 31 else unlimited)
 
             rows.open_rows(items, new[-1], room, strict=False)
         return run()

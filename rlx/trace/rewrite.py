@@ -271,10 +271,9 @@ class _Rewriter(ExpressionRewriter):
                 update = call("updating", self.target(target), OPERATORS[type(op)])
                 return [*notice, ast.Expr(ast.Call(update, [self.visit(value)], []))]
             case ast.Assign([ast.Tuple() | ast.List() as target], value):
-                return [
-                    *notice,
-                    ast.Assign([self.visit(target)], call("iterable", self.visit(value))),
-                ]
+                nested = any(isinstance(x, ast.Tuple | ast.List) for x in target.elts)
+                items = call("unpacked" if nested else "iterable", self.visit(value))
+                return [*notice, ast.Assign([self.visit(target)], items)]
             case ast.ImportFrom(str(module), aliases, 0):
                 again = [
                     _assign(a.asname or a.name, call("imported", module, a.name)) for a in aliases

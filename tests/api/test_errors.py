@@ -51,6 +51,12 @@ def list_grows(x):
     return found
 
 
+def list_is_unpacked(x):
+    found = [value for value in x if value > 0]
+    (first,), scale = found, 2  # here
+    return first * scale
+
+
 def shared_iterator(x):
     items = iter([1.0, 2.0, 3.0])
     while x.sum() < 1:
@@ -90,6 +96,7 @@ def recurses(x):
         (size_from_data, rlx.Error, "depends on the data"),
         (grows, rlx.Error, "`x` changes its size"),
         (list_grows, rlx.Error, "How many items a list has"),
+        (list_is_unpacked, rlx.Error, "How many items this list has"),
         (shared_iterator, rlx.Error, "iterator"),
         (text_is_taken_apart, rlx.Error, "not known until the function runs"),
         (overflows, rlx.Error, "64 bits"),

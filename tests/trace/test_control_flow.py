@@ -290,6 +290,17 @@ def appended_on_some_trips(x):
 
 
 @program()
+def appended_at_two_places(x):
+    found = []
+    for value in x:
+        if value > 0:
+            found.append(value)
+        if value > 1:
+            found.append(-value)
+    return found
+
+
+@program()
 def history_until_converged(x):
     sizes, states = [1.5], []
     for _ in range(40):
