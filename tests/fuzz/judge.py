@@ -5,6 +5,8 @@ import copy
 import itertools
 import linecache
 import re
+import sys
+import types
 import warnings
 
 import numpy as np
@@ -18,7 +20,10 @@ _FILES = (f"<program {n}>" for n in itertools.count())
 
 def load(source, **names):
     """The globals of a module with this source, which rlx can read."""
-    path, module = next(_FILES), {"__name__": "program", **names}
+    # Some of the standard library finds its own globals by way of `sys.modules`.
+    sys.modules["program"] = types.ModuleType("program")
+    path, module = next(_FILES), vars(sys.modules["program"])
+    module.update(names)
     linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
     exec(compile(source, path, "exec"), module)
     return module
