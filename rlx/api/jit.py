@@ -246,6 +246,8 @@ def _transformed(transform: Callable[..., Any], fn: Any, *settings: Any) -> Jitt
     functools.update_wrapper(function, fn, updated=())
     if isinstance(fn, Jitted):
         jitted = Jitted(function, fn._device, fn._backend, fn._params, fn._static, Options())
+    elif isinstance(fn, BoundJitted):
+        jitted = jit(function, device=fn._device, backend=fn._backend)
     else:
         jitted = jit(function)
     jitted._optional = False

@@ -79,10 +79,3 @@ def can_cast(source: np.dtype, target: np.dtype, casting: Any) -> bool:
 def inexact(dtype: np.dtype) -> np.dtype:
     """The dtype of a mean."""
     return dtype if kind(dtype) in "fc" else np.dtype(np.float64)
-
-
-def accumulator(dtype: np.dtype) -> np.dtype:
-    """The dtype of a sum or a product: small integers widen."""
-    return {"b": np.dtype(np.int64), "i": np.dtype(np.int64), "u": np.dtype(np.uint64)}.get(
-        dtype.kind, dtype
-    )

@@ -158,6 +158,8 @@ def rotating(
 
     def assign(arrays: dict[Place, Any]) -> None:
         for place, array in arrays.items():
+            if place not in variables.places():
+                trace.touch(place)
             place.set(array)
 
     def rotate(i: Start) -> tuple[Any, Any]:
@@ -176,22 +178,16 @@ def rotating(
         return outcome
 
     def restore(position: int) -> None:
-        if position + 1 < len(orders):
-            later = lambda: restore(position + 1)  # noqa: E731
-            return control.branch(
-                ops.equal(final, position), lambda: settle(position), later, variables
-            )
-        return settle(position)
+        """Give each name the real array that it has after `position` turns, or after more."""
 
-    def settle(position: int) -> None:
-        for place, source in orders[position].items():
-            real[source].store(private[place].value)
-            if place not in variables.places():
-                trace.touch(place)
-            place.set(real[source])
+        def settle() -> None:
+            for place, source in orders[position].items():
+                real[source].store(private[place].value)
+            assign({place: real[source] for place, source in orders[position].items()})
 
-    for place in set(turn) - set(variables.places()):
-        trace.touch(place)
+        reached = position + 1 == len(orders) or ops.equal(final, position)
+        control.branch(reached, settle, lambda: restore(position + 1), variables)
+
     assign(private)
     for storage in contents:
         storage.replace(Doubt(refusal))

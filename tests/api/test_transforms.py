@@ -228,3 +228,14 @@ def test_precision_keeps_dtypes(precision, device):
 def test_bad_input(call, message):
     with pytest.raises(rlx.Error, match=message):
         call()
+
+
+def test_the_gradient_of_a_compiled_method_keeps_its_device():
+    class Model:
+        @rlx.jit(device="cpu")
+        def loss(self, x):
+            return (x * x).sum()
+
+    gradient = rlx.grad(Model().loss)
+    assert gradient.explain(np.ones(2)).device == "cpu"
+    assert gradient(np.ones(2)).tolist() == [2, 2]
