@@ -158,9 +158,6 @@ class _Exporter:
             base = self.export(x.value)
             own = self.view(views.whole(x.dims, None)) if axes.is_ragged(x.dims) else None
 
-        if not choices and own is None:
-            return lambda values, objects: values[base]
-
         def recipe(values: Sequence[Any], objects: Sequence[Any]) -> Any:
             for holds, argument, view in choices:
                 # A buffer on a device has one dtype, so a part of a complex one is a copy.
