@@ -419,3 +419,10 @@ def ragged_list_put_in_a_slice(x):
 def test_refusal(function, words):
     with pytest.raises(rlx.Error, match=words):
         rlx.jit(function, device="reference")(*CALLS[0])
+
+
+def test_floats_wrap_into_small_integers(device):
+    def quantise(x):
+        return x.astype(np.uint8), x.astype(np.int8), (x * 300).astype(np.int16)
+
+    agree(quantise, (np.array([-1.5, 130.0, 256.0, 300.9]),), device=device)

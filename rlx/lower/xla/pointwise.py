@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from rlx.ir import Op, ops
-from rlx.ir.types import BOOL, FLOAT32, HALVES, kind
+from rlx.ir.types import BOOL, FLOAT32, HALVES, INT32, kind
 
 Lowering = Callable[..., Array]
 
@@ -56,6 +56,8 @@ def _right_shift(a: Array, b: Array) -> Array:
 def _cast(x: Array, *, dtype: np.dtype) -> Array:
     if dtype == BOOL:
         return lax.ne(x, np.zeros((), x.dtype))
+    if kind(x.dtype) == "f" and kind(dtype) in "iu" and dtype.itemsize < INT32.itemsize:
+        x = lax.convert_element_type(widen(x), INT32)  # NumPy wraps around, where XLA saturates.
     return lax.convert_element_type(widen(x), dtype)
 
 
