@@ -49,7 +49,7 @@ _NUMERICAL = ("numpy", "scipy", "ml_dtypes")
 def callee(function: Any) -> Callable[..., Any]:
     if isinstance(function, Either):
         return lambda *args, **kwargs: splitting(lambda f: callee(f)(*args, **kwargs))(function)
-    if type(function) is types.FunctionType and is_user_function(function):
+    if is_user_function(function):
         function = current().outside.converted(function)
         if inspect.isgeneratorfunction(function):
             return lambda *args, **kwargs: current().made(function(*args, **kwargs))
@@ -60,9 +60,13 @@ def callee(function: Any) -> Callable[..., Any]:
         return splitting(functools.partial(_dispatch, function))
     if isinstance(function, functools.partial):
         return functools.partial(callee(function.func), *function.args, **function.keywords)
-    if isinstance(function, types.MethodType) and _is_users(inspect.unwrap(function.__func__)):
+    if isinstance(function, types.MethodType) and is_user_function(
+        inspect.unwrap(function.__func__)
+    ):
         return functools.partial(callee(function.__func__), function.__self__)
-    if isinstance(function, functools._lru_cache_wrapper) and _is_users(function.__wrapped__):
+    if isinstance(function, functools._lru_cache_wrapper) and is_user_function(
+        function.__wrapped__
+    ):
         return callee(function.__wrapped__)
     if isinstance(function, np.vectorize):
         return functools.partial(_vectorized, function)
@@ -75,10 +79,6 @@ def callee(function: Any) -> Callable[..., Any]:
     return _library(function)
 
 
-def _is_users(function: Any) -> bool:
-    return type(function) is types.FunctionType and is_user_function(function)
-
-
 def _dispatch(generic: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     return callee(generic.dispatch(STAND_INS[type](x)))(x, *args, **kwargs)
 
@@ -88,7 +88,7 @@ def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return natively(cls, *args, **kwargs)
     made = current().made(
         callee(cls.__new__)(cls, *args, **kwargs)
-        if _is_users(cls.__new__)
+        if is_user_function(cls.__new__)
         else cls.__new__(cls, *args, **kwargs)
     )
     initialise, finish = special(made, "__init__"), special(made, "__post_init__")

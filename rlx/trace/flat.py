@@ -41,11 +41,11 @@ class Resident:
     read_only: Callable[[], Resident]
 
 
-def is_user_function(function: types.FunctionType) -> bool:
-    """Whether the function is traced by rewriting it, which a library's module may ask for too."""
-    return (
-        not is_library_file(function.__code__.co_filename) or "__traced__" in function.__globals__
-    )
+def is_user_function(x: Any) -> bool:
+    """Whether `x` is a function to be rewritten, which a library's module may ask for too."""
+    if type(x) is not types.FunctionType:
+        return False
+    return not is_library_file(x.__code__.co_filename) or "__traced__" in x.__globals__
 
 
 def is_foreign(x: Any) -> bool:
@@ -130,7 +130,7 @@ class Flat:
                 self._add_other(x)
 
     def _add_other(self, x: Any) -> None:
-        if type(x) is types.FunctionType and self.open_functions and is_user_function(x):
+        if self.open_functions and is_user_function(x):
             cells = x.__closure__ or ()
             self.tokens.append(("function", x.__code__, Opaque(x.__globals__), len(cells)))
             self.add(*cells, x.__defaults__, x.__kwdefaults__, x.__dict__ or None)

@@ -128,10 +128,8 @@ class Outside(Builder):
 
     def converted(self, function: Any) -> Any:
         """The copy of a user's function. Anything else is left as it is."""
-        real = type(function) is types.FunctionType and not isinstance(
-            function.__globals__, Namespace
-        )
-        return self.read(Root(function, None)) if real and is_user_function(function) else function
+        real = is_user_function(function) and not isinstance(function.__globals__, Namespace)
+        return self.read(Root(function, None)) if real else function
 
     def class_attribute(self, cls: type, name: str) -> Any:
         """The attribute as a user's class defines it, before any descriptor is applied."""
