@@ -47,6 +47,9 @@ class Launch:
     grid: int
     slots: tuple[Slot, ...]
     lines: tuple[Source, ...] = ()
+    #: About how many bytes it reads and writes, and its products' floating-point operations.
+    traffic: int = 0
+    flops: int = 0
 
 
 @dataclass(frozen=True)

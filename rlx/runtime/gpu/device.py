@@ -51,9 +51,9 @@ class GpuDevice(Device):
             return self.stage(array)
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
-        from rlx.kernels import compile_schedule
+        from rlx.runtime.gpu.tuning import tuned_schedule
 
-        return GpuExecutable(self, compile_schedule(graph, writes))
+        return GpuExecutable(self, tuned_schedule(graph, writes, self))
 
     # The methods below are for use inside `with self.driver:`.
 

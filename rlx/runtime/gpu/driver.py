@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -109,6 +110,14 @@ class Driver(ABC):
     @abstractmethod
     def can_record(self, step: Step) -> bool:
         """Whether the step can be queued whole. The host drives those that cannot."""
+
+    def elapsed(self, action: Action, frame: Frame) -> float:
+        """Run an action, and return how many seconds the GPU spent on it."""
+        self.wait()
+        start = time.perf_counter()
+        action(frame)
+        self.wait()
+        return time.perf_counter() - start
 
     def island(self, step: Island, layout: Layout) -> Action:
         """An action that runs an island; by default with NumPy, on the host."""

@@ -14,7 +14,7 @@ from rlx.kernels.binary import Target, compile_kernels
 from rlx.lower.gpu.schedule import Island, Kernel, Step
 from rlx.runtime.gpu.cuda.context import Context, check
 from rlx.runtime.gpu.cuda.graphs import Recording
-from rlx.runtime.gpu.driver import Action, Driver, Layout, walk
+from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
 
 #: The oldest driver that cuda-bindings 13 supports, as `cuDriverGetVersion` counts.
 OLDEST_DRIVER = 13000
@@ -40,7 +40,7 @@ class CudaDriver(Driver):
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
-        self._context = context = Context(number)
+        self.context = context = Context(number)
         self._stream = context.stream
         major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         sizes = map(context.attribute, ("WARP_SIZE", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
@@ -48,10 +48,11 @@ class CudaDriver(Driver):
         self.capacity = check(cu.cuDeviceTotalMem(context.device))
         with self:
             self._pinned = int(check(cu.cuMemAllocHost(PINNED_BYTES)))
+            self._events = [check(cu.cuEventCreate(0)) for _ in range(2)]
 
     # Pushing and popping leaves the thread's current GPU as other libraries set it.
     def __enter__(self) -> None:
-        check(cu.cuCtxPushCurrent(self._context.handle))
+        check(cu.cuCtxPushCurrent(self.context.handle))
         self.lock.acquire()
 
     def __exit__(self, *exception: Any) -> None:
@@ -98,15 +99,23 @@ class CudaDriver(Driver):
         check(cu.cuStreamSynchronize(self._stream))
 
     def load(self, kernels: Sequence[Kernel]) -> None:
-        functions = self._context.functions
+        functions = self.context.functions
         binaries = compile_kernels((x for x in kernels if x not in functions), self.target)
-        functions.update({kernel: self._context.load(x) for kernel, x in binaries.items()})
+        functions.update({kernel: self.context.load(x) for kernel, x in binaries.items()})
 
     def can_record(self, step: Step) -> bool:
         return not any(isinstance(inner, Island) for inner in walk([step]))
 
     def record(self, steps: Sequence[Step], layout: Layout) -> Action:
-        return Recording(self._context, steps, layout).launch
+        return Recording(self.context, steps, layout).launch
+
+    def elapsed(self, action: Action, frame: Frame) -> float:
+        start, end = self._events
+        check(cu.cuEventRecord(start, self._stream))
+        action(frame)
+        check(cu.cuEventRecord(end, self._stream))
+        self.wait()
+        return check(cu.cuEventElapsedTime(start, end)) / 1000
 
     def island(self, step: Island, layout: Layout) -> Action:
         if step.graph.has_effects:
