@@ -85,3 +85,6 @@ class Device(ABC):
     @abstractmethod
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         """Compile an optimised graph. `writes` maps an output to the input that it replaces."""
+
+    def clear_caches(self) -> None:  # noqa: B027 (a device need not keep anything)
+        """Give back the memory that is kept only to be reused."""
