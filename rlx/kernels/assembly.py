@@ -14,6 +14,7 @@ from rlx.kernels.serial import write_serial
 from rlx.kernels.tiling import reduces_in_one_pass, tile
 from rlx.kernels.writer import Writer, needs_wide_indices
 from rlx.lower.gpu import arena, schedule
+from rlx.lower.gpu.effort import flops, traffic
 from rlx.lower.gpu.plan import Choice, Nest, Opaque, Plan, Repeat, Step, Template, flatten, touched
 from rlx.lower.gpu.scalars import Reduce, Scan
 from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot
@@ -42,7 +43,12 @@ def assemble(plan: Plan) -> Schedule:
 
     outputs = tuple(map(locate, plan.outputs))
     first, last = assembler.lifetimes.first, assembler.lifetimes.last
-    tenancies = tuple(schedule.Tenancy(at, x.type, first[x], last[x]) for x, at in offsets.items())
+    writers = [x for x in flatten(plan.steps) if not isinstance(x, Choice | Repeat)]
+    lines = {buffer: step.lines for step in reversed(writers) for buffer in step.writes}
+    tenancies = tuple(
+        schedule.Tenancy(at, x.type, first[x], last[x], lines.get(x, ()))
+        for x, at in offsets.items()
+    )
     steps = _resolve(pending, locate)
     return Schedule(steps, plan.inputs, outputs, plan.constants, arena_bytes, tenancies)
 
@@ -152,7 +158,8 @@ class _Assembler:
         kernel = Kernel(name, writer.module(name), tuple(x.element for x in buffers), warps, stages)
         lines = tuple(dict.fromkeys(line for nest in nests for line in nest.lines))
         self.lifetimes.use(buffers)
-        return lambda locate: Launch(kernel, grid, tuple(map(locate, buffers)), lines)
+        effort = sum(map(traffic, nests)), sum(map(flops, nests))
+        return lambda locate: Launch(kernel, grid, tuple(map(locate, buffers)), lines, *effort)
 
     def _island(self, step: Opaque) -> Pending:
         self.lifetimes.use(step.inputs + step.outputs)

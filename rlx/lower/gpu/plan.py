@@ -129,6 +129,10 @@ class Opaque:
     def writes(self) -> frozenset[Buffer]:
         return frozenset(self.outputs)
 
+    @property
+    def lines(self) -> tuple[Source, ...]:
+        return tuple(node.source for node in self.graph.nodes if node.source)
+
 
 @dataclass(frozen=True, eq=False)
 class Template:

@@ -93,6 +93,8 @@ class Tenancy:
     type: Type
     first: int
     last: int
+    #: The user's lines behind the step that first writes it.
+    lines: tuple[Source, ...] = ()
 
 
 @dataclass(frozen=True)
