@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from rlx.errors import Source
 from rlx.ir import Graph, Type
+from rlx.lower.gpu.schedule import Tenancy
 
 
 class Buffer(ABC):
@@ -43,6 +44,13 @@ class KernelReport:
     name: str
     source: str
     lines: tuple[Source, ...] = ()
+    #: About how many bytes a launch reads and writes, and its products' floating-point operations.
+    traffic: int = 0
+    flops: int = 0
+
+
+#: Is told how many seconds a kernel or an island has just taken.
+TimeLog = Callable[[KernelReport, float], None]
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,11 @@ class Report:
     arena_bytes: int = 0
     #: How many steps need the host while the call runs: islands, prints, and loops around them.
     host_steps: int = 0
+    #: What has no kernel, and so needs the host. The source of each is its graph.
+    islands: tuple[KernelReport, ...] = ()
+    tenancies: tuple[Tenancy, ...] = ()
+    #: The work that is done only when a parameter changes.
+    hoisted: Graph | None = None
 
 
 class Executable(ABC):
@@ -71,6 +84,10 @@ class Executable(ABC):
 
     @abstractmethod
     def report(self) -> Report: ...
+
+    def timed(self, log: TimeLog) -> Executable:
+        """A slower twin that tells `log` about each kernel it runs, if the report lists any."""
+        return self
 
 
 class Device(ABC):
