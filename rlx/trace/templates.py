@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,47 @@ class _Position(NamedTuple):
     number: int
 
 
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    value: Any
+
+    def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
+        return self.value.copy() if isinstance(self.value, np.ndarray) else self.value
+
+
+@dataclass(frozen=True)
+class Hole:
+    """A number, or an array that shares no memory, whose contents are the value at `position`."""
+
+    kind: Kind
+    position: int
+    #: If the array is ragged: for each axis, None or the position of its length.
+    lengths: tuple[int | None, ...] = ()
+
+    def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
+        value = values[self.position]
+        if self.kind is Kind.PYTHON:
+            return value.item()
+        if self.kind is Kind.SCALAR:
+            return value if isinstance(value, Resident) else value[()]
+        return value[*(slice(None if i is None else int(values[i])) for i in self.lengths), ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The option whose key is the value at the position `selector`."""
+
+    selector: int
+    options: dict[int, Template]
+    #: How many of the objects the options know of.
+    known: int
+
+    def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
+        # Where a failure has left no selector worth the name, any option will do.
+        option = self.options.get(int(values[self.selector])) or next(iter(self.options.values()))
+        return option.build(values, objects[: self.known])
+
+
 def _viewed(base: Any, view: View, values: Sequence[Any]) -> Any:
     numbers = (int(values[x.number]) if isinstance(x, _Position) else x for x in view.numbers())
     view = view.filled(numbers).trimmed()
@@ -40,6 +82,7 @@ class Template:
 
     `known` are the traced function's copies of its caller's objects, and `arguments` says which of
     those each argument's storage belongs to. What refers to them comes out as the originals.
+    Without `arguments`, no two arrays come out sharing memory.
     """
 
     def __init__(
@@ -55,7 +98,7 @@ class Template:
             flat.remember(thing)
         flat.add(tree)
         self.tokens = flat.tokens
-        exporter = _Exporter(self.values, known, arguments or {}, flat.leaves)
+        exporter = _Exporter(self.values, known, arguments, flat.leaves)
         self.recipes = list(map(exporter.recipe, flat.leaves))
         plain = all(
             x[0] == "traced" or (x[0] == "tree" and x[1] in (list, tuple)) for x in flat.tokens
@@ -66,6 +109,9 @@ class Template:
         if self._quick:
             return self._quick(values, objects)
         return _HostBuilder(self.recipes, values, list(objects)).build(iter(self.tokens))
+
+    def __call__(self, *values: Any) -> Any:
+        return self.build(values)
 
 
 def _nested(tokens: Iterator[Token], recipes: Iterator[Recipe]) -> Recipe:
@@ -100,10 +146,11 @@ class _Exporter:
         self,
         values: list[ir.Value],
         known: Sequence[Any],
-        arguments: Mapping[Storage, int],
+        arguments: Mapping[Storage, int] | None,
         leaves: list[Any],
     ) -> None:
-        self.values, self.known, self.arguments = values, known, arguments
+        self.values, self.known, self.arguments = values, known, arguments or {}
+        self.shares = arguments is not None
         self.uses = Counter(x.storage for x in leaves if isinstance(x, Tracer))
         self.bases: dict[Storage, int] = {}
 
@@ -121,27 +168,19 @@ class _Exporter:
         if isinstance(x, Either):
             return self.either(x)
         if not isinstance(x, Tracer):
-            return lambda values, objects: x.copy() if isinstance(x, np.ndarray) else x
-        if x.kind is Kind.ARRAY:
+            return Fixed(x)
+        if x.kind is Kind.ARRAY and self.shares:
             return self.array(x)
-        position = self.export(x.value)
-        if x.kind is Kind.PYTHON:
-            return lambda values, objects: values[position].item()
-        return lambda values, objects: _scalar(values[position])
+        lengths = (self.export(d.length) if isinstance(d, axes.Extent) else None for d in x.dims)
+        return Hole(x.kind, self.export(x.value), tuple(lengths) if axes.is_ragged(x.dims) else ())
 
     def either(self, x: Either) -> Recipe:
-        selector, count = self.export(x.selector), len(self.known)
+        selector, arguments = self.export(x.selector), self.arguments if self.shares else None
         options = {
-            int(current().label(key).array): Template(
-                option, self.known, self.arguments, self.values
-            )
+            int(current().label(key).array): Template(option, self.known, arguments, self.values)
             for key, option in x.options.items()
         }
-        # Where a failure has left no selector worth the name, any option will do.
-        default = next(iter(options.values()))
-        return lambda values, objects: options.get(int(values[selector]), default).build(
-            values, objects[:count]
-        )
+        return Choice(selector, options, len(self.known))
 
     def array(self, x: Tracer) -> Recipe:
         """A view of an argument on the paths where it is one, else of an array that is returned."""
@@ -183,7 +222,3 @@ class _Exporter:
             return [link] if self.arguments else []
         onward = (Link(ir.both(holds, x.holds), x.hub, x.view.through(view)) for x in storage.links)
         return [source for link in onward for source in self.sources(link)]
-
-
-def _scalar(value: Any) -> Any:
-    return value if isinstance(value, Resident) else value[()]
