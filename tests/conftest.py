@@ -1,8 +1,18 @@
+import os
+import tempfile
+
 import pytest
+from oracle import verify_every_graph
 
 from rlx.runtime.registry import is_available
 
 DEVICES = ["reference", "cpu", "emulator", "cuda"]
+
+# The tests, and the processes that they start, stay out of the user's disk cache.
+_CACHE = tempfile.TemporaryDirectory(prefix="rlx-tests-")
+os.environ["RLX_CACHE_DIR"] = _CACHE.name
+
+verify_every_graph()
 
 
 @pytest.fixture(params=DEVICES)

@@ -2,14 +2,37 @@
 
 import copy
 import dataclasses
+import functools
+import sys
+import weakref
 
 import numpy as np
 import pytest
 
 import rlx
+from rlx import ir
 
 TOLERANCE = {"float64": 1e-9, "complex128": 1e-9, "float32": 2e-5, "complex64": 2e-5}
 TOLERANCE |= {"float16": 4e-3, "bfloat16": 3e-2}
+
+
+@functools.cache
+def verify_every_graph():
+    """From now on, verify each graph that the tracer, a pass or a transform of rlx makes."""
+    initialise, verify, sound = ir.Graph.__init__, ir.verify, weakref.WeakSet()
+
+    def verify_once(graph):
+        if graph not in sound:
+            sound.add(verify(graph))
+        return graph
+
+    def checked(graph, *args, **kwargs):
+        initialise(graph, *args, **kwargs)
+        if sys._getframe(1).f_globals["__name__"].startswith("rlx."):
+            verify_once(graph)
+
+    ir.Graph.__init__ = checked
+    sys.modules[verify.__module__].verify = verify_once  # It calls itself on subgraphs.
 
 
 def rand(*shape, dtype=np.float64, seed=0):

@@ -221,10 +221,10 @@ def _check_shapes(layout: Layout) -> None:
 
 def _is_plain(scope: ir.Scope, carries: list[ir.Value], outputs: list[ir.Value]) -> bool:
     given = [*carries, *scope.captures(outputs)]
-    body = ir.Graph((), tuple(scope.nodes), ())
-    scalar = not any(x.shape for node in body.walk() for x in node.outputs)
+    inner = (node for x in scope.nodes for graph in x.subgraphs.values() for node in graph.walk())
+    scalar = not any(x.shape for node in (*scope.nodes, *inner) for x in node.outputs)
     return (
         scalar
-        and not body.has_effects
+        and not any(node.has_effects for node in scope.nodes)
         and all(x.effort < CHEAP_EFFORT and not x.shape for x in given)
     )

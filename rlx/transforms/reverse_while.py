@@ -128,7 +128,8 @@ def _replay(trip: Trip) -> _Replay:
     kept = [1 + carry for carry in carries]
     inputs = (body.inputs[0], *(body.inputs[i] for i in kept), *body.inputs[1 + count :])
     outputs = (*(body.outputs[i] for i in kept), *body.outputs[1 + count :])
-    return _Replay(eliminate_dead_code(Graph(inputs, body.nodes, outputs)), carries)
+    pruned = eliminate_dead_code(Graph(body.inputs, body.nodes, outputs))
+    return _Replay(Graph(inputs, pruned.nodes, pruned.outputs), carries)
 
 
 def _unwind_blocks(

@@ -2,23 +2,37 @@
 
 import argparse
 import collections
-import contextlib
-import random
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
-from fuzz.judge import check, shrink
-from fuzz.programs import generate
-
-#: One program in this many has its gradient checked.
-GRADIENT_EVERY = 5
+#: The most programs that one process runs, as compilers keep memory for each.
+BATCH = 400
 
 
-def verdict(case, device):
-    """How a case went, and the whole story if it went wrong."""
-    try:
-        return check(case, device), ""
-    except AssertionError as error:
-        cause = error.__cause__
-        return f"WRONG: {type(cause).__name__ if cause else 'answer'}", str(error)
+def run_batch(seeds, options, report):
+    """A process that crashes or hangs is reported, and another takes the seeds after that one."""
+    settings = {name: getattr(options, name) for name in ("device", "limit", "show", "shrink")}
+    while seeds:
+        job = json.dumps({"start": seeds.start, "stop": seeds.stop, **settings})
+        with subprocess.Popen(
+            [sys.executable, "-m", "fuzz.worker", job],
+            stdout=subprocess.PIPE,
+            env=os.environ | {"RLX_CACHE_MB": "0"},
+        ) as worker:
+            for line in worker.stdout:
+                report(seeds[0], *json.loads(line))
+                seeds = seeds[1:]
+        if -worker.returncode in (signal.SIGINT, signal.SIGTERM):
+            raise KeyboardInterrupt
+        if seeds:
+            hung = -worker.returncode in (signal.SIGPROF, signal.SIGALRM)
+            report(seeds[0], f"WRONG: {'hang' if hung else 'crash'}", "See the traceback above.")
+            seeds = seeds[1:]
 
 
 def main():
@@ -26,28 +40,31 @@ def main():
     parser.add_argument("--device", default="reference")
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="that of the first program")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
+    parser.add_argument("--limit", type=int, default=90, help="CPU seconds that count as a hang")
     parser.add_argument("--show", default="WRONG", help="print the cases whose verdict has this")
     parser.add_argument("--shrink", action="store_true", help="cut those down first")
+    parser.add_argument("--log", default=os.devnull, help="a file that gets each seed's verdict")
     options = parser.parse_args()
-    counts = collections.Counter()
-    with contextlib.suppress(KeyboardInterrupt):
-        run(options, counts)
-    for found, count in counts.most_common():
-        print(f"{count:6} {found}")
-    raise SystemExit(any(found.startswith("WRONG") for found in counts))
+    verdicts = []
 
+    def report(seed, found, story):
+        verdicts.append(found)
+        with open(options.log, "a") as log:
+            log.write(f"{seed}\t{found}\n")
+        if story:
+            print(f"# seed {seed}: {found}\n{story}\n", flush=True)
 
-def run(options, counts):
-    for seed in range(options.seed, options.seed + options.count):
-        case = generate(random.Random(seed), smooth=seed % GRADIENT_EVERY == 0)
-        found, story = verdict(case, options.device)
-        counts[found] += 1
-        if options.show in found:
-            if options.shrink:
-                case = shrink(case, lambda x, found=found: verdict(x, options.device)[0] == found)
-                story = verdict(case, options.device)[1]
-            print(f"# seed {seed}, n = {case.size}, {case.dtypes}: {found}")
-            print(f"{case.body}{story.strip():.400}\n", flush=True)
+    seeds = range(options.seed, options.seed + options.count)
+    size = min(BATCH, math.ceil(len(seeds) / options.jobs))
+    batches = [seeds[i : i + size] for i in range(0, len(seeds), size)]
+    try:
+        with ThreadPoolExecutor(options.jobs) as pool:
+            list(pool.map(lambda batch: run_batch(batch, options, report), batches))
+    finally:
+        for found, count in collections.Counter(verdicts).most_common():
+            print(f"{count:6} {found}")
+    raise SystemExit(any(found.startswith("WRONG") for found in verdicts))
 
 
 main()

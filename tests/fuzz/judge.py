@@ -10,12 +10,24 @@ import types
 import warnings
 
 import numpy as np
+from fuzz import chains, programs
 from oracle import assert_same
 
 import rlx
 
-CALLS = 3
+#: The share of programs that are chains, of those that are large, and of all that are smooth.
+CHAINS, LARGE, SMOOTH = 0.45, 0.12, 0.15
+#: Numbers of statements. Compiling takes time in proportion, and most faults need few.
+LENGTHS = [3] * 8 + [4] * 8 + [5] * 6 + [6] * 4 + [8] * 4 + [12] * 2 + [25]
 _FILES = (f"<program {n}>" for n in itertools.count())
+
+
+def generate(random):
+    """A program of any kind, drawn from `random`."""
+    smooth, length = random.random() < SMOOTH, random.choice(LENGTHS)
+    if random.random() < CHAINS:
+        return chains.generate(random, smooth, length + 2, random.random() < LARGE)
+    return programs.generate(random, smooth, length)
 
 
 def load(source, **names):
@@ -47,8 +59,12 @@ def _run(function, module, inputs):
 
 def _compare_values(case, module, device):
     compiled = rlx.jit(module["f"], device=device)
-    for inputs in map(case.inputs, range(CALLS)):
-        want, got = _run(module["f"], module, inputs), _run(compiled, module, inputs)
+    for inputs in map(case.inputs, case.calls):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            want = _run(module["f"], module, inputs)
+        if any("encountered in cast" in str(x.message) for x in caught):
+            return "skipped: NumPy leaves the cast open"
+        got = _run(compiled, module, inputs)
         if isinstance(want, Exception):
             public = next(cls for cls in type(want).__mro__ if cls.__module__ == "builtins")
             assert isinstance(got, public), f"expected {want!r}, got {got!r:.200}"
@@ -73,7 +89,7 @@ def _compare_gradients(case, module, device):
     # Where the slopes on the two sides differ there is a kink, and no derivative to check.
     left, right = ((value(step) - value(0)) / step for step in (-1e-6, 1e-6))
     if not np.isclose(left, right, 1e-4, 1e-4):
-        return "not smooth"
+        return "skipped: not smooth"
     gradient = rlx.jit(rlx.grad(module["f"], argnums=(0, 1, 2)), device=device)
     outcome = _run(gradient, module, ((*floats, p, k), state))
     if isinstance(outcome, Exception):
@@ -91,6 +107,15 @@ def check(case, device):
             return compare(case, load(case.source), device)
         except rlx.Error as refusal:
             return "refused: " + re.sub(r"`.*?`|\d+", "_", refusal.what)[:60]
+
+
+def verdict(case, device):
+    """How a case went, and the whole story if it went wrong."""
+    try:
+        return check(case, device), ""
+    except AssertionError as error:
+        cause = error.__cause__
+        return f"WRONG: {type(cause).__name__ if cause else 'answer'}", str(error)
 
 
 def _smaller(body):

@@ -1,4 +1,4 @@
-"""Random NumPy programs, as source text.
+"""Random NumPy programs with branches, loops and shared memory, as source text.
 
 The grammar is typed, so that most programs run to their end. Its arithmetic is exact on the small
 multiples of one half that it is given, so rounding seldom decides which way a branch goes.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 DTYPES = ["float64"] * 6 + ["float32", "int64", "int32", "int8", "uint8", "bool", "complex128"]
-SIZES = [0, 1, 2, 3, 3, 3, 5, 5, 5, 6, 7, 7]
+SIZES = [0, 1, 2, 3, 3, 3, 3, 5, 5, 5, 5, 6, 6, 7, 7, 7, 33]
 DEEPEST_BLOCK, DEEPEST_EXPRESSION = 3, 2
 
 #: For each kind of expression: its leaves, and the forms in which `<kind>` is one more expression.
@@ -103,8 +103,9 @@ SHARING_STATEMENTS = """<v> = <V>; <v> = <V>; <v> = <v>; c = <V>; <v> += 1; <v> 
     <v>[<X>] = <S>; <v>[<X>] -= 1; a, b = b, a; a, b, c = b, c, a; a, c = c, a; m, w = w, m; r += 1;
     w = <M>; w[<X>] += 1; m[:, <X>] = <V>; rows.reverse(); kept.append(<v>); s += <S>; box.add(<V>);
     box = Box(<V>, s); rows = [<V>, <V>]; rows[0], rows[1] = rows[1], rows[0]"""
-FAILING = "raise <error>(); assert <B>; t = late; t = 1 / (<I> % 2); return <result>"
+FAILING = "raise <error>(); assert <B>; t = late; t = 1 / (<I> % 2); return RESULT"
 RESULTS = "a b c m w r s t i j flag maybe rows table box.v box.s log kept".split()
+SMOOTH_RESULTS = "c w r s t rows[0] rows[1] table['v'] box.v box.s".split()
 
 SETTING = """import numpy as np
 
@@ -150,6 +151,8 @@ class Case(NamedTuple):
     seed: int
     smooth: bool
 
+    calls = (0, 1, 2)
+
     @property
     def source(self):
         return SETTING + self.body
@@ -157,47 +160,55 @@ class Case(NamedTuple):
     def inputs(self, call):
         """The arguments of one call, and the globals that it finds."""
         rng, n = np.random.default_rng([self.seed, call]), self.size
-
-        def array(shape, dtype):
-            if self.smooth:
-                return rng.standard_normal(shape)
-            x = rng.integers(-4 * (dtype != "uint8"), 5, shape) / (2 if dtype[0] in "fc" else 1)
-            if dtype[0] == "f" and x.size and rng.random() < 0.1:
-                x.flat[rng.integers(x.size)] = rng.choice([np.nan, np.inf, -np.inf])
-            return x.astype(dtype)
-
-        a, b, m = map(array, [n, n, (n, n)], self.dtypes)
-        arguments = a, b, m, rng.integers(0, max(n, 1), n), int(rng.integers(-1, 5))
-        return arguments, {"G": array(n, "float64"), "T": float(rng.integers(3))}
+        types = zip([n, n, (n, n), n], [*self.dtypes, "float64"])
+        a, b, m, g = (sample_array(rng, *x, self.smooth) for x in types)
+        k, t = rng.integers(-1, 5), np.float64(rng.integers(3))
+        # Python numbers that change cost a second compilation, so most programs do without.
+        if self.seed % 6 == 0:
+            k, t = int(k), float(t)
+        elif self.seed % 6 == 1:
+            k, t = self.seed % 5, 1.0
+        return (a, b, m, rng.integers(0, max(n, 1), n), k), {"G": g, "T": t}
 
 
-def _options(text):
+def sample_array(rng, shape, dtype, smooth):
+    if smooth:
+        return rng.standard_normal(shape)
+    x = np.array(rng.integers(-4 * (dtype[0] != "u"), 5, shape), float)
+    if "float" in dtype and x.size and rng.random() < 0.1:
+        x.flat[rng.integers(x.size)] = rng.choice([np.nan, np.inf, -np.inf])
+    if "complex" in dtype:
+        x = x + 1j * rng.integers(-2, 3, shape)
+    return np.array(x / 2 if "float" in dtype or "complex" in dtype else x).astype(dtype)
+
+
+def fill_holes(form, part):
+    return re.sub(r"<(\w+)>", lambda hole: part(hole[1]), form)
+
+
+def options(text):
     return [option.strip() for option in text.split(";") if option.strip()]
 
 
 class _Writer:
     """Each program uses a part of the grammar, so that rare forms meet more often."""
 
-    def __init__(self, random, smooth):
+    def __init__(self, random, smooth, length):
         self.random, self.smooth, self.loops = random, smooth, 0
+        #: How many more statements there is room for.
+        self.room = length
         sharing = random.random() < 0.4
         self.forms = SHARING if sharing else {}
-        statements = _options(SHARING_STATEMENTS if sharing else STATEMENTS)
+        statements = options(SHARING_STATEMENTS if sharing else STATEMENTS)
         self.statements = random.sample(statements, random.randint(4, 20))
-        results = random.sample(RESULTS, random.randint(1, 7))
-        self.result = ", ".join(results)
-        if smooth:
-            self.result = "np.sin(a).sum() + np.cos(c).sum() + np.sin(w).sum() + r.sum() + s - t"
 
     def fill(self, form, depth=0):
-        return re.sub(r"<(\w+)>", lambda hole: self.expression(hole[1], depth), form)
+        return fill_holes(form, lambda kind: self.expression(kind, depth))
 
     def expression(self, kind, depth):
-        if kind == "result":
-            return self.result
         leaves, forms = EXPRESSIONS[kind]
-        leaves, forms = _options(leaves), _options(self.forms.get(kind, forms))
-        forms += _options(SMOOTH.get(kind, "")) * 3 * self.smooth
+        leaves, forms = options(leaves), options(self.forms.get(kind, forms))
+        forms += options(SMOOTH.get(kind, "")) * 3 * self.smooth
         if not forms or depth >= DEEPEST_EXPRESSION or self.random.random() < 0.4 + 0.25 * depth:
             text = self.random.choice(leaves)
         else:
@@ -205,22 +216,24 @@ class _Writer:
         return text if re.fullmatch(r"[\w.\[\]']+", text) else f"({text})"
 
     def block(self, depth, in_loop):
-        count = self.random.randint(1, 3 if depth else 5)
-        lines = [line for _ in range(count) for line in self.statement(depth, in_loop)]
+        lines = self.statement(depth, in_loop)
+        while self.room > 0 and (not depth or self.random.random() < 0.55):
+            lines += self.statement(depth, in_loop)
         return [f"    {line}" for line in lines]
 
     def clause(self, header, depth, in_loop, chance=1.0):
-        if self.random.random() >= chance:
+        if self.random.random() >= (chance if self.room > 0 else int(chance)):
             return []
         return [self.fill(header), *self.block(depth + 1, in_loop)]
 
     def statement(self, depth, in_loop):
         roll, choice = self.random.random(), self.random.choice
-        if depth >= DEEPEST_BLOCK or roll < 0.4 + 0.12 * depth:
+        self.room -= 1
+        if depth >= DEEPEST_BLOCK or self.room <= 0 or roll < 0.4 + 0.12 * depth:
             return [self.fill(choice(self.statements))]
         kind = choice(["if"] * 4 + ["for"] * 4 + ["while", "try", "exit", "exit"])
         if kind == "exit":
-            exits = _options(FAILING) + ["break", "continue"] * 3 * in_loop
+            exits = options(FAILING) + ["break", "continue"] * 3 * in_loop
             return [self.fill("if <B>:"), self.fill(f"    {choice(exits)}")]
         if kind == "if":
             clauses = [("if <B>:", 1), ("elif <B>:", 0.15), ("else:", 0.4)]
@@ -245,10 +258,15 @@ class _Writer:
         return [f"{fuel} = 0", header, f"    {fuel} += 1", *body]
 
 
-def generate(random, smooth=False):
-    """A case drawn from `random`. A `smooth` one returns a float, of arguments that are floats."""
-    writer = _Writer(random, smooth)
-    body = "\n".join([*writer.block(0, False), f"    return {writer.result}", ""])
+def generate(random, smooth, length):
+    """A case of about `length` statements. A `smooth` one takes floats and returns one."""
+    body = "\n".join([*_Writer(random, smooth, length).block(0, False), "    return RESULT\n"])
+    # What the statements never name has seldom changed, and only takes time to compile.
+    words = {*re.findall(r"\w+", body), "a"}
+    named = [x for x in (SMOOTH_RESULTS if smooth else RESULTS) if re.match(r"\w+", x)[0] in words]
+    results = random.sample(named, min(len(named), random.randint(2, 6)))
+    terms = (f"np.sin({x}).sum()" for x in ["a", *results])
+    body = body.replace("RESULT", " + ".join(terms) if smooth else ", ".join(results))
     mixed = random.random() < 0.35
     dtypes = tuple(random.choice(DTYPES) if mixed else "float64" for _ in range(3))
     return Case(body, random.choice(SIZES), dtypes, random.randint(0, 999), smooth)

@@ -1,0 +1,41 @@
+"""One process of `python -m fuzz`. It prints a line of JSON for each program that it has judged."""
+
+import faulthandler
+import json
+import signal
+import sys
+from random import Random
+
+from fuzz import judge
+from oracle import verify_every_graph
+
+#: A program that is blocked uses no CPU, so it is given this many times its limit by the clock.
+PATIENCE = 10
+
+
+def judged(seed, device, limit, show, shrink):
+    def verdict(case):
+        signal.setitimer(signal.ITIMER_PROF, limit)
+        signal.alarm(PATIENCE * limit)
+        return judge.verdict(case, device)
+
+    case = judge.generate(Random(seed))
+    found, story = verdict(case)
+    if show not in found:
+        return found, ""
+    if shrink:
+        case = judge.shrink(case, lambda x: verdict(x)[0] == found)
+        story = verdict(case)[1]
+    return found, f"# {case._replace(body=...)}\n{case.body}{story.strip():.400}"
+
+
+def main(start, stop, **options):
+    faulthandler.enable()
+    for timer in (signal.SIGPROF, signal.SIGALRM):
+        faulthandler.register(timer, all_threads=False, chain=True)
+    verify_every_graph()
+    for seed in range(start, stop):
+        print(json.dumps(judged(seed, **options)), flush=True)
+
+
+main(**json.loads(sys.argv[1]))
