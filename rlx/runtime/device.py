@@ -23,6 +23,8 @@ class Buffer(ABC):
     version: int = 0
     #: For the caller's use: the errors of the calls that wrote the buffer, until they are checked.
     pending: Any = None
+    #: Whether another library can read and write the memory, unseen. See `rlx.runtime.sharing`.
+    shared: bool = False
 
     @abstractmethod
     def read(self) -> np.ndarray:
