@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import heappush
 from typing import Any
@@ -11,9 +13,12 @@ import numpy as np
 
 from rlx.ir import Graph, Type, attention
 from rlx.lower.gpu.schedule import Branch, Island, Launch, Loop, Schedule, Slot, Step
-from rlx.runtime.device import Buffer, Data, Device, Executable, KernelReport, Report
+from rlx.passes.repeatable import scatter_in_order
+from rlx.runtime.device import Buffer, Data, Device, Executable, Report, TimeLog
+from rlx.runtime.faults import OutOfMemory, call_does_not_fit
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
 from rlx.runtime.gpu.pool import Pool, block_size
+from rlx.runtime.gpu.report import Stopwatch, report
 
 BYTE = np.dtype(np.uint8)
 
@@ -32,11 +37,11 @@ class GpuBuffer(Buffer):
         push(self._idle, self.address)
 
     def read(self) -> np.ndarray:
-        with self.device.driver:
+        with self.device.driver.lock, self.device.driver:
             return self.device.fetch([self])[0]
 
     def wait(self) -> None:
-        with self.device.driver:
+        with self.device.driver.lock, self.device.driver:
             self.device.driver.wait()
 
 
@@ -47,15 +52,24 @@ class GpuDevice(Device):
         self.name, self.driver, self.pool = name, driver, Pool(driver)
 
     def put(self, array: np.ndarray) -> GpuBuffer:
-        with self.driver:
+        with self.driver.lock, self.driver:
             return self.stage(array)
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
+        from rlx.kernels import compile_schedule
         from rlx.runtime.gpu.tuning import tuned_schedule
 
+        if os.environ.get("RLX_DETERMINISTIC") == "1":
+            # Timings vary, and with them the kernels that tuning picks and the order of their sums.
+            return GpuExecutable(self, compile_schedule(scatter_in_order(graph), writes))
         return GpuExecutable(self, tuned_schedule(graph, writes, self))
 
-    # The methods below are for use inside `with self.driver:`.
+    def clear_caches(self) -> None:
+        with self.driver.lock, self.driver:
+            self.driver.load(())
+            self.pool.release()
+
+    # The methods below are for use inside `with self.driver.lock, self.driver:`.
 
     def empty(self, type: Type) -> GpuBuffer:
         size = block_size(type.nbytes)
@@ -86,8 +100,8 @@ class GpuExecutable(Executable):
         ]
         self._fresh = [(type, block_size(type.nbytes)) for type in fresh]
         self._written = [x.place for x in outputs if x.space == "input"]
-        with self._driver:
-            self._driver.load([launch.kernel for launch in self._launches])
+        with self._driver.lock, self._driver:
+            self._loaded = self._driver.load([launch.kernel for launch in self._launches])
             self._constants = [device.stage(array) for array in schedule.constants]
             constants = [buffer.address for buffer in self._constants]
             self._layout = Layout(count, outputs, constants)
@@ -95,12 +109,13 @@ class GpuExecutable(Executable):
         self._results = [self._layout.position(slot) for slot in outputs]
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
-        device, take = self.device, self.device.pool.take
-        with self._driver:
-            buffers: list[Any] = [x if x.device is device else self._stage(x) for x in operands]
-            for place in self._written:
-                self._claim(buffers, place)
-            buffers += [GpuBuffer(device, type, size, take(size)) for type, size in self._fresh]
+        device = self.device
+        with self._driver.lock, self._driver:
+            try:
+                buffers = self._allocate(operands)
+            except OutOfMemory as error:
+                error.__traceback__ = None  # Its frames hold the blocks that did fit.
+                raise self._does_not_fit() from None
             if self._driver.poison is not None:
                 self._poison(buffers[len(operands) :], self._driver.poison)
             frame = tuple([buffer.address for buffer in buffers])
@@ -112,6 +127,26 @@ class GpuExecutable(Executable):
                 for i, array in zip(wanted, device.fetch([buffers[i] for i in wanted])):
                     buffers[i] = array
         return [buffers[i] for i in self._results]
+
+    def _allocate(self, operands: Sequence[Data]) -> list[Any]:
+        """The buffers of a call's frame."""
+        device, take = self.device, self.device.pool.take
+        buffers: list[Any] = [x if x.device is device else self._stage(x) for x in operands]
+        for place in self._written:
+            self._claim(buffers, place)
+        return buffers + [GpuBuffer(device, type, size, take(size)) for type, size in self._fresh]
+
+    def _does_not_fit(self) -> OutOfMemory:
+        schedule = self.schedule
+        results = {slot: x.lines for x in reversed(self._launches) for slot in x.slots}
+        arrays = [
+            *((x.type, x.lines) for x in schedule.tenancies),
+            *((x.type, results.get(x, ())) for x in schedule.outputs if x.space == "output"),
+            *((type, ()) for type in schedule.inputs),
+        ]
+        needed = sum(x.nbytes for x in schedule.inputs) + sum(size for _, size in self._fresh)
+        made = ((type, lines[-1] if lines else None) for type, lines in arrays)
+        return call_does_not_fit(self.device.name, needed, made)
 
     def _stage(self, operand: Data) -> GpuBuffer:
         return self.device.stage(operand.read() if isinstance(operand, Buffer) else operand)
@@ -134,14 +169,14 @@ class GpuExecutable(Executable):
         return sum(not self._driver.can_record(step) for step in walk(self.schedule.steps))
 
     def report(self) -> Report:
-        from rlx.lower.gpu.printer import format_schedule
+        return report(self.schedule, self.host_steps)
 
-        return Report(
-            format_schedule(self.schedule),
-            tuple(KernelReport(x.kernel.name, x.kernel.source, x.lines) for x in self._launches),
-            self.schedule.arena_bytes,
-            self.host_steps,
-        )
+    def timed(self, log: TimeLog) -> Executable:
+        twin = copy.copy(self)
+        with self._driver.lock, self._driver:
+            stopwatch: Any = Stopwatch(self._driver, log)
+            twin._actions = list(_prepare(self.schedule.steps, stopwatch, self._layout))
+        return twin
 
 
 def _prepare(steps: Sequence[Step], driver: Driver, layout: Layout) -> Iterator[Action]:

@@ -54,7 +54,11 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
 
 
 class Driver(ABC):
-    """One queue of work on one GPU, which runs in order. Use it only inside `with driver:`."""
+    """One queue of work on one GPU, in order. Use it only inside `with driver.lock, driver:`.
+
+    Entering it makes its GPU the thread's current one. The lock is taken apart from that because
+    Ctrl-C can cut short an `__enter__` or `__exit__` written in Python, but not the lock's own.
+    """
 
     #: How much memory the GPU has.
     capacity: int
@@ -69,11 +73,11 @@ class Driver(ABC):
     def count() -> int:
         """How many such GPUs there are, without opening any. Raises DeviceError if none."""
 
-    def __enter__(self) -> None:
-        self.lock.acquire()
+    @abstractmethod
+    def __enter__(self) -> None: ...
 
-    def __exit__(self, *exception: Any) -> None:
-        self.lock.release()
+    @abstractmethod
+    def __exit__(self, *exception: Any) -> None: ...
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
@@ -100,8 +104,8 @@ class Driver(ABC):
         """Wait until the queue is empty."""
 
     @abstractmethod
-    def load(self, kernels: Sequence[Kernel]) -> None:
-        """Make kernels ready to launch."""
+    def load(self, kernels: Sequence[Kernel]) -> object:
+        """Make kernels ready to launch, for as long as the result is kept, and unload others."""
 
     @abstractmethod
     def record(self, steps: Sequence[Step], layout: Layout) -> Action:

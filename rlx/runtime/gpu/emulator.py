@@ -5,10 +5,12 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rlx.lower.gpu.schedule import Kernel, Launch
+from rlx.runtime.faults import uninterrupted
 from rlx.runtime.gpu.driver import Frame, HostDriver, Layout
 from rlx.runtime.gpu.interpreter import POISON, Region, interpret
 
@@ -26,6 +28,12 @@ class EmulatorDriver(HostDriver):
         super().__init__(number)
         self.capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._blocks: dict[int, np.ndarray] = {}
+
+    def __enter__(self) -> None:
+        """There is no GPU to choose."""
+
+    def __exit__(self, *exception: Any) -> None:
+        """Nor one to go back to."""
 
     def allocate(self, nbytes: int) -> int:
         block = np.empty(nbytes, np.uint8)
@@ -56,4 +64,5 @@ class EmulatorDriver(HostDriver):
             Region(layout.address(slot, frame), slot.type.nbytes, layout.is_writable(slot))
             for slot in step.slots
         ]
-        interpret(step.kernel, step.grid, regions)
+        with uninterrupted():  # The interpreter's patches to Triton must all be undone.
+            interpret(step.kernel, step.grid, regions)

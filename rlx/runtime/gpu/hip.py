@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 from hip import hip
 
 from rlx.errors import DeviceError
-from rlx.kernels.binary import SCRATCH_POINTERS, Binary, Target, compile_kernels
+from rlx.kernels.binary import SCRATCH_POINTERS, Binary, Target
 from rlx.lower.gpu.schedule import Kernel, Launch
+from rlx.runtime.faults import refuse_if_forked
 from rlx.runtime.gpu.driver import Frame, HostDriver, Layout
+from rlx.runtime.gpu.modules import Function, Modules
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -20,6 +23,12 @@ def check(result: tuple[Any, ...]) -> Any:
     if result[0] != hip.hipError_t.hipSuccess:
         raise DeviceError(f"HIP reported {result[0].name}.")
     return result[-1]
+
+
+def _load(binary: Binary) -> Function:
+    module = check(hip.hipModuleLoadData(binary.image))
+    handle = check(hip.hipModuleGetFunction(module, binary.name.encode()))
+    return Function(module, handle, binary.threads, binary.shared_bytes, binary.waits)
 
 
 class HipDriver(HostDriver):
@@ -41,25 +50,24 @@ class HipDriver(HostDriver):
         architecture = facts.gcnArchName.split(":")[0]
         self.target = Target("hip", architecture, facts.warpSize, facts.sharedMemPerBlock)
         self.capacity = facts.totalGlobalMem
-        self._functions: dict[Kernel, tuple[Any, Binary]] = {}
+        self._modules = Modules(self.target, _load, self._unload)
+        self._process = os.getpid()
         self._callers_devices: list[int] = []
         with self:
             self._stream = check(hip.hipStreamCreateWithFlags(hip.hipStreamNonBlocking))
 
     def __enter__(self) -> None:
-        current = check(hip.hipGetDevice())
+        refuse_if_forked(self._process)
+        self._callers_devices.append(check(hip.hipGetDevice()))
         check(hip.hipSetDevice(self.number))
-        self.lock.acquire()
-        self._callers_devices.append(current)
 
     def __exit__(self, *exception: Any) -> None:
-        previous = self._callers_devices.pop()
-        self.lock.release()
-        check(hip.hipSetDevice(previous))
+        check(hip.hipSetDevice(self._callers_devices.pop()))
 
     def allocate(self, nbytes: int) -> int:
         result = hip.hipMalloc(nbytes)
         if result[0] == hip.hipError_t.hipErrorOutOfMemory:
+            hip.hipGetLastError()  # HIP keeps it, and another library would find it there.
             raise MemoryError
         return int(check(result))
 
@@ -85,17 +93,17 @@ class HipDriver(HostDriver):
     def wait(self) -> None:
         check(hip.hipStreamSynchronize(self._stream))
 
-    def load(self, kernels: Sequence[Kernel]) -> None:
-        new = (kernel for kernel in kernels if kernel not in self._functions)
-        for kernel, binary in compile_kernels(new, self.target).items():
-            module = check(hip.hipModuleLoadData(binary.image))
-            function = check(hip.hipModuleGetFunction(module, binary.name.encode()))
-            self._functions[kernel] = function, binary
+    def load(self, kernels: Sequence[Kernel]) -> object:
+        return self._modules.load(kernels)
+
+    def _unload(self, module: Any) -> None:
+        self.wait()
+        check(hip.hipModuleUnload(module))
 
     def launch(self, step: Launch, layout: Layout, frame: Frame) -> None:
-        function, binary = self._functions[step.kernel]
+        function = self._modules.functions[step.kernel]
         addresses = [layout.address(slot, frame) for slot in step.slots]
         arguments = tuple(map(ctypes.c_uint64, (*addresses, *SCRATCH_POINTERS)))
-        shape = (step.grid, 1, 1, binary.threads, 1, 1, binary.shared_bytes)
+        shape = (step.grid, 1, 1, function.threads, 1, 1, function.shared_bytes)
         if step.grid:
-            check(hip.hipModuleLaunchKernel(function, *shape, self._stream, None, arguments))
+            check(hip.hipModuleLaunchKernel(function.handle, *shape, self._stream, None, arguments))

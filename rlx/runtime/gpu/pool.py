@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 from collections import defaultdict
 from heapq import heappop
 
-from rlx.errors import DeviceError
 from rlx.lower.gpu.schedule import ALIGNMENT
+from rlx.runtime.faults import OutOfMemory
 from rlx.runtime.gpu.driver import Driver
 
 #: Sizes round up to this many leading bits, which wastes at most an eighth.
@@ -42,11 +43,12 @@ class Pool:
         try:
             return self.driver.allocate(size)
         except MemoryError:
+            gc.collect()
             self.release()
         try:
             return self.driver.allocate(size)
         except MemoryError:
-            raise DeviceError(
+            raise OutOfMemory(
                 f"The device is out of memory: {size:,} more bytes do not fit in its "
                 f"{self.driver.capacity:,}.",
                 hint="Drop the device arrays that you no longer need, or use smaller ones.",

@@ -13,12 +13,13 @@ import numpy as np
 from jax import lax
 
 from rlx.errors import DeviceError
-from rlx.ir import Graph, Type
+from rlx.ir import Graph, Type, ops
 from rlx.ir.types import INT64
 from rlx.lower.xla import EXACT_OPTIONS, host
 from rlx.lower.xla.cpu import CpuLowering
 from rlx.lower.xla.tuning import streamed_inputs, tune_for_cpu
 from rlx.runtime.device import Data, Device
+from rlx.runtime.faults import call_does_not_fit, refuse_if_forked
 from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable, to_numpy, unwrap
 from rlx.runtime.xla.memory import (
     LARGE_BYTES,
@@ -28,12 +29,15 @@ from rlx.runtime.xla.memory import (
     surroundings_type,
     view,
 )
+from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
 _NUMBER = Type(INT64)
 #: Each argument costs jax several microseconds, in which this many bytes can be copied.
 _PACKED_BYTES = 1 << 14
 #: Packing fewer arrays saves no time.
 _LEAST_PACKED = 4
+#: A call that needs more memory than this first finds out whether it can have it.
+_PROBED_BYTES = 1 << 28
 
 
 class PooledBuffer(XlaBuffer):
@@ -44,7 +48,8 @@ class PooledBuffer(XlaBuffer):
         self.pool = pool
 
     def read(self) -> np.ndarray:
-        return view(self.array).copy()
+        with BUFFERS_LOCK:
+            return view(self.array).copy()
 
     def __del__(self) -> None:
         if not self.array.is_deleted():
@@ -68,6 +73,7 @@ class CpuExecutable(XlaExecutable):
         target: jax.Device,
         pool: Pool,
     ) -> None:
+        refuse_if_forked(pool.process)
         graph = tune_for_cpu(graph)
         self.pool, self.written = pool, set(writes.values())
         self.large = _large(graph.input_types)
@@ -80,6 +86,9 @@ class CpuExecutable(XlaExecutable):
         self.loans: dict[int, dict[int, np.ndarray]] = {}
         self.tickets = itertools.count()
         super().__init__(device, graph, writes, target)
+        memory = self.compiled.memory_analysis()
+        self.needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
+        self.needed -= sum(graph.outputs[i].type.nbytes for i in writes)
 
     def _build(self) -> None:
         given = self.graph.input_types
@@ -119,8 +128,24 @@ class CpuExecutable(XlaExecutable):
         return lowering.run(self.graph, *inputs)
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
-        if not (self.large or self.pooled or self.packs):
-            return super().run(operands, resident=resident)
+        refuse_if_forked(self.pool.process)
+        if self.needed > _PROBED_BYTES:
+            self._probe()
+        if self.large or self.pooled or self.packs:
+            return self._run_arranged(operands, resident=resident)
+        return super().run(operands, resident=resident)
+
+    def _probe(self) -> None:
+        """XLA would fail only after taking over the arrays to be written, and so lose them."""
+        try:
+            np.empty(self.needed, np.uint8)  # Its pages are never touched.
+        except MemoryError:
+            nodes = (node for node in self.graph.walk() if node.op is not ops.broadcast)
+            arrays = ((x.type, node.source) for node in nodes for x in node.outputs)
+            raise call_does_not_fit(self.device.name, self.needed, arrays) from None
+
+    @takes_turns
+    def _run_arranged(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         arrays = unwrap(operands)
         arrays += [self.pool.take(self.graph.outputs[i].type) for i in self.pooled]
         ticket = next(self.tickets)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import mmap
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -22,8 +23,8 @@ from rlx.ir import Type
 ALIGNMENT = 64
 #: Smaller arrays are cheaper to copy and to allocate than to keep track of.
 LARGE_BYTES = 1 << 17
-#: The most memory that a pool keeps for later.
-POOL_BYTES = 2 << 30
+#: The most memory that a pool keeps for later, and in arrays of how many types.
+POOL_BYTES, POOL_TYPES = 2 << 30, 128
 
 
 def is_aligned(array: np.ndarray) -> bool:
@@ -63,18 +64,22 @@ class Pool:
 
     def __init__(self, device: jax.Device) -> None:
         self.device = device
-        self.nbytes = 0
+        #: The process that opened the device.
+        self.process = os.getpid()
         self._free: dict[Type, list[jax.Array]] = {}
         # Finalisers run at any moment, also while the lock is held, so they only queue arrays.
         self._returned: collections.deque[jax.Array] = collections.deque()
         self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(type.nbytes * len(arrays) for type, arrays in self._free.items())
 
     def take(self, type: Type) -> jax.Array:
         """An array with arbitrary contents."""
         with self._lock:
             self._collect()
             if self._free.get(type):
-                self.nbytes -= type.nbytes
                 return self._free[type].pop()
         # XLA would borrow aligned memory, and it cannot write its results to borrowed memory.
         blank = empty_at(type.dtype.itemsize, type)
@@ -84,27 +89,22 @@ class Pool:
     def give(self, array: jax.Array) -> None:
         """Keep `array`, which no computation may still be using."""
         self._returned.append(array)
-        if self._lock.acquire(blocking=False):
-            try:
+        if not self._lock.locked():
+            with self._lock:
                 self._collect()
-            finally:
-                self._lock.release()
 
     def clear(self) -> None:
         with self._lock:
             self._returned.clear()
             self._free.clear()
-            self.nbytes = 0
 
     def _collect(self) -> None:
         while self._returned:
             array = self._returned.popleft()
             type = Type(array.dtype, array.shape)
             self._free[type] = [*self._free.pop(type, ()), array]
-            self.nbytes += type.nbytes
-        while self.nbytes > POOL_BYTES:
-            oldest = next(iter(self._free))
-            self.nbytes -= oldest.nbytes * len(self._free.pop(oldest))
+            while len(self._free) > POOL_TYPES or self.nbytes > POOL_BYTES:
+                del self._free[next(iter(self._free))]
 
     def stage(self, data: np.ndarray, *, padded: bool = False) -> jax.Array:
         """A copy of `data` that XLA may overwrite; if `padded`, one of its `surroundings_type`."""

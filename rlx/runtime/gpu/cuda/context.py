@@ -2,40 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any
 
 from cuda.bindings import driver as cu
 
 from rlx.errors import DeviceError
 from rlx.kernels.binary import Binary
 from rlx.lower.gpu.schedule import Kernel
+from rlx.runtime.faults import FORK_HINT
+from rlx.runtime.gpu.modules import Function
 
 #: A function must ask for more shared memory than this.
 DEFAULT_SHARED_BYTES = 48 << 10
 #: Room for a 64-bit trip counter at each depth of nesting, beyond what Python could nest.
 COUNTER_BYTES = 8 << 10
+_HINTS = {
+    cu.CUresult.CUDA_ERROR_NOT_INITIALIZED: FORK_HINT,
+    cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY: "`rlx.clear_caches()` gives idle memory back.",
+    cu.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS: "A kernel of rlx or of another library has a fault, "
+    "and CUDA now refuses all work in this process. Restart Python.",
+}
 
 
 def check(result: tuple[Any, ...]) -> Any:
     """The value that a call of the driver gave, if it succeeded."""
     if result[0]:
-        raise DeviceError(f"The NVIDIA driver reported {result[0].name}.")
+        raise DeviceError(
+            f"The NVIDIA driver reported {result[0].name}.", hint=_HINTS.get(result[0], "")
+        )
     return result[-1]
 
 
-class Function(NamedTuple):
-    handle: cu.CUfunction
-    threads: int
-    shared_bytes: int
-    waits: bool
-
-
 class Context:
+    functions: Mapping[Kernel, Function]
+
     def __init__(self, number: int) -> None:
         self.device = check(cu.cuDeviceGet(number))
         self.handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
-        self.functions: dict[Kernel, Function] = {}
         image = (resources.files(__package__) / "conditions.ptx").read_bytes() + b"\0"
         check(cu.cuCtxPushCurrent(self.handle))
         try:
@@ -56,4 +61,8 @@ class Context:
         if binary.shared_bytes > DEFAULT_SHARED_BYTES:
             attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(handle, attribute, binary.shared_bytes))
-        return Function(handle, binary.threads, binary.shared_bytes, binary.waits)
+        return Function(module, handle, binary.threads, binary.shared_bytes, binary.waits)
+
+    def unload(self, module: cu.CUmodule) -> None:
+        check(cu.cuStreamSynchronize(self.stream))
+        check(cu.cuModuleUnload(module))

@@ -10,14 +10,18 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from rlx.errors import DeviceError
-from rlx.kernels.binary import Target, compile_kernels
+from rlx.kernels.binary import Target
 from rlx.lower.gpu.schedule import Island, Kernel, Step
+from rlx.runtime.faults import FORK_HINT
 from rlx.runtime.gpu.cuda.context import Context, check
 from rlx.runtime.gpu.cuda.graphs import Recording
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
+from rlx.runtime.gpu.modules import Modules
 
 #: The oldest driver that cuda-bindings 13 supports, as `cuDriverGetVersion` counts.
 OLDEST_DRIVER = 13000
+#: The oldest compute capability that Triton supports.
+OLDEST_GPU = (8, 0)
 #: CUDA takes an upload of up to this size without waiting for the stream.
 SMALL_UPLOAD_BYTES = 64 << 10
 #: Results that fit in this much pinned memory come back together, with one wait.
@@ -33,6 +37,7 @@ class CudaDriver(Driver):
         except RuntimeError:
             raise DeviceError("The device 'cuda' cannot find libcuda.so.1.", hint=hint) from None
         if status:
+            hint = FORK_HINT if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED else hint
             raise DeviceError(f"The device 'cuda' found no GPU: {status.name}.", hint=hint)
         if check(cu.cuDriverGetVersion()) < OLDEST_DRIVER:
             raise DeviceError("The device 'cuda' needs a driver for CUDA 13.", hint=hint)
@@ -43,8 +48,16 @@ class CudaDriver(Driver):
         self.context = context = Context(number)
         self._stream = context.stream
         major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        if (major, minor) < OLDEST_GPU:
+            raise DeviceError(
+                f"rlx's kernels need a GPU of compute capability 8.0 or later, and 'cuda:{number}' "
+                f"has {major}.{minor}.",
+                hint='Pass backend="xla" to use it through XLA, or set RLX_DEVICE=cpu.',
+            )
         sizes = map(context.attribute, ("WARP_SIZE", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         self.target = Target("cuda", 10 * major + minor, *sizes)
+        self._modules = Modules(self.target, context.load, context.unload)
+        context.functions = self._modules.functions
         self.capacity = check(cu.cuDeviceTotalMem(context.device))
         with self:
             self._pinned = int(check(cu.cuMemAllocHost(PINNED_BYTES)))
@@ -53,10 +66,8 @@ class CudaDriver(Driver):
     # Pushing and popping leaves the thread's current GPU as other libraries set it.
     def __enter__(self) -> None:
         check(cu.cuCtxPushCurrent(self.context.handle))
-        self.lock.acquire()
 
     def __exit__(self, *exception: Any) -> None:
-        self.lock.release()
         check(cu.cuCtxPopCurrent())
 
     def allocate(self, nbytes: int) -> int:
@@ -98,10 +109,8 @@ class CudaDriver(Driver):
     def wait(self) -> None:
         check(cu.cuStreamSynchronize(self._stream))
 
-    def load(self, kernels: Sequence[Kernel]) -> None:
-        functions = self.context.functions
-        binaries = compile_kernels((x for x in kernels if x not in functions), self.target)
-        functions.update({kernel: self.context.load(x) for kernel, x in binaries.items()})
+    def load(self, kernels: Sequence[Kernel]) -> object:
+        return self._modules.load(kernels)
 
     def can_record(self, step: Step) -> bool:
         return not any(isinstance(inner, Island) for inner in walk([step]))
