@@ -6,7 +6,7 @@ BIN := .venv/bin
 .PHONY: demo test lint
 
 demo: .venv/installed-examples
-	$(BIN)/python examples/gpt2.py --device $(DEVICE)
+	RLX_DEVICE=$(DEVICE) $(BIN)/python examples/08_gpt2.py
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2

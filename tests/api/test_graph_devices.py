@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import rlx
-from examples import graphs
 from rlx.runtime.reference import ReferenceDevice
 
 ABSENT = "cuda:99"
@@ -57,10 +56,3 @@ def test_the_graphs_own_error_is_no_reason_to_fall_back(device):
     with pytest.raises(IndexError):
         runner.run_try([device, "reference"], {"x": [1, 2], "i": 2})
     assert runner.compiled_for == [device]
-
-
-def test_the_tutorial_runs(device, tmp_path, capsys):
-    assert graphs.main(["--device", device, "--svg", str(tmp_path / "arena.svg")]) == 0
-    printed = capsys.readouterr().out
-    assert "[256.0, 6561.0]" in printed and f"ran on {device}" in printed
-    assert (tmp_path / "arena.svg").read_text().startswith("<svg")

@@ -1,12 +1,8 @@
-"""Fit a predator-prey model to noisy counts, by gradients through an adaptive ODE solver.
+"""Lesson 4. Fit a predator-prey model to noisy counts, by gradients through an ODE solver.
 
 The solver is a plain `while` that rejects steps, so nobody knows beforehand how many it takes.
-
-python examples/fit_ode.py --device cpu
 """
 
-import argparse
-import sys
 import time
 
 import numpy as np
@@ -82,12 +78,9 @@ def noisy_counts():
     return exact[1:] * np.random.default_rng(0).lognormal(0, NOISE, (len(TIMES), 2))
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", help="cpu, cuda, ... (default: the best one available)")
-    args = parser.parse_args(argv)
-
-    objective = rlx.value_and_grad(rlx.jit(loss, device=args.device))
+def main():
+    # It takes and returns NumPy values, so SciPy's optimiser can call it like any other function.
+    objective = rlx.value_and_grad(loss)
     x0, counts = np.log(FIRST_GUESS), noisy_counts()
     start = time.perf_counter()
     first_loss, _ = objective(x0, counts)
@@ -105,8 +98,8 @@ def main(argv=None):
     print(
         f"Time:   {seconds:.2f} s for {fit.nfev} gradients; the first call took {first_call:.1f} s"
     )
-    return 0 if np.allclose(rates, TRUE_RATES, rtol=ALLOWED_ERROR) else 1
+    assert np.allclose(rates, TRUE_RATES, rtol=ALLOWED_ERROR)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

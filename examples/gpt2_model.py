@@ -1,8 +1,7 @@
-"""GPT-2 in plain NumPy, with the whole token loop compiled by one call of `rlx.jit`.
+"""GPT-2 in plain NumPy, with no mention of rlx, and the command line of lessons 8 and 9.
 
-python examples/gpt2.py                          # distilgpt2, from Hugging Face
-python examples/gpt2.py --model FOLDER           # any GPT-2 checkpoint
-python examples/gpt2.py --seeded --device cuda   # random weights, with no download
+GPT-2 is by OpenAI. The default checkpoint is distilgpt2, by Hugging Face (Apache 2.0), a 350 MB
+download.
 """
 
 import argparse
@@ -13,8 +12,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-
-import rlx
 
 #: The same in every size of GPT-2, so the number of heads follows from the width.
 HEAD_SIZE = 64
@@ -53,25 +50,30 @@ def attention(qkv, keys, values, start):
     return mixed.transpose(1, 0, 2).reshape(count, -1)
 
 
-def next_token(weights, cache, tokens, start):
-    """The likeliest token to follow `tokens`, which stand at the positions from `start` on."""
+def next_logits(weights, cache, tokens, start):
+    """A score for each token to follow `tokens`, which stand at the positions from `start` on."""
     x = weights["tokens"][tokens] + weights["positions"][start : start + len(tokens)]
     for block, (keys, values) in zip(weights["blocks"], cache):
         qkv = linear(layer_norm(x, *block["ln_1"]), *block["attn.c_attn"])
         x = x + linear(attention(qkv, keys, values, start), *block["attn.c_proj"])
         hidden = gelu(linear(layer_norm(x, *block["ln_2"]), *block["mlp.c_fc"]))
         x = x + linear(hidden, *block["mlp.c_proj"])
-    return np.argmax(weights["tokens"] @ layer_norm(x[-1], *weights["ln_f"]))
+    return weights["tokens"] @ layer_norm(x[-1], *weights["ln_f"])
+
+
+def empty_cache(weights, length):
+    """Room for the keys and the values of `length` tokens, in each block."""
+    shape = (weights["positions"].shape[1] // HEAD_SIZE, length, HEAD_SIZE)
+    return [(np.zeros(shape, np.float32), np.zeros(shape, np.float32)) for _ in weights["blocks"]]
 
 
 def generate(weights, prompt, count):
     """The `count` tokens that follow `prompt`, chosen greedily."""
-    shape = (weights["tokens"].shape[1] // HEAD_SIZE, len(prompt) + count, HEAD_SIZE)
-    cache = [(np.zeros(shape, np.float32), np.zeros(shape, np.float32)) for _ in weights["blocks"]]
+    cache = empty_cache(weights, len(prompt) + count)
     tokens = np.zeros(count, np.int64)
-    tokens[0] = next_token(weights, cache, prompt, 0)
+    tokens[0] = next_logits(weights, cache, prompt, 0).argmax()
     for i in range(count - 1):
-        tokens[i + 1] = next_token(weights, cache, tokens[i : i + 1], len(prompt) + i)
+        tokens[i + 1] = next_logits(weights, cache, tokens[i : i + 1], len(prompt) + i).argmax()
     return tokens
 
 
@@ -135,24 +137,14 @@ def seeded_weights(width=768, depth=6, vocabulary=50257, context=1024):
     }
 
 
-def timed(function, *args, repeats=1):
-    """The result on the host, and the seconds that the fastest run took."""
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = np.asarray(function(*args))
-        seconds.append(time.perf_counter() - start)
-    return result, min(seconds)
-
-
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", help="cpu, cuda, ... (default: the best one available)")
+def from_command_line(description):
+    """The weights, the prompt, the number of tokens to add, and a function from tokens to text."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hub name or a folder")
-    parser.add_argument("--seeded", action="store_true", help="use random weights and tokens")
+    parser.add_argument("--seeded", action="store_true", help="random weights, with no download")
     parser.add_argument("--prompt", default="The best way to learn a new language is to")
     parser.add_argument("--tokens", type=int, default=20, help="how many to generate")
-    args = parser.parse_args(argv)
+    args = parser.parse_args()
 
     if args.seeded:
         weights, prompt, decode = seeded_weights(), np.arange(10), str
@@ -162,21 +154,14 @@ def main(argv=None):
     context = len(weights["positions"])
     if not len(prompt) or not 0 < args.tokens <= context - len(prompt):
         parser.error(f"needs a prompt and at least one new token, {context} tokens in all at most")
-
-    compiled = rlx.jit(generate, device=args.device, static="count")
-    resident = rlx.device_put(weights, args.device)
-    _, first_call = timed(compiled, resident, prompt, args.tokens)
-    tokens, fast = timed(compiled, resident, prompt, args.tokens, repeats=3)
-    expected, slow = timed(generate, weights, prompt, args.tokens, repeats=3)
-
-    matching = np.count_nonzero(tokens == expected)
-    print(decode([*prompt.tolist(), *tokens.tolist()]), end="\n\n")
-    print(f"Agreement: {matching} of {args.tokens} greedy tokens are the same as NumPy's")
-    print(f"NumPy:     {1000 * slow:.1f} ms")
-    print(f"rlx:       {1000 * fast:.1f} ms, after a first call of {first_call:.1f} s")
-    print(f"Speed-up:  {slow / fast:.2f}x")
-    return 0 if matching == args.tokens else 1
+    return weights, prompt, args.tokens, decode
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def timed(function, *args, repeats=1):
+    """The result on the host, and the seconds that the fastest run took."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = np.asarray(function(*args))
+        seconds.append(time.perf_counter() - start)
+    return result, min(seconds)

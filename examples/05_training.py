@@ -1,11 +1,10 @@
-"""Train a small network on scikit-learn's handwritten digits, with `rlx.value_and_grad`.
+"""Lesson 5. Train a network, with a whole epoch of in-place updates in one compiled call.
 
-python examples/train_digits.py --device cpu
+The handwritten digits are by E. Alpaydin and C. Kaynak, from the UCI Machine Learning Repository,
+as they come with scikit-learn.
 """
 
-import argparse
 import itertools
-import sys
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -14,6 +13,7 @@ from sklearn.model_selection import train_test_split
 import rlx
 
 SIZES = (64, 128, 10)
+EPOCHS = 10
 BATCH = 64
 RATE = 0.1
 MOMENTUM = 0.9
@@ -41,6 +41,7 @@ def cross_entropy(layers, images, labels):
     return np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(labels)), labels])
 
 
+@rlx.jit
 def train_epoch(layers, velocities, images, labels, batches):
     """Descend with momentum, in place, once for each row of `batches`. Returns the mean loss."""
     total = 0.0
@@ -55,31 +56,23 @@ def train_epoch(layers, velocities, images, labels, batches):
     return total / len(batches)
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", help="cpu, cuda, ... (default: the best one available)")
-    parser.add_argument("--epochs", type=int, default=20)
-    args = parser.parse_args(argv)
+pixels, digits = load_digits(return_X_y=True)
+images, test_images, labels, test_labels = train_test_split(
+    (pixels / 16).astype(np.float32), digits, test_size=0.25, random_state=0
+)
 
-    pixels, digits = load_digits(return_X_y=True)
-    images, test_images, labels, test_labels = train_test_split(
-        (pixels / 16).astype(np.float32), digits, test_size=0.25, random_state=0
-    )
-    rng = np.random.default_rng(0)
-    layers = initial_layers(rng)
-    velocities = [(np.zeros_like(weight), np.zeros_like(bias)) for weight, bias in layers]
+# A model is any nest of lists, tuples, dicts and objects. Its gradient has the same structure.
+rng = np.random.default_rng(0)
+layers = initial_layers(rng)
+velocities = rlx.tree.map(np.zeros_like, layers)
 
-    compiled = rlx.jit(train_epoch, device=args.device)
-    for epoch in range(1, args.epochs + 1):
-        order = rng.permutation(len(images))
-        batches = order[: len(order) // BATCH * BATCH].reshape(-1, BATCH)
-        loss = compiled(layers, velocities, images, labels, batches)
-        print(f"Epoch {epoch:2}: loss {loss:.4f}")
+for epoch in range(1, EPOCHS + 1):
+    order = rng.permutation(len(images))
+    batches = order[: len(order) // BATCH * BATCH].reshape(-1, BATCH)
+    loss = train_epoch(layers, velocities, images, labels, batches)
+    print(f"Epoch {epoch:2}: loss {loss:.4f}")
 
-    accuracy = np.mean(predict(layers, test_images).argmax(axis=1) == test_labels)
-    print(f"Held-out accuracy: {accuracy:.1%} of {len(test_labels)} images")
-    return 0 if accuracy >= REQUIRED_ACCURACY else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+# The updates went into our own arrays, which plain NumPy can go on to use.
+accuracy = np.mean(predict(layers, test_images).argmax(axis=1) == test_labels)
+print(f"Held-out accuracy: {accuracy:.1%} of {len(test_labels)} images")
+assert accuracy >= REQUIRED_ACCURACY

@@ -1,16 +1,15 @@
-"""Train a small GPT on a text, a character at a time, with AdamW in plain NumPy.
+"""Lesson 6. Train a small GPT on a text, a character at a time, with AdamW in plain NumPy.
 
 The weights and the optimiser's state stay on the device, where each step updates them in place.
 The default text is the Python Language Reference, by the Python Software Foundation, as it comes
 with Python in `pydoc_data.topics`.
 
-python examples/train_gpt.py --device cpu --plot loss.png
-python examples/train_gpt.py --device cuda --steps 5000 --width 256 --depth 4 --text FILE
+python examples/06_train_gpt.py --plot loss.png
+RLX_DEVICE=cuda python examples/06_train_gpt.py --steps 5000 --width 256 --depth 4 --text FILE
 """
 
 import argparse
 import math
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -102,11 +101,9 @@ def draw_passages(rng, tokens, count):
     return tokens[rng.integers(len(tokens) - CONTEXT, size=(count, 1)) + np.arange(CONTEXT + 1)]
 
 
-def train(rng, weights, tokens, held_out, steps, device):
+def train(rng, weights, tokens, held_out, steps):
     """Train `weights` in place. Returns each step's loss, and the held-out loss by step."""
-    means, squares = (
-        rlx.device_put(rlx.tree.map(np.zeros_like, weights), device) for _ in range(2)
-    )
+    means, squares = (rlx.device_put(rlx.tree.map(np.zeros_like, weights)) for _ in range(2))
     compiled_step, evaluate = rlx.jit(train_step), rlx.jit(loss)
     losses, evaluations = [], {0: float(evaluate(weights, held_out))}
     for step in (bar := tqdm(range(1, steps + 1), unit="step")):
@@ -141,15 +138,14 @@ def plot(losses, evaluations, baseline, path):
     figure.savefig(path, dpi=120)
 
 
-def main(argv=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", help="cpu, cuda, ... (default: the best one available)")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--width", type=int, default=64, help=f"a multiple of {HEAD_SIZE}")
     parser.add_argument("--depth", type=int, default=2)
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's reference)")
     parser.add_argument("--plot", type=Path, help="where to save a picture of the loss")
-    args = parser.parse_args(argv)
+    args = parser.parse_args()
     if min(args.steps, args.width, args.depth) < 1 or args.width % HEAD_SIZE:
         parser.error(f"needs positive sizes, and a width that is a multiple of {HEAD_SIZE}")
     if args.text and not args.text.is_file():
@@ -165,10 +161,8 @@ def main(argv=None):
     rng = np.random.default_rng(0)
     held_out = draw_passages(rng, tokens[-kept:], EVALUATION_BATCH)
     baseline = -np.log(counts / len(tokens))[held_out[:, 1:]].mean()
-    weights = rlx.device_put(
-        initial_weights(rng, len(alphabet), args.width, args.depth), args.device
-    )
-    losses, evaluations = train(rng, weights, tokens[:-kept], held_out, args.steps, args.device)
+    weights = rlx.device_put(initial_weights(rng, len(alphabet), args.width, args.depth))
+    losses, evaluations = train(rng, weights, tokens[:-kept], held_out, args.steps)
 
     noise = rng.gumbel(scale=0.7, size=(200, len(alphabet)))
     sample = rlx.jit(continuation)(weights, held_out[0, :CONTEXT], noise)
@@ -177,8 +171,8 @@ def main(argv=None):
     print(f"To beat:       {baseline:.3f}, from the characters' frequencies alone")
     if args.plot:
         plot(losses, evaluations, baseline, args.plot)
-    return 0 if evaluations[args.steps] < baseline else 1
+    assert evaluations[args.steps] < baseline
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
