@@ -82,7 +82,7 @@ def fail(error: BaseException) -> None:
         if not is_library_file(code.co_filename):
             source = Source(code.co_filename, traceback.tb_lineno, code.co_name)
         traceback = traceback.tb_next
-    record(ir.TRUE, lambda *arrays: template.build(arrays), template.values, source)
+    record(ir.TRUE, template, template.values, source)
 
 
 def run_path(thunk: Thunk) -> Any:
@@ -126,13 +126,14 @@ def tentatively(variables: Variables) -> Iterator[None]:
     trace, scope, own = current(), current_scope(), variables.places()
     region = Region(journal={place: place.get() for place in own}, variables=own)
     depth, nodes, failures = len(trace.regions), len(scope.nodes), len(trace.failures)
+    loops = len(trace.loops)
     trace.regions.append(region)
     try:
         yield
     except Error:
         region.undo()
         scope.truncate(nodes)
-        del trace.regions[depth + 1 :], trace.failures[failures:]
+        del trace.regions[depth + 1 :], trace.failures[failures:], trace.loops[loops:]
         raise
     finally:
         del trace.regions[depth]

@@ -86,6 +86,7 @@ def _iterate(iterable: Any, body: Callable[[Any], Any], variables: Variables) ->
     iterable = natives.iterable(iterable)
     items, reason = series.as_series(iterable), None
     if items is None:
+        trace.decide(rolled=False, reason="It runs over Python objects.")
         return _unroll(iterable, body, variables, None)
     count = items.count
     if isinstance(count, ir.Value) and (known := peek(count)) is not None:
@@ -100,6 +101,7 @@ def _iterate(iterable: Any, body: Callable[[Any], Any], variables: Variables) ->
             signal = roll(Loop(trip, variables, count))
             if isinstance(iterable, series.SeriesIterator):
                 trace.spent[id(iterable)] = iterable
+            trace.decide(rolled=True, reason=_length(count, trace.unrolling))
             return signal
         except Error as error:
             if (known := insist(ir.index(count))) is None:
@@ -109,13 +111,21 @@ def _iterate(iterable: Any, body: Callable[[Any], Any], variables: Variables) ->
     outer, trace.unrolling = trace.unrolling, trace.unrolling * max(count, 1)
     try:
         with control.tentatively(variables):
+            trace.decide(rolled=False, reason=reason.what if reason else _length(count, 1))
             return _unroll(iterable, body, variables, reason)
     except control.Grows:
         if reason:
             raise
+        trace.decide(rolled=True, reason="The data decides how much it appends to a list.")
         return roll(Loop(trip, variables, count))
     finally:
         trace.unrolling = outer
+
+
+def _length(count: Start, copies: int) -> str:
+    if isinstance(count, ir.Value):
+        return "Its length is known only when it runs."
+    return f"Its length is {count:,}{', inside an unrolled loop' * (copies > 1)}."
 
 
 def _unroll(
@@ -163,6 +173,8 @@ def while_(
         if go is not True or (costly and reason is None):
             try:
                 signal = roll(Loop(trip, inside, go=ir.TRUE if go is True else go, signal=signal))
+                why = "It is long." if go is True else "The data decides when it ends."
+                current().decide(rolled=True, reason=why)
                 break
             except Error as error:
                 if go is not True:
@@ -171,4 +183,6 @@ def while_(
         signal, go = trip(trips)
         trips += 1
         _limit_size(nodes, reason)
+    else:
+        current().decide(rolled=False, reason=reason.what if reason else _length(trips, 1))
     return _finish(signal, otherwise, outside)

@@ -65,7 +65,7 @@ def roll(loop: Loop) -> Any:
 
 def _roll(loop: Loop) -> Any:
     trace, own = current(), loop.variables.places()
-    error, failures = trace.error.value, len(trace.failures)
+    error, failures, loops = trace.error.value, len(trace.failures), len(trace.loops)
     places: dict[Place, None] = dict.fromkeys(own)
     layout: Layout | None = None
     start = now()  # One for all passes, so that what an earlier one made does not count as old.
@@ -77,7 +77,7 @@ def _roll(loop: Loop) -> Any:
         try:
             body = _trace_body(loop, layout, region)
         except control.Grows as grows:
-            del trace.failures[failures:]
+            del trace.failures[failures:], trace.loops[loops:]
             older = trace.birth(grows.place.owner) < start
             lists = loop_patterns.appended({grows.place: (grows.place.get(), grows.longest)})
             if not (older and lists) or trees.is_open(grows.place.owner):
@@ -85,7 +85,7 @@ def _roll(loop: Loop) -> Any:
             return _collect(loop, lists, even=False)
         if (wider := layout.unify(body.end.layout)) == layout:
             return control.arrived(_emit(loop, layout, entry, body), error)
-        del trace.failures[failures:]
+        del trace.failures[failures:], trace.loops[loops:]
         if (lists := loop_patterns.appended(body.changes)) and not any(
             trees.is_open(x) for x, _ in lists
         ):

@@ -6,6 +6,7 @@ import ast
 import dis
 import functools
 import linecache
+import threading
 import types
 import warnings
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ _OPERATIONS, _LOADS = (
     {"BINARY_OP", "COMPARE_OP", "UNARY_NEGATIVE"},
     {"LOAD_CONST", "LOAD_SMALL_INT"},
 )
+#: Neither `catch_warnings` nor Python 3.11's parser is safe in two threads at once.
+_parsing = threading.RLock()
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -32,7 +35,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 @functools.lru_cache(maxsize=64)
 def _parsed(text: str, path: str, future: int) -> tuple[list[Definition], list[types.CodeType]]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _parsing, warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
             flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | future
             module = compile(tree, path, "exec", flags, dont_inherit=True)

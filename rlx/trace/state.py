@@ -7,13 +7,13 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rlx import ir
-from rlx.errors import TraceError
-from rlx.ir.builder import leak_error
+from rlx.errors import Source, TraceError, user_source
+from rlx.ir import builder
 from rlx.trace.numpy import load_families
 
 if TYPE_CHECKING:
@@ -75,6 +75,14 @@ class NeedsValues(BaseException):
         self.inputs = inputs
 
 
+class LoopDecision(NamedTuple):
+    """Whether a loop became a While or ran in Python, and why, for `explain`."""
+
+    source: Source | None
+    rolled: bool
+    reason: str
+
+
 class Trace:
     """Everything that tracing one call needs to remember."""
 
@@ -89,6 +97,7 @@ class Trace:
         #: The code of the first failure on the path taken, or zero.
         self.error = Register(ir.constant(0, np.int32))
         self.failures: list[Failure] = []
+        self.loops: list[LoopDecision] = []
         self.details: dict[tuple[ir.Type, int], Register] = {}
         #: How many `try` statements with handlers are open.
         self.catching = 0
@@ -110,6 +119,9 @@ class Trace:
         if key not in self._labels:
             self._labels[key] = ir.constant(0 if key is None else len(self._labels) + 1, np.int32)
         return self._labels[key]
+
+    def decide(self, *, rolled: bool, reason: str) -> None:
+        self.loops.append(LoopDecision(user_source(), rolled, reason))
 
     def made(self, thing: Any) -> Any:
         """Note that the program has just made a mutable Python object."""
@@ -160,17 +172,27 @@ def is_tracing() -> bool:
 
 def current() -> Trace:
     if _active.trace is None:
-        raise leak_error()
+        raise builder.leak_error()
     return _active.trace
 
 
-@contextlib.contextmanager
-def activate(trace: Trace | None) -> Iterator[None]:
-    outer, _active.trace = _active.trace, trace
-    try:
-        yield
-    finally:
-        _active.trace = outer
+class activate:
+    """Not a generator, which a Ctrl-C could leave suspended, to end amid another trace."""
+
+    def __init__(self, trace: Trace | None) -> None:
+        self._trace, self._outer = trace, _active.trace
+
+    def __enter__(self) -> None:
+        _active.trace = self._trace
+
+    def __exit__(self, *exception: object) -> None:
+        _active.trace = self._outer
+
+
+def abandon() -> None:
+    """Forget this thread's trace, after a Ctrl-C that may have skipped an exit."""
+    _active.trace = None
+    builder.abandon()
 
 
 def current_owner() -> Callable[[], contextlib.AbstractContextManager[None]] | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import builtins
-import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from rlx.ir import ops
@@ -31,14 +31,17 @@ def deferring(render: Callable[..., str]) -> Callable[..., Any]:
             args, kwargs = trees.map_tree(_concrete, (args, kwargs))
             return render(*args, **kwargs)
         frozen = trees.map_tree(_as_it_is_now, (args, kwargs))
-        return Text(_calling(render), *frozen)
+        return Text(Calling(render), *frozen)
 
     return function
 
 
-@functools.lru_cache(maxsize=256)
-def _calling(render: Callable[..., str]) -> Callable[..., str]:
-    return lambda args, kwargs: render(*args, **kwargs)
+@dataclass(frozen=True)
+class Calling:
+    render: Callable[..., str]
+
+    def __call__(self, args: Any, kwargs: Any) -> str:
+        return self.render(*args, **kwargs)
 
 
 def _is_known(x: Tracer) -> bool:
@@ -56,21 +59,31 @@ def _as_it_is_now(x: Any) -> Any:
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 
-@deferring
-def formatted(value: Any, conversion: int, spec: str) -> str:
+def field(value: Any, conversion: int, spec: str) -> str:
     return format(_CONVERSIONS[conversion](value) if conversion > 0 else value, spec)
 
 
-@deferring
-def joined(*parts: str) -> str:
+def concatenated(*parts: str) -> str:
     return "".join(parts)
+
+
+formatted, joined = deferring(field), deferring(concatenated)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Show:
+    """Prints the positional and keyword `arguments` that are made from run-time values."""
+
+    arguments: Callable[..., Any]
+
+    def __call__(self, *values: Any) -> None:
+        args, kwargs = self.arguments(*values)
+        builtins.print(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return "show"
 
 
 def print_(*args: Any, **kwargs: Any) -> None:
     template = Template((args, kwargs))
-
-    def show(*values: Any) -> None:
-        args, kwargs = template.build(values)
-        builtins.print(*args, **kwargs)
-
-    ops.print_.bind(no_error(), *template.values, show=show)
+    ops.print_.bind(no_error(), *template.values, show=Show(template))
