@@ -52,13 +52,14 @@ class Storage:
         self.contents, self.seen = value
 
     def latest(self) -> ir.Value | Doubt:
-        if not self.links:
-            return self.contents
+        return self._latest_with_hubs()[self] if self.links else self.contents
+
+    def _latest_with_hubs(self) -> dict[Storage, ir.Value | Doubt]:
+        """Each hub once, oldest first: there may be very many ways along the links to one."""
         found: dict[Storage, ir.Value | Doubt] = {}
-        # Each hub once, oldest first: there may be very many ways along the links to one.
         for storage in sorted(with_hubs(self), key=lambda x: (x.born, bool(x.links))):
             found[storage] = storage._given(found)
-        return found[self]
+        return found
 
     def _given(self, hubs: dict[Storage, ir.Value | Doubt]) -> ir.Value | Doubt:
         contents = self.contents
@@ -72,21 +73,33 @@ class Storage:
         return contents
 
     def read(self) -> ir.Value:
-        if isinstance(contents := self.latest(), Doubt):
-            raise contents.error
-        return contents
+        return _certain(self.latest())
 
     def replace(self, contents: ir.Value | Doubt) -> None:
         """Set contents that already agree with the hubs'."""
         current().assign(self, (contents, self._hub_contents()), self.born)
 
     def write(self, view: View, new: ir.Value, only: ir.Value | None = None) -> None:
-        contents = view.write(self.read(), new, only)
-        for link in self.links:
-            link.hub.write(link.view, contents, link.holds)
-        for twin in self.twins:
+        before = self._latest_with_hubs()
+        after = {storage: _certain(contents) for storage, contents in before.items()}
+        after[self] = view.write(after[self], new, only)
+        reached: dict[Storage, ir.Value] = {self: ir.TRUE}
+        for storage in reversed(before):
+            for holds, hub, onward in storage.links:
+                taken = ir.both(reached[storage], holds)
+                after[hub] = onward.write(after[hub], after[storage], taken)
+                reached[hub] = reached[hub] | taken if hub in reached else taken
+            seen = tuple(before[link.hub] for link in storage.links)
+            current().assign(storage, (after[storage], seen), storage.born)
+        for twin in (twin for storage in before for twin in storage.twins):
             twin.replace(_doubt())
-        self.replace(contents)
+        self.replace(after[self])
+
+
+def _certain(contents: ir.Value | Doubt) -> ir.Value:
+    if isinstance(contents, Doubt):
+        raise contents.error
+    return contents
 
 
 def _doubt() -> Doubt:
@@ -110,7 +123,9 @@ def entangle(a: Storage, b: Storage) -> None:
 
 
 def with_hubs(storage: Storage) -> list[Storage]:
-    found = [storage]
-    for known in found:
-        found += {link.hub: None for link in known.links if link.hub not in found}
-    return found
+    found, pending = {storage: None}, [storage]
+    for known in pending:
+        hubs = {link.hub: None for link in known.links if link.hub not in found}
+        found |= hubs
+        pending += hubs
+    return pending
