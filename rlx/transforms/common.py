@@ -9,6 +9,7 @@ from typing import TypeVar
 from rlx import ir
 from rlx.ir import Node, Op, Type, Value, ops
 from rlx.ir.types import BOOL, kind
+from rlx.transforms.sums import accumulate
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ def find_rule(rules: Mapping[Op | str, T], node: Node) -> T | None:
 
 def plus(*terms: Tangent) -> Tangent:
     present = [term for term in terms if term is not None]
-    return functools.reduce(ops.add, present) if present else None
+    return functools.reduce(accumulate, present) if present else None
 
 
 def dense(tangent: Tangent, like: Value) -> Value:

@@ -8,6 +8,7 @@ from rlx import ir
 from rlx.ir import Type, ops
 from rlx.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64
 from rlx.passes import optimize
+from rlx.transforms.common import plus
 
 MATRIX, ROW = Type(FLOAT32, (40, 3)), Type(FLOAT32, (3,))
 INDEX, FLAG = Type(INT64), Type(BOOL)
@@ -105,9 +106,9 @@ def test_pointwise_ops_run_before_broadcasts():
 def test_adding_rows_among_zeros_costs_the_rows():
     def function(total, row, i):
         row, zeros = ir.reshape_to(row, (1, 3)), ir.zeros(MATRIX)
-        rows = ir.update_axis(zeros, row, 0, i) + ir.update_axis(zeros, -row * row, 0, i * i)
+        rows = ir.update_axis(zeros, row, 0, i), ir.update_axis(zeros, -row * row, 0, i * i)
         picked = ops.scatter(zeros, row, ir.reshape_to(i, (1,)), combine=ops.add, unique=False)
-        return [picked + (total + rows)]
+        return [plus(picked, plus(total, plus(*rows)))]
 
     graph = optimized(function, MATRIX, ROW, INDEX)
     whole = {node.op for node in graph.nodes if node.outputs[0].type == MATRIX}
