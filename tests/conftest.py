@@ -2,6 +2,7 @@ import os
 import tempfile
 
 import pytest
+from arena_check import check_every_schedule
 from oracle import verify_every_graph
 
 from rlx.runtime.registry import is_available
@@ -13,6 +14,7 @@ _CACHE = tempfile.TemporaryDirectory(prefix="rlx-tests-")
 os.environ["RLX_CACHE_DIR"] = _CACHE.name
 
 verify_every_graph()
+check_every_schedule(pytest.MonkeyPatch())
 
 
 @pytest.fixture(params=DEVICES)

@@ -29,7 +29,7 @@ MOVING = """<x>[<index>]; <x>[<index>]; <x>[<index>]; <x>[<fancy>]; <x>[<fancy>]
     np.pad(<x>, (1, 2)); np.pad(<x>, 1, 'edge'); <x>.diagonal(); np.triu(<x>, <int>);
     <x>.astype(<dtype>); <x>.astype(<dtype>); <x>.take(p, <axis>, mode='wrap');
     np.moveaxis(<x>, <axis>, 0); <x>.flatten('F'); <x>.real; np.asfortranarray(<x>)"""
-COMPUTING = """<x> + <y>; <x> - <y>; <x> * <y>; <x> + <y>; <x> * <number>; <number> - <x>; -<x>;
+COMPUTING = """<x> + <y>; <x> - <y>; <x> * <y>; <x> + <y>; <x> * <number>; 2 - <x>; -<x>;
     <x> // <y>; <x> % <y>; <x> // <int>; <x> % 3; <x> / 2; <x> ** 2; abs(<x>); np.sign(<x>);
     <x> > <y>; <x> <= <number>; <x> == <y>; <x> & <y>; <x> ^ <y>; ~<x>; <x> << 2; <x> >> <y>;
     np.maximum(<x>, <y>); np.fmin(<x>, <y>); np.clip(<x>, 0, 2); np.floor(<x>); np.rint(<x>);
@@ -40,7 +40,8 @@ COMPUTING = """<x> + <y>; <x> - <y>; <x> * <y>; <x> + <y>; <x> * <number>; <numb
     np.maximum.accumulate(<x>, <axis>); np.count_nonzero(<x>, <axis>); np.diff(<x>, axis=<axis>);
     <x> @ <y>.T; <x>.T @ <y>; <x> @ <y>; np.einsum('...i,...i', <x>, <y>); np.sort(<x>, <axis>);
     np.argsort(<x>, <axis>, kind='stable'); <x>[<same> > 0]; <x>[<same> > 0].sum();
-    np.take_along_axis(<x>, <same>.argmax(-1, keepdims=True), -1); <x>[..., :k].sum(-1); <x>[k:]"""
+    np.take_along_axis(<x>, <same>.argmax(-1, keepdims=True), -1); <x>[..., :k].sum(-1);
+    <x>[k:].copy()"""
 WRITING = """<x>[<index>] = <number>; <x>[<index>] += 1; <x>[<fancy>] = <number>; <x> *= 2;
     <x>[<fancy>] += 1; <x>[...] = <like>; <x> += <like>; <x>[1:] = <same>[:-1]; <x> -= <same>[::-1];
     <x>[..., :-1] += <same>[..., 1:]; <x>[...] = <same>.T; <x>[<same> > 0] = <number>;
@@ -48,7 +49,8 @@ WRITING = """<x>[<index>] = <number>; <x>[<index>] += 1; <x>[<fancy>] = <number>
     np.subtract(<x>, <like>, out=<same>); np.copyto(<x>, <like>, where=<same> > 0); <x>[:k] = 0"""
 #: These round, so nothing is computed from their results.
 ROUNDING = """np.exp(<x> / 256); np.tanh(<x>); np.sin(<x>); np.sqrt(abs(<x>)); np.log1p(abs(<x>));
-    <x> / (abs(<y>) + 3); <x>.mean(<axes>); np.hypot(<x>, <y>); np.var(<x> * np.float32(1), <axis>)"""
+    <x> / (abs(<y>) + 3); <x>.mean(<axes>); np.hypot(<x>, <y>);
+    np.var(<x> * np.float32(1), <axis>)"""
 FORMS = [MOVING] * 3 + [COMPUTING] * 4 + [WRITING] * 2 + [ROUNDING]
 
 SETTING = "import numpy as np\nfrom ml_dtypes import bfloat16\n\ndef f(a, b, m, p, k):\n"
@@ -112,7 +114,8 @@ class _Writer:
             return not failing
         if forms is not WRITING:
             self.values[name] = value = np.asarray(self.values[name])[()]
-            if value.size > LARGEST_ARRAY:
+            coarse = value.dtype.kind == "f" and value.dtype != float
+            if value.size > LARGEST_ARRAY or (self.smooth and coarse):
                 return True
             self.made.append(name)
             self.usable += [name] * (self.smooth or forms is not ROUNDING)

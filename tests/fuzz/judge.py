@@ -14,6 +14,7 @@ from fuzz import chains, programs
 from oracle import assert_same
 
 import rlx
+from rlx.errors import DeviceError
 
 #: The share of programs that are chains, of those that are large, and of all that are smooth.
 CHAINS, LARGE, SMOOTH = 0.45, 0.12, 0.15
@@ -106,6 +107,8 @@ def check(case, device):
         try:
             return compare(case, load(case.source), device)
         except rlx.Error as refusal:
+            assert "Malformed graph" not in refusal.what, refusal
+            assert not isinstance(refusal, DeviceError), refusal
             return "refused: " + re.sub(r"`.*?`|\d+", "_", refusal.what)[:60]
 
 

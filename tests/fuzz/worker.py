@@ -6,6 +6,8 @@ import signal
 import sys
 from random import Random
 
+import pytest
+from arena_check import check_every_schedule
 from fuzz import judge
 from oracle import verify_every_graph
 
@@ -34,6 +36,7 @@ def main(start, stop, **options):
     for timer in (signal.SIGPROF, signal.SIGALRM):
         faulthandler.register(timer, all_threads=False, chain=True)
     verify_every_graph()
+    check_every_schedule(pytest.MonkeyPatch())
     for seed in range(start, stop):
         print(json.dumps(judged(seed, **options)), flush=True)
 
