@@ -19,6 +19,8 @@ SIDES = [0, 1, 1, 2, 2, 3, 3, 3, 4, 4, 5, 5, 7, 7, 8, 17]
 #: On a GPU these take several programs and tiles, and their reductions and scans are split.
 LARGE = [(17011,), (2, 16500), (4201, 3), (130, 67), (64, 96), (3, 70, 33), (600, 20), (9, 1100)]
 LARGEST_ARRAY, LARGEST_EXACT, LARGEST_EXACT_HALF = 40_000, 1024, 16
+#: The emulator takes minutes over larger sorts, and products with a transpose grow as a square.
+LARGEST_SORT, LONGEST_FACTOR = 600, 1100
 
 #: `x` is a recent array and `y` any; `index`, `axis` and the like fit the first array of the form.
 MOVING = """<x>[<index>]; <x>[<index>]; <x>[<index>]; <x>[<fancy>]; <x>[<fancy>]; <x>.T; <x>.copy();
@@ -104,8 +106,10 @@ class _Writer:
             return bool(self.usable)
         line = fill_holes(self.random.choice(options(forms)), self.part)
         line = line if forms is WRITING else f"{name} = {line}"
-        if " @ " in line and self.array.size > LARGEST_ARRAY // 4 and ".T" in line:
-            return True  # The product of a long column and its transpose would fill the memory.
+        if "sort" in line and self.array.size > LARGEST_SORT:
+            return True
+        if " @ " in line and max(self.array.shape, default=0) > LONGEST_FACTOR and ".T" in line:
+            return True
         try:
             exec(line, self.values)
         except Exception:
