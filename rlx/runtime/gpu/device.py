@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rlx.ir import Graph, Type, attention
-from rlx.lower.gpu.schedule import Branch, Island, Launch, Loop, Schedule, Slot, Step
+from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot, Step
 from rlx.passes.repeatable import scatter_in_order
 from rlx.runtime.device import Buffer, Data, Device, Executable, Report, TimeLog
 from rlx.runtime.faults import OutOfMemory, call_does_not_fit
@@ -101,7 +101,8 @@ class GpuExecutable(Executable):
         self._fresh = [(type, block_size(type.nbytes)) for type in fresh]
         self._written = [x.place for x in outputs if x.space == "input"]
         with self._driver.lock, self._driver:
-            self._loaded = self._driver.load([launch.kernel for launch in self._launches])
+            kernels = [x.kernel for x in self._launches if isinstance(x.kernel, Kernel)]
+            self._loaded = self._driver.load(kernels)
             self._constants = [device.stage(array) for array in schedule.constants]
             constants = [buffer.address for buffer in self._constants]
             self._layout = Layout(count, outputs, constants)

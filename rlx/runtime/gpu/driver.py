@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlx.ir import evaluate
+from rlx.kernels.binary import Target
 from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Slot, Step
 
 #: The addresses of one call's inputs, its arena and its outputs.
@@ -62,6 +63,11 @@ class Driver(ABC):
 
     #: How much memory the GPU has.
     capacity: int
+    #: The kind of GPU and what it is called. None where kernels are only interpreted.
+    target: Target | None = None
+    model = ""
+    #: Whether it can launch a `Gemm`.
+    has_blas = False
     #: A byte to fill the arena and the outputs with before each call, to expose stray reads.
     poison: int | None = None
 

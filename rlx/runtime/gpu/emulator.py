@@ -19,6 +19,7 @@ class EmulatorDriver(HostDriver):
     """Work is done as soon as it is queued."""
 
     poison = POISON
+    has_blas = True
 
     @staticmethod
     def count() -> int:

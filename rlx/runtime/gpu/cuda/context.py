@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from rlx.errors import DeviceError
-from rlx.kernels.binary import Binary
+from rlx.kernels.binary import SCRATCH_BYTES, Binary
 from rlx.lower.gpu.schedule import Kernel
 from rlx.runtime.faults import FORK_HINT
 from rlx.runtime.gpu.modules import Function
@@ -46,6 +46,7 @@ class Context:
         try:
             self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self.counters = int(check(cu.cuMemAlloc(COUNTER_BYTES)))
+            self.scratch = int(check(cu.cuMemAlloc(SCRATCH_BYTES)))
             self.follow_flag = self.load(Binary("follow_flag", image, 1, 0))
             self.count_down = self.load(Binary("count_down", image, 1, 0))
         finally:

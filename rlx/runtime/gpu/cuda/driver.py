@@ -22,6 +22,8 @@ from rlx.runtime.gpu.modules import Modules
 OLDEST_DRIVER = 13000
 #: The oldest compute capability that Triton supports.
 OLDEST_GPU = (8, 0)
+#: Room for a GPU's name.
+NAME_BYTES = 256
 #: CUDA takes an upload of up to this size without waiting for the stream.
 SMALL_UPLOAD_BYTES = 64 << 10
 #: Results that fit in this much pinned memory come back together, with one wait.
@@ -29,6 +31,8 @@ PINNED_BYTES = 1 << 20
 
 
 class CudaDriver(Driver):
+    has_blas = True
+
     @staticmethod
     def count() -> int:
         hint = "Install NVIDIA's driver, 580 or later, and see that `nvidia-smi` lists the GPU."
@@ -58,6 +62,7 @@ class CudaDriver(Driver):
         self.target = Target("cuda", 10 * major + minor, *sizes)
         self._modules = Modules(self.target, context.load, context.unload)
         context.functions = self._modules.functions
+        self.model = check(cu.cuDeviceGetName(NAME_BYTES, context.device)).split(b"\0")[0].decode()
         self.capacity = check(cu.cuDeviceTotalMem(context.device))
         with self:
             self._pinned = int(check(cu.cuMemAllocHost(PINNED_BYTES)))
