@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from rlx.api import paths
 from rlx.api.array import Array, block_until_ready
 from rlx.api.jit import BoundJitted, Jitted, disable_jit, jit
 from rlx.errors import Error
 from rlx.ir.types import kind
 from rlx.trace import trees
-from rlx.trace.flat import Flat
+from rlx.trace.flat import Flat, borrowed, is_foreign
 from rlx.trace.outside import Root
 from rlx.trace.places import UNBOUND
 
@@ -38,9 +38,8 @@ def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kw
             "A gradient or another transform has no plain Python to be compared with.",
             hint="Check the function that it was made from.",
         )
-    function = jitted._function
     compiled, flat = jitted._compiled(args, kwargs)
-    names, roots = jitted._call(args, kwargs).names(), compiled.program.roots
+    roots = compiled.program.roots
 
     def run(args: Any, kwargs: Any) -> tuple[Any, Exception | None, dict[str, Any]]:
         """The result or the exception, and a record of all that can be seen afterwards."""
@@ -48,10 +47,11 @@ def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kw
             outcome = block_until_ready((jitted(*args, **kwargs), args, kwargs))[0]
         except Exception as error:
             return None, error, {}
-        given = [("result", outcome), *zip(names, args), *kwargs.items()]
-        given += [("self", getattr(function, "__self__", function))]
-        given += [(root.name, root.read()) for root in roots]
-        return outcome, None, dict(x for name, tree in given for x in _record(name or "", tree))
+        seen = [
+            *paths.parts("result", outcome),
+            *paths.reachable(jitted._call(args, kwargs), roots),
+        ]
+        return outcome, None, {path: _record(x) for path, x in seen}
 
     with _undone(flat, roots), disable_jit():
         _, plain_error, wanted = run(*_on_host((args, kwargs)))
@@ -75,7 +75,9 @@ def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kw
 
 
 def _on_host(tree: Any) -> Any:
-    """`tree` with NumPy arrays for its `rlx.Array`s, which share memory as those do."""
+    """`tree` with NumPy arrays for its other arrays, which share memory as those do."""
+    if foreign := {id(x): borrowed(x) for x in trees.leaves(tree) if is_foreign(x)}:
+        tree = trees.map_tree(lambda x: foreign.get(id(x), x), tree)
     resident = [x for x in trees.leaves(tree) if isinstance(x, Array)]
     bases = {id(x.buffer): np.asarray(Array(x.buffer)) for x in resident}
     views = {
@@ -105,23 +107,14 @@ def _undone(flat: Flat, roots: Iterable[Root]) -> Iterator[None]:
                 root.write(value)
 
 
-def _record(path: str, x: Any, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """A copy of each number and array in `x`, and a description of each other part, by path."""
-    if isinstance(x, types.FunctionType) and id(x) not in ancestors:
-        for name, cell in zip(x.__code__.co_freevars, x.__closure__ or ()):
-            for contents in trees.CONTAINERS[types.CellType].split(cell)[1]:  # type: ignore[union-attr]
-                yield from _record(name, contents, (*ancestors, id(x)))
-    elif isinstance(x, np.ndarray | np.generic | Array | int | float | complex):
-        yield path, np.array(x)
-    elif (container := trees.container_of(x)) and id(x) not in ancestors:
-        about, children = container.split(x)
-        keys = about if isinstance(about, tuple) and len(about) == len(children) else ()
-        yield path, f"a {type(x).__name__} of {keys or len(children)}"
-        for key, child in zip(keys or range(len(children)), children):
-            step = f".{key}" if keys and not isinstance(x, dict) else f"[{key!r}]"
-            yield from _record(path + step, child, (*ancestors, id(x)))
-    else:
-        yield path, repr(x) if isinstance(x, str | bytes | None) else f"a {type(x).__name__}"
+def _record(x: Any) -> Any:
+    """A copy of a number or an array, or a description of anything else."""
+    x = borrowed(x) if is_foreign(x) else x
+    if isinstance(x, np.ndarray | np.generic | Array | int | float | complex):
+        return np.array(x)
+    if contents := paths.contents_of(x):
+        return f"a {type(x).__name__} of {contents[0] or len(contents[1])}"
+    return repr(x) if isinstance(x, str | bytes | None) else f"a {type(x).__name__}"
 
 
 def _summary(x: Any) -> str:

@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
+import os
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 from rlx import ir
-from rlx.runtime.device import KernelReport
+from rlx.api.figures import MOST_ROWS, places, size, table
+from rlx.errors import Source
+from rlx.ir import ops
+from rlx.lower.gpu.schedule import Tenancy
+from rlx.runtime.device import Executable, KernelReport
+from rlx.trace.program import Program
+
+#: Printing shows the graph, and the kernels' source, if that takes no more lines than this.
+_SHORT_LISTING = 60
+#: A notebook is given this many lines of a listing.
+_NOTEBOOK_LISTING = 1000
+_PROSE_WIDTH = 100
+
+
+class Decision(NamedTuple):
+    """Something that the compiler did to some lines, and why."""
+
+    what: Literal["rolled", "unrolled", "hoisted"]
+    lines: tuple[Source, ...]
+    why: str
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """What `f.explain(*args)` returns. Print it."""
+    """What `f.explain(*args)` returns. Print it, show it in a notebook, or `save` it as a page."""
 
     device: str
     #: The graph after the passes.
@@ -24,11 +49,130 @@ class Explanation:
     #: The schedule, or the program given to XLA.
     lowered: str
     advice: tuple[str, ...] = ()
+    decisions: tuple[Decision, ...] = ()
+    #: The steps that have no kernel, which the host has XLA or NumPy run.
+    islands: tuple[KernelReport, ...] = ()
+    #: The arena's arrays, as in `rlx.arena_plan`.
+    arrays: tuple[Tenancy, ...] = ()
 
     def __repr__(self) -> str:
-        summary = (
-            f"{self.graph.name or 'graph'} on {self.device}: {len(self.kernels)} kernels, "
-            f"{self.arena_bytes:,} bytes of arena, {self.host_steps} host steps"
-        )
-        sources = dict.fromkeys(kernel.source for kernel in self.kernels)
-        return "\n\n".join([summary, *self.advice, repr(self.graph), self.lowered, *sources])
+        return "\n\n".join(filter(None, self._paragraphs()))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all of the report as one HTML file, which needs no other."""
+        from rlx.api.page import document
+
+        Path(path).write_text(document(self), encoding="utf-8", errors="xmlcharrefreplace")
+
+    def _repr_html_(self) -> str:
+        from rlx.api.page import fragment
+
+        return fragment(self, _NOTEBOOK_LISTING)
+
+    def _figures(self) -> Iterator[tuple[str, str]]:
+        counts = {"operation": self.graph.op_counts().total(), "kernel": len(self.kernels)}
+        for noun, count in (counts | {"host step": self.host_steps}).items():
+            if count or noun != "kernel":  # XLA does not say what its kernels are.
+                yield f"{count:,}", noun + "s" * (count != 1)
+        yield size(self.arena_bytes), "of arena"
+
+    def _paragraphs(self) -> Iterator[str]:
+        figures = map(" ".join, self._figures())
+        yield f"{self.graph.name or 'graph'} on {self.device}: {', '.join(figures)}"
+        for text in self.advice:
+            yield textwrap.fill(f"Advice: {text}", _PROSE_WIDTH, subsequent_indent="  ")
+        rows: list[tuple[str, ...]]
+        if rows := [(x.what, places(x.lines), x.why) for x in self.decisions]:
+            yield table(("what", "lines", "why"), rows)
+        for noun, steps in ("kernel", self.kernels), ("island", self.islands):
+            if rows := _rows(steps):
+                yield table((noun, ">count", ">moves", "lines"), rows)
+        sources = "\n\n".join(dict.fromkeys(kernel.source for kernel in self.kernels))
+        listings = {"the graph": repr(self.graph), "the kernels' source": sources}
+        long = [name for name, text in listings.items() if text.count("\n") > _SHORT_LISTING]
+        yield from (text.rstrip() for name, text in listings.items() if name not in long)
+        if long:
+            yield f'For {" and ".join(long)}, `.save("report.html")` and open that in a browser.'
+
+
+def _rows(steps: Iterable[KernelReport]) -> list[tuple[str, ...]]:
+    """One for each kind of step from the same lines. If some must go, those that move least do."""
+    traffic = defaultdict(list)
+    for step in steps:
+        traffic[step.name, places(step.lines)].append(step.traffic)
+    groups = list(traffic.items())
+    if len(groups) > MOST_ROWS:
+        groups.sort(key=lambda group: -sum(group[1]))
+    return [(name, str(len(x)), size(sum(x)) * any(x), where) for (name, where), x in groups]
+
+
+def explain(
+    device: str,
+    graph: ir.Graph,
+    executable: Executable,
+    program: Program | None = None,
+    advice: tuple[str, ...] = (),
+) -> Explanation:
+    """The report on an optimised graph's executable. `program` is the trace that it came from."""
+    report = executable.report()
+    decisions = list(_loop_decisions(program, graph)) if program else []
+    if report.hoisted:
+        names = ", ".join(dict.fromkeys(f"`{x.name}`" for x in report.hoisted.inputs))
+        why = f"depends only on {names or 'constants'}, and is kept from call to call"
+        decisions.append(_hoisted(report.hoisted.walk(), why))
+    return Explanation(
+        device,
+        graph,
+        report.kernels,
+        report.arena_bytes,
+        report.host_steps,
+        report.text,
+        advice,
+        tuple(decisions),
+        report.islands,
+        report.tenancies,
+    )
+
+
+def _hoisted(nodes: Iterable[ir.Node], why: str) -> Decision:
+    nodes = list(nodes)
+    lines = dict.fromkeys(node.source for node in nodes if node.source)
+    names = ", ".join(dict.fromkeys(node.op.name for node in nodes))
+    return Decision("hoisted", tuple(lines), f"Some work ({names}) {why}.")
+
+
+def _loop_decisions(program: Program, graph: ir.Graph) -> Iterator[Decision]:
+    reasons = defaultdict(list)
+    for source, rolled, reason in sorted(x for x in program.loops if x.source):
+        reasons[source, rolled].append(reason)
+    for (source, rolled), why in reasons.items():
+        yield Decision("rolled" if rolled else "unrolled", (source,), " ".join(why))
+
+    # The passes keep no record, so work has left a loop if it was only inside and is only outside.
+    traced, now = _enclosing_loops(program.graph), _enclosing_loops(graph)
+    loops = {node.source for node in graph.walk() if node.op is ops.while_}
+    moved = defaultdict(list)
+    for node in graph.walk():
+        key = node.source, node.op
+        if key in traced and any(x.shape for x in node.outputs):
+            left = set.intersection(*traced[key]) - set.union(*now[key])
+            for loop in sorted(filter(None, left & loops))[:1]:
+                moved[loop].append(node)
+    for loop, nodes in moved.items():
+        yield _hoisted(nodes, f"is the same on every trip of the loop at {places([loop])}")
+
+
+def _enclosing_loops(
+    graph: ir.Graph,
+) -> dict[tuple[Source | None, ir.Op], list[set[Source | None]]]:
+    """For each time that a line uses an op, the lines of the loops around it."""
+    found = defaultdict(list)
+
+    def visit(graph: ir.Graph, loops: set[Source | None]) -> None:
+        for node in graph.nodes:
+            found[node.source, node.op].append(loops)
+            for subgraph in node.subgraphs.values():
+                visit(subgraph, loops | {node.source} if node.op is ops.while_ else loops)
+
+    visit(graph, set())
+    return found

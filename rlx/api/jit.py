@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import inspect
-import os
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
-from rlx import ir, passes
-from rlx.api import overlap
+from rlx import cache, ir, passes, progress
+from rlx.api import advice, overlap
 from rlx.api.array import Array
 from rlx.api.compiled import Compiled
-from rlx.api.explain import Explanation
+from rlx.api.explain import Explanation, explain
 from rlx.api.graphs import graph_of
+from rlx.api.modes import NANS, PLAIN, modes, switched
+from rlx.api.nans import call_watched
 from rlx.api.pipeline import Options
-from rlx.errors import DeviceError, Error
+from rlx.api.profile import Profile, profile
+from rlx.errors import DeviceError, Error, is_library_file, user_frames
 from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device
 from rlx.trace import staging, trees
 from rlx.trace.calls import callee
 from rlx.trace.flat import Flat, Watch
 from rlx.trace.program import Call, trace_call
-from rlx.trace.state import is_tracing
+from rlx.trace.state import abandon, is_tracing
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 Positions = int | str | Iterable[int | str]
 
@@ -37,11 +41,18 @@ CACHE_SIZE = 64
 #: How many compilations it takes to warn that calls keep missing the cache.
 MANY_COMPILATIONS = 12
 
-_disabled = contextvars.ContextVar("disabled", default=os.environ.get("RLX_DISABLE_JIT") == "1")
+_everything: weakref.WeakSet[Jitted[..., Any]] = weakref.WeakSet()
+#: The tracing and the compiling that went into each compiled form.
+_stages: weakref.WeakKeyDictionary[Compiled, tuple[progress.Stage, progress.Stage]]
+_stages = weakref.WeakKeyDictionary()
 
 
 class Jitted(Generic[P, R]):
     """A compiled function. See `rlx.jit`."""
+
+    __name__: str
+    __qualname__: str
+    __wrapped__: Callable[P, R]
 
     _warns = True
     #: Whether the function also runs as plain Python, as a gradient does not.
@@ -72,15 +83,21 @@ class Jitted(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_tracing():
             return self._inline(lambda: callee(self._function)(*args, **kwargs))
-        if _disabled.get() and self._optional:
+        if (on := modes.get()) and PLAIN in on and self._optional:
             return self._function(*args, **kwargs)
-        compiled, flat = self._compiled(args, kwargs)
         try:
-            return compiled(flat)
-        except overlap.Overlap:
-            if (parts := overlap.as_parts(args)) is None:
-                raise
-        return self._on_parts(*parts, **kwargs)
+            compiled, flat = self._compiled(args, kwargs)
+            try:
+                if on and NANS in on:
+                    return call_watched(compiled, flat, self._call(args, kwargs), self._options)
+                return compiled(flat)
+            except overlap.Overlap:
+                if (parts := overlap.as_parts(args)) is None:
+                    raise
+            return self._on_parts(*parts, **kwargs)
+        except Exception as error:
+            _hide_own_frames(error)
+            raise
 
     @functools.cached_property
     def _on_parts(self) -> Callable[..., R]:
@@ -89,8 +106,17 @@ class Jitted(Generic[P, R]):
         jitted._optional = False
         return jitted
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Jitted[Concatenate[Any, Q], R], instance: object, owner: type | None = None
+    ) -> Jitted[Q, R]: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else BoundJitted(self, instance)
+
+    def __repr__(self) -> str:
+        return f"rlx.jit({self._function!r})"
 
     def trace(self, *args: Any, **kwargs: Any) -> ir.Graph:
         """The graph of a call as traced, from the arrays it is given to those it returns."""
@@ -99,16 +125,14 @@ class Jitted(Generic[P, R]):
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """What a call is compiled to. It does not run the call."""
         compiled, flat = self._compiled(args, kwargs)
-        report = compiled.executable.report()
-        return Explanation(
-            self._device_for(flat).name,
-            compiled.graph,
-            report.kernels,
-            report.arena_bytes,
-            report.host_steps,
-            report.text,
-            compiled.advice(self._options),
-        )
+        device = self._device_for(flat).name
+        hints = (*advice.about(compiled, flat, device), *compiled.advice(self._options))
+        return explain(device, compiled.graph, compiled.executable, compiled.program, hints)
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Where the time of a call goes. It is run several times, and writes only to copies."""
+        compiled, flat = self._compiled(args, kwargs)
+        return profile(compiled, flat, self._device_for(flat), *_stages[compiled])
 
     def _inline(self, run: Callable[[], R]) -> R:
         """Inside another compiled function, only the precision still applies."""
@@ -128,9 +152,12 @@ class Jitted(Generic[P, R]):
         if found := self._lookup(key, visible):
             return found
         with self._lock:
-            return self._lookup(key, visible) or self._compile(
-                self._call(args, kwargs), key, visible
-            )
+            try:
+                found = self._lookup(key, visible)
+                return found or self._compile(self._call(args, kwargs), key, visible)
+            except KeyboardInterrupt:
+                abandon()  # It may have come while a trace was being opened or closed.
+                raise
 
     def _lookup(self, key: tuple[Any, ...], visible: Flat) -> tuple[Compiled, Flat] | None:
         for compiled in self._cache.get(key, ()):
@@ -146,35 +173,42 @@ class Jitted(Generic[P, R]):
             if flat := earlier.program.with_hidden(visible):
                 like, changed = earlier.program, earlier.program.changed_constants(flat)
                 break
-        program = trace_call(call, like, changed)
+        name = getattr(self, "__name__", "a function")
+        with progress.stage(f"tracing {name}") as tracing:
+            program = trace_call(call, like, changed)
         flat = program.with_hidden(visible)
         assert flat, "tracing changes only copies"
-        compiled = Compiled(program, self._device_for(flat), self._options, flat)
+        device = self._device_for(flat)
+        with progress.stage(f"compiling {name} for {device.name}") as compiling:
+            compiled = Compiled(program, device, self._options, flat)
+        _stages[compiled] = tracing, compiling
+        _everything.add(self)
         self._cache[key] = [compiled, *self._cache.get(key, ())]
         self._history.append((key, compiled))
         if len(self._history) > CACHE_SIZE:
             old_key, old = self._history.pop(0)
-            if rest := [x for x in self._cache.pop(old_key) if x is not old]:
+            if rest := [x for x in self._cache.pop(old_key, ()) if x is not old]:
                 self._cache[old_key] = rest
         self.compilations += 1
-        if self.compilations == MANY_COMPILATIONS and self._warns:
-            self._warn(program.graph, bool(changed))
+        if len(self._history) > 1 and self._warns:
+            self._tell_why(bool(changed))
         return compiled, flat
 
-    def _warn(self, graph: ir.Graph, by_value: bool) -> None:
-        before = self._history[-2][1].program
-        now = self._history[-1][1].program
+    def _tell_why(self, by_value: bool) -> None:
+        before, now = (compiled.program for _, compiled in self._history[-2:])
         names = [
-            name
-            for name in {*now.summary, *before.summary}
+            f"`{name}`"
+            for name in sorted({*now.summary, *before.summary})
             if now.summary.get(name) != before.summary.get(name)
         ]
         what = "value" if by_value else "shape, type or structure"
-        warnings.warn(
-            f"`{graph.name}` has been compiled {self.compilations} times, last because the {what} "
-            f"of {', '.join(f'`{name}`' for name in sorted(names))} changed.",
-            stacklevel=5,
+        message = (
+            f"`{now.graph.name}` has been compiled {self.compilations} times, last because the "
+            f"{what} of {', '.join(names)} changed."
         )
+        progress.logger.info(message)
+        if len(self._history) == MANY_COMPILATIONS:
+            warnings.warn(message, stacklevel=5)
 
     def _device_for(self, flat: Flat) -> Device:
         found = {x.buffer.device for x in flat.leaves if isinstance(x, Array)}
@@ -190,13 +224,14 @@ class Jitted(Generic[P, R]):
 
 
 class BoundJitted(functools.partial[Any]):
-    """A compiled method of one instance, which `trace` and `explain` are given too."""
+    """A compiled method of one instance, which `trace` and its kin are given too."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "__wrapped__":  # `inspect.signature` would follow it, and show `self`.
             raise AttributeError(name)
         found = getattr(self.func, name)
-        return functools.partial(found, *self.args) if name in ("trace", "explain") else found
+        takes_call = name in ("trace", "explain", "profile")
+        return functools.partial(found, *self.args) if takes_call else found
 
     def __eq__(self, other: object) -> bool:
         same = isinstance(other, BoundJitted) and other.func is self.func
@@ -210,17 +245,20 @@ class BoundJitted(functools.partial[Any]):
         return self.func.__doc__
 
 
-@contextlib.contextmanager
-def disable_jit(disable: bool = True) -> Iterator[None]:
+def _hide_own_frames(error: Exception) -> None:
+    """A failure of rlx itself, which neither tracing nor the user's line raised, keeps them."""
+    *_, last = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    users = last is Jitted._compile.__code__ or not is_library_file(last.co_filename)
+    if users or isinstance(error, Error | FloatingPointError):
+        error.__traceback__ = user_frames(error.__traceback__)
+
+
+def disable_jit(disable: bool = True) -> contextlib.AbstractContextManager[None]:
     """Within this context and thread, `rlx.jit` functions run as plain Python, for a debugger.
 
     `RLX_DISABLE_JIT=1` does so for a whole process. Gradients and other transforms still compile.
     """
-    token = _disabled.set(disable)
-    try:
-        yield
-    finally:
-        _disabled.reset(token)
+    return switched(PLAIN, disable)
 
 
 trees.CONTAINERS[BoundJitted] = trees.CONTAINERS[functools.partial]
@@ -258,6 +296,15 @@ def _transformed(transform: Callable[..., Any], fn: Any, *settings: Any) -> Jitt
 _transformed_before = functools.lru_cache(CACHE_SIZE)(_transformed)
 
 
+@cache.on_clear
+def _forget() -> None:
+    _transformed_before.cache_clear()
+    for jitted in list(_everything):
+        with jitted._lock:
+            jitted._cache.clear()
+            jitted._history.clear()
+
+
 def compiles_itself(function: Callable[P, R]) -> Jitted[P, R]:
     """One of rlx's own functions. It serves many programs, so recompiling is no cause to warn."""
     jitted = jit(function)
@@ -289,11 +336,21 @@ def _arguments(function: Any, option: str, positions: Positions) -> frozenset[in
     return frozenset([*listed, *(name for i, name in enumerate(ordered) if i in listed)])
 
 
+class _Keywords(TypedDict, total=False):
+    device: str | None
+    params: Positions
+    static: Positions
+    precision: str | None
+    backend: str | None
+
+
 @overload
-def jit(fn: Callable[P, R], **options: Any) -> Jitted[P, R]: ...
+def jit(fn: Callable[P, R], **options: Unpack[_Keywords]) -> Jitted[P, R]: ...
 @overload
-def jit(fn: None = None, **options: Any) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
-def jit(  # type: ignore[misc]
+def jit(
+    fn: None = None, **options: Unpack[_Keywords]
+) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(
     fn: Callable[..., Any] | None = None,
     *,
     device: str | None = None,

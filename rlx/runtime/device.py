@@ -39,6 +39,10 @@ class Buffer(ABC):
 Data = np.ndarray | Buffer
 
 
+def on_host(x: Data) -> np.ndarray:
+    return x.read() if isinstance(x, Buffer) else x
+
+
 @dataclass(frozen=True)
 class KernelReport:
     """One generated kernel or library call."""

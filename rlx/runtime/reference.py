@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from rlx.ir import Graph, Type, evaluate
 from rlx.runtime.device import Buffer, Data, Device, Executable, Report
+
+#: A write replaces a buffer's whole array, so calls take turns.
+_lock = threading.RLock()
 
 
 class ReferenceBuffer(Buffer):
@@ -26,16 +30,17 @@ class ReferenceExecutable(Executable):
         self.device, self.graph, self.writes = device, graph, writes
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
-        arrays = [x.array if isinstance(x, ReferenceBuffer) else x for x in operands]
-        results: list[Data] = []
-        for position, array in enumerate(evaluate(self.graph, arrays)):
-            target = operands[self.writes[position]] if position in self.writes else None
-            if isinstance(target, ReferenceBuffer):
-                target.array = array.copy()
-                target.version += 1
-                results.append(target)
-            else:
-                results.append(self.device.put(array) if resident else array.copy())
+        with _lock:
+            arrays = [x.array if isinstance(x, ReferenceBuffer) else x for x in operands]
+            results: list[Data] = []
+            for position, array in enumerate(evaluate(self.graph, arrays)):
+                target = operands[self.writes[position]] if position in self.writes else None
+                if isinstance(target, ReferenceBuffer):
+                    target.array = array.copy()
+                    target.version += 1
+                    results.append(target)
+                else:
+                    results.append(self.device.put(array) if resident else array.copy())
         return results
 
     def report(self) -> Report:

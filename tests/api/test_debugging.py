@@ -1,9 +1,12 @@
 import inspect
+import logging
 import os
+import pydoc
 import runpy
 import subprocess
 import sys
 import threading
+import traceback
 
 import numpy as np
 import pytest
@@ -150,3 +153,35 @@ def test_the_module_lists_versions_and_devices(capsys):
     assert rows["default"] in rlx.devices()
     for name in ("cpu", "cuda", "rocm", "tpu", "metal"):
         assert rows[name].startswith("found" if rlx.is_available(name) else "absent. ")
+
+
+def pick(x, i):
+    return x.reshape(3)[i]
+
+
+@pytest.mark.parametrize(
+    ("args", "names"),
+    [
+        ((np.ones(4), 0), ["pick"]),
+        ((np.ones(3), np.array(7)), ["pick"]),
+        ((np.array(["a"]), 0), []),
+        ((), []),
+    ],
+)
+def test_a_traceback_has_only_the_users_frames(args, names, caplog):
+    def frames():
+        with pytest.raises((ValueError, IndexError, TypeError, rlx.Error)) as caught:
+            jit(pick)(*args)
+        return [frame.name for frame in traceback.extract_tb(caught.tb)[1:]]
+
+    assert frames() == names
+    with caplog.at_level(logging.DEBUG, "rlx"):
+        assert "__call__" in frames()
+
+
+def test_help_shows_the_function():
+    def area(width: float, height: float = 1.0) -> float:
+        """Of a rectangle."""
+
+    text = pydoc.render_doc(jit(area), renderer=pydoc.plaintext)
+    assert "area(width: float, height: float = 1.0) -> float\n    Of a rectangle." in text

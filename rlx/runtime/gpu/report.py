@@ -42,7 +42,7 @@ class Stopwatch:
 
     def __init__(self, driver: Driver, log: TimeLog) -> None:
         self._driver, self._log = driver, log
-        driver.load([_IDLE])
+        self._loaded = driver.load([_IDLE])
         self._idle = self._time_idle(_IDLE_RUN) / _IDLE_RUN
         #: What a launch between two events takes beyond its share of a longer run.
         self._overhead = self._time_idle(1) - self._idle
