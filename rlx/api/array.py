@@ -6,18 +6,25 @@ import functools
 import importlib
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from rlx import ir
-from rlx.runtime.device import Buffer
+from rlx.api import exchange
+from rlx.ir.types import BFLOAT16
+from rlx.runtime import dlpack
+from rlx.runtime.device import Buffer, Device
 from rlx.runtime.registry import get_device
+from rlx.runtime.sharing import place_of
 from rlx.trace import trees, views
 from rlx.trace.flat import Resident, borrowed, is_foreign
 from rlx.trace.state import is_tracing
 from rlx.trace.tracer import supported_dtype
+
+if TYPE_CHECKING:
+    from jax.sharding import Sharding
 
 #: What `ndarray` has for the sake of memory on the host.
 _HOST_ONLY = {"base", "ctypes", "data", "flags", "resize", "setflags", "to_device"}
@@ -87,8 +94,9 @@ class Array(Resident, NDArrayOperatorsMixin):
         return self.size * self.dtype.itemsize
 
     @property
-    def device(self) -> str:
-        return self.buffer.device.name
+    def device(self) -> Any:
+        """The name of its device, or the sharding of the array that it is or is a view of."""
+        return getattr(self.buffer, "sharding", self.buffer.device.name)
 
     def viewed(self, view: views.View) -> Array:
         """A view of the whole buffer."""
@@ -185,25 +193,85 @@ class Array(Resident, NDArrayOperatorsMixin):
         contents = np.array2string(self.__array__(), separator=", ", prefix="rlx.Array(")
         return f"rlx.Array({contents}, dtype={self.dtype}, device={self.device!r})"
 
+    def __copy__(self, memo: Any = None) -> Array:
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return device_put, (self.__array__(), self.device)
+        """A sharding names this process's devices, so it cannot be pickled."""
+        return device_put, (self.__array__(), self.device if isinstance(self.device, str) else None)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return place_of(self.buffer.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Every stream is made to wait for the contents, so it does not matter which is named."""
+        if dl_device is None or tuple(dl_device) == self.__dlpack_device__():
+            place = self.__dlpack_device__()
+            return exchange.exported(self.copy() if copy else self).capsule(place, max_version)
+        if dl_device[0] != dlpack.CPU or copy is False:
+            raise BufferError(f"An array on {self.device!r} can only be copied to the host.")
+        return dlpack.Memory.of_array(self.__array__()).capsule(max_version=max_version)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self.buffer.device.name.startswith("cuda") or self.dtype == BFLOAT16:
+            raise AttributeError("The interface is only for NumPy's own dtypes, on 'cuda'.")
+        return exchange.exported(self).interface()
 
 
-def device_put(tree: Any, device: str | None = None) -> Any:
-    """`tree` with a copy of each array on `device`. Python numbers and other leaves are kept."""
+Resident.imported = functools.partial(exchange.imported, resident=Array)
+
+
+def device_put(tree: Any, device: str | Sharding | None = None) -> Any:
+    """`tree` with a copy of each array on `device`. Python numbers and other leaves are kept.
+
+    `device` is a name, or a jax sharding to spread each array over several devices.
+    """
     if is_tracing():
         return tree
-    target = get_device(device)
+    by_name = device is None or isinstance(device, str)
+    put = (
+        functools.partial(_put, get_device(device))
+        if by_name
+        else functools.partial(_shard, device)
+    )
+    # An array that occurs twice stays one array, so that a write shows in both places.
+    copies: dict[int, tuple[Any, Array]] = {}
 
-    def put(x: Any) -> Any:
-        x = borrowed(x) if is_foreign(x) else x
-        if not isinstance(x, np.ndarray | np.generic | Array):
-            return x
-        if isinstance(x, Array) and x.buffer.device is target:
-            return x
-        return Array(target.put(np.asarray(x, supported_dtype(x.dtype))))
+    def copy_of(x: Any) -> Any:
+        if isinstance(x, np.generic):
+            return x if x.dtype.kind in "SUMm" else put(x)
+        if id(x) not in copies and (isinstance(x, np.ndarray | Array) or is_foreign(x)):
+            copies[id(x)] = x, put(x)
+        return copies[id(x)][1] if id(x) in copies else x
 
-    return trees.map_tree(put, tree)
+    return trees.map_tree(copy_of, tree)
+
+
+def _put(device: Device, given: Any) -> Array:
+    x: Any = borrowed(given) if is_foreign(given) else given
+    if isinstance(x, Array) and x.buffer.device is device:
+        return x if x is given else x.copy()
+    return Array(device.put(np.asarray(x, supported_dtype(x.dtype))))
+
+
+def _shard(sharding: Sharding, given: Any) -> Array:
+    from rlx.runtime.xla.mesh import MeshBuffer, sharded
+
+    x: Any = borrowed(given) if is_foreign(given) else given
+    if isinstance(x, Array) and isinstance(x.buffer, MeshBuffer):
+        whole: Any = (x.copy() if x.map else x).block_until_ready().buffer
+        return Array(sharded(whole.array, sharding))
+    return Array(sharded(np.asarray(x, supported_dtype(x.dtype)), sharding))
 
 
 def block_until_ready(tree: Any) -> Any:

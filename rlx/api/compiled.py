@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from rlx import ir, passes
+from rlx.api import overlap
 from rlx.api.array import Array, Pending
-from rlx.api.overlap import Overlap
 from rlx.api.pipeline import Options, compile_graph, optimized
 from rlx.runtime.device import Device
+from rlx.runtime.sharing import Sharing
 from rlx.trace.flat import Flat
 from rlx.trace.program import Program
 
@@ -25,10 +26,18 @@ class Compiled:
         self.on_host = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray)]
         self.host_writes = {out: i for out, i in program.writes.items() if i in self.on_host}
         self.params = {i for i, x in enumerate(program.graph.inputs) if isinstance(x, ir.Param)}
-        weights = [i for i in self.params if self.on_device[i]]
+        shared = [i for i, x in enumerate(leaves) if self.on_device[i] and x.buffer.shared]
+        #: The operands whose memory can be reached without rlx, and those of them that are written.
+        self.exposed = [*self.on_host, *shared]
+        self.exposed_writes = [i for i in program.writes.values() if i in self.exposed]
+        for i in self.host_writes.values():
+            overlap.refuse_repeats(leaves[i], program.graph.inputs[i].name)
+        weights = [i for i in self.params if self.on_device[i] and i not in shared]
         self.graph, self.executable = compile_graph(
             program.graph, program.writes, device, options, weights
         )
+        if shared:
+            self.executable = Sharing(self.executable, shared, program.writes)
 
     def advice(self, options: Options) -> tuple[str, ...]:
         """Which parameters would save work on each call if they were on the device."""
@@ -51,7 +60,7 @@ class Compiled:
             leaves[position].buffer if on_device else np.asarray(leaves[position], dtype)
             for position, on_device, dtype in zip(program.feeds, self.on_device, self.dtypes)
         ]
-        if self.host_writes:
+        if self.exposed_writes:
             self._refuse_overlap([leaves[position] for position in program.feeds])
         outputs: Any = self.executable.run(operands, resident=self.resident)
         if self.resident:
@@ -78,16 +87,16 @@ class Compiled:
                 program.raise_failure(code, lambda position: report[position - first].read())
 
         pending = Pending(check if report else None, earlier)
-        if self.host_writes or program.has_changes or pending.depth > Pending.LONGEST_CHAIN:
+        if self.exposed_writes or program.has_changes or pending.depth > Pending.LONGEST_CHAIN:
             pending.resolve()
         for buffer in outputs[:first]:
             buffer.pending = pending if pending.depth else None
         return arrays
 
     def _refuse_overlap(self, leaves: list[Any]) -> None:
-        views = [i for i in self.on_host if not leaves[i].flags.owndata]
-        for written in self.host_writes.values():
-            for other in self.on_host if written in views else views:
-                a, b = leaves[written], leaves[other]
-                if other != written and np.may_share_memory(a, b) and np.shares_memory(a, b):
-                    raise Overlap(*(self.program.graph.inputs[i].name for i in (written, other)))
+        views = [i for i in self.exposed if self.on_device[i] or not leaves[i].flags.owndata]
+        for written in self.exposed_writes:
+            for other in self.exposed if written in views else views:
+                if other != written and overlap.overlaps(leaves[written], leaves[other]):
+                    names = (self.program.graph.inputs[i].name for i in (written, other))
+                    raise overlap.Overlap(*names)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx import cache
 from rlx.api.array import Array
 from rlx.api.jit import compiles_itself
 from rlx.errors import TraceError
@@ -22,6 +23,9 @@ from rlx.trace.tracer import METHODS, PROPERTIES
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """One for each operation, so that none pushes another's compiled forms out of the cache."""
     return compiles_itself(lambda *args, **kwargs: callee(function)(*args, **kwargs))
+
+
+cache.on_clear(_compiled.cache_clear)
 
 
 def on_device(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -54,7 +54,12 @@ class Bindings:
             if name not in given:
                 what = f"The input {name!r}, of type {x.type}, has not been fed."
                 raise Error(what, hint="Add it to the feeds, or bind it with `bind_handle`.")
-        return {name: given[name] for name in self._inputs}
+        return {name: self._current(given[name]) for name in self._inputs}
+
+    def _current(self, data: Data) -> Data:
+        """Another library may have written to shared memory, so each run gets a new copy."""
+        shared = isinstance(data, Buffer) and data.shared
+        return self._kept(np.asarray(Array(data))) if shared else data  # type: ignore[arg-type]
 
     def _type(self, name: str, role: type[ir.Input], given: str) -> ir.Type:
         if type(found := self._inputs.get(name)) is role:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import threading
 import weakref
@@ -9,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlx.passes import ParamSplit
-from rlx.runtime.device import Buffer, Data, Device, Executable, Report
+from rlx.runtime.device import Buffer, Data, Device, Executable, Report, TimeLog
 
 
 class _Prepared(NamedTuple):
@@ -66,4 +67,9 @@ class Hoisted(Executable):
         report, names = self.main.report(), ", ".join(self.split.prepare_params)
         title = f"Only when a parameter changes ({names}):"
         parts = report.text, title, repr(self.split.prepare), self.prepare.report().text
-        return dataclasses.replace(report, text="\n\n".join(parts))
+        return dataclasses.replace(report, text="\n\n".join(parts), hoisted=self.split.prepare)
+
+    def timed(self, log: TimeLog) -> Executable:
+        twin = copy.copy(self)
+        twin.main = self.main.timed(log)
+        return twin

@@ -37,10 +37,9 @@ def to_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
         def flat(*inputs: Any) -> list[Any]:
             rest = iter(inputs)
             filled = [next(rest) if cls is ir.Type else x for cls, x, _ in leaves]
-            args, kwargs = trees.map_tree(lambda x: x, structure.unflatten(filled))
-            outcome, shape = jax.tree.flatten(callee(fn)(*args, **kwargs))
+            arguments = trees.map_tree(lambda x: x, structure.unflatten(filled))
+            outcome, shape = jax.tree.flatten(call_without_writes(fn, arguments, "jax"))
             results.append(shape)
-            _refuse_writes()
             outputs = [arrays.asarray(x) for x in outcome]
             return [staging.like(x, arrays.static(x, "rlx.to_jax")) for x in outputs]
 
@@ -62,13 +61,18 @@ def to_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _refuse_writes() -> None:
-    outside = current().outside
-    if any(s.read() is not x for s, x in outside.inputs.items()) or any(outside.changes()):
+def call_without_writes(fn: Callable[..., Any], arguments: Any, library: str) -> Any:
+    """Trace a call with the pair of positional and keyword `arguments`."""
+    outside, before = current().outside, list(trees.nodes(arguments))
+    outcome = callee(fn)(*arguments[0], **arguments[1])
+    rearranged = list(map(id, before)) != list(map(id, trees.nodes(arguments)))
+    written = any(s.read() is not x for s, x in outside.inputs.items())
+    if rearranged or written or any(outside.changes()):
         raise Error(
-            "The function writes to an argument or a captured value, which jax cannot express.",
+            f"The function writes to an argument or a captured value, which {library} cannot follow.",
             hint="Write to a copy, and return that.",
         )
+    return outcome
 
 
 def _differentiable(graph: Graph) -> Callable[..., Any]:

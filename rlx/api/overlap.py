@@ -9,7 +9,9 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from rlx.errors import Error
+from rlx.trace import trees
 from rlx.trace.calls import callee
+from rlx.trace.flat import borrowed, is_foreign
 from rlx.trace.tracer import Tracer, strides_of
 
 
@@ -19,6 +21,33 @@ class Overlap(Error):
             f"The function writes to `{written}`, which shares memory with `{other}`.",
             hint="Pass both as arguments of their own, or pass their base and slice it inside.",
         )
+
+
+def overlaps(a: Any, b: Any) -> bool:
+    """Whether NumPy arrays or shared device arrays share memory. A buffer is written whole."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.may_share_memory(a, b) and np.shares_memory(a, b)
+    lows, highs = zip(_bounds(a), _bounds(b))
+    return max(lows) < min(highs)
+
+
+def _bounds(x: Any) -> tuple[int, int]:
+    if isinstance(x, np.ndarray):
+        return byte_bounds(x)
+    return x.buffer.address, x.buffer.address + x.buffer.type.nbytes
+
+
+def refuse_repeats(x: np.ndarray, name: str) -> None:
+    """`x` is written. A trace takes its elements to be distinct, which `as_strided` can undo."""
+    axes = sorted((abs(stride), size) for stride, size in zip(x.strides, x.shape) if size > 1)
+    reach = x.itemsize
+    for stride, size in axes if x.size else ():
+        if stride < reach:
+            raise Error(
+                f"The function writes to `{name}`, whose elements may share memory.",
+                hint="Pass a copy, or pass the array that it is a view of.",
+            )
+        reach += stride * (size - 1)
 
 
 class Part(NamedTuple):
@@ -32,8 +61,10 @@ class Part(NamedTuple):
 
 def as_parts(args: tuple[Any, ...]) -> list[Any] | None:
     """`args`, with a `Part` for each array that may overlap another; None if there are none."""
+    foreign = {id(x): borrowed(x) for x in args if not trees.container_of(x) and is_foreign(x)}
+    arrays = [foreign.get(id(x), x) for x in args]
     groups: list[list[np.ndarray]] = []
-    for x in args:
+    for x in arrays:
         if isinstance(x, np.ndarray) and x.flags.writeable and x.flags.aligned and strides_of(x):
             near = [
                 g
@@ -56,7 +87,7 @@ def as_parts(args: tuple[Any, ...]) -> list[Any] | None:
             start, rest = divmod(x.ctypes.data - low, size)
             if not rest:
                 parts[id(x)] = Part(span, start, strides_of(x) or (), x.shape)
-    return [parts.get(id(x), x) for x in args] if parts else None
+    return [parts.get(id(x), given) for x, given in zip(arrays, args)] if parts else None
 
 
 def call_on_parts(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ import pkgutil
 import re
 import threading
 
+from rlx import cache
 from rlx.errors import DeviceError
 from rlx.runtime.device import Device
 from rlx.runtime.gpu.device import GpuDevice
@@ -106,8 +107,11 @@ def _find(name: str, backend: str | None) -> Device:
 def _open(kind: str, number: int, backend: str) -> Device:
     name = f"{kind}:{number}" if number else kind
     if backend == "triton":
-        return GpuDevice(name, _driver(kind, number)(number))
-    return _open_xla(name) if backend == "xla" else ReferenceDevice()
+        device: Device = GpuDevice(name, _driver(kind, number)(number))
+    else:
+        device = _open_xla(name) if backend == "xla" else ReferenceDevice()
+    cache.on_clear(device.clear_caches)
+    return device
 
 
 def _open_xla(name: str) -> Device:

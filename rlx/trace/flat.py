@@ -8,7 +8,7 @@ import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class Resident:
     writeable: bool
     viewed: Callable[[View], Resident]
     read_only: Callable[[], Resident]
+    #: Another library's array as one of these or as NumPy's. The layer that knows devices sets it.
+    imported: ClassVar[Callable[[Any], Any]]
 
 
 def is_user_function(x: Any) -> bool:
@@ -51,19 +53,17 @@ def is_user_function(x: Any) -> bool:
 def is_foreign(x: Any) -> bool:
     """Whether `x`, a leaf, is an array of some other library."""
     ours = np.generic | Resident | Tracer | Either | type
-    return hasattr(x, "__array__") and not isinstance(x, ours) and type(x) not in _PLAIN
+    return not isinstance(x, ours) and type(x) not in _PLAIN and hasattr(x, "__array__")
 
 
-def borrowed(x: Any) -> np.ndarray:
-    """Another library's array, to be read. Masks, labels and the like would be lost in silence."""
-    if isinstance(x, np.ndarray) or trees.is_labelled_array(type(x)):
+def borrowed(x: Any) -> np.ndarray | Resident:
+    """A view of another library's array. Masks, labels and the like would be lost in silence."""
+    if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack__"):
         raise TraceError(
             f"`{type(x).__module__}.{type(x).__name__}` is not supported in compiled code.",
             hint="Pass a plain array: `np.asarray(x)`.",
         )
-    array = np.asarray(x).view()
-    array.flags.writeable = False
-    return array
+    return Resident.imported(x)
 
 
 class Flat:
@@ -111,12 +111,21 @@ class Flat:
                 leaves.append(x)
                 tokens.append(("array", x.dtype, x.shape, x.strides, x.flags.writeable))
             elif isinstance(x, Resident):
-                seen[identity], buffer, view = len(objects), x.buffer, x.map
-                shared, outline = seen.setdefault(id(buffer), len(objects)), view and view.outline()
+                seen[identity] = position = len(objects)
+                buffer, view = x.buffer, x.map
+                first, outline = seen.setdefault(id(buffer), position), view and view.outline()
                 objects.append(x)
                 leaves.append(x)
                 tokens.append(
-                    ("resident", buffer.type, outline, shared, buffer.device, x.writeable)
+                    (
+                        "resident",
+                        buffer.type,
+                        outline,
+                        first,
+                        buffer.device,
+                        x.writeable,
+                        buffer.shared,
+                    )
                 )
                 if view:  # Where a view starts can change between calls, as any number can.
                     self.add(tuple(view.numbers()))
@@ -142,8 +151,12 @@ class Flat:
             self._leaf(x, ("traced",))
         elif isinstance(x, np.dtype | np.generic):
             self.tokens.append(("atom", x, type(x)))  # A dtype equals its name, and even None.
-        elif isinstance(x, _UNFOLLOWED) or is_foreign(x):
+        elif isinstance(x, _UNFOLLOWED):
+            self.add(np.asarray(memoryview(x).toreadonly()))
+        elif is_foreign(x):
+            position = self.seen[id(x)] = len(self.objects)
             self.add(borrowed(x))
+            self.objects[position] = x  # It is what a container that held it is refilled with.
         else:
             self.tokens.append(("opaque", Opaque(x)))
 

@@ -288,11 +288,23 @@ def zip_children(tree: Any, *others: Any) -> list[tuple[Any, ...]]:
 
 def map_tree(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply `function` to the matching leaves of trees of one structure. None has no leaves."""
+    return _mapped(function, {}, tree, *others)
+
+
+def _mapped(function: Callable[..., Any], above: dict[int, Any], tree: Any, *others: Any) -> Any:
+    """`above` has the copies of the mutable containers on the way here, where a cycle leads."""
     if (container := container_of(tree)) is None:
         return None if tree is None else function(tree, *others)
+    if id(tree) in above:
+        return above[id(tree)]
     look_at(tree)
-    mapped = [map_tree(function, *row) for row in zip_children(tree, *others)]
-    return container.build(type(tree), container.split(tree)[0], mapped)
+    cls, description, rows = type(tree), container.split(tree)[0], zip_children(tree, *others)
+    if container.fill is None:
+        return container.make(cls, description, [_mapped(function, above, *row) for row in rows])
+    made = container.make(cls, description, ())
+    above = above | {id(tree): made}
+    container.fill(made, description, [_mapped(function, above, *row) for row in rows])
+    return current().made(made) if is_tracing() else made
 
 
 def nodes(tree: Any, ancestors: tuple[int, ...] = ()) -> Iterator[Any]:

@@ -98,7 +98,7 @@ def test_numpy_weights_are_never_cached_and_explain_says_so(device, prepared):
     assert "`rlx.device_put` `w`, `scale`" in str(f.explain(w, SCALE, X))
     report = f.explain(*rlx.device_put((w, SCALE), device), X)
     assert not report.advice and "multiply" not in report.graph.op_counts()
-    assert "Only when a parameter changes (w, scale)" in str(report)
+    assert "Only when a parameter changes (w, scale)" in report.lowered
 
 
 def test_no_advice_is_given_where_nothing_could_be_hoisted():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import jax
 import numpy as np
@@ -41,6 +41,23 @@ def _find(platform: str, number: int) -> jax.Device:
     )
 
 
+def refuse_missing_dtype(platform: str, dtype: np.dtype, source: Source | None = None) -> None:
+    if dtype in _MISSING_DTYPES.get(platform, ()):
+        raise DeviceError(
+            f"The device {platform!r} has no {dtype}.",
+            hint='Use float32 or complex64 arrays, or device="cpu".',
+            where=source,
+        )
+
+
+def refuse_missing_dtypes(platform: str, graph: Graph) -> None:
+    for x in (*graph.inputs, *graph.outputs):
+        refuse_missing_dtype(platform, x.dtype)
+    for node in graph.walk():
+        for x in node.outputs:
+            refuse_missing_dtype(platform, x.dtype, node.source)
+
+
 class XlaDevice(Device):
     def __init__(self, name: str) -> None:
         self.name = name
@@ -49,7 +66,7 @@ class XlaDevice(Device):
         self.pool = Pool(self.jax_device)
 
     def put(self, array: np.ndarray) -> Buffer:
-        self._check_dtypes([(array.dtype, None)])
+        refuse_missing_dtype(self.platform, array.dtype)
         # On a CPU, XLA adopts an aligned copy as it is, along with the huge pages that NumPy gets.
         copy = empty_at(0, Type(array.dtype, array.shape))
         copy[...] = array
@@ -59,18 +76,8 @@ class XlaDevice(Device):
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         if self.platform == "cpu":
             return CpuExecutable(self, graph, writes, self.jax_device, self.pool)
-        self._check_dtypes((x.dtype, None) for x in (*graph.inputs, *graph.outputs))
-        self._check_dtypes((x.dtype, node.source) for node in graph.walk() for x in node.outputs)
+        refuse_missing_dtypes(self.platform, graph)
         return XlaExecutable(self, graph, writes, self.jax_device)
 
     def clear_caches(self) -> None:
         self.pool.clear()
-
-    def _check_dtypes(self, uses: Iterable[tuple[np.dtype, Source | None]]) -> None:
-        for dtype, source in uses:
-            if dtype in _MISSING_DTYPES.get(self.platform, ()):
-                raise DeviceError(
-                    f"The device {self.name!r} has no {dtype}.",
-                    hint='Use float32 or complex64 arrays, or device="cpu".',
-                    where=source,
-                )

@@ -1,0 +1,126 @@
+"""`rlx.to_torch`: a NumPy function as an operation of PyTorch's, with rlx's derivatives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx.api.array import Array
+from rlx.api.derivatives import _backward
+from rlx.api.jax_bridge import call_without_writes
+from rlx.api.jit import jit
+from rlx.ir.types import kind
+from rlx.runtime.dlpack import Memory
+from rlx.trace import arrays, staging, trees
+from rlx.trace.tracer import Tracer
+
+
+class _Hole:
+    """Stands for a tensor in a tree."""
+
+
+def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as a differentiable function of torch tensors, which runs on their device.
+
+    As with `torch.utils.checkpoint`, the backward pass runs it again, so what it captures must not
+    change in between. It may not write to its arguments or to what it captures.
+    """
+    import torch
+
+    @functools.cache
+    def compiled(order: int, device: str) -> Callable[..., Any]:
+        run = functools.partial(_fresh_results)
+        return jit(functools.update_wrapper(run, fn, ("__name__",), ()), device=device)
+
+    def apply(order: int, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+        """Run `function`, which is a derivative of this `order`, and put it on torch's tape."""
+        device = next((str(x.device) for x in tensors if x.is_cuda), "cpu")
+        outcome = compiled(order, device)(function, *(x.detach() for x in tensors))
+
+        def backward(needed: Sequence[bool], *tensors: Any) -> Any:
+            return apply(order + 1, functools.partial(_pullback, function, needed), tensors)
+
+        found = [_tensor(x) for x in trees.leaves(outcome) if _is_array(x)]
+        results = iter(_tape_entry().apply(found, backward, *tensors))
+        return trees.map_tree(lambda x: next(results) if _is_array(x) else x, outcome)
+
+    @functools.wraps(fn, updated=())
+    def operation(*args: Any, **kwargs: Any) -> Any:
+        tensors = []
+
+        def hollow(x: Any) -> Any:
+            if not isinstance(x, torch.Tensor):
+                return x
+            tensors.append(x)
+            return _Hole
+
+        skeleton = trees.map_tree(hollow, (args, kwargs))
+        return apply(0, functools.partial(_filled, fn, skeleton), tensors)
+
+    return operation
+
+
+@functools.cache
+def _tape_entry() -> Any:
+    import torch
+
+    class Compiled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, results: list[Any], backward: Any, *tensors: Any) -> tuple[Any, ...]:
+            ctx.pull = backward
+            ctx.save_for_backward(*tensors)
+            return tuple(results)
+
+        @staticmethod
+        def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+            needed, primals = ctx.needs_input_grad[2:], ctx.saved_tensors
+            found = iter(ctx.pull(needed, *primals, *cotangents))
+            pairs = zip(primals, needed)
+            return None, None, *(next(found).to(x.device) if flag else None for x, flag in pairs)
+
+    return Compiled
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray | np.generic | Array)
+
+
+def _tensor(x: Any) -> Any:
+    import torch
+
+    source = x if isinstance(x, Array) else Memory.of_array(np.asarray(x)).capsule()
+    return torch.from_dlpack(source)
+
+
+def _fresh_results(function: Callable[..., Any], *inputs: Tracer) -> Any:
+    """torch must be able to write to each result without changing any other tensor."""
+    return trees.map_tree(
+        lambda x: arrays.asarray(x).__copy__() if staging.is_numeric(x) else x, function(*inputs)
+    )
+
+
+def _filled(fn: Callable[..., Any], skeleton: Any, *inputs: Tracer) -> Any:
+    rest = iter(inputs)
+    arguments = trees.map_tree(lambda x: next(rest) if x is _Hole else x, skeleton)
+    return call_without_writes(fn, arguments, "torch")
+
+
+def _pullback(function: Callable[..., Any], needed: Sequence[bool], *inputs: Tracer) -> Any:
+    """From the inputs and the cotangents of `function`, to the gradients that are `needed`."""
+    primals, cotangents = inputs[: len(needed)], inputs[len(needed) :]
+
+    def results(*varied: Tracer) -> list[Tracer]:
+        rest = iter(varied)
+        given = (next(rest) if flag else x for x, flag in zip(primals, needed))
+        return staging.numeric_leaves(function(*given))
+
+    varied = tuple(x for x, flag in zip(primals, needed) if flag)
+    return _conjugates(_backward(results, varied, _conjugates(cotangents), False))
+
+
+def _conjugates(values: Sequence[Any]) -> list[Any]:
+    """torch's complex gradients are the conjugates of rlx's."""
+    return [np.conj(x) if kind(x.dtype) == "c" else x for x in values]

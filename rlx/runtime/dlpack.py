@@ -1,0 +1,99 @@
+"""An array's memory as libraries describe it to each other, and DLPack's capsules for that."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlx.ir.types import BFLOAT16, DTYPES
+
+#: DLPack's kinds of memory.
+CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13
+
+_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_CODES = {dtype: 4 if dtype == BFLOAT16 else _KINDS[dtype.kind] for dtype in DTYPES}
+_DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
+#: How far into each kind of capsule its tensor lies.
+_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("place", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+def _tensor_in(capsule: Any) -> _Tensor:
+    name = _capsule_name(capsule)
+    return _Tensor.from_address(_capsule_pointer(capsule, name) + _OFFSETS[name])
+
+
+class Memory(NamedTuple):
+    """Where an array's elements are, for as long as `owner` lives. Strides count elements."""
+
+    address: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    writeable: bool
+    owner: Any
+
+    @classmethod
+    def of_array(cls, x: np.ndarray) -> Memory:
+        strides = tuple(stride // x.itemsize for stride in x.strides)
+        return cls(x.ctypes.data, x.dtype, x.shape, strides, x.flags.writeable, x)
+
+    @classmethod
+    def of_capsule(cls, capsule: Any, writeable: bool) -> Memory:
+        """The capsule is not consumed, so it releases the memory itself once it is dropped."""
+        tensor = _tensor_in(capsule)
+        if (dtype := _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))) is None:
+            raise BufferError("rlx has no such dtype")
+        shape = tuple(tensor.shape[: tensor.ndim])
+        dense = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = tuple(tensor.strides[: tensor.ndim] if tensor.strides else dense)
+        address = (tensor.data or 0) + tensor.byte_offset
+        return cls(address, dtype, shape, strides, writeable, capsule)
+
+    def interface(self) -> dict[str, Any]:
+        """NumPy's array interface, which CUDA's follows."""
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "strides": tuple(stride * self.dtype.itemsize for stride in self.strides),
+            "data": (self.address, not self.writeable),
+        }
+
+    def on_host(self) -> np.ndarray:
+        if not self.address:  # An empty array need not be anywhere.
+            return np.empty(self.shape, self.dtype)
+        base = SimpleNamespace(__array_interface__=self.interface(), owner=self.owner)
+        return np.asarray(base).view(self.dtype)
+
+    def capsule(self, place: tuple[int, int] = (CPU, 0), max_version: Any = None) -> Any:
+        """NumPy makes it, as its deleter is safe on any thread. It never looks at the elements."""
+        nameable = self._replace(dtype=np.dtype(np.uint16)) if self.dtype == BFLOAT16 else self
+        capsule = nameable.on_host().__dlpack__(max_version=max_version)
+        tensor = _tensor_in(capsule)
+        tensor.code, tensor.place[:] = _CODES[self.dtype], place
+        return capsule

@@ -1,0 +1,134 @@
+"""Several devices as one: arrays are sharded over a jax mesh, and XLA partitions the programs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from rlx.errors import DeviceError
+from rlx.ir import Graph
+from rlx.lower.xla import EXACT_OPTIONS, to_jax
+from rlx.runtime.device import Data, Device, Executable, Report
+from rlx.runtime.xla.device import refuse_missing_dtype, refuse_missing_dtypes
+from rlx.runtime.xla.executable import XlaBuffer, unwrap
+from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
+
+
+class MeshBuffer(XlaBuffer):
+    @property
+    def sharding(self) -> Sharding:
+        return self.array.sharding
+
+    def read(self) -> np.ndarray:
+        if not (self.array.is_fully_addressable or self.array.is_fully_replicated):
+            raise DeviceError(
+                "Parts of this array are in other processes.",
+                hint="In every process, `rlx.device_put` it with a sharding that replicates it.",
+            )
+        return super().read()
+
+
+class MeshDevice(Device):
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.platform = mesh, mesh.devices.flat[0].platform
+        self.name = f"{self.platform} mesh {dict(mesh.shape)}"
+        self.everywhere = NamedSharding(mesh, PartitionSpec())
+
+    def put(self, array: np.ndarray) -> MeshBuffer:
+        return sharded(array, self.everywhere)
+
+    def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
+        refuse_missing_dtypes(self.platform, graph)
+        return MeshExecutable(self, graph, writes)
+
+
+_device_of = functools.cache(MeshDevice)
+
+
+def sharded(array: np.ndarray | jax.Array, sharding: Any, *, copy: bool = True) -> MeshBuffer:
+    """`array`, laid out as `sharding` says. Without `copy`, the buffer must never be written."""
+    if isinstance(sharding, SingleDeviceSharding):
+        sharding = NamedSharding(Mesh([*sharding.device_set], "device"), PartitionSpec())
+    if not isinstance(sharding, NamedSharding):
+        raise DeviceError(
+            f"Arrays cannot be put on a {type(sharding).__name__!r}.",
+            hint="Give the name of a device, or a `jax.sharding.NamedSharding`.",
+        )
+    # `jax.make_mesh` has explicit axes, over which each op must be told how to shard its result.
+    device = _device_of(Mesh(sharding.mesh.devices, sharding.mesh.axis_names))
+    refuse_missing_dtype(device.platform, array.dtype)
+    target = NamedSharding(device.mesh, sharding.spec)
+    # On a CPU, jax may go on using the memory of a NumPy array.
+    source = array.copy() if isinstance(array, np.ndarray) else array
+    try:
+        with BUFFERS_LOCK, jax.enable_x64(True), jax.set_mesh(device.mesh):
+            return MeshBuffer(device, jax.device_put(source, target, may_alias=not copy))
+    except ValueError as error:
+        raise DeviceError(
+            f"An array of shape {array.shape} cannot be sharded as {sharding.spec}: {error}",
+            hint="Each axis that is split must be there, and divide evenly among its devices.",
+        ) from None
+
+
+class MeshExecutable(Executable):
+    """Partitioned anew for each way in which the operands are sharded. NumPy's are replicated."""
+
+    def __init__(self, device: MeshDevice, graph: Graph, writes: Mapping[int, int]) -> None:
+        self.device, self.graph, self.writes = device, graph, writes
+        self.has_effects = graph.has_effects
+        self._partitions: dict[tuple[Sharding, ...], jax.stages.Compiled] = {}
+
+    @takes_turns
+    def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
+        device = self.device
+        with jax.enable_x64(True), jax.set_mesh(device.mesh):
+            # XLA may read an operand after this returns, when the caller is free to change it.
+            arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in unwrap(operands)]
+            shardings = tuple(getattr(x, "sharding", device.everywhere) for x in arrays)
+            if shardings not in self._partitions:
+                self._partitions[shardings] = self._partition(shardings)
+            results = [MeshBuffer(device, x) for x in self._partitions[shardings](*arrays)]
+            for output, position in self.writes.items():
+                if isinstance(buffer := operands[position], MeshBuffer):
+                    buffer.array, results[output] = results[output].array, buffer
+                    buffer.version += 1
+        if self.has_effects:
+            jax.effects_barrier()
+        return [x if resident or any(x is y for y in operands) else x.read() for x in results]
+
+    def _partition(self, shardings: Sequence[Sharding]) -> jax.stages.Compiled:
+        """What is written keeps its sharding. XLA chooses those of the other results."""
+        kept = {output: shardings[position] for output, position in self.writes.items()}
+        exact = self.device.platform in ("cpu", "gpu")  # Plug-ins need not know XLA's options.
+        jitted = jax.jit(
+            to_jax(self.graph, barriers=not exact),
+            donate_argnums=tuple(self.writes.values()),
+            out_shardings=[kept.get(i) for i in range(len(self.graph.outputs))],
+            keep_unused=True,
+        )
+        arguments = (
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+            for x, sharding in zip(self.graph.inputs, shardings, strict=True)
+        )
+        try:
+            return jitted.lower(*arguments).compile(EXACT_OPTIONS if exact else {})
+        except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+            raise DeviceError(
+                f"XLA cannot partition this function over the {self.device.name}: {error}",
+                hint="Try it on one device.",
+            ) from error
+
+    def report(self) -> Report:
+        """What each device runs, for the shardings that were last new."""
+        if not self._partitions:
+            return Report("XLA partitions this when it is first called.")
+        *_, latest = self._partitions.values()
+        memory = latest.memory_analysis()
+        return Report(
+            latest.as_text() or "", arena_bytes=memory.temp_size_in_bytes if memory else 0
+        )
