@@ -39,7 +39,7 @@ def load(*key: str | bytes) -> bytes | None:
         return None
     name = _name(key)
     try:
-        path = _folder() / name
+        path = folder() / name
         with path.open("rb") as file:
             # Entries hold machine code, so another user's are not trusted.
             if os.name == "posix" and os.fstat(file.fileno()).st_uid not in (0, os.geteuid()):
@@ -61,16 +61,16 @@ def store(data: bytes, *key: str | bytes) -> None:
     between_sweeps = _limit() * _SWEEP_SHARE
     if blocks * _BLOCK_BYTES > between_sweeps:
         return
-    name, folder = _name(key), _folder()
+    name, root = _name(key), folder()
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        root.mkdir(0o700, parents=True, exist_ok=True)
         # The ledger has a byte for each block that any process has written since the last sweep.
-        with (folder / "ledger").open("ab", buffering=0) as ledger:
+        with (root / "ledger").open("ab", buffering=0) as ledger:
             if (ledger.tell() + blocks) * _BLOCK_BYTES > between_sweeps:
                 ledger.truncate(0)
-                _sweep(folder, _limit() - between_sweeps)
+                _sweep(root, _limit() - between_sweeps)
             ledger.write(bytes(blocks))
-        with replacing(folder / name) as file:
+        with replacing(root / name) as file:
             file.writelines([_hash([name, data]), data])
     except OSError as error:
         _log.info("Nothing was added to the cache: %s", error)
@@ -99,7 +99,8 @@ def clear_memory() -> None:
         clear()
 
 
-def _folder() -> Path:
+def folder() -> Path:
+    """Where the entries are."""
     usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
     own = os.path.join(os.environ.get("XDG_CACHE_HOME") or usual, "rlx")
     # A folder of its own, so that a sweep never meets the user's files.
@@ -114,10 +115,10 @@ def _limit() -> int:
     return int(text) << 20
 
 
-def _sweep(folder: Path, room: float) -> None:
+def _sweep(root: Path, room: float) -> None:
     """Delete all but the most recently used files that fit in `room` bytes."""
     found = []
-    for path in folder.iterdir():
+    for path in root.iterdir():
         with contextlib.suppress(FileNotFoundError):  # Another process is sweeping too.
             if path.name != "ledger":
                 found.append((path.stat(), path))
@@ -156,11 +157,11 @@ def _installed() -> bytes:
 
 
 def _source_stamps() -> Iterator[str]:
-    for folder, subfolders, names in os.walk(os.path.dirname(__file__)):
+    for parent, subfolders, names in os.walk(os.path.dirname(__file__)):
         subfolders[:] = set(subfolders) - {"__pycache__"}
         for name in names:
             with contextlib.suppress(FileNotFoundError):  # An editor's passing file.
-                yield _stamp(os.path.join(folder, name))
+                yield _stamp(os.path.join(parent, name))
 
 
 #: Taken on import: after a later edit, this process still runs the code that it has loaded.

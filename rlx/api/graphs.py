@@ -17,7 +17,7 @@ from rlx.ir.types import kind
 from rlx.trace import staging, trees
 from rlx.trace.dims import Extent
 from rlx.trace.flat import Watch, borrowed, is_foreign
-from rlx.trace.program import Call, trace_call
+from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.state import current
 from rlx.trace.tracer import Tracer, supported_dtype
 
@@ -49,15 +49,19 @@ def graph_of(call: Call) -> Graph:
         emit_checks(current())
         clear_checks(current())
 
-    args, kwargs = trees.map_tree(_placeholder, (call.args, call.kwargs))
-    call = call._replace(args=args, kwargs=kwargs, export=export)
+    call = with_placeholders(call)._replace(export=export)
     program = trace_call(call)
-    flat = program.with_hidden(Watch(call.function).flattened(call.args, call.kwargs))
-    assert flat, "tracing changes only copies"
+    given = set(map(id, trees.leaves((call.args, call.kwargs))))
+    inputs = [x for x, leaf in _leaves(call, program).items() if id(leaf) in given]
+    return closed_over(call, program, inputs, outputs)
+
+
+def closed_over(
+    call: Call, program: Program, inputs: Sequence[ir.Input], outputs: Sequence[Value]
+) -> Graph:
+    """The program's graph between these of its values. Its other inputs become constants."""
     traced = dataclasses.replace(program.graph, outputs=tuple(outputs))
-    leaves = {x: flat.leaves[position] for x, position in zip(traced.inputs, program.feeds)}
-    given = set(map(id, trees.leaves((args, kwargs))))
-    inputs = [x for x, leaf in leaves.items() if id(leaf) in given]
+    leaves = _leaves(call, program)
 
     def closed(*values: Value) -> list[Value]:
         fed = dict(zip(inputs, values))
@@ -66,12 +70,22 @@ def graph_of(call: Call) -> Graph:
     return ir.build(closed, inputs, traced.name)
 
 
+def _leaves(call: Call, program: Program) -> dict[ir.Input, Any]:
+    flat = program.with_hidden(Watch(call.function).flattened(call.args, call.kwargs))
+    assert flat, "tracing changes only copies"
+    return {x: flat.leaves[position] for x, position in zip(program.graph.inputs, program.feeds)}
+
+
+def with_placeholders(call: Call) -> Call:
+    args, kwargs = trees.map_tree(_placeholder, (call.args, call.kwargs))
+    return call._replace(args=args, kwargs=kwargs)
+
+
 def _placeholder(x: Any) -> Any:
     """A new object, so that each argument gets its own input even if the example is shared."""
+    x = borrowed(x) if is_foreign(x) else x
     if isinstance(x, Array):
         return np.empty(x.shape, x.dtype)
-    if is_foreign(x):
-        return borrowed(x)
     if isinstance(x, np.ndarray):
         return x.view()
     return x.copy() if isinstance(x, np.generic) else x

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from rlx import ir, passes
+from rlx.api.constants import WithConstants, constants_as_inputs
 from rlx.api.hoisting import Hoisted
 from rlx.ir import attention
 from rlx.runtime.device import Device, Executable
@@ -34,8 +35,14 @@ def compile_graph(
 
     Work is hoisted from the inputs at the positions `weights`, which are always given as buffers.
     """
-    graph = optimized(graph, options, device.fused_tags)
-    fixed = {*weights} - {*writes.values()}
+    graph, constants = constants_as_inputs(optimized(graph, options, device.fused_tags))
+    fixed = {*weights, *range(len(graph.inputs) - len(constants), len(graph.inputs))}
+    fixed -= {*writes.values()}
+    executable: Executable
     if fixed and (split := passes.split_param_invariant(graph, fixed)):
-        return split.main, Hoisted(split, writes, device)
-    return graph, device.compile(graph, writes)
+        graph, executable = split.main, Hoisted(split, writes, device)
+    else:
+        executable = device.compile(graph, writes)
+    if constants:
+        executable = WithConstants(executable, [device.put(x.array) for x in constants])
+    return graph, executable

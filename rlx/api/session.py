@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
-from rlx.api.explain import Explanation
+from rlx.api.explain import Explanation, explain
 from rlx.api.feeds import Bindings
 from rlx.api.graph_errors import checks_as_outputs, raise_first
 from rlx.api.graphs import named_inputs
@@ -95,9 +95,7 @@ class CompiledGraph(Bindings):
 
     def explain(self) -> Explanation:
         """What the graph was compiled to."""
-        found = self._executable.report()
-        figures = found.kernels, found.arena_bytes, found.host_steps
-        return Explanation(self._device.name, self._graph, *figures, found.text)
+        return explain(self._device.name, self._graph, self._executable)
 
     def _usable(self, data: Data) -> Data:
         """`data` on this device or the host, unless the call that made it has failed."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rlx.errors import Source, TraceError, user_source
@@ -43,14 +42,18 @@ class Scope:
         if _context.scopes and not isinstance(self, _Root):
             self.rewriter = _context.scopes[-1].rewriter
         self._emitted: dict[tuple[Any, ...], Node] = {}
+        self._depths: list[tuple[int, int]] = []
 
     def __enter__(self) -> Scope:
+        self._depths.append((len(_context.scopes), len(_context.sources)))
         _context.scopes.append(self)
         self.is_open = True
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _context.scopes.pop()
+        # By depth, as Ctrl-C may have cut short the exit of something inside.
+        scopes, sources = self._depths.pop()
+        del _context.scopes[scopes:], _context.sources[sources:]
         self.is_open = False
 
     def input(self, type: Type, name: str = "", kind: type[Input] = Input) -> Input:
@@ -97,14 +100,23 @@ def leak_error() -> TraceError:
     )
 
 
-@contextlib.contextmanager
-def at(source: Source | None) -> Iterator[None]:
+class at:
     """Attribute the nodes emitted inside to `source`, not to the user line that is running."""
-    _context.sources.append(source)
-    try:
-        yield
-    finally:
-        _context.sources.pop()
+
+    def __init__(self, source: Source | None) -> None:
+        self._source, self._depth = source, len(_context.sources)
+
+    def __enter__(self) -> None:
+        _context.sources.append(self._source)
+
+    def __exit__(self, *exception: object) -> None:
+        del _context.sources[self._depth :]
+
+
+def abandon() -> None:
+    """Forget whatever this thread was building, after a Ctrl-C that may have skipped an exit."""
+    _context.scopes.clear()
+    _context.sources.clear()
 
 
 def _key(op: Op, inputs: tuple[Value, ...], attrs: dict[str, Any]) -> tuple[Any, ...]:

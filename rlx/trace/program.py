@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -19,7 +20,7 @@ from rlx.trace.calls import callee
 from rlx.trace.flat import Flat, Token
 from rlx.trace.outside import Namespace, Outside, Root
 from rlx.trace.places import UNBOUND
-from rlx.trace.state import NeedsValues, Trace, activate
+from rlx.trace.state import LoopDecision, NeedsValues, Trace, activate
 from rlx.trace.templates import Template
 
 
@@ -65,6 +66,8 @@ class Program:
     has_changes: bool
     #: What was fixed about each argument, by name, to say why a call needed another trace.
     summary: dict[str, Any]
+    #: Which loops were rolled or unrolled, and why.
+    loops: tuple[LoopDecision, ...]
 
     def with_hidden(self, flat: Flat) -> Flat | None:
         """`flat` with the hidden arguments added, if they still have the form that was traced."""
@@ -106,15 +109,18 @@ def raise_at(error: BaseException, source: Source | None) -> NoReturn:
     if source is None:
         raise error
     # A frame that stands for the user's line, so that the traceback ends there.
-    stub = compile("\n" * (source.line - 1) + "raise error", source.file, "exec")
-    exec(stub.replace(co_name=source.function), {"error": error})
+    stub = ast.parse("raise error")
+    for node in (x for x in ast.walk(stub) if isinstance(x, ast.stmt | ast.expr)):
+        node.lineno = node.end_lineno = source.line
+        node.col_offset = node.end_col_offset = -1
+    exec(compile(stub, source.file, "exec").replace(co_name=source.function), {"error": error})
     raise AssertionError
 
 
 def trace_call(call: Call, like: Program | None = None, changed: Collection[int] = ()) -> Program:
     """Trace a call. Python numbers that have `changed` since the program `like` become inputs."""
     roots = like.roots if like else ()
-    traced = {*like.feeds, *changed} if like else set()
+    traced = {*changed, *(like.feeds if like else ())}
     pinned = set(like.pinned) if like else set()
     while True:
         with root_scope() as scope:
@@ -198,6 +204,7 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
         template=template,
         has_changes=has_changes,
         summary=outside.summary,
+        loops=tuple(dict.fromkeys(trace.loops)),
     )
 
 

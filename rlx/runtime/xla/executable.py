@@ -13,6 +13,8 @@ from rlx.ir import Graph, Type
 from rlx.ir.types import real_dtype
 from rlx.lower.xla import EXACT_OPTIONS, to_jax
 from rlx.runtime.device import Buffer, Data, Device, Executable, Report
+from rlx.runtime.xla import stored
+from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
 
 class XlaBuffer(Buffer):
@@ -20,10 +22,12 @@ class XlaBuffer(Buffer):
         self.device, self.type, self.array = device, Type(array.dtype, array.shape), array
 
     def read(self) -> np.ndarray:
-        return np.array(self.array, order="C")
+        with BUFFERS_LOCK:
+            return np.array(self.array, order="C")
 
     def wait(self) -> None:
-        self.array.block_until_ready()
+        with BUFFERS_LOCK:
+            self.array.block_until_ready()
 
 
 class XlaExecutable(Executable):
@@ -67,7 +71,7 @@ class XlaExecutable(Executable):
         self.has_wide_inputs = any(x and real_dtype(x.dtype).itemsize == 8 for x in types)
         try:
             with jax.enable_x64(True):
-                self.compiled = jitted.lower(*arguments).compile(options)
+                self.compiled = stored.compiled(jitted.lower(*arguments), options, self.target)
         except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
             raise DeviceError(
                 f"XLA cannot compile this function for {self.device.name!r}: {error}",
@@ -90,6 +94,7 @@ class XlaExecutable(Executable):
             jax.effects_barrier()
         return results
 
+    @takes_turns
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         if not resident:
             results = self._call(unwrap(operands), operands)
