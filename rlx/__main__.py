@@ -3,6 +3,7 @@
 import platform
 from importlib import metadata
 
+from rlx import cache
 from rlx.errors import DeviceError
 from rlx.runtime.registry import BACKENDS, devices, get_device
 
@@ -32,6 +33,7 @@ def main() -> None:
     for name in dict.fromkeys([*devices(), *BACKENDS]):
         print(f"{name:15}{_status(name)}")
     print(f"\n{'default':15}{_status(None)}")
+    print(f"{'cache':15}{cache.folder()}")
 
 
 if __name__ == "__main__":

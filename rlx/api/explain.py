@@ -22,7 +22,10 @@ from rlx.trace.program import Program
 _SHORT_LISTING = 60
 #: A notebook is given this many lines of a listing.
 _NOTEBOOK_LISTING = 1000
+#: A loop that is traced many times may have many reasons, of which this many are given.
+_REASONS = 3
 _PROSE_WIDTH = 100
+_VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.window)
 
 
 class Decision(NamedTuple):
@@ -137,16 +140,18 @@ def explain(
 def _hoisted(nodes: Iterable[ir.Node], why: str) -> Decision:
     nodes = list(nodes)
     lines = dict.fromkeys(node.source for node in nodes if node.source)
-    names = ", ".join(dict.fromkeys(node.op.name for node in nodes))
+    work = [node for node in nodes if node.op not in _VIEWS] or nodes
+    names = ", ".join(dict.fromkeys(node.op.name for node in work))
     return Decision("hoisted", tuple(lines), f"Some work ({names}) {why}.")
 
 
 def _loop_decisions(program: Program, graph: ir.Graph) -> Iterator[Decision]:
     reasons = defaultdict(list)
-    for source, rolled, reason in sorted(x for x in program.loops if x.source):
-        reasons[source, rolled].append(reason)
-    for (source, rolled), why in reasons.items():
-        yield Decision("rolled" if rolled else "unrolled", (source,), " ".join(why))
+    for source, rolled, reason in program.loops:
+        if source:
+            reasons[source, rolled].append(reason)
+    for (source, rolled), why in sorted(reasons.items()):
+        yield Decision("rolled" if rolled else "unrolled", (source,), " ".join(why[:_REASONS]))
 
     # The passes keep no record, so work has left a loop if it was only inside and is only outside.
     traced, now = _enclosing_loops(program.graph), _enclosing_loops(graph)

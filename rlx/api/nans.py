@@ -98,13 +98,12 @@ class _Watcher:
         return None
 
     def _raise(self, origin: Origin | None) -> NoReturn:
-        name = self.compiled.program.graph.name
         if origin is None:
             raise FloatingPointError(
-                f"`{name}` gave a NaN on its device, but does not when NumPy takes it step by "
+                "The call gave a NaN on its device, but does not when NumPy takes it step by "
                 "step. Rounding, the order of a sum, or tiny numbers flushed to zero may be why."
             )
-        text = f"`{name}` gave a NaN that {self._story(origin)}"
+        text = f"The call gave a NaN that {self._story(origin)}"
         if origin.cause:
             text += f"\nThe infinity in that {self._story(origin.cause)}"
         raise_at(FloatingPointError(text), origin.source)

@@ -97,7 +97,7 @@ class _Page:
         yield from (f'<p class="advice">{_prose(text)}</p>' for text in report.advice)
         yield from self.source()
         if report.decisions:
-            text = "A rolled loop stays a loop. An unrolled one is written out, trip by trip."
+            text = "A short loop is unrolled: written out trip by trip. Others roll if they can."
             yield _heading("Loops and hoisting", text)
         for what, lines, why in report.decisions:
             where = f"<code>{escape(places(lines))}</code>"
@@ -133,12 +133,9 @@ class _Page:
             what = "kernels that it went into" if self.counts else "operations that it became"
             yield _heading("Source", f"Beside each line are the {what}.")
         for file, tags in files.items():
-            lines = [Source(file, number, "") for number in sorted(tags)]
-            rows = [
-                _line(x, tags[x.line], gap=x.line - 1 not in tags)
-                for x in lines
-                if tags[x.line] or code(x)
-            ]
+            lines = {x: Source(file, x, "") for x in sorted(tags)}
+            lines = {x: line for x, line in lines.items() if tags[x] or code(line)}
+            rows = [_line(line, tags[x], gap=x - 1 not in lines) for x, line in lines.items()]
             yield _details(escape(os.path.basename(file)), "".join(rows), is_open=True)
 
     def tags(self) -> Iterator[tuple[Source, str]]:

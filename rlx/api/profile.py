@@ -15,8 +15,10 @@ from rlx import progress
 from rlx.api.array import Array, block_until_ready
 from rlx.api.compiled import Compiled
 from rlx.api.figures import code, places, quantity, table
+from rlx.api.modes import NANS, switched
 from rlx.errors import Source
 from rlx.runtime.device import Buffer, Data, Device, Executable, KernelReport, on_host
+from rlx.runtime.sharing import Sharing
 from rlx.trace.flat import Flat
 
 #: After a first run to warm up, each measurement is made this often, or for this many seconds.
@@ -109,13 +111,15 @@ def profile(
         for x, value in zip(leaves, program.graph.inputs)
     ]
 
+    if isinstance(executable, Sharing):  # Copies are shared with no other library.
+        given = [_copy(x) if i in executable.shared else x for i, x in enumerate(given)]
+        executable = executable.inner
     resident = any(isinstance(x, Array) for x in leaves)
 
     def seconds_of(executable: Executable, operands: Sequence[Data], resident: bool) -> float:
         operands = list(operands)
         for position in program.writes.values():
-            if isinstance(x := operands[position], Buffer):
-                operands[position] = x.device.put(x.read())
+            operands[position] = _copy(operands[position])
         _wait(operands)
         start = time.perf_counter()
         outputs = executable.run(operands, resident=resident)
@@ -141,6 +145,12 @@ def profile(
     once = tracing.seconds or 0, compiling.seconds or 0
     copying = max(whole - running, 0)
     return Profile(program.graph.name, device.name, *once, copying, running, kernels, parts)
+
+
+def _copy(x: Data) -> Data:
+    """An executable never writes to a NumPy operand, so that needs none."""
+    with switched(NANS, False):
+        return Array(x).copy().buffer if isinstance(x, Buffer) else x
 
 
 def _wait(data: Sequence[Data]) -> None:

@@ -185,3 +185,10 @@ def test_help_shows_the_function():
 
     text = pydoc.render_doc(jit(area), renderer=pydoc.plaintext)
     assert "area(width: float, height: float = 1.0) -> float\n    Of a rectangle." in text
+
+
+def test_a_check_takes_another_librarys_arrays():
+    import jax.numpy as jnp
+
+    # jax would divide these in float32.
+    assert rlx.check(jit(lambda x: x / 3), jnp.arange(3)).dtype == np.float64

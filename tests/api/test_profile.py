@@ -108,3 +108,10 @@ def test_a_pipe_gets_nothing_and_threads_keep_their_stages_apart(monkeypatch):
         f(np.ones(3))
         assert not pipe.written.wait(2 * progress.REDRAW)
     assert [x.name.split()[0] for x in outer.parts] == ["tracing", "compiling"]
+
+
+def test_memory_that_numpy_shares_is_not_written():
+    x = rlx.device_put(np.ones(3), "cpu")
+    view = np.from_dlpack(x)
+    assert rlx.jit(lambda x: np.negative(x, out=x)).profile(x).running > 0
+    assert view.tolist() == x.tolist() == [1, 1, 1]

@@ -8,9 +8,16 @@ from typing import Any
 from rlx.lower.gpu.printer import format_schedule
 from rlx.lower.gpu.schedule import Island, Kernel, Launch, Schedule, Step
 from rlx.runtime.device import KernelReport, Report, TimeLog
-from rlx.runtime.gpu.driver import Action, Driver, Layout, walk
+from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
 
-_IDLE = Kernel("idle", "import triton\n\n\n@triton.jit\ndef idle():\n    pass\n", ())
+_IDLE_SOURCE = """import triton
+import triton.language as tl
+
+@triton.jit
+def idle():
+    pass
+"""
+_IDLE = Kernel("idle", _IDLE_SOURCE, ())
 #: The timer's own cost is found from a run of this many idle kernels, timed this often.
 _IDLE_RUN = _TRIES = 10
 
@@ -60,7 +67,7 @@ class Stopwatch:
     def record(self, steps: Sequence[Launch], layout: Layout) -> Action:
         actions = [self._timed(step, self._driver.record([step], layout)) for step in steps]
 
-        def run(frame: tuple[int, ...]) -> None:
+        def run(frame: Frame) -> None:
             for action in actions:
                 action(frame)
 
