@@ -1,7 +1,8 @@
 """Lesson 9. Store GPT-2's weights as float16 or int8, without touching the model's code.
 
-Each new token reads every weight once, so the fewer bytes they take, the faster it can come. Plain
-NumPy would widen a whole matrix before each product. A compiler can widen it as it is read.
+Each new token reads every weight once, so the fewer bytes they take, the faster it can come. On a
+GPU, rlx's kernels widen each weight as they read it. On a CPU, XLA widens a whole matrix before
+the product, as NumPy does, so there the weights only take less room.
 """
 
 from dataclasses import dataclass

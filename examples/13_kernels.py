@@ -34,3 +34,7 @@ report = rlx.jit(classify, device="emulator").explain(x, first, second)
 for kernel in report.kernels:
     print(f"{kernel.name}: lines", *(source.line for source in kernel.lines))
 print(f"{report.arena_bytes:,} bytes hold what passes between them")
+
+# The page sets the source, the kernels and the memory side by side. A notebook shows it by itself.
+report.save("kernels.html")
+print("Open kernels.html for the rest")

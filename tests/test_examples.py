@@ -3,6 +3,8 @@
 import json
 import re
 import runpy
+import socket
+import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +20,11 @@ EXAMPLES = Path(gpt2.__file__).parent
 WIDTH, DEPTH, VOCABULARY = 128, 2, 96
 #: The interpreters take minutes over most lessons.
 on_hardware = pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def importable_in_other_processes(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent))
 
 
 @pytest.fixture
@@ -50,6 +57,8 @@ def test_the_readme_lists_every_lesson_in_order():
         ("04_fit_ode", r"and [1-9]\d* rejected"),
         ("05_training", "Held-out accuracy"),
         ("07_vmap", "60 times as fast"),
+        ("14_debugging", r"shares \* surprises.*log2.*float64.*running"),
+        ("15_saving", "26 years"),
     ],
 )
 def test_a_lesson_without_options(run, lesson, expected, device):
@@ -200,3 +209,24 @@ def test_the_tour_of_graphs(run, device):
 @pytest.mark.parametrize("device", ["emulator"], indirect=True)
 def test_the_kernels_are_shown(run, device):
     assert "@triton.jit" in run("13_kernels", device=device)
+    assert "hidden @ second" in re.sub("<.*?>", "", Path("kernels.html").read_text())
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_training_is_spread_over_devices_and_processes(count, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("RLX_DEVICE", "cpu")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = EXAMPLES / "16_several_devices.py"
+    command = [sys.executable, script, f"--processes={count}", f"--coordinator={address}"]
+    processes = [
+        subprocess.Popen([*command, f"--rank={rank}"], stdout=subprocess.PIPE, text=True)
+        for rank in range(count)
+    ]
+    try:
+        for process in processes:
+            assert f"On {4 * count} devices as on one" in process.communicate(timeout=600)[0]
+    finally:
+        for process in processes:
+            process.kill()
