@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from rlx.ir import Type
 from rlx.kernels.attention import write_attention
 from rlx.kernels.products import tile_product, write_product
 from rlx.kernels.rows import write_rows
 from rlx.kernels.serial import write_serial
+from rlx.kernels.streaming import write_streaming
 from rlx.kernels.tiling import reduces_in_one_pass, tile
 from rlx.kernels.writer import Writer, needs_wide_indices
 from rlx.lower.gpu import arena, schedule
 from rlx.lower.gpu.effort import flops, traffic
 from rlx.lower.gpu.plan import Choice, Nest, Opaque, Plan, Repeat, Step, Template, flatten, touched
 from rlx.lower.gpu.scalars import Reduce, Scan
-from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot
+from rlx.lower.gpu.schedule import Branch, Gemm, Island, Kernel, Launch, Loop, Schedule, Slot
 from rlx.lower.gpu.spaces import Tiles
 from rlx.lower.gpu.terms import Buffer, walk
 
@@ -85,6 +87,9 @@ class _Assembler:
                 pending.append(self._serial(run))
             elif isinstance(step, Nest):
                 pending.append(self._nest(step))
+            elif isinstance(step, Template) and isinstance(step.details, Gemm):
+                loads: list[Any] = [*step.operands.values(), *step.results.values()]
+                pending.append(self._call(step.details, [x.buffer for x in loads], [step], 1))
             elif isinstance(step, Template):
                 writer, grid, blocks = write_attention(step)
                 pending.append(self._launch(step.name, writer, [step], grid, *blocks[2:]))
@@ -130,6 +135,9 @@ class _Assembler:
 
     def _nest(self, nest: Nest) -> Pending:
         writer, barrier = _writer([nest]), bool(nest.reads & nest.writes)
+        if isinstance(nest.space, Tiles) and nest.space.streaming:
+            grid, shape = write_streaming(writer, nest, nest.space, barrier=barrier)
+            return self._launch("matmul", writer, [nest], grid, shape.warps, shape.stages)
         program = writer.let(f"tl.program_id(0){'.to(tl.int64)' * writer.wide}", "program")
         if isinstance(nest.space, Tiles):
             product = tile_product(nest, nest.space)
@@ -156,6 +164,15 @@ class _Assembler:
     ) -> Pending:
         buffers = list(writer.pointers)
         kernel = Kernel(name, writer.module(name), tuple(x.element for x in buffers), warps, stages)
+        return self._call(kernel, buffers, nests, grid)
+
+    def _call(
+        self,
+        kernel: Kernel | Gemm,
+        buffers: Sequence[Buffer],
+        nests: Sequence[Nest | Template],
+        grid: int,
+    ) -> Pending:
         lines = tuple(dict.fromkeys(line for nest in nests for line in nest.lines))
         self.lifetimes.use(buffers)
         effort = sum(map(traffic, nests)), sum(map(flops, nests))

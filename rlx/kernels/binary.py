@@ -6,15 +6,19 @@ import ast
 import contextlib
 import dataclasses
 import gc
-import hashlib
+import itertools
 import linecache
+import pickle
+import tempfile
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlx import cache, progress
 from rlx.errors import DeviceError
 from rlx.ir.types import DTYPES, real_dtype
 from rlx.lower.gpu.schedule import WAIT_MARK, Kernel
@@ -27,6 +31,8 @@ VECTOR_BYTES = 16
 MAX_THREADS = 1024
 #: A binary takes these after the kernel's own pointers.
 SCRATCH_POINTERS = (0, 0)
+#: On CUDA the first of them has this much room, for the tensor maps of a streaming product.
+SCRATCH_BYTES = 1 << 18
 
 
 class Target(NamedTuple):
@@ -39,12 +45,17 @@ class Target(NamedTuple):
     shared_bytes: int
 
     @property
+    def has_copy_engine(self) -> bool:
+        """Whether it can fetch a whole tile with one instruction."""
+        return self.backend == "cuda" and self.arch >= SM_90.arch
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether a kernel can be set up while the one before it finishes.
 
         On an H200 that takes a chain of small kernels from 0.92 to 0.68 us each.
         """
-        return self.backend == "cuda" and self.arch >= SM_90.arch
+        return self.has_copy_engine  # Both came with Hopper.
 
 
 SM_90 = Target("cuda", 90, 32, 227 << 10)
@@ -65,25 +76,43 @@ class Binary(NamedTuple):
 _WAIT = "tl.extra.cuda.gdc_wait()"
 #: Only small kernels let the next start early: it would crowd onto the processors left free.
 _START_NEXT = "tl.extra.cuda.gdc_launch_dependents()"
-_binaries: dict[tuple[Kernel, Target], Binary] = {}
+_numbers = itertools.count()
 
 
 def compile_kernels(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Binary]:
-    """The binary of each kernel. Equal kernels compile once, and the others in parallel."""
-    distinct = dict.fromkeys(kernels)
-    with LANGUAGE_LOCK, _no_collection(), ThreadPoolExecutor() as threads:
-        new = [kernel for kernel in distinct if (kernel, target) not in _binaries]
-        for kernel, binary in zip(new, threads.map(_compile, new, [target] * len(new))):
-            _binaries[kernel, target] = binary
-    return {kernel: _binaries[kernel, target] for kernel in distinct}
+    """The binary of each kernel. Those that are not in the disk cache compile in parallel."""
+    stored = {x: cache.load("kernel", repr((x, target))) for x in dict.fromkeys(kernels)}
+    binaries = {kernel: pickle.loads(data) for kernel, data in stored.items() if data}
+    if new := [kernel for kernel in stored if kernel not in binaries]:
+        with (
+            progress.stage(f"compiling kernels ({len(new)})"),
+            LANGUAGE_LOCK,
+            _no_collection(),
+            _no_triton_cache(),
+            ThreadPoolExecutor() as threads,
+        ):
+            for kernel, binary in zip(new, threads.map(_compile, new, [target] * len(new))):
+                binaries[kernel] = binary
+                cache.store(pickle.dumps(binary), "kernel", repr((kernel, target)))
+    return binaries
+
+
+@contextlib.contextmanager
+def _no_triton_cache() -> Iterator[None]:
+    """Triton's own cache has no size limit, and fails where the user's home is read-only."""
+    import triton
+
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        yield
 
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
     """In Python 3.11, `ast.parse` fails if a collection inside it lets another thread parse."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:
@@ -99,10 +128,11 @@ def pointer_type(dtype: np.dtype) -> str:
 def define(source: str, name: str, **extras: Any) -> Any:
     """Run a kernel's module, with `extras` among its globals, and return its function."""
     # Triton reads source through `inspect`, which is content with an entry in the line cache.
-    path = f"<rlx kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    path = f"<rlx kernel {next(_numbers)}>"
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
     module = {"__name__": "rlx_kernel", **extras}
     exec(compile(source, path, "exec", dont_inherit=True), module)
+    weakref.finalize(module[name], linecache.cache.pop, path, None)
     return module[name]
 
 
@@ -139,7 +169,5 @@ def _compile(kernel: Kernel, target: Target) -> Binary:
             f"has {target.shared_bytes:,}.",
             hint='Pass backend="xla".',
         )
-    if getattr(facts, "global_scratch_size", 0):
-        raise DeviceError(f"The kernel {kernel.name} needs scratch memory outside its slots.")
     threads = facts.num_warps * target.warp_size
     return Binary(facts.name, compiled.kernel, threads, facts.shared, waits)

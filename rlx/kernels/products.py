@@ -12,9 +12,10 @@ from rlx.lower.gpu import costs, scalars
 from rlx.lower.gpu.blocking import Blocking, best_blocking
 from rlx.lower.gpu.index import Variable
 from rlx.lower.gpu.plan import Nest
+from rlx.lower.gpu.products import dot_of
 from rlx.lower.gpu.scalars import Dot, Load
 from rlx.lower.gpu.spaces import Tiles, ceiling_divide, power_of_two
-from rlx.lower.gpu.terms import Term, walk
+from rlx.lower.gpu.terms import Term
 
 #: The shortest side that `tl.dot` takes.
 MIN_SIDE = 16
@@ -41,7 +42,7 @@ class Product:
 
 def tile_product(nest: Nest, space: Tiles) -> Product:
     """The best blocking, cut down to the product's size and to what shared memory holds."""
-    (dot,) = (x for x in walk(nest.terms) if isinstance(x, Dot))
+    dot = dot_of(nest)
     best = best_blocking(space, dot.left.dtype, dot.precision)
     lengths = space.rows, space.columns, dot.depths[0].size
     height, width, depth = (
@@ -87,18 +88,25 @@ def write_product(writer: Writer, product: Product, program: str, *, barrier: bo
 
 
 def _place_tile(writer: Writer, product: Product, program: str) -> None:
-    space, shape = product.space, product.shape
+    space, shape, tile = product.space, product.shape, program
+    if space.batches > 1:
+        each = product.grid // space.batches
+        writer.bind(space.batch, f"{program} // {each}")
+        tile = writer.let(f"{program} % {each}", "tile")
+    top, left = corner(writer, space, shape, tile)
+    writer.spread(space.row, top, shape.height, 0)
+    writer.spread(space.column, left, shape.width, 1)
+
+
+def corner(writer: Writer, space: Tiles, shape: Blocking, tile: str) -> tuple[str, str]:
+    """The first row and the first column of a numbered tile of one product."""
     down = ceiling_divide(space.rows, shape.height)
     across = ceiling_divide(space.columns, shape.width)
-    tile = program
-    if space.batches > 1:
-        writer.bind(space.batch, f"{program} // {down * across}")
-        tile = writer.let(f"{program} % {down * across}", "tile")
-    top = writer.let(f"{tile} // {BAND * across} * {BAND}", "top")
-    band = writer.let(f"tl.minimum({down} - {top}, {BAND})", "band") if down % BAND else BAND
+    first = writer.let(f"{tile} // {BAND * across} * {BAND}", "first")
+    band = writer.let(f"tl.minimum({down} - {first}, {BAND})", "band") if down % BAND else BAND
     inside = writer.let(f"{tile} % {BAND * across}", "tile")
-    writer.spread(space.row, f"({top} + {inside} % {band}) * {shape.height}", shape.height, 0)
-    writer.spread(space.column, f"{inside} // {band} * {shape.width}", shape.width, 1)
+    top = writer.let(f"({first} + {inside} % {band}) * {shape.height}", "top")
+    return top, writer.let(f"{inside} // {band} * {shape.width}", "left")
 
 
 def _operand(writer: Writer, x: Term, depth: Variable, side: Variable) -> str:

@@ -122,11 +122,13 @@ class Writer:
             f"({text}).to(tl.int64)" if self.wide else text, variable.name
         )
 
-    def spread(self, variable: Variable, start: str, length: int, axis: int | None) -> None:
-        """Give `variable` the `length` values from `start` on, a multiple of it."""
+    def spread(
+        self, variable: Variable, start: str, length: int, axis: int | None, pieces: int = 1
+    ) -> None:
+        """Give `variable` the `length` values from `start` on: a tile, or one of its `pieces`."""
         text = f"tl.arange(0, {length})" + {0: "[:, None]", 1: "[None, :]", None: ""}[axis]
         self.bind(variable, text if start == "0" else f"{start} + {text}")
-        is_padded = variable.size % length
+        is_padded = variable.size % (length * pieces)
         limit = self.let(f"{self.names[variable]} < {variable.size}", "m") if is_padded else None
         self.spans[variable] = Span(axis, length, limit)
 

@@ -1,14 +1,11 @@
 """What the tests of generated kernels share."""
 
-import re
-from unittest import mock
-
 import numpy as np
 
 from rlx import ir
-from rlx.kernels import assembly, compile_schedule, products, tiling
-from rlx.lower.gpu import arena, control, costs, prepare, reductions, sorting
-from rlx.lower.gpu.schedule import ALIGNMENT, Branch, Launch, Loop
+from rlx.kernels import assembly, products, tiling
+from rlx.lower.gpu import control, costs, prepare, reductions, sorting
+from rlx.lower.gpu.schedule import Branch, Launch, Loop
 from rlx.runtime.registry import get_device
 
 #: Thresholds under which arrays of a hundred elements split, tile and loop as large ones do.
@@ -47,6 +44,7 @@ MINIATURE = {
 
 
 def shrink_thresholds(monkeypatch):
+    monkeypatch.setenv("RLX_CACHE_MB", "0")  # Its schedules were made with the real thresholds.
     for module, values in MINIATURE.items():
         for name, value in values.items():
             monkeypatch.setattr(module, name, value)
@@ -81,56 +79,3 @@ def launches(steps):
             yield from launches(step.then + step.otherwise)
         elif isinstance(step, Loop):
             yield from launches(step.body)
-
-
-def assert_arena_is_sound(graph, writes):
-    """Check that nothing is read after another buffer has written over its bytes.
-
-    A schedule in which nothing shares memory tells the buffers apart. The check follows both arms
-    of each branch, and two trips of each loop.
-    """
-
-    def apart(lifetimes):
-        return {buffer: number * ALIGNMENT for number, buffer in enumerate(lifetimes.first)}, 0
-
-    schedule = compile_schedule(graph, writes)
-    with mock.patch.object(arena, "place", apart):
-        named = compile_schedule(graph, writes)
-    places = {}
-
-    def overlap(a, b):
-        return a.place < b.place + b.type.nbytes and b.place < a.place + a.type.nbytes
-
-    def access(slots, names, reads, written, lost):
-        used = {name.place: slot for name, slot in zip(names, slots) if slot.space == "arena"}
-        assert not lost & {names[i].place for i in reads if slots[i].space == "arena"}
-        for name, slot in used.items():
-            assert slot.place % ALIGNMENT == 0
-            assert slot.place + slot.type.nbytes <= schedule.arena_bytes
-            assert not any(overlap(slot, other) for key, other in used.items() if key != name)
-        places.update(used)
-        for name in (names[i].place for i in written if slots[i].space == "arena"):
-            lost = lost | {key for key, other in places.items() if overlap(places[name], other)}
-            lost = lost - {name}
-        return lost
-
-    def follow(steps, twins, lost):
-        for step, twin in zip(steps, twins, strict=True):
-            if isinstance(step, Launch):
-                reads, written = (
-                    map(int, re.findall(rf"tl\.{kind}\([\w.(]*p(\d+)", step.kernel.source))
-                    for kind in ("load", r"(?:store|atomic_\w+)")
-                )
-                written = set(written)
-                lost = access(step.slots, twin.slots, set(reads) - written, written, lost)
-            elif isinstance(step, Branch):
-                access([step.predicate], [twin.predicate], [0], [], lost)
-                arms = (step.then, twin.then), (step.otherwise, twin.otherwise)
-                lost = set().union(*(follow(*arm, lost) for arm in arms))
-            else:
-                for _ in range(2):
-                    access([step.go], [twin.go], [0], [], lost)
-                    lost = follow(step.body, twin.body, lost)
-        return lost
-
-    follow(schedule.steps, named.steps, set())

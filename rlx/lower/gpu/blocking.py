@@ -49,6 +49,12 @@ _SINGLE = (
     Blocking(16, 16, 64, 4, 3, 34),
 )
 _DOUBLE = (Blocking(64, 64, 16, 4, 3, 200), Blocking(32, 32, 32, 4, 3, 120))
+#: Programs that stay on their processor for tile after tile, fed by Hopper's copy engine. The
+#: second is small enough that two share a processor, so one's epilogue hides behind the other.
+STREAMING = {
+    "wide": Blocking(128, 256, 64, 8, 4, 2900),
+    "square": Blocking(128, 128, 64, 8, 3, 2600),
+}
 
 
 def best_blocking(space: Tiles, dtype: np.dtype, precision: str | None) -> Blocking:

@@ -8,6 +8,7 @@ from collections import Counter
 from rlx.lower.gpu import costs
 from rlx.lower.gpu.plan import Nest, Template
 from rlx.lower.gpu.scalars import TRUE, Dot, Load
+from rlx.lower.gpu.schedule import Gemm
 from rlx.lower.gpu.terms import Buffer, walk
 
 #: How many products of a query and a key, and of a weight and a value, each kernel makes.
@@ -35,6 +36,8 @@ def flops(step: Nest | Template) -> int:
     if isinstance(step, Nest):
         depth = sum(x.depths[0].size for x in walk(step.terms) if isinstance(x, Dot))
         return 2 * step.space.size * depth
+    if isinstance(gemm := step.details, Gemm):
+        return 2 * gemm.batches * gemm.rows * gemm.columns * gemm.depth
     *rows, depth = step.shapes["q"]
     *_, keys, features = step.shapes["v"]
     with_keys, with_values = _ATTENTION_PRODUCTS[step.name]

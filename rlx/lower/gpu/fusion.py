@@ -43,13 +43,13 @@ def drop_unread(steps: Iterable[Step], temporary: Collection[Buffer]) -> list[St
             stores = tuple(x for x in step.stores if x.buffer in read or x.buffer not in temporary)
             if not stores:
                 continue
-            step = _without_idle_tiles(replace(step, stores=stores))
+            step = without_idle_tiles(replace(step, stores=stores))
         read |= step.reads
         kept.append(step)
     return kept[::-1]
 
 
-def _without_idle_tiles(nest: Nest) -> Nest:
+def without_idle_tiles(nest: Nest) -> Nest:
     """`nest`, as plain elements if it is what remains of a product that nothing uses."""
     space = nest.space
     if not isinstance(space, Tiles) or any(isinstance(x, Dot) for x in walk(nest.terms)):

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
+from rlx import cache
 from rlx.ir.types import Shape
 from rlx.lower.gpu.terms import Term
 
-#: Nested indices share their parts, so working each out afresh would take exponential time.
-_remembered = functools.lru_cache(1 << 14)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _remembered(function: Function) -> Function:
+    """Nested indices share their parts, so working each out afresh would take exponential time."""
+    remembering: Any = functools.lru_cache(1 << 14)(function)
+    cache.on_clear(remembering.cache_clear)
+    return remembering
 
 
 class Atom(Term):

@@ -35,9 +35,12 @@ _RULES: dict[Op, Callable[..., Term]] = {
 }
 
 
-def lower(graph: Graph, replaced: Mapping[int, int]) -> Plan:
-    """The plan of `graph`. `replaced` maps an output to the input whose memory it takes."""
-    graph = prepare(graph, attention.TAGS)
+def lower(graph: Graph, replaced: Mapping[int, int], *, has_blas: bool = False) -> Plan:
+    """The plan of `graph`. `replaced` maps an output to the input whose memory it takes.
+
+    If the device `has_blas`, large products are left whole, for `products.with_forms`.
+    """
+    graph = prepare(graph, attention.TAGS, has_blas)
     constants: dict[Constant, Buffer] = {}
 
     def lower_block(graph: Graph, arguments: Sequence[Term], given: Iterable[Buffer]) -> Block:

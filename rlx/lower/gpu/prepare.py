@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial, update_wrapper
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, kind
 from rlx.lower.gpu.blocking import best_split
-from rlx.lower.gpu.reductions import MAX_UNROLLED, MAX_UNSPLIT_ROW, PROCESSORS, is_streamed
+from rlx.lower.gpu.costs import VECTOR_BYTES
+from rlx.lower.gpu.reductions import MAX_UNROLLED, MAX_UNSPLIT_ROW, PROCESSORS, is_large
 from rlx.lower.gpu.sorting import from_ordered, ordered, sort_by_ranks
 from rlx.lower.gpu.spaces import Tiles, ceiling_divide
 from rlx.passes.complex import split_complex
@@ -24,14 +26,19 @@ MAX_TINY_PRODUCT = 1 << 16
 SPLIT_GRANULE = 64
 #: Rows that straddle sectors of memory are padded to whole cache lines. On an H100 that takes a
 #: product of 6000 x 3000 x 3000 from 360 to 305 us, and one of 8000 x 1000 x 1000 from 56 to 45.
+#: cuBLAS needs only whole vectors.
 SECTOR_BYTES, LINE_BYTES = 32, 128
 #: A long scan runs as scans of pieces this long, and a scan of their totals.
 SCAN_PIECE = 4096
 
 
-def prepare(graph: Graph, keep: frozenset[str]) -> Graph:
+def prepare(graph: Graph, keep: frozenset[str], has_blas: bool) -> Graph:
     graph = resolve_duplicates(split_complex(inline_calls(graph, keep)))
-    rules = [_multiply_and_add, _align, _split_depth, _split_scan, _fit_atomics, sort_by_ranks]
+    products = (
+        rewrites(ops.matmul)(update_wrapper(partial(rule, has_blas), rule))
+        for rule in (_align, _split_depth)
+    )
+    rules = [_multiply_and_add, *products, _split_scan, _fit_atomics, sort_by_ranks]
     return rewrite(graph, rules, repeat=True)
 
 
@@ -65,13 +72,17 @@ def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | N
     return ir.astype(ops.reduce(products, combine=ops.add, axes=(a.ndim,)), dtype)
 
 
-@rewrites(ops.matmul)
-def _align(a: Value, b: Value, **attrs: Any) -> Replacement:
+def _tiles(a: Value, b: Value) -> Tiles:
+    return Tiles(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1])
+
+
+def _align(has_blas: bool, a: Value, b: Value, **attrs: Any) -> Replacement:
     """Pad the rows of a large half-precision product, which only stream if they are aligned."""
     depth, columns = b.shape[-2:]
-    is_large = is_streamed(a, columns) and is_streamed(b, a.shape[-2])
-    sector, lanes = (size // a.dtype.itemsize for size in (SECTOR_BYTES, LINE_BYTES))
-    if a.dtype not in HALVES or not is_large or depth % sector == columns % sector == 0:
+    needed = VECTOR_BYTES if has_blas else SECTOR_BYTES
+    least, lanes = (size // a.dtype.itemsize for size in (needed, LINE_BYTES))
+    is_aligned = depth % least == columns % least == 0
+    if a.dtype not in HALVES or is_aligned or not is_large(_tiles(a, b), depth):
         return None
     deep, wide = (ceiling_divide(size, lanes) * lanes for size in (depth, columns))
     product = ops.matmul(
@@ -80,17 +91,18 @@ def _align(a: Value, b: Value, **attrs: Any) -> Replacement:
     return product if wide == columns else ir.slice_axis(product, a.ndim - 1, 0, columns)
 
 
-@rewrites(ops.matmul)
-def _split_depth(a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Replacement:
-    *batch, rows, depth = a.shape
-    parts = best_split(Tiles(math.prod(batch), rows, b.shape[-1]), depth, a.dtype, precision)
-    if parts == 1:
+def _split_depth(
+    has_blas: bool, a: Value, b: Value, *, dtype: np.dtype, precision: str | None
+) -> Replacement:
+    space, depth = _tiles(a, b), a.shape[-1]
+    parts = best_split(space, depth, a.dtype, precision)
+    if parts == 1 or (has_blas and is_large(space, depth)):
         return None
     length = ceiling_divide(depth, parts * SPLIT_GRANULE) * SPLIT_GRANULE
     left = ir.move_axis(_in_pieces(a, a.ndim - 1, length), -2, -3)
     wide = FLOAT32 if a.dtype in HALVES else a.dtype
-    partial = ops.matmul(left, _in_pieces(b, b.ndim - 2, length), dtype=wide, precision=precision)
-    return ir.astype(ops.reduce(partial, combine=ops.add, axes=(len(batch),)), dtype)
+    sums = ops.matmul(left, _in_pieces(b, b.ndim - 2, length), dtype=wide, precision=precision)
+    return ir.astype(ops.reduce(sums, combine=ops.add, axes=(a.ndim - 2,)), dtype)
 
 
 @rewrites(ops.scan)

@@ -143,6 +143,11 @@ def is_streamed(operand: Value, other_side: int) -> bool:
     return other_side > ONE_TILE and operand.type.size * other_side > MAX_FUSED_PRODUCT
 
 
+def is_large(space: Tiles, depth: int) -> bool:
+    """Whether a product streams both its operands."""
+    return min(space.rows, space.columns) > ONE_TILE and space.size * depth > MAX_FUSED_PRODUCT
+
+
 def matmul(block: Block, a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Term:
     *batch, rows, depth = a.shape
     for x, other_side in ((a, b.shape[-1]), (b, rows)):

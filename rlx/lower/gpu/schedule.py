@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -41,9 +41,45 @@ class Kernel:
     stages: int = 1
 
 
+class Strides(NamedTuple):
+    """Where a batch of matrices lies in an array, in elements. Rows or columns are adjacent."""
+
+    start: int
+    batch: int
+    row: int
+    column: int
+
+    def transposed(self) -> Strides:
+        return Strides(self.start, self.batch, self.column, self.row)
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A call of cuBLAS in place of a kernel: the third slot gets the product of the first two."""
+
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+    strides: tuple[Strides, ...]
+    pointers: tuple[np.dtype, ...]
+    precision: str
+
+    name = "cublas"
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        return [(self.rows, self.depth), (self.depth, self.columns), (self.rows, self.columns)]
+
+    @property
+    def source(self) -> str:
+        a, b, c = (f"{x}{[self.batches, *shape]}" for x, shape in zip(self.pointers, self.shapes))
+        return f"# cuBLAS: {a} @ {b} -> {c}\n"
+
+
 @dataclass(frozen=True)
 class Launch:
-    kernel: Kernel
+    kernel: Kernel | Gemm
     grid: int
     slots: tuple[Slot, ...]
     lines: tuple[Source, ...] = ()

@@ -34,8 +34,21 @@ class Elements:
         return ravel(axes(self.shape), self.shape)
 
 
+class _Grid:
+    rows: int
+    columns: int
+
+    @property
+    def row(self) -> Variable:
+        return Variable("row", self.rows)
+
+    @property
+    def column(self) -> Variable:
+        return Variable("column", self.columns)
+
+
 @dataclass(frozen=True)
-class Rows:
+class Rows(_Grid):
     """Rows of columns. Reductions and scans run along the columns.
 
     A program has whole rows to itself, unless an axis is `shared`: that axis is cut into chunks,
@@ -54,26 +67,20 @@ class Rows:
         return self.rows * self.columns
 
     @property
-    def row(self) -> Variable:
-        return Variable("row", self.rows)
-
-    @property
-    def column(self) -> Variable:
-        return Variable("column", self.columns)
-
-    @property
     def part(self) -> Variable:
         length = self.rows if self.shared == "rows" else self.columns
         return Variable("part", ceiling_divide(length, self.chunk) if self.shared else 1)
 
 
 @dataclass(frozen=True)
-class Tiles:
+class Tiles(_Grid):
     """The result of a batch of matrix products, which a program takes one tile of."""
 
     batches: int
     rows: int
     columns: int
+    #: The name of a streaming blocking, if tuning has found one to be the quickest.
+    streaming: str = ""
 
     @property
     def size(self) -> int:
@@ -82,14 +89,6 @@ class Tiles:
     @property
     def batch(self) -> Variable:
         return Variable("batch", self.batches)
-
-    @property
-    def row(self) -> Variable:
-        return Variable("row", self.rows)
-
-    @property
-    def column(self) -> Variable:
-        return Variable("column", self.columns)
 
     @property
     def position(self) -> Index:

@@ -6,6 +6,7 @@ a kernel runs.
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import types
@@ -19,11 +20,13 @@ from triton.language.extra import cuda, libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
+from rlx import cache
 from rlx.errors import DeviceError
 from rlx.ir import ops
 from rlx.ir.types import BFLOAT16
 from rlx.kernels.binary import LANGUAGE_LOCK, define, pointer_type
-from rlx.lower.gpu.schedule import Kernel
+from rlx.lower.gpu.scalars import wide
+from rlx.lower.gpu.schedule import Gemm, Kernel
 
 #: The byte that stands for undefined contents: NaN in every float type, and -1 in the integers.
 POISON = 0xFF
@@ -48,8 +51,10 @@ class Region(NamedTuple):
     writable: bool
 
 
-def interpret(kernel: Kernel, grid: int, regions: Sequence[Region]) -> None:
+def interpret(kernel: Kernel | Gemm, grid: int, regions: Sequence[Region]) -> None:
     """Run `grid` programs of a kernel."""
+    if isinstance(kernel, Gemm):
+        return _multiply(kernel, regions)
     with LANGUAGE_LOCK, np.errstate(all="ignore"):
         function, pointers = _prepare(kernel)
         scope = interpreter._LangPatchScope()
@@ -65,6 +70,25 @@ def interpret(kernel: Kernel, grid: int, regions: Sequence[Region]) -> None:
             scope.restore()
 
 
+def _multiply(gemm: Gemm, regions: Sequence[Region]) -> None:
+    """Stand in for cuBLAS. NumPy refuses strides that leave a region."""
+    a, b, c = (
+        np.ndarray(
+            (gemm.batches, *shape),
+            dtype,
+            memoryview((ctypes.c_byte * region.nbytes).from_address(region.address)),
+            start * dtype.itemsize,
+            [step * dtype.itemsize for step in steps],
+        )
+        for shape, dtype, region, (start, *steps) in zip(
+            gemm.shapes, gemm.pointers, regions, gemm.strides, strict=True
+        )
+    )
+    assert regions[2].writable
+    with np.errstate(all="ignore"):
+        c[...] = a.astype(wide(a.dtype)) @ b.astype(wide(b.dtype))
+
+
 @functools.lru_cache(CACHED_KERNELS)
 def _prepare(kernel: Kernel) -> tuple[Callable[..., None], list[tl.tensor]]:
     pointers = []
@@ -78,6 +102,10 @@ def _prepare(kernel: Kernel) -> tuple[Callable[..., None], list[tl.tensor]]:
 @functools.lru_cache(CACHED_KERNELS)
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     return interpreter.FunctionRewriter(function).rewrite_ast()
+
+
+cache.on_clear(_prepare.cache_clear)
+cache.on_clear(_rewritten.cache_clear)
 
 
 @functools.cache

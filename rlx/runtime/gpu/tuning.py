@@ -1,17 +1,136 @@
-"""Choosing between the ways to run a kernel, by timing them."""
+"""Choosing between the forms of each large matrix product, by timing them on made-up data."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import pickle
+import statistics
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from rlx.ir import Graph
-from rlx.kernels import compile_schedule
-from rlx.lower.gpu.schedule import Schedule
+import numpy as np
+
+from rlx import cache, ir, progress
+from rlx.ir import Graph, Type
+from rlx.ir.types import kind
+from rlx.kernels.assembly import assemble
+from rlx.lower.gpu import products
+from rlx.lower.gpu.lowering import lower
+from rlx.lower.gpu.plan import Plan, Step, rename, touched
+from rlx.lower.gpu.schedule import Island, Kernel, Launch, Schedule
+from rlx.lower.gpu.terms import Buffer
+from rlx.runtime.gpu.driver import Layout, walk
 
 if TYPE_CHECKING:
-    from rlx.runtime.gpu.device import GpuDevice
+    from rlx.runtime.gpu.device import GpuBuffer, GpuDevice
+
+#: The forms take turns this many times, since a GPU slows down as it heats up.
+ROUNDS = 5
+#: Each turn runs a form this many times, back to back.
+REPEATS = 3
+#: A form must beat the first by this factor, so that noise alone seldom changes the choice.
+MARGIN = 1.02
+#: Zeros multiply faster than real data, so arrays are filled with copies of this much noise.
+NOISE_ELEMENTS = 1 << 16
 
 
 def tuned_schedule(graph: Graph, writes: Mapping[int, int], device: GpuDevice) -> Schedule:
-    return compile_schedule(graph, writes)
+    """The schedule of `graph` on this kind of GPU: from the disk cache, if it is there."""
+    if not device.driver.target:
+        return _schedule(graph, writes, device)
+    setting = repr([device.driver.model, device.driver.target, sorted(writes.items())])
+    key = "schedule", setting, ir.digest(graph, names=True)
+    if stored := cache.load(*key):
+        return pickle.loads(stored)
+    schedule = _schedule(graph, writes, device)
+    # An island holds a graph, and perhaps the Python function of a print.
+    if not any(isinstance(step, Island) for step in walk(schedule.steps)):
+        cache.store(pickle.dumps(schedule), *key)
+    return schedule
+
+
+def _schedule(graph: Graph, writes: Mapping[int, int], device: GpuDevice) -> Schedule:
+    driver = device.driver
+    plan = lower(graph, writes, has_blas=driver.has_blas)
+    nests = products.large_products(plan) if driver.has_blas else []
+    has_copy_engine = bool(driver.target and driver.target.has_copy_engine)
+    options = [products.forms(nest, has_copy_engine=has_copy_engine) for nest in nests]
+    names = _choose(options, device)
+    chosen = {nest: forms[name] for nest, forms, name in zip(nests, options, names)}
+    return assemble(products.with_forms(plan, chosen) if chosen else plan)
+
+
+def _choose(options: Sequence[products.Forms], device: GpuDevice) -> list[str]:
+    """The name of the quickest form of each product. Equal products are timed once."""
+    names = [next(iter(forms)) for forms in options]
+    if not device.driver.target:
+        return names
+    keys = {
+        number: repr([device.driver.model, *_kernels(_alone(forms[names[number]]))])
+        for number, forms in enumerate(options)
+        if len(forms) > 1
+    }
+    found = {key: cache.load("tuning", key) for key in keys.values()}
+    trials = {key: options[number] for number, key in keys.items() if not found[key]}
+    if trials:
+        with progress.stage(f"tuning matrix products ({len(trials)})"):
+            for key, name in zip(trials, _race(list(trials.values()), device)):
+                found[key] = data = name.encode()
+                cache.store(data, "tuning", key)
+    for number, key in keys.items():
+        names[number] = (found[key] or b"").decode()
+    return names
+
+
+def _alone(steps: Sequence[Step]) -> Schedule:
+    """A schedule of `steps` in which every array is an input, and is updated in place."""
+    arrays = frozenset().union(*map(touched, steps))
+    inputs = {x: Buffer(x.type, "input", place) for place, x in enumerate(arrays)}
+    written = tuple({inputs[x] for step in steps for x in step.writes})
+    return assemble(Plan(tuple(rename(steps, inputs)), tuple(x.type for x in inputs), written, ()))
+
+
+def _kernels(schedule: Schedule) -> list[Kernel]:
+    launches = (x for x in schedule.steps if isinstance(x, Launch))
+    return [x.kernel for x in launches if isinstance(x.kernel, Kernel)]
+
+
+def _race(options: Sequence[products.Forms], device: GpuDevice) -> list[str]:
+    races = [{name: _alone(steps) for name, steps in forms.items()} for forms in options]
+    kernels = [kernel for race in races for x in race.values() for kernel in _kernels(x)]
+    with device.driver.lock, device.driver:
+        loaded = device.driver.load(kernels)
+        winners = [_winner(race, device) for race in races]
+        del loaded
+        device.pool.release()
+    return winners
+
+
+def _winner(race: Mapping[str, Schedule], device: GpuDevice) -> str:
+    driver, runs = device.driver, []
+    arrays: dict[tuple[Type, int], GpuBuffer] = {}
+    for schedule in race.values():
+        # The forms share their arrays: the nth of a type is the same in each.
+        labels = [(x, schedule.inputs[:i].count(x)) for i, x in enumerate(schedule.inputs)]
+        arrays |= {label: _noise(label[0], device) for label in labels if label not in arrays}
+        action = driver.record(schedule.steps * REPEATS, Layout(len(labels), schedule.outputs, ()))
+        runs.append((action, tuple(arrays[label].address for label in labels)))
+    rounds = [[driver.elapsed(*run) for run in runs] for _ in range(1 + ROUNDS)][1:]
+    seconds = {name: statistics.median(x) / REPEATS for name, x in zip(race, zip(*rounds))}
+    progress.logger.debug(
+        "A product takes %s", {x: f"{y * 1e6:.1f} us" for x, y in seconds.items()}
+    )
+    seconds[next(iter(race))] /= MARGIN
+    return min(seconds, key=seconds.__getitem__)
+
+
+def _noise(type: Type, device: GpuDevice) -> GpuBuffer:
+    """An array of small floats, or else of zeros, which are in range as any index."""
+    buffer, block = device.empty(type), np.zeros(min(type.size, NOISE_ELEMENTS), type.dtype)
+    if kind(type.dtype) == "f":
+        block[:] = np.random.default_rng(0).normal(0, 0.1, block.size)
+    device.driver.upload(buffer.address, block)
+    done = block.nbytes
+    while more := min(done, type.nbytes - done):
+        device.driver.copy(buffer.address + done, buffer.address, more)
+        done += more
+    return buffer

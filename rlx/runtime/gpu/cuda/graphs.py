@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from rlx.kernels.binary import SCRATCH_POINTERS
-from rlx.lower.gpu.schedule import Branch, Launch, Loop, Slot, Step
-from rlx.runtime.gpu.cuda.context import Context, Function, check
+from rlx.lower.gpu.schedule import Branch, Gemm, Kernel, Launch, Loop, Slot, Step
+from rlx.runtime.gpu.cuda.blas import blas
+from rlx.runtime.gpu.cuda.context import Context, check
 from rlx.runtime.gpu.driver import Frame, Layout
+from rlx.runtime.gpu.modules import Function
 
 #: How many graphs are kept for the same steps. A training loop alternates between two frames.
 INSTANCES = 4
@@ -38,11 +41,10 @@ class Recording:
         check(cu.cuGraphLaunch(instance.executable, self._context.stream))
 
     def _instance_for(self, frame: Frame) -> Instance:
-        if len(self._instances) < INSTANCES:
+        is_full = len(self._instances) == INSTANCES
+        instance = self._instances.pop(next(iter(self._instances))) if is_full else None
+        if not (instance and instance.repoint(frame)):
             instance = Instance(self._context, self._steps, self._layout, frame)
-        else:
-            instance = self._instances.pop(next(iter(self._instances)))
-            instance.repoint(frame)
         self._instances[frame] = instance
         return instance
 
@@ -93,6 +95,7 @@ class Instance:
         self._context, self._layout, self._frame = context, layout, frame
         #: For each position in a frame, the nodes that move with it, and in which argument.
         self._uses: defaultdict[int, list[tuple[KernelNode, int]]] = defaultdict(list)
+        self._library_calls: list[tuple[cu.CUgraphNode, Gemm, Sequence[Slot]]] = []
         graph = check(cu.cuGraphCreate(0))
         self._destroy_with(cu.cuGraphDestroy, graph)
         self._add_steps(Chain(graph), steps)
@@ -102,8 +105,14 @@ class Instance:
     def _destroy_with(self, destroy: Any, handle: Any) -> None:
         weakref.finalize(self, lambda: check(destroy(handle))).atexit = False
 
-    def repoint(self, frame: Frame) -> None:
-        """Give later launches other addresses. Those already queued keep theirs."""
+    def repoint(self, frame: Frame) -> bool:
+        """Give later launches other addresses, if possible. Those already queued keep theirs."""
+        for call, gemm, slots in self._library_calls:
+            if any(self._layout.address(x, frame) != self._address(x) for x in slots):
+                with self._captured(gemm, slots, frame) as child:
+                    # It fails if the new alignment has made cuBLAS choose other steps.
+                    if cu.cuGraphExecChildGraphNodeSetParams(self.executable, call, child)[0]:
+                        return False
         changed = set()
         for position, (old, new) in enumerate(zip(self._frame, frame)):
             if old != new:
@@ -113,13 +122,30 @@ class Instance:
         for node in changed:
             check(cu.cuGraphExecKernelNodeSetParams(self.executable, node.handle, node.params))
         self._frame = frame
+        return True
+
+    def _address(self, slot: Slot) -> int:
+        return self._layout.address(slot, self._frame)
+
+    @contextlib.contextmanager
+    def _captured(self, gemm: Gemm, slots: Sequence[Slot], frame: Frame) -> Iterator[cu.CUgraph]:
+        graph = blas(self._context).capture(gemm, [self._layout.address(x, frame) for x in slots])
+        try:
+            yield graph
+        finally:
+            check(cu.cuGraphDestroy(graph))
 
     def _add_steps(self, chain: Chain, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
-                case Launch(kernel=kernel, grid=grid, slots=slots) if grid:
-                    function = self._context.functions[kernel]
-                    self._add_kernel(chain, function, grid, *slots, *SCRATCH_POINTERS)
+                case Launch(kernel=Gemm() as gemm, slots=slots):
+                    with self._captured(gemm, slots, self._frame) as child:
+                        node = check(cu.cuGraphAddChildGraphNode(chain.graph, [], 0, child))
+                    chain.append(node, is_kernel=False)
+                    self._library_calls.append((node, gemm, slots))
+                case Launch(kernel=Kernel() as kernel, grid=grid, slots=slots) if grid:
+                    function, scratch = self._context.functions[kernel], self._context.scratch
+                    self._add_kernel(chain, function, grid, *slots, scratch, *SCRATCH_POINTERS[1:])
                 case Branch():
                     self._add_branch(chain, step)
                 case Loop(trips=None):
@@ -130,14 +156,13 @@ class Instance:
     def _add_kernel(
         self, chain: Chain, function: Function, grid: int, *arguments: Slot | int
     ) -> None:
-        layout = self._layout
-        values = [layout.address(x, self._frame) if isinstance(x, Slot) else x for x in arguments]
+        values = [self._address(x) if isinstance(x, Slot) else x for x in arguments]
         node = KernelNode(function, grid, values)
         node.handle = check(cu.cuGraphAddKernelNode(chain.graph, [], 0, node.params))
         chain.append(node.handle, is_kernel=True, waits=function.waits)
         for number, argument in enumerate(arguments):
             if isinstance(argument, Slot) and argument.space != "constant":
-                self._uses[layout.position(argument)].append((node, number))
+                self._uses[self._layout.position(argument)].append((node, number))
 
     def _add_branch(self, chain: Chain, step: Branch) -> None:
         condition = self._new_condition(chain)
