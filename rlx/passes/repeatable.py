@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from rlx import ir
-from rlx.ir import Graph, Op, Value, ops
-from rlx.ir.types import FLOAT32, HALVES, kind
+from rlx.ir import Graph, Op, Type, Value, ops
+from rlx.ir.types import BOOL, FLOAT32, HALVES, kind
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
 
 
@@ -20,7 +20,7 @@ def _sum_duplicates_first(
     count = indices[0].type.size
     if unique or combine is not ops.add or kind(x.dtype) not in "fc" or count <= 1:
         return None
-    places, inside = ir.index(0), ir.TRUE
+    places, inside = ir.index(0), ir.full(Type(BOOL), True)
     for index, length in zip(indices, x.shape):
         places, inside = places * length + index, inside & (index >= 0) & (index < length)
     places = ir.reshape_to(ops.where(inside, places, -1), (count,))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+# `signal` wraps this module in enums, which would add 11 us to a call that takes 25.
+import _signal as signal
 import contextlib
 import os
-import signal
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -7,4 +7,4 @@
 tool=$1
 shift
 PYTHONPATH=tests exec compute-sanitizer --tool "$tool" --padding 256 --error-exitcode 1 \
-    python -m pytest -p guarantees.apart -k cuda "$@"
+    --target-processes application-only python -m pytest -p guarantees.apart -k cuda "$@"

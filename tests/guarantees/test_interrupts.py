@@ -26,6 +26,14 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def heeding_ctrl_c():
+    """A shell has the jobs that it starts in the background ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupt(action, moment, watched):
     """Press Ctrl-C as `action` reaches that `moment`. Returns how many moments it passed.
 
@@ -52,11 +60,7 @@ def interrupt(action, moment, watched):
 
 
 def in_rlx(code):
-    return code.co_filename.startswith((*rlx.__path__, jax_stages()))
-
-
-def jax_stages():
-    return getattr(sys.modules.get("jax._src.stages"), "__file__", "?")
+    return code.co_filename.startswith(tuple(rlx.__path__))
 
 
 def enters_or_exits(code):
@@ -126,7 +130,8 @@ def test_interrupting_a_call_that_writes_a_device_array(device, size, count=300)
 
     weights, change = rlx.device_put(np.zeros(size), device), np.ones(size)
     call = lambda: np.asarray(step(weights, change))  # noqa: E731
-    steps, before = call()[0] / 2, settings()
+    call()
+    before = settings()
     for moment in spread(interrupt(call, 0, in_rlx), count):
         steps = np.asarray(weights)[0]
         interrupt(call, moment, in_rlx)

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -53,6 +54,19 @@ def test_running_out_of_memory_names_the_largest_arrays(device):
     assert any(line in str(caught.value) for line in inspect.getsource(pairs).splitlines()[2:])
     assert compiled(state, np.ones(2, np.int8)) == 4
     assert state == 1
+
+
+def test_running_out_of_memory_inside_a_library_of_xla(monkeypatch):
+    from jax.errors import JaxRuntimeError
+
+    from rlx.runtime.xla.cpu import CpuExecutable
+
+    def farthest(x):
+        return np.abs(x[:, None] - x).max()
+
+    monkeypatch.setattr(CpuExecutable, "_call", mock.Mock(side_effect=JaxRuntimeError("INTERNAL")))
+    with pytest.raises(MemoryError, match=r"(?s)this call needs .* in farthest"):
+        rlx.jit(farthest, device="cpu")(np.ones(1 << 23))
 
 
 def test_calls_and_shapes_leave_no_objects_behind(device):

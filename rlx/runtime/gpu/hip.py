@@ -101,6 +101,7 @@ class HipDriver(HostDriver):
         check(hip.hipModuleUnload(module))
 
     def launch(self, step: Launch, layout: Layout, frame: Frame) -> None:
+        assert isinstance(step.kernel, Kernel)
         function = self._modules.functions[step.kernel]
         addresses = [layout.address(slot, frame) for slot in step.slots]
         arguments = tuple(map(ctypes.c_uint64, (*addresses, *SCRATCH_POINTERS)))

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from rlx.errors import DeviceError
+from rlx.errors import DeviceError, Source
 from rlx.ir import Graph, Type, ops
 from rlx.ir.types import INT64
 from rlx.lower.xla import EXACT_OPTIONS, host
@@ -86,9 +86,10 @@ class CpuExecutable(XlaExecutable):
         self.loans: dict[int, dict[int, np.ndarray]] = {}
         self.tickets = itertools.count()
         super().__init__(device, graph, writes, target)
-        memory = self.compiled.memory_analysis()
+        memory: Any = self.compiled.memory_analysis()
         self.needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
         self.needed -= sum(graph.outputs[i].type.nbytes for i in writes)
+        self.largest = max((type.nbytes for type, _ in _arrays(graph)), default=0)
 
     def _build(self) -> None:
         given = self.graph.input_types
@@ -129,20 +130,27 @@ class CpuExecutable(XlaExecutable):
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         refuse_if_forked(self.pool.process)
-        if self.needed > _PROBED_BYTES:
-            self._probe()
+        if self.needed + self.largest > _PROBED_BYTES:
+            return self._run_probed(operands, resident)
         if self.large or self.pooled or self.packs:
             return self._run_arranged(operands, resident=resident)
         return super().run(operands, resident=resident)
 
-    def _probe(self) -> None:
-        """XLA would fail only after taking over the arrays to be written, and so lose them."""
+    def _run_probed(self, operands: Sequence[Data], resident: bool) -> list[Data]:
+        # XLA would fail only after taking over the arrays to be written, and so lose them.
+        self._probe(self.needed)
         try:
-            np.empty(self.needed, np.uint8)  # Its pages are never touched.
+            return self._run_arranged(operands, resident=resident)
+        except jax.errors.JaxRuntimeError:
+            # Its libraries make arrays that it does not count, and do not say why they failed.
+            self._probe(self.needed + self.largest)
+            raise
+
+    def _probe(self, nbytes: int) -> None:
+        try:
+            np.empty(nbytes, np.uint8)  # Its pages are never touched.
         except MemoryError:
-            nodes = (node for node in self.graph.walk() if node.op is not ops.broadcast)
-            arrays = ((x.type, node.source) for node in nodes for x in node.outputs)
-            raise call_does_not_fit(self.device.name, self.needed, arrays) from None
+            raise call_does_not_fit(self.device.name, nbytes, _arrays(self.graph)) from None
 
     @takes_turns
     def _run_arranged(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
@@ -196,6 +204,12 @@ class CpuExecutable(XlaExecutable):
 def _contents(x: np.ndarray | jax.Array) -> np.ndarray:
     """jax may remember what `np.asarray` gave, which the pool has since overwritten."""
     return x if isinstance(x, np.ndarray) else view(x)
+
+
+def _arrays(graph: Graph) -> Iterator[tuple[Type, Source | None]]:
+    """The arrays that a graph may store, and the lines that compute them."""
+    nodes = (node for node in graph.walk() if node.op is not ops.broadcast)
+    return ((x.type, node.source) for node in nodes for x in node.outputs)
 
 
 def _large(types: Sequence[Type]) -> list[int]:
