@@ -157,7 +157,8 @@ class _Arguments:
         tracer = arrays.asarray(x) if staging.is_numeric(x) else None
         if tracer is None or (tracer.dtype, tracer.dims) != type:
             raise self._mismatch(path, _shown(x), f"{kind.value} of type {type}")
-        tracer.writeable &= not isinstance(x, np.ndarray)  # Only a copy would be written.
+        if isinstance(x, np.ndarray):  # Only a copy would be written.
+            tracer.writeable = False
         self.inputs.append((path, tracer))
         if kind is Kind.ARRAY:
             self.reader.arguments.append(x)

@@ -13,8 +13,7 @@ from rlx import ir, passes
 from rlx.api import archive
 from rlx.api.graphs import closed_over, with_placeholders
 from rlx.api.jit import BoundJitted, Jitted
-from rlx.api.loading import DERIVATIVE_ORDERS, RULES, load  # noqa: F401
-from rlx.api.stablehlo import export_stablehlo  # noqa: F401
+from rlx.api.loading import DERIVATIVE_ORDERS, RULES
 from rlx.errors import Error
 from rlx.ir import serial
 from rlx.trace import outlines, text

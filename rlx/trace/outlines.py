@@ -101,7 +101,9 @@ def parts_of(x: Any) -> Parts | None:
 
 def has_identity(x: Any) -> bool:
     """Whether `x` is an array or a container that can change, rather than just a value."""
-    return x.kind is Kind.ARRAY if isinstance(x, Tracer) else trees.is_mutable(x)
+    if isinstance(x, Tracer):
+        return x.kind is Kind.ARRAY
+    return (parts := parts_of(x)) is not None and parts.tag in ("list", "dict", "object")
 
 
 def shallow_copy(x: Any) -> Any:

@@ -151,6 +151,18 @@ def test_classes_come_from_the_arguments_or_are_stood_in_for(reloaded):
     assert repr(made) == "State(position=array([1.]), steps=3)"
 
 
+def test_a_registered_class_is_saved_by_its_fields(reloaded):
+    class Box:
+        def __init__(self, x):
+            self.x = x
+
+    rlx.tree.register(Box, lambda box: ([box.x], None), lambda _, items: Box(*items))
+    loaded, y = reloaded(lambda box, y: (box.x + 1, y), Box(rand(2)), rand(2)), rand(2)
+    for box in (Box(np.zeros(2)), types.SimpleNamespace(x=np.zeros(2))):
+        new, same = loaded(box, y)
+        assert new.tolist() == [1, 1] and same is y
+
+
 def test_results_keep_their_identity_and_containers_their_changes(reloaded):
     def step(state, x):
         state.position = twice = x * 2
