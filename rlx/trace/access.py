@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 import types
@@ -13,7 +14,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import integers, ops
-from rlx.trace import arrays, control, indexing, natives, rows, trees
+from rlx.trace import arrays, control, indexing, lists, natives, rows, trees
 from rlx.trace.calls import callee
 from rlx.trace.checks import check
 from rlx.trace.control import special, split, split_inside, splitting
@@ -211,8 +212,8 @@ def _is_table(x: Any) -> bool:
 def _item(x: Any, key: Any) -> Any:
     if isinstance(x, Tracer):
         return x[key]
-    if trees.is_open(x) and not isinstance(key, slice):
-        return rows.item_at(x, key)
+    if trees.is_open(x):
+        return lists.sliced(x, key) if isinstance(key, slice) else rows.item_at(x, key)
     if method := special(x, "__getitem__"):
         return method(key)
     if isinstance(x, np.ndarray) and arrays.has_tracer(key):
@@ -227,15 +228,31 @@ def _item(x: Any, key: Any) -> Any:
         return number(ops.gather(ir.constant(x), position))
     if isinstance(x, list | tuple | dict) and _is_unknown(key):
         return _choose(x, key, x.__getitem__)
+    natives.use_keys(x, key)
     if hasattr(x, "__missing__") and key not in x:
         will_change(x)
         if missing := special(x, "__missing__"):
             return missing(key)
+        if isinstance(x, collections.defaultdict) and x.default_factory:
+            x[key] = callee(x.default_factory)()
     return natively(operator.getitem, x, key)
 
 
+def _with_key(key: Any, function: Callable[[Any], Any]) -> Any:
+    """`function(key)`, with ragged lists in the key as arrays, for each thing that it may be."""
+    parts = key if type(key) is tuple else (key,)
+    for position, part in enumerate(parts):
+        if trees.is_open(part):
+
+            def with_array(array: Any, i: int = position) -> Any:
+                return _with_key((*parts[:i], array, *parts[i + 1 :]), function)
+
+            return rows.as_array(part, with_array)
+    return split_inside(key, function)
+
+
 def item(x: Any, key: Any) -> Any:
-    return split_inside(key, lambda plain: _item(x, plain))
+    return _with_key(key, lambda plain: _item(x, plain))
 
 
 class Item:
@@ -250,7 +267,7 @@ class Item:
 
     @value.setter
     def value(self, value: Any) -> None:
-        split_inside(self.key, lambda key: split(self.x, lambda x: _store_item(x, key, value)))
+        _with_key(self.key, lambda key: split(self.x, lambda x: _store_item(x, key, value)))
 
     @value.deleter
     def value(self) -> None:
@@ -275,6 +292,7 @@ def _store_item(x: Any, key: Any, value: Any) -> None:
         _choose(x, key, lambda k: _store_item(x, k, value))
     else:
         will_change(x)
+        natives.use_keys(x, key)
         x[key] = natives.iterable(value) if isinstance(key, slice) else value
 
 

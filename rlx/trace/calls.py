@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from rlx import ir
 from rlx.errors import TraceError
-from rlx.trace import arrays, natives, rows, text, trees
+from rlx.trace import arrays, lists, natives, rows, series, text, trees
 from rlx.trace.control import special, split_inside, splitting
 from rlx.trace.either import Either, options_of
 from rlx.trace.elementwise import map_elements
@@ -24,7 +25,7 @@ from rlx.trace.flat import is_user_function
 from rlx.trace.numpy import registry, ufuncs
 from rlx.trace.places import CONTAINER_KINDS, will_change
 from rlx.trace.python import STAND_INS
-from rlx.trace.state import current
+from rlx.trace.state import current, insist
 from rlx.trace.tracer import Tracer, lift
 
 _READING_METHODS = {"get", "keys", "values", "items", "copy", "index", "count", "__getitem__"}
@@ -32,7 +33,7 @@ _READING_METHODS = {"get", "keys", "values", "items", "copy", "index", "count", 
 _COMPARING_METHODS = {"sort", "index", "count", "remove"}
 #: Functions that iterate over their arguments, with the position of the one that they call.
 _CONSUMERS: dict[Any, int | None] = {
-    **dict.fromkeys((list, tuple, set, frozenset, sorted, itertools.chain, itertools.islice)),
+    **dict.fromkeys((list, tuple, set, frozenset, itertools.chain, itertools.islice)),
     **dict.fromkeys((map, filter, functools.reduce, itertools.starmap), 0),
     itertools.accumulate: 1,
 }
@@ -43,6 +44,7 @@ _DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-de
 _CHANGING_MODULES = {"_heapq", "heapq", "_bisect", "bisect"}
 #: Functions outside `random` and `numpy.random` that draw random numbers.
 _DRAWS = {"rvs", "urandom", "uuid4"}
+_PLAIN = (bool, int, float, complex, str)
 _NUMERICAL = ("numpy", "scipy", "ml_dtypes")
 
 
@@ -67,16 +69,28 @@ def callee(function: Any) -> Callable[..., Any]:
     if isinstance(function, functools._lru_cache_wrapper) and is_user_function(
         function.__wrapped__
     ):
-        return callee(function.__wrapped__)
+        return functools.partial(_remembering, function)
     if isinstance(function, np.vectorize):
         return functools.partial(_vectorized, function)
     if isinstance(function, type) and trees.is_user_class(function):
         return functools.partial(_construct, function)
     if method := special(function, "__call__"):
         return method
-    if function.__hash__ and function in STAND_INS:
+    if type(function).__hash__ and function in STAND_INS:
         return STAND_INS[function]
     return _library(function)
+
+
+def _remembering(cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`functools.cache`. Only numbers are kept, and only for this trace, so none goes stale."""
+    function, memory = callee(cached.__wrapped__), current().remembered
+    key = cached, *((type(x), x) for x in args)
+    if kwargs or not all(type(x) in _PLAIN for x in args):
+        return function(*args, **kwargs)
+    outcome = memory[key] if key in memory else function(*args)
+    if type(outcome) in _PLAIN:
+        memory[key] = outcome
+    return outcome
 
 
 def _dispatch(generic: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,10 +134,10 @@ def _library(function: Any) -> Callable[..., Any]:
     if isinstance(owner, CONTAINER_KINDS):
         if name == "append" and type(owner) is list:
             return functools.partial(rows.append, owner)
-        trees.look_at(owner)
-        if name not in _READING_METHODS:
-            will_change(owner)
-        return functools.partial(_native if name in _COMPARING_METHODS else _on_items, function)
+        plain = functools.partial(_container_method, function)
+        if name in lists.METHODS and type(owner) is list:
+            return functools.partial(lists.call_method, name, plain, owner)
+        return plain
     if isinstance(owner, str) and name in ("format", "join"):
         render = text.deferring(getattr(str, name))
         return lambda *args, **kwargs: render(
@@ -145,16 +159,50 @@ def _library(function: Any) -> Callable[..., Any]:
     return splitting(functools.partial(_native, function))
 
 
+def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    owner, name = method.__self__, method.__name__
+    trees.look_at(owner)
+    if name not in _READING_METHODS:
+        will_change(owner)
+    if name == "sort" and type(owner) is list and not args:
+        owner[:] = _sorted(owner, **kwargs)
+        return None
+    return (_native if name in _COMPARING_METHODS else _on_items)(method, *args, **kwargs)
+
+
+def _sorted(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    items = list(natives.iterable(iterable))
+    keys = items if key is None else list(map(callee(key), items))
+    numbers = [x for key in keys for x in (key if type(key) is tuple else [key])]
+    if len(items) > 1 and any(map(_is_unknown, numbers)):
+        return lists.in_order(items, keys, reverse)
+    with natives.watching(keys):
+        order = sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)
+    return current().made([items[i] for i in order])
+
+
+def _is_unknown(x: Any) -> bool:
+    return isinstance(x, Either) or (isinstance(x, Tracer) and insist(x.value) is None)
+
+
+def _list(iterable: Any = (), /) -> list[Any]:
+    items = series.as_series(iterable)
+    if items is not None and isinstance(items.count, ir.Value) and insist(items.count) is None:
+        return lists.joined(iterable)
+    return _native(list, iterable)
+
+
+STAND_INS |= {sorted: splitting(_sorted), list: splitting(_list)}
+
+
 def _native(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = list(args)
-    if function.__hash__ and function in _CONSUMERS:
+    if type(function).__hash__ and function in _CONSUMERS:
         given = [
             callee(x) if i == _CONSUMERS[function] and x is not None else natives.iterable(x)
             for i, x in enumerate(args)
         ]
-    if function is sorted:  # So that the items, whose methods it calls, are watched.
-        given = list(map(list, given))
-    if kwargs.get("key") is not None and getattr(function, "__name__", "") in ("sort", "sorted"):
+    if kwargs.get("key") is not None and getattr(function, "__name__", "") == "sort":
         kwargs["key"] = callee(kwargs["key"])
     with natives.watching(getattr(function, "__self__", None), given, kwargs):
         return _on_items(function, *given, **kwargs)
@@ -163,6 +211,7 @@ def _native(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _on_items(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for arg in args:
         natives.use_iterator(arg)
+    natives.use_keys(getattr(function, "__self__", None), *args[:1])
     return natively(function, *args, **kwargs)
 
 

@@ -57,6 +57,16 @@ def refuse_unless(ok: ir.Value, what: str, hint: str) -> None:
     check(ok, lambda: Error(what, hint=hint, where=source))
 
 
+def refuse_failures(before: ir.Value, handler: str) -> None:
+    """Make a refusal of any failure since the code was `before`, as `handler` cannot see it."""
+    trace, source = current(), user_source()
+    if (code := trace.error.value) is not before:
+        trace.assign(trace.error, before)
+        what = f"An exception that depends on the data reaches {handler}."
+        hint = "Catch it with `try` and `except` where it arises."
+        record(ops.not_equal(code, 0), lambda: Error(what, hint=hint, where=source), (), source)
+
+
 def record(
     bad: ir.Value,
     make: Callable[..., BaseException],

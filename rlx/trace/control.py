@@ -60,12 +60,13 @@ class Unreachable(BaseException):
     """Every path to this point has failed, so there is nothing more to trace."""
 
 
-class Grows(TraceError):
+class GrowthError(TraceError):
     """A container has different sizes on different paths. A loop around may see to that."""
 
     def __init__(self, place: Contents, states: list[Parts]) -> None:
+        keys = ", or which keys," * isinstance(place.owner, dict)
         super().__init__(
-            f"How many items {place.name} has, or which keys, depends on the data here.",
+            f"How many items {place.name} has{keys} depends on the data here.",
             hint="Allocate an array at its full size, fill it in, and slice it at the end.",
         )
         self.place, self.longest = place, max(states, key=lambda parts: len(parts.children))
@@ -91,12 +92,7 @@ def run_path(thunk: Thunk) -> Any:
     depth = len(trace.regions)
     try:
         outcome = thunk()
-    except RecursionError:
-        raise TraceError(
-            "This recursion goes too deep to trace; perhaps the data decides where it ends.",
-            hint="Write it as a `while` loop.",
-        ) from None
-    except Error:
+    except (Error, RecursionError):
         raise
     except (Exception, SystemExit) as error:
         fail(error)
@@ -179,7 +175,7 @@ def install(layout: Layout, values: dict[Path, ir.Value]) -> Any:
         if place is RESULT:
             outcome = value
         elif isinstance(place, Contents) and isinstance(value, Either):
-            raise Grows(place, options_of(value))
+            raise GrowthError(place, options_of(value))
         elif value is not DEAD:
             place.set(value)
         elif isinstance(place, Variable):
@@ -218,6 +214,9 @@ def _join(
             snapshots.append(Snapshot(roots, start))
         before.undo()
     layout = snapshots[0].layout.unify(snapshots[1].layout)
+    for place in places:
+        if isinstance(place, Contents) and len(layout.forms[place]) > 1:
+            raise GrowthError(place, [written.get(place) or place.get() for _, written in ends])
     outputs = []
     for scope, snapshot in zip(scopes, snapshots):
         with scope:
@@ -244,8 +243,17 @@ def branch(
     if known is not None:
         return then() if known else otherwise()
     assert isinstance(predicate, ir.Value)
-    error = current().error.value
-    return arrived(_join(predicate, (then, otherwise), variables.places(), variables), error)
+    trace = current()
+    error, failures, loops = trace.error.value, len(trace.failures), len(trace.loops)
+    while True:
+        try:
+            outcome = _join(predicate, (then, otherwise), variables.places(), variables)
+        except GrowthError as growth:
+            del trace.failures[failures:], trace.loops[loops:]
+            if not trace.outside.hooks.make_room(growth):
+                raise
+        else:
+            return arrived(outcome, error)
 
 
 def arrived(outcome: Any, error_before: ir.Value) -> Any:

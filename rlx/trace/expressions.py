@@ -18,6 +18,7 @@ from rlx.trace.either import Either, options_of
 from rlx.trace.places import will_change
 from rlx.trace.state import current
 from rlx.trace.tracer import Kind, Tracer, lift, number
+from rlx.trace.trees import is_open
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _format = text.deferring(operator.mod)
@@ -85,6 +86,8 @@ def operate(name: str, *operands: Any) -> Any:
 
 @splitting
 def _operate(name: str, a: Any, *others: Any) -> Any:
+    if name == "add" and type(a) is type(others[0]) is list and any(map(is_open, (a, *others))):
+        return current().outside.hooks.lists.joined(a, *others)
     method = special(a, f"__{name}__")
     if method and (outcome := method(*others)) is not NotImplemented:
         return outcome
@@ -113,6 +116,9 @@ def operate_in_place(name: str, a: Any, b: Any) -> Any:
 
 @splitting
 def _operate_in_place(name: str, a: Any, b: Any) -> Any:
+    if name == "add" and type(a) is list and (is_open(a) or is_open(b)):
+        current().outside.hooks.lists.extend(a, b)
+        return a
     if method := special(a, f"__i{name}__"):
         return method(b)
     if not hasattr(type(a), f"__i{name}__"):
@@ -130,6 +136,9 @@ def _identical(a: Any, b: Any) -> Any:
     for x, y in ((a, b), (b, a)):
         if isinstance(x, Tracer) and x.python_type is type(y) and isinstance(y, bool | np.bool_):
             return boolean(x == y)
+        is_number = isinstance(x, Tracer) and x.kind is not Kind.ARRAY
+        if is_number and x.python_type is getattr(y, "python_type", type(y)):
+            raise TraceError("A traced number has no identity for `is` to test.", hint="Use `==`.")
         merged = isinstance(x, Tracer) and isinstance(y, Tracer) and _may_be(x, y)
         if merged or any(y is other for other in current().doubles.get(id(x), ())):
             raise TraceError(
@@ -150,11 +159,14 @@ def _may_be(x: Tracer, y: Tracer) -> bool:
 
 @splitting
 def _contains(item: Any, collection: Any) -> Any:
+    if is_open(collection):
+        return not_(_identical(current().outside.hooks.lists.find(collection, item), None))
     if method := special(collection, "__contains__"):
         return boolean(method(item))
     if isinstance(collection, Tracer):
         return boolean(np.any(collection == item))
     natives.use_iterator(collection)
+    natives.use_keys(collection, item)
     listed = isinstance(collection, list | tuple) and arrays.has_tracer(collection)
     if not (listed or arrays.has_tracer(item)) or isinstance(collection, str):
         return item in collection

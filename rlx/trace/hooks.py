@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from rlx.errors import TraceError
-from rlx.trace import arrays, control, natives, trees
+from rlx.trace import arrays, control, lists, natives, trees
 from rlx.trace.access import Attribute, Item, attribute, bound, item, method, updating, will_rebind
 from rlx.trace.calls import callee
 from rlx.trace.control import BREAK, CONTINUE, Return, Thunk, Variables, boolean, returned, then
 from rlx.trace.either import Either
 from rlx.trace.expressions import and_, compare, if_, not_, operate, operate_in_place, or_
 from rlx.trace.handlers import attempt, conclude, throwable
+from rlx.trace.loop_patterns import make_room
 from rlx.trace.loops import Comprehension, each, for_, while_
-from rlx.trace.natives import UNCATCHABLE, manager
+from rlx.trace.natives import UNCATCHABLE, around_yield, manager
 from rlx.trace.places import UNBOUND, Entry, cells_of
 from rlx.trace.state import current
 from rlx.trace.text import formatted, joined
@@ -28,6 +29,8 @@ key = np.s_
 
 
 def made(x: Any) -> Any:
+    if isinstance(x, dict | set):
+        natives.use_keys(x, *x)
     return current().made(x)
 
 

@@ -23,7 +23,7 @@ from rlx.trace import dims as axes
 from rlx.trace import trees, views
 from rlx.trace.dims import Extent
 from rlx.trace.either import Either, either
-from rlx.trace.places import DEAD, Parts
+from rlx.trace.places import DEAD, Marker, Parts
 from rlx.trace.state import current, peek
 from rlx.trace.storage import Doubt, Link, Storage, entangle, with_hubs
 from rlx.trace.tracer import PYTHON_DTYPES, Kind, Tracer, new_array, number, result
@@ -37,6 +37,8 @@ Signature = tuple[Any, ...]
 Form = dict[Signature, "Option"]
 #: An older storage and the outline of a view of it.
 Alias = tuple[Storage, View]
+
+_NEWER = Marker("a container that was made in the region")
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Option:
     aliases: dict[Alias, None] = field(default_factory=dict)
     fresh: bool = False
     strides: views.Strides = None
-    writeable: bool = True
+    writeable: bool | None = True
 
     def unify(self, other: Option) -> Option:
         return Option(
@@ -65,7 +67,7 @@ class Option:
             self.aliases | other.aliases,
             self.fresh or other.fresh,
             self.strides if self.strides == other.strides else None,
-            self.writeable and other.writeable,
+            self.writeable if self.writeable == other.writeable else None,
         )
 
 
@@ -195,8 +197,13 @@ class Snapshot:
         first = self._firsts.setdefault(id(x), path)
         if trace.birth(x) < self.start:
             return Option(Opaque(x), first, children, frozenset([Opaque(x)]))
-        self._holders.setdefault(id(x), []).append(path)
-        return Option(None, first, children, frozenset(map(Opaque, trace.doubles.get(id(x), ()))))
+        doubles = trace.doubles.get(id(x), ())
+        newer = {id(y) for y in (x, *doubles) if trace.birth(y) >= self.start}
+        for identity in newer:
+            self._holders.setdefault(identity, []).append(path)
+        # Each pass over a loop's body makes the newer ones afresh, so they go unnamed.
+        origins = frozenset(Opaque(_NEWER if id(y) in newer else y) for y in doubles)
+        return Option(None, first, children, origins)
 
     def _array(self, x: Tracer, path: Path) -> Option:
         contents = x.storage.latest()
@@ -252,6 +259,7 @@ class Rebuilder:
 
     def finish(self) -> None:
         """Call after the last root, to relate those that share memory on some paths only."""
+        self.trace.rebuilt |= {id(x): x for x in self.built.values()}
         for path, other in self.layout.pairs:
             a, b = (
                 self.built.get(path),

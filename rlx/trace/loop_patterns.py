@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -28,6 +29,8 @@ FEWEST_ROWS = 16
 MOST_ROWS, MOST_BYTES = 1 << 16, 1 << 26
 #: A trip may append at more places than the first that is met, so a list gets this much more room.
 SPARE_ROOM = 4
+#: The room for what branches append to a list outside a While.
+BRANCH_ROWS, BRANCH_BYTES = 256, 1 << 20
 
 Appended = list[tuple[list[Any], list[Any]]]
 
@@ -43,13 +46,55 @@ def appended(changes: Changes) -> Appended:
     ]
 
 
+def make_room(growth: control.GrowthError) -> bool:
+    """Let a branch append to a list, unless a loop around it will see to that. Says if it has."""
+    items, trace = growth.place.owner, current()
+    lists = appended({growth.place: (growth.place.get(), growth.longest)})
+    if not lists or trees.is_open(items) or trace.is_carried(items):
+        return False
+    new = lists[0][1]
+
+    def room(size: int) -> int:
+        spare = min(max(BRANCH_BYTES // max(size, 1), SPARE_ROOM), BRANCH_ROWS)
+        return max(spare, _count(new))
+
+    rows.open_rows(items, new[-1], room, strict=False)
+    return True
+
+
+def _count(new: list[Any]) -> int:
+    return sum(rows.capacity(x) if isinstance(x, trees.Rows) else 1 for x in new)
+
+
+def _room(trips: int, each: int, size: int) -> int:
+    """The rows that a loop gets, if a trip seems to append `each` items of `size` bytes."""
+    wanted, unlimited = trips * each + 1, min(MOST_ROWS, MOST_BYTES // max(size, 1))
+    return max(wanted, min(SPARE_ROOM * wanted, unlimited)) if trips < 1 << 31 else unlimited
+
+
+def enlarge(changes: Changes, trips: int) -> bool:
+    """Give a loop room in the ragged lists that it changes, if no other path has them too."""
+    trace = current()
+    lists = [
+        place.owner
+        for place in changes
+        if isinstance(place, Contents)
+        and trees.is_open(place.owner)
+        and not place.owner[-1].model.strict
+        and trace.birth(place.owner) >= trace.conditional.start
+    ]
+    for items in lists:
+        rows.enlarge(items, functools.partial(_room, trips, 1))
+    return bool(lists)
+
+
 def collect_evenly(lists: Appended, trip: Trip, trips: int, run: Callable[[Trip], Any]) -> Any:
     """Run a loop whose every trip appends as many items, which the lists then have as views."""
     tables = all(
         type(x) is int or getattr(x, "python_type", None) is int for _, new in lists for x in new
     )
     if trips < FEWEST_ROWS or tables:
-        raise TraceError("A list grows in this loop.", hint="Assign into an array instead.")
+        raise TraceError("A list growth in this loop.", hint="Assign into an array instead.")
     for items, new in lists:
         rows.open_rows(items, new[0], lambda _, new=new: trips * len(new), strict=True)  # type: ignore[misc]
 
@@ -80,12 +125,9 @@ def collect(
 
     def attempt() -> Any:
         for (items, new), count in zip(lists, counts):
-            each = sum(rows.capacity(x) if isinstance(x, trees.Rows) else 1 for x in new)
 
-            def room(size: int, wanted: int = trips * each + 1, count: int | None = count) -> int:
-                unlimited = min(MOST_ROWS, MOST_BYTES // max(size, 1))
-                spare = min(SPARE_ROOM * wanted, unlimited)
-                return count or (max(wanted, spare) if trips < 1 << 31 else unlimited)
+            def room(size: int, each: int = _count(new), count: int | None = count) -> int:
+                return count or _room(trips, each, size)
 
             rows.open_rows(items, new[-1], room, strict=False)
         return run()

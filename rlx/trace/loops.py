@@ -6,24 +6,22 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from rlx import ir
-from rlx.errors import Error, TraceError
+from rlx.errors import Error
+from rlx.ir import ops
 from rlx.ir.builder import current_scope
-from rlx.trace import control, natives, rows, series, trees
+from rlx.trace import control, natives, series, trees
 from rlx.trace.control import BREAK, CONTINUE, Thunk, Variables
 from rlx.trace.either import Either, either, options_of
 from rlx.trace.joins import signature_of
 from rlx.trace.places import DEAD
 from rlx.trace.rolling import PYTHON_TRIPS, Loop, roll
 from rlx.trace.state import current, insist, peek
-from rlx.trace.tracer import number
 from rlx.trace.views import Start
 
 #: Loops unroll while the trip counts of those around a statement multiply to no more than this.
 UNROLLED_TRIPS = 4
 #: A `while` whose condition is known runs in Python until it has emitted this many nodes.
 UNROLLED_NODES = 48
-#: A loop that cannot roll is refused once it has emitted this many nodes.
-NODE_LIMIT = 500_000
 
 
 class Comprehension(NamedTuple):
@@ -57,6 +55,11 @@ def _running(signal: Any) -> ir.Value | bool:
     return signal.holds(lambda x: x is None) if isinstance(signal, Either) else signal is None
 
 
+def _never_through(signal: Any) -> Any:
+    """The signal of a loop with no end of its own: only `break`, `return` or an error stops it."""
+    return signal.only(lambda x: x is not None) if isinstance(signal, Either) else signal
+
+
 def _finish(signal: Any, otherwise: Thunk | None, variables: Variables) -> Any:
     """Run the loop's `else`, and end its `break`."""
 
@@ -81,13 +84,12 @@ def for_(
 
 def _iterate(iterable: Any, body: Callable[[Any], Any], variables: Variables) -> Any:
     trace = current()
-    if trees.is_open(listed := iterable):
-        iterable = series.Series(rows.length(listed), lambda i: rows.item_at(listed, number(i)))
-    iterable = natives.iterable(iterable)
+    iterable = series.as_series(iterable) if trees.is_open(iterable) else natives.iterable(iterable)
     items, reason = series.as_series(iterable), None
     if items is None:
         trace.decide(rolled=False, reason="It runs over Python objects.")
-        return _unroll(iterable, body, variables, None)
+        trips = len(iterable) if type(iterable) in (list, tuple) else 0
+        return _unroll(iterable, body, variables, trips, None)
     count = items.count
     if isinstance(count, ir.Value) and (known := peek(count)) is not None:
         count = int(known)
@@ -102,7 +104,7 @@ def _iterate(iterable: Any, body: Callable[[Any], Any], variables: Variables) ->
             if isinstance(iterable, series.SeriesIterator):
                 trace.spent[id(iterable)] = iterable
             trace.decide(rolled=True, reason=_length(count, trace.unrolling))
-            return signal
+            return _never_through(signal) if count == ops.NO_LIMIT else signal
         except Error as error:
             if (known := insist(ir.index(count))) is None:
                 raise
@@ -110,14 +112,8 @@ def _iterate(iterable: Any, body: Callable[[Any], Any], variables: Variables) ->
     assert isinstance(count, int)
     outer, trace.unrolling = trace.unrolling, trace.unrolling * max(count, 1)
     try:
-        with control.tentatively(variables):
-            trace.decide(rolled=False, reason=reason.what if reason else _length(count, 1))
-            return _unroll(iterable, body, variables, reason)
-    except control.Grows:
-        if reason:
-            raise
-        trace.decide(rolled=True, reason="The data decides how much it appends to a list.")
-        return roll(Loop(trip, variables, count))
+        trace.decide(rolled=False, reason=reason.what if reason else _length(count, 1))
+        return _unroll(iterable, body, variables, count * (count != ops.NO_LIMIT), reason)
     finally:
         trace.unrolling = outer
 
@@ -129,10 +125,16 @@ def _length(count: Start, copies: int) -> str:
 
 
 def _unroll(
-    iterable: Any, body: Callable[[Any], Any], variables: Variables, reason: Error | None
+    iterable: Any,
+    body: Callable[[Any], Any],
+    variables: Variables,
+    trips: int,
+    reason: Error | None,
 ) -> Any:
+    """`trips` is zero if it is not known."""
     iterator: Iterator[Any] = iter(iterable)
-    signal, nodes, exhausted = None, len(current_scope().nodes), False
+    budget = current().budget
+    signal, start, done, exhausted = None, budget.operations, 0, False
 
     def trip() -> Any:
         nonlocal exhausted
@@ -144,30 +146,29 @@ def _unroll(
         if isinstance(signal, Either):
             current().spent[id(iterator)] = iterator
         signal = control.then(signal, trip, variables)
-        _limit_size(nodes, reason)
+        done += 1
+        budget.check_unrolling(start, done, max(trips, done + 1), reason)
     return signal
-
-
-def _limit_size(nodes_before: int, reason: Error | None) -> None:
-    if len(current_scope().nodes) - nodes_before > NODE_LIMIT:
-        why = f" It cannot stay a loop: {reason.what}" if reason else ""
-        raise TraceError(
-            f"This loop unrolls to more than {NODE_LIMIT:,} operations.{why}",
-            hint=reason.hint if reason else "Loop over a `range` or an array.",
-            where=reason.where if reason else None,
-        )
 
 
 def while_(
     test: Thunk, body: Thunk, otherwise: Thunk | None, inside: Variables, outside: Variables
 ) -> Any:
+    endless = True
+
+    def tested() -> Any:
+        nonlocal endless
+        outcome = test()
+        endless = endless and outcome is True
+        return outcome
+
     def trip(i: Start) -> tuple[Any, Any]:
         signal = _without_continue(body())
-        tested = inside._replace(returned=inside.through)
-        return signal, control.truth(control.branch(_running(signal), test, lambda: False, tested))
+        live = inside._replace(returned=inside.through)
+        return signal, control.truth(control.branch(_running(signal), tested, lambda: False, live))
 
-    signal, go = None, control.truth(test())
-    trips, nodes, reason = 0, len(current_scope().nodes), None
+    signal, go = None, control.truth(tested())
+    trips, nodes, start, reason = 0, len(current_scope().nodes), current().budget.operations, None
     while go is not False:
         costly = len(current_scope().nodes) - nodes > UNROLLED_NODES or trips > PYTHON_TRIPS
         if go is not True or (costly and reason is None):
@@ -182,7 +183,7 @@ def while_(
                 reason = error
         signal, go = trip(trips)
         trips += 1
-        _limit_size(nodes, reason)
+        current().budget.check_unrolling(start, trips, trips + 1, reason)
     else:
         current().decide(rolled=False, reason=reason.what if reason else _length(trips, 1))
-    return _finish(signal, otherwise, outside)
+    return _finish(_never_through(signal) if endless else signal, otherwise, outside)

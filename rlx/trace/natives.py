@@ -8,18 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import inspect
 import itertools
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from rlx.errors import Error, TraceError, is_library_file
 from rlx.trace import trees
+from rlx.trace.checks import refuse_failures
 from rlx.trace.control import Unreachable, special
 from rlx.trace.places import UNBOUND, Entry, will_change
 from rlx.trace.source import nested_code
 from rlx.trace.state import NeedsValues, current
+from rlx.trace.tracer import Tracer
 
 #: A refusal, or a signal of the tracer's own, is not for the program to swallow.
 UNCATCHABLE = (Error, Unreachable, NeedsValues)
@@ -68,8 +73,14 @@ def iterable(x: Any) -> Any:
     return iterator(x)
 
 
+def with_position(x: Any) -> Any:
+    """`ndarray.flat` is an array to NumPy, but an iterator to Python."""
+    return iter(x) if isinstance(x, Tracer) and x.python_type is np.flatiter else x
+
+
 def iterator(x: Any) -> Any:
     """`x`, about to be advanced by Python itself."""
+    x = with_position(x)
     if advance := special(x, "__next__"):
         return current().made(_until(StopIteration, lambda _: advance()))
     use_iterator(x)
@@ -77,21 +88,60 @@ def iterator(x: Any) -> Any:
 
 
 class _Manager:
-    def __init__(self, enter: Callable[[], Any], leave: Callable[..., Any]) -> None:
-        self.enter, self.leave = enter, leave
+    def __init__(self, x: Any) -> None:
+        self.enter = special(x, "__enter__") or x.__enter__
+        self.leave = (own := special(x, "__exit__")) or x.__exit__
+        self.catches = isinstance(x, contextlib.suppress | contextlib.ExitStack) or (
+            own and (current().catching or _reads_arguments(own.__code__))
+        )
 
     def __enter__(self) -> Any:
-        return self.enter()
+        entered = self.enter()
+        self.error = current().error.value
+        return entered
 
     def __exit__(self, *exception: Any) -> Any:
-        return self.leave(*exception) and not isinstance(exception[1], UNCATCHABLE)
+        swallows = self.leave(*exception)
+        if (swallows or self.catches) and not isinstance(exception[1], Error):
+            refuse_failures(self.error, "a context manager")
+        return swallows and not isinstance(exception[1], UNCATCHABLE)
+
+
+def _reads_arguments(method: types.CodeType) -> bool:
+    """Whether a method names any of its positional arguments but the first."""
+    count = method.co_argcount + bool(method.co_flags & inspect.CO_VARARGS)
+    named = (step.argval for step in dis.get_instructions(method))
+    names = [y for x in named for y in (x if isinstance(x, tuple) else [x])]
+    return any(name in names for name in method.co_varnames[1:count])
 
 
 def manager(x: Any) -> Any:
     """`x`, about to be entered by a `with` statement."""
-    if not isinstance(x, contextlib.AbstractContextManager):
-        return x
-    return _Manager(special(x, "__enter__") or x.__enter__, special(x, "__exit__") or x.__exit__)
+    return _Manager(x) if isinstance(x, contextlib.AbstractContextManager) else x
+
+
+@contextlib.contextmanager
+def around_yield(has_handlers: bool) -> Iterator[None]:
+    """For the body of a `try` that Python itself runs. Only a handler sees a `finally`'s work."""
+    trace = current()
+    error = trace.error.value
+    try:
+        yield
+    except (Error, GeneratorExit):
+        error = trace.error.value
+        raise
+    finally:
+        if error is not trace.error.value and (has_handlers or trace.catching):
+            refuse_failures(error, "a `try` around `yield`")
+
+
+def use_keys(container: Any, *keys: Any) -> None:
+    """Call before a dict or a set looks `keys` up, which runs their methods as they are."""
+    if isinstance(container, dict | set | frozenset):
+        for key in reachable(keys):
+            if special(key, "__hash__"):
+                with watching(key):
+                    hash(key), key == key
 
 
 def reachable(roots: Iterable[Any]) -> list[Any]:

@@ -63,7 +63,8 @@ def operate_in_place(name: str, x: Tracer, other: Any) -> Any:
 def _on_python_numbers(name: str, operands: tuple[Any, ...]) -> ir.Value:
     types = {dtypes.python_type(x) for x in operands}
     if name in _COMPARISONS and (complex not in types or name in ("eq", "ne")):
-        return ufuncs.call(UFUNCS[name], *operands).value
+        rounded = ufuncs.call(UFUNCS[name], *operands).value
+        return _compare_exactly(name, rounded, *operands) if types == {int, float} else rounded
     wide = next(t for t in (complex, float, int, bool) if t in types)
     wide = int if wide is bool and name not in _BITWISE else wide
     getattr(wide, f"__{name}__", _missing)(*[wide(1)] * len(operands))  # Python's own TypeError
@@ -76,6 +77,7 @@ def _on_python_numbers(name: str, operands: tuple[Any, ...]) -> ir.Value:
         values = [ir.astype(x, FLOAT64) for x in values]
     _check_operands(name, *values)
     if name == "truediv" and wide is int:
+        _check_quotient(*values)
         values = [ir.astype(x, FLOAT64) for x in values]
     value = ufuncs.UFUNCS[UFUNCS[name]](*values)
     if name == "pow" and value.dtype == FLOAT64:
@@ -83,6 +85,37 @@ def _on_python_numbers(name: str, operands: tuple[Any, ...]) -> ir.Value:
         overflowed = finite[0] & finite[1] & ops.equal(ops.absolute(value), math.inf)
         check(~overflowed, lambda: OverflowError(34, "Numerical result out of range"))
     return value
+
+
+def _is_float(x: ir.Value) -> ir.Value:
+    """Whether an integer is small enough to be a float as it is."""
+    low, high = integers.bounds(x)
+    return ir.TRUE if max(-low, high) <= 2**53 else (x >= -(2**53)) & (x <= 2**53)
+
+
+def _compare_exactly(name: str, rounded: ir.Value, a: Any, b: Any) -> ir.Value:
+    """Python does not round an int to compare it with a float, which shows where the two tie."""
+    order = 1 if dtypes.python_type(a) is int else -1
+    whole, real = (a, b)[::order]
+    if isinstance(whole, int):
+        if whole == float(whole):
+            return rounded
+        excess = ir.index(1 if whole > float(whole) else -1)
+    elif _is_float(whole.value) is ir.TRUE or (isinstance(real, float) and abs(real) < 2**53):
+        return rounded
+    else:
+        nearest = ir.astype(whole.value, FLOAT64)
+        excess = ir.select(nearest < 2.0**63, whole.value - ir.astype(nearest, INT64), ir.index(-1))
+    tied = ops.equal(arrays.convert(whole, FLOAT64), arrays.convert(real, FLOAT64))
+    return ir.select(tied, ufuncs.UFUNCS[UFUNCS[name]](excess * order, ir.index(0)), rounded)
+
+
+def _check_quotient(a: ir.Value, b: ir.Value) -> None:
+    """Python rounds the quotient of two ints once. A power of two adds no second rounding."""
+    low, high = integers.bounds(b)
+    if low != high or low.bit_count() != 1:
+        what = "A Python int past 2**53 is divided here, which cannot be done exactly."
+        refuse_unless(ir.both(_is_float(a), _is_float(b)), what, "Make it a float first.")
 
 
 def _missing(*operands: Any) -> None:

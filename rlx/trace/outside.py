@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlx import ir
+from rlx.errors import Source, TraceError
 from rlx.ir.builder import leak_error
-from rlx.trace import trees, views
+from rlx.trace import natives, trees, views
 from rlx.trace.flat import Builder, Flat, Token, is_user_function
 from rlx.trace.places import UNBOUND, Contents, Parts
 from rlx.trace.rewrite import rewritten
@@ -23,6 +24,9 @@ from rlx.trace.rewrite_expressions import HOOKS
 from rlx.trace.state import Trace
 from rlx.trace.storage import Storage
 from rlx.trace.tracer import PYTHON_DTYPES, Kind, Tracer, new_array, strides_of, supported_dtype
+
+#: A smaller int is not the `id` of an array or a container.
+_LEAST_ADDRESS = 1 << 24
 
 
 class Root(NamedTuple):
@@ -90,6 +94,8 @@ class Outside(Builder):
         self.inputs: dict[Storage, ir.Value] = {}
         self.summary: dict[str, Any] = {}
         self.label, self.is_param = "", False
+        #: Where the function first called `id`, which gives that of a copy.
+        self.took_id: Source | None = None
         self._copies: dict[tuple[int, str | None], Any] = {}
         self._namespaces: dict[int, Namespace] = {}
         self._entered: list[tuple[Contents, Parts]] = []
@@ -151,7 +157,19 @@ class Outside(Builder):
             copy = self._copies[id(owner), name]
             if name and (value := self.namespace(owner).get(name, copy)) is not copy:
                 rebound[position] = value
+        if self.took_id:
+            self._refuse_addresses([self.flat.leaves, self.flat.objects, containers, rebound])
         return containers, rebound
+
+    def _refuse_addresses(self, lasting: list[Any]) -> None:
+        things = natives.reachable([lasting, self.objects])
+        things += [key for x in things if isinstance(x, dict) for key in x]
+        if any(type(x) is int and x >= _LEAST_ADDRESS for x in things):
+            raise TraceError(
+                "An `id` that is taken in compiled code means nothing outside that call.",
+                hint="Use a name or a position as the key.",
+                where=self.took_id,
+            )
 
     def _input(self, type: ir.Type) -> ir.Value:
         uses = self._labels[self.label] = self._labels.get(self.label, -1) + 1

@@ -7,13 +7,14 @@ import functools
 import itertools
 import math
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rlx import ir
-from rlx.errors import TraceError
+from rlx.errors import TraceError, user_source
 from rlx.ir import ops
 from rlx.ir.types import COMPLEX128, FLOAT64, kind
 from rlx.trace import arrays, control, loops, natives, rows, series, text, trees
@@ -35,6 +36,7 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     itertools.count: splitting(series.make_count),
     np.ndindex: splitting(series.make_ndindex),
     print: text.print_,
+    warnings.warn: text.warn,
     bool: lambda x=False: boolean(x),
     **{function: text.deferring(function) for function in (str, repr, format)},
 }
@@ -258,7 +260,7 @@ def _extreme(function: Any, *args: Any, key: Any = None, default: Any = UNBOUND)
 
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     if (
-        isinstance(iterable, Tracer)
+        type(iterable) is Tracer
         and iterable.ndim
         and kind(iterable.dtype) in "fc"
         and isinstance(iterable.dims[0], int)
@@ -301,6 +303,17 @@ def _errstate(**actions: Any) -> Any:
     return np.errstate(**actions)
 
 
+def _id(x: Any) -> int:
+    trace = current()
+    if id(x) in trace.rebuilt or (isinstance(x, Tracer) and x.kind is not Kind.ARRAY):
+        raise TraceError(
+            "A traced number, or an object that a branch or loop gave, has no `id`.",
+            hint="Use a name or a position as the key.",
+        )
+    trace.outside.took_id = trace.outside.took_id or user_source()
+    return id(x)
+
+
 def _globals() -> None:
     raise TraceError("`globals()` is not supported in compiled code.", hint="Use the name itself.")
 
@@ -320,6 +333,7 @@ STAND_INS |= {
     all: lambda items: fold(items, lambda _, x: boolean(x), True, not_),
     next: lambda iterator, *default: next(natives.iterator(iterator), *default),
     globals: _globals,
+    id: splitting(_id),
     np.errstate: _errstate,
     hasattr: splitting(_hasattr),
     getattr: lambda x, *args: _attribute_or(x, *args) if args[1:] else _hook("attribute", x, *args),

@@ -43,8 +43,8 @@ def rewritten(code: types.CodeType, scope: dict[str, Any]) -> types.CodeType:
         definition = None if _FRAME_READERS & set(code.co_names) else definition_of(code, scope)
         if definition is None:
             return code
+        weakref.finalize(code, _cache.pop, id(code), None)
         _cache[id(code)] = _compile(_Rewriter().definition(copy.deepcopy(definition)), code)
-        weakref.finalize(code, _cache.pop, id(code))
     return _cache[id(code)]
 
 
@@ -216,6 +216,9 @@ class _Rewriter(ExpressionRewriter):
                 output += self.simple(statement, signals)
             elif native:
                 output.append(self.in_frame(statement, signals=False))
+                if isinstance(statement, ast.Try):
+                    guard = ast.withitem(call("around_yield", bool(statement.handlers)))
+                    statement.body = [ast.With([guard], statement.body)]
             elif not exits:
                 output.append(ast.Expr(self.compound(output, statement)))
             else:

@@ -36,6 +36,8 @@ class Loop(NamedTuple):
     go: ir.Value = ir.TRUE
     signal: Any = None
     first: int = 0
+    #: Whether the lists that it appends to have been given room for that.
+    has_room: bool = False
 
     @property
     def trips(self) -> Start:
@@ -70,20 +72,22 @@ def _roll(loop: Loop) -> Any:
     layout: Layout | None = None
     start = now()  # One for all passes, so that what an earlier one made does not count as old.
     for attempt in range(PASSES):
-        region = Region(start, {p: p.get() for p in places}, own, conditional=True)
+        region = Region(start, {p: p.get() for p in places}, own, conditional=True, is_loop=True)
         dead = control.dead_variables(own, loop.variables, None)
         entry = Snapshot(control.state_of(places, loop.signal, dead), region.start, inside=False)
         layout = entry.layout.unify(layout) if layout else entry.layout
+        revisions = len(trace.revised)
         try:
             body = _trace_body(loop, layout, region)
-        except control.Grows as grows:
+        except control.GrowthError as growth:
             del trace.failures[failures:], trace.loops[loops:]
-            older = trace.birth(grows.place.owner) < start
-            lists = loop_patterns.appended({grows.place: (grows.place.get(), grows.longest)})
-            if not (older and lists) or trees.is_open(grows.place.owner):
+            older = trace.birth(growth.place.owner) < start
+            lists = loop_patterns.appended({growth.place: (growth.place.get(), growth.longest)})
+            if not (older and lists) or trees.is_open(growth.place.owner):
                 raise
             return _collect(loop, lists, even=False)
-        if (wider := layout.unify(body.end.layout)) == layout:
+        wider = layout.unify(body.end.layout)
+        if wider == layout and all(born > start for born in trace.revised[revisions:]):
             return control.arrived(_emit(loop, layout, entry, body), error)
         del trace.failures[failures:], trace.loops[loops:]
         if (lists := loop_patterns.appended(body.changes)) and not any(
@@ -91,6 +95,10 @@ def _roll(loop: Loop) -> Any:
         ):
             even = loop.is_static and body.going is ir.TRUE and not attempt
             return _peel(loop) if even and not loop.first else _collect(loop, lists, even=even)
+        if not loop.has_room and loop_patterns.enlarge(
+            body.changes, integers.bounds(loop.trips)[1]
+        ):
+            return _roll(loop._replace(has_room=True))
         if not attempt:
             if not loop.first and _first_trip_differs(entry.layout, body.end.layout):
                 return _peel(loop)
@@ -110,7 +118,7 @@ def _roll(loop: Loop) -> Any:
 
 
 def _collect(loop: Loop, lists: loop_patterns.Appended, *, even: bool) -> Any:
-    trips = integers.bounds(loop.trips)[1]
+    trips, loop = integers.bounds(loop.trips)[1], loop._replace(has_room=True)
     if even and not any(isinstance(x, trees.Rows) for _, new in lists for x in new):
         with contextlib.suppress(loop_patterns.Uneven), control.tentatively(loop.variables):
             return loop_patterns.collect_evenly(

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
+from rlx.errors import TraceError
 from rlx.ir import integers, ops
-from rlx.trace import indexing, natives
+from rlx.trace import indexing, natives, rows, trees
 from rlx.trace.checks import check
 from rlx.trace.dims import length
 from rlx.trace.state import current, require
@@ -65,9 +66,25 @@ def as_series(x: Any) -> Series | None:
         return range_series(x.start, x.stop, x.step) if abs(x.start) + abs(x.stop) < 2**62 else None
     if isinstance(x, Tracer) and x.ndim:
         return Series(length(x.dims[0]), lambda i: x[number(i)])
+    if trees.is_open(x):
+        return _of_open_list(x)
     if isinstance(x, SeriesIterator):
         return None if x.position else x.series
     return x if isinstance(x, Series) else None
+
+
+def _of_open_list(items: list[Any]) -> Series:
+    last = items[-1]
+
+    def item(i: Start) -> Any:
+        if items[-1] is not last:
+            raise TraceError(
+                "A list whose length depends on the data changes while a loop runs over it.",
+                hint="Use `while` and a position, or loop over a copy.",
+            )
+        return rows.item_at(items, number(i))
+
+    return Series(rows.length(items), item)
 
 
 def range_series(start: Start, stop: Start, step: Start) -> Series:
@@ -109,6 +126,7 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
     """`native`, but with a series for its result where all its arguments are series."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(as_series(x) if trees.is_open(x) else natives.with_position(x) for x in args)
         found = list(map(as_series, args))
         for arg in args:
             natives.use_iterator(arg)

@@ -14,6 +14,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import Source, TraceError, user_source
 from rlx.ir import builder
+from rlx.trace.limits import Budget
 from rlx.trace.numpy import load_families
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Region:
     frozen: dict[int, Any] = field(default_factory=dict)
     #: Whether the data decides how often the region runs.
     conditional: bool = False
+    is_loop: bool = False
 
     def undo(self) -> None:
         # Backwards, as an attribute and the whole of its object may both be in the journal.
@@ -92,7 +94,8 @@ class Trace:
 
     def __init__(self, scope: ir.Scope) -> None:
         load_families()
-        self.scope = scope
+        self.scope, self.budget = scope, Budget()
+        scope.rewriter = self.budget.count_operation
         self.regions = [Region(start=0)]
         #: The code of the first failure on the path taken, or zero.
         self.error = Register(ir.constant(0, np.int32))
@@ -109,6 +112,14 @@ class Trace:
         self.trips: set[ir.Value] = set()
         #: Merged containers, each with itself and the others that it may be.
         self.doubles: dict[int, tuple[Any, ...]] = {}
+        #: Arrays and containers that were made anew where paths met, and so have lost their `id`.
+        self.rebuilt: dict[int, Any] = {}
+        #: How often a storage that others are linked to has changed.
+        self.hub_writes = 0
+        #: When each list's rows were made, for each time that they turned out to vary more.
+        self.revised: list[int] = []
+        #: The results of functions with a `functools.cache`.
+        self.remembered: dict[Hashable, Any] = {}
         #: Iterators whose position depends on the data.
         self.spent: dict[int, Any] = {}
         self._births: dict[int, tuple[int, Any]] = {}
@@ -137,6 +148,10 @@ class Trace:
         """The innermost branch or loop body, or else the region of the whole function."""
         return next((x for x in reversed(self.regions) if x.conditional), self.regions[0])
 
+    def is_carried(self, thing: Any) -> bool:
+        """Whether `thing` is older than a While whose body is being traced."""
+        return any(x.is_loop and self.birth(thing) < x.start for x in self.regions)
+
     def touch(self, place: Place, born: int = 0) -> None:
         """Call before writing to `place`, which has existed since the time `born`."""
         for region in reversed(self.regions):
@@ -154,6 +169,8 @@ class Trace:
         region.journal.update((place, place.get()) for place in region.variables)
         self.regions.append(region)
         try:
+            nested = [x.is_loop for x in self.regions if x.conditional]
+            self.budget.check_nesting(len(nested), sum(nested))
             yield region
         finally:
             del self.regions[depth:]
@@ -229,10 +246,13 @@ def inputs_of(value: ir.Value) -> set[ir.Value]:
     """The inputs, of any open scope, that `value` is computed from."""
     seen, pending = {value}, [value]
     while pending:
-        unseen = set(pending.pop().inputs) - seen
+        x = pending.pop()
+        unseen = set(x.cache.get("inputs", x.inputs)) - seen
         pending += unseen
         seen |= unseen
-    return {x for x in seen if isinstance(x, ir.Input)}
+    # Remembered, so that asking along a chain takes linear time.
+    value.cache["inputs"] = found = {x for x in seen if isinstance(x, ir.Input)}
+    return found
 
 
 def require(value: ir.Value, purpose: str, hint: str = "") -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rlx import ir
@@ -31,7 +32,7 @@ class Storage:
     Where even that is not known, storages are *twins*: a write to one puts the other in doubt.
     """
 
-    __slots__ = ("born", "contents", "links", "own", "seen", "twins", "type")
+    __slots__ = ("born", "checked", "contents", "is_hub", "links", "own", "seen", "twins", "type")
 
     def __init__(self, value: ir.Value, links: tuple[Link, ...] = ()) -> None:
         self.type, self.links, self.born = value.type, links, now()
@@ -41,6 +42,10 @@ class Storage:
         self.contents: ir.Value | Doubt = value
         #: The hubs' contents when `contents` was last right.
         self.seen = self._hub_contents()
+        #: The trace's `hub_writes` when the hubs were last found to be as `seen`.
+        self.checked, self.is_hub = current().hub_writes if links else None, False
+        for link in links:
+            link.hub.is_hub = True
 
     def _hub_contents(self) -> tuple[ir.Value | Doubt, ...]:
         return tuple(link.hub.latest() for link in self.links)
@@ -50,9 +55,16 @@ class Storage:
 
     def set(self, value: tuple[ir.Value | Doubt, tuple[ir.Value | Doubt, ...]]) -> None:
         self.contents, self.seen = value
+        self.checked = None
+        if self.is_hub:
+            current().hub_writes += 1
 
     def latest(self) -> ir.Value | Doubt:
-        return self._latest_with_hubs()[self] if self.links else self.contents
+        if not self.links or self.checked == current().hub_writes:
+            return self.contents
+        if (contents := self._latest_with_hubs()[self]) is self.contents:
+            self.checked = current().hub_writes
+        return contents
 
     def _latest_with_hubs(self) -> dict[Storage, ir.Value | Doubt]:
         """Each hub once, oldest first: there may be very many ways along the links to one."""
@@ -122,10 +134,10 @@ def entangle(a: Storage, b: Storage) -> None:
                 y.twins.append(x)
 
 
-def with_hubs(storage: Storage) -> list[Storage]:
+def with_hubs(storage: Storage) -> Iterator[Storage]:
     found, pending = {storage: None}, [storage]
     for known in pending:
+        yield known
         hubs = {link.hub: None for link in known.links if link.hub not in found}
         found |= hubs
         pending += hubs
-    return pending

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rlx.errors import Source, user_source
 from rlx.ir import ops
 from rlx.trace import arrays, natives, trees
 from rlx.trace.checks import no_error
@@ -82,6 +84,22 @@ class Show:
 
     def __repr__(self) -> str:
         return "show"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Warn(Show):
+    source: Source
+
+    def __call__(self, *values: Any) -> None:
+        message, category = self.arguments(*values)
+        warnings.warn_explicit(message, category or UserWarning, self.source.file, self.source.line)
+
+
+def warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
+    """`warnings.warn`, on the calls that reach it."""
+    template, source = Template((message, category)), user_source()
+    assert source
+    ops.print_.bind(no_error(), *template.values, show=Warn(template, source))
 
 
 def print_(*args: Any, **kwargs: Any) -> None:

@@ -52,8 +52,9 @@ class Tracer:
     __slots__ = ("born", "kind", "map", "owner", "storage", "writeable")
 
     def __init__(
-        self, storage: Storage, view: View, kind: Kind = Kind.ARRAY, writeable: bool = True
+        self, storage: Storage, view: View, kind: Kind = Kind.ARRAY, writeable: bool | None = True
     ) -> None:
+        """`writeable` is None if NumPy may allow a write that compiled code cannot follow."""
         self.storage, self.map, self.kind, self.writeable = storage, view, kind, writeable
         self.born, self.owner = now(), current_owner()
 
@@ -91,14 +92,22 @@ class Tracer:
             return PYTHON_TYPES[self.dtype]
         return np.ndarray if self.kind is Kind.ARRAY else self.dtype.type
 
-    def viewed(self, view: View, *, writeable: bool = True) -> Tracer:
+    def viewed(self, view: View, *, writeable: bool | None = True) -> Tracer:
         """Another view of the same storage. A scalar has none to share."""
         storage = self.storage if self.kind is Kind.ARRAY else Storage(self.storage.read())
         return Tracer(storage, view, writeable=self.writeable and writeable)
 
+    def is_writeable(self) -> bool:
+        if self.writeable is None:
+            raise TraceError(
+                "This array is read-only on some paths only, or its elements overlap.",
+                hint="Write to a `.copy()` of it.",
+            )
+        return self.writeable
+
     def store(self, value: ir.Value, only: ir.Value | None = None) -> None:
         """Overwrite the contents with a value of the same type; with `only`, where that holds."""
-        if not self.writeable:
+        if not self.is_writeable():
             raise ValueError("assignment destination is read-only")
         self.storage.write(self.map, value, only)
 

@@ -17,6 +17,7 @@ from rlx.transforms.dependence import is_inexact
 from rlx.transforms.effects import without_effects
 from rlx.transforms.reverse_if import record_if
 from rlx.transforms.reverse_while import record_while
+from rlx.transforms.shifts import without_idle_shifts
 
 __all__ = ["batch", "checkpoint", "custom_jvp", "custom_vjp", "jvp", "vjp", "without_effects"]
 
@@ -46,7 +47,7 @@ batching.RULES |= {
 
 def _prepare(graph: Graph) -> Graph:
     """What is done to a graph before it is differentiated."""
-    return passes.recognise_attention(passes.optimize(graph))
+    return without_idle_shifts(passes.recognise_attention(passes.optimize(graph)))
 
 
 def jvp(

@@ -44,10 +44,10 @@ def grows(x):
         x = np.concatenate([x, x + 1])
 
 
-def list_grows(x):
-    found = []
+def dict_grows(x):
+    found = {}
     if x[0] > 0:  # here
-        found.append(x)
+        found["x"] = x
     return found
 
 
@@ -95,7 +95,7 @@ def recurses(x):
         (draws, rlx.Error, "rlx.random"),
         (size_from_data, rlx.Error, "depends on the data"),
         (grows, rlx.Error, "`x` changes its size"),
-        (list_grows, rlx.Error, "How many items a list has"),
+        (dict_grows, rlx.Error, "How many items a dict has"),
         (list_is_unpacked, rlx.Error, "How many items this list has"),
         (shared_iterator, rlx.Error, "iterator"),
         (text_is_taken_apart, rlx.Error, "not known until the function runs"),

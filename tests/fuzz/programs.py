@@ -44,7 +44,8 @@ EXPRESSIONS = {
         """<V>[<X>]; <V>[<X>]; <M>[<X>, <X>]; <V>.sum(); <R>.sum(); <V>.max(); <R>.min(); <S> + <S>;
         <S> - <S>; <S> * 2; <S> / 2; -<S>; abs(<S>); min(<S>, <S>); max(<S>, <S>); float(<S>); <I>;
         (<S> if <B> else <S>); <R>[<X>]; sum(e for e in <R> if e > 0); <S> // 2; <S> % 2;
-        (<S> or <S>); <V> @ (<V> > 0); max(<V>); <S> * <I>; box.twice; bump(<S>); sum(log)""",
+        (<S> or <S>); <V> @ (<V> > 0); max(<V>); <S> * <I>; box.twice; bump(<S>); sum(log);
+        sorted(<V>)[0]; (log[<X>] if log else 0.5)""",
     ),
     "I": (
         "i; j; k; i; j; k; 0; 1; 2; -1; n",
@@ -85,7 +86,7 @@ STATEMENTS = """<v> = <V>; <v> = <V>; <v> += <V>; <v> -= <S>; <v> *= 2; <v>[<X>]
     m[i:, :j] -= 1; m[[0, -1]] = m[[-1, 0]]; w += <M>; G[<X>] = <S>; c[b > 0] = a[b > 0];
     r = <R>; r = <R>; r += 1; r[:1] = <S>; r[...] = r[::-1]; <s> = <S>; <s> += <S>; <s> += <S>;
     <s> = 0; s, t = t, s + t; <i> = <I>; <i> += 1; <i> = <I>; flag = <B>;
-    log.append(np.float64(<S>));
+    log.append(np.float64(<S>)); log.append(s * 1.0); log += log[-1:]; t = log.pop();
     kept.append(<V>); maybe = <S>; maybe = None; s += 0 if maybe is None else maybe; late = <S>;
     box.add(<V>); bump(<S>); box = Box(<V>, <S>); table = dict(v=<V>, s=<S>); rows = [<V>, <V>]"""
 #: What takes their place in a program that is all about which arrays share memory.

@@ -316,6 +316,58 @@ def buffers_swapped_on_some_trips(x):
     return a, b
 
 
+@program
+def negative_zero_plus_padding(x):
+    padded = np.zeros(7)
+    padded[:1] = x[0]
+    return np.signbit(x * 0 + padded)
+
+
+@program
+def large_ints_against_floats(x):
+    step = int(x[0])
+    near, top, real = 2**53 + step, 2**63 - 3 + step, float(x[0]) * 0 + 2.0**53
+    tests = [near > real, real < near, near == 2.0**53, real != 2**53 + 1, real >= 2**53 + 1]
+    return tests, top < real * 1024, real * 2048 < 2**64 + 1, top / 2**62
+
+
+@program
+def flat_keeps_its_position(x):
+    items = x[:4].flat
+    first = next(items)
+    for second in items:
+        break
+    return first, second, [a * b for a, b in zip(items, x)], sum(items), items[1], max(items)
+
+
+@program
+def ids_within_a_call(x):
+    seen = {id(y): y for y in (x, x + 1, x)}
+    return list(seen.values())
+
+
+@program
+def manager_that_ignores_errors(x):
+    with Reader():
+        return x[int(x[2]) * 3]
+
+
+@program
+def int_that_does_not_fit_where(x):
+    return np.where(x > 0, x.astype(np.int8), 300), np.where(x > 0, np.uint8(1), int(x[1]))
+
+
+@program
+def many_ways_to_one_array(x):
+    a, b, c = x * 1, x * 2, x * 3
+    for i in (0, 1, 2, 3, 4, 5, 6) * 3:
+        if x[i] > 0:
+            a, b, c = b, c, a
+    a += 1
+    b[0] = c[1]
+    return a + 2 * b + 3 * c
+
+
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_program(function):
     agree(function, *CALLS)
@@ -415,10 +467,94 @@ def ragged_list_put_in_a_slice(x):
     return len(items)
 
 
+@refused("context manager")
+def suppressed(x):
+    with contextlib.suppress(IndexError):
+        return x[int(x[2]) * 3]
+
+
+@refused("context manager")
+def swallowed(x):
+    class Forgiving(Reader):
+        def __exit__(self, kind, error, traceback):
+            return kind is IndexError
+
+    with Forgiving():
+        return x[int(x[2]) * 3]
+
+
+@refused("around `yield`")
+def caught_by_a_generator(x):
+    @contextlib.contextmanager
+    def forgiving():
+        try:
+            yield
+        except IndexError:
+            pass
+
+    with forgiving():
+        return x[int(x[2]) * 3]
+
+
+@refused("read-only on some paths")
+def read_only_on_some_paths(x):
+    y = x * 2 if x[0] > 0 else np.broadcast_to(x[0], 7)
+    y[0] = 1
+
+
+@refused("elements overlap")
+def overlapping_strides(x):
+    np.lib.stride_tricks.as_strided(x, (3, 3), (8, 8))[0] = 1
+
+
+@refused("no identity")
+def identity_of_numbers(x):
+    first = x[0]
+    return (first if x[1] < 0 else x[2]) is first
+
+
+@refused("has no `id`")
+def id_after_a_branch(x):
+    return id(x if x[0] > 0 else -x) == id(x)
+
+
+@refused("outside that call")
+def id_that_lasts(x, moments={}):  # noqa: B006
+    moments[id(x)] = x * 2
+
+
+@refused("past 2\\*\\*53")
+def large_quotient(x):
+    return (2**60 + int(x[0])) / 7
+
+
+@refused("iterator")
+def flat_after_a_long_loop(x):
+    items = x.flat
+    for item in items:
+        if item < 0:
+            break
+    return list(items)
+
+
 @pytest.mark.parametrize(("function", "words"), REFUSED)
 def test_refusal(function, words):
     with pytest.raises(rlx.Error, match=words):
         rlx.jit(function, device="reference")(*CALLS[0])
+
+
+def test_hash_that_reads_a_global(monkeypatch):
+    class Key(collections.namedtuple("Key", "value")):
+        def __hash__(self):
+            return hash(self.value // SCALE)
+
+        def __eq__(self, other):
+            return self.value // SCALE == other.value // SCALE
+
+    compiled = rlx.jit(lambda x: x * len({Key(2), Key(3)}), device="reference")
+    for scale, count in (1.0, 2), (2.0, 1):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert compiled(np.float64(1)) == count
 
 
 def test_floats_wrap_into_small_integers(device):

@@ -98,7 +98,7 @@ def require(a: Array, dtype: Any = None, requirements: Any = None, *, like: Any 
         raise unsupported("The requirement `OWNDATA` of `numpy.require`")
     order = next((letter for letter in "CF" if letter in wanted), "A")
     x = asarray(a, dtype, order)
-    return arrays.copy(x, order) if "W" in wanted and not x.writeable else x
+    return arrays.copy(x, order) if "W" in wanted and not x.is_writeable() else x
 
 
 @implements(np.copy, exact_order=True)

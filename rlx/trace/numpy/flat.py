@@ -17,8 +17,9 @@ from rlx.trace.numpy.conversion import as_ndarray, check_cast
 from rlx.trace.numpy.registry import Array, attribute, implements
 from rlx.trace.numpy.selection import as_indices, within
 from rlx.trace.numpy.sizes import checked_dims
+from rlx.trace.series import Series, SeriesIterator
 from rlx.trace.state import owned
-from rlx.trace.tracer import Kind, Tracer, new_array
+from rlx.trace.tracer import Kind, Tracer, new_array, number
 
 
 def line(x: Tracer) -> Tracer:
@@ -52,7 +53,15 @@ def store_cycled(target: Tracer, key: Any, values: Array) -> None:
 class Flat(Tracer):
     """`ndarray.flat`: reads are copies, and writes repeat their values."""
 
-    __slots__ = ()
+    __slots__ = ("cursor",)
+
+    def rewound(self) -> Flat:
+        plain = Tracer(self.storage, self.map)
+        self.cursor = SeriesIterator(Series(axes.length(self.dims[0]), lambda i: plain[number(i)]))
+        return self
+
+    def __iter__(self) -> SeriesIterator:
+        return self.cursor
 
     @property
     def python_type(self) -> type:
@@ -60,18 +69,18 @@ class Flat(Tracer):
 
     @owned
     def __getitem__(self, key: Any) -> Tracer:
-        picked = indexing.getitem(self, key)
+        picked = indexing.getitem(self.rewound(), key)
         return arrays.copy(picked) if picked.kind is Kind.ARRAY else picked
 
     @owned
     def __setitem__(self, key: Any, value: Array) -> None:
-        store_cycled(self, key, value)
+        store_cycled(self.rewound(), key, value)
 
 
 @attribute("flat")
 def flat(x: Tracer) -> Flat:
     view = line(as_ndarray(x))
-    return Flat(view.storage, view.map, writeable=view.writeable)
+    return Flat(view.storage, view.map, writeable=view.writeable).rewound()
 
 
 def written(x: Array) -> Tracer:

@@ -31,6 +31,10 @@ def as_array(x: Tracer) -> Tracer:
     return x if x.kind is Kind.ARRAY else arrays.copy(x)
 
 
+#: Later versions raise for a Python int that does not fit the other operand's dtype.
+_WHERE_WRAPS = np.lib.NumpyVersion(np.__version__) < "2.5.0"
+
+
 @implements(np.where, exact_order=True)
 def where(condition: Array, x: Array = MISSING, y: Array = MISSING, /) -> Any:
     if x is MISSING and y is MISSING:
@@ -39,6 +43,8 @@ def where(condition: Array, x: Array = MISSING, y: Array = MISSING, /) -> Any:
         raise ValueError("either both or neither of x and y should be given")
     x, y = ufuncs.operand(x), ufuncs.operand(y)
     dtype = dtypes.promote(dtypes.operand_type(x), dtypes.operand_type(y))
+    if _WHERE_WRAPS and dtype.kind in "iu":
+        x, y = arrays.asarray(x), arrays.asarray(y)
     return as_array(arrays.pointwise(ops.where, condition, x, y, dtypes=[BOOL, dtype, dtype]))
 
 

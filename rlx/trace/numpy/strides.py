@@ -44,7 +44,7 @@ class Flags:
 
     def __getitem__(self, name: str) -> bool:
         if name in ("W", "WRITEABLE"):
-            return self.array.writeable
+            return self.array.is_writeable()
         if name not in ("C", "CONTIGUOUS", "C_CONTIGUOUS", "F", "FORTRAN", "F_CONTIGUOUS"):
             raise unsupported(f"The flag `{name}`")
         if (contiguous := arrays.is_contiguous(self.array, name[0])) is None:
@@ -109,7 +109,7 @@ def as_strided(
     if line.storage is not x.storage or not inside or any(stride % unit for stride in strides):
         raise unsupported("An `as_strided` that may reach memory outside the array's own elements")
     view = line.map.mapped([0], [steps], sizes)
-    return x.viewed(view, writeable=writeable and not _overlaps(sizes, steps))
+    return x.viewed(view, writeable=None if writeable and _overlaps(sizes, steps) else writeable)
 
 
 def _sharing(a: Array, b: Array, name: str) -> Any:

@@ -1,0 +1,86 @@
+"""How large a program may be. Past these limits, compiling would take minutes or all the memory."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from rlx.errors import Source, TraceError, is_library_file
+
+#: The operations that one trace may emit, those of a loop's body counted each time it is traced.
+MOST_OPERATIONS = 500_000
+#: An unrolled loop's first trips, once they have emitted this many, tell what the rest would.
+SAMPLED_OPERATIONS = 20_000
+#: How many branches and loops may be open at once. Each loop doubles the time that tracing takes.
+DEEPEST_NESTING, DEEPEST_LOOPS = 100, 12
+#: A call in rewritten code takes several frames, as does each level of a graph in a pass.
+STACK_FRAMES = 5000
+
+
+class Budget:
+    """What one trace has used. Once it has gone too far, no other way of tracing is tried."""
+
+    def __init__(self) -> None:
+        self.operations = 0
+        self.refusal: TraceError | None = None
+
+    def refuse(self, refusal: TraceError) -> NoReturn:
+        self.refusal = self.refusal or refusal
+        raise self.refusal
+
+    def count_operation(self, *node: Any) -> None:
+        self.operations += 1
+        if self.refusal or self.operations > MOST_OPERATIONS:
+            what = f"This function unrolls to more than {MOST_OPERATIONS:,} operations."
+            self.refuse(TraceError(what, hint="Repeat work in loops over a `range` or an array."))
+
+    def check_unrolling(self, start: int, done: int, trips: int, reason: Any) -> None:
+        """Refuse a loop that began at the count `start`, if the rest of its trips will not fit."""
+        emitted = self.operations - start
+        if emitted > SAMPLED_OPERATIONS and emitted * trips > MOST_OPERATIONS * done:
+            why = f" It cannot stay a loop: {reason.what}" if reason else ""
+            refusal = TraceError(
+                f"This loop would unroll to more than {MOST_OPERATIONS:,} operations.{why}",
+                hint=reason.hint if reason else "Loop over a `range` or an array.",
+                where=reason.where if reason else None,
+            )
+            self.refuse(refusal)
+
+    def check_nesting(self, depth: int, loops: int) -> None:
+        if depth > DEEPEST_NESTING or loops > DEEPEST_LOOPS:
+            refusal = TraceError(
+                f"More than {DEEPEST_NESTING} branches and loops, or {DEEPEST_LOOPS} loops, are "
+                "nested here. This may be a recursion whose end the data decides.",
+                hint="Write recursion as a `while` loop, and a long `elif` as an array to index.",
+            )
+            self.refuse(refusal)
+
+
+_lock = threading.Lock()
+#: Python's recursion limit before each of the compilations in progress. The first is the user's.
+_recursion_limits: list[int] = []
+
+
+@contextlib.contextmanager
+def deep_stack() -> Iterator[None]:
+    """Make room to compile what runs within Python's usual recursion limit, and refuse the rest."""
+    with _lock:
+        _recursion_limits.append(sys.getrecursionlimit())
+        sys.setrecursionlimit(max(STACK_FRAMES, _recursion_limits[-1]))
+    try:
+        yield
+    except RecursionError as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = (Source(x.f_code.co_filename, line, x.f_code.co_name) for x, line in frames)
+        raise TraceError(
+            f"This recursion takes more than {sys.getrecursionlimit():,} frames to compile.",
+            hint="Write it as a loop.",
+            where=[None, *(x for x in lines if not is_library_file(x.file))][-1],
+        ) from None
+    finally:
+        with _lock:
+            sys.setrecursionlimit(_recursion_limits.pop())

@@ -1,0 +1,210 @@
+"""Lists whose length, or whose order, depends on the data."""
+
+import collections
+import itertools
+
+import numpy as np
+import pytest
+from oracle import agree, assert_same
+
+import rlx
+
+CALLS = [
+    (np.array(x, float),)
+    for x in ([1, -2, 3, 0.5, -1, 2, 4], [-1, 2, -3, 1.5, 1, -2, 0], [-2, -2, -1, -5, -3, -2, -1])
+]
+PROGRAMS = []
+
+
+def program(function):
+    PROGRAMS.append(function)
+    return function
+
+
+@program
+def appends_in_branches(x):
+    found = [x[6]]
+    if x[0] > 0:
+        found.append(x[0])
+        if x[1] < 0:
+            found.append(x[1])
+    elif x[1] > 0:
+        found += [x[2], x[3]]
+    found.append(x[4])
+    return found, np.mean(found)
+
+
+@program
+def appends_after_a_return(x):
+    parts = []
+    if x[0] > 0:
+        return x
+    parts.append(x * 2)
+    parts.append(x + 1)
+    return np.stack(parts).sum(0)
+
+
+@program
+def long_loop_after_a_branch(x):
+    found = []
+    if x[0] > 0:
+        found.append(x[0])
+    for i in range(1500):
+        found.append(x[i % 7])
+    return sum(found), len(found)
+
+
+@program
+def endless_loop_that_appends(x):
+    found, i = [], 0
+    while True:
+        if x[i % 7] < 0:
+            found.append(i)
+        i += 1
+        if i > 999 + x[0]:
+            return len(found), found[-1]
+
+
+@program
+def floats_keep_their_types(x):
+    found, t, latest = [], 0.0, 0.0
+    for v in x:
+        found.append(t)
+        latest = found[len(found) // 2]
+        if v > 0:
+            t = t + v
+        elif v < -1.5:
+            t = 1.0
+    return found, latest, [type(v) is float for v in found]
+
+
+@program
+def slices_and_sums(x):
+    found = [9.0] + [v for v in x if v > 0]
+    more = found.copy()
+    more.extend(found[1:])
+    return found[::-1], found[-2:], list(more) + [1.0], 2.0 in found, 7 not in found
+
+
+@program
+def pairs_of_neighbours(x):
+    found = [v for v in x if v > 0]
+    steps = [(i, b - a) for i, (a, b) in enumerate(zip(found, found[1:]))]
+    return steps, list(reversed(found))
+
+
+@program
+def as_an_index(x):
+    places = [i for i in range(7) if x[i] > 0]
+    y = np.outer(x, x)
+    y[0, places] = 0
+    return y[:, places].sum(), x[places]
+
+
+@program
+def as_a_stack(x):
+    seen, order, stack = np.zeros(7, bool), [], [0]
+    while stack:
+        i = stack.pop()
+        order.append(i)
+        seen[i] = True
+        for j in range(7):
+            if not seen[j] and x[i] * x[j] < 0:
+                seen[j] = True
+                stack.append(j)
+    return order
+
+
+@program
+def pop_from_what_may_be_empty(x):
+    found = [v for v in x if v > 0]
+    last = found.pop()
+    found.append(x[0])
+    return last, found
+
+
+@program
+def looked_up(x):
+    values = list(x)
+    return values.index(min(values)), [v for v in x if v < 2].index(-1.0)
+
+
+@program
+def in_order(x):
+    pairs = [(abs(v), i, x * i) for i, v in enumerate(list(x))]
+    pairs.sort(key=lambda pair: pair[0], reverse=True)
+    ranks = sorted(range(7), key=lambda i: (x[i] > 0, -abs(x[i])))
+    return pairs[:4], ranks, sorted(x), sorted([1.0, x[0], x[1]])
+
+
+@program
+def best_so_far(x):
+    best = {"cost": np.inf, "at": None}
+    for v in x[x > 0]:
+        if (v - 2) ** 2 < best["cost"]:
+            best = {"cost": (v - 2) ** 2, "at": v}
+    return best
+
+
+@program
+def closed_positions(x):
+    position, gains = None, []
+    for t in range(7):
+        if position is None and x[t] > 0:
+            position = {"entry": x[t]}
+        elif position is not None and x[t] < 0:
+            gains.append(x[t] - position["entry"])
+            position = None
+    return gains
+
+
+@pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
+def test_program(function):
+    agree(function, *CALLS)
+
+
+def grows_under_its_loop(x):
+    queue = [v for v in x if v > 0]
+    for v in queue:
+        if v > 1:
+            queue.append(v - 1)
+    return queue
+
+
+def sorts_a_nan(x):
+    return sorted(np.sqrt(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "words"), [(grows_under_its_loop, "changes while"), (sorts_a_nan, "NaN")]
+)
+def test_refusal(function, words):
+    with pytest.raises(rlx.Error, match=words):
+        rlx.jit(function, device="reference")(*CALLS[0])
+
+
+def left_by_return(x):
+    while True:
+        if abs(x).max() < 1:
+            return x.sum()
+        x = x / 2
+
+
+def counted_for_ever(x):
+    for steps in itertools.count():
+        if abs(x).max() < 2**steps:
+            return x.sum() * steps
+
+
+def local_history(x):
+    history = collections.defaultdict(list)
+    for epoch in range(6):
+        history["loss"].append(np.mean(x * epoch))
+    return history["loss"][-1]
+
+
+@pytest.mark.parametrize("function", [left_by_return, counted_for_ever, local_history])
+def test_batched(function):
+    rows = np.stack([x for (x,) in CALLS])
+    batched = rlx.jit(rlx.vmap(function), device="reference")
+    assert_same(batched(rows), np.array(list(map(function, rows))))
