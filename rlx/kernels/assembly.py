@@ -14,7 +14,7 @@ from rlx.kernels.rows import write_rows
 from rlx.kernels.serial import write_serial
 from rlx.kernels.streaming import write_streaming
 from rlx.kernels.tiling import reduces_in_one_pass, tile
-from rlx.kernels.writer import Writer, needs_wide_indices
+from rlx.kernels.writer import Ready, Writer, needs_wide_indices
 from rlx.lower.gpu import arena, schedule
 from rlx.lower.gpu.effort import flops, traffic
 from rlx.lower.gpu.plan import Choice, Nest, Opaque, Plan, Repeat, Step, Template, flatten, touched
@@ -80,13 +80,15 @@ class _Assembler:
         self.written = frozenset().union(*(step.writes for step in plan.steps))
 
     def block(self, steps: Sequence[Step]) -> list[Pending]:
-        pending = []
+        pending: list[Pending] = []
+        # What the kernel before a step may be writing. Around control flow, that is any kernel.
+        busy = self.written
         for run, is_serial in self._runs(steps):
             step = run[0]
             if is_serial and (len(run) > 1 or not isinstance(step, Nest)):
                 pending.append(self._serial(run))
             elif isinstance(step, Nest):
-                pending.append(self._nest(step))
+                pending.append(self._nest(step, busy))
             elif isinstance(step, Template) and isinstance(step.details, Gemm):
                 loads: list[Any] = [*step.operands.values(), *step.results.values()]
                 pending.append(self._call(step.details, [x.buffer for x in loads], [step], 1))
@@ -97,6 +99,8 @@ class _Assembler:
                 pending.append(self._island(step))
             else:
                 pending.append(self._control(step))
+            is_one_kernel = is_serial or isinstance(step, Nest | Template)
+            busy = frozenset().union(*(x.writes for x in run)) if is_one_kernel else self.written
         return pending
 
     def _runs(self, steps: Sequence[Step]) -> Iterator[tuple[list[Step], bool]]:
@@ -133,7 +137,7 @@ class _Assembler:
         warps = max((self.tile(nest).warps for nest in nests), default=1)
         return self._launch("serial", writer, nests, 1, warps)
 
-    def _nest(self, nest: Nest) -> Pending:
+    def _nest(self, nest: Nest, busy: frozenset[Buffer]) -> Pending:
         writer, barrier = _writer([nest]), bool(nest.reads & nest.writes)
         if isinstance(nest.space, Tiles) and nest.space.streaming:
             grid, shape = write_streaming(writer, nest, nest.space, barrier=barrier)
@@ -148,7 +152,8 @@ class _Assembler:
         steady = nest.reads - self.written
         if reduces_in_one_pass(nest):
             writer.streamed = {x for x in steady if x.type.nbytes >= MIN_STREAMED_BYTES}
-        write_rows(writer, tiling, program, barrier=barrier, steady=steady)
+        ready = Ready(steady, nest.reads - steady - busy)
+        write_rows(writer, tiling, program, barrier=barrier, ready=ready)
         kinds = {type(term) for term in walk(nest.terms)}
         name = "scan" if Scan in kinds else "reduce" if Reduce in kinds else "pointwise"
         return self._launch(name, writer, [nest], tiling.grid, tiling.warps)

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from rlx.ir import ops
 from rlx.kernels.extents import extent, farthest
 from rlx.kernels.tiling import Tiling
-from rlx.kernels.writer import Span, Writer
+from rlx.kernels.writer import Ready, Span, Writer
 from rlx.lower.gpu import costs, scalars
 from rlx.lower.gpu.index import Variable, of
 from rlx.lower.gpu.plan import Store
 from rlx.lower.gpu.reductions import PROCESSORS
 from rlx.lower.gpu.scalars import Apply, Reduce, Scan
-from rlx.lower.gpu.terms import Buffer, Term, walk
+from rlx.lower.gpu.terms import Term, walk
 
 #: Loading ahead helps a kernel whose programs all start at once, and costs others registers.
 MAX_EARLY_PROGRAMS = 4 * PROCESSORS
@@ -34,11 +34,11 @@ def write_rows(
     program: str,
     *,
     barrier: bool,
-    steady: frozenset[Buffer] | None = None,
+    ready: Ready | None = None,
 ) -> None:
     """Write what one `program` does. With `barrier`, stores wait for the loads of all threads.
 
-    A nest that is a whole kernel is told the `steady` buffers, which no kernel writes.
+    A nest that is a whole kernel is told which buffers are `ready` when it starts.
     """
     space, stores = tiling.space, list(tiling.nest.stores)
     once = [x for x in stores if not x.lanes and tiling.grid > 1]
@@ -64,8 +64,8 @@ def write_rows(
             stores = [x for x in stores if space.column not in x.lanes]
         elif space.columns > 1:
             writer.spread(space.column, _chunk_start(writer, tiling), tiling.width, 1)
-            if steady is not None and tiling.grid <= MAX_EARLY_PROGRAMS:
-                writer.wait((term for store in stores for term in store.terms), steady)
+            if ready is not None and tiling.grid <= MAX_EARLY_PROGRAMS:
+                writer.wait((term for store in stores for term in store.terms), ready)
     writer.store(stores, after_barrier=barrier)
     write_once(writer, once, program, barrier=barrier)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rlx.ir import Op, ops
 from rlx.ir.types import BOOL, FLOAT32, kind
 from rlx.kernels import spelling
-from rlx.lower.gpu import scalars
+from rlx.lower.gpu import costs, scalars
 from rlx.lower.gpu.index import Dynamic, Index, Quotient, Remainder, Variable
 from rlx.lower.gpu.plan import Store
 from rlx.lower.gpu.scalars import TRUE, Apply, Literal, Load, Negative, Position, Reduce, Scan
@@ -22,6 +22,8 @@ from rlx.lower.gpu.terms import Buffer, Term, walk
 
 #: Offsets up to this fit in 32 bits, with room for the padding of a last tile.
 MAX_NARROW_INDEX = (1 << 31) - (1 << 20)
+#: This share of an array is better loaded and thrown away than masked element by element.
+THIN_BORDER = 1 / 8
 
 
 class Span(NamedTuple):
@@ -32,6 +34,15 @@ class Span(NamedTuple):
     length: int
     #: The name of the mask that excludes values past the end, if there are any.
     limit: str | None
+
+
+class Ready(NamedTuple):
+    """The buffers that a kernel can read before the one before it has finished."""
+
+    #: No kernel writes these.
+    steady: frozenset[Buffer]
+    #: Only earlier ones write these, and the one before has waited for them.
+    finished: frozenset[Buffer]
 
 
 def needs_wide_indices(terms: Iterable[Term]) -> bool:
@@ -45,6 +56,16 @@ def needs_wide_indices(terms: Iterable[Term]) -> bool:
 
 def _has_reduction(term: Term) -> bool:
     return any(isinstance(x, Reduce | Scan) for x in walk([term]))
+
+
+def _without_border(load: Load) -> Load | None:
+    """`load` of whole vectors, if its mask only cuts a thin border out of them."""
+    if load.mask is TRUE or costs.excluded_share(load.mask) > THIN_BORDER:
+        return None
+    if any(isinstance(x, Dynamic) and x.free for x in walk([load.offset])):
+        return None  # Its range is only known where the mask holds.
+    wider = Load(load.buffer, load.offset, scalars.within(load.offset, load.buffer.length))
+    return wider if costs.is_aligned(wider) and not costs.is_aligned(load) else None
 
 
 class Writer:
@@ -61,6 +82,8 @@ class Writer:
         self.registers: dict[Buffer, str] = {}
         #: Buffers that the cache need not keep.
         self.streamed: set[Buffer] = set()
+        #: Buffers of which a processor's own cache may hold stale lines.
+        self.uncached: frozenset[Buffer] = frozenset()
         #: For a scan that takes several tiles, the variable with the total of the earlier ones.
         self.carries: dict[Scan, str] = {}
         self._counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
@@ -106,12 +129,14 @@ class Writer:
             imports += "\nfrom triton.language.extra import libdevice"
         return "\n\n\n".join([imports, *(f"@triton.jit\ndef {x}" for x in functions)]) + "\n"
 
-    def wait(self, terms: Iterable[Term], steady: frozenset[Buffer]) -> None:
-        """Load from `steady` buffers while the kernel before this one runs, then wait for it."""
+    def wait(self, terms: Iterable[Term], ready: Ready) -> None:
+        """Load what is `ready` while the kernel before this one runs, then wait for it."""
+        self.uncached, steady = ready.finished, ready.steady | ready.finished
         for x in walk(terms):
             is_ready = isinstance(x, Load) and all(variable in self.names for variable in x.free)
             if is_ready and x.buffers <= steady and not _has_reduction(x):
                 self.value(x)
+        self.uncached = frozenset()
         self.line(WAIT_MARK)
 
     # Loop variables
@@ -263,8 +288,13 @@ class Writer:
     def _load(self, load: Load) -> str:
         if load.buffer in self.registers:
             return self.let(self.registers[load.buffer])
+        if wider := _without_border(load):
+            zero = self.value(scalars.literal(0, load.dtype))
+            return self.let(f"tl.where({self.names[load.mask]}, {self.value(wider)}, {zero})", "x")
         address, mask = self._access(load.buffer, load.offset, load.mask, load.free)
         arguments = [address, mask, "0"] if mask else [address]
+        if load.buffer in self.uncached:
+            arguments.append('cache_modifier=".cg"')
         if load.buffer in self.streamed and len(load.free) > 1:
             arguments.append('eviction_policy="evict_first"')
         return self.let(f"tl.load({', '.join(arguments)})", "x")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from rlx.ir import ops
 from rlx.ir.types import FLOAT64, kind
 from rlx.lower.gpu.index import Index, Quotient, Remainder, Variable, stride
-from rlx.lower.gpu.scalars import Apply, Load, Reduce, narrowest
+from rlx.lower.gpu.scalars import Apply, Load, Negative, Reduce, narrowest
 from rlx.lower.gpu.terms import Buffer, Term, walk
 
 #: An expression with more terms is stored, which bounds the work of every later rewrite.
@@ -128,3 +128,15 @@ def is_contiguous_across(loaded: Iterable[Load], across: Variable, along: Variab
             adjacent = [abs(stride(load.offset, x)) == 1 for x in (across, along)]
             balance += footprint(load) * (adjacent[0] - adjacent[1])
     return balance > 0
+
+
+def excluded_share(mask: Term) -> float:
+    """At most about what share of the points `mask` excludes; all, if data decides."""
+    if isinstance(mask, Apply) and mask.name == "bitwise_and":
+        return sum(map(excluded_share, mask.operands))
+    is_inverted = isinstance(mask, Apply) and mask.name == "invert"
+    test = mask.operands[0] if is_inverted else mask
+    if not isinstance(test, Negative) or test.buffers:
+        return 1
+    below = -test.index.low / (test.index.high - test.index.low + 1)
+    return below if is_inverted else 1 - below

@@ -20,6 +20,9 @@ from rlx.lower.gpu.spaces import Tiles
 from rlx.lower.gpu.substitute import replace_terms, substitute
 from rlx.lower.gpu.terms import Buffer, Term, walk
 
+#: Outside half precision, cuBLAS can win from this many multiplications on, whatever the shape.
+MIN_WIDE_PRODUCT = 1 << 25
+
 #: The batch, the row and the column of an element.
 Axes = tuple[Variable, Variable, Variable]
 #: The steps of each form of a product, by name. The first is the one to take without timing.
@@ -51,22 +54,24 @@ def strides_of(x: Term, variables: Axes) -> Strides | None:
 
 
 def large_products(plan: Plan) -> list[Nest]:
-    return [
-        step
-        for step in flatten(plan.steps)
-        if isinstance(step, Nest)
-        and isinstance(step.space, Tiles)
-        and is_large(step.space, dot_of(step).depths[0].size)
-    ]
+    """Those for which cuBLAS may be the quickest."""
+
+    def is_worthwhile(space: Tiles, dot: Dot) -> bool:
+        depth, is_half = dot.depths[0].size, dot.left.dtype in HALVES
+        return is_large(space, depth) or (not is_half and space.size * depth > MIN_WIDE_PRODUCT)
+
+    nests = (step for step in flatten(plan.steps) if isinstance(step, Nest))
+    return [x for x in nests if isinstance(x.space, Tiles) and is_worthwhile(x.space, dot_of(x))]
 
 
 def forms(nest: Nest, *, has_copy_engine: bool) -> Forms:
-    """The forms that may be the quickest. A generated kernel can only win by what it fuses."""
+    """The forms that may be the quickest."""
     space, dot = nest.space, dot_of(nest)
     assert isinstance(space, Tiles)
     library = _through_library(nest, space, dot)
-    kind = dot.left.dtype, dot.precision
-    if len(library) == 1 or best_split(space, dot.depths[0].size, *kind) > 1:
+    depth, kind = dot.depths[0].size, (dot.left.dtype, dot.precision)
+    # On a large product, a generated kernel only wins by what it fuses, and if it fills the GPU.
+    if is_large(space, depth) and (len(library) == 1 or best_split(space, depth, *kind) > 1):
         return {"cublas": library}
     is_small = best_blocking(space, *kind).height < min(x.height for x in STREAMING.values())
     if has_copy_engine and not is_small and _can_stream(space, dot):
