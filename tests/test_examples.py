@@ -89,8 +89,8 @@ def test_a_step_of_adamw_updates_the_device_arrays_in_place():
     rng = np.random.default_rng(0)
     first = train_gpt.initial_weights(rng, vocabulary=7, width=32, depth=1)
     passages = rng.integers(7, size=(2, train_gpt.CONTEXT + 1))
-    zeros = rlx.tree.map(np.zeros_like, first)
-    weights, means, squares = rlx.device_put((first, zeros, zeros), "reference")
+    zeros = [rlx.tree.map(np.zeros_like, first) for _ in range(2)]
+    weights, means, squares = rlx.device_put((first, *zeros), "reference")
     weight, mean = weights["tokens"], means["tokens"]
     rlx.jit(train_gpt.train_step)(weights, means, squares, passages, 1, 0.01)
     gradient = np.asarray(mean) / (1 - train_gpt.MEAN_DECAY)
