@@ -4,7 +4,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.kernels import assembly, products, tiling
-from rlx.lower.gpu import control, costs, prepare, reductions, sorting
+from rlx.lower.gpu import control, costs, prepare, reductions, results, sorting
 from rlx.lower.gpu.schedule import Branch, Launch, Loop
 from rlx.runtime.registry import get_device
 
@@ -37,6 +37,7 @@ MINIATURE = {
     prepare: dict(MAX_TINY_PRODUCT=64, MAX_UNSPLIT_ROW=16, SCAN_PIECE=8),
     costs: dict(INSTRUCTIONS_PER_LAUNCH=1000),
     control: dict(MIN_SWAPPED_BYTES=1),
+    results: dict(MIN_RECYCLED_BYTES=1),
     sorting: dict(RUN=4),
     assembly: dict(MAX_SERIAL_PROGRAMS=2),
     products: dict(BAND=2),
@@ -54,8 +55,8 @@ def graph_of(function, *arguments):
     """The graph of a function of IR values, for arguments that have a dtype and a shape."""
 
     def outputs(*inputs):
-        results = function(*inputs)
-        return [results] if isinstance(results, ir.Value) else list(results)
+        made = function(*inputs)
+        return [made] if isinstance(made, ir.Value) else list(made)
 
     return ir.verify(ir.build(outputs, [ir.Type(x.dtype, x.shape) for x in arguments]))
 
@@ -65,8 +66,8 @@ def run(graph, arguments, writes=None, device="emulator"):
 
 
 def assert_exact(graph, arguments, writes=None, device="emulator"):
-    results = run(graph, arguments, writes, device)
-    for got, want in zip(results, ir.evaluate(graph, arguments), strict=True):
+    found = run(graph, arguments, writes, device)
+    for got, want in zip(found, ir.evaluate(graph, arguments), strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
 
 

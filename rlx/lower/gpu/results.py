@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from rlx.lower.gpu.block import Block, assign, read
 from rlx.lower.gpu.fusion import drop_unread, fuse
 from rlx.lower.gpu.merge import has_race
 from rlx.lower.gpu.plan import Nest, Step, rename, touched
+from rlx.lower.gpu.spaces import Elements
 from rlx.lower.gpu.terms import Buffer, Term
+
+#: Writing in place takes a barrier, which only an array this large is worth.
+MIN_RECYCLED_BYTES = 1 << 25
 
 #: For each destination, the buffer that holds what belongs there. All move at the same moment.
 Moves = dict[Buffer, Buffer]
@@ -28,18 +33,42 @@ def finish(
         block.add(assign(home, (), read(source, ())))
     moves = {home: source for home, source in arrays.items() if home is not source}
     made = block.owned - block.given
-    steps = drop_unread(fuse(block.steps), made - set(arrays.values()))
+    temporary = made - set(arrays.values())
+    steps = _recycle(drop_unread(fuse(block.steps), temporary), temporary)
     return _redirect(steps, moves, made)
 
 
-def _redirect(steps: list[Step], moves: Moves, made: set[Buffer]) -> tuple[list[Step], Moves]:
-    """Write results straight to their destinations, where the old contents are dead by then."""
+def _spans(steps: Sequence[Step]) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+    """The first and the last of `steps` that touches each buffer."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for time, step in enumerate(steps):
         for buffer in touched(step):
             first.setdefault(buffer, time)
             last[buffer] = time
+    return first, last
+
+
+def _recycle(steps: list[Step], temporary: set[Buffer]) -> list[Step]:
+    """Let pointwise work write a large array over one that it is the last to read."""
+    first, last = _spans(steps)
+    names: dict[Buffer, Buffer] = {}
+    for time, step in enumerate(steps):
+        if isinstance(step, Nest) and isinstance(step.space, Elements):
+            large = [x for x in temporary & touched(step) if x.type.nbytes >= MIN_RECYCLED_BYTES]
+            born = [x for x in large if first[x] == time]
+            dying = [x for x in large if first[x] < last[x] == time and x not in step.writes]
+            for new, old in itertools.product(born, dying):
+                fits = (new.type.dtype, new.length) == (old.type.dtype, old.length)
+                if fits and _overwrites(step, {new: old}):
+                    names[new] = names.get(old, old)
+                    break
+    return rename(steps, names)
+
+
+def _redirect(steps: list[Step], moves: Moves, made: set[Buffer]) -> tuple[list[Step], Moves]:
+    """Write results straight to their destinations, where the old contents are dead by then."""
+    first, last = _spans(steps)
     names: dict[Buffer, Buffer] = {}
     sources = set(moves.values())
     for home, source in moves.items():

@@ -1,7 +1,9 @@
 """What programs compile to: how many kernels, and how much memory. Nothing here is run."""
 
+import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from kernels.checks import graph_of, launches
@@ -12,7 +14,7 @@ from rlx.ir import Type, ops
 from rlx.ir.types import BFLOAT16, FLOAT32, INT64
 from rlx.kernels import compile_schedule
 from rlx.lower.gpu.printer import format_schedule
-from rlx.lower.gpu.schedule import Island, Loop
+from rlx.lower.gpu.schedule import WAIT_MARK, Island, Loop
 
 SMALL = 4096
 
@@ -160,6 +162,40 @@ def test_the_arena_reuses_dead_buffers():
     schedule = schedule_of(layers, f32(2048, 512), f32(512, 512))
     assert schedule.arena_bytes == 2 * f32(2048, 512).nbytes
     assert len({x.kernel for x in schedule.steps}) == 1
+
+
+def test_pointwise_work_overwrites_a_large_array_that_dies():
+    def normalised(x, w):
+        y = x @ w
+        return ops.exp(y - total(y, 0)) @ w
+
+    tall = f32(1 << 16, 256)
+    assert schedule_of(normalised, tall, f32(256, 256)).arena_bytes < 1.1 * tall.nbytes
+
+
+def test_a_stencil_loads_whole_vectors_across_its_border():
+    def smooth(x):
+        def near(row, column):
+            return ir.slice_axis(ir.slice_axis(x, 0, row, 1022), 1, column, 1022)
+
+        new, one = near(0, 1) + near(2, 1) + near(1, 0) + near(1, 2), ir.index(1)
+        return ops.update(x, new, one, one, steps=(1, 1), overhang=False)
+
+    (launch,) = schedule_of(smooth, f32(1024, 1024)).steps
+    masks = re.findall(r"tl.load\(p\d \+ \w+, (\w+), 0", launch.kernel.source)
+    # Only the neighbours along a row, which are not aligned anyway, keep the border's mask.
+    assert max(Counter(masks).values()) == 2
+
+
+def test_a_kernel_loads_early_only_what_the_one_before_leaves_alone():
+    def chain(x, w):
+        a = total(x * w, 1)
+        b = total(w * a, 1)
+        return total(w * total(w * b, 1), 1) * a
+
+    last = schedule_of(chain, f32(512, 512), f32(512, 512)).steps[-1]
+    early, late = last.kernel.source.split(WAIT_MARK)
+    assert (early.count("tl.load"), early.count(".cg"), late.count("tl.load")) == (2, 1, 1)
 
 
 def test_only_huge_arrays_get_wide_offsets():
