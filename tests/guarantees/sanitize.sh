@@ -6,5 +6,6 @@
 # TOOL is memcheck, racecheck, synccheck or initcheck. It fails if a test or the tool does.
 tool=$1
 shift
-PYTHONPATH=tests exec compute-sanitizer --tool "$tool" --padding 256 --error-exitcode 1 \
+export PYTHONPATH=tests${PYTHONPATH:+:$PYTHONPATH}
+exec compute-sanitizer --tool "$tool" --padding 256 --error-exitcode 1 \
     --target-processes application-only python -m pytest -p guarantees.apart -k cuda "$@"

@@ -90,7 +90,7 @@ def test_sums_in_order_mean_the_same(dtype, shape):
     np.testing.assert_array_equal(*(ir.evaluate(x, arguments)[0] for x in (ordered, graph)))
 
 
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 def test_everything_else_repeats_anyway(device):
     def mixture(x, rows):
         table, counts = np.zeros_like(x), np.zeros(5, int)
@@ -101,4 +101,6 @@ def test_everything_else_repeats_anyway(device):
 
     x, rows = rand(1 << 14, 64, dtype=np.float32), np.random.default_rng(0).integers(0, 5, 1 << 14)
     compiled = rlx.jit(mixture, device=device)
-    assert len({b"".join(y.tobytes() for y in compiled(x, rows)) for _ in range(20)}) == 1
+    # Each copy of `x` lies at another distance from an aligned address.
+    copies = (np.insert(x, 0, np.zeros(n))[n:].reshape(x.shape) for n in range(16))
+    assert len({b"".join(y.tobytes() for y in compiled(x, rows)) for x in copies}) == 1
