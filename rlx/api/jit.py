@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import threading
+import sys
 import traceback
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -17,6 +18,7 @@ from rlx.api import advice, overlap
 from rlx.api.array import Array
 from rlx.api.compiled import Compiled
 from rlx.api.explain import Explanation, explain
+from rlx.api.forms import CACHE_SIZE, Forms, Key
 from rlx.api.graphs import graph_of
 from rlx.api.modes import NANS, PLAIN, modes, switched
 from rlx.api.nans import call_watched
@@ -25,7 +27,7 @@ from rlx.api.profile import Profile, profile
 from rlx.errors import DeviceError, Error, is_library_file, user_frames
 from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device
-from rlx.trace import staging, trees
+from rlx.trace import limits, staging, trees
 from rlx.trace.calls import callee
 from rlx.trace.flat import Flat, Watch
 from rlx.trace.program import Call, trace_call
@@ -36,12 +38,9 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 Positions = int | str | Iterable[int | str]
 
-#: How many compiled forms a function keeps; the oldest goes first.
-CACHE_SIZE = 64
 #: How many compilations it takes to warn that calls keep missing the cache.
 MANY_COMPILATIONS = 12
 
-_everything: weakref.WeakSet[Jitted[..., Any]] = weakref.WeakSet()
 #: The tracing and the compiling that went into each compiled form.
 _stages: weakref.WeakKeyDictionary[Compiled, tuple[progress.Stage, progress.Stage]]
 _stages = weakref.WeakKeyDictionary()
@@ -74,11 +73,12 @@ class Jitted(Generic[P, R]):
         self._params = _arguments(function, "params", params)
         self._static, self._options = _arguments(function, "static", static), options
         self._watch = Watch(function)
-        self._cache: dict[tuple[Any, ...], list[Compiled]] = {}
-        self._history: list[tuple[tuple[Any, ...], Compiled]] = []
-        self._lock = threading.RLock()
-        #: How many times the function has been compiled.
-        self.compilations = 0
+        self._forms = Forms()
+
+    @property
+    def compilations(self) -> int:
+        """How many times the function has been compiled."""
+        return self._forms.count
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_tracing():
@@ -118,6 +118,15 @@ class Jitted(Generic[P, R]):
     def __repr__(self) -> str:
         return f"rlx.jit({self._function!r})"
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickle a decorated function by its name, as the plain one was, and others by value."""
+        names = getattr(self, "__qualname__", "").split(".")
+        found = sys.modules.get(self.__module__)
+        if functools.reduce(lambda x, name: getattr(x, name, None), names, found) is self:
+            return self.__qualname__
+        settings = self._device, self._backend, self._params, self._static, self._options
+        return Jitted, (self._function, *settings), {"_optional": self._optional}
+
     def trace(self, *args: Any, **kwargs: Any) -> ir.Graph:
         """The graph of a call as traced, from the arrays it is given to those it returns."""
         return graph_of(self._call(args, kwargs))
@@ -149,30 +158,19 @@ class Jitted(Generic[P, R]):
     def _compiled(self, args: Any, kwargs: Any) -> tuple[Compiled, Flat]:
         visible = self._watch.flattened(args, kwargs)
         key = tuple(visible.tokens)
-        if found := self._lookup(key, visible):
+        if found := self._forms.find(key, visible):
             return found
-        with self._lock:
+        with self._forms.lock, limits.deep_stack():
             try:
-                found = self._lookup(key, visible)
+                found = self._forms.find(key, visible)
                 return found or self._compile(self._call(args, kwargs), key, visible)
             except KeyboardInterrupt:
                 abandon()  # It may have come while a trace was being opened or closed.
                 raise
 
-    def _lookup(self, key: tuple[Any, ...], visible: Flat) -> tuple[Compiled, Flat] | None:
-        for compiled in self._cache.get(key, ()):
-            flat = compiled.program.with_hidden(visible)
-            if flat and not compiled.program.changed_constants(flat):
-                return compiled, flat
-        return None
-
-    def _compile(self, call: Call, key: tuple[Any, ...], visible: Flat) -> tuple[Compiled, Flat]:
+    def _compile(self, call: Call, key: Key, visible: Flat) -> tuple[Compiled, Flat]:
         self._device_for(visible)  # An absent device is reported before any work is done.
-        like, changed = None, []
-        for earlier in self._cache.get(key, ()):
-            if flat := earlier.program.with_hidden(visible):
-                like, changed = earlier.program, earlier.program.changed_constants(flat)
-                break
+        like, changed = self._forms.nearest(key, visible)
         name = getattr(self, "__name__", "a function")
         with progress.stage(f"tracing {name}") as tracing:
             program = trace_call(call, like, changed)
@@ -182,32 +180,20 @@ class Jitted(Generic[P, R]):
         with progress.stage(f"compiling {name} for {device.name}") as compiling:
             compiled = Compiled(program, device, self._options, flat)
         _stages[compiled] = tracing, compiling
-        _everything.add(self)
-        self._cache[key] = [compiled, *self._cache.get(key, ())]
-        self._history.append((key, compiled))
-        if len(self._history) > CACHE_SIZE:
-            old_key, old = self._history.pop(0)
-            if rest := [x for x in self._cache.pop(old_key, ()) if x is not old]:
-                self._cache[old_key] = rest
-        self.compilations += 1
-        if len(self._history) > 1 and self._warns:
-            self._tell_why(bool(changed))
+        self._forms.add(key, compiled)
+        if len(self._forms.history) > 1 and self._warns:
+            self._tell_why(program.graph.name, bool(changed))
         return compiled, flat
 
-    def _tell_why(self, by_value: bool) -> None:
-        before, now = (compiled.program for _, compiled in self._history[-2:])
-        names = [
-            f"`{name}`"
-            for name in sorted({*now.summary, *before.summary})
-            if now.summary.get(name) != before.summary.get(name)
-        ]
+    def _tell_why(self, name: str, by_value: bool) -> None:
         what = "value" if by_value else "shape, type or structure"
+        names = ", ".join(f"`{argument}`" for argument in self._forms.latest_change())
         message = (
-            f"`{now.graph.name}` has been compiled {self.compilations} times, last because the "
-            f"{what} of {', '.join(names)} changed."
+            f"`{name}` has been compiled {self.compilations} times, last because the "
+            f"{what} of {names} changed."
         )
         progress.logger.info(message)
-        if len(self._history) == MANY_COMPILATIONS:
+        if len(self._forms.history) == MANY_COMPILATIONS:
             warnings.warn(message, stacklevel=5)
 
     def _device_for(self, flat: Flat) -> Device:
@@ -275,6 +261,11 @@ def transformed(transform: Callable[..., Any], fn: Any, *settings: Any) -> Jitte
         raise TypeError(f"Only a function can be transformed, not {type(fn).__name__!r}")
     if not is_tracing():
         with contextlib.suppress(TypeError):  # Something is unhashable.
+            if type(fn) is types.FunctionType and "<" in fn.__qualname__:
+                # A lambda or a closure may be made anew for each call.
+                jitted = _transformed(transform, fn, *settings)
+                jitted._forms = _shared_forms(transform, fn.__code__, *settings)
+                return jitted
             return _transformed_before(transform, fn, *settings)
     return _transformed(transform, fn, *settings)
 
@@ -294,15 +285,8 @@ def _transformed(transform: Callable[..., Any], fn: Any, *settings: Any) -> Jitt
 
 #: So that `rlx.grad(f)(x)` in a loop compiles once.
 _transformed_before = functools.lru_cache(CACHE_SIZE)(_transformed)
-
-
-@cache.on_clear
-def _forget() -> None:
-    _transformed_before.cache_clear()
-    for jitted in list(_everything):
-        with jitted._lock:
-            jitted._cache.clear()
-            jitted._history.clear()
+_shared_forms = functools.lru_cache(CACHE_SIZE)(lambda *key: Forms())
+cache.on_clear(_transformed_before.cache_clear)
 
 
 def compiles_itself(function: Callable[P, R]) -> Jitted[P, R]:

@@ -1,6 +1,7 @@
 """`grad`, `vmap` and their kin, as users call them."""
 
 import dataclasses
+import pickle
 
 import numpy as np
 import pytest
@@ -239,3 +240,27 @@ def test_the_gradient_of_a_compiled_method_keeps_its_device():
     gradient = rlx.grad(Model().loss)
     assert gradient.explain(np.ones(2)).device == "cpu"
     assert gradient(np.ones(2)).tolist() == [2, 2]
+
+
+def test_the_gradient_of_a_new_lambda_is_not_compiled_again():
+    w = np.ones(3)
+    for step in range(6):
+        batch = np.full(3, float(step))
+        gradient = rlx.grad(lambda w: (w * batch).sum() * step)  # noqa: B023
+        np.testing.assert_array_equal(gradient(w), batch * step)
+    assert gradient.compilations == 2  # The second makes `step` an input.
+
+
+@rlx.jit
+def decorated(x):
+    return 2 * x
+
+
+def undecorated(x):
+    return (x * x).sum()
+
+
+def test_compiled_functions_can_be_pickled():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    for function, expected in (rlx.jit(undecorated), 9), (rlx.grad(undecorated), 6):
+        assert pickle.loads(pickle.dumps(function))(np.array(3.0)) == expected

@@ -1,0 +1,73 @@
+"""The compiled forms of one function, and which of them serves a call."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any
+
+from rlx import cache
+from rlx.api.compiled import Compiled
+from rlx.trace.flat import Flat
+from rlx.trace.program import Program
+
+#: How many compiled forms a function keeps; the oldest goes first.
+CACHE_SIZE = 64
+
+#: The tokens of a function and its arguments.
+Key = tuple[Any, ...]
+
+_everything: weakref.WeakSet[Forms] = weakref.WeakSet()
+
+
+class Forms:
+    """A key includes the function, so closures that were made by the same code can share these."""
+
+    def __init__(self) -> None:
+        #: Held while compiling.
+        self.lock = threading.RLock()
+        #: How many have ever been added.
+        self.count = 0
+        self.history: list[tuple[Key, Compiled]] = []
+        self._by_key: dict[Key, list[Compiled]] = {}
+
+    def find(self, key: Key, visible: Flat) -> tuple[Compiled, Flat] | None:
+        """The form for a call, and the call's leaves with the hidden ones added."""
+        for compiled in self._by_key.get(key, ()):
+            flat = compiled.program.with_hidden(visible)
+            if flat and not compiled.program.changed_constants(flat):
+                return compiled, flat
+        return None
+
+    def nearest(self, key: Key, visible: Flat) -> tuple[Program | None, list[int]]:
+        """A program that would serve the call but for some Python numbers, and which those are."""
+        for compiled in self._by_key.get(key, ()):
+            if flat := compiled.program.with_hidden(visible):
+                return compiled.program, compiled.program.changed_constants(flat)
+        return None, []
+
+    def add(self, key: Key, compiled: Compiled) -> None:
+        _everything.add(self)
+        self._by_key[key] = [compiled, *self._by_key.get(key, ())]
+        self.history.append((key, compiled))
+        if len(self.history) > CACHE_SIZE:
+            old_key, old = self.history.pop(0)
+            if rest := [x for x in self._by_key.pop(old_key, ()) if x is not old]:
+                self._by_key[old_key] = rest
+        self.count += 1
+
+    def latest_change(self) -> list[str]:
+        """The names of the arguments in which the last two forms differ."""
+        before, now = (compiled.program.summary for _, compiled in self.history[-2:])
+        return [name for name in sorted({*now, *before}) if now.get(name) != before.get(name)]
+
+    def clear(self) -> None:
+        with self.lock:
+            self._by_key.clear()
+            self.history.clear()
+
+
+@cache.on_clear
+def _forget() -> None:
+    for forms in list(_everything):
+        forms.clear()
