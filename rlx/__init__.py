@@ -7,6 +7,7 @@ from rlx.api import nn, random, tree
 from rlx.api.arena_plan import arena_plan
 from rlx.api.array import Array, block_until_ready, device_put
 from rlx.api.batching import vmap
+from rlx.api.caches import clear_caches
 from rlx.api.checking import check
 from rlx.api.control_flow import cond, scan, while_loop
 from rlx.api.custom import checkpoint, custom_jvp, custom_vjp
@@ -25,7 +26,12 @@ from rlx.api.graph_devices import GraphDevices
 from rlx.api.graphs import grad_with_loss
 from rlx.api.jax_bridge import to_jax
 from rlx.api.jit import disable_jit, jit
+from rlx.api.loading import load
+from rlx.api.nans import debug_nans
+from rlx.api.saving import save
 from rlx.api.session import Session
+from rlx.api.stablehlo import export_stablehlo
+from rlx.api.torch_bridge import to_torch
 from rlx.errors import DeviceError, Error, TraceError
 from rlx.runtime.registry import devices, is_available
 
@@ -41,12 +47,15 @@ __all__ = [
     "block_until_ready",
     "check",
     "checkpoint",
+    "clear_caches",
     "cond",
     "custom_jvp",
     "custom_vjp",
+    "debug_nans",
     "device_put",
     "devices",
     "disable_jit",
+    "export_stablehlo",
     "grad",
     "grad_with_loss",
     "hessian",
@@ -56,12 +65,15 @@ __all__ = [
     "jacobian",
     "jit",
     "jvp",
+    "load",
     "nn",
     "passes",
     "random",
+    "save",
     "scan",
     "stop_gradient",
     "to_jax",
+    "to_torch",
     "tree",
     "value_and_grad",
     "vjp",
