@@ -12,6 +12,7 @@ import sys
 import threading
 import warnings
 
+import jax
 import numpy as np
 import pytest
 from oracle import assert_same
@@ -68,7 +69,8 @@ def enters_or_exits(code):
 
 
 def settings():
-    return gc.isenabled(), signal.getsignal(signal.SIGINT), list(warnings.filters), dict(os.environ)
+    python = gc.isenabled(), signal.getsignal(signal.SIGINT), list(warnings.filters)
+    return python, dict(os.environ), jax.config.jax_enable_x64
 
 
 def in_another_thread(action):

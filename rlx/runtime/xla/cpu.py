@@ -29,6 +29,7 @@ from rlx.runtime.xla.memory import (
     surroundings_type,
     view,
 )
+from rlx.runtime.xla.settings import restores_x64
 from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
 _NUMBER = Type(INT64)
@@ -65,6 +66,7 @@ class CpuExecutable(XlaExecutable):
     shifts and the packs.
     """
 
+    @restores_x64
     def __init__(
         self,
         device: Device,
@@ -128,6 +130,7 @@ class CpuExecutable(XlaExecutable):
                 inputs[position] = lax.reshape(flat, types[position].shape)
         return lowering.run(self.graph, *inputs)
 
+    @restores_x64
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         refuse_if_forked(self.pool.process)
         if self.needed + self.largest > _PROBED_BYTES:

@@ -14,12 +14,15 @@ from rlx.lower.gpu.schedule import Island
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout
 from rlx.runtime.registry import get_device
 from rlx.runtime.xla.executable import XlaBuffer
+from rlx.runtime.xla.settings import restores_x64
 
 
+@restores_x64
 def through_xla(driver: Driver, step: Island, layout: Layout) -> Action:
     device = get_device(f"cuda:{driver.number}", "xla")
     executable, types = device.compile(step.graph, {}), step.graph.input_types
 
+    @restores_x64
     def run(frame: Frame) -> None:
         # XLA has a stream of its own, so each side waits for the other.
         driver.wait()
