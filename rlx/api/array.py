@@ -238,40 +238,24 @@ def device_put(tree: Any, device: str | Sharding | None = None) -> Any:
     """
     if is_tracing():
         return tree
-    by_name = device is None or isinstance(device, str)
-    put = (
-        functools.partial(_put, get_device(device))
-        if by_name
-        else functools.partial(_shard, device)
-    )
-    # An array that occurs twice stays one array, so that a write shows in both places.
-    copies: dict[int, tuple[Any, Array]] = {}
-
-    def copy_of(x: Any) -> Any:
-        if isinstance(x, np.generic):
-            return x if x.dtype.kind in "SUMm" else put(x)
-        if id(x) not in copies and (isinstance(x, np.ndarray | Array) or is_foreign(x)):
-            copies[id(x)] = x, put(x)
-        return copies[id(x)][1] if id(x) in copies else x
-
-    return trees.map_tree(copy_of, tree)
+    target = get_device(device) if device is None or isinstance(device, str) else device
+    return trees.map_tree(functools.partial(_put, target), tree)
 
 
-def _put(device: Device, given: Any) -> Array:
-    x: Any = borrowed(given) if is_foreign(given) else given
-    if isinstance(x, Array) and x.buffer.device is device:
-        return x if x is given else x.copy()
-    return Array(device.put(np.asarray(x, supported_dtype(x.dtype))))
-
-
-def _shard(sharding: Sharding, given: Any) -> Array:
+def _put(target: Device | Sharding, leaf: Any) -> Any:
+    x: Any = borrowed(leaf) if is_foreign(leaf) else leaf
+    if not isinstance(x, np.ndarray | np.generic | Array) or isinstance(x, str | bytes):
+        return x
+    if isinstance(x, Array) and x.buffer.device is target:
+        return x if x is leaf else x.copy()
+    if isinstance(target, Device):
+        return Array(target.put(np.asarray(x, supported_dtype(x.dtype))))
     from rlx.runtime.xla.mesh import MeshBuffer, sharded
 
-    x: Any = borrowed(given) if is_foreign(given) else given
     if isinstance(x, Array) and isinstance(x.buffer, MeshBuffer):
-        whole: Any = (x.copy() if x.map else x).block_until_ready().buffer
-        return Array(sharded(whole.array, sharding))
-    return Array(sharded(np.asarray(x, supported_dtype(x.dtype)), sharding))
+        whole = (x.copy() if x.map else x).block_until_ready()
+        return Array(sharded(whole.buffer.array, target))
+    return Array(sharded(np.asarray(x, supported_dtype(x.dtype)), target))
 
 
 def block_until_ready(tree: Any) -> Any:

@@ -26,18 +26,17 @@ class Compiled:
         self.on_host = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray)]
         self.host_writes = {out: i for out, i in program.writes.items() if i in self.on_host}
         self.params = {i for i, x in enumerate(program.graph.inputs) if isinstance(x, ir.Param)}
-        shared = [i for i, x in enumerate(leaves) if self.on_device[i] and x.buffer.shared]
-        #: The operands whose memory can be reached without rlx, and those of them that are written.
-        self.exposed = [*self.on_host, *shared]
-        self.exposed_writes = [i for i in program.writes.values() if i in self.exposed]
+        self.shared = [i for i, x in enumerate(leaves) if self.on_device[i] and x.buffer.shared]
+        #: The operands that are written, and that can be read without asking rlx.
+        self.exposed_writes = {*program.writes.values()} & {*self.on_host, *self.shared}
         for i in self.host_writes.values():
             overlap.refuse_repeats(leaves[i], program.graph.inputs[i].name)
-        weights = [i for i in self.params if self.on_device[i] and i not in shared]
+        weights = [i for i in self.params if self.on_device[i] and i not in self.shared]
         self.graph, self.executable = compile_graph(
             program.graph, program.writes, device, options, weights
         )
-        if shared:
-            self.executable = Sharing(self.executable, shared, program.writes)
+        if self.shared:
+            self.executable = Sharing(self.executable, self.shared, program.writes)
 
     def advice(self, options: Options) -> tuple[str, ...]:
         """Which parameters would save work on each call if they were on the device."""
@@ -94,9 +93,13 @@ class Compiled:
         return arrays
 
     def _refuse_overlap(self, leaves: list[Any]) -> None:
-        views = [i for i in self.exposed if self.on_device[i] or not leaves[i].flags.owndata]
-        for written in self.exposed_writes:
-            for other in self.exposed if written in views else views:
-                if other != written and overlap.overlaps(leaves[written], leaves[other]):
-                    names = (self.program.graph.inputs[i].name for i in (written, other))
-                    raise overlap.Overlap(*names)
+        graph = self.program.graph
+        if self.shared:
+            exposed = {i: leaves[i] for i in self.on_host + self.shared}
+            overlap.refuse_shared(exposed, self.exposed_writes, graph)
+        views = [i for i in self.on_host if not leaves[i].flags.owndata]
+        for written in self.host_writes.values():
+            for other in self.on_host if written in views else views:
+                a, b = leaves[written], leaves[other]
+                if other != written and np.may_share_memory(a, b) and np.shares_memory(a, b):
+                    raise overlap.Overlap(*(graph.inputs[i].name for i in (written, other)))

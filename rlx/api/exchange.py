@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,7 @@ def exported(x: Resident) -> Memory:
     for stage in x.map.stages if x.map else ():
         if (base := views.reshaped_strides(views.whole(shape, strides), stage.base)) is None:
             raise BufferError("No strides describe this view: share a copy of it.")
-        start += int(np.dot(base, stage.starts))
+        start += sum(map(operator.mul, base, stage.starts))
         steps = np.reshape(stage.steps, (len(base), len(stage.shape))) * (stage.scales or 1)
         shape, strides = stage.shape, tuple(map(int, np.dot(base, steps)))
     address = share(x.buffer) + start * dtype.itemsize
@@ -43,7 +44,7 @@ def imported(x: Any, resident: Callable[..., Resident]) -> np.ndarray | Resident
     """Another library's array: a NumPy array if it is on the host, and else a `resident` one."""
     try:
         found = _library(x)(x)
-    except (BufferError, TypeError) as error:
+    except (BufferError, TypeError, ValueError) as error:
         raise TraceError(
             f"This `{type(x).__module__}.{type(x).__name__}` cannot be read: {error}",
             hint="Pass a dense array of numbers.",

@@ -14,6 +14,7 @@ from rlx.api.graphs import named_inputs
 from rlx.errors import Error
 from rlx.ir.types import BOOL, DTYPES, kind, limits
 from rlx.runtime.device import Buffer, Data
+from rlx.trace.flat import borrowed, is_foreign
 
 #: A conversion to a kind of lower rank would drop an imaginary part, a fraction or a magnitude.
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
@@ -58,8 +59,9 @@ class Bindings:
 
     def _current(self, data: Data) -> Data:
         """Another library may have written to shared memory, so each run gets a new copy."""
-        shared = isinstance(data, Buffer) and data.shared
-        return self._kept(np.asarray(Array(data))) if shared else data  # type: ignore[arg-type]
+        if isinstance(data, Buffer) and data.shared:
+            return self._kept(np.asarray(Array(data)))
+        return data
 
     def _type(self, name: str, role: type[ir.Input], given: str) -> ir.Type:
         if type(found := self._inputs.get(name)) is role:
@@ -112,6 +114,8 @@ class Bindings:
 
 
 def _as_array(value: Any) -> np.ndarray:
+    if is_foreign(value) and hasattr(value, "__dlpack__"):
+        value = borrowed(value)
     try:
         array = np.asarray(value)
     except ValueError:

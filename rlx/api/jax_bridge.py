@@ -69,7 +69,7 @@ def call_without_writes(fn: Callable[..., Any], arguments: Any, library: str) ->
     written = any(s.read() is not x for s, x in outside.inputs.items())
     if rearranged or written or any(outside.changes()):
         raise Error(
-            f"The function writes to an argument or a captured value, which {library} cannot follow.",
+            f"The function writes to an argument or a captured value, unseen by {library}.",
             hint="Write to a copy, and return that.",
         )
     return outcome

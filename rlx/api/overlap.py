@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from rlx.errors import Error
+from rlx.ir import Graph
 from rlx.trace import trees
 from rlx.trace.calls import callee
 from rlx.trace.flat import borrowed, is_foreign
@@ -23,12 +25,17 @@ class Overlap(Error):
         )
 
 
-def overlaps(a: Any, b: Any) -> bool:
-    """Whether NumPy arrays or shared device arrays share memory. A buffer is written whole."""
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return np.may_share_memory(a, b) and np.shares_memory(a, b)
-    lows, highs = zip(_bounds(a), _bounds(b))
-    return max(lows) < min(highs)
+def refuse_shared(arrays: Mapping[int, Any], written: Collection[int], graph: Graph) -> None:
+    """Check the shared buffers among some inputs. A buffer is written whole, gaps and all."""
+    reaching: list[tuple[int, int]] = []
+    for low, high, i in sorted((*_bounds(x), i) for i, x in arrays.items() if x.size):
+        reaching = [(end, j) for end, j in reaching if end > low]
+        for _, j in reaching:
+            both_numpy = isinstance(arrays[i], np.ndarray) and isinstance(arrays[j], np.ndarray)
+            if not both_numpy and (i in written or j in written):
+                pair = (i, j) if i in written else (j, i)
+                raise Overlap(*(graph.inputs[position].name for position in pair))
+        reaching.append((high, i))
 
 
 def _bounds(x: Any) -> tuple[int, int]:

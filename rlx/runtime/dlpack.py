@@ -70,7 +70,9 @@ class Memory(NamedTuple):
             raise BufferError("rlx has no such dtype")
         shape = tuple(tensor.shape[: tensor.ndim])
         dense = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        strides = tuple(tensor.strides[: tensor.ndim] if tensor.strides else dense)
+        given = tensor.strides[: tensor.ndim] if tensor.strides else dense
+        # CuPy divides a negative stride in bytes as if it had no sign.
+        strides = tuple(ctypes.c_int64(x * dtype.itemsize).value // dtype.itemsize for x in given)
         address = (tensor.data or 0) + tensor.byte_offset
         return cls(address, dtype, shape, strides, writeable, capsule)
 

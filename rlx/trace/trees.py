@@ -112,6 +112,15 @@ def is_labelled_array(cls: type) -> bool:
     return hasattr(cls, "__array__") and not packages.isdisjoint(("pandas", "xarray"))
 
 
+def refuse_array_like(x: Any) -> None:
+    """Call before using `x` as an array. NumPy would ask a user's class what that means."""
+    if is_user_class(cls := type(x)) and hasattr(cls, "__array__"):
+        raise TraceError(
+            f"`{cls.__module__}.{cls.__name__}` is not supported as an array in compiled code.",
+            hint="Use the array that it holds, or pass `np.asarray(x)`.",
+        )
+
+
 def _split_dict(x: dict[Any, Any]) -> Parts:
     keys = tuple(x)
     if {str, int}.issuperset(map(type, keys)):

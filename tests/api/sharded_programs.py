@@ -78,6 +78,19 @@ def mixed_arguments(rows, columns):
     assert (shards(spread[0]), shards(spread[2])) == ((2, 4), (8, 1))
 
 
+def extremes(x):
+    highest = np.zeros(2)
+    np.maximum.at(highest, np.arange(8) % 2, x[:, 1])
+    return x.max(0), x.min(), x.argmax(0), np.maximum.accumulate(x), highest
+
+
+def nans(rows):
+    plain = rand(8, 4)
+    plain[[0, 3, 7], [0, 1, 2]] = np.nan
+    with np.errstate(invalid="ignore"):
+        assert_same(host(rlx.jit(extremes)(rlx.device_put(plain, rows))), host(extremes(plain)))
+
+
 def arrays_outside_jit(rows, columns):
     plain = rand(8, 4)
     x = rlx.device_put(plain, rows)
@@ -133,6 +146,7 @@ def four_devices():
         training(NamedSharding(grid, P("data")), {k: NamedSharding(grid, split[k]) for k in split})
     mixed_arguments(rows, columns)
     arrays_outside_jit(rows, columns)
+    nans(rows)
     jax_arguments(rows)
     hoisting(rows, whole)
     refusals(rows)

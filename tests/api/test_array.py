@@ -1,11 +1,10 @@
-"""`rlx.Array` outside compiled code, against NumPy; and other libraries' arrays as arguments."""
+"""`rlx.Array` outside compiled code, against NumPy."""
 
 import copy
 import io
 import operator
 import pickle
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracle import assert_same, rand
@@ -137,32 +136,3 @@ def test_what_does_not_compile_runs_on_a_copy():
     assert x.tobytes() == np.arange(3.0).tobytes()
     with pytest.raises(ValueError, match="read-only"):
         x.setfield(0, np.int32)
-
-
-def test_jax_arrays_are_read_as_numpy_arrays():
-    def add(x, y):
-        x += y
-
-    total = np.ones(2, np.float32)
-    jit(add)(total, jnp.arange(2.0))
-    assert total.tolist() == [1, 2]
-    assert_same(rlx.grad(jit(lambda p: p["w"] @ p["w"]))({"w": jnp.ones(2)}), {"w": total * 0 + 2})
-    assert len(jit(np.exp).trace(jnp.ones(2)).inputs) == 1
-    assert isinstance(rlx.device_put(jnp.ones(2), "reference"), rlx.Array)
-    with pytest.raises(ValueError, match="read-only"):
-        jit(add)(jnp.arange(2.0), total)
-
-
-class Series:
-    __module__ = "pandas.core.series"
-
-    def __array__(self, dtype=None, copy=None):
-        return np.ones(2)
-
-
-@pytest.mark.parametrize(
-    "x", [np.ma.masked_array([1.0], [True]), np.ones((1, 1)).view(np.matrix), Series()]
-)
-def test_arrays_with_rules_of_their_own_are_refused(x):
-    with pytest.raises(rlx.TraceError, match="not supported"):
-        jit(lambda x: x * x)(x)

@@ -61,3 +61,27 @@ def test_what_jax_cannot_express_is_refused():
         rlx.to_jax(lambda x: x.sort())(jnp.ones(3))
     with pytest.raises(rlx.Error, match="depends on the data"):
         rlx.to_jax(lambda x: x[x > 0])(jnp.ones(3))
+
+
+def regression(params, x, y):
+    return np.mean((x @ params["w"] + params["b"] - y) ** 2)
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["under jax.jit", "called by Python"])
+def test_optax_trains_a_model(inside):
+    optax = pytest.importorskip("optax")
+    x = np.random.default_rng(0).standard_normal((16, 2), np.float32)
+    y, params = x @ np.float32([2, -1]) + 1, {"w": jnp.zeros(2), "b": jnp.zeros(())}
+    optimiser = optax.adam(0.1)
+    gradient = jax.jit(jax.grad(rlx.to_jax(regression))) if inside else rlx.grad(regression)
+
+    @jax.jit
+    def update(params, state, gradients):
+        updates, state = optimiser.update(gradients, state)
+        return optax.apply_updates(params, updates), state
+
+    state = optimiser.init(params)
+    for _ in range(200):
+        gradients = jax.tree.map(jnp.from_dlpack, gradient(params, x, y))
+        params, state = update(params, state, gradients)
+    np.testing.assert_allclose([*params["w"], params["b"]], [2, -1, 1], atol=1e-2)

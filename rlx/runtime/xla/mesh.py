@@ -10,9 +10,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
+from rlx import ir
 from rlx.errors import DeviceError
-from rlx.ir import Graph
+from rlx.ir import Graph, Op, Value, ops
+from rlx.ir.types import kind
 from rlx.lower.xla import EXACT_OPTIONS, to_jax
+from rlx.passes.rewrite import Rule, rewrite, rewrites
 from rlx.runtime.device import Data, Device, Executable, Report
 from rlx.runtime.xla.device import refuse_missing_dtype, refuse_missing_dtypes
 from rlx.runtime.xla.executable import XlaBuffer, unwrap
@@ -44,7 +47,8 @@ class MeshDevice(Device):
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         refuse_missing_dtypes(self.platform, graph)
-        return MeshExecutable(self, graph, writes)
+        rules = map(_keeping_nans, (ops.reduce, ops.scatter))
+        return MeshExecutable(self, rewrite(graph, rules), writes)
 
 
 _device_of = functools.cache(MeshDevice)
@@ -73,6 +77,21 @@ def sharded(array: np.ndarray | jax.Array, sharding: Any, *, copy: bool = True) 
             f"An array of shape {array.shape} cannot be sharded as {sharding.spec}: {error}",
             hint="Each axis that is split must be there, and divide evenly among its devices.",
         ) from None
+
+
+def _keeping_nans(op: Op) -> Rule:
+    """The maximum or minimum that devices agree on may skip a NaN, so those are tracked apart."""
+
+    @rewrites(op)
+    def rule(*inputs: Value, combine: Op | None, **attrs: Any) -> Value | None:
+        if combine not in (ops.maximum, ops.minimum) or kind(inputs[0].dtype) != "f":
+            return None
+        flags = (ops.not_equal(x, x) if kind(x.dtype) == "f" else x for x in inputs)
+        found = op(*inputs, combine=combine, **attrs)
+        spoiled = op(*flags, combine=ops.bitwise_or, **attrs)
+        return ops.where(spoiled, ir.full(found.type, np.nan), found)
+
+    return rule
 
 
 class MeshExecutable(Executable):
