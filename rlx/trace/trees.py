@@ -114,7 +114,7 @@ def is_labelled_array(cls: type) -> bool:
 
 def refuse_array_like(x: Any) -> None:
     """Call before using `x` as an array. NumPy would ask a user's class what that means."""
-    if is_user_class(cls := type(x)) and hasattr(cls, "__array__"):
+    if hasattr(cls := type(x), "__array__") and container_of(x):
         raise TraceError(
             f"`{cls.__module__}.{cls.__name__}` is not supported as an array in compiled code.",
             hint="Use the array that it holds, or pass `np.asarray(x)`.",
