@@ -1,39 +1,8 @@
 """A compiler for plain NumPy."""
 
-import sys
-
-from rlx import ir, passes
-from rlx.api import nn, random, tree
-from rlx.api.arena_plan import arena_plan
-from rlx.api.array import Array, block_until_ready, device_put
-from rlx.api.batching import vmap
-from rlx.api.caches import clear_caches
-from rlx.api.checking import check
-from rlx.api.control_flow import cond, scan, while_loop
-from rlx.api.custom import checkpoint, custom_jvp, custom_vjp
-from rlx.api.derivatives import (
-    grad,
-    hessian,
-    hvp,
-    jacobian,
-    jvp,
-    stop_gradient,
-    value_and_grad,
-    vjp,
-)
-from rlx.api.graph_builder import GraphBuilder
-from rlx.api.graph_devices import GraphDevices
-from rlx.api.graphs import grad_with_loss
-from rlx.api.jax_bridge import to_jax
-from rlx.api.jit import disable_jit, jit
-from rlx.api.loading import load
-from rlx.api.nans import debug_nans
-from rlx.api.saving import save
-from rlx.api.session import Session
-from rlx.api.stablehlo import export_stablehlo
-from rlx.api.torch_bridge import to_torch
-from rlx.errors import DeviceError, Error, TraceError
-from rlx.runtime.registry import devices, is_available
+# ruff: noqa: F405
+import importlib
+from typing import TYPE_CHECKING
 
 __all__ = [
     "Array",
@@ -81,5 +50,19 @@ __all__ = [
     "while_loop",
 ]
 
-# So that `import rlx.nn` and `from rlx.random import key` work.
-sys.modules.update({"rlx.nn": nn, "rlx.random": random, "rlx.tree": tree})
+if TYPE_CHECKING:
+    from rlx import ir, nn, passes, random, tree
+    from rlx.api.public import *  # noqa: F403
+else:
+    # The compiler, and ml_dtypes with it, is loaded by the first use of a name.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'rlx' has no attribute {name!r}")
+        if name in ("ir", "nn", "passes", "random", "tree"):
+            return importlib.import_module(f"rlx.{name}")
+        globals()[name] = found = getattr(importlib.import_module("rlx.api.public"), name)
+        return found
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx.api import tree
+from rlx import tree
 from rlx.api.jit import compiles_itself
 from rlx.trace.staging import models_of
 

@@ -6,7 +6,7 @@ import pytest
 from oracle import agree, assert_same, rand
 
 import rlx
-from rlx.api import nn
+from rlx import nn
 
 X = rand(3, 5)
 LABELS = np.array([4, 0, 2])

@@ -3,7 +3,7 @@ import pytest
 from oracle import agree
 
 import rlx
-from rlx.api import random
+from rlx import random
 
 stats = pytest.importorskip("scipy.stats")
 

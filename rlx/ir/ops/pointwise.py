@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -129,7 +128,7 @@ def _cast(x: Type, *, dtype: np.dtype) -> Type:
 
 
 def _astype(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"):
         return (x.astype(FLOAT32) if x.dtype in HALVES else x).astype(dtype)
 
 
