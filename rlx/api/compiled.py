@@ -14,9 +14,14 @@ from rlx.runtime.device import Device
 from rlx.runtime.sharing import Sharing
 from rlx.trace.flat import Flat
 from rlx.trace.program import Program
+from rlx.trace.recognisers import Recogniser
 
 
 class Compiled:
+    #: How often it has been looked up the slow way, and the quick way that it then gets.
+    uses = 0
+    recogniser: Recogniser
+
     def __init__(self, program: Program, device: Device, options: Options, flat: Flat) -> None:
         self.program = program
         leaves = [flat.leaves[position] for position in program.feeds]

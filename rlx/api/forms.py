@@ -10,9 +10,12 @@ from rlx import cache
 from rlx.api.compiled import Compiled
 from rlx.trace.flat import Flat
 from rlx.trace.program import Program
+from rlx.trace.recognisers import recogniser
 
 #: How many compiled forms a function keeps; the oldest goes first.
 CACHE_SIZE = 64
+#: A form gets a recogniser once it has been found this often, and this many are tried on a call.
+WARM_CALLS, RECENT_FORMS = 2, 4
 
 #: The tokens of a function and its arguments.
 Key = tuple[Any, ...]
@@ -30,14 +33,31 @@ class Forms:
         self.count = 0
         self.history: list[tuple[Key, Compiled]] = []
         self._by_key: dict[Key, list[Compiled]] = {}
+        self._recent: list[Compiled] = []
+
+    def recognise(self, function: Any, args: Any, kwargs: Any) -> tuple[Compiled, Flat] | None:
+        """The quick way to find a form that has been used lately."""
+        for compiled in self._recent:
+            flat, program = compiled.recogniser(function, args, kwargs), compiled.program
+            if flat and not (program.constants and program.changed_constants(flat)):
+                return compiled, flat
+        return None
 
     def find(self, key: Key, visible: Flat) -> tuple[Compiled, Flat] | None:
         """The form for a call, and the call's leaves with the hidden ones added."""
         for compiled in self._by_key.get(key, ()):
             flat = compiled.program.with_hidden(visible)
             if flat and not compiled.program.changed_constants(flat):
+                self._remember(key, compiled)
                 return compiled, flat
         return None
+
+    def _remember(self, key: Key, compiled: Compiled) -> None:
+        compiled.uses += 1
+        if compiled.uses >= WARM_CALLS and compiled not in self._recent:
+            if not hasattr(compiled, "recogniser"):
+                compiled.recogniser = recogniser(key, compiled.program)
+            self._recent = [compiled, *self._recent][:RECENT_FORMS]
 
     def nearest(self, key: Key, visible: Flat) -> tuple[Program | None, list[int]]:
         """A program that would serve the call but for some Python numbers, and which those are."""
@@ -65,6 +85,7 @@ class Forms:
         with self.lock:
             self._by_key.clear()
             self.history.clear()
+            self._recent = []
 
 
 @cache.on_clear

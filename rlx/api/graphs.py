@@ -16,7 +16,7 @@ from rlx.ir import Graph, Value
 from rlx.ir.types import kind
 from rlx.trace import staging, trees
 from rlx.trace.dims import Extent
-from rlx.trace.flat import Watch, borrowed, is_foreign
+from rlx.trace.flat import borrowed, flattened, is_foreign
 from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.state import current
 from rlx.trace.tracer import Tracer, supported_dtype
@@ -71,7 +71,7 @@ def closed_over(
 
 
 def _leaves(call: Call, program: Program) -> dict[ir.Input, Any]:
-    flat = program.with_hidden(Watch(call.function).flattened(call.args, call.kwargs))
+    flat = program.with_hidden(flattened(call.function, call.args, call.kwargs))
     assert flat, "tracing changes only copies"
     return {x: flat.leaves[position] for x, position in zip(program.graph.inputs, program.feeds)}
 

@@ -29,7 +29,7 @@ from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device
 from rlx.trace import limits, staging, trees
 from rlx.trace.calls import callee
-from rlx.trace.flat import Flat, Watch
+from rlx.trace.flat import Flat, flattened
 from rlx.trace.program import Call, trace_call
 from rlx.trace.state import abandon, is_tracing
 
@@ -72,7 +72,6 @@ class Jitted(Generic[P, R]):
         self._function, self._device, self._backend = function, device, backend
         self._params = _arguments(function, "params", params)
         self._static, self._options = _arguments(function, "static", static), options
-        self._watch = Watch(function)
         self._forms = Forms()
 
     @property
@@ -86,7 +85,8 @@ class Jitted(Generic[P, R]):
         if (on := modes.get()) and PLAIN in on and self._optional:
             return self._function(*args, **kwargs)
         try:
-            compiled, flat = self._compiled(args, kwargs)
+            found = None if on else self._forms.recognise(self._function, args, kwargs)
+            compiled, flat = found or self._compiled(args, kwargs)
             try:
                 if on and NANS in on:
                     return call_watched(compiled, flat, self._call(args, kwargs), self._options)
@@ -156,7 +156,7 @@ class Jitted(Generic[P, R]):
         return Call(self._function, args, kwargs, self._params, self._static)
 
     def _compiled(self, args: Any, kwargs: Any) -> tuple[Compiled, Flat]:
-        visible = self._watch.flattened(args, kwargs)
+        visible = flattened(self._function, args, kwargs)
         key = tuple(visible.tokens)
         if found := self._forms.find(key, visible):
             return found

@@ -18,7 +18,7 @@ from rlx.errors import Error
 from rlx.ir import serial
 from rlx.trace import outlines, text
 from rlx.trace.calls import callee
-from rlx.trace.flat import Flat, Watch
+from rlx.trace.flat import Flat, flattened
 from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.state import current, is_tracing
 from rlx.trace.templates import Hole, Template
@@ -41,9 +41,7 @@ def save(f: Callable[..., Any], path: str | os.PathLike[str], /, *args: Any, **k
     call = with_placeholders(Call(function, args, kwargs, params, static, recorder.finish))
     # The numbers among the arguments become inputs, unless the trace turns out to need them.
     (captured := Flat()).add(function)
-    given = range(
-        len(captured.leaves), len(Watch(function).flattened(call.args, call.kwargs).leaves)
-    )
+    given = range(len(captured.leaves), len(flattened(function, call.args, call.kwargs).leaves))
     recorder.names = [*call.names()[: len(args)], *kwargs]
     archive.write(target, *recorder.document(call, trace_call(call, changed=given)))
 

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import array
-import gc
-import itertools
-import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -94,7 +91,7 @@ class Flat:
         self.leaves.append(x)
 
     def add(self, *items: Any) -> None:
-        """This runs on every call, so the commonest cases are spelled out in one loop."""
+        """Whatever goes into a token here must be checked in `recognisers` too."""
         tokens, leaves, objects, seen = self.tokens, self.leaves, self.objects, self.seen
         for x in items:
             cls = type(x)
@@ -161,64 +158,11 @@ class Flat:
             self.tokens.append(("opaque", Opaque(x)))
 
 
-class Watch:
-    """A function, flattened again only when something that it closes over is another object.
-
-    That is far quicker to tell than to flatten it, unless it holds arrays, which can change shape.
-    """
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-        self._latest: tuple[Callable[[], list[Any]], list[Any], Flat] | None = None
-
-    def flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
-        """A call of the function, in which the function itself is one token."""
-        latest = self._latest
-        if latest and _identical(latest[0](), latest[1]):
-            start = latest[2]
-        else:
-            start = Flat()
-            start.add(self.function)
-            read = _reader(start)
-            start.tokens = [(frozenset([tuple(start.tokens)]),)]  # A frozenset keeps its hash.
-            self._latest = read and (read, read(), start)
-        flat = start.fork()
-        flat.tokens += start.tokens
-        flat.add(tuple(kwargs), *args, *kwargs.values())
-        return flat
-
-
-_FUNCTION_PARTS = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
-_WATCHED = {tuple, list, dict, types.CellType, types.SimpleNamespace}
-
-
-def _identical(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
-
-
-def _of_class(objects: list[Any], cls: type) -> list[Any]:
-    return [x for x in objects if type(x) is cls]
-
-
-def _reader(flat: Flat) -> Callable[[], list[Any]] | None:
-    """A function that lists all that can change in `flat`; None if there is no quick way."""
-    if any(
-        t[0] in ("array", "resident") or (t[0] == "tree" and t[1] not in _WATCHED)
-        for t in flat.tokens
-    ):
-        return None
-    cells, functions, lists, dicts, spaces = (
-        _of_class(flat.objects, cls)
-        for cls in (types.CellType, types.FunctionType, list, dict, types.SimpleNamespace)
-    )
-    dicts += map(vars, [*spaces, *functions])
-
-    def read() -> list[Any]:
-        # Of a cell, its contents; of a list, its items; of a dict, at least its values.
-        found = [*gc.get_referents(*cells, *lists, *dicts), *map(len, (*lists, *dicts))]
-        return [*found, *itertools.chain(*dicts, *map(_FUNCTION_PARTS, functions))]
-
-    return read
+def flattened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
+    """A call, without its hidden arguments."""
+    flat = Flat()
+    flat.add(function, tuple(kwargs), *args, *kwargs.values())
+    return flat
 
 
 class Builder:
