@@ -22,7 +22,7 @@ MIN_SIDE = 16
 #: The shared memory that the stages of a pipeline may take.
 PIPELINE_BYTES = 200_000
 #: Programs go down this many tiles before moving right, so that neighbours share cached operands.
-BAND = 8
+BAND = 16
 #: The compiler unrolls a loop of this many steps, which leaves too few registers for an epilogue
 #: of more instructions than this.
 MAX_UNROLLED_STEPS, MAX_UNROLLED_EPILOGUE = 32, 12

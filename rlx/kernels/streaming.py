@@ -13,7 +13,7 @@ from rlx.lower.gpu.plan import Nest
 from rlx.lower.gpu.products import Axes, dot_of, operands, strides_of
 from rlx.lower.gpu.reductions import PROCESSORS
 from rlx.lower.gpu.scalars import Load
-from rlx.lower.gpu.spaces import Tiles
+from rlx.lower.gpu.spaces import Tiles, ceiling_divide
 from rlx.lower.gpu.terms import Term
 
 #: The elements of the result that one processor holds.
@@ -28,7 +28,9 @@ def write_streaming(
     """Write the kernel, and return its grid and its blocking."""
     dot, shape = dot_of(nest), STREAMING[space.streaming]
     tiles = shape.programs(space)
-    grid = min(tiles, PROCESSORS * HELD // (shape.height * shape.width))
+    # The fewest programs that need no more turns: they stay in step, and share cached operands.
+    turns = ceiling_divide(tiles, PROCESSORS * HELD // (shape.height * shape.width))
+    grid = ceiling_divide(tiles, turns)
     blocks = (shape.height, shape.depth), (shape.depth, shape.width)
     left, right = (_describe(writer, *x, block) for x, block in zip(operands(space, dot), blocks))
     # The epilogue has its own count, or the compiler would hold it back with the loads.
