@@ -19,11 +19,22 @@ _SCANS = {
     ops.maximum: lax.cummax,
     ops.minimum: lax.cummin,
 }
+#: From this size a CPU reduces with a library whose `max` and `min` drop NaNs. Even with a sum of
+#: magnitudes to find those, it is mostly faster than XLA's own loop.
+_LIBRARY_SIZE = 4096
+_EXTREMES = {ops.maximum: lax.max, ops.minimum: lax.min}
 
 
 def reduce(x: Array, *, combine: Op, axes: tuple[int, ...]) -> Array:
     wide = widen(x)
-    result = lax.reduce(wide, ops.identity(combine, wide.dtype), POINTWISE[combine], axes)
+    start = ops.identity(combine, wide.dtype)
+    if combine in _EXTREMES and wide.dtype.kind == "f" and x.size >= _LIBRARY_SIZE:
+        total = lax.reduce(lax.abs(wide), wide.dtype.type(0), lax.add, axes)
+        result = jnp.where(
+            jnp.isnan(total), total, lax.reduce(wide, start, _EXTREMES[combine], axes)
+        )
+    else:
+        result = lax.reduce(wide, start, POINTWISE[combine], axes)
     return lax.convert_element_type(result, x.dtype)
 
 

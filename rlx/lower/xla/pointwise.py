@@ -75,11 +75,15 @@ def _hypot(a: Array, b: Array) -> Array:
     """Scaling by a power of two keeps the squares in range, and loses no bits."""
     half = np.finfo(a.dtype).maxexp // 2
     size, far, jump = lax.max(lax.abs(a), lax.abs(b)), 2.0 ** (half - 16), 2.0 ** (half + 16)
-    factor = lax.select(size < 1 / far, lax.full_like(a, jump), lax.full_like(a, 1))
-    factor = lax.select(size > far, lax.full_like(a, 1 / jump), factor)
+
+    def scale(if_small: float) -> Array:
+        factor = lax.select(size < 1 / far, lax.full_like(a, if_small), lax.full_like(a, 1))
+        return lax.select(size > far, lax.full_like(a, 1 / if_small), factor)
+
+    factor = scale(jump)
     squares = lax.square(a * factor) + lax.square(b * factor)
     infinite = _is(lax.abs(a), np.inf) | _is(lax.abs(b), np.inf)
-    return lax.sqrt(lax.select(infinite, lax.full_like(a, np.inf), squares)) / factor
+    return lax.sqrt(lax.select(infinite, lax.full_like(a, np.inf), squares)) * scale(1 / jump)
 
 
 _INEXACT: dict[Op, Lowering] = {
@@ -100,6 +104,16 @@ _INEXACT: dict[Op, Lowering] = {
     },
 }
 
+
+def _extreme(native: Callable[..., Array], beats: Callable[..., Array]) -> Callable[..., Array]:
+    """On a CPU, XLA hands its own `max` and `min` of large arrays to a library that drops NaNs."""
+
+    def pick(a: Array, b: Array) -> Array:
+        return lax.select(beats(a, b) | lax.ne(a, a), a, b)
+
+    return lambda a, b: (pick if kind(a.dtype) == "f" else native)(a, b)
+
+
 POINTWISE: dict[Op, Lowering] = {
     **{op: _in_float32(function) for op, function in _INEXACT.items()},
     ops.add: lax.add,
@@ -111,8 +125,8 @@ POINTWISE: dict[Op, Lowering] = {
     ops.scale: lambda a, b: _zero_where(lax.bitwise_or(_is(a, 0), _is(b, 0)), lax.mul(a, b)),
     ops.floor_divide: _floor_divide,
     ops.remainder: _remainder,
-    ops.maximum: lax.max,
-    ops.minimum: lax.min,
+    ops.maximum: _extreme(lax.max, lax.gt),
+    ops.minimum: _extreme(lax.min, lax.lt),
     ops.floor: lax.floor,
     ops.ceil: lax.ceil,
     ops.trunc: jnp.trunc,
