@@ -284,6 +284,8 @@ def _store_item(x: Any, key: Any, value: Any) -> None:
             arrays.asarray(value, x.dtype) if scalars and x.dtype.kind == "f" else value,
             lambda new: x.__setitem__(key, new),
         )
+    elif trees.is_open(x) and not isinstance(key, slice):
+        lists.store(x, key, value)
     elif method := special(x, "__setitem__"):
         method(key, value)
     elif isinstance(x, np.ndarray):

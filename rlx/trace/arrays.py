@@ -24,7 +24,7 @@ from rlx.trace.dims import Dim, Dims, Extent
 from rlx.trace.either import Either, options_of
 from rlx.trace.storage import entangle
 from rlx.trace.tracer import Kind, Tracer, lift, new_array, result, supported_dtype
-from rlx.trace.trees import look_at
+from rlx.trace.trees import look_at, refuse_array_like
 
 #: A mask that follows from constants is worked out, as a fixed size is worth much, unless it loops.
 CONSTANT_MASK_EFFORT = 1 << 26
@@ -49,6 +49,7 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
             return Tracer(x.storage, x.map, Kind.SCALAR) if unchanged else result(convert(x, dtype))
         return x if dtype is None or dtype == x.dtype else astype(x, dtype)
     if not has_tracer(x):
+        refuse_array_like(x)
         if isinstance(x, np.ma.MaskedArray | np.matrix):
             raise TraceError(f"`{type(x).__name__}` is not supported.", hint="Use plain arrays.")
         array = np.asarray(x, dtype)

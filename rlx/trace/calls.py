@@ -16,7 +16,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.errors import TraceError
-from rlx.trace import arrays, lists, natives, rows, series, text, trees
+from rlx.trace import arrays, lists, loops, natives, rows, series, text, trees
 from rlx.trace.control import special, split_inside, splitting
 from rlx.trace.either import Either, options_of
 from rlx.trace.elementwise import map_elements
@@ -44,6 +44,7 @@ _DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-de
 _CHANGING_MODULES = {"_heapq", "heapq", "_bisect", "bisect"}
 #: Functions outside `random` and `numpy.random` that draw random numbers.
 _DRAWS = {"rvs", "urandom", "uuid4"}
+_LOG_LEVELS = {"debug", "info", "warning", "error", "critical", "log"}
 _PLAIN = (bool, int, float, complex, str)
 _NUMERICAL = ("numpy", "scipy", "ml_dtypes")
 
@@ -72,6 +73,11 @@ def callee(function: Any) -> Callable[..., Any]:
         return functools.partial(_remembering, function)
     if isinstance(function, np.vectorize):
         return functools.partial(_vectorized, function)
+    if isinstance(function, type) and function.__module__.startswith("tqdm."):
+        raise TraceError(
+            "A progress bar cannot follow a compiled loop.",
+            hint="Leave it out, or put it on the loop that calls the compiled function.",
+        )
     if isinstance(function, type) and trees.is_user_class(function):
         return functools.partial(_construct, function)
     if method := special(function, "__call__"):
@@ -127,6 +133,8 @@ def _library(function: Any) -> Callable[..., Any]:
     name = getattr(function, "__name__", "")
     bound = owner is not None and not isinstance(owner, types.ModuleType)
     module = type(owner).__module__ if bound else getattr(function, "__module__", None) or ""
+    if type(function).__module__.startswith("rlx"):  # It may have copied another's `__module__`.
+        return function
     if issubclass(getattr(function, "__objclass__", type), CONTAINER_KINDS) and not bound:
         return lambda x, *args, **kwargs: _library(function.__get__(x))(*args, **kwargs)
     if name in ("__setattr__", "__delattr__"):
@@ -147,6 +155,10 @@ def _library(function: Any) -> Callable[..., Any]:
         return functools.partial(_draw, function, None)
     if module.startswith("numpy.random") or isinstance(owner, random.Random):
         return functools.partial(_draw, function, owner if bound else None)
+    if module.startswith(("jax.numpy", "jax._src.numpy")):
+        raise TraceError("`jax.numpy` cannot be used in compiled code.", hint="Use `numpy` itself.")
+    if module == "logging" and name in _LOG_LEVELS:
+        return text.logged(function)
     if isinstance(function, np.ufunc) or isinstance(owner, np.ufunc):
         return splitting(functools.partial(_on_arrays, _ufunc, function))
     if module.startswith(_NUMERICAL):
@@ -161,33 +173,43 @@ def _library(function: Any) -> Callable[..., Any]:
 
 def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__self__, method.__name__
+    if name == "sort" and type(owner) is list:
+        return _sort(owner, *args, **kwargs)
     trees.look_at(owner)
+    if name == "get" and type(owner) is dict and args and _is_unknown(args[0]):
+        hooks, default = current().outside.hooks, [*args, None][1]
+        present = hooks.compare(("in",), args[0], owner)
+        return hooks.if_(present, lambda: hooks.item(owner, args[0]), lambda: default)
     if name not in _READING_METHODS:
         will_change(owner)
-    if name == "sort" and type(owner) is list and not args:
-        owner[:] = _sorted(owner, **kwargs)
-        return None
     return (_native if name in _COMPARING_METHODS else _on_items)(method, *args, **kwargs)
-
-
-def _sorted(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
-    items = list(natives.iterable(iterable))
-    keys = items if key is None else list(map(callee(key), items))
-    numbers = [x for key in keys for x in (key if type(key) is tuple else [key])]
-    if len(items) > 1 and any(map(_is_unknown, numbers)):
-        return lists.in_order(items, keys, reverse)
-    with natives.watching(keys):
-        order = sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)
-    return current().made([items[i] for i in order])
 
 
 def _is_unknown(x: Any) -> bool:
     return isinstance(x, Either) or (isinstance(x, Tracer) and insist(x.value) is None)
 
 
+def _sort(items: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
+    keys = current().made([])
+    lists.extend(keys, items, *[] if key is None else [callee(key)])
+    numbers = [x for key in keys for x in (key if type(key) is tuple else [key])]
+    if trees.is_open(keys) or (len(keys) > 1 and any(map(_is_unknown, numbers))):
+        return lists.sort(items, keys, reverse)
+    with natives.watching(keys):
+        order = sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)
+    will_change(items)
+    items[:] = [items[i] for i in order]
+
+
+def _sorted(iterable: Any, /, **options: Any) -> list[Any]:
+    _sort(items := _list(iterable), **options)
+    return items
+
+
 def _list(iterable: Any = (), /) -> list[Any]:
-    items = series.as_series(iterable)
-    if items is not None and isinstance(items.count, ir.Value) and insist(items.count) is None:
+    count = getattr(series.as_series(iterable), "count", None)
+    ragged = isinstance(count, ir.Value) and insist(count) is None
+    if ragged or trees.is_open(iterable) or isinstance(iterable, loops.Comprehension):
         return lists.joined(iterable)
     return _native(list, iterable)
 
@@ -233,6 +255,8 @@ def _is_traced(args: Any, kwargs: dict[str, Any]) -> bool:
 def _ufunc(function: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_traced(args, kwargs):
         return registry.evaluate(function, args, kwargs)
+    if function.__name__ == "at" and isinstance(args[0], list):
+        raise TypeError("first operand must be array")
     # NumPy finds a tracer only among the operands themselves, not in a list that is one.
     operands = [
         arrays.asarray(x) if isinstance(x, list) and arrays.has_tracer(x) else x for x in args
@@ -249,6 +273,7 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
 
     def with_array(position: int, array: Any) -> Any:
+        array = array if isinstance(array, Tracer) or array else arrays.asarray(array)
         return _library(function)(*args[:position], array, *args[position + 1 :], **kwargs)
 
     for position, x in enumerate(args):
@@ -256,6 +281,7 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return rows.as_array(x, functools.partial(with_array, position))
     for arg in (*args, *kwargs.values()):
         natives.use_iterator(arg)
+        trees.refuse_array_like(arg)
     return split_inside(args, lambda plain: call(function, *plain, **kwargs), has_axes)
 
 

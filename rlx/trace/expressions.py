@@ -47,12 +47,17 @@ def if_(test: Any, yes: Thunk, no: Thunk, variables: Variables = control.NO_VARI
     return control.branch(truth(test), yes, no, variables)
 
 
+def _settled(x: Any, outcome: bool) -> Any:
+    """`x`, on a path where its truth is known."""
+    return outcome if isinstance(x, Tracer) and x.python_type is bool else x
+
+
 def and_(a: Any, b: Thunk) -> Any:
-    return split(a, lambda x: if_(x, b, lambda: x))
+    return split(a, lambda x: if_(x, b, lambda: _settled(x, False)))
 
 
 def or_(a: Any, b: Thunk) -> Any:
-    return split(a, lambda x: if_(x, lambda: x, b))
+    return split(a, lambda x: if_(x, lambda: _settled(x, True), b))
 
 
 def not_(test: Any) -> Any:

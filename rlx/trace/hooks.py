@@ -114,6 +114,5 @@ def collected(run: Any) -> list[Any]:
 
 def folding(function: Any, run: Any, generator: Thunk) -> Any:
     """The argument of a call like `sum(... for ...)`: loops that can roll, for the real `sum`."""
-    return (
-        Comprehension(run) if any(function is f for f in (sum, min, max, any, all)) else generator()
-    )
+    folds = any(function is f for f in (sum, min, max, any, all, list, sorted, next))
+    return Comprehension(run) if folds else generator()

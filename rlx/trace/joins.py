@@ -116,7 +116,9 @@ def signature_of(x: Any) -> Signature:
     if isinstance(x, ir.Value | Storage):
         return "value", x.type
     if isinstance(x, Parts):
-        return "parts", x.description, len(x.children)
+        last = x.children[-1] if x.children else None
+        rows = (last.model, *(y.dims for y in last.stacks)) if type(last) is trees.Rows else None
+        return "parts", x.description, (len(x.children), rows)
     if container := trees.container_of(x):
         description, children = container.split(x)
         return "tree", type(x), description, len(children)

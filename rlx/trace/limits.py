@@ -60,7 +60,7 @@ class Budget:
             self.refuse(refusal)
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 #: Python's recursion limit before each of the compilations in progress. The first is the user's.
 _recursion_limits: list[int] = []
 

@@ -13,6 +13,7 @@ from rlx.ir import integers, ops
 from rlx.trace import control, indexing, rows, trees
 from rlx.trace.either import Either, options_of
 from rlx.trace.places import Contents, Entry, Variable
+from rlx.trace.rows import Uneven
 from rlx.trace.state import Place, Register, current, now
 from rlx.trace.storage import Doubt
 from rlx.trace.tracer import Kind, Tracer, new_array
@@ -47,19 +48,27 @@ def appended(changes: Changes) -> Appended:
 
 
 def make_room(growth: control.GrowthError) -> bool:
-    """Let a branch append to a list, unless a loop around it will see to that. Says if it has."""
-    items, trace = growth.place.owner, current()
-    lists = appended({growth.place: (growth.place.get(), growth.longest)})
-    if not lists or trees.is_open(items) or trace.is_carried(items):
+    """Let a branch change a list's length, unless a loop around it will. Says if it has."""
+    items = growth.place.owner
+    if current().is_carried(items):
         return False
+    lists = appended({growth.place: (growth.place.get(), growth.longest)})
+    if not lists or trees.is_open(items):
+        return absorb(items)
     new = lists[0][1]
-
-    def room(size: int) -> int:
-        spare = min(max(BRANCH_BYTES // max(size, 1), SPARE_ROOM), BRANCH_ROWS)
-        return max(spare, _count(new))
-
-    rows.open_rows(items, new[-1], room, strict=False)
+    rows.open_rows(items, new[-1], lambda size: max(_spare(size), _count(new)), strict=False)
     return True
+
+
+def absorb(items: Any) -> bool:
+    """Let a list lose the items that it has now. Says if that has changed anything."""
+    if possible := type(items) is list and len(items) > trees.is_open(items):
+        rows.absorb(items, _spare)
+    return possible
+
+
+def _spare(size: int) -> int:
+    return min(max(BRANCH_BYTES // max(size, 1), SPARE_ROOM), BRANCH_ROWS)
 
 
 def _count(new: list[Any]) -> int:
@@ -111,10 +120,6 @@ def collect_evenly(lists: Appended, trip: Trip, trips: int, run: Callable[[Trip]
     for items, new in lists:
         rows.close_rows(items, trips * len(new))
     return signal
-
-
-class Uneven(TraceError):
-    """The trips of a loop do not all append as many items."""
 
 
 def collect(

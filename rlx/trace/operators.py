@@ -11,7 +11,7 @@ from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, FLOAT64, INT64, limits
-from rlx.trace import arrays, dtypes
+from rlx.trace import arrays, dtypes, trees
 from rlx.trace.checks import check, refuse_unless
 from rlx.trace.numpy import ufuncs
 from rlx.trace.state import current, inputs_of
@@ -38,6 +38,8 @@ def operate(name: str, *operands: Any) -> Any:
     if all(map(dtypes.is_python, operands)):
         return number(_on_python_numbers(name, operands))
     if not all(isinstance(x, _ARRAY_LIKE) for x in operands):
+        for x in operands:
+            trees.refuse_array_like(x)
         tracer = next(x for x in operands if isinstance(x, Tracer))
         unlike = any(isinstance(x, str | bytes | None) for x in operands)
         if name in ("eq", "ne") and tracer.ndim and unlike:
@@ -48,6 +50,8 @@ def operate(name: str, *operands: Any) -> Any:
         repeats = name == "mul" and tracer.kind is Kind.SCALAR
         if tracer.kind is Kind.PYTHON or repeats:
             return NotImplemented  # `[0] * n` repeats the list.
+    if name == "matmul" and all(getattr(x, "kind", None) is Kind.SCALAR for x in operands):
+        return NotImplemented
     base, exponent = operands[0], operands[-1]
     if name == "pow" and type(exponent) is int and exponent == 2 and base.kind is Kind.ARRAY:
         return ufuncs.call(np.square, base)  # As NumPy does, which shows in a boolean's dtype.

@@ -114,6 +114,7 @@ def will_change(thing: Any, attribute: str | None = None) -> None:
             and trees.container_of(thing)
             and trees.is_user_class(type(thing))
             and not isinstance(thing, tuple | BaseException)
+            and trace.birth(thing) <= trace.regions[-1].start
         ):
             raise TraceError(
                 f"A registered `{type(thing).__name__}` cannot be changed in compiled code.",

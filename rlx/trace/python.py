@@ -17,7 +17,7 @@ from rlx import ir
 from rlx.errors import TraceError, user_source
 from rlx.ir import ops
 from rlx.ir.types import COMPLEX128, FLOAT64, kind
-from rlx.trace import arrays, control, loops, natives, rows, series, text, trees
+from rlx.trace import arrays, control, lists, loops, natives, rows, series, text, trees
 from rlx.trace.checks import check
 from rlx.trace.control import boolean, special, splitting
 from rlx.trace.either import Either
@@ -272,6 +272,12 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     return fold(iterable, functools.partial(operate, "add"), start)
 
 
+def _next(iterator: Any, *default: Any) -> Any:
+    if isinstance(iterator, loops.Comprehension):
+        return lists.first(iterator, *default)
+    return next(natives.iterator(iterator), *default)
+
+
 def _hook(name: str, *args: Any) -> Any:
     """A hook from a module that imports this one."""
     return getattr(current().outside.hooks, name)(*args)
@@ -331,7 +337,7 @@ STAND_INS |= {
     math.prod: lambda items, *, start=1: fold(items, functools.partial(operate, "mul"), start),
     any: lambda items: fold(items, lambda _, x: boolean(x), False, boolean),
     all: lambda items: fold(items, lambda _, x: boolean(x), True, not_),
-    next: lambda iterator, *default: next(natives.iterator(iterator), *default),
+    next: _next,
     globals: _globals,
     id: splitting(_id),
     np.errstate: _errstate,

@@ -16,7 +16,15 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from rlx.trace.liveness import SCOPES, Live, Liveness, bound_names, own_nodes, read_names
+from rlx.trace.liveness import (
+    SCOPES,
+    Live,
+    Liveness,
+    bound_names,
+    captured_names,
+    own_nodes,
+    read_names,
+)
 from rlx.trace.rewrite_expressions import (
     HOOKS,
     OPERATORS,
@@ -98,6 +106,30 @@ def _exits(nodes: Iterable[ast.AST], in_loop: bool = False) -> bool:
     return False
 
 
+def _with_late_containers(body: Block) -> Block:
+    """`body`, with each `name = {}` or `name = []` moved past the exits that do not mention it.
+
+    What the later statements put in it then does not differ between the paths.
+    """
+    fixed = captured_names(body) | {
+        name
+        for n in own_nodes(body)
+        if isinstance(n, ast.Global | ast.Nonlocal)
+        for name in n.names
+    }
+    output: Block = []
+    waiting: dict[str, ast.stmt] = {}
+    for statement in body:
+        named = bound_names([statement]) | read_names([statement]) if waiting else ()
+        output += [waiting.pop(name) for name in list(waiting) if name in named]
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Dict([]) | ast.List([])) if name not in fixed:
+                waiting[name] = statement
+            case _:
+                output.append(statement)
+    return output + list(waiting.values())
+
+
 def _has_finally(node: ast.AST) -> bool:
     return isinstance(node, ast.Try) and bool(node.finalbody)
 
@@ -157,6 +189,7 @@ class _Rewriter(ExpressionRewriter):
                 name for n in own_nodes(body) if isinstance(n, kind) for name in n.names
             )
 
+        body = _with_late_containers(body)
         self.function = _Function(Liveness(body), declared(ast.Global), declared(ast.Nonlocal))
         marked = self._locals(body)
         self.marked = outer | marked | self.function.nonlocals | self.function.globals

@@ -22,7 +22,7 @@ OPERATORS: dict[type, str] = {
     **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
 }
 #: The built-in functions that consume a generator at once.
-_FOLDS = ("sum", "min", "max", "any", "all")
+_FOLDS = ("sum", "min", "max", "any", "all", "list", "sorted", "next")
 
 
 def load(name: str) -> ast.Name:

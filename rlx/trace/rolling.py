@@ -11,7 +11,7 @@ from rlx.errors import Error, TraceError
 from rlx.ir import integers, ops
 from rlx.ir.compose import close_while
 from rlx.ir.types import DTYPES, INT64
-from rlx.trace import control, loop_patterns, tracer, trees
+from rlx.trace import control, loop_patterns, rows, tracer, trees
 from rlx.trace import dims as axes
 from rlx.trace.checks import no_error
 from rlx.trace.control import RESULT, Variables
@@ -25,6 +25,8 @@ from rlx.trace.views import Start
 PYTHON_TRIPS = 10_000
 #: How often a body is traced in search of carries that settle, and how many shapes one may take.
 PASSES, SHAPES = 12, 3
+#: A loop of this many trips unrolls if padding its shapes, as in an FFT, inflates them this much.
+PADDED_TRIPS, INFLATION = 64, 16
 
 
 class Loop(NamedTuple):
@@ -83,9 +85,11 @@ def _roll(loop: Loop) -> Any:
             del trace.failures[failures:], trace.loops[loops:]
             older = trace.birth(growth.place.owner) < start
             lists = loop_patterns.appended({growth.place: (growth.place.get(), growth.longest)})
-            if not (older and lists) or trees.is_open(growth.place.owner):
-                raise
-            return _collect(loop, lists, even=False)
+            if older and lists and not trees.is_open(growth.place.owner):
+                return _collect(loop, lists, even=False)
+            if older and loop_patterns.absorb(growth.place.owner):
+                return _roll(loop)
+            raise
         wider = layout.unify(body.end.layout)
         if wider == layout and all(born > start for born in trace.revised[revisions:]):
             return control.arrived(_emit(loop, layout, entry, body), error)
@@ -120,7 +124,7 @@ def _roll(loop: Loop) -> Any:
 def _collect(loop: Loop, lists: loop_patterns.Appended, *, even: bool) -> Any:
     trips, loop = integers.bounds(loop.trips)[1], loop._replace(has_room=True)
     if even and not any(isinstance(x, trees.Rows) for _, new in lists for x in new):
-        with contextlib.suppress(loop_patterns.Uneven), control.tentatively(loop.variables):
+        with contextlib.suppress(rows.Uneven), control.tentatively(loop.variables):
             return loop_patterns.collect_evenly(
                 lists, loop.trip, trips, lambda trip: _roll(loop._replace(trip=trip))
             )
@@ -152,6 +156,9 @@ def _emit(loop: Loop, layout: Layout, entry: Snapshot, body: _Pass) -> Any:
     short = loop.is_static and integers.bounds(count)[1] <= PYTHON_TRIPS
     if short and _is_plain(body.scope, carries, outputs):
         raise TraceError("It involves no arrays.", hint="Compute it outside the function.")
+    few = loop.is_static and integers.bounds(count)[1] <= PADDED_TRIPS
+    if few and current().sized > entry.start and _is_inflated(body.scope, carries, outputs):
+        raise TraceError("Its shapes change too much from trip to trip to be padded.")
     certain = go is ir.TRUE and integers.bounds(count)[0] > 0 and not body.fails
     # After an error, the data that a loop's end depends on may be anything.
     if body.going is not ir.TRUE or go is not ir.TRUE:
@@ -225,6 +232,11 @@ def _check_shapes(layout: Layout) -> None:
         if isinstance(key, Contents) and len(form) > 1:
             return  # `install` explains this one.
         visit(form, getattr(key, "name", "the result"))
+
+
+def _is_inflated(scope: ir.Scope, carries: list[ir.Value], outputs: list[ir.Value]) -> bool:
+    given = max((x.type.size for x in (*carries, *scope.captures(outputs))), default=1)
+    return any(x.type.size > INFLATION * given for node in scope.nodes for x in node.outputs)
 
 
 def _is_plain(scope: ir.Scope, carries: list[ir.Value], outputs: list[ir.Value]) -> bool:

@@ -10,58 +10,59 @@ import numpy as np
 from rlx import ir, passes
 from rlx.errors import TraceError
 from rlx.ir import integers
-from rlx.ir.types import BOOL
+from rlx.ir.types import FLOAT64
 from rlx.trace import arrays, control, indexing, trees
 from rlx.trace import dims as axes
 from rlx.trace.checks import check, refuse_unless
-from rlx.trace.either import Either, options_of
-from rlx.trace.joins import signature_of
+from rlx.trace.either import Either, either, options_of
+from rlx.trace.joins import Signature, signature_of
 from rlx.trace.places import will_change
 from rlx.trace.state import current, now
-from rlx.trace.storage import Storage, entangle
-from rlx.trace.tracer import Kind, Tracer, number
+from rlx.trace.storage import entangle
+from rlx.trace.tracer import PYTHON_TYPES, Kind, Tracer, new_array, number
 from rlx.trace.trees import Rows, is_open
 from rlx.trace.views import Start, Strides
 
-_FLOAT = signature_of(np.float64(0))
-_OTHER_FLOAT = {Kind.PYTHON: Kind.SCALAR, Kind.SCALAR: Kind.PYTHON}
+_CODE = np.dtype(np.int8)
+
+
+class Uneven(TraceError):
+    """The trips of a loop do not all append as many items."""
 
 
 class _Model:
-    """What each row is like: a number, an array, or a tree of those."""
+    """What each row is like: a number, an array, or a tree of those.
+
+    Unless it is `strict`, rows may differ in the kind of a number, as `0`, `0.5` and a float64 do.
+    The stacks of the leaves are then followed by one for each number, which tells its variant.
+    """
 
     def __init__(self, item: Any, *, strict: bool) -> None:
-        self.item, self.strict = item, strict
-        self.outline = self._outline(item)
-        self.signatures = [s for s in self.outline if s[0] in ("array", "scalar")]
-        self.kinds = [Kind.ARRAY if s[0] == "array" else s[1] for s in map(_widest, _numbers(item))]
+        self.item, self.strict, self.born = trees.map_tree(typical, item), strict, now()
+        self.outline = list(map(signature_of, trees.nodes(self.item)))
+        #: For each leaf, the signatures that it has had.
+        self.variants = [[signature_of(x)] for x in _numbers(self.item)]
+        self.types = [
+            ir.Type(*s[1:]) if s[0] == "array" else ir.Type(s[2]) for (s,) in self.variants
+        ]
+        self.coded = [i for i, (s,) in enumerate(self.variants) if s[0] == "scalar" and not strict]
         #: Where NumPy would have put each array's elements, if that is the same in every row.
-        self.strides = list(map(_strides, _numbers(item)))
-        #: A Python float and a float64 share a stack. After the stacks of the numbers, each such
-        #: leaf has one of flags, which are set where a row is not of its usual kind.
-        self.floats = [i for i, s in enumerate(self.signatures) if s == _FLOAT and not strict]
-        #: Those whose flags may be set.
-        self.mixed: set[int] = set()
-        self.born = now()
-        if any(s[0] == "array" and axes.is_ragged(s[2]) for s in self.signatures):
+        self.strides = list(map(_strides, _numbers(self.item)))
+        if any(axes.is_ragged(x.shape) for x in self.types) or not self.fits(item):
             raise _mismatch()
 
-    def _outline(self, item: Any) -> list[Any]:
-        found = []
-        for node in trees.nodes(item):
-            signatures = {self._signature(option) for option in options_of(node)}
-            if len(signatures) > 1:
-                raise _mismatch()
-            found.append(signatures.pop())
-        return found
-
-    def _signature(self, x: Any) -> Any:
-        signature = signature_of(x)
-        either_float = not self.strict and signature == signature_of(0.0)
-        return _FLOAT if either_float else signature
-
     def fits(self, item: Any) -> bool:
-        return self._outline(item) == self.outline
+        found = [options_of(node) for node in trees.nodes(item)]
+        return len(found) == len(self.outline) and all(map(self._holds, self.outline, found))
+
+    def _holds(self, usual: Signature, options: list[Any]) -> bool:
+        if self.strict or usual[0] != "scalar":
+            return all(signature_of(x) == usual for x in options)
+        allowed = [("scalar", kind, usual[2]) for kind in (Kind.PYTHON, Kind.SCALAR)]
+        allowed += [signature_of(0)] * (usual[2] == FLOAT64)
+        # A None that a test has ruled out is still among the options.
+        present = [x for x in options if x is not None]
+        return bool(present) and all(signature_of(x) in allowed for x in present)
 
     def made_of(self, leaves: list[Any]) -> Any:
         rest = iter(leaves)
@@ -70,48 +71,44 @@ class _Model:
     def __call__(self, count: Any, *stacks: Any) -> list[Any]:
         """The items, on the host."""
         columns = [
-            stack if kind is Kind.ARRAY else np.asarray(stack)
-            for stack, kind in zip(stacks, self.kinds)
+            np.asarray(x) if s[0] == "scalar" else x for x, (s, *_) in zip(stacks, self.variants)
         ]
-        flags = {i: np.asarray(x) for i, x in self.flags(stacks).items() if i in self.mixed}
+        codes = {i: np.asarray(x) for i, x in self.codes(stacks).items()}
 
-        def leaf(row: int, i: int, kind: Kind) -> Any:
-            unusual = i in flags and flags[i][row]
-            return _host(columns[i], row, _OTHER_FLOAT[kind] if unusual else kind)
+        def leaf(row: int, i: int) -> Any:
+            tag, kind, dtype = self.variants[i][codes[i][row] if i in codes else 0]
+            if tag == "array":
+                return columns[i][row, ...]
+            return PYTHON_TYPES[dtype](columns[i][row]) if kind is Kind.PYTHON else columns[i][row]
 
-        return [
-            self.made_of([leaf(row, *pair) for pair in enumerate(self.kinds)])
-            for row in range(count)
-        ]
+        return [self.made_of([leaf(row, i) for i in range(len(columns))]) for row in range(count)]
 
-    def flags(self, stacks: Sequence[Any]) -> dict[int, Any]:
-        return dict(zip(self.floats, stacks[len(self.kinds) :]))
+    def codes(self, stacks: Sequence[Any]) -> dict[int, Any]:
+        """The stacks that tell variants apart, for the leaves that have several."""
+        pairs = zip(self.coded, stacks[len(self.types) :])
+        return {i: stack for i, stack in pairs if len(self.variants[i]) > 1}
 
     def include(self, numbers: list[Any]) -> None:
         """Allow for a row of these. A loop that has read rows before must then be traced again."""
+        before = self.strides, self.variants
         pairs = zip(self.strides, map(_strides, numbers))
-        strides = [old if old == new else None for old, new in pairs]
-        unusual = {i for i in self.floats if _is_unusual(numbers[i], self.kinds[i]) is not ir.FALSE}
-        if strides != self.strides or unusual - self.mixed:
-            self.strides, self.mixed = strides, self.mixed | unusual
+        self.strides = [old if old == new else None for old, new in pairs]
+        self.variants = [
+            list(dict.fromkeys([*known, *map(signature_of, options_of(x))]))
+            for known, x in zip(self.variants, numbers)
+        ]
+        if (self.strides, self.variants) != before:
             current().revised.append(self.born)
 
 
-def _is_unusual(x: Any, usual: Kind) -> ir.Value:
-    def test(option: Any) -> bool:
-        return signature_of(option)[1] is not usual
+def typical(*items: Any) -> Any:
+    """Of the things that `items` may be, the one whose stack can best hold the others."""
 
-    return x.holds(test) if isinstance(x, Either) else ir.constant(test(x))
+    def width(x: Any) -> tuple[bool, ...]:
+        tag, *details = signature_of(x)
+        return x is not None, tag == "scalar" and details[1] == FLOAT64
 
-
-def _host(column: Any, i: int, kind: Kind) -> Any:
-    return (
-        column[i, ...]
-        if kind is Kind.ARRAY
-        else column[i]
-        if kind is Kind.SCALAR
-        else column[i].item()
-    )
+    return max((option for x in items for option in options_of(x)), key=width)
 
 
 def _strides(x: Any) -> Strides:
@@ -119,16 +116,40 @@ def _strides(x: Any) -> Strides:
     return found.pop() if len(found) == 1 else None
 
 
-def _widest(x: Any) -> Any:
-    return min(map(signature_of, options_of(x)), key=lambda s: s[1] is Kind.PYTHON)
-
-
 def _is_number(x: Any) -> bool:
-    return signature_of(options_of(x)[0])[0] in ("array", "scalar")
+    return signature_of(typical(x))[0] in ("array", "scalar")
 
 
 def _numbers(item: Any) -> list[Any]:
     return list(filter(_is_number, trees.leaves(item)))
+
+
+def _code(x: Any, variants: list[Signature]) -> ir.Value:
+    def code(option: Any) -> ir.Value:
+        return ir.constant(variants.index(signature_of(option)), _CODE)
+
+    return x.select(code) if isinstance(x, Either) else code(x)
+
+
+def _present(x: Any) -> Any:
+    if not isinstance(x, Either):
+        return x
+    what = "A list whose length depends on the data gets both None and numbers."
+    refuse_unless(x.holds(lambda option: option is not None), what, "Use NaN in place of None.")
+    return x.only(lambda option: option is not None)
+
+
+def _stored(x: Any, dtype: np.dtype) -> ir.Value:
+    value = arrays.asarray(x, dtype).value
+    if dtype == FLOAT64 and signature_of(0) in map(signature_of, options_of(x)):
+        whole = (
+            x.holds(lambda y: signature_of(y) == signature_of(0))
+            if isinstance(x, Either)
+            else ir.TRUE
+        )
+        what = "A list whose length depends on the data gets floats, and an int past 2**53."
+        refuse_unless(~whole | (ir.ops.absolute(value) < 2.0**53), what, "Make it a float.")
+    return value
 
 
 def _mismatch() -> TraceError:
@@ -138,26 +159,32 @@ def _mismatch() -> TraceError:
     )
 
 
-def _row(stack: Tracer, i: Start, kind: Kind = Kind.ARRAY) -> Tracer:
+def _row(stack: Tracer, i: Start) -> Tracer:
     rank = stack.ndim - 1
     steps = ([int(axis == source - 1) for axis in range(rank)] for source in range(rank + 1))
-    return Tracer(stack.storage, stack.map.mapped([i, *[0] * rank], steps, stack.dims[1:]), kind)
+    return Tracer(stack.storage, stack.map.mapped([i, *[0] * rank], steps, stack.dims[1:]))
 
 
-def row_at(rows: Rows, i: Start) -> Any:
-    leaves = [_row(x, i, kind) for x, kind in zip(rows.stacks, rows.model.kinds)]
-    for leaf, strides in zip(leaves, rows.model.strides):
-        leaf.map = leaf.map._replace(strides=strides)
-        if leaf.kind is not Kind.ARRAY:  # A number stays as it is when its row is used again.
-            leaf.storage = Storage(leaf.storage.read())
-    for position, flags in rows.model.flags(rows.stacks).items():
-        if position in rows.model.mixed:
-            usual = leaves[position]
-            other = Tracer(usual.storage, usual.map, _OTHER_FLOAT[usual.kind])
-            labels = (current().label(signature_of(x)) for x in (other, usual))
-            selector = ir.select(_row(flags, i).value, *labels)
-            leaves[position] = Either(selector, {signature_of(x): x for x in (usual, other)})
-    return rows.model.made_of(leaves)
+def _item(rows: Rows, i: Start) -> Any:
+    model, codes = rows.model, rows.model.codes(rows.stacks)
+
+    def variant(leaf: int, signature: Signature) -> Tracer:
+        row = _row(rows.stacks[leaf], i)
+        if signature[0] == "array":
+            return Tracer(row.storage, row.map._replace(strides=model.strides[leaf]))
+        # Neighbouring rows stay views of one stack, which makes an array of them cheap.
+        view = row if signature[2] == row.dtype else arrays.astype(row, signature[2])
+        return Tracer(view.storage, view.map, signature[1])
+
+    def leaf(position: int, signatures: list[Signature]) -> Any:
+        options: dict[Any, Any] = {x: variant(position, x) for x in signatures}
+        selector: ir.Value = current().label(signatures[0])
+        for code, signature in enumerate(signatures[1:], 1):
+            taken = ir.ops.equal(_row(codes[position], i).value, code)
+            selector = ir.select(taken, current().label(signature), selector)
+        return either(selector, options)
+
+    return model.made_of([leaf(*pair) for pair in enumerate(model.variants)])
 
 
 def _freeze(item: Any) -> Any:
@@ -173,25 +200,58 @@ def capacity(rows: Rows) -> int:
 def open_rows(items: list[Any], like: Any, room: Callable[[int], int], *, strict: bool) -> None:
     """Make ready for items `like` one, as many as `room(the bytes of one)`."""
     model = like.model if isinstance(like, Rows) else _Model(like, strict=strict)
-    types = [ir.Type(s[1], s[2]) if s[0] == "array" else ir.Type(s[2]) for s in model.signatures]
-    size = max(room(sum(x.nbytes for x in types)), 1)
-    types += [ir.Type(BOOL)] * len(model.floats)
+    size = max(room(_row_bytes(model)), 1)
+    types = model.types + [ir.Type(_CODE)] * len(model.coded)
     will_change(items)
     items.append(Rows(model, 0, *(arrays.full((size, *x.shape), 0, x.dtype) for x in types)))
 
 
-def enlarge(items: list[Any], room: Callable[[int], int]) -> None:
-    """Make ready for `room(the bytes of one)` more items."""
-    will_change(items)
+def _row_bytes(model: _Model) -> int:
+    return sum(x.nbytes for x in model.types)
+
+
+def _restack(items: list[Any], count: Start, remake: Callable[[int, Tracer], Tracer]) -> None:
+    """Give the rows new stacks, so that the items that have been read stay as they are."""
     rows = items[-1]
-    extra = room(sum(x.storage.type.nbytes for x in rows.stacks) // capacity(rows))
-    stacks = [
-        arrays.concatenate([x, arrays.full((extra, *x.shape[1:]), 0, x.dtype)], 0)
-        for x in rows.stacks
-    ]
+    if rows.model.strict:
+        raise Uneven("This loop does more than append to a list.")
+    stacks = [remake(*pair) for pair in enumerate(rows.stacks)]
     for new, old in zip(stacks, rows.stacks):
         entangle(new.storage, old.storage)
-    items[-1] = Rows(rows.model, rows.count, *stacks)
+    will_change(items)
+    items[-1] = Rows(rows.model, number(count), *stacks)
+
+
+def enlarge(items: list[Any], room: Callable[[int], int]) -> None:
+    """Make ready for `room(the bytes of one)` more items."""
+    spare = current().made([])
+    open_rows(spare, items[-1], room, strict=False)
+    count = indexing.integer(items[-1].count)
+    _restack(items, count, lambda i, x: arrays.concatenate([x, spare[0].stacks[i]], 0))
+
+
+def absorb(items: list[Any], room: Callable[[int], int] = lambda size: 0) -> None:
+    """Make rows of all the items, so that their positions can depend on the data."""
+    if not is_open(items):
+        open_rows(items, typical(*items), room, strict=False)
+    *fixed, rows = items
+    if fixed:
+        first = current().made([])
+        open_rows(first, rows, lambda _: len(fixed), strict=False)
+        for item in fixed:
+            append(first, item)
+        _restack(items, length(items), lambda i, x: arrays.concatenate([first[0].stacks[i], x], 0))
+        del items[:-1]
+
+
+def rearrange(items: list[Any], sources: ir.Value | None, change: int = 0) -> None:
+    """Move the rows at `sources` to the front, if given, and add `change` to their number."""
+    count = integers.clamp(integers.linear((1, length(items)), (1, change)), 0, None)
+
+    def moved(_: int, stack: Tracer) -> Tracer:
+        return new_array(stack.value if sources is None else ir.ops.gather(stack.value, sources))
+
+    _restack(items, count, moved)
 
 
 def _set_row(stack: Tracer, i: Start, value: ir.Value) -> None:
@@ -209,13 +269,13 @@ def append(items: list[Any], item: Any) -> None:
     )
     if not rows.model.fits(item) or any(older):
         raise _mismatch()
-    position, numbers = indexing.integer(rows.count), _numbers(_freeze(item))
+    position = indexing.integer(rows.count)
+    numbers = list(map(_present, _numbers(_freeze(item))))
     rows.model.include(numbers)
-    for i, flags in rows.model.flags(rows.stacks).items():
-        if i in rows.model.mixed:
-            _set_row(flags, position, _is_unusual(numbers[i], rows.model.kinds[i]))
+    for i, codes in rows.model.codes(rows.stacks).items():
+        _set_row(codes, position, _code(numbers[i], rows.model.variants[i]))
     for stack, x in zip(rows.stacks, numbers):
-        _set_row(stack, position, arrays.asarray(x).value)
+        _set_row(stack, position, _stored(x, stack.dtype))
         for array in options_of(x):
             if isinstance(array, Tracer) and array.kind is Kind.ARRAY:
                 entangle(stack.storage, array.storage)
@@ -227,22 +287,6 @@ def append(items: list[Any], item: Any) -> None:
             "Loop over a `range` with a `break`, or fill in an array.",
         )
     return None
-
-
-def pop(items: list[Any]) -> Any:
-    will_change(items)
-    rows = items[-1]
-    count = ir.index(indexing.integer(rows.count))
-    if len(items) == 1:
-        check(count > 0, lambda: IndexError("pop from empty list"))
-    else:
-        what = "An item is popped that the list had before its length came to depend on the data."
-        refuse_unless(count > 0, what, "Keep the items in an array, and count them.")
-    last = integers.clamp(count - 1, 0, capacity(rows) - 1)
-    items[-1] = Rows(rows.model, number(last), *rows.stacks)
-    # The next item will take the row's place.
-    kept = Rows(rows.model, 0, *(arrays.maybe_copy(x) for x in rows.stacks))
-    return _freeze(row_at(kept, last))
 
 
 def counted(rows: Rows) -> int | None:
@@ -262,7 +306,7 @@ def close_rows(items: list[Any], count: int) -> None:
     """Put real items, views of the rows, in the place of `count` rows."""
     for stack in items[-1].stacks:
         stack.storage.read()  # It is in doubt if an array was written after it was appended.
-    items[-1:] = [row_at(items[-1], i) for i in range(count)]
+    items[-1:] = [_item(items[-1], i) for i in range(count)]
 
 
 def length(items: list[Any]) -> Start:
@@ -282,23 +326,46 @@ def item_at(items: list[Any], key: Any) -> Any:
 
     def among(first: int) -> Any:
         if first == fixed:
-            return _freeze(row_at(items[-1], integers.linear((1, position), (-1, fixed))))
+            return _freeze(_item(items[-1], integers.linear((1, position), (-1, fixed))))
         here = ir.ops.equal(ir.index(position), first)
         return control.branch(here, lambda: items[first], lambda: among(first + 1))
 
     return among(0)
 
 
+def columns(items: list[Any]) -> list[Tracer]:
+    """Each leaf of the rows, as a ragged array."""
+    rows = items[-1]
+    count = number(integers.linear((1, length(items)), (-1, len(items) - 1)))
+    return [stack[:count] for stack in rows.stacks[: len(rows.model.types)]]
+
+
+def is_flat(item: Any) -> bool:
+    """Whether `item` is a number or an array, or a tuple or a list of those."""
+    return all(map(_is_number, item if type(item) in (tuple, list) else [item]))
+
+
 def as_array(items: list[Any], function: Callable[[Any], Any]) -> Any:
     """`function` of the list as a ragged array. An empty list has no dtype, so it goes as it is."""
     *fixed, rows = items
-    if len(rows.model.kinds) != 1 or trees.container_of(rows.model.item):
+    if not rows.stacks or not is_flat(rows.model.item):
         trees.look_at(items)
-    count = integers.linear((1, length(items)), (-1, len(fixed)))
 
     def with_rows() -> Any:
-        added = rows.stacks[0][: number(count)]
-        parts = [arrays.asarray(fixed), added] if fixed else [added]
-        return function(arrays.concatenate(parts, 0))
+        parts, leaves = [arrays.asarray(fixed)] if fixed else [], columns(items)
+        added = leaves[0] if _is_number(rows.model.item) else np.stack(leaves, 1)
+        if not any(x.dtype == FLOAT64 for x in parts):
+            _require_a_float(rows, leaves)
+        return function(arrays.concatenate([*parts, added], 0))
 
-    return control.branch(ir.index(count) > 0, with_rows, lambda: function(fixed))
+    return control.branch(ir.index(length(items)) > len(fixed), with_rows, lambda: function(fixed))
+
+
+def _require_a_float(rows: Rows, leaves: list[Tracer]) -> None:
+    """Stacks of floats that hold only ints would give an array the wrong dtype."""
+    floats = [i for i, x in enumerate(leaves) if x.dtype == FLOAT64]
+    whole, variants, codes = signature_of(0), rows.model.variants, rows.model.codes(rows.stacks)
+    if floats and all(whole in variants[i] for i in floats):
+        is_float = [codes[i][: leaves[i].shape[0]] != variants[i].index(whole) for i in floats]
+        what = "This array is of floats on some paths, but here its items are all ints."
+        refuse_unless(np.stack(is_float).any().value, what, "Append `0.0` rather than `0`.")

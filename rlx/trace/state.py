@@ -120,6 +120,8 @@ class Trace:
         self.revised: list[int] = []
         #: The results of functions with a `functools.cache`.
         self.remembered: dict[Hashable, Any] = {}
+        #: When a shape last had a traced size in it.
+        self.sized = 0
         #: Iterators whose position depends on the data.
         self.spent: dict[int, Any] = {}
         self._births: dict[int, tuple[int, Any]] = {}

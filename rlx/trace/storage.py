@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -96,12 +97,14 @@ class Storage:
         after = {storage: _certain(contents) for storage, contents in before.items()}
         after[self] = view.write(after[self], new, only)
         reached: dict[Storage, ir.Value] = {self: ir.TRUE}
+        ways = Counter(link.hub for storage in before for link in storage.links)
         for storage in reversed(before):
             for holds, hub, onward in storage.links:
                 taken = ir.both(reached[storage], holds)
                 after[hub] = onward.write(after[hub], after[storage], taken)
                 reached[hub] = reached[hub] | taken if hub in reached else taken
-            seen = tuple(before[link.hub] for link in storage.links)
+            # A hub that is also reached another way has to be read again.
+            seen = tuple((after if ways[x.hub] == 1 else before)[x.hub] for x in storage.links)
             current().assign(storage, (after[storage], seen), storage.born)
         for twin in (twin for storage in before for twin in storage.twins):
             twin.replace(_doubt())

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rlx.errors import Source, user_source
+from rlx.errors import user_source
 from rlx.ir import ops
 from rlx.trace import arrays, natives, trees
 from rlx.trace.checks import no_error
@@ -86,20 +87,25 @@ class Show:
         return "show"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Warn(Show):
-    source: Source
+def _when_run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Call `function` on the host each time that the program gets here, in order with `print`."""
+    template = Template((args, kwargs))
 
-    def __call__(self, *values: Any) -> None:
-        message, category = self.arguments(*values)
-        warnings.warn_explicit(message, category or UserWarning, self.source.file, self.source.line)
+    def show(*values: Any) -> None:
+        args, kwargs = template(*values)
+        function(*args, **kwargs)
+
+    ops.print_.bind(no_error(), *template.values, show=show)
 
 
 def warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
-    """`warnings.warn`, on the calls that reach it."""
-    template, source = Template((message, category)), user_source()
+    source = user_source()
     assert source
-    ops.print_.bind(no_error(), *template.values, show=Warn(template, source))
+    _when_run(warnings.warn_explicit, message, category or UserWarning, source.file, source.line)
+
+
+def logged(log: Callable[..., None]) -> Callable[..., None]:
+    return functools.partial(_when_run, log)
 
 
 def print_(*args: Any, **kwargs: Any) -> None:

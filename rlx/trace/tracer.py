@@ -17,7 +17,7 @@ from rlx.ir.types import DTYPES, kind
 from rlx.trace import dims as axes
 from rlx.trace import views
 from rlx.trace.dims import Dim, Dims, Extent
-from rlx.trace.state import current_owner, insist, now, owned, peek, require
+from rlx.trace.state import current, current_owner, insist, now, owned, peek, require
 from rlx.trace.storage import Storage
 from rlx.trace.views import Strides, View
 
@@ -151,8 +151,8 @@ class Tracer:
     def __bool__(self) -> bool:
         hint = (
             "rlx compiles `if` and `while` in functions whose source it can read, but not around "
-            "`yield` or inside the likes of `sorted`. Elsewhere use `np.where`, `rlx.cond`, "
-            "`rlx.while_loop` or `rlx.scan`."
+            "`yield`, nor in `heapq`, `bisect` and the like. There use `np.argsort`, "
+            "`np.searchsorted`, `np.where`, `rlx.cond` or `rlx.while_loop`."
         )
         return bool(self.concrete("as a plain Python condition", hint))
 
@@ -268,6 +268,7 @@ def as_dim(size: Any) -> Dim:
         value = ir.astype(size.value, np.dtype(np.int64))
         high = integers.bounds(value)[1]
         if insist(value) is None and high <= _LARGEST_BOUND:
+            current().sized = now()
             return axes.extent(value, high)
     return size.__index__() if hasattr(size, "__index__") else range(size).stop
 

@@ -12,11 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 #: The most programs that one process runs, as compilers keep memory for each.
 BATCH = 400
+SETTINGS = ("device", "limit", "show", "shrink", "scale")
 
 
 def run_batch(seeds, options, report):
     """A process that crashes or hangs is reported, and another takes the seeds after that one."""
-    settings = {name: getattr(options, name) for name in ("device", "limit", "show", "shrink")}
+    settings = {name: getattr(options, name) for name in SETTINGS}
     while seeds:
         job = json.dumps({"start": seeds.start, "stop": seeds.stop, **settings})
         with subprocess.Popen(
@@ -40,6 +41,7 @@ def main():
     parser.add_argument("--device", default="reference")
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="that of the first program")
+    parser.add_argument("--scale", type=int, default=1, help="makes programs this much longer")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--limit", type=int, default=90, help="CPU seconds that count as a hang")
     parser.add_argument("--show", default="WRONG", help="print the cases whose verdict has this")

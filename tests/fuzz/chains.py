@@ -116,6 +116,8 @@ class _Writer:
             failing = not self.smooth and self.random.random() < 0.03
             self.lines += [line] * failing
             return not failing
+        if forms is WRITING and not np.asarray(self.array).flags.writeable:
+            return False  # NumPy overlooks the flag in `add.at`, and in a copy to itself.
         if forms is not WRITING:
             self.values[name] = value = np.asarray(self.values[name])[()]
             coarse = value.dtype.kind == "f" and value.dtype != float

@@ -23,9 +23,9 @@ LENGTHS = [3] * 8 + [4] * 8 + [5] * 6 + [6] * 4 + [8] * 4 + [12] * 2 + [25]
 _FILES = (f"<program {n}>" for n in itertools.count())
 
 
-def generate(random):
-    """A program of any kind, drawn from `random`."""
-    smooth, length = random.random() < SMOOTH, random.choice(LENGTHS)
+def generate(random, scale=1):
+    """A program of any kind, drawn from `random`, and `scale` times the usual length."""
+    smooth, length = random.random() < SMOOTH, random.choice(LENGTHS) * scale
     if random.random() < CHAINS:
         return chains.generate(random, smooth, length + 2, random.random() < LARGE)
     return programs.generate(random, smooth, length)

@@ -15,13 +15,13 @@ from oracle import verify_every_graph
 PATIENCE = 10
 
 
-def judged(seed, device, limit, show, shrink):
+def judged(seed, device, limit, show, shrink, scale):
     def verdict(case):
         signal.setitimer(signal.ITIMER_PROF, limit)
         signal.alarm(PATIENCE * limit)
         return judge.verdict(case, device)
 
-    case = judge.generate(Random(seed))
+    case = judge.generate(Random(seed), scale)
     found, story = verdict(case)
     if show not in found:
         return found, ""

@@ -6,8 +6,10 @@ import dataclasses
 import functools
 import io
 import itertools
+import logging
 import operator
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -555,6 +557,64 @@ def test_hash_that_reads_a_global(monkeypatch):
     for scale, count in (1.0, 2), (2.0, 1):
         monkeypatch.setitem(globals(), "SCALE", scale)
         assert compiled(np.float64(1)) == count
+
+
+def test_gradient_of_swapped_arguments():
+    def swap(a, b):
+        for _ in range(7):
+            a[0] = 0
+            a, b = b, a
+        return a.sum()
+
+    gradient = rlx.jit(rlx.grad(swap, (0, 1)), device="reference")
+    assert_same(gradient(np.ones(3), np.ones(3)), (np.zeros(3), np.array([0.0, 1, 1])))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_large_reductions_keep_nans(device, dtype):
+    def extremes(x):
+        return x.max(0), x.min(), (x + 1).max(1), np.maximum(x, 2).sum(1), x.clip(0, 1).sum(0)
+
+    x = np.ones((64, 96), dtype)
+    x[3, 5], x[4, 6], x[4, 7] = np.nan, np.inf, -np.inf
+    agree(extremes, (x,), device=device)
+
+
+@pytest.mark.parametrize("factorise", [np.linalg.cholesky, np.linalg.inv])
+def test_gradient_after_a_failed_factorisation(factorise):
+    def fallback(a):
+        try:
+            return factorise(a).sum()
+        except np.linalg.LinAlgError:
+            return a.sum()
+
+    assert_same(rlx.jit(rlx.grad(fallback), device="reference")(np.ones((2, 2))), np.ones((2, 2)))
+
+
+def test_warnings_and_log_lines_follow_the_path(caplog):
+    @rlx.jit(device="reference")
+    def complain(x):
+        if x[0] < 0:
+            warnings.warn("negative", stacklevel=1)
+            logging.getLogger(__name__).warning("%s is negative", x[0])
+
+    with warnings.catch_warnings(action="error"):
+        complain(*CALLS[0])
+    with pytest.warns(UserWarning, match="negative"):
+        complain(*CALLS[1])
+    assert caplog.messages == ["-1.0 is negative"]
+
+
+def test_a_loop_that_padding_would_inflate_unrolls():
+    def butterflies(y):
+        for i in range(8):
+            pairs, out = y.reshape(2**i, 2, 2 ** (7 - i)), np.empty((2, 2**i, 2 ** (7 - i)))
+            out[0], out[1] = pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]
+            y = out.reshape(256)
+        return y
+
+    x = np.arange(256.0)
+    assert "while" not in agree(butterflies, (x,)).trace(x).op_counts()
 
 
 def test_floats_wrap_into_small_integers(device):

@@ -89,7 +89,7 @@ def slices_and_sums(x):
 @program
 def pairs_of_neighbours(x):
     found = [v for v in x if v > 0]
-    steps = [(i, b - a) for i, (a, b) in enumerate(zip(found, found[1:]))]
+    steps = [(i, b - a) for i, (a, b) in enumerate(zip(found, found[1:]))]  # noqa: RUF007
     return steps, list(reversed(found))
 
 
@@ -158,6 +158,84 @@ def closed_positions(x):
     return gains
 
 
+@program
+def edited_everywhere(x):
+    found = [0, x[0]]
+    for v in x:
+        if v > 0:
+            found.insert(-1, v)
+        elif len(found) > 1:
+            found[0] = found.pop(1)
+    found.reverse()
+    return found, np.array(found), sorted(found, reverse=True)
+
+
+@program
+def rows_that_are_read_before_a_pop(x):
+    hull, total = [], 0.0
+    for point in np.stack([np.arange(7), x], 1):
+        while len(hull) > 1 and hull[-1][1] > point[1]:
+            top = hull[-1]
+            hull.pop()
+            hull.append(top * 0)
+            total += hull.pop()[0] + top[0]
+        hull.append(point)
+    return total, np.vstack(hull), np.concatenate(hull)
+
+
+@program
+def nearest_first(x):
+    left, tour = [1, 2, 3, 4], [0]
+    while left:
+        tour.append(min(left, key=lambda i: abs(x[i] - x[tour[-1]])))
+        left.remove(tour[-1])
+    return tour
+
+
+@program
+def appends_in_both_arms(x):
+    found = []
+    if x[0] > 0:
+        if x[1] < 0:
+            found.append(x[1])
+    elif x[1] > 0:
+        found.append(x[2])
+    return found
+
+
+@program
+def ints_among_floats(x):
+    found = [max(0, v) for v in x if v != 1]
+    return found, np.array([0.5] + found), sum(found)
+
+
+@program
+def runs(x):
+    found, start = [], None
+    for i, v in enumerate(x):
+        if v > 0 and start is None:
+            start = i
+        elif v <= 0 and start is not None:
+            found.append((start, i))
+            start = None
+    return found, np.array(found), sorted(found, key=lambda run: run[0] - run[1])
+
+
+@program
+def generators(x):
+    kept = list(v for v in x if v < 0)
+    return next((i for i, v in enumerate(x) if v > 1), -1), kept, sorted(-v for v in kept)
+
+
+@program
+def dict_filled_after_a_return(x):
+    found = {}
+    if x[0] > 0:
+        return None
+    found["rate"] = {-1: 0.5, 3: 0.25}.get(int(x[0]), 0.0)
+    return found
+
+
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_program(function):
     agree(function, *CALLS)
@@ -171,12 +249,21 @@ def grows_under_its_loop(x):
     return queue
 
 
+def only_ints_among_floats(x):
+    return np.array([max(0, -abs(v)) for v in x if v != 1])
+
+
 def sorts_a_nan(x):
     return sorted(np.sqrt(x))
 
 
 @pytest.mark.parametrize(
-    ("function", "words"), [(grows_under_its_loop, "changes while"), (sorts_a_nan, "NaN")]
+    ("function", "words"),
+    [
+        (grows_under_its_loop, "changes while"),
+        (sorts_a_nan, "NaN"),
+        (only_ints_among_floats, "all ints"),
+    ],
 )
 def test_refusal(function, words):
     with pytest.raises(rlx.Error, match=words):

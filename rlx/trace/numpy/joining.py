@@ -27,6 +27,14 @@ def _parts(sequence: Any, prepare: Callable[[Tracer], Tracer] = lambda x: x) -> 
     return parts
 
 
+def _is_ragged_list(sequence: Any) -> bool:
+    """Whether the data decides how many arrays there are to join, of which there must be some."""
+    if ragged := isinstance(sequence, Tracer) and axes.is_ragged(sequence.dims[:1]):
+        message = "need at least one array to concatenate"
+        core.check_all(sequence.shape[0] > 0, lambda: ValueError(message))
+    return ragged
+
+
 @implements(np.concatenate, exact_order=True)
 def concatenate(
     arrays: Any,
@@ -39,6 +47,10 @@ def concatenate(
 ) -> Tracer:
     if out is not None and dtype is not None:
         raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but not both.")
+    if axis == 0 and _is_ragged_list(arrays) and arrays.ndim > 1:
+        arrays = [
+            core.reshape(core.copy(arrays), (axes.product(arrays.dims[:2]), *arrays.dims[2:]))
+        ]
     parts = _parts(arrays)
     dtype = dtype if out is None else out.dtype
     if axis is None:
@@ -83,6 +95,9 @@ def stack(
 
 @implements(np.vstack, exact_order=True)
 def vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Tracer:
+    if _is_ragged_list(tup):
+        rows = tup[:, *[None] * (3 - tup.ndim)]
+        return concatenate(rows, dtype=dtype, casting=casting)
     return concatenate(_parts(tup, lambda x: with_axes(x, 2)), dtype=dtype, casting=casting)
 
 

@@ -18,6 +18,7 @@ from rlx.trace.dims import Dim
 from rlx.trace.numpy.products import conjugate, swap
 from rlx.trace.numpy.registry import Array
 from rlx.trace.numpy.sorting import reordered
+from rlx.trace.state import current
 from rlx.trace.tracer import Tracer, new_array
 
 
@@ -77,6 +78,11 @@ def check_pivots(factor: Tracer) -> None:
     arrays.check_all(diagonal(factor) != 0, lambda: LinAlgError("Singular matrix"))
 
 
+def _harmless(a: Tracer, ok: Array) -> Array:
+    """The identity for each matrix that fails, whose NaNs would reach a handler's gradient."""
+    return np.where(ok.all(axis=-1)[..., None, None], a, identity(a))
+
+
 def cholesky(a: Tracer, *, lower: bool) -> Tracer:
     """One factor, from the same triangle of `a`. A NaN there spreads and is no error."""
     a = a if lower else swap(a)
@@ -84,6 +90,8 @@ def cholesky(a: Tracer, *, lower: bool) -> Tracer:
     spread = (np.isnan(a) & (height(a) <= 0)).any(axis=(-2, -1))
     ok = spread[..., None] | ~np.isnan(diagonal(factor))
     arrays.check_all(ok, lambda: LinAlgError("Matrix is not positive definite"))
+    if current().catching:
+        factor = new_array(ops.cholesky(_padded(_harmless(a, ok))), a.dims)
     return factor if lower else swap(factor)
 
 
@@ -112,7 +120,8 @@ def solve_factored(packed: Tracer, rows: Tracer, b: Tracer) -> Tracer:
 
 def solve(a: Tracer, b: Tracer) -> Tracer:
     packed, rows = lu(a)
-    solution = solve_factored(packed, rows, b)
+    usable = lu(_harmless(a, diagonal(packed) != 0)) if current().catching else (packed, rows)
+    solution = solve_factored(*usable, b)
     check_pivots(packed)
     return solution
 

@@ -1,0 +1,63 @@
+"""Random programs find a fault that is planted in each layer, and cut its program down."""
+
+from random import Random
+
+import pytest
+from fuzz.judge import generate, shrink, verdict
+
+import rlx
+from rlx.kernels import spelling
+from rlx.lower.gpu import arena
+from rlx.passes import algebra
+from rlx.trace import views
+
+#: How many programs it may take to find a fault, and how many lines to show it.
+PROGRAMS, LINES = 400, 4
+
+
+def reshaping_always_copies(patch):
+    patch.setattr(views, "reshaped_strides", lambda view, shape: None)
+
+
+def ranges_are_off_by_one(patch):
+    difference = algebra._difference
+    patch.setattr(algebra, "_difference", lambda *x: tuple(end + 1 for end in difference(*x)))
+
+
+def buffers_are_reused_too_soon(patch):
+    """This also replaces the labelled plan that `arena_check` reads, so only answers can tell."""
+
+    def place(lifetimes):
+        sizes = (buffer.type.nbytes for buffer in lifetimes.first)
+        size = (max(sizes, default=0) // arena.ALIGNMENT + 1) * arena.ALIGNMENT
+        return {buffer: i % 3 * size for i, buffer in enumerate(lifetimes.first)}, 3 * size
+
+    patch.setattr(arena, "place", place)
+
+
+def remainders_truncate(patch):
+    patch.setitem(spelling._TEMPLATES, "remainder", "{0} % {1}")
+
+
+@pytest.mark.parametrize(
+    ("device", "plant"),
+    [
+        ("reference", reshaping_always_copies),
+        ("reference", ranges_are_off_by_one),
+        ("emulator", buffers_are_reused_too_soon),
+        ("emulator", remainders_truncate),
+    ],
+    indirect=["device"],
+)
+def test_fault_is_found(device, plant):
+    def fails(case):
+        return verdict(case, device)[0] == "WRONG: answer"
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RLX_CACHE_MB", "0")
+        plant(patch)
+        cases = (generate(Random(seed)) for seed in range(PROGRAMS))
+        smallest = shrink(next(filter(fails, cases)), fails)
+    rlx.clear_caches()
+    assert len(smallest.body.splitlines()) <= LINES
+    assert not fails(smallest)
