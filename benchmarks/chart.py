@@ -18,8 +18,8 @@ def main(results, chart):
         times.setdefault(row["workload"], {})[row["compiler"]] = row["warm_s"] * 1e6
     ratios = {}
     for name, row in times.items():
-        ratios[name] = min(time for key, time in row.items() if key != "rlx") / row["rlx"]
-        cells = " | ".join(f"{row[key]:,.0f}" for key in sorted(row, key=lambda key: key == "rlx"))
+        ratios[name] = min(row[key] for key in ("jax", "torch") if key in row) / row["rlx"]
+        cells = " | ".join(f"{row[key]:,.0f}" for key in ("jax", "torch", "rlx") if key in row)
         print(f"| {name} | {cells} | {ratios[name]:.2f} |")
     print(f"Geometric mean: {statistics.geometric_mean(ratios.values()):.2f}")
 
