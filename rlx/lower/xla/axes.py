@@ -25,16 +25,17 @@ _LIBRARY_SIZE = 4096
 _EXTREMES = {ops.maximum: lax.max, ops.minimum: lax.min}
 
 
-def reduce(x: Array, *, combine: Op, axes: tuple[int, ...]) -> Array:
+def reduce(x: Array, *, combine: Op, axes: tuple[int, ...], library: bool = True) -> Array:
+    """`library` is whether the program's options let XLA hand a reduction to one."""
     wide = widen(x)
     start = ops.identity(combine, wide.dtype)
-    if combine in _EXTREMES and wide.dtype.kind == "f" and x.size >= _LIBRARY_SIZE:
+    if library and combine in _EXTREMES and wide.dtype.kind == "f" and x.size >= _LIBRARY_SIZE:
         total = lax.reduce(lax.abs(wide), wide.dtype.type(0), lax.add, axes)
         result = jnp.where(
             jnp.isnan(total), total, lax.reduce(wide, start, _EXTREMES[combine], axes)
         )
     else:
-        result = lax.reduce(wide, start, POINTWISE[combine], axes)
+        result = lax.reduce(wide, start, (POINTWISE | _EXTREMES)[combine], axes)
     return lax.convert_element_type(result, x.dtype)
 
 

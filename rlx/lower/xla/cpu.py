@@ -10,16 +10,43 @@ from typing import Any
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from rlx.ir import Constant, Graph, Node, Value, ops
-from rlx.lower.xla import host
+from rlx.ir import Constant, Graph, Node, Type, Value, ops
+from rlx.lower.xla import axes, host
 from rlx.lower.xla.fences import find_fences
-from rlx.lower.xla.program import Lowering
+from rlx.lower.xla.program import EXACT_OPTIONS, Lowering
 from rlx.lower.xla.tuning import is_native
+
+#: XLA otherwise stores the operand of a reduction, to split it or to hand it to a library, which a
+#: native loop cannot call; `reductions.py` arranges them instead. It would also store the slice of
+#: a `Shifted` array ahead of a loop.
+_STORING_PASSES = "tree_reduction_rewriter,while-loop-invariant-code-motion"
+CPU_OPTIONS = EXACT_OPTIONS | {
+    "xla_disable_hlo_passes": f"{EXACT_OPTIONS['xla_disable_hlo_passes']},{_STORING_PASSES}",
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shifted:
+    """An array that starts somewhere in a flat one. Each use slices it anew, even in a loop."""
+
+    flat: jax.Array
+    start: jax.Array
+    type: Type = dataclasses.field(metadata={"static": True})
+
+    def sliced(self) -> jax.Array:
+        size = [self.type.size]
+        flat = jax.lax.dynamic_slice(self.flat, [self.start], size, allow_negative_indices=False)
+        return jax.lax.reshape(flat, self.type.shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class CpuLowering(Lowering):
-    """For graphs from `tune_for_cpu`. Arguments that `can_borrow` lists may be `Borrowed`."""
+    """For graphs from `tune_for_cpu`.
+
+    Arguments that `can_borrow` lists may be `Borrowed`, and `streamed_inputs` may be `Shifted`.
+    """
 
     barriers: bool = False
     native_loops: bool = True
@@ -33,12 +60,15 @@ class CpuLowering(Lowering):
 
     def compute(self, node: Node, *operands: Any) -> Any:
         type = node.outputs[0].type
+        operands = tuple(x.sliced() if isinstance(x, Shifted) else x for x in operands)
         if any(isinstance(x, host.Borrowed) for x in operands):
             return host.apply(node, *operands)
         if node.op is ops.call:  # Tuning leaves no other call than a sort.
             return host.run(functools.partial(host.sort, axis=node.attrs["axis"]), type, *operands)
         if node.op is ops.argsort and type.size >= host.LARGE_SORT:
             return host.run(host.argsort, type, *operands)
+        if node.op is ops.reduce:
+            return axes.reduce(*operands, **node.attrs, library=False)
         return super().compute(node, *operands)
 
     def loop(self, node: Node, *operands: Any) -> Sequence[Any]:

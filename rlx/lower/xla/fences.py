@@ -6,14 +6,18 @@ the old contents by copying all of them, on every trip of a loop.
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Collection, Sequence
 
 from rlx.ir import Graph, Node, Value, ops
+from rlx.ir.types import BOOL, kind
 from rlx.passes.views import is_at
 
 #: Copying fewer elements costs less than a fence.
 LEAST_SIZE = 32
+#: A mask of this many elements is worth a step of its own.
+_LEAST_MASK = 1 << 12
 
 
 def _memory(x: Value) -> Value:
@@ -54,12 +58,38 @@ def find_fences(graph: Graph) -> dict[Node, list[Value]]:
     # A pointwise result replaces an input in place, unless it reads that at other places too.
     results = {x.type for x in graph.outputs if x.op and x.op.pointwise}
     replaced = {x for x in graph.inputs if x.type in results}
+    masks = _shared_masks(graph)
     for node, following in itertools.pairwise(graph.nodes):
+        if node in masks:
+            fences.setdefault(following, []).extend(node.outputs)
         if node.op is ops.window and node.inputs[0] in replaced:
             (block,) = node.outputs
             if block.type.size * LEAST_SIZE <= node.inputs[0].type.size:
                 fences.setdefault(following, []).append(block)
     return {node: list(dict.fromkeys(values)) for node, values in fences.items()}
+
+
+def _shared_masks(graph: Graph) -> set[Node]:
+    """Comparisons of computed floats that reach several stored results. XLA would repeat each."""
+    results: dict[Value, set[object]] = collections.defaultdict(
+        set, {x: {x} for x in graph.outputs}
+    )
+    found = set()
+    for node in reversed(graph.nodes):
+        if node.op.pointwise or node.op is ops.reshape:
+            (x,), first = node.outputs, node.inputs[0]
+            reached = set(itertools.islice(results[x], 2))
+            is_test = (
+                x.dtype == BOOL and kind(first.dtype) == "f" and first.op and first.op.pointwise
+            )
+            if is_test and len(reached) > 1 and x.type.size >= _LEAST_MASK:
+                found.add(node)
+                reached = {x}
+        else:
+            reached = {node}
+        for x in node.inputs:
+            results[x] |= reached
+    return found
 
 
 def _before_writes(graph: Graph) -> dict[Node, list[Value]]:

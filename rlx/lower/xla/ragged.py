@@ -119,7 +119,8 @@ def _accumulate(
         steps = (1,) * total.ndim
         return ops.update(total, part, *map(ir.index, starts), steps=steps, overhang=False)
 
-    return _sweep(x.shape, lengths, step, first, _READ_CHUNKS)
+    is_row = x.ndim - 1 in lengths.keys() - axes
+    return _sweep(x.shape, lengths, step, first, _WRITE_CHUNKS if is_row else _READ_CHUNKS)
 
 
 def _reduce(x: Value, *, combine: Op, axes: tuple[int, ...]) -> Value | None:
@@ -138,24 +139,25 @@ def _reduce(x: Value, *, combine: Op, axes: tuple[int, ...]) -> Value | None:
 
 def _matmul(a: Value, b: Value, **_: Any) -> Value | None:
     """Only products with a vector: for two matrices, a library's speed outweighs the padding."""
-    if a.shape[-2] == 1 and b.shape[-1] != 1:
-        product = _matmul(ir.move_axis(b, -1, -2), ir.move_axis(a, -1, -2))
-        return product and ir.move_axis(product, -1, -2)
-    rows, inner = a.ndim - 2, a.ndim - 1
-    vector = ir.move_axis(b, -1, -2)
-    height, ends = _zero_from(a, rows), (_zero_from(a, inner), _zero_from(vector, inner))
+    if 1 not in (a.shape[-2], b.shape[-1]):
+        return None
+    rows, columns = a.ndim - 2, a.ndim - 1
+    matrix, vector, kept, inner = (
+        (a, b, rows, columns) if b.shape[-1] == 1 else (b, a, columns, rows)
+    )
+    vector = ir.move_axis(vector, -1, -2)
+    height, ends = _zero_from(matrix, kept), (_zero_from(matrix, inner), _zero_from(vector, inner))
     # Zero times infinity is not zero, so both factors must have ended.
     lengths = {inner: ends[0]} if ends[0] and ends[0] is ends[1] else {}
-    if b.shape[-1] != 1 or not (height or lengths):
+    if not (height or lengths):
         return None
-    first = ir.zeros(Type(a.dtype, a.shape[:-1]))
+    first = ir.zeros(Type(a.dtype, (*a.shape[:-2], matrix.shape[kept])))
     if height:
         blank = ops.reduce(vector * 0, combine=ops.add, axes=(inner,))
         first = ops.where(ir.positions(first.shape, rows) < height, first, blank)
-        lengths[rows] = height
-    return ir.reshape_to(
-        _accumulate(a * vector, ops.add, (inner,), lengths, first), (*first.shape, 1)
-    )
+        lengths[kept] = height
+    product = _accumulate(matrix * vector, ops.add, (inner,), lengths, first)
+    return ir.reshape_to(product, (*a.shape[:-1], b.shape[-1]))
 
 
 def _update(x: Value, new: Value, *starts: Value, **attrs: Any) -> Value | None:

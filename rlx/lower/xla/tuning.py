@@ -6,12 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rlx import ir
 from rlx.ir import Graph, Node, Op, Value, ops
-from rlx.ir.types import FLOAT32, HALVES
-from rlx.lower.xla import elementary, host
+from rlx.ir.builder import current_scope
+from rlx.ir.types import HALVES
+from rlx.lower.xla import elementary, host, reductions
 from rlx.lower.xla.branches import branch_in_place
 from rlx.lower.xla.ragged import loop_to_lengths
 from rlx.passes import inline_calls, optimize, resolve_duplicates, split_complex
@@ -21,17 +20,17 @@ from rlx.passes.views import merge_reshapes
 
 #: Up to this many elements, a step gains more from being called directly than from threads.
 SMALL_STEP = 1 << 16
-#: XLA hands reductions of this size to a library, which native functions cannot call.
-_LIBRARY_REDUCTION = 1 << 12
+#: From this many products on, a library multiplies two matrices faster than a plain loop.
+_LIBRARY_PRODUCT = 1 << 12
 
 
 def tune_for_cpu(graph: Graph) -> Graph:
     """An equivalent graph for `CpuLowering`."""
     tuned = loop_to_lengths(split_complex(inline_calls(graph)))
     for rules in (
-        (*elementary.RULES, _scan_in_order, _sort_directly),
+        (*elementary.RULES, _scan_in_order, _sort_directly, _multiply_in_passing),
         (_spell_out_small_loop,),
-        (branch_in_place,),
+        (reductions.arrange, branch_in_place),
     ):
         if any(rule.applies(op) for op in {node.op for node in tuned.walk()} for rule in rules):
             tuned = rewrite(tuned, rules)
@@ -41,12 +40,19 @@ def tune_for_cpu(graph: Graph) -> Graph:
     return graph if tuned is graph else optimize(tuned)
 
 
-def streamed_inputs(graph: Graph) -> list[int]:
-    """The inputs that only flow through pointwise ops, so XLA reads a slice of one in passing."""
-    blocked: set[Value] = set()
+def streamed_inputs(graph: Graph, in_loop: bool = False) -> list[int]:
+    """The inputs of which XLA reads a slice in passing, so that it need not store that slice."""
+    blocked: set[Value] = {x for x in graph.outputs if in_loop or not x.op}
     for node in reversed(graph.nodes):
-        flows = node.op.pointwise or node.op in (ops.reshape, ops.window, ops.update)
-        if not flows or not blocked.isdisjoint(node.outputs):
+        if node.op is ops.while_:
+            body = node.attrs["body"]
+            captures = {i + 1 for i in streamed_inputs(body, True) if i >= len(body.outputs)}
+            blocked.update(x for i, x in enumerate(node.inputs) if x.op or i not in captures)
+        elif in_loop:
+            blocked.update(() if node.op is ops.window else node.inputs)
+        elif node.op in (ops.reshape, ops.window, ops.update):
+            blocked.update(() if blocked.isdisjoint(node.outputs) else node.inputs)
+        elif not node.op.pointwise and node.op is not ops.reduce:
             blocked.update(node.inputs)
     return [i for i, x in enumerate(graph.inputs) if x not in blocked]
 
@@ -65,7 +71,8 @@ def _work(node: Node) -> int:
 def _is_small(node: Node) -> bool:
     if node.op.library or node.op in (ops.print_, ops.call, ops.argsort, ops.scan):
         return False
-    return _work(node) < (_LIBRARY_REDUCTION if node.op in (ops.reduce, ops.matmul) else SMALL_STEP)
+    has_matrices = node.op is ops.matmul and 1 not in node.outputs[0].shape[-2:]
+    return _work(node) < (_LIBRARY_PRODUCT if has_matrices else SMALL_STEP)
 
 
 def is_native(loop: Node) -> bool:
@@ -79,18 +86,25 @@ def _spell_out_small_loop(*operands: Value, body: Graph) -> Replacement:
     """Products and scatters are library calls too, unless they are written as simpler ops."""
     if not all(map(_is_small, body.walk())):
         return None
-    return ops.while_.bind(*operands, body=rewrite(body, [_multiply_and_sum, _store_one_by_one]))
-
-
-def _widened(x: Value) -> Value:
-    return ir.astype(x, FLOAT32) if x.dtype in HALVES else x
+    rules = rewrites(ops.matmul)(reductions.multiply_and_sum), _store_one_by_one
+    return ops.while_.bind(*operands, body=rewrite(body, rules))
 
 
 @rewrites(ops.matmul)
-def _multiply_and_sum(a: Value, b: Value, *, dtype: np.dtype, **_: Any) -> Replacement:
-    left = ir.reshape_to(_widened(a), (*a.shape, 1))
-    right = ir.reshape_to(_widened(b), (*b.shape[:-2], 1, *b.shape[-2:]))
-    return ir.astype(ops.reduce(left * right, combine=ops.add, axes=(a.ndim - 1,)), dtype)
+def _multiply_in_passing(a: Value, b: Value, **attrs: Any) -> Replacement:
+    """A library would need the matrix of a product with a vector to be computed and stored."""
+    matrix = a if b.shape[-1] == 1 else b if a.shape[-2] == 1 else None
+    if matrix is None or matrix.type.size < reductions.FEW_ELEMENTS:
+        return None
+    if matrix.op is ops.permute and source_axes(matrix)[-1] == matrix.ndim - 2:  # type: ignore[index]
+        turned = (ir.move_axis(x, -1, -2) for x in (b, a))
+        product = reductions.multiply_and_sum(*turned, **attrs)
+        return ir.move_axis(product, -1, -2) if _is_computed(matrix.inputs[0]) else None
+    return reductions.multiply_and_sum(a, b, **attrs) if _is_computed(matrix) else None
+
+
+def _is_computed(x: Value) -> bool:
+    return x.dtype in HALVES or (x.op is not None and x.op.pointwise and x.scope is current_scope())
 
 
 @rewrites(ops.scatter)
@@ -116,7 +130,7 @@ def _scan_in_order(x: Value, *, combine: Op, axis: int) -> Replacement:
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     if not x.type.size:
         return x
-    source = ir.reshape_to(_widened(x), shape)
+    source = ir.reshape_to(reductions.widened(x), shape)
     block, how = (1, 1, shape[2]), {"steps": (1, 1, 1), "overhang": False}
 
     def line(i: Value, out: Value) -> Sequence[Value]:

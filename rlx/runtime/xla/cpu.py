@@ -15,8 +15,8 @@ from jax import lax
 from rlx.errors import DeviceError, Source
 from rlx.ir import Graph, Type, ops
 from rlx.ir.types import INT64
-from rlx.lower.xla import EXACT_OPTIONS, host
-from rlx.lower.xla.cpu import CpuLowering
+from rlx.lower.xla import host
+from rlx.lower.xla.cpu import CPU_OPTIONS, CpuLowering, Shifted
 from rlx.lower.xla.tuning import streamed_inputs, tune_for_cpu
 from rlx.runtime.device import Data, Device
 from rlx.runtime.faults import call_does_not_fit, refuse_if_forked
@@ -92,6 +92,10 @@ class CpuExecutable(XlaExecutable):
         self.needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
         self.needed -= sum(graph.outputs[i].type.nbytes for i in writes)
         self.largest = max((type.nbytes for type, _ in _arrays(graph)), default=0)
+        self.is_probed = self.needed + self.largest > _PROBED_BYTES
+        self.is_arranged = bool(self.large or self.pooled or self.packs)
+        #: Whether a call on NumPy arrays is nothing but a launch.
+        self.is_plain = not (self.is_probed or self.is_arranged or self.has_effects)
 
     def _build(self) -> None:
         given = self.graph.input_types
@@ -108,7 +112,7 @@ class CpuExecutable(XlaExecutable):
                 types[position] = None
 
         def compile_with(lowering: CpuLowering) -> None:
-            self._compile(functools.partial(self._trace, lowering), types, donors, EXACT_OPTIONS)
+            self._compile(functools.partial(self._trace, lowering), types, donors, CPU_OPTIONS)
 
         try:
             compile_with(CpuLowering())
@@ -123,19 +127,20 @@ class CpuExecutable(XlaExecutable):
             find = functools.partial(_find_loan, self.loans, position)
             inputs[position] = host.Borrowed(find, [arrays[position]])
         for position, shift in zip(self.shifted, extras):
-            flat = lax.dynamic_slice(arrays[position], [shift], [types[position].size])
-            inputs[position] = lax.reshape(flat, types[position].shape)
+            inputs[position] = Shifted(arrays[position], shift, types[position])
         for pack, joined in zip(self.packs, extras):
             for position, flat in zip(pack, lax.split(joined, [types[i].size for i in pack])):
                 inputs[position] = lax.reshape(flat, types[position].shape)
         return lowering.run(self.graph, *inputs)
 
-    @restores_x64
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         refuse_if_forked(self.pool.process)
-        if self.needed + self.largest > _PROBED_BYTES:
+        if self.is_plain and not resident and {*map(type, operands)} <= {np.ndarray}:
+            found = self._launch(*operands)
+            return [to_numpy(found[place]) for place in self.places]
+        if self.is_probed:
             return self._run_probed(operands, resident)
-        if self.large or self.pooled or self.packs:
+        if self.is_arranged:
             return self._run_arranged(operands, resident=resident)
         return super().run(operands, resident=resident)
 
@@ -155,6 +160,7 @@ class CpuExecutable(XlaExecutable):
         except MemoryError:
             raise call_does_not_fit(self.device.name, nbytes, _arrays(self.graph)) from None
 
+    @restores_x64
     @takes_turns
     def _run_arranged(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         arrays = unwrap(operands)

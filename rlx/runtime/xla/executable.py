@@ -14,6 +14,7 @@ from rlx.ir.types import real_dtype
 from rlx.lower.xla import EXACT_OPTIONS, to_jax
 from rlx.runtime.device import Buffer, Data, Device, Executable, Report
 from rlx.runtime.xla import stored
+from rlx.runtime.xla.settings import in_x64
 from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
 
@@ -68,7 +69,6 @@ class XlaExecutable(Executable):
             program, donate_argnums=tuple(donors.values()), keep_unused=True, out_shardings=here
         )
         arguments = [x and jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in types]
-        self.has_wide_inputs = any(x and real_dtype(x.dtype).itemsize == 8 for x in types)
         try:
             with jax.enable_x64(True):
                 self.compiled = stored.compiled(jitted.lower(*arguments), options, self.target)
@@ -77,14 +77,12 @@ class XlaExecutable(Executable):
                 f"XLA cannot compile this function for {self.device.name!r}: {error}",
                 hint="Try another device.",
             ) from error
+        is_wide = any(x and real_dtype(x.dtype).itemsize == 8 for x in types)
+        self._launch = in_x64(self.compiled) if is_wide else self.compiled
 
     def _call(self, arrays: Sequence[Any], operands: Sequence[Data]) -> list[Any]:
         """The outputs as jax arrays, or as the buffers that they have been written to."""
-        if self.has_wide_inputs:
-            with jax.enable_x64(True):
-                found = self.compiled(*arrays)
-        else:
-            found = self.compiled(*arrays)
+        found = self._launch(*arrays)
         results = [found[place] for place in self.places]
         for output, position in self.writes.items():
             if isinstance(buffer := operands[position], XlaBuffer):

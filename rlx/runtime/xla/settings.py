@@ -25,3 +25,17 @@ def restores_x64(function: Callable[P, R]) -> Callable[P, R]:
             raise
 
     return restoring
+
+
+def in_x64(function: Callable[P, R]) -> Callable[P, R]:
+    """`function` under `jax.enable_x64(True)`, at a fraction of the cost of that context."""
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        before = jax.enable_x64.get_local()
+        try:
+            jax.enable_x64.set_local(True)
+            return function(*args, **kwargs)
+        finally:
+            jax.enable_x64.set_local(before)
+
+    return call

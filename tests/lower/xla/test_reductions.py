@@ -1,0 +1,71 @@
+"""Large reductions and products with a vector, which the CPU lowering rearranges."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import rlx
+
+
+def on_cpu(function):
+    return rlx.jit(function, device="cpu")
+
+
+@pytest.mark.parametrize(
+    "shape, axes",
+    [
+        ((603, 21), 0),
+        ((3, 2000), 0),
+        ((5, 7, 11, 1, 12), (0, 2, 3)),
+        ((9001, 3), 0),
+        ((2, 10_000), 1),
+        ((101, 2, 130), (0, 2)),
+        ((3, 5, 1500), None),
+    ],
+)
+def test_every_element_counts_once(shape, axes):
+    def function(n, x):
+        extremes = x.max(axes), np.minimum(x, 9).min(axes)
+        return (n * 3).sum(axes), np.bitwise_xor.reduce(n, axes), (n > 998).any(axes), *extremes
+
+    generator = np.random.default_rng(0)
+    n, x = generator.integers(0, 1000, shape), generator.normal(size=shape)
+    x.flat[1234] = np.nan
+    for got, want in zip(on_cpu(function)(n, x), function(n, x), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_long_sums_stay_accurate():
+    def function(x):
+        return x.sum(), x[1:].reshape(-1, 2).sum(0), x[:70_000].astype(np.float16).sum()
+
+    x = np.full(9_000_001, 0.1, np.float32)
+    whole, columns, half = on_cpu(function)(x)
+    np.testing.assert_allclose(whole, 900_000, rtol=2e-6)
+    np.testing.assert_allclose(columns, 450_000, rtol=1e-4)  # NumPy's are off by several percent.
+    np.testing.assert_allclose(half, 7000, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8])
+def test_a_computed_matrix_is_never_stored(dtype):
+    def function(w, left, right):
+        return left @ w, w @ right, w.T @ left, (2 * w).astype(np.float32) @ right
+
+    generator = np.random.default_rng(0)
+    w = generator.integers(-9, 9, (701, 900)).astype(dtype)
+    arguments = w, *(generator.integers(-9, 9, size).astype(np.float32) for size in w.shape)
+    for got, want in zip(on_cpu(function)(*arguments), function(*arguments), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+    assert on_cpu(function).explain(*arguments).arena_bytes < w.size // 4
+
+
+def test_a_loop_reads_an_unaligned_array_where_it_lies():
+    def function(a):
+        products = np.zeros((len(a), 2))
+        for i in range(len(a)):
+            products[i] = a[i, i] + a[i, :i].sum(), (a[:, i] @ a[:, i:]).max()
+        return products
+
+    a = np.random.default_rng(0).random(200 * 200 + 1)[1:].reshape(200, 200)
+    np.testing.assert_allclose(on_cpu(function)(a), function(a), rtol=1e-13)
+    assert on_cpu(function).explain(a).arena_bytes < a.nbytes // 4
