@@ -14,16 +14,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from rlx import cache, ir, passes, progress
-from rlx.api import advice, overlap
 from rlx.api.array import Array
-from rlx.api.compiled import Compiled
-from rlx.api.explain import Explanation, explain
-from rlx.api.forms import CACHE_SIZE, Forms, Key
-from rlx.api.graphs import graph_of
-from rlx.api.modes import NANS, PLAIN, modes, switched
-from rlx.api.nans import call_watched
-from rlx.api.pipeline import Options
-from rlx.api.profile import Profile, profile
+from rlx.api.calls import overlap
+from rlx.api.calls.compiled import Compiled
+from rlx.api.calls.forms import CACHE_SIZE, Forms, Key
+from rlx.api.calls.pipeline import Options
+from rlx.api.debugging.modes import NANS, PLAIN, modes, switched
+from rlx.api.debugging.nans import call_watched
+from rlx.api.graphs.standalone import graph_of
+from rlx.api.reports import advice
+from rlx.api.reports.explain import Explanation, explain
+from rlx.api.reports.profile import Profile, profile
 from rlx.errors import DeviceError, Error, is_library_file, user_frames
 from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device

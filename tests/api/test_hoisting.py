@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rlx
-from rlx.api.hoisting import Hoisted
+from rlx.api.calls.hoisting import Hoisted
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 W = np.arange(12, dtype=np.float32).reshape(4, 3)

@@ -21,7 +21,7 @@ def halve(x, w, totals):
 
 @pytest.mark.parametrize("resident", [False, True])
 def test_a_profile_changes_nothing(resident, device, monkeypatch):
-    monkeypatch.setattr("rlx.api.profile._RUNS", 2)
+    monkeypatch.setattr("rlx.api.reports.profile._RUNS", 2)
     given = np.full((2, 3), 8.0), rand(3, 3), np.zeros(2)
     args = rlx.device_put(given, device) if resident else rlx.tree.map(np.copy, given)
     f = rlx.jit(halve, device=device)
@@ -45,7 +45,7 @@ def smooth(x, w):
 def test_kernels_are_counted_and_timed(gpu, monkeypatch):
     if not rlx.is_available(gpu):
         pytest.skip(f"no {gpu} device")
-    monkeypatch.setattr("rlx.api.profile._RUNS", 1)
+    monkeypatch.setattr("rlx.api.reports.profile._RUNS", 1)
     args = rlx.device_put((rand(128, 128, dtype="f4"), rand(128, 128, dtype="f4")), gpu)
     profile = rlx.jit(smooth, params="w").profile(*args)
     products = [x for x in profile.kernels if x.flops]

@@ -16,7 +16,7 @@ from oracle import assert_same, rand
 
 import rlx
 from rlx import ir
-from rlx.api import archive
+from rlx.api.export import archive
 
 
 @pytest.fixture

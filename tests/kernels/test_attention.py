@@ -9,7 +9,7 @@ from kernels.checks import launches
 
 import rlx
 from rlx import passes
-from rlx.api.pipeline import Options, optimized
+from rlx.api.calls.pipeline import Options, optimized
 from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from rlx.kernels import compile_schedule
 from rlx.kernels.binary import GFX942, SM_90, compile_kernels

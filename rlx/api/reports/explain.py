@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rlx import ir
-from rlx.api.figures import MOST_ROWS, places, size, table
+from rlx.api.reports.figures import MOST_ROWS, places, size, table
 from rlx.errors import Source
 from rlx.ir import ops
 from rlx.lower.gpu.schedule import Tenancy
@@ -63,12 +63,12 @@ class Explanation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all of the report as one HTML file, which needs no other."""
-        from rlx.api.page import document
+        from rlx.api.reports.page import document
 
         Path(path).write_text(document(self), encoding="utf-8", errors="xmlcharrefreplace")
 
     def _repr_html_(self) -> str:
-        from rlx.api.page import fragment
+        from rlx.api.reports.page import fragment
 
         return fragment(self, _NOTEBOOK_LISTING)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rlx import ir
-from rlx.api.graph_errors import clear_checks
-from rlx.api.jax_bridge import to_jax
+from rlx.api.export.jax_bridge import to_jax
+from rlx.api.graphs.checks import clear_checks
 from rlx.errors import Error
 from rlx.trace.calls import callee
 from rlx.trace.checks import no_error

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from rlx import ir, passes
-from rlx.api.constants import WithConstants, constants_as_inputs
-from rlx.api.hoisting import Hoisted
+from rlx.api.calls.constants import WithConstants, constants_as_inputs
+from rlx.api.calls.hoisting import Hoisted
 from rlx.ir import attention
 from rlx.runtime.device import Device, Executable
 

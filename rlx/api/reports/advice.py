@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlx import ir
-from rlx.api.compiled import Compiled
-from rlx.api.figures import place, size
+from rlx.api.calls.compiled import Compiled
+from rlx.api.reports.figures import place, size
 from rlx.ir import ops
 from rlx.ir.types import FLOAT64, kind, real_dtype
 from rlx.trace.flat import Flat

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from rlx.api.array import Array
-from rlx.api.derivatives import _backward
-from rlx.api.jax_bridge import call_without_writes
+from rlx.api.export.jax_bridge import call_without_writes
 from rlx.api.jit import jit
+from rlx.api.transforms.derivatives import _backward
 from rlx.ir.types import kind
 from rlx.runtime.dlpack import Memory
 from rlx.trace import arrays, staging, trees

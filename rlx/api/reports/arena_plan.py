@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlx import ir
-from rlx.api.figures import places, printable
-from rlx.api.graph_errors import checks_as_outputs
-from rlx.api.pipeline import Options, optimized
+from rlx.api.calls.pipeline import Options, optimized
+from rlx.api.graphs.checks import checks_as_outputs
+from rlx.api.reports.figures import places, printable
 from rlx.lower.gpu.schedule import Tenancy
 from rlx.runtime.gpu.device import GpuDevice
 

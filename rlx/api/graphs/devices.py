@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
-from rlx.api.feeds import Bindings
-from rlx.api.session import CompiledGraph, Pass, Session, transformed
+from rlx.api.graphs.feeds import Bindings
+from rlx.api.graphs.session import CompiledGraph, Pass, Session, transformed
 from rlx.errors import DeviceError
 from rlx.runtime.device import Data
 

@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rlx import passes, progress
-from rlx.api import paths
 from rlx.api.array import block_until_ready
-from rlx.api.compiled import Compiled
-from rlx.api.modes import NANS, switched
-from rlx.api.origins import Origin, Origins, is_nan
-from rlx.api.pipeline import Options
+from rlx.api.calls.compiled import Compiled
+from rlx.api.calls.pipeline import Options
+from rlx.api.debugging import paths
+from rlx.api.debugging.modes import NANS, switched
+from rlx.api.debugging.origins import Origin, Origins, is_nan
 from rlx.runtime.device import Data, on_host
 from rlx.trace import trees
 from rlx.trace.flat import Flat

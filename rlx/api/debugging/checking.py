@@ -9,8 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rlx.api import paths
 from rlx.api.array import Array, block_until_ready
+from rlx.api.debugging import paths
 from rlx.api.jit import BoundJitted, Jitted, disable_jit, jit
 from rlx.errors import Error
 from rlx.ir.types import kind

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
-from rlx.api import archive
+from rlx.api.export import archive
 from rlx.api.jit import Jitted, jit
 from rlx.errors import Error, Source
 from rlx.ir import ops, serial

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from rlx import ir, transforms
-from rlx.api.graph_errors import checks_as_outputs, raise_first
-from rlx.api.graphs import graph_of
+from rlx.api.calls.pipeline import Options, optimized
+from rlx.api.graphs.checks import checks_as_outputs, raise_first
+from rlx.api.graphs.standalone import graph_of
 from rlx.api.jit import CACHE_SIZE
-from rlx.api.pipeline import Options, optimized
 from rlx.errors import Error
 from rlx.ir import Graph, Value
 from rlx.trace import arrays, staging, trees

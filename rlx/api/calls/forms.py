@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from rlx import cache
-from rlx.api.compiled import Compiled
+from rlx.api.calls.compiled import Compiled
 from rlx.trace.flat import Flat
 from rlx.trace.program import Program
 from rlx.trace.recognisers import recogniser

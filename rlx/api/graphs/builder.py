@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rlx import ir, passes
-from rlx.api.graph_errors import clear_checks, emit_checks
-from rlx.api.graphs import frozen, outputs_of
+from rlx.api.graphs.checks import clear_checks, emit_checks
+from rlx.api.graphs.standalone import frozen, outputs_of
 from rlx.errors import Error
 from rlx.ir import Graph, Type, Value, ops
 from rlx.ir.builder import leak_error, root_scope

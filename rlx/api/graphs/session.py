@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
-from rlx.api.explain import Explanation, explain
-from rlx.api.feeds import Bindings
-from rlx.api.graph_errors import checks_as_outputs, raise_first
-from rlx.api.graphs import named_inputs
-from rlx.api.pipeline import Options, compile_graph
+from rlx.api.calls.pipeline import Options, compile_graph
+from rlx.api.graphs.checks import checks_as_outputs, raise_first
+from rlx.api.graphs.feeds import Bindings
+from rlx.api.graphs.standalone import named_inputs
+from rlx.api.reports.explain import Explanation, explain
 from rlx.errors import Error
 from rlx.runtime.device import Buffer, Data, Device
 from rlx.runtime.registry import get_device

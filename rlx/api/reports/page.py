@@ -11,13 +11,13 @@ from html import escape
 from importlib import resources
 from typing import TYPE_CHECKING
 
-from rlx.api.arena_plan import plot
-from rlx.api.figures import code, counted, places, quantity, size
+from rlx.api.reports.arena_plan import plot
+from rlx.api.reports.figures import code, counted, places, quantity, size
 from rlx.errors import Source
 from rlx.runtime.device import KernelReport
 
 if TYPE_CHECKING:
-    from rlx.api.explain import Explanation
+    from rlx.api.reports.explain import Explanation
 
 #: This many lines are listed before each that was compiled, which shows its `def` or its loop.
 _CONTEXT = 3
@@ -47,7 +47,7 @@ def document(report: Explanation) -> str:
 
 def fragment(report: Explanation, longest: int | None = None) -> str:
     """The report, with each listing cut to the `longest` number of lines."""
-    style = (resources.files("rlx.api") / "page.css").read_text()
+    style = (resources.files("rlx.api.reports") / "page.css").read_text()
     body = "\n".join(_Page(report, longest).parts())
     return f'<style>{style}</style>\n<div class="rlx">\n{body}\n</div>'
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.api.array import Array
-from rlx.api.graphs import named_inputs
+from rlx.api.graphs.standalone import named_inputs
 from rlx.errors import Error
 from rlx.ir.types import BOOL, DTYPES, kind, limits
 from rlx.runtime.device import Buffer, Data

@@ -13,9 +13,9 @@ import numpy as np
 
 from rlx import progress
 from rlx.api.array import Array, block_until_ready
-from rlx.api.compiled import Compiled
-from rlx.api.figures import code, places, quantity, table
-from rlx.api.modes import NANS, switched
+from rlx.api.calls.compiled import Compiled
+from rlx.api.debugging.modes import NANS, switched
+from rlx.api.reports.figures import code, places, quantity, table
 from rlx.errors import Source
 from rlx.runtime.device import Buffer, Data, Device, Executable, KernelReport, on_host
 from rlx.runtime.sharing import Sharing

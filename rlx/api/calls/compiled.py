@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from rlx import ir, passes
-from rlx.api import overlap
 from rlx.api.array import Array, Pending
-from rlx.api.pipeline import Options, compile_graph, optimized
+from rlx.api.calls import overlap
+from rlx.api.calls.pipeline import Options, compile_graph, optimized
 from rlx.runtime.device import Device
 from rlx.runtime.sharing import Sharing
 from rlx.trace.flat import Flat

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from rlx import ir, passes
-from rlx.api import archive
-from rlx.api.graphs import closed_over, with_placeholders
+from rlx.api.export import archive
+from rlx.api.export.loading import DERIVATIVE_ORDERS, RULES
+from rlx.api.graphs.standalone import closed_over, with_placeholders
 from rlx.api.jit import BoundJitted, Jitted
-from rlx.api.loading import DERIVATIVE_ORDERS, RULES
 from rlx.errors import Error
 from rlx.ir import serial
 from rlx.trace import outlines, text

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rlx import ir, transforms
-from rlx.api.batching import map_batch
 from rlx.api.jit import compiles_itself, transformed
+from rlx.api.transforms.batching import map_batch
 from rlx.errors import Error
 from rlx.ir.types import kind
 from rlx.trace import arrays, control, trees

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlx import ir, passes, transforms
 from rlx.api.array import Array
-from rlx.api.graph_errors import clear_checks, emit_checks
+from rlx.api.graphs.checks import clear_checks, emit_checks
 from rlx.errors import Error
 from rlx.ir import Graph, Value
 from rlx.ir.types import kind

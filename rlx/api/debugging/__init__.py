@@ -1,0 +1,1 @@
+"""Running plain Python, comparing with it, and finding where a NaN came from."""

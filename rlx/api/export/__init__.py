@@ -1,0 +1,1 @@
+"""Functions that leave rlx: for a file, StableHLO, jax or torch."""

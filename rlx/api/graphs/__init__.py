@@ -1,0 +1,1 @@
+"""The graph-level interface: building a graph, and running it with inputs by name."""

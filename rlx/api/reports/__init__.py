@@ -1,0 +1,1 @@
+"""What `explain`, `profile` and `arena_plan` show, as text and as a page."""

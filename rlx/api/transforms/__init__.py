@@ -1,0 +1,1 @@
+"""Functions of functions: derivatives, `vmap`, custom rules and explicit control flow."""
