@@ -12,7 +12,7 @@ import numpy.fft
 import numpy.linalg
 from numpy.testing import overrides
 
-from rlx.trace import tracer
+from rlx.trace import callbacks, tracer  # noqa: F401 (the first registers some functions)
 from rlx.trace.numpy import load_families, registry, ufuncs
 
 PAGE = Path(__file__).with_name("numpy.md")

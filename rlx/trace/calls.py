@@ -9,7 +9,7 @@ import inspect
 import itertools
 import random
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -82,7 +82,7 @@ def callee(function: Any) -> Callable[..., Any]:
         return functools.partial(_construct, function)
     if method := special(function, "__call__"):
         return method
-    if type(function).__hash__ and function in STAND_INS:
+    if isinstance(function, Hashable) and function in STAND_INS:
         return STAND_INS[function]
     return _library(function)
 
@@ -90,7 +90,7 @@ def callee(function: Any) -> Callable[..., Any]:
 def _remembering(cached: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`functools.cache`. Only numbers are kept, and only for this trace, so none goes stale."""
     function, memory = callee(cached.__wrapped__), current().remembered
-    key = cached, *((type(x), x) for x in args)
+    key: Any = (cached, args, *map(type, args))
     if kwargs or not all(type(x) in _PLAIN for x in args):
         return function(*args, **kwargs)
     outcome = memory[key] if key in memory else function(*args)
@@ -219,7 +219,7 @@ STAND_INS |= {sorted: splitting(_sorted), list: splitting(_list)}
 
 def _native(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = list(args)
-    if type(function).__hash__ and function in _CONSUMERS:
+    if isinstance(function, Hashable) and function in _CONSUMERS:
         given = [
             callee(x) if i == _CONSUMERS[function] and x is not None else natives.iterable(x)
             for i, x in enumerate(args)

@@ -219,9 +219,9 @@ def _select(x: Tracer, entries: list[Any]) -> _Selection:
     return _Selection(source, list(indexed.values()), named, (place or 0) * adjacent, from_mask)
 
 
-def _positions(selection: _Selection) -> tuple[list[ir.Value], Dims, list[int]]:
-    """The checked indices, the axes of what they pick, and the order of those in the result."""
-    source, indices, named, place, from_mask = selection
+def _picked(selection: _Selection) -> tuple[Dims, list[int]]:
+    """The axes of what the index arrays pick, and the order of those in the result."""
+    source, indices, _, place, _ = selection
     try:
         dims = axes.broadcast_dims(*(index.dims for index in indices))
     except ValueError:
@@ -229,7 +229,15 @@ def _positions(selection: _Selection) -> tuple[list[ir.Value], Dims, list[int]]:
         raise IndexError(
             f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}"
         ) from None
-    values = []
+    picked = (*dims, *source.dims[len(indices) :])
+    order, front = list(range(len(picked))), len(dims)
+    return picked, order[front : front + place] + order[:front] + order[front + place :]
+
+
+def _positions(selection: _Selection, picked: Dims) -> list[ir.Value]:
+    """The checked indices."""
+    source, indices, named, _, from_mask = selection
+    dims, values = picked[: len(picked) - source.ndim + len(indices)], []
     for index, dim, axis in zip(indices, source.dims, named):
         value: Any = ir.astype(index.value, INT64)
         if not from_mask and 0 not in dims:
@@ -237,10 +245,7 @@ def _positions(selection: _Selection) -> tuple[list[ir.Value], Dims, list[int]]:
         values.append(axes.fit(value, index.dims, dims))
     if (exists := axes.mask(dims)) is not None:
         values[0] = ops.where(exists, values[0], -1)
-    picked = (*dims, *source.dims[len(indices) :])
-    order = list(range(len(picked)))
-    front = len(dims)
-    return values, picked, order[front : front + place] + order[:front] + order[front + place :]
+    return values
 
 
 def getitem(x: Tracer, key: Any) -> Tracer:
@@ -256,7 +261,8 @@ def getitem(x: Tracer, key: Any) -> Tracer:
         parts = key if isinstance(key, tuple) else (key,)
         copies = any(isinstance(part, Tracer) and part.kind is Kind.ARRAY for part in parts)
         return arrays.copy(source, "K") if copies else source
-    indices, dims, order = _positions(selection)
+    dims, order = _picked(selection)
+    indices = _positions(selection, dims)
     value = ir.transpose(ops.gather(source.value, *indices), order)
     # NumPy lays the result out with the index arrays' axes first, and then moves them.
     rest = arrays.transpose(source, range(len(indices), source.ndim))
@@ -297,8 +303,9 @@ def setitem(x: Tracer, key: Any, value: Any, combine: ir.Op | None = None) -> No
         new = fitted(value if combine else _as_assigned(value, x.dtype), x.dtype, target.dims)
         target.store(new if combine is None else combine(target.value, new))
         return
-    indices, dims, order = _positions(selection)
+    dims, order = _picked(selection)
     new = fitted(value, x.dtype, tuple(dims[axis] for axis in order))
+    indices = _positions(selection, dims)  # NumPy complains of the value first.
     new = ir.transpose(new, map(order.index, range(len(order))))
     unique = selection.from_mask or _distinct(indices)
     target.store(ops.scatter(target.value, new, *indices, combine=combine, unique=unique))

@@ -76,7 +76,9 @@ def _refuse_nan(x: Any) -> None:
     """Python finds a NaN by its identity, and sorts one by the accidents of its algorithm."""
     if (array := arrays.asarray(x)).dtype.kind == "f":
         what = "A NaN is looked up or sorted in a Python list."
-        refuse_unless(~np.isnan(array).any().value, what, "Use `np.argmin` or `np.sort`.")
+        refuse_unless(
+            ~arrays.asarray(np.isnan(array).any()).value, what, "Use `np.argmin` or `np.sort`."
+        )
 
 
 @contextlib.contextmanager

@@ -40,6 +40,8 @@ class Loop(NamedTuple):
     first: int = 0
     #: Whether the lists that it appends to have been given room for that.
     has_room: bool = False
+    #: Whether its `trip` swaps the contents of buffers already.
+    rotates: bool = False
 
     @property
     def trips(self) -> Start:
@@ -106,11 +108,11 @@ def _roll(loop: Loop) -> Any:
         if not attempt:
             if not loop.first and _first_trip_differs(entry.layout, body.end.layout):
                 return _peel(loop)
-            if turn := loop_patterns.rotation(body.changes):
+            if not loop.rotates and (turn := loop_patterns.rotation(body.changes)):
                 count = loop.trips if loop.is_static and body.going is ir.TRUE else None
                 with contextlib.suppress(Error), control.tentatively(loop.variables):
                     with loop_patterns.rotating(turn, loop.trip, count, loop.variables) as trip:
-                        signal = _roll(loop._replace(trip=trip))
+                        signal = _roll(loop._replace(trip=trip, rotates=True))
                     return signal
         places |= dict.fromkeys(body.changes)
         layout = wider

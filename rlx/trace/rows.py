@@ -353,7 +353,7 @@ def as_array(items: list[Any], function: Callable[[Any], Any]) -> Any:
 
     def with_rows() -> Any:
         parts, leaves = [arrays.asarray(fixed)] if fixed else [], columns(items)
-        added = leaves[0] if _is_number(rows.model.item) else np.stack(leaves, 1)
+        added: Any = leaves[0] if _is_number(rows.model.item) else np.stack(leaves, 1)
         if not any(x.dtype == FLOAT64 for x in parts):
             _require_a_float(rows, leaves)
         return function(arrays.concatenate([*parts, added], 0))
@@ -368,4 +368,6 @@ def _require_a_float(rows: Rows, leaves: list[Tracer]) -> None:
     if floats and all(whole in variants[i] for i in floats):
         is_float = [codes[i][: leaves[i].shape[0]] != variants[i].index(whole) for i in floats]
         what = "This array is of floats on some paths, but here its items are all ints."
-        refuse_unless(np.stack(is_float).any().value, what, "Append `0.0` rather than `0`.")
+        refuse_unless(
+            arrays.asarray(np.stack(is_float).any()).value, what, "Append `0.0` rather than `0`."
+        )

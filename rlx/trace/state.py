@@ -253,8 +253,8 @@ def inputs_of(value: ir.Value) -> set[ir.Value]:
         pending += unseen
         seen |= unseen
     # Remembered, so that asking along a chain takes linear time.
-    value.cache["inputs"] = found = {x for x in seen if isinstance(x, ir.Input)}
-    return found
+    value.cache["inputs"] = {x for x in seen if isinstance(x, ir.Input)}
+    return value.cache["inputs"]
 
 
 def require(value: ir.Value, purpose: str, hint: str = "") -> np.ndarray:

@@ -20,7 +20,7 @@ SIDES = [0, 1, 1, 2, 2, 3, 3, 3, 4, 4, 5, 5, 7, 7, 8, 17]
 LARGE = [(17011,), (2, 16500), (4201, 3), (130, 67), (64, 96), (3, 70, 33), (600, 20), (9, 1100)]
 LARGEST_ARRAY, LARGEST_EXACT, LARGEST_EXACT_HALF = 40_000, 1024, 16
 #: The emulator takes minutes over larger sorts, and products with a transpose grow as a square.
-LARGEST_SORT, LONGEST_FACTOR = 600, 1100
+LARGEST_SORT, LONGEST_FACTOR, LARGEST_PAIR = 600, 1100, 4_000_000
 
 #: `x` is a recent array and `y` any; `index`, `axis` and the like fit the first array of the form.
 MOVING = """<x>[<index>]; <x>[<index>]; <x>[<index>]; <x>[<fancy>]; <x>[<fancy>]; <x>.T; <x>.copy();
@@ -140,7 +140,7 @@ class _Writer:
             case "x" | "same":
                 return self.subject
             case "y":
-                return random.choice(self.choices)
+                return random.choice(list(filter(self.is_partner, self.choices)))
             case "like":
                 fits = lambda x: np.can_cast(self.values[x].dtype, self.array.dtype, "same_kind")  # noqa: E731
                 return random.choice(list(filter(fits, self.choices)))
@@ -164,6 +164,11 @@ class _Writer:
                 name = random.choice(self.dtypes)
                 return name if name == "bfloat16" else f"np.{name}"
         return str(random.choice([-2, -1, 1, 2, 3] + [0, 0.5, -1.5] * (kind == "number")))
+
+    def is_partner(self, name):
+        """Whether an array can meet the subject without broadcasting to fill the memory."""
+        other = self.values[name]
+        return other.shape == self.array.shape or other.size * self.array.size < LARGEST_PAIR
 
     def slice(self, size):
         end = self.random.randint(-size - 1, size + 1)

@@ -139,8 +139,14 @@ def _replacements(field, old):
             yield old[:i] + old[i + 1 :]
             if isinstance(item, ast.stmt) and hasattr(item, "body"):
                 yield old[:i] + item.body + old[i + 1 :]
-    elif isinstance(old, ast.BinOp | ast.IfExp | ast.BoolOp | ast.Call | ast.UnaryOp):
+    elif isinstance(old, ast.Call):
+        yield from (x for x in (getattr(old.func, "value", None), *old.args) if _is_value(x))
+    elif isinstance(old, ast.BinOp | ast.IfExp | ast.BoolOp | ast.UnaryOp):
         yield from (part for part in ast.iter_child_nodes(old) if isinstance(part, ast.expr))
+
+
+def _is_value(node):
+    return node is not None and ast.unparse(node) not in ("np", "np.add", "np.maximum")
 
 
 def shrink(case, holds):

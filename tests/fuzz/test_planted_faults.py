@@ -12,7 +12,7 @@ from rlx.passes import algebra
 from rlx.trace import views
 
 #: How many programs it may take to find a fault, and how many lines to show it.
-PROGRAMS, LINES = 400, 4
+PROGRAMS, LINES = 400, 5
 
 
 def reshaping_always_copies(patch):

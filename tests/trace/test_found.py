@@ -370,6 +370,20 @@ def many_ways_to_one_array(x):
     return a + 2 * b + 3 * c
 
 
+@program
+def swap_in_a_loop_that_must_fail(x):
+    a, b = x * 1, x * 2
+    for _ in range(int(x[0])):
+        a, b = b, a
+        a += np.ones(3)
+    return a
+
+
+@program
+def bad_value_at_a_bad_index(x):
+    x[x.astype(int) + 9] = x[x > 0]
+
+
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_program(function):
     agree(function, *CALLS)

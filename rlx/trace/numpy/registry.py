@@ -68,7 +68,9 @@ def name_of(function: Any) -> str:
     is_scipys = getattr(sys.modules.get("scipy.special"), name, None) is function
     module = getattr(function, "__module__", None) or ("scipy.special" if is_scipys else "")
     public = [part for part in module.split(".") if part and not part.startswith("_")]
-    return ".".join([*public[:2], name])
+    if public == ["scipy", "stats"] and hasattr(function, "__self__"):
+        name = f"{getattr(function.__self__, 'name', type(function.__self__).__name__)}.{name}"
+    return ".".join([*public[: 3 if "distance" in public else 2], name])
 
 
 def lookup(function: Any) -> Callable[..., Any] | None:

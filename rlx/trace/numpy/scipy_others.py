@@ -1,0 +1,84 @@
+"""What NumPy programs most often borrow from `scipy.stats`, `scipy.spatial` and `scipy.signal`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx.ir.types import FLOAT64
+from rlx.trace import arrays, dtypes
+from rlx.trace.numpy.registry import Array, implements, unsupported
+
+#: Each is given `scipy.special`, a point, its standard score, and the mean and the deviation.
+_NORMAL: dict[str, Callable[..., Array]] = {
+    "pdf": lambda special, x, z, loc, scale: np.exp(-z * z / 2) / math.sqrt(math.tau) / scale,
+    "logpdf": lambda special, x, z, loc, scale: -(z * z + math.log(math.tau)) / 2 - np.log(scale),
+    "cdf": lambda special, x, z, loc, scale: special.ndtr(z),
+    "sf": lambda special, x, z, loc, scale: special.ndtr(-z),
+    "ppf": lambda special, x, z, loc, scale: special.ndtri(x) * scale + loc,
+}
+
+
+def _normal(method: Callable[..., Array]) -> Callable[..., Array]:
+    def evaluate(x: Array, loc: Array = 0, scale: Array = 1) -> Array:
+        given: list[Any] = [arrays.asarray(y) for y in (x, loc, scale)]
+        if any(y.dtype != FLOAT64 and y.dtype.kind not in "iu" for y in given):
+            raise unsupported("`scipy.stats.norm` of other than float64 and integers")
+        x, loc, scale = (arrays.asarray(y, FLOAT64) for y in given)
+        found = method(sys.modules["scipy.special"], x, (x - loc) / scale, loc, scale)
+        return np.where(scale > 0, found, np.nan)[()]
+
+    return evaluate
+
+
+for _name, _method in _NORMAL.items():
+    implements(f"scipy.stats.norm.{_name}")(_normal(_method))
+
+#: Distances, from the differences along the last axis.
+_METRICS: dict[str, Callable[[Array], Array]] = {
+    "euclidean": lambda gaps: np.sqrt((gaps * gaps).sum(-1)),
+    "sqeuclidean": lambda gaps: (gaps * gaps).sum(-1),
+    "cityblock": lambda gaps: abs(gaps).sum(-1),
+}
+
+
+@implements("scipy.spatial.distance.cdist")
+def cdist(XA: Array, XB: Array, metric: Any = "euclidean") -> Array:
+    a, b = arrays.asarray(XA), arrays.asarray(XB)
+    if metric not in _METRICS or "c" in (a.dtype.kind, b.dtype.kind):
+        raise unsupported(
+            f"`cdist` of complex numbers, or with a metric but {', '.join(_METRICS)},"
+        )
+    if a.ndim != 2 or b.ndim != 2 or a.dims[1] != b.dims[1]:
+        raise ValueError("XA and XB must be 2-dimensional, with the same number of columns")
+    return _METRICS[metric](arrays.asarray(a, FLOAT64)[:, None] - arrays.asarray(b, FLOAT64))
+
+
+_BOUNDARIES: dict[str, Any] = {"fill": "constant", "wrap": "wrap", "symm": "symmetric"}
+
+
+@implements("scipy.signal.convolve2d")
+def convolve2d(in1: Array, in2: Array, mode: str = "full", boundary: str = "fill") -> Array:
+    dtype = dtypes.promote(*(arrays.asarray(x).dtype for x in (in1, in2)))
+    image, kernel = arrays.asarray(in1, dtype), arrays.asarray(in2, dtype)
+    if image.ndim != 2 or kernel.ndim != 2:
+        raise ValueError("convolve2d inputs must both be 2-D arrays")
+    if mode not in ("full", "same", "valid") or boundary not in _BOUNDARIES:
+        raise ValueError(f"unknown mode {mode!r} or boundary {boundary!r}")
+    sizes, taps = (arrays.static(x, "convolve2d").shape for x in (image, kernel))
+    if dtype.itemsize < 4 or not all(0 < k <= n for k, n in zip(taps, sizes)):
+        raise unsupported("`convolve2d` of narrow dtypes, or with a kernel wider than the image,")
+    margins = {
+        "full": [(k - 1, k - 1) for k in taps],
+        "same": [(k // 2, (k - 1) // 2) for k in taps],
+        "valid": [(0, 0)] * 2,
+    }
+    padded = np.pad(image, margins[mode], _BOUNDARIES[boundary])
+    rows, columns = (n - k + 1 for n, k in zip(padded.shape, taps))
+    shifts = itertools.product(*map(range, taps))
+    return sum(padded[i : i + rows, j : j + columns] * kernel[-1 - i, -1 - j] for i, j in shifts)
