@@ -89,6 +89,11 @@ def _is_exact(x):
     return (abs(finite) <= largest).all() and not (finite % 0.25).any()
 
 
+def _wraps(x, integers):
+    """Whether `x` has floats that the integers cannot hold, of which NumPy promises nothing."""
+    return x.dtype.kind not in "biu" and (np.trunc(x.real.astype(float)) != integers).any()
+
+
 class _Writer:
     def __init__(self, random, chain, dtypes):
         self.random, self.smooth, self.dtypes = random, chain.smooth, dtypes
@@ -121,7 +126,8 @@ class _Writer:
         if forms is not WRITING:
             self.values[name] = value = np.asarray(self.values[name])[()]
             coarse = value.dtype.kind == "f" and value.dtype != float
-            if value.size > LARGEST_ARRAY or (self.smooth and coarse):
+            wraps = "astype" in line and value.dtype.kind in "iu" and _wraps(self.array, value)
+            if value.size > LARGEST_ARRAY or (self.smooth and coarse) or wraps:
                 return True
             self.made.append(name)
             self.usable += [name] * (self.smooth or forms is not ROUNDING)

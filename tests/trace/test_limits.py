@@ -96,12 +96,18 @@ def test_deepest_nesting():
     agree(nested_branches, (X, limits.DEEPEST_NESTING - 1))
 
 
-def test_a_chain_of_50_000_operations():
-    def chain(x):
-        for step in [np.sin, np.negative] * 25_000:
-            x = step(x)
-        return x
+def chain(x, length):
+    for step in [np.sin, np.negative] * (length // 2):
+        x = step(x)
+    return x.sum()
 
-    text = str(agree(chain, (X,)).explain(X).graph)
+
+def test_a_chain_of_50_000_operations():
+    text = str(agree(chain, (X, 50_000)).explain(X, 50_000).graph)
     gc.collect()
     assert text.count("sin(") == 25_000
+
+
+def test_gradient_of_a_chain_longer_than_the_stack():
+    gradient = rlx.jit(rlx.grad(chain), device="reference")
+    assert gradient(np.zeros(1), limits.STACK_FRAMES + 4) == 1
