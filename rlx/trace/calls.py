@@ -45,6 +45,8 @@ _CHANGING_MODULES = {"_heapq", "heapq", "_bisect", "bisect"}
 #: Functions outside `random` and `numpy.random` that draw random numbers.
 _DRAWS = {"rvs", "urandom", "uuid4"}
 _LOG_LEVELS = {"debug", "info", "warning", "error", "critical", "log"}
+#: NumPy would warn of an empty list here, even on a path that no call takes.
+_WARN_IF_EMPTY = (np.mean, np.median, np.std, np.var)
 _PLAIN = (bool, int, float, complex, str)
 _NUMERICAL = ("numpy", "scipy", "ml_dtypes")
 
@@ -273,7 +275,7 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
 
     def with_array(position: int, array: Any) -> Any:
-        array = array if isinstance(array, Tracer) or array else arrays.asarray(array)
+        array = arrays.asarray(array) if function in _WARN_IF_EMPTY else array
         return _library(function)(*args[:position], array, *args[position + 1 :], **kwargs)
 
     for position, x in enumerate(args):

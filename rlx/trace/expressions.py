@@ -145,7 +145,9 @@ def _identical(a: Any, b: Any) -> Any:
         if is_number and x.python_type is getattr(y, "python_type", type(y)):
             raise TraceError("A traced number has no identity for `is` to test.", hint="Use `==`.")
         merged = isinstance(x, Tracer) and isinstance(y, Tracer) and _may_be(x, y)
-        if merged or any(y is other for other in current().doubles.get(id(x), ())):
+        doubles = current().doubles
+        copies = type(x) is type(y) and id(x) in doubles and id(y) in doubles
+        if merged or copies or any(y is other for other in doubles.get(id(x), ())):
             raise TraceError(
                 "Whether these two are the same object depends on the path taken.",
                 hint="Keep a flag that says so, and test that.",

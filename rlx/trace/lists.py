@@ -89,6 +89,7 @@ def _as_rows(items: list[Any]) -> Iterator[ir.Value]:
     yield ops.iota(size=rows.capacity(items[0]))
     if not was_open:
         rows.close_rows(items, items[0].count)
+        rows.freeze(tuple(items))
 
 
 def _position(items: list[Any], key: Any) -> ir.Value:

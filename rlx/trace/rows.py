@@ -18,7 +18,7 @@ from rlx.trace.either import Either, either, options_of
 from rlx.trace.joins import Signature, signature_of
 from rlx.trace.places import will_change
 from rlx.trace.state import current, now
-from rlx.trace.storage import entangle
+from rlx.trace.storage import Storage, entangle, with_hubs
 from rlx.trace.tracer import PYTHON_TYPES, Kind, Tracer, new_array, number
 from rlx.trace.trees import Rows, is_open
 from rlx.trace.views import Start, Strides
@@ -48,6 +48,9 @@ class _Model:
         self.coded = [i for i, (s,) in enumerate(self.variants) if s[0] == "scalar" and not strict]
         #: Where NumPy would have put each array's elements, if that is the same in every row.
         self.strides = list(map(_strides, _numbers(self.item)))
+        #: The storages of the arrays appended, and whether two rows may be one array.
+        self.sources: set[Storage] = set()
+        self.repeats = False
         if any(axes.is_ragged(x.shape) for x in self.types) or not self.fits(item):
             raise _mismatch()
 
@@ -99,6 +102,15 @@ class _Model:
         ]
         if (self.strides, self.variants) != before:
             current().revised.append(self.born)
+
+    def note_source(self, storage: Storage) -> None:
+        trace, sources = current(), {*with_hubs(storage), *storage.twins}
+        start = max((region.start for region in trace.regions if region.is_loop), default=0)
+        again = sources & self.sources or any(x.born < start for x in with_hubs(storage))
+        self.sources.update(with_hubs(storage))
+        if again and not self.repeats:
+            self.repeats = True
+            trace.revised.append(self.born)
 
 
 def typical(*items: Any) -> Any:
@@ -171,6 +183,8 @@ def _item(rows: Rows, i: Start) -> Any:
     def variant(leaf: int, signature: Signature) -> Tracer:
         row = _row(rows.stacks[leaf], i)
         if signature[0] == "array":
+            if model.repeats and row.storage not in row.storage.twins:
+                row.storage.twins.append(row.storage)
             return Tracer(row.storage, row.map._replace(strides=model.strides[leaf]))
         # Neighbouring rows stay views of one stack, which makes an array of them cheap.
         view = row if signature[2] == row.dtype else arrays.astype(row, signature[2])
@@ -187,7 +201,7 @@ def _item(rows: Rows, i: Start) -> Any:
     return model.made_of([leaf(*pair) for pair in enumerate(model.variants)])
 
 
-def _freeze(item: Any) -> Any:
+def freeze(item: Any) -> Any:
     """A container among the rows is a copy, so neither it nor the original may change."""
     current().doubles |= {id(x): (x,) for x in trees.nodes(item) if trees.is_mutable(x)}
     return item
@@ -241,6 +255,8 @@ def absorb(items: list[Any], room: Callable[[int], int] = lambda size: 0) -> Non
         for item in fixed:
             append(first, item)
         _restack(items, length(items), lambda i, x: arrays.concatenate([first[0].stacks[i], x], 0))
+        for new, old in zip(items[-1].stacks, first[0].stacks):
+            entangle(new.storage, old.storage)
         del items[:-1]
 
 
@@ -270,7 +286,7 @@ def append(items: list[Any], item: Any) -> None:
     if not rows.model.fits(item) or any(older):
         raise _mismatch()
     position = indexing.integer(rows.count)
-    numbers = list(map(_present, _numbers(_freeze(item))))
+    numbers = list(map(_present, _numbers(freeze(item))))
     rows.model.include(numbers)
     for i, codes in rows.model.codes(rows.stacks).items():
         _set_row(codes, position, _code(numbers[i], rows.model.variants[i]))
@@ -279,6 +295,7 @@ def append(items: list[Any], item: Any) -> None:
         for array in options_of(x):
             if isinstance(array, Tracer) and array.kind is Kind.ARRAY:
                 entangle(stack.storage, array.storage)
+                rows.model.note_source(array.storage)
     items[-1] = Rows(rows.model, number(integers.linear((1, position), (1, 1))), *rows.stacks)
     if not rows.model.strict and integers.bounds(position)[1] >= capacity(rows):
         refuse_unless(
@@ -326,7 +343,7 @@ def item_at(items: list[Any], key: Any) -> Any:
 
     def among(first: int) -> Any:
         if first == fixed:
-            return _freeze(_item(items[-1], integers.linear((1, position), (-1, fixed))))
+            return freeze(_item(items[-1], integers.linear((1, position), (-1, fixed))))
         here = ir.ops.equal(ir.index(position), first)
         return control.branch(here, lambda: items[first], lambda: among(first + 1))
 

@@ -95,6 +95,8 @@ class Storage:
     def write(self, view: View, new: ir.Value, only: ir.Value | None = None) -> None:
         before = self._latest_with_hubs()
         after = {storage: _certain(contents) for storage, contents in before.items()}
+        if any(storage in storage.twins for storage in before):  # Its own parts may overlap.
+            raise _doubt().error
         after[self] = view.write(after[self], new, only)
         reached: dict[Storage, ir.Value] = {self: ir.TRUE}
         ways = Counter(link.hub for storage in before for link in storage.links)

@@ -17,7 +17,7 @@ import rlx
 from rlx.errors import DeviceError
 
 #: The share of programs that are chains, of those that are large, and of all that are smooth.
-CHAINS, LARGE, SMOOTH = 0.45, 0.12, 0.15
+CHAINS, LARGE, SMOOTH = 0.45, 0.18, 0.18
 #: Numbers of statements. Compiling takes time in proportion, and most faults need few.
 LENGTHS = [3] * 8 + [4] * 8 + [5] * 6 + [6] * 4 + [8] * 4 + [12] * 2 + [25]
 _FILES = (f"<program {n}>" for n in itertools.count())

@@ -176,7 +176,7 @@ def sample_array(rng, shape, dtype, smooth):
     if smooth:
         return rng.standard_normal(shape)
     x = np.array(rng.integers(-4 * (dtype[0] != "u"), 5, shape), float)
-    if "float" in dtype and x.size and rng.random() < 0.1:
+    if "float" in dtype and x.size and rng.random() < (0.4 if x.size > 1000 else 0.1):
         x.flat[rng.integers(x.size)] = rng.choice([np.nan, np.inf, -np.inf])
     if "complex" in dtype:
         x = x + 1j * rng.integers(-2, 3, shape)

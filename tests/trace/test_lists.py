@@ -253,6 +253,27 @@ def only_ints_among_floats(x):
     return np.array([max(0, -abs(v)) for v in x if v != 1])
 
 
+def writes_what_was_sorted(x):
+    parts = [x * 1, x * -1]
+    sorted(parts, key=lambda part: part[0])[0][1] = 9
+    return parts
+
+
+def changes_what_was_sorted(x):
+    records = [{"key": x[0]}, {"key": x[1]}]
+    sorted(records, key=lambda record: record["key"])[0]["key"] = 9
+    return records
+
+
+def writes_a_repeated_row(x):
+    found, y = [], x * 2
+    for v in x:
+        if v > 0:
+            found.append(y)
+    found[0][0] = 9
+    return found
+
+
 def sorts_a_nan(x):
     return sorted(np.sqrt(x))
 
@@ -262,6 +283,9 @@ def sorts_a_nan(x):
     [
         (grows_under_its_loop, "changes while"),
         (sorts_a_nan, "NaN"),
+        (writes_what_was_sorted, "may or may not"),
+        (changes_what_was_sorted, "is changed"),
+        (writes_a_repeated_row, "may or may not"),
         (only_ints_among_floats, "all ints"),
     ],
 )
