@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
 import importlib.util
 import logging
@@ -94,7 +95,15 @@ def on_clear(clear: Clear) -> Clear:
     return clear
 
 
-def clear_memory() -> None:
+def clear_caches() -> None:
+    """Forget all compiled code, and give back the memory of every device's buffer pool.
+
+    Arrays stay valid, and functions compile again when they are next called. The disk cache stays.
+    """
+    for clear in _clearers:
+        clear()
+    # Executables refer to themselves, and what they hold goes back to a pool when they are freed.
+    gc.collect()
     for clear in _clearers:
         clear()
 

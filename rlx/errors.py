@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import linecache
 import logging
@@ -9,7 +10,7 @@ import os
 import sys
 import sysconfig
 from types import FrameType, TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,6 +74,11 @@ class Error(Exception):
     def __str__(self) -> str:
         parts = (self.what, self.where, self.hint and f"Hint: {self.hint}")
         return "\n".join(str(part) for part in parts if part)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Subclasses take other arguments, and a process pool hangs on what it cannot unpickle."""
+        message = {"what": self.what, "hint": self.hint, "where": self.where}
+        return copyreg.__newobj__, (type(self), *self.args), message  # type: ignore[attr-defined]
 
 
 class TraceError(Error):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from rlx import ir
 from rlx.api import exchange
+from rlx.api.calls.pending import raise_pending
+from rlx.api.tracebacks import hides_frames, methods_hide_frames
 from rlx.ir.types import BFLOAT16
 from rlx.runtime import dlpack
 from rlx.runtime.device import Buffer, Device
@@ -20,8 +22,8 @@ from rlx.runtime.registry import get_device
 from rlx.runtime.sharing import place_of
 from rlx.trace import trees, views
 from rlx.trace.flat import Resident, borrowed, is_foreign
-from rlx.trace.state import is_tracing
-from rlx.trace.tracer import supported_dtype
+from rlx.trace.state import current, is_tracing
+from rlx.trace.tracer import Kind, Tracer, supported_dtype
 
 if TYPE_CHECKING:
     from jax.sharding import Sharding
@@ -36,26 +38,7 @@ def _eager() -> Any:
     return importlib.import_module("rlx.api.eager")
 
 
-class Pending:
-    """The error, if any, of a call that has not been waited for, and of the calls that fed it."""
-
-    __slots__ = ("check", "depth", "earlier")
-
-    #: Errors are checked, which waits, before this many calls in a row go unchecked.
-    LONGEST_CHAIN = 256
-
-    def __init__(self, check: Callable[[], None] | None, earlier: list[Pending]) -> None:
-        self.check, self.earlier = check, [x for x in dict.fromkeys(earlier) if x.depth]
-        self.depth: int = 1 + max((x.depth for x in self.earlier), default=0)
-
-    def resolve(self) -> None:
-        for earlier in self.earlier:
-            earlier.resolve()
-        if self.check:
-            self.check()
-        self.check, self.earlier, self.depth = None, [], 0
-
-
+@methods_hide_frames
 class Array(Resident, NDArrayOperatorsMixin):
     """An array in a device's memory. Make one with `rlx.device_put`; read it with `np.asarray`.
 
@@ -67,6 +50,8 @@ class Array(Resident, NDArrayOperatorsMixin):
     def __init__(
         self, buffer: Buffer, view: views.View | None = None, writeable: bool = True
     ) -> None:
+        if not hasattr(buffer, "pending"):  # Quicker than `isinstance`, for an abstract class.
+            raise TypeError("Make an rlx.Array with `rlx.device_put`.")
         self.buffer, self.map, self.writeable = buffer, view, writeable
 
     @property
@@ -111,15 +96,13 @@ class Array(Resident, NDArrayOperatorsMixin):
     def block_until_ready(self) -> Array:
         """Wait for the contents, and raise the error of any call that they come from."""
         self.buffer.wait()
-        if self.buffer.pending:
-            self.buffer.pending.resolve()
+        raise_pending(self.buffer)
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("An rlx.Array cannot become a NumPy array without a copy.")
-        if self.buffer.pending:
-            self.buffer.pending.resolve()
+        raise_pending(self.buffer)
         array = self.buffer.read()
         return np.asarray(array if self.map is None else self.map.apply(array), dtype)
 
@@ -231,15 +214,27 @@ class Array(Resident, NDArrayOperatorsMixin):
 Resident.imported = functools.partial(exchange.imported, resident=Array)
 
 
+@hides_frames
 def device_put(tree: Any, device: str | Sharding | None = None) -> Any:
     """`tree` with a copy of each array on `device`. Python numbers and other leaves are kept.
 
-    `device` is a name, or a jax sharding to spread each array over several devices.
+    `device` is a name, or a jax sharding to spread each array over several devices. An
+    `rlx.Array` that is already on the named device is not copied.
     """
     if is_tracing():
-        return tree
+        return trees.map_tree(_put_traced, tree)
     target = get_device(device) if device is None or isinstance(device, str) else device
     return trees.map_tree(functools.partial(_put, target), tree)
+
+
+def _put_traced(x: Any) -> Any:
+    """Compiled code is on one device, so all that is left to do is to copy what would be copied."""
+    if not isinstance(x, Tracer):
+        return x
+    outside = current().outside
+    position = outside.arguments.get(x.storage)
+    is_there = position is not None and isinstance(outside.flat.objects[position], Array)
+    return x if is_there or x.kind is not Kind.ARRAY else x.__copy__()
 
 
 def _put(target: Device | Sharding, leaf: Any) -> Any:
@@ -258,6 +253,7 @@ def _put(target: Device | Sharding, leaf: Any) -> Any:
     return Array(sharded(np.asarray(x, supported_dtype(x.dtype)), target))
 
 
+@hides_frames
 def block_until_ready(tree: Any) -> Any:
     """Wait for every `rlx.Array` in `tree`, raise any error that is pending, and return `tree`."""
     for leaf in trees.leaves(tree):

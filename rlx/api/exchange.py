@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx.api.calls.pending import raise_pending
 from rlx.errors import TraceError
 from rlx.ir import Type
 from rlx.runtime import dlpack
@@ -26,8 +27,7 @@ Parts = tuple[Buffer, View | None, bool]
 
 def exported(x: Resident) -> Memory:
     """Where the elements of `x` are. From now on its buffer is shared."""
-    if x.buffer.pending:
-        x.buffer.pending.resolve()
+    raise_pending(x.buffer)
     dtype, shape = x.buffer.type.dtype, x.buffer.type.shape
     start, strides = 0, views.dense_strides(shape)
     for stage in x.map.stages if x.map else ():

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import sys
-import traceback
-import types
 import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
-from rlx import cache, ir, passes, progress
+from rlx import ir, passes, progress
 from rlx.api.array import Array
 from rlx.api.calls import overlap
 from rlx.api.calls.compiled import Compiled
@@ -25,7 +23,8 @@ from rlx.api.graphs.standalone import graph_of
 from rlx.api.reports import advice
 from rlx.api.reports.explain import Explanation, explain
 from rlx.api.reports.profile import Profile, profile
-from rlx.errors import DeviceError, Error, is_library_file, user_frames
+from rlx.api.tracebacks import hide_frames, hides_frames
+from rlx.errors import DeviceError, Error, user_source
 from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device
 from rlx.trace import limits, staging, trees
@@ -42,9 +41,20 @@ Positions = int | str | Iterable[int | str]
 #: How many compilations it takes to warn that calls keep missing the cache.
 MANY_COMPILATIONS = 12
 
-#: The tracing and the compiling that went into each compiled form.
-_stages: weakref.WeakKeyDictionary[Compiled, tuple[progress.Stage, progress.Stage]]
-_stages = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """All that makes a compiled function what it is, besides the function."""
+
+    device: str | None = None
+    backend: str | None = None
+    params: frozenset[int | str] = frozenset()
+    static: frozenset[int | str] = frozenset()
+    options: Options = Options()  # noqa: RUF009 (it is frozen)
+    #: Whether the function also runs as plain Python, as a gradient does not.
+    optional: bool = True
+    #: Whether to warn if it keeps being compiled.
+    warns: bool = True
 
 
 class Jitted(Generic[P, R]):
@@ -54,26 +64,12 @@ class Jitted(Generic[P, R]):
     __qualname__: str
     __wrapped__: Callable[P, R]
 
-    _warns = True
-    #: Whether the function also runs as plain Python, as a gradient does not.
-    _optional = True
-
     def __init__(
-        self,
-        function: Callable[P, R],
-        device: str | None,
-        backend: str | None,
-        params: Positions,
-        static: Positions,
-        options: Options,
+        self, function: Callable[P, R], settings: Settings, forms: Forms | None = None
     ) -> None:
-        if not callable(function):
-            raise TypeError(f"rlx.jit takes a function, not {type(function).__name__!r}")
+        """Any functions that have equal settings may share their `forms`."""
         functools.update_wrapper(self, function, updated=())
-        self._function, self._device, self._backend = function, device, backend
-        self._params = _arguments(function, "params", params)
-        self._static, self._options = _arguments(function, "static", static), options
-        self._forms = Forms()
+        self._function, self._settings, self._forms = function, settings, forms or Forms()
 
     @property
     def compilations(self) -> int:
@@ -83,29 +79,28 @@ class Jitted(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_tracing():
             return self._inline(lambda: callee(self._function)(*args, **kwargs))
-        if (on := modes.get()) and PLAIN in on and self._optional:
+        if (on := modes.get()) and PLAIN in on and self._settings.optional:
             return self._function(*args, **kwargs)
         try:
             found = None if on else self._forms.recognise(self._function, args, kwargs)
             compiled, flat = found or self._compiled(args, kwargs)
             try:
                 if on and NANS in on:
-                    return call_watched(compiled, flat, self._call(args, kwargs), self._options)
+                    return call_watched(compiled, flat, self._call(args, kwargs))
                 return compiled(flat)
             except overlap.Overlap:
                 if (parts := overlap.as_parts(args)) is None:
                     raise
             return self._on_parts(*parts, **kwargs)
         except Exception as error:
-            _hide_own_frames(error)
+            hide_frames(error)
             raise
 
     @functools.cached_property
     def _on_parts(self) -> Callable[..., R]:
         function = functools.partial(overlap.call_on_parts, self._function)
-        jitted = Jitted(function, self._device, self._backend, (), self._static, self._options)
-        jitted._optional = False
-        return jitted
+        settings = dataclasses.replace(self._settings, params=frozenset(), optional=False)
+        return Jitted(function, settings)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -120,33 +115,32 @@ class Jitted(Generic[P, R]):
         return f"rlx.jit({self._function!r})"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """Pickle a decorated function by its name, as the plain one was, and others by value."""
-        names = getattr(self, "__qualname__", "").split(".")
-        found = sys.modules.get(self.__module__)
-        if functools.reduce(lambda x, name: getattr(x, name, None), names, found) is self:
-            return self.__qualname__
-        settings = self._device, self._backend, self._params, self._static, self._options
-        return Jitted, (self._function, *settings), {"_optional": self._optional}
+        return decorated_name(self) or (Jitted, (self._function, self._settings))
 
+    @hides_frames
     def trace(self, *args: Any, **kwargs: Any) -> ir.Graph:
         """The graph of a call as traced, from the arrays it is given to those it returns."""
+        refuse_if_tracing("trace")
         return graph_of(self._call(args, kwargs))
 
+    @hides_frames
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """What a call is compiled to. It does not run the call."""
+        refuse_if_tracing("explain")
         compiled, flat = self._compiled(args, kwargs)
-        device = self._device_for(flat).name
-        hints = (*advice.about(compiled, flat, device), *compiled.advice(self._options))
-        return explain(device, compiled.graph, compiled.executable, compiled.program, hints)
+        hints = tuple(advice.about(compiled, flat))
+        name = compiled.device.name
+        return explain(name, compiled.graph, compiled.executable, compiled.program, hints)
 
+    @hides_frames
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Where the time of a call goes. It is run several times, and writes only to copies."""
-        compiled, flat = self._compiled(args, kwargs)
-        return profile(compiled, flat, self._device_for(flat), *_stages[compiled])
+        refuse_if_tracing("profile")
+        return profile(*self._compiled(args, kwargs))
 
     def _inline(self, run: Callable[[], R]) -> R:
         """Inside another compiled function, only the precision still applies."""
-        if not (precision := self._options.precision):
+        if not (precision := self._settings.options.precision):
             return run()
         return staging.through(
             lambda graph, operands: ir.inline(passes.with_precision(graph, precision), operands),
@@ -154,7 +148,7 @@ class Jitted(Generic[P, R]):
         )
 
     def _call(self, args: Any, kwargs: Any) -> Call:
-        return Call(self._function, args, kwargs, self._params, self._static)
+        return Call(self._function, args, kwargs, self._settings.params, self._settings.static)
 
     def _compiled(self, args: Any, kwargs: Any) -> tuple[Compiled, Flat]:
         visible = flattened(self._function, args, kwargs)
@@ -179,10 +173,10 @@ class Jitted(Generic[P, R]):
         assert flat, "tracing changes only copies"
         device = self._device_for(flat)
         with progress.stage(f"compiling {name} for {device.name}") as compiling:
-            compiled = Compiled(program, device, self._options, flat)
-        _stages[compiled] = tracing, compiling
+            compiled = Compiled(program, device, self._settings.options, flat)
+        compiled.stages = tracing, compiling
         self._forms.add(key, compiled)
-        if len(self._forms.history) > 1 and self._warns:
+        if len(self._forms.history) > 1 and self._settings.warns:
             self._tell_why(program.graph.name, bool(changed))
         return compiled, flat
 
@@ -191,23 +185,29 @@ class Jitted(Generic[P, R]):
         names = ", ".join(f"`{argument}`" for argument in self._forms.latest_change())
         message = (
             f"`{name}` has been compiled {self.compilations} times, last because the "
-            f"{what} of {names} changed."
+            f"{what} of {names or 'what it reads'} changed."
         )
         progress.logger.info(message)
-        if len(self._forms.history) == MANY_COMPILATIONS:
-            warnings.warn(message, stacklevel=5)
+        if len(self._forms.history) == MANY_COMPILATIONS and (call := user_source()):
+            warnings.warn_explicit(message, UserWarning, call.file, call.line)
 
     def _device_for(self, flat: Flat) -> Device:
         found = {x.buffer.device for x in flat.leaves if isinstance(x, Array)}
-        if self._device or self._backend or not found:
-            name = self._device or next((device.name for device in found), None)
-            found.add(get_device(name, self._backend))
-        if len(found) > 1:
+        name, backend = self._settings.device, self._settings.backend
+        if name or backend or not found:
+            found.add(get_device(name or next((device.name for device in found), None), backend))
+        if len(found) == 1:
+            return found.pop()
+        if len(names := sorted({device.name for device in found})) > 1:
             raise DeviceError(
-                f"One call cannot span the devices {sorted(device.name for device in found)}.",
+                f"One call cannot span the devices {names}.",
                 hint="Move the arrays to the function's device with `rlx.device_put`.",
             )
-        return found.pop()
+        raise DeviceError(
+            f"One call cannot span two backends, or two meshes, of {names[0]!r}.",
+            hint='Arrays on a GPU belong to rlx\'s own kernels: leave out backend="xla", or pass '
+            "NumPy arrays. Put sharded arrays on one mesh.",
+        )
 
 
 class BoundJitted(functools.partial[Any]):
@@ -232,12 +232,30 @@ class BoundJitted(functools.partial[Any]):
         return self.func.__doc__
 
 
-def _hide_own_frames(error: Exception) -> None:
-    """A failure of rlx itself, which neither tracing nor the user's line raised, keeps them."""
-    *_, last = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-    users = last is Jitted._compile.__code__ or not is_library_file(last.co_filename)
-    if users or isinstance(error, Error | FloatingPointError):
-        error.__traceback__ = user_frames(error.__traceback__)
+def settings_of(function: Any) -> Settings:
+    """Those of a compiled function, and otherwise the defaults."""
+    if isinstance(function, Jitted):
+        return function._settings
+    if not isinstance(function, BoundJitted):
+        return Settings()
+    # A method's positions count `self`, but each is listed by its name too.
+    own = settings_of(function.func)
+    params, static = (
+        frozenset(x for x in y if isinstance(x, str)) for y in (own.params, own.static)
+    )
+    return dataclasses.replace(own, params=params, static=static)
+
+
+def decorated_name(function: Any) -> str | None:
+    """The name by which to pickle `function`, if it has taken the place of a plain one."""
+    name, module = getattr(function, "__qualname__", ""), sys.modules.get(function.__module__)
+    found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
+    return name if found is function else None
+
+
+def refuse_if_tracing(name: str) -> None:
+    if is_tracing():
+        raise Error(f"`{name}` cannot be called in compiled code.", hint="Call it outside.")
 
 
 def disable_jit(disable: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -248,53 +266,56 @@ def disable_jit(disable: bool = True) -> contextlib.AbstractContextManager[None]
     return switched(PLAIN, disable)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Shell:
+    """A compiled function without the function. A copy of a tree keeps what has been compiled."""
+
+    settings: Settings
+    forms: Forms = dataclasses.field(compare=False)
+
+
 trees.CONTAINERS[BoundJitted] = trees.CONTAINERS[functools.partial]
 # Inside a trace a compiled function is the function itself, with whatever that closes over.
 trees.CONTAINERS[Jitted] = trees.Container(
-    lambda x: (x._options, [x._function]),
-    lambda cls, options, parts: cls(parts[0], None, None, (), (), options),
+    lambda x: (_Shell(x._settings, x._forms), [x._function]),
+    lambda cls, shell, parts: cls(parts[0], shell.settings, shell.forms),
 )
 
 
-def transformed(transform: Callable[..., Any], fn: Any, *settings: Any) -> Jitted[..., Any]:
-    """`transform(fn, *settings, ...)` as a compiled function, which takes after `fn`."""
+def transformed(transform: Callable[..., Any], fn: Any, *details: Any) -> Jitted[..., Any]:
+    """`transform(fn, *details, ...)` as a compiled function, which takes after `fn`."""
     if not callable(fn):
         raise TypeError(f"Only a function can be transformed, not {type(fn).__name__!r}")
-    if not is_tracing():
-        with contextlib.suppress(TypeError):  # Something is unhashable.
-            if type(fn) is types.FunctionType and "<" in fn.__qualname__:
-                # A lambda or a closure may be made anew for each call.
-                jitted = _transformed(transform, fn, *settings)
-                jitted._forms = _shared_forms(transform, fn.__code__, *settings)
-                return jitted
-            return _transformed_before(transform, fn, *settings)
-    return _transformed(transform, fn, *settings)
-
-
-def _transformed(transform: Callable[..., Any], fn: Any, *settings: Any) -> Jitted[..., Any]:
-    function = functools.partial(transform, fn, *settings)
+    function = functools.partial(transform, fn, *details)
     functools.update_wrapper(function, fn, updated=())
+    settings = _for_transforms(settings_of(fn))
+    if is_tracing():
+        return Jitted(function, settings)
+    return Jitted(function, settings, _shared_forms(settings, transform, _kin(fn), repr(details)))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _for_transforms(settings: Settings) -> Settings:
+    """The function's precision applies within it, as it is inlined."""
+    return dataclasses.replace(settings, options=Options(), optional=False, warns=True)
+
+
+def _kin(fn: Any) -> Any:
+    """What `fn` has in common with those that a loop makes anew, such as lambdas."""
     if isinstance(fn, Jitted):
-        jitted = Jitted(function, fn._device, fn._backend, fn._params, fn._static, Options())
-    elif isinstance(fn, BoundJitted):
-        jitted = jit(function, device=fn._device, backend=fn._backend)
-    else:
-        jitted = jit(function)
-    jitted._optional = False
-    return jitted
+        return fn._forms
+    if isinstance(fn, functools.partial):
+        return _kin(fn.func)
+    return getattr(fn, "__code__", None) or getattr(fn, "__name__", type(fn))
 
 
 #: So that `rlx.grad(f)(x)` in a loop compiles once.
-_transformed_before = functools.lru_cache(CACHE_SIZE)(_transformed)
 _shared_forms = functools.lru_cache(CACHE_SIZE)(lambda *key: Forms())
-cache.on_clear(_transformed_before.cache_clear)
 
 
 def compiles_itself(function: Callable[P, R]) -> Jitted[P, R]:
     """One of rlx's own functions. It serves many programs, so recompiling is no cause to warn."""
-    jitted = jit(function)
-    jitted._warns = jitted._optional = False
-    return jitted
+    return Jitted(function, Settings(optional=False, warns=False))
 
 
 def _arguments(function: Any, option: str, positions: Positions) -> frozenset[int | str]:
@@ -357,6 +378,9 @@ def jit(
     """
 
     def wrap(function: Callable[..., Any]) -> Jitted[..., Any]:
-        return Jitted(function, device, backend, params, static, Options(precision))
+        if not callable(function):
+            raise TypeError(f"rlx.jit takes a function, not {type(function).__name__!r}")
+        listed = _arguments(function, "params", params), _arguments(function, "static", static)
+        return Jitted(function, Settings(device, backend, *listed, Options(precision)))
 
     return wrap if fn is None else wrap(fn)

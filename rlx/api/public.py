@@ -2,7 +2,6 @@
 
 # ruff: noqa: F401
 from rlx.api.array import Array, block_until_ready, device_put
-from rlx.api.caches import clear_caches
 from rlx.api.debugging.checking import check
 from rlx.api.debugging.nans import debug_nans
 from rlx.api.export.jax_bridge import to_jax
@@ -29,5 +28,6 @@ from rlx.api.transforms.derivatives import (
     value_and_grad,
     vjp,
 )
+from rlx.cache import clear_caches
 from rlx.errors import DeviceError, Error, TraceError
 from rlx.runtime.registry import devices, is_available

@@ -27,7 +27,7 @@ from rlx.ir.compose import (
 from rlx.ir.evaluate import evaluate, known
 from rlx.ir.graph import OPS, Constant, Graph, Input, Node, Param, Value, constant
 from rlx.ir.op import Op
-from rlx.ir.serial import digest
+from rlx.ir.serial import digest as digest
 from rlx.ir.types import Type
 from rlx.ir.verify import verify
 
@@ -52,7 +52,6 @@ __all__ = [
     "cond",
     "constant",
     "copy_node",
-    "digest",
     "evaluate",
     "full",
     "index",

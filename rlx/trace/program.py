@@ -211,7 +211,11 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
 def _refuse_escaping_code(template: Template) -> None:
     for token in template.tokens:
         thing = token[1].thing if token[0] == "opaque" else None
-        traced = isinstance(thing, types.FunctionType) and isinstance(thing.__globals__, Namespace)
+        # The tracer's own functions are the methods of its arrays.
+        traced = isinstance(thing, types.FunctionType) and (
+            isinstance(thing.__globals__, Namespace)
+            or thing.__globals__.get("__package__") == __package__
+        )
         if traced or hasattr(type(thing), "__next__"):
             raise TraceError(
                 "A function or an iterator that is made in compiled code cannot leave it.",

@@ -141,6 +141,20 @@ class _HostBuilder(Builder):
         return description(*children) if cls is Text else super().tree(cls, description, children)
 
 
+def _memory_order(x: Tracer) -> list[int] | None:
+    """The axes from slowest to fastest, if a NumPy result is to have another order than C's."""
+    strides = x.map.strides
+    if strides is None or axes.is_ragged(x.dims):
+        return None
+    order = sorted(range(x.ndim), key=lambda axis: -abs(strides[axis]))
+    moving = [axis for axis in order if x.dims[axis] != 1]
+    if moving == sorted(moving) or not strides[moving[-1]]:  # A broadcast has no order.
+        return None
+    return (
+        None if any(isinstance(leaf, Resident) for leaf in current().outside.flat.leaves) else order
+    )
+
+
 class _Exporter:
     def __init__(
         self,
@@ -193,6 +207,10 @@ class _Exporter:
             if x.storage not in self.bases:
                 self.bases[x.storage] = self.export(x.storage.read())
             base, own = self.bases[x.storage], self.view(x.map)
+        elif x.storage not in self.arguments and (order := _memory_order(x)):
+            base = self.export(ir.transpose(x.value, order))
+            stored = views.whole(tuple(x.dims[axis] for axis in order), None)
+            own = stored.picked(list(map(order.index, range(x.ndim))), x.dims)
         elif x.storage not in self.arguments:
             base = self.export(x.value)
             own = self.view(views.whole(x.dims, None)) if axes.is_ragged(x.dims) else None

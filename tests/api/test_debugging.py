@@ -142,8 +142,8 @@ def test_a_compiled_method_knows_its_instance():
     assert model.loss.compilations == 1
     assert (model.loss.__name__, model.loss.__doc__) == ("loss", "A dot product.")
     assert str(inspect.signature(model.loss)) == "(x)"
-    assert rlx.grad(model.loss) is rlx.grad(model.loss) is not rlx.grad(Model().loss)
     assert rlx.grad(model.loss)(rlx.device_put(x, "reference")).tolist() == [0, 1, 2]
+    assert rlx.grad(model.loss).compilations == 1
 
 
 def test_the_module_lists_versions_and_devices(capsys):

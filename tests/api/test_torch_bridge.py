@@ -78,3 +78,12 @@ def test_what_would_give_a_wrong_gradient_is_refused(leaf):
     changed += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
+
+
+def test_a_numpy_argument_may_be_reused_before_the_backward_pass(leaf):
+    x, batch = leaf(3), np.arange(3.0)
+    with rlx.disable_jit():
+        loss = rlx.to_torch(lambda x, batch: (x * batch).sum())(x, batch)
+    batch[:] = 7
+    loss.backward()
+    assert x.grad.tolist() == [0, 1, 2]

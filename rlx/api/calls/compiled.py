@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
 
-from rlx import ir, passes
-from rlx.api.array import Array, Pending
+from rlx import ir, progress
+from rlx.api.array import Array
 from rlx.api.calls import overlap
-from rlx.api.calls.pipeline import Options, compile_graph, optimized
+from rlx.api.calls.pending import Pending
+from rlx.api.calls.pipeline import Options, compile_graph
 from rlx.runtime.device import Device
 from rlx.runtime.sharing import Sharing
 from rlx.trace.flat import Flat
@@ -21,9 +23,11 @@ class Compiled:
     #: How often it has been looked up the slow way, and the quick way that it then gets.
     uses = 0
     recogniser: Recogniser
+    #: The tracing and the compiling that went into it.
+    stages: tuple[progress.Stage, progress.Stage]
 
     def __init__(self, program: Program, device: Device, options: Options, flat: Flat) -> None:
-        self.program = program
+        self.program, self.device, self.options = program, device, options
         leaves = [flat.leaves[position] for position in program.feeds]
         self.dtypes = [x.dtype for x in program.graph.inputs]
         self.on_device = [isinstance(x, Array) for x in leaves]
@@ -42,21 +46,6 @@ class Compiled:
         )
         if self.shared:
             self.executable = Sharing(self.executable, self.shared, program.writes)
-
-    def advice(self, options: Options) -> tuple[str, ...]:
-        """Which parameters would save work on each call if they were on the device."""
-        fixed = self.params - {*self.program.writes.values()}
-        if fixed.isdisjoint(self.on_host):
-            return ()
-        graph = optimized(self.program.graph, options)
-        split = passes.split_param_invariant(graph, fixed)
-        read = split.prepare_positions if split else ()
-        if not (names := [f"`{graph.inputs[i].name}`" for i in read if i in self.on_host]):
-            return ()
-        return (
-            f"Work that depends only on parameters is repeated on every call, as rlx cannot see "
-            f"writes to NumPy arrays. To have it done once, `rlx.device_put` {', '.join(names)}.",
-        )
 
     def __call__(self, flat: Flat) -> Any:
         program, leaves = self.program, flat.leaves
@@ -78,7 +67,8 @@ class Compiled:
     def _attach_errors(self, operands: list[Any], outputs: list[Any]) -> list[Array]:
         """Results carry the errors of this call and of those before it, to be raised when read."""
         program = self.program
-        earlier = [x.pending for x, there in zip(operands, self.on_device) if there and x.pending]
+        buffers = itertools.compress(operands, self.on_device)
+        earlier = [x.pending for x in buffers if x.pending and x.pending.passes_on(x)]
         arrays = list(map(Array, outputs))
         if program.error is None and not earlier:
             return arrays
@@ -90,7 +80,8 @@ class Compiled:
             if code := int(report[-1].read()):
                 program.raise_failure(code, lambda position: report[position - first].read())
 
-        pending = Pending(check if report else None, earlier)
+        written = outputs[len(program.template.values) : first]
+        pending = Pending(check if report else None, earlier, written)
         if self.exposed_writes or program.has_changes or pending.depth > Pending.LONGEST_CHAIN:
             pending.resolve()
         for buffer in outputs[:first]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rlx import cache
 from rlx.api.calls.compiled import Compiled
+from rlx.api.debugging.paths import first_difference
 from rlx.trace.flat import Flat
 from rlx.trace.program import Program
 from rlx.trace.recognisers import recogniser
@@ -20,7 +21,8 @@ WARM_CALLS, RECENT_FORMS = 2, 4
 #: The tokens of a function and its arguments.
 Key = tuple[Any, ...]
 
-_everything: weakref.WeakSet[Forms] = weakref.WeakSet()
+#: Weak references. Unlike a `WeakSet`, a set can be copied while another thread adds to it.
+_everything: set[weakref.ref[Forms]] = set()
 
 
 class Forms:
@@ -67,7 +69,7 @@ class Forms:
         return None, []
 
     def add(self, key: Key, compiled: Compiled) -> None:
-        _everything.add(self)
+        _everything.add(weakref.ref(self, _everything.discard))
         self._by_key[key] = [compiled, *self._by_key.get(key, ())]
         self.history.append((key, compiled))
         if len(self.history) > CACHE_SIZE:
@@ -77,9 +79,10 @@ class Forms:
         self.count += 1
 
     def latest_change(self) -> list[str]:
-        """The names of the arguments in which the last two forms differ."""
+        """For each argument in which the last two forms differ, the first part that does."""
         before, now = (compiled.program.summary for _, compiled in self.history[-2:])
-        return [name for name in sorted({*now, *before}) if now.get(name) != before.get(name)]
+        changed = [name for name in sorted({*now, *before}) if now.get(name) != before.get(name)]
+        return [first_difference(name, before.get(name), now.get(name)) for name in changed]
 
     def clear(self) -> None:
         with self.lock:
@@ -90,5 +93,6 @@ class Forms:
 
 @cache.on_clear
 def _forget() -> None:
-    for forms in list(_everything):
-        forms.clear()
+    for reference in _everything.copy():
+        if forms := reference():
+            forms.clear()

@@ -11,7 +11,8 @@ import numpy as np
 
 from rlx.api.array import Array, block_until_ready
 from rlx.api.debugging import paths
-from rlx.api.jit import BoundJitted, Jitted, disable_jit, jit
+from rlx.api.jit import BoundJitted, Jitted, disable_jit, jit, refuse_if_tracing
+from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
 from rlx.ir.types import kind
 from rlx.trace import trees
@@ -23,6 +24,7 @@ from rlx.trace.places import UNBOUND
 MOST_REPORTED = 10
 
 
+@hides_frames
 def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kwargs: Any) -> Any:
     """Call `fn` compiled, and raise `AssertionError` if plain Python does anything else.
 
@@ -30,12 +32,13 @@ def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kw
     is undone, so that this can stand in for the call. `rtol` bounds the error of a float relative
     to its size plus its array's median size; by default half of its digits must agree.
     """
+    refuse_if_tracing("rlx.check")
     if isinstance(fn, BoundJitted):
         args, fn = (*fn.args, *args), fn.func
     jitted: Jitted[..., Any] = fn if isinstance(fn, Jitted) else jit(fn)
-    if not jitted._optional:
+    if not jitted._settings.optional:
         raise Error(
-            "A gradient or another transform has no plain Python to be compared with.",
+            "A transformed or a loaded function has no plain Python to be compared with.",
             hint="Check the function that it was made from.",
         )
     compiled, flat = jitted._compiled(args, kwargs)
@@ -112,8 +115,9 @@ def _record(x: Any) -> Any:
     x = borrowed(x) if is_foreign(x) else x
     if isinstance(x, np.ndarray | np.generic | Array | int | float | complex):
         return np.array(x)
-    if contents := paths.contents_of(x):
-        return f"a {type(x).__name__} of {contents[0] or len(contents[1])}"
+    if container := trees.container_of(x):
+        about, children = container.split(x)
+        return f"a {type(x).__name__} of {paths.keys_of(about, len(children)) or len(children)}"
     return repr(x) if isinstance(x, str | bytes | None) else f"a {type(x).__name__}"
 
 

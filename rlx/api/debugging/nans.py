@@ -14,7 +14,6 @@ import numpy as np
 from rlx import passes, progress
 from rlx.api.array import block_until_ready
 from rlx.api.calls.compiled import Compiled
-from rlx.api.calls.pipeline import Options
 from rlx.api.debugging import paths
 from rlx.api.debugging.modes import NANS, switched
 from rlx.api.debugging.origins import Origin, Origins, is_nan
@@ -33,10 +32,10 @@ def debug_nans(debug: bool = True) -> contextlib.AbstractContextManager[None]:
     return switched(NANS, debug)
 
 
-def call_watched(compiled: Compiled, flat: Flat, call: Call, options: Options) -> Any:
+def call_watched(compiled: Compiled, flat: Flat, call: Call) -> Any:
     block_until_ready(flat.leaves)  # What an earlier call's error has left is not this one's fault.
     twin = copy.copy(compiled)
-    twin.executable = _Watcher(compiled, flat, call, options)  # type: ignore[assignment]
+    twin.executable = _Watcher(compiled, flat, call)  # type: ignore[assignment]
     return twin(flat)
 
 
@@ -47,7 +46,6 @@ class _Watcher:
     compiled: Compiled
     flat: Flat
     call: Call
-    options: Options
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         program = self.compiled.program
@@ -86,7 +84,7 @@ class _Watcher:
     def _origin(
         self, inputs: list[np.ndarray], outputs: list[np.ndarray], faults: list[np.ndarray]
     ) -> Origin | None:
-        graph = passes.with_precision(self.compiled.program.graph, self.options.precision)
+        graph = passes.with_precision(self.compiled.program.graph, self.compiled.options.precision)
         origins = Origins()
         found = origins.evaluate(passes.eliminate_dead_code(graph), inputs)
         faults = [fault & is_nan(x.array) for fault, x in zip(faults, found)]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rlx.trace import trees
+from rlx.trace.flat import Token
 from rlx.trace.outside import Root
 from rlx.trace.program import Call
 
@@ -30,15 +31,47 @@ def parts(path: str, x: Any, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[
                 yield from parts(name, contents, (*ancestors, id(x)))
     else:
         yield path, x
-        keys, children = contents_of(x) or ((), ())
-        for key, child in zip(keys or range(len(children)), children):
-            step = f".{key}" if keys and not isinstance(x, dict) else f"[{key!r}]"
-            yield from parts(path + step, child, (*ancestors, id(x)))
+        if container := trees.container_of(x):
+            about, children = container.split(x)
+            for step, child in zip(_steps(type(x), about, len(children)), children):
+                yield from parts(path + step, child, (*ancestors, id(x)))
 
 
-def contents_of(x: Any) -> tuple[tuple[Any, ...], Any] | None:
-    """The keys of a container, if it has any, and its children."""
-    if not (container := trees.container_of(x)):
-        return None
-    about, children = container.split(x)
-    return about if isinstance(about, tuple) and len(about) == len(children) else (), children
+def keys_of(about: Any, count: int) -> tuple[Any, ...]:
+    """The keys of a container with this description and this many children, if it has any."""
+    return about if isinstance(about, tuple) and len(about) == count else ()
+
+
+def _steps(cls: type, about: Any, count: int) -> list[str]:
+    if (keys := keys_of(about, count)) and not issubclass(cls, dict | list):
+        return [f".{key}" for key in keys]
+    return [f"[{key!r}]" for key in keys or range(count)]
+
+
+def first_difference(name: str, before: Any, now: Any) -> str:
+    """Where two summaries of an argument first differ. Each is its tokens and its fixed numbers."""
+    if not (before and now):
+        return name
+    named = list(_named_tokens(name, iter(now[0])))
+    for (path, token), old in zip(named, before[0]):
+        if token != old:
+            return path
+    numbers = [path for path, token in named if token[0] == "number"]
+    if len(numbers) == len(now[1]) == len(before[1]):  # Otherwise some are inputs.
+        return next((path for path, x, y in zip(numbers, now[1], before[1]) if x != y), name)
+    return name
+
+
+def _named_tokens(path: str, tokens: Iterator[Token]) -> Iterator[tuple[str, Token]]:
+    yield path, (token := next(tokens))
+    match token:
+        case "tree", cls, about, count:
+            inner = [
+                path + step * (cls is not types.CellType) for step in _steps(cls, about, count)
+            ]
+        case "function", code, *_:  # Its cells, two kinds of default, and its attributes.
+            inner = [*code.co_freevars, path, path, path]
+        case _:  # A view on a device is followed by where it starts.
+            inner = [path] if token[0] == "resident" and token[2] else []
+    for child in inner:
+        yield from _named_tokens(child, tokens)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shutil
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -42,7 +43,11 @@ def write(path: Path, document: dict[str, Any], arrays: Sequence[np.ndarray]) ->
     if path.exists() and not path.is_file():
         raise Error(f"{str(path)!r} is not a regular file.", hint="Give the name of a file.")
     try:
+        if path.exists():
+            path.open("ab").close()  # Renaming would replace even a file that is read-only.
         with cache.replacing(path.resolve()) as file:
+            if path.exists():
+                shutil.copymode(path, file.name)
             for part in (header, *parts):
                 file.write(part)
                 checksum.update(part)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,17 +10,29 @@ from typing import Any
 import numpy as np
 
 from rlx import ir, transforms
+from rlx.api.array import Array
+from rlx.api.calls.forms import CACHE_SIZE
 from rlx.api.calls.pipeline import Options, optimized
+from rlx.api.export.bridging import call_filled, hollowed
 from rlx.api.graphs.checks import checks_as_outputs, raise_first
 from rlx.api.graphs.standalone import graph_of
-from rlx.api.jit import CACHE_SIZE
-from rlx.errors import Error
+from rlx.api.tracebacks import hides_frames
 from rlx.ir import Graph, Value
-from rlx.trace import arrays, staging, trees
-from rlx.trace.calls import callee
+from rlx.trace import arrays, staging
+from rlx.trace.flat import Flat
 from rlx.trace.program import Call
-from rlx.trace.state import current
 from rlx.transforms.dependence import is_inexact
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kind:
+    """The calls that one trace serves."""
+
+    structure: Any
+    types: tuple[ir.Type, ...]
+    #: What there is in `skeleton`, the leaves of the structure with holes for their arrays.
+    contents: tuple[Any, ...]
+    skeleton: list[Any] = dataclasses.field(compare=False)
 
 
 def to_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,48 +44,37 @@ def to_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     import jax
 
     @functools.lru_cache(CACHE_SIZE)
-    def prepared(structure: Any, leaves: Any) -> tuple[Any, Any]:
+    def prepared(kind: _Kind) -> tuple[Any, Any]:
         results = []
 
+        def call(*leaves: Any) -> Any:
+            return call_filled("jax", fn, kind.structure.unflatten(leaves))
+
         def flat(*inputs: Any) -> list[Any]:
-            rest = iter(inputs)
-            filled = [next(rest) if cls is ir.Type else x for cls, x, _ in leaves]
-            arguments = trees.map_tree(lambda x: x, structure.unflatten(filled))
-            outcome, shape = jax.tree.flatten(call_without_writes(fn, arguments, "jax"))
+            outcome, shape = jax.tree.flatten(
+                call_filled("jax", call, (kind.skeleton, {}), *inputs)
+            )
             results.append(shape)
             outputs = [arrays.asarray(x) for x in outcome]
             return [staging.like(x, arrays.static(x, "rlx.to_jax")) for x in outputs]
 
-        examples = tuple(np.empty(x.shape, x.dtype) for cls, x, _ in leaves if cls is ir.Type)
-        graph = graph_of(Call(flat, examples, {}))
-        return _differentiable(graph), results[-1]
+        examples = tuple(np.empty(x.shape, x.dtype) for x in kind.types)
+        return _differentiable(graph_of(Call(flat, examples, {}))), results[-1]
 
+    @hides_frames
     @functools.wraps(fn, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
+        # A plain object is a leaf to jax, but may hold arrays, and may change between calls.
         leaves, structure = jax.tree.flatten((args, kwargs))
-        is_array = [isinstance(x, jax.Array | np.ndarray | np.generic) for x in leaves]
-        leaves = [jax.numpy.asarray(x) if flag else x for x, flag in zip(leaves, is_array)]
-        fixed = (ir.Type(x.dtype, x.shape) if flag else x for x, flag in zip(leaves, is_array))
+        skeleton, found = hollowed(leaves, jax.Array | np.ndarray | np.generic | Array)
+        operands = [jax.numpy.asarray(np.asarray(x) if isinstance(x, Array) else x) for x in found]
+        types = tuple(ir.Type(x.dtype, x.shape) for x in operands)
+        (rest := Flat(open_functions=False)).add(skeleton)
         # Text tells -0.0 from 0.0.
-        key: Any = tuple((type(x), x, repr(x)) for x in fixed)
-        run, shape = prepared(structure, key)
-        return shape.unflatten(run(*(x for x, flag in zip(leaves, is_array) if flag)))
+        run, shape = prepared(_Kind(structure, types, (*rest.tokens, repr(rest.leaves)), skeleton))
+        return shape.unflatten(run(*operands))
 
     return function
-
-
-def call_without_writes(fn: Callable[..., Any], arguments: Any, library: str) -> Any:
-    """Trace a call with the pair of positional and keyword `arguments`."""
-    outside, before = current().outside, list(trees.nodes(arguments))
-    outcome = callee(fn)(*arguments[0], **arguments[1])
-    rearranged = list(map(id, before)) != list(map(id, trees.nodes(arguments)))
-    written = any(s.read() is not x for s, x in outside.inputs.items())
-    if rearranged or written or any(outside.changes()):
-        raise Error(
-            f"The function writes to an argument or a captured value, unseen by {library}.",
-            hint="Write to a copy, and return that.",
-        )
-    return outcome
 
 
 def _differentiable(graph: Graph) -> Callable[..., Any]:

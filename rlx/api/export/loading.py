@@ -16,7 +16,8 @@ import numpy as np
 
 from rlx import ir
 from rlx.api.export import archive
-from rlx.api.jit import Jitted, jit
+from rlx.api.jit import Jitted, Settings
+from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error, Source
 from rlx.ir import ops, serial
 from rlx.ir.op import require
@@ -33,26 +34,20 @@ from rlx.trace.tracer import Kind, Tracer
 RULES, DERIVATIVE_ORDERS = ("rule", "forward", "backward"), 3
 
 
+@hides_frames
 def load(
     path: str | os.PathLike[str], *, device: str | None = None, backend: str | None = None
 ) -> Jitted[..., Any]:
     """The function that `rlx.save` wrote, compiled for `device` as by `rlx.jit`."""
+    source = Path(path)
     try:
-        saved = _Saved(*archive.read(Path(path)))
+        saved = _Saved(*archive.read(source))
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as e:
         raise Error(
-            f"{os.fspath(path)!r} holds no function that this rlx understands: {e!r:.200}",
+            f"{str(source)!r} holds no function that this rlx understands: {e!r:.200}",
             hint="If a later release saved it, upgrade rlx.",
         ) from e
-
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return saved.emit(saved.signature.bind(*args, **kwargs).args)
-
-    function.__name__ = function.__qualname__ = saved.graph.name
-    function.__signature__ = saved.signature  # type: ignore[attr-defined]
-    jitted = jit(function, device=device, backend=backend, params=saved.params)
-    jitted._optional = False
-    return jitted
+    return Jitted(saved, Settings(device, backend, saved.params, optional=False))
 
 
 def _source(file: Any, line: Any, function: Any) -> Source:
@@ -68,6 +63,8 @@ def _unsaved_rule() -> ir.Graph:
 
 
 class _Saved:
+    """A function that `rlx.load` has read."""
+
     def __init__(self, document: dict[str, Any], constants: Sequence[np.ndarray]) -> None:
         def function(name: str, data: Any) -> Callable[..., Any]:
             if name == "show":
@@ -79,9 +76,11 @@ class _Saved:
         decoder = serial.Decoder(constants, [_source(*x) for x in document["sources"]], function)
         *_, self.graph = map(decoder.add, document["graphs"])
         self.outlines = {name: outline for name, outline, _ in document["arguments"]}
-        self.params = [name for name, _, is_param in document["arguments"] if is_param]
+        self.params = frozenset(name for name, _, is_param in document["arguments"] if is_param)
+        self.__name__ = self.__qualname__ = self.graph.name
+        self._contents = document, constants
         either_way = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        self.signature = inspect.Signature(
+        self.__signature__ = inspect.Signature(
             [inspect.Parameter(x, either_way) for x in self.outlines]
         )
         self.outcome, self.error = document["outcome"], document["error"]
@@ -91,8 +90,14 @@ class _Saved:
             for outline, details, source in document["failures"]
         ]
 
-    def emit(self, args: Sequence[Any]) -> Any:
-        given = _Arguments(self.graph)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Saved, self._contents
+
+    def __repr__(self) -> str:
+        return f"<saved function {self.__name__}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        given, args = _Arguments(self.graph), self.__signature__.bind(*args, **kwargs).args
         for (name, outline), x in zip(self.outlines.items(), args):
             given.match(outline, x, name)
         reader = given.reader

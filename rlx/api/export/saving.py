@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import keyword
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,18 +14,21 @@ from rlx import ir, passes
 from rlx.api.export import archive
 from rlx.api.export.loading import DERIVATIVE_ORDERS, RULES
 from rlx.api.graphs.standalone import closed_over, with_placeholders
-from rlx.api.jit import BoundJitted, Jitted
+from rlx.api.jit import refuse_if_tracing, settings_of
+from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
 from rlx.ir import serial
-from rlx.trace import outlines, text
+from rlx.trace import limits, outlines, text
 from rlx.trace.calls import callee
 from rlx.trace.flat import Flat, flattened
 from rlx.trace.program import Call, Program, trace_call
-from rlx.trace.state import current, is_tracing
+from rlx.trace.state import current
 from rlx.trace.templates import Hole, Template
 from rlx.trace.tracer import Tracer
 
 
+@hides_frames
+@limits.deep_stack()
 def save(f: Callable[..., Any], path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
     """Write `f`, for arguments like these, to a file that `rlx.load` can run without its source.
 
@@ -32,25 +36,27 @@ def save(f: Callable[..., Any], path: str | os.PathLike[str], /, *args: Any, **k
     """
     if not callable(f):
         raise TypeError(f"rlx.save takes a function, not {type(f).__name__!r}")
-    if is_tracing():
-        raise Error("`rlx.save` cannot be called in compiled code.", hint="Call it outside.")
+    refuse_if_tracing("rlx.save")
     target, recorder = Path(path), _Recorder()
     function = functools.partial(recorder.run, f)
     functools.update_wrapper(function, f, updated=())
-    params, static = _options(f)
+    params, static = settings_of(f).params, settings_of(f).static
     call = with_placeholders(Call(function, args, kwargs, params, static, recorder.finish))
     # The numbers among the arguments become inputs, unless the trace turns out to need them.
     (captured := Flat()).add(function)
     given = range(len(captured.leaves), len(flattened(function, call.args, call.kwargs).leaves))
-    recorder.names = [*call.names()[: len(args)], *kwargs]
+    recorder.names = _names(call)
     archive.write(target, *recorder.document(call, trace_call(call, changed=given)))
 
 
-def _options(f: Any) -> list[frozenset[int | str]]:
-    """The `params` and `static` of a compiled function. A method's positions count `self`."""
-    if isinstance(f, BoundJitted):
-        return [frozenset(x for x in listed if isinstance(x, str)) for listed in _options(f.func)]
-    return [f._params, f._static] if isinstance(f, Jitted) else [frozenset(), frozenset()]
+def _names(call: Call) -> list[str]:
+    """Those of the arguments, which become the loaded function's signature."""
+    names = [*call.names()[: len(call.args)], *call.kwargs]
+    for name in names:
+        if not name.isidentifier() or keyword.iskeyword(name) or names.count(name) > 1:
+            what = f"An argument called {name!r} cannot be saved."
+            raise Error(what, hint="Give it another name, or pass it in a dict.")
+    return names
 
 
 class _Recorder:
@@ -61,11 +67,16 @@ class _Recorder:
     def run(self, f: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.inputs: list[Any] = []
         self.objects: list[Any] = []
+        self.numbers: dict[int, int] = {}
         self.arguments = [outlines.describe(x, self._enter) for x in (*args, *kwargs.values())]
         return callee(f)(*args, **kwargs)
 
     def _enter(self, x: Any) -> Any:
         if outlines.has_identity(x):
+            if id(x) in self.numbers and not isinstance(x, Tracer):  # Only a cycle is met twice.
+                what = f"An argument with a `{type(x).__name__}` that holds itself cannot be saved."
+                raise Error(what, hint="Bind it beforehand, with `functools.partial`.")
+            self.numbers[id(x)] = len(self.objects)
             self.objects.append(x)
         if not isinstance(x, Tracer):
             return None
@@ -73,7 +84,7 @@ class _Recorder:
         return outlines.describe(Hole(x.kind, len(self.inputs) - 1))
 
     def finish(self, outcome: Any) -> None:
-        outside, numbers = current().outside, {id(x): i for i, x in enumerate(self.objects)}
+        outside, numbers = current().outside, self.numbers
         containers, rebound = outside.changes()
         changed = [thing for thing, *_ in containers]
         written: list[Any] = [x for storage, x in outside.inputs.items() if storage.read() is not x]
@@ -130,8 +141,12 @@ class _Recorder:
             for make, details, at in (program.failures if program.error is not None else ())
         ]
         error = None if program.error is None else output(program.error)
-        graph = closed_over(call, program, self.inputs, outputs)
-        encoder.graph(passes.eliminate_dead_code(graph))
+        graph = passes.eliminate_dead_code(closed_over(call, program, self.inputs, outputs))
+        for node in graph.walk():
+            if node.op is ir.ops.print_ and not isinstance(node.attrs["show"], text.Show):
+                what = "A warning or a log line cannot be saved."
+                raise Error(what, hint="Use `print`.", where=node.source)
+        encoder.graph(graph)
         document = {
             "arguments": [
                 [name, outline, name in call.params or position in call.params]

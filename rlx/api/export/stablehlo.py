@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rlx import ir
 from rlx.api.export.jax_bridge import to_jax
 from rlx.api.graphs.checks import clear_checks
+from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
 from rlx.trace.calls import callee
 from rlx.trace.checks import no_error
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import jax
 
 
+@hides_frames
 def export_stablehlo(
     f: Callable[..., Any],
     /,

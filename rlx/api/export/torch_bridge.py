@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,17 +10,14 @@ from typing import Any
 import numpy as np
 
 from rlx.api.array import Array
-from rlx.api.export.jax_bridge import call_without_writes
-from rlx.api.jit import jit
-from rlx.api.transforms.derivatives import _backward
+from rlx.api.export.bridging import call_filled, hollowed
+from rlx.api.jit import Jitted, Settings
+from rlx.api.tracebacks import hides_frames
+from rlx.api.transforms.derivatives import pull_back
 from rlx.ir.types import kind
 from rlx.runtime.dlpack import Memory
 from rlx.trace import arrays, staging, trees
 from rlx.trace.tracer import Tracer
-
-
-class _Hole:
-    """Stands for a tensor in a tree."""
 
 
 def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,7 +31,8 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.cache
     def compiled(order: int, device: str) -> Callable[..., Any]:
         run = functools.partial(_fresh_results)
-        return jit(functools.update_wrapper(run, fn, ("__name__",), ()), device=device)
+        functools.update_wrapper(run, fn, ("__name__",), ())
+        return Jitted(run, Settings(device, optional=False))
 
     def apply(order: int, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
         """Run `function`, which is a derivative of this `order`, and put it on torch's tape."""
@@ -47,18 +46,14 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
         results = iter(_tape_entry().apply(found, backward, *tensors))
         return trees.map_tree(lambda x: next(results) if _is_array(x) else x, outcome)
 
+    @hides_frames
     @functools.wraps(fn, updated=())
     def operation(*args: Any, **kwargs: Any) -> Any:
-        tensors = []
-
-        def hollow(x: Any) -> Any:
-            if not isinstance(x, torch.Tensor):
-                return x
-            tensors.append(x)
-            return _Hole
-
-        skeleton = trees.map_tree(hollow, (args, kwargs))
-        return apply(0, functools.partial(_filled, fn, skeleton), tensors)
+        skeleton, tensors = hollowed((args, kwargs), torch.Tensor)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            # torch cannot tell if another kind of array is written before the backward pass.
+            skeleton = trees.map_tree(lambda x: copy.copy(x) if _is_array(x) else x, skeleton)
+        return apply(0, functools.partial(call_filled, "torch", fn, skeleton), tensors)
 
     return operation
 
@@ -102,12 +97,6 @@ def _fresh_results(function: Callable[..., Any], *inputs: Tracer) -> Any:
     )
 
 
-def _filled(fn: Callable[..., Any], skeleton: Any, *inputs: Tracer) -> Any:
-    rest = iter(inputs)
-    arguments = trees.map_tree(lambda x: next(rest) if x is _Hole else x, skeleton)
-    return call_without_writes(fn, arguments, "torch")
-
-
 def _pullback(function: Callable[..., Any], needed: Sequence[bool], *inputs: Tracer) -> Any:
     """From the inputs and the cotangents of `function`, to the gradients that are `needed`."""
     primals, cotangents = inputs[: len(needed)], inputs[len(needed) :]
@@ -118,7 +107,7 @@ def _pullback(function: Callable[..., Any], needed: Sequence[bool], *inputs: Tra
         return staging.numeric_leaves(function(*given))
 
     varied = tuple(x for x, flag in zip(primals, needed) if flag)
-    return _conjugates(_backward(results, varied, _conjugates(cotangents), False))
+    return _conjugates(pull_back(results, varied, _conjugates(cotangents), False))
 
 
 def _conjugates(values: Sequence[Any]) -> list[Any]:

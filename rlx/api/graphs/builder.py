@@ -12,6 +12,7 @@ import numpy as np
 from rlx import ir, passes
 from rlx.api.graphs.checks import clear_checks, emit_checks
 from rlx.api.graphs.standalone import frozen, outputs_of
+from rlx.api.tracebacks import methods_hide_frames
 from rlx.errors import Error
 from rlx.ir import Graph, Type, Value, ops
 from rlx.ir.builder import leak_error, root_scope
@@ -25,6 +26,7 @@ from rlx.trace.state import Trace, activate
 from rlx.trace.tracer import Tracer, new_array, supported_dtype
 
 
+@methods_hide_frames
 class GraphBuilder:
     """Makes a graph. Operators, methods and NumPy's functions work on its values.
 

@@ -11,10 +11,12 @@ import numpy as np
 from rlx import ir
 from rlx.api.graphs.feeds import Bindings
 from rlx.api.graphs.session import CompiledGraph, Pass, Session, transformed
+from rlx.api.tracebacks import methods_hide_frames
 from rlx.errors import DeviceError
 from rlx.runtime.device import Data
 
 
+@methods_hide_frames
 class GraphDevices(Bindings):
     """Compiles a graph for each device when it is first used. The options are `Session.compile`'s.
 

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
+from rlx.api.calls.pending import raise_pending
 from rlx.api.calls.pipeline import Options, compile_graph
 from rlx.api.graphs.checks import checks_as_outputs, raise_first
 from rlx.api.graphs.feeds import Bindings
 from rlx.api.graphs.standalone import named_inputs
 from rlx.api.reports.explain import Explanation, explain
+from rlx.api.tracebacks import methods_hide_frames
 from rlx.errors import Error
 from rlx.runtime.device import Buffer, Data, Device
 from rlx.runtime.registry import get_device
@@ -20,6 +22,7 @@ from rlx.runtime.registry import get_device
 Pass = Callable[[ir.Graph], ir.Graph]
 
 
+@methods_hide_frames
 class Session:
     """Compiles graphs for one device: by default that in `RLX_DEVICE`, else the best there is."""
 
@@ -64,6 +67,7 @@ def transformed(graph: ir.Graph, passes: Iterable[Pass]) -> ir.Graph:
     return graph
 
 
+@methods_hide_frames
 class CompiledGraph(Bindings):
     """A graph on a device, where its parameters and bound inputs stay. Any thread may run it.
 
@@ -101,8 +105,7 @@ class CompiledGraph(Bindings):
         """`data` on this device or the host, unless the call that made it has failed."""
         if not isinstance(data, Buffer):
             return data
-        if data.pending:
-            data.pending.resolve()
+        raise_pending(data)
         return data if data.device is self._device else data.read()
 
     def _kept(self, data: Data) -> Data:

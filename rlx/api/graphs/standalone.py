@@ -11,10 +11,11 @@ import numpy as np
 from rlx import ir, passes, transforms
 from rlx.api.array import Array
 from rlx.api.graphs.checks import clear_checks, emit_checks
+from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
 from rlx.ir import Graph, Value
 from rlx.ir.types import kind
-from rlx.trace import staging, trees
+from rlx.trace import limits, staging, trees
 from rlx.trace.dims import Extent
 from rlx.trace.flat import borrowed, flattened, is_foreign
 from rlx.trace.program import Call, Program, trace_call
@@ -50,7 +51,8 @@ def graph_of(call: Call) -> Graph:
         clear_checks(current())
 
     call = with_placeholders(call)._replace(export=export)
-    program = trace_call(call)
+    with limits.deep_stack():
+        program = trace_call(call)
     given = set(map(id, trees.leaves((call.args, call.kwargs))))
     inputs = [x for x, leaf in _leaves(call, program).items() if id(leaf) in given]
     return closed_over(call, program, inputs, outputs)
@@ -102,6 +104,7 @@ def named_inputs(graph: Graph) -> dict[str, ir.Input]:
     return named
 
 
+@hides_frames
 def grad_with_loss(graph: Graph, wrt: Sequence[str]) -> Graph:
     """A graph whose outputs are the one output of `graph`, then its gradients.
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rlx import ir
+from rlx import ir, passes
 from rlx.api.calls.compiled import Compiled
+from rlx.api.calls.pipeline import optimized
 from rlx.api.reports.figures import place, size
 from rlx.ir import ops
 from rlx.ir.types import FLOAT64, kind, real_dtype
@@ -17,7 +18,7 @@ from rlx.trace.flat import Flat
 _MANY_BYTES = 1 << 20
 
 
-def about(compiled: Compiled, flat: Flat, device: str) -> Iterator[str]:
+def about(compiled: Compiled, flat: Flat) -> Iterator[str]:
     # Those after the first mostly follow from it.
     if cast := next(_widenings(compiled.program.graph), None):
         (x,) = cast.inputs
@@ -29,11 +30,27 @@ def about(compiled: Compiled, flat: Flat, device: str) -> Iterator[str]:
         )
     leaves = [flat.leaves[position] for position in compiled.program.feeds]
     copied = sum(x.nbytes for x in leaves if isinstance(x, np.ndarray))
-    if copied >= _MANY_BYTES and device not in ("cpu", "reference"):
+    if copied >= _MANY_BYTES and compiled.device.name not in ("cpu", "reference"):
         yield (
             f"Every call copies {size(copied)} of NumPy arrays to the device. "
             "Keep those that several calls use there, with `rlx.device_put`."
         )
+    if names := ", ".join(f"`{name}`" for name in _unhoisted(compiled)):
+        yield (
+            "Work that depends only on parameters is repeated on every call, as rlx cannot see "
+            f"writes to NumPy arrays. To have it done once, `rlx.device_put` {names}."
+        )
+
+
+def _unhoisted(compiled: Compiled) -> list[str]:
+    """The parameters that would save work on each call if they were on the device."""
+    fixed = compiled.params - {*compiled.program.writes.values()}
+    if fixed.isdisjoint(compiled.on_host):
+        return []
+    graph = optimized(compiled.program.graph, compiled.options)
+    split = passes.split_param_invariant(graph, fixed)
+    read = split.prepare_positions if split else ()
+    return [graph.inputs[i].name for i in read if i in compiled.on_host]
 
 
 def _is_wide(x: ir.Value) -> bool:

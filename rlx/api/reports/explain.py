@@ -156,12 +156,12 @@ def _loop_decisions(program: Program, graph: ir.Graph) -> Iterator[Decision]:
     # The passes keep no record, so work has left a loop if it was only inside and is only outside.
     traced, now = _enclosing_loops(program.graph), _enclosing_loops(graph)
     loops = {node.source for node in graph.walk() if node.op is ops.while_}
+    left = {x: set.intersection(*traced[x]) - set.union(*now[x]) for x in now if x in traced}
     moved = defaultdict(list)
     for node in graph.walk():
         key = node.source, node.op
-        if key in traced and any(x.shape for x in node.outputs):
-            left = set.intersection(*traced[key]) - set.union(*now[key])
-            for loop in sorted(filter(None, left & loops))[:1]:
+        if key in left and any(x.shape for x in node.outputs):
+            for loop in sorted(filter(None, left[key] & loops))[:1]:
                 moved[loop].append(node)
     for loop, nodes in moved.items():
         yield _hoisted(nodes, f"is the same on every trip of the loop at {places([loop])}")

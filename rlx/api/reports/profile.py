@@ -17,7 +17,7 @@ from rlx.api.calls.compiled import Compiled
 from rlx.api.debugging.modes import NANS, switched
 from rlx.api.reports.figures import code, places, quantity, table
 from rlx.errors import Source
-from rlx.runtime.device import Buffer, Data, Device, Executable, KernelReport, on_host
+from rlx.runtime.device import Buffer, Data, Executable, KernelReport, on_host
 from rlx.runtime.sharing import Sharing
 from rlx.trace.flat import Flat
 
@@ -97,14 +97,9 @@ def _rates(kernel: KernelTime) -> Iterator[str]:
         yield quantity(amount / kernel.seconds, unit) if amount else ""
 
 
-def profile(
-    compiled: Compiled,
-    flat: Flat,
-    device: Device,
-    tracing: progress.Stage,
-    compiling: progress.Stage,
-) -> Profile:
-    program, executable = compiled.program, compiled.executable
+def profile(compiled: Compiled, flat: Flat) -> Profile:
+    program, executable, device = compiled.program, compiled.executable, compiled.device
+    tracing, compiling = compiled.stages
     leaves = block_until_ready([flat.leaves[position] for position in program.feeds])
     given: list[Data] = [
         x.buffer if isinstance(x, Array) else np.asarray(x, value.dtype)

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from rlx import ir, transforms
+from rlx.api.debugging import paths
 from rlx.api.jit import transformed
 from rlx.errors import Error
 from rlx.trace import arrays, trees
 from rlx.trace.calls import callee
+from rlx.trace.program import Call
 from rlx.trace.staging import Staged, is_numeric, refill
 from rlx.trace.state import Register, current
 from rlx.trace.tracer import Tracer, new_array, result
@@ -47,15 +49,26 @@ def _moved(x: Any, source: int, destination: int) -> Tracer:
 def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any) -> Any:
     leaves = [x for x in trees.leaves((args, kwargs)) if is_numeric(x)]
     axes = _axes_of((in_axes, 0), (args, kwargs), "in_axes")
-    mapped = {
-        i: _moved(arrays.asarray(x), a, 0)
-        for i, (x, a) in enumerate(zip(leaves, axes))
-        if a is not None
+    given = {
+        i: (arrays.asarray(x), a) for i, (x, a) in enumerate(zip(leaves, axes)) if a is not None
     }
+
+    def name(i: int) -> str:
+        named = [*zip(Call(fn, args, kwargs).names(), args), *kwargs.items()]
+        return [path for pair in named for path, x in paths.parts(*pair) if is_numeric(x)][i]
+
+    for i, (x, axis) in given.items():
+        if not -x.ndim <= axis < x.ndim:
+            raise np.exceptions.AxisError(
+                f"`rlx.vmap` cannot map axis {axis} of `{name(i)}`, whose shape is {x.shape}. For "
+                "what all elements share, pass it by position, with None in `in_axes`."
+            )
+    mapped = {i: _moved(x, axis, 0) for i, (x, axis) in given.items()}
     operands = [arrays.static(x, "rlx.vmap") for x in mapped.values()]
-    if len(sizes := {x.shape[0] for x in operands}) != 1:
-        raise ValueError(f"The mapped axes of `rlx.vmap` must have one size, not {sorted(sizes)}.")
-    size = sizes.pop()
+    if len(sizes := {x.shape[0]: i for i, x in zip(mapped, operands)}) != 1:
+        found = " and ".join(f"{size} in `{name(i)}`" for size, i in sizes.items()) or "none"
+        raise ValueError(f"The mapped axes of `rlx.vmap` must have one size, but have {found}.")
+    (size,) = sizes
     written: list[int] = []
 
     def run(*values: ir.Value) -> tuple[Any, None]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlx import ir, transforms
-from rlx.api.jit import transformed
+from rlx.api.jit import decorated_name, transformed
 from rlx.errors import Error
 from rlx.ir.types import kind
 from rlx.trace import arrays, staging, trees
@@ -77,6 +77,9 @@ class _Custom:
         functools.update_wrapper(self, fun, updated=())
         self.fun, self.nondiff_argnums = fun, tuple(nondiff_argnums)
         self.rules: tuple[Callable[..., Any], ...] = ()
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return decorated_name(self) or (type(self), (self.fun,), vars(self))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_tracing():

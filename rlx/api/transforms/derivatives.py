@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from rlx import ir, transforms
+from rlx.api.array import Array
 from rlx.api.jit import compiles_itself, transformed
+from rlx.api.tracebacks import hides_frames
 from rlx.api.transforms.batching import map_batch
 from rlx.errors import Error
 from rlx.ir.types import kind
@@ -23,15 +25,19 @@ from rlx.trace.tracer import Kind, Tracer
 Argnums = int | Sequence[int]
 
 
+def _varies(leaf: Any) -> bool:
+    """Integers among floats, such as a model's number of heads, are held fixed."""
+    return is_numeric(leaf) and type(leaf) is not int and kind(arrays.asarray(leaf).dtype) in "fc"
+
+
 def _inexact_leaves(primals: Sequence[Any], positions: Sequence[int]) -> list[Tracer]:
     for primal, position in zip(primals, positions):
-        for leaf in numeric_leaves(primal):
-            if kind(leaf.dtype) not in "fc":
-                raise Error(
-                    f"Argument {position} has dtype {leaf.dtype}, which has no derivative.",
-                    hint="Make it a float, or leave that argument out of `argnums`.",
-                )
-    return numeric_leaves(tuple(primals))
+        if not any(map(_varies, trees.leaves(primal))) and (others := numeric_leaves(primal)):
+            raise Error(
+                f"Argument {position} has dtype {others[0].dtype}, which has no derivative.",
+                hint="Make it a float, or leave that argument out of `argnums`.",
+            )
+    return [arrays.asarray(x) for x in trees.leaves(tuple(primals)) if _varies(x)]
 
 
 def _stand_in(x: Any, value: ir.Value) -> Tracer:
@@ -47,8 +53,10 @@ def _stage(
     function: Callable[..., Any], primals: Sequence[Any], leaves: list[Tracer], has_aux: bool
 ) -> Staged:
     def run(*values: ir.Value) -> tuple[Any, Any]:
-        given = [x for x in trees.leaves(tuple(primals)) if is_numeric(x)]
-        copies = refill(tuple(primals), list(map(_stand_in, given, values)))
+        rest = iter(values)
+        copies = trees.map_tree(
+            lambda x: _stand_in(x, next(rest)) if _varies(x) else x, tuple(primals)
+        )
         pairs = list(zip(trees.nodes(tuple(primals)), trees.nodes(copies)))
         mutable = [(x, Contents(copy)) for x, copy in pairs if trees.is_mutable(x)]
         before = [place.get() for _, place in mutable]
@@ -92,7 +100,7 @@ def _vjp(
 ) -> tuple[Any, Callable[[Any], tuple[Any, ...]], Any]:
     leaves = _inexact_leaves(primals, positions)
     operands = [x.value for x in leaves]
-    skeleton = trees.map_tree(lambda x: 0 if is_numeric(x) else None, tuple(primals))
+    skeleton = trees.map_tree(lambda x: 0 if _varies(x) else None, tuple(primals))
     staged = _stage(function, primals, leaves, has_aux)
     graph = staged.close()
     wrt = [True] * len(leaves) + [False] * len(staged.captures)
@@ -138,9 +146,8 @@ def _value_and_grad(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **k
             hint="Sum the result, return extra data with `has_aux=True`, or use `rlx.jacobian`.",
         )
     gradients = pullback(1.0)
-    return (value, aux) if has_aux else value, gradients[0] if isinstance(
-        argnums, int
-    ) else gradients
+    gradient = gradients[0] if isinstance(argnums, int) else gradients
+    return ((value, aux) if has_aux else value), gradient
 
 
 def _grad(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -202,7 +209,9 @@ def jvp(
             "The primals and the tangents of `rlx.jvp` are tuples, an item an argument."
         )
     leaves = _inexact_leaves(primals, range(len(primals)))
-    ordered = trees.map_tree(lambda _, tangent: tangent, tuple(primals), tuple(tangents))
+    ordered = trees.map_tree(
+        lambda x, dx: dx if _varies(x) else None, tuple(primals), tuple(tangents)
+    )
     operands, seeds = [x.value for x in leaves], _matching(ordered, leaves, "tangents")
     staged = _stage(callee(fn), primals, leaves, has_aux)
     graph = staged.close()
@@ -216,6 +225,7 @@ def jvp(
     return (*pair, aux) if has_aux else pair
 
 
+@hides_frames
 def hvp(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """The Hessian in the first argument, times `tangents`. Tuples hold several arguments."""
     if not isinstance(primals, tuple):
@@ -223,6 +233,7 @@ def hvp(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     return jvp(grad(fn), primals, tangents)[1]
 
 
+@hides_frames
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
     """`fn(*primals)`, and a function from its cotangent to a tuple of theirs; then any `aux`.
 
@@ -233,8 +244,9 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
     else:
         saved, outcome = _forward(fn, primals)
         value, aux = outcome if has_aux else (outcome, None)
-        pull = lambda cotangent: _backward(fn, saved, cotangent, has_aux)  # noqa: E731
+        pull = lambda cotangent: pull_back(fn, saved, cotangent, has_aux)  # noqa: E731
 
+    @hides_frames
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         return pull(trees.map_tree(lambda _, x: x, value, cotangent))
 
@@ -249,7 +261,7 @@ def _forward(fn: Any, primals: tuple[Any, ...]) -> tuple[Any, Any]:
 
 
 @compiles_itself
-def _backward(fn: Any, primals: tuple[Any, ...], cotangent: Any, has_aux: bool) -> Any:
+def pull_back(fn: Any, primals: tuple[Any, ...], cotangent: Any, has_aux: bool) -> Any:
     staged = Staged(
         lambda: (_vjp(callee(fn), primals, range(len(primals)), has_aux)[1](cotangent), None), []
     )
@@ -262,6 +274,8 @@ def stop_gradient(x: Any) -> Any:
     def stop(leaf: Any) -> Any:
         if isinstance(leaf, Tracer) and kind(leaf.dtype) in "fc":
             return like(leaf, ir.ops.stop_gradient(leaf.value))
-        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+        if isinstance(leaf, Tracer) and leaf.kind is Kind.ARRAY:
+            return leaf.__copy__()
+        return leaf.copy() if isinstance(leaf, np.ndarray | Array) else leaf
 
     return trees.map_tree(lambda leaf: control.split(leaf, stop), x)
