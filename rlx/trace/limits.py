@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import threading
 import traceback
@@ -19,6 +20,8 @@ SAMPLED_OPERATIONS = 20_000
 DEEPEST_NESTING, DEEPEST_LOOPS = 100, 12
 #: A call in rewritten code takes several frames, as does each level of a graph in a pass.
 STACK_FRAMES = 5000
+#: At its usual pace, the garbage collector spends a fifth of a long trace going over the graph.
+_YOUNG_OBJECTS = 100_000
 
 
 class Budget:
@@ -61,16 +64,17 @@ class Budget:
 
 
 _lock = threading.RLock()
-#: Python's recursion limit before each of the compilations in progress. The first is the user's.
-_recursion_limits: list[int] = []
+#: Python's settings before each of the compilations in progress. The first are the user's.
+_settings: list[tuple[int, tuple[int, int, int]]] = []
 
 
 @contextlib.contextmanager
 def deep_stack() -> Iterator[None]:
     """Make room to compile what runs within Python's usual recursion limit, and refuse the rest."""
     with _lock:
-        _recursion_limits.append(sys.getrecursionlimit())
-        sys.setrecursionlimit(max(STACK_FRAMES, _recursion_limits[-1]))
+        _settings.append((sys.getrecursionlimit(), gc.get_threshold()))
+        sys.setrecursionlimit(max(STACK_FRAMES, sys.getrecursionlimit()))
+        gc.set_threshold(_YOUNG_OBJECTS)
     try:
         yield
     except RecursionError as error:
@@ -83,4 +87,6 @@ def deep_stack() -> Iterator[None]:
         ) from None
     finally:
         with _lock:
-            sys.setrecursionlimit(_recursion_limits.pop())
+            frames_before, thresholds = _settings.pop()
+            sys.setrecursionlimit(frames_before)
+            gc.set_threshold(*thresholds)

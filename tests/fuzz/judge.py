@@ -25,9 +25,13 @@ _FILES = (f"<program {n}>" for n in itertools.count())
 
 def generate(random, scale=1):
     """A program of any kind, drawn from `random`, and `scale` times the usual length."""
-    smooth, length = random.random() < SMOOTH, random.choice(LENGTHS) * scale
-    if random.random() < CHAINS:
-        return chains.generate(random, smooth, length + 2, random.random() < LARGE)
+
+    def chance(share):
+        return random.choice(range(100)) >= 100 * (1 - share)  # Hypothesis favours small draws.
+
+    smooth, length = chance(SMOOTH), random.choice(LENGTHS) * scale
+    if chance(CHAINS):
+        return chains.generate(random, smooth, length + 2, chance(LARGE))
     return programs.generate(random, smooth, length)
 
 

@@ -79,9 +79,9 @@ def test_operations_outside_loops_count(monkeypatch):
 
 
 def test_recursion_as_deep_as_python_allows():
-    before = sys.getrecursionlimit()
+    before = sys.getrecursionlimit(), gc.get_threshold()
     agree(descend, (X, 850))
-    assert sys.getrecursionlimit() == before
+    assert (sys.getrecursionlimit(), gc.get_threshold()) == before
 
 
 def test_cached_recursion_stays_linear():
