@@ -160,7 +160,8 @@ def _installed() -> bytes:
     """The libraries' versions, and their files too, as forks install under other names."""
     from importlib.metadata import distributions
 
-    versions = [found.version for name in _LIBRARIES for found in distributions(name=name)]
+    names = "rlx", *_LIBRARIES
+    versions = [found.version for name in names for found in distributions(name=name)]
     specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
     return _hash([sys.version, *versions, *(_stamp(x.origin) for x in specs if x.origin)])
 

@@ -57,7 +57,8 @@ def stage(name: str) -> Iterator[Stage]:
 
 @contextlib.contextmanager
 def _shown(work: Stage, stream: TextIO | None) -> Iterator[None]:
-    if stream is None or stream.closed or not stream.isatty():
+    # Programs put objects there that can do no more than write.
+    if getattr(stream, "closed", True) or not getattr(stream, "isatty", bool)():
         yield
         return
     done, start = threading.Event(), time.perf_counter()

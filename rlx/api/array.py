@@ -21,7 +21,7 @@ from rlx.runtime.device import Buffer, Device
 from rlx.runtime.registry import get_device
 from rlx.runtime.sharing import place_of
 from rlx.trace import trees, views
-from rlx.trace.flat import Resident, borrowed, is_foreign
+from rlx.trace.flat import Resident, borrowed
 from rlx.trace.state import current, is_tracing
 from rlx.trace.tracer import Kind, Tracer, supported_dtype
 
@@ -238,7 +238,7 @@ def _put_traced(x: Any) -> Any:
 
 
 def _put(target: Device | Sharding, leaf: Any) -> Any:
-    x: Any = borrowed(leaf) if is_foreign(leaf) else leaf
+    x = borrowed(leaf)
     if not isinstance(x, np.ndarray | np.generic | Array) or isinstance(x, str | bytes):
         return x
     if isinstance(x, Array) and x.buffer.device is target:

@@ -53,8 +53,11 @@ def is_foreign(x: Any) -> bool:
     return not isinstance(x, ours) and type(x) not in _PLAIN and hasattr(x, "__array__")
 
 
-def borrowed(x: Any) -> np.ndarray | Resident:
-    """A view of another library's array. Masks, labels and the like would be lost in silence."""
+def borrowed(x: Any) -> Any:
+    """A view of `x` as NumPy's array or as rlx's, if it is another library's; otherwise `x`."""
+    if not is_foreign(x):
+        return x
+    # Masks, labels and the like would be lost in silence.
     if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack__"):
         raise TraceError(
             f"`{type(x).__module__}.{type(x).__name__}` is not supported in compiled code.",

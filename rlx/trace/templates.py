@@ -13,7 +13,7 @@ from rlx import ir
 from rlx.trace import dims as axes
 from rlx.trace import views
 from rlx.trace.either import Either
-from rlx.trace.flat import Builder, Flat, Resident, Token, borrowed, is_foreign
+from rlx.trace.flat import Builder, Flat, Resident, Token, borrowed
 from rlx.trace.state import current
 from rlx.trace.storage import Link, Storage
 from rlx.trace.tracer import Kind, Tracer
@@ -217,8 +217,7 @@ class _Exporter:
 
         def recipe(values: Sequence[Any], objects: Sequence[Any]) -> Any:
             for holds, argument, view in choices:
-                given = objects[argument]
-                given = borrowed(given) if is_foreign(given) else given
+                given = borrowed(objects[argument])
                 # A buffer on a device has one dtype, so a part of a complex one is a copy.
                 viewable = not (view.part and isinstance(given, Resident))
                 if viewable and (holds is None or values[holds]):

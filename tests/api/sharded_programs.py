@@ -129,6 +129,9 @@ def refusals(rows):
         rlx.device_put(np.ones(6), rows)
     with pytest.raises(rlx.DeviceError, match="cannot span"):
         x + rlx.device_put(np.ones(4), "cpu")
+    backwards = jax.sharding.Mesh(np.flip(rows.mesh.devices), rows.mesh.axis_names)
+    with pytest.raises(rlx.DeviceError, match="two meshes"):
+        x + rlx.device_put(np.ones(4), NamedSharding(backwards, P()))
     with pytest.raises(IndexError, match="index 9 is out of bounds"):
         np.asarray(x[rlx.device_put(np.array([0, 1, 9, 2]), rows)])
     with pytest.raises(BufferError, match="cannot be shared"):

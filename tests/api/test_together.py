@@ -5,6 +5,7 @@ import os
 import pickle
 import threading
 import traceback
+import types
 import warnings
 
 import numpy as np
@@ -246,3 +247,16 @@ def test_caches_are_cleared_while_threads_compile():
     for thread in threads:
         thread.join()
     assert results == [True] * 60
+
+
+def test_standard_error_may_be_any_object_that_writes(monkeypatch):
+    monkeypatch.setattr("sys.stderr", types.SimpleNamespace(write=len))
+    assert_same(rlx.jit(np.sin)(X), np.sin(X))
+
+
+def test_a_check_looks_inside_an_object_that_converts_to_an_array():
+    class Field(Model):
+        def __array__(self, dtype=None, copy=None):
+            return self.w
+
+    assert rlx.check(lambda field: field.w.sum(), Field(X)) == 3

@@ -112,12 +112,11 @@ def _undone(flat: Flat, roots: Iterable[Root]) -> Iterator[None]:
 
 def _record(x: Any) -> Any:
     """A copy of a number or an array, or a description of anything else."""
-    x = borrowed(x) if is_foreign(x) else x
-    if isinstance(x, np.ndarray | np.generic | Array | int | float | complex):
-        return np.array(x)
     if container := trees.container_of(x):
         about, children = container.split(x)
         return f"a {type(x).__name__} of {paths.keys_of(about, len(children)) or len(children)}"
+    if isinstance(x := borrowed(x), np.ndarray | np.generic | Array | int | float | complex):
+        return np.array(x)
     return repr(x) if isinstance(x, str | bytes | None) else f"a {type(x).__name__}"
 
 

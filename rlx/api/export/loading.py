@@ -63,7 +63,7 @@ def _unsaved_rule() -> ir.Graph:
 
 
 class _Saved:
-    """A function that `rlx.load` has read."""
+    """A function that `rlx.save` wrote."""
 
     def __init__(self, document: dict[str, Any], constants: Sequence[np.ndarray]) -> None:
         def function(name: str, data: Any) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
 from rlx.trace.calls import callee
 from rlx.trace.checks import no_error
+from rlx.trace.flat import borrowed
 from rlx.trace.state import current
 from rlx.trace.tracer import result
 
@@ -36,7 +37,7 @@ def export_stablehlo(
     import jax
 
     def spec(x: Any) -> jax.ShapeDtypeStruct:
-        if not hasattr(x, "shape"):
+        if not hasattr(x := borrowed(x), "shape"):
             what = f"An exported function takes only arrays, not {type(x).__name__!r}."
             raise Error(what, hint="Bind other arguments beforehand, with `functools.partial`.")
         return jax.ShapeDtypeStruct(x.shape, x.dtype)

@@ -17,7 +17,7 @@ from rlx.ir import Graph, Value
 from rlx.ir.types import kind
 from rlx.trace import limits, staging, trees
 from rlx.trace.dims import Extent
-from rlx.trace.flat import borrowed, flattened, is_foreign
+from rlx.trace.flat import borrowed, flattened
 from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.state import current
 from rlx.trace.tracer import Tracer, supported_dtype
@@ -85,7 +85,7 @@ def with_placeholders(call: Call) -> Call:
 
 def _placeholder(x: Any) -> Any:
     """A new object, so that each argument gets its own input even if the example is shared."""
-    x = borrowed(x) if is_foreign(x) else x
+    x = borrowed(x)
     if isinstance(x, Array):
         return np.empty(x.shape, x.dtype)
     if isinstance(x, np.ndarray):

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from rlx import ir
 from rlx.api.reports.figures import MOST_ROWS, places, size, table
+from rlx.api.tracebacks import hides_frames
 from rlx.errors import Source
 from rlx.ir import ops
 from rlx.lower.gpu.schedule import Tenancy
@@ -61,6 +62,7 @@ class Explanation:
     def __repr__(self) -> str:
         return "\n\n".join(filter(None, self._paragraphs()))
 
+    @hides_frames
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all of the report as one HTML file, which needs no other."""
         from rlx.api.reports.page import document
