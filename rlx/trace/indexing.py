@@ -275,8 +275,10 @@ def getitem(x: Tracer, key: Any) -> Tracer:
 def fitted(value: Any, dtype: np.dtype, dims: Dims) -> ir.Value:
     """The right-hand side of an assignment, in the target's dtype and padded shape."""
     array = arrays.asarray(value, dtype)
-    while array.ndim > len(dims) and array.dims[0] == 1:
-        array = arrays.reshape(array, array.dims[1:])
+    while array.ndim > len(dims):
+        shapes = axes.describe(array.dims), axes.describe(dims)
+        axes.agree(array.dims[0], 1, "could not broadcast from shape {} into {}".format(*shapes))
+        array = getitem(array, (0, ...))
     return arrays.broadcast_to(array, dims).value
 
 

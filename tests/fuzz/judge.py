@@ -127,6 +127,8 @@ def verdict(case, device):
 
 def _smaller(body):
     """The function's body with one statement left out or unwrapped, or one expression cut short."""
+    for renaming in re.finditer(r"^ +(v\d+) = (\w+)\n", body, re.MULTILINE):
+        yield re.sub(rf"\b{renaming[1]}\b", renaming[2], body.replace(renaming[0], ""))
     tree = ast.parse(f"def f():\n{body}").body[0]
     for node in ast.walk(tree):
         for field, old in ast.iter_fields(node):

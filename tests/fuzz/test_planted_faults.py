@@ -13,6 +13,8 @@ from rlx.trace import views
 
 #: How many programs it may take to find a fault, and how many lines to show it.
 PROGRAMS, LINES = 400, 5
+#: Shrinking runs a program many times, which is slow with larger arrays or with sorts.
+SMALL_ELEMENTS = 100
 
 
 def reshaping_always_copies(patch):
@@ -57,7 +59,10 @@ def test_fault_is_found(device, plant):
         patch.setenv("RLX_CACHE_MB", "0")
         plant(patch)
         cases = (generate(Random(seed)) for seed in range(PROGRAMS))
-        smallest = shrink(next(filter(fails, cases)), fails)
+        small = (
+            x for x in cases if x.inputs(0)[0][2].size < SMALL_ELEMENTS and "sort" not in x.body
+        )
+        smallest = shrink(next(filter(fails, small)), fails)
     rlx.clear_caches()
     assert len(smallest.body.splitlines()) <= LINES
     assert not fails(smallest)

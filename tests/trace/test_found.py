@@ -384,6 +384,11 @@ def bad_value_at_a_bad_index(x):
     x[x.astype(int) + 9] = x[x > 0]
 
 
+@program
+def value_with_one_ragged_row(x):
+    x[:] = np.outer(x, x)[x > 3]
+
+
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_program(function):
     agree(function, *CALLS)
