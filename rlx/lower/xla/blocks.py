@@ -42,7 +42,7 @@ class Blocks:
     """Reads that may overhang are slow, so a `hopeful` instance assumes that they do not."""
 
     #: Only what this scope computes is computed again. The rest is in memory already.
-    scope: Scope
+    scope: Scope | None
     #: For the starts of some blocks, a length within which those blocks end.
     within: Mapping[Any, Value]
     hopeful: bool
@@ -70,7 +70,9 @@ class Blocks:
             for axis, start, size in zip(axes, *block):
                 inner = inner if axis is None else inner.along(axis, start, size)
             attrs = x.attrs if x.op is ops.permute else {"shape": block.shape}
-            return x.op(self.of(x.inputs[0], inner, depth), **attrs)
+            # What is repeated is best computed once, unless it may be the mask of a length.
+            is_stored = x.op is ops.broadcast and not self.within
+            return x.op(self.of(x.inputs[0], inner, 0 if is_stored else depth), **attrs)
         if x.op is ops.window:
             return self._window(x, block, depth)
         if x.op is ops.gather:

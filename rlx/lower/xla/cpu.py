@@ -10,10 +10,11 @@ from typing import Any
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from rlx.ir import Constant, Graph, Node, Type, Value, ops
+from rlx.ir import Constant, Graph, Node, Value, ops
 from rlx.lower.xla import axes, host
 from rlx.lower.xla.fences import find_fences
 from rlx.lower.xla.program import EXACT_OPTIONS, Lowering
+from rlx.lower.xla.shifted import VIEWS, Shifted, sliced
 from rlx.lower.xla.tuning import is_native
 
 #: XLA otherwise stores the operand of a reduction, to split it or to hand it to a library, which a
@@ -24,21 +25,6 @@ CPU_OPTIONS = EXACT_OPTIONS | {
     "xla_disable_hlo_passes": f"{EXACT_OPTIONS['xla_disable_hlo_passes']},{_STORING_PASSES}",
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Shifted:
-    """An array that starts somewhere in a flat one. Each use slices it anew, even in a loop."""
-
-    flat: jax.Array
-    start: jax.Array
-    type: Type = dataclasses.field(metadata={"static": True})
-
-    def sliced(self) -> jax.Array:
-        size = [self.type.size]
-        flat = jax.lax.dynamic_slice(self.flat, [self.start], size, allow_negative_indices=False)
-        return jax.lax.reshape(flat, self.type.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +44,21 @@ class CpuLowering(Lowering):
                 arrays.update(zip(held, _opaque(_pass_on)(*(arrays[x] for x in held))))
             yield node
 
+    def run(self, graph: Graph, *arguments: Any) -> list[jax.Array]:
+        return list(map(sliced, super().run(graph, *arguments)))
+
+    def lower(self, node: Node, *operands: Any) -> Sequence[Any]:
+        if node.op in VIEWS and isinstance(operands[0], Shifted):
+            return [operands[0].viewed(node)]
+        if host.is_thin_product(node) and any(isinstance(x, Shifted) for x in operands):
+            operands = tuple(x.borrowed() if isinstance(x, Shifted) else x for x in operands)
+        kept = range(2 + len(node.outputs), len(operands)) if node.op is ops.while_ else range(0)
+        if node.op in (ops.window, ops.gather) and isinstance(operands[0], Shifted):
+            kept = range(0 if operands[0].views else 1)
+        return super().lower(node, *(x if i in kept else sliced(x) for i, x in enumerate(operands)))
+
     def compute(self, node: Node, *operands: Any) -> Any:
         type = node.outputs[0].type
-        operands = tuple(x.sliced() if isinstance(x, Shifted) else x for x in operands)
         if any(isinstance(x, host.Borrowed) for x in operands):
             return host.apply(node, *operands)
         if node.op is ops.call:  # Tuning leaves no other call than a sort.

@@ -18,6 +18,8 @@ from rlx.passes.views import is_at
 LEAST_SIZE = 32
 #: A mask of this many elements is worth a step of its own.
 _LEAST_MASK = 1 << 12
+#: Storing a value that is cut into this many windows saves more compiling than it costs to run.
+_MANY_PIECES = 8
 
 
 def _memory(x: Value) -> Value:
@@ -58,15 +60,29 @@ def find_fences(graph: Graph) -> dict[Node, list[Value]]:
     # A pointwise result replaces an input in place, unless it reads that at other places too.
     results = {x.type for x in graph.outputs if x.op and x.op.pointwise}
     replaced = {x for x in graph.inputs if x.type in results}
-    masks = _shared_masks(graph)
+    stored = _shared_masks(graph) | _read_in_pieces(graph)
     for node, following in itertools.pairwise(graph.nodes):
-        if node in masks:
+        if node in stored:
             fences.setdefault(following, []).extend(node.outputs)
         if node.op is ops.window and node.inputs[0] in replaced:
             (block,) = node.outputs
             if block.type.size * LEAST_SIZE <= node.inputs[0].type.size:
                 fences.setdefault(following, []).append(block)
     return {node: list(dict.fromkeys(values)) for node, values in fences.items()}
+
+
+def _read_in_pieces(graph: Graph) -> set[Node]:
+    """XLA would compile such a step, and those before it, once for each piece."""
+    windows = (node for node in graph.nodes if node.op is ops.window)
+    pieces = (
+        x.inputs[0]
+        for x in windows
+        if x.outputs[0].type.size * _MANY_PIECES <= x.inputs[0].type.size
+    )
+    counts = collections.Counter(map(_memory, pieces))
+    return {
+        x.node for x, n in counts.items() if n >= _MANY_PIECES and x.node and x.node.op.pointwise
+    }
 
 
 def _shared_masks(graph: Graph) -> set[Node]:

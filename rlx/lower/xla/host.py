@@ -38,6 +38,12 @@ def run(function: Callable[..., Any], type: Type, *operands: Any) -> Array:
     return buffer_callback(callback, jax.ShapeDtypeStruct(type.shape, type.dtype))(*operands)
 
 
+def blanks_after(types: Sequence[Type], results: Sequence[Array]) -> Sequence[Array]:
+    """Outputs made after `results` and never written, whose memory is free until then."""
+    shapes = [jax.ShapeDtypeStruct(type.shape, type.dtype) for type in types]
+    return buffer_callback(lambda *_: None, shapes)(*results) if types else []
+
+
 def sort(result: np.ndarray, x: np.ndarray, *, axis: int) -> None:
     result[...] = x
     result.sort(axis)
@@ -71,18 +77,14 @@ def _is_large(x: Value) -> bool:
     return x.type.nbytes >= BORROWED_BYTES
 
 
-def _is_thin_product(node: Node) -> bool:
+def is_thin_product(node: Node) -> bool:
     if node.op is not ops.matmul or node.inputs[0].dtype not in (FLOAT32, FLOAT64):
         return False
     return any(map(_is_large, node.inputs)) and min(node.outputs[0].shape[-2:]) <= _FEW_VECTORS
 
 
-def can_borrow(graph: Graph) -> list[int]:
-    """The positions of the large inputs that only thin products, and a few small reads, use."""
-    return sorted(_borrowable(graph, may_read=True))
-
-
-def _borrowable(graph: Graph, may_read: bool) -> set[int]:
+def can_borrow(graph: Graph) -> set[int]:
+    """The positions of the large inputs that only thin products use."""
     origins: dict[Value, int] = {x: i for i, x in enumerate(graph.inputs) if _is_large(x)}
     found = set(origins.values())
     for node in graph.nodes:
@@ -91,23 +93,19 @@ def _borrowable(graph: Graph, may_read: bool) -> set[int]:
         if _is_view(node):
             origins[node.outputs[0]] = origins[node.inputs[0]]
             continue
-        allowed = _borrowed_operands(node, may_read)
+        allowed = _borrowed_operands(node)
         found -= {origins.get(x) for i, x in enumerate(node.inputs) if i not in allowed}
     return found - {origins.get(x) for x in graph.outputs}
 
 
-def _borrowed_operands(node: Node, may_read: bool) -> set[int]:
+def _borrowed_operands(node: Node) -> set[int]:
     if node.op is ops.while_:
         body = node.attrs["body"]
-        # A call back on each trip is too slow for a loop that has nothing larger to do.
-        inputs = _borrowable(body, may_read=any(map(_is_thin_product, body.nodes)))
-        return {i + 1 for i in inputs if i >= len(body.outputs)}
+        return {i + 1 for i in can_borrow(body) if i >= len(body.outputs)}
     if node.op is ops.if_:
-        then, otherwise = (_borrowable(branch, may_read) for branch in node.subgraphs.values())
+        then, otherwise = map(can_borrow, node.subgraphs.values())
         return {i + 1 for i in then & otherwise}
-    if node.op in (ops.window, ops.gather):
-        return {0} if may_read and not _is_large(node.outputs[0]) else set()
-    return {0, 1} if _is_thin_product(node) else set()
+    return {0, 1} if is_thin_product(node) else set()
 
 
 def _slice(x: np.ndarray, *starts: np.ndarray, **attrs: Any) -> np.ndarray:
@@ -119,7 +117,7 @@ def apply(node: Node, *operands: Any) -> Borrowed | Array:
     parts = [x if isinstance(x, Borrowed) else Borrowed(next, [x]) for x in operands]
     passed = [x for part in parts for x in part.operands]
     is_view = _is_view(node)
-    function = _slice if is_view and node.op is ops.window else node.op.reference
+    function = _slice if node.op is ops.window else node.op.reference
     function = functools.partial(function, **node.attrs)
 
     def find(contents: Iterator[np.ndarray]) -> np.ndarray:

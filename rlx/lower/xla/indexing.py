@@ -34,7 +34,7 @@ class _Axis(NamedTuple):
         return (self.size - 1) * self.step + 1
 
 
-def _clamp(x: Start, low: int, high: int) -> Start:
+def clamp(x: Start, low: int, high: int) -> Start:
     return min(max(x, low), high) if isinstance(x, int) else lax.clamp(low, x, high)
 
 
@@ -48,9 +48,9 @@ def _forward_axes(
         low, high = ops.start_limits(length, size, step)
         may_overhang = overhang and not (known and low <= start <= high)
         if may_overhang:  # Far enough to miss the array, and near enough not to overflow.
-            start = _clamp(start, -reach - 1, length + reach)
+            start = clamp(start, -reach - 1, length + reach)
         elif known or step < 0:  # XLA clamps the others.
-            start = _clamp(start, low, high)
+            start = clamp(start, low, high)
         first = start - reach if step < 0 else start
         axes.append(_Axis(length, first, size, abs(step) if size > 1 else 1, may_overhang))
     return axes
@@ -61,7 +61,8 @@ def _reverse(x: Array, steps: Sequence[int]) -> Array:
     return lax.rev(x, backwards) if backwards else x
 
 
-def _block(x: Array, starts: Sequence[Start], shape: Sequence[int]) -> Array:
+@functools.singledispatch
+def block(x: Any, starts: Sequence[Start], shape: Sequence[int]) -> Array:
     if all(isinstance(start, int) for start in starts):
         return lax.slice(x, starts, [start + size for start, size in zip(starts, shape)])
     return lax.dynamic_slice(x, _as_indices(starts), shape, allow_negative_indices=False)
@@ -85,13 +86,13 @@ def _keep_along(axis: int, mask: Array, x: Array, otherwise: Array) -> Array:
 
 def _clamped(axis: _Axis) -> Start:
     """The start of the nearest dense block that lies within the array."""
-    return _clamp(axis.start, 0, max(axis.length - axis.span, 0))
+    return clamp(axis.start, 0, max(axis.length - axis.span, 0))
 
 
 def _nearest_block(x: Array, axes: Sequence[_Axis]) -> tuple[list[Start], Array]:
     """The corner and the contents of a dense block of `x` that covers the window's part in it."""
     corner = [_clamped(axis) if axis.may_overhang or axis.step > 1 else axis.start for axis in axes]
-    return corner, _block(x, corner, [min(axis.span, axis.length) for axis in axes])
+    return corner, block(x, corner, [min(axis.span, axis.length) for axis in axes])
 
 
 def _take(x: Array, position: int, axis: _Axis) -> Array:
@@ -169,17 +170,25 @@ def _stack(indices: Sequence[Array]) -> Array:
     return lax.concatenate([lax.expand_dims(i, [i.ndim]) for i in indices], indices[0].ndim)
 
 
+@functools.singledispatch
+def rows(x: Any, indices: Sequence[Array]) -> Array:
+    """`x[*indices]`, or the nearest rows that exist."""
+    batch, count, rest = indices[0].ndim, len(indices), x.shape[len(indices) :]
+    leading = tuple(range(count))
+    numbers = lax.GatherDimensionNumbers(tuple(range(batch, batch + len(rest))), leading, leading)
+    return lax.gather(x, _stack(indices), numbers, (1,) * count + rest, mode="clip")
+
+
 def gather(x: Array, *indices: Array) -> Array:
     batch, count = indices[0].shape, len(indices)
     shape = batch + x.shape[count:]
     zeros = lax.full(shape, 0, x.dtype)
     if not x.size:
         return zeros
-    leading = tuple(range(count))
-    numbers = lax.GatherDimensionNumbers(tuple(range(len(batch), len(shape))), leading, leading)
-    taken = lax.gather(x, _stack(indices), numbers, (1,) * count + x.shape[count:], mode="clip")
     inside = functools.reduce(lax.bitwise_and, map(_inside, indices, x.shape))
-    return lax.select(lax.broadcast_in_dim(inside, shape, range(len(batch))), taken, zeros)
+    return lax.select(
+        lax.broadcast_in_dim(inside, shape, range(len(batch))), rows(x, indices), zeros
+    )
 
 
 _SCATTERS = {

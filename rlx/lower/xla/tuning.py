@@ -18,8 +18,6 @@ from rlx.passes.axes import source_axes, underneath
 from rlx.passes.rewrite import Replacement, rewrite, rewrites, rewrites_any
 from rlx.passes.views import merge_reshapes
 
-#: Up to this many elements, a step gains more from being called directly than from threads.
-SMALL_STEP = 1 << 16
 #: From this many products on, a library multiplies two matrices faster than a plain loop.
 _LIBRARY_PRODUCT = 1 << 12
 
@@ -40,23 +38,6 @@ def tune_for_cpu(graph: Graph) -> Graph:
     return graph if tuned is graph else optimize(tuned)
 
 
-def streamed_inputs(graph: Graph, in_loop: bool = False) -> list[int]:
-    """The inputs of which XLA reads a slice in passing, so that it need not store that slice."""
-    blocked: set[Value] = {x for x in graph.outputs if in_loop or not x.op}
-    for node in reversed(graph.nodes):
-        if node.op is ops.while_:
-            body = node.attrs["body"]
-            captures = {i + 1 for i in streamed_inputs(body, True) if i >= len(body.outputs)}
-            blocked.update(x for i, x in enumerate(node.inputs) if x.op or i not in captures)
-        elif in_loop:
-            blocked.update(() if node.op is ops.window else node.inputs)
-        elif node.op in (ops.reshape, ops.window, ops.update):
-            blocked.update(() if blocked.isdisjoint(node.outputs) else node.inputs)
-        elif not node.op.pointwise and node.op is not ops.reduce:
-            blocked.update(node.inputs)
-    return [i for i, x in enumerate(graph.inputs) if x not in blocked]
-
-
 def _work(node: Node) -> int:
     """How many elements a step touches."""
     if node.op is ops.matmul:
@@ -72,7 +53,7 @@ def _is_small(node: Node) -> bool:
     if node.op.library or node.op in (ops.print_, ops.call, ops.argsort, ops.scan):
         return False
     has_matrices = node.op is ops.matmul and 1 not in node.outputs[0].shape[-2:]
-    return _work(node) < (_LIBRARY_PRODUCT if has_matrices else SMALL_STEP)
+    return _work(node) < (_LIBRARY_PRODUCT if has_matrices else reductions.SMALL_STEP)
 
 
 def is_native(loop: Node) -> bool:
@@ -92,19 +73,19 @@ def _spell_out_small_loop(*operands: Value, body: Graph) -> Replacement:
 
 @rewrites(ops.matmul)
 def _multiply_in_passing(a: Value, b: Value, **attrs: Any) -> Replacement:
-    """A library would need the matrix of a product with a vector to be computed and stored."""
+    """A product with a vector goes to a library only once, and only if its matrix is in memory."""
     matrix = a if b.shape[-1] == 1 else b if a.shape[-2] == 1 else None
-    if matrix is None or matrix.type.size < reductions.FEW_ELEMENTS:
+    if matrix is None or matrix.type.size < reductions.SMALL_STEP:
         return None
-    if matrix.op is ops.permute and source_axes(matrix)[-1] == matrix.ndim - 2:  # type: ignore[index]
-        turned = (ir.move_axis(x, -1, -2) for x in (b, a))
-        product = reductions.multiply_and_sum(*turned, **attrs)
-        return ir.move_axis(product, -1, -2) if _is_computed(matrix.inputs[0]) else None
-    return reductions.multiply_and_sum(a, b, **attrs) if _is_computed(matrix) else None
-
-
-def _is_computed(x: Value) -> bool:
-    return x.dtype in HALVES or (x.op is not None and x.op.pointwise and x.scope is current_scope())
+    is_turned = matrix.op is ops.permute and matrix.attrs["axes"][-1] == matrix.ndim - 2
+    source = matrix.inputs[0] if is_turned else matrix
+    is_computed = source.dtype in HALVES or (source.op and source.op.pointwise)
+    if source.scope is current_scope() and not is_computed:
+        return None
+    if not is_turned:
+        return reductions.multiply_and_sum(a, b, **attrs)
+    turned = (ir.move_axis(x, -1, -2) for x in (b, a))
+    return ir.move_axis(reductions.multiply_and_sum(*turned, **attrs), -1, -2)
 
 
 @rewrites(ops.scatter)

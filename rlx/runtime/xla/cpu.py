@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,13 +17,15 @@ from rlx.errors import DeviceError, Source
 from rlx.ir import Graph, Type, ops
 from rlx.ir.types import INT64
 from rlx.lower.xla import host
-from rlx.lower.xla.cpu import CPU_OPTIONS, CpuLowering, Shifted
-from rlx.lower.xla.tuning import streamed_inputs, tune_for_cpu
-from rlx.runtime.device import Data, Device
+from rlx.lower.xla.cpu import CPU_OPTIONS, CpuLowering
+from rlx.lower.xla.shifted import Shifted, streamed_inputs
+from rlx.lower.xla.tuning import tune_for_cpu
+from rlx.runtime.device import Data, Device, Report
 from rlx.runtime.faults import call_does_not_fit, refuse_if_forked
 from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable, to_numpy, unwrap
 from rlx.runtime.xla.memory import (
     LARGE_BYTES,
+    POOL_BYTES,
     Pool,
     is_aligned,
     surroundings,
@@ -39,6 +42,10 @@ _PACKED_BYTES = 1 << 14
 _LEAST_PACKED = 4
 #: A call that needs more memory than this first finds out whether it can have it.
 _PROBED_BYTES = 1 << 28
+#: From this size on, `malloc` gives XLA new pages for its temporaries on every call.
+_FRESH_BYTES = 1 << 25
+#: The most scratch arrays that a program takes.
+_MOST_SCRATCH = 8
 
 
 class PooledBuffer(XlaBuffer):
@@ -62,8 +69,8 @@ class CpuExecutable(XlaExecutable):
 
     *Borrowed* ones stay outside, for NumPy to read. *Shifted* ones come with the memory around
     them, as that is aligned. Other large ones are copied, unless they are aligned. Many tiny ones
-    are joined into a *pack*. The program takes the inputs, arrays for its large results, the
-    shifts and the packs.
+    are joined into a *pack*. The program takes the inputs, arrays for its large results and for
+    scratch, the shifts and the packs.
     """
 
     @restores_x64
@@ -84,23 +91,30 @@ class CpuExecutable(XlaExecutable):
         self.shifted = sorted(only_read.intersection(streamed_inputs(graph)) - {*self.borrowed})
         self.packs = _packs(graph.input_types, self.written)
         self.pooled = [i for i in _large(graph.output_types) if i not in writes]
+        self.scratch: list[Type] = []
         #: The borrowed operands of the calls in progress.
         self.loans: dict[int, dict[int, np.ndarray]] = {}
         self.tickets = itertools.count()
         super().__init__(device, graph, writes, target)
         memory: Any = self.compiled.memory_analysis()
-        self.needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
+        self.arena_bytes = memory.temp_size_in_bytes
+        self.needed = self.arena_bytes + memory.output_size_in_bytes
         self.needed -= sum(graph.outputs[i].type.nbytes for i in writes)
         self.largest = max((type.nbytes for type, _ in _arrays(graph)), default=0)
+        self.scratch = _scratch(graph, self.arena_bytes)
+        if self.scratch:
+            self._build()
         self.is_probed = self.needed + self.largest > _PROBED_BYTES
-        self.is_arranged = bool(self.large or self.pooled or self.packs)
+        self.is_arranged = bool(self.large or self.pooled or self.packs or self.scratch)
         #: Whether a call on NumPy arrays is nothing but a launch.
         self.is_plain = not (self.is_probed or self.is_arranged or self.has_effects)
 
     def _build(self) -> None:
         given = self.graph.input_types
-        types: list[Type | None] = [*given, *(self.graph.outputs[i].type for i in self.pooled)]
-        donors = self.writes | {output: len(given) + i for i, output in enumerate(self.pooled)}
+        self.taken = [*(self.graph.outputs[i].type for i in self.pooled), *self.scratch]
+        types: list[Type | None] = [*given, *self.taken]
+        spare = (len(self.graph.outputs) + i for i in range(len(self.scratch)))
+        donors = self.writes | {x: len(given) + i for i, x in enumerate([*self.pooled, *spare])}
         for position in self.borrowed:
             types[position] = _NUMBER
         for position in self.shifted:
@@ -122,16 +136,21 @@ class CpuExecutable(XlaExecutable):
     def _trace(self, lowering: CpuLowering, *arrays: jax.Array) -> list[jax.Array]:
         types = self.graph.input_types
         inputs: list[Any] = list(arrays[: len(types)])
-        extras = iter(arrays[len(types) + len(self.pooled) :])
+        extras = iter(arrays[len(types) + len(self.taken) :])
         for position in self.borrowed:
             find = functools.partial(_find_loan, self.loans, position)
             inputs[position] = host.Borrowed(find, [arrays[position]])
         for position, shift in zip(self.shifted, extras):
-            inputs[position] = Shifted(arrays[position], shift, types[position])
+            type = types[position]
+            inputs[position] = Shifted(arrays[position], shift, type.dtype, type.shape)
         for pack, joined in zip(self.packs, extras):
             for position, flat in zip(pack, lax.split(joined, [types[i].size for i in pack])):
                 inputs[position] = lax.reshape(flat, types[position].shape)
-        return lowering.run(self.graph, *inputs)
+        results = lowering.run(self.graph, *inputs)
+        return [*results, *host.blanks_after(self.scratch, results)]
+
+    def report(self) -> Report:
+        return dataclasses.replace(super().report(), arena_bytes=self.arena_bytes)
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         refuse_if_forked(self.pool.process)
@@ -164,7 +183,7 @@ class CpuExecutable(XlaExecutable):
     @takes_turns
     def _run_arranged(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         arrays = unwrap(operands)
-        arrays += [self.pool.take(self.graph.outputs[i].type) for i in self.pooled]
+        arrays += map(self.pool.take, self.taken)
         ticket = next(self.tickets)
         self.loans[ticket] = {i: _contents(arrays[i]) for i in self.borrowed}
         try:
@@ -175,9 +194,10 @@ class CpuExecutable(XlaExecutable):
                 (x.array if isinstance(x, XlaBuffer) else x).block_until_ready()
         finally:
             del self.loans[ticket]
-        for array in staged:
+        count = len(self.graph.outputs)
+        for array in (*staged, *results[count:]):
             self.pool.give(array)
-        return [self._wrap(x, resident) for x in results]
+        return [self._wrap(x, resident) for x in results[:count]]
 
     def _arrange(self, arrays: list[Any], ticket: int) -> list[jax.Array]:
         """Turn operands into the program's arguments. Returns what the pool is to get back."""
@@ -219,6 +239,14 @@ def _arrays(graph: Graph) -> Iterator[tuple[Type, Source | None]]:
     """The arrays that a graph may store, and the lines that compute them."""
     nodes = (node for node in graph.walk() if node.op is not ops.broadcast)
     return ((x.type, node.source) for node in nodes for x in node.outputs)
+
+
+def _scratch(graph: Graph, arena_bytes: int) -> list[Type]:
+    """Arrays from the pool, in each of which XLA will keep one large temporary at a time."""
+    size = max((x.nbytes for x, _ in _arrays(graph) if x.nbytes <= arena_bytes), default=0)
+    if not _FRESH_BYTES <= arena_bytes <= POOL_BYTES // 2 or size * _MOST_SCRATCH * 2 < arena_bytes:
+        return []
+    return [Type(np.dtype(np.uint8), (size,))] * min(round(arena_bytes / size), _MOST_SCRATCH)
 
 
 def _large(types: Sequence[Type]) -> list[int]:

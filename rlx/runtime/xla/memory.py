@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from rlx.ir import Type
+from rlx.ir.types import BFLOAT16
 
 #: XLA uses an operand in place if its address is a multiple of this.
 ALIGNMENT = 64
@@ -39,7 +40,9 @@ def empty_at(offset: int, type: Type) -> np.ndarray:
 
 
 def surroundings_type(type: Type) -> Type:
-    return Type(type.dtype, (type.size + ALIGNMENT // type.dtype.itemsize,))
+    # XLA would widen a whole array of bfloat16 to slice it.
+    dtype = np.dtype(np.uint16) if type.dtype == BFLOAT16 else type.dtype
+    return Type(dtype, (type.size + ALIGNMENT // dtype.itemsize,))
 
 
 def surroundings(array: np.ndarray) -> tuple[np.ndarray, int] | None:
@@ -49,6 +52,8 @@ def surroundings(array: np.ndarray) -> tuple[np.ndarray, int] | None:
     """
     address, type = array.ctypes.data, surroundings_type(Type(array.dtype, array.shape))
     start = address - address % ALIGNMENT
+    if start == address and address % mmap.PAGESIZE:
+        start -= ALIGNMENT
     last_pages = {
         (end - 1) // mmap.PAGESIZE for end in (address + array.nbytes, start + type.nbytes)
     }
@@ -56,7 +61,7 @@ def surroundings(array: np.ndarray) -> tuple[np.ndarray, int] | None:
         return None
     memory: Any = (ctypes.c_char * type.nbytes).from_address(start)
     memory.owner = array
-    return np.frombuffer(memory, array.dtype), (address - start) // array.itemsize
+    return np.frombuffer(memory, type.dtype), (address - start) // array.itemsize
 
 
 class Pool:
@@ -110,7 +115,7 @@ class Pool:
         """A copy of `data` that XLA may overwrite; if `padded`, one of its `surroundings_type`."""
         type = Type(data.dtype, data.shape)
         array = self.take(surroundings_type(type) if padded else type)
-        np.copyto(view(array).reshape(-1)[: data.size].reshape(data.shape), data)
+        np.copyto(view(array).reshape(-1)[: data.size].view(data.dtype).reshape(data.shape), data)
         return array
 
 

@@ -80,7 +80,7 @@ def test_large_matrices_are_read_where_they_lie():
     table, squared, x = (
         random(FLOAT64, 500, 400),
         random(FLOAT64, 400, 400),
-        random(FLOAT64, 1, 400),
+        random(FLOAT64, 2, 400),
     )
 
     def function(stack, table, squared, x, rows):
@@ -93,7 +93,7 @@ def test_large_matrices_are_read_where_they_lie():
         return [*ir.repeat(2, layer, [x]), ops.gather(table, rows), x @ squared, squared * squared]
 
     executable = check(function, stack, table, squared, x, np.array([3, -1, 499]))
-    assert executable.borrowed == [0, 1] and not executable.loans
+    assert executable.borrowed == [0] and executable.shifted == [1, 2] and not executable.loans
 
 
 def test_a_scalar_loop_borrows_nothing():
@@ -148,3 +148,18 @@ def test_masked_work_in_a_loop_stops_at_its_length():
 
     executable = check(function, random(FLOAT64, 70), random(FLOAT64, 70, 3), places)
     assert executable.graph.op_counts()["while"] == 1 + 6 * 2 + 3
+
+
+def test_large_temporaries_live_in_the_pool():
+    def function(x):
+        rows = ops.exp(x)
+        total = ops.reduce(rows, combine=ops.add, axes=(1,))
+        shares = rows / ir.reshape_to(total, (2100, 1))
+        return [ops.reduce(shares, combine=ops.maximum, axes=(1,))]
+
+    x = random(FLOAT64, 2100, 2100)
+    executable = check(function, x)
+    assert executable.scratch and executable.report().arena_bytes >= x.nbytes
+    assert executable.compiled.memory_analysis().temp_size_in_bytes < x.nbytes
+    first, again = (executable.run([x], resident=False)[0] for _ in range(2))
+    np.testing.assert_array_equal(first, again)

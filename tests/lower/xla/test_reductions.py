@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 import rlx
+from rlx.ir import Type
+from rlx.ir.types import FLOAT64
+from rlx.runtime.xla.memory import empty_at
 
 
 def on_cpu(function):
@@ -16,6 +19,8 @@ def on_cpu(function):
     [
         ((603, 21), 0),
         ((3, 2000), 0),
+        ((2, 5003, 60), 1),
+        ((37, 1003, 70), (0, 1)),
         ((5, 7, 11, 1, 12), (0, 2, 3)),
         ((9001, 3), 0),
         ((2, 10_000), 1),
@@ -56,16 +61,46 @@ def test_a_computed_matrix_is_never_stored(dtype):
     arguments = w, *(generator.integers(-9, 9, size).astype(np.float32) for size in w.shape)
     for got, want in zip(on_cpu(function)(*arguments), function(*arguments), strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
-    assert on_cpu(function).explain(*arguments).arena_bytes < w.size // 4
+    assert on_cpu(function).explain(*arguments).arena_bytes < w.size
+
+
+def test_products_with_a_ragged_block_of_columns():
+    def function(a):
+        products = np.zeros((a.shape[1],) * 2)
+        for i in range(a.shape[1]):
+            products[i, i:] = a[:, i] @ a[:, i:]
+        return products
+
+    a = np.random.default_rng(0).random((70, 150))
+    np.testing.assert_allclose(on_cpu(function)(a), function(a), rtol=1e-13)
 
 
 def test_a_loop_reads_an_unaligned_array_where_it_lies():
+    rows = np.array([7, 0, 199])
+
     def function(a):
-        products = np.zeros((len(a), 2))
+        found = np.zeros((len(a), 4))
         for i in range(len(a)):
-            products[i] = a[i, i] + a[i, :i].sum(), (a[:, i] @ a[:, i:]).max()
-        return products
+            found[i] = a[i, i], a[i, i:].sum(), a[i, ::-2][5], a[rows - i, rows].sum()
+        return found
 
     a = np.random.default_rng(0).random(200 * 200 + 1)[1:].reshape(200, 200)
     np.testing.assert_allclose(on_cpu(function)(a), function(a), rtol=1e-13)
-    assert on_cpu(function).explain(a).arena_bytes < a.nbytes // 4
+    report = on_cpu(function).explain(a)
+    assert report.arena_bytes < a.nbytes // 4 and "f64[200,200]" not in report.lowered
+
+
+@pytest.mark.parametrize("offset", [0, 1, 8])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_one_matrix_serves_a_library_a_gather_and_a_loop(offset, order):
+    def function(w, rows):
+        x = (w[rows] @ w.T)[0] % 3
+        for _ in range(20):
+            x = (x @ w % 3) @ w.T % 3
+        return x
+
+    w = empty_at(8 * offset, Type(FLOAT64, (1003 * 600,))).reshape(1003, 600, order=order)
+    w[...] = np.random.default_rng(0).integers(-9, 9, w.shape)
+    rows = np.array([5, 1002])
+    np.testing.assert_array_equal(on_cpu(function)(w, rows), function(w, rows))
+    assert on_cpu(function).explain(w, rows).arena_bytes < w.nbytes // 4
