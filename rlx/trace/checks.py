@@ -10,6 +10,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import Error, Source, user_source
 from rlx.ir import ops
+from rlx.trace.places import Entry, Variable
 from rlx.trace.state import Region, Register, current, peek
 
 
@@ -92,5 +93,7 @@ def may_have_failed() -> None:
     if trace.catching:
         open_here = trace.regions[trace.regions.index(trace.conditional) :]
         variables = tuple(dict.fromkeys(x for region in open_here for x in region.variables))
-        journal = {place: place.get() for place in variables}
+        # A global or a nonlocal is journalled before its statement, which may be this very one.
+        named = [x for x in trace.regions[-1].journal if isinstance(x, Entry | Variable)]
+        journal = {place: place.get() for place in (*variables, *named)}
         trace.regions.append(Aftermath(journal=journal, variables=variables, failed=~no_error()))

@@ -389,6 +389,21 @@ def value_with_one_ragged_row(x):
     x[:] = np.outer(x, x)[x > 3]
 
 
+@program
+def nonlocal_whose_new_value_fails(x):
+    total = x[0]
+
+    def add():
+        nonlocal total
+        total += x[x > 3].min()
+
+    try:
+        add()
+    except ValueError:
+        pass
+    return total
+
+
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_program(function):
     agree(function, *CALLS)
