@@ -21,9 +21,11 @@ from rlx.lower.xla.tuning import is_native
 #: native loop cannot call; `reductions.py` arranges them instead. It would also store the slice of
 #: a `Shifted` array ahead of a loop.
 _STORING_PASSES = "tree_reduction_rewriter,while-loop-invariant-code-motion"
-CPU_OPTIONS = EXACT_OPTIONS | {
+CPU_OPTIONS: dict[str, Any] = {
+    **EXACT_OPTIONS,
     "xla_disable_hlo_passes": f"{EXACT_OPTIONS['xla_disable_hlo_passes']},{_STORING_PASSES}",
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_prefer_vector_width": 512,
 }
 
 
@@ -50,7 +52,7 @@ class CpuLowering(Lowering):
     def lower(self, node: Node, *operands: Any) -> Sequence[Any]:
         if node.op in VIEWS and isinstance(operands[0], Shifted):
             return [operands[0].viewed(node)]
-        if host.is_thin_product(node) and any(isinstance(x, Shifted) for x in operands):
+        if host.is_thin_product(node) or host.is_slow_function(node):
             operands = tuple(x.borrowed() if isinstance(x, Shifted) else x for x in operands)
         kept = range(2 + len(node.outputs), len(operands)) if node.op is ops.while_ else range(0)
         if node.op in (ops.window, ops.gather) and isinstance(operands[0], Shifted):
@@ -59,7 +61,7 @@ class CpuLowering(Lowering):
 
     def compute(self, node: Node, *operands: Any) -> Any:
         type = node.outputs[0].type
-        if any(isinstance(x, host.Borrowed) for x in operands):
+        if host.is_slow_function(node) or any(isinstance(x, host.Borrowed) for x in operands):
             return host.apply(node, *operands)
         if node.op is ops.call:  # Tuning leaves no other call than a sort.
             return host.run(functools.partial(host.sort, axis=node.attrs["axis"]), type, *operands)

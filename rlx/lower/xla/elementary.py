@@ -11,15 +11,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlx import ir
-from rlx.ir import Value, ops
+from rlx.ir import Op, Value, ops
 from rlx.ir.types import FLOAT32, FLOAT64, INT32, INT64
-from rlx.passes.rewrite import Replacement, rewrites
+from rlx.passes.rewrite import Replacement, rewrites, rewrites_any
 
 #: On fewer elements, the longer compilation would not pay off.
 _MANY = 1 << 12
 #: Powers up to this one, in steps of a half, are made of products and a square root.
 _HIGHEST_POWER = 4
 _MANTISSA_BITS = 52
+#: These add up to pi / 2. All but the last have 33 bits, so up to the largest angle their multiples
+#: are exact.
+_QUARTER_TURN = (
+    1.5707963267341256,
+    6.077100506303966e-11,
+    2.0222662487111665e-21,
+    8.4784276603689e-32,
+)
+_LARGEST_ANGLE = 2.0**20
 
 
 def _is_worthwhile(x: Value) -> bool:
@@ -90,4 +99,31 @@ def power(x: Value, exponent: Value) -> Replacement:
     return product if number > 0 else 1 / product
 
 
-RULES = (log, arctan2, power)
+@rewrites_any(lambda op: op in (ops.sin, ops.cos))
+def sine(op: Op, x: Value) -> Replacement:
+    """Only a library can take the whole turns out of a huge angle."""
+    if not _is_worthwhile(x):
+        return None
+    is_huge = ops.absolute(x) > _LARGEST_ANGLE
+    has_huge = ops.reduce(is_huge, combine=ops.bitwise_or, axes=tuple(range(x.ndim)))
+    return ir.cond(has_huge, lambda: [op(x)], lambda: [_sine(x, is_cosine=op is ops.cos)])
+
+
+def _sine(x: Value, is_cosine: bool) -> Value:
+    rest = ir.astype(x, FLOAT64)
+    quarters = ops.rint(rest * (2 / math.pi))
+    for part in _QUARTER_TURN:
+        rest = rest - quarters * part
+    r, terms = ir.astype(rest, x.dtype), range(1, 9 if x.dtype == FLOAT64 else 6)
+    odd = r + r * (r * r) * _polynomial(
+        r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in terms]
+    )
+    even = 1 + r * r * _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in terms])
+    # Adding this leaves a whole number in the lowest bits, and is much faster than a cast.
+    quadrant = ops.bitcast(quarters + (1.5 * 2.0**_MANTISSA_BITS + is_cosine), dtype=INT64)
+    result = ops.where((quadrant & 1) > 0, even, odd)
+    result = ops.where((quadrant & 2) > 0, -result, result)
+    return result if is_cosine else ops.where(ops.equal(x, 0), x, result)
+
+
+RULES = (log, arctan2, power, sine)

@@ -1,7 +1,8 @@
 """Steps that NumPy runs for a CPU program, on XLA's own buffers.
 
 NumPy sorts many times faster than XLA. It also multiplies a large matrix by a few vectors faster,
-and reads that matrix where it lies, whereas XLA would first need an aligned copy.
+and reads that matrix where it lies, whereas XLA would first need an aligned copy. And it has vector
+instructions for more functions.
 """
 
 from __future__ import annotations
@@ -26,6 +27,13 @@ BORROWED_BYTES = 1 << 20
 _FEW_VECTORS = 32
 #: XLA sorts fewer elements in the time of a call back.
 LARGE_SORT = 512
+#: XLA computes these one element at a time, and NumPy up to forty times as fast.
+_SLOW_FUNCTIONS = (
+    *(ops.tan, ops.arcsin, ops.arccos, ops.arcsinh, ops.arccosh, ops.arctanh),
+    *(ops.log1p, ops.log2, ops.log10, ops.cbrt, ops.power),
+)
+#: XLA computes fewer elements in the time of a few calls back.
+_MANY_ELEMENTS = 1 << 13
 
 
 def run(function: Callable[..., Any], type: Type, *operands: Any) -> Array:
@@ -83,6 +91,13 @@ def is_thin_product(node: Node) -> bool:
     return any(map(_is_large, node.inputs)) and min(node.outputs[0].shape[-2:]) <= _FEW_VECTORS
 
 
+def is_slow_function(node: Node) -> bool:
+    if node.op not in _SLOW_FUNCTIONS:
+        return False
+    type = node.outputs[0].type
+    return type.size >= _MANY_ELEMENTS and type.dtype in (FLOAT32, FLOAT64)
+
+
 def can_borrow(graph: Graph) -> set[int]:
     """The positions of the large inputs that only thin products use."""
     origins: dict[Value, int] = {x: i for i, x in enumerate(graph.inputs) if _is_large(x)}
@@ -113,7 +128,7 @@ def _slice(x: np.ndarray, *starts: np.ndarray, **attrs: Any) -> np.ndarray:
 
 
 def apply(node: Node, *operands: Any) -> Borrowed | Array:
-    """The result of a node of which some operand is borrowed."""
+    """The result of a node that NumPy runs, as it must if some operand is borrowed."""
     parts = [x if isinstance(x, Borrowed) else Borrowed(next, [x]) for x in operands]
     passed = [x for part in parts for x in part.operands]
     is_view = _is_view(node)
@@ -124,6 +139,10 @@ def apply(node: Node, *operands: Any) -> Borrowed | Array:
         return function(*[part.find(contents) for part in parts])
 
     def fill(result: np.ndarray, *contents: np.ndarray) -> None:
-        result[...] = find(iter(contents))
+        given = iter(contents)
+        if isinstance(node.op.reference, np.ufunc):
+            function(*[part.find(given) for part in parts], out=result)
+        else:
+            result[...] = find(given)
 
     return Borrowed(find, passed) if is_view else run(fill, node.outputs[0].type, *passed)

@@ -52,6 +52,8 @@ def _work(node: Node) -> int:
 def _is_small(node: Node) -> bool:
     if node.op.library or node.op in (ops.print_, ops.call, ops.argsort, ops.scan):
         return False
+    if host.is_slow_function(node):
+        return False
     has_matrices = node.op is ops.matmul and 1 not in node.outputs[0].shape[-2:]
     return _work(node) < (_LIBRARY_PRODUCT if has_matrices else reductions.SMALL_STEP)
 

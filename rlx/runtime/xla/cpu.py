@@ -108,6 +108,10 @@ class CpuExecutable(XlaExecutable):
         self.is_arranged = bool(self.large or self.pooled or self.packs or self.scratch)
         #: Whether a call on NumPy arrays is nothing but a launch.
         self.is_plain = not (self.is_probed or self.is_arranged or self.has_effects)
+        if self.is_arranged and not self.has_effects:
+            # jax launches a program that calls back from Python, slowly, to be able to wait for it
+            # at exit. These calls wait by themselves.
+            self.compiled._executable.unsafe_call.has_host_callbacks = False  # type: ignore[attr-defined]
 
     def _build(self) -> None:
         given = self.graph.input_types

@@ -42,6 +42,29 @@ def test_elementary_functions_are_within_a_few_ulp(dtype):
         np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64])
+def test_sines_are_within_a_few_ulp(dtype):
+    generator = np.random.default_rng(0)
+    zeros = np.concatenate([np.arange(2000), generator.integers(0, 600_000, 9000)]) * (np.pi / 2)
+    wide = generator.uniform(-1, 1, 9000) * 10.0 ** generator.uniform(-8, 6, 9000)
+    x = np.concatenate([[0.0, -0.0, np.nan], zeros, -zeros, wide]).astype(dtype)
+    executable = get_device("cpu").compile(graph_of(lambda x: [ops.sin(x), ops.cos(x)], x), {})
+    for last in (1.0, 1e22):
+        x[-1] = last
+        for got, function in zip(executable.run([x], resident=False), (np.sin, np.cos)):
+            want = function(x.astype(FLOAT64)).astype(dtype)
+            np.testing.assert_allclose(got, want, rtol=2 * np.finfo(dtype).eps)
+            np.testing.assert_array_equal(np.signbit(got[:2]), np.signbit(want[:2]))
+
+
+def test_numpy_computes_slow_functions_of_many_elements():
+    def function(x):
+        (y,) = ir.repeat(3, lambda _, y: [ops.log1p(ops.power(ops.absolute(y), 0.3))], [x])
+        return [ops.tan(x), ops.arcsin(ir.transpose(x, (1, 0))), y]
+
+    assert check(function, random(FLOAT64, 150, 200)).report().text.count("cpu_callback") == 4
+
+
 @pytest.mark.parametrize("name", ["scatters-f32", "matmuls-bf16", "scans-f64", "gathers-bool"])
 def test_native_loops_run_every_kind_of_step(name):
     sample = SAMPLES[name]
