@@ -125,7 +125,7 @@ def weights():
 def checkpoint(weights, tmp_path):
     """A folder as Hugging Face lays one out, with a tokenizer whose words are w0, w1, ..."""
     save_file = pytest.importorskip("safetensors.numpy").save_file
-    tokenizers = pytest.importorskip("tokenizers")
+    tokenizers = pytest.importorskip("tokenizers", minversion="1")
     layers = {"ln_f": weights["ln_f"]}
     for i, block in enumerate(weights["blocks"]):
         layers |= {f"h.{i}.{name}": layer for name, layer in block.items()}

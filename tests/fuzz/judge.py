@@ -85,7 +85,7 @@ def _compare_gradients(case, module, device):
     directions = case.inputs(1)[0][:3]
 
     def value(step):
-        moved = [x + step * direction for x, direction in zip(floats, directions)]
+        moved = [np.asarray(x + step * direction) for x, direction in zip(floats, directions)]
         outcome = _run(module["f"], module, ((*moved, p, k), state))
         return (
             outcome[0] if isinstance(outcome, tuple) and isinstance(outcome[0], float) else np.nan
