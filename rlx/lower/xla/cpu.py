@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from rlx.ir import Constant, Graph, Node, Value, ops
@@ -15,7 +16,8 @@ from rlx.lower.xla import axes, host
 from rlx.lower.xla.fences import find_fences
 from rlx.lower.xla.program import EXACT_OPTIONS, Lowering
 from rlx.lower.xla.shifted import VIEWS, Shifted, sliced
-from rlx.lower.xla.tuning import is_native
+from rlx.lower.xla.tuning import is_native, needs_second_buffer
+from rlx.passes.rewrite import split_operands
 
 #: XLA otherwise stores the operand of a reduction, to split it or to hand it to a library, which a
 #: native loop cannot call; `reductions.py` arranges them instead. It would also store the slice of
@@ -73,6 +75,8 @@ class CpuLowering(Lowering):
 
     def loop(self, node: Node, *operands: Any) -> Sequence[Any]:
         """XLA runs a loop by interpreting its steps, unless it is in a call marked as small."""
+        if needs_second_buffer(node):
+            return self._loop_in_pairs(node, *operands)
         if not (self.native_loops and is_native(node)):
             return super().loop(node, *operands)
         passed = [i for i, x in enumerate(node.inputs) if not isinstance(x, Constant)]
@@ -86,6 +90,19 @@ class CpuLowering(Lowering):
         # keeps constants from replacing parameters, and the inner call uses every one of them.
         native = _opaque(_opaque(nest), xla_cpu_small_call="true")
         return native(*_pass_on(*(operands[i] for i in passed)))
+
+    def _loop_in_pairs(self, node: Node, limit: Any, go: Any, *operands: Any) -> Sequence[Any]:
+        """One trip writes to temporaries and the next writes back, so that neither has to copy."""
+        carries, captures = split_operands(operands, body := node.attrs["body"])
+
+        def trip(number: Any, carries: Sequence[Any]) -> Sequence[Any]:
+            return self.run(body, number, *carries, *captures)[1:]
+
+        def pair(number: Any, carries: Sequence[Any]) -> Sequence[Any]:
+            return trip(2 * number + 1, _opaque(_pass_on)(*trip(2 * number, carries)))
+
+        carries = jax.lax.fori_loop(np.int64(0), limit // 2, pair, list(carries))
+        return trip(np.array(limit - 1), carries) if limit % 2 else carries
 
 
 def _opaque(function: Callable[..., Any], **attributes: str) -> Callable[..., Any]:

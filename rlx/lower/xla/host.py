@@ -19,7 +19,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from rlx.ir import Graph, Node, Type, Value, ops
 from rlx.ir.ops.indexing import overlap
-from rlx.ir.types import FLOAT32, FLOAT64
+from rlx.ir.types import BOOL, FLOAT32, FLOAT64
 
 #: Copying a smaller matrix costs about as much as calling back into Python.
 BORROWED_BYTES = 1 << 20
@@ -44,6 +44,16 @@ def run(function: Callable[..., Any], type: Type, *operands: Any) -> Array:
             function(*map(np.asarray, buffers))
 
     return buffer_callback(callback, jax.ShapeDtypeStruct(type.shape, type.dtype))(*operands)
+
+
+def on_calling_thread(results: list[Array]) -> list[Array]:
+    """The same results, of a program that XLA runs at once rather than hand it to another thread.
+
+    Waking that thread and being woken by it take longer than many programs do. jax avoids them if
+    a program has a call back, even one that XLA finds unused and removes.
+    """
+    unused = run(lambda _: None, Type(BOOL))
+    return [*jax.lax.optimization_barrier((unused, results[:1]))[1], *results[1:]]
 
 
 def blanks_after(types: Sequence[Type], results: Sequence[Array]) -> Sequence[Array]:

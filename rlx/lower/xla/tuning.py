@@ -20,6 +20,8 @@ from rlx.passes.views import merge_reshapes
 
 #: From this many products on, a library multiplies two matrices faster than a plain loop.
 _LIBRARY_PRODUCT = 1 << 12
+#: A body of so few nodes, run so many times, is worth compiling more than once.
+_SHORT_BODY, _MANY_TRIPS = 100, 8
 
 
 def tune_for_cpu(graph: Graph) -> Graph:
@@ -62,6 +64,19 @@ def is_native(loop: Node) -> bool:
     """Whether a While of a tuned graph can and should be compiled as one function."""
     nodes = loop.attrs["body"].walk()
     return all(node.op not in (ops.matmul, ops.scatter) and _is_small(node) for node in nodes)
+
+
+def needs_second_buffer(loop: Node) -> bool:
+    """Whether a short, counted loop computes large arrays that cannot replace what it reads."""
+    body, limit = loop.attrs["body"], loop.inputs[0]
+    if not (ir.is_counted(loop) and isinstance(limit, ir.Constant) and limit.array >= _MANY_TRIPS):
+        return False
+    if len(body.nodes) > _SHORT_BODY or any(node.subgraphs for node in body.nodes):
+        return False
+    pairs = zip(body.inputs[1:], body.outputs[1:])
+    anew = {x for x, y in pairs if y.op and y.op.pointwise and y.type.size >= reductions.SMALL_STEP}
+    moved = (node.inputs[0] for node in body.nodes if node.op in (ops.window, ops.permute))
+    return len(anew) > 1 or not anew.isdisjoint(moved)
 
 
 @rewrites(ops.while_)

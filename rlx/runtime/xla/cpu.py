@@ -108,10 +108,9 @@ class CpuExecutable(XlaExecutable):
         self.is_arranged = bool(self.large or self.pooled or self.packs or self.scratch)
         #: Whether a call on NumPy arrays is nothing but a launch.
         self.is_plain = not (self.is_probed or self.is_arranged or self.has_effects)
-        if self.is_arranged and not self.has_effects:
-            # jax launches a program that calls back from Python, slowly, to be able to wait for it
-            # at exit. These calls wait by themselves.
-            self.compiled._executable.unsafe_call.has_host_callbacks = False  # type: ignore[attr-defined]
+        # jax launches a program that may call back by a slow path, so as to wait for its effects.
+        launcher: Any = self.compiled._executable
+        launcher.unsafe_call.has_host_callbacks = self.has_effects
 
     def _build(self) -> None:
         given = self.graph.input_types
@@ -150,7 +149,7 @@ class CpuExecutable(XlaExecutable):
         for pack, joined in zip(self.packs, extras):
             for position, flat in zip(pack, lax.split(joined, [types[i].size for i in pack])):
                 inputs[position] = lax.reshape(flat, types[position].shape)
-        results = lowering.run(self.graph, *inputs)
+        results = host.on_calling_thread(lowering.run(self.graph, *inputs))
         return [*results, *host.blanks_after(self.scratch, results)]
 
     def report(self) -> Report:

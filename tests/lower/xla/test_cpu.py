@@ -186,3 +186,15 @@ def test_large_temporaries_live_in_the_pool():
     assert executable.compiled.memory_analysis().temp_size_in_bytes < x.nbytes
     first, again = (executable.run([x], resident=False)[0] for _ in range(2))
     np.testing.assert_array_equal(first, again)
+
+
+@pytest.mark.parametrize("trips", [8, 9])
+def test_arrays_that_depend_on_each_other_take_turns_in_two_buffers(trips):
+    def function(x, y):
+        def step(trip, x, y):
+            return [(x + ir.transpose(y, (1, 0))) / 2, (x - y) / 2 + ir.astype(trip, FLOAT64)]
+
+        return ir.repeat(trips, step, [x, y])
+
+    executable = check(function, random(FLOAT64, 300, 300), random(FLOAT64, 300, 300) * 2)
+    assert any(map(tuning.needs_second_buffer, executable.graph.nodes[-1:]))
