@@ -23,11 +23,10 @@ from rlx.passes.rewrite import split_operands
 #: native loop cannot call; `reductions.py` arranges them instead. It would also store the slice of
 #: a `Shifted` array ahead of a loop.
 _STORING_PASSES = "tree_reduction_rewriter,while-loop-invariant-code-motion"
-CPU_OPTIONS: dict[str, Any] = {
-    **EXACT_OPTIONS,
+# Leave `xla_cpu_prefer_vector_width` alone: at 512, `arctan` gives zeros.
+CPU_OPTIONS = EXACT_OPTIONS | {
     "xla_disable_hlo_passes": f"{EXACT_OPTIONS['xla_disable_hlo_passes']},{_STORING_PASSES}",
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_cpu_prefer_vector_width": 512,
 }
 
 
