@@ -1,8 +1,7 @@
 """Lesson 9. Store GPT-2's weights as float16 or int8, without touching the model's code.
 
-Each new token reads every weight once, so the fewer bytes they take, the faster it can come. On a
-GPU, rlx's kernels widen each weight as they read it. On a CPU, XLA widens a whole matrix before
-the product, as NumPy does, so there the weights only take less room.
+Each new token reads every weight once, so the fewer bytes they take, the faster it can come. NumPy
+widens a whole matrix before a product, whereas rlx widens each weight as it reads it.
 """
 
 from dataclasses import dataclass

@@ -68,6 +68,8 @@ class CpuLowering(Lowering):
             return host.run(functools.partial(host.sort, axis=node.attrs["axis"]), type, *operands)
         if node.op is ops.argsort and type.size >= host.LARGE_SORT:
             return host.run(host.argsort, type, *operands)
+        if (side := host.repeated_factor(node)) is not None:
+            return host.run(functools.partial(host.gram, side=side), type, operands[side])
         if node.op is ops.reduce:
             return axes.reduce(*operands, **node.attrs, library=False)
         return super().compute(node, *operands)

@@ -77,6 +77,21 @@ def argsort(result: np.ndarray, x: np.ndarray) -> None:
     result[...] = ops.argsort.reference(x)
 
 
+def repeated_factor(node: Node) -> int | None:
+    """For a large product of a matrix and its own transpose, which operand the matrix is."""
+    if node.op is not ops.matmul or node.inputs[0].dtype not in (FLOAT32, FLOAT64):
+        return None
+    for side, (x, y) in enumerate([node.inputs, node.inputs[::-1]]):
+        if x.ndim == 2 and _is_large(x) and y.op is ops.permute and y.inputs[0] is x:
+            return side
+    return None
+
+
+def gram(result: np.ndarray, x: np.ndarray, *, side: int) -> None:
+    """NumPy computes only half of it."""
+    np.matmul(*((x.T, x) if side else (x, x.T)), out=result)
+
+
 @dataclass(frozen=True)
 class Borrowed:
     """An array that stays outside the program, or a view of one."""

@@ -19,7 +19,7 @@ from rlx.ir import Op, Value, integers, ops
 from rlx.ir.builder import current_scope
 from rlx.ir.types import FLOAT32, HALVES, kind
 from rlx.lower.xla.blocks import Block, Blocks, whole
-from rlx.passes.rewrite import Replacement, rewrites
+from rlx.passes.rewrite import rewrites
 
 #: Up to this many elements, a step gains more from being called directly than from threads.
 SMALL_STEP = 1 << 16
@@ -43,10 +43,15 @@ def multiply_and_sum(a: Value, b: Value, *, dtype: np.dtype, **_: Any) -> Value:
     return ir.astype(ops.reduce(left * right, combine=ops.add, axes=(a.ndim - 1,)), dtype)
 
 
-@rewrites(ops.reduce)
-def arrange(x: Value, *, combine: Op, axes: tuple[int, ...]) -> Replacement:
+def _arranged(x: Value, *, combine: Op, axes: tuple[int, ...]) -> Value | None:
     if x.type.size < _FEW_ELEMENTS:
         return None
+    if x.op is ops.permute:
+        order, source = x.attrs["axes"], x.inputs[0]
+        how: dict[str, Any] = {"combine": combine, "axes": tuple(sorted(order[a] for a in axes))}
+        kept = [axis for axis in order if axis not in how["axes"]]
+        total = _arranged(source, **how) or ops.reduce(source, **how)
+        return ir.transpose(total, map(sorted(kept).index, kept))
     (type,) = ops.reduce.infer(x.type, combine=combine, axes=axes)
     long = [axis for axis in axes if x.shape[axis] > 1]
     if long and math.prod(x.shape[long[-1] + 1 :]) >= _LEAST_ROW:
@@ -55,6 +60,9 @@ def arrange(x: Value, *, combine: Op, axes: tuple[int, ...]) -> Replacement:
     if x.type.size > _LONGEST * type.size:
         return ir.astype(_in_stages(widened(x), combine, axes), x.dtype)
     return None
+
+
+arrange = rewrites(ops.reduce)(_arranged)
 
 
 def _by_slabs(x: Value, combine: Op, axes: Sequence[int]) -> Value:

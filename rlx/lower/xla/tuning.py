@@ -15,7 +15,7 @@ from rlx.lower.xla.branches import branch_in_place
 from rlx.lower.xla.ragged import loop_to_lengths
 from rlx.passes import inline_calls, optimize, resolve_duplicates, split_complex
 from rlx.passes.axes import source_axes, underneath
-from rlx.passes.rewrite import Replacement, rewrite, rewrites, rewrites_any
+from rlx.passes.rewrite import Replacement, reemit, rewrite, rewrites, rewrites_any
 from rlx.passes.views import merge_reshapes
 
 #: From this many products on, a library multiplies two matrices faster than a plain loop.
@@ -26,9 +26,9 @@ _SHORT_BODY, _MANY_TRIPS = 100, 8
 
 def tune_for_cpu(graph: Graph) -> Graph:
     """An equivalent graph for `CpuLowering`."""
-    tuned = loop_to_lengths(split_complex(inline_calls(graph)))
+    tuned = _with_products_in_passing(loop_to_lengths(split_complex(inline_calls(graph))))
     for rules in (
-        (*elementary.RULES, _scan_in_order, _sort_directly, _multiply_in_passing),
+        (*elementary.RULES, _scan_in_order, _sort_directly),
         (_spell_out_small_loop,),
         (reductions.arrange, branch_in_place),
     ):
@@ -88,8 +88,20 @@ def _spell_out_small_loop(*operands: Value, body: Graph) -> Replacement:
     return ops.while_.bind(*operands, body=rewrite(body, rules))
 
 
-@rewrites(ops.matmul)
-def _multiply_in_passing(a: Value, b: Value, **attrs: Any) -> Replacement:
+def _with_products_in_passing(graph: Graph) -> Graph:
+    stored = set(graph.outputs)
+
+    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        is_free = node.op is ops.matmul and stored.isdisjoint(node.inputs)
+        found = is_free and _multiply_in_passing(*inputs, **node.attrs)
+        return [found] if found else reemit(node, inputs, visit)
+
+    if not any(x.op is ops.matmul and _work(x) >= reductions.SMALL_STEP for x in graph.walk()):
+        return graph
+    return ir.build(lambda *inputs: ir.inline(graph, inputs, visit), graph.inputs, graph.name)
+
+
+def _multiply_in_passing(a: Value, b: Value, **attrs: Any) -> Value | None:
     """A product with a vector goes to a library only once, and only if its matrix is in memory."""
     matrix = a if b.shape[-1] == 1 else b if a.shape[-2] == 1 else None
     if matrix is None or matrix.type.size < reductions.SMALL_STEP:

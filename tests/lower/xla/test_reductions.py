@@ -40,6 +40,16 @@ def test_every_element_counts_once(shape, axes):
         np.testing.assert_array_equal(got, want, strict=True)
 
 
+def test_transposed_arrays():
+    def function(x):
+        centred = x[0] - x[0].T.mean(1)
+        return x.transpose(2, 0, 1).sum(2), centred @ centred.T, centred.T @ centred
+
+    x = np.random.default_rng(0).integers(0, 99, (2, 512, 300)).astype(np.float64)
+    for got, want in zip(on_cpu(function)(x), function(x), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
 def test_long_sums_stay_accurate():
     def function(x):
         return x.sum(), x[1:].reshape(-1, 2).sum(0), x[:70_000].astype(np.float16).sum()
