@@ -179,12 +179,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(KERNELS))
     names = parser.parse_args().names
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ["RLX_CACHE_DIR"] = empty  # First calls must really compile.
-        compare_kernels(names or KERNELS)
-        if not names:
-            for part in (resident_weights, scaling, call_overhead, tracing_time, import_time):
-                part()
+    os.environ["RLX_CACHE_MB"] = "0"  # First calls must really compile.
+    compare_kernels(names or KERNELS)
+    if not names:
+        for part in (resident_weights, scaling, call_overhead, tracing_time, import_time):
+            part()
 
 
 if __name__ == "__main__":

@@ -66,6 +66,8 @@ class CpuLowering(Lowering):
             return host.apply(node, *operands)
         if node.op is ops.call:  # Tuning leaves no other call than a sort.
             return host.run(functools.partial(host.sort, axis=node.attrs["axis"]), type, *operands)
+        if node.op is ops.scan:
+            return host.run(functools.partial(host.accumulate, **node.attrs), type, *operands)
         if node.op is ops.argsort and type.size >= host.LARGE_SORT:
             return host.run(host.argsort, type, *operands)
         if (side := host.repeated_factor(node)) is not None:

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
-from rlx.ir import Graph, Node, Type, Value, ops
+from rlx.ir import Graph, Node, Op, Type, Value, ops
 from rlx.ir.ops.indexing import overlap
 from rlx.ir.types import BOOL, FLOAT32, FLOAT64
 
@@ -33,7 +33,7 @@ _SLOW_FUNCTIONS = (
     *(ops.log1p, ops.log2, ops.log10, ops.cbrt, ops.power),
 )
 #: XLA computes fewer elements in the time of a few calls back.
-_MANY_ELEMENTS = 1 << 13
+MANY_ELEMENTS = 1 << 13
 
 
 def run(function: Callable[..., Any], type: Type, *operands: Any) -> Array:
@@ -65,6 +65,10 @@ def blanks_after(types: Sequence[Type], results: Sequence[Array]) -> Sequence[Ar
 def sort(result: np.ndarray, x: np.ndarray, *, axis: int) -> None:
     result[...] = x
     result.sort(axis)
+
+
+def accumulate(result: np.ndarray, x: np.ndarray, *, combine: Op, axis: int) -> None:
+    getattr(np, combine.name).accumulate(x, axis, x.dtype, result)
 
 
 def argsort(result: np.ndarray, x: np.ndarray) -> None:
@@ -120,7 +124,7 @@ def is_slow_function(node: Node) -> bool:
     if node.op not in _SLOW_FUNCTIONS:
         return False
     type = node.outputs[0].type
-    return type.size >= _MANY_ELEMENTS and type.dtype in (FLOAT32, FLOAT64)
+    return type.size >= MANY_ELEMENTS and type.dtype in (FLOAT32, FLOAT64)
 
 
 def can_borrow(graph: Graph) -> set[int]:
@@ -165,8 +169,8 @@ def apply(node: Node, *operands: Any) -> Borrowed | Array:
 
     def fill(result: np.ndarray, *contents: np.ndarray) -> None:
         given = iter(contents)
-        if isinstance(node.op.reference, np.ufunc):
-            function(*[part.find(given) for part in parts], out=result)
+        if node.op.pointwise:
+            getattr(np, node.op.name)(*[part.find(given) for part in parts], out=result)
         else:
             result[...] = find(given)
 

@@ -136,10 +136,12 @@ def _store_one_by_one(x: Value, new: Value, *indices: Value, combine: Op | None,
 
 @rewrites(ops.scan)
 def _scan_in_order(x: Value, *, combine: Op, axis: int) -> Replacement:
-    """XLA scans by a tree, which takes several passes."""
+    """XLA scans by a tree, which takes several passes. A long scan of scalars is left to NumPy."""
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     if not x.type.size:
         return x
+    if shape[2] == 1 and shape[1] >= host.MANY_ELEMENTS and x.dtype not in HALVES:
+        return None
     source = ir.reshape_to(reductions.widened(x), shape)
     block, how = (1, 1, shape[2]), {"steps": (1, 1, 1), "overhang": False}
 

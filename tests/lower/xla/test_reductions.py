@@ -50,6 +50,17 @@ def test_transposed_arrays():
         np.testing.assert_array_equal(got, want, strict=True)
 
 
+def test_long_scans():
+    def function(x, n):
+        parity = np.logical_xor.accumulate(n > 0)
+        return x.cumsum(1), np.maximum.accumulate(x[0]), n.cumsum(dtype=np.int8), parity
+
+    generator = np.random.default_rng(0)
+    arguments = generator.normal(size=(2, 9000)), generator.integers(-99, 99, 9000)
+    for got, want in zip(on_cpu(function)(*arguments), function(*arguments), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
 def test_long_sums_stay_accurate():
     def function(x):
         return x.sum(), x[1:].reshape(-1, 2).sum(0), x[:70_000].astype(np.float16).sum()
