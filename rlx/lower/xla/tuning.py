@@ -12,6 +12,7 @@ from rlx.ir.builder import current_scope
 from rlx.ir.types import HALVES
 from rlx.lower.xla import elementary, host, reductions
 from rlx.lower.xla.branches import branch_in_place
+from rlx.lower.xla.fences import LEAST_SIZE
 from rlx.lower.xla.ragged import loop_to_lengths
 from rlx.passes import inline_calls, optimize, resolve_duplicates, split_complex
 from rlx.passes.axes import source_axes, underneath
@@ -67,7 +68,7 @@ def is_native(loop: Node) -> bool:
 
 
 def needs_second_buffer(loop: Node) -> bool:
-    """Whether a short, counted loop computes large arrays that cannot replace what it reads."""
+    """Whether a simple, counted loop computes large arrays that cannot replace what it reads."""
     body, limit = loop.attrs["body"], loop.inputs[0]
     if not (ir.is_counted(loop) and isinstance(limit, ir.Constant) and limit.array >= _MANY_TRIPS):
         return False
@@ -75,7 +76,9 @@ def needs_second_buffer(loop: Node) -> bool:
         return False
     pairs = zip(body.inputs[1:], body.outputs[1:])
     anew = {x for x, y in pairs if y.op and y.op.pointwise and y.type.size >= reductions.SMALL_STEP}
-    moved = (node.inputs[0] for node in body.nodes if node.op in (ops.window, ops.permute))
+    # A fence takes care of small windows.
+    views = (node for node in body.nodes if node.op in (ops.window, ops.permute))
+    moved = (x.inputs[0] for x in views if _work(x) * LEAST_SIZE > x.inputs[0].type.size)
     return len(anew) > 1 or not anew.isdisjoint(moved)
 
 
