@@ -39,14 +39,20 @@ def _rounded_up(rest: Array, b: Array) -> Array:
     return lax.bitwise_and(lax.ne(rest, zero), lax.ne(lax.lt(rest, zero), lax.lt(b, zero)))
 
 
+def _nonzero(divisor: Array) -> Array:
+    """XLA's compiler can crash on a divisor that it finds to be always zero."""
+    return lax.select(_is(divisor, 0), lax.full_like(divisor, 1), divisor)
+
+
 def _floor_divide(a: Array, b: Array) -> Array:
-    excess = lax.convert_element_type(_rounded_up(lax.rem(a, b), b), a.dtype)
-    return _zero_where(_is(b, 0), lax.sub(lax.div(a, b), excess))
+    divisor = _nonzero(b)
+    excess = lax.convert_element_type(_rounded_up(lax.rem(a, divisor), b), a.dtype)
+    return _zero_where(_is(b, 0), lax.sub(lax.div(a, divisor), excess))
 
 
 def _remainder(a: Array, b: Array) -> Array:
-    rest = lax.rem(a, b)
-    return _zero_where(_is(b, 0), lax.select(_rounded_up(rest, b), lax.add(rest, b), rest))
+    rest = lax.rem(a, _nonzero(b))
+    return lax.select(_rounded_up(rest, b), lax.add(rest, b), rest)
 
 
 def _right_shift(a: Array, b: Array) -> Array:

@@ -198,3 +198,14 @@ def test_arrays_that_depend_on_each_other_take_turns_in_two_buffers(trips):
 
     executable = check(function, random(FLOAT64, 300, 300), random(FLOAT64, 300, 300) * 2)
     assert any(map(tuning.needs_second_buffer, executable.graph.nodes[-1:]))
+
+
+@pytest.mark.parametrize("op", [ops.remainder, ops.floor_divide])
+def test_a_divisor_that_xla_finds_to_be_zero(op):
+    def function(x):
+        few = ops.minimum(ops.reduce(x, combine=ops.add, axes=(0,)), 2)
+        whole = ops.rint(ir.astype(few - few, FLOAT64) / 2)
+        zero = ir.astype(ops.not_equal(whole, whole), np.dtype(np.int8))
+        return [op(zero, zero)]
+
+    check(function, np.ones(3, np.uint64))
