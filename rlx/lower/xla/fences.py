@@ -45,10 +45,13 @@ def _reads_elsewhere(write: Node, reads: Collection[Value]) -> bool:
     """Whether an update's new values come from other places of the array than they go to."""
     base, new, *starts = write.inputs
     pending, reads = [new], set(reads)
+    # XLA cannot tell that a strided window and the write back to it match.
+    is_dense = all(step == 1 or size == 1 for step, size in zip(write.attrs["steps"], new.shape))
     while pending:
         if (x := pending.pop()) in reads:
             reads.remove(x)
-            if base in x.inputs and not is_at(x, ops.window, starts, new.shape, **write.attrs):
+            is_own = is_dense and is_at(x, ops.window, starts, new.shape, **write.attrs)
+            if _memory(base) in map(_memory, x.inputs) and not (is_own and base in x.inputs):
                 return True
             pending += x.inputs
     return False

@@ -11,9 +11,11 @@ from rlx.ir import Graph, Node, Op, Value, ops
 from rlx.ir.builder import current_scope
 from rlx.ir.types import HALVES
 from rlx.lower.xla import elementary, host, reductions
+from rlx.lower.xla.bits import carry_as_bits
 from rlx.lower.xla.branches import branch_in_place
 from rlx.lower.xla.fences import LEAST_SIZE
 from rlx.lower.xla.ragged import loop_to_lengths
+from rlx.lower.xla.reshaped import write_through_reshapes
 from rlx.passes import inline_calls, optimize, resolve_duplicates, split_complex
 from rlx.passes.axes import source_axes, underneath
 from rlx.passes.rewrite import Replacement, reemit, rewrite, rewrites, rewrites_any
@@ -28,8 +30,9 @@ _SHORT_BODY, _MANY_TRIPS = 100, 8
 def tune_for_cpu(graph: Graph) -> Graph:
     """An equivalent graph for `CpuLowering`."""
     tuned = _with_products_in_passing(loop_to_lengths(split_complex(inline_calls(graph))))
+    tuned = carry_as_bits(tuned)
     for rules in (
-        (*elementary.RULES, _scan_in_order, _sort_directly),
+        (*elementary.RULES, _scan_in_order, _sort_directly, write_through_reshapes),
         (_spell_out_small_loop,),
         (reductions.arrange, branch_in_place),
     ):

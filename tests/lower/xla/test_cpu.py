@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from ir.samples import SAMPLES, assert_matches, edge_pairs, random
 
+import rlx
 from rlx import ir
 from rlx.ir import Type, ops
-from rlx.ir.types import FLOAT32, FLOAT64, INT64
+from rlx.ir.types import BFLOAT16, FLOAT32, FLOAT64, INT64
 from rlx.lower.xla import host, tuning
-from rlx.passes import optimize
+from rlx.lower.xla.reshaped import write_through_reshapes
+from rlx.passes import optimize, rewrite
 from rlx.runtime.registry import get_device
 
 
@@ -209,3 +211,64 @@ def test_a_divisor_that_xla_finds_to_be_zero(op):
         return [op(zero, zero)]
 
     check(function, np.ones(3, np.uint64))
+
+
+WRITES = {
+    "flat": lambda a, i: a.flat.__setitem__(i, a[i, 0] + 1),
+    "same place": lambda a, i: a.ravel().__setitem__(i, a.ravel()[i] + 1),
+    "strided": lambda a, i: np.add(a.ravel()[i : i + 9 : 3], 1, out=a.ravel()[i : i + 9 : 3]),
+    "backwards": lambda a, i: np.copyto(a.reshape(-1, 4)[i + 1, ::-1], a[i, :4]),
+    "ragged": lambda a, i: a.reshape(-1, 8)[-i - 1, i % 8 :].fill(2),
+    "fancy": lambda a, i: np.add.at(a.reshape(-1, 2), [i, i, -i], 1),
+    "two shapes": lambda a, i: (a.ravel()[3 * i :][:2].fill(5), a[i, 1:3].fill(a[i, 0])),
+    "rows": lambda a, i: np.copyto(a[i + 1], a[i] + 1),
+}
+
+
+def in_a_branch(a, i):
+    if a[i, 0] < 3:
+        a[i + 1] = a[i] + 1
+    else:
+        a[i + 1, ::2] = 0
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+@pytest.mark.parametrize("write", [*WRITES.values(), in_a_branch], ids=[*WRITES, "branch"])
+def test_a_write_in_a_loop_needs_no_second_array(write, dtype):
+    def fill(a):
+        for i in range(200):
+            write(a, i)
+
+    got = (np.arange(48_000).reshape(3000, 16) % 7).astype(dtype)
+    want, compiled = got.copy(), rlx.jit(fill, device="cpu")
+    compiled(got), fill(want)
+    np.testing.assert_array_equal(got, want)
+    report = compiled.explain(got)
+    # bfloat16 is moved to an array of integers once, before the loop.
+    assert report.arena_bytes < got.nbytes * (0.5 if dtype == FLOAT32 else 1.5)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_writes_through_reshapes_land_where_they_did(seed):
+    rng = np.random.default_rng(seed)
+    steps, overhang = tuple(map(int, rng.choice([-2, -1, 1, 3], 3))), bool(seed % 2)
+
+    def function(x, new, starts, rows):
+        def step(trip, x):
+            at = [ir.reshape_to(ir.slice_axis(starts, 0, trip + i, 1), ()) for i in range(3)]
+            view = ops.update(
+                ir.reshape_to(x, (9, 8, 10)), new, *at, steps=steps, overhang=overhang
+            )
+            view = ir.reshape_to(view, (240, 3))
+            combine, block = (None, ops.add)[seed // 2 % 2], ir.reshape_to(new, (4, 3))
+            view = ops.scatter(view, block, rows * trip, combine=combine, unique=False)
+            return [ir.reshape_to(view, x.shape)]
+
+        return ir.repeat(5, step, [x])
+
+    starts = rng.choice([*range(-4, 13), -(2**63), 2**63 - 1], 7)
+    arrays = rng.random((24, 30)), rng.random((2, 2, 3)), starts, rng.integers(-20, 90, 4)
+    graph = graph_of(function, *arrays)
+    rewritten = ir.verify(rewrite(graph, [write_through_reshapes]))
+    assert not rewritten.op_counts()["update"]
+    np.testing.assert_array_equal(ir.evaluate(rewritten, arrays), ir.evaluate(graph, arrays))
