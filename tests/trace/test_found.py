@@ -656,3 +656,9 @@ def test_floats_wrap_into_small_integers(device):
         return x.astype(np.uint8), x.astype(np.int8), (x * 300).astype(np.int16)
 
     agree(quantise, (np.array([-1.5, 130.0, 256.0, 300.9]),), device=device)
+
+
+@pytest.mark.parametrize("mode", ["raise", "wrap", "clip"])
+@pytest.mark.parametrize("shape", [(0, 0, 2), (0, 3, 2), (1, 0, 2)])
+def test_take_checks_no_index_after_an_empty_axis(shape, mode):
+    agree(lambda x, places: x.take(places, 1, mode=mode), (np.zeros(shape), np.array([5, 0])))

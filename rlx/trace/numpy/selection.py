@@ -56,7 +56,10 @@ def take(
     a: Array, indices: Array, axis: int | None = None, out: Array = None, mode: str = "raise"
 ) -> Tracer:
     x, axis = with_axis(a, axis)
-    picked = along(x, axis, within(as_indices(indices), x.dims[axis], mode))
+    places = within(as_indices(indices), x.dims[axis], mode)
+    if 0 in x.dims[:axis]:  # NumPy then looks at no index.
+        return arrays.full(replaced(x.dims, axis, *places.dims), 0, x.dtype)
+    picked = along(x, axis, places)
     return arrays.copy(picked) if picked.ndim else picked
 
 
