@@ -4,6 +4,7 @@ python benchmarks/compile_time.py [--device cpu]
 """
 
 import argparse
+import os
 import time
 
 import numpy as np
@@ -43,6 +44,7 @@ def compile_seconds(function, device, *args):
 
 
 def main():
+    os.environ["RLX_CACHE_MB"] = "0"  # Each compilation must be a real one.
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
     device = parser.parse_args().device
