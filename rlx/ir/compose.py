@@ -89,13 +89,9 @@ def both(a: Value, b: Value) -> Value:
 
 def select(predicate: Value, a: Value, b: Value) -> Value:
     """`a if predicate else b`, with both computed."""
-    return (
-        a
-        if predicate is TRUE or a is b
-        else b
-        if predicate is FALSE
-        else ops.where(predicate, a, b)
-    )
+    if predicate is TRUE or a is b:
+        return a
+    return b if predicate is FALSE else ops.where(predicate, a, b)
 
 
 def close_if(

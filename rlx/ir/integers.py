@@ -1,4 +1,4 @@
-"""What can be proved about int64 scalars: an affine form and a range."""
+"""What can be proved about integers: a range, and for int64 scalars an affine form."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ Bounds = tuple[int, int]
 
 #: How far back an analysis follows operands. Index arithmetic is shallow; Python's stack is too.
 _DEPTH = 40
+#: An affine form is kept only while its numbers, and its count of terms, are below these.
+_NUMBER_LIMIT, _TERM_LIMIT = 1 << 40, 8
 
 
 class Affine(NamedTuple):
@@ -53,8 +55,8 @@ def affine(x: Value | int, depth: int = _DEPTH) -> Affine:
                 form = a.plus(b, 1 if x.op is ops.add else -1)
             elif not (a.terms and b.terms):
                 form = _ZERO.plus(a, b.offset) if a.terms else _ZERO.plus(b, a.offset)
-        tame = all(abs(n) < 1 << 40 for n in (form.offset, *form.terms.values()))
-        x.cache["affine"] = form if tame and len(form.terms) < 8 else Affine({x: 1}, 0)
+        tame = all(abs(n) < _NUMBER_LIMIT for n in (form.offset, *form.terms.values()))
+        x.cache["affine"] = form if tame and len(form.terms) < _TERM_LIMIT else Affine({x: 1}, 0)
     return x.cache["affine"]
 
 

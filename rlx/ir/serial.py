@@ -96,7 +96,7 @@ class Encoder:
 def digest(graph: Graph, *, names: bool = False) -> bytes:
     """A hash of all that affects compiled code; with `names`, also of names and source lines.
 
-    Compiled code cannot hold the Python functions of prints, so those are left out.
+    Compiled code holds no Python functions, of prints or of custom rules, so those are left out.
     """
     encoder = Encoder(lambda name, function: None, names=names)
     encoder.graph(graph)

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
-from rlx.ir.types import INT64, Shape
+from rlx.ir.types import BOOL, INT64, Shape
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
 
 
@@ -25,6 +25,14 @@ def inline_calls(graph: Graph, keep: frozenset[str] = frozenset()) -> Graph:
 def resolve_duplicates(graph: Graph) -> Graph:
     """Make every scatter without a combiner `unique`, so that its stores may run in any order."""
     return rewrite(graph, [_store_last_only]) if _uses(graph, ops.scatter) else graph
+
+
+def flat_places(shape: Shape, indices: Sequence[Value]) -> Value:
+    """For each element of the indices, in one line, a number for its place; -1 outside `shape`."""
+    place, inside = ir.zeros(indices[0].type), ir.full(Type(BOOL), True)
+    for index, length in zip(indices, shape):
+        place, inside = place * length + index, ir.both(inside, (index >= 0) & (index < length))
+    return ir.reshape_to(ops.where(inside, place, -1), [place.type.size])
 
 
 def last_occurrences(shape: Shape, indices: Sequence[Value]) -> list[Value]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from rlx import ir
-from rlx.ir import Graph, Op, Type, Value, ops
-from rlx.ir.types import BOOL, FLOAT32, HALVES, kind
+from rlx.ir import Graph, Op, Value, ops
+from rlx.ir.types import FLOAT32, HALVES, kind
+from rlx.passes.expand import flat_places
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
 
 
@@ -20,10 +21,7 @@ def _sum_duplicates_first(
     count = indices[0].type.size
     if unique or combine is not ops.add or kind(x.dtype) not in "fc" or count <= 1:
         return None
-    places, inside = ir.index(0), ir.full(Type(BOOL), True)
-    for index, length in zip(indices, x.shape):
-        places, inside = places * length + index, inside & (index >= 0) & (index < length)
-    places = ir.reshape_to(ops.where(inside, places, -1), (count,))
+    places = flat_places(x.shape, indices)
     order, row = ops.argsort(places), x.shape[len(indices) :]
     places, wide = ops.gather(places, order), FLOAT32 if x.dtype in HALVES else x.dtype
     sums = ir.astype(ops.gather(ir.reshape_to(new, (count, *row)), order), wide)

@@ -20,7 +20,7 @@ def _aligned_source(x: Value) -> Value:
     return ir.reshape_to(source, (1,) * (x.ndim - source.ndim) + source.shape)
 
 
-def _long_axes(shape: Shape) -> list[int]:
+def _long_sizes(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
 
 
@@ -49,7 +49,7 @@ def merge_reshapes(x: Value, *, shape: Shape) -> Replacement:
     if x.op is ops.broadcast and x.inputs[0].type.size in (1, x.type.size):
         source = x.inputs[0]
         return ir.broadcast_to(ir.reshape_to(source, shape if source.type.size > 1 else ()), shape)
-    if x.op is ops.broadcast and _long_axes(x.shape) == _long_axes(shape):
+    if x.op is ops.broadcast and _long_sizes(x.shape) == _long_sizes(shape):
         source = _aligned_source(x)
         sizes = iter(old for old, size in zip(source.shape, x.shape) if size != 1)
         kept = (1 if size == 1 else next(sizes) for size in shape)
@@ -66,7 +66,7 @@ def merge_permutes(x: Value, *, axes: tuple[int, ...]) -> Replacement:
     if x.op is ops.broadcast:
         shape = tuple(x.shape[axis] for axis in axes)
         return ops.broadcast(ops.permute(_aligned_source(x), axes=axes), shape=shape)
-    if len(_long_axes(x.shape)) < 2:
+    if len(_long_sizes(x.shape)) < 2:
         return ir.reshape_to(x, (x.shape[axis] for axis in axes))
     return None
 

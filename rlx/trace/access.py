@@ -23,7 +23,7 @@ from rlx.trace.expressions import natively, operate_in_place
 from rlx.trace.numpy import registry
 from rlx.trace.places import UNBOUND, Entry, will_change
 from rlx.trace.state import current, inputs_of, peek
-from rlx.trace.tracer import PROPERTIES, Kind, Tracer, lift, number
+from rlx.trace.tracer import PROPERTIES, UNTRACED_KINDS, Kind, Tracer, lift, number
 
 #: A traced key picks among the items of a Python container by branches, up to this many.
 LARGEST_CHOICE = 64
@@ -70,7 +70,7 @@ def attribute(x: Any, name: str) -> Any:
     if isinstance(x, super) and isinstance(above := _above(x, name), property):
         return callee(above.fget)(x.__self__)  # type: ignore[attr-defined]
     if isinstance(x, np.ndarray):
-        return getattr(lift(x), name) if x.dtype.kind not in "OSUMm" else getattr(x, name)
+        return getattr(lift(x), name) if x.dtype.kind not in UNTRACED_KINDS else getattr(x, name)
     outside, is_class = current().outside, isinstance(x, type)
     inherited = outside.class_attribute(x if is_class else type(x), name)
     own = not is_class and name in getattr(x, "__dict__", ())

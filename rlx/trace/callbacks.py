@@ -58,8 +58,7 @@ def apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any, **kwargs: A
         key = index(position)
         control.split(function(x[key], *args, **kwargs), lambda y: results.__setitem__(key, y))
 
-    rest = series.make_range(1, math.prod(sizes))
-    loops.for_(rest, store, None, control.NO_VARIABLES, control.NO_VARIABLES)
+    loops.each(series.make_range(1, math.prod(sizes)), store)
     added = np.arange(first.ndim)
     return shapes.moveaxis(results, added + len(sizes), added + axis % x.ndim)
 

@@ -13,6 +13,7 @@ from rlx.errors import Error, Source, TraceError, is_library_file
 from rlx.ir import integers
 from rlx.ir.builder import current_scope
 from rlx.ir.compose import close_if
+from rlx.ir.types import INT64
 from rlx.trace import operators, trees
 from rlx.trace.checks import Aftermath, may_have_failed, record
 from rlx.trace.either import Either, options_of
@@ -222,7 +223,7 @@ def _join(
         with scope:
             outputs.append(snapshot.outputs(layout))
     ranges = [
-        [integers.bounds(x) for x in pair] if pair[0].type == _INDEX else None
+        [integers.bounds(x) for x in pair] if pair[0].type == ir.Type(INT64) else None
         for pair in zip(*outputs)
     ]
     results = close_if(predicate, scopes, outputs)
@@ -230,9 +231,6 @@ def _join(
         if found:
             integers.assume(value, min(found[0][0], found[1][0]), max(found[0][1], found[1][1]))
     return install(layout, dict(zip(layout.varying, results)))
-
-
-_INDEX = ir.index(0).type
 
 
 def branch(

@@ -17,7 +17,7 @@ from rlx.trace.control import Thunk, Variables, boolean, special, split, splitti
 from rlx.trace.either import Either, options_of
 from rlx.trace.places import will_change
 from rlx.trace.state import current
-from rlx.trace.tracer import Kind, Tracer, lift, number
+from rlx.trace.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
 from rlx.trace.trees import is_open
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
@@ -36,7 +36,7 @@ _UNSHARED = _counted(list)[1]
 def natively(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call code that is not rewritten. A result that nothing else refers to is newly made."""
     outcome, references = _counted(function, *args, **kwargs)
-    if type(outcome) is np.ndarray and outcome.dtype.kind not in "OSUMm":
+    if type(outcome) is np.ndarray and outcome.dtype.kind not in UNTRACED_KINDS:
         return lift(outcome)
     if references == _UNSHARED and not isinstance(outcome, Tracer | int | float | str | tuple):
         current().made(outcome)

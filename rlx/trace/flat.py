@@ -13,7 +13,7 @@ from rlx.errors import TraceError, is_library_file
 from rlx.trace import trees
 from rlx.trace.either import Either
 from rlx.trace.places import Marker
-from rlx.trace.tracer import Tracer
+from rlx.trace.tracer import UNTRACED_KINDS, Tracer
 from rlx.trace.trees import CONTAINERS, Opaque
 from rlx.trace.views import View
 
@@ -144,7 +144,7 @@ class Flat:
             self.tokens.append(("function", x.__code__, Opaque(x.__globals__), len(cells)))
             self.add(*cells, x.__defaults__, x.__kwdefaults__, x.__dict__ or None)
             self.remember(x)
-        elif isinstance(x, np.generic) and x.dtype.kind not in "SUMmO":
+        elif isinstance(x, np.generic) and x.dtype.kind not in UNTRACED_KINDS:
             self._leaf(x, ("scalar", x.dtype))
         elif isinstance(x, Tracer | Either):
             self.remember(x)

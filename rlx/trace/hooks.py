@@ -21,6 +21,7 @@ from rlx.trace.loop_patterns import make_room
 from rlx.trace.loops import Comprehension, each, for_, while_
 from rlx.trace.natives import UNCATCHABLE, around_yield, manager
 from rlx.trace.places import UNBOUND, Entry, cells_of
+from rlx.trace.rewrite_expressions import FOLDS
 from rlx.trace.state import current
 from rlx.trace.text import formatted, joined
 from rlx.trace.tracer import Kind, Tracer
@@ -114,5 +115,5 @@ def collected(run: Any) -> list[Any]:
 
 def folding(function: Any, run: Any, generator: Thunk) -> Any:
     """The argument of a call like `sum(... for ...)`: loops that can roll, for the real `sum`."""
-    folds = any(function is f for f in (sum, min, max, any, all, list, sorted, next))
+    folds = any(function is f for f in FOLDS.values())
     return Comprehension(run) if folds else generator()

@@ -2,8 +2,8 @@
 
 A `Snapshot` describes the state at the end of one path. Its `Layout` is all that is fixed when
 compiling; the rest are IR values, in slots that are named by where they lie in the state. Layouts
-unify, the slots that vary become the results of an If or the carries of a While, and `rebuild`
-makes Python values of them again.
+unify, the slots that vary become the results of an If or the carries of a While, and a
+`Rebuilder` makes Python values of them again.
 """
 
 from __future__ import annotations

@@ -26,6 +26,8 @@ Changes = dict[Place, tuple[Any, Any]]
 
 #: A list of fewer rows is better built by unrolling, which keeps known values known.
 FEWEST_ROWS = 16
+#: A loop that may make this many trips counts as one with no limit.
+_UNLIMITED_TRIPS = 1 << 31
 #: The room for what a loop with no limit appends to a list, in items and in bytes.
 MOST_ROWS, MOST_BYTES = 1 << 16, 1 << 26
 #: A trip may append at more places than the first that is met, so a list gets this much more room.
@@ -78,7 +80,9 @@ def _count(new: list[Any]) -> int:
 def _room(trips: int, each: int, size: int) -> int:
     """The rows that a loop gets, if a trip seems to append `each` items of `size` bytes."""
     wanted, unlimited = trips * each + 1, min(MOST_ROWS, MOST_BYTES // max(size, 1))
-    return max(wanted, min(SPARE_ROOM * wanted, unlimited)) if trips < 1 << 31 else unlimited
+    return (
+        max(wanted, min(SPARE_ROOM * wanted, unlimited)) if trips < _UNLIMITED_TRIPS else unlimited
+    )
 
 
 def enlarge(changes: Changes, trips: int) -> bool:
@@ -139,7 +143,9 @@ def collect(
 
     with contextlib.suppress(Uneven), control.tentatively(variables):
         signal = attempt()
-        counts = [rows.counted(items[-1]) if trips < 1 << 31 else None for items, _ in lists]
+        counts = [
+            rows.counted(items[-1]) if trips < _UNLIMITED_TRIPS else None for items, _ in lists
+        ]
         if all(count is None for count in counts):
             return signal
         raise Uneven("Less room will do.")

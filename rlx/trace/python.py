@@ -1,4 +1,4 @@
-"""Stand-ins for the built-in functions, `math` and `itertools`, which understand traced values."""
+"""Stand-ins, which understand traced values, for the built-ins and the standard library."""
 
 from __future__ import annotations
 
@@ -149,10 +149,11 @@ def _operator(function: Any, *args: Any) -> Any:
     return function(*map(operator.index, args)) if len(args) == 3 else function(*args)
 
 
-#: The functions of `math` that differ from a ufunc only in raising; those that overflow come first.
+#: The functions of `math` for which an infinite result is an OverflowError.
 _OVERFLOWING = dict(
     exp=np.exp, exp2=np.exp2, expm1=np.expm1, sinh=np.sinh, cosh=np.cosh, pow=np.power
 )
+#: The functions of `math` that differ from a ufunc only in raising.
 _MATH = {
     **{
         name: getattr(np, name)
@@ -167,6 +168,7 @@ _MATH = {
     },
     **_OVERFLOWING,
 }
+_NEVER_RAISING = ("fabs", "copysign", "tanh", "atan", "atan2", "erf", "erfc", "hypot")
 
 
 @stands_in(*(getattr(math, name) for name in _MATH))
@@ -178,16 +180,7 @@ def _math(function: Any, *args: Any) -> Any:
     outcome: Any = (
         functools.reduce(np.hypot, operands, 0.0) if name == "hypot" else _MATH[name](*operands)
     )
-    if outcome.dtype == FLOAT64 and name not in (
-        "fabs",
-        "copysign",
-        "tanh",
-        "atan",
-        "atan2",
-        "erf",
-        "erfc",
-        "hypot",
-    ):
+    if outcome.dtype == FLOAT64 and name not in _NEVER_RAISING:
         given = functools.reduce(operator.and_, (~np.isnan(x) for x in operands))
         finite = functools.reduce(operator.and_, (np.isfinite(x) for x in operands))
         check((~(given & np.isnan(outcome))).value, lambda: ValueError("math domain error"))

@@ -22,7 +22,7 @@ OPERATORS: dict[type, str] = {
     **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
 }
 #: The built-in functions that consume a generator at once.
-_FOLDS = ("sum", "min", "max", "any", "all", "list", "sorted", "next")
+FOLDS = {f.__name__: f for f in (sum, min, max, any, all, list, sorted, next)}
 
 
 def load(name: str) -> ast.Name:
@@ -63,7 +63,7 @@ def _is_simple(node: ast.ListComp | ast.GeneratorExp) -> bool:
     folded = [
         c.args[0]
         for c in inner
-        if isinstance(c, ast.Call) and getattr(c.func, "id", "") in _FOLDS and c.args
+        if isinstance(c, ast.Call) and getattr(c.func, "id", "") in FOLDS and c.args
     ]
     return not any(
         isinstance(part, lasting)
@@ -159,7 +159,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         function = node.func
         if isinstance(function, ast.Name) and function.id == "super" and not node.args:
             return ast.Call(function, [load("__class__"), load(self.first_parameter)], [])
-        folds = isinstance(function, ast.Name) and function.id in _FOLDS
+        folds = isinstance(function, ast.Name) and function.id in FOLDS
         if (
             folds
             and node.args

@@ -1,4 +1,4 @@
-"""Strings and `print`, where the values in them are known only at run time."""
+"""Strings, `print`, warnings and logging, whose values may be known only at run time."""
 
 from __future__ import annotations
 

@@ -27,6 +27,8 @@ PROPERTIES: dict[str, Callable[[Any], Any]] = {}
 
 PYTHON_DTYPES: dict[type, np.dtype] = {t: np.dtype(t) for t in (bool, int, float, complex)}
 PYTHON_TYPES = {dtype: t for t, dtype in PYTHON_DTYPES.items()}
+#: The dtype kinds of objects, text and times, which stay NumPy's own.
+UNTRACED_KINDS = "OSUMm"
 
 
 class Kind(enum.Enum):
@@ -119,13 +121,10 @@ class Tracer:
         return self.host(require(self.value, purpose, hint)[existing])
 
     def host(self, array: np.ndarray) -> Any:
-        return (
-            array
-            if self.kind is Kind.ARRAY
-            else array[()]
-            if self.kind is Kind.SCALAR
-            else array.item()
-        )
+        """`array` as the kind of thing that this tracer stands for."""
+        if self.kind is Kind.ARRAY:
+            return array
+        return array[()] if self.kind is Kind.SCALAR else array.item()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self.python_type, name):

@@ -72,7 +72,7 @@ class Text:
 
 
 class Rows:
-    """The `count` items that a loop has appended to a list, whose numbers are the rows of `stacks`.
+    """The last `count` items of a list, whose numbers are the rows of `stacks`.
 
     On the host, `model(count, *stacks)` gives those items.
     """

@@ -121,7 +121,7 @@ def _while(batch: Batch, node: Node, operands: Sequence[Operand]) -> Values:
     shared = [not flag for flag in batched]
 
     def divergent(trip: Value, alive: Value, *state: Value) -> Values:
-        go, *results = step(Batch(batch.size, alive), trip, [*_interleave(state, shared)])
+        go, *results = step(Batch(batch.size, alive), trip, _interleave(state, shared))
         spread = batch.spread(results, node.outputs, shared)
         frozen = [_merge(alive, new, old) for new, old in zip(spread, state)]
         alive = alive & go & (trip + 1 < limit)

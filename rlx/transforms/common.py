@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from rlx import ir
 from rlx.ir import Node, Op, Type, Value, ops
-from rlx.ir.types import BOOL, kind
+from rlx.ir.types import kind
 from rlx.transforms.sums import accumulate
 
 T = TypeVar("T")
@@ -108,11 +108,3 @@ def get_row(stack: Value, row: Value | int) -> Value:
 
 def set_row(stack: Value, row: Value | int, x: Value) -> Value:
     return ir.update_axis(stack, insert_axes(x, [0]), 0, row)
-
-
-def flat_places(x: Value | Type, indices: Sequence[Value]) -> Value:
-    """For each element of the indices, in one line, a number for its place in `x`; -1 outside."""
-    place, inside = ir.zeros(indices[0].type), ir.full(Type(BOOL), True)
-    for index, length in zip(indices, x.shape):
-        place, inside = place * length + index, ir.both(inside, (index >= 0) & (index < length))
-    return ir.reshape_to(ops.where(inside, place, -1), [place.type.size])

@@ -17,6 +17,7 @@ from rlx import ir
 from rlx.ir import Node, Op, Value, ops
 from rlx.ir.ops import cos, cosh, exp, hypot, log, scale, sin, sinh, sqrt, where
 from rlx.ir.types import FLOAT32, HALVES, kind
+from rlx.passes.expand import flat_places
 from rlx.transforms import common, factorisations
 from rlx.transforms.common import Tangent, dense, flip, insert_axes, plus, shift, sum_over
 from rlx.transforms.dependence import FLAT, is_inexact
@@ -173,7 +174,7 @@ def _scatter(
 
 def _product_of_duplicates(x: Value, new: Value, indices: Sequence[Value]) -> Value:
     """For each of `new`, the product of the others that go to the same place."""
-    places = common.flat_places(x, indices)
+    places = flat_places(x.shape, indices)
     order = ops.argsort(places)
     rows = ops.gather(ir.reshape_to(new, places.shape + x.shape[len(indices) :]), order)
     # Numbered from one, no place in `x` equals the zeros that `shift` brings in.

@@ -15,6 +15,7 @@ from rlx.ir.ops.pointwise import (
     maximum,
     minimum,
     multiply,
+    widened,
 )
 from rlx.ir.types import FLOAT32, HALVES, INT64, Type, kind, limits
 
@@ -31,17 +32,13 @@ def identity(combine: Op, dtype: np.dtype) -> np.ndarray:
     return np.array(combine is multiply, dtype)
 
 
-def _widened(x: np.ndarray) -> np.ndarray:
-    return x.astype(FLOAT32) if x.dtype in HALVES else x
-
-
 def _check_combiner(x: Type, combine: Op) -> None:
     require(combine in COMBINERS, f"{combine} is not associative")
     combine.infer(x, x)
 
 
 def _reduce(x: np.ndarray, *, combine: Op, axes: tuple[int, ...]) -> Any:
-    x = _widened(x)
+    x = widened(x)
     initial = identity(combine, x.dtype)[()]
     return getattr(np, combine.name).reduce(x, axes, x.dtype, initial=initial)
 
@@ -58,7 +55,7 @@ def reduce(x: Type, *, combine: Op, axes: tuple[int, ...]) -> Type:
 
 
 def _scan(x: np.ndarray, *, combine: Op, axis: int) -> Any:
-    x = _widened(x)
+    x = widened(x)
     return getattr(np, combine.name).accumulate(x, axis, x.dtype)
 
 
@@ -70,14 +67,14 @@ def scan(x: Type, *, combine: Op, axis: int) -> Type:
     return x
 
 
-@op(lambda x: np.argsort(_widened(x), axis=-1, stable=True))
+@op(lambda x: np.argsort(widened(x), axis=-1, stable=True))
 def argsort(x: Type) -> Type:
     """The stable ascending order along the last axis. NaNs come last, and -0.0 equals 0.0."""
     require(x.ndim and kind(x.dtype) != "c", "needs a real array with an axis")
     return Type(INT64, x.shape)
 
 
-@op(lambda a, b, *, dtype, precision: _widened(a) @ _widened(b))
+@op(lambda a, b, *, dtype, precision: widened(a) @ widened(b))
 def matmul(a: Type, b: Type, *, dtype: np.dtype, precision: str | None) -> Type:
     """`[..., m, k] @ [..., k, n]` with equal leading axes.
 

@@ -31,6 +31,11 @@ class Pointwise(Op):
         return emit(self, values, attrs)
 
 
+def widened(x: np.ndarray) -> np.ndarray:
+    """Half precision as float32, in which the references compute."""
+    return x.astype(FLOAT32) if x.dtype in HALVES else x
+
+
 def elementwise(
     function: Callable[..., Any],
     kinds: str,
@@ -45,7 +50,7 @@ def elementwise(
         return Type(result(x.dtype), x.shape)
 
     def reference(*arrays: np.ndarray) -> Any:
-        return function(*(x.astype(FLOAT32) if x.dtype in HALVES else x for x in arrays))
+        return function(*map(widened, arrays))
 
     return Pointwise(name or function.__name__, rule, reference)
 
@@ -129,7 +134,7 @@ def _cast(x: Type, *, dtype: np.dtype) -> Type:
 
 def _astype(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return (x.astype(FLOAT32) if x.dtype in HALVES else x).astype(dtype)
+        return widened(x).astype(dtype)
 
 
 def _bitcast(x: Type, *, dtype: np.dtype) -> Type:

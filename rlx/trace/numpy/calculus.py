@@ -16,8 +16,9 @@ from rlx.trace import arrays, dtypes
 from rlx.trace import dims as axes
 from rlx.trace.dims import Dim
 from rlx.trace.numpy import sizes
+from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.folds import accumulate
-from rlx.trace.numpy.reductions import chosen_axes, flat, one_axis
+from rlx.trace.numpy.reductions import chosen_axes, one_axis
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.tracer import Tracer
 
@@ -93,9 +94,9 @@ def diff(a: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: Ar
 
 @implements(np.ediff1d)
 def ediff1d(ary: Array, to_end: Array = None, to_begin: Array = None) -> Tracer:
-    before, after = _neighbours(flat(arrays.asarray(ary)), 0, 2)
+    before, after = _neighbours(flat(ary), 0, 2)
     steps = after - before
-    parts = [flat(arrays.asarray(x)) for x in (to_begin, steps, to_end) if x is not None]
+    parts = [flat(x) for x in (to_begin, steps, to_end) if x is not None]
     if not all(dtypes.can_cast(part.dtype, steps.dtype, "same_kind") for part in parts):
         raise TypeError("`to_begin` and `to_end` must be of the same kind as the array")
     return arrays.concatenate(parts, 0, steps.dtype)

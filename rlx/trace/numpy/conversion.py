@@ -9,6 +9,7 @@ import numpy as np
 
 from rlx.ir.types import DTYPES
 from rlx.trace import arrays, dtypes
+from rlx.trace import dims as axes
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sizes import check_device, memory_order
 from rlx.trace.tracer import Kind, Tracer, new_array, result, supported_dtype
@@ -23,6 +24,12 @@ def as_ndarray(x: Array, dtype: Any = None) -> Tracer:
 def with_axes(x: Tracer, count: int) -> Tracer:
     """A view with leading axes of size one, so that it has at least `count`."""
     return x if x.ndim >= count else arrays.reshape(x, (1,) * (count - x.ndim) + x.dims)
+
+
+def flat(x: Array) -> Tracer:
+    """The elements along one axis, as `reshape(-1)` gives them."""
+    x = arrays.asarray(x)
+    return arrays.reshape(x, (axes.product(x.dims),))
 
 
 def in_order(x: Tracer, order: str) -> Tracer:

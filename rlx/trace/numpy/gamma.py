@@ -13,8 +13,8 @@ from rlx.ir.ops import equal, exp, floor, lgamma, log, log1p, where
 from rlx.ir.types import FLOAT64, kind
 from rlx.trace import arrays, dtypes
 from rlx.trace.numpy.arithmetic import signbit
+from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.elementary import isfinite, isinf, isnan
-from rlx.trace.numpy.pointwise import as_array
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.special import size, special
 from rlx.trace.tracer import Tracer
@@ -144,4 +144,4 @@ def i0(x: Array) -> Tracer:
     if kind(x.dtype) == "c":
         raise TypeError("i0 not supported for complex values")
     found = arrays.pointwise(functools.partial(bessel, 0, False), x, dtypes=[FLOAT64])
-    return as_array(arrays.asarray(found, dtypes.inexact(x.dtype)))
+    return as_ndarray(found, dtypes.inexact(x.dtype))

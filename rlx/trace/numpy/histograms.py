@@ -15,7 +15,7 @@ from rlx.trace import arrays, dtypes, indexing
 from rlx.trace import dims as axes
 from rlx.trace.checks import refuse_unless
 from rlx.trace.dims import Dim
-from rlx.trace.numpy.products import flat
+from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sorting import searchsorted
 from rlx.trace.state import insist

@@ -25,9 +25,10 @@ from rlx.ir.types import (
 )
 from rlx.trace import arrays, control, dtypes
 from rlx.trace.numpy import matrices
+from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.einsum import chained
 from rlx.trace.numpy.matrices import adjoint, square, stacked
-from rlx.trace.numpy.products import flat, promoted, swap
+from rlx.trace.numpy.products import promoted, swap
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sorting import argsort, reordered
 from rlx.trace.tracer import Tracer, new_array, number, result

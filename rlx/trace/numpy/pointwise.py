@@ -19,17 +19,12 @@ from rlx.trace import arrays, dtypes, views
 from rlx.trace import dims as axes
 from rlx.trace.checks import refuse_unless
 from rlx.trace.numpy import ufuncs
+from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.folds import MISSING
 from rlx.trace.numpy.registry import Array, attribute, implements, store_result
 from rlx.trace.state import peek
 from rlx.trace.storage import Link, Storage
 from rlx.trace.tracer import Kind, Tracer, number
-
-
-def as_array(x: Tracer) -> Tracer:
-    """`x`, as a 0-d array if it is a scalar."""
-    return x if x.kind is Kind.ARRAY else arrays.copy(x)
-
 
 #: Later versions raise for a Python int that does not fit the other operand's dtype.
 _WHERE_WRAPS = np.lib.NumpyVersion(np.__version__) < "2.5.0"
@@ -45,7 +40,7 @@ def where(condition: Array, x: Array = MISSING, y: Array = MISSING, /) -> Any:
     dtype = dtypes.promote(dtypes.operand_type(x), dtypes.operand_type(y))
     if _WHERE_WRAPS and dtype.kind in "iu":
         x, y = arrays.asarray(x), arrays.asarray(y)
-    return as_array(arrays.pointwise(ops.where, condition, x, y, dtypes=[BOOL, dtype, dtype]))
+    return as_ndarray(arrays.pointwise(ops.where, condition, x, y, dtypes=[BOOL, dtype, dtype]))
 
 
 def _within(limit: Any, pick: Callable[[int, int], int], end: int) -> Any:
@@ -260,8 +255,6 @@ implements(np.isposinf)(functools.partial(_is_infinity, 1))
 implements(np.isneginf)(functools.partial(_is_infinity, -1))
 implements(np.isreal)(lambda x: imag(x) == 0)
 implements(np.iscomplex)(lambda x: imag(arrays.asarray(x)) != 0)
-implements(np.isrealobj)(lambda x: kind(arrays.asarray(x).dtype) != "c")
-implements(np.iscomplexobj)(lambda x: kind(arrays.asarray(x).dtype) == "c")
 
 
 def _is_real(stays_real: Tracer, function: str, hint: str) -> bool:
@@ -275,7 +268,7 @@ def _is_real(stays_real: Tracer, function: str, hint: str) -> bool:
 
 @implements(np.real_if_close, exact_order=True)
 def real_if_close(a: Array, tol: float = 100) -> Any:
-    a = as_array(arrays.asarray(a))
+    a = as_ndarray(a)
     if kind(a.dtype) != "c":
         return a
     close = abs(a.imag) < (tol * np.finfo(a.dtype).eps if tol > 1 else tol)

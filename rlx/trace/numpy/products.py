@@ -13,6 +13,7 @@ from rlx.ir import ops
 from rlx.ir.types import kind
 from rlx.trace import arrays, dtypes, views
 from rlx.trace import dims as axes
+from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.tracer import Tracer, new_array, result, supported_dtype
 
@@ -35,11 +36,6 @@ def conjugate(x: Tracer) -> Array:
 def swap(x: Tracer) -> Tracer:
     """Each matrix of a stack, transposed."""
     return arrays.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
-
-
-def flat(x: Array) -> Tracer:
-    x = arrays.asarray(x)
-    return arrays.reshape(x, (axes.product(x.dims),))
 
 
 def sum_along(x: Tracer, along: Iterable[int]) -> Tracer:

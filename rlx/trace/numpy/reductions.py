@@ -14,6 +14,7 @@ from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, real_dtype
 from rlx.trace import arrays, dtypes
 from rlx.trace import dims as axes
+from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.folds import MISSING, fold, for_out, require_elements
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.tracer import Tracer, result, size_of, supported_dtype
@@ -21,10 +22,6 @@ from rlx.trace.tracer import Tracer, result, size_of, supported_dtype
 
 def chosen_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
-
-
-def flat(a: Tracer) -> Tracer:
-    return arrays.reshape(a, (axes.product(a.dims),))
 
 
 def one_axis(a: Array, axis: Any) -> tuple[Tracer, int]:

@@ -15,7 +15,7 @@ from rlx.trace import arrays, dtypes, indexing, trees, views
 from rlx.trace import dims as axes
 from rlx.trace.state import insist, now
 from rlx.trace.storage import entangle
-from rlx.trace.tracer import METHODS, PROPERTIES, Kind, Tracer, lift, new_array
+from rlx.trace.tracer import METHODS, PROPERTIES, UNTRACED_KINDS, Kind, Tracer, lift, new_array
 
 #: What implementations take and return: a tracer, or anything that NumPy would make an array of.
 Array = Any
@@ -157,7 +157,7 @@ def evaluate(function: Callable[..., Any], args: Any, kwargs: Any, name: str = "
         return given[-1][1]
 
     def traced(x: Any) -> Any:
-        if type(x) is not np.ndarray or x.dtype.kind in "OSUMm":
+        if type(x) is not np.ndarray or x.dtype.kind in UNTRACED_KINDS:
             return x
         tracer = lift(x)
         for source, array in given:

@@ -11,7 +11,7 @@ from rlx import ir
 from rlx.ir import integers, ops, types
 from rlx.trace import arrays, dtypes
 from rlx.trace import dims as axes
-from rlx.trace.numpy.products import flat
+from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sorting import argsort, order_of_rows, pick, searchsorted, sort
 from rlx.trace.tracer import Tracer, new_array

@@ -97,7 +97,7 @@ def _new_dims(old: Dims, shape: Any) -> Dims:
 
 
 def _index_order(x: Tracer, order: str) -> str:
-    """ "C" or "F", where `order` may also be "A"."""
+    """`order`, with "A" settled as "C" or "F" by how `x` lies in memory."""
     if order != "A":
         return order
     if sum(dim != 1 for dim in x.dims) < 2 or views.is_row_major(x.map):

@@ -13,7 +13,8 @@ from rlx import ir
 from rlx.ir import integers, ops, types
 from rlx.trace import arrays
 from rlx.trace import dims as axes
-from rlx.trace.numpy.products import flat, promoted
+from rlx.trace.numpy.conversion import flat
+from rlx.trace.numpy.products import promoted
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.tracer import Tracer, new_array, result
 

@@ -14,8 +14,9 @@ from rlx.ir import ops
 from rlx.ir.types import BOOL, FLOAT64, INT64, kind, real_dtype
 from rlx.trace import arrays, dtypes
 from rlx.trace import dims as axes
+from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.folds import for_out, merged_first
-from rlx.trace.numpy.pointwise import as_array, each_part
+from rlx.trace.numpy.pointwise import each_part
 from rlx.trace.numpy.reductions import chosen_axes
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.tracer import Tracer, result, supported_dtype
@@ -159,7 +160,7 @@ class _Sample:
         if keepdims:
             front = found.dims[: found.ndim - self.ordered.ndim + 1]
             kept = (1 if axis in self.along else dim for axis, dim in enumerate(self.dims))
-            found = arrays.reshape(as_array(found), (*front, *kept))
+            found = arrays.reshape(as_ndarray(found), (*front, *kept))
         return for_out(result(found.value, found.dims), out)
 
 

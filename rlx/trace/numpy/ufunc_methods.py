@@ -13,7 +13,7 @@ from rlx.ir.types import FLOAT32, HALVES, INT64, kind
 from rlx.trace import arrays, dtypes, indexing
 from rlx.trace import dims as axes
 from rlx.trace.numpy import folds, ufuncs
-from rlx.trace.numpy.reductions import flat
+from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, store_result, unsupported
 from rlx.trace.numpy.ufuncs import UFUNC_METHODS
 from rlx.trace.tracer import Kind, Tracer, new_array
