@@ -107,7 +107,7 @@ def collect_evenly(lists: Appended, trip: Trip, trips: int, run: Callable[[Trip]
         type(x) is int or getattr(x, "python_type", None) is int for _, new in lists for x in new
     )
     if trips < FEWEST_ROWS or tables:
-        raise TraceError("A list growth in this loop.", hint="Assign into an array instead.")
+        raise TraceError("A list grows in this loop.", hint="Assign into an array instead.")
     for items, new in lists:
         rows.open_rows(items, new[0], lambda _, new=new: trips * len(new), strict=True)  # type: ignore[misc]
 

@@ -136,6 +136,14 @@ def _check_operands(name: str, a: ir.Value, b: ir.Value | None = None) -> None:
     positive = whole and integers.bounds(b)[0] > 0
     if name in ("truediv", "floordiv", "mod") and not positive:
         check(ops.not_equal(b, 0), lambda: ZeroDivisionError("division by zero"))
+    least = limits(INT64)[0]
+    if (
+        whole
+        and name == "floordiv"
+        and integers.bounds(b)[0] < 0
+        and integers.bounds(a)[0] == least
+    ):
+        arrays.require_64_bits((a > least) | ops.not_equal(b, -1))
     if name in ("lshift", "rshift") and integers.bounds(b)[0] < 0:
         check(b >= 0, lambda: ValueError("negative shift count"))
     if name == "pow" and whole and integers.bounds(b)[0] < 0:
@@ -174,7 +182,8 @@ def _check_overflow(name: str, a: ir.Value, b: ir.Value) -> None:
     _prefer_unrolling(a, b)
     x, y = ir.astype(a, FLOAT64), ir.astype(b, FLOAT64)
     size = x * y if name == "mul" else ops.power(x, y) if name == "pow" else x * ops.power(2, y)
-    arrays.require_64_bits(~(ops.absolute(size) >= 2.0**63))
+    # The estimate is rounded, so the last few ints before the limit are refused too.
+    arrays.require_64_bits(~(ops.absolute(size) >= 2.0**63 - 2.0**14))
 
 
 def _prefer_unrolling(*operands: ir.Value) -> None:

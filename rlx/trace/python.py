@@ -116,7 +116,9 @@ def _round(function: Any, x: Any, ndigits: Any = None) -> Any:
     if getattr(x, "kind", Kind.PYTHON) is not Kind.PYTHON:
         return rounded
     if kind(rounded.dtype) != "f":
-        return number(rounded.value)
+        unit = 10 ** max(-operator.index(ndigits), 0)
+        count, rest = x // unit, x % unit
+        return (count + (2 * rest + count % 2 > unit)) * unit
     # Python rounds the exact value, so a tie in the scaled one goes by the product's own error.
     value, scale = _scalar(x), 10.0 ** operator.index(ndigits)
     scaled = value * scale
@@ -124,7 +126,8 @@ def _round(function: Any, x: Any, ndigits: Any = None) -> Any:
     lost = a * c - scaled + a * d + b * c + b * d
     tie = ops.equal(scaled - ops.floor(scaled), 0.5) & ops.not_equal(lost, 0)
     nearest = ops.where(lost > 0, ops.ceil(scaled), ops.floor(scaled))
-    return number(ops.where(tie, nearest / scale, rounded.value))
+    found = ops.where(tie, nearest / scale, rounded.value)
+    return number(ops.where(ops.absolute(scaled) >= 2.0**53, value, found))
 
 
 def _halves(x: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -168,7 +171,9 @@ _MATH = {
     },
     **_OVERFLOWING,
 }
-_NEVER_RAISING = ("fabs", "copysign", "tanh", "atan", "atan2", "erf", "erfc", "hypot")
+#: The functions of `cmath` whose infinities are overflows, not poles.
+_GROWING = ("exp", "sin", "cos", "sinh", "cosh")
+_NEVER_RAISING = ("degrees", "fabs", "copysign", "tanh", "atan", "atan2", "erf", "erfc", "hypot")
 
 
 @stands_in(*(getattr(math, name) for name in _MATH))
@@ -184,9 +189,8 @@ def _math(function: Any, *args: Any) -> Any:
         given = functools.reduce(operator.and_, (~np.isnan(x) for x in operands))
         finite = functools.reduce(operator.and_, (np.isfinite(x) for x in operands))
         check((~(given & np.isnan(outcome))).value, lambda: ValueError("math domain error"))
-        error = OverflowError if name in _OVERFLOWING else ValueError
-        message = "math range error" if name in _OVERFLOWING else "math domain error"
-        check((~(finite & np.isinf(outcome))).value, lambda: error(message))
+        is_pole = name == "pow" and operands[0] == 0
+        _check_finite(finite, outcome, np.logical_not(is_pole) & (name in _OVERFLOWING))
     return number(outcome.value)
 
 
@@ -195,7 +199,18 @@ def _math(function: Any, *args: Any) -> Any:
 )
 def _cmath(function: Any, z: Any) -> Any:
     compute: Any = np.angle if function is cmath.phase else getattr(np, function.__name__)
-    return number(compute(arrays.result(_scalar(z, COMPLEX128))).value)
+    operand: Any = arrays.result(_scalar(z, COMPLEX128))
+    outcome = compute(operand)
+    if kind(outcome.dtype) == "c":
+        _check_finite(np.isfinite(operand), outcome, function.__name__ in _GROWING)
+    return number(outcome.value)
+
+
+def _check_finite(finite: Any, outcome: Any, overflows: Any) -> None:
+    """Where `finite` operands give an infinity, raise as `math` does."""
+    infinite = finite & np.isinf(outcome)
+    check((~(infinite & overflows)).value, lambda: OverflowError("math range error"))
+    check((~infinite).value, lambda: ValueError("math domain error"))
 
 
 @stands_in(math.isclose)
@@ -207,8 +222,12 @@ def _isclose(function: Any, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any
 
 @stands_in(math.gcd, math.lcm)
 def _divisors(function: Any, *args: Any) -> Any:
-    integers = [arrays.asarray(x, np.int64) for x in args]
-    return number(abs(functools.reduce(getattr(np, function.__name__), integers)).value)
+    found: Any = int(function is math.lcm)
+    for x in (abs(number(arrays.asarray(x, np.int64).value)) for x in args):
+        common: Any = number(np.gcd(arrays.asarray(found, np.int64), x).value)
+        # Python's own operators, which refuse a result past 64 bits.
+        found = found // (common + (common == 0)) * x if function is math.lcm else common
+    return found
 
 
 def fold(iterable: Any, step: Callable[[Any, Any], Any], start: Any, stop: Any = None) -> Any:

@@ -39,7 +39,7 @@ def test_two_processes():
 
 
 def test_a_sharding_of_one_device():
-    x = rlx.device_put(np.arange(3), jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    x = rlx.device_put(np.arange(3), jax.sharding.make_single_device_sharding(jax.devices()[0]))
     assert (x * 2**40).tolist() == [0, 2**40, 2**41]
 
 

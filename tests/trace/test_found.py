@@ -1,5 +1,6 @@
 """The smallest program for each kind of fault that review or random programs have found."""
 
+import cmath
 import collections
 import contextlib
 import dataclasses
@@ -7,6 +8,7 @@ import functools
 import io
 import itertools
 import logging
+import math
 import operator
 import sys
 import warnings
@@ -662,3 +664,41 @@ def test_floats_wrap_into_small_integers(device):
 @pytest.mark.parametrize("shape", [(0, 0, 2), (0, 3, 2), (1, 0, 2)])
 def test_take_checks_no_index_after_an_empty_axis(shape, mode):
     agree(lambda x, places: x.take(places, 1, mode=mode), (np.zeros(shape), np.array([5, 0])))
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda n: round(n.item(), -1), [2**60 + 3, 15, 25, -15, -26, 14]),
+        (lambda n: round(n.item(), 2), [7, -7]),
+        (lambda x: round(x.item(), 10), [1e300, -np.inf, 0.125, 1e7 / 3]),
+        (lambda n: (math.lcm(n.item(), -6, 4), math.gcd(n.item(), -6)), [0, 9, -10]),
+        (lambda x: math.pow(x.item(), -2), [0.0, 1e-200, 2.0]),
+        (lambda x: math.degrees(x.item()), [1e308, 1.0]),
+        (lambda x: cmath.log(x.item()), [0.0, -1.0]),
+        (lambda x: cmath.exp(x.item()), [1000.0, 1.0]),
+    ],
+)
+def test_python_numbers_at_their_edges(function, values):
+    agree(function, *((np.array(x),) for x in values))
+
+
+@pytest.mark.parametrize(
+    ("function", "a", "b"),
+    [
+        (math.lcm, 2**40 + 1, 2**40),
+        (operator.mul, 89547301328687144, 103),
+        (operator.floordiv, -(2**63), -1),
+    ],
+)
+def test_python_ints_never_wrap(function, a, b):
+    compiled = rlx.jit(lambda x: function(x[0].item(), x[1].item()), device="reference")
+    with pytest.raises(rlx.Error, match="64 bits"):
+        compiled(np.array([a, b]))
+
+
+def test_a_median_that_keeps_no_dimensions_is_an_array():
+    agree(
+        lambda x: (np.median(x, keepdims=True), np.quantile(x, 0.5, keepdims=True)),
+        (np.array(2.0),),
+    )

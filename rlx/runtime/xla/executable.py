@@ -64,7 +64,7 @@ class XlaExecutable(Executable):
             results = function(*arrays)
             return [results[i] for i in order]
 
-        here = jax.sharding.SingleDeviceSharding(self.target)
+        here = jax.sharding.make_single_device_sharding(self.target)
         jitted = jax.jit(
             program, donate_argnums=tuple(donors.values()), keep_unused=True, out_shardings=here
         )

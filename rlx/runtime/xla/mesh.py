@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from rlx import ir
 from rlx.errors import DeviceError
@@ -56,7 +56,7 @@ _device_of = functools.cache(MeshDevice)
 
 def sharded(array: np.ndarray | jax.Array, sharding: Any, *, copy: bool = True) -> MeshBuffer:
     """`array`, laid out as `sharding` says. Without `copy`, the buffer must never be written."""
-    if isinstance(sharding, SingleDeviceSharding):
+    if not isinstance(sharding, NamedSharding) and len(getattr(sharding, "device_set", ())) == 1:
         sharding = NamedSharding(Mesh([*sharding.device_set], "device"), PartitionSpec())
     if not isinstance(sharding, NamedSharding):
         raise DeviceError(

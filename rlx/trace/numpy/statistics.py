@@ -161,6 +161,8 @@ class _Sample:
             front = found.dims[: found.ndim - self.ordered.ndim + 1]
             kept = (1 if axis in self.along else dim for axis, dim in enumerate(self.dims))
             found = arrays.reshape(as_ndarray(found), (*front, *kept))
+            if not found.dims:  # NumPy gives an array even then.
+                return for_out(found, out)
         return for_out(result(found.value, found.dims), out)
 
 
