@@ -5,7 +5,6 @@ XLA copies the whole array for the reshape that follows such a write.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from rlx import ir
 from rlx.ir import Graph, Value, ops
 from rlx.ir.types import Shape
 from rlx.lower.xla.fences import LEAST_SIZE
+from rlx.passes.expand import flat_places
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
 from rlx.passes.views import merge_reshapes
 
@@ -60,11 +60,10 @@ def _scatter(x: Value, new: Value, *indices: Value, **how: Any) -> Replacement:
 def _store(x: Value, new: Value, places: Sequence[Value], **how: Any) -> Value:
     """Scatter `new` to `x[*places]`, by way of the array that `x` is a reshape of."""
     (source,) = x.inputs
-    inside = functools.reduce(ir.both, ((i >= 0) & (i < n) for i, n in zip(places, x.shape)))
-    offset = sum(i * math.prod(x.shape[axis + 1 :]) for axis, i in enumerate(places))
+    whole = [i if i.shape == new.shape else ops.broadcast(i, shape=new.shape) for i in places]
+    offset = ir.reshape_to(flat_places(x.shape, whole), new.shape)
     indices = (
-        ops.where(inside, offset // math.prod(source.shape[axis + 1 :]) % size, -1)
+        ops.where(offset < 0, -1, offset // math.prod(source.shape[axis + 1 :]) % size)
         for axis, size in enumerate(source.shape)
     )
-    whole = (ops.broadcast(i, shape=new.shape) if i.shape != new.shape else i for i in indices)
-    return ir.reshape_to(ops.scatter(source, new, *whole, **how), x.shape)
+    return ir.reshape_to(ops.scatter(source, new, *indices, **how), x.shape)
