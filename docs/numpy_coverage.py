@@ -12,8 +12,9 @@ import numpy.fft
 import numpy.linalg
 from numpy.testing import overrides
 
-from rlx.trace import callbacks, tracer  # noqa: F401 (the first registers some functions)
+from rlx.trace.arrays import tracer
 from rlx.trace.numpy import load_families, registry, ufuncs
+from rlx.trace.python import numpy_callbacks  # noqa: F401 (registers some functions)
 
 PAGE = Path(__file__).with_name("numpy.md")
 MODULES = ("numpy", "numpy.linalg", "numpy.fft")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from rlx.trace import trees
-from rlx.trace.calls import callee
-from rlx.trace.control import split
-from rlx.trace.either import Either
-from rlx.trace.state import UNBOUND, is_tracing
+from rlx.trace.core import containers
+from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.state import UNBOUND, is_tracing
+from rlx.trace.flow.branches import split
+from rlx.trace.python.calls import callee
 
 __all__ = ["leaves", "map", "register"]
 
@@ -17,29 +17,29 @@ __all__ = ["leaves", "map", "register"]
 def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """A tree of `function` applied to the matching leaves of trees of one structure."""
     if not is_tracing():
-        return trees.map_tree(function, tree, *others)
+        return containers.map_tree(function, tree, *others)
 
     def apply(x: Any, *rest: Any) -> Any:
         if _hides_structure(x):
             return split(x, lambda y: y if y is UNBOUND else map(function, y, *rest))
         return callee(function)(x, *rest)
 
-    return trees.map_tree(apply, tree, *others)
+    return containers.map_tree(apply, tree, *others)
 
 
 def leaves(tree: Any) -> list[Any]:
     """The leaves in order. None is not one."""
-    for part in trees.nodes(tree):
-        trees.look_at(part)
+    for part in containers.nodes(tree):
+        containers.look_at(part)
         if _hides_structure(part):
             part.refuse()
-    return trees.leaves(tree)
+    return containers.leaves(tree)
 
 
 def _hides_structure(x: Any) -> bool:
     """Whether `x` is not a leaf on all paths."""
     options = x.options.values() if isinstance(x, Either) else ()
-    return any(y is None or y is UNBOUND or trees.container_of(y) for y in options)
+    return any(y is None or y is UNBOUND or containers.container_of(y) for y in options)
 
 
 def register(
@@ -53,10 +53,10 @@ def register(
     children)` makes an instance of them. Compiled code cannot assign to its attributes.
     """
 
-    def parts(x: Any) -> trees.Parts:
+    def parts(x: Any) -> containers.Parts:
         children, description = flatten(x)
         return description, list(children)
 
-    trees.CONTAINERS[cls] = trees.Container(
+    containers.CONTAINERS[cls] = containers.Container(
         parts, lambda _, about, children: unflatten(about, [*children])
     )

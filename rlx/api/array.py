@@ -20,10 +20,11 @@ from rlx.runtime import dlpack
 from rlx.runtime.device import Buffer, Device
 from rlx.runtime.registry import get_device
 from rlx.runtime.sharing import place_of
-from rlx.trace import trees, views
-from rlx.trace.flat import Resident, borrowed
-from rlx.trace.state import current, is_tracing
-from rlx.trace.tracer import Kind, Tracer, supported_dtype
+from rlx.trace.arrays import views
+from rlx.trace.arrays.tracer import Kind, Tracer, supported_dtype
+from rlx.trace.core import containers
+from rlx.trace.core.state import current, is_tracing
+from rlx.trace.host.arguments import Resident, borrowed
 
 if TYPE_CHECKING:
     from jax.sharding import Sharding
@@ -222,9 +223,9 @@ def device_put(tree: Any, device: str | Sharding | None = None) -> Any:
     `rlx.Array` that is already on the named device is not copied.
     """
     if is_tracing():
-        return trees.map_tree(_put_traced, tree)
+        return containers.map_tree(_put_traced, tree)
     target = get_device(device) if device is None or isinstance(device, str) else device
-    return trees.map_tree(functools.partial(_put, target), tree)
+    return containers.map_tree(functools.partial(_put, target), tree)
 
 
 def _put_traced(x: Any) -> Any:
@@ -256,7 +257,7 @@ def _put(target: Device | Sharding, leaf: Any) -> Any:
 @hides_frames
 def block_until_ready(tree: Any) -> Any:
     """Wait for every `rlx.Array` in `tree`, raise any error that is pending, and return `tree`."""
-    for leaf in trees.leaves(tree):
+    for leaf in containers.leaves(tree):
         if isinstance(leaf, Array):
             leaf.block_until_ready()
     return tree

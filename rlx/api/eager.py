@@ -12,11 +12,11 @@ from rlx import cache
 from rlx.api.array import Array
 from rlx.api.jit import compiles_itself
 from rlx.errors import TraceError
-from rlx.trace import trees
-from rlx.trace.calls import callee
+from rlx.trace.arrays.tracer import METHODS, PROPERTIES
+from rlx.trace.core import containers
+from rlx.trace.core.state import is_tracing
 from rlx.trace.numpy import load_families, registry, ufuncs
-from rlx.trace.state import is_tracing
-from rlx.trace.tracer import METHODS, PROPERTIES
+from rlx.trace.python.calls import callee
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def on_device(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 def subscript(access: Callable[..., Any], x: Array, index: Any, *value: Any) -> Any:
     """Read or write `x[index]`. A bad index from the host raises now, and leaves `x` unharmed."""
-    if not any(isinstance(part, Array) for part in trees.leaves(index)):
+    if not any(isinstance(part, Array) for part in containers.leaves(index)):
         np.broadcast_to(False, x.shape)[index]
     return on_device(access, x, index, *value)
 
@@ -53,7 +53,7 @@ def _on_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             x.flags.writeable = False
         return x
 
-    args, kwargs = trees.map_data(copy, (args, kwargs))
+    args, kwargs = containers.map_data(copy, (args, kwargs))
     return function(*args, **kwargs)
 
 

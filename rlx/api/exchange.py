@@ -17,9 +17,9 @@ from rlx.runtime.device import Buffer
 from rlx.runtime.dlpack import Memory
 from rlx.runtime.registry import get_device
 from rlx.runtime.sharing import ForeignGpuBuffer, share
-from rlx.trace import views
-from rlx.trace.flat import Resident
-from rlx.trace.views import View
+from rlx.trace.arrays import views
+from rlx.trace.arrays.views import View
+from rlx.trace.host.arguments import Resident
 
 #: What an `rlx.Array` is made of.
 Parts = tuple[Buffer, View | None, bool]

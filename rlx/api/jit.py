@@ -27,11 +27,12 @@ from rlx.api.tracebacks import hide_frames, hides_frames
 from rlx.errors import DeviceError, Error, user_source
 from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device
-from rlx.trace import limits, staging, trees
-from rlx.trace.calls import callee
-from rlx.trace.flat import Flat, flattened
+from rlx.trace.core import budget, containers
+from rlx.trace.core.state import abandon, is_tracing
+from rlx.trace.flow import subgraphs
+from rlx.trace.host.arguments import Flat, flattened
 from rlx.trace.program import Call, trace_call
-from rlx.trace.state import abandon, is_tracing
+from rlx.trace.python.calls import callee
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -142,7 +143,7 @@ class Jitted(Generic[P, R]):
         """Inside another compiled function, only the precision still applies."""
         if not (precision := self._settings.options.precision):
             return run()
-        return staging.through(
+        return subgraphs.through(
             lambda graph, operands: ir.inline(passes.with_precision(graph, precision), operands),
             run,
         )
@@ -155,7 +156,7 @@ class Jitted(Generic[P, R]):
         key = tuple(visible.tokens)
         if found := self._forms.find(key, visible):
             return found
-        with self._forms.lock, limits.deep_stack():
+        with self._forms.lock, budget.deep_stack():
             try:
                 found = self._forms.find(key, visible)
                 return found or self._compile(self._call(args, kwargs), key, visible)
@@ -273,9 +274,9 @@ class _Shell:
     forms: Forms = dataclasses.field(compare=False)
 
 
-trees.CONTAINERS[BoundJitted] = trees.CONTAINERS[functools.partial]
+containers.CONTAINERS[BoundJitted] = containers.CONTAINERS[functools.partial]
 # Inside a trace a compiled function is the function itself, with whatever that closes over.
-trees.CONTAINERS[Jitted] = trees.Container(
+containers.CONTAINERS[Jitted] = containers.Container(
     lambda x: (_Shell(x._settings, x._forms), [x._function]),
     lambda cls, shell, parts: cls(parts[0], shell.settings, shell.forms),
 )

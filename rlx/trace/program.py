@@ -11,16 +11,18 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-import rlx.trace.callbacks  # noqa: F401 (registers NumPy's functions)
+import rlx.trace.python.numpy_callbacks  # noqa: F401 (registers NumPy's functions)
 from rlx import ir
 from rlx.errors import Error, Source, TraceError, user_frames
 from rlx.ir.builder import leak_error, root_scope
-from rlx.trace import control, hooks, trees
-from rlx.trace.calls import callee
-from rlx.trace.flat import Flat, Token
-from rlx.trace.outside import Namespace, Outside, Root
-from rlx.trace.state import UNBOUND, LoopDecision, NeedsValues, Trace, activate
-from rlx.trace.templates import Template
+from rlx.trace.core import containers
+from rlx.trace.core.state import UNBOUND, LoopDecision, NeedsValues, Trace, activate
+from rlx.trace.flow import branches
+from rlx.trace.host.arguments import Flat, Token
+from rlx.trace.host.captures import Namespace, Outside, Root
+from rlx.trace.host.results import Template
+from rlx.trace.python import hooks
+from rlx.trace.python.calls import callee
 
 
 class Call(NamedTuple):
@@ -98,9 +100,9 @@ class Program:
         built = self.template.build(outputs, flat.objects)
         if not self.has_changes:
             return built
-        outcome, containers, rebound = built
-        for thing, description, children in containers:
-            trees.container_of(thing).fill(thing, description.thing, children)  # type: ignore[union-attr, misc]
+        outcome, changed, rebound = built
+        for thing, description, children in changed:
+            containers.container_of(thing).fill(thing, description.thing, children)  # type: ignore[union-attr, misc]
         for position, value in rebound.items():
             if value is not UNBOUND:
                 self.roots[position].write(value)
@@ -162,20 +164,20 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
         outside.read(root)
     try:
         outcome = callee(function)(*args, **kwargs)
-    except control.Unreachable:
+    except branches.Unreachable:
         outcome = None
     except (Error, RecursionError):
         raise
     except (Exception, SystemExit) as error:
         if trace.error.value is start and not any(node.has_effects for node in trace.scope.nodes):
             raise
-        control.fail(error)  # An earlier failure, or a `print`, comes first.
+        branches.fail(error)  # An earlier failure, or a `print`, comes first.
         outcome = None
 
     outcome = call.export(outcome)
-    containers, rebound = outside.changes()
-    has_changes = bool(containers or rebound)
-    exported = (outcome, containers, rebound) if has_changes else outcome
+    changed, rebound = outside.changes()
+    has_changes = bool(changed or rebound)
+    exported = (outcome, changed, rebound) if has_changes else outcome
     template = Template(exported, outside.objects, outside.arguments)
     _refuse_escaping_code(template)
     outputs, inputs = list(template.values), {x: i for i, x in enumerate(outside.feeds)}
@@ -217,7 +219,7 @@ def _refuse_escaping_code(template: Template) -> None:
         # The tracer's own functions are the methods of its arrays.
         traced = isinstance(thing, types.FunctionType) and (
             isinstance(thing.__globals__, Namespace)
-            or thing.__globals__.get("__package__") == __package__
+            or str(thing.__globals__.get("__package__")).startswith(__package__)
         )
         if traced or hasattr(type(thing), "__next__"):
             raise TraceError(

@@ -17,8 +17,9 @@ import oracle
 from fuzz import parameters
 from fuzz.programs import fill_holes, options
 
-from rlx.trace import callbacks, tracer  # noqa: F401 (the first registers some functions)
+from rlx.trace.arrays import tracer
 from rlx.trace.numpy import load_families, registry, ufuncs
+from rlx.trace.python import numpy_callbacks  # noqa: F401 (registers some functions)
 
 DTYPES = "? i1 u1 i2 u2 i4 u4 i8 i8 i8 u8 f2 f4 f4 f8 f8 f8 f8 c8 c16".split()
 SIDES = [0, 1, 1, 2, 2, 2, 3, 3, 3, 3, 4, 4, 5]

@@ -9,7 +9,7 @@ import rlx
 from rlx.kernels import spelling
 from rlx.lower.gpu import arena
 from rlx.passes import algebra
-from rlx.trace import views
+from rlx.trace.arrays import views
 
 #: How many programs it may take to find a fault, and how many lines to show it.
 PROGRAMS, LINES = 400, 5

@@ -11,7 +11,7 @@ import pytest
 from oracle import agree
 
 import rlx
-from rlx.trace import limits
+from rlx.trace.core import budget
 
 X = np.arange(4.0)
 #: What a process may use before it refuses a program. Reaching the limit itself takes far more.
@@ -50,7 +50,7 @@ def refuse_all():
     for words, function, *args in [
         ("frames", descend, 10**6),
         ("nested here", halve),
-        ("nested here", nested_branches, limits.DEEPEST_NESTING + 1),
+        ("nested here", nested_branches, budget.DEEPEST_NESTING + 1),
         ("nested here", nested_loops, 40),
         ("would unroll", named_steps),
     ]:
@@ -73,7 +73,7 @@ def test_operations_outside_loops_count(monkeypatch):
     def doubling(x, depth):
         return doubling(x + 1, depth - 1) * doubling(x - 1, depth - 1) if depth else x
 
-    monkeypatch.setattr(limits, "MOST_OPERATIONS", 1000)
+    monkeypatch.setattr(budget, "MOST_OPERATIONS", 1000)
     with pytest.raises(rlx.Error, match="more than 1,000 operations"):
         rlx.jit(doubling, device="reference")(X, 40)
 
@@ -93,7 +93,7 @@ def test_cached_recursion_stays_linear():
 
 
 def test_deepest_nesting():
-    agree(nested_branches, (X, limits.DEEPEST_NESTING - 1))
+    agree(nested_branches, (X, budget.DEEPEST_NESTING - 1))
 
 
 def chain(x, length):
@@ -110,4 +110,4 @@ def test_a_chain_of_50_000_operations():
 
 def test_gradient_of_a_chain_longer_than_the_stack():
     gradient = rlx.jit(rlx.grad(chain), device="reference")
-    assert gradient(np.zeros(1), limits.STACK_FRAMES + 4) == 1
+    assert gradient(np.zeros(1), budget.STACK_FRAMES + 4) == 1

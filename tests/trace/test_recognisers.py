@@ -9,8 +9,8 @@ import types
 import numpy as np
 
 import rlx
-from rlx.trace.flat import flattened
-from rlx.trace.recognisers import recogniser
+from rlx.trace.call_matchers import recogniser
+from rlx.trace.host.arguments import flattened
 
 Point = collections.namedtuple("Point", "x y")
 SCALE = np.ones(3)

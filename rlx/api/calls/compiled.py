@@ -14,9 +14,9 @@ from rlx.api.calls.pending import Pending
 from rlx.api.calls.pipeline import Options, compile_graph
 from rlx.runtime.device import Device
 from rlx.runtime.sharing import Sharing
-from rlx.trace.flat import Flat
+from rlx.trace.call_matchers import Recogniser
+from rlx.trace.host.arguments import Flat
 from rlx.trace.program import Program
-from rlx.trace.recognisers import Recogniser
 
 
 class Compiled:

@@ -9,9 +9,9 @@ from typing import Any
 from rlx import cache
 from rlx.api.calls.compiled import Compiled
 from rlx.api.debugging.paths import first_difference
-from rlx.trace.flat import Flat
+from rlx.trace.call_matchers import recogniser
+from rlx.trace.host.arguments import Flat
 from rlx.trace.program import Program
-from rlx.trace.recognisers import recogniser
 
 #: How many compiled forms a function keeps; the oldest goes first.
 CACHE_SIZE = 64

@@ -11,10 +11,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from rlx.errors import Error
 from rlx.ir import Graph
-from rlx.trace import trees
-from rlx.trace.calls import callee
-from rlx.trace.flat import borrowed, is_foreign
-from rlx.trace.tracer import Tracer, strides_of
+from rlx.trace.arrays.tracer import Tracer, strides_of
+from rlx.trace.core import containers
+from rlx.trace.host.arguments import borrowed, is_foreign
+from rlx.trace.python.calls import callee
 
 
 class Overlap(Error):
@@ -68,7 +68,7 @@ class Part(NamedTuple):
 
 def as_parts(args: tuple[Any, ...]) -> list[Any] | None:
     """`args`, with a `Part` for each array that may overlap another; None if there are none."""
-    foreign = {id(x): borrowed(x) for x in args if not trees.container_of(x) and is_foreign(x)}
+    foreign = {id(x): borrowed(x) for x in args if not containers.container_of(x) and is_foreign(x)}
     arrays = [foreign.get(id(x), x) for x in args]
     groups: list[list[np.ndarray]] = []
     for x in arrays:

@@ -15,10 +15,10 @@ from rlx.api.jit import BoundJitted, Jitted, disable_jit, jit, refuse_if_tracing
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
 from rlx.ir.types import kind
-from rlx.trace import trees
-from rlx.trace.flat import Flat, borrowed, is_foreign
-from rlx.trace.outside import Root
-from rlx.trace.state import UNBOUND
+from rlx.trace.core import containers
+from rlx.trace.core.state import UNBOUND
+from rlx.trace.host.arguments import Flat, borrowed, is_foreign
+from rlx.trace.host.captures import Root
 
 #: How many differences a report lists.
 MOST_REPORTED = 10
@@ -79,22 +79,22 @@ def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kw
 
 def _on_host(tree: Any) -> Any:
     """`tree` with NumPy arrays for its other arrays, which share memory as those do."""
-    if foreign := {id(x): borrowed(x) for x in trees.leaves(tree) if is_foreign(x)}:
-        tree = trees.map_tree(lambda x: foreign.get(id(x), x), tree)
-    resident = [x for x in trees.leaves(tree) if isinstance(x, Array)]
+    if foreign := {id(x): borrowed(x) for x in containers.leaves(tree) if is_foreign(x)}:
+        tree = containers.map_tree(lambda x: foreign.get(id(x), x), tree)
+    resident = [x for x in containers.leaves(tree) if isinstance(x, Array)]
     bases = {id(x.buffer): np.asarray(Array(x.buffer)) for x in resident}
     views = {
         id(x): x.map.apply(bases[id(x.buffer)]) if x.map else bases[id(x.buffer)] for x in resident
     }
-    return trees.map_tree(lambda x: views.get(id(x), x), tree) if resident else tree
+    return containers.map_tree(lambda x: views.get(id(x), x), tree) if resident else tree
 
 
 @contextlib.contextmanager
 def _undone(flat: Flat, roots: Iterable[Root]) -> Iterator[None]:
     """Afterwards, put back the arrays, containers and variables that a call can reach."""
     arrays = [(x, np.array(x)) for x in flat.leaves if isinstance(x, np.ndarray | Array)]
-    kinds = [(x, trees.container_of(x)) for x in flat.objects]
-    containers = [(x, how.fill, how.split(x)) for x, how in kinds if how and how.fill]
+    kinds = [(x, containers.container_of(x)) for x in flat.objects]
+    saved = [(x, how.fill, how.split(x)) for x, how in kinds if how and how.fill]
     variables = [(root, root.read()) for root in roots if root.name]
     try:
         yield
@@ -103,7 +103,7 @@ def _undone(flat: Flat, roots: Iterable[Root]) -> Iterator[None]:
             if np.asarray(array).tobytes() != contents.tobytes():
                 with contextlib.suppress(ValueError):  # A read-only view is restored by its base.
                     array[...] = contents
-        for container, fill, parts in containers:
+        for container, fill, parts in saved:
             fill(container, *parts)
         for root, value in variables:
             if value is not UNBOUND and root.read() is not value:
@@ -112,7 +112,7 @@ def _undone(flat: Flat, roots: Iterable[Root]) -> Iterator[None]:
 
 def _record(x: Any) -> Any:
     """A copy of a number or an array, or a description of anything else."""
-    if container := trees.container_of(x):
+    if container := containers.container_of(x):
         about, children = container.split(x)
         return f"a {type(x).__name__} of {paths.keys_of(about, len(children)) or len(children)}"
     if isinstance(x := borrowed(x), np.ndarray | np.generic | Array | int | float | complex):

@@ -18,8 +18,8 @@ from rlx.api.debugging import paths
 from rlx.api.debugging.modes import NANS, switched
 from rlx.api.debugging.origins import Origin, Origins, is_nan
 from rlx.runtime.device import Data, on_host
-from rlx.trace import trees
-from rlx.trace.flat import Flat
+from rlx.trace.core import containers
+from rlx.trace.host.arguments import Flat
 from rlx.trace.program import Call, raise_at
 
 
@@ -74,7 +74,7 @@ class _Watcher:
             values = [x.copy() for x in outputs]
             for x, fault in zip(values, faults):
                 x[is_nan(x) & ~(fault & kept)] = 0
-            leaves = trees.leaves(program.template.build(values, self.flat.objects))
+            leaves = containers.leaves(program.template.build(values, self.flat.objects))
             numbers = np.ndarray | np.generic | float | complex
             return sum(is_nan(np.asarray(x)).sum() for x in leaves if isinstance(x, numbers))
 

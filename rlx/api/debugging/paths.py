@@ -6,9 +6,9 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rlx.trace import trees
-from rlx.trace.flat import Token
-from rlx.trace.outside import Root
+from rlx.trace.core import containers
+from rlx.trace.host.arguments import Token
+from rlx.trace.host.captures import Root
 from rlx.trace.program import Call
 
 
@@ -27,11 +27,11 @@ def parts(path: str, x: Any, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[
         yield path, x
     elif isinstance(x, types.FunctionType):
         for name, cell in zip(x.__code__.co_freevars, x.__closure__ or ()):
-            for contents in trees.CONTAINERS[types.CellType].split(cell)[1]:  # type: ignore[union-attr]
+            for contents in containers.CONTAINERS[types.CellType].split(cell)[1]:  # type: ignore[union-attr]
                 yield from parts(name, contents, (*ancestors, id(x)))
     else:
         yield path, x
-        if container := trees.container_of(x):
+        if container := containers.container_of(x):
             about, children = container.split(x)
             for step, child in zip(_steps(type(x), about, len(children)), children):
                 yield from parts(path + step, child, (*ancestors, id(x)))

@@ -19,8 +19,9 @@ from rlx.api.graphs.standalone import graph_of
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import TraceError
 from rlx.ir import Graph, Value
-from rlx.trace import arrays, staging
-from rlx.trace.flat import Flat
+from rlx.trace.arrays import operations
+from rlx.trace.flow import subgraphs
+from rlx.trace.host.arguments import Flat
 from rlx.trace.program import Call
 from rlx.transforms.dependence import is_inexact
 
@@ -56,8 +57,8 @@ def to_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
                 call_filled("jax", call, (kind.skeleton, {}), *inputs)
             )
             results.append(shape)
-            outputs = [arrays.asarray(x) for x in outcome]
-            return [staging.like(x, arrays.static(x, "rlx.to_jax")) for x in outputs]
+            outputs = [operations.asarray(x) for x in outcome]
+            return [subgraphs.like(x, operations.static(x, "rlx.to_jax")) for x in outputs]
 
         examples = tuple(np.empty(x.shape, x.dtype) for x in kind.types)
         graph = graph_of(Call(flat, examples, {}))

@@ -15,20 +15,22 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
-from rlx.api.export import archive
+from rlx.api.export import archive, saved_trees
+from rlx.api.export.saved_trees import Outline, Parts, TracingReader
 from rlx.api.jit import Jitted, Settings
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error, Source
 from rlx.ir import ops, serial
 from rlx.ir.op import require
-from rlx.trace import arrays, outlines, staging, trees
-from rlx.trace.checks import Failure, may_have_failed, no_error, record
-from rlx.trace.outlines import Outline, Parts, TracingReader
-from rlx.trace.places import will_change
-from rlx.trace.state import current
-from rlx.trace.storage import with_hubs
-from rlx.trace.text import Show
-from rlx.trace.tracer import Kind, Tracer
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.storage import with_hubs
+from rlx.trace.arrays.tracer import Kind, Tracer
+from rlx.trace.core import containers
+from rlx.trace.core.python_state import will_change
+from rlx.trace.core.runtime_errors import Failure, may_have_failed, no_error, record
+from rlx.trace.core.state import current
+from rlx.trace.flow import subgraphs
+from rlx.trace.python.text import Show
 
 #: The attributes of a call that are custom derivative rules, and how deep those are saved.
 RULES, DERIVATIVE_ORDERS = ("rule", "forward", "backward"), 3
@@ -146,10 +148,10 @@ class _Arguments:
 
     def match(self, outline: Any, x: Any, path: str) -> None:
         tag = outline[0] if isinstance(outline, list) else None
-        if tag in outlines.CONTAINERS:
+        if tag in saved_trees.CONTAINERS:
             self._match_container(Parts(*outline), x, path)
-        elif tag in outlines.HOLES:
-            self._match_input(outlines.HOLES[tag], x, path)
+        elif tag in saved_trees.HOLES:
+            self._match_input(saved_trees.HOLES[tag], x, path)
         else:
             fixed = self.reader.read(outline)
             if isinstance(x, Tracer) and x.kind is not Kind.ARRAY:
@@ -159,7 +161,7 @@ class _Arguments:
 
     def _match_input(self, kind: Kind, x: Any, path: str) -> None:
         type = self.graph.inputs[len(self.inputs)].type
-        tracer = arrays.asarray(x) if staging.is_numeric(x) else None
+        tracer = operations.asarray(x) if subgraphs.is_numeric(x) else None
         if tracer is None or (tracer.dtype, tracer.dims) != type:
             raise self._mismatch(path, _shown(x), f"{kind.value} of type {type}")
         if isinstance(x, np.ndarray):  # Only a copy would be written.
@@ -169,7 +171,7 @@ class _Arguments:
             self.reader.arguments.append(x)
 
     def _match_container(self, saved: Parts, x: Any, path: str) -> None:
-        parts, name = outlines.parts_of(x), saved.names[0]
+        parts, name = saved_trees.parts_of(x), saved.names[0]
         # Where a class is not to hand, a tuple or a namespace with its contents will do.
         nameless = type(x) in (tuple, types.SimpleNamespace) or saved.tag == "dict"
         if parts is None or parts.tag != saved.tag or not (nameless or parts.names[0] == name):
@@ -181,7 +183,7 @@ class _Arguments:
             raise self._mismatch(path, f"keyed by {parts.keys}", f"the keys {keys}, in that order")
         if len(items) != len(saved.items):
             raise self._mismatch(path, f"of length {len(items)}", f"length {len(saved.items)}")
-        if outlines.has_identity(x):
+        if saved_trees.has_identity(x):
             self.reader.arguments.append(x)
         if type(x) is not tuple and saved.tag != "dict":
             self.reader.classes[saved.tag, name] = type(x)
@@ -210,7 +212,7 @@ class _Arguments:
         old = self.reader.arguments[number]
         if sum(x is old for x in self.reader.arguments) > 1:
             raise self._shared(f"changes a `{type(old).__name__}` that it is given twice")
-        container: Any = trees.container_of(old)
+        container: Any = containers.container_of(old)
         will_change(old)
         container.fill(old, *container.split(new))
 

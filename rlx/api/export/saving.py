@@ -11,24 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from rlx import ir, passes
-from rlx.api.export import archive
+from rlx.api.export import archive, saved_trees
 from rlx.api.export.loading import DERIVATIVE_ORDERS, RULES
 from rlx.api.graphs.standalone import closed_over, with_placeholders
 from rlx.api.jit import refuse_if_tracing, settings_of
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
 from rlx.ir import serial
-from rlx.trace import limits, outlines, text
-from rlx.trace.calls import callee
-from rlx.trace.flat import Flat, flattened
+from rlx.trace.arrays.tracer import Tracer
+from rlx.trace.core import budget
+from rlx.trace.core.state import current
+from rlx.trace.host.arguments import Flat, flattened
+from rlx.trace.host.results import Hole, Template
 from rlx.trace.program import Call, Program, trace_call
-from rlx.trace.state import current
-from rlx.trace.templates import Hole, Template
-from rlx.trace.tracer import Tracer
+from rlx.trace.python import text
+from rlx.trace.python.calls import callee
 
 
 @hides_frames
-@limits.deep_stack()
+@budget.deep_stack()
 def save(f: Callable[..., Any], path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
     """Write `f`, for arguments like these, to a file that `rlx.load` can run without its source.
 
@@ -68,11 +69,11 @@ class _Recorder:
         self.inputs: list[Any] = []
         self.objects: list[Any] = []
         self.numbers: dict[int, int] = {}
-        self.arguments = [outlines.describe(x, self._enter) for x in (*args, *kwargs.values())]
+        self.arguments = [saved_trees.describe(x, self._enter) for x in (*args, *kwargs.values())]
         return callee(f)(*args, **kwargs)
 
     def _enter(self, x: Any) -> Any:
-        if outlines.has_identity(x):
+        if saved_trees.has_identity(x):
             if id(x) in self.numbers and not isinstance(x, Tracer):  # Only a cycle is met twice.
                 what = f"An argument with a `{type(x).__name__}` that holds itself cannot be saved."
                 raise Error(what, hint="Bind it beforehand, with `functools.partial`.")
@@ -81,7 +82,7 @@ class _Recorder:
         if not isinstance(x, Tracer):
             return None
         self.inputs.append(x.storage.read())
-        return outlines.describe(Hole(x.kind, len(self.inputs) - 1))
+        return saved_trees.describe(Hole(x.kind, len(self.inputs) - 1))
 
     def finish(self, outcome: Any) -> None:
         outside, numbers = current().outside, self.numbers
@@ -96,10 +97,10 @@ class _Recorder:
         if outer:
             what = f"A function that changes {outer[0]} cannot be saved."
             raise Error(what, hint="Pass what it changes as an argument.")
-        changes = [(numbers[id(x)], outlines.shallow_copy(x)) for x in changed]
+        changes = [(numbers[id(x)], saved_trees.shallow_copy(x)) for x in changed]
         template = Template((outcome, changes), self.objects)
         self.outputs = template.values
-        self.outcome = outlines.describe_template(template, len(self.objects))
+        self.outcome = saved_trees.describe_template(template, len(self.objects))
         self.rules: dict[Any, ir.Graph] = {}
         self._trace_rules(current().scope.nodes, DERIVATIVE_ORDERS)
 
@@ -124,7 +125,7 @@ class _Recorder:
 
         def function(name: str, x: Any) -> Any:
             if isinstance(x, text.Show):
-                return outlines.describe_maker(x.arguments, 0)
+                return saved_trees.describe_maker(x.arguments, 0)
             return encoder.graph(self.rules[x]) if x in self.rules else None
 
         encoder = serial.Encoder(function)
@@ -134,7 +135,7 @@ class _Recorder:
         ]
         failures = [
             [
-                outlines.describe_maker(make, len(details)),
+                saved_trees.describe_maker(make, len(details)),
                 [*map(output, details)],
                 encoder.source(at),
             ]

@@ -10,11 +10,11 @@ from rlx.api.export.jax_bridge import to_jax
 from rlx.api.graphs.checks import clear_checks
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
-from rlx.trace.calls import callee
-from rlx.trace.checks import no_error
-from rlx.trace.flat import borrowed
-from rlx.trace.state import current
-from rlx.trace.tracer import result
+from rlx.trace.arrays.tracer import result
+from rlx.trace.core.runtime_errors import no_error
+from rlx.trace.core.state import current
+from rlx.trace.host.arguments import borrowed
+from rlx.trace.python.calls import callee
 
 if TYPE_CHECKING:
     import jax

@@ -16,8 +16,10 @@ from rlx.api.tracebacks import hides_frames
 from rlx.api.transforms.derivatives import pull_back
 from rlx.ir.types import kind
 from rlx.runtime.dlpack import Memory
-from rlx.trace import arrays, staging, trees
-from rlx.trace.tracer import Tracer
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.tracer import Tracer
+from rlx.trace.core import containers
+from rlx.trace.flow import subgraphs
 
 
 def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,9 +44,9 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
         def backward(needed: Sequence[bool], *tensors: Any) -> Any:
             return apply(order + 1, functools.partial(_pullback, function, needed), tensors)
 
-        found = [_tensor(x) for x in trees.leaves(outcome) if _is_array(x)]
+        found = [_tensor(x) for x in containers.leaves(outcome) if _is_array(x)]
         results = iter(_tape_entry().apply(found, backward, *tensors))
-        return trees.map_tree(lambda x: next(results) if _is_array(x) else x, outcome)
+        return containers.map_tree(lambda x: next(results) if _is_array(x) else x, outcome)
 
     @hides_frames
     @functools.wraps(fn, updated=())
@@ -52,7 +54,7 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
         skeleton, tensors = hollowed((args, kwargs), torch.Tensor)
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             # torch cannot tell if another kind of array is written before the backward pass.
-            skeleton = trees.map_tree(lambda x: copy.copy(x) if _is_array(x) else x, skeleton)
+            skeleton = containers.map_tree(lambda x: copy.copy(x) if _is_array(x) else x, skeleton)
         return apply(0, functools.partial(call_filled, "torch", fn, skeleton), tensors)
 
     return operation
@@ -92,8 +94,9 @@ def _tensor(x: Any) -> Any:
 
 def _fresh_results(function: Callable[..., Any], *inputs: Tracer) -> Any:
     """torch must be able to write to each result without changing any other tensor."""
-    return trees.map_tree(
-        lambda x: arrays.asarray(x).__copy__() if staging.is_numeric(x) else x, function(*inputs)
+    return containers.map_tree(
+        lambda x: operations.asarray(x).__copy__() if subgraphs.is_numeric(x) else x,
+        function(*inputs),
     )
 
 
@@ -104,7 +107,7 @@ def _pullback(function: Callable[..., Any], needed: Sequence[bool], *inputs: Tra
     def results(*varied: Tracer) -> list[Tracer]:
         rest = iter(varied)
         given = (next(rest) if flag else x for x, flag in zip(primals, needed))
-        return staging.numeric_leaves(function(*given))
+        return subgraphs.numeric_leaves(function(*given))
 
     varied = tuple(x for x, flag in zip(primals, needed) if flag)
     return _conjugates(pull_back(results, varied, _conjugates(cotangents), False))

@@ -17,13 +17,14 @@ from rlx.errors import Error
 from rlx.ir import Graph, Type, Value, ops
 from rlx.ir.builder import leak_error, root_scope
 from rlx.ir.types import BOOL
-from rlx.trace import arrays, hooks
-from rlx.trace.calls import callee
-from rlx.trace.control import Unreachable
-from rlx.trace.flat import Token
-from rlx.trace.outside import Outside
-from rlx.trace.state import Trace, activate
-from rlx.trace.tracer import Tracer, new_array, supported_dtype
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.tracer import Tracer, new_array, supported_dtype
+from rlx.trace.core.state import Trace, activate
+from rlx.trace.flow.branches import Unreachable
+from rlx.trace.host.arguments import Token
+from rlx.trace.host.captures import Outside
+from rlx.trace.python import hooks
+from rlx.trace.python.calls import callee
 
 
 @methods_hide_frames
@@ -69,7 +70,7 @@ class GraphBuilder:
     def constant(self, array: Any, dtype: Any = None) -> Tracer:
         """A copy of `array`, built into the graph."""
         with self._entered():
-            return arrays.asarray(np.asarray(array, dtype))
+            return operations.asarray(np.asarray(array, dtype))
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Trace a call as `rlx.jit` would, Python's `if`, `while` and `for` included."""
@@ -142,7 +143,7 @@ class GraphBuilder:
         """The graph of these outputs. The builder can go on, and be finished again."""
         with self._entered():
             listed = outputs if isinstance(outputs, list | tuple) else [outputs]
-            values = outputs_of(map(arrays.asarray, listed))
+            values = outputs_of(map(operations.asarray, listed))
         if self._scope.captures(values):
             raise leak_error()
         return passes.eliminate_dead_code(self._scope.close(values, name=self.name))
@@ -162,7 +163,7 @@ class _Surroundings(Outside):
 
 
 def _value(x: Any) -> Value:
-    return arrays.static(arrays.asarray(x), "A subgraph")
+    return operations.static(operations.asarray(x), "A subgraph")
 
 
 def _operands(given: Sequence[Any], **graphs: Graph) -> list[Value]:

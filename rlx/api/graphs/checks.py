@@ -18,8 +18,8 @@ from rlx.errors import Source
 from rlx.ir import Graph, Node, Value, ops
 from rlx.ir.compose import close_if, close_while
 from rlx.passes.rewrite import bound_trip, split_operands
+from rlx.trace.core.state import Trace
 from rlx.trace.program import raise_at
-from rlx.trace.state import Trace
 
 _NO_ERROR = ir.constant(0, np.int32)
 

@@ -14,7 +14,7 @@ from rlx.api.graphs.standalone import named_inputs
 from rlx.errors import Error
 from rlx.ir.types import BOOL, DTYPES, kind, limits
 from rlx.runtime.device import Buffer, Data
-from rlx.trace.flat import borrowed, is_foreign
+from rlx.trace.host.arguments import borrowed, is_foreign
 
 #: A conversion to a kind of lower rank would drop an imaginary part, a fraction or a magnitude.
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}

@@ -15,12 +15,13 @@ from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
 from rlx.ir import Graph, Value
 from rlx.ir.types import kind
-from rlx.trace import limits, staging, trees
-from rlx.trace.dims import Extent
-from rlx.trace.flat import borrowed, flattened
+from rlx.trace.arrays.dims import Extent
+from rlx.trace.arrays.tracer import Tracer, supported_dtype
+from rlx.trace.core import budget, containers
+from rlx.trace.core.state import current
+from rlx.trace.flow import subgraphs
+from rlx.trace.host.arguments import borrowed, flattened
 from rlx.trace.program import Call, Program, trace_call
-from rlx.trace.state import current
-from rlx.trace.tracer import Tracer, supported_dtype
 
 #: The input of a gradient's graph that weighs the loss.
 SEED = "d_output"
@@ -46,14 +47,14 @@ def graph_of(call: Call) -> Graph:
     outputs: list[Value] = []
 
     def export(outcome: Any) -> None:
-        outputs[:] = outputs_of(staging.numeric_leaves(outcome))
+        outputs[:] = outputs_of(subgraphs.numeric_leaves(outcome))
         emit_checks(current())
         clear_checks(current())
 
     call = with_placeholders(call)._replace(export=export)
-    with limits.deep_stack():
+    with budget.deep_stack():
         program = trace_call(call)
-    given = set(map(id, trees.leaves((call.args, call.kwargs))))
+    given = set(map(id, containers.leaves((call.args, call.kwargs))))
     inputs = [x for x, leaf in _leaves(call, program).items() if id(leaf) in given]
     return closed_over(call, program, inputs, outputs)
 
@@ -78,7 +79,7 @@ def _leaves(call: Call, program: Program) -> dict[ir.Input, Any]:
 
 
 def with_placeholders(call: Call) -> Call:
-    args, kwargs = trees.map_tree(_placeholder, (call.args, call.kwargs))
+    args, kwargs = containers.map_tree(_placeholder, (call.args, call.kwargs))
     return call._replace(args=args, kwargs=kwargs)
 
 

@@ -12,7 +12,7 @@ from rlx.api.calls.pipeline import optimized
 from rlx.api.reports.figures import place, size
 from rlx.ir import ops
 from rlx.ir.types import FLOAT64, kind, real_dtype
-from rlx.trace.flat import Flat
+from rlx.trace.host.arguments import Flat
 
 #: Copying this much to a device takes longer than the rest of a small call.
 _MANY_BYTES = 1 << 20

@@ -19,7 +19,7 @@ from rlx.api.reports.figures import code, places, quantity, table
 from rlx.errors import Source
 from rlx.runtime.device import Buffer, Data, Executable, KernelReport, on_host
 from rlx.runtime.sharing import Sharing
-from rlx.trace.flat import Flat
+from rlx.trace.host.arguments import Flat
 
 #: After a first run to warm up, each measurement is made this often, or for this many seconds.
 _RUNS, _SECONDS = 15, 1.0

@@ -12,14 +12,15 @@ from rlx import ir, transforms
 from rlx.api.debugging import paths
 from rlx.api.jit import transformed
 from rlx.errors import Error
-from rlx.trace import arrays, dtypes, trees
-from rlx.trace.calls import callee
-from rlx.trace.either import Either, options_of
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.storage import Storage
+from rlx.trace.arrays.tracer import Tracer, new_array, result
+from rlx.trace.core import containers
+from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.state import Register, current, peek
+from rlx.trace.flow.subgraphs import Staged, is_numeric, refill
 from rlx.trace.program import Call
-from rlx.trace.staging import Staged, is_numeric, refill
-from rlx.trace.state import Register, current, peek
-from rlx.trace.storage import Storage
-from rlx.trace.tracer import Tracer, new_array, result
+from rlx.trace.python.calls import callee
 
 
 def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Any:
@@ -34,9 +35,9 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Any:
 def _axes_of(axes: Any, tree: Any, name: str) -> list[Any]:
     """The axis of each numeric leaf of `tree`, given a prefix of it."""
     if axes is None or is_numeric(axes):
-        return [axes] * sum(map(is_numeric, trees.leaves(tree)))
+        return [axes] * sum(map(is_numeric, containers.leaves(tree)))
     try:
-        pairs = trees.zip_children(tree, axes)
+        pairs = containers.zip_children(tree, axes)
     except ValueError:
         raise Error(
             f"`{name}` has {axes!r} for {tree!r:.200}, whose structure is another.",
@@ -56,11 +57,11 @@ def _element(batch: Tracer, value: ir.Value) -> Tracer:
 
 def _with_shared(axes: Any, tree: Any, copy: Any) -> Any:
     """`copy`, with the parts of `tree` that are not mapped, so that changes to them count."""
-    if axes is None or not any(map(is_numeric, trees.leaves(tree))):
+    if axes is None or not any(map(is_numeric, containers.leaves(tree))):
         return tree
-    if is_numeric(axes) or not (container := trees.container_of(tree)):
+    if is_numeric(axes) or not (container := containers.container_of(tree)):
         return copy
-    parts = [_with_shared(a, x, y) for x, a, y in trees.zip_children(tree, axes, copy)]
+    parts = [_with_shared(a, x, y) for x, a, y in containers.zip_children(tree, axes, copy)]
     return container.build(type(tree), container.split(tree)[0], parts)
 
 
@@ -70,9 +71,9 @@ def promoted(tree: Any) -> Any:
     def promote(x: Any) -> Any:
         if not isinstance(x, Either) or not all(map(is_numeric, options := options_of(x))):
             return x
-        return arrays.asarray(x, dtypes.promote(*map(dtypes.operand_type, options)))
+        return operations.asarray(x, dtypes.promote(*map(dtypes.operand_type, options)))
 
-    return trees.map_tree(promote, tree)
+    return containers.map_tree(promote, tree)
 
 
 @contextlib.contextmanager
@@ -92,15 +93,15 @@ def _marked(storages: list[Storage]) -> Iterator[dict[Storage, ir.Value]]:
 def _overlap(a: Tracer, b: Tracer) -> bool:
     if a.storage is not b.storage:
         return False
-    shared = peek(arrays.asarray(np.shares_memory(a, b)).value)
+    shared = peek(operations.asarray(np.shares_memory(a, b)).value)
     return shared is None or bool(shared)
 
 
 def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any) -> Any:
-    leaves = [x for x in trees.leaves((args, kwargs)) if is_numeric(x)]
+    leaves = [x for x in containers.leaves((args, kwargs)) if is_numeric(x)]
     axes = _axes_of((in_axes, 0), (args, kwargs), "in_axes")
     given = {
-        i: (arrays.asarray(x), a) for i, (x, a) in enumerate(zip(leaves, axes)) if a is not None
+        i: (operations.asarray(x), a) for i, (x, a) in enumerate(zip(leaves, axes)) if a is not None
     }
 
     def name(i: int) -> str:
@@ -114,7 +115,7 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
                 "what all elements share, pass it by position, with None in `in_axes`."
             )
     mapped = {i: _moved(x, axis, 0) for i, (x, axis) in given.items()}
-    operands = [arrays.static(x, "rlx.vmap") for x in mapped.values()]
+    operands = [operations.static(x, "rlx.vmap") for x in mapped.values()]
     if len(sizes := {x.shape[0]: i for i, x in zip(mapped, operands)}) != 1:
         found = " and ".join(f"{size} in `{name(i)}`" for size, i in sizes.items()) or "none"
         raise ValueError(f"The mapped axes of `rlx.vmap` must have one size, but have {found}.")
@@ -155,7 +156,7 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
         if axis is None:
             return result(value)
         stacked = value if batched[position] else ir.broadcast_to(value, (size, *value.shape))
-        return arrays.copy(_moved(new_array(stacked), 0, axis))
+        return operations.copy(_moved(new_array(stacked), 0, axis))
 
     for position, i in enumerate(written, count - len(written)):
         mapped[i][...] = placed(position, 0)

@@ -10,7 +10,7 @@ import numpy as np
 from rlx import tree
 from rlx.api.jit import compiles_itself
 from rlx.errors import Error
-from rlx.trace.staging import models_of
+from rlx.trace.flow.subgraphs import models_of
 
 __traced__ = True
 

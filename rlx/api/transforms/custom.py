@@ -12,16 +12,18 @@ from rlx import ir, transforms
 from rlx.api.jit import decorated_name, transformed
 from rlx.errors import Error
 from rlx.ir.types import kind
-from rlx.trace import arrays, staging, trees
-from rlx.trace.calls import callee
-from rlx.trace.staging import Staged, is_numeric, like, numeric_leaves, refill
-from rlx.trace.state import current, is_tracing, now
-from rlx.trace.storage import entangle
-from rlx.trace.tracer import Kind, Tracer
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.storage import entangle
+from rlx.trace.arrays.tracer import Kind, Tracer
+from rlx.trace.core import containers
+from rlx.trace.core.state import current, is_tracing, now
+from rlx.trace.flow import subgraphs
+from rlx.trace.flow.subgraphs import Staged, is_numeric, like, numeric_leaves, refill
+from rlx.trace.python.calls import callee
 
 
 def _checkpoint(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return staging.through(transforms.checkpoint, lambda: callee(fn)(*args, **kwargs))
+    return subgraphs.through(transforms.checkpoint, lambda: callee(fn)(*args, **kwargs))
 
 
 def checkpoint(fn: Callable[..., Any]) -> Any:
@@ -51,9 +53,9 @@ def _spread(models: Sequence[Tracer], values: Sequence[ir.Value]) -> list[Tracer
 
 def _fitted(tree: Any, given: Any, what: str, *, inexact: bool = True) -> list[Tracer]:
     """The leaves that a rule has `given`, in the types of those of `tree`. None is zero."""
-    if trees.container_of(tree) and given is not None:
+    if containers.container_of(tree) and given is not None:
         try:
-            pairs = trees.zip_children(tree, given)
+            pairs = containers.zip_children(tree, given)
         except ValueError as error:
             raise Error(f"A custom rule gave the wrong {what}. {error}") from None
         return [x for model, part in pairs for x in _fitted(model, part, what, inexact=inexact)]
@@ -61,9 +63,9 @@ def _fitted(tree: Any, given: Any, what: str, *, inexact: bool = True) -> list[T
     for model in numeric_leaves(tree):
         if _is_inexact(model) or not inexact:
             leaf = (
-                arrays.full(model.dims, 0, model.dtype)
+                operations.full(model.dims, 0, model.dtype)
                 if given is None
-                else arrays.asarray(given, model.dtype)
+                else operations.asarray(given, model.dtype)
             )
             if leaf.dims != model.dims:
                 raise Error(f"A custom rule gave {what} of shape {leaf.shape}, not {model.shape}.")
@@ -147,7 +149,7 @@ class _Custom:
         outputs = self.emit(closed(lambda: body), *thunks, operands, len(captures))
         start, results = now(), body.tree_of(outputs)
         plain = function(*bound.args)  # For its writes, prints and errors, and what it shares.
-        for new, old in zip(trees.leaves(results), trees.leaves(plain)):
+        for new, old in zip(containers.leaves(results), containers.leaves(plain)):
             if isinstance(old, Tracer) and old.kind is Kind.ARRAY and old.storage.born < start:
                 entangle(new.storage, old.storage)
         return results
@@ -163,10 +165,10 @@ class _Call:
     def __init__(self, custom: _Custom, args: tuple[Any, ...]) -> None:
         self.args, self.fixed = args, {i: args[i] for i in sorted(custom.nondiff_argnums)}
         self.tree = tuple(x for i, x in enumerate(args) if i not in self.fixed)
-        self.given = [x for x in trees.leaves(self.tree) if is_numeric(x)]
+        self.given = [x for x in containers.leaves(self.tree) if is_numeric(x)]
         self.leaves = numeric_leaves(self.tree)
         self.types = [
-            arrays.static(x, "A function with a custom derivative").type for x in self.leaves
+            operations.static(x, "A function with a custom derivative").type for x in self.leaves
         ]
 
     def primals(self, values: Sequence[ir.Value]) -> Any:
@@ -224,12 +226,12 @@ class custom_vjp(_Custom):
         def forward(*values: ir.Value) -> tuple[Any, None]:
             value, residuals = callee(self.rules[0])(*call.arguments(values))
             kept.append(residuals)
-            traced = [x for x in trees.leaves(residuals) if isinstance(x, Tracer)]
+            traced = [x for x in containers.leaves(residuals) if isinstance(x, Tracer)]
             return (_fitted(body.models(), value, "result", inexact=False), traced), None
 
         def backward(*values: ir.Value) -> tuple[Any, None]:
             rest = iter(values)
-            residuals = trees.map_tree(
+            residuals = containers.map_tree(
                 lambda x: like(x, next(rest)) if isinstance(x, Tracer) else x, kept[0]
             )
             cotangent = refill(body.tree, _spread(body.results, list(rest)))

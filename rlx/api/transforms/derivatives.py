@@ -16,30 +16,34 @@ from rlx.api.transforms.batching import map_batch, promoted
 from rlx.errors import Error
 from rlx.ir.builder import current_scope
 from rlx.ir.types import kind
-from rlx.trace import arrays, control, trees
-from rlx.trace.calls import callee
-from rlx.trace.places import Contents, will_change
-from rlx.trace.staging import Staged, is_numeric, like, numeric_leaves, refill
-from rlx.trace.state import is_tracing
-from rlx.trace.storage import Link, Storage
-from rlx.trace.tracer import Kind, Tracer, new_array
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.storage import Link, Storage
+from rlx.trace.arrays.tracer import Kind, Tracer, new_array
+from rlx.trace.core import containers
+from rlx.trace.core.python_state import Contents, will_change
+from rlx.trace.core.state import is_tracing
+from rlx.trace.flow import branches
+from rlx.trace.flow.subgraphs import Staged, is_numeric, like, numeric_leaves, refill
+from rlx.trace.python.calls import callee
 
 Argnums = int | Sequence[int]
 
 
 def _varies(leaf: Any) -> bool:
     """Integers among floats, such as a model's number of heads, are held fixed."""
-    return is_numeric(leaf) and type(leaf) is not int and kind(arrays.asarray(leaf).dtype) in "fc"
+    return (
+        is_numeric(leaf) and type(leaf) is not int and kind(operations.asarray(leaf).dtype) in "fc"
+    )
 
 
 def _inexact_leaves(primals: Sequence[Any], positions: Sequence[int]) -> list[Tracer]:
     for primal, position in zip(primals, positions):
-        if not any(map(_varies, trees.leaves(primal))) and (others := numeric_leaves(primal)):
+        if not any(map(_varies, containers.leaves(primal))) and (others := numeric_leaves(primal)):
             raise Error(
                 f"Argument {position} has dtype {others[0].dtype}, which has no derivative.",
                 hint="Make it a float, or leave that argument out of `argnums`.",
             )
-    return [arrays.asarray(x) for x in trees.leaves(tuple(primals)) if _varies(x)]
+    return [operations.asarray(x) for x in containers.leaves(tuple(primals)) if _varies(x)]
 
 
 def _stand_in(x: Any, value: ir.Value) -> Tracer:
@@ -56,11 +60,11 @@ def _stage(
 ) -> Staged:
     def run(*values: ir.Value) -> tuple[Any, Any]:
         rest = iter(values)
-        copies = trees.map_tree(
+        copies = containers.map_tree(
             lambda x: _stand_in(x, next(rest)) if _varies(x) else x, tuple(primals)
         )
-        pairs = list(zip(trees.nodes(tuple(primals)), trees.nodes(copies)))
-        mutable = [(x, Contents(copy)) for x, copy in pairs if trees.is_mutable(x)]
+        pairs = list(zip(containers.nodes(tuple(primals)), containers.nodes(copies)))
+        mutable = [(x, Contents(copy)) for x, copy in pairs if containers.is_mutable(x)]
         before = [place.get() for _, place in mutable]
         outcome = function(*copies)
         originals = {id(copy): x for x, copy in pairs}
@@ -81,8 +85,8 @@ def _stage(
 
 def _matching(tree: Any, models: list[Tracer], what: str) -> list[ir.Value | None]:
     """The leaves of `tree` as values of the types of `models`."""
-    given = [x for x in trees.leaves(tree) if is_numeric(x)]
-    shapes = [arrays.asarray(x).dims for x in given]
+    given = [x for x in containers.leaves(tree) if is_numeric(x)]
+    shapes = [operations.asarray(x).dims for x in given]
     if shapes != [x.dims for x in models]:
         raise Error(
             f"The {what} have shapes {shapes}, where {[x.dims for x in models]} are needed.",
@@ -93,7 +97,7 @@ def _matching(tree: Any, models: list[Tracer], what: str) -> list[ir.Value | Non
             f"The {what} of real values must be real.", hint="Make those values complex as well."
         )
     return [
-        arrays.asarray(x, model.dtype).value if kind(model.dtype) in "fc" else None
+        operations.asarray(x, model.dtype).value if kind(model.dtype) in "fc" else None
         for x, model in zip(given, models)
     ]
 
@@ -107,7 +111,7 @@ def _vjp(
 ) -> tuple[Any, Callable[[Any], tuple[Any, ...]], Any]:
     leaves = _inexact_leaves(primals, positions)
     operands = [x.value for x in leaves]
-    skeleton = trees.map_tree(lambda x: 0 if _varies(x) else None, tuple(primals))
+    skeleton = containers.map_tree(lambda x: 0 if _varies(x) else None, tuple(primals))
     staged = _stage(function, primals, leaves, has_aux)
     graph = staged.close()
     wrt = [True] * len(leaves) + [False] * len(staged.captures)
@@ -174,9 +178,9 @@ def _jacobian(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs:
             gradients = pullback(seeds)
             return gradients[0] if isinstance(argnums, int) else gradients
 
-        places = arrays.arange(output.size)
+        places = operations.arange(output.size)
         stacked = map_batch(row, 0, 0, (places[:, None] == places).astype(output.dtype))
-        return trees.map_tree(lambda x: x.reshape(output.shape + x.shape[1:])[()], stacked)
+        return containers.map_tree(lambda x: x.reshape(output.shape + x.shape[1:])[()], stacked)
 
     jacobians = refill(value, list(map(rows, outputs)))
     return (jacobians, aux) if has_aux else jacobians
@@ -216,7 +220,7 @@ def jvp(
             "The primals and the tangents of `rlx.jvp` are tuples, an item an argument."
         )
     leaves = _inexact_leaves(primals, range(len(primals)))
-    ordered = trees.map_tree(
+    ordered = containers.map_tree(
         lambda x, dx: dx if _varies(x) else None, tuple(primals), tuple(tangents)
     )
     operands, seeds = [x.value for x in leaves], _matching(ordered, leaves, "tangents")
@@ -256,7 +260,7 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
 
     @hides_frames
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        return pull(trees.map_tree(lambda _, x: x, value, cotangent))
+        return pull(containers.map_tree(lambda _, x: x, value, cotangent))
 
     return (value, pullback, aux) if has_aux else (value, pullback)
 
@@ -272,17 +276,17 @@ def _forward(fn: Any, primals: tuple[Any, ...], has_aux: bool) -> tuple[Any, Any
 
     staged = Staged(gradients, [])
     staged.state = []
-    recipe = trees.Opaque((transforms.without_effects(staged.close()), staged.tree_of))
+    recipe = containers.Opaque((transforms.without_effects(staged.close()), staged.tree_of))
     return (recipe, list(map(new_array, staged.captures))), callee(fn)(*primals)
 
 
 @compiles_itself
-def _backward(recipe: trees.Opaque, read: list[Any], cotangent: Any) -> Any:
+def _backward(recipe: containers.Opaque, read: list[Any], cotangent: Any) -> Any:
     graph, tree_of = recipe.thing
     zeros = [ir.zeros(type) for type in graph.input_types[: len(graph.inputs) - len(read)]]
     seeds = _matching(cotangent, list(map(new_array, zeros)), "cotangents")
     operands = [seed or zero for seed, zero in zip(seeds, zeros)]
-    return tree_of(ir.inline(graph, operands + [arrays.asarray(x).value for x in read]))
+    return tree_of(ir.inline(graph, operands + [operations.asarray(x).value for x in read]))
 
 
 @compiles_itself
@@ -303,4 +307,4 @@ def stop_gradient(x: Any) -> Any:
             return leaf.__copy__()
         return leaf.copy() if isinstance(leaf, np.ndarray | Array) else leaf
 
-    return trees.map_tree(lambda leaf: control.split(leaf, stop), x)
+    return containers.map_tree(lambda leaf: branches.split(leaf, stop), x)

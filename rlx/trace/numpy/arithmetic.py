@@ -10,9 +10,9 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Value, integers, ops
 from rlx.ir.types import BOOL, FLOAT64, INT64, kind
-from rlx.trace import arrays
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.numpy.ufuncs import PRECONDITIONS, UFUNCS, ufunc
-from rlx.trace.tracer import Tracer
 
 _PRIMITIVES = "subtract divide negative left_shift right_shift invert"
 UFUNCS |= {getattr(np, name): getattr(ops, name) for name in _PRIMITIVES.split()}
@@ -121,7 +121,7 @@ def _integer_power(x: Value, exponent: Value) -> Value:
 def _check_exponent(x: Tracer, exponent: Tracer) -> None:
     if kind(exponent.dtype) == "i" and integers.bounds(exponent.value)[0] < 0:
         message = "Integers to negative integer powers are not allowed."
-        arrays.check_all(exponent >= 0, lambda: ValueError(message))
+        operations.check_all(exponent >= 0, lambda: ValueError(message))
 
 
 PRECONDITIONS[np.power] = _check_exponent

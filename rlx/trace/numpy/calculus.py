@@ -12,15 +12,15 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rlx.ir import integers
 from rlx.ir.types import BOOL, kind
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
-from rlx.trace.dims import Dim
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.numpy import sizes
 from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.folds import accumulate
 from rlx.trace.numpy.reductions import chosen_axes, one_axis
 from rlx.trace.numpy.registry import Array, implements, since
-from rlx.trace.tracer import Tracer
 
 
 def _running(
@@ -35,8 +35,8 @@ cumprod = implements(np.cumprod, method="cumprod")(functools.partial(_running, n
 
 def _edge(x: Tracer, axis: int, fill: Any) -> Tracer:
     """A layer to put before or after `x` along an axis. A scalar fills the layer."""
-    fill = arrays.asarray(fill)
-    return fill if fill.ndim else arrays.broadcast_to(fill, sizes.replaced(x.dims, axis, 1))
+    fill = operations.asarray(fill)
+    return fill if fill.ndim else operations.broadcast_to(fill, sizes.replaced(x.dims, axis, 1))
 
 
 def _cumulative(
@@ -53,8 +53,8 @@ def _cumulative(
         raise ValueError("For arrays which have more than one dimension `axis` is required.")
     x, axis = one_axis(x, axis[0] if isinstance(axis, tuple) and len(axis) == 1 else axis)
     if include_initial:
-        start = _edge(x, axis, arrays.asarray(function.identity, x.dtype))
-        x = arrays.concatenate([start, x], axis)
+        start = _edge(x, axis, operations.asarray(function.identity, x.dtype))
+        x = operations.concatenate([start, x], axis)
     return accumulate(function, x, axis, dtype, out)
 
 
@@ -79,13 +79,13 @@ def diff(a: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: Ar
         return a
     if n < 0:
         raise ValueError(f"order must be non-negative but got {n}")
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     if not a.ndim:
         raise ValueError("diff requires input that is at least one dimensional")
     axis = normalize_axis_index(axis, a.ndim)
     if prepend is not None or append is not None:
         parts = [_edge(a, axis, part) for part in (prepend, a, append) if part is not None]
-        a = arrays.concatenate(parts, axis)
+        a = operations.concatenate(parts, axis)
     for _ in range(n):
         before, after = neighbours(a, axis, 2)
         a = after != before if a.dtype == BOOL else after - before
@@ -99,19 +99,19 @@ def ediff1d(ary: Array, to_end: Array = None, to_begin: Array = None) -> Tracer:
     parts = [flat(x) for x in (to_begin, steps, to_end) if x is not None]
     if not all(dtypes.can_cast(part.dtype, steps.dtype, "same_kind") for part in parts):
         raise TypeError("`to_begin` and `to_end` must be of the same kind as the array")
-    return arrays.concatenate(parts, 0, steps.dtype)
+    return operations.concatenate(parts, 0, steps.dtype)
 
 
 def _lying_along(x: Tracer, axis: int, ndim: int) -> Tracer:
-    return arrays.reshape(x, (*x.dims, *[1] * (ndim - axis - 1)))
+    return operations.reshape(x, (*x.dims, *[1] * (ndim - axis - 1)))
 
 
 @implements(np.trapezoid)
 def trapezoid(y: Array, x: Array = None, dx: Any = 1.0, axis: int = -1) -> Tracer:
-    y = arrays.asarray(y)
+    y = operations.asarray(y)
     along = normalize_axis_index(axis, y.ndim)
     if x is not None:
-        x = arrays.asarray(x)
+        x = operations.asarray(x)
         dx = _lying_along(diff(x), along, y.ndim) if x.ndim == 1 else diff(x, axis=axis)
     before, after = neighbours(y, along, 2)
     return np.sum(dx * (after + before) / 2.0, axis)
@@ -119,9 +119,9 @@ def trapezoid(y: Array, x: Array = None, dx: Any = 1.0, axis: int = -1) -> Trace
 
 @implements(np.unwrap)
 def unwrap(p: Array, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Tracer:
-    p = arrays.asarray(p)
+    p = operations.asarray(p)
     if since("2.6"):
-        p = arrays.astype(p, (p + period).dtype)
+        p = operations.astype(p, (p + period).dtype)
         if kind(p.dtype) == "u":
             raise TypeError(f"unwrap has no loop for {p.dtype}")
     steps, axis = diff(p, axis=axis), normalize_axis_index(axis, p.ndim)
@@ -132,7 +132,7 @@ def unwrap(p: Array, discont: Any = None, axis: int = -1, *, period: Any = 2 * m
     wrapped = np.where((wrapped == low) & (steps > 0) & (2 * half == period), half, wrapped)
     small = abs(steps) < (period / 2 if discont is None else discont)
     corrections = cumsum(np.where(small, 0, wrapped - steps), axis)
-    return arrays.concatenate(
+    return operations.concatenate(
         [sizes.along(p, axis, slice(0, 1)), sizes.along(p, axis, slice(1, None)) + corrections],
         axis,
         dtype,
@@ -153,16 +153,16 @@ def _parabola_slope(values: list[Tracer], left: Any, right: Any, at: int) -> Tra
 
 def _slopes(f: Tracer, axis: int, spacing: Any, edge_order: int) -> Tracer:
     message = "Shape of array too small to calculate a numerical gradient"
-    arrays.check_all(f.shape[axis] > edge_order, lambda: ValueError(message))
+    operations.check_all(f.shape[axis] > edge_order, lambda: ValueError(message))
     around = neighbours(f, axis, 3)
     middle: Array
     if np.ndim(spacing):
-        spacing = arrays.asarray(spacing)
+        spacing = operations.asarray(spacing)
         if spacing.ndim != 1:
             raise ValueError("distances must be either scalars or 1d")
         axes.agree(spacing.dims[0], f.dims[axis], "distances must match the length of their axis")
         gaps = _lying_along(
-            diff(arrays.asarray(spacing, dtypes.inexact(spacing.dtype))), axis, f.ndim
+            diff(operations.asarray(spacing, dtypes.inexact(spacing.dtype))), axis, f.ndim
         )
         left, right = neighbours(gaps, 0, 2)
         # With even gaps NumPy leaves out the middle point, which shows if that is NaN.
@@ -181,7 +181,7 @@ def _slopes(f: Tracer, axis: int, spacing: Any, edge_order: int) -> Tracer:
             return (values[1] - values[0]) / gaps[0]
         return _parabola_slope(values, gaps[0], gaps[1], at)
 
-    joined = arrays.concatenate(
+    joined = operations.concatenate(
         [end(0, head, 0), middle, end(-edge_order - 1, tail, 2)], axis, f.dtype
     )
     return joined.viewed(joined.map.picked(range(f.ndim), f.dims))
@@ -189,10 +189,10 @@ def _slopes(f: Tracer, axis: int, spacing: Any, edge_order: int) -> Tracer:
 
 @implements(np.gradient)
 def gradient(f: Array, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
-    f = arrays.asarray(f)
+    f = operations.asarray(f)
     if f.dtype == BOOL:
         raise TypeError("booleans cannot be subtracted")
-    f, along = arrays.asarray(f, dtypes.inexact(f.dtype)), chosen_axes(axis, f.ndim)
+    f, along = operations.asarray(f, dtypes.inexact(f.dtype)), chosen_axes(axis, f.ndim)
     spacings = varargs or (1.0,)
     if len(spacings) == 1 and not np.ndim(spacings[0]):
         spacings *= len(along)

@@ -8,36 +8,36 @@ from typing import Any
 import numpy as np
 
 from rlx.ir.types import DTYPES
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Kind, Tracer, new_array, result, supported_dtype
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sizes import check_device, memory_order
-from rlx.trace.tracer import Kind, Tracer, new_array, result, supported_dtype
 
 
 def as_ndarray(x: Array, dtype: Any = None) -> Tracer:
     """Anything array-like as an array, never a scalar."""
-    x = arrays.asarray(x, dtype)
+    x = operations.asarray(x, dtype)
     return x if x.kind is Kind.ARRAY else new_array(x.value)
 
 
 def with_axes(x: Tracer, count: int) -> Tracer:
     """A view with leading axes of size one, so that it has at least `count`."""
-    return x if x.ndim >= count else arrays.reshape(x, (1,) * (count - x.ndim) + x.dims)
+    return x if x.ndim >= count else operations.reshape(x, (1,) * (count - x.ndim) + x.dims)
 
 
 def flat(x: Array) -> Tracer:
     """The elements along one axis, as `reshape(-1)` gives them."""
-    x = arrays.asarray(x)
-    return arrays.reshape(x, (axes.product(x.dims),))
+    x = operations.asarray(x)
+    return operations.reshape(x, (axes.product(x.dims),))
 
 
 def in_order(x: Tracer, order: str) -> Tracer:
     """`x` itself if it is contiguous in `order`, and else a copy that is."""
-    contiguous = order in "AK" or arrays.is_contiguous(x, order)
+    contiguous = order in "AK" or operations.is_contiguous(x, order)
     if contiguous is None:
-        return arrays.maybe_copy(x, order)
-    return x if contiguous else arrays.copy(x, order)
+        return operations.maybe_copy(x, order)
+    return x if contiguous else operations.copy(x, order)
 
 
 @implements(np.array, exact_order=True)
@@ -53,10 +53,10 @@ def array(
 ) -> Tracer:
     x, order = as_ndarray(object, dtype), memory_order(order, "K")
     if x.python_type is np.flatiter and not copy:
-        return with_axes(arrays.maybe_copy(x), ndmin)
+        return with_axes(operations.maybe_copy(x), ndmin)
     if copy or x is not object:
         model = object if isinstance(object, Tracer) else x
-        x = new_array(x.value, x.dims, arrays.strides_like(model, order, x.dims))
+        x = new_array(x.value, x.dims, operations.strides_like(model, order, x.dims))
     else:
         x = in_order(x, order)
     if copy is not None and not copy and x is not object:
@@ -93,7 +93,7 @@ def asfortranarray(a: Array, dtype: Any = None, *, like: Any = None) -> Tracer:
 @implements(np.asarray_chkfinite, exact_order=True)
 def asarray_chkfinite(a: Array, dtype: Any = None, order: Any = None) -> Tracer:
     x: Any = asarray(a, dtype, order)
-    arrays.check_all(np.isfinite(x), lambda: ValueError("array must not contain infs or NaNs"))
+    operations.check_all(np.isfinite(x), lambda: ValueError("array must not contain infs or NaNs"))
     return x
 
 
@@ -105,7 +105,7 @@ def require(a: Array, dtype: Any = None, requirements: Any = None, *, like: Any 
         raise unsupported("The requirement `OWNDATA` of `numpy.require`")
     order = next((letter for letter in "CF" if letter in wanted), "A")
     x = asarray(a, dtype, order)
-    return arrays.copy(x, order) if "W" in wanted and not x.is_writeable() else x
+    return operations.copy(x, order) if "W" in wanted and not x.is_writeable() else x
 
 
 @implements(np.copy, exact_order=True)
@@ -115,7 +115,7 @@ def copy(a: Array, order: Any = "K", subok: bool = False) -> Tracer:
 
 @implements(method="copy", exact_order=True)
 def copy_method(a: Tracer, order: Any = "C") -> Tracer:
-    return arrays.copy(a, memory_order(order, "C")) if a.kind is Kind.ARRAY else a
+    return operations.copy(a, memory_order(order, "C")) if a.kind is Kind.ARRAY else a
 
 
 @implements(method="astype", exact_order=True)
@@ -132,7 +132,7 @@ def astype_method(
         raise unsupported("`casting='same_value'`")
     check_cast(a.dtype, dtype, casting)
     if a.kind is not Kind.ARRAY:
-        return arrays.astype(a, dtype)
+        return operations.astype(a, dtype)
     return array(a, dtype, copy=copy or None, order=order)
 
 
@@ -153,7 +153,7 @@ def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) ->
 
 
 def _as_scalar_type(dtype: np.dtype, x: Array, /) -> Tracer:
-    converted = arrays.asarray(x, dtype)
+    converted = operations.asarray(x, dtype)
     return converted if converted.ndim else result(converted.value)
 
 

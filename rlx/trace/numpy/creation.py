@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from rlx.trace import arrays, dtypes, indexing
-from rlx.trace.dims import Dims
+from rlx.trace.arrays import dtypes, indexing, operations
+from rlx.trace.arrays.dims import Dims
+from rlx.trace.arrays.tracer import Tracer, new_array, supported_dtype
+from rlx.trace.arrays.views import Strides
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sizes import check_device, checked_dims, memory_order, new_strides
-from rlx.trace.tracer import Tracer, new_array, supported_dtype
-from rlx.trace.views import Strides
 
 
 def _filled(dims: Dims, fill: Array, dtype: Any, strides: Strides) -> Tracer:
     # A Python int must fit, but a float is cast as an array of floats would be.
     if not (dtypes.is_python(fill) and dtypes.python_type(fill) is int):
-        fill = arrays.asarray(fill)
+        fill = operations.asarray(fill)
     return new_array(indexing.fitted(fill, supported_dtype(dtype), dims), dims, strides)
 
 
@@ -33,7 +33,7 @@ def full(
 ) -> Tracer:
     check_device(device)
     dims = checked_dims(shape)
-    dtype = arrays.asarray(fill_value).dtype if dtype is None else dtype
+    dtype = operations.asarray(fill_value).dtype if dtype is None else dtype
     return _filled(dims, fill_value, dtype, new_strides(dims, order))
 
 
@@ -77,9 +77,9 @@ def full_like(
     device: Any = None,
 ) -> Tracer:
     check_device(device)
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     dims = a.dims if shape is None else checked_dims(shape)
-    strides = arrays.strides_like(a, memory_order(order, "K"), dims)
+    strides = operations.strides_like(a, memory_order(order, "K"), dims)
     return _filled(dims, fill_value, a.dtype if dtype is None else dtype, strides)
 
 

@@ -10,13 +10,13 @@ from numpy.lib.array_utils import normalize_axis_index
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL
-from rlx.trace import arrays, indexing
-from rlx.trace import dims as axes
-from rlx.trace.dims import Dim
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import indexing, operations
+from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.tracer import Tracer, new_array, number, supported_dtype
 from rlx.trace.numpy import flat, shapes
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sizes import check_device, checked_dim, dim_of, memory_order
-from rlx.trace.tracer import Tracer, new_array, number, supported_dtype
 
 
 def _offsets(rows: Dim, columns: Dim) -> Tracer:
@@ -39,7 +39,9 @@ def eye(
     check_device(device)
     offsets = _offsets(checked_dim(N), checked_dim(N if M is None else M))
     ones: Any = offsets == number(indexing.integer(k))
-    return arrays.copy(arrays.astype(ones, supported_dtype(dtype)), memory_order(order, "C", "CF"))
+    return operations.copy(
+        operations.astype(ones, supported_dtype(dtype)), memory_order(order, "C", "CF")
+    )
 
 
 @implements(np.identity, creates=True)
@@ -50,7 +52,7 @@ def identity(n: Any, dtype: Any = None, *, like: Any = None) -> Tracer:
 @implements(np.tri, creates=True)
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, *, like: Any = None) -> Tracer:
     rows, columns = (dim_of((1, indexing.integer(size))) for size in (N, N if M is None else M))
-    return arrays.astype(_offsets(rows, columns) <= k, supported_dtype(dtype))
+    return operations.astype(_offsets(rows, columns) <= k, supported_dtype(dtype))
 
 
 def _offsets_in(x: Tracer) -> Tracer:
@@ -60,17 +62,17 @@ def _offsets_in(x: Tracer) -> Tracer:
 
 
 def _kept(mask: Tracer, x: Tracer) -> Tracer:
-    return arrays.pointwise(lambda keep, value: ops.where(keep, value, 0), mask, x)
+    return operations.pointwise(lambda keep, value: ops.where(keep, value, 0), mask, x)
 
 
 @implements(np.tril)
 def tril(m: Array, k: Any = 0) -> Tracer:
-    return _kept(_offsets_in(x := arrays.asarray(m)) <= k, x)
+    return _kept(_offsets_in(x := operations.asarray(m)) <= k, x)
 
 
 @implements(np.triu)
 def triu(m: Array, k: Any = 0) -> Tracer:
-    return _kept(_offsets_in(x := arrays.asarray(m)) >= k, x)
+    return _kept(_offsets_in(x := operations.asarray(m)) >= k, x)
 
 
 def _main_diagonal(x: Tracer, count: int) -> Tracer:
@@ -86,7 +88,7 @@ def _main_diagonal(x: Tracer, count: int) -> Tracer:
 
 @implements(np.diagonal, method="diagonal", exact_order=True)
 def diagonal(a: Array, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
-    if (x := arrays.asarray(a)).ndim < 2:
+    if (x := operations.asarray(a)).ndim < 2:
         raise ValueError("diag requires an array of at least two dimensions")
     if normalize_axis_index(axis1, x.ndim) == normalize_axis_index(axis2, x.ndim):
         raise ValueError("axis1 and axis2 cannot be the same")
@@ -103,7 +105,7 @@ def linalg_diagonal(x: Array, /, *, offset: Any = 0) -> Tracer:
 
 @implements(np.diag, exact_order=True)
 def diag(v: Array, k: Any = 0) -> Tracer:
-    if (x := arrays.asarray(v)).ndim not in (1, 2):
+    if (x := operations.asarray(v)).ndim not in (1, 2):
         raise ValueError("Input must be 1- or 2-d.")
     return diagonal(x, k) if x.ndim == 2 else diagflat(x, k)
 
@@ -111,8 +113,8 @@ def diag(v: Array, k: Any = 0) -> Tracer:
 @implements(np.diagflat, exact_order=True)
 def diagflat(v: Array, k: Any = 0) -> Tracer:
     x, k = shapes.flatten(v), range(k).stop
-    margin = arrays.full((abs(k),), 0, x.dtype)
-    by_column = arrays.concatenate([margin, x] if k > 0 else [x, margin], 0) if k else x
+    margin = operations.full((abs(k),), 0, x.dtype)
+    by_column = operations.concatenate([margin, x] if k > 0 else [x, margin], 0) if k else x
     mask: Any = _offsets(*by_column.dims * 2) == k
     return _kept(mask, by_column)
 
@@ -136,7 +138,7 @@ def fill_diagonal(a: Array, val: Array, wrap: bool = False) -> None:
 
 @implements(np.diag_indices, exact_order=True)
 def diag_indices(n: Any, ndim: int = 2) -> tuple[Tracer, ...]:
-    return (arrays.arange(dim_of((1, indexing.integer(n)))),) * ndim
+    return (operations.arange(dim_of((1, indexing.integer(n)))),) * ndim
 
 
 @implements(np.diag_indices_from, exact_order=True)
@@ -147,12 +149,12 @@ def diag_indices_from(arr: Tracer) -> tuple[Tracer, ...]:
 
 @implements(np.tril_indices)
 def tril_indices(n: Any, k: Any = 0, m: Any = None) -> tuple[Tracer, ...]:
-    return arrays.nonzero(tri(n, m, k, BOOL))
+    return operations.nonzero(tri(n, m, k, BOOL))
 
 
 @implements(np.triu_indices)
 def triu_indices(n: Any, k: Any = 0, m: Any = None) -> tuple[Tracer, ...]:
-    return arrays.nonzero(~tri(n, m, k - 1, BOOL))
+    return operations.nonzero(~tri(n, m, k - 1, BOOL))
 
 
 def _matrix_shape(x: Tracer) -> dict[str, Any]:

@@ -10,23 +10,23 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from rlx.ir import ops
 from rlx.ir.types import BOOL, INT64, kind
-from rlx.trace import arrays, indexing
-from rlx.trace import dims as axes
-from rlx.trace.dims import Dims, Extent
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import indexing, operations
+from rlx.trace.arrays.dims import Dims, Extent
+from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number, size_of
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.conversion import as_ndarray, check_cast, with_axes
 from rlx.trace.numpy.registry import INDEX_CASTING, Array, implements
 from rlx.trace.numpy.selection import gathered, with_axis
 from rlx.trace.numpy.sizes import along, checked_dim, checked_dims, dim_of, listed, replaced
-from rlx.trace.tracer import Kind, Tracer, new_array, number, size_of
 
 
 def _repeated(x: Tracer, outer: Dims, inner: Dims) -> Tracer:
     """Along each axis, `outer` copies of the whole, with `inner` copies of each element."""
     groups = list(zip(outer, x.dims, inner))
-    spread = arrays.reshape(x, tuple(dim for old in x.dims for dim in (1, old, 1)))
-    copies = arrays.copy(arrays.broadcast_to(spread, tuple(itertools.chain(*groups))))
-    return arrays.copy(arrays.reshape(copies, tuple(map(axes.product, groups))))
+    spread = operations.reshape(x, tuple(dim for old in x.dims for dim in (1, old, 1)))
+    copies = operations.copy(operations.broadcast_to(spread, tuple(itertools.chain(*groups))))
+    return operations.copy(operations.reshape(copies, tuple(map(axes.product, groups))))
 
 
 @implements(np.tile, exact_order=True)
@@ -34,7 +34,7 @@ def tile(A: Array, reps: Any) -> Tracer:
     counts = checked_dims(reps)
     x = with_axes(as_ndarray(A), len(counts))
     if set(counts) <= {1}:
-        return arrays.copy(x, "K")
+        return operations.copy(x, "K")
     return _repeated(x, (1,) * (x.ndim - len(counts)) + counts, (1,) * x.ndim)
 
 
@@ -43,54 +43,58 @@ def repeat(a: Array, repeats: Array, axis: int | None = None) -> Tracer:
     x, axis = with_axis(a, axis)
     if isinstance(repeats, Tracer) and repeats.kind is Kind.ARRAY:
         check_cast(repeats.dtype, INT64, INDEX_CASTING)
-    counts, once = arrays.asarray(repeats, INT64), (1,) * x.ndim
+    counts, once = operations.asarray(repeats, INT64), (1,) * x.ndim
     if counts.dims in ((), (1,)):
-        return _repeated(x, once, replaced(once, axis, checked_dim(arrays.reshape(counts, ()))))
-    counts = arrays.broadcast_to(counts, (x.dims[axis],))
-    arrays.check_all(counts >= 0, lambda: ValueError("repeats may not contain negative values."))
-    total = checked_dim(arrays.reduce(counts, ops.add, [0]))
-    ends: Any = arrays.scan(counts, ops.add, 0)
-    return gathered(x, arrays.asarray(np.searchsorted(ends, arrays.arange(total), "right")), axis)
+        return _repeated(x, once, replaced(once, axis, checked_dim(operations.reshape(counts, ()))))
+    counts = operations.broadcast_to(counts, (x.dims[axis],))
+    operations.check_all(
+        counts >= 0, lambda: ValueError("repeats may not contain negative values.")
+    )
+    total = checked_dim(operations.reduce(counts, ops.add, [0]))
+    ends: Any = operations.scan(counts, ops.add, 0)
+    return gathered(
+        x, operations.asarray(np.searchsorted(ends, operations.arange(total), "right")), axis
+    )
 
 
 def _rolled(x: Tracer, shift: Any, axis: int) -> Tracer:
     dim, shift = x.dims[axis], number(indexing.integer(shift))
     if isinstance(dim, Extent):
-        return gathered(x, (arrays.arange(dim) - shift) % size_of(dim), axis)
+        return gathered(x, (operations.arange(dim) - shift) % size_of(dim), axis)
     start = -shift % max(dim, 1)
     if isinstance(start, Tracer):
-        return along(arrays.concatenate([x, x], axis), axis, slice(start, start + dim))
+        return along(operations.concatenate([x, x], axis), axis, slice(start, start + dim))
     halves = [along(x, axis, slice(start, None)), along(x, axis, slice(start))]
-    return arrays.concatenate(halves, axis) if start else x
+    return operations.concatenate(halves, axis) if start else x
 
 
 @implements(np.roll, exact_order=True)
 def roll(a: Array, shift: Any, axis: Any = None) -> Tracer:
     given = as_ndarray(a)
     x = shapes.flatten(given) if axis is None else given
-    shifts = [arrays.asarray(amount, INT64) for amount in listed(shift)]
+    shifts = [operations.asarray(amount, INT64) for amount in listed(shift)]
     chosen = normalize_axis_tuple(0 if axis is None else axis, x.ndim, allow_duplicate=True)
     for i, j in np.broadcast(range(len(shifts)), chosen):
         x = _rolled(x, shifts[i], j)
     order = "C" if axis is None else "K"
-    value = arrays.reshape(x, given.dims).value
-    return new_array(value, given.dims, arrays.strides_like(given, order, given.dims))
+    value = operations.reshape(x, given.dims).value
+    return new_array(value, given.dims, operations.strides_like(given, order, given.dims))
 
 
 def _places(obj: Any, size: Any) -> Tracer:
     """The positions that `insert` and `delete` are given, as an array of integers or a mask."""
     if isinstance(obj, slice):
-        return arrays.arange(checked_dim(size))[obj]
-    places = arrays.asarray(obj, INT64 if isinstance(obj, list | tuple) and not obj else None)
+        return operations.arange(checked_dim(size))[obj]
+    places = operations.asarray(obj, INT64 if isinstance(obj, list | tuple) and not obj else None)
     if kind(places.dtype) not in "biu":
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
-    return places if places.dtype == BOOL else arrays.asarray(places, INT64)
+    return places if places.dtype == BOOL else operations.asarray(places, INT64)
 
 
 def _from_start(places: Tracer, size: Any, last: Any) -> Any:
     """Positions that are not negative, which may be `last` at most."""
     valid = (places >= -size) & (places <= last)
-    arrays.check_all(valid, lambda: IndexError("an index is out of bounds for its axis"))
+    operations.check_all(valid, lambda: IndexError("an index is out of bounds for its axis"))
     return np.where(places < 0, places + size, places)
 
 
@@ -104,40 +108,42 @@ def delete(arr: Array, obj: Any, axis: int | None = None) -> Tracer:
         if places.ndim != 1:
             raise ValueError(message)
         axes.agree(places.dims[0], dim, message)
-        (kept,) = arrays.nonzero(~places)
+        (kept,) = operations.nonzero(~places)
     elif set(places.dims) <= {1}:
-        index = arrays.arange(dim_of((1, axes.length(dim)), (1, -1)))
-        kept = index + (index >= _from_start(arrays.reshape(places, ()), size, size - 1))
+        index = operations.arange(dim_of((1, axes.length(dim)), (1, -1)))
+        kept = index + (index >= _from_start(operations.reshape(places, ()), size, size - 1))
     else:
-        keep = arrays.full((dim,), True, BOOL)
+        keep = operations.full((dim,), True, BOOL)
         keep[places] = False
-        (kept,) = arrays.nonzero(keep)
+        (kept,) = operations.nonzero(keep)
     y = gathered(x, kept, axis)
     # Along a later axis, NumPy's memory order depends on how the positions were given.
-    plain = x.ndim < 2 or (arrays.is_contiguous(x) and (not axis or not places.ndim))
+    plain = x.ndim < 2 or (operations.is_contiguous(x) and (not axis or not places.ndim))
     return new_array(y.value, y.dims, "C" if plain else None)
 
 
 @implements(np.insert)
 def insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Tracer:
     x, axis = with_axis(arr, axis)
-    size, values = x.shape[axis], arrays.asarray(values, x.dtype)
+    size, values = x.shape[axis], operations.asarray(values, x.dtype)
     if (places := _places(obj, size)).ndim > 1:
         raise ValueError("index array argument obj to insert must be one dimensional or scalar")
-    places = _from_start(arrays.nonzero(places)[0] if places.dtype == BOOL else places, size, size)
+    places = _from_start(
+        operations.nonzero(places)[0] if places.dtype == BOOL else places, size, size
+    )
     if places.dims in ((), (1,)):
         values = with_axes(values, x.ndim)
         values = values if places.ndim else shapes.moveaxis(values, 0, axis)
         dims = replaced(x.dims, axis, values.dims[axis])
         middle = new_array(indexing.fitted(values, x.dtype, dims), dims)
-        cut = arrays.reshape(places, ())
+        cut = operations.reshape(places, ())
         parts = [along(x, axis, slice(cut)), middle, along(x, axis, slice(cut, None))]
-        return arrays.concatenate(parts, axis)
-    places = places + arrays.argsort(arrays.argsort(places, 0), 0)
+        return operations.concatenate(parts, axis)
+    places = places + operations.argsort(operations.argsort(places, 0), 0)
     total = dim_of((1, axes.length(x.dims[axis])), (1, axes.length(places.dims[0])))
-    old = arrays.full((total,), True, BOOL)
+    old = operations.full((total,), True, BOOL)
     old[places] = False
-    y = gathered(x, arrays.scan(arrays.astype(old, INT64), ops.add, 0) - 1, axis)
+    y = gathered(x, operations.scan(operations.astype(old, INT64), ops.add, 0) - 1, axis)
     y[(*[slice(None)] * axis, places)] = values
     return y
 
@@ -146,13 +152,15 @@ def insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Trac
 def trim_zeros(filt: Array, trim: str = "fb", axis: Any = None) -> Any:
     if (trim := trim.lower()) not in ("fb", "bf", "f", "b"):
         raise ValueError(f"unexpected character(s) in `trim`: {trim!r}")
-    x = arrays.asarray(filt)
+    x = operations.asarray(filt)
     key = [slice(None)] * x.ndim
     for i in range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim):
-        used = arrays.reduce(x != 0, ops.bitwise_or, [j for j in range(x.ndim) if j != i])
+        used = operations.reduce(x != 0, ops.bitwise_or, [j for j in range(x.ndim) if j != i])
         # How many elements lie from the first that is used on, and up to the last.
         onward, up_to = (
-            arrays.reduce(arrays.astype(arrays.scan(side, ops.add, 0), INT64), ops.add, [0])
+            operations.reduce(
+                operations.astype(operations.scan(side, ops.add, 0), INT64), ops.add, [0]
+            )
             for side in (used, used[::-1])
         )
         key[i] = slice(x.shape[i] - onward if "f" in trim else None, up_to if "b" in trim else None)

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlx.trace import arrays
-from rlx.trace import dims as axes
-from rlx.trace.dims import Dim
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.tracer import Tracer, result
 from rlx.trace.numpy.products import check_out, contract, promoted, sum_along
 from rlx.trace.numpy.registry import Array, implements, unsupported
-from rlx.trace.tracer import Tracer, result
 
 #: A letter's label is its position here. The axes of an ellipsis have labels that count up to -1.
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -159,7 +159,7 @@ def einsum(
 ) -> Tracer:
     """The order of contraction is always optimised, as sums may be reordered."""
     operands, subscripts, wanted = _parse(arguments)
-    tracers = list(map(arrays.asarray, operands))
+    tracers = list(map(operations.asarray, operands))
     terms = [_Term(x, _expanded(labels, x.ndim)) for x, labels in zip(tracers, subscripts)]
     output, sizes = _output_labels([term.labels for term in terms], wanted), _sizes(terms)
     if len(terms) == 1 and len(output) == len(sizes) and out is None:
@@ -174,11 +174,11 @@ def einsum(
     tracers = promoted(*tracers, dtype=dtype, casting=casting)
     dtype = tracers[0].dtype
     if len(tracers) > 2:  # Partial products must not round, or overflow, in half precision.
-        tracers = [arrays.widened(x) for x in tracers]
+        tracers = [operations.widened(x) for x in tracers]
     terms = [term._replace(array=x) for term, x in zip(terms, tracers)]
     found = _contracted([_simplified(term, sizes) for term in terms], output, sizes)
-    found = result(arrays.convert(found, dtype), found.dims, "C" if found.ndim < 2 else None)
-    return check_out(out, arrays.copy(found, order) if order in "CF" and output else found)
+    found = result(operations.convert(found, dtype), found.dims, "C" if found.ndim < 2 else None)
+    return check_out(out, operations.copy(found, order) if order in "CF" and output else found)
 
 
 @implements(np.einsum_path)
@@ -186,6 +186,6 @@ def einsum_path(*arguments: Any, optimize: Any = "greedy") -> Any:
     def stand_in(x: Any) -> Any:
         if not isinstance(x, Tracer):
             return x
-        return np.broadcast_to(0.0, arrays.static(x, "numpy.einsum_path").shape)
+        return np.broadcast_to(0.0, operations.static(x, "numpy.einsum_path").shape)
 
     return np.einsum_path(*map(stand_in, arguments), optimize=optimize)

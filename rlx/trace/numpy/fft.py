@@ -13,12 +13,12 @@ import numpy as np
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import complex_dtype, kind, real_dtype
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.products import check_out, conjugate, from_last, to_last
 from rlx.trace.numpy.registry import Array, implements, unsupported
-from rlx.trace.tracer import Tracer, new_array
 
 #: Takes an array, a number of points and a `norm`, and transforms the last axis.
 Transform = Callable[[Tracer, int, "str | None"], Tracer]
@@ -29,7 +29,7 @@ _FORWARD_POWERS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 
 def _resized(x: Tracer, size: int) -> Tracer:
     """The last axis cut to `size`, or filled up with zeros."""
-    value, dims = arrays.masked(x, 0), (*x.dims[:-1], size)
+    value, dims = operations.masked(x, 0), (*x.dims[:-1], size)
     if value.shape[-1] != size:
         starts, grows = [ir.index(0)] * x.ndim, size > value.shape[-1]
         value = ops.window(
@@ -41,7 +41,7 @@ def _resized(x: Tracer, size: int) -> Tracer:
 def _complex(x: Tracer, n: int, norm: str | None, *, inverse: bool = False) -> Tracer:
     if norm not in _FORWARD_POWERS:
         raise ValueError(f'Invalid norm value {norm}; should be "backward", "ortho" or "forward".')
-    x = _resized(arrays.asarray(x, complex_dtype(dtypes.inexact(x.dtype))), n)
+    x = _resized(operations.asarray(x, complex_dtype(dtypes.inexact(x.dtype))), n)
     found = new_array(ops.fft(x.value, inverse=inverse), x.dims)
     power = _FORWARD_POWERS[norm]
     return found * math.pow(n, power if inverse else -power) if power else found
@@ -55,9 +55,9 @@ def _from_real(x: Tracer, n: int, norm: str | None, *, inverse: bool = False) ->
 
 def _to_real(x: Tracer, n: int, norm: str | None, *, inverse: bool = False) -> Tracer:
     half = _resized(x, n // 2 + 1)
-    whole = arrays.concatenate([half, conjugate(half[..., (n - 1) // 2 : 0 : -1])], x.ndim - 1)
+    whole = operations.concatenate([half, conjugate(half[..., (n - 1) // 2 : 0 : -1])], x.ndim - 1)
     found = _complex(whole, n, norm, inverse=inverse).real
-    return arrays.asarray(found, real_dtype(dtypes.inexact(x.dtype)))
+    return operations.asarray(found, real_dtype(dtypes.inexact(x.dtype)))
 
 
 def _along(transform: Transform, x: Tracer, n: int | None, axis: int, norm: str | None) -> Tracer:
@@ -76,7 +76,7 @@ def _register_line(function: Any, transform: Transform) -> None:
     def line(
         a: Array, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array = None
     ) -> Tracer:
-        return check_out(out, _along(transform, arrays.asarray(a), n, axis, norm))
+        return check_out(out, _along(transform, operations.asarray(a), n, axis, norm))
 
 
 def _register_grid(function: Any, last: Transform, others: Transform, default: Any) -> None:
@@ -119,7 +119,7 @@ _register_line(np.fft.ihfft, _IHFFT)
 
 
 def _shifted(x: Array, along: Any, direction: int) -> Tracer:
-    x = arrays.asarray(x)
+    x = operations.asarray(x)
     along = range(x.ndim) if along is None else along if np.ndim(along) else [along]
     return np.roll(x, [direction * (x.shape[axis] // 2) for axis in along], tuple(along))
 
@@ -137,10 +137,10 @@ def ifftshift(x: Array, axes: Any = None) -> Tracer:
 @implements(np.fft.fftfreq)
 def fftfreq(n: int, d: Array = 1.0) -> Tracer:
     n = operator.index(n)
-    return ((arrays.arange(n) + n // 2) % n - n // 2) * (1.0 / (n * d))
+    return ((operations.arange(n) + n // 2) % n - n // 2) * (1.0 / (n * d))
 
 
 @implements(np.fft.rfftfreq)
 def rfftfreq(n: int, d: Array = 1.0) -> Tracer:
     n = operator.index(n)
-    return arrays.arange(n // 2 + 1) * (1.0 / (n * d))
+    return operations.arange(n // 2 + 1) * (1.0 / (n * d))

@@ -9,46 +9,46 @@ import numpy as np
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import BOOL, INT64
-from rlx.trace import arrays, dtypes, indexing, views
-from rlx.trace import dims as axes
-from rlx.trace.crossing import refuse_crossing, refuse_reading_back
-from rlx.trace.dims import Dim
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, indexing, operations, views
+from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.overlapping_writes import refuse_crossing, refuse_reading_back
+from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number
+from rlx.trace.core.state import owned
+from rlx.trace.flow.indexed_iterables import Series, SeriesIterator
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.conversion import as_ndarray, check_cast
 from rlx.trace.numpy.registry import Array, as_mask, attribute, implements
 from rlx.trace.numpy.selection import as_indices, within
 from rlx.trace.numpy.sizes import checked_dims
-from rlx.trace.series import Series, SeriesIterator
-from rlx.trace.state import owned
-from rlx.trace.tracer import Kind, Tracer, new_array, number
 
 
 def line(x: Tracer) -> Tracer:
     """All the elements as one axis. Unlike `ravel`, this is a view whatever the memory order."""
     dims = (axes.product(x.dims),)
     if x.ndim < 2 or axes.is_ragged(x.dims[1:]):
-        return arrays.reshape(x, dims)
+        return operations.reshape(x, dims)
     return x.viewed(x.map.through(views.whole(dims, None)))
 
 
 def cycled(values: Array, dim: Dim, dtype: Any = None) -> Tracer:
     """The first `dim` elements of `values` repeated end to end, or zeros if it has none."""
-    source = shapes.flatten(arrays.asarray(values, dtype))
+    source = shapes.flatten(operations.asarray(values, dtype))
     (have,) = source.dims
     if have in (1, dim):
-        return arrays.broadcast_to(source, (dim,))
+        return operations.broadcast_to(source, (dim,))
     places = ops.iota(size=axes.bound(dim)) % ops.maximum(ir.index(axes.length(have)), 1)
-    return new_array(ops.gather(arrays.masked(source, 0), places), (dim,))
+    return new_array(ops.gather(operations.masked(source, 0), places), (dim,))
 
 
 def store_cycled(target: Tracer, key: Any, values: Array) -> None:
     """`target[key] = values`, which are repeated or cut to fit. No values change nothing."""
     old = indexing.getitem(target, key)
-    values = arrays.asarray(values, target.dtype)
+    values = operations.asarray(values, target.dtype)
     refuse_reading_back(target, key, values)
-    new = arrays.reshape(cycled(values, axes.product(old.dims)), old.dims)
+    new = operations.reshape(cycled(values, axes.product(old.dims)), old.dims)
     if 0 in values.dims or axes.is_ragged(values.dims):
-        new = arrays.asarray(np.where(values.size > 0, new, old))
+        new = operations.asarray(np.where(values.size > 0, new, old))
     indexing.setitem(target, key, new)
 
 
@@ -72,7 +72,7 @@ class Flat(Tracer):
     @owned
     def __getitem__(self, key: Any) -> Tracer:
         picked = indexing.getitem(self.rewound(), key)
-        return arrays.copy(picked) if picked.kind is Kind.ARRAY else picked
+        return operations.copy(picked) if picked.kind is Kind.ARRAY else picked
 
     @owned
     def __setitem__(self, key: Any, value: Array) -> None:
@@ -94,14 +94,14 @@ def written(x: Array) -> Tracer:
 
 @implements(method="fill")
 def fill(a: Tracer, value: Array) -> None:
-    if arrays.asarray(value).ndim:
+    if operations.asarray(value).ndim:
         raise ValueError("setting an array element with a sequence.")
     as_ndarray(a)[...] = value
 
 
 @implements(np.put)
 def put(a: Array, ind: Array, v: Array, mode: str = "raise") -> None:
-    target, values = line(written(a)), arrays.copy(arrays.asarray(v, a.dtype))
+    target, values = line(written(a)), operations.copy(operations.asarray(v, a.dtype))
     store_cycled(target, within(shapes.flatten(as_indices(ind)), target.dims[0], mode), values)
 
 
@@ -111,7 +111,7 @@ def put_method(a: Tracer, indices: Array, values: Array, mode: str = "raise") ->
 
 
 def _mask_for(x: Tracer, mask: Array) -> Tracer:
-    flags = shapes.flatten(arrays.asarray(mask, BOOL))
+    flags = shapes.flatten(operations.asarray(mask, BOOL))
     axes.agree(flags.dims[0], axes.product(x.dims), "mask and data must be the same size")
     return flags
 
@@ -119,24 +119,26 @@ def _mask_for(x: Tracer, mask: Array) -> Tracer:
 def _values_for(x: Tracer, values: Array) -> Tracer:
     if isinstance(values, Tracer) and values.kind is Kind.ARRAY:
         check_cast(values.dtype, x.dtype, "safe")
-    return arrays.asarray(values, x.dtype)
+    return operations.asarray(values, x.dtype)
 
 
 @implements(np.putmask)
 def putmask(a: Array, /, mask: Array, values: Array) -> None:
     flags, values = _mask_for(written(a), mask), _values_for(a, values)
-    new = arrays.reshape(cycled(values, axes.product(a.dims)), a.dims)
-    copyto(a, new, where=arrays.reshape(flags & (values.size > 0), a.dims))
+    new = operations.reshape(cycled(values, axes.product(a.dims)), a.dims)
+    copyto(a, new, where=operations.reshape(flags & (values.size > 0), a.dims))
 
 
 @implements(np.place)
 def place(arr: Array, mask: Array, vals: Array) -> None:
     flags, values = _mask_for(written(arr), mask), _values_for(arr, vals)
     message = "Cannot insert from an empty array!"
-    arrays.check_all(~flags | (values.size > 0), lambda: ValueError(message))
-    earlier = arrays.scan(arrays.astype(flags, INT64), ops.add, 0) - 1
+    operations.check_all(~flags | (values.size > 0), lambda: ValueError(message))
+    earlier = operations.scan(operations.astype(flags, INT64), ops.add, 0) - 1
     new = ops.gather(cycled(values, flags.dims[0]).value, earlier.value)
-    new_values, only = (arrays.reshape(x, arr.dims) for x in (new_array(new, flags.dims), flags))
+    new_values, only = (
+        operations.reshape(x, arr.dims) for x in (new_array(new, flags.dims), flags)
+    )
     copyto(arr, new_values, where=only)
 
 
@@ -148,9 +150,11 @@ def copyto(dst: Array, src: Array, casting: str = "same_kind", where: Array = Tr
         taken = np.dtype(own) if casting == "equiv" else dtypes.promote(own, target.dtype)
         check_cast(taken, target.dtype, casting)
     else:
-        check_cast((src := arrays.asarray(src)).dtype, target.dtype, casting)
+        check_cast((src := operations.asarray(src)).dtype, target.dtype, casting)
     only = (
-        None if (mask := as_mask(where)) is None else arrays.broadcast_to(mask, target.dims).value
+        None
+        if (mask := as_mask(where)) is None
+        else operations.broadcast_to(mask, target.dims).value
     )
     new = indexing.fitted(src, target.dtype, target.dims)
     refuse_crossing(target, src)
@@ -160,4 +164,4 @@ def copyto(dst: Array, src: Array, casting: str = "same_kind", where: Array = Tr
 @implements(np.resize)
 def resize(a: Array, new_shape: Any) -> Tracer:
     dims = checked_dims(new_shape)
-    return arrays.copy(arrays.reshape(cycled(a, axes.product(dims)), dims))
+    return operations.copy(operations.reshape(cycled(a, axes.product(dims)), dims))

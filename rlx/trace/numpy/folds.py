@@ -11,12 +11,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from rlx import ir
 from rlx.ir import Value, integers, ops
 from rlx.ir.types import kind
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
-from rlx.trace.checks import check
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer, new_array, result, supported_dtype
+from rlx.trace.core.runtime_errors import check
 from rlx.trace.numpy import ufuncs
 from rlx.trace.numpy.registry import Array, as_mask
-from rlx.trace.tracer import Tracer, new_array, result, supported_dtype
 
 #: NumPy's mark for an argument that was not given, where None means something else.
 MISSING: Any = np._NoValue  # type: ignore[attr-defined]
@@ -37,17 +37,17 @@ def combiner(function: np.ufunc, dtype: np.dtype) -> ir.Op | None:
     found = _COMBINERS.get(function)
     if found in (ops.maximum, ops.minimum) and kind(dtype) == "c":
         return None
-    return found and arrays.logical(found, dtype)
+    return found and operations.logical(found, dtype)
 
 
 def for_out(x: Array, out: Any, dtype: np.dtype | None = None) -> Tracer:
     """A result in `dtype`; or in that of `out`, which must have its very shape."""
     if not isinstance(out, Tracer):
-        return arrays.asarray(x, dtype)
+        return operations.asarray(x, dtype)
     message = f"output has shape {axes.describe(out.dims)}, not {axes.describe(x.dims)}"
     for a, b in zip((out.ndim, *out.dims), (x.ndim, *x.dims)):
         axes.agree(a, b, message)
-    return arrays.asarray(x, out.dtype)
+    return operations.asarray(x, out.dtype)
 
 
 def require_elements(x: Tracer, along: Sequence[int], message: str) -> None:
@@ -58,7 +58,7 @@ def require_elements(x: Tracer, along: Sequence[int], message: str) -> None:
 
 def operand(function: np.ufunc, array: Array, dtype: Any, out: Any) -> Tracer:
     """The array in the dtype in which NumPy would reduce it."""
-    x = arrays.asarray(array)
+    x = operations.asarray(array)
 
     def rule(types: list[Any]) -> Sequence[np.dtype]:
         given, wanted, stored = types
@@ -68,7 +68,7 @@ def operand(function: np.ufunc, array: Array, dtype: Any, out: Any) -> Tracer:
 
     wanted = None if dtype is None else supported_dtype(dtype)
     found = dtypes.as_float16(rule, [x.dtype, wanted, getattr(out, "dtype", None)])
-    return arrays.asarray(x, found[0])
+    return operations.asarray(x, found[0])
 
 
 def fold(
@@ -96,8 +96,10 @@ def fold(
         message = f"zero-size array to reduction operation {name} which has no identity"
         require_elements(x, along, message)
         initial = MISSING
-    start = None if initial is MISSING else arrays.reshape(arrays.asarray(initial, x.dtype), ())
-    mask = None if mask is None else arrays.broadcast_to(mask, x.dims)
+    start = (
+        None if initial is MISSING else operations.reshape(operations.asarray(initial, x.dtype), ())
+    )
+    mask = None if mask is None else operations.broadcast_to(mask, x.dims)
     total = _in_parallel(function, x, along, mask)
     if total is None:
         total = _in_order(function, x, along, mask, start)
@@ -111,33 +113,35 @@ def _in_parallel(function: np.ufunc, x: Array, along: Sequence[int], mask: Array
     """The reduction by the IR's own op, or None if the ufunc cannot be written so."""
     if (combine := combiner(function, x.dtype)) is not None:
         x = x if mask is None else np.where(mask, x, ops.identity(combine, x.dtype))
-        return arrays.reduce(x, combine, along)
+        return operations.reduce(x, combine, along)
     if function in _SKIPPING_NAN and kind(x.dtype) != "c":
         if kind(x.dtype) != "f":
             return _in_parallel(_SKIPPING_NAN[function], x, along, mask)
         present: Array = ~np.isnan(x) if mask is None else ~np.isnan(x) & mask
         extreme = _in_parallel(_SKIPPING_NAN[function], x, along, present)
-        return np.where(arrays.reduce(present, ops.bitwise_or, along), extreme, np.nan)
+        return np.where(operations.reduce(present, ops.bitwise_or, along), extreme, np.nan)
     if function in _LOGARITHMS:
         exp, log = _LOGARITHMS[function]
         x = x if mask is None else np.where(mask, x, -np.inf)
-        wide = arrays.widened(x)
+        wide = operations.widened(x)
         offset = finite_peak(wide, along)
-        total: Array = log(arrays.reduce(exp(wide - offset), ops.add, along))
-        return arrays.asarray(total + arrays.reshape(offset, total.dims), x.dtype)
+        total: Array = log(operations.reduce(exp(wide - offset), ops.add, along))
+        return operations.asarray(total + operations.reshape(offset, total.dims), x.dtype)
     return None
 
 
 def finite_peak(x: Tracer, along: Sequence[int]) -> Array:
     """What to subtract before exponentiating. It cancels in the end, so it has no derivative."""
-    peak = arrays.pointwise(ops.stop_gradient, arrays.reduce(x, ops.maximum, along, True))
+    peak = operations.pointwise(ops.stop_gradient, operations.reduce(x, ops.maximum, along, True))
     return np.where(np.isfinite(peak), peak, 0)
 
 
 def merged_first(x: Tracer, along: Sequence[int]) -> Tracer:
     """`x` with the axes `along` as one, in front."""
-    moved = arrays.transpose(x, [*along, *(axis for axis in range(x.ndim) if axis not in along)])
-    return arrays.reshape(
+    moved = operations.transpose(
+        x, [*along, *(axis for axis in range(x.ndim) if axis not in along)]
+    )
+    return operations.reshape(
         moved, (axes.product(moved.dims[: len(along)]), *moved.dims[len(along) :])
     )
 
@@ -152,7 +156,7 @@ def _in_order(
     """The reduction as a loop over the elements."""
     x = merged_first(x, along)
     if start is None and function.identity is not None:
-        start = arrays.asarray(function.identity, x.dtype)
+        start = operations.asarray(function.identity, x.dtype)
     ufuncs.check_operands(function, x, x[1:] if start is None else x)
     rows, skipped = x.value, int(start is None)
     flags = None if mask is None else merged_first(mask, along).value
@@ -174,7 +178,7 @@ def accumulate(
     x = operand(function, array, dtype, out)
     axis = single_axis(x, axis, "accumulate")
     if (combine := combiner(function, x.dtype)) is not None:
-        return for_out(arrays.scan(x, combine, axis), out)
+        return for_out(operations.scan(x, combine, axis), out)
     moved = merged_first(x, [axis])
     ufuncs.check_operands(function, moved, moved[1:])
     rows = totals = moved.value

@@ -11,13 +11,13 @@ from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.ops import equal, exp, floor, lgamma, log, log1p, where
 from rlx.ir.types import FLOAT64, kind
-from rlx.trace import arrays, dtypes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.numpy.arithmetic import signbit
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.elementary import isfinite, isinf, isnan
 from rlx.trace.numpy.registry import Array, implements, since, unsupported
 from rlx.trace.numpy.special import size, special
-from rlx.trace.tracer import Kind, Tracer
 from rlx.transforms.derivatives import digamma
 
 #: The Bernoulli numbers B2, B4, and so on, of which the asymptotic series here are made.
@@ -126,9 +126,9 @@ def _inexact_only(name: str, exact: bool) -> None:
 @implements("scipy.special.factorial")
 def factorial(n: Array, exact: bool = False) -> Tracer:
     _inexact_only("factorial", exact)
-    if kind(arrays.asarray(n).dtype) == "c":
+    if kind(operations.asarray(n).dtype) == "c":
         raise unsupported("`scipy.special.factorial` of complex numbers")
-    found = arrays.pointwise(lambda n: where(n < 0, 0, gamma(n + 1)), n, dtypes=[FLOAT64])
+    found = operations.pointwise(lambda n: where(n < 0, 0, gamma(n + 1)), n, dtypes=[FLOAT64])
     return as_ndarray(found) if getattr(n, "kind", None) is Kind.ARRAY else found
 
 
@@ -160,9 +160,9 @@ for _order in (0, 1):
 
 @implements(np.i0, exact_order=True)
 def i0(x: Array) -> Tracer:
-    x = arrays.asarray(x)
+    x = operations.asarray(x)
     if kind(x.dtype) == "c":
         raise TypeError("i0 not supported for complex values")
-    found = arrays.pointwise(functools.partial(bessel, 0, False), x, dtypes=[FLOAT64])
+    found = operations.pointwise(functools.partial(bessel, 0, False), x, dtypes=[FLOAT64])
     found = np.where(np.isinf(x), math.inf, found) if since("2.6") else found
     return as_ndarray(found, dtypes.inexact(x.dtype))

@@ -11,15 +11,15 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import FLOAT64, INT64, kind
-from rlx.trace import arrays, dtypes, indexing
-from rlx.trace import dims as axes
-from rlx.trace.checks import refuse_unless
-from rlx.trace.dims import Dim
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, indexing, operations
+from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.tracer import Tracer, new_array
+from rlx.trace.core.runtime_errors import refuse_unless
+from rlx.trace.core.state import insist
 from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sorting import searchsorted
-from rlx.trace.state import insist
-from rlx.trace.tracer import Tracer, new_array
 
 #: The bins that `bincount` makes room for when nothing bounds them, unless it has more values.
 DEFAULT_BINS = 1 << 16
@@ -30,21 +30,24 @@ def _count(bins: Tracer, weights: Tracer | None, size: Dim) -> Tracer:
     new = ir.full(bins.value.type, 1) if weights is None else weights.value
     new = new if weights is None else axes.fit(new, weights.dims, bins.dims)
     start = ir.zeros(ir.Type(new.dtype, (axes.bound(size),)))
-    totals = ops.scatter(start, new, arrays.masked(bins, -1), combine=ops.add, unique=False)
+    totals = ops.scatter(start, new, operations.masked(bins, -1), combine=ops.add, unique=False)
     return new_array(totals, (size,))
 
 
 def _weights(weights: Array, values: Tracer, dtype: np.dtype | None = None) -> Tracer | None:
     if weights is None:
         return None
-    weights, message = arrays.asarray(weights), "weights should have the same shape as the values"
+    weights, message = (
+        operations.asarray(weights),
+        "weights should have the same shape as the values",
+    )
     if weights.ndim != values.ndim:
         raise ValueError(message)
     for a, b in zip(weights.dims, values.dims):
         axes.agree(a, b, message)
     if dtype is not None and not dtypes.can_cast(weights.dtype, dtype, "safe"):
         raise TypeError(f"Cannot cast weights from {weights.dtype!r} to {dtype!r}")
-    return flat(arrays.asarray(weights, dtype))
+    return flat(operations.asarray(weights, dtype))
 
 
 def _bin_count(x: Tracer, minlength: Any) -> Dim:
@@ -52,7 +55,7 @@ def _bin_count(x: Tracer, minlength: Any) -> Dim:
     least = indexing.integer(minlength)
     if isinstance(least, ir.Value) and (known := insist(least)) is not None:
         least = int(known)
-    arrays.check_all(minlength >= 0, lambda: ValueError("'minlength' must not be negative"))
+    operations.check_all(minlength >= 0, lambda: ValueError("'minlength' must not be negative"))
     largest = x.max(initial=-1).value
     needed, fixed = ops.maximum(largest + 1, least), least if isinstance(least, int) else 0
     room = max(integers.bounds(x.value)[1] + 1, integers.bounds(least)[1])
@@ -68,15 +71,17 @@ def _bin_count(x: Tracer, minlength: Any) -> Dim:
 
 @implements(np.bincount)
 def bincount(x: Array, weights: Array = None, minlength: Any = 0) -> Tracer:
-    x = arrays.asarray(x, INT64 if isinstance(x, list | tuple) and not x else None)
+    x = operations.asarray(x, INT64 if isinstance(x, list | tuple) and not x else None)
     if x.ndim != 1:
         raise ValueError("the values to count must be one-dimensional")
     if kind(x.dtype) not in "biu":
         raise TypeError(f"Cannot cast array data from {x.dtype!r} to {INT64!r}")
-    x = arrays.asarray(x, INT64)
+    x = operations.asarray(x, INT64)
     weights = _weights(weights, x, FLOAT64)
     if integers.bounds(x.value)[0] < 0:
-        arrays.check_all(x >= 0, lambda: ValueError("the values must have no negative elements"))
+        operations.check_all(
+            x >= 0, lambda: ValueError("the values must have no negative elements")
+        )
     return _count(x, None if x.dims == (0,) else weights, _bin_count(x, minlength))
 
 
@@ -87,13 +92,13 @@ def _outer_edges(x: Tracer, span: Any) -> tuple[Any, Any]:
     if span is not None:
         first, last = span
     elif axes.is_ragged(x.dims) or x.dims == (0,):
-        least, greatest = (arrays.reduce(x, end, [0]) for end in (ops.minimum, ops.maximum))
+        least, greatest = (operations.reduce(x, end, [0]) for end in (ops.minimum, ops.maximum))
         first, last = np.where(x.size == 0, 0, least), np.where(x.size == 0, 1, greatest)
-        first, last = (arrays.asarray(end, x.dtype) for end in (first, last))
+        first, last = (operations.asarray(end, x.dtype) for end in (first, last))
     else:
         first, last = x.min(), x.max()
     ordered = np.isfinite(first) & np.isfinite(last) & (first <= last)
-    arrays.check_all(ordered, lambda: ValueError("the range must be finite and increasing"))
+    operations.check_all(ordered, lambda: ValueError("the range must be finite and increasing"))
     return first, last
 
 
@@ -101,24 +106,26 @@ def _even_edges(first: Any, last: Any, count: Any) -> Tracer:
     """`np.linspace` to the last bit, as a value on an edge must fall on NumPy's side of it."""
     if (count := operator.index(count)) < 1:
         raise ValueError("`bins` must be positive, when an integer")
-    ends = [end if dtypes.is_python(end) else arrays.asarray(end) for end in (first, last)]
+    ends = [end if dtypes.is_python(end) else operations.asarray(end) for end in (first, last)]
     dtype = dtypes.promote(*map(dtypes.operand_type, ends), float)
-    first, last = (arrays.asarray(end, dtype) for end in ends)
+    first, last = (operations.asarray(end, dtype) for end in ends)
     first, last = (
         np.where(first == last, first - 0.5, first),
         np.where(first == last, last + 0.5, last),
     )
     # The maximum changes nothing, but keeps the product from being fused with the sum.
-    offsets = np.maximum(arrays.astype(arrays.arange(count), dtype) * ((last - first) / count), 0)
-    return arrays.concatenate([offsets + first, last[None]], 0)
+    offsets = np.maximum(
+        operations.astype(operations.arange(count), dtype) * ((last - first) / count), 0
+    )
+    return operations.concatenate([offsets + first, last[None]], 0)
 
 
 def _given_edges(bins: Array) -> Tracer:
-    edges = arrays.asarray(bins)
+    edges = operations.asarray(bins)
     if edges.ndim != 1:
         raise ValueError("`bins` must be 1d, when an array")
     message = "`bins` must increase monotonically, when an array"
-    arrays.check_all(~(edges[:-1] > edges[1:]), lambda: ValueError(message))
+    operations.check_all(~(edges[:-1] > edges[1:]), lambda: ValueError(message))
     return edges
 
 
@@ -130,22 +137,22 @@ def _is_count(bins: Any) -> bool:
 
 def _samples(a: Array) -> Tracer:
     x = flat(a)
-    return arrays.astype(x, np.dtype(np.uint8)) if kind(x.dtype) == "b" else x
+    return operations.astype(x, np.dtype(np.uint8)) if kind(x.dtype) == "b" else x
 
 
 @implements(np.histogram_bin_edges)
 def histogram_bin_edges(
     a: Array, bins: Any = 10, range: Any = None, weights: Array = None
 ) -> Tracer:
-    _weights(weights, arrays.asarray(a))
+    _weights(weights, operations.asarray(a))
     if not _is_count(bins):
         return _given_edges(bins)
     x = _samples(a)
     ends = _outer_edges(x, range)
     given = [type(end) if type(end) in (int, float) else dtypes.operand_type(end) for end in ends]
-    edges = arrays.asarray(_even_edges(*ends, bins), dtypes.promote(x.dtype, *given, float))
+    edges = operations.asarray(_even_edges(*ends, bins), dtypes.promote(x.dtype, *given, float))
     message = f"Too many bins for data range. Cannot create {int(bins)} finite-sized bins."
-    arrays.check_all(edges[:-1] < edges[1:], lambda: ValueError(message))
+    operations.check_all(edges[:-1] < edges[1:], lambda: ValueError(message))
     return edges
 
 
@@ -157,7 +164,7 @@ def _bin_of(x: Tracer, edges: Tracer, *, even: bool = False) -> Array:
     if not even or kind(x.dtype) != "f":
         return np.where(inside, searchsorted(edges[1:-1], x, "right"), -1)
     # Scaling finds the bin but for rounding, which the edges on either side settle.
-    last, ends = len(edges) - 2, arrays.asarray(edges, FLOAT64)
+    last, ends = len(edges) - 2, operations.asarray(edges, FLOAT64)
     scaled = np.where(inside, (x - ends[0]) / (ends[-1] - ends[0]) * (last + 1), 0)
     guess: Array = np.clip(scaled.astype(INT64), 0, last)
     found = guess - (x < edges[guess]) + ((x >= edges[guess + 1]) & (guess < last))
@@ -172,14 +179,14 @@ def _widths(edges: Tracer) -> Tracer:
 def histogram(
     a: Array, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Array = None
 ) -> tuple[Tracer, Tracer]:
-    edges, weights = histogram_bin_edges(a, bins, range), _weights(weights, arrays.asarray(a))
+    edges, weights = histogram_bin_edges(a, bins, range), _weights(weights, operations.asarray(a))
     dtype = INT64 if weights is None else weights.dtype
     if weights is not None and kind(dtype) not in "iu":
-        weights = arrays.asarray(weights, dtypes.promote(dtype, FLOAT64))
+        weights = operations.asarray(weights, dtypes.promote(dtype, FLOAT64))
     counts = _count(_bin_of(_samples(a), edges, even=_is_count(bins)), weights, edges[1:].dims[0])
-    counts = arrays.asarray(counts, dtype)
+    counts = operations.asarray(counts, dtype)
     if density:
-        counts = counts / arrays.asarray(_widths(edges), FLOAT64) / counts.sum()
+        counts = counts / operations.asarray(_widths(edges), FLOAT64) / counts.sum()
     return counts, edges
 
 
@@ -191,7 +198,7 @@ def histogramdd(
     density: bool | None = None,
     weights: Array = None,
 ) -> tuple[Tracer, list[Tracer]]:
-    table = arrays.asarray(sample)
+    table = operations.asarray(sample)
     by_rows = table.ndim == 2 and not isinstance(sample, list | tuple)
     columns = list(table.T if by_rows else table if table.ndim == 2 else [table])
     bins = [bins] * len(columns) if _is_count(bins) else list(bins)
@@ -202,13 +209,13 @@ def histogramdd(
         _even_edges(*_outer_edges(x, span), count) if _is_count(count) else _given_edges(count)
         for x, count, span in zip(columns, bins, spans)
     ]
-    shape = tuple(arrays.static(line, "numpy.histogramdd").shape[0] - 1 for line in edges)
-    cell: Array = arrays.full(columns[0].dims, 0, INT64)
+    shape = tuple(operations.static(line, "numpy.histogramdd").shape[0] - 1 for line in edges)
+    cell: Array = operations.full(columns[0].dims, 0, INT64)
     for x, line, size in zip(columns, edges, shape):
         place = _bin_of(x, line)
         cell = np.where((cell < 0) | (place < 0), -1, cell * size + place)
     counts = _count(cell, _weights(weights, columns[0], FLOAT64), math.prod(shape))
-    counts = arrays.astype(counts, FLOAT64).reshape(shape)
+    counts = operations.astype(counts, FLOAT64).reshape(shape)
     if density:
         total = counts.sum()
         for axis, line in enumerate(edges):
@@ -227,8 +234,8 @@ def histogram2d(
     weights: Array = None,
 ) -> tuple[Tracer, Tracer, Tracer]:
     if not _is_count(bins) and len(bins) > 2:
-        bins = [arrays.asarray(bins)] * 2
+        bins = [operations.asarray(bins)] * 2
     counts, edges = histogramdd(
-        [arrays.asarray(x), arrays.asarray(y)], bins, range, density, weights
+        [operations.asarray(x), operations.asarray(y)], bins, range, density, weights
     )
     return counts, edges[0], edges[1]

@@ -11,28 +11,28 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from rlx.ir.types import kind
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer, number, size_of
+from rlx.trace.core.state import peek
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.registry import Array, attribute, implements
 from rlx.trace.numpy.sizes import check_device
-from rlx.trace.state import peek
-from rlx.trace.tracer import Tracer, number, size_of
 
 
 @implements(np.shape)
 def shape(a: Array) -> tuple[Any, ...]:
-    return arrays.asarray(a).shape
+    return operations.asarray(a).shape
 
 
 @implements(np.ndim)
 def ndim(a: Array) -> int:
-    return arrays.asarray(a).ndim
+    return operations.asarray(a).ndim
 
 
 @implements(np.size)
 def size(a: Array, axis: Any = None) -> Any:
-    x = arrays.asarray(a)
+    x = operations.asarray(a)
     counted = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
     return size_of(axes.product([x.dims[i] for i in counted]))
 
@@ -66,7 +66,7 @@ def result_type(*arrays_and_dtypes: Any) -> np.dtype:
 
 @implements(np.min_scalar_type)
 def min_scalar_type(a: Array, /) -> np.dtype:
-    x = arrays.asarray(a)
+    x = operations.asarray(a)
     return x.dtype if x.ndim else np.min_scalar_type(x.concrete("to choose a dtype"))
 
 
@@ -85,15 +85,15 @@ def to_device(a: Tracer, device: Any, /) -> Tracer:
 def item(a: Tracer, *args: Any) -> Any:
     if not args:
         message = "can only convert an array of size 1 to a Python scalar"
-        arrays.check_all(a.size == 1, lambda: ValueError(message))
+        operations.check_all(a.size == 1, lambda: ValueError(message))
     key = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
     if len(key) > 1 and len(key) != a.ndim:
         raise ValueError("incorrect number of indices for array")
     x = a[key] if len(key) > 1 else shapes.flatten(a)[key or 0] if a.ndim or key else a
     if x.dtype == np.uint64:
-        return number(arrays.to_integer(x.value))
+        return number(operations.to_integer(x.value))
     wide = {"b": bool, "f": float, "c": complex}.get(kind(x.dtype), int)
-    return number(arrays.convert(x, np.dtype(wide)))
+    return number(operations.convert(x, np.dtype(wide)))
 
 
 @implements(method="tolist")

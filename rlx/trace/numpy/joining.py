@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from rlx.trace import arrays as core
-from rlx.trace import dims as axes
-from rlx.trace import dtypes, views
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, views
+from rlx.trace.arrays import operations as core
+from rlx.trace.arrays.tracer import Tracer, new_array, supported_dtype
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.conversion import as_ndarray, check_cast, with_axes
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sizes import along
-from rlx.trace.tracer import Tracer, new_array, supported_dtype
 
 
 def _parts(sequence: Any, prepare: Callable[[Tracer], Tracer] = lambda x: x) -> list[Tracer]:

@@ -23,7 +23,9 @@ from rlx.ir.types import (
     kind,
     real_dtype,
 )
-from rlx.trace import arrays, control, dtypes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer, new_array, number, result
+from rlx.trace.flow import branches
 from rlx.trace.numpy import matrices
 from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.einsum import chained
@@ -31,23 +33,22 @@ from rlx.trace.numpy.matrices import adjoint, square, stacked
 from rlx.trace.numpy.products import check_out, promoted, swap
 from rlx.trace.numpy.registry import Array, implements, since, unsupported
 from rlx.trace.numpy.sorting import argsort, reordered
-from rlx.trace.tracer import Tracer, new_array, number, result
 
 
 def widen(a: Array, *others: Array) -> Tracer:
     """`a` in the dtype that NumPy hands to LAPACK for it and the other operands."""
-    tracers = [arrays.asarray(x) for x in (a, *others)]
+    tracers = [operations.asarray(x) for x in (a, *others)]
     for x in tracers:
         if x.dtype in HALVES:
             raise TypeError(f"array type {x.dtype} is unsupported in linalg")
-    return arrays.asarray(tracers[0], dtypes.promote(FLOAT64, *(x.dtype for x in tracers)))
+    return operations.asarray(tracers[0], dtypes.promote(FLOAT64, *(x.dtype for x in tracers)))
 
 
 def narrow(x: Tracer, *operands: Array) -> Array:
     """A result in C order, and in single precision if all the operands are."""
-    single = all(arrays.asarray(a).dtype in (FLOAT32, COMPLEX64) for a in operands)
+    single = all(operations.asarray(a).dtype in (FLOAT32, COMPLEX64) for a in operands)
     dtype = {FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}[x.dtype] if single else x.dtype
-    return result(arrays.convert(x, dtype), x.dims)
+    return result(operations.convert(x, dtype), x.dims)
 
 
 @implements(np.linalg.solve)
@@ -87,7 +88,7 @@ def qr(a: Array, mode: str = "reduced") -> Any:
         raise unsupported(f"`numpy.linalg.qr` with `mode={mode!r}`")
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"Unrecognized mode '{mode}'")
-    value = arrays.static(stacked(widen(a)), "numpy.linalg.qr")
+    value = operations.static(stacked(widen(a)), "numpy.linalg.qr")
     q, r = (narrow(new_array(part), a) for part in ops.qr.bind(value, full=mode == "complete"))
     return r if mode == "r" else _linalg.QRResult(q, r)
 
@@ -107,20 +108,20 @@ def eigvalsh(a: Array, UPLO: str = "L") -> Tracer:
 
 def complex_eig(a: Array) -> list[Array]:
     matrix = square(widen(a))
-    arrays.check_all(
+    operations.check_all(
         np.isfinite(matrix), lambda: LinAlgError("Array must not contain infs or NaNs")
     )
-    parts = [new_array(x) for x in ops.eig.bind(arrays.static(matrix, "numpy.linalg.eig"))]
-    arrays.check_all(~np.isnan(parts[0]), lambda: LinAlgError("Eigenvalues did not converge"))
+    parts = [new_array(x) for x in ops.eig.bind(operations.static(matrix, "numpy.linalg.eig"))]
+    operations.check_all(~np.isnan(parts[0]), lambda: LinAlgError("Eigenvalues did not converge"))
     return [narrow(part, a) for part in parts]
 
 
 def real_if(condition: Tracer, *parts: Tracer) -> tuple[Array, ...]:
     """The real parts on calls where `condition` holds. Whatever uses them is traced both ways."""
-    return control.branch(
+    return branches.branch(
         condition.value,
-        lambda: tuple(arrays.astype(part, real_dtype(part.dtype)) for part in parts),
-        lambda: tuple(map(arrays.copy, parts)),
+        lambda: tuple(operations.astype(part, real_dtype(part.dtype)) for part in parts),
+        lambda: tuple(map(operations.copy, parts)),
     )
 
 
@@ -131,7 +132,7 @@ _EIG_MAY_BE_REAL = not since("2.5")
 @implements(np.linalg.eig)
 def eig(a: Array) -> Any:
     values, vectors = complex_eig(a)
-    if _EIG_MAY_BE_REAL and kind(arrays.asarray(a).dtype) != "c":
+    if _EIG_MAY_BE_REAL and kind(operations.asarray(a).dtype) != "c":
         values, vectors = real_if((values.imag == 0).all(), values, vectors)
     return _linalg.EigResult(values, vectors)
 
@@ -158,7 +159,7 @@ def svd(
     matrix = widen(a)
     if not compute_uv:
         return narrow(_svd(matrix, hermitian)[1], a)
-    arrays.static(matrix, "numpy.linalg.svd")
+    operations.static(matrix, "numpy.linalg.svd")
     parts = _svd(matrix, hermitian, bool(full_matrices))
     return _linalg.SVDResult(*(narrow(part, a) for part in parts))
 
@@ -175,7 +176,7 @@ def _rounding(a: Tracer, dtype: np.dtype) -> Any:
 
 
 def _significant(values: Tracer, share: Array) -> Tracer:
-    return values > arrays.asarray(share)[..., None] * values.max(-1, keepdims=True, initial=0)
+    return values > operations.asarray(share)[..., None] * values.max(-1, keepdims=True, initial=0)
 
 
 @implements(np.linalg.matrix_rank)
@@ -184,12 +185,12 @@ def matrix_rank(
 ) -> Tracer:
     if rtol is not None and tol is not None:
         raise ValueError("`tol` and `rtol` can't be both set.")
-    A = arrays.asarray(A)
+    A = operations.asarray(A)
     if A.ndim < 2:
-        return number(arrays.convert(A.any(), INT64))
+        return number(operations.convert(A.any(), INT64))
     values = svd(A, compute_uv=False, hermitian=hermitian)
     if tol is not None:
-        return (values > arrays.asarray(tol)[..., None]).sum(axis=-1)
+        return (values > operations.asarray(tol)[..., None]).sum(axis=-1)
     return _significant(values, _rounding(A, values.dtype) if rtol is None else rtol).sum(axis=-1)
 
 
@@ -201,10 +202,10 @@ _PINV_SHARE = 1e-15
 def pinv(a: Array, rcond: Array = None, hermitian: bool = False, *, rtol: Array = ...) -> Tracer:
     if rcond is not None and rtol is not ...:
         raise ValueError("`rtol` and `rcond` can't be both set.")
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     if 0 in a.dims[-2:]:
         whole = since("2.6") and a.dtype.kind in "biu"
-        return arrays.copy(arrays.asarray(swap(stacked(a)), FLOAT64 if whole else None))
+        return operations.copy(operations.asarray(swap(stacked(a)), FLOAT64 if whole else None))
     matrix = matrices.hermitian(square(widen(a)), lower=True) if hermitian else widen(a)
     u, values, vh = _svd(matrix, hermitian)
     if rcond is None:
@@ -219,14 +220,14 @@ def lstsq(a: Array, b: Array, rcond: Array = None) -> tuple[Tracer, ...]:
     if matrix.ndim != 2 or sides.ndim != 2:
         raise LinAlgError("Array must be two-dimensional")
     rows, columns = matrix.shape
-    arrays.check_all(rows == sides.shape[0], lambda: LinAlgError("Incompatible dimensions"))
-    share = arrays.asarray(_rounding(matrix, FLOAT64) if rcond is None else rcond, FLOAT64)
+    operations.check_all(rows == sides.shape[0], lambda: LinAlgError("Incompatible dimensions"))
+    share = operations.asarray(_rounding(matrix, FLOAT64) if rcond is None else rcond, FLOAT64)
     u, values, vh = matrices.svd(matrix)
     # LAPACK reads a cut-off outside (0, 1) as the unit round-off.
     kept = _significant(values, np.where((share > 0) & (share < 1), share, np.finfo(float).epsneg))
     # The factors give the more accurate solution, and the inverse its derivative in `a`.
     inverse = matrices.pseudo_inverse(matrix, u, values, vh, kept)
-    u, s, vh, fixed = (arrays.pointwise(ops.stop_gradient, y) for y in (u, values, vh, inverse))
+    u, s, vh, fixed = (operations.pointwise(ops.stop_gradient, y) for y in (u, values, vh, inverse))
     x = adjoint(vh) @ (np.where(kept, 1 / s, 0)[:, None] * (adjoint(u) @ sides))
     x = x + (inverse - fixed) @ np.where(np.isfinite(sides), sides, 0)
     rank, residuals = kept.sum(), (abs(sides - matrix @ x) ** 2).sum(axis=0)
@@ -238,10 +239,10 @@ def lstsq(a: Array, b: Array, rcond: Array = None) -> tuple[Tracer, ...]:
 
 @implements(np.linalg.matrix_power, exact_order=True)
 def matrix_power(a: Array, n: int) -> Tracer:
-    matrix, n = square(arrays.asarray(a)), operator.index(n)
+    matrix, n = square(operations.asarray(a)), operator.index(n)
     if n == 0:
-        return arrays.copy(arrays.broadcast_to(matrices.identity(matrix), matrix.dims))
-    power, factors = inv(matrix) if n < 0 else arrays.asarray(a), []
+        return operations.copy(operations.broadcast_to(matrices.identity(matrix), matrix.dims))
+    power, factors = inv(matrix) if n < 0 else operations.asarray(a), []
     for bit in range(abs(n).bit_length()):
         power = power @ power if bit else power
         factors += [power] * (abs(n) >> bit & 1)
@@ -264,17 +265,17 @@ def multi_dot(arrays: Sequence[Array], *, out: Array = None) -> Tracer:
 def tensorinv(a: Array, ind: int = 2) -> Tracer:
     if ind <= 0:
         raise ValueError("Invalid ind argument.")
-    a = arrays.asarray(a)
-    shape = arrays.static(a, "numpy.linalg.tensorinv").shape
+    a = operations.asarray(a)
+    shape = operations.static(a, "numpy.linalg.tensorinv").shape
     return inv(a.reshape(math.prod(shape[ind:]), -1)).reshape(shape[ind:] + shape[:ind])
 
 
 @implements(np.linalg.tensorsolve)
 def tensorsolve(a: Array, b: Array, axes: Sequence[int] | None = None) -> Tracer:
-    a, b = arrays.asarray(a), arrays.asarray(b)
+    a, b = operations.asarray(a), operations.asarray(b)
     if axes is not None:
         a = np.moveaxis(a, tuple(axes), range(-len(axes), 0))
-    shape = arrays.static(a, "numpy.linalg.tensorsolve").shape[b.ndim - a.ndim :]
+    shape = operations.static(a, "numpy.linalg.tensorsolve").shape[b.ndim - a.ndim :]
     size = math.prod(shape)
     if a.size != size**2:
         raise LinAlgError("Input arrays must satisfy prod(a.shape[b.ndim:]) == prod(b.shape)")

@@ -11,15 +11,15 @@ from numpy.linalg import LinAlgError
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import kind
-from rlx.trace import arrays
-from rlx.trace import dims as axes
-from rlx.trace.checks import check
-from rlx.trace.dims import Dim
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.tracer import Tracer, new_array, result
+from rlx.trace.core.runtime_errors import check
+from rlx.trace.core.state import current
 from rlx.trace.numpy.products import conjugate, swap
 from rlx.trace.numpy.registry import Array
 from rlx.trace.numpy.sorting import reordered
-from rlx.trace.state import current
-from rlx.trace.tracer import Tracer, new_array, result
 from rlx.transforms.matrix_functions import as_determinant, as_pseudo_inverse
 
 
@@ -41,12 +41,12 @@ def square(a: Tracer, error: type[Exception] = LinAlgError) -> Tracer:
 
 def height(a: Tracer) -> Tracer:
     """How far above the diagonal each element of a matrix lies."""
-    return arrays.arange(a.dims[-1]) - arrays.arange(a.dims[-2])[:, None]
+    return operations.arange(a.dims[-1]) - operations.arange(a.dims[-2])[:, None]
 
 
 def identity(a: Tracer) -> Tracer:
     """The identity matrix of the size and dtype of those in `a`."""
-    return arrays.astype(height(a) == 0, a.dtype)
+    return operations.astype(height(a) == 0, a.dtype)
 
 
 def adjoint(a: Array) -> Tracer:
@@ -76,7 +76,7 @@ def lu(a: Tracer) -> tuple[Tracer, Tracer]:
 
 
 def check_pivots(factor: Tracer) -> None:
-    arrays.check_all(diagonal(factor) != 0, lambda: LinAlgError("Singular matrix"))
+    operations.check_all(diagonal(factor) != 0, lambda: LinAlgError("Singular matrix"))
 
 
 def _harmless(a: Tracer, ok: Array) -> Array:
@@ -90,7 +90,7 @@ def cholesky(a: Tracer, *, lower: bool) -> Tracer:
     factor = new_array(ops.cholesky(_padded(a)), a.dims)
     spread = (np.isnan(a) & (height(a) <= 0)).any(axis=(-2, -1))
     ok = spread[..., None] | ~np.isnan(diagonal(factor))
-    arrays.check_all(ok, lambda: LinAlgError("Matrix is not positive definite"))
+    operations.check_all(ok, lambda: LinAlgError("Matrix is not positive definite"))
     if current().catching:
         factor = new_array(ops.cholesky(_padded(_harmless(a, ok))), a.dims)
     return factor if lower else swap(factor)
@@ -107,11 +107,11 @@ def _fitted(b: Tracer, a: Tracer) -> Tracer:
 def solve_triangular(a: Array, b: Tracer, *, lower: bool, unit: bool = False) -> Tracer:
     a, b = np.where(height(a) == 0, 1, a) if unit else a, _fitted(b, a)
     factor = axes.fit(_padded(a), a.dims, (*b.dims[:-2], *a.dims[-2:]))
-    return new_array(ops.triangular_solve(factor, arrays.masked(b, 0), lower=lower), b.dims)
+    return new_array(ops.triangular_solve(factor, operations.masked(b, 0), lower=lower), b.dims)
 
 
 def take_rows(b: Tracer, rows: Tracer) -> Tracer:
-    return reordered(b, arrays.broadcast_to(rows[..., None], b.dims), b.ndim - 2)
+    return reordered(b, operations.broadcast_to(rows[..., None], b.dims), b.ndim - 2)
 
 
 def solve_factored(packed: Tracer, rows: Tracer, b: Tracer) -> Tracer:
@@ -131,13 +131,15 @@ def _signed_pivots(a: Tracer) -> tuple[Tracer, Tracer]:
     """The sign of the row exchanges and the pivots, whose product is the determinant."""
     packed, rows = lu(a)
     inversions = (rows[..., :, None] > rows[..., None, :]) & (height(a) > 0)
-    return arrays.asarray(1 - 2 * (inversions.sum(axis=(-2, -1)) % 2), a.dtype), diagonal(packed)
+    return operations.asarray(1 - 2 * (inversions.sum(axis=(-2, -1)) % 2), a.dtype), diagonal(
+        packed
+    )
 
 
 def _in_logarithms(sign: Tracer, pivots: Tracer) -> tuple[Array, Array]:
     sizes, singular = abs(pivots), (pivots == 0).any(axis=-1)
     phases = pivots / sizes if kind(pivots.dtype) == "c" else np.where(pivots < 0, -1, 1)
-    sign = sign * arrays.asarray(phases, sign.dtype).prod(axis=-1)
+    sign = sign * operations.asarray(phases, sign.dtype).prod(axis=-1)
     logarithm = np.where(singular, -np.inf, np.log(sizes).sum(axis=-1))
     return np.where(singular, 0, sign)[()], logarithm[()]
 
@@ -152,7 +154,7 @@ def determinant(a: Tracer) -> Tracer:
     product = sign * pivots.prod(axis=-1)
     exact = np.isfinite(product) & ((product != 0) | (pivots == 0).any(axis=-1))
     sign, logarithm = _in_logarithms(sign, pivots)
-    found = arrays.asarray(np.where(exact, product + 0, sign * np.exp(logarithm)))
+    found = operations.asarray(np.where(exact, product + 0, sign * np.exp(logarithm)))
     return (
         result(as_determinant(found.value, _padded(a)), found.dims)
         if a.value.type.size
@@ -163,21 +165,21 @@ def determinant(a: Tracer) -> Tracer:
 def pseudo_inverse(a: Tracer, u: Tracer, values: Tracer, vh: Tracer, kept: Tracer) -> Tracer:
     """From the SVD of `a`, and which of its values count."""
     found = adjoint(vh) @ (np.where(kept, 1 / values, 0)[..., None] * adjoint(u))
-    padded = (arrays.masked(x, 0) for x in (found, a, kept))
+    padded = (operations.masked(x, 0) for x in (found, a, kept))
     return new_array(as_pseudo_inverse(*padded), found.dims) if a.value.type.size else found
 
 
 def eigh(a: Tracer, *, lower: bool) -> tuple[Tracer, Tracer]:
-    value = arrays.static(a if lower else adjoint(a), "eigh")
+    value = operations.static(a if lower else adjoint(a), "eigh")
     values, vectors = map(new_array, ops.eigh.bind(value))
-    arrays.check_all(~np.isnan(values), lambda: LinAlgError("Eigenvalues did not converge"))
+    operations.check_all(~np.isnan(values), lambda: LinAlgError("Eigenvalues did not converge"))
     return values, vectors
 
 
 def svd(a: Tracer, *, full: bool = False) -> tuple[Tracer, Tracer, Tracer]:
     """Ragged matrices are padded with zeros. Only vectors of non-zero values are then right."""
-    arrays.check_all(~np.isnan(a), lambda: LinAlgError("SVD did not converge"))
-    u, s, vh = ops.svd.bind(arrays.masked(a, 0), full=full)
+    operations.check_all(~np.isnan(a), lambda: LinAlgError("SVD did not converge"))
+    u, s, vh = ops.svd.bind(operations.masked(a, 0), full=full)
     if not axes.is_ragged(a.dims):
         return new_array(u), new_array(s), new_array(vh)
     *batch, m, n = a.dims

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from rlx.ir.types import kind, real_dtype
-from rlx.trace import arrays
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.numpy import calculus, reductions
 from rlx.trace.numpy.folds import for_out
 from rlx.trace.numpy.registry import Array, as_mask, implements
-from rlx.trace.tracer import Tracer
 
 
 def _filled(a: Array, fill: float) -> Array:
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     return np.where(np.isnan(a), fill, a) if kind(a.dtype) in "fc" else a
 
 
@@ -47,8 +47,8 @@ def _position(
     keepdims: bool = False,
 ) -> Tracer:
     found = ordinary(_filled(a, worst), axis, out, keepdims=keepdims)
-    present = np.any(~np.isnan(arrays.asarray(a)), axis)
-    arrays.check_all(present, lambda: ValueError("All-NaN slice encountered"))
+    present = np.any(~np.isnan(operations.asarray(a)), axis)
+    operations.check_all(present, lambda: ValueError("All-NaN slice encountered"))
     return found
 
 
@@ -75,7 +75,7 @@ def nanmean(
     *,
     where: Any = True,
 ) -> Tracer:
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     return reductions.mean(a, axis, dtype, out, keepdims, where=_present(a, where, dtype, out))
 
 
@@ -92,7 +92,7 @@ def _spread(
     mean: Array = None,
     correction: Any = None,
 ) -> Tracer:
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     where = _present(a, where, dtype, out)
     found = ordinary(
         a, axis, dtype, out, ddof, keepdims, where=where, mean=mean, correction=correction

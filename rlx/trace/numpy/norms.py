@@ -9,18 +9,18 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError
 
 from rlx.ir.types import kind, real_dtype
-from rlx.trace import arrays, dtypes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.numpy import linalg, matrices
 from rlx.trace.numpy.registry import Array, implements
-from rlx.trace.tracer import Tracer
 
 Axes = tuple[int, ...]
 
 
 def _euclidean(x: Tracer, along: Axes) -> Array:
-    wide = arrays.widened(x)
+    wide = operations.widened(x)
     squares = wide.real**2 + wide.imag**2 if kind(x.dtype) == "c" else wide * wide
-    return np.sqrt(arrays.asarray(squares.sum(along), real_dtype(x.dtype)))
+    return np.sqrt(operations.asarray(squares.sum(along), real_dtype(x.dtype)))
 
 
 def _of_vectors(x: Tracer, along: Axes, order: Any) -> Tracer:
@@ -32,7 +32,7 @@ def _of_vectors(x: Tracer, along: Axes, order: Any) -> Tracer:
     if np.isinf(order):
         return sizes.max(along, initial=0) if order > 0 else sizes.min(along)
     if order == 0:
-        return arrays.astype(x != 0, sizes.dtype).sum(along)
+        return operations.astype(x != 0, sizes.dtype).sum(along)
     return (sizes**order).sum(along) ** (1 / order)
 
 
@@ -49,17 +49,19 @@ def _of_matrices(x: Array, along: Axes, order: Any) -> Tracer:
 
 
 def _norm(x: Array, order: Any, axis: Any, keepdims: bool, *, of_matrices: bool) -> Tracer:
-    x = arrays.asarray(x)
-    x = arrays.asarray(x, dtypes.inexact(x.dtype))
+    x = operations.asarray(x)
+    x = operations.asarray(x, dtypes.inexact(x.dtype))
     along = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     found = (_of_matrices if of_matrices else _of_vectors)(x, along, order)
     kept = tuple(1 if axis in along else dim for axis, dim in enumerate(x.dims))
-    return arrays.reshape(found, kept) if keepdims and kept else found
+    return operations.reshape(found, kept) if keepdims and kept else found
 
 
 @implements(np.linalg.norm)
 def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tracer:
-    count = arrays.asarray(x).ndim if axis is None else len(axis) if isinstance(axis, tuple) else 1
+    count = (
+        operations.asarray(x).ndim if axis is None else len(axis) if isinstance(axis, tuple) else 1
+    )
     if count not in (1, 2) and (axis is not None or ord is not None):
         raise ValueError("Improper number of dimensions to norm.")
     return _norm(x, ord, axis, keepdims, of_matrices=count == 2)
@@ -77,7 +79,7 @@ def matrix_norm(x: Array, *, keepdims: bool = False, ord: Any = "fro") -> Tracer
 
 @implements(np.linalg.cond)
 def cond(x: Array, p: Any = None) -> Array:
-    x = matrices.stacked(arrays.asarray(x))
+    x = matrices.stacked(operations.asarray(x))
     if 0 in x.dims[-2:]:
         raise LinAlgError("cond is not defined on empty arrays")
     if p in (None, 2, -2):

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from rlx.ir.types import kind
-from rlx.trace import arrays, indexing
-from rlx.trace import dims as axes
-from rlx.trace.checks import refuse_unless
-from rlx.trace.dims import Dim
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import indexing, operations
+from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.tracer import Tracer, new_array, size_of
+from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.numpy import ranges, shapes
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sizes import along, checked_dim, replaced
-from rlx.trace.tracer import Tracer, new_array, size_of
 
 # Each mode gives what follows an array along an axis. What precedes it is the mirror image.
 
 
 def _constant(x: Tracer, axis: int, width: Dim, value: Array) -> Tracer:
     dims = replaced(x.dims, axis, width)
-    value = arrays.as_assigned(arrays.asarray(value), x.dtype)
+    value = operations.as_assigned(operations.asarray(value), x.dtype)
     return new_array(indexing.fitted(value, x.dtype, dims), dims)
 
 
@@ -37,7 +37,7 @@ def _edge(x: Tracer, axis: int, width: Dim, option: None = None) -> Tracer:
 
 
 def _linear_ramp(x: Tracer, axis: int, width: Dim, end: Array) -> Tracer:
-    ramp = ranges.linspace(arrays.asarray(end), along(x, axis, -1), width, False, dtype=x.dtype)
+    ramp = ranges.linspace(operations.asarray(end), along(x, axis, -1), width, False, dtype=x.dtype)
     return shapes.moveaxis(ramp[::-1], 0, axis)
 
 
@@ -59,19 +59,19 @@ def _periodic(skip: int | None, x: Tracer, axis: int, width: Dim, parity: str | 
 
     def image(y: Tracer) -> Tracer:
         z = y if skip is None else along(shapes.flip(y, axis), axis, slice(skip, None))
-        return arrays.asarray(2 * _last(y, axis) - z, x.dtype) if parity == "odd" else z
+        return operations.asarray(2 * _last(y, axis) - z, x.dtype) if parity == "odd" else z
 
     following = image(x)
     if axes.is_ragged((x.dims[axis], width)):
         refuse_unless(
-            arrays.asarray(size_of(width) <= following.shape[axis]).value,
+            operations.asarray(size_of(width) <= following.shape[axis]).value,
             "The padding here is wider than an axis whose length depends on the data.",
             "Pad in several steps.",
         )
-        return following[(*[slice(None)] * axis, arrays.arange(width))]
+        return following[(*[slice(None)] * axis, operations.arange(width))]
     while following.shape[axis] < width:
-        whole = arrays.concatenate([x, following], axis)
-        following = arrays.concatenate([following, image(whole)], axis)
+        whole = operations.concatenate([x, following], axis)
+        following = operations.concatenate([following, image(whole)], axis)
     return along(following, axis, slice(width))
 
 
@@ -122,11 +122,11 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
         parts = [x]
         if following is not _constant and (before, after) != (0, 0):
             message = f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'"
-            arrays.check_all(x.shape[axis] > 0, functools.partial(ValueError, message))
+            operations.check_all(x.shape[axis] > 0, functools.partial(ValueError, message))
         if before != 0:
             mirrored = following(shapes.flip(x, axis), axis, before, settings[axis][0])
             parts.insert(0, shapes.flip(mirrored, axis))
         if after != 0:
             parts.append(following(x, axis, after, settings[axis][1]))
-        x = arrays.concatenate(parts, axis)
-    return arrays.copy(x)
+        x = operations.concatenate(parts, axis)
+    return operations.copy(x)

@@ -15,16 +15,16 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Value, integers, ops
 from rlx.ir.types import BOOL, COMPLEX64, COMPLEX128, FLOAT16, INT64, kind, limits
-from rlx.trace import arrays, dtypes, views
-from rlx.trace import dims as axes
-from rlx.trace.checks import refuse_unless
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations, views
+from rlx.trace.arrays.storage import Link, Storage
+from rlx.trace.arrays.tracer import Kind, Tracer, number
+from rlx.trace.core.runtime_errors import refuse_unless
+from rlx.trace.core.state import peek
 from rlx.trace.numpy import ufuncs
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.folds import MISSING
 from rlx.trace.numpy.registry import Array, attribute, implements, since, store_result
-from rlx.trace.state import peek
-from rlx.trace.storage import Link, Storage
-from rlx.trace.tracer import Kind, Tracer, number
 
 #: Later versions raise for a Python int that does not fit the other operand's dtype.
 _WHERE_WRAPS = not since("2.5")
@@ -33,14 +33,14 @@ _WHERE_WRAPS = not since("2.5")
 @implements(np.where, exact_order=True)
 def where(condition: Array, x: Array = MISSING, y: Array = MISSING, /) -> Any:
     if x is MISSING and y is MISSING:
-        return np.nonzero(arrays.asarray(condition))
+        return np.nonzero(operations.asarray(condition))
     if x is MISSING or y is MISSING:
         raise ValueError("either both or neither of x and y should be given")
     x, y = ufuncs.operand(x), ufuncs.operand(y)
     dtype = dtypes.promote(dtypes.operand_type(x), dtypes.operand_type(y))
     if _WHERE_WRAPS and dtype.kind in "iu":
-        x, y = arrays.asarray(x), arrays.asarray(y)
-    return as_ndarray(arrays.pointwise(ops.where, condition, x, y, dtypes=[BOOL, dtype, dtype]))
+        x, y = operations.asarray(x), operations.asarray(y)
+    return as_ndarray(operations.pointwise(ops.where, condition, x, y, dtypes=[BOOL, dtype, dtype]))
 
 
 def _within(limit: Any, pick: Callable[[int, int], int], end: int) -> Any:
@@ -58,7 +58,7 @@ def _within(limit: Any, pick: Callable[[int, int], int], end: int) -> Any:
 def clip_method(
     a: Array, min: Array = None, max: Array = None, out: Any = None, **options: Any
 ) -> Any:
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     if kind(a.dtype) in "iu":
         min, max = map(_within, (min, max), (builtins.max, builtins.min), limits(a.dtype))
     if min is None and max is None:
@@ -114,7 +114,7 @@ def imag(val: Array) -> Any:
         return _part(x, "imag")
     if x.kind is Kind.PYTHON:
         return x.python_type().imag
-    zeros = arrays.pointwise(lambda value: ir.zeros(value.type), x)
+    zeros = operations.pointwise(lambda value: ir.zeros(value.type), x)
     zeros.kind, zeros.writeable = x.kind, False
     return zeros
 
@@ -130,14 +130,14 @@ def conjugate(z: Tracer) -> Any:
 def each_part(function: Callable[..., Array], *operands: Tracer) -> Any:
     if kind(operands[0].dtype) != "c":
         return function(*operands)
-    return arrays.pointwise(
+    return operations.pointwise(
         ops.complex_, *(function(*map(part, operands)) for part in (real, imag))
     )
 
 
 @implements(np.round, np.around, method="round")
 def round_(a: Array, decimals: int = 0, out: Any = None) -> Any:
-    a, decimals = arrays.asarray(a), operator.index(decimals)
+    a, decimals = operations.asarray(a), operator.index(decimals)
     if kind(a.dtype) in "iu" and decimals >= 0:
         return np.positive(a)
     if not decimals:
@@ -146,30 +146,32 @@ def round_(a: Array, decimals: int = 0, out: Any = None) -> Any:
         raise TypeError("booleans cannot be rounded to a number of decimals")
     factor = float(f"1e{abs(decimals)}")
     there, back = (np.multiply, np.divide) if decimals > 0 else (np.divide, np.multiply)
-    return arrays.asarray(each_part(lambda x: back(np.rint(there(x, factor)), factor), a), a.dtype)
+    return operations.asarray(
+        each_part(lambda x: back(np.rint(there(x, factor)), factor), a), a.dtype
+    )
 
 
 @implements(np.fix)
 def fix(x: Array, out: Any = None) -> Any:
-    return np.trunc(arrays.asarray(x))
+    return np.trunc(operations.asarray(x))
 
 
 @implements(np.nan_to_num, exact_order=True)
 def nan_to_num(
     x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
-    x, given = arrays.asarray(x), x
+    x, given = operations.asarray(x), x
     if copy is False and (x is not given or x.kind is not Kind.ARRAY):
         raise ValueError("Unable to avoid copy while creating an array as requested.")
     if kind(x.dtype) not in "fc":
-        return (arrays.copy(x, "K") if copy else x) if x.ndim else x[()]
+        return (operations.copy(x, "K") if copy else x) if x.ndim else x[()]
     largest = ml_dtypes.finfo(x.dtype).max
 
     def replace(part: Tracer) -> Tracer:
         found = np.isnan(part), part == math.inf, part == -math.inf
         fills = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
         for mask, fill in zip(found, fills):
-            part = where(mask, arrays.asarray(fill, part.dtype), part)
+            part = where(mask, operations.asarray(fill, part.dtype), part)
         return part
 
     finite = each_part(replace, x)
@@ -181,7 +183,7 @@ def nan_to_num(
 @implements(np.isclose, exact_order=True)
 def isclose(a: Array, b: Array, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     a, b = ufuncs.operand(a), ufuncs.operand(b)
-    b = b * 1.0 if kind(arrays.asarray(b).dtype) in "biu" else b
+    b = b * 1.0 if kind(operations.asarray(b).dtype) in "biu" else b
     near = np.less_equal(abs(a - b), ufuncs.operand(atol) + ufuncs.operand(rtol) * abs(b))
     close = (near & np.isfinite(b)) | (a == b)
     return close if equal_nan is False else close | (np.isnan(a) & np.isnan(b) & equal_nan)
@@ -195,7 +197,7 @@ def allclose(
 
 
 def _all(flags: Array) -> Value:
-    return arrays.asarray(np.all(flags)).value
+    return operations.asarray(np.all(flags)).value
 
 
 def _all_equal(a: Tracer, b: Tracer, equal_nan: bool) -> Value:
@@ -204,7 +206,7 @@ def _all_equal(a: Tracer, b: Tracer, equal_nan: bool) -> Value:
 
 @implements(np.array_equal)
 def array_equal(a1: Array, a2: Array, equal_nan: bool = False) -> Any:
-    a, b = arrays.asarray(a1), arrays.asarray(a2)
+    a, b = operations.asarray(a1), operations.asarray(a2)
     if a.ndim != b.ndim:
         return False
     # Ragged arrays may differ in length, so their common corner is what gets compared.
@@ -220,15 +222,15 @@ def array_equal(a1: Array, a2: Array, equal_nan: bool = False) -> Any:
 
 @implements(np.array_equiv)
 def array_equiv(a1: Array, a2: Array) -> Any:
-    a, b = arrays.asarray(a1), arrays.asarray(a2)
-    shapes = [arrays.static(x, "np.array_equiv").shape[::-1] for x in (a, b)]
+    a, b = operations.asarray(a1), operations.asarray(a2)
+    shapes = [operations.static(x, "np.array_equiv").shape[::-1] for x in (a, b)]
     fits = all(m == n or 1 in (m, n) for m, n in zip(*shapes))
     return fits and number(_all_equal(a, b, False))
 
 
 @implements(np.angle, exact_order=True)
 def angle(z: Array, deg: bool = False) -> Any:
-    z = arrays.asarray(z)
+    z = operations.asarray(z)
     radians = np.arctan2(z.imag if kind(z.dtype) == "c" else 0, z.real)
     return radians * (180 / math.pi) if deg else radians
 
@@ -239,7 +241,7 @@ _SINC_SERIES_LIMIT = 0.03
 
 @implements(np.sinc, exact_order=True)
 def sinc(x: Array) -> Any:
-    y = math.pi * arrays.asarray(x)
+    y = math.pi * operations.asarray(x)
     square = y * y
     series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42))
     ratio = where(abs(y) < _SINC_SERIES_LIMIT, series, np.sin(y) / y)
@@ -247,7 +249,7 @@ def sinc(x: Array) -> Any:
 
 
 def _is_infinity(sign: int, x: Array, out: Any = None) -> Any:
-    x = arrays.asarray(x)
+    x = operations.asarray(x)
     if kind(x.dtype) == "c":
         raise TypeError(f"The sign of an infinite {x.dtype} is ambiguous.")
     return x == sign * math.inf
@@ -256,7 +258,7 @@ def _is_infinity(sign: int, x: Array, out: Any = None) -> Any:
 implements(np.isposinf)(functools.partial(_is_infinity, 1))
 implements(np.isneginf)(functools.partial(_is_infinity, -1))
 implements(np.isreal)(lambda x: imag(x) == 0)
-implements(np.iscomplex)(lambda x: imag(arrays.asarray(x)) != 0)
+implements(np.iscomplex)(lambda x: imag(operations.asarray(x)) != 0)
 
 
 def _is_real(stays_real: Tracer, function: str, hint: str) -> bool:
@@ -279,11 +281,11 @@ def real_if_close(a: Array, tol: float = 100) -> Any:
 
 def _in_domain(x: Array, name: str, outside: Callable[[Tracer], Tracer]) -> Tracer:
     """The argument of one of `np.emath`'s functions, which is complex if it needs to be."""
-    x = arrays.asarray(x)
+    x = operations.asarray(x)
     hint = "Make its argument complex, as in `x + 0j`."
     if kind(x.dtype) == "c" or _is_real(~outside(x), f"np.emath.{name}", hint):
         return x
-    return arrays.astype(
+    return operations.astype(
         x, COMPLEX128 if x.dtype == FLOAT16 else np.result_type(x.dtype, COMPLEX64)
     )
 
@@ -310,7 +312,7 @@ def logn(n: Array, x: Array) -> Any:
 
 @implements(np.emath.power)
 def extended_power(x: Array, p: Array) -> Any:
-    p = arrays.asarray(p)
+    p = operations.asarray(p)
     if kind(p.dtype) == "i" and (known := peek(p.value)) is not None and (known < 0).any():
         p = p * 1.0
     elif kind(p.dtype) == "i":

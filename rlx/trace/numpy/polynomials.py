@@ -10,15 +10,15 @@ from numpy.polynomial import polynomial
 
 from rlx import ir
 from rlx.ir.types import FLOAT64, kind
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
-from rlx.trace.checks import refuse_unless
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer, new_array, result
+from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.numpy import linalg
 from rlx.trace.numpy.products import promoted
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.signals import convolve
 from rlx.trace.numpy.sorting import pick, sort
-from rlx.trace.tracer import Tracer, new_array, result
 
 #: Up to this many coefficients, Horner's rule is written out, so that it fuses into one pass.
 _LONGEST_UNROLLED = 32
@@ -27,7 +27,7 @@ _LONGEST_UNROLLED = 32
 def _coefficients(p: Array) -> Tracer:
     if isinstance(p, np.poly1d):
         raise unsupported("Arithmetic on a `numpy.poly1d`, rather than on its `.coeffs`,")
-    p = arrays.asarray(p)
+    p = operations.asarray(p)
     return p if p.ndim else p[None]
 
 
@@ -37,22 +37,22 @@ def _horner(p: Tracer, x: Any, start: Tracer) -> Tracer:
         for coefficient in p:
             start = start * x + coefficient
         return start
-    first = start * x + pick(p, arrays.asarray(0))
+    first = start * x + pick(p, operations.asarray(0))
 
     def step(trip: ir.Value, value: ir.Value) -> list[ir.Value]:
         return [(new_array(value, first.dims) * x + pick(p, result(trip))).value]
 
-    zero = arrays.broadcast_to(arrays.asarray(start, first.dtype), first.dims)
+    zero = operations.broadcast_to(operations.asarray(start, first.dtype), first.dims)
     return result(ir.repeat(axes.length(p.dims[0]), step, [zero.value])[0], first.dims)
 
 
 @implements(np.polyval)
 def polyval(p: Array, x: Array) -> Tracer:
-    x = _coefficients(x) if isinstance(x, np.poly1d) else arrays.asarray(x)
-    p = arrays.asarray(p)
+    x = _coefficients(x) if isinstance(x, np.poly1d) else operations.asarray(x)
+    p = operations.asarray(p)
     if not p.ndim:
         raise TypeError("iteration over a 0-d array")
-    found = _horner(p, x, arrays.full(x.dims, 0, x.dtype))
+    found = _horner(p, x, operations.full(x.dims, 0, x.dtype))
     if (found.dtype, found.dims) != (x.dtype, x.dims) and p.dims[0] != 0:
         what = "`numpy.polyval` has no coefficients here, which changes the type of its result."
         refuse_unless(ir.index(axes.length(p.dims[0])) > 0, what, "Give it at least one.")
@@ -61,16 +61,16 @@ def polyval(p: Array, x: Array) -> Tracer:
 
 @implements(polynomial.polyval)
 def ascending_polyval(x: Array, c: Array, tensor: bool = True) -> Tracer:
-    c, x = _coefficients(c), x if dtypes.is_python(x) else arrays.asarray(x)
-    c = arrays.asarray(c, dtypes.inexact(c.dtype))
+    c, x = _coefficients(c), x if dtypes.is_python(x) else operations.asarray(x)
+    c = operations.asarray(c, dtypes.inexact(c.dtype))
     if tensor:
-        c = arrays.reshape(c, (*c.dims, *[1] * arrays.asarray(x).ndim))
+        c = operations.reshape(c, (*c.dims, *[1] * operations.asarray(x).ndim))
     return _horner(c[-2::-1], x, c[-1] + x * 0)
 
 
 @implements(polynomial.polyval2d)
 def polyval2d(x: Array, y: Array, c: Array) -> Tracer:
-    x, y = arrays.asarray(x), arrays.asarray(y)
+    x, y = operations.asarray(x), operations.asarray(y)
     for a, b in zip((x.ndim, *x.dims), (y.ndim, *y.dims)):
         axes.agree(a, b, "x, y are incompatible")
     return ascending_polyval(y, ascending_polyval(x, c), tensor=False)
@@ -84,7 +84,7 @@ def polygrid2d(x: Array, y: Array, c: Array) -> Tracer:
 def _aligned(*polynomials: Array) -> list[Array]:
     """The coefficients, with zeros in front of the shorter ones."""
     tracers = promoted(*map(_coefficients, polynomials))
-    size = max(arrays.static(p, "numpy.polyadd").shape[0] for p in tracers)
+    size = max(operations.static(p, "numpy.polyadd").shape[0] for p in tracers)
     return [
         np.append(np.zeros(size - len(p), p.dtype), p, 0) if len(p) < size else p for p in tracers
     ]
@@ -102,14 +102,14 @@ def polysub(a1: Array, a2: Array) -> Tracer:
 
 def _from_first(p: Tracer, counts: Array) -> Tracer:
     """The coefficients from the first that `counts` on, and in any case the last."""
-    return p[np.where(counts, arrays.arange(p.dims[0]), p.size - 1).min() :]
+    return p[np.where(counts, operations.arange(p.dims[0]), p.size - 1).min() :]
 
 
 @implements(np.polymul)
 def polymul(a1: Array, a2: Array) -> Tracer:
     # One more leading zero makes a polynomial of no coefficients.
     given = map(_coefficients, (a1, a2))
-    factors = (arrays.concatenate([arrays.full((1,), 0, p.dtype), p], 0) for p in given)
+    factors = (operations.concatenate([operations.full((1,), 0, p.dtype), p], 0) for p in given)
     return convolve(*(_from_first(p, p != 0) for p in factors))
 
 
@@ -117,8 +117,8 @@ def polymul(a1: Array, a2: Array) -> Tracer:
 def polydiv(u: Array, v: Array) -> tuple[Tracer, Tracer]:
     v = _coefficients(v) + 0.0
     scale, (rest, v) = 1 / v[0], promoted(_coefficients(u) + 0.0, v)
-    rest, steps = arrays.copy(rest), len(rest) - len(v) + 1
-    quotient = arrays.full((max(steps, 1),), 0, rest.dtype)
+    rest, steps = operations.copy(rest), len(rest) - len(v) + 1
+    quotient = operations.full((max(steps, 1),), 0, rest.dtype)
     for k in range(steps):
         quotient[k] = scale * rest[k]
         rest[k : k + len(v)] -= quotient[k] * v
@@ -135,7 +135,7 @@ def _order(m: int) -> int:
 def polyder(p: Array, m: int = 1) -> Tracer:
     p = _coefficients(p)
     for _ in range(_order(m)):
-        p = p[:-1] * arrays.arange(p.dims[0])[:0:-1]
+        p = p[:-1] * operations.arange(p.dims[0])[:0:-1]
     return p
 
 
@@ -146,9 +146,11 @@ def polyint(p: Array, m: int = 1, k: Array = None) -> Tracer:
     if 1 != len(k) < m:
         raise ValueError("k must be a scalar or a rank-1 array of length 1 or >m.")
     if len(k) == 1 and m > 1:
-        k = k * arrays.full((m,), 1, FLOAT64)
+        k = k * operations.full((m,), 1, FLOAT64)
     for step in range(m):
-        p = arrays.concatenate([p / (arrays.arange(p.dims[0])[::-1] + 1), k[step : step + 1]], 0)
+        p = operations.concatenate(
+            [p / (operations.arange(p.dims[0])[::-1] + 1), k[step : step + 1]], 0
+        )
     return p
 
 
@@ -162,17 +164,17 @@ def polyfit(
     w: Array = None,
     cov: bool | str = False,
 ) -> Any:
-    x, y, count = arrays.asarray(x) + 0.0, arrays.asarray(y) + 0.0, _order(deg) + 1
-    w = None if w is None else arrays.asarray(w) + 0.0
+    x, y, count = operations.asarray(x) + 0.0, operations.asarray(y) + 0.0, _order(deg) + 1
+    w = None if w is None else operations.asarray(w) + 0.0
     if x.ndim != 1 or y.ndim not in (1, 2) or (w is not None and w.ndim != 1):
         raise TypeError("expected a vector for x and for w, and a vector or a matrix for y")
     matching = (x.size > 0) & (y.shape[0] == x.size) & (w is None or w.size == x.size)
-    arrays.check_all(matching, lambda: TypeError("expected x, y and w of one, non-zero length"))
+    operations.check_all(matching, lambda: TypeError("expected x, y and w of one, non-zero length"))
     rcond = x.size * np.finfo(x.dtype).eps if rcond is None else rcond
     design: Array = np.vander(x, count)
     per_row = (slice(None), *[None] * (y.ndim - 1))
     if w is not None:
-        design, y = arrays.asarray(design * w[:, None], design.dtype), y * w[per_row]
+        design, y = operations.asarray(design * w[:, None], design.dtype), y * w[per_row]
     scale = np.sqrt((design * design).sum(axis=0))
     design = design / scale
     scaled, residuals, rank, values = linalg.lstsq(design, y, rcond)
@@ -184,8 +186,8 @@ def polyfit(
     if cov == "unscaled":
         return fit, covariance
     message = "the number of data points must exceed order to scale the covariance matrix"
-    arrays.check_all(x.size > count, lambda: ValueError(message))
-    variances = residuals[arrays.arange(1 if y.ndim == 1 else y.dims[1])] / (x.size - count)
+    operations.check_all(x.size > count, lambda: ValueError(message))
+    variances = residuals[operations.arange(1 if y.ndim == 1 else y.dims[1])] / (x.size - count)
     return fit, covariance * variances
 
 
@@ -197,10 +199,10 @@ def poly(seq_of_zeros: Array) -> Any:
     zeros = linalg.complex_eig(given)[0] if given.ndim == 2 else given
     if not len(zeros):
         return 1.0
-    zeros = arrays.asarray(zeros, np.mintypecode(zeros.dtype.char))
-    p = arrays.full((1,), 1, zeros.dtype)
+    zeros = operations.asarray(zeros, np.mintypecode(zeros.dtype.char))
+    p = operations.full((1,), 1, zeros.dtype)
     for zero in zeros:
-        p = convolve(p, [arrays.asarray(1, zeros.dtype), -zero])
+        p = convolve(p, [operations.asarray(1, zeros.dtype), -zero])
     if kind(given.dtype) != "c":
         return p.real
     return linalg.real_if((sort(zeros) == sort(zeros.conj())).all(), p)[0]
@@ -212,13 +214,13 @@ def roots(p: Array) -> Array:
     if p.ndim != 1:
         raise ValueError("Input must be a rank-1 array.")
     if len(p) < 2:
-        return arrays.full((0,), 0, FLOAT64)
+        return operations.full((0,), 0, FLOAT64)
     refuse_unless(
         (p[0] != 0).value,
         "The leading coefficient is zero here, so `numpy.roots` would find fewer roots.",
         "Leave out the leading zeros.",
     )
-    p = arrays.asarray(p, dtypes.inexact(p.dtype))
-    below = arrays.asarray(np.eye(len(p) - 2, len(p) - 1, dtype=p.dtype))
-    found = linalg.complex_eig(arrays.concatenate([-p[None, 1:] / p[0], below], 0))[0]
+    p = operations.asarray(p, dtypes.inexact(p.dtype))
+    below = operations.asarray(np.eye(len(p) - 2, len(p) - 1, dtype=p.dtype))
+    found = linalg.complex_eig(operations.concatenate([-p[None, 1:] / p[0], below], 0))[0]
     return found if kind(p.dtype) == "c" else linalg.real_if((found.imag == 0).all(), found)[0]

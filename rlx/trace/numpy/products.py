@@ -11,23 +11,23 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from rlx.ir import ops
 from rlx.ir.types import kind
-from rlx.trace import arrays, dtypes, views
-from rlx.trace import dims as axes
-from rlx.trace.checks import refuse_unless
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations, views
+from rlx.trace.arrays.tracer import Tracer, new_array, result, supported_dtype
+from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, implements, since
-from rlx.trace.tracer import Tracer, new_array, result, supported_dtype
 
 
 def promoted(*operands: Array, dtype: Any = None, casting: str = "same_kind") -> list[Tracer]:
     """The operands as arrays of one dtype. Python numbers count at their full width."""
-    tracers = [arrays.asarray(x) for x in operands]
+    tracers = [operations.asarray(x) for x in operands]
     given = [x.dtype for x in tracers]
     common = dtypes.promote(*given) if dtype is None else supported_dtype(dtype)
     for source in given:
         if not dtypes.can_cast(source, common, casting):
             raise TypeError(f"Cannot cast {source!r} to {common!r} with casting rule {casting!r}")
-    return [arrays.asarray(x, common) for x in tracers]
+    return [operations.asarray(x, common) for x in tracers]
 
 
 def conjugate(x: Tracer) -> Array:
@@ -36,18 +36,20 @@ def conjugate(x: Tracer) -> Array:
 
 def swap(x: Tracer) -> Tracer:
     """Each matrix of a stack, transposed."""
-    return arrays.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+    return operations.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 def sum_along(x: Tracer, along: Iterable[int]) -> Tracer:
     """A sum that keeps the dtype, as those inside products do."""
-    return arrays.reduce(x, ops.add, list(along))
+    return operations.reduce(x, ops.add, list(along))
 
 
 def _summed_product(a: Tracer, b: Tracer, count: int = 1) -> Tracer:
     """Multiply, and sum over the last `count` axes. Pointwise work fuses, unlike a matmul."""
-    product = arrays.widened(a) * arrays.widened(b)
-    return arrays.asarray(sum_along(product, range(product.ndim - count, product.ndim)), a.dtype)
+    product = operations.widened(a) * operations.widened(b)
+    return operations.asarray(
+        sum_along(product, range(product.ndim - count, product.ndim)), a.dtype
+    )
 
 
 def _check_inner(a: Tracer, b: Tracer, pairs: Iterable[tuple[int, int]]) -> None:
@@ -64,14 +66,16 @@ def contract(a: Tracer, b: Tracer, inner: int, batch: int = 0) -> Tracer:
     if not rows and not columns:
         return _summed_product(a, b, inner)
     if not inner:
-        left = arrays.reshape(a, (*a.dims, *[1] * len(columns)))
-        return left * arrays.reshape(b, (*b.dims[:batch], *[1] * len(rows), *columns))
-    left = arrays.reshape(a, (*a.dims[:batch], axes.product(rows), axes.product(a.dims[split:])))
-    depth = axes.product(b.dims[batch : batch + inner])
-    product = arrays.matmul(
-        left, arrays.reshape(b, (*b.dims[:batch], depth, axes.product(columns)))
+        left = operations.reshape(a, (*a.dims, *[1] * len(columns)))
+        return left * operations.reshape(b, (*b.dims[:batch], *[1] * len(rows), *columns))
+    left = operations.reshape(
+        a, (*a.dims[:batch], axes.product(rows), axes.product(a.dims[split:]))
     )
-    return arrays.reshape(product, (*product.dims[:batch], *rows, *columns))
+    depth = axes.product(b.dims[batch : batch + inner])
+    product = operations.matmul(
+        left, operations.reshape(b, (*b.dims[:batch], depth, axes.product(columns)))
+    )
+    return operations.reshape(product, (*product.dims[:batch], *rows, *columns))
 
 
 def _require_axes(name: str, *operands: tuple[Tracer, int]) -> None:
@@ -91,7 +95,7 @@ def matmul(
     _require_axes("matmul", (a, 1), (b, 1))
     if a.ndim == b.ndim == 1:
         return contract(a, b, 1)
-    product = arrays.matmul(a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None])
+    product = operations.matmul(a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None])
     product = product[..., 0] if b.ndim == 1 else product[..., 0, :] if a.ndim == 1 else product
     if isinstance(out, Tracer):  # Only the stacking axes may broadcast into it.
         core = (a.ndim > 1) + (b.ndim > 1)
@@ -108,8 +112,8 @@ def _without(x: Tracer, along: Sequence[int]) -> list[int]:
 
 def _over_axes(a: Tracer, b: Tracer, left: Sequence[int], right: Sequence[int]) -> Tracer:
     _check_inner(a, b, zip(left, right))
-    a = arrays.transpose(a, [*_without(a, left), *left])
-    product = contract(a, arrays.transpose(b, [*right, *_without(b, right)]), len(left))
+    a = operations.transpose(a, [*_without(a, left), *left])
+    product = contract(a, operations.transpose(b, [*right, *_without(b, right)]), len(left))
     return result(product.value, product.dims)
 
 
@@ -130,7 +134,11 @@ def dot(a: Array, b: Array, out: Array = None) -> Tracer:
     a, b = promoted(a, b, dtype=given[0].dtype if given and blank else None, casting="unsafe")
     # With a scalar, only what NumPy hands to BLAS is strict about `out`.
     strict = (a.ndim and b.ndim) or (a.dtype.char in "fdFD" and max(a.ndim, b.ndim) < 3)
-    if strict and out is not None and (out.dtype != a.dtype or arrays.is_contiguous(out) is False):
+    if (
+        strict
+        and out is not None
+        and (out.dtype != a.dtype or operations.is_contiguous(out) is False)
+    ):
         raise ValueError("output array must have the result's dtype and be a C-Array")
     if not a.ndim or not b.ndim:
         return check_out(out if strict else None, a * b)
@@ -152,7 +160,7 @@ def tensordot(a: Array, b: Array, axes: Any = 2) -> Tracer:
     left, right = (normalize_axis_tuple(given, x.ndim) for given, x in pairs)
     if len(left) != len(right):
         raise ValueError("shape-mismatch for sum")
-    return arrays.copy(_over_axes(a, b, left, right))
+    return operations.copy(_over_axes(a, b, left, right))
 
 
 @implements(np.vdot)
@@ -163,13 +171,13 @@ def vdot(a: Array, b: Array) -> Tracer:
 
 def to_last(x: Tracer, axis: int) -> Tracer:
     axis = normalize_axis_index(operator.index(axis), x.ndim)
-    return arrays.transpose(x, [*_without(x, [axis]), axis])
+    return operations.transpose(x, [*_without(x, [axis]), axis])
 
 
 def from_last(x: Tracer, axis: int) -> Tracer:
     order = list(range(x.ndim - 1))
     order.insert(normalize_axis_index(operator.index(axis), x.ndim), x.ndim - 1)
-    return arrays.transpose(x, order)
+    return operations.transpose(x, order)
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -194,19 +202,19 @@ def vecdot(
 def matvec(x1: Array, x2: Array, out: Array = None, *, dtype: Any = None) -> Tracer:
     a, b = promoted(x1, x2, dtype=dtype)
     _require_axes("matvec", (a, 2), (b, 1))
-    return arrays.matmul(b[..., None, :], swap(a))[..., 0, :]
+    return operations.matmul(b[..., None, :], swap(a))[..., 0, :]
 
 
 @implements("numpy.vecmat")
 def vecmat(x1: Array, x2: Array, out: Array = None, *, dtype: Any = None) -> Tracer:
     a, b = promoted(x1, x2, dtype=dtype)
     _require_axes("vecmat", (a, 1), (b, 2))
-    return arrays.matmul(conjugate(a)[..., None, :], b)[..., 0, :]
+    return operations.matmul(conjugate(a)[..., None, :], b)[..., 0, :]
 
 
 @implements(np.outer, exact_order=True)
 def outer(a: Array, b: Array, out: Array = None) -> Tracer:
-    return arrays.copy(flat(a)[:, None] * flat(b))
+    return operations.copy(flat(a)[:, None] * flat(b))
 
 
 @implements(np.linalg.outer, exact_order=True)
@@ -222,9 +230,9 @@ def kron(a: Array, b: Array) -> Tracer:
     a, b = promoted(a, b)
     count = max(a.ndim, b.ndim)
     pairs = list(zip(*((1,) * (count - x.ndim) + x.dims for x in (a, b))))
-    left = arrays.reshape(a, tuple(size for dim, _ in pairs for size in (dim, 1)))
-    product = left * arrays.reshape(b, tuple(size for _, dim in pairs for size in (1, dim)))
-    return arrays.reshape(product, tuple(map(axes.product, pairs))) if count else product
+    left = operations.reshape(a, tuple(size for dim, _ in pairs for size in (dim, 1)))
+    product = left * operations.reshape(b, tuple(size for _, dim in pairs for size in (1, dim)))
+    return operations.reshape(product, tuple(map(axes.product, pairs))) if count else product
 
 
 #: NumPy took a vector of two elements to lie in the plane, until version 2.5.
@@ -256,9 +264,9 @@ def cross(
         return a[..., i] * b[..., j] if i < a.shape[-1] and j < b.shape[-1] else 0
 
     if a.dims[-1] == b.dims[-1] == 2:
-        return arrays.copy(term(0, 1) - term(1, 0))
+        return operations.copy(term(0, 1) - term(1, 0))
     parts = [(term(i, j) - term(j, i))[..., None] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return from_last(arrays.copy(arrays.concatenate(parts, parts[0].ndim - 1)), axisc)
+    return from_last(operations.copy(operations.concatenate(parts, parts[0].ndim - 1)), axisc)
 
 
 @implements(np.linalg.cross, exact_order=True)
@@ -274,7 +282,7 @@ def spatial_cross(x1: Array, x2: Array, *, axis: int = -1) -> Tracer:
 def trace(
     a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Array = None
 ) -> Tracer:
-    return np.diagonal(arrays.asarray(a), offset, axis1, axis2).sum(-1, dtype, out)
+    return np.diagonal(operations.asarray(a), offset, axis1, axis2).sum(-1, dtype, out)
 
 
 @implements(np.linalg.trace)

@@ -11,17 +11,17 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import FLOAT32, HALVES, INT64, kind
-from rlx.trace import arrays, dtypes, indexing
-from rlx.trace import dims as axes
-from rlx.trace.checks import check
-from rlx.trace.dims import Dim
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, indexing, operations
+from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.tracer import Tracer, new_array, size_of, supported_dtype
+from rlx.trace.core.runtime_errors import check
+from rlx.trace.core.state import peek
 from rlx.trace.numpy import joining, shapes
 from rlx.trace.numpy.conversion import with_axes
 from rlx.trace.numpy.registry import Array, evaluate, implements, since, unsupported
 from rlx.trace.numpy.sizes import check_device, checked_dim, checked_dims, dim_of
 from rlx.trace.numpy.ufuncs import operand
-from rlx.trace.state import peek
-from rlx.trace.tracer import Tracer, new_array, size_of, supported_dtype
 
 
 def _integer_range(start: Any, stop: Any, step: Any) -> Tracer:
@@ -38,7 +38,7 @@ def _integer_range(start: Any, stop: Any, step: Any) -> Tracer:
         reach = max(map(abs, integers.bounds(span)))
         length = integers.clamp(-(-ir.index(span) // step), 0, min(reach, ops.NO_LIMIT))
     dim = dim_of((1, length))
-    value = arrays.arange(dim).value
+    value = operations.arange(dim).value
     value = value if step == 1 else value * step
     return new_array(value if start == 0 else value + start, (dim,))
 
@@ -61,7 +61,7 @@ def arange(
     if stop is None:
         start, stop = None, start
     given = start, stop, step = 0 if start is None else start, stop, 1 if step is None else step
-    natural = dtypes.promote(INT64, *(arrays.asarray(x).dtype for x in given))
+    natural = dtypes.promote(INT64, *(operations.asarray(x).dtype for x in given))
     dtype = natural if dtype is None else supported_dtype(dtype)
     if natural == INT64 == dtype:
         return _integer_range(*given)
@@ -75,10 +75,12 @@ def arange(
         dim = max(math.ceil(float((stop - start) / step)), 0)
     wide = FLOAT32 if dtype in HALVES else dtype
     first, second = (
-        arrays.asarray(arrays.asarray(x if axes.bound(dim) > i else 0, dtype), wide)
+        operations.asarray(operations.asarray(x if axes.bound(dim) > i else 0, dtype), wide)
         for i, x in enumerate((start, start + step))
     )
-    return arrays.astype(first + arrays.astype(arrays.arange(dim), wide) * (second - first), dtype)
+    return operations.astype(
+        first + operations.astype(operations.arange(dim), wide) * (second - first), dtype
+    )
 
 
 def _floating(*operands: Any) -> np.dtype:
@@ -99,16 +101,16 @@ def linspace(
 ) -> Any:
     check_device(device)
     dim, wide = checked_dim(num, "Number of samples must be non-negative."), _floating(start, stop)
-    start, stop = arrays.asarray(start, wide), arrays.asarray(stop, wide)
+    start, stop = operations.asarray(start, wide), operations.asarray(stop, wide)
     delta, gaps = stop - start, size_of(dim) - bool(endpoint)
     delta = np.where(start == stop, 0, delta) if since("2.6") else delta
-    index = arrays.reshape(arrays.arange(dim), (dim, *[1] * delta.ndim))
-    step = delta / arrays.asarray(np.maximum(gaps, 1), wide)
-    y: Any = arrays.astype(index, wide) * step + start
+    index = operations.reshape(operations.arange(dim), (dim, *[1] * delta.ndim))
+    step = delta / operations.asarray(np.maximum(gaps, 1), wide)
+    y: Any = operations.astype(index, wide) * step + start
     if endpoint:
         y = np.where((index == gaps) & (index > 0), stop, y)
     if dtype is not None:
-        y = arrays.astype(np.floor(y) if kind(np.dtype(dtype)) in "iu" else y, np.dtype(dtype))
+        y = operations.astype(np.floor(y) if kind(np.dtype(dtype)) in "iu" else y, np.dtype(dtype))
     y = shapes.moveaxis(y, 0, axis)
     return (y, step if gaps > 0 else math.nan) if retstep else y
 
@@ -123,11 +125,13 @@ def logspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Tracer:
-    if not dtypes.is_python(base) and (base := arrays.asarray(base)).ndim:
-        rank = max(arrays.asarray(x).ndim for x in (start, stop, base))
-        start, stop, base = (with_axes(arrays.asarray(x), rank) for x in (start, stop, base))
+    if not dtypes.is_python(base) and (base := operations.asarray(base)).ndim:
+        rank = max(operations.asarray(x).ndim for x in (start, stop, base))
+        start, stop, base = (with_axes(operations.asarray(x), rank) for x in (start, stop, base))
         base = shapes.expand_dims(base, axis)
-    return arrays.asarray(np.power(base, linspace(start, stop, num, endpoint, axis=axis)), dtype)
+    return operations.asarray(
+        np.power(base, linspace(start, stop, num, endpoint, axis=axis)), dtype
+    )
 
 
 @implements(np.geomspace, exact_order=True)
@@ -139,24 +143,26 @@ def geomspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Tracer:
-    start, stop = arrays.asarray(start), arrays.asarray(stop)
+    start, stop = operations.asarray(start), operations.asarray(stop)
     message = "Geometric sequence cannot include zero"
-    arrays.check_all((start != 0) & (stop != 0), lambda: ValueError(message))
+    operations.check_all((start != 0) & (stop != 0), lambda: ValueError(message))
     wide = dtypes.promote(start.dtype, stop.dtype, np.dtype(dtype), float)
-    start, stop = arrays.astype(start, wide), arrays.astype(stop, wide)
+    start, stop = operations.astype(start, wide), operations.astype(stop, wide)
     sign = np.sign(start)
     start, stop = start / sign, stop / sign
     y: Any = logspace(np.log10(start), np.log10(stop), num, endpoint)
-    index = arrays.reshape(arrays.arange(y.dims[0]), (y.dims[0], *[1] * (y.ndim - 1)))
+    index = operations.reshape(operations.arange(y.dims[0]), (y.dims[0], *[1] * (y.ndim - 1)))
     if endpoint:
         y = np.where(index == y.shape[0] - 1, stop, y)
-    return arrays.asarray(shapes.moveaxis(sign * np.where(index == 0, start, y), 0, axis), dtype)
+    return operations.asarray(
+        shapes.moveaxis(sign * np.where(index == 0, start, y), 0, axis), dtype
+    )
 
 
 def open_grid(lines: list[Tracer]) -> list[Tracer]:
     """Views of one-dimensional arrays, each along an axis of its own."""
     return [
-        arrays.reshape(line, tuple(line.dims[0] if i == axis else 1 for i in range(len(lines))))
+        operations.reshape(line, tuple(line.dims[0] if i == axis else 1 for i in range(len(lines))))
         for axis, line in enumerate(lines)
     ]
 
@@ -171,21 +177,23 @@ def meshgrid(*xi: Array, copy: bool = True, sparse: bool = False, indexing: str 
     if grid and not sparse:
         grid = shapes.broadcast_arrays(*grid)
     grid = tuple(grid) if since("2.5") else grid
-    return tuple(map(arrays.copy, grid)) if copy or not xi else grid
+    return tuple(map(operations.copy, grid)) if copy or not xi else grid
 
 
 @implements(np.indices, creates=True)
 def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
     dtype = dtype if sparse else np.dtype(dtype)
-    lines = [arrays.asarray(arrays.arange(dim), dtype) for dim in checked_dims(tuple(dimensions))]
+    lines = [
+        operations.asarray(operations.arange(dim), dtype) for dim in checked_dims(tuple(dimensions))
+    ]
     grid = meshgrid(*lines, sparse=sparse, indexing="ij")
-    return grid if sparse else arrays.stack(grid) if grid else np.empty(0, dtype)
+    return grid if sparse else operations.stack(grid) if grid else np.empty(0, dtype)
 
 
 def _from_slice(key: slice) -> Tracer:
     """What a slice stands for in `np.r_` and `np.mgrid`: an imaginary step counts the points."""
     start = 0 if key.start is None else key.start
-    if key.step is not None and kind(arrays.asarray(key.step).dtype) == "c":
+    if key.step is not None and kind(operations.asarray(key.step).dtype) == "c":
         return linspace(start, key.stop, int(abs(key.step)))
     return arange(start, key.stop, key.step)
 
@@ -196,8 +204,8 @@ def _grid(sparse: bool) -> Callable[[Any], Any]:
             return _from_slice(key)
         lines = list(map(_from_slice, key))
         dtype = dtypes.promote(*(line.dtype for line in lines))
-        grid = meshgrid(*(arrays.astype(x, dtype) for x in lines), sparse=sparse, indexing="ij")
-        return grid if sparse else arrays.stack(grid)
+        grid = meshgrid(*(operations.astype(x, dtype) for x in lines), sparse=sparse, indexing="ij")
+        return grid if sparse else operations.stack(grid)
 
     return subscript
 
@@ -209,7 +217,7 @@ def _joiner(prepare: Callable[[Tracer], Tracer], axis: int) -> Callable[[Any], T
             raise unsupported("A string directive of `np.r_` or `np.c_`")
         parts = [_from_slice(x) if isinstance(x, slice) else operand(x) for x in items]
         dtype = dtypes.promote(*map(dtypes.operand_type, parts))
-        return joining.concatenate([prepare(arrays.asarray(x, dtype)) for x in parts], axis)
+        return joining.concatenate([prepare(operations.asarray(x, dtype)) for x in parts], axis)
 
     return subscript
 
@@ -222,10 +230,10 @@ implements(np.c_, exact_order=True)(_joiner(joining.as_column, -1))
 
 @implements(np.vander)
 def vander(x: Array, N: Any = None, increasing: bool = False) -> Tracer:
-    if (x := arrays.asarray(x)).ndim != 1:
+    if (x := operations.asarray(x)).ndim != 1:
         raise ValueError("x must be a one-dimensional array or sequence.")
     columns: Dim = x.dims[0] if N is None else checked_dim(N)
-    x = arrays.asarray(x, dtypes.promote(x.dtype, INT64))
-    factors: Any = np.where(arrays.arange(columns) == 0, 1, x[:, None])
-    powers = arrays.scan(factors, ops.multiply, 1)
+    x = operations.asarray(x, dtypes.promote(x.dtype, INT64))
+    factors: Any = np.where(operations.arange(columns) == 0, 1, x[:, None])
+    powers = operations.scan(factors, ops.multiply, 1)
     return powers if increasing else powers[:, ::-1]

@@ -12,12 +12,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, real_dtype
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer, result, size_of, supported_dtype
 from rlx.trace.numpy.conversion import check_cast, flat
 from rlx.trace.numpy.folds import MISSING, fold, for_out, require_elements
 from rlx.trace.numpy.registry import Array, implements, since
-from rlx.trace.tracer import Tracer, result, size_of, supported_dtype
 
 
 def chosen_axes(axis: Any, ndim: int) -> tuple[int, ...]:
@@ -26,7 +26,7 @@ def chosen_axes(axis: Any, ndim: int) -> tuple[int, ...]:
 
 def one_axis(a: Array, axis: Any) -> tuple[Tracer, int]:
     """The array and axis for a function that flattens its argument when given no axis."""
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     if axis is None or not a.ndim:
         a = flat(a)
     return a, normalize_axis_index(0 if axis is None else axis, a.ndim)
@@ -80,26 +80,28 @@ implements(np.all, method="all")(_verdict(np.logical_and))
 
 @implements(np.ptp)
 def ptp(a: Array, axis: Any = None, out: Any = None, keepdims: bool = False) -> Array:
-    x = arrays.asarray(a)
-    before = arrays.copy(x) if since("2.6") else x  # `out` may be a part of it.
+    x = operations.asarray(a)
+    before = operations.copy(x) if since("2.6") else x  # `out` may be a part of it.
     return np.subtract(np.max(x, axis, out, keepdims), min_(before, axis, None, keepdims))
 
 
 @implements(np.count_nonzero)
 def count_nonzero(a: Array, axis: Any = None, *, keepdims: bool = False) -> Tracer:
-    return sum_(arrays.asarray(a, BOOL), axis, keepdims=keepdims)
+    return sum_(operations.asarray(a, BOOL), axis, keepdims=keepdims)
 
 
 def _count(a: Tracer, along: tuple[int, ...], keepdims: bool, where: Any) -> Any:
     """How many elements each result of a reduction stands for."""
     if where is True:
         return size_of(axes.product([a.dims[axis] for axis in along]))
-    return sum_(arrays.broadcast_to(arrays.asarray(where), a.dims), along, keepdims=keepdims)
+    return sum_(
+        operations.broadcast_to(operations.asarray(where), a.dims), along, keepdims=keepdims
+    )
 
 
 def _divided(total: Tracer, count: Any) -> Tracer:
     """`total / count`, without the count widening the dtype."""
-    return total / arrays.asarray(count, real_dtype(dtypes.inexact(total.dtype)))
+    return total / operations.asarray(count, real_dtype(dtypes.inexact(total.dtype)))
 
 
 def _moment_dtypes(a: Tracer, dtype: Any) -> tuple[np.dtype, np.dtype]:
@@ -118,7 +120,7 @@ def mean(
     *,
     where: Any = True,
 ) -> Tracer:
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     along, (working, given) = chosen_axes(axis, a.ndim), _moment_dtypes(a, dtype)
     total = sum_(a, along, working, keepdims=keepdims, where=where)
     return for_out(_divided(total, _count(a, along, keepdims, where)), out, given)
@@ -146,14 +148,14 @@ def _spread(
         if ddof != 0:
             raise ValueError("ddof and correction can't be provided simultaneously.")
         ddof = correction
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     along, (working, given) = chosen_axes(axis, a.ndim), _moment_dtypes(a, dtype)
     if mean is None:
         total = sum_(a, along, working, keepdims=True, where=where)
-        mean = arrays.asarray(_divided(total, _count(a, along, True, where)), working)
+        mean = operations.asarray(_divided(total, _count(a, along, True, where)), working)
     elif dtype is None and kind(a.dtype) in "fc":
         given = (a - mean).dtype
-    squares = squared_size(arrays.widened(a) - mean)
+    squares = squared_size(operations.widened(a) - mean)
     natural = dtype is None and kind(a.dtype) in "fc"
     total = sum_(squares, along, None if natural else working, keepdims=keepdims, where=where)
     freedom = np.maximum(_count(a, along, keepdims, where) - ddof, 0)
@@ -177,7 +179,7 @@ def _position(
     keepdims: bool = False,
 ) -> Tracer:
     """The first position that holds the extreme, or a NaN."""
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     x, along = one_axis(a, axis)
     require_elements(x, [along], "attempt to get the position of an extreme of an empty sequence")
     hits = ((x == extreme(x, along, keepdims=True)) | np.isnan(x)).value

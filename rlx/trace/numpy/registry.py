@@ -11,11 +11,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rlx.errors import TraceError
-from rlx.trace import arrays, dtypes, indexing, trees, views
-from rlx.trace import dims as axes
-from rlx.trace.state import current, insist, now
-from rlx.trace.storage import entangle
-from rlx.trace.tracer import METHODS, PROPERTIES, UNTRACED_KINDS, Kind, Tracer, lift, new_array
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, indexing, operations, views
+from rlx.trace.arrays.storage import entangle
+from rlx.trace.arrays.tracer import (
+    METHODS,
+    PROPERTIES,
+    UNTRACED_KINDS,
+    Kind,
+    Tracer,
+    lift,
+    new_array,
+)
+from rlx.trace.core import containers
+from rlx.trace.core.state import current, insist, now
 
 #: What implementations take and return: a tracer, or anything that NumPy would make an array of.
 Array = Any
@@ -158,7 +167,7 @@ def as_mask(where: Any) -> Tracer | None:
     """A `where=` argument, or None for all. Numbers and lists are converted, but no array is."""
     if isinstance(where, Tracer) and where.kind is Kind.ARRAY and where.dtype != bool:
         raise TypeError(f"`where` must be boolean, not {where.dtype}")
-    return None if where is True else arrays.asarray(where, bool)
+    return None if where is True else operations.asarray(where, bool)
 
 
 def store_result(
@@ -166,11 +175,11 @@ def store_result(
 ) -> Tracer:
     """What `out=` does."""
     check_writeable(out, name)
-    check_storable((outcome := arrays.asarray(outcome)).dtype, out, name, casting)
+    check_storable((outcome := operations.asarray(outcome)).dtype, out, name, casting)
     if outcome.ndim > out.ndim:
         shapes = axes.describe(out.dims), axes.describe(outcome.dims)
         raise ValueError("output operand with shape {} doesn't match shape {}".format(*shapes))
-    only = None if mask is None else arrays.broadcast_to(mask, out.dims).value
+    only = None if mask is None else operations.broadcast_to(mask, out.dims).value
     out.store(indexing.fitted(outcome, out.dtype, out.dims), only)
     return out
 
@@ -199,9 +208,9 @@ def evaluate(function: Callable[..., Any], args: Any, kwargs: Any, name: str = "
                 entangle(tracer.storage, source.storage)
         return tracer
 
-    args, kwargs = trees.map_data(concrete, (args, kwargs))
+    args, kwargs = containers.map_data(concrete, (args, kwargs))
     try:
-        return trees.map_data(traced, function(*args, **kwargs))
+        return containers.map_data(traced, function(*args, **kwargs))
     except ValueError as error:
         if given and "read-only" in str(error):
             raise unsupported(f"`{name or name_of(function)}`") from None

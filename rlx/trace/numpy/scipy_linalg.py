@@ -14,24 +14,26 @@ import numpy as np
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import FLOAT32, FLOAT64, INT32, INT64
-from rlx.trace import arrays, dtypes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer, new_array, number, result
 from rlx.trace.numpy import matrices, norms
 from rlx.trace.numpy.conversion import with_axes
 from rlx.trace.numpy.matrices import adjoint, height
 from rlx.trace.numpy.products import promoted, swap
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sorting import argsort
-from rlx.trace.tracer import Tracer, new_array, number, result
 
 
 def _check_finite(*operands: Tracer) -> None:
     for x in operands:
-        arrays.check_all(np.isfinite(x), lambda: ValueError("array must not contain infs or NaNs"))
+        operations.check_all(
+            np.isfinite(x), lambda: ValueError("array must not contain infs or NaNs")
+        )
 
 
 def _operands(a: Array, *others: Array, check_finite: bool) -> list[Tracer]:
     """A square matrix and further arrays, in the one dtype that SciPy hands to LAPACK."""
-    tracers = [arrays.asarray(x) for x in (a, *others)]
+    tracers = [operations.asarray(x) for x in (a, *others)]
     tracers = promoted(*tracers, dtype=dtypes.promote(FLOAT32, *(x.dtype for x in tracers)))
     if check_finite:
         _check_finite(*tracers)
@@ -40,8 +42,8 @@ def _operands(a: Array, *others: Array, check_finite: bool) -> list[Tracer]:
 
 def _inexact(x: Array) -> Tracer:
     """Some routines take all integers as float64, where others make narrow ones float32."""
-    x = arrays.asarray(x)
-    return arrays.asarray(x, dtypes.inexact(x.dtype))
+    x = operations.asarray(x)
+    return operations.asarray(x, dtypes.inexact(x.dtype))
 
 
 def _returned(x: Array) -> Tracer:
@@ -172,7 +174,7 @@ def inv(
 @implements("scipy.linalg.det")
 def det(a: Array, overwrite_a: bool = False, check_finite: bool = True) -> Tracer:
     (a,) = _operands(a, check_finite=check_finite)
-    return matrices.determinant(arrays.asarray(a, dtypes.promote(a.dtype, FLOAT64)))
+    return matrices.determinant(operations.asarray(a, dtypes.promote(a.dtype, FLOAT64)))
 
 
 def _exchange(rows: ir.Value, i: ir.Value, j: ir.Value) -> ir.Value:
@@ -183,7 +185,7 @@ def _exchange(rows: ir.Value, i: ir.Value, j: ir.Value) -> ir.Value:
 
 
 def _single(a: Tracer, function: str) -> int:
-    if arrays.static(a, function).ndim > 2:
+    if operations.static(a, function).ndim > 2:
         raise unsupported(f"`{function}` of a stack of matrices")
     return a.shape[0]
 
@@ -192,7 +194,7 @@ def _single(a: Tracer, function: str) -> int:
 def lu_factor(
     a: Array, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Tracer, Tracer]:
-    if len(set(arrays.asarray(a).dims[-2:])) > 1:
+    if len(set(operations.asarray(a).dims[-2:])) > 1:
         raise unsupported("`scipy.linalg.lu_factor` of a matrix that is not square")
     (a,) = _operands(a, check_finite=check_finite)
     size = _single(a, "scipy.linalg.lu_factor")
@@ -219,7 +221,10 @@ def lu_solve(
     packed, b = _operands(lu_and_piv[0], b, check_finite=False)
     if check_finite:
         _check_finite(b)
-    size, pivots = _single(packed, "scipy.linalg.lu_solve"), arrays.asarray(lu_and_piv[1], INT64)
+    size, pivots = (
+        _single(packed, "scipy.linalg.lu_solve"),
+        operations.asarray(lu_and_piv[1], INT64),
+    )
     (order,) = ir.repeat(
         size,
         lambda step, rows: [_exchange(rows, step, ops.gather(pivots.value, step))],
@@ -285,23 +290,23 @@ def eigvalsh(
 def norm(
     a: Array, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
 ) -> Any:
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     if check_finite:
         _check_finite(a)
     # SciPy leaves some norms to LAPACK and BLAS, which give a Python float.
     plain = a.dtype.char in "fdFD" and 0 not in a.dims and axis is None and not keepdims
     if plain and a.ndim == 2 and ord in (1, np.inf):
-        orders = [arrays.is_contiguous(a, order) for order in "CF"]
+        orders = [operations.is_contiguous(a, order) for order in "CF"]
         plain = None in orders or orders[0] != orders[1]
         return norms.norm(a, ord).item() if plain else norms.norm(a, ord)
     if not plain or a.ndim != 1 or ord not in (None, 2):
         return norms.norm(a, ord, axis, keepdims)
     # BLAS scales a vector against overflow.
     largest = abs(a).max(initial=0)
-    scale = arrays.pointwise(
+    scale = operations.pointwise(
         ops.stop_gradient, np.where((largest > 0) & (largest < np.inf), largest, 1)
     )
-    return number(arrays.convert(scale * norms.norm(a / scale), FLOAT64))
+    return number(operations.convert(scale * norms.norm(a / scale), FLOAT64))
 
 
 #: The degree of the Pade approximant to `exp`, and the norm up to which it is exact in float64.
@@ -314,7 +319,7 @@ def expm(A: Array) -> Tracer:
     (a,) = _operands(_inexact(A), check_finite=False)
     size = norms.matrix_norm(a, ord=1, keepdims=True)
     halvings: Array = np.where(np.isfinite(size), np.ceil(np.log2(size / _PADE_NORM)), 0).clip(0)
-    halvings = arrays.pointwise(ops.stop_gradient, halvings)
+    halvings = operations.pointwise(ops.stop_gradient, halvings)
     small, n = a * 0.5**halvings, _PADE_DEGREE
     squared, eye = small @ small, matrices.identity(a)
 
@@ -327,7 +332,7 @@ def expm(A: Array) -> Tracer:
 
     def square_again(trip: ir.Value, value: ir.Value) -> list[ir.Value]:
         power = new_array(value, a.dims)
-        return [arrays.asarray(np.where(result(trip) < halvings, power @ power, power)).value]
+        return [operations.asarray(np.where(result(trip) < halvings, power @ power, power)).value]
 
     even, odd = series(0), small @ series(1)
     start = matrices.solve_factored(*matrices.lu(even - odd), even + odd)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from rlx.ir.types import FLOAT64
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
 from rlx.trace.numpy.registry import Array, implements, unsupported
 
 #: Each is given `scipy.special`, a point, its standard score, and the mean and the deviation.
@@ -27,12 +27,12 @@ _NORMAL: dict[str, Callable[..., Array]] = {
 
 def _normal(method: Callable[..., Array]) -> Callable[..., Array]:
     def evaluate(x: Array, loc: Array = 0, scale: Array = 1) -> Array:
-        x, loc, scale = given = [arrays.asarray(y) for y in (x, loc, scale)]
+        x, loc, scale = given = [operations.asarray(y) for y in (x, loc, scale)]
         if any(y.dtype.kind in "bc" for y in given):
             raise unsupported("`scipy.stats.norm` of booleans or complex numbers")
-        score = arrays.asarray((x - loc) / scale, FLOAT64)
+        score = operations.asarray((x - loc) / scale, FLOAT64)
         found = method(sys.modules["scipy.special"], x, score, loc, scale)
-        return np.where(scale > 0, arrays.asarray(found, FLOAT64), np.nan)[()]
+        return np.where(scale > 0, operations.asarray(found, FLOAT64), np.nan)[()]
 
     return evaluate
 
@@ -58,7 +58,7 @@ _METRICS: dict[str, Callable[[Array, Array], Array]] = {
 
 @implements("scipy.spatial.distance.cdist")
 def cdist(XA: Array, XB: Array, metric: Any = "euclidean") -> Array:
-    a, b = arrays.asarray(XA), arrays.asarray(XB)
+    a, b = operations.asarray(XA), operations.asarray(XB)
     if metric not in _METRICS or "c" in (a.dtype.kind, b.dtype.kind):
         raise unsupported(
             f"`cdist` of complex numbers, or with a metric but {', '.join(_METRICS)},"
@@ -66,7 +66,7 @@ def cdist(XA: Array, XB: Array, metric: Any = "euclidean") -> Array:
     if a.ndim != 2 or b.ndim != 2:
         raise ValueError("XA and XB must be 2-dimensional")
     axes.agree(a.dims[1], b.dims[1], "XA and XB must have the same number of columns")
-    return _METRICS[metric](arrays.asarray(a, FLOAT64)[:, None], arrays.asarray(b, FLOAT64))
+    return _METRICS[metric](operations.asarray(a, FLOAT64)[:, None], operations.asarray(b, FLOAT64))
 
 
 _BOUNDARIES: dict[str, Any] = {"fill": "constant", "wrap": "wrap", "symm": "symmetric"}
@@ -76,13 +76,13 @@ _BOUNDARIES: dict[str, Any] = {"fill": "constant", "wrap": "wrap", "symm": "symm
 def convolve2d(
     in1: Array, in2: Array, mode: str = "full", boundary: str = "fill", fillvalue: Array = 0
 ) -> Array:
-    dtype = dtypes.promote(*(arrays.asarray(x).dtype for x in (in1, in2)))
-    image, kernel = arrays.asarray(in1, dtype), arrays.asarray(in2, dtype)
+    dtype = dtypes.promote(*(operations.asarray(x).dtype for x in (in1, in2)))
+    image, kernel = operations.asarray(in1, dtype), operations.asarray(in2, dtype)
     if image.ndim != 2 or kernel.ndim != 2:
         raise ValueError("convolve2d inputs must both be 2-D arrays")
     if mode not in ("full", "same", "valid") or boundary not in _BOUNDARIES:
         raise ValueError(f"unknown mode {mode!r} or boundary {boundary!r}")
-    sizes, taps = (arrays.static(x, "convolve2d").shape for x in (image, kernel))
+    sizes, taps = (operations.static(x, "convolve2d").shape for x in (image, kernel))
     if dtype.itemsize < 4 or not all(0 < k <= n for k, n in zip(taps, sizes)):
         raise unsupported("`convolve2d` of narrow dtypes, or with a kernel wider than the image,")
     margins = {

@@ -11,9 +11,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import BOOL, INT64, kind
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
-from rlx.trace.dims import Dim
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.tracer import Kind, Tracer, new_array, size_of
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.conversion import as_ndarray, check_cast, with_axes
 from rlx.trace.numpy.folds import for_out
@@ -21,14 +22,13 @@ from rlx.trace.numpy.ranges import open_grid
 from rlx.trace.numpy.registry import INDEX_CASTING, Array, implements
 from rlx.trace.numpy.sizes import along, checked_dims, listed, memory_order, replaced
 from rlx.trace.numpy.ufuncs import operand
-from rlx.trace.tracer import Kind, Tracer, new_array, size_of
 
 
 def as_indices(indices: Array) -> Tracer:
     """Indices as int64. Numbers and lists are converted, but an array of floats is an error."""
     if isinstance(indices, Tracer) and indices.kind is Kind.ARRAY:
         check_cast(indices.dtype, INT64, "same_kind")
-    return arrays.asarray(indices, INT64)
+    return operations.asarray(indices, INT64)
 
 
 def within(indices: Tracer, dim: Dim, mode: str) -> Any:
@@ -65,17 +65,17 @@ def take(
     x, axis = with_axis(a, axis)
     places = within(as_indices(indices), x.dims[axis], mode)
     if 0 in x.dims[:axis]:  # NumPy then looks at no index.
-        return _taken(arrays.full(replaced(x.dims, axis, *places.dims), 0, x.dtype), out)
+        return _taken(operations.full(replaced(x.dims, axis, *places.dims), 0, x.dtype), out)
     picked = along(x, axis, places)
-    return _taken(arrays.copy(picked) if picked.ndim else picked, out)
+    return _taken(operations.copy(picked) if picked.ndim else picked, out)
 
 
 def _key_along(x: Tracer, indices: Array, axis: int) -> tuple[Tracer, ...]:
-    if kind((indices := arrays.asarray(indices)).dtype) not in "iu":
+    if kind((indices := operations.asarray(indices)).dtype) not in "iu":
         raise IndexError("`indices` must be an integer array")
     if indices.ndim != x.ndim:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
-    grid = open_grid(list(map(arrays.arange, x.dims)))
+    grid = open_grid(list(map(operations.arange, x.dims)))
     return (*grid[:axis], indices, *grid[axis + 1 :])
 
 
@@ -95,10 +95,10 @@ def put_along_axis(arr: Tracer, indices: Array, values: Array, axis: int | None)
 
 @implements(np.compress, exact_order=True)
 def compress(condition: Array, a: Array, axis: int | None = None, out: Array = None) -> Tracer:
-    if (flags := arrays.asarray(condition)).ndim != 1:
+    if (flags := operations.asarray(condition)).ndim != 1:
         raise ValueError("condition must be a 1-d array")
     x, axis = with_axis(a, axis)
-    (places,) = arrays.nonzero(flags)
+    (places,) = operations.nonzero(flags)
     fits = flags.dims[0] == x.dims[axis]
     return _taken(gathered(x, places, axis) if fits else take(x, places, axis), out)
 
@@ -116,20 +116,20 @@ def extract(condition: Array, arr: Array) -> Tracer:
 def _in_common_dtype(choices: list[Array]) -> list[Tracer]:
     operands = list(map(operand, choices))
     dtype = dtypes.promote(*map(dtypes.operand_type, operands))
-    return [arrays.astype(arrays.asarray(x), dtype) for x in operands]
+    return [operations.astype(operations.asarray(x), dtype) for x in operands]
 
 
 @implements(np.choose)
 def choose(a: Array, choices: Any, out: Array = None, mode: str = "raise") -> Tracer:
     if not len(choices):
         raise ValueError("0-length sequence.")
-    check_cast((index := arrays.asarray(a)).dtype, INT64, INDEX_CASTING)
-    index = within(arrays.asarray(index, INT64), len(choices), mode)
+    check_cast((index := operations.asarray(a)).dtype, INT64, INDEX_CASTING)
+    index = within(operations.asarray(index, INT64), len(choices), mode)
     if mode == "raise":
         valid = (index >= 0) & (index < len(choices))
-        arrays.check_all(valid, lambda: ValueError("invalid entry in choice array"))
+        operations.check_all(valid, lambda: ValueError("invalid entry in choice array"))
     if isinstance(choices, Tracer):
-        grid = open_grid(list(map(arrays.arange, choices.dims[1:])))
+        grid = open_grid(list(map(operations.arange, choices.dims[1:])))
         chosen: Any = choices[shapes.broadcast_arrays(index, *grid)]
     else:
         chosen = select([index == i for i in range(len(choices))], choices, False)
@@ -150,44 +150,44 @@ def select(condlist: Any, choicelist: Any, default: Array = 0) -> Tracer:
         raise ValueError("list of cases must be same length as list of conditions")
     if not len(condlist):
         raise ValueError("select with an empty condition list is not possible")
-    conditions = list(map(arrays.asarray, condlist))
+    conditions = list(map(operations.asarray, condlist))
     if any(condition.dtype != BOOL for condition in conditions):
         raise TypeError("invalid entry in condlist: should be boolean ndarray")
     *choices, chosen = _in_common_dtype([*choicelist, default])
     for condition, choice in zip(reversed(conditions), reversed(choices)):
-        chosen = arrays.pointwise(ops.where, condition, choice, chosen)
+        chosen = operations.pointwise(ops.where, condition, choice, chosen)
     return as_ndarray(chosen)
 
 
 @implements(np.nonzero, method="nonzero")
 def nonzero(a: Array) -> tuple[Tracer, ...]:
-    if not (x := arrays.asarray(a)).ndim:
+    if not (x := operations.asarray(a)).ndim:
         raise ValueError("Calling nonzero on 0d arrays is not allowed.")
-    return arrays.nonzero(x)
+    return operations.nonzero(x)
 
 
 @implements(np.flatnonzero)
 def flatnonzero(a: Array) -> Tracer:
-    return arrays.nonzero(shapes.flatten(a))[0]
+    return operations.nonzero(shapes.flatten(a))[0]
 
 
 @implements(np.argwhere, exact_order=True)
 def argwhere(a: Array) -> Tracer:
     x = as_ndarray(a)
-    return shapes.transpose(arrays.stack(arrays.nonzero(with_axes(x, 1))))[:, : x.ndim]
+    return shapes.transpose(operations.stack(operations.nonzero(with_axes(x, 1))))[:, : x.ndim]
 
 
 @implements(np.ix_, exact_order=True)
 def ix_(*args: Array) -> tuple[Tracer, ...]:
-    lines = [arrays.asarray(x, INT64 if isinstance(x, list) and not x else None) for x in args]
+    lines = [operations.asarray(x, INT64 if isinstance(x, list) and not x else None) for x in args]
     if any(line.ndim != 1 for line in lines):
         raise ValueError("Cross index must be 1 dimensional")
-    return tuple(open_grid([arrays.nonzero(x)[0] if x.dtype == BOOL else x for x in lines]))
+    return tuple(open_grid([operations.nonzero(x)[0] if x.dtype == BOOL else x for x in lines]))
 
 
 def _coordinates(indices: Array) -> Tracer:
-    check_cast((x := arrays.asarray(indices)).dtype, INT64, "same_kind")
-    return arrays.astype(x, INT64)
+    check_cast((x := operations.asarray(indices)).dtype, INT64, "same_kind")
+    return operations.astype(x, INT64)
 
 
 def _steps(sizes: list[Any], order: Any) -> list[Any]:
@@ -200,7 +200,9 @@ def _steps(sizes: list[Any], order: Any) -> list[Any]:
 def unravel_index(indices: Array, shape: Any, order: Any = "C") -> tuple[Tracer, ...]:
     dims, flat = checked_dims(shape), _coordinates(indices)
     valid = (flat >= 0) & (flat < size_of(axes.product(dims)))
-    arrays.check_all(valid, lambda: ValueError("an index is out of bounds for the array's size"))
+    operations.check_all(
+        valid, lambda: ValueError("an index is out of bounds for the array's size")
+    )
     sizes = list(map(size_of, dims))
     return tuple(flat // step % size for step, size in zip(_steps(sizes, order), sizes))
 
@@ -216,6 +218,6 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: A
     for given, size, step, rule in zip(coordinates, sizes, _steps(sizes, order), modes):
         index = within(given, size, rule)
         valid = (index >= 0) & (index < size)
-        arrays.check_all(valid, lambda: ValueError("invalid entry in coordinates array"))
+        operations.check_all(valid, lambda: ValueError("invalid entry in coordinates array"))
         flat = flat + index * step
     return flat

@@ -9,13 +9,13 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rlx import ir
 from rlx.ir import integers, ops, types
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.joining import concatenate
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sorting import argsort, order_of_rows, pick, searchsorted, sort
-from rlx.trace.tracer import Tracer, new_array
 
 
 def _previous(x: Tracer) -> Tracer:
@@ -33,13 +33,13 @@ def _run_starts(ordered: Tracer, equal_nan: bool) -> Tracer:
         differs = differs.any(axis=1)
     elif equal_nan and types.kind(ordered.dtype) in "fc":
         differs = differs & ~np.isnan(before)
-    return differs | (arrays.arange(ordered.dims[0]) == 0)
+    return differs | (operations.arange(ordered.dims[0]) == 0)
 
 
 def _run_numbers(starts: Tracer, order: Tracer) -> Tracer:
     """For each element before sorting, the run that it is in."""
-    runs = arrays.scan(arrays.astype(starts, types.INT64), ops.add, 0) - 1
-    places = arrays.masked(order, -1)
+    runs = operations.scan(operations.astype(starts, types.INT64), ops.add, 0) - 1
+    places = operations.masked(order, -1)
     value = ops.scatter(ir.zeros(places.type), runs.value, places, combine=None, unique=True)
     return new_array(integers.assume(value, 0, max(value.type.size - 1, 0)), order.dims)
 
@@ -55,7 +55,7 @@ def unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    ar = arrays.asarray(ar)
+    ar = operations.asarray(ar)
     axis = None if axis is None else normalize_axis_index(axis, ar.ndim)
     if axis is None or ar.ndim == 1:
         table = flat(ar)
@@ -63,19 +63,19 @@ def unique(
         order = argsort(table)
     else:
         items = np.moveaxis(ar, axis, 0)
-        table = arrays.reshape(items, (items.dims[0], axes.product(items.dims[1:])))
+        table = operations.reshape(items, (items.dims[0], axes.product(items.dims[1:])))
         order = order_of_rows(table)
     starts = _run_starts(pick(table, order), equal_nan)
-    (firsts,) = arrays.nonzero(starts)
+    (firsts,) = operations.nonzero(starts)
     index = pick(order, firsts)
     results = [np.moveaxis(pick(items, index), 0, axis) if axis else pick(items, index)]
     if return_index:
         results.append(index)
     if return_inverse:
         inverse = _run_numbers(starts, order)
-        results.append(arrays.reshape(inverse, ar.dims) if axis is None else inverse)
+        results.append(operations.reshape(inverse, ar.dims) if axis is None else inverse)
     if return_counts:
-        following = arrays.arange(firsts.dims[0]) + 1
+        following = operations.arange(firsts.dims[0]) + 1
         ends: Array = np.where(following < firsts.size, pick(firsts, following), order.size)
         counts = integers.assume((ends - firsts).value, 0, axes.bound(order.dims[0]))
         results.append(new_array(counts, firsts.dims))
@@ -112,15 +112,15 @@ def isin(
     kind: Any = None,
 ) -> Tracer:
     """`assume_unique` and `kind` only choose among NumPy's algorithms."""
-    element, tests = arrays.asarray(element), flat(test_elements)
+    element, tests = operations.asarray(element), flat(test_elements)
     np.isin(np.empty(0, element.dtype), np.empty(0, tests.dtype), kind=kind)  # It checks `kind`.
     # Signed and unsigned integers would meet in float64, which tells fewer of them apart.
     whole = {element.dtype.kind, tests.dtype.kind} == {"i", "u"}
     common = types.INT64 if whole else dtypes.promote(element.dtype, tests.dtype)
-    tests = pick(tests, argsort(arrays.asarray(tests, common)))
-    place = searchsorted(arrays.asarray(tests, common), arrays.asarray(element, common))
+    tests = pick(tests, argsort(operations.asarray(tests, common)))
+    place = searchsorted(operations.asarray(tests, common), operations.asarray(element, common))
     found = (pick(tests, place) == element) & (place < tests.size)
-    return arrays.copy(~found if invert else found)
+    return operations.copy(~found if invert else found)
 
 
 def _as_set(x: Array, assume_unique: bool) -> Tracer:
@@ -137,12 +137,12 @@ def intersect1d(
     ar1: Array, ar2: Array, assume_unique: bool = False, return_indices: bool = False
 ) -> Any:
     (a, left), (b, right) = (
-        (x, arrays.arange(x.dims[0])) if assume_unique else unique(x, return_index=True)
+        (x, operations.arange(x.dims[0])) if assume_unique else unique(x, return_index=True)
         for x in (flat(ar1), flat(ar2))
     )
-    joined = arrays.concatenate([a, b], 0)
+    joined = operations.concatenate([a, b], 0)
     order = argsort(joined)
-    (seconds,) = arrays.nonzero(~_run_starts(pick(joined, order), equal_nan=False))
+    (seconds,) = operations.nonzero(~_run_starts(pick(joined, order), equal_nan=False))
     in_a, in_b = pick(order, seconds - 1), pick(order, seconds) - a.size
     common = pick(joined, in_a)
     return (common, pick(left, in_a), pick(right, in_b)) if return_indices else common
@@ -150,9 +150,9 @@ def intersect1d(
 
 @implements(np.setxor1d)
 def setxor1d(ar1: Array, ar2: Array, assume_unique: bool = False) -> Tracer:
-    joined = sort(arrays.concatenate([_as_set(x, assume_unique) for x in (ar1, ar2)], 0))
+    joined = sort(operations.concatenate([_as_set(x, assume_unique) for x in (ar1, ar2)], 0))
     starts = _run_starts(joined, equal_nan=False)
-    following = arrays.arange(joined.dims[0]) + 1
+    following = operations.arange(joined.dims[0]) + 1
     return joined[starts & (pick(starts, following) | (following == joined.size))]
 
 

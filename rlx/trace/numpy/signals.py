@@ -9,13 +9,13 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import COMPLEX128, FLOAT64, kind
-from rlx.trace import arrays, indexing
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import indexing, operations
+from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.numpy.pointwise import each_part
 from rlx.trace.numpy.products import conjugate, promoted
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sorting import argsort, pick, searchsorted
-from rlx.trace.tracer import Tracer, new_array, result
 
 #: The shifted products that one trip of a convolution's loop adds up. They fuse into one pass.
 _TAPS_PER_TRIP = 32
@@ -25,8 +25,8 @@ def _wrapped_around(xp: Tracer, fp: Tracer, period: Any) -> tuple[Tracer, Tracer
     """One period of the samples in order, with a neighbour on either side."""
     order = argsort(xp % period)
     xp, fp = pick(xp % period, order), pick(fp, order)
-    points = arrays.concatenate([xp[-1:] - period, xp, xp[:1] + period], 0)
-    return points, arrays.concatenate([fp[-1:], fp, fp[:1]], 0)
+    points = operations.concatenate([xp[-1:] - period, xp, xp[:1] + period], 0)
+    return points, operations.concatenate([fp[-1:], fp, fp[:1]], 0)
 
 
 @implements(np.interp, exact_order=True)
@@ -34,17 +34,17 @@ def interp(
     x: Array, xp: Array, fp: Array, left: Array = None, right: Array = None, period: Any = None
 ) -> Tracer:
     x, xp = promoted(x, xp, dtype=FLOAT64)
-    fp = arrays.asarray(fp)
-    fp = arrays.asarray(fp, COMPLEX128 if kind(fp.dtype) == "c" else FLOAT64)
+    fp = operations.asarray(fp)
+    fp = operations.asarray(fp, COMPLEX128 if kind(fp.dtype) == "c" else FLOAT64)
     if xp.ndim != 1 or fp.ndim != 1:
         raise ValueError("Data points must be 1-D sequences")
     axes.agree(xp.dims[0], fp.dims[0], "fp and xp are not of the same length")
-    arrays.check_all((xp.size > 0) | (x.size == 0), lambda: ValueError("no sample points"))
+    operations.check_all((xp.size > 0) | (x.size == 0), lambda: ValueError("no sample points"))
     if period is not None:
-        arrays.check_all(period != 0, lambda: ValueError("period must be a non-zero value"))
+        operations.check_all(period != 0, lambda: ValueError("period must be a non-zero value"))
         x, left, right = x % abs(period), None, None
         xp, fp = _wrapped_around(xp, fp, abs(period))
-    count, last = searchsorted(xp, x, "right"), arrays.asarray(xp.size - 1)
+    count, last = searchsorted(xp, x, "right"), operations.asarray(xp.size - 1)
     below, above = np.maximum(count - 1, 0), np.minimum(count, last)
     x0, x1, y0, y1 = pick(xp, below), pick(xp, above), pick(fp, below), pick(fp, above)
 
@@ -57,7 +57,7 @@ def interp(
 
     y = each_part(line, y0, y1)
     for outside, fill in ((count == 0, left), (x > pick(xp, last), right)):
-        y = np.where(outside, y0 if fill is None else arrays.asarray(fill, fp.dtype), y)
+        y = np.where(outside, y0 if fill is None else operations.asarray(fill, fp.dtype), y)
     y = np.where(np.isnan(x) & (last > 0), x, y)
     return result(y.value, y.dims)
 
@@ -97,7 +97,7 @@ def _convolve(a: Tracer, v: Tracer, mode: Any, *, late: Any = False) -> Tracer:
     mode = {0: "valid", 1: "same", 2: "full"}.get(mode, mode)
     if mode not in ("valid", "same", "full"):
         raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
-    arrays.check_all((a.size > 0) & (v.size > 0), lambda: ValueError("an array is empty"))
+    operations.check_all((a.size > 0) & (v.size > 0), lambda: ValueError("an array is empty"))
     short, long = np.minimum(a.size, v.size), np.maximum(a.size, v.size)
     first, length = {
         "full": (0, long + short - 1),
@@ -108,10 +108,10 @@ def _convolve(a: Tracer, v: Tracer, mode: Any, *, late: Any = False) -> Tracer:
     room = axes.bound(signal.dims[0]) + (axes.bound(kernel.dims[0]) - 1) * (mode == "full")
     size = axes.extent(indexing.integer(length), room)
     wide = [
-        arrays.asarray(x, np.int64) if a.dtype == bool else arrays.widened(x)
+        operations.asarray(x, np.int64) if a.dtype == bool else operations.widened(x)
         for x in (signal, kernel)
     ]
-    return arrays.asarray(
+    return operations.asarray(
         _full_convolution(wide[0], wide[1], indexing.integer(first), size), a.dtype
     )
 

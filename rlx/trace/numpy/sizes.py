@@ -8,13 +8,13 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import integers
-from rlx.trace import dims as axes
-from rlx.trace import views
-from rlx.trace.checks import check
-from rlx.trace.dims import Dim, Dims, Extent
-from rlx.trace.indexing import integer
-from rlx.trace.tracer import Tracer, as_dim, number
-from rlx.trace.views import Start, Strides
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import views
+from rlx.trace.arrays.dims import Dim, Dims, Extent
+from rlx.trace.arrays.indexing import integer
+from rlx.trace.arrays.tracer import Tracer, as_dim, number
+from rlx.trace.arrays.views import Start, Strides
+from rlx.trace.core.runtime_errors import check
 
 
 def listed(x: Any) -> list[Any]:

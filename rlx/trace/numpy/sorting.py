@@ -11,13 +11,13 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rlx import ir
 from rlx.ir import integers, ops, types
-from rlx.trace import arrays
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.numpy.calculus import neighbours
 from rlx.trace.numpy.conversion import flat, with_axes
 from rlx.trace.numpy.products import promoted
 from rlx.trace.numpy.registry import Array, implements, since
-from rlx.trace.tracer import Tracer, new_array, result
 
 
 def pick(x: Tracer, index: Array) -> Array:
@@ -43,9 +43,9 @@ def _refined(order: Tracer | None, keys: Iterable[Tracer], axis: int) -> Tracer:
     """`order`, sorted again by each key in turn."""
     for key in (part for given in keys for part in _real_keys(given)):
         if order is None:
-            order = arrays.argsort(key, axis)
+            order = operations.argsort(key, axis)
         else:
-            order = reordered(order, arrays.argsort(reordered(key, order, axis), axis), axis)
+            order = reordered(order, operations.argsort(reordered(key, order, axis), axis), axis)
     assert order is not None
     return order
 
@@ -59,14 +59,14 @@ def order_of_rows(table: Tracer) -> Tracer:
         key = new_array(ir.reshape_to(column, order.shape), dims)
         return [_refined(new_array(order, dims), [key], 0).value]
 
-    order = arrays.arange(dims[0])
+    order = operations.arange(dims[0])
     if table.dims[1] == 0:
         return order
     return new_array(ir.repeat(last + 1, by_column, [order.value])[0], dims)
 
 
 def _along(a: Array, axis: int | None) -> tuple[Tracer, int]:
-    a = flat(a) if axis is None else arrays.asarray(a)
+    a = flat(a) if axis is None else operations.asarray(a)
     return a, normalize_axis_index(-1 if axis is None else operator.index(axis), a.ndim)
 
 
@@ -81,7 +81,7 @@ def argsort(
     descending: bool | None = None,
 ) -> Tracer:
     np.empty(0).sort(kind=kind, order=order, stable=stable)  # NumPy checks the options.
-    a, axis = _along(with_axes(arrays.asarray(a), 1), axis)
+    a, axis = _along(with_axes(operations.asarray(a), 1), axis)
     if descending:
         a = -a if types.kind(a.dtype) in "fc" else ~a
     return _refined(None, [a], axis)
@@ -109,12 +109,12 @@ def sort_in_place(a: Tracer, axis: int = -1, *args: Any, **kwargs: Any) -> None:
 @implements(np.sort_complex)
 def sort_complex(a: Array) -> Tracer:
     a = sort(a)
-    return arrays.asarray(a, np.sort_complex(np.empty(0, a.dtype)).dtype)
+    return operations.asarray(a, np.sort_complex(np.empty(0, a.dtype)).dtype)
 
 
 @implements(np.lexsort, exact_order=True)
 def lexsort(keys: Any, axis: int = -1) -> Tracer:
-    keys, axis = [arrays.asarray(key) for key in keys], operator.index(axis)
+    keys, axis = [operations.asarray(key) for key in keys], operator.index(axis)
     if not keys:
         raise TypeError("need sequence of keys with len > 0 in lexsort")
     message = "all keys need to be the same shape"
@@ -124,19 +124,19 @@ def lexsort(keys: Any, axis: int = -1) -> Tracer:
         for a, b in zip(key.dims, keys[0].dims):
             axes.agree(a, b, message)
     if not keys[0].ndim:
-        return arrays.asarray(0)
+        return operations.asarray(0)
     return _refined(None, keys, _along(keys[0], axis)[1])
 
 
 def _check_partition(a: Tracer, kth: Array, axis: int, kind: Any, order: Any) -> None:
     np.empty(1).partition(0, kind=kind, order=order)
-    kth, size = arrays.asarray(kth), a.shape[axis]
+    kth, size = operations.asarray(kth), a.shape[axis]
     if types.kind(kth.dtype) not in "iu":
         raise TypeError("Partition index must be integer")
     if kth.ndim > 1:
         raise ValueError("object too deep for desired array")
     inside = (kth >= -size) & (kth < size)
-    arrays.check_all(inside | (a.size == 0), lambda: ValueError("kth out of bounds"))
+    operations.check_all(inside | (a.size == 0), lambda: ValueError("kth out of bounds"))
 
 
 @implements(np.partition)
@@ -157,7 +157,7 @@ def partition_in_place(a: Tracer, kth: Array, axis: int = -1, *args: Any, **kwar
 def argpartition(
     a: Array, kth: Array, axis: int | None = -1, kind: str = "introselect", order: Any = None
 ) -> Tracer:
-    a, axis = _along(with_axes(arrays.asarray(a), 1), axis)
+    a, axis = _along(with_axes(operations.asarray(a), 1), axis)
     _check_partition(a, kth, axis, kind, order)
     return argsort(a, axis)
 
@@ -181,13 +181,13 @@ def searchsorted(a: Array, v: Array, side: str = "left", sorter: Array = None) -
     if a.ndim != 1:
         raise ValueError("the array to search must be one-dimensional")
     if sorter is not None:
-        sorter = arrays.asarray(sorter)
+        sorter = operations.asarray(sorter)
         axes.agree(axes.product(sorter.dims), a.dims[0], "sorter.size must equal a.size")
         inside = (sorter >= 0) & (sorter < a.size)
-        arrays.check_all(inside, lambda: ValueError("Sorter index out of range."))
+        operations.check_all(inside, lambda: ValueError("Sorter index out of range."))
         a = a[sorter]
     most = axes.bound(a.dims[0])
-    count = arrays.full(v.dims, 0, types.INT64)
+    count = operations.full(v.dims, 0, types.INT64)
     for bit in reversed(range(most.bit_length())):
         last = count + ((1 << bit) - 1)
         below = _precedes(pick(a, last), v) if side == "left" else ~_precedes(v, pick(a, last))
@@ -197,7 +197,7 @@ def searchsorted(a: Array, v: Array, side: str = "left", sorter: Array = None) -
 
 @implements(np.digitize, exact_order=True)
 def digitize(x: Array, bins: Array, right: bool = False) -> Tracer:
-    x, bins = arrays.asarray(x), arrays.asarray(bins)
+    x, bins = operations.asarray(x), operations.asarray(bins)
     if "c" in (x.dtype.kind, bins.dtype.kind):
         raise TypeError("x and bins may not be complex")
     if bins.ndim != 1:
@@ -209,7 +209,7 @@ def digitize(x: Array, bins: Array, right: bool = False) -> Tracer:
     if since("2.6"):
         against = against | np.isnan(before) | np.isnan(after)
     message = "bins must be monotonically increasing or decreasing"
-    arrays.check_all(~against, lambda: ValueError(message))
+    operations.check_all(~against, lambda: ValueError(message))
     found = searchsorted(np.where(falls, bins[::-1], bins), x, "left" if right else "right")
-    found = arrays.asarray(np.where(falls, bins.size - found, found))
+    found = operations.asarray(np.where(falls, bins.size - found, found))
     return result(integers.assume(found.value, 0, axes.bound(bins.dims[0])), x.dims)

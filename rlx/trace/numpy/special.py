@@ -12,14 +12,14 @@ from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.ops import equal, erf, erfc, exp, expm1, log, log1p, sqrt, where
 from rlx.ir.types import FLOAT64, kind
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.numpy.elementary import isfinite, isinf, isnan, logaddexp
 from rlx.trace.numpy.folds import finite_peak
 from rlx.trace.numpy.reductions import chosen_axes
 from rlx.trace.numpy.registry import Array, Function, implements, unsupported
 from rlx.trace.numpy.ufuncs import UFUNCS, operand
-from rlx.trace.tracer import Tracer
 
 _ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
 
@@ -171,11 +171,11 @@ special("boxcox1p")(lambda x, power: _power_transform(log1p(x), power))
 
 @implements("scipy.special.softplus", exact_order=True)
 def softplus(x: Array, **options: Any) -> Tracer:
-    return np.logaddexp(0, arrays.asarray(x), **options)
+    return np.logaddexp(0, operations.asarray(x), **options)
 
 
 def _real(x: Array, name: str) -> Tracer:
-    x = arrays.asarray(x)
+    x = operations.asarray(x)
     if kind(x.dtype) == "c":
         raise unsupported(f"`scipy.special.{name}` of complex numbers")
     return x
@@ -188,33 +188,33 @@ def logsumexp(
     a = _real(a, "logsumexp")
     if b is not None:
         b = operand(b)
-        a = arrays.asarray(a, dtypes.promote(a.dtype, dtypes.operand_type(b)))
+        a = operations.asarray(a, dtypes.promote(a.dtype, dtypes.operand_type(b)))
         b = _real(b, "logsumexp")
-        a = arrays.broadcast_to(a, axes.broadcast_dims(a.dims, b.dims))
+        a = operations.broadcast_to(a, axes.broadcast_dims(a.dims, b.dims))
     dtype = dtypes.inexact(a.dtype)
-    a = arrays.widened(arrays.asarray(a if a.ndim else a[None], dtype))
+    a = operations.widened(operations.asarray(a if a.ndim else a[None], dtype))
     along = chosen_axes(axis, a.ndim)
     counted: Any = a if b is None else np.where(b == 0, -math.inf, a)
     offset = finite_peak(counted, along)
     terms = np.exp(a - offset)
     if b is not None:  # A weight of zero hides any term, and still has a slope.
-        terms = arrays.pointwise(
+        terms = operations.pointwise(
             lambda x, w: where(equal(w, 0), ops.scale(x, w), x * w),
             terms,
             b,
             dtypes=[terms.dtype] * 2,
         )
     total = np.sum(terms, along, keepdims=keepdims)
-    found = np.log(abs(total) if return_sign else total) + arrays.reshape(offset, total.dims)
-    found = arrays.asarray(found, dtype)
-    return (found, arrays.asarray(np.sign(total), dtype)) if return_sign else found
+    found = np.log(abs(total) if return_sign else total) + operations.reshape(offset, total.dims)
+    found = operations.asarray(found, dtype)
+    return (found, operations.asarray(np.sign(total), dtype)) if return_sign else found
 
 
 def _shifted(x: Tracer, peak: Array) -> Tracer:
     """`x - peak` in at least single precision. The peak cancels, so it needs no derivative."""
-    return arrays.pointwise(
+    return operations.pointwise(
         lambda a, b: a - (ops.stop_gradient(b) if kind(b.dtype) == "f" else b),
-        *(arrays.widened(y) for y in (x, peak)),
+        *(operations.widened(y) for y in (x, peak)),
     )
 
 
@@ -223,7 +223,7 @@ def softmax(x: Array, axis: Any = None) -> Tracer:
     x = _real(x, "softmax")
     weights = np.exp(_shifted(x, np.max(x, axis, keepdims=True)))
     shares = weights / np.sum(weights, axis, keepdims=True)
-    return arrays.asarray(shares, x.dtype if kind(x.dtype) == "f" else None)
+    return operations.asarray(shares, x.dtype if kind(x.dtype) == "f" else None)
 
 
 @implements("scipy.special.log_softmax")
@@ -232,4 +232,4 @@ def log_softmax(x: Array, axis: Any = None) -> Tracer:
     peak = np.max(x, axis, keepdims=True)
     shifted = _shifted(x, np.where(np.isfinite(peak), peak, 0))
     found = shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
-    return arrays.asarray(found, x.dtype if kind(x.dtype) == "f" else None)
+    return operations.asarray(found, x.dtype if kind(x.dtype) == "f" else None)

@@ -12,20 +12,20 @@ import numpy as np
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import BOOL, FLOAT64, INT64, kind, real_dtype
-from rlx.trace import arrays, dtypes
-from rlx.trace import dims as axes
-from rlx.trace.checks import refuse_unless
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Tracer, new_array, result, supported_dtype
+from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.numpy.conversion import as_ndarray, check_cast
 from rlx.trace.numpy.folds import for_out, merged_first
 from rlx.trace.numpy.pointwise import each_part
 from rlx.trace.numpy.reductions import chosen_axes
 from rlx.trace.numpy.registry import Array, implements
-from rlx.trace.tracer import Tracer, new_array, result, supported_dtype
 
 
 def _fitted_weights(weights: Array, a: Tracer, axis: Any) -> Tracer:
     """Weights that are given for all elements, or for those along `axis`, with `a`'s axes."""
-    weights = arrays.asarray(weights)
+    weights = operations.asarray(weights)
     ragged = axes.is_ragged((*a.dims, *weights.dims))
     whole = weights.dims == a.dims or (ragged and weights.ndim == a.ndim and np.ndim(axis) == 0)
     if not whole and axis is None:
@@ -50,37 +50,39 @@ def average(
     *,
     keepdims: bool = False,
 ) -> Any:
-    a = arrays.asarray(a)
+    a = operations.asarray(a)
     along = chosen_axes(axis, a.ndim)
     if weights is None:
         mean = np.mean(a, along, keepdims=keepdims)
-        total = arrays.asarray(a.size / mean.size, mean.dtype)
+        total = operations.asarray(a.size / mean.size, mean.dtype)
     else:
         weights = _fitted_weights(weights, a, axis)
         dtype = dtypes.promote(dtypes.inexact(a.dtype), weights.dtype)
         total = np.sum(weights, along, dtype, keepdims=keepdims)
         message = "Weights sum to zero, can't be normalized"
-        arrays.check_all(total != 0, lambda: ZeroDivisionError(message))
+        operations.check_all(total != 0, lambda: ZeroDivisionError(message))
         mean = np.sum(np.multiply(a, weights, dtype=dtype), along, keepdims=keepdims) / total
-    return (mean, np.positive(arrays.broadcast_to(total, mean.dims))) if returned else mean
+    return (mean, np.positive(operations.broadcast_to(total, mean.dims))) if returned else mean
 
 
 def _variables(data: Tracer, transposed: bool) -> Tracer:
     """One variable in each row."""
     if data.ndim > 2:
         raise ValueError("the data have more than 2 dimensions")
-    rows = arrays.reshape(data, (1, 1, *data.dims)[-2:])
-    return arrays.transpose(rows, (1, 0)) if transposed else rows
+    rows = operations.reshape(data, (1, 1, *data.dims)[-2:])
+    return operations.transpose(rows, (1, 0)) if transposed else rows
 
 
 def _observation_weights(weights: Array, name: str, x: Tracer) -> Tracer:
-    weights = arrays.asarray(weights, FLOAT64)
+    weights = operations.asarray(weights, FLOAT64)
     if name == "fweights":
-        arrays.check_all(weights == np.rint(weights), lambda: TypeError("fweights must be integer"))
+        operations.check_all(
+            weights == np.rint(weights), lambda: TypeError("fweights must be integer")
+        )
     mismatch = f"{name} must hold one weight for each observation"
     fits = weights.ndim == 1 and weights.shape[0] == x.shape[1]
-    arrays.check_all(fits, lambda: RuntimeError(mismatch))
-    arrays.check_all(~(weights < 0), lambda: ValueError(f"{name} cannot be negative"))
+    operations.check_all(fits, lambda: RuntimeError(mismatch))
+    operations.check_all(~(weights < 0), lambda: ValueError(f"{name} cannot be negative"))
     return weights
 
 
@@ -97,16 +99,16 @@ def cov(
     dtype: Any = None,
 ) -> Any:
     ddof = int(not bias) if ddof is None else ddof
-    arrays.check_all(ddof % 1 == 0, lambda: ValueError("ddof must be integer"))
-    m = arrays.asarray(m)
+    operations.check_all(ddof % 1 == 0, lambda: ValueError("ddof must be integer"))
+    m = operations.asarray(m)
     parts = [_variables(m, not rowvar and m.ndim != 1)]
     if parts[0].dims[0] == 0:
         return np.empty((0, 0))
     if y is not None:
-        y = arrays.asarray(y)
+        y = operations.asarray(y)
         parts.append(_variables(y, not rowvar and y.ndim == 2 and y.dims[0] != 1))
     usual = dtypes.promote(FLOAT64, *(part.dtype for part in parts))
-    x = arrays.concatenate(parts, 0, usual if dtype is None else supported_dtype(dtype))
+    x = operations.concatenate(parts, 0, usual if dtype is None else supported_dtype(dtype))
     named = {"fweights": fweights, "aweights": aweights}
     given = [_observation_weights(w, name, x) for name, w in named.items() if w is not None]
     weights: Array = functools.reduce(operator.mul, given) if given else None
@@ -116,14 +118,16 @@ def cov(
     if aweights is not None:
         ddof = ddof * np.sum(weights * given[-1]) / total
     weighted = np.conjugate(x if weights is None else x * weights)
-    sums = arrays.matmul(arrays.asarray(x, weighted.dtype), arrays.transpose(weighted, (1, 0)))
-    c = sums / arrays.asarray(np.maximum(total - ddof, 0), real_dtype(sums.dtype))
+    sums = operations.matmul(
+        operations.asarray(x, weighted.dtype), operations.transpose(weighted, (1, 0))
+    )
+    c = sums / operations.asarray(np.maximum(total - ddof, 0), real_dtype(sums.dtype))
     return np.squeeze(c)
 
 
 @implements(np.corrcoef)
 def corrcoef(x: Array, y: Array = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
-    c = arrays.asarray(cov(x, y, rowvar, dtype=dtype))
+    c = operations.asarray(cov(x, y, rowvar, dtype=dtype))
     if not c.ndim:
         return c / c
     deviations = np.sqrt(np.diagonal(c).real)
@@ -148,7 +152,7 @@ class _Sample:
 
     def ranked(self, rank: Any) -> Tracer:
         """The elements of a rank, which is kept in range, and broadcasts over the other axes."""
-        rank = arrays.asarray(np.maximum(np.minimum(rank, self.count - 1), 0), INT64)
+        rank = operations.asarray(np.maximum(np.minimum(rank, self.count - 1), 0), INT64)
         lanes = self.ordered.dims[1:]
         dims = axes.broadcast_dims(rank.dims, lanes)
         others = (ir.positions(axes.padded(dims), axis) for axis in range(-len(lanes), 0))
@@ -162,7 +166,7 @@ class _Sample:
         if keepdims:
             front = found.dims[: found.ndim - self.ordered.ndim + 1]
             kept = (1 if axis in self.along else dim for axis, dim in enumerate(self.dims))
-            found = arrays.reshape(as_ndarray(found), (*front, *kept))
+            found = operations.reshape(as_ndarray(found), (*front, *kept))
             if not found.dims:  # NumPy gives an array even then.
                 return for_out(found, out)
         return for_out(result(found.value, found.dims), out)
@@ -177,14 +181,14 @@ def _median(
     keepdims: bool = False,
 ) -> Tracer:
     """`overwrite_input` only permits a write, of contents that NumPy leaves undefined."""
-    sample = _Sample(arrays.asarray(a), axis, skip_nan)
+    sample = _Sample(operations.asarray(a), axis, skip_nan)
     dtype = dtypes.inexact(sample.ordered.dtype)
     low, high = (
-        arrays.widened(arrays.asarray(sample.ranked(rank), dtype))
+        operations.widened(operations.asarray(sample.ranked(rank), dtype))
         for rank in ((sample.count - 1) // 2, sample.count // 2)
     )
     middle = np.where(sample.count % 2 == 1, low, (low + high) / 2)
-    return sample.finish(arrays.asarray(middle, dtype), keepdims, out)
+    return sample.finish(operations.asarray(middle, dtype), keepdims, out)
 
 
 implements(np.median)(functools.partial(_median, False))
@@ -223,17 +227,17 @@ _FRACTIONAL_RANKS = {
 
 def _weighted_rank(sample: _Sample, weights: Array, q: Tracer, skip_nan: bool) -> Tracer:
     """How many elements it takes for their share of the weight to reach `q`."""
-    arrays.check_all(~(weights < 0), lambda: ValueError("Weights must be non-negative."))
-    weights = merged_first(arrays.broadcast_to(weights, sample.dims), sample.along)
+    operations.check_all(~(weights < 0), lambda: ValueError("Weights must be non-negative."))
+    weights = merged_first(operations.broadcast_to(weights, sample.dims), sample.along)
     if skip_nan:
         weights = np.where(np.isnan(sample.unsorted), 0, weights)
-    order: Array = arrays.argsort(sample.unsorted, 0)
+    order: Array = operations.argsort(sample.unsorted, 0)
     running: Array = np.cumsum(np.take_along_axis(weights, order, 0), 0, FLOAT64)
     shares = running / running[-1]
     usable = ~np.isnan(shares[-1]) | (sample.count == 0)
-    arrays.check_all(usable, lambda: ValueError("Weights included NaN, inf or were all zero."))
-    shares = arrays.asarray(shares, dtypes.inexact(q.dtype))
-    q = arrays.reshape(q, (*q.dims, 1))
+    operations.check_all(usable, lambda: ValueError("Weights included NaN, inf or were all zero."))
+    shares = operations.asarray(shares, dtypes.inexact(q.dtype))
+    q = operations.reshape(q, (*q.dims, 1))
     return np.count_nonzero((shares < q) | (shares == 0), axis=-shares.ndim)
 
 
@@ -250,21 +254,23 @@ def _quantile(
     *,
     weights: Array = None,
 ) -> Tracer:
-    a, weak, q = arrays.asarray(a), dtypes.is_python(q), arrays.asarray(q)
+    a, weak, q = operations.asarray(a), dtypes.is_python(q), operations.asarray(q)
     if kind(a.dtype) == "c":
         raise TypeError("a must be an array of real numbers")
     q = q if whole == 1 else q / whole
     message = f"{'Quantiles' if whole == 1 else 'Percentiles'} must be in the range [0, {whole}]"
-    arrays.check_all((q >= 0) & (q <= 1), lambda: ValueError(message))
+    operations.check_all((q >= 0) & (q <= 1), lambda: ValueError(message))
     sample = _Sample(a, axis, skip_nan)
     if skip_nan and 0 in a.dims:
         return np.mean(a, axis, out=out, keepdims=keepdims)
     if skip_nan and (q.ndim or kind(a.dtype) != "f"):
         what = "There are no data here, which changes the shape or the dtype of the quantiles."
-        refuse_unless(arrays.asarray(a.size > 0).value, what, "Check the size first.")
+        refuse_unless(operations.asarray(a.size > 0).value, what, "Check the size first.")
     if not skip_nan:
-        arrays.check_all(sample.count > 0, lambda: IndexError("an empty array has no quantiles"))
-    q, n = arrays.reshape(q, (*q.dims, *[1] * (sample.ordered.ndim - 1))), sample.count
+        operations.check_all(
+            sample.count > 0, lambda: IndexError("an empty array has no quantiles")
+        )
+    q, n = operations.reshape(q, (*q.dims, *[1] * (sample.ordered.ndim - 1))), sample.count
     if weights is not None:
         if method != "inverted_cdf":
             raise ValueError(f"Only method 'inverted_cdf' supports weights. Got: {method}.")
@@ -274,7 +280,7 @@ def _quantile(
     elif method in _RANKS:
         found = sample.ranked(_RANKS[method](n, q))
     elif method == "linear" and kind(q.dtype) != "f":
-        found = sample.ranked((n - 1) * arrays.asarray(q, INT64))
+        found = sample.ranked((n - 1) * operations.asarray(q, INT64))
     elif method in _FRACTIONAL_RANKS:
         integral = method in ("weibull", "interpolated_inverted_cdf", "averaged_inverted_cdf")
         share = q.dtype if integral else dtypes.inexact(q.dtype)
@@ -298,7 +304,7 @@ def _interpolated(sample: _Sample, rank: Tracer, below: Tracer, dtype: np.dtype)
     if sample.ordered.dtype == BOOL:
         raise TypeError("booleans cannot be interpolated")
     low, high = sample.ranked(below), sample.ranked(below + 1)
-    gap, fraction = high - low, arrays.asarray(rank - below, dtype)
+    gap, fraction = high - low, operations.asarray(rank - below, dtype)
     # Starting from the nearer end keeps the result monotonic, and exact at both.
     return np.where(fraction < 0.5, low + gap * fraction, high - gap * (1 - fraction))
 

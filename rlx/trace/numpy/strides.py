@@ -11,14 +11,14 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from rlx import ir
 from rlx.ir import integers
 from rlx.ir.types import BOOL
-from rlx.trace import arrays
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number
+from rlx.trace.core.state import current
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.registry import Array, attribute, implements, unsupported
 from rlx.trace.numpy.sizes import check_not_negative, checked_dims, listed
-from rlx.trace.state import current
-from rlx.trace.tracer import Kind, Tracer, new_array, number
 
 
 @attribute("strides")
@@ -47,7 +47,7 @@ class Flags:
             return self.array.kind is Kind.ARRAY and self.array.is_writeable()
         if name not in ("C", "CONTIGUOUS", "C_CONTIGUOUS", "F", "FORTRAN", "F_CONTIGUOUS"):
             raise unsupported(f"The flag `{name}`")
-        contiguous = arrays.is_contiguous(self.array, name[0])
+        contiguous = operations.is_contiguous(self.array, name[0])
         # Whatever its strides, a ragged array is contiguous when it is short enough.
         if contiguous is None or (not contiguous and axes.is_ragged(self.array.dims)):
             raise unsupported(f"The flag `{name}` of an array whose memory order is not known")
@@ -96,9 +96,9 @@ def as_strided(
     x: Array, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True
 ) -> Tracer:
     x = as_ndarray(x)
-    arrays.static(x, "as_strided")
+    operations.static(x, "as_strided")
     sizes = x.shape if shape is None else tuple(range(size).stop for size in shape)
-    if strides is None and not arrays.is_contiguous(x):
+    if strides is None and not operations.is_contiguous(x):
         strides = x.strides
     strides = np.empty(sizes, x.dtype).strides if strides is None else listed(strides)
     if len(sizes) != len(strides):

@@ -10,14 +10,14 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT64, kind
-from rlx.trace import arrays, dtypes, indexing
-from rlx.trace import dims as axes
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, indexing, operations
+from rlx.trace.arrays.tracer import Kind, Tracer, new_array
+from rlx.trace.core.state import now
 from rlx.trace.numpy import folds, ufuncs
 from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, since, store_result, unsupported, with_usual_order
 from rlx.trace.numpy.ufuncs import UFUNC_METHODS
-from rlx.trace.state import now
-from rlx.trace.tracer import Kind, Tracer, new_array
 
 
 def _require_binary(function: np.ufunc, method: str) -> None:
@@ -47,19 +47,19 @@ def reduceat(
     dtype: Any = None,
     out: Any = None,
 ) -> Tracer:
-    x, starts = folds.operand(function, array, dtype, out), arrays.asarray(indices)
+    x, starts = folds.operand(function, array, dtype, out), operations.asarray(indices)
     axis = folds.single_axis(x, axis, "reduceat")
     if starts.ndim != 1:
         raise ValueError("the indices of reduceat must have one axis")
     if 0 not in starts.dims and not dtypes.can_cast(starts.dtype, INT64, "safe"):
         raise TypeError(f"Cannot cast array data from {starts.dtype!r} to {INT64!r}")
-    x, starts = folds.merged_first(x, [axis]), arrays.asarray(starts, INT64)
+    x, starts = folds.merged_first(x, [axis]), operations.asarray(starts, INT64)
     message = f"index out-of-bounds in {function.__name__}.reduceat"
-    arrays.check_all((starts >= 0) & (starts < x.shape[0]), lambda: IndexError(message))
+    operations.check_all((starts >= 0) & (starts < x.shape[0]), lambda: IndexError(message))
     if function in ufuncs.PRECONDITIONS and kind(x.dtype) == "i":
         raise unsupported(f"`{function.__name__}.reduceat` of signed integers")
     rows, size = x.value, ir.index(axes.length(x.dims[0]))
-    edges = ops.concatenate(arrays.masked(starts, 0), ir.zeros(ir.Type(INT64, (1,))), axis=0)
+    edges = ops.concatenate(operations.masked(starts, 0), ir.zeros(ir.Type(INT64, (1,))), axis=0)
     edges = ops.where(ops.iota(size=edges.shape[0]) < axes.length(starts.dims[0]), edges, size)
     first, stop = (ir.slice_axis(edges, 0, shift, edges.shape[0] - 1) for shift in (0, 1))
 
@@ -105,9 +105,9 @@ def _segments_at_once(combine: ir.Op, rows: Value, first: Value, size: Value) ->
 
 def outer(function: np.ufunc, a: Array, b: Array, **options: Any) -> Any:
     _require_binary(function, "outer")
-    a, b = (x if since("2.6") and dtypes.is_python(x) else arrays.asarray(x) for x in (a, b))
+    a, b = (x if since("2.6") and dtypes.is_python(x) else operations.asarray(x) for x in (a, b))
     if rank := getattr(a, "ndim", 0) and getattr(b, "ndim", 0):
-        a = arrays.reshape(a, (*a.dims, *[1] * rank))
+        a = operations.reshape(a, (*a.dims, *[1] * rank))
     return ufuncs.call(function, a, b, **options)
 
 
@@ -118,10 +118,10 @@ def at(function: np.ufunc, a: Array, indices: Any, *others: Array) -> None:
         raise TypeError("first operand must be array")
     if function.nout != 1 or function.nin != 1 + len(others):
         raise ValueError(f"`{function.__name__}.at` needs {function.nin} operands and one result")
-    operands = [a, *map(arrays.asarray, others)]
+    operands = [a, *map(operations.asarray, others)]
     *taken, given = dtypes.loop_dtypes(function, [x.dtype for x in operands], None, "unsafe")
     if function is np.subtract and kind(given) in "fc":
-        function, operands[1] = np.add, -arrays.asarray(operands[1], given)
+        function, operands[1] = np.add, -operations.asarray(operands[1], given)
     combine = folds.combiner(function, a.dtype)
     # Narrowing before combining, not after, changes only how floats round: integers wrap alike.
     narrows = kind(given) == kind(a.dtype) and (
@@ -144,8 +144,10 @@ def _one_at_a_time(
     shape = axes.padded(a.dims)
     numbering = new_array(ir.reshape_to(ops.iota(size=a.value.type.size), shape), a.dims)
     places = numbering[indices]
-    others = [flat(arrays.broadcast_to(arrays.asarray(x, taken[1]), places.dims)) for x in others]
-    ufuncs.check_operands(function, arrays.asarray(a, taken[0]), *others)
+    others = [
+        flat(operations.broadcast_to(operations.asarray(x, taken[1]), places.dims)) for x in others
+    ]
+    ufuncs.check_operands(function, operations.asarray(a, taken[0]), *others)
     places = flat(places)
     positions, rest = places.value, [x.value for x in others]
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir.types import FLOAT32, FLOAT64, HALVES, INT64, kind, limits
-from rlx.trace import arrays, dtypes
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import METHODS, Tracer, new_array, supported_dtype
 from rlx.trace.numpy import registry
 from rlx.trace.numpy.sizes import memory_order
-from rlx.trace.tracer import METHODS, Tracer, new_array, supported_dtype
 
 #: What each ufunc computes, from values that already have its loop's dtypes and one shape.
 #: SciPy's are listed by dotted name.
@@ -39,7 +39,7 @@ def ufunc(*functions: Any) -> Callable[[registry.Function], registry.Function]:
 
 def operand(x: Any) -> Any:
     """A tracer, unless `x` is a Python number, which must stay weakly typed."""
-    return x if dtypes.is_python(x) else arrays.asarray(x)
+    return x if dtypes.is_python(x) else operations.asarray(x)
 
 
 def _compared_exactly(x: Any, dtype: np.dtype) -> np.dtype:
@@ -96,7 +96,7 @@ def call(
     taken, given = types[: function.nin], types[function.nin :]
     if function in _COMPARISONS:
         taken = list(map(_compared_exactly, operands, taken))
-    cast = list(map(arrays.asarray, operands, taken))
+    cast = list(map(operations.asarray, operands, taken))
     for target, made in zip(targets, given):
         if target is not None:
             registry.check_storable(made, target, name, casting)
@@ -107,16 +107,16 @@ def call(
     # The mask and the other `out` take part in broadcasting too.
     shaping = [x for x in (mask, *targets * (function.nout > 1)) if x is not None]
     types = [*taken, *(x.dtype for x in shaping)]
-    results = list(arrays.pointwise(narrowed, *operands, *shaping, dtypes=types))
+    results = list(operations.pointwise(narrowed, *operands, *shaping, dtypes=types))
     if function in PRECONDITIONS:
         used: list[Any] = [x if mask is None else np.where(mask, x, 1) for x in cast]
-        check_operands(function, *(arrays.broadcast_to(x, results[0].dims) for x in used))
+        check_operands(function, *(operations.broadcast_to(x, results[0].dims) for x in used))
     order = memory_order(order, "K")
     for position, (target, found) in enumerate(zip(targets, results)):
         if target is not None:
             results[position] = registry.store_result(target, found, name, casting, mask)
         elif order != "K" and found.ndim > 1:
-            strides = None if order == "A" else arrays.strides_like(found, order, found.dims)
+            strides = None if order == "A" else operations.strides_like(found, order, found.dims)
             results[position] = new_array(found.value, found.dims, strides)
     return tuple(results) if function.nout > 1 else results[0]
 

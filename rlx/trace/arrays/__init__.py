@@ -1,0 +1,1 @@
+"""Traced arrays: views, storage and indexing."""

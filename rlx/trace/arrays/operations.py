@@ -1,0 +1,442 @@
+"""The operations on tracers that NumPy's functions are written over.
+
+They follow views, memory order and ragged lengths, so whatever is composed of them does too.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir import integers, ops
+from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, limits
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import dtypes, views
+from rlx.trace.arrays.dims import Dim, Dims, Extent
+from rlx.trace.arrays.storage import entangle
+from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, result, supported_dtype
+from rlx.trace.core.containers import look_at, refuse_array_like
+from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.runtime_errors import check, refuse_unless
+
+#: A mask that follows from constants is worked out, as a fixed size is worth much, unless it loops.
+CONSTANT_MASK_EFFORT = 1 << 26
+
+
+def has_tracer(x: Any) -> bool:
+    """Whether `x`, or anything in its lists and tuples, is traced."""
+    if isinstance(x, list | tuple):
+        look_at(x)
+        return any(map(has_tracer, x))
+    return isinstance(x, Tracer | Either)
+
+
+def asarray(x: Any, dtype: Any = None) -> Tracer:
+    """Anything array-like as a tracer that is not a Python number. It may be a NumPy scalar."""
+    dtype = None if dtype is None else supported_dtype(dtype)
+    if isinstance(x, Either):
+        return _collapsed(x, dtype)
+    if isinstance(x, Tracer):
+        if x.kind is Kind.PYTHON:
+            unchanged = dtype is None or dtype == x.dtype
+            return Tracer(x.storage, x.map, Kind.SCALAR) if unchanged else result(convert(x, dtype))
+        return x if dtype is None or dtype == x.dtype else astype(x, dtype)
+    if not has_tracer(x):
+        refuse_array_like(x)
+        if isinstance(x, np.ma.MaskedArray | np.matrix):
+            raise TraceError(f"`{type(x).__name__}` is not supported.", hint="Use plain arrays.")
+        array = np.asarray(x, dtype)
+        supported_dtype(array.dtype)
+        return lift(array if array.ndim or isinstance(x, np.ndarray) else array[()])
+    if dtype is None and any(isinstance(item, Either) for item in x):
+        dtype = _common_dtype(x)
+    parts = [asarray(item if dtype is None else as_assigned(item, dtype), dtype) for item in x]
+    if len({axes.padded(part.dims) for part in parts}) > 1 and not any(
+        axes.is_ragged(part.dims) for part in parts
+    ):
+        raise ValueError("setting an array element with a sequence: the shape is inhomogeneous")
+    return stack(parts)
+
+
+def _common_dtype(items: Sequence[Any]) -> np.dtype:
+    """The dtype of an array made of `items`, on the paths where that is the widest it can be."""
+    dtype = dtypes.promote(*(asarray(x).dtype for item in items for x in options_of(item)))
+    widest = [
+        item.holds(lambda x: asarray(x).dtype == dtype)
+        if isinstance(item, Either)
+        else ir.constant(asarray(item).dtype == dtype)
+        for item in items
+    ]
+    if ir.TRUE not in widest:
+        refuse_unless(
+            functools.reduce(ops.bitwise_or, widest),
+            f"On some paths this array is of dtype {dtype}, and on the path taken it is not.",
+            "Start the variable with the type that it ends with: `0.0`, say, rather than `0`.",
+        )
+    return dtype
+
+
+def _collapsed(x: Either, dtype: np.dtype | None) -> Tracer:
+    options = options_of(x)
+    if not all(isinstance(option, Tracer | np.generic | int | float) for option in options):
+        x.refuse()
+    if len({dims := asarray(option).dims for option in options}) > 1:
+        x.refuse()
+    dtype = _common_dtype([x]) if dtype is None else dtype
+    return result(x.select(lambda option: ir.astype(asarray(option).value, dtype)), dims)
+
+
+def convert(x: Any, dtype: np.dtype) -> ir.Value:
+    """The contents of a tracer or a number in `dtype`. A Python int must fit in it."""
+    if not isinstance(x, Tracer):
+        return ir.constant(x, dtype)
+    value = x.value
+    if x.kind is Kind.PYTHON and kind(x.dtype) == "c" and kind(dtype) not in "bc":
+        raise TypeError(f"can't convert complex to {dtype}")
+    if x.kind is Kind.PYTHON and kind(dtype) in "iu" and x.dtype != BOOL:
+        value = to_integer(value)
+        (low, high), (least, greatest) = limits(dtype), integers.bounds(value)
+        if least < low or greatest > high:
+            message = f"Python integer {{}} out of bounds for {dtype}"
+            fits = (value >= low) & (value <= min(high, greatest))
+            check(fits, lambda n: OverflowError(message.format(n)), value)
+    return ir.astype(value, dtype)
+
+
+def as_assigned(x: Any, dtype: np.dtype) -> Any:
+    """NumPy stores a scalar in signed integers by way of a Python int, which has to fit."""
+    scalar = isinstance(x, Tracer) and x.kind is Kind.SCALAR and kind(x.dtype) in "iuf"
+    if not scalar or kind(dtype) != "i" or np.can_cast(x.dtype, dtype):
+        return x
+    return number(to_integer(x.value))
+
+
+def to_integer(value: ir.Value) -> ir.Value:
+    """A real scalar as Python's `int` makes it."""
+    if kind(value.dtype) == "f":
+        value = ir.astype(value, np.dtype(np.float64))
+        check(ops.equal(value, value), lambda: ValueError("cannot convert float NaN to integer"))
+        size = ops.absolute(value)
+        check(size < math.inf, lambda: OverflowError("cannot convert float infinity to integer"))
+        require_64_bits(size < 2.0**63)
+    elif value.dtype == np.uint64:
+        require_64_bits(value <= limits(INT64)[1])
+    return ir.astype(value, INT64)
+
+
+def require_64_bits(ok: ir.Value) -> None:
+    refuse_unless(
+        ok,
+        "A Python int that is computed at run time does not fit in 64 bits.",
+        "Use floats, or NumPy integers, which wrap around.",
+    )
+
+
+def pointwise(function: Callable[..., Any], *operands: Any, dtypes: Sequence[Any] = ()) -> Any:
+    """Broadcast the operands and apply `function` to their values, each first made of its dtype.
+
+    `function` returns a value or a tuple of them, and this returns tracers to match.
+    """
+    wanted = dtypes or [None] * len(operands)
+    tracers = [asarray(x, dtype) for x, dtype in zip(operands, wanted, strict=True)]
+    dims = axes.broadcast_dims(*(x.dims for x in tracers))
+    shape = axes.padded(dims)
+    # A ufunc casts in passing, whereas a cast copy of a broadcast array has an order of its own.
+    given = (x if isinstance(x, Tracer) else cast for x, cast in zip(operands, tracers))
+    strides = views.kept_strides(shape, (x.map for x in given))
+    values = function(*(axes.fit(x.value, x.dims, dims) for x in tracers))
+    if isinstance(values, tuple):
+        return tuple(result(ir.broadcast_to(x, shape), dims, strides) for x in values)
+    return result(ir.broadcast_to(values, shape), dims, strides)
+
+
+def check_all(ok: Any, make: Callable[[], BaseException]) -> None:
+    """Raise `make()` when the program runs, unless all of the array `ok` is true."""
+    check(masked(asarray(ok), True), make)
+
+
+def astype(x: Tracer, dtype: np.dtype) -> Tracer:
+    """A copy in `dtype`, of the same kind and memory order."""
+    make = new_array if x.kind is Kind.ARRAY else result
+    return make(ir.astype(x.value, dtype), x.dims, strides_like(x, "K", x.dims))
+
+
+def copy(x: Tracer, order: str = "C") -> Tracer:
+    """A new array in NumPy's `order`: "C", "F", "A" or "K"."""
+    return new_array(x.value, x.dims, strides_like(x, order, x.dims))
+
+
+def strides_like(x: Tracer, order: str, dims: Dims) -> views.Strides:
+    """The strides of a new array of `dims` in NumPy's `order`, where "A" and "K" follow `x`."""
+    shape, ranks, strides = axes.padded(dims), range(len(dims)), x.map.strides
+    if order == "C" or len(dims) < 2 or (order == "K" and len(dims) != x.ndim):
+        return views.dense_strides(shape)
+    if order == "F":
+        return views.dense_strides(shape, reversed(ranks))
+    if strides is None:
+        return None
+    if is_contiguous(x, "C"):
+        return views.dense_strides(shape)
+    if (fortran := is_contiguous(x, "F")) or order == "A":
+        return strides_like(x, "F" if fortran else "C", dims)
+    return views.dense_strides(shape, sorted(ranks, key=lambda axis: -abs(strides[axis])))
+
+
+def is_contiguous(x: Tracer, order: str = "C") -> bool | None:
+    """NumPy's contiguity flag, or None if the memory order is not known."""
+    shape = axes.padded(x.dims)
+    if math.prod(shape) <= 1:
+        return True
+    moving = [dim for dim in x.dims if dim != 1]
+    if x.map.strides is None or axes.is_ragged(moving[1:] if order == "C" else moving[:-1]):
+        return None
+    dense = views.dense_strides(shape, range(x.ndim)[:: 1 if order == "C" else -1])
+    return all(size == 1 or a == b for size, a, b in zip(shape, x.map.strides, dense))
+
+
+def maybe_copy(x: Tracer, order: str = "C") -> Tracer:
+    """A copy where it is not known whether NumPy would make one, or share the memory."""
+    twin = copy(x, order)
+    entangle(twin.storage, x.storage)
+    return twin
+
+
+def full(dims: Dims, fill: Any, dtype: np.dtype) -> Tracer:
+    return new_array(ir.full(ir.Type(dtype, axes.padded(dims)), fill), dims)
+
+
+def arange(dim: Dim) -> Tracer:
+    """The positions along an axis, as int64."""
+    return new_array(ops.iota(size=axes.bound(dim)), (dim,))
+
+
+def masked(x: Tracer, fill: Any, along: Iterable[int] | None = None) -> ir.Value:
+    """The contents with `fill` in the padding of the ragged axes, or of those among `along`."""
+    inside = axes.mask(x.dims, along)
+    return x.value if inside is None else ops.where(inside, x.value, ir.constant(fill, x.dtype))
+
+
+def static(x: Tracer, function: str) -> ir.Value:
+    """The contents of an array that `function` cannot take if it is ragged."""
+    if axes.is_ragged(x.dims):
+        raise TraceError(
+            f"`{function}` cannot take an array whose size depends on the data.",
+            hint="Keep the array at its full size, and mask it with `np.where`.",
+        )
+    return x.value
+
+
+def transpose(x: Tracer, order: Sequence[int]) -> Tracer:
+    return x.viewed(x.map.picked(order, tuple(x.dims[axis] for axis in order)))
+
+
+def broadcast_to(x: Tracer, dims: Dims) -> Tracer:
+    """A read-only view."""
+    message = f"could not broadcast from shape {axes.describe(x.dims)} into {axes.describe(dims)}"
+    if (extra := len(dims) - x.ndim) < 0:
+        raise ValueError(message)
+    for old, new in zip(x.dims, dims[extra:]):
+        if old != 1:
+            axes.agree(old, new, message, broadcasting=True)
+    sources = [None] * extra + [None if old == 1 else axis for axis, old in enumerate(x.dims)]
+    view = x.map.picked(sources, dims)
+    if axes.is_ragged(x.dims):
+        view = view._replace(stages=(*view.stages[:-1], view.stages[-1]._replace(ragged=True)))
+    return x.viewed(view, writeable=False)
+
+
+def reshape(x: Tracer, dims: Dims) -> Tracer:
+    """The elements in row-major order under `dims`: a view wherever NumPy's would be."""
+    old, new = ([a for a, dim in enumerate(shape) if dim != 1] for shape in (x.dims, dims))
+    if [x.dims[a] for a in old] == [dims[a] for a in new]:
+        sources = dict(zip(new, old))
+        return x.viewed(x.map.picked([sources.get(a) for a in range(len(dims))], dims))
+    message = f"cannot reshape array of shape {axes.describe(x.dims)} into {axes.describe(dims)}"
+    axes.agree(axes.product(x.dims), axes.product(dims), message)
+    shape = axes.padded(dims)
+    # Padding that comes after all the elements stays there.
+    trailing = not axes.is_ragged(x.dims[1:] + dims[1:])
+    same_room = math.prod(axes.padded(x.dims)) == math.prod(shape)
+    if _runs(x.dims) != _runs(dims) and not (trailing and same_room):
+        return _reshape_ragged(x, dims)
+    if x.map.strides is None:
+        x = x if len(old) < 2 else maybe_copy(x)  # One axis can always be split in place.
+        return x.viewed(x.map.through(views.whole(dims, None)))
+    strides = views.reshaped_strides(x.map, shape)
+    if strides is None:
+        return new_array(ir.reshape_to(x.value, shape), dims)
+    return x.viewed(x.map.through(views.whole(dims, strides)))
+
+
+def _runs(dims: Dims) -> list[Dim]:
+    """The ragged axes, with the number of elements in the static axes around them."""
+    runs: list[Any] = [1]
+    for dim in dims:
+        runs[-1:] = [runs[-1], dim, 1] if isinstance(dim, Extent) else [runs[-1] * dim]
+    return runs
+
+
+def _reshape_ragged(x: Tracer, dims: Dims) -> Tracer:
+    shape = axes.padded(dims)
+    flat = ir.zeros(ir.Type(INT64, shape))
+    for axis, dim in enumerate(dims):
+        flat = flat * axes.length(dim) + ir.positions(shape, axis)
+    indices: list[ir.Value] = []
+    for dim in reversed(x.dims):
+        indices.insert(0, flat % axes.length(dim))
+        flat = flat // axes.length(dim)
+    value = ops.gather(x.value, *indices) if indices else ir.broadcast_to(x.value, shape)
+    twin = new_array(value, dims, None if len(dims) > 1 else "C")
+    entangle(twin.storage, x.storage)
+    return twin
+
+
+def _join_rows(parts: Sequence[Tracer], axis: int) -> list[Tracer]:
+    """`parts`, with each run of consecutive rows of one array as a single view of it."""
+
+    def run_of(numbered: tuple[int, Tracer]) -> Any:
+        position, part = numbered
+        stage, *others = part.map.stages
+        if (
+            others
+            or not stage.starts
+            or part.dims[axis] != 1
+            or not isinstance(stage.starts[0], int)
+        ):
+            return position
+        return (
+            part.storage.read(),
+            part.dims,
+            stage._replace(starts=(stage.starts[0] - position, *stage.starts[1:])),
+        )
+
+    joined = []
+    for _, numbered in itertools.groupby(enumerate(parts), run_of):
+        first, *rest = (part for _, part in numbered)
+        if rest:
+            (stage,), dims = (
+                first.map.stages,
+                (*first.dims[:axis], len(rest) + 1, *first.dims[axis + 1 :]),
+            )
+            steps = tuple(
+                (*row[:axis], int(not i), *row[axis + 1 :]) for i, row in enumerate(stage.steps)
+            )
+            stage = stage._replace(steps=steps, shape=axes.padded(dims))
+            first = Tracer(first.storage, views.View((stage,), dims, None))
+        joined.append(first)
+    return joined
+
+
+def concatenate(parts: Sequence[Tracer], axis: int, dtype: np.dtype | None = None) -> Tracer:
+    dtype = dtypes.promote(*(part.dtype for part in parts)) if dtype is None else dtype
+    if len({part.ndim for part in parts}) > 1:
+        raise ValueError("all the input arrays must have same number of dimensions")
+    maps, parts = [part.map for part in parts], _join_rows(parts, axis)
+    dims = list(parts[0].dims)
+    message = "all the input array dimensions except for the concatenation axis must match exactly"
+    for part in parts[1:]:
+        dims = [
+            a if i == axis else axes.agree(a, b, message)
+            for i, (a, b) in enumerate(zip(dims, part.dims))
+        ]
+    values = []
+    for part in parts:
+        dims[axis] = part.dims[axis]
+        values.append(axes.fit(ir.astype(part.value, dtype), part.dims, tuple(dims)))
+    joined = ops.concatenate(*values, axis=axis) if len(values) > 1 else values[0]
+    lengths = [axes.length(part.dims[axis]) for part in parts]
+    if axes.is_ragged(part.dims[axis] for part in parts[:-1]):
+        for count, value in enumerate(values[1:], 1):
+            start = integers.linear(*((1, length) for length in lengths[:count]))
+            joined = ir.update_axis(joined, value, axis, start)
+    total = integers.linear(*((1, length) for length in lengths))
+    dims[axis] = axes.extent(total, joined.shape[axis])
+    if axes.bound(dims[axis]) < joined.shape[axis]:
+        joined = ir.slice_axis(joined, axis, 0, axes.bound(dims[axis]))
+    repeats = any(views.is_row_major(view) and not views.is_dense_order(view) for view in maps)
+    strides = None if repeats else views.kept_strides(joined.shape, maps)
+    return new_array(joined, tuple(dims), strides)
+
+
+def stack(parts: Sequence[Tracer]) -> Tracer:
+    """Arrays of one shape, joined along a new first axis."""
+    return copy(concatenate([reshape(part, (1, *part.dims)) for part in parts], 0))
+
+
+def logical(combine: ir.Op, dtype: np.dtype) -> ir.Op:
+    """Booleans add as `or` and multiply as `and`."""
+    on_booleans: dict[ir.Op, ir.Op] = {ops.add: ops.bitwise_or, ops.multiply: ops.bitwise_and}
+    return on_booleans.get(combine, combine) if dtype == BOOL else combine
+
+
+def reduce(x: Tracer, combine: ir.Op, along: Sequence[int], keepdims: bool = False) -> Tracer:
+    """Combine the elements along some axes, in `x`'s dtype. No elements give the identity."""
+    combine, along = logical(combine, x.dtype), tuple(sorted(along))
+    value = masked(x, ops.identity(combine, x.dtype), along)
+    if along:
+        value = ops.reduce(value, combine=combine, axes=along)
+    dims = tuple(1 if a in along else d for a, d in enumerate(x.dims) if keepdims or a not in along)
+    return result(ir.reshape_to(value, axes.padded(dims)), dims)
+
+
+def scan(x: Tracer, combine: ir.Op, axis: int) -> Tracer:
+    """Running results along an axis, in `x`'s dtype."""
+    combine = logical(combine, x.dtype)
+    value = masked(x, ops.identity(combine, x.dtype), [axis])
+    return new_array(ops.scan(value, combine=combine, axis=axis), x.dims)
+
+
+def argsort(x: Tracer, axis: int) -> Tracer:
+    """The stable order along an axis of a real array."""
+    last = math.nan if kind(x.dtype) == "f" else limits(x.dtype)[1]
+    order = ops.argsort(ir.move_axis(masked(x, last, [axis]), axis, -1))
+    return new_array(ir.move_axis(order, -1, axis), x.dims)
+
+
+def matmul(a: Tracer, b: Tracer) -> Tracer:
+    """`a @ b`, for arrays of one dtype and two or more axes."""
+    if a.dtype == BOOL:
+        return astype(matmul(astype(a, FLOAT32), astype(b, FLOAT32)), BOOL)
+    shapes = f"shapes {axes.describe(a.dims)} and {axes.describe(b.dims)}"
+    inner = axes.agree(
+        a.dims[-1], b.dims[-2], f"matmul: mismatch in the core dimension of {shapes}"
+    )
+    batch = axes.broadcast_dims(a.dims[:-2], b.dims[:-2])
+    dims = (*batch, a.dims[-2], b.dims[-1])
+    # Zeros in all the padding, so that none of it can reach a gradient either.
+    left = axes.fit(masked(a, 0), a.dims, (*batch, dims[-2], inner))
+    if b.ndim == 2:  # One tall product instead of many that share their right operand.
+        left, batch = ir.reshape_to(left, (math.prod(left.shape[:-1]), left.shape[-1])), ()
+    right = axes.fit(masked(b, 0), b.dims, (*batch, inner, dims[-1]))
+    return new_array(ir.reshape_to(left @ right, axes.padded(dims)), dims)
+
+
+def widened(x: Tracer) -> Tracer:
+    """Half precision as float32, in which it accumulates."""
+    return astype(x, FLOAT32) if x.dtype in HALVES else x
+
+
+def nonzero(x: Tracer) -> tuple[Tracer, ...]:
+    """The indices of the true elements, one ragged array for each axis."""
+    flags = ir.astype(masked(x, 0), BOOL)
+    if (known := ir.known(flags, CONSTANT_MASK_EFFORT)) is not None:
+        return tuple(lift(np.ascontiguousarray(found)) for found in np.nonzero(known))
+    size = flags.type.size
+    flags = ir.reshape_to(flags, (size,))
+    ones = ir.astype(flags, INT64)
+    count = axes.extent(ops.reduce(ones, combine=ops.add, axes=(0,)), size)
+    places = ops.where(flags, ops.scan(ones, combine=ops.add, axis=0) - 1, size)
+    start = ir.zeros(ones.type)
+    flat = ops.scatter(start, ops.iota(size=size), places, combine=None, unique=True)
+    integers.assume(flat, 0, max(size - 1, 0))
+    shape = axes.padded(x.dims)
+    strides = views.dense_strides(shape)
+    found = [flat] if x.ndim == 1 else [flat // step % n for step, n in zip(strides, shape)]
+    return tuple(new_array(value, (count,)) for value in found)

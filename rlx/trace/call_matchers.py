@@ -1,0 +1,135 @@
+"""Straight-line code that flattens a call, if that would give a certain list of tokens.
+
+It is several times quicker than making the tokens and comparing them. It may decline a call that
+would match, but never accepts one that would not. No text of the user's goes into its source.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx.trace.core.containers import CONTAINERS
+from rlx.trace.host.arguments import Flat, Resident, Token
+from rlx.trace.host.captures import Root
+from rlx.trace.program import Program
+
+#: From a function, its positional arguments and the others. The result has no tokens.
+Recogniser = Callable[[Any, tuple[Any, ...], dict[str, Any]], Flat | None]
+
+
+def recogniser(visible: Sequence[Token], program: Program) -> Recogniser:
+    """For calls that have the tokens `visible`, and hidden arguments as `program` had them."""
+    code = _Code()
+    code.unpack("function, tuple(kwargs), *args, *kwargs.values()", iter(visible))
+    if program.roots:
+        code.unpack(
+            f"map({code.name(Root.read)}, {code.name(program.roots)})", iter(program.hidden)
+        )
+    distinct = [*code.objects, *code.buffers.values()]
+    code.require(f"len({{{', '.join(f'id({x})' for x in distinct)}}}) == {len(distinct)}")
+    code.lines += [
+        f"flat = {code.name(object.__new__)}({code.name(Flat)})",
+        f"flat.leaves, flat.objects = [{', '.join(code.leaves)}], [{', '.join(code.objects)}]",
+        "return flat",
+    ]
+    # Unpacking the wrong number of items is a ValueError, and so is reading an empty cell.
+    lines = ["def recognise(function, args, kwargs):", " try:", *(f"  {x}" for x in code.lines)]
+    exec("\n".join([*lines, " except ValueError: return"]), code.constants)
+    return code.constants.pop("recognise")
+
+
+class _Code:
+    """Each case of `match` mirrors one of `Flat.add`."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.constants: dict[str, Any] = {}
+        #: The variables that hold the leaves and the objects, and the buffer of each resident one.
+        self.leaves: list[str] = []
+        self.objects: list[str] = []
+        self.buffers: dict[int, str] = {}
+
+    def name(self, thing: Any) -> str:
+        self.constants[name := f"c{len(self.constants)}"] = thing
+        return name
+
+    def require(self, *tests: str) -> None:
+        self.lines.append(f"if not ({' and '.join(tests)}): return")
+
+    def has(self, x: str, **attributes: Any) -> Iterator[str]:
+        return (f"{x}.{name} == {self.name(value)}" for name, value in attributes.items())
+
+    def unpack(self, items: str, tokens: Iterator[Token], count: int | None = None) -> None:
+        """Match each of `items`: `count` of them, or as many as there are tokens for."""
+        line, names = len(self.lines), list[str]()
+        self.lines.append("")
+        while len(names) != count and (token := next(tokens, None)):
+            names.append(f"x{line}_{len(names)}")
+            self.match(names[-1], token, tokens)
+        self.lines[line] = f"[{', '.join(names)}] = {items}"
+
+    def match(self, x: str, token: Token, tokens: Iterator[Token]) -> None:
+        name = self.name
+        match token:
+            case "atom", value, *_:
+                same = f"type({x}) is {name(type(value))} and {x} == {name(value)}"
+                self.require(f"{x} is {name(value)} or {same}")
+            case "opaque", opaque:
+                self.require(f"{x} is {name(opaque.thing)}")
+            case "again", position:
+                self.require(f"{x} is {self.objects[position]}")
+            case "number", cls:
+                self.require(f"type({x}) is {name(cls)}")
+            case "scalar", dtype:
+                self.require(f"isinstance({x}, {name(np.generic)})", *self.has(x, dtype=dtype))
+            case "array", dtype, shape, strides, writeable:
+                facts = self.has(x, shape=shape, dtype=dtype, strides=strides)
+                flags = self.has(f"{x}.flags", writeable=writeable)
+                self.require(f"type({x}) is {name(np.ndarray)}", *facts, *flags)
+                self.objects.append(x)
+            case "resident", type_, None, first, device, writeable, shared:
+                self.require(f"isinstance({x}, {name(Resident)})", f"{x}.map is None")
+                self.lines.append(f"{x}b = {x}.buffer")
+                facts = self.has(f"{x}b", type=type_, device=device, shared=shared)
+                self.require(*facts, *self.has(x, writeable=writeable))
+                if self.buffers.setdefault(first, f"{x}b") != f"{x}b":
+                    self.require(f"{x}b is {self.buffers[first]}")
+                self.objects.append(x)
+            case "function", code, namespace, cells:
+                parts = (
+                    f"{x}.__code__ is {name(code)}",
+                    f"{x}.__globals__ is {name(namespace.thing)}",
+                )
+                self.require(f"type({x}) is {name(types.FunctionType)}", *parts)
+                self.unpack(f"{x}.__closure__ or ()", tokens, cells)
+                self.unpack(
+                    f"{x}.__defaults__, {x}.__kwdefaults__, {x}.__dict__ or None", tokens, 3
+                )
+                self.objects.append(x)
+            case "tree", cls, description, count:
+                self.require(f"type({x}) is {name(cls)}")
+                self._container(x, cls, description, count, tokens)
+            case _:  # A view on a device, whose numbers follow in a tuple.
+                self.lines.append("return")
+                self.objects.append(x)
+                self.unpack("()", tokens, 1)
+        if token[0] in ("number", "scalar", "array", "resident"):
+            self.leaves.append(x)
+
+    def _container(
+        self, x: str, cls: type, description: Any, count: int, tokens: Iterator[Token]
+    ) -> None:
+        if CONTAINERS[cls].fill:  # type: ignore[union-attr]
+            self.objects.append(x)
+        if cls in (list, tuple):
+            self.unpack(x, tokens, count)
+        elif cls is types.CellType and count:
+            self.unpack(f"{x}.cell_contents,", tokens, count)
+        else:
+            self.lines.append(f"fixed, children = {self.name(CONTAINERS)}[type({x})].split({x})")
+            self.require(f"(fixed,) == {self.name((description,))}")
+            self.unpack("children", tokens, count)

@@ -1,0 +1,1 @@
+"""The trace in progress, and its journal of writes."""

@@ -1,0 +1,361 @@
+"""The containers that rlx looks inside: how each is taken apart and put together."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import enum
+import functools
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeGuard
+
+from rlx.errors import TraceError, is_library_file
+from rlx.trace.core.state import UNBOUND, current, is_tracing
+
+Parts = tuple[Hashable, Sequence[Any]]
+
+
+class Container(NamedTuple):
+    #: The fixed description and the children.
+    split: Callable[[Any], Parts]
+    #: From the class, the description and the children. A mutable container is made empty.
+    make: Callable[[Any, Any, Sequence[Any]], Any]
+    #: Replaces the contents of a mutable container.
+    fill: Callable[[Any, Any, Sequence[Any]], None] | None = None
+
+    def build(self, cls: type, description: Hashable, children: Sequence[Any]) -> Any:
+        made = self.make(cls, description, children)
+        if self.fill:
+            self.fill(made, description, children)
+        return current().made(made) if self.fill and is_tracing() else made
+
+
+class Opaque:
+    """Any object, compared by identity."""
+
+    __slots__ = ("thing",)
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opaque) and other.thing is self.thing
+
+
+class Text:
+    """A string that holds run-time values: `render(*parts)`, once the host has them."""
+
+    __slots__ = ("parts", "render")
+
+    def __init__(self, render: Callable[..., str], *parts: Any) -> None:
+        self.render, self.parts = render, parts
+
+    def __add__(self, other: Any) -> Text:
+        return Text(str.__add__, self, other)
+
+    def __radd__(self, other: Any) -> Text:
+        return Text(str.__add__, other, self)
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise TraceError(
+            "This text holds values that are not known until the function runs.",
+            hint="Such text can be printed, raised or returned. Work on it outside the function.",
+        )
+
+    __str__ = __format__ = __eq__ = __hash__ = __len__ = __iter__ = __getitem__ = _refuse
+    __int__ = __float__ = __contains__ = __mod__ = __mul__ = __rmul__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+class Method:
+    """Stands for the class of `matrix.dot` or `table.get`, which is also that of `len`."""
+
+
+class Rows:
+    """The last `count` items of a list or a deque, whose numbers are the rows of `stacks`.
+
+    They start at row `head` and wrap around. On the host, `model(count, head, *stacks)` gives them.
+    """
+
+    __slots__ = ("count", "head", "model", "stacks")
+
+    def __init__(self, model: Any, count: Any, head: Any, *stacks: Any) -> None:
+        self.model, self.count, self.head, self.stacks = model, count, head, stacks
+
+
+def can_open(x: Any) -> TypeGuard[Any]:
+    return type(x) is list or (type(x) is collections.deque and x.maxlen is None)
+
+
+def is_window(x: Any) -> TypeGuard[Any]:
+    """Whether `x` is a deque that drops its oldest item to make room."""
+    return type(x) is collections.deque and bool(x.maxlen)
+
+
+def is_open(x: Any) -> bool:
+    """Whether `x` is a list or a deque that ends in `Rows`."""
+    return type(x) in (list, collections.deque) and bool(x) and type(x[-1]) is Rows
+
+
+def look_at(x: Any) -> None:
+    """Call before giving a Python object to code that knows nothing of `Rows`."""
+    if is_open(x):
+        raise TraceError(
+            f"How many items this {type(x).__name__} has depends on the data, "
+            "so it cannot be used in this way.",
+            hint="Turn it into an array with `np.array` first.",
+        )
+
+
+@functools.cache
+def is_library_module(name: str) -> bool:
+    path = getattr(sys.modules.get(name), "__file__", None)
+    return is_library_file(path) if path else name.partition(".")[0] in sys.stdlib_module_names
+
+
+def is_user_class(cls: type) -> bool:
+    return not is_library_module(cls.__module__)
+
+
+def is_labelled_array(cls: type) -> bool:
+    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    return hasattr(cls, "__array__") and not packages.isdisjoint(("pandas", "xarray"))
+
+
+def refuse_array_like(x: Any) -> None:
+    """Call before using `x` as an array. NumPy would ask a user's class what that means."""
+    if hasattr(cls := type(x), "__array__") and container_of(x):
+        raise TraceError(
+            f"`{cls.__module__}.{cls.__name__}` is not supported as an array in compiled code.",
+            hint="Use the array that it holds, or pass `np.asarray(x)`.",
+        )
+
+
+def _split_dict(x: dict[Any, Any]) -> Parts:
+    keys = tuple(x)
+    if {str, int}.issuperset(map(type, keys)):
+        return keys, list(x.values())
+    return None, [part for item in x.items() for part in item]
+
+
+def _fill_dict(x: dict[Any, Any], keys: Any, children: Sequence[Any]) -> None:
+    keys, values = (children[::2], children[1::2]) if keys is None else (keys, children)
+    if list(map(id, x)) != list(map(id, keys)):  # Otherwise a loop over it keeps its place.
+        x.clear()
+    for key, value in zip(keys, values):
+        x[key] = value
+
+
+def _fill_sequence(x: Any, _: Any, children: Sequence[Any]) -> None:
+    x.clear()
+    (x.update if isinstance(x, set) else x.extend)(children)
+
+
+def _split_defaultdict(x: Any) -> Parts:
+    keys, children = _split_dict(x)
+    return keys, [x.default_factory, *children]
+
+
+def _fill_defaultdict(x: Any, keys: Any, children: Sequence[Any]) -> None:
+    x.default_factory = children[0]
+    _fill_dict(x, keys, children[1:])
+
+
+def _split_cell(cell: types.CellType) -> Parts:
+    try:
+        return None, [cell.cell_contents]
+    except ValueError:
+        return None, []
+
+
+def _fill_cell(cell: types.CellType, _: Any, children: Sequence[Any]) -> None:
+    cell.cell_contents = children[0] if children else None
+    if not children:
+        del cell.cell_contents
+
+
+def _attributes(pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Without those that only other paths than the one taken have set."""
+    return [(name, value) for name, value in pairs if value is not UNBOUND]
+
+
+def _make_exception(cls: Any, _: Any, children: Sequence[Any]) -> BaseException:
+    error = cls.__new__(cls, *children[0])
+    error.args = children[0]
+    vars(error).update(_attributes(children[1].items()))
+    return error
+
+
+def _empty(cls: Any, description: Any, children: Any) -> Any:
+    return cls.__new__(cls)
+
+
+def _object(cls: type) -> Container:
+    slots = [
+        name
+        for base in cls.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and not name.endswith("__")
+    ]
+
+    def split(x: Any) -> Parts:
+        state = {name: getattr(x, name) for name in slots if hasattr(x, name)}
+        state.update(getattr(x, "__dict__", ()))
+        return tuple(state), list(state.values())
+
+    def fill(x: Any, names: Any, children: Sequence[Any]) -> None:
+        getattr(x, "__dict__", {}).clear()
+        for name, child in _attributes(zip(names, children)):
+            if name in slots:
+                object.__setattr__(x, name, child)
+            else:
+                vars(x)[name] = child
+
+    return Container(split, lambda cls, *_: object.__new__(cls), fill)
+
+
+_DICT = Container(_split_dict, _empty, _fill_dict)
+_SEQUENCE = Container(lambda x: (None, list(x)), _empty, _fill_sequence)
+_TUPLE = Container(lambda x: (None, x), lambda cls, _, children: tuple.__new__(cls, children))
+_EXCEPTION = Container(lambda x: (None, [x.args, vars(x)]), _make_exception)
+
+#: By exact class. `container_of` adds the classes that it meets, with None for a leaf.
+CONTAINERS: dict[type, Container | None] = {
+    tuple: _TUPLE,
+    **dict.fromkeys((list, set), _SEQUENCE),
+    **dict.fromkeys((dict, collections.OrderedDict, collections.Counter), _DICT),
+    collections.defaultdict: Container(_split_defaultdict, _empty, _fill_defaultdict),
+    collections.deque: Container(
+        lambda x: (x.maxlen, list(x)), lambda cls, limit, _: cls((), limit), _fill_sequence
+    ),
+    slice: Container(lambda x: (None, [x.start, x.stop, x.step]), lambda cls, _, ends: cls(*ends)),
+    types.CellType: Container(_split_cell, _empty, _fill_cell),
+    types.SimpleNamespace: _object(types.SimpleNamespace)._replace(make=_empty),
+    argparse.Namespace: _object(argparse.Namespace),
+    types.MethodType: Container(
+        lambda x: (None, [x.__func__, x.__self__]), lambda cls, _, parts: cls(*parts)
+    ),
+    Method: Container(
+        lambda x: (x.__name__, [x.__self__]), lambda _, name, parts: getattr(parts[0], name)
+    ),
+    functools.partial: Container(
+        lambda x: (None, [x.func, x.args, x.keywords]), lambda cls, _, p: cls(p[0], *p[1], **p[2])
+    ),
+    Rows: Container(
+        lambda x: (x.model, [x.count, x.head, *x.stacks]),
+        lambda cls, model, parts: cls(model, *parts),
+    ),
+    Text: Container(lambda x: (x.render, x.parts), lambda cls, render, parts: cls(render, *parts)),
+}
+
+
+def _with_attributes(base: Container) -> Container:
+    """A user's subclass of dict or list, which may have attributes as well as items."""
+
+    def split(x: Any) -> Parts:
+        description, children = base.split(x)
+        state = getattr(x, "__dict__", {})
+        state = {} if state is x else state
+        return (description, tuple(state)), [*state.values(), *children]
+
+    def fill(x: Any, description: Any, children: Sequence[Any]) -> None:
+        assert base.fill
+        base.fill(x, description[0], children[len(description[1]) :])
+        getattr(x, "__dict__", {}).update(_attributes(zip(description[1], children)))
+
+    return Container(split, _empty, fill)
+
+
+def _classify(cls: type) -> Container | None:
+    if issubclass(cls, BaseException):
+        return _EXCEPTION
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return _TUPLE
+    if not is_user_class(cls) or issubclass(cls, enum.Enum) or hasattr(cls, "__del__"):
+        return None
+    if is_labelled_array(cls):
+        return None
+    if issubclass(cls, dict | list):
+        return _with_attributes(_DICT if issubclass(cls, dict) else _SEQUENCE)
+    try:
+        object.__new__(cls)  # Refused if the class keeps state that attributes do not show.
+    except TypeError:
+        return None
+    return _object(cls)
+
+
+def container_of(x: Any) -> Container | None:
+    cls = type(x)
+    if cls not in CONTAINERS:
+        CONTAINERS[cls] = _classify(cls)
+    return CONTAINERS[cls]
+
+
+def is_mutable(x: Any) -> bool:
+    container = container_of(x)
+    return container is not None and container.fill is not None
+
+
+def zip_children(tree: Any, *others: Any) -> list[tuple[Any, ...]]:
+    """The matching children of containers of one structure. Lists match tuples; dicts go by key."""
+    container = container_of(tree)
+    if container is None:
+        raise ValueError(f"{tree!r:.80} is not a container")
+    description, children = container.split(tree)
+    columns = []
+    for other in others:
+        if isinstance(tree, dict) and isinstance(other, dict) and tree.keys() == other.keys():
+            other = container.build(type(tree), description, children) | other
+        alike = isinstance(other, (list, tuple) if isinstance(tree, list | tuple) else type(tree))
+        found, column = container.split(other) if alike else (container, ())
+        if found != description or len(column) != len(children):
+            raise ValueError(f"The trees differ in structure: {tree!r:.80} and {other!r:.80}")
+        columns.append(column)
+    return list(zip(children, *columns))
+
+
+def map_tree(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to the matching leaves of trees of one structure. None has no leaves."""
+    return _mapped(function, {}, tree, *others)
+
+
+def _mapped(function: Callable[..., Any], above: dict[int, Any], tree: Any, *others: Any) -> Any:
+    """`above` has the copies of the mutable containers on the way here, where a cycle leads."""
+    if (container := container_of(tree)) is None:
+        return None if tree is None else function(tree, *others)
+    if id(tree) in above:
+        return above[id(tree)]
+    look_at(tree)
+    cls, description, rows = type(tree), container.split(tree)[0], zip_children(tree, *others)
+    if container.fill is None:
+        return container.make(cls, description, [_mapped(function, above, *row) for row in rows])
+    made = container.make(cls, description, ())
+    above = above | {id(tree): made}
+    container.fill(made, description, [_mapped(function, above, *row) for row in rows])
+    return current().made(made) if is_tracing() else made
+
+
+def nodes(tree: Any, ancestors: tuple[int, ...] = ()) -> Iterator[Any]:
+    """The tree and all that is in it, containers before their children."""
+    yield tree
+    if (container := container_of(tree)) and id(tree) not in ancestors:
+        for child in container.split(tree)[1]:
+            yield from nodes(child, (*ancestors, id(tree)))
+
+
+def leaves(tree: Any) -> list[Any]:
+    return [x for x in nodes(tree) if x is not None and container_of(x) is None]
+
+
+def map_data(function: Callable[[Any], Any], x: Any) -> Any:
+    """Apply `function` inside the tuples, lists, dicts and slices in which libraries take data."""
+    container = container_of(x) if isinstance(x, tuple | list | dict | slice) else None
+    if container is None:
+        return function(x)
+    description, children = container.split(x)
+    return container.build(type(x), description, [map_data(function, c) for c in children])

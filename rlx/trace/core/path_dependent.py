@@ -1,0 +1,75 @@
+"""A value that is one of several things, which cannot share a type."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir import ops
+from rlx.trace.core.state import current
+
+
+class Either:
+    """What `x` is after `x = None` on one path and `x = a.sum()` on another.
+
+    Rewritten code branches on the selector wherever it uses one, so each path keeps its meaning.
+    The selector is the trace's label for the key of the option that holds.
+    """
+
+    __slots__ = ("options", "selector")
+
+    def __init__(self, selector: ir.Value, options: dict[Any, Any]) -> None:
+        self.selector, self.options = selector, options
+
+    def holds(self, test: Callable[[Any], bool]) -> ir.Value:
+        """Whether the option that holds passes `test`."""
+        keys = [key for key, option in self.options.items() if test(option)]
+        if len(keys) in (0, len(self.options)):
+            return ir.constant(bool(keys))
+        matches = (ops.equal(self.selector, current().label(key)) for key in keys)
+        return functools.reduce(ops.bitwise_or, matches)
+
+    def only(self, test: Callable[[Any], bool]) -> Any:
+        """This value, on a path where it is known to pass `test`."""
+        return either(self.selector, {k: x for k, x in self.options.items() if test(x)})
+
+    def select(self, value_of: Callable[[Any], ir.Value]) -> ir.Value:
+        """`value_of` the option that holds, with all of them computed."""
+        (_, last), *others = self.options.items()
+        value = value_of(last)
+        for key, option in others:
+            value = ir.select(
+                ops.equal(self.selector, current().label(key)), value_of(option), value
+            )
+        return value
+
+    def __deepcopy__(self, memo: Any) -> Either:
+        """The selector is not data, and nor is an option that is known by its identity."""
+        options = self.options.items()
+        copies = {k: x if k[0] == "object" else copy.deepcopy(x, memo) for k, x in options}
+        return Either(self.selector, copies)
+
+    def __repr__(self) -> str:
+        return " or ".join(map(repr, self.options.values()))
+
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TraceError(
+            f"Depending on the data this is {self!r}, and here it must be one of them.",
+            hint="Give it one type and shape on every path, before the `if` or the loop.",
+        )
+
+    __bool__ = __index__ = __float__ = __array__ = __iter__ = __len__ = __call__ = refuse
+    __eq__ = __lt__ = __gt__ = __hash__ = __str__ = __format__ = __getitem__ = refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = refuse
+
+
+def either(selector: ir.Value, options: dict[Any, Any]) -> Any:
+    return Either(selector, options) if len(options) > 1 else next(iter(options.values()))
+
+
+def options_of(x: Any) -> list[Any]:
+    return list(x.options.values()) if isinstance(x, Either) else [x]

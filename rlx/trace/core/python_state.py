@@ -1,0 +1,126 @@
+"""The Python state that a program can overwrite, as places that a region can journal."""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Hashable, MutableMapping, MutableSequence, MutableSet
+from typing import Any, NamedTuple
+
+from rlx.errors import TraceError
+from rlx.trace.core import containers
+from rlx.trace.core.state import UNBOUND, Marker, current
+
+#: A value that nothing will read.
+DEAD = Marker("dead")
+
+CONTAINER_KINDS = (MutableSequence, MutableMapping, MutableSet)
+#: The containers whose items a place can hold.
+_FOLLOWED = (list, dict, set, collections.deque)
+
+
+class _Place:
+    def __init__(self, owner: Any, name: str = "") -> None:
+        self.owner, self.name = owner, name
+
+    def __hash__(self) -> int:
+        return id(self.owner)
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and other.owner is self.owner and other.name == self.name
+
+
+class Variable(_Place):
+    """A closure cell. The rewriter keeps in one every variable that a block assigns."""
+
+    def get(self) -> Any:
+        try:
+            return self.owner.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def set(self, value: Any) -> None:
+        self.owner.cell_contents = value
+
+
+class Entry(_Place):
+    """A name in a namespace."""
+
+    def get(self) -> Any:
+        try:
+            return self.owner[self.name]
+        except KeyError:
+            return UNBOUND
+
+    def set(self, value: Any) -> None:
+        if value is UNBOUND:
+            self.owner.pop(self.name, None)
+        else:
+            self.owner[self.name] = value
+
+
+class Parts(NamedTuple):
+    description: Hashable
+    children: tuple[Any, ...]
+
+    def are(self, other: Parts) -> bool:
+        """Whether these are the very same parts."""
+        identities = [list(map(id, parts.children)) for parts in (self, other)]
+        return self.description == other.description and identities[0] == identities[1]
+
+
+class Contents(_Place):
+    """All that a list, a dict, a set or an object with slots holds."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner, f"a {type(owner).__name__}")
+        self.container: Any = containers.container_of(owner)
+
+    def get(self) -> Parts:
+        description, children = self.container.split(self.owner)
+        return Parts(description, tuple(children))
+
+    def set(self, value: Parts) -> None:
+        self.container.fill(self.owner, *value)
+
+
+def cells_of(function: types.FunctionType) -> list[Variable]:
+    return list(map(Variable, function.__closure__ or (), function.__code__.co_freevars))
+
+
+def will_change(thing: Any, attribute: str | None = None) -> None:
+    """Call before changing a container's items, or one of an object's attributes."""
+    trace = current()
+    foreign = isinstance(thing, CONTAINER_KINDS) and not isinstance(thing, _FOLLOWED)
+    if foreign and not attribute and trace.birth(thing) <= trace.conditional.start:
+        raise TraceError(
+            f"Changes to this `{type(thing).__name__}` cannot be followed in compiled code.",
+            hint="Use a list, a dict, a set or an array.",
+        )
+    if not containers.is_mutable(thing):
+        if 0 < trace.birth(thing) < trace.conditional.start:
+            raise TraceError(
+                f"A `{type(thing).__name__}` is changed where the data decides how often.",
+                hint="Keep the state in lists, dicts, arrays or objects of your own classes.",
+            )
+        if (
+            attribute
+            and containers.container_of(thing)
+            and containers.is_user_class(type(thing))
+            and not isinstance(thing, tuple | BaseException)
+            and trace.birth(thing) <= trace.regions[-1].start
+        ):
+            raise TraceError(
+                f"A registered `{type(thing).__name__}` cannot be changed in compiled code.",
+                hint="Make a new one and return it, or leave the class unregistered.",
+            )
+        return
+    if id(thing) in trace.doubles or any(id(thing) in region.frozen for region in trace.regions):
+        raise TraceError(
+            f"This {type(thing).__name__} is changed, but whether another variable refers to it "
+            "too depends on the path taken.",
+            hint="Make a new one rather than changing it, or change it on every path.",
+        )
+    single = attribute and hasattr(thing, "__dict__") and not hasattr(thing, "__slots__")
+    place = Entry(vars(thing), attribute or "") if single else Contents(thing)
+    trace.touch(place, trace.birth(thing))

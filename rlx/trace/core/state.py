@@ -1,0 +1,281 @@
+"""The trace in progress, and the journal through which branches and loops observe writes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import Source, TraceError, user_source
+from rlx.ir import builder
+from rlx.trace.core.budget import Budget
+from rlx.trace.numpy import load_families
+
+if TYPE_CHECKING:
+    from rlx.trace.core.runtime_errors import Failure
+    from rlx.trace.host.captures import Outside
+
+#: A value that follows from constants through smaller arrays than this is worked out on sight.
+CHEAP_EFFORT = 1 << 16
+
+#: Ticks once for each thing made, so that a region can tell what is older than itself.
+now = itertools.count(1).__next__
+
+
+class Marker:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+#: What a variable or an attribute holds while it has no value.
+UNBOUND = Marker("unset")
+
+
+class Place(Protocol):
+    """Something that a program can overwrite: a variable, an attribute, an array's contents."""
+
+    def get(self) -> Any: ...
+
+    def set(self, value: Any) -> None: ...
+
+
+@dataclass(eq=False)
+class Region:
+    """A stretch of the program whose writes can be listed and undone: a branch or a loop body."""
+
+    start: int = field(default_factory=now)
+    #: What each written place held on entry.
+    journal: dict[Place, Any] = field(default_factory=dict)
+    #: The local variables that the region may assign. They are in the journal from the start.
+    variables: tuple[Place, ...] = ()
+    #: Containers that must not change here, as a variable holds them on some paths only.
+    frozen: dict[int, Any] = field(default_factory=dict)
+    #: Whether the data decides how often the region runs.
+    conditional: bool = False
+    is_loop: bool = False
+
+    def undo(self) -> None:
+        # Backwards, as an attribute and the whole of its object may both be in the journal.
+        for place, value in reversed(self.journal.items()):
+            place.set(value)
+
+
+class Register:
+    """A place for a value of the tracer's own, such as the error code."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def get(self) -> Any:
+        return self.value
+
+    def set(self, value: Any) -> None:
+        self.value = value
+
+
+class NeedsValues(BaseException):
+    """The trace must start again, with these scalar inputs as constants."""
+
+    def __init__(self, inputs: set[ir.Value]) -> None:
+        self.inputs = inputs
+
+
+class LoopDecision(NamedTuple):
+    """Whether a loop became a While or ran in Python, and why, for `explain`."""
+
+    source: Source | None
+    rolled: bool
+    reason: str
+
+
+class Trace:
+    """Everything that tracing one call needs to remember."""
+
+    outside: Outside
+    #: Set by a builder, whose trace is active only during an operation: opens it for one more.
+    owner: Callable[[], contextlib.AbstractContextManager[None]] | None = None
+
+    def __init__(self, scope: ir.Scope) -> None:
+        load_families()
+        self.scope, self.budget = scope, Budget()
+        scope.rewriter = self.budget.count_operation
+        self.regions, self.print_options = [Region(start=0)], np.get_printoptions()
+        #: The code of the first failure on the path taken, or zero.
+        self.error = Register(ir.constant(0, np.int32))
+        self.failures: list[Failure] = []
+        self.loops: list[LoopDecision] = []
+        self.details: dict[tuple[ir.Type, int], Register] = {}
+        #: How many `try` statements with handlers are open.
+        self.catching = 0
+        #: The product of the trip counts of the loops being unrolled.
+        self.unrolling = 1
+        #: Scalar inputs whose value the caller could make part of the cache key.
+        self.pinnable: set[ir.Value] = set()
+        #: The trip numbers of the open loops that could be unrolled instead.
+        self.trips: set[ir.Value] = set()
+        #: Merged containers, each with itself and the others that it may be.
+        self.doubles: dict[int, tuple[Any, ...]] = {}
+        #: Arrays and containers that were made anew where paths met, and so have lost their `id`.
+        self.rebuilt: dict[int, Any] = {}
+        #: How often a storage that others are linked to has changed.
+        self.hub_writes = 0
+        #: When each list's rows were made, for each time that they turned out to vary more.
+        self.revised: list[int] = []
+        #: The results of functions with a `functools.cache`.
+        self.remembered: dict[tuple[Any, ...], Any] = {}
+        #: Whether the generator about to be started is to give its loops, and not its first item.
+        self.wants_loops = False
+        #: When a shape last had a traced size in it.
+        self.sized = 0
+        #: Iterators whose position depends on the data.
+        self.spent: dict[int, Any] = {}
+        self._births: dict[int, tuple[int, Any]] = {}
+        self._labels: dict[Hashable, ir.Constant] = {}
+
+    def label(self, key: Hashable) -> ir.Constant:
+        """A small integer that stands for `key` at run time. None has zero."""
+        if key not in self._labels:
+            self._labels[key] = ir.constant(0 if key is None else len(self._labels) + 1, np.int32)
+        return self._labels[key]
+
+    def decide(self, *, rolled: bool, reason: str) -> None:
+        self.loops.append(LoopDecision(user_source(), rolled, reason))
+
+    def made(self, thing: Any) -> Any:
+        """Note that the program has just made a mutable Python object."""
+        if id(thing) not in self._births:
+            self._births[id(thing)] = now(), thing
+        return thing
+
+    def birth(self, thing: Any) -> int:
+        return self._births.get(id(thing), (0,))[0]
+
+    @property
+    def conditional(self) -> Region:
+        """The innermost branch or loop body, or else the region of the whole function."""
+        return next((x for x in reversed(self.regions) if x.conditional), self.regions[0])
+
+    def is_carried(self, thing: Any) -> bool:
+        """Whether `thing` is older than a While whose body is being traced."""
+        return any(x.is_loop and self.birth(thing) < x.start for x in self.regions)
+
+    def touch(self, place: Place, born: int = 0) -> None:
+        """Call before writing to `place`, which has existed since the time `born`."""
+        for region in reversed(self.regions):
+            if born >= region.start or place in region.journal:
+                break
+            region.journal[place] = place.get()
+
+    def assign(self, place: Place, value: Any, born: int = 0) -> None:
+        self.touch(place, born)
+        place.set(value)
+
+    @contextlib.contextmanager
+    def region(self, region: Region) -> Iterator[Region]:
+        depth = len(self.regions)
+        region.journal.update((place, place.get()) for place in region.variables)
+        self.regions.append(region)
+        try:
+            nested = [x.is_loop for x in self.regions if x.conditional]
+            self.budget.check_nesting(len(nested), sum(nested))
+            yield region
+        finally:
+            del self.regions[depth:]
+
+
+class _Active(threading.local):
+    trace: Trace | None = None
+
+
+_active = _Active()
+
+
+def is_tracing() -> bool:
+    return _active.trace is not None
+
+
+def current() -> Trace:
+    if _active.trace is None:
+        raise builder.leak_error()
+    return _active.trace
+
+
+class activate:
+    """Not a generator, which a Ctrl-C could leave suspended, to end amid another trace."""
+
+    def __init__(self, trace: Trace | None) -> None:
+        self._trace, self._outer = trace, _active.trace
+
+    def __enter__(self) -> None:
+        _active.trace = self._trace
+
+    def __exit__(self, *exception: object) -> None:
+        _active.trace = self._outer
+
+
+def abandon() -> None:
+    """Forget this thread's trace, after a Ctrl-C that may have skipped an exit."""
+    _active.trace = None
+    builder.abandon()
+
+
+def current_owner() -> Callable[[], contextlib.AbstractContextManager[None]] | None:
+    return None if _active.trace is None else _active.trace.owner
+
+
+def owned(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of a tracer, which outside any trace runs in that of the tracer's owner."""
+
+    def call(tracer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if tracer.owner is None or is_tracing():
+            return method(tracer, *args, **kwargs)
+        with tracer.owner():
+            return method(tracer, *args, **kwargs)
+
+    return call
+
+
+def peek(value: ir.Value) -> np.ndarray | None:
+    """The contents of `value`, if they are known and cheap to work out."""
+    return ir.known(value, CHEAP_EFFORT)
+
+
+def insist(value: ir.Value) -> np.ndarray | None:
+    """The contents of `value` at any cost, even that of tracing again for this call's scalars."""
+    if (array := ir.known(value)) is not None:
+        return array
+    if (inputs := inputs_of(value)) and inputs <= current().pinnable:
+        raise NeedsValues(inputs)
+    return None
+
+
+def inputs_of(value: ir.Value) -> set[ir.Value]:
+    """The inputs, of any open scope, that `value` is computed from."""
+    seen, pending = {value}, [value]
+    while pending:
+        x = pending.pop()
+        unseen = set(x.cache.get("inputs", x.inputs)) - seen
+        pending += unseen
+        seen |= unseen
+    # Remembered, so that asking along a chain takes linear time.
+    value.cache["inputs"] = {x for x in seen if isinstance(x, ir.Input)}
+    return value.cache["inputs"]
+
+
+def require(value: ir.Value, purpose: str, hint: str = "") -> np.ndarray:
+    """The contents of `value`, or a refusal that says what they were needed for."""
+    if (array := insist(value)) is None:
+        raise TraceError(
+            f"A value that depends on the data is used {purpose}, which is fixed when compiling.",
+            hint=hint or "Compute it from shapes and Python numbers, or pass it as an argument.",
+        )
+    return array

@@ -1,0 +1,1 @@
+"""Branches and loops as If and While."""

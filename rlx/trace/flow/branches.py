@@ -1,0 +1,375 @@
+"""Branches. Both arms are traced, their writes are observed and undone, and an If joins them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rlx import ir
+from rlx.errors import Error, Source, TraceError, is_library_file
+from rlx.ir import integers
+from rlx.ir.builder import current_scope
+from rlx.ir.compose import close_if
+from rlx.ir.types import INT64
+from rlx.trace.arrays.storage import Storage
+from rlx.trace.arrays.tracer import Tracer, number
+from rlx.trace.core import containers
+from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.python_state import DEAD, Contents, Parts, Variable, cells_of
+from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
+from rlx.trace.core.state import UNBOUND, Marker, Place, Region, Register, current, peek
+from rlx.trace.flow.joins import Layout, Path, Rebuilder, Snapshot
+from rlx.trace.host.results import Template
+from rlx.trace.numpy import operators
+from rlx.trace.syntax.source import in_python
+
+#: The most lists that one branch or loop may extend. One that a library makes inside it seems
+#: older than it, and is another at each attempt to make room.
+MOST_LISTS = 40
+Thunk = Callable[[], Any]
+
+# A block of statements returns how it ended: None if it ran through, or one of these signals.
+BREAK, CONTINUE = Marker("break"), Marker("continue")
+
+
+class Return(NamedTuple):
+    value: Any
+
+
+class Variables(NamedTuple):
+    """The local variables that a statement assigns, and which are read after each way out of it."""
+
+    #: A function that closes over them.
+    closure: Any = None
+    through: Collection[str] = ()
+    broken: Collection[str] = ()
+    continued: Collection[str] = ()
+    returned: Collection[str] = ()
+
+    def places(self) -> tuple[Place, ...]:
+        return tuple(cells_of(self.closure)) if self.closure else ()
+
+    def live(self, signal: Any) -> set[str]:
+        after = {id(None): self.through, id(BREAK): self.broken, id(CONTINUE): self.continued}
+        return {name for x in options_of(signal) for name in after.get(id(x), self.returned)}
+
+
+NO_VARIABLES = Variables()
+#: The root under which a region's own result is joined.
+RESULT = "result"
+
+
+class Unreachable(BaseException):
+    """Every path to this point has failed, so there is nothing more to trace."""
+
+
+class GrowthError(TraceError):
+    """A container has different sizes on different paths. A loop around may see to that."""
+
+    def __init__(self, place: Contents, states: list[Parts]) -> None:
+        keys = ", or which keys," * isinstance(place.owner, dict)
+        super().__init__(
+            f"How many items {place.name} has{keys} depends on the data here.",
+            hint="Allocate an array at its full size, fill it in, and slice it at the end.",
+        )
+        self.place, self.longest = place, max(states, key=lambda parts: len(parts.children))
+
+
+def fail(error: BaseException) -> None:
+    """Turn an exception that tracing met into one that is raised when this path is taken."""
+    if isinstance(error, StopIteration) and not current().catching:
+        raise TraceError("The data decides where an iterator ends.", hint="Use `while` or `break`.")
+    template = Template(error)
+    traceback, source = error.__traceback__, None
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if not is_library_file(code.co_filename):
+            source = Source(code.co_filename, traceback.tb_lineno, code.co_name)
+        traceback = traceback.tb_next
+    record(ir.TRUE, template, template.values, source)
+
+
+def run_path(thunk: Thunk) -> Any:
+    """What `thunk` returns in the region just opened, or DEAD if it is certain to fail."""
+    trace = current()
+    depth = len(trace.regions)
+    try:
+        outcome = thunk()
+    except (Error, RecursionError):
+        raise
+    except (Exception, SystemExit) as error:
+        fail(error)
+        outcome = DEAD
+    except Unreachable:
+        outcome = DEAD
+    return discard_aftermaths(outcome, depth)
+
+
+def discard_aftermaths(outcome: Any, depth: int) -> Any:
+    """Inside `try`, put the state back to where it was at the first check that failed."""
+    regions = current().regions
+    while len(regions) > depth:
+        aftermath = regions.pop()
+        assert isinstance(aftermath, Aftermath)
+        kept = {
+            place: x for place, x in aftermath.journal.items() if not isinstance(place, Register)
+        }
+        arms = Region(journal=kept).undo, functools.partial(lambda x: x, outcome)
+        outcome = _join(aftermath.failed, arms, tuple(kept), None, ignore_first=True)
+    return outcome
+
+
+@contextlib.contextmanager
+def tentatively(variables: Variables) -> Iterator[None]:
+    """Take back all that is traced inside, if it ends in a refusal."""
+    trace, scope, own = current(), current_scope(), variables.places()
+    region = Region(journal={place: place.get() for place in own}, variables=own)
+    depth, nodes, failures = len(trace.regions), len(scope.nodes), len(trace.failures)
+    loops, remembered = len(trace.loops), dict(trace.remembered)
+    trace.regions.append(region)
+    try:
+        yield
+    except Error:
+        region.undo()
+        scope.truncate(nodes)
+        trace.remembered = remembered
+        del trace.regions[depth + 1 :], trace.failures[failures:], trace.loops[loops:]
+        raise
+    finally:
+        del trace.regions[depth]
+
+
+def state_of(places: Iterable[Place], outcome: Any, dead: Collection[Place] = ()) -> dict[Any, Any]:
+    """The roots to take a snapshot of."""
+    failed = outcome is DEAD and not current().catching
+    roots: dict[Any, Any] = {}
+    for place in places:
+        if isinstance(place, Register):
+            roots[place] = place.value or DEAD
+        elif failed or place in dead:
+            roots[place] = DEAD
+        else:
+            roots[place] = place if isinstance(place, Storage) else place.get()
+    return roots | {RESULT: outcome}
+
+
+def dead_variables(own: Iterable[Place], variables: Variables | None, signal: Any) -> list[Place]:
+    if variables is None or current().catching:
+        return []
+    live = variables.live(signal)
+    # A class changes the spelling of a private name, so that it is not found among the live ones.
+    named = (place for place in own if isinstance(place, Variable) and "__" not in place.name)
+    return [place for place in named if place.name not in live]
+
+
+def install(layout: Layout, values: dict[Path, ir.Value]) -> Any:
+    """Put the joined state in its places, and return the joined result."""
+    rebuilder, outcome = Rebuilder(layout, values), DEAD
+    # Hubs are older than the storages linked to them, and must have their contents first.
+    for storage in sorted(
+        (x for x in layout.forms if isinstance(x, Storage)), key=lambda x: x.born
+    ):
+        if (contents := rebuilder.root(storage)) is not DEAD:
+            storage.replace(contents)
+    place: Any
+    for place in layout.forms:
+        if isinstance(place, Storage):
+            continue
+        value = rebuilder.root(place)
+        if place is RESULT:
+            outcome = value
+        elif isinstance(place, Contents) and isinstance(value, Either):
+            raise GrowthError(place, options_of(value))
+        elif value is not DEAD:
+            place.set(value)
+        elif isinstance(place, Variable):
+            place.set(UNBOUND)
+    rebuilder.finish()
+    return outcome
+
+
+def _join(
+    predicate: ir.Value,
+    arms: Sequence[Thunk],
+    own: tuple[Place, ...],
+    variables: Variables | None,
+    *,
+    ignore_first: bool = False,
+) -> Any:
+    trace = current()
+    scopes, start = [ir.Scope(), ir.Scope()], Region().start
+    ends = []
+    for scope, arm in zip(scopes, arms):
+        with scope, trace.region(Region(start, variables=own, conditional=True)) as region:
+            try:
+                outcome = run_path(arm)
+                ends.append((outcome, {place: place.get() for place in region.journal}))
+            finally:
+                region.undo()
+    # Each snapshot must cover the places that either arm wrote, so the arms are entered again.
+    places = list(dict.fromkeys(place for _, written in ends for place in written))
+    before, snapshots = Region(journal={place: place.get() for place in places}), []
+    for scope, (outcome, written) in zip(scopes, ends):
+        Region(journal=written).undo()
+        with scope:
+            roots = state_of(places, outcome, dead_variables(own, variables, outcome))
+            if ignore_first and scope is scopes[0]:
+                roots[RESULT] = DEAD
+            snapshots.append(Snapshot(roots, start))
+        before.undo()
+    layout = snapshots[0].layout.unify(snapshots[1].layout)
+    for place in places:
+        if isinstance(place, Contents) and len(layout.forms[place]) > 1:
+            raise GrowthError(place, [written.get(place) or place.get() for _, written in ends])
+    outputs = []
+    for scope, snapshot in zip(scopes, snapshots):
+        with scope:
+            outputs.append(snapshot.outputs(layout))
+    ranges = [
+        [integers.bounds(x) for x in pair] if pair[0].type == ir.Type(INT64) else None
+        for pair in zip(*outputs)
+    ]
+    results = close_if(predicate, scopes, outputs)
+    for value, found in zip(results, ranges):
+        if found:
+            integers.assume(value, min(found[0][0], found[1][0]), max(found[0][1], found[1][1]))
+    return install(layout, dict(zip(layout.varying, results)))
+
+
+def branch(
+    predicate: ir.Value | bool, then: Thunk, otherwise: Thunk, variables: Variables = NO_VARIABLES
+) -> Any:
+    """`then() if predicate else otherwise()`."""
+    known = peek(predicate) if isinstance(predicate, ir.Value) else predicate
+    if known is not None:
+        return then() if known else otherwise()
+    assert isinstance(predicate, ir.Value)
+    trace = current()
+    error, failures, loops = trace.error.value, len(trace.failures), len(trace.loops)
+    for attempt in itertools.count():
+        try:
+            outcome = _join(predicate, (then, otherwise), variables.places(), variables)
+        except GrowthError as growth:
+            del trace.failures[failures:], trace.loops[loops:]
+            if attempt > MOST_LISTS or not trace.outside.hooks.make_room(growth):
+                raise
+        else:
+            break
+    return arrived(outcome, error)
+
+
+def arrived(outcome: Any, error_before: ir.Value) -> Any:
+    """Go on after a join, if any path does."""
+    if outcome is DEAD:
+        raise Unreachable
+    if current().error.value is not error_before:
+        may_have_failed()
+    return outcome
+
+
+def split(x: Any, function: Callable[[Any], Any], variables: Variables = NO_VARIABLES) -> Any:
+    """`function(x)`, traced once for each thing that `x` may be."""
+    if not isinstance(x, Either):
+        return function(x)
+    first = options_of(x)[0]
+    rest = x.only(lambda option: option is not first)
+    return branch(
+        x.holds(lambda option: option is first),
+        lambda: function(first),
+        lambda: split(rest, function, variables),
+        variables,
+    )
+
+
+def splitting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, traced once for each combination of the things that its arguments may be."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        for i, x in enumerate(args):
+            if isinstance(x, Either):
+                return split(x, lambda y, i=i: wrapper(*args[:i], y, *args[i + 1 :], **kwargs))  # type: ignore[misc]
+        for key, x in kwargs.items():
+            if isinstance(x, Either):
+                return split(x, lambda y, key=key: wrapper(*args, **kwargs | {key: y}))  # type: ignore[misc]
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def split_inside(
+    data: Any, function: Callable[[Any], Any], wanted: Callable[[Either], bool] = lambda x: True
+) -> Any:
+    """`function(data)`, traced once for each thing that a `wanted` part of the data may be."""
+    found: list[Any] = []
+    containers.map_data(found.append, data)
+    part = next((x for x in found if isinstance(x, Either) and wanted(x)), None)
+    if part is None:
+        return function(data)
+
+    def settled(option: Any) -> Any:
+        return split_inside(
+            containers.map_data(lambda x: option if x is part else x, data), function, wanted
+        )
+
+    return split(part, settled)
+
+
+def special(x: Any, name: str) -> Callable[..., Any] | None:
+    """A special method that the user wrote for `x`, bound, and ready to be traced."""
+    containers.look_at(x)
+    if isinstance(x, Tracer):
+        return None
+    if name != "__getattr__" and not containers.is_user_class(type(x)):
+        current().outside.consult(x)  # Python is about to call the library's method.
+    if is_builtin_type(type(x)):
+        return None
+    method = current().outside.class_attribute(type(x), name)
+    if not isinstance(method, types.FunctionType):
+        return None
+    derived = method.__globals__ is vars(functools) and not method.__closure__  # `total_ordering`
+    return types.MethodType(
+        current().outside.converted(in_python(functools)[method.__code__.co_name])
+        if derived
+        else method,
+        x,
+    )
+
+
+def is_builtin_type(cls: type) -> bool:
+    return cls.__module__ in ("builtins", "numpy")
+
+
+@splitting
+def boolean(x: Any) -> Any:
+    """Python's `bool(x)`, which may be traced."""
+    if containers.is_open(x):
+        return True if len(x) > 1 else boolean(x[-1].count)
+    if method := special(x, "__bool__") or special(x, "__len__"):
+        return boolean(method())
+    return number(operators.truth(x))
+
+
+def truth(x: Any) -> ir.Value | bool:
+    outcome = boolean(x)
+    return outcome.value if isinstance(outcome, Tracer) else outcome
+
+
+def then(signal: Any, rest: Thunk, variables: Variables = NO_VARIABLES) -> Any:
+    """Run the `rest` of a block on the paths where the statement before it ran through."""
+    if not isinstance(signal, Either):
+        return rest() if signal is None else signal
+    return branch(
+        signal.holds(lambda x: x is None),
+        rest,
+        lambda: signal.only(lambda x: x is not None),
+        variables,
+    )
+
+
+def returned(signal: Any) -> Any:
+    """What a function returns, given how its body ended."""
+    return split(signal, lambda x: None if x is None else x.value)

@@ -1,0 +1,123 @@
+"""`try` and `except` around code that may fail at run time: a branch on the error code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import Error
+from rlx.ir import ops
+from rlx.trace.arrays.tracer import new_array
+from rlx.trace.core.containers import Text
+from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.python_state import DEAD
+from rlx.trace.core.runtime_errors import Failure, may_have_failed
+from rlx.trace.core.state import Region, current
+from rlx.trace.flow import branches, growing_lists
+from rlx.trace.flow.branches import Thunk, Unreachable, Variables
+
+
+def attempt(
+    body: Thunk,
+    caught: Callable[[], Any],
+    handle: Callable[[BaseException], Any],
+    otherwise: Thunk,
+    inspected: bool,
+    variables: Variables,
+) -> Any:
+    """A `try` statement. `inspected` says whether a handler looks at more than the error's type."""
+    trace, raised, signal = current(), None, DEAD
+    first, error = len(trace.failures), trace.error.value
+    trace.catching += 1
+    try:
+        with trace.region(Region(variables=variables.places())):
+            depth = len(trace.regions)
+            try:
+                signal = body()
+            except (Error, RecursionError):
+                raise
+            except Exception as static:
+                raised = static
+            except Unreachable:
+                pass
+            if raised and trace.error.value is not error:
+                branches.fail(raised)
+                raised = None
+            signal = branches.discard_aftermaths(signal, depth)
+    finally:
+        trace.catching -= 1
+    if raised:
+        return handle(raised)
+
+    groups: dict[Any, list[tuple[int, BaseException]]] = {}
+    for code, failure in enumerate(trace.failures[first:], first + 1):
+        exception = _stand_in(failure)
+        if isinstance(exception, caught()) and not isinstance(exception, Error):
+            groups.setdefault(code if inspected else type(exception), []).append((code, exception))
+
+    def recover(exception: BaseException) -> Any:
+        trace.assign(trace.error, ir.constant(0, np.int32))
+        return handle(exception)
+
+    def dispatch(rest: list[list[tuple[int, BaseException]]]) -> Any:
+        if not rest:
+            if signal is DEAD:
+                raise Unreachable
+            if trace.error.value is not error:
+                may_have_failed()
+            return branches.then(signal, otherwise, variables)
+        matches = (ops.equal(trace.error.value, code) for code, _ in rest[0])
+        handled = functools.reduce(ops.bitwise_or, matches)
+        return branches.branch(
+            handled, lambda: recover(rest[0][0][1]), lambda: dispatch(rest[1:]), variables
+        )
+
+    return dispatch(list(groups.values()))
+
+
+def throwable(error: Any) -> Any:
+    """`error`, about to be raised. If the path decides what it is, each path raises its own."""
+
+    def throw(option: BaseException) -> None:
+        raise option
+
+    return branches.split(error, throw) if isinstance(error, Either) else error
+
+
+class _Raised(NamedTuple):
+    """The signal of a block that ended in an exception, on its way through `finally`."""
+
+    error: BaseException
+
+
+def conclude(body: Thunk, final: Thunk, variables: Variables) -> Any:
+    """`try` with `finally`."""
+
+    def resume(signal: Any) -> Any:
+        if isinstance(signal, _Raised):
+            raise throwable(signal.error)
+        return signal
+
+    signal = attempt(body, lambda: BaseException, _Raised, lambda: None, True, variables)
+    return branches.then(final(), lambda: branches.split(signal, resume, variables), variables)
+
+
+def _stand_in(failure: Failure) -> BaseException:
+    """The exception as a handler sees it. If its text has run-time values, that is all it has."""
+    values = [register.value for register in failure.details]
+    with contextlib.suppress(Error):
+        exception = failure.make(*map(new_array, values))
+        growing_lists.read_only([exception.args, list(vars(exception).values())])
+        return exception
+    exception = failure.make(*(np.zeros(x.shape, x.dtype) for x in values))
+    if values:
+        exception.args = (
+            Text(lambda *arrays: str(failure.make(*arrays)), *map(new_array, values)),
+        )
+        vars(exception).clear()
+    return exception

@@ -1,0 +1,246 @@
+"""Iterables whose `i`th item can be computed for a traced `i`, so that their loops can roll."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir import integers, ops
+from rlx.trace.arrays import indexing, operations
+from rlx.trace.arrays.dims import length
+from rlx.trace.arrays.tracer import Kind, Tracer, number
+from rlx.trace.arrays.views import Start
+from rlx.trace.core import containers
+from rlx.trace.core.runtime_errors import check
+from rlx.trace.core.state import current, require
+from rlx.trace.flow import growing_lists, untraced_callers
+from rlx.trace.flow.joins import signature_of
+
+#: A loop over a list of this many numbers of one type is a loop over an array of them.
+FEWEST_NUMBERS = 32
+
+
+class Changed(TraceError):
+    def __init__(self) -> None:
+        super().__init__(
+            "A list whose length depends on the data changes while an iterator runs over it.",
+            hint="Loop over the list itself, or over a copy.",
+        )
+
+
+class Series:
+    """`count` items, of which `item(i)` makes number `i`."""
+
+    def __init__(self, count: Start, item: Callable[[Start], Any]) -> None:
+        self.count, self.item = count, item
+
+    def __len__(self) -> int:
+        return int(require(ir.index(self.count), "as the length of a Python sequence"))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, range(Series.__len__(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return list(self)[key]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(list(self), dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, range | Series) and list(self) == list(other)
+
+    def __getattr__(self, name: str) -> Any:
+        if hasattr(range, name):
+            len(self)  # For its refusal.
+        raise AttributeError(name)
+
+    def reversed(self) -> Series:
+        last = integers.linear((1, self.count), (1, -1))
+        return Series(self.count, lambda i: self.item(integers.linear((1, last), (-1, i))))
+
+
+class SeriesIterator:
+    """What `enumerate`, `zip` and their like return for series. It is used up as they are."""
+
+    def __init__(self, series: Series) -> None:
+        self.series, self.position = series, 0
+        current().made(self)
+
+    def __iter__(self) -> SeriesIterator:
+        return self
+
+    def __next__(self) -> Any:
+        if self.position >= len(self.series):
+            raise StopIteration
+        self.position += 1
+        return self.series.item(self.position - 1)
+
+
+def as_series(x: Any) -> Series | None:
+    """`x` as a series, if it is one. This does not advance an iterator."""
+    if isinstance(x, range):
+        return range_series(x.start, x.stop, x.step) if abs(x.start) + abs(x.stop) < 2**62 else None
+    if isinstance(x, Tracer) and x.ndim:
+        return Series(length(x.dims[0]), lambda i: x[number(i)])
+    if containers.is_open(x):
+        return _of_open_list(x)
+    if type(x) in (list, tuple) and len(x) >= FEWEST_NUMBERS and _are_alike(x):
+        return _of_numbers(x)
+    if isinstance(x, SeriesIterator):
+        return None if x.position else x.series
+    return x if isinstance(x, Series) else None
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    """Python's own ints are left to it, as they have no limit there."""
+    kind = signature_of(items[0])
+    return kind[0] == "scalar" and all(
+        signature_of(x) == kind and type(x) is not int for x in items
+    )
+
+
+def _of_numbers(items: Sequence[Any]) -> Series:
+    numbers = list(items)
+
+    def item(i: Start) -> Any:
+        if len(items) != len(numbers):
+            raise Changed
+        if isinstance(i, int):
+            return items[i]
+        if not all(map(operator.is_, items, numbers)):
+            raise TraceError("The list that it runs over changes.")
+        found = operations.asarray(numbers)[number(i)]
+        return number(found.value) if signature_of(numbers[0])[1] is Kind.PYTHON else found
+
+    return Series(len(items), item)
+
+
+def _of_open_list(items: list[Any]) -> Series:
+    last = items[-1]
+
+    def item(i: Start) -> Any:
+        if items[-1] is not last:
+            raise Changed
+        return growing_lists.item_at(items, number(i))
+
+    return Series(growing_lists.length(items), item)
+
+
+def range_series(start: Start, stop: Start, step: Start) -> Series:
+    if isinstance(step, int):
+        if step == 0:
+            raise ValueError("range() arg 3 must not be zero")
+        count = indexing.range_length(start, stop, step)
+        least, greatest = (
+            integers.bounds(start if step > 0 else stop)[0],
+            integers.bounds(stop if step > 0 else start)[1],
+        )
+        least, greatest = (least, greatest - 1) if step > 0 else (least + 1, greatest)
+
+        def item(i: Start) -> Any:
+            value = integers.linear((1, start), (step, i))
+            if isinstance(value, ir.Value) and isinstance(i, ir.Value):
+                low, high = integers.bounds(value)
+                # A new atom, as the bounds hold only inside this loop and equal sums share a node.
+                if low < least or high > greatest:
+                    value = integers.assume(
+                        ops.maximum(value, least), max(low, least), min(high, greatest)
+                    )
+            return number(value)
+
+        return Series(count, item)
+    check(ops.not_equal(step, 0), lambda: ValueError("range() arg 3 must not be zero"))
+    count = ops.maximum(-((ir.index(start) - stop) // step), 0)
+    return Series(count, lambda i: number(step * i + start))
+
+
+def make_range(*args: Any) -> range | Series:
+    with untraced_callers.watching(args):
+        ends: list[Any] = list(map(indexing.integer, args))
+    if not any(isinstance(end, ir.Value) for end in ends) or len(ends) > 3:
+        return range(*ends)
+    return range_series(*([0, *ends, 1] if len(ends) == 1 else [*ends, 1][:3]))
+
+
+def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Callable[..., Any]:
+    """`native`, but with a series for its result where all its arguments are series."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(
+            as_series(x) if containers.is_open(x) else untraced_callers.with_position(x)
+            for x in args
+        )
+        found = list(map(as_series, args))
+        for arg in args:
+            untraced_callers.use_iterator(arg)
+        iterators = [id(x) for x in args if isinstance(x, SeriesIterator)]
+        if not args or None in found or len(set(iterators)) < len(iterators):
+            if native is reversed and containers.is_user_class(type(args[0])):
+                with untraced_callers.watching(*args):
+                    return current().made(iter(list(reversed(*args))))
+            given = args if native is reversed else map(untraced_callers.iterable, args)
+            return current().made(native(*given, **kwargs))
+        current().spent |= {id(x): x for x in args if isinstance(x, SeriesIterator)}
+        return SeriesIterator(combine(*found, **kwargs))
+
+    return function
+
+
+def _zip(*parts: Series, strict: bool = False) -> Series:
+    count = parts[0].count
+    for part in parts[1:]:
+        if strict:
+            equal = ops.equal(ir.index(part.count), ir.index(parts[0].count))
+            check(equal, lambda: ValueError("zip() arguments differ in length"))
+        count = integers.clamp(count, None, part.count)
+    return Series(count, lambda i: tuple(part.item(i) for part in parts))
+
+
+def _product(*parts: Series, repeat: int = 1) -> Series:
+    factors = parts * repeat
+    counts: list[Any] = [part.count for part in factors]
+
+    def item(i: Any) -> tuple[Any, ...]:
+        return tuple(
+            part.item(i // math.prod(counts[k + 1 :]) % counts[k]) for k, part in enumerate(factors)
+        )
+
+    return Series(math.prod(counts), item)
+
+
+def make_enumerate(iterable: Any, start: Any = 0) -> Any:
+    def numbered(series: Series, start: Any) -> Series:
+        first = indexing.integer(start)
+        return Series(
+            series.count, lambda i: (number(integers.linear((1, first), (1, i))), series.item(i))
+        )
+
+    return _combining(enumerate, numbered)(iterable, start=start)
+
+
+def make_count(start: Any = 0, step: Any = 1) -> Any:
+    if not all(np.issubdtype(getattr(x, "dtype", type(x)), np.integer) for x in (start, step)):
+        return current().made(itertools.accumulate(itertools.repeat(step), initial=start))
+    return SeriesIterator(Series(ops.NO_LIMIT, lambda i: start + number(i) * step))
+
+
+def make_ndindex(*shape: Any) -> Any:
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    return make_product(*map(make_range, sizes))
+
+
+def make_product(*iterables: Any, repeat: int = 1) -> Any:
+    # The real one reads all its items at the start, which for a vector are copies.
+    frozen = (x.copy() if isinstance(x, Tracer) and x.ndim == 1 else x for x in iterables)
+    return _combining(itertools.product, _product)(*frozen, repeat=repeat)
+
+
+make_zip = _combining(zip, _zip)
+make_reversed = _combining(reversed, Series.reversed)

@@ -1,0 +1,401 @@
+"""Where paths meet: one description of the program's state that fits what each path left.
+
+A `Snapshot` describes the state at the end of one path. Its `Layout` is all that is fixed when
+compiling; the rest are IR values, in slots that are named by where they lie in the state. Layouts
+unify, the slots that vary become the results of an If or the carries of a While, and a
+`Rebuilder` makes Python values of them again.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir import integers, ops
+from rlx.ir.builder import current_scope
+from rlx.ir.types import DTYPES, INT64
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import views
+from rlx.trace.arrays.dims import Extent
+from rlx.trace.arrays.storage import Doubt, Link, Storage, entangle, with_hubs
+from rlx.trace.arrays.tracer import PYTHON_DTYPES, Kind, Tracer, new_array, number, result
+from rlx.trace.arrays.views import View
+from rlx.trace.core import containers
+from rlx.trace.core.containers import Opaque
+from rlx.trace.core.path_dependent import Either, either
+from rlx.trace.core.python_state import DEAD, Parts
+from rlx.trace.core.state import Marker, current, peek
+
+Path = tuple[Hashable, ...]
+#: What values must have in common to share slots: a tag, then a type, a shape or an identity.
+Signature = tuple[Any, ...]
+#: The things that a value may be. One that nothing will read has none.
+Form = dict[Signature, "Option"]
+#: An older storage, or the path of an earlier array, and the outline of a view of that.
+Alias = tuple[Storage | Path, View]
+
+#: More holders of one new array than this are twins, as links between them grow as a square.
+_MOST_LINKED = 4
+_NEWER = Marker("a container that was made in the region")
+
+
+@dataclass(frozen=True)
+class Option:
+    """All that is known about a value beyond its signature."""
+
+    #: The object from before the region that it is on every path.
+    same: Opaque | None = None
+    #: Where the very same array or container occurs first on every path.
+    first: Path | None = None
+    children: tuple[Form, ...] = ()
+    #: The older containers that it may be.
+    origins: frozenset[Opaque] = frozenset()
+    #: The older arrays that it may be, and whether it may be none of them.
+    aliases: dict[Alias, None] = field(default_factory=dict)
+    fresh: bool = False
+    strides: views.Strides = None
+    writeable: bool | None = True
+
+    def unify(self, other: Option) -> Option:
+        return Option(
+            self.same if self.same == other.same else None,
+            self.first if self.first == other.first else None,
+            tuple(map(_unify_forms, self.children, other.children)),
+            self.origins | other.origins,
+            self.aliases | other.aliases,
+            self.fresh or other.fresh,
+            self.strides if self.strides == other.strides else None,
+            self.writeable if self.writeable == other.writeable else None,
+        )
+
+
+def _unify_forms(a: Form, b: Form) -> Form:
+    return (
+        a | b | {signature: a[signature].unify(b[signature]) for signature in a if signature in b}
+    )
+
+
+@dataclass(frozen=True)
+class Layout:
+    forms: dict[Hashable, Form]
+    #: A value from outside the region if every path has that one there, else the type.
+    slots: dict[Path, ir.Value | ir.Type | Doubt]
+    #: Pairs that share memory on some path, and whether they then are one and the same array.
+    pairs: dict[tuple[Path, Path | Storage], bool]
+
+    def unify(self, other: Layout) -> Layout:
+        forms = self.forms | other.forms
+        forms |= {
+            key: _unify_forms(form, other.forms.get(key, {})) for key, form in self.forms.items()
+        }
+        slots = self.slots | other.slots
+        for path, a in self.slots.items():
+            b = slots[path]
+            if isinstance(a, Doubt):
+                slots[path] = a
+            elif a is not b and not isinstance(b, Doubt):
+                slots[path] = a.type if isinstance(a, ir.Value) else a
+        pairs = {pair: same and other.pairs.get(pair, True) for pair, same in self.pairs.items()}
+        return Layout(forms, slots, other.pairs | pairs)
+
+    @property
+    def varying(self) -> dict[Path, ir.Type]:
+        return {path: slot for path, slot in self.slots.items() if isinstance(slot, ir.Type)}
+
+
+def signature_of(x: Any) -> Signature:
+    if isinstance(x, Tracer):
+        if x.kind is not Kind.ARRAY:
+            return "scalar", x.kind, x.dtype
+        return "array", x.dtype, x.map.outline().dims
+    if type(x) in PYTHON_DTYPES and not (type(x) is int and not -(2**63) <= x < 2**63):
+        return "scalar", Kind.PYTHON, PYTHON_DTYPES[type(x)]
+    if isinstance(x, np.generic) and x.dtype in DTYPES:
+        return "scalar", Kind.SCALAR, x.dtype
+    if isinstance(x, ir.Value | Storage):
+        return "value", x.type
+    if isinstance(x, Parts):
+        return "parts", x.description, _size(x.children)
+    if container := containers.container_of(x):
+        description, children = container.split(x)
+        return "tree", type(x), description, _size(children)
+    return ("equal", type(x), x) if type(x) in (str, bytes, int, range) else ("object", Opaque(x))
+
+
+def _size(children: Sequence[Any]) -> Hashable:
+    last = children[-1] if children else None
+    rows = (last.model, *(x.dims for x in last.stacks)) if type(last) is containers.Rows else None
+    return len(children), rows
+
+
+def _as_it_is_now(x: Either) -> Either:
+    """`x` under new keys, where its containers have changed in size or form since it was made."""
+    selector, options = x.selector, dict[Any, Any]()
+    for old, option in x.options.items():
+        key = signature_of(option) if old[0] == "tree" else old
+        if key != old:
+            while key in options or key in x.options:
+                key = *key[:-1], (key[-1],)
+            holds = ops.equal(x.selector, current().label(old))
+            selector = ir.select(holds, current().label(key), selector)
+        options[key] = option
+    return Either(selector, options)
+
+
+class Snapshot:
+    """`roots` as they are now, for a region that began at the time `start`."""
+
+    def __init__(self, roots: Mapping[Any, Any], start: int, *, inside: bool = True) -> None:
+        self.start = start
+        self.values: dict[Path, ir.Value | Doubt] = {}
+        self._firsts: dict[Hashable, Path] = {}
+        self._holders: dict[Any, list[Path]] = {}
+        #: For each newer storage, the arrays that are the whole of it, each with when it is.
+        self._wholes: dict[Storage, list[tuple[Path, ir.Value]]] = {}
+        self._ancestors: set[int] = set()
+        forms = {key: self._describe(x, (key,)) for key, x in roots.items()}
+        scope = current_scope() if inside else self
+        slots = {
+            path: x.type if isinstance(x, ir.Value) and x.scope is scope else x
+            for path, x in self.values.items()
+        }
+        self.layout = Layout(
+            forms, slots, dict(sorted(self._pairs(), key=lambda pair: not pair[1]))
+        )
+
+    def outputs(self, layout: Layout) -> list[ir.Value]:
+        """This path's values for the varying slots; zeros where it has no use for one."""
+        found: Any = self.values
+        return [found.get(path) or ir.zeros(type) for path, type in layout.varying.items()]
+
+    def _pairs(self) -> Iterator[tuple[tuple[Path, Path | Storage], bool]]:
+        for held, paths in self._holders.items():
+            same = len(self._wholes.get(held, ())) == len(paths)
+            yield from ((pair, same) for pair in itertools.combinations(paths, 2))
+            for twin in held.twins if isinstance(held, Storage) else ():
+                others: list[Any] = (
+                    [twin] if twin.born < self.start else self._holders.get(twin, [])
+                )
+                yield from ((pair, False) for pair in itertools.product(paths, others))
+
+    def _put(self, path: Path, value: ir.Value | int | Doubt) -> None:
+        if isinstance(value, ir.Value) and not value.shape and (known := peek(value)) is not None:
+            value = ir.constant(known)
+        self.values[path] = ir.index(value) if isinstance(value, int) else value
+
+    def _describe(self, x: Any, path: Path) -> Form:
+        if x is DEAD:
+            return {}
+        if isinstance(x, Either):
+            x = _as_it_is_now(x)
+            self._put(path, x.selector)
+            return {
+                key: self._option(option, key, (*path, key)) for key, option in x.options.items()
+            }
+        signature = ("object", Opaque(x)) if id(x) in self._ancestors else signature_of(x)
+        self._put(path, current().label(signature))
+        return {signature: self._option(x, signature, (*path, signature))}
+
+    def _option(self, x: Any, signature: Signature, path: Path) -> Option:
+        match signature[0]:
+            case "scalar":
+                self._put(path, x.value if isinstance(x, Tracer) else ir.constant(x, signature[2]))
+            case "value":
+                self._put(path, x.latest() if isinstance(x, Storage) else x)
+            case "parts":
+                return Option(children=self._children(x.children, path))
+            case "tree":
+                return self._tree(x, path)
+            case "array":
+                return self._array(x, path)
+        return Option()
+
+    def _children(self, children: Any, path: Path) -> tuple[Form, ...]:
+        return tuple(self._describe(child, (*path, i)) for i, child in enumerate(children))
+
+    def _tree(self, x: Any, path: Path) -> Option:
+        trace, container = current(), containers.container_of(x)
+        assert container
+        self._ancestors.add(id(x))
+        children = self._children(container.split(x)[1], path)
+        self._ancestors.remove(id(x))
+        if container.fill is None:
+            return Option(children=children)
+        first = self._firsts.setdefault(id(x), path)
+        if trace.birth(x) < self.start:
+            return Option(Opaque(x), first, children, frozenset([Opaque(x)]))
+        doubles = trace.doubles.get(id(x), ())
+        newer = {id(y) for y in (x, *doubles) if trace.birth(y) >= self.start}
+        for identity in newer:
+            self._holders.setdefault(identity, []).append(path)
+        # Each pass over a loop's body makes the newer ones afresh, so they go unnamed.
+        origins = frozenset(Opaque(_NEWER if id(y) in newer else y) for y in doubles)
+        return Option(None, first, children, origins)
+
+    def _array(self, x: Tracer, path: Path) -> Option:
+        contents = x.storage.latest()
+        self._put(path, contents if isinstance(contents, Doubt) else x.map.read(contents))
+        for axis, dim in enumerate(x.dims):
+            if isinstance(dim, Extent):
+                self._put((*path, axis), dim.length)
+        which: ir.Value = current().label(None)
+        numbers: dict[Alias, list[Any]] = {}
+        sources = self._sources(ir.TRUE, x.storage, x.map, path)
+        for holds, hub, view in sorted(sources, key=lambda source: isinstance(source[1], Storage)):
+            alias = hub, view.outline()
+            which = ir.select(holds, current().label(alias), which)
+            numbers[alias] = [
+                ir.select(holds, ir.index(new), ir.index(old))
+                for new, old in zip(view.numbers(), numbers.get(alias) or view.numbers())
+            ]
+        self._put((*path, "which"), which)
+        for alias, values in numbers.items():
+            for position, value in enumerate(values):
+                self._put((*path, alias, position), value)
+        return Option(
+            same=Opaque(x) if x.born < self.start else None,
+            first=self._firsts.setdefault((x.storage, x.map), path),
+            aliases=dict.fromkeys(numbers),
+            fresh=any(s.own and s.born > self.start for s in with_hubs(x.storage)),
+            strides=x.map.strides,
+            writeable=x.writeable,
+        )
+
+    def _sources(self, holds: ir.Value, storage: Storage, view: View, path: Path) -> Iterator[Any]:
+        """The earlier arrays and the views of older storages that a view may be."""
+        if storage.born < self.start:
+            yield Link(holds, storage, view)
+            return
+        if storage.own:  # Otherwise its hubs are all that it can share.
+            self._holders.setdefault(storage, []).append(path)
+            if view._replace(strides=None) == (whole := views.whole(storage.type.shape, None)):
+                wholes = self._wholes.setdefault(storage, [])
+                if len(wholes) < _MOST_LINKED:
+                    yield from ((ir.both(holds, also), x, whole) for x, also in wholes if x != path)
+                    wholes.append((path, holds))
+        for link in storage.links:
+            yield from self._sources(
+                ir.both(holds, link.holds), link.hub, link.view.through(view), path
+            )
+
+
+class Rebuilder:
+    """Makes the state that a layout describes, given values for its varying slots."""
+
+    def __init__(self, layout: Layout, values: Mapping[Path, ir.Value]) -> None:
+        self.layout, self.trace = layout, current()
+        self.slots: dict[Path, Any] = {**layout.slots, **values}
+        self.built: dict[Path, Any] = {}
+        #: What shares memory in a way that links cannot describe, and all that shares with that.
+        self.twinned = {x for pair, same in layout.pairs.items() if not same for x in pair}
+        while (
+            more := {x for pair in layout.pairs if self.twinned & {*pair} for x in pair}
+            - self.twinned
+        ):
+            self.twinned |= more
+
+    def root(self, key: Hashable) -> Any:
+        return self._value(self.layout.forms[key], (key,))
+
+    def finish(self) -> None:
+        """Call after the last root, to relate those that share memory on some paths only."""
+        self.trace.rebuilt |= {id(x): x for x in self.built.values()}
+        for path, other in self.layout.pairs:
+            a, b = (
+                self.built.get(path),
+                other if isinstance(other, Storage) else self.built.get(other),
+            )
+            if a is b or a is None or b is None or path not in self.twinned:
+                continue
+            if isinstance(a, Tracer):
+                entangle(a.storage, b.storage if isinstance(b, Tracer) else b)
+            else:
+                self.trace.doubles |= {id(a): (a, b), id(b): (a, b)}
+
+    def _value(self, form: Form, path: Path) -> Any:
+        if not form:
+            return DEAD
+        options: dict[Hashable, Any] = {
+            signature: self._option(signature, option, (*path, signature))
+            for signature, option in form.items()
+        }
+        return either(self.slots[path], options)
+
+    def _option(self, signature: Signature, option: Option, path: Path) -> Any:
+        # These come first, as a later array may be linked to one of them.
+        children = [self._value(child, (*path, i)) for i, child in enumerate(option.children)]
+        if option.same:
+            return option.same.thing
+        if option.first in self.built:
+            self.built[path] = self.built[option.first]
+            return self.built[path]
+        match signature:
+            case "scalar", Kind.PYTHON, _:
+                return number(self.slots[path])
+            case "scalar", _, _:
+                value = self.slots[path]
+                return value.array[()] if isinstance(value, ir.Constant) else result(value)
+            case "value", _:
+                return self.slots[path]
+            case "parts", description, _:
+                return Parts(description, tuple(children))
+            case "equal", _, value:
+                return value
+            case "object", opaque:
+                return opaque.thing
+            case "tree", cls, description, _:
+                self.built[path] = self._tree(cls, description, children, option)
+            case "array", dtype, dims:
+                self.built[path] = self._array(dtype, dims, option, path)
+        return self.built[path]
+
+    def _tree(self, cls: type, description: Hashable, children: list[Any], option: Option) -> Any:
+        container = containers.CONTAINERS[cls]
+        assert container
+        made = container.build(cls, description, children)
+        if origins := [origin.thing for origin in option.origins]:
+            self.trace.doubles[id(made)] = (made, *origins)
+            self.trace.conditional.frozen |= {id(origin): origin for origin in origins}
+        return made
+
+    def _array(self, dtype: np.dtype, outline: axes.Dims, option: Option, path: Path) -> Tracer:
+        links = []
+        for alias in option.aliases:
+            hub, view = alias
+            if not isinstance(hub, Storage) and path in self.twinned:
+                continue
+            hub = hub if isinstance(hub, Storage) else self.built[hub].storage
+            numbers = [self.slots[(*path, alias, i)] for i in range(len(view.numbers()))]
+            count = sum(len(stage.starts) for stage in view.stages)
+            starts = [int(x.array) if isinstance(x, ir.Constant) else x for x in numbers[:count]]
+            holds = ops.equal(self.slots[(*path, "which")], self.trace.label(alias))
+            links.append(Link(holds, hub, view.filled([*starts, *numbers[count:]])))
+        if len(links) == 1 and not option.fresh:
+            return Tracer(links[0].hub, links[0].view, writeable=option.writeable)
+        dims = tuple(
+            Extent(dim.bound, _within(self.slots[(*path, axis)], dim.bound))
+            if isinstance(dim, Extent)
+            else dim
+            for axis, dim in enumerate(outline)
+        )
+        contents = self.slots[path]
+        doubtful = isinstance(contents, Doubt)
+        value = ir.zeros(ir.Type(dtype, axes.padded(dims))) if doubtful else contents
+        array = new_array(value, dims, option.strides)
+        array.storage, array.writeable = Storage(value, tuple(links)), option.writeable
+        array.storage.contents, array.storage.own = contents, option.fresh
+        return array
+
+
+def _within(length: ir.Value, bound: int) -> ir.Value:
+    assert length.dtype == INT64
+    return (
+        length
+        if "bounds" in length.cache or length.effort == 0
+        else integers.assume(length, 0, bound)
+    )

@@ -1,0 +1,134 @@
+"""Tracing part of a program as a graph of its own, for a transform to work on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import Error
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import Kind, Tracer, new_array, result
+from rlx.trace.core import containers
+from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.python_state import DEAD
+from rlx.trace.core.state import Region, current
+from rlx.trace.flow import branches
+from rlx.trace.flow.joins import Snapshot
+
+
+def is_numeric(x: Any) -> bool:
+    return isinstance(
+        x, Tracer | Either | np.ndarray | np.number | np.bool_ | int | float | complex
+    )
+
+
+def like(model: Any, value: ir.Value) -> Tracer:
+    """`value` as a new tracer, of the kind and the ragged axes of `model`."""
+    tracer = new_array(
+        value, model.dims if isinstance(model, Tracer) else operations.asarray(model).dims
+    )
+    if isinstance(model, Tracer):
+        tracer.kind = model.kind
+    elif not value.ndim:
+        tracer.kind = Kind.PYTHON if dtypes.is_python(model) else Kind.SCALAR
+    return tracer
+
+
+def refill(tree: Any, leaves: Sequence[Any]) -> Any:
+    """`tree` with other numeric leaves."""
+    rest = iter(leaves)
+    return containers.map_tree(lambda x: next(rest) if is_numeric(x) else x, tree)
+
+
+def numeric_leaves(tree: Any) -> list[Tracer]:
+    return [operations.asarray(x) for x in containers.leaves(tree) if is_numeric(x)]
+
+
+class Staged:
+    """`function` of values of some types, which returns a tree of arrays and any other data.
+
+    The graph takes those values and then the `captures`. It returns the arrays, and then the
+    *state*: the other data, and all that the function wrote. Nothing has happened to the program
+    until that is handed to `resume`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., tuple[Any, Any]],
+        types: Sequence[ir.Type],
+        *,
+        resumed: bool = False,
+    ) -> None:
+        """If every path fails, that is raised at once, or by `resume` if it will be `resumed`."""
+        trace, self.scope = current(), ir.Scope()
+        self.error, self.has_failed = trace.error.value, False
+        with self.scope, trace.region(Region()) as region:
+            depth = len(trace.regions)
+            try:
+                pair = self._run(function, [*map(self.scope.input, types)], resumed)
+                self.tree, data = branches.discard_aftermaths(pair, depth)
+                self.results = numeric_leaves(self.tree)
+                self.values = [operations.static(x, "A transformed function") for x in self.results]
+                snapshot = Snapshot(branches.state_of(region.journal, data), region.start)
+                self.layout = snapshot.layout
+                self.state = snapshot.outputs(self.layout)
+            finally:
+                region.undo()
+
+    def _run(self, function: Callable[..., Any], inputs: list[ir.Input], resumed: bool) -> Any:
+        trace = current()
+        try:
+            return function(*inputs)
+        except branches.Unreachable:
+            if not resumed:
+                last = trace.failures[-1]
+                blanks = (np.zeros(x.value.shape, x.value.dtype) for x in last.details)
+                raise last.make(*blanks) from None
+        except (Error, RecursionError):
+            raise
+        except Exception as error:
+            is_first = trace.error.value is self.error and not trace.catching
+            if not resumed or (is_first and not any(x.has_effects for x in self.scope.nodes)):
+                raise
+            branches.fail(error)
+        self.has_failed = True
+        return None, None
+
+    def close(self, captures: Sequence[ir.Value] | None = None) -> ir.Graph:
+        outputs = [*self.values, *self.state]
+        self.captures = self.scope.captures(outputs) if captures is None else list(captures)
+        return self.scope.close(outputs, self.captures)
+
+    def models(self) -> Any:
+        """The function's tree of arrays, with zeros, for use outside it."""
+        return self.tree_of([ir.zeros(x.type) for x in self.values])
+
+    def tree_of(self, values: Sequence[ir.Value]) -> Any:
+        """The function's tree of arrays, with these values."""
+        return refill(self.tree, list(map(like, self.results, values)))
+
+    def resume(self, outputs: Sequence[ir.Value]) -> Any:
+        """Make the function's writes, given the graph's outputs, and return its other data."""
+        state = dict(zip(self.layout.varying, outputs[len(self.values) :], strict=True))
+        data = branches.install(self.layout, state)
+        assert data is not DEAD
+        return branches.arrived(DEAD if self.has_failed else data, self.error)
+
+
+def through(
+    transform: Callable[[ir.Graph, list[ir.Value]], Sequence[ir.Value]], thunk: Callable[[], Any]
+) -> Any:
+    """`thunk()`, emitted as `transform(its graph, the operands)` does."""
+    staged = Staged(lambda: ((), thunk()), [], resumed=True)
+    return staged.resume(transform(staged.close(), staged.captures))
+
+
+def models_of(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Zeros in the shapes that `function` would return for arrays like those of `tree`."""
+    types = [x.value.type for x in numeric_leaves(tree)]
+    return Staged(
+        lambda *values: (function(refill(tree, [*map(result, values)])), None), types
+    ).models()

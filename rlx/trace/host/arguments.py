@@ -1,0 +1,223 @@
+"""Arguments as a flat list of leaves, and a list of tokens that says all else about them."""
+
+from __future__ import annotations
+
+import array
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rlx.errors import TraceError, is_library_file
+from rlx.trace.arrays.tracer import UNTRACED_KINDS, Tracer
+from rlx.trace.arrays.views import View
+from rlx.trace.core import containers
+from rlx.trace.core.containers import CONTAINERS, Opaque
+from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.state import Marker
+
+Token = tuple[Any, ...]
+
+#: Classes whose instances cannot change, and compare by what they are.
+_ATOMS = {type(None), bool, str, bytes, type, types.ModuleType, np.ufunc, range, type(...), Marker}
+_PLAIN = (np.ndarray, np.memmap)
+_NUMBERS = {cls: ("number", cls) for cls in (int, float, complex)}
+#: Buffers that would be compiled in as they are now, and then go stale.
+_UNFOLLOWED = (array.array, bytearray, memoryview)
+
+
+class Resident:
+    """An array that lives on a device: all of a buffer, or a view of one."""
+
+    __slots__ = ("buffer", "map", "writeable")
+    buffer: Any
+    map: View | None
+    writeable: bool
+    viewed: Callable[[View], Resident]
+    read_only: Callable[[], Resident]
+    #: Another library's array as one of these or as NumPy's. The layer that knows devices sets it.
+    imported: ClassVar[Callable[[Any], Any]]
+
+
+def is_user_function(x: Any) -> bool:
+    """Whether `x` is a function to be rewritten, which a library's module may ask for too."""
+    if type(x) is not types.FunctionType:
+        return False
+    return not is_library_file(x.__code__.co_filename) or "__traced__" in x.__globals__
+
+
+def is_foreign(x: Any) -> bool:
+    """Whether `x`, a leaf, is an array of some other library."""
+    ours = np.generic | Resident | Tracer | Either | type
+    return not isinstance(x, ours) and type(x) not in _PLAIN and hasattr(x, "__array__")
+
+
+def borrowed(x: Any) -> Any:
+    """A view of `x` as NumPy's array or as rlx's, if it is another library's; otherwise `x`."""
+    if not is_foreign(x):
+        return x
+    # Masks, labels and the like would be lost in silence.
+    if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack__"):
+        raise TraceError(
+            f"`{type(x).__module__}.{type(x).__name__}` is not supported in compiled code.",
+            hint="Pass a plain array: `np.asarray(x)`.",
+        )
+    return Resident.imported(x)
+
+
+class Flat:
+    """Tokens are equal exactly when one trace serves both calls, Python numbers aside."""
+
+    __slots__ = ("leaves", "objects", "open_functions", "seen", "tokens")
+
+    def __init__(self, *, open_functions: bool = True) -> None:
+        self.tokens: list[Token] = []
+        self.leaves: list[Any] = []
+        #: The arrays and mutable containers, each once; a second occurrence refers back to these.
+        self.objects: list[Any] = []
+        self.seen: dict[int, int] = {}
+        self.open_functions = open_functions
+
+    def fork(self) -> Flat:
+        """A copy to add to, which holds none of the tokens so far."""
+        other = Flat()
+        other.leaves, other.objects, other.seen = [*self.leaves], [*self.objects], {**self.seen}
+        return other
+
+    def remember(self, x: Any) -> None:
+        self.seen[id(x)] = len(self.objects)
+        self.objects.append(x)
+
+    def _leaf(self, x: Any, token: Token) -> None:
+        self.tokens.append(token)
+        self.leaves.append(x)
+
+    def add(self, *items: Any) -> None:
+        """Whatever goes into a token here must be checked in `recognisers` too."""
+        tokens, leaves, objects, seen = self.tokens, self.leaves, self.objects, self.seen
+        for x in items:
+            cls = type(x)
+            if cls in _ATOMS:
+                tokens.append(("atom", x))
+            elif cls in _NUMBERS:
+                tokens.append(_NUMBERS[cls])
+                leaves.append(x)
+            elif (identity := id(x)) in seen:
+                tokens.append(("again", seen[identity]))
+            elif cls is np.ndarray or cls is np.memmap:
+                seen[identity] = len(objects)
+                objects.append(x)
+                leaves.append(x)
+                tokens.append(("array", x.dtype, x.shape, x.strides, x.flags.writeable))
+            elif isinstance(x, Resident):
+                seen[identity] = position = len(objects)
+                buffer, view = x.buffer, x.map
+                first, outline = seen.setdefault(id(buffer), position), view and view.outline()
+                objects.append(x)
+                leaves.append(x)
+                tokens.append(
+                    (
+                        "resident",
+                        buffer.type,
+                        outline,
+                        first,
+                        buffer.device,
+                        x.writeable,
+                        buffer.shared,
+                    )
+                )
+                if view:  # Where a view starts can change between calls, as any number can.
+                    self.add(tuple(view.numbers()))
+            elif container := CONTAINERS.get(cls) or containers.container_of(x):
+                if container.fill:
+                    self.remember(x)
+                description, children = container.split(x)
+                tokens.append(("tree", cls, description, len(children)))
+                self.add(*children)
+            else:
+                self._add_other(x)
+
+    def _add_other(self, x: Any) -> None:
+        if self.open_functions and is_user_function(x):
+            cells = x.__closure__ or ()
+            self.tokens.append(("function", x.__code__, Opaque(x.__globals__), len(cells)))
+            self.add(*cells, x.__defaults__, x.__kwdefaults__, x.__dict__ or None)
+            self.remember(x)
+        elif isinstance(x, np.generic) and x.dtype.kind not in UNTRACED_KINDS:
+            self._leaf(x, ("scalar", x.dtype))
+        elif isinstance(x, Tracer | Either):
+            self.remember(x)
+            self._leaf(x, ("traced",))
+        elif isinstance(x, np.dtype | np.generic):
+            self.tokens.append(("atom", x, type(x)))  # A dtype equals its name, and even None.
+        elif type(x) is types.BuiltinMethodType and _is_data(x.__self__):
+            self.tokens.append(("tree", containers.Method, x.__name__, 1))
+            self.add(x.__self__)
+        elif isinstance(x, _UNFOLLOWED):
+            self.add(np.asarray(memoryview(x).toreadonly()))
+        elif is_foreign(x):
+            position = self.seen[id(x)] = len(self.objects)
+            self.add(borrowed(x))
+            self.objects[position] = x  # It is what a container that held it is refilled with.
+        else:
+            self.tokens.append(("opaque", Opaque(x)))
+
+
+def _is_data(x: Any) -> bool:
+    return type(x) in _PLAIN or containers.is_mutable(x)
+
+
+def flattened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
+    """A call, without its hidden arguments."""
+    flat = Flat()
+    flat.add(function, tuple(kwargs), *args, *kwargs.values())
+    return flat
+
+
+class Builder:
+    """Puts together again what a `Flat` took apart. Subclasses say what the leaves become."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self.objects = objects
+
+    leaf: Callable[[Token], Any]
+    function: Callable[[Token, list[Any]], Any]
+
+    def place(self, view: Any, numbers: tuple[Any, ...]) -> None:
+        """Tell what a resident view became where in its buffer it lies."""
+
+    def tree(self, cls: type, description: Any, children: list[Any]) -> Any:
+        return CONTAINERS[cls].make(cls, description, children)  # type: ignore[union-attr]
+
+    def children(self, tokens: Iterator[Token], count: int) -> list[Any]:
+        return [self.build(tokens) for _ in range(count)]
+
+    def build(self, tokens: Iterator[Token]) -> Any:
+        token = next(tokens)
+        tag = token[0]
+        if tag == "tree":
+            _, cls, description, count = token
+            container = CONTAINERS[cls]
+            assert container
+            if container.fill is None:
+                return self.tree(cls, description, self.children(tokens, count))
+            self.objects.append(made := container.make(cls, description, ()))
+            container.fill(made, description, self.children(tokens, count))
+            return made
+        if tag in ("number", "scalar"):
+            return self.leaf(token)
+        if tag == "atom":
+            return token[1]
+        if tag == "opaque":
+            return token[1].thing
+        if tag == "again":
+            return self.objects[token[1]]
+        if tag == "function":
+            made = self.function(token, [self.build(tokens) for _ in range(token[3] + 3)])
+        else:
+            made = self.leaf(token)
+        self.objects.append(made)
+        if tag == "resident" and token[2]:
+            self.place(made, self.build(tokens))
+        return made

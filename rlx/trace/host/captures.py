@@ -1,0 +1,285 @@
+"""All that a traced function can see of the world outside: arguments, globals, closures, classes.
+
+The function works on copies, in which every array is a tracer. Whatever it reads beyond its
+arguments is recorded as a hidden argument, and whatever it changes is replayed after each call.
+"""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import Source, TraceError, user_source
+from rlx.ir.builder import leak_error
+from rlx.trace.arrays import views
+from rlx.trace.arrays.storage import Storage
+from rlx.trace.arrays.tracer import (
+    PYTHON_DTYPES,
+    Kind,
+    Tracer,
+    new_array,
+    strides_of,
+    supported_dtype,
+)
+from rlx.trace.core import containers
+from rlx.trace.core.python_state import Contents, Parts
+from rlx.trace.core.state import UNBOUND, Trace
+from rlx.trace.flow import untraced_callers
+from rlx.trace.host import fingerprints
+from rlx.trace.host.arguments import Builder, Flat, Token, is_user_function
+from rlx.trace.syntax.expressions import HOOKS
+from rlx.trace.syntax.statements import rewritten
+
+#: A smaller int is not the `id` of an array or a container.
+_LEAST_ADDRESS = 1 << 24
+#: The name under which the fingerprint of a library's object is a hidden argument.
+_STATE = "<state>"
+
+
+class Root(NamedTuple):
+    """A hidden argument: a name in a module, a class or an object, or else a function itself."""
+
+    owner: Any
+    name: str | None
+
+    def read(self) -> Any:
+        owner, name = self
+        if name is None:
+            return owner
+        if name == _STATE:
+            return fingerprints.fingerprint(owner)
+        if type(owner) is dict:
+            return owner.get(name, UNBOUND)
+        return (
+            vars(owner).get(name, UNBOUND)
+            if isinstance(owner, type)
+            else getattr(owner, name, UNBOUND)
+        )
+
+    def write(self, value: Any) -> None:
+        assert self.name
+        if type(self.owner) is dict:
+            self.owner[self.name] = value
+        else:
+            setattr(self.owner, self.name, value)
+
+
+class Namespace(dict[str, Any]):
+    """The copy of a module's globals, or of a class's attributes. It is filled in as it is read."""
+
+    def __init__(self, outside: Outside, owner: Any) -> None:
+        self.outside, self.owner = outside, owner
+        if type(owner) is dict:  # Python looks these up without asking `__missing__`.
+            self.update(
+                {
+                    k: owner[k]
+                    for k in ("__name__", "__package__", "__spec__", "__builtins__")
+                    if k in owner
+                }
+            )
+            self[HOOKS] = outside.hooks
+
+    def __missing__(self, name: str) -> Any:
+        if (value := self.outside.read(Root(self.owner, name))) is UNBOUND:
+            raise KeyError(name)
+        self[name] = value
+        return value
+
+
+class Outside(Builder):
+    """Makes the copies. Leaves are numbered in the order in which they are met."""
+
+    def __init__(self, trace: Trace, hooks: Any, traced: Collection[int], pinned: set[int]) -> None:
+        """`traced` are the Python numbers to make inputs of; `pinned`, the NumPy scalars not to."""
+        super().__init__([])
+        self.trace, self.hooks, self.traced, self.pinned = trace, hooks, traced, pinned
+        self.flat, self.count = Flat(), 0
+        self.roots: list[Root] = []
+        #: Which leaf each input of the graph is, and the value of each leaf that is a constant.
+        self.feeds: dict[ir.Value, int] = {}
+        self.constants: dict[int, Any] = {}
+        #: The position among the objects of the array that each storage came from, and its input.
+        self.arguments: dict[Storage, int] = {}
+        self.inputs: dict[Storage, ir.Value] = {}
+        self.summary: dict[str, Any] = {}
+        self.label, self.is_param = "", False
+        #: Where the function first called `id`, which gives that of a copy.
+        self.took_id: Source | None = None
+        #: The objects whose hidden state has been read, by `id`; and those of them for which the
+        #: data decides how often.
+        self.consulted: dict[int, tuple[Any, Source | None]] = {}
+        self._consulted_on_paths: dict[int, tuple[Any, Source | None]] = {}
+        self._copies: dict[tuple[int, str | None], Any] = {}
+        self._namespaces: dict[int, Namespace] = {}
+        self._entered: list[tuple[Contents, Parts]] = []
+        self._opaque: set[int] = set()
+        self._labels: dict[str, int] = {}
+
+    def admit(self, x: Any, label: str, *, is_param: bool = False) -> Any:
+        """The copy of `x`. Its inputs are named after `label`."""
+        tokens, objects = len(self.flat.tokens), len(self.objects)
+        self.flat.add(x)
+        self.label, self.is_param = label, is_param
+        added = self.flat.tokens[tokens:]
+        self._opaque |= {id(token[1].thing) for token in added if token[0] == "opaque"}
+        constants = len(self.constants)
+        copy = self.build(iter(added))
+        self.summary[label] = added, [*itertools.islice(self.constants.values(), constants, None)]
+        mutable = (
+            Contents(thing) for thing in self.objects[objects:] if containers.is_mutable(thing)
+        )
+        self._entered += [(place, place.get()) for place in mutable]
+        return copy
+
+    def read(self, root: Root) -> Any:
+        key = id(root.owner), root.name
+        if key not in self._copies:
+            self.roots.append(root)
+            name = type(root.owner).__name__ if root.name == _STATE else root.name
+            self._copies[key] = self.admit(root.read(), name or root.owner.__name__)
+        return self._copies[key]
+
+    def namespace(self, owner: Any) -> Namespace:
+        if id(owner) not in self._namespaces:
+            self._namespaces[id(owner)] = Namespace(self, owner)
+        return self._namespaces[id(owner)]
+
+    def is_opaque(self, x: Any) -> bool:
+        """Whether `x` is the caller's own object, of which no copy could be made."""
+        return id(x) in self._opaque
+
+    def consult(self, *things: Any) -> None:
+        """Call before code that is not rewritten uses `things`, which may be the caller's own."""
+        for x in (x for x in things if self.is_opaque(x) and fingerprints.has_state(x)):
+            self._refuse_unseen_writes(x)
+            self.read(Root(x, _STATE))
+            self.consulted.setdefault(id(x), (x, user_source()))
+            if self.trace.conditional.conditional:
+                self._consulted_on_paths.setdefault(id(x), (x, user_source()))
+
+    def _refuse_unseen_writes(self, x: Any) -> None:
+        """The function has written copies of the attributes of `x`, whose methods read the real."""
+        for name, value in self._namespaces.get(id(x), {}).items():
+            storages = {y.storage for y in containers.leaves(value) if isinstance(y, Tracer)}
+            is_written = any(s.read() is not self.inputs[s] for s in storages & self.inputs.keys())
+            if is_written or value is not self._copies.get((id(x), name)):
+                raise TraceError(
+                    f"This `{type(x).__name__}` would not see the change to its `{name}`.",
+                    hint="Change it outside the function, or use its arrays directly.",
+                )
+
+    def refuse_changes(self, consulted: dict[int, tuple[Any, Source | None]]) -> None:
+        for identity, (x, where) in consulted.items():
+            if fingerprints.fingerprint(x) != self._copies[identity, _STATE]:
+                raise TraceError(
+                    f"Using this `{type(x).__name__}` changes it, which cannot be followed here.",
+                    hint="Keep the state in lists, dicts or arrays, or use it outside.",
+                    where=where,
+                )
+
+    def converted(self, function: Any) -> Any:
+        """The copy of a user's function. Anything else is left as it is."""
+        real = is_user_function(function) and not isinstance(function.__globals__, Namespace)
+        return self.read(Root(function, None)) if real else function
+
+    def class_attribute(self, cls: type, name: str) -> Any:
+        """The attribute as a user's class defines it, before any descriptor is applied."""
+        for base in cls.__mro__:
+            if name in vars(base) or name in self._namespaces.get(id(base), ()):
+                if not containers.is_user_class(base):
+                    break
+                return vars(base)[name] if self.trace.birth(base) else self.namespace(base)[name]
+        return UNBOUND
+
+    def changes(self) -> tuple[list[Any], dict[int, Any]]:
+        """The containers that changed, with their parts; and the roots that were rebound."""
+        self.refuse_changes(self._consulted_on_paths)
+        changed = []
+        for place, before in self._entered:
+            if not (after := place.get()).are(before):
+                changed.append((place.owner, containers.Opaque(after.description), after.children))
+        rebound = {}
+        for position, (owner, name) in enumerate(self.roots):
+            copy = self._copies[id(owner), name]
+            if name and (value := self.namespace(owner).get(name, copy)) is not copy:
+                rebound[position] = value
+        if self.took_id:
+            self._refuse_addresses([self.flat.leaves, self.flat.objects, changed, rebound])
+        return changed, rebound
+
+    def _refuse_addresses(self, lasting: list[Any]) -> None:
+        things = untraced_callers.reachable([lasting, self.objects])
+        things += [key for x in things if isinstance(x, dict) for key in x]
+        if any(type(x) is int and x >= _LEAST_ADDRESS for x in things):
+            raise TraceError(
+                "An `id` that is taken in compiled code means nothing outside that call.",
+                hint="Use a name or a position as the key.",
+                where=self.took_id,
+            )
+
+    def _input(self, type: ir.Type) -> ir.Value:
+        uses = self._labels[self.label] = self._labels.get(self.label, -1) + 1
+        name = f"{self.label}.{uses}" if uses else self.label
+        value = self.trace.scope.input(type, name, ir.Param if self.is_param else ir.Input)
+        self.feeds[value] = self.count - 1
+        return value
+
+    def leaf(self, token: Token) -> Any:
+        position, x = self.count, self.flat.leaves[self.count]
+        self.count += 1
+        if token[0] == "traced":
+            raise leak_error()
+        if token[0] in ("array", "resident"):
+            return self._array(x, token)
+        python = token[0] == "number"
+        if position in self.pinned or (python and (position not in self.traced or abs(x) >= 2**63)):
+            self.constants[position] = x
+            return x
+        value = self._input(ir.Type(PYTHON_DTYPES[type(x)] if python else supported_dtype(x.dtype)))
+        self.trace.pinnable.add(value)
+        return self._old(
+            Tracer(Storage(value), views.whole((), ()), Kind.PYTHON if python else Kind.SCALAR)
+        )
+
+    def _array(self, x: Any, token: Token) -> Tracer:
+        if isinstance(x, np.ndarray):
+            array = new_array(
+                self._input(ir.Type(supported_dtype(x.dtype), x.shape)), None, strides_of(x)
+            )
+            array.writeable = x.flags.writeable
+        elif token[3] < len(self.objects):
+            storage = self.objects[token[3]].storage
+            shape = storage.type.shape
+            view = x.map or views.whole(shape, views.dense_strides(shape))
+            return self._old(Tracer(storage, view, writeable=x.writeable))
+        else:
+            array = new_array(self._input(x.buffer.type))
+            array.map, array.writeable = x.map or array.map, x.writeable
+        self.arguments[array.storage] = len(self.objects)
+        self.inputs[array.storage] = array.storage.read()
+        return self._old(array)
+
+    def place(self, view: Tracer, numbers: tuple[Any, ...]) -> None:
+        view.map = view.map.filled(x.value if isinstance(x, Tracer) else x for x in numbers)
+
+    @staticmethod
+    def _old(tracer: Tracer) -> Tracer:
+        """A hidden argument may be met inside a region, but it has been there all along."""
+        tracer.born = tracer.storage.born = 0
+        return tracer
+
+    def function(self, token: Token, parts: list[Any]) -> Any:
+        _, code, scope, _ = token
+        *cells, defaults, keyword_defaults, attributes = parts
+        named = dict(zip(code.co_freevars, cells))
+        new = rewritten(code, scope.thing)
+        closure = tuple(named.get(name) or types.CellType() for name in new.co_freevars)
+        function = types.FunctionType(new, self.namespace(scope.thing), None, defaults, closure)
+        function.__kwdefaults__ = keyword_defaults
+        function.__dict__ = attributes or {}
+        return function

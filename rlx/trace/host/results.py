@@ -1,0 +1,267 @@
+"""Traced values on their way to the host: a result, an exception, the arguments of `print`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlx import ir
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import views
+from rlx.trace.arrays.storage import Link, Storage, with_hubs
+from rlx.trace.arrays.tracer import Kind, Tracer
+from rlx.trace.arrays.views import View
+from rlx.trace.core.containers import Text, is_open
+from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.state import current
+from rlx.trace.host.arguments import Builder, Flat, Resident, Token, borrowed
+
+#: Makes one leaf from the run-time contents of the template's values, and the call's own objects.
+Recipe = Callable[[Sequence[Any], Sequence[Any]], Any]
+
+
+class _Position(NamedTuple):
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    value: Any
+
+    def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
+        return self.value.copy() if isinstance(self.value, np.ndarray) else self.value
+
+
+@dataclass(frozen=True)
+class Hole:
+    """A number, or an array that shares no memory, whose contents are the value at `position`."""
+
+    kind: Kind
+    position: int
+    #: If the array is ragged: for each axis, None or the position of its length.
+    lengths: tuple[int | None, ...] = ()
+
+    def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
+        value = values[self.position]
+        if self.kind is Kind.PYTHON:
+            return value.item()
+        if self.kind is Kind.SCALAR:
+            return value if isinstance(value, Resident) else value[()]
+        return value[*(slice(None if i is None else int(values[i])) for i in self.lengths), ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The option whose key is the value at the position `selector`."""
+
+    selector: int
+    options: dict[int, Template]
+    #: How many of the objects the options know of.
+    known: int
+
+    def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
+        # Where a failure has left no selector worth the name, any option will do.
+        option = self.options.get(int(values[self.selector])) or next(iter(self.options.values()))
+        return option.build(values, objects[: self.known])
+
+
+def _viewed(base: Any, view: View, values: Sequence[Any]) -> Any:
+    numbers = (int(values[x.number]) if isinstance(x, _Position) else x for x in view.numbers())
+    view = view.filled(numbers).trimmed()
+    if isinstance(base, Resident):
+        return base.viewed(view)
+    return view.apply(base)
+
+
+class Template:
+    """`tree`, with holes for the `values` of a graph.
+
+    `known` are the traced function's copies of its caller's objects, and `arguments` says which of
+    those each argument's storage belongs to. What refers to them comes out as the originals.
+    Without `arguments`, no two arrays come out sharing memory.
+    """
+
+    def __init__(
+        self,
+        tree: Any,
+        known: Sequence[Any] = (),
+        arguments: Mapping[Storage, int] | None = None,
+        exporter: _Exporter | None = None,
+    ) -> None:
+        flat = _flat(tree, known)
+        exporter = exporter or _Exporter(known, arguments, flat.leaves)
+        self.tokens, self.values = flat.tokens, exporter.values
+        self.recipes = list(map(exporter.recipe, flat.leaves))
+        plain = all(
+            x[0] == "traced" or (x[0] == "tree" and x[1] in (list, tuple)) for x in flat.tokens
+        )
+        self._quick = _nested(iter(self.tokens), iter(self.recipes)) if plain else None
+
+    def build(self, values: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
+        if self._quick:
+            return self._quick(values, objects)
+        return _HostBuilder(self.recipes, values, list(objects)).build(iter(self.tokens))
+
+    def __call__(self, *values: Any) -> Any:
+        return self.build(values)
+
+
+def _flat(tree: Any, known: Sequence[Any]) -> Flat:
+    flat = Flat(open_functions=False)
+    for thing in known:
+        flat.remember(thing)
+    flat.add(tree)
+    return flat
+
+
+def _nested(tokens: Iterator[Token], recipes: Iterator[Recipe]) -> Recipe:
+    """One recipe for lists and tuples of arrays, which is what most calls return."""
+    tag, *details = next(tokens)
+    if tag == "traced":
+        return next(recipes)
+    cls, _, count = details
+    parts = [_nested(tokens, recipes) for _ in range(count)]
+    return lambda values, objects: cls([part(values, objects) for part in parts])
+
+
+class _HostBuilder(Builder):
+    def __init__(self, recipes: list[Recipe], values: Sequence[Any], objects: list[Any]) -> None:
+        self.objects, self.recipes, self.values = objects, iter(recipes), values
+
+    def leaf(self, token: Token) -> Any:
+        return next(self.recipes)(self.values, self.objects)
+
+    def children(self, tokens: Iterator[Token], count: int) -> list[Any]:
+        found = super().children(tokens, count)
+        if is_open(found):
+            found[-1:] = found[-1].model(found[-1].count, found[-1].head, *found[-1].stacks)
+        return found
+
+    def tree(self, cls: type, description: Any, children: list[Any]) -> Any:
+        return description(*children) if cls is Text else super().tree(cls, description, children)
+
+
+def _memory_order(x: Tracer) -> list[int] | None:
+    """The axes from slowest to fastest, if a NumPy result is to have another order than C's."""
+    strides = x.map.strides
+    if strides is None or axes.is_ragged(x.dims):
+        return None
+    order = sorted(range(x.ndim), key=lambda axis: -abs(strides[axis]))
+    moving = [axis for axis in order if x.dims[axis] != 1]
+    if moving == sorted(moving) or not strides[moving[-1]]:  # A broadcast has no order.
+        return None
+    return (
+        None if any(isinstance(leaf, Resident) for leaf in current().outside.flat.leaves) else order
+    )
+
+
+class _Exporter:
+    def __init__(
+        self, known: Sequence[Any], arguments: Mapping[Storage, int] | None, leaves: list[Any]
+    ) -> None:
+        self.values: list[ir.Value] = []
+        self.known, self.arguments = known, arguments or {}
+        self.shares = arguments is not None
+        #: How many of the arrays can be in each storage at once.
+        self.uses = self.count_uses(leaves) if self.shares else Counter()
+        self.bases: dict[Storage, int] = {}
+
+    def count_uses(self, leaves: list[Any]) -> Counter[Storage]:
+        uses: Counter[Storage] = Counter()
+        for x in leaves:
+            if isinstance(x, Tracer):
+                uses.update(with_hubs(x.storage))
+            elif isinstance(x, Either):
+                options = (_flat(option, self.known).leaves for option in x.options.values())
+                uses.update(functools.reduce(operator.or_, map(self.count_uses, options)))
+        return uses
+
+    def export(self, value: ir.Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def view(self, view: View) -> View:
+        numbers = view.numbers()
+        return view.filled(
+            _Position(self.export(x)) if isinstance(x, ir.Value) else x for x in numbers
+        )
+
+    def recipe(self, x: Any) -> Recipe:
+        if isinstance(x, Either):
+            return self.either(x)
+        if not isinstance(x, Tracer):
+            return Fixed(x)
+        if x.kind is Kind.ARRAY and self.shares:
+            return self.array(x)
+        lengths = (self.export(d.length) if isinstance(d, axes.Extent) else None for d in x.dims)
+        return Hole(x.kind, self.export(x.value), tuple(lengths) if axes.is_ragged(x.dims) else ())
+
+    def either(self, x: Either) -> Recipe:
+        selector = self.export(x.selector)
+        options = {
+            int(current().label(key).array): Template(option, self.known, exporter=self)
+            for key, option in x.options.items()
+        }
+        return Choice(selector, options, len(self.known))
+
+    def base(self, storage: Storage) -> Recipe:
+        """The array of which results are views."""
+        if (argument := self.arguments.get(storage)) is not None:
+            return lambda values, objects: borrowed(objects[argument])
+        if storage not in self.bases:
+            self.bases[storage] = self.export(storage.read())
+        position = self.bases[storage]
+        return lambda values, objects: values[position]
+
+    def array(self, x: Tracer) -> Recipe:
+        """A view of an argument or of another result on the paths where it is one."""
+        choices = [
+            (None if holds is ir.TRUE else self.export(holds), self.base(hub), self.view(view))
+            for holds, hub, view in self.sources(Link(ir.TRUE, x.storage, x.map))
+        ]
+        if self.is_shared(x.storage):
+            pass  # The last choice always holds.
+        elif order := _memory_order(x):
+            position = self.export(ir.transpose(x.value, order))
+            stored = views.whole(tuple(x.dims[axis] for axis in order), None)
+            own: View | None = stored.picked(list(map(order.index, range(x.ndim))), x.dims)
+        else:
+            position = self.export(x.value)
+            own = self.view(views.whole(x.dims, None)) if axes.is_ragged(x.dims) else None
+
+        def recipe(values: Sequence[Any], objects: Sequence[Any]) -> Any:
+            for holds, base, view in choices:
+                given = base(values, objects)
+                # A buffer on a device has one dtype, so a part of a complex one is a copy.
+                viewable = not (view.part and isinstance(given, Resident))
+                if viewable and (holds is None or values[holds]):
+                    return _viewed(given, view, values)
+            return values[position] if own is None else _viewed(values[position], own, values)
+
+        def guarded(values: Sequence[Any], objects: Sequence[Any]) -> Any:
+            found = recipe(values, objects)
+            return found.read_only() if isinstance(found, Resident) else found
+
+        # A write to a copy of what NumPy would share with an argument would be lost.
+        copied = any(view.part for _, _, view in choices)
+        copied |= any(twin in self.arguments for twin in x.storage.twins)
+        return (
+            guarded if not x.writeable or (copied and x.storage not in self.arguments) else recipe
+        )
+
+    def is_shared(self, storage: Storage) -> bool:
+        return storage in self.arguments or self.uses[storage] > 1
+
+    def sources(self, link: Link) -> Iterator[Link]:
+        """The shared storages that a view may lie in, each before those that are linked to it."""
+        holds, storage, view = link
+        for x in storage.links:
+            yield from self.sources(Link(ir.both(holds, x.holds), x.hub, x.view.through(view)))
+        if self.is_shared(storage):
+            yield link

@@ -1,0 +1,1 @@
+"""What rewritten code calls: Python's own operations, on traced values."""

@@ -1,0 +1,406 @@
+"""Reading and writing variables, attributes and items in rewritten code."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import Error, TraceError, user_source
+from rlx.ir import integers, ops
+from rlx.trace.arrays import indexing, operations
+from rlx.trace.arrays.tracer import (
+    KEY_HINT,
+    PROPERTIES,
+    UNTRACED_KINDS,
+    Kind,
+    Tracer,
+    depends_on_data,
+    lift,
+    number,
+)
+from rlx.trace.core import containers
+from rlx.trace.core.path_dependent import Either, either
+from rlx.trace.core.python_state import Entry, will_change
+from rlx.trace.core.runtime_errors import check, record
+from rlx.trace.core.state import UNBOUND, current, peek
+from rlx.trace.flow import branches, growing_lists, untraced_callers
+from rlx.trace.flow.branches import special, split, split_inside, splitting
+from rlx.trace.numpy import registry
+from rlx.trace.python import list_methods, stdlib_bodies
+from rlx.trace.python.calls import callee, with_arrays
+from rlx.trace.python.operators import natively, operate, operate_in_place
+
+#: A traced key picks among the items of a Python container by branches, up to this many.
+LARGEST_CHOICE = 64
+
+
+def bound(x: Any, name: str) -> Any:
+    """The value of a variable that may not have one."""
+    if x is not UNBOUND and not isinstance(x, Either):
+        return x
+    message = f"cannot access local variable {name!r} where it is not associated with a value"
+    return _if_set(x, lambda: UnboundLocalError(message))
+
+
+def _if_set(x: Any, error: Callable[[], Exception]) -> Any:
+    if x is UNBOUND:
+        raise error()
+    if not isinstance(x, Either):
+        return x
+    check(x.holds(lambda option: option is not UNBOUND), error)
+    return x.only(lambda option: option is not UNBOUND)
+
+
+def will_rebind(namespace: Any, name: str) -> None:
+    place = Entry(namespace, name)
+    place.get()  # Only a name that has been read is written back after the call.
+    current().touch(place)
+
+
+def _namespace(x: Any) -> Any:
+    """The copy of the attributes of a module, a class or an object that could not be copied."""
+    trace = current()
+    if isinstance(x, types.ModuleType):
+        return (
+            None if containers.is_library_module(x.__name__) else trace.outside.namespace(vars(x))
+        )
+    if isinstance(x, type):
+        return (
+            trace.outside.namespace(x)
+            if containers.is_user_class(x) and not trace.birth(x)
+            else None
+        )
+    return trace.outside.namespace(x) if trace.outside.is_opaque(x) else None
+
+
+def attribute(x: Any, name: str, *, is_unset: bool = False) -> Any:
+    """`x.name`. `is_unset` is for the paths on which `x` has not been given one of its own."""
+    if isinstance(x, Tracer):
+        if not hasattr(x.python_type, name):  # A tracer has more attributes.
+            raise AttributeError(f"{x.python_type.__name__!r} object has no attribute {name!r}")
+        return x.python_type if name == "__class__" else getattr(x, name)
+    if isinstance(x, containers.Text) and hasattr(str, name):
+        return getattr(str(x), name)  # For its refusal.
+    if isinstance(x, Either):
+        return split(x, lambda option: attribute(option, name))
+    if isinstance(x, super) and isinstance(above := _above(x, name), property):
+        return callee(above.fget)(x.__self__)  # type: ignore[attr-defined]
+    if isinstance(x, np.ndarray):
+        return getattr(lift(x), name) if x.dtype.kind not in UNTRACED_KINDS else getattr(x, name)
+    outside, is_class = current().outside, isinstance(x, type)
+    inherited = outside.class_attribute(x if is_class else type(x), name)
+    state = {} if is_class or is_unset else getattr(x, "__dict__", {})
+    own = name in state
+    if own and untraced_callers.is_partly_set(state[name]):
+        return split(
+            state[name], lambda y: attribute(x, name, is_unset=True) if y is UNBOUND else y
+        )
+    if name == "__dict__":
+        untraced_callers.refuse_partly_set(x)
+    if isinstance(inherited, property) and not is_class:
+        return callee(inherited.fget)(x)
+    if isinstance(inherited, functools.cached_property) and not is_class and not own:
+        Attribute(x, name).value = found = callee(inherited.func)(x)
+        return found
+    if inherited is not UNBOUND and (not own or special(inherited, "__set__")):
+        if hasattr(type(inherited), "__get__"):
+            describe = special(inherited, "__get__") or inherited.__get__
+            return outside.converted(describe(*((None, x) if is_class else (x, type(x)))))
+        return _if_set(inherited, lambda: AttributeError(name))
+    namespace = None if is_class else _namespace(x)
+    if namespace is not None and (name in namespace or _is_data(x, name)):
+        return _if_set(Entry(namespace, name).get(), lambda: AttributeError(name))
+    if not hasattr(type(x), name) and not own and (fallback := special(x, "__getattr__")):
+        return fallback(name)
+    if is_unset:
+        raise AttributeError(f"{type(x).__name__!r} object has no attribute {name!r}")
+    found = getattr(x, name)
+    return _if_set(natively(lambda: found), lambda: AttributeError(name))
+
+
+def _above(proxy: Any, name: str) -> Any:
+    """What the classes that a `super()` stands for define, before any descriptor is applied."""
+    order = proxy.__self_class__.__mro__
+    bases = order[order.index(proxy.__thisclass__) + 1 :]
+    return next((vars(base)[name] for base in bases if name in vars(base)), UNBOUND)
+
+
+def _is_data(x: Any, name: str) -> bool:
+    """Whether an attribute may change between calls, and so must be a hidden argument."""
+    if isinstance(x, types.ModuleType):
+        return name in vars(x)
+    return not callable(getattr(x, name)) and not name.startswith("__")
+
+
+def method(x: Any, name: str) -> Any:
+    """`x.name`, about to be called."""
+    if isinstance(x, Either):
+        return lambda *args, **kwargs: split(
+            x, lambda option: method(option, name)(*args, **kwargs)
+        )
+    if isinstance(x, Tracer):
+        return splitting(functools.partial(with_arrays, attribute(x, name)))
+    return callee(attribute(x, name))
+
+
+class Attribute:
+    """`x.name` as the target of an assignment."""
+
+    def __init__(self, x: Any, name: str) -> None:
+        self.x, self.name = x, name
+
+    @property
+    def value(self) -> Any:
+        return attribute(self.x, self.name)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        split(self.x, lambda x: self._store(x, value))
+
+    @value.deleter
+    def value(self) -> None:
+        if untraced_callers.is_partly_set(getattr(self.x, "__dict__", {}).get(self.name)):
+            untraced_callers.refuse_partly_set(self.x)
+        will_change(self.x, self.name)
+        delattr(self.x, self.name)
+
+    def _store(self, x: Any, value: Any) -> None:
+        name = self.name
+        if isinstance(x, Tracer):
+            if name in ("real", "imag", "flat"):
+                PROPERTIES[name](x)[...] = value
+            elif name == "shape" and x.born > current().regions[-1].start:
+                x.map = x.reshape(value, copy=False).map
+            else:
+                raise registry.unsupported(f"Assigning to this `ndarray.{name}`")
+        elif isinstance(inherited := current().outside.class_attribute(type(x), name), property):
+            callee(inherited.fset or functools.partial(type(inherited).__set__, inherited))(
+                x, value
+            )
+        elif describe := special(inherited, "__set__"):
+            describe(x, value)
+        elif isinstance(x, types.FunctionType):
+            if not vars(x) and any(x is copy for copy in current().outside.objects):
+                raise registry.unsupported("Giving a function its first attribute")
+            will_change(vars(x))
+            setattr(x, name, value)
+        elif (namespace := _namespace(x)) is not None:
+            will_rebind(namespace, name)
+            namespace[name] = value
+        else:
+            will_change(x, name)
+            (special(x, "__setattr__") or functools.partial(setattr, x))(name, value)
+
+
+def _choose(x: Any, key: Any, function: Callable[[Any], Any]) -> Any:
+    """`function(k)` for the key `k` of a Python container that the traced `key` equals."""
+    if len(x) > LARGEST_CHOICE:
+        raise TraceError(
+            f"A {type(x).__name__} of {len(x)} items has an index that depends on the data.",
+            hint="Make it an array with `np.array`.",
+        )
+    if not isinstance(x, dict):
+        key = _list_index(x, key)
+
+    def among(keys: list[Any]) -> Any:
+        if not keys and isinstance(x, collections.Counter):
+            return 0
+        if not keys and hasattr(x, "__missing__"):
+            what = "A dict gets a new key that depends on the data."
+            record(
+                ir.TRUE,
+                functools.partial(Error, what, hint=KEY_HINT, where=user_source()),
+                (),
+                None,
+            )
+            raise branches.Unreachable
+        if not keys:
+            raise KeyError(key) if isinstance(x, dict) else IndexError("list index out of range")
+        if len(keys) == 1 and not isinstance(x, dict):
+            return function(keys[0])
+        return branches.branch(
+            branches.truth(operate("eq", key, keys[0])),
+            lambda: function(keys[0]),
+            lambda: among(keys[1:]),
+        )
+
+    return among(untraced_callers.like(key, x) if isinstance(x, dict) else list(range(len(x))))
+
+
+def _list_index(x: Any, key: Tracer) -> Any:
+    if key.python_type is np.bool_:
+        raise TypeError(f"{type(x).__name__} indices must be integers or slices, not numpy.bool")
+    index = ir.index(indexing.integer(key))
+    low, high = integers.bounds(index)
+    if low < -len(x) or high >= len(x):
+        message = f"{type(x).__name__} index out of range"
+        check((index >= -len(x)) & (index < len(x)), lambda: IndexError(message))
+    return number(index if low >= 0 else ops.where(index < 0, index + len(x), index))
+
+
+def _is_table(x: Any) -> bool:
+    """Whether `x` is a sequence of Python numbers that an array can hold as they are."""
+    alike = isinstance(x, list | tuple | range) and set(map(type, x)) in ({int}, {float})
+    return alike and all(isinstance(y, float) or abs(y) < 2**63 for y in x)
+
+
+@splitting
+def _item(x: Any, key: Any) -> Any:
+    if isinstance(x, Tracer):
+        return x[key]
+    if containers.is_open(x):
+        return (
+            list_methods.sliced(x, key)
+            if (type(x), type(key)) == (list, slice)
+            else growing_lists.item_at(x, key)
+        )
+    if method := special(x, "__getitem__"):
+        return method(key)
+    if isinstance(x, np.ndarray) and operations.has_tracer(key):
+        return lift(x)[key]
+    if type(x).__module__.startswith("numpy.lib._index_tricks") and x is not np.s_:
+        traced = operations.has_tracer(containers.leaves(key))
+        if traced and x in registry.FUNCTIONS:
+            return registry.FUNCTIONS[x](key)
+        return registry.evaluate(operator.getitem, (x, key), {}, f"numpy.{type(x).__name__}")
+    if isinstance(key, Tracer) and _is_table(x) and peek(key.value) is None:
+        position = ir.index(indexing.integer(_list_index(x, key)))
+        return number(ops.gather(ir.constant(x), position))
+    if type(x) is list and type(key) is slice and any(map(depends_on_data, containers.leaves(key))):
+        return list_methods.sliced(x, key)
+    if isinstance(x, dict) and type(key) is tuple and any(map(depends_on_data, key)):
+        return _choose(x, key, x.__getitem__)
+    if isinstance(x, list | tuple | dict | str | collections.deque) and depends_on_data(key):
+        return _choose(x, key, x.__getitem__)
+    untraced_callers.use_keys(x, key)
+    if hasattr(x, "__missing__") and key not in x:
+        will_change(x)
+        if missing := special(x, "__missing__"):
+            return missing(key)
+        if isinstance(x, collections.defaultdict) and x.default_factory:
+            x[key] = callee(x.default_factory)()
+    with untraced_callers.watching(key):
+        return natively(operator.getitem, x, key)
+
+
+def _with_key(key: Any, function: Callable[[Any], Any]) -> Any:
+    """`function(key)`, with ragged lists in the key as arrays, for each thing that it may be."""
+    if any(map(containers.is_open, parts := key if type(key) is tuple else (key,))):
+        return with_arrays(lambda *arrays: split_inside(arrays, function), *parts)
+    return split_inside(key, function)
+
+
+def item(x: Any, key: Any) -> Any:
+    return _with_key(key, lambda plain: _item(x, plain))
+
+
+def owner(x: Any, key: Any) -> Any:
+    """`x[key]`, about to be changed. Where the data picks a container, it must not be a copy."""
+    if type(x) not in (list, tuple, dict) or containers.is_open(x) or not depends_on_data(key):
+        return item(x, key)
+    keys = list(x if isinstance(x, dict) else range(len(x)))
+    if not keys or not all(containers.is_mutable(x[k]) for k in keys):
+        return item(x, key)
+    position = ir.index(indexing.integer(_choose(x, key, keys.index)))
+    options = {("object", containers.Opaque(x[k])): x[k] for k in keys}
+    labels = [current().label(("object", containers.Opaque(x[k]))).array for k in keys]
+    return either(ops.gather(ir.constant(np.array(labels)), position), options)
+
+
+class Item:
+    """`x[key]` as the target of an assignment."""
+
+    def __init__(self, x: Any, key: Any) -> None:
+        self.x, self.key = x, key
+
+    @property
+    def value(self) -> Any:
+        return item(self.x, self.key)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        _with_key(self.key, lambda key: split(self.x, lambda x: _store_item(x, key, value)))
+
+    @value.deleter
+    def value(self) -> None:
+        splitting(_delete_item)(self.x, self.key)
+
+
+def _is_ragged_splice(x: Any, key: Any, value: Any) -> bool:
+    if type(x) is not list or type(key) is not slice or key.step is not None:
+        return False
+    ends = (key.start, key.stop)
+    return containers.is_open(x) or list_methods.is_ragged(value) or any(map(depends_on_data, ends))
+
+
+def _delete_item(x: Any, key: Any) -> None:
+    if _is_ragged_splice(x, key, ()):
+        callee(stdlib_bodies.splice)(x, key, ())
+    elif (
+        type(x) is list
+        and (depends_on_data(key) or containers.is_open(x))
+        and type(key) is not slice
+    ):
+        method(x, "pop")(key)
+    else:
+        will_change(x)
+        (special(x, "__delitem__") or functools.partial(operator.delitem, x))(key)
+
+
+def _store_item(x: Any, key: Any, value: Any) -> None:
+    if isinstance(x, Tracer):
+        scalars = isinstance(value, Either) and all(
+            isinstance(y, float) or getattr(y, "ndim", 1) == 0 for y in value.options.values()
+        )
+        split(
+            operations.asarray(value, x.dtype) if scalars and x.dtype.kind == "f" else value,
+            lambda new: _store_elements(x, key, new),
+        )
+    elif isinstance(value, Either) and type(key) is slice:
+        split(value, functools.partial(_store_item, x, key))
+    elif _is_ragged_splice(x, key, value):
+        callee(stdlib_bodies.splice)(x, key, value)
+    elif containers.is_open(x) and not isinstance(key, slice):
+        list_methods.store(x, key, value)
+    elif method := special(x, "__setitem__"):
+        method(key, value)
+    elif isinstance(x, np.ndarray):
+        raise registry.unsupported("Writing to an array that was made by code without source")
+    elif isinstance(x, list | collections.deque) and depends_on_data(key):
+        _choose(x, key, lambda k: _store_item(x, k, value))
+    else:
+        will_change(x)
+        untraced_callers.use_keys(x, key)
+        x[key] = untraced_callers.iterable(value) if isinstance(key, slice) else value
+
+
+def _store_elements(x: Tracer, key: Any, value: Any) -> None:
+    if containers.is_open(value):
+        return with_arrays(x.__setitem__, key, value)
+    with untraced_callers.watching(value):
+        return x.__setitem__(key, value)
+
+
+def updating(target: Item | Attribute, name: str) -> Callable[[Any], None]:
+    """The rest of `target += ...`, with the target already read."""
+    old = target.value
+
+    def update(operand: Any) -> None:
+        new = operate_in_place(name, old, operand)
+        through_view = (
+            isinstance(target.x, Tracer)
+            and new is old
+            and old.kind is Kind.ARRAY
+            and old.storage is target.x.storage
+        )
+        if not through_view:
+            target.value = new
+
+    return update

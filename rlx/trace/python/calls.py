@@ -1,0 +1,416 @@
+"""What a call in rewritten code runs: the callee's own traceable form, or a stand-in for it."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import contextlib
+import copy
+import dataclasses
+import functools
+import heapq
+import inspect
+import itertools
+import math
+import random
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from rlx.errors import TraceError
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import METHODS, Tracer, depends_on_data, lift
+from rlx.trace.core import containers
+from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.python_state import CONTAINER_KINDS, will_change
+from rlx.trace.core.state import current, insist
+from rlx.trace.flow import growing_lists, untraced_callers
+from rlx.trace.flow.branches import special, split_inside, splitting
+from rlx.trace.host.arguments import is_user_function
+from rlx.trace.numpy import registry, ufuncs
+from rlx.trace.numpy.vectorize import map_elements
+from rlx.trace.python import cached_functions, dataclass_bodies, list_methods, stdlib_bodies, text
+from rlx.trace.python.operators import is_generated, natively, operate
+from rlx.trace.python.stand_ins import STAND_INS
+from rlx.trace.syntax.source import in_python
+
+_READING_METHODS = {"get", "keys", "values", "items", "copy", "index", "count", "__getitem__"}
+#: The methods that compare a container's items, and so may call the user's code.
+_COMPARING_METHODS = {"sort", "index", "count", "remove"}
+#: Functions that iterate over their arguments, with the position of the one that they call.
+_CONSUMERS: dict[Any, int | None] = {
+    **dict.fromkeys((list, tuple, set, frozenset, itertools.chain, itertools.islice)),
+    **dict.fromkeys((map, filter, functools.reduce, itertools.starmap), 0),
+    itertools.accumulate: 1,
+}
+#: The code of every function that these decorators return.
+_MANAGER_CODE = contextlib.contextmanager(iter).__code__  # type: ignore[var-annotated, arg-type]
+_DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
+#: The modules that keep a list in order, by the names of their parts in C.
+_ORDERING_MODULES = {"_heapq": heapq, "_bisect": bisect}
+#: Functions outside `random` and `numpy.random` that draw random numbers.
+_DRAWS = {"rvs", "urandom", "uuid4"}
+_LOG_LEVELS = {"debug", "info", "warning", "error", "critical", "log"}
+#: NumPy would warn of an empty list here, even on a path that no call takes.
+_WARN_IF_EMPTY = (np.mean, np.median, np.std, np.var)
+_NUMERICAL = ("numpy", "scipy", "ml_dtypes")
+
+
+def callee(function: Any) -> Callable[..., Any]:
+    if isinstance(function, Either):
+        return lambda *args, **kwargs: splitting(lambda f: callee(f)(*args, **kwargs))(function)
+    if is_user_function(function):
+        function = current().outside.converted(function)
+        if inspect.isgeneratorfunction(function):
+            return lambda *args, **kwargs: current().made(function(*args, **kwargs))
+        return function
+    if type(function) is types.FunctionType and function.__code__ is _MANAGER_CODE:
+        return contextlib.contextmanager(callee(vars(function)["__wrapped__"]))
+    if type(function) is types.FunctionType and function.__code__ is _DISPATCHER_CODE:
+        return splitting(functools.partial(_dispatch, function))
+    if isinstance(function, functools.partial):
+        return functools.partial(callee(function.func), *function.args, **function.keywords)
+    if isinstance(function, types.MethodType) and is_user_function(
+        inspect.unwrap(function.__func__)
+    ):
+        return functools.partial(callee(function.__func__), function.__self__)
+    if isinstance(function, functools._lru_cache_wrapper) and is_user_function(
+        function.__wrapped__
+    ):
+        return functools.partial(cached_functions.look_up, function, callee(function.__wrapped__))
+    if isinstance(function, np.vectorize):
+        return functools.partial(_vectorized, function)
+    if isinstance(function, type) and function.__module__.startswith("tqdm."):
+        raise TraceError(
+            "A progress bar cannot follow a compiled loop.",
+            hint="Leave it out, or put it on the loop that calls the compiled function.",
+        )
+    if isinstance(function, type) and containers.is_user_class(function):
+        return functools.partial(_construct, function)
+    if method := special(function, "__call__"):
+        return method
+    if isinstance(function, Hashable) and function in STAND_INS:
+        return STAND_INS[function]
+    return _library(function)
+
+
+def _dispatch(generic: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return callee(generic.dispatch(STAND_INS[type](x)))(x, *args, **kwargs)
+
+
+def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(cls).__call__ is not type.__call__:
+        return _native(cls, *args, **kwargs)
+    made = current().made(
+        callee(cls.__new__)(cls, *args, **kwargs)
+        if is_user_function(cls.__new__)
+        else cls.__new__(cls, *args, **kwargs)
+    )
+    initialise = special(made, "__init__")
+    if initialise and is_generated(initialise):
+        dataclass_bodies.initialise(initialise, *args, **kwargs)
+    elif isinstance(made, cls):
+        with untraced_callers.watching(*[made] if special(made, "__setattr__") else ()):
+            (initialise or made.__init__)(*args, **kwargs)
+    return made
+
+
+def _vectorized(function: np.vectorize, /, *args: Any, **kwargs: Any) -> Any:
+    if function.signature or function.excluded:
+        raise registry.unsupported("`np.vectorize` with `signature` or `excluded`")
+
+    def by_position(*values: Any) -> Any:
+        named = dict(zip(kwargs, values[len(args) :]))
+        return callee(function.pyfunc)(*values[: len(args)], **named)
+
+    return map_elements(by_position, [*args, *kwargs.values()], function.otypes)
+
+
+def _library(function: Any) -> Callable[..., Any]:
+    owner: Any = getattr(function, "__self__", None)
+    name = getattr(function, "__name__", "")
+    bound = owner is not None and not isinstance(owner, types.ModuleType)
+    module = type(owner).__module__ if bound else getattr(function, "__module__", None) or ""
+    if type(function).__module__.startswith("rlx"):  # It may have copied another's `__module__`.
+        return function
+    if name == "cache_clear":
+        return functools.partial(cached_functions.clear, owner)
+    if issubclass(getattr(function, "__objclass__", type), CONTAINER_KINDS) and not bound:
+        return lambda x, *args, **kwargs: _library(function.__get__(x))(*args, **kwargs)
+    if name in ("__setattr__", "__delattr__"):
+        return functools.partial(_changing_attribute, function)
+    if issubclass(type(owner), CONTAINER_KINDS):
+        if name == "append" and type(owner) in (list, collections.deque):
+            return functools.partial(growing_lists.append, owner)
+        plain = functools.partial(_container_method, function)
+        if list_methods.has_method(owner, name):
+            return functools.partial(list_methods.call_method, name, plain, owner)
+        return plain
+    if isinstance(owner, str) and name in ("format", "join"):
+        render = text.deferring(getattr(str, name))
+        return lambda *args, **kwargs: render(
+            owner, *([list(*args)] if name == "join" else args), **kwargs
+        )
+    if name in _DRAWS and not module.startswith("rlx"):
+        return functools.partial(_draw, function, None)
+    if module.startswith("numpy.random") or isinstance(owner, random.Random):
+        return functools.partial(_draw, function, owner if bound else None)
+    if module.startswith(("jax.numpy", "jax._src.numpy")):
+        raise TraceError("`jax.numpy` cannot be used in compiled code.", hint="Use `numpy` itself.")
+    if module == "logging" and name in _LOG_LEVELS:
+        return text.logged(function)
+    if isinstance(function, np.ufunc) or isinstance(owner, np.ufunc):
+        return splitting(functools.partial(_on_arrays, _ufunc, function))
+    if module.startswith(_NUMERICAL):
+        return splitting(functools.partial(_on_arrays, _numerical, function))
+    if module.startswith("rlx"):
+        return function
+    untraced_callers.use_object(owner)
+    if module in _ORDERING_MODULES:
+        return splitting(functools.partial(_ordering, function, _ORDERING_MODULES[module]))
+    return splitting(functools.partial(_native, function))
+
+
+def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    owner, name = method.__self__, method.__name__
+    if name == "sort" and type(owner) is list:
+        return _sort(owner, *args, **kwargs)
+    containers.look_at(owner)
+    if (
+        name == "get"
+        and type(owner) is dict
+        and args
+        and any(map(_is_unknown, containers.leaves(args[0])))
+    ):
+        hooks, default = current().outside.hooks, [*args, None][1]
+        present = hooks.compare(("in",), args[0], owner)
+        return hooks.if_(present, lambda: hooks.item(owner, args[0]), lambda: default)
+    if name not in _READING_METHODS:
+        will_change(owner)
+    return (_native if name in _COMPARING_METHODS else _on_items)(method, *args, **kwargs)
+
+
+def _is_unknown(x: Any) -> bool:
+    return isinstance(x, Either) or (isinstance(x, Tracer) and insist(x.value) is None)
+
+
+def _sort(items: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
+    keys = current().made([])
+    list_methods.extend(keys, items, *[] if key is None else [callee(key)])
+    if len(keys) < 2 and not containers.is_open(keys):
+        return None
+    numbers = [x for key in keys for x in (key if isinstance(key, tuple | list) else [key])]
+    if containers.is_open(keys) or containers.is_open(items) or any(map(_is_unknown, numbers)):
+        return list_methods.sort(items, keys, reverse)
+    with untraced_callers.watching(keys):
+        order = sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)
+    will_change(items)
+    items[:] = [items[i] for i in order]
+
+
+def _sorted(iterable: Any, /, **options: Any) -> list[Any]:
+    _sort(items := _list(iterable), **options)
+    return items
+
+
+def _list(iterable: Any = (), /) -> list[Any]:
+    return (
+        list_methods.joined(iterable)
+        if list_methods.is_ragged(iterable)
+        else _native(list, iterable)
+    )
+
+
+def _deque(iterable: Any = (), maxlen: Any = None) -> Any:
+    if maxlen is not None or not list_methods.is_ragged(iterable):
+        return _native(collections.deque, _list(iterable), maxlen)
+    list_methods.extend(queue := current().made(collections.deque()), iterable)
+    return queue
+
+
+def _deepcopy(x: Any, memo: Any = None) -> Any:
+    older = set(map(id, untraced_callers.reachable([x, memo])))
+    copied = _native(copy.deepcopy, x, memo)
+    for part in untraced_callers.reachable([copied]):
+        if id(part) not in older and containers.is_mutable(part):
+            current().made(part)
+    return copied
+
+
+def _traced(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: callee(function)(*args, **kwargs)
+
+
+def _on_data(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Python's own function, whose ints have no limit, unless its arguments depend on the data."""
+    unknown = (
+        x.ndim or depends_on_data(x) for x in untraced_callers.reachable(args) if type(x) is Tracer
+    )
+    if any(unknown) or operations.has_tracer(list(kwargs.values())):
+        return callee(getattr(stdlib_bodies, function.__name__))(*args, **kwargs)
+    return _native(function, *args, **kwargs)
+
+
+def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return operate("pow", base, exp)
+    whole = all(STAND_INS[isinstance](x, int) for x in (base, exp, mod))
+    if whole and operations.has_tracer([base, exp, mod]):
+        return callee(stdlib_bodies.pow)(base, exp, mod)
+    return pow(*(x.python_type(1) if isinstance(x, Tracer) else x for x in (base, exp, mod)))
+
+
+STAND_INS |= {sorted: splitting(_sorted), list: splitting(_list), pow: splitting(_pow)}
+STAND_INS |= {collections.deque: splitting(_deque), copy.deepcopy: splitting(_deepcopy)}
+STAND_INS[dataclasses.replace] = splitting(dataclass_bodies.replace)
+for _function in (filter, itertools.takewhile, heapq.nsmallest, heapq.nlargest):
+    STAND_INS[_function] = _traced(getattr(stdlib_bodies, _function.__name__))
+for _name in "isqrt perm factorial comb dist modf frexp ldexp".split():
+    STAND_INS[getattr(math, _name)] = splitting(functools.partial(_on_data, getattr(math, _name)))
+STAND_INS[math.fsum] = lambda items: _on_data(
+    math.fsum, items if isinstance(items, Tracer) else _list(items)
+)
+for _name in ("bit_length", "bit_count", "is_integer"):
+    METHODS[_name] = _traced(getattr(stdlib_bodies, _name))
+
+
+def _native(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = list(args)
+    if isinstance(function, Hashable) and function in _CONSUMERS:
+        given = [
+            callee(x)
+            if i == _CONSUMERS[function] and x is not None
+            else untraced_callers.iterable(x)
+            for i, x in enumerate(args)
+        ]
+    if kwargs.get("key") is not None and getattr(function, "__name__", "") == "sort":
+        kwargs["key"] = callee(kwargs["key"])
+    if function not in (copy.copy, copy.deepcopy):
+        untraced_callers.refuse_partly_set(*args)
+    copies = function in (list, tuple) or (
+        function is dict and all(isinstance(x, dict) for x in args)
+    )
+    with untraced_callers.watching(
+        *() if copies else (function, getattr(function, "__self__", None), given, kwargs)
+    ):
+        return _on_items(function, *given, **kwargs)
+
+
+def _on_items(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for arg in args:
+        untraced_callers.use_iterator(arg)
+    untraced_callers.use_keys(getattr(function, "__self__", None), *args[:1])
+    return natively(function, *args, **kwargs)
+
+
+def _changing_attribute(function: Any, *args: Any) -> None:
+    x, name, *_ = (function.__self__, *args) if hasattr(function, "__self__") else args
+    will_change(x, name)
+    function(*args)
+
+
+def _ordering(function: Any, module: Any, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if untraced_callers.is_traced(items, args, kwargs):
+        return callee(in_python(module)[function.__name__])(items, *args, **kwargs)
+    if not function.__name__.startswith("bisect"):
+        will_change(items)
+    return _native(function, items, *args, **kwargs)
+
+
+def _is_traced(args: Any, kwargs: dict[str, Any]) -> bool:
+    return operations.has_tracer(args) or operations.has_tracer(list(kwargs.values()))
+
+
+def _ufunc(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_traced(args, kwargs):
+        return registry.evaluate(function, args, kwargs)
+    if function.__name__ == "at" and isinstance(args[0], list):
+        raise TypeError("first operand must be array")
+    # NumPy finds a tracer only among the operands themselves, not in a list that is one.
+    operands = [
+        operations.asarray(x) if isinstance(x, list) and operations.has_tracer(x) else x
+        for x in args
+    ]
+    stays_weak = function.__name__ == "outer" and args and dtypes.is_python(args[0])
+    if not isinstance(function, np.ufunc) and function.__name__ != "at" and not stays_weak:
+        operands[:1] = map(
+            operations.asarray, operands[:1]
+        )  # A tuple, or only `initial` is traced.
+    if isinstance(function, np.ufunc) and not any(isinstance(x, Tracer) for x in operands):
+        return ufuncs.dispatch(function, "__call__", *operands, **kwargs)
+    return function(*operands, **kwargs)
+
+
+def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Scalars in a list can take a common dtype; arrays that differ by path call for a branch."""
+
+    def has_axes(x: Either) -> bool:
+        return any(getattr(option, "ndim", 0) for option in options_of(x))
+
+    if any(map(containers.is_open, (*args, *kwargs.values()))):
+        return with_arrays(_library(function), *args, **kwargs)
+    if function in _WARN_IF_EMPTY and args and type(args[0]) is list and not args[0]:
+        args = (operations.asarray([]), *args[1:])
+    for arg in (*args, *kwargs.values()):
+        untraced_callers.use_iterator(arg)
+        containers.refuse_array_like(arg)
+    args = tuple(map(_as_data, args))
+    return split_inside(args, lambda plain: call(function, *plain, **kwargs), has_axes)
+
+
+def with_arrays(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, with arrays for the lists whose length depends on the data."""
+    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    key = next((key for key, x in given.items() if containers.is_open(x)), None)
+    if key is None:
+        return function(*args, **kwargs)
+
+    def proceed(array: Any) -> Any:
+        new = given | {key: array}
+        positional = (new[i] for i in range(len(args)))
+        return with_arrays(function, *positional, **{name: new[name] for name in kwargs})
+
+    return growing_lists.as_array(given[key], proceed)
+
+
+def _as_data(x: Any) -> Any:
+    """A deque is a list to NumPy. A None that a test has ruled out is still among the options."""
+    return (
+        list(map(growing_lists.present, x))
+        if type(x) in (list, collections.deque) and operations.has_tracer(list(x))
+        else x
+    )
+
+
+def _numerical(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    current().outside.consult(getattr(function, "__self__", None), *args, *kwargs.values())
+    implementation = registry.lookup(function)
+    if implementation and (function in registry.CREATORS or _is_traced(args, kwargs)):
+        return containers.map_data(_lifted, implementation(*args, **kwargs))
+    with untraced_callers.watching(*(x for x in args if containers.is_user_class(type(x)))):
+        return natively(registry.evaluate, function, args, kwargs)
+
+
+def _lifted(x: Any) -> Any:
+    return lift(x) if isinstance(x, np.ndarray) else x
+
+
+def _draw(function: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Draws are constants only if the function seeds their generator and always makes them."""
+    trace = current()
+    seeding = generator is None and (
+        isinstance(function, type) or function is np.random.default_rng
+    )
+    seeded = seeding and any(x is not None for x in (*args, *kwargs.values()))
+    if (
+        not (seeded or trace.birth(generator) > trace.conditional.start)
+        or function.__name__ == "shuffle"
+    ):
+        raise TraceError(
+            f"`{function.__name__}` would draw once, when compiling, and not on each call.",
+            hint="Use `rlx.random`, or draw outside the function and pass the numbers in.",
+        )
+    outcome = registry.evaluate(function, args, kwargs)
+    return trace.made(outcome) if seeded else outcome

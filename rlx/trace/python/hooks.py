@@ -1,0 +1,208 @@
+"""What rewritten code calls. Each hook does what Python does, and understands traced values."""
+
+# ruff: noqa: F401
+from __future__ import annotations
+
+import builtins
+import functools
+import importlib
+import types
+from collections import abc
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir import ops
+from rlx.trace.core import containers
+from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.python_state import Entry, cells_of
+from rlx.trace.core.runtime_errors import check
+from rlx.trace.core.state import UNBOUND, current
+from rlx.trace.flow import branches, growing_lists, untraced_callers
+from rlx.trace.flow.branches import (
+    BREAK,
+    CONTINUE,
+    Return,
+    Thunk,
+    Variables,
+    boolean,
+    returned,
+    splitting,
+    then,
+)
+from rlx.trace.flow.exceptions import attempt, conclude, throwable
+from rlx.trace.flow.list_growth import make_room
+from rlx.trace.flow.loops import Comprehension, each, for_, temporary, wants_loops, while_
+from rlx.trace.flow.untraced_callers import UNCATCHABLE, around_yield, manager
+from rlx.trace.python import list_methods
+from rlx.trace.python.access import (
+    Attribute,
+    Item,
+    attribute,
+    bound,
+    item,
+    method,
+    owner,
+    updating,
+    will_rebind,
+)
+from rlx.trace.python.calls import callee, with_arrays
+from rlx.trace.python.operators import and_, compare, if_, not_, operate, operate_in_place, or_
+from rlx.trace.python.text import formatted, joined
+from rlx.trace.syntax.expressions import FOLDS
+
+key = np.s_
+_SELF_MATCHING = (bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
+
+
+def made(x: Any) -> Any:
+    if isinstance(x, dict | set):
+        untraced_callers.use_keys(x, *x)
+    return current().made(x)
+
+
+def assert_(test: Any, message: Thunk | None) -> None:
+    def fail() -> None:
+        raise AssertionError(message()) if message else AssertionError
+
+    if __debug__:
+        if_(test, lambda: None, fail)
+
+
+def new_variables(closure: types.FunctionType) -> None:
+    for variable in cells_of(closure):
+        made(variable.owner)
+
+
+def will_assign(closure: types.FunctionType) -> None:
+    """Call before assigning the `nonlocal` and `global` names that `closure` mentions."""
+    trace = current()
+    for variable in cells_of(closure):
+        trace.touch(variable, trace.birth(variable.owner))
+    for name in closure.__code__.co_names:
+        will_rebind(closure.__globals__, name)
+
+
+def will_look_up(closure: types.FunctionType) -> None:
+    """Call before a class body, which finds only the globals that have been read already."""
+    for name in closure.__code__.co_names:
+        Entry(closure.__globals__, name).get()
+
+
+def delete_global(name: str) -> None:
+    raise TraceError(f"The global `{name}` is deleted in compiled code.", hint="Set it to None.")
+
+
+def imported(module: str, name: str) -> Any:
+    return attribute(importlib.import_module(module), name)
+
+
+def assign(closure: types.FunctionType, value: Any) -> Any:
+    """`name := value`, for the one name that `closure` mentions."""
+    will_assign(closure)
+    for variable in cells_of(closure):
+        variable.set(value)
+    closure.__globals__.update(dict.fromkeys(closure.__code__.co_names, value))
+    return value
+
+
+def _is_instance(x: Any, classes: Any) -> Any:
+    return callee(isinstance)(x, classes)
+
+
+@splitting
+def is_sequence(x: Any, size: int, or_more: bool) -> Any:
+    """Whether a sequence pattern of this size fits."""
+    fits = _is_instance(x, abc.Sequence) and not _is_instance(x, str | bytes | bytearray)
+    return fits and operate("ge" if or_more else "eq", callee(len)(x), size)
+
+
+def is_mapping(x: Any) -> Any:
+    return _is_instance(x, abc.Mapping)
+
+
+def is_set(x: Any) -> Any:
+    return compare(("is not",), x, UNBOUND)
+
+
+def other_items(x: Any, keys: list[Any]) -> Any:
+    return made({key: item(x, key) for key in iterable(x) if key not in keys})
+
+
+def matched_attribute(x: Any, cls: type, key: int | str) -> Any:
+    """What a class pattern matches under a name or at a position, or UNBOUND."""
+    if isinstance(key, int):
+        if key == 0 and issubclass(cls, _SELF_MATCHING) and not hasattr(cls, "__match_args__"):
+            return x
+        if key >= len(names := getattr(cls, "__match_args__", ())):
+            raise TypeError(f"{cls.__name__}() accepts {len(names)} positional sub-patterns")
+        key = names[key]
+    return callee(getattr)(x, key, UNBOUND)
+
+
+def iterable(x: Any) -> Any:
+    """`x`, about to be iterated over by Python itself."""
+    if isinstance(x, Either):
+        return branches.split(x, lambda option: tuple(iterable(option)))
+    return untraced_callers.iterable(x)
+
+
+def of_length(x: Any, count: int) -> Any:
+    """`x`, about to be unpacked into `count` targets, which settles how long a ragged list is."""
+    if not containers.is_open(x):
+        return x
+    fits = ops.equal(ir.index(growing_lists.length(x)), count)
+    check(fits, lambda: ValueError(f"wrong number of values to unpack (expected {count})"))
+    return tuple(growing_lists.item_at(x, i) for i in range(count))
+
+
+def unpacked_items(x: Any, nested: bool) -> Any:
+    return map(unpacked if nested else iterable, iterable(x))
+
+
+def unpacked(x: Any) -> Any:
+    """`x`, about to be unpacked into a target that unpacks its items as well."""
+    for part in containers.nodes(x):
+        containers.look_at(part)
+    return iterable(x)
+
+
+class _Spelling:
+    def __getattribute__(self, name: str) -> str:
+        return name
+
+
+spelling = _Spelling()
+
+
+def collected(run: Any) -> list[Any]:
+    """The value of a list comprehension."""
+    items = made([])
+    run(lambda x: method(items, "append")(x))
+    return items
+
+
+def folding(function: Any, run: Any, generator: Thunk) -> Any:
+    """What a call like `sum(... for ...)` runs: with loops that can roll, for the real `sum`."""
+    items = Comprehension(run) if _folds(function) else generator()
+    return functools.partial(callee(function), items)
+
+
+def consuming(function: Any) -> Any:
+    """What a call like `sum(f())` runs, where `f` may be a generator."""
+    if not _folds(function) or function is next:
+        return callee(function)
+
+    def consume(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_item = args and function in (min, max)
+        return callee(function)(x if is_item else temporary(x), *args, **kwargs)
+
+    return consume
+
+
+def _folds(function: Any) -> bool:
+    target = function.__self__ if isinstance(function, types.BuiltinMethodType) else None
+    extends = containers.can_open(target) and function.__name__ == "extend"
+    return extends or any(function is f for f in FOLDS)

@@ -1,0 +1,239 @@
+"""Python's operators on anything: tracers, values that depend on the path, the user's objects."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import sys
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir.types import kind
+from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
+from rlx.trace.core.containers import Text, is_open
+from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.python_state import will_change
+from rlx.trace.core.state import current
+from rlx.trace.flow import branches, untraced_callers
+from rlx.trace.flow.branches import Thunk, Variables, boolean, special, split, splitting, truth
+from rlx.trace.python import text
+
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+_format = text.deferring(operator.mod)
+
+
+def _counted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, int]:
+    outcome = function(*args, **kwargs)
+    count = sys.getrefcount(outcome)
+    return outcome, count
+
+
+_UNSHARED = _counted(list)[1]
+
+
+def natively(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call code that is not rewritten. A result that nothing else refers to is newly made."""
+    current().outside.consult(getattr(function, "__self__", None), *args, *kwargs.values())
+    outcome, references = _counted(function, *args, **kwargs)
+    if type(outcome) is np.ndarray and outcome.dtype.kind not in UNTRACED_KINDS:
+        return lift(outcome)
+    if references == _UNSHARED and not isinstance(outcome, Tracer | int | float | str | tuple):
+        current().made(outcome)
+    return outcome
+
+
+def if_(test: Any, yes: Thunk, no: Thunk, variables: Variables = branches.NO_VARIABLES) -> Any:
+    return branches.branch(truth(test), yes, no, variables)
+
+
+def _settled(x: Any, outcome: bool) -> Any:
+    """`x`, on a path where its truth is known."""
+    return outcome if isinstance(x, Tracer) and x.python_type is bool else x
+
+
+def and_(a: Any, b: Thunk) -> Any:
+    return split(a, lambda x: if_(x, b, lambda: _settled(x, False)))
+
+
+def or_(a: Any, b: Thunk) -> Any:
+    return split(a, lambda x: if_(x, lambda: _settled(x, True), b))
+
+
+def not_(test: Any) -> Any:
+    outcome = truth(test)
+    return number(~outcome) if isinstance(outcome, ir.Value) else not outcome
+
+
+def _is_scalar(x: Any) -> bool:
+    return (
+        x.kind is not Kind.ARRAY
+        if isinstance(x, Tracer)
+        else isinstance(x, int | float | np.number)
+    )
+
+
+def _promoted(x: Any, partner: Any) -> Any:
+    """`0` or a float64, say, as one value, where its partner makes a float of it either way."""
+    if not isinstance(x, Either) or not isinstance(partner, Tracer) or dtypes.is_python(partner):
+        return x
+    if not all(map(_is_scalar, options_of(x))):
+        return x
+    found = {dtypes.promote(dtypes.operand_type(option), partner.dtype) for option in options_of(x)}
+    return (
+        operations.asarray(x, dtype) if len(found) == 1 and kind(dtype := found.pop()) == "f" else x
+    )
+
+
+def operate(name: str, *operands: Any) -> Any:
+    if len(operands) == 2:
+        operands = _promoted(*operands), _promoted(*operands[::-1])
+    return _operate(name, *operands)
+
+
+@splitting
+def _operate(name: str, a: Any, *others: Any) -> Any:
+    if name == "add" and type(a) is type(others[0]) is list and any(map(is_open, (a, *others))):
+        return current().outside.hooks.list_methods.joined(a, *others)
+    if name in ("eq", "ne") and type(a) is type(others[0]) is list and not (a and others[0]):
+        filled = boolean(a or others[0])
+        return filled if name == "ne" else not_(filled)
+    if any(map(is_open, (a, *others))) and any(getattr(x, "ndim", 0) for x in (a, *others)):
+        return current().outside.hooks.with_arrays(functools.partial(_operate, name), a, *others)
+    if name == "ne" and special(a, "__eq__") and type(a).__ne__ is object.__ne__:
+        return not_(_operate("eq", a, *others))
+    method = special(a, f"__{name}__")
+    if method and name in _MIRRORED and type(others[0]) is type(a) and is_generated(method):
+        names = [field.name for field in dataclasses.fields(a) if field.compare]
+        return _compare_sequences(name, *([getattr(x, n) for n in names] for x in (a, *others)))
+    if method and (outcome := method(*others)) is not NotImplemented:
+        return outcome
+    reflected = others and special(others[0], f"__{_MIRRORED.get(name, 'r' + name)}__")
+    if reflected and (outcome := reflected(a)) is not NotImplemented:
+        return outcome
+    if name == "mod" and isinstance(a, str):
+        return _format(a, *others)
+    if name not in _MIRRORED or isinstance(a, Tracer):
+        return natively(getattr(operator, f"__{name}__"), a, *others)
+    alike = any(isinstance(a, cls) and isinstance(others[0], cls) for cls in (tuple, list))
+    if alike and untraced_callers.is_traced(a, *others):
+        return _compare_sequences(name, a, others[0])
+    untraced_callers.refuse_partly_set(a, *others)
+    with untraced_callers.watching(a, *others):
+        return natively(getattr(operator, f"__{name}__"), a, *others)
+
+
+def is_generated(method: Any) -> bool:
+    """Whether `dataclasses` wrote a method, which then has no source."""
+    return dataclasses.is_dataclass(method.__self__) and method.__code__.co_filename == "<string>"
+
+
+def _compare_sequences(name: str, a: Any, b: Any) -> Any:
+    if not a or not b:
+        return getattr(operator, name)(len(a), len(b))
+    decided = (lambda: name == "ne") if name in ("eq", "ne") else lambda: operate(name, a[0], b[0])
+    equal = a[0] is b[0] or operate("eq", a[0], b[0])
+    return if_(equal, lambda: _compare_sequences(name, a[1:], b[1:]), decided)
+
+
+def operate_in_place(name: str, a: Any, b: Any) -> Any:
+    return _operate_in_place(name, _promoted(a, b), _promoted(b, a))
+
+
+@splitting
+def _operate_in_place(name: str, a: Any, b: Any) -> Any:
+    if is_open(a) and isinstance(b, Tracer):  # Python asks NumPy first, so this does not extend.
+        return _operate(name, a, b)
+    if name == "add" and type(a) is list and (is_open(a) or is_open(b)):
+        current().outside.hooks.list_methods.extend(a, b)
+        return a
+    if method := special(a, f"__i{name}__"):
+        return method(b)
+    if not hasattr(type(a), f"__i{name}__"):
+        return _operate(name, a, b)
+    will_change(a)
+    untraced_callers.use_iterator(b)
+    return getattr(operator, f"__i{name}__")(lift(a) if isinstance(a, np.ndarray) else a, b)
+
+
+def _identical(a: Any, b: Any) -> Any:
+    if isinstance(a, Either) or isinstance(b, Either):
+        return splitting(_identical)(a, b)
+    if a is b:
+        return True
+    for x, y in ((a, b), (b, a)):
+        if isinstance(x, Tracer) and x.python_type is type(y) and isinstance(y, bool | np.bool_):
+            return boolean(x == y)
+        is_number = isinstance(x, Tracer) and x.kind is not Kind.ARRAY
+        if is_number and x.python_type is getattr(y, "python_type", type(y)):
+            raise TraceError("A traced number has no identity for `is` to test.", hint="Use `==`.")
+        merged = isinstance(x, Tracer) and isinstance(y, Tracer) and _may_be(x, y)
+        doubles = current().doubles
+        copies = type(x) is type(y) and id(x) in doubles and id(y) in doubles
+        if merged or copies or any(y is other for other in doubles.get(id(x), ())):
+            raise TraceError(
+                "Whether these two are the same object depends on the path taken.",
+                hint="Keep a flag that says so, and test that.",
+            )
+    return False
+
+
+def _may_be(x: Tracer, y: Tracer) -> bool:
+    if x.storage is y.storage:
+        return x.dims == y.dims and x.map.outline() == y.map.outline()
+    hubs = [link.hub for link in x.storage.links]
+    return y.storage in (*hubs, *x.storage.twins) or any(
+        link.hub in hubs for link in y.storage.links
+    )
+
+
+@splitting
+def _contains(item: Any, collection: Any) -> Any:
+    if is_open(collection):
+        return not_(_identical(current().outside.hooks.list_methods.find(collection, item), None))
+    if method := special(collection, "__contains__"):
+        return boolean(method(item))
+    if isinstance(collection, Tracer):
+        return boolean(np.any(collection == item))
+    untraced_callers.use_iterator(collection)
+    untraced_callers.use_keys(collection, item)
+    listed = isinstance(collection, list | tuple | deque) and untraced_callers.is_traced(
+        item, collection
+    )
+    if isinstance(collection, str):
+        return (str(item) if isinstance(item, Text) else item) in collection
+    if not (listed or operations.has_tracer(item)):
+        with untraced_callers.watching(
+            item, *[] if isinstance(collection, dict | set) else [collection]
+        ):
+            return item in collection
+    if isinstance(collection, range) and isinstance(item, Tracer):
+        steps = (item - collection.start) / collection.step
+        return boolean((steps >= 0) & (steps < len(collection)) & (steps % 1 == 0))
+    found: Any = False
+    for candidate in (
+        untraced_callers.like(item, collection)
+        if isinstance(collection, dict | set)
+        else collection
+    ):
+        found = or_(found, lambda x=candidate: x is item or boolean(operate("eq", item, x)))  # type: ignore[misc]
+    return found
+
+
+def compare(names: tuple[str, ...], a: Any, b: Any, *later: Thunk) -> Any:
+    """A chain of comparisons, whose operands after the second are evaluated only if needed."""
+    name = names[0]
+    if name in ("is", "is not", "in", "not in"):
+        outcome = _identical(a, b) if name.startswith("is") else _contains(a, b)
+        outcome = not_(outcome) if "not" in name else outcome
+    else:
+        outcome = operate(name, a, b)
+    return (
+        and_(outcome, lambda: compare(names[1:], b, later[0](), *later[1:])) if later else outcome
+    )

@@ -1,0 +1,1 @@
+"""Rewriting a user's source into calls of hooks."""

@@ -1,0 +1,265 @@
+"""Rewriting expressions into calls of the hooks, which see what tracers alone cannot."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import copy
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from rlx.trace.syntax.liveness import own_nodes
+
+#: The global under which rewritten code finds the hooks, and the prefix of its own names.
+HOOKS = "_rlx_"
+
+OPERATORS: dict[type, str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"},
+    **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul"},
+    **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},
+    **{ast.LShift: "lshift", ast.RShift: "rshift"},
+    **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
+    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+    **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
+}
+#: The functions that consume a generator at once, and the names by which such calls are known.
+FOLDS = (sum, min, max, any, all, list, sorted, next, math.prod, math.fsum, collections.deque)
+_FOLD_NAMES = {f.__name__ for f in FOLDS} | {"extend"}
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def hook(name: str) -> ast.expr:
+    return ast.Attribute(load(HOOKS), name, ast.Load())
+
+
+def call(name: str, *args: Any) -> ast.Call:
+    """A call of a hook. Arguments that are not syntax are constants."""
+    return ast.Call(
+        hook(name), [x if isinstance(x, ast.expr) else ast.Constant(x) for x in args], []
+    )
+
+
+def parameters(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def thunk(body: ast.expr) -> ast.Lambda:
+    return ast.Lambda(parameters(), body)
+
+
+def _is_fold(node: ast.AST) -> bool:
+    function = node.func if isinstance(node, ast.Call) and node.args else None
+    return getattr(function, "id", getattr(function, "attr", "")) in _FOLD_NAMES
+
+
+def _nested(target: ast.expr) -> bool:
+    return any(isinstance(x, ast.Tuple | ast.List) for x in getattr(target, "elts", ()))
+
+
+class ExpressionRewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        #: Variables that hold a marker, and not nothing, while they are unbound.
+        self.marked: frozenset[str] = frozenset()
+        self.first_parameter = ""
+        #: A lambda's variables are not in cells, so `:=` there is left to Python.
+        self.in_lambda = False
+
+    def _binding(self) -> tuple[type, ...]:
+        return ast.Yield, ast.YieldFrom, ast.Await, *[ast.NamedExpr] * self.in_lambda
+
+    def must_stay_in_frame(self, nodes: Iterable[ast.AST]) -> bool:
+        """Whether moving the expressions into a lambda would change their meaning."""
+        return any(isinstance(n, self._binding()) for n in own_nodes(nodes))
+
+    def is_simple(self, node: ast.expr) -> bool:
+        """Whether `node` is a comprehension in which nothing can outlive its trip."""
+        inner: list[Any] = [part for part in ast.walk(node) if part is not node]
+        folded = [part.args[0] for part in inner if _is_fold(part)]
+        return isinstance(node, ast.ListComp | ast.GeneratorExp) and not any(
+            isinstance(part, (ast.Lambda, *self._binding()))
+            or getattr(part, "is_async", 0)
+            or (isinstance(part, ast.GeneratorExp) and part not in folded)
+            for part in inner
+        )
+
+    def looped(self, node: ast.expr) -> ast.expr:
+        """An iterable that one loop runs over."""
+        if isinstance(node, ast.GeneratorExp) and self.is_simple(node):
+            return call("Comprehension", self.as_loops(node))
+        return (
+            call("temporary", self.visit(node)) if isinstance(node, ast.Call) else self.visit(node)
+        )
+
+    def unpacked(self, target: ast.expr, value: ast.expr) -> ast.expr:
+        """`value`, about to be assigned to `target`."""
+        if not isinstance(target, ast.Tuple | ast.List):
+            return value
+        if not any(isinstance(x, ast.Starred) for x in target.elts):
+            value = call("of_length", value, len(target.elts))
+        return call("unpacked" if _nested(target) else "iterable", value)
+
+    def owner(self, node: ast.expr) -> ast.expr:
+        """An object that is about to be changed."""
+        if not isinstance(node, ast.Subscript):
+            return self.visit(node)
+        return ast.copy_location(call("owner", *self.target(node, self.owner).args), node)
+
+    def visit(self, node: ast.AST) -> Any:
+        new = super().visit(node)
+        return ast.copy_location(new, node) if isinstance(new, ast.expr) else new
+
+    def condition(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters, so that `and` and `or` give booleans."""
+        if isinstance(node, ast.BoolOp):
+            return self._short_circuit(node, self.condition)
+        return ast.copy_location(call("boolean", self.visit(node)), node)
+
+    def _short_circuit(self, node: ast.BoolOp, rewrite: Any) -> ast.expr:
+        if self.must_stay_in_frame(node.values[1:]):
+            return ast.BoolOp(node.op, list(map(rewrite, node.values)))
+        *firsts, chain = map(rewrite, node.values)
+        for first in reversed(firsts):
+            name = "and_" if isinstance(node.op, ast.And) else "or_"
+            chain = ast.copy_location(call(name, first, thunk(chain)), node)
+        return chain
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        return self._short_circuit(node, self.visit)
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        if self.must_stay_in_frame([node.body, node.orelse]):
+            return self.generic_visit(node)
+        return call(
+            "if_",
+            self.condition(node.test),
+            thunk(self.visit(node.body)),
+            thunk(self.visit(node.orelse)),
+        )
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        if isinstance(node.op, ast.Not):
+            return call("not_", self.condition(node.operand))
+        return call("operate", OPERATORS[type(node.op)], self.visit(node.operand))
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        return call(
+            "operate", OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right)
+        )
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        if self.must_stay_in_frame(node.comparators[1:]):
+            return self.generic_visit(node)
+        names = tuple(OPERATORS[type(op)] for op in node.ops)
+        left, right, *rest = map(self.visit, [node.left, *node.comparators])
+        return call("compare", names, left, right, *map(thunk, rest))
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id in self.marked and isinstance(node.ctx, ast.Load):
+            return call("bound", node, node.id)
+        return node
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        if self.in_lambda:
+            return self.generic_visit(node)
+        return call("assign", thunk(load(node.target.id)), self.visit(node.value))
+
+    def attribute_name(self, name: str) -> Any:
+        """Python mangles a private name only where it is written as an attribute."""
+        return ast.Attribute(hook("spelling"), name, ast.Load()) if name.startswith("__") else name
+
+    def target(self, node: ast.Attribute | ast.Subscript, rewrite: Any) -> ast.Call:
+        """An object whose `value` is the attribute or the item."""
+        if isinstance(node, ast.Attribute):
+            return call("Attribute", rewrite(node.value), self.attribute_name(node.attr))
+        key = ast.Subscript(hook("key"), self.visit(node.slice), ast.Load())
+        return call("Item", rewrite(node.value), key)
+
+    def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> ast.expr:
+        if not isinstance(node.ctx, ast.Load):
+            target = ast.copy_location(self.target(node, self.owner), node)
+            return ast.Attribute(target, "value", node.ctx)
+        name = "attribute" if isinstance(node, ast.Attribute) else "item"
+        return call(name, *self.target(node, self.visit).args)
+
+    visit_Subscript = visit_Attribute
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        function = node.func
+        if isinstance(function, ast.Name) and function.id == "super" and not node.args:
+            return ast.Call(function, [load("__class__"), load(self.first_parameter)], [])
+        args, is_method = node.args, getattr(function, "attr", "extend") != "extend"
+        if _is_fold(node) and isinstance(args[0], ast.GeneratorExp) and self.is_simple(args[0]):
+            loops, native = self.as_loops(copy.deepcopy(args[0])), thunk(self.visit(args[0]))
+            callee, args = call("folding", self.visit(function), loops, native), args[1:]
+        elif _is_fold(node) and isinstance(args[0], ast.Call) and not is_method:
+            callee = call("consuming", self.visit(function))
+        elif isinstance(function, ast.Attribute):
+            callee = call("method", *self.target(function, self.owner).args)
+        else:
+            callee = call("callee", self.visit(function))
+        return ast.Call(callee, list(map(self.visit, args)), list(map(self.visit, node.keywords)))
+
+    def visit_Starred(self, node: ast.Starred) -> ast.expr:
+        inner = self.visit(node.value)
+        return ast.Starred(
+            call("iterable", inner) if isinstance(node.ctx, ast.Load) else inner, node.ctx
+        )
+
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
+        return ast.YieldFrom(call("iterable", self.visit(node.value)))
+
+    def visit_withitem(self, node: ast.withitem) -> ast.AST:
+        self.generic_visit(node)
+        node.context_expr = call("manager", node.context_expr)
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.target, ast.Tuple | ast.List):
+            node.iter = call("unpacked_items", node.iter, _nested(node.target))
+        else:
+            node.iter = call("iterable", node.iter)
+        node.ifs = [call("boolean", test) for test in node.ifs]
+        return node
+
+    def visit_List(self, node: Any) -> Any:
+        self.generic_visit(node)
+        return (
+            call("made", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
+        )
+
+    visit_Dict = visit_Set = visit_DictComp = visit_SetComp = visit_GeneratorExp = visit_List
+
+    def visit_ListComp(self, node: ast.ListComp) -> Any:
+        return (
+            call("collected", self.as_loops(node))
+            if self.is_simple(node)
+            else self.visit_List(node)
+        )
+
+    def as_loops(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
+        """A function that calls its argument on each item of a comprehension."""
+        visit, item = f"{HOOKS}visit", f"{HOOKS}item"
+        body: ast.expr = ast.Call(load(visit), [self.visit(node.elt)], [])
+        for clause in reversed(node.generators):
+            for test in reversed(clause.ifs):
+                body = call("if_", self.condition(test), thunk(body), thunk(ast.Constant(None)))
+            # A lambda cannot unpack its argument, but a comprehension of one item can.
+            unpacked = self.unpacked(clause.target, load(item))
+            once = ast.comprehension(
+                self.visit(clause.target), ast.Tuple([unpacked], ast.Load()), [], 0
+            )
+            bound = ast.Subscript(ast.ListComp(body, [once]), ast.Constant(0), ast.Load())
+            body = call("each", self.looped(clause.iter), ast.Lambda(parameters(item), bound))
+        return ast.Lambda(parameters(visit), body)
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        return call("joined", *map(self.visit, node.values))
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
+        spec = self.visit(node.format_spec) if node.format_spec else ""
+        return call("formatted", self.visit(node.value), node.conversion, spec)
