@@ -30,7 +30,7 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 def leaves(tree: Any) -> list[Any]:
     """The leaves in order. None is not one."""
     for part in containers.nodes(tree):
-        containers.look_at(part)
+        containers.refuse_growing_list(part)
         if _hides_structure(part):
             part.refuse()
     return containers.leaves(tree)
@@ -53,7 +53,7 @@ def register(
     children)` makes an instance of them. Compiled code cannot assign to its attributes.
     """
 
-    def parts(x: Any) -> containers.Parts:
+    def parts(x: Any) -> containers.Split:
         children, description = flatten(x)
         return description, list(children)
 

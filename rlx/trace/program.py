@@ -20,7 +20,7 @@ from rlx.trace.core.state import UNBOUND, LoopDecision, NeedsValues, Trace, acti
 from rlx.trace.flow import branches
 from rlx.trace.host.arguments import Flat, Token
 from rlx.trace.host.captures import Namespace, Outside, Root
-from rlx.trace.host.results import Template
+from rlx.trace.host.results import TreeTemplate
 from rlx.trace.python import hooks
 from rlx.trace.python.calls import callee
 
@@ -63,7 +63,7 @@ class Program:
     error: int | None
     failures: tuple[tuple[Callable[..., BaseException], tuple[int, ...], Source | None], ...]
     #: The result, or with `has_changes` also the changed containers and the rebound roots.
-    template: Template
+    template: TreeTemplate
     has_changes: bool
     #: What was fixed about each argument, by name, to say why a call needed another trace.
     summary: dict[str, Any]
@@ -178,7 +178,7 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
     changed, rebound = outside.changes()
     has_changes = bool(changed or rebound)
     exported = (outcome, changed, rebound) if has_changes else outcome
-    template = Template(exported, outside.objects, outside.arguments)
+    template = TreeTemplate(exported, outside.objects, outside.arguments)
     _refuse_escaping_code(template)
     outputs, inputs = list(template.values), {x: i for i, x in enumerate(outside.feeds)}
 
@@ -213,7 +213,7 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
     )
 
 
-def _refuse_escaping_code(template: Template) -> None:
+def _refuse_escaping_code(template: TreeTemplate) -> None:
     for token in template.tokens:
         thing = token[1].thing if token[0] == "opaque" else None
         # The tracer's own functions are the methods of its arrays.

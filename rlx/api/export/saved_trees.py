@@ -31,7 +31,7 @@ from rlx.trace.core.containers import Text
 from rlx.trace.core.state import current, is_tracing
 from rlx.trace.flow import branches
 from rlx.trace.host.arguments import Builder, Token
-from rlx.trace.host.results import Choice, Fixed, Hole, Template
+from rlx.trace.host.results import Fixed, Hole, OneOf, TreeTemplate
 from rlx.trace.python import text
 
 HOLES = {"array": Kind.ARRAY, "scalar": Kind.SCALAR, "number": Kind.PYTHON}
@@ -189,7 +189,7 @@ def _describe_text(x: Text, special: Callable[[Any], Any]) -> Any:
 
 
 def _unsavable(x: Any) -> Error:
-    if isinstance(x, containers.Rows):
+    if isinstance(x, containers.Tail):
         what = "A list whose length depends on the data cannot be saved."
         return Error(what, hint="Turn it into an array with `np.array`.")
     name = getattr(x, "__name__", None)
@@ -206,7 +206,7 @@ class _Argument(NamedTuple):
 
 
 class _WithHoles(Builder):
-    def __init__(self, template: Template, known: int) -> None:
+    def __init__(self, template: TreeTemplate, known: int) -> None:
         self.objects, self.recipes = list(map(_Argument, range(known))), iter(template.recipes)
 
     def leaf(self, token: Token) -> Any:
@@ -214,11 +214,11 @@ class _WithHoles(Builder):
         return recipe.value if isinstance(recipe, Fixed) else recipe
 
 
-def describe_template(template: Template, known: int = 0) -> Any:
+def describe_template(template: TreeTemplate, known: int = 0) -> Any:
     """The outline of a template that has no `arguments`, and this many `known` objects."""
 
     def special(x: Any) -> Any:
-        if isinstance(x, Choice):
+        if isinstance(x, OneOf):
             options = [[key, describe_template(option, known)] for key, option in x.options.items()]
             return ["choice", x.selector, options]
         return ["argument", x.number] if isinstance(x, _Argument) else None
@@ -230,7 +230,7 @@ def describe_maker(make: Callable[..., Any], count: int) -> Any:
     """The outline of what is printed or raised, which `make` makes of `count` values."""
     if isinstance(make, Outline):
         return make.data
-    if isinstance(make, Template):
+    if isinstance(make, TreeTemplate):
         return describe_template(make)
     # One of rlx's own errors, which can only put the values into its message.
     error = make(*(f"\0{i}\0" for i in range(count)))

@@ -22,7 +22,7 @@ from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import budget
 from rlx.trace.core.state import current
 from rlx.trace.host.arguments import Flat, flattened
-from rlx.trace.host.results import Hole, Template
+from rlx.trace.host.results import Hole, TreeTemplate
 from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.python import text
 from rlx.trace.python.calls import callee
@@ -98,7 +98,7 @@ class _Recorder:
             what = f"A function that changes {outer[0]} cannot be saved."
             raise Error(what, hint="Pass what it changes as an argument.")
         changes = [(numbers[id(x)], saved_trees.shallow_copy(x)) for x in changed]
-        template = Template((outcome, changes), self.objects)
+        template = TreeTemplate((outcome, changes), self.objects)
         self.outputs = template.values
         self.outcome = saved_trees.describe_template(template, len(self.objects))
         self.rules: dict[Any, ir.Graph] = {}

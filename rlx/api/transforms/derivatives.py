@@ -276,12 +276,12 @@ def _forward(fn: Any, primals: tuple[Any, ...], has_aux: bool) -> tuple[Any, Any
 
     staged = Staged(gradients, [])
     staged.state = []
-    recipe = containers.Opaque((transforms.without_effects(staged.close()), staged.tree_of))
+    recipe = containers.ByIdentity((transforms.without_effects(staged.close()), staged.tree_of))
     return (recipe, list(map(new_array, staged.captures))), callee(fn)(*primals)
 
 
 @compiles_itself
-def _backward(recipe: containers.Opaque, read: list[Any], cotangent: Any) -> Any:
+def _backward(recipe: containers.ByIdentity, read: list[Any], cotangent: Any) -> Any:
     graph, tree_of = recipe.thing
     zeros = [ir.zeros(type) for type in graph.input_types[: len(graph.inputs) - len(read)]]
     seeds = _matching(cotangent, list(map(new_array, zeros)), "cotangents")

@@ -22,7 +22,7 @@ from rlx.trace.arrays import dtypes, views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, result, supported_dtype
-from rlx.trace.core.containers import look_at, refuse_array_like
+from rlx.trace.core.containers import refuse_array_like, refuse_growing_list
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.runtime_errors import check, refuse_unless
 
@@ -33,7 +33,7 @@ CONSTANT_MASK_EFFORT = 1 << 26
 def has_tracer(x: Any) -> bool:
     """Whether `x`, or anything in its lists and tuples, is traced."""
     if isinstance(x, list | tuple):
-        look_at(x)
+        refuse_growing_list(x)
         return any(map(has_tracer, x))
     return isinstance(x, Tracer | Either)
 

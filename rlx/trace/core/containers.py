@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, NoReturn, TypeGuard
 from rlx.errors import TraceError, is_library_file
 from rlx.trace.core.state import UNBOUND, current, is_tracing
 
-Parts = tuple[Hashable, Sequence[Any]]
+Split = tuple[Hashable, Sequence[Any]]
 
 
 class Container(NamedTuple):
     #: The fixed description and the children.
-    split: Callable[[Any], Parts]
+    split: Callable[[Any], Split]
     #: From the class, the description and the children. A mutable container is made empty.
     make: Callable[[Any, Any, Sequence[Any]], Any]
     #: Replaces the contents of a mutable container.
@@ -32,7 +32,7 @@ class Container(NamedTuple):
         return current().made(made) if self.fill and is_tracing() else made
 
 
-class Opaque:
+class ByIdentity:
     """Any object, compared by identity."""
 
     __slots__ = ("thing",)
@@ -44,7 +44,7 @@ class Opaque:
         return id(self.thing)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Opaque) and other.thing is self.thing
+        return isinstance(other, ByIdentity) and other.thing is self.thing
 
 
 class Text:
@@ -76,7 +76,7 @@ class Method:
     """Stands for the class of `matrix.dot` or `table.get`, which is also that of `len`."""
 
 
-class Rows:
+class Tail:
     """The last `count` items of a list or a deque, whose numbers are the rows of `stacks`.
 
     They start at row `head` and wrap around. On the host, `model(count, head, *stacks)` gives them.
@@ -88,7 +88,7 @@ class Rows:
         self.model, self.count, self.head, self.stacks = model, count, head, stacks
 
 
-def can_open(x: Any) -> TypeGuard[Any]:
+def can_grow(x: Any) -> TypeGuard[Any]:
     return type(x) is list or (type(x) is collections.deque and x.maxlen is None)
 
 
@@ -98,12 +98,12 @@ def is_window(x: Any) -> TypeGuard[Any]:
 
 
 def is_open(x: Any) -> bool:
-    """Whether `x` is a list or a deque that ends in `Rows`."""
-    return type(x) in (list, collections.deque) and bool(x) and type(x[-1]) is Rows
+    """Whether `x` is a list or a deque that ends in `Tail`."""
+    return type(x) in (list, collections.deque) and bool(x) and type(x[-1]) is Tail
 
 
-def look_at(x: Any) -> None:
-    """Call before giving a Python object to code that knows nothing of `Rows`."""
+def refuse_growing_list(x: Any) -> None:
+    """Call before giving a Python object to code that knows nothing of `Tail`."""
     if is_open(x):
         raise TraceError(
             f"How many items this {type(x).__name__} has depends on the data, "
@@ -136,7 +136,7 @@ def refuse_array_like(x: Any) -> None:
         )
 
 
-def _split_dict(x: dict[Any, Any]) -> Parts:
+def _split_dict(x: dict[Any, Any]) -> Split:
     keys = tuple(x)
     if {str, int}.issuperset(map(type, keys)):
         return keys, list(x.values())
@@ -156,7 +156,7 @@ def _fill_sequence(x: Any, _: Any, children: Sequence[Any]) -> None:
     (x.update if isinstance(x, set) else x.extend)(children)
 
 
-def _split_defaultdict(x: Any) -> Parts:
+def _split_defaultdict(x: Any) -> Split:
     keys, children = _split_dict(x)
     return keys, [x.default_factory, *children]
 
@@ -166,7 +166,7 @@ def _fill_defaultdict(x: Any, keys: Any, children: Sequence[Any]) -> None:
     _fill_dict(x, keys, children[1:])
 
 
-def _split_cell(cell: types.CellType) -> Parts:
+def _split_cell(cell: types.CellType) -> Split:
     try:
         return None, [cell.cell_contents]
     except ValueError:
@@ -203,7 +203,7 @@ def _object(cls: type) -> Container:
         if isinstance(member, types.MemberDescriptorType) and not name.endswith("__")
     ]
 
-    def split(x: Any) -> Parts:
+    def split(x: Any) -> Split:
         state = {name: getattr(x, name) for name in slots if hasattr(x, name)}
         state.update(getattr(x, "__dict__", ()))
         return tuple(state), list(state.values())
@@ -246,7 +246,7 @@ CONTAINERS: dict[type, Container | None] = {
     functools.partial: Container(
         lambda x: (None, [x.func, x.args, x.keywords]), lambda cls, _, p: cls(p[0], *p[1], **p[2])
     ),
-    Rows: Container(
+    Tail: Container(
         lambda x: (x.model, [x.count, x.head, *x.stacks]),
         lambda cls, model, parts: cls(model, *parts),
     ),
@@ -257,7 +257,7 @@ CONTAINERS: dict[type, Container | None] = {
 def _with_attributes(base: Container) -> Container:
     """A user's subclass of dict or list, which may have attributes as well as items."""
 
-    def split(x: Any) -> Parts:
+    def split(x: Any) -> Split:
         description, children = base.split(x)
         state = getattr(x, "__dict__", {})
         state = {} if state is x else state
@@ -330,7 +330,7 @@ def _mapped(function: Callable[..., Any], above: dict[int, Any], tree: Any, *oth
         return None if tree is None else function(tree, *others)
     if id(tree) in above:
         return above[id(tree)]
-    look_at(tree)
+    refuse_growing_list(tree)
     cls, description, rows = type(tree), container.split(tree)[0], zip_children(tree, *others)
     if container.fill is None:
         return container.make(cls, description, [_mapped(function, above, *row) for row in rows])

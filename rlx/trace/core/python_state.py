@@ -30,7 +30,7 @@ class _Place:
         return type(other) is type(self) and other.owner is self.owner and other.name == self.name
 
 
-class Variable(_Place):
+class Cell(_Place):
     """A closure cell. The rewriter keeps in one every variable that a block assigns."""
 
     def get(self) -> Any:
@@ -59,11 +59,11 @@ class Entry(_Place):
             self.owner[self.name] = value
 
 
-class Parts(NamedTuple):
+class SavedContents(NamedTuple):
     description: Hashable
     children: tuple[Any, ...]
 
-    def are(self, other: Parts) -> bool:
+    def are(self, other: SavedContents) -> bool:
         """Whether these are the very same parts."""
         identities = [list(map(id, parts.children)) for parts in (self, other)]
         return self.description == other.description and identities[0] == identities[1]
@@ -76,16 +76,16 @@ class Contents(_Place):
         super().__init__(owner, f"a {type(owner).__name__}")
         self.container: Any = containers.container_of(owner)
 
-    def get(self) -> Parts:
+    def get(self) -> SavedContents:
         description, children = self.container.split(self.owner)
-        return Parts(description, tuple(children))
+        return SavedContents(description, tuple(children))
 
-    def set(self, value: Parts) -> None:
+    def set(self, value: SavedContents) -> None:
         self.container.fill(self.owner, *value)
 
 
-def cells_of(function: types.FunctionType) -> list[Variable]:
-    return list(map(Variable, function.__closure__ or (), function.__code__.co_freevars))
+def cells_of(function: types.FunctionType) -> list[Cell]:
+    return list(map(Cell, function.__closure__ or (), function.__code__.co_freevars))
 
 
 def will_change(thing: Any, attribute: str | None = None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import Error, Source, user_source
 from rlx.ir import ops
-from rlx.trace.core.python_state import Entry, Variable
+from rlx.trace.core.python_state import Cell, Entry
 from rlx.trace.core.state import Region, Register, current, peek
 
 
@@ -94,6 +94,6 @@ def may_have_failed() -> None:
         open_here = trace.regions[trace.regions.index(trace.conditional) :]
         variables = tuple(dict.fromkeys(x for region in open_here for x in region.variables))
         # A global or a nonlocal is journalled before its statement, which may be this very one.
-        named = [x for x in trace.regions[-1].journal if isinstance(x, Entry | Variable)]
+        named = [x for x in trace.regions[-1].journal if isinstance(x, Entry | Cell)]
         journal = {place: place.get() for place in (*variables, *named)}
         trace.regions.append(Aftermath(journal=journal, variables=variables, failed=~no_error()))

@@ -19,11 +19,11 @@ from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.python_state import DEAD, Contents, Parts, Variable, cells_of
+from rlx.trace.core.python_state import DEAD, Cell, Contents, SavedContents, cells_of
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
 from rlx.trace.core.state import UNBOUND, Marker, Place, Region, Register, current, peek
-from rlx.trace.flow.joins import Layout, Path, Rebuilder, Snapshot
-from rlx.trace.host.results import Template
+from rlx.trace.flow.joins import Path, Rebuilder, Snapshot, StateLayout
+from rlx.trace.host.results import TreeTemplate
 from rlx.trace.numpy import operators
 from rlx.trace.syntax.source import in_python
 
@@ -70,7 +70,7 @@ class Unreachable(BaseException):
 class GrowthError(TraceError):
     """A container has different sizes on different paths. A loop around may see to that."""
 
-    def __init__(self, place: Contents, states: list[Parts]) -> None:
+    def __init__(self, place: Contents, states: list[SavedContents]) -> None:
         keys = ", or which keys," * isinstance(place.owner, dict)
         super().__init__(
             f"How many items {place.name} has{keys} depends on the data here.",
@@ -83,7 +83,7 @@ def fail(error: BaseException) -> None:
     """Turn an exception that tracing met into one that is raised when this path is taken."""
     if isinstance(error, StopIteration) and not current().catching:
         raise TraceError("The data decides where an iterator ends.", hint="Use `while` or `break`.")
-    template = Template(error)
+    template = TreeTemplate(error)
     traceback, source = error.__traceback__, None
     while traceback is not None:
         code = traceback.tb_frame.f_code
@@ -162,11 +162,11 @@ def dead_variables(own: Iterable[Place], variables: Variables | None, signal: An
         return []
     live = variables.live(signal)
     # A class changes the spelling of a private name, so that it is not found among the live ones.
-    named = (place for place in own if isinstance(place, Variable) and "__" not in place.name)
+    named = (place for place in own if isinstance(place, Cell) and "__" not in place.name)
     return [place for place in named if place.name not in live]
 
 
-def install(layout: Layout, values: dict[Path, ir.Value]) -> Any:
+def install(layout: StateLayout, values: dict[Path, ir.Value]) -> Any:
     """Put the joined state in its places, and return the joined result."""
     rebuilder, outcome = Rebuilder(layout, values), DEAD
     # Hubs are older than the storages linked to them, and must have their contents first.
@@ -186,7 +186,7 @@ def install(layout: Layout, values: dict[Path, ir.Value]) -> Any:
             raise GrowthError(place, options_of(value))
         elif value is not DEAD:
             place.set(value)
-        elif isinstance(place, Variable):
+        elif isinstance(place, Cell):
             place.set(UNBOUND)
     rebuilder.finish()
     return outcome
@@ -320,7 +320,7 @@ def split_inside(
 
 def special(x: Any, name: str) -> Callable[..., Any] | None:
     """A special method that the user wrote for `x`, bound, and ready to be traced."""
-    containers.look_at(x)
+    containers.refuse_growing_list(x)
     if isinstance(x, Tracer):
         return None
     if name != "__getattr__" and not containers.is_user_class(type(x)):

@@ -1,4 +1,4 @@
-"""Lists that a loop or a branch appends to. Their last item, a `Rows`, stands for all it added."""
+"""Lists that a loop or a branch appends to. Their last item, a `Tail`, stands for all it added."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from rlx.trace.arrays.storage import Storage, entangle, with_hubs
 from rlx.trace.arrays.tracer import PYTHON_TYPES, Kind, Tracer, new_array, number
 from rlx.trace.arrays.views import Start, Strides
 from rlx.trace.core import containers
-from rlx.trace.core.containers import Rows, is_open
+from rlx.trace.core.containers import Tail, is_open
 from rlx.trace.core.path_dependent import Either, either, options_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.core.state import current, now
 from rlx.trace.flow import branches
 from rlx.trace.flow.joins import Signature, signature_of
-from rlx.trace.host.results import Template
+from rlx.trace.host.results import TreeTemplate
 
 _CODE = np.dtype(np.int8)
 #: How many different strings or members of an enum one place in the rows may hold.
@@ -98,7 +98,7 @@ class _Model:
 
         items = [self.made_of([leaf(row, i) for i in range(len(columns))]) for row in range(count)]
         has_text = any(isinstance(x, containers.Text) for x in containers.nodes(self.item))
-        return Template(items)() if has_text else items
+        return TreeTemplate(items)() if has_text else items
 
     def codes(self, stacks: Sequence[Any]) -> dict[int, Any]:
         """The stacks that tell variants apart, for the leaves that have several."""
@@ -211,7 +211,7 @@ def _row(stack: Tracer, i: Start) -> Tracer:
     return Tracer(stack.storage, stack.map.mapped([i, *[0] * rank], steps, stack.dims[1:]))
 
 
-def _place(rows: Rows, position: Any) -> Any:
+def _place(rows: Tail, position: Any) -> Any:
     """The row that holds the item at a position."""
     head = indexing.integer(rows.head)
     if isinstance(head, int) and (not head or isinstance(position, int)):
@@ -219,7 +219,7 @@ def _place(rows: Rows, position: Any) -> Any:
     return (position + head) % capacity(rows)
 
 
-def _in_order(rows: Rows) -> Sequence[Tracer]:
+def _in_order(rows: Tail) -> Sequence[Tracer]:
     """The stacks, with the first item in the first row."""
     if isinstance(rows.head, int) and not rows.head:
         return rows.stacks
@@ -227,7 +227,7 @@ def _in_order(rows: Rows) -> Sequence[Tracer]:
     return [new_array(ir.ops.gather(stack.value, places)) for stack in rows.stacks]
 
 
-def _item(rows: Rows, position: Start) -> Any:
+def _item(rows: Tail, position: Start) -> Any:
     model, codes, i = rows.model, rows.model.codes(rows.stacks), _place(rows, position)
 
     def variant(leaf: int, signature: Signature) -> Any:
@@ -269,17 +269,17 @@ def read_only(copy: Any) -> Any:
     return freeze(copy)
 
 
-def capacity(rows: Rows) -> int:
+def capacity(rows: Tail) -> int:
     return axes.bound(rows.stacks[0].dims[0]) if rows.stacks else 1 << 62
 
 
 def open_rows(items: list[Any], like: Any, room: Callable[[int], int], *, strict: bool) -> None:
     """Make ready for items `like` one, as many as `room(the bytes of one)`."""
-    model = like.model if isinstance(like, Rows) else _Model(like, strict=strict)
+    model = like.model if isinstance(like, Tail) else _Model(like, strict=strict)
     size = max(room(row_bytes(model)), 1)
     types = model.types + [ir.Type(_CODE)] * len(model.coded)
     will_change(items)
-    items.append(Rows(model, 0, 0, *(operations.full((size, *x.shape), 0, x.dtype) for x in types)))
+    items.append(Tail(model, 0, 0, *(operations.full((size, *x.shape), 0, x.dtype) for x in types)))
 
 
 def row_bytes(model: _Model) -> int:
@@ -293,10 +293,10 @@ def _restack(items: Any, count: Start, stacks: Sequence[Tracer], head: Start = 0
         raise Uneven("This loop does more than append to a list.")
     _share_memory(stacks, rows)
     will_change(items)
-    items[-1] = Rows(rows.model, number(count), number(head), *stacks)
+    items[-1] = Tail(rows.model, number(count), number(head), *stacks)
 
 
-def _share_memory(stacks: Sequence[Tracer], rows: Rows) -> None:
+def _share_memory(stacks: Sequence[Tracer], rows: Tail) -> None:
     """The arrays among the items are the same ones in new stacks. Numbers have no memory."""
     for new, old, (signature, *_) in zip(stacks, rows.stacks, rows.model.variants):
         if signature[0] == "array":
@@ -310,7 +310,7 @@ def enlarge(items: list[Any], room: Callable[[int], int]) -> None:
     _restack(items, indexing.integer(items[-1].count), _stacked(items[-1], spare[0]))
 
 
-def _stacked(*parts: Rows) -> list[Tracer]:
+def _stacked(*parts: Tail) -> list[Tracer]:
     return [operations.concatenate(list(stacks), 0) for stacks in zip(*map(_in_order, parts))]
 
 
@@ -366,7 +366,7 @@ def _set_row(stack: Tracer, i: Start, value: ir.Value) -> None:
     stack.storage.replace(_row(stack, i).map.write(stack.storage.read(), value))
 
 
-def put(rows: Rows, position: Start, item: Any) -> None:
+def put(rows: Tail, position: Start, item: Any) -> None:
     """Write an item into a row that nothing has been read from."""
     trace, place = current(), _place(rows, position)
     older = (
@@ -399,7 +399,7 @@ def append(items: list[Any], item: Any) -> None:
     rows, position = items[-1], indexing.integer(items[-1].count)
     put(rows, position, item)
     count = number(integers.linear((1, position), (1, 1)))
-    items[-1] = Rows(rows.model, count, rows.head, *rows.stacks)
+    items[-1] = Tail(rows.model, count, rows.head, *rows.stacks)
     if not rows.model.strict and integers.bounds(position)[1] >= capacity(rows):
         refuse_unless(
             ir.index(position) < capacity(rows),
@@ -409,7 +409,7 @@ def append(items: list[Any], item: Any) -> None:
     return None
 
 
-def counted(rows: Rows) -> int | None:
+def counted(rows: Tail) -> int | None:
     """How many rows a loop has added, if that follows from constants alone."""
     count = indexing.integer(rows.count)
     if not isinstance(count, ir.Value) or count.node is None:
@@ -471,7 +471,7 @@ def as_array(items: list[Any], function: Callable[[Any], Any]) -> Any:
     """`function` of the list as a ragged array. An empty list has no dtype, so it goes as it is."""
     *fixed, rows = items
     if not rows.stacks or not is_flat(rows.model.item):
-        containers.look_at(items)
+        containers.refuse_growing_list(items)
 
     def with_rows() -> Any:
         parts, leaves = [operations.asarray(fixed)] if fixed else [], columns(items)
@@ -483,7 +483,7 @@ def as_array(items: list[Any], function: Callable[[Any], Any]) -> Any:
     return branches.branch(ir.index(length(items)) > len(fixed), with_rows, lambda: function(fixed))
 
 
-def _require_a_float(rows: Rows, leaves: list[Tracer]) -> None:
+def _require_a_float(rows: Tail, leaves: list[Tracer]) -> None:
     """Stacks of floats that hold only ints would give an array the wrong dtype."""
     floats = [i for i, x in enumerate(leaves) if x.dtype == FLOAT64]
     whole, variants, codes = signature_of(0), rows.model.variants, rows.model.codes(_in_order(rows))

@@ -1,6 +1,6 @@
 """Where paths meet: one description of the program's state that fits what each path left.
 
-A `Snapshot` describes the state at the end of one path. Its `Layout` is all that is fixed when
+A `Snapshot` describes the state at the end of one path. Its `StateLayout` is all that is fixed when
 compiling; the rest are IR values, in slots that are named by where they lie in the state. Layouts
 unify, the slots that vary become the results of an If or the carries of a While, and a
 `Rebuilder` makes Python values of them again.
@@ -26,9 +26,9 @@ from rlx.trace.arrays.storage import Doubt, Link, Storage, entangle, with_hubs
 from rlx.trace.arrays.tracer import PYTHON_DTYPES, Kind, Tracer, new_array, number, result
 from rlx.trace.arrays.views import View
 from rlx.trace.core import containers
-from rlx.trace.core.containers import Opaque
+from rlx.trace.core.containers import ByIdentity
 from rlx.trace.core.path_dependent import Either, either
-from rlx.trace.core.python_state import DEAD, Parts
+from rlx.trace.core.python_state import DEAD, SavedContents
 from rlx.trace.core.state import Marker, current, peek
 
 Path = tuple[Hashable, ...]
@@ -49,12 +49,12 @@ class Option:
     """All that is known about a value beyond its signature."""
 
     #: The object from before the region that it is on every path.
-    same: Opaque | None = None
+    same: ByIdentity | None = None
     #: Where the very same array or container occurs first on every path.
     first: Path | None = None
     children: tuple[Form, ...] = ()
     #: The older containers that it may be.
-    origins: frozenset[Opaque] = frozenset()
+    origins: frozenset[ByIdentity] = frozenset()
     #: The older arrays that it may be, and whether it may be none of them.
     aliases: dict[Alias, None] = field(default_factory=dict)
     fresh: bool = False
@@ -81,14 +81,14 @@ def _unify_forms(a: Form, b: Form) -> Form:
 
 
 @dataclass(frozen=True)
-class Layout:
+class StateLayout:
     forms: dict[Hashable, Form]
     #: A value from outside the region if every path has that one there, else the type.
     slots: dict[Path, ir.Value | ir.Type | Doubt]
     #: Pairs that share memory on some path, and whether they then are one and the same array.
     pairs: dict[tuple[Path, Path | Storage], bool]
 
-    def unify(self, other: Layout) -> Layout:
+    def unify(self, other: StateLayout) -> StateLayout:
         forms = self.forms | other.forms
         forms |= {
             key: _unify_forms(form, other.forms.get(key, {})) for key, form in self.forms.items()
@@ -101,7 +101,7 @@ class Layout:
             elif a is not b and not isinstance(b, Doubt):
                 slots[path] = a.type if isinstance(a, ir.Value) else a
         pairs = {pair: same and other.pairs.get(pair, True) for pair, same in self.pairs.items()}
-        return Layout(forms, slots, other.pairs | pairs)
+        return StateLayout(forms, slots, other.pairs | pairs)
 
     @property
     def varying(self) -> dict[Path, ir.Type]:
@@ -119,17 +119,19 @@ def signature_of(x: Any) -> Signature:
         return "scalar", Kind.SCALAR, x.dtype
     if isinstance(x, ir.Value | Storage):
         return "value", x.type
-    if isinstance(x, Parts):
+    if isinstance(x, SavedContents):
         return "parts", x.description, _size(x.children)
     if container := containers.container_of(x):
         description, children = container.split(x)
         return "tree", type(x), description, _size(children)
-    return ("equal", type(x), x) if type(x) in (str, bytes, int, range) else ("object", Opaque(x))
+    return (
+        ("equal", type(x), x) if type(x) in (str, bytes, int, range) else ("object", ByIdentity(x))
+    )
 
 
 def _size(children: Sequence[Any]) -> Hashable:
     last = children[-1] if children else None
-    rows = (last.model, *(x.dims for x in last.stacks)) if type(last) is containers.Rows else None
+    rows = (last.model, *(x.dims for x in last.stacks)) if type(last) is containers.Tail else None
     return len(children), rows
 
 
@@ -164,11 +166,11 @@ class Snapshot:
             path: x.type if isinstance(x, ir.Value) and x.scope is scope else x
             for path, x in self.values.items()
         }
-        self.layout = Layout(
+        self.layout = StateLayout(
             forms, slots, dict(sorted(self._pairs(), key=lambda pair: not pair[1]))
         )
 
-    def outputs(self, layout: Layout) -> list[ir.Value]:
+    def outputs(self, layout: StateLayout) -> list[ir.Value]:
         """This path's values for the varying slots; zeros where it has no use for one."""
         found: Any = self.values
         return [found.get(path) or ir.zeros(type) for path, type in layout.varying.items()]
@@ -197,7 +199,7 @@ class Snapshot:
             return {
                 key: self._option(option, key, (*path, key)) for key, option in x.options.items()
             }
-        signature = ("object", Opaque(x)) if id(x) in self._ancestors else signature_of(x)
+        signature = ("object", ByIdentity(x)) if id(x) in self._ancestors else signature_of(x)
         self._put(path, current().label(signature))
         return {signature: self._option(x, signature, (*path, signature))}
 
@@ -228,13 +230,13 @@ class Snapshot:
             return Option(children=children)
         first = self._firsts.setdefault(id(x), path)
         if trace.birth(x) < self.start:
-            return Option(Opaque(x), first, children, frozenset([Opaque(x)]))
+            return Option(ByIdentity(x), first, children, frozenset([ByIdentity(x)]))
         doubles = trace.doubles.get(id(x), ())
         newer = {id(y) for y in (x, *doubles) if trace.birth(y) >= self.start}
         for identity in newer:
             self._holders.setdefault(identity, []).append(path)
         # Each pass over a loop's body makes the newer ones afresh, so they go unnamed.
-        origins = frozenset(Opaque(_NEWER if id(y) in newer else y) for y in doubles)
+        origins = frozenset(ByIdentity(_NEWER if id(y) in newer else y) for y in doubles)
         return Option(None, first, children, origins)
 
     def _array(self, x: Tracer, path: Path) -> Option:
@@ -258,7 +260,7 @@ class Snapshot:
             for position, value in enumerate(values):
                 self._put((*path, alias, position), value)
         return Option(
-            same=Opaque(x) if x.born < self.start else None,
+            same=ByIdentity(x) if x.born < self.start else None,
             first=self._firsts.setdefault((x.storage, x.map), path),
             aliases=dict.fromkeys(numbers),
             fresh=any(s.own and s.born > self.start for s in with_hubs(x.storage)),
@@ -287,7 +289,7 @@ class Snapshot:
 class Rebuilder:
     """Makes the state that a layout describes, given values for its varying slots."""
 
-    def __init__(self, layout: Layout, values: Mapping[Path, ir.Value]) -> None:
+    def __init__(self, layout: StateLayout, values: Mapping[Path, ir.Value]) -> None:
         self.layout, self.trace = layout, current()
         self.slots: dict[Path, Any] = {**layout.slots, **values}
         self.built: dict[Path, Any] = {}
@@ -343,7 +345,7 @@ class Rebuilder:
             case "value", _:
                 return self.slots[path]
             case "parts", description, _:
-                return Parts(description, tuple(children))
+                return SavedContents(description, tuple(children))
             case "equal", _, value:
                 return value
             case "object", opaque:

@@ -16,7 +16,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer, new_array
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.python_state import Contents, Entry, Variable
+from rlx.trace.core.python_state import Cell, Contents, Entry
 from rlx.trace.core.state import Place, Register, current, now
 from rlx.trace.flow import branches, growing_lists
 from rlx.trace.flow.growing_lists import Uneven
@@ -47,7 +47,7 @@ def appended(changes: Changes) -> Appended:
         (place.owner, list(after.children[len(before.children) :]))
         for place, (before, after) in changes.items()
         if isinstance(place, Contents)
-        and containers.can_open(place.owner)
+        and containers.can_grow(place.owner)
         and len(after.children) > len(before.children)
     ]
 
@@ -73,7 +73,7 @@ def absorb(growth: branches.GrowthError) -> bool:
     if containers.is_window(items) and not containers.is_open(items):
         growing_lists.open_window(items, growth.longest.children[-1])
         return True
-    if possible := containers.can_open(items) and len(items) > containers.is_open(items):
+    if possible := containers.can_grow(items) and len(items) > containers.is_open(items):
         growing_lists.absorb(items, _spare)
     return possible
 
@@ -83,7 +83,7 @@ def _spare(size: int) -> int:
 
 
 def _count(new: list[Any]) -> int:
-    return sum(growing_lists.capacity(x) if isinstance(x, containers.Rows) else 1 for x in new)
+    return sum(growing_lists.capacity(x) if isinstance(x, containers.Tail) else 1 for x in new)
 
 
 def _room(trips: int, each: int, size: int) -> int:
@@ -94,7 +94,7 @@ def _room(trips: int, each: int, size: int) -> int:
     )
 
 
-def _has_most_room(last: containers.Rows) -> bool:
+def _has_most_room(last: containers.Tail) -> bool:
     return growing_lists.capacity(last) >= _room(
         _UNLIMITED_TRIPS, 1, growing_lists.row_bytes(last.model)
     )
@@ -178,7 +178,7 @@ def replaced_lists(changes: Changes) -> dict[Place, Any]:
     found: dict[Place, Any] = {}
     for place, (before, after) in changes.items():
         options = [*options_of(before), *options_of(after)]
-        are_lists = isinstance(place, Variable | Entry) and all(type(x) is list for x in options)
+        are_lists = isinstance(place, Cell | Entry) and all(type(x) is list for x in options)
         if are_lists and len(set(map(signature_of, options))) > 1:
             found[place] = next(x[-1] for x in reversed(options) if x)
     return found
@@ -187,7 +187,7 @@ def replaced_lists(changes: Changes) -> dict[Place, Any]:
 def relisting(lists: dict[Place, Any], trip: Trip, variables: branches.Variables) -> Trip:
     """A trip that starts and ends with the lists as rows of one kind: copies, and so frozen."""
     trace = current()
-    models: dict[Place, containers.Rows] = {}
+    models: dict[Place, containers.Tail] = {}
 
     def copy(place: Place, items: list[Any]) -> list[Any]:
         new = trace.made([])
@@ -218,9 +218,7 @@ def rotation(changes: Changes) -> dict[Place, Place]:
     holders: dict[int, Place] = {
         id(before): place
         for place, (before, after) in changes.items()
-        if isinstance(place, Variable | Entry)
-        and isinstance(before, Tracer)
-        and after is not before
+        if isinstance(place, Cell | Entry) and isinstance(before, Tracer) and after is not before
     }
     turn = {
         place: holders[id(after)]

@@ -20,7 +20,7 @@ from rlx.trace.core.state import UNBOUND, Region, current, insist, is_tracing, n
 from rlx.trace.flow import branches, indexed_iterables, untraced_callers
 from rlx.trace.flow.branches import BREAK, CONTINUE, Thunk, Variables
 from rlx.trace.flow.joins import signature_of
-from rlx.trace.flow.while_loops import PYTHON_TRIPS, Loop, roll
+from rlx.trace.flow.while_loops import PYTHON_TRIPS, PendingLoop, roll
 
 #: Loops unroll while the trip counts of those around a statement multiply to no more than this.
 UNROLLED_TRIPS = 4
@@ -131,7 +131,7 @@ def _iterate(iterable: Any, body: Callable[[Any], Any], variables: Variables) ->
 
     if isinstance(count, ir.Value) or count * trace.unrolling > UNROLLED_TRIPS:
         try:
-            signal = roll(Loop(trip, variables, count))
+            signal = roll(PendingLoop(trip, variables, count))
             if isinstance(iterable, indexed_iterables.SeriesIterator):
                 trace.spent[id(iterable)] = iterable
             trace.decide(rolled=True, reason=_length(count, trace.unrolling))
@@ -270,7 +270,9 @@ def _repeat(test: Thunk, body: Thunk, inside: Variables) -> Any:
         costly = len(current_scope().nodes) - nodes > UNROLLED_NODES or trips > PYTHON_TRIPS
         if go is not True or (costly and reason is None):
             try:
-                signal = roll(Loop(trip, inside, go=ir.TRUE if go is True else go, signal=signal))
+                signal = roll(
+                    PendingLoop(trip, inside, go=ir.TRUE if go is True else go, signal=signal)
+                )
                 why = "It is long." if go is True else "The data decides when it ends."
                 current().decide(rolled=True, reason=why)
                 break

@@ -36,7 +36,7 @@ _LIST_ITERATORS = type(iter([0])), type(reversed([0]))
 
 def use_iterator(x: Any) -> None:
     """Call before advancing `x`, if it is an iterator: its position cannot be a traced value."""
-    containers.look_at(x)
+    containers.refuse_growing_list(x)
     if not hasattr(type(x), "__next__"):
         return
     trace = current()
@@ -210,7 +210,7 @@ def watching(*arguments: Any) -> Iterator[None]:
     """While a library has `arguments`, vet each method of theirs that it calls."""
     things = reachable(arguments)
     for thing in things:
-        containers.look_at(thing)
+        containers.refuse_growing_list(thing)
     classes = {x if isinstance(x, type) else type(x) for x in things}
     wraps = any(type(x) is types.FunctionType and x.__closure__ for x in things)
     if sys.getprofile() or not (wraps or any(map(containers.is_user_class, classes))):

@@ -20,7 +20,7 @@ from rlx.trace.core.runtime_errors import no_error
 from rlx.trace.core.state import CHEAP_EFFORT, UNBOUND, Place, Region, current, insist, now
 from rlx.trace.flow import branches, growing_lists, list_growth
 from rlx.trace.flow.branches import RESULT, Variables
-from rlx.trace.flow.joins import Form, Layout, Snapshot, signature_of
+from rlx.trace.flow.joins import Form, Snapshot, StateLayout, signature_of
 from rlx.trace.flow.list_growth import Changes, Trip
 
 #: A loop over Python numbers alone runs in Python, where ints are exact, up to this many trips.
@@ -33,7 +33,7 @@ VARIANTS = 40
 PADDED_TRIPS, INFLATION = 64, 16
 
 
-class Loop(NamedTuple):
+class PendingLoop(NamedTuple):
     """The trips from `first` up to `limit`, if `go`. `signal` is how the trips before ended."""
 
     trip: Trip
@@ -71,17 +71,17 @@ class _Pass(NamedTuple):
     fails: bool
 
 
-def roll(loop: Loop) -> Any:
+def roll(loop: PendingLoop) -> Any:
     """Emit a While, and return the signal that it ends with. After an `Error`, nothing is left."""
     with branches.tentatively(loop.variables):
         return _roll(loop)
 
 
-def _roll(loop: Loop) -> Any:
+def _roll(loop: PendingLoop) -> Any:
     trace, own = current(), loop.variables.places()
     error, failures, loops = trace.error.value, len(trace.failures), len(trace.loops)
     places: dict[Place, None] = dict.fromkeys(own)
-    layout: Layout | None = None
+    layout: StateLayout | None = None
     start = now()  # One for all passes, so that what an earlier one made does not count as old.
     for attempt in range(PASSES):
         region = Region(start, {p: p.get() for p in places}, own, conditional=True, is_loop=True)
@@ -141,7 +141,7 @@ def _roll(loop: Loop) -> Any:
     )
 
 
-def _slide(loop: Loop, growth: branches.GrowthError) -> Any:
+def _slide(loop: PendingLoop, growth: branches.GrowthError) -> Any:
     """Run a loop that fills a deque with a `maxlen`, which ends up plain if its length is known."""
     if loop.is_static and integers.bounds(loop.trips)[1] < list_growth.FEWEST_ROWS:
         raise growth
@@ -152,12 +152,12 @@ def _slide(loop: Loop, growth: branches.GrowthError) -> Any:
     return signal
 
 
-def _collect(loop: Loop, lists: list_growth.Appended, *, even: bool) -> Any:
+def _collect(loop: PendingLoop, lists: list_growth.Appended, *, even: bool) -> Any:
     if loop.collections > branches.MOST_LISTS:
         raise TraceError("Each trip of this loop extends another list.", hint="Make it with `[]`.")
     loop = loop._replace(has_room=True, collections=loop.collections + 1)
     trips = integers.bounds(loop.trips)[1]
-    if even and not any(isinstance(x, containers.Rows) for _, new in lists for x in new):
+    if even and not any(isinstance(x, containers.Tail) for _, new in lists for x in new):
         with contextlib.suppress(growing_lists.Uneven), branches.tentatively(loop.variables):
             return list_growth.collect_evenly(
                 lists, loop.trip, trips, lambda trip: _roll(loop._replace(trip=trip))
@@ -165,7 +165,7 @@ def _collect(loop: Loop, lists: list_growth.Appended, *, even: bool) -> Any:
     return list_growth.collect(lists, trips, loop.variables, lambda: _roll(loop))
 
 
-def _trace_body(loop: Loop, layout: Layout, region: Region) -> _Pass:
+def _trace_body(loop: PendingLoop, layout: StateLayout, region: Region) -> _Pass:
     trace = current()
     with ir.Scope() as scope, trace.region(region):
         try:
@@ -183,7 +183,7 @@ def _trace_body(loop: Loop, layout: Layout, region: Region) -> _Pass:
             region.undo()
 
 
-def _emit(loop: Loop, layout: Layout, entry: Snapshot, body: _Pass) -> Any:
+def _emit(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: _Pass) -> Any:
     with body.scope:
         outputs = [body.going, *body.end.outputs(layout)]
     carries, count, go = entry.outputs(layout), ir.index(loop.trips), loop.go
@@ -207,7 +207,7 @@ def _emit(loop: Loop, layout: Layout, entry: Snapshot, body: _Pass) -> Any:
     return branches.install(layout, results)
 
 
-def _trace_trip(loop: Loop, number: ir.Value) -> tuple[Any, ir.Value]:
+def _trace_trip(loop: PendingLoop, number: ir.Value) -> tuple[Any, ir.Value]:
     def run() -> tuple[Any, Any]:
         signal, going = loop.trip(number)
         return signal, tracer.number(going)
@@ -222,7 +222,7 @@ def _trace_trip(loop: Loop, number: ir.Value) -> tuple[Any, ir.Value]:
     return signal, going if counted else ir.both(going, no_error())
 
 
-def _peel(loop: Loop) -> Any:
+def _peel(loop: PendingLoop) -> Any:
     def run() -> Any:
         signal, going = loop.trip(0)
         if going is False:
@@ -233,7 +233,7 @@ def _peel(loop: Loop) -> Any:
     return branches.branch(entered, run, lambda: loop.signal, loop.variables)
 
 
-def _first_trip_differs(entry: Layout, end: Layout) -> bool:
+def _first_trip_differs(entry: StateLayout, end: StateLayout) -> bool:
     """Whether an array enters the loop as something that no trip leaves it as, like `total = 0`."""
 
     def differs(before: Form, after: Form) -> bool:
@@ -249,7 +249,7 @@ def _first_trip_differs(entry: Layout, end: Layout) -> bool:
     )
 
 
-def _check_shapes(layout: Layout) -> None:
+def _check_shapes(layout: StateLayout) -> None:
     def visit(form: Form, name: str) -> None:
         arrays = [f"{DTYPES[s[1]]}{axes.describe(s[2])}" for s in form if s[0] == "array"]
         if len(arrays) > SHAPES or sum(s[0] == "tree" for s in form) > SHAPES:

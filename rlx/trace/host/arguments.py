@@ -13,7 +13,7 @@ from rlx.errors import TraceError, is_library_file
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Tracer
 from rlx.trace.arrays.views import View
 from rlx.trace.core import containers
-from rlx.trace.core.containers import CONTAINERS, Opaque
+from rlx.trace.core.containers import CONTAINERS, ByIdentity
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.state import Marker
 
@@ -141,7 +141,7 @@ class Flat:
     def _add_other(self, x: Any) -> None:
         if self.open_functions and is_user_function(x):
             cells = x.__closure__ or ()
-            self.tokens.append(("function", x.__code__, Opaque(x.__globals__), len(cells)))
+            self.tokens.append(("function", x.__code__, ByIdentity(x.__globals__), len(cells)))
             self.add(*cells, x.__defaults__, x.__kwdefaults__, x.__dict__ or None)
             self.remember(x)
         elif isinstance(x, np.generic) and x.dtype.kind not in UNTRACED_KINDS:
@@ -161,7 +161,7 @@ class Flat:
             self.add(borrowed(x))
             self.objects[position] = x  # It is what a container that held it is refilled with.
         else:
-            self.tokens.append(("opaque", Opaque(x)))
+            self.tokens.append(("opaque", ByIdentity(x)))
 
 
 def _is_data(x: Any) -> bool:

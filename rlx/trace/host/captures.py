@@ -27,7 +27,7 @@ from rlx.trace.arrays.tracer import (
     supported_dtype,
 )
 from rlx.trace.core import containers
-from rlx.trace.core.python_state import Contents, Parts
+from rlx.trace.core.python_state import Contents, SavedContents
 from rlx.trace.core.state import UNBOUND, Trace
 from rlx.trace.flow import untraced_callers
 from rlx.trace.host import fingerprints
@@ -116,7 +116,7 @@ class Outside(Builder):
         self._consulted_on_paths: dict[int, tuple[Any, Source | None]] = {}
         self._copies: dict[tuple[int, str | None], Any] = {}
         self._namespaces: dict[int, Namespace] = {}
-        self._entered: list[tuple[Contents, Parts]] = []
+        self._entered: list[tuple[Contents, SavedContents]] = []
         self._opaque: set[int] = set()
         self._labels: dict[str, int] = {}
 
@@ -202,7 +202,9 @@ class Outside(Builder):
         changed = []
         for place, before in self._entered:
             if not (after := place.get()).are(before):
-                changed.append((place.owner, containers.Opaque(after.description), after.children))
+                changed.append(
+                    (place.owner, containers.ByIdentity(after.description), after.children)
+                )
         rebound = {}
         for position, (owner, name) in enumerate(self.roots):
             copy = self._copies[id(owner), name]

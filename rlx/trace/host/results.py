@@ -57,11 +57,11 @@ class Hole:
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class OneOf:
     """The option whose key is the value at the position `selector`."""
 
     selector: int
-    options: dict[int, Template]
+    options: dict[int, TreeTemplate]
     #: How many of the objects the options know of.
     known: int
 
@@ -79,7 +79,7 @@ def _viewed(base: Any, view: View, values: Sequence[Any]) -> Any:
     return view.apply(base)
 
 
-class Template:
+class TreeTemplate:
     """`tree`, with holes for the `values` of a graph.
 
     `known` are the traced function's copies of its caller's objects, and `arguments` says which of
@@ -205,10 +205,10 @@ class _Exporter:
     def either(self, x: Either) -> Recipe:
         selector = self.export(x.selector)
         options = {
-            int(current().label(key).array): Template(option, self.known, exporter=self)
+            int(current().label(key).array): TreeTemplate(option, self.known, exporter=self)
             for key, option in x.options.items()
         }
-        return Choice(selector, options, len(self.known))
+        return OneOf(selector, options, len(self.known))
 
     def base(self, storage: Storage) -> Recipe:
         """The array of which results are views."""

@@ -52,12 +52,12 @@ def store_cycled(target: Tracer, key: Any, values: Array) -> None:
     indexing.setitem(target, key, new)
 
 
-class Flat(Tracer):
+class FlatIterator(Tracer):
     """`ndarray.flat`: reads are copies, and writes repeat their values."""
 
     __slots__ = ("cursor",)
 
-    def rewound(self) -> Flat:
+    def rewound(self) -> FlatIterator:
         plain = Tracer(self.storage, self.map)
         self.cursor = SeriesIterator(Series(axes.length(self.dims[0]), lambda i: plain[number(i)]))
         return self
@@ -80,9 +80,9 @@ class Flat(Tracer):
 
 
 @attribute("flat")
-def flat(x: Tracer) -> Flat:
+def flat(x: Tracer) -> FlatIterator:
     view = line(as_ndarray(x))
-    return Flat(view.storage, view.map, writeable=view.writeable).rewound()
+    return FlatIterator(view.storage, view.map, writeable=view.writeable).rewound()
 
 
 def written(x: Array) -> Tracer:

@@ -309,8 +309,8 @@ def owner(x: Any, key: Any) -> Any:
     if not keys or not all(containers.is_mutable(x[k]) for k in keys):
         return item(x, key)
     position = ir.index(indexing.integer(_choose(x, key, keys.index)))
-    options = {("object", containers.Opaque(x[k])): x[k] for k in keys}
-    labels = [current().label(("object", containers.Opaque(x[k]))).array for k in keys]
+    options = {("object", containers.ByIdentity(x[k])): x[k] for k in keys}
+    labels = [current().label(("object", containers.ByIdentity(x[k]))).array for k in keys]
     return either(ops.gather(ir.constant(np.array(labels)), position), options)
 
 

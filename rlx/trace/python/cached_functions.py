@@ -149,7 +149,7 @@ def _visible_state(roots: list[Any]) -> dict[Hashable, Any]:
             held = {cell: [cell.get()] for cell in cells_of(x)}
             held |= {Entry(x.__globals__, name): [y] for name, y in x.__globals__.items()}
         elif container := containers.container_of(x):
-            held = {containers.Opaque(x): container.split(x)[1]}
+            held = {containers.ByIdentity(x): container.split(x)[1]}
         found |= held
         roots += [part for parts in held.values() for part in parts] + options_of(x)
     return found

@@ -177,7 +177,7 @@ def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__self__, method.__name__
     if name == "sort" and type(owner) is list:
         return _sort(owner, *args, **kwargs)
-    containers.look_at(owner)
+    containers.refuse_growing_list(owner)
     if (
         name == "get"
         and type(owner) is dict

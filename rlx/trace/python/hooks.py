@@ -165,7 +165,7 @@ def unpacked_items(x: Any, nested: bool) -> Any:
 def unpacked(x: Any) -> Any:
     """`x`, about to be unpacked into a target that unpacks its items as well."""
     for part in containers.nodes(x):
-        containers.look_at(part)
+        containers.refuse_growing_list(part)
     return iterable(x)
 
 
@@ -204,5 +204,5 @@ def consuming(function: Any) -> Any:
 
 def _folds(function: Any) -> bool:
     target = function.__self__ if isinstance(function, types.BuiltinMethodType) else None
-    extends = containers.can_open(target) and function.__name__ == "extend"
+    extends = containers.can_grow(target) and function.__name__ == "extend"
     return extends or any(function is f for f in FOLDS)

@@ -17,7 +17,7 @@ from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, depends_on_data
-from rlx.trace.core.containers import can_open, is_open
+from rlx.trace.core.containers import can_grow, is_open
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current, insist
@@ -223,6 +223,6 @@ _METHODS = {"index", "count", "remove", *_OF_OPEN[list], *_OF_OPEN[collections.d
 
 
 def has_method(items: Any, name: str) -> bool:
-    if can_open(items):
+    if can_grow(items):
         return name in _METHODS
     return is_open(items) and name in _METHODS - {"insert", "appendleft"}  # It has a `maxlen`.

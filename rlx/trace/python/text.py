@@ -22,7 +22,7 @@ from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.runtime_errors import no_error
 from rlx.trace.core.state import current, peek
 from rlx.trace.flow import untraced_callers
-from rlx.trace.host.results import Template
+from rlx.trace.host.results import TreeTemplate
 
 
 def deferring(render: Callable[..., str]) -> Callable[..., Any]:
@@ -118,7 +118,7 @@ class Show:
 
 def _when_run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Call `function` on the host each time that the program gets here, in order with `print`."""
-    template = Template((args, kwargs))
+    template = TreeTemplate((args, kwargs))
 
     def show(*values: Any) -> None:
         args, kwargs = template(*values)
@@ -141,6 +141,6 @@ def print_(*args: Any, **kwargs: Any) -> None:
     if current().birth(file := kwargs.get("file") or sys.stdout):  # It ends with this call.
         untraced_callers.use_object(file)
         return builtins.print(*map(deferring(str), args), **kwargs)
-    template = Template((tuple(map(deferring(str), args)) if _is_styled() else args, kwargs))
+    template = TreeTemplate((tuple(map(deferring(str), args)) if _is_styled() else args, kwargs))
     ops.print_.bind(no_error(), *template.values, show=Show(template))
     return None
