@@ -6,8 +6,8 @@ step to use a buffer makes it. Each later use, be it a read or a write, needs it
 
 import dataclasses
 
-from rlx.lower.gpu import arena
 from rlx.lower.gpu.schedule import ALIGNMENT, Branch, Loop, Schedule, Slot
+from rlx.lower.nests import arena
 
 
 class Offset(int):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from rlx.ir import Graph
 from rlx.kernels.assembly import assemble
-from rlx.lower.gpu.lowering import lower
 from rlx.lower.gpu.schedule import Schedule
+from rlx.lower.nests.lowering import lower
 
 __all__ = ["compile_schedule"]
 

@@ -15,13 +15,24 @@ from rlx.kernels.serial import write_serial
 from rlx.kernels.streaming import write_streaming
 from rlx.kernels.tiling import reduces_in_one_pass, tile
 from rlx.kernels.writer import Ready, Writer, needs_wide_indices
-from rlx.lower.gpu import arena, schedule
+from rlx.lower.gpu import schedule
 from rlx.lower.gpu.effort import flops, traffic
-from rlx.lower.gpu.plan import Choice, Nest, Opaque, Plan, Repeat, Step, Template, flatten, touched
-from rlx.lower.gpu.scalars import Reduce, Scan
 from rlx.lower.gpu.schedule import Branch, Gemm, Island, Kernel, Launch, Loop, Schedule, Slot
-from rlx.lower.gpu.spaces import Tiles
-from rlx.lower.gpu.terms import Buffer, walk
+from rlx.lower.nests import arena
+from rlx.lower.nests.plan import (
+    Choice,
+    Nest,
+    Opaque,
+    Plan,
+    Repeat,
+    Step,
+    Template,
+    flatten,
+    touched,
+)
+from rlx.lower.nests.scalars import Reduce, Scan
+from rlx.lower.nests.spaces import Tiles
+from rlx.lower.nests.terms import Buffer, walk
 
 #: Inside a loop, one program does the work of this many sooner than the GPU can come round again.
 MAX_SERIAL_PROGRAMS = 4

@@ -14,14 +14,14 @@ from rlx.ir.attention import Form
 from rlx.ir.types import HALVES, Shape
 from rlx.kernels import spelling
 from rlx.kernels.writer import Writer, needs_wide_indices
-from rlx.lower.gpu import scalars
-from rlx.lower.gpu.block import at
-from rlx.lower.gpu.index import Variable, of, unravel
-from rlx.lower.gpu.plan import Store, Template
-from rlx.lower.gpu.reductions import PROCESSORS
-from rlx.lower.gpu.scalars import Load
-from rlx.lower.gpu.spaces import ceiling_divide, power_of_two
-from rlx.lower.gpu.terms import Term
+from rlx.lower.nests import scalars
+from rlx.lower.nests.block import at
+from rlx.lower.nests.index import Variable, of, unravel
+from rlx.lower.nests.plan import Store, Template
+from rlx.lower.nests.reductions import PROCESSORS
+from rlx.lower.nests.scalars import Load
+from rlx.lower.nests.spaces import ceiling_divide, power_of_two
+from rlx.lower.nests.terms import Term
 
 LOG2_E = math.log2(math.e)
 #: The running maximum starts finite, so that a tile of hidden scores gives zeros and not NaN.

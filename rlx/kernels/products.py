@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rlx.kernels import spelling
-from rlx.kernels.extents import extent, farthest
 from rlx.kernels.rows import write_once
 from rlx.kernels.writer import Writer
-from rlx.lower.gpu import costs, scalars
 from rlx.lower.gpu.blocking import Blocking, best_blocking
-from rlx.lower.gpu.index import Variable
-from rlx.lower.gpu.plan import Nest
 from rlx.lower.gpu.products import dot_of
-from rlx.lower.gpu.scalars import Dot, Load
-from rlx.lower.gpu.spaces import Tiles, ceiling_divide, power_of_two
-from rlx.lower.gpu.terms import Term
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.extents import extent, farthest
+from rlx.lower.nests.index import Variable
+from rlx.lower.nests.plan import Nest
+from rlx.lower.nests.scalars import Dot, Load
+from rlx.lower.nests.spaces import Tiles, ceiling_divide, power_of_two
+from rlx.lower.nests.terms import Term
 
 #: The shortest side that `tl.dot` takes.
 MIN_SIDE = 16

@@ -10,15 +10,15 @@ import math
 from collections.abc import Sequence
 
 from rlx.ir import ops
-from rlx.kernels.extents import extent, farthest
 from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Ready, Span, Writer
-from rlx.lower.gpu import costs, scalars
-from rlx.lower.gpu.index import Variable, of
-from rlx.lower.gpu.plan import Store
-from rlx.lower.gpu.reductions import PROCESSORS
-from rlx.lower.gpu.scalars import Apply, Reduce, Scan
-from rlx.lower.gpu.terms import Term, walk
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.extents import extent, farthest
+from rlx.lower.nests.index import Variable, of
+from rlx.lower.nests.plan import Store
+from rlx.lower.nests.reductions import PROCESSORS
+from rlx.lower.nests.scalars import Apply, Reduce, Scan
+from rlx.lower.nests.terms import Term, walk
 
 #: Loading ahead helps a kernel whose programs all start at once, and costs others registers.
 MAX_EARLY_PROGRAMS = 4 * PROCESSORS

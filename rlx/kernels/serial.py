@@ -8,9 +8,9 @@ from rlx.kernels import spelling
 from rlx.kernels.rows import write_rows
 from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Writer
-from rlx.lower.gpu.plan import Choice, Nest, Repeat, Step, flatten
-from rlx.lower.gpu.scalars import TRUE
-from rlx.lower.gpu.terms import Buffer
+from rlx.lower.nests.plan import Choice, Nest, Repeat, Step, flatten
+from rlx.lower.nests.scalars import TRUE
+from rlx.lower.nests.terms import Buffer
 
 
 def write_serial(

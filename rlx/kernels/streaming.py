@@ -10,12 +10,12 @@ from rlx.kernels.products import corner
 from rlx.kernels.rows import write_once
 from rlx.kernels.writer import Writer
 from rlx.lower.gpu.blocking import STREAMING, Blocking
-from rlx.lower.gpu.plan import Nest
 from rlx.lower.gpu.products import Axes, dot_of, operands, strides_of
-from rlx.lower.gpu.reductions import PROCESSORS
-from rlx.lower.gpu.scalars import Load
-from rlx.lower.gpu.spaces import Tiles, ceiling_divide
-from rlx.lower.gpu.terms import Term
+from rlx.lower.nests.plan import Nest
+from rlx.lower.nests.reductions import PROCESSORS
+from rlx.lower.nests.scalars import Load
+from rlx.lower.nests.spaces import Tiles, ceiling_divide
+from rlx.lower.nests.terms import Term
 
 #: The elements of the result that one processor holds.
 HELD = 128 * 256

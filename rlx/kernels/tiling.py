@@ -6,15 +6,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlx.kernels.extents import extent
-from rlx.lower.gpu import costs, scalars
-from rlx.lower.gpu.index import Quotient, Remainder, axis_variables, of, stride, unravel
-from rlx.lower.gpu.plan import Nest, map_terms, move
-from rlx.lower.gpu.reductions import PROCESSORS
-from rlx.lower.gpu.scalars import TRUE, Load, Reduce, Scan
-from rlx.lower.gpu.spaces import Elements, Rows, ceiling_divide, power_of_two
-from rlx.lower.gpu.substitute import replace_terms, substitute
-from rlx.lower.gpu.terms import Term, walk
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.extents import extent
+from rlx.lower.nests.index import Quotient, Remainder, axis_variables, of, stride, unravel
+from rlx.lower.nests.plan import Nest, map_terms, move
+from rlx.lower.nests.reductions import PROCESSORS
+from rlx.lower.nests.scalars import TRUE, Load, Reduce, Scan
+from rlx.lower.nests.spaces import Elements, Rows, ceiling_divide, power_of_two
+from rlx.lower.nests.substitute import replace_terms, substitute
+from rlx.lower.nests.terms import Term, walk
 
 WARP = 32
 MAX_WARPS = 16

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from rlx.ir import Op, ops
 from rlx.ir.types import BOOL, FLOAT32, kind
 from rlx.kernels import spelling
-from rlx.lower.gpu import costs, scalars
-from rlx.lower.gpu.index import Dynamic, Index, Quotient, Remainder, Variable
-from rlx.lower.gpu.plan import Store
-from rlx.lower.gpu.scalars import TRUE, Apply, Literal, Load, Negative, Position, Reduce, Scan
 from rlx.lower.gpu.schedule import WAIT_MARK
-from rlx.lower.gpu.spaces import power_of_two
-from rlx.lower.gpu.terms import Buffer, Term, walk
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.index import Dynamic, Index, Quotient, Remainder, Variable
+from rlx.lower.nests.plan import Store
+from rlx.lower.nests.scalars import TRUE, Apply, Literal, Load, Negative, Position, Reduce, Scan
+from rlx.lower.nests.spaces import power_of_two
+from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: Offsets up to this fit in 32 bits, with room for the padding of a last tile.
 MAX_NARROW_INDEX = (1 << 31) - (1 << 20)

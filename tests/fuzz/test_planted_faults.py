@@ -7,7 +7,7 @@ from fuzz.judge import generate, shrink, verdict
 
 import rlx
 from rlx.kernels import spelling
-from rlx.lower.gpu import arena
+from rlx.lower.nests import arena
 from rlx.passes import algebra
 from rlx.trace.arrays import views
 

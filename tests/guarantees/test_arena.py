@@ -5,7 +5,7 @@ import pytest
 from kernels.checks import shrink_thresholds
 
 import rlx
-from rlx.lower.gpu import arena
+from rlx.lower.nests import arena
 
 pytestmark = pytest.mark.skipif(not rlx.is_available("emulator"), reason="needs Triton")
 

@@ -4,8 +4,9 @@ import numpy as np
 
 from rlx import ir
 from rlx.kernels import assembly, products, tiling
-from rlx.lower.gpu import control, costs, prepare, reductions, results, sorting
+from rlx.lower.gpu import prepare, sorting
 from rlx.lower.gpu.schedule import Branch, Launch, Loop
+from rlx.lower.nests import control, costs, reductions, results
 from rlx.runtime.registry import get_device
 
 #: Thresholds under which arrays of a hundred elements split, tile and loop as large ones do.

@@ -10,7 +10,8 @@ from rlx import ir
 from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from rlx.kernels import streaming
 from rlx.kernels.binary import SM_90
-from rlx.lower.gpu import blocking, products, reductions
+from rlx.lower.gpu import blocking, products
+from rlx.lower.nests import reductions
 from rlx.runtime.gpu import tuning
 from rlx.runtime.registry import get_device
 

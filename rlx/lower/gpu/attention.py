@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from rlx.ir import Node, Type, Value, attention
 from rlx.ir.types import BOOL, FLOAT32, Shape
-from rlx.lower.gpu.block import Block, at, read
-from rlx.lower.gpu.index import axes, axis_variables, ravel, stride
-from rlx.lower.gpu.plan import Template
-from rlx.lower.gpu.scalars import TRUE, Load
-from rlx.lower.gpu.terms import Term
+from rlx.lower.nests.block import Block, at, read
+from rlx.lower.nests.index import axes, axis_variables, ravel, stride
+from rlx.lower.nests.plan import Template
+from rlx.lower.nests.scalars import TRUE, Load
+from rlx.lower.nests.terms import Term
 
 TAGS = frozenset(attention.CALLS)
 _NAMES = ("q", "k", "v", "out", "log_sum", "lost", "d_out")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from rlx.lower.gpu import costs
-from rlx.lower.gpu.plan import Nest, Template
-from rlx.lower.gpu.scalars import TRUE, Dot, Load
 from rlx.lower.gpu.schedule import Gemm
-from rlx.lower.gpu.terms import Buffer, walk
+from rlx.lower.nests import costs
+from rlx.lower.nests.plan import Nest, Template
+from rlx.lower.nests.scalars import TRUE, Dot, Load
+from rlx.lower.nests.terms import Buffer, walk
 
 #: How many products of a query and a key, and of a weight and a value, each kernel makes.
 _ATTENTION_PRODUCTS = {"attention": (1, 1), "attention_queries": (2, 1), "attention_keys": (2, 2)}

@@ -12,12 +12,12 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, kind
-from rlx.lower.gpu import factorisations
 from rlx.lower.gpu.blocking import best_split
-from rlx.lower.gpu.costs import VECTOR_BYTES
-from rlx.lower.gpu.reductions import MAX_UNROLLED, MAX_UNSPLIT_ROW, PROCESSORS, is_large
 from rlx.lower.gpu.sorting import argsort, from_ordered, ordered
-from rlx.lower.gpu.spaces import Tiles, ceiling_divide
+from rlx.lower.nests import factorisations
+from rlx.lower.nests.costs import VECTOR_BYTES
+from rlx.lower.nests.reductions import MAX_UNROLLED, MAX_UNSPLIT_ROW, PROCESSORS, is_large
+from rlx.lower.nests.spaces import Tiles, ceiling_divide
 from rlx.passes.complex import split_complex
 from rlx.passes.expand import inline_calls, resolve_duplicates
 from rlx.passes.rewrite import Replacement, Rule, rewrite, rewrites

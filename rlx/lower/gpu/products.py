@@ -7,18 +7,18 @@ from dataclasses import replace
 
 from rlx.ir import Type
 from rlx.ir.types import HALVES
-from rlx.lower.gpu import costs, scalars
-from rlx.lower.gpu.block import assign
 from rlx.lower.gpu.blocking import STREAMING, best_blocking, best_split
-from rlx.lower.gpu.fusion import drop_unread, fuse, without_idle_tiles
-from rlx.lower.gpu.index import Variable, axes, of, ravel, stride
-from rlx.lower.gpu.plan import Choice, Nest, Plan, Repeat, Step, Template, flatten, map_terms
-from rlx.lower.gpu.reductions import is_large
-from rlx.lower.gpu.scalars import TRUE, Dot, Load
 from rlx.lower.gpu.schedule import Gemm, Strides
-from rlx.lower.gpu.spaces import Tiles
-from rlx.lower.gpu.substitute import replace_terms, substitute
-from rlx.lower.gpu.terms import Buffer, Term, walk
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.block import assign
+from rlx.lower.nests.fusion import drop_unread, fuse, without_idle_tiles
+from rlx.lower.nests.index import Variable, axes, of, ravel, stride
+from rlx.lower.nests.plan import Choice, Nest, Plan, Repeat, Step, Template, flatten, map_terms
+from rlx.lower.nests.reductions import is_large
+from rlx.lower.nests.scalars import TRUE, Dot, Load
+from rlx.lower.nests.spaces import Tiles
+from rlx.lower.nests.substitute import replace_terms, substitute
+from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: Outside half precision, cuBLAS can win from this many multiplications on, whatever the shape.
 MIN_WIDE_PRODUCT = 1 << 25

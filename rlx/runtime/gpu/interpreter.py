@@ -25,8 +25,8 @@ from rlx.errors import DeviceError
 from rlx.ir import ops
 from rlx.ir.types import BFLOAT16
 from rlx.kernels.binary import LANGUAGE_LOCK, define, pointer_type
-from rlx.lower.gpu.scalars import wide
 from rlx.lower.gpu.schedule import Gemm, Kernel
+from rlx.lower.nests.scalars import wide
 
 #: The byte that stands for undefined contents: NaN in every float type, and -1 in the integers.
 POISON = 0xFF

@@ -14,10 +14,10 @@ from rlx.ir import Graph, Type
 from rlx.ir.types import kind
 from rlx.kernels.assembly import assemble
 from rlx.lower.gpu import products
-from rlx.lower.gpu.lowering import lower
-from rlx.lower.gpu.plan import Plan, Step, rename, touched
 from rlx.lower.gpu.schedule import Island, Kernel, Launch, Schedule
-from rlx.lower.gpu.terms import Buffer
+from rlx.lower.nests.lowering import lower
+from rlx.lower.nests.plan import Plan, Step, rename, touched
+from rlx.lower.nests.terms import Buffer
 from rlx.runtime.gpu.driver import Layout, walk
 
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from rlx.ir import Op, Value
 from rlx.ir.types import BOOL, Shape
-from rlx.lower.gpu import scalars, views
-from rlx.lower.gpu.block import Block, assign, at, read
-from rlx.lower.gpu.index import Index, axes, of
-from rlx.lower.gpu.merge import has_race
-from rlx.lower.gpu.plan import Nest
-from rlx.lower.gpu.scalars import TRUE, Apply, Load
-from rlx.lower.gpu.terms import Term
+from rlx.lower.nests import scalars, views
+from rlx.lower.nests.block import Block, assign, at, read
+from rlx.lower.nests.index import Index, axes, of
+from rlx.lower.nests.merge import has_race
+from rlx.lower.nests.plan import Nest
+from rlx.lower.nests.scalars import TRUE, Apply, Load
+from rlx.lower.nests.terms import Term
 
 #: A write of at least this fraction of an array is not worth two passes just to stay in place.
 MOST_OF_AN_ARRAY = 0.5

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rlx.lower.gpu.index import Index, axis_variables, disjoint, of, stride, unravel
-from rlx.lower.gpu.plan import Nest, Store, map_terms, move
-from rlx.lower.gpu.scalars import TRUE, Load, Reduce, or_zero, within
-from rlx.lower.gpu.spaces import Elements, Rows, Space
-from rlx.lower.gpu.substitute import replace_loads, substitute
-from rlx.lower.gpu.terms import Term
+from rlx.lower.nests.index import Index, axis_variables, disjoint, of, stride, unravel
+from rlx.lower.nests.plan import Nest, Store, map_terms, move
+from rlx.lower.nests.scalars import TRUE, Load, Reduce, or_zero, within
+from rlx.lower.nests.spaces import Elements, Rows, Space
+from rlx.lower.nests.substitute import replace_loads, substitute
+from rlx.lower.nests.terms import Term
 
 #: The longest row that can stay in registers beside a running sum for each of its columns.
 MAX_ACCUMULATED_ROW = 8192

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from rlx.lower.gpu import scalars
-from rlx.lower.gpu.index import Dynamic, Index, Quotient, Remainder, Variable, linear, of
-from rlx.lower.gpu.scalars import TRUE, Apply, Dot, Load, Negative, Position, Reduce, Scan
-from rlx.lower.gpu.terms import Buffer, Term, walk
+from rlx.lower.nests import scalars
+from rlx.lower.nests.index import Dynamic, Index, Quotient, Remainder, Variable, linear, of
+from rlx.lower.nests.scalars import TRUE, Apply, Dot, Load, Negative, Position, Reduce, Scan
+from rlx.lower.nests.terms import Buffer, Term, walk
 
 
 def substitute(

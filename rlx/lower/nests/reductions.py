@@ -10,14 +10,14 @@ import numpy as np
 
 from rlx.ir import Op, Type, Value, ops
 from rlx.ir.types import BOOL, INT32, Shape, kind
-from rlx.lower.gpu import costs, scalars
-from rlx.lower.gpu.block import Block, at, read
-from rlx.lower.gpu.index import Index, Variable, axes, of, ravel, unravel
-from rlx.lower.gpu.merge import MAX_ACCUMULATED_ROW
-from rlx.lower.gpu.plan import Nest, Store
-from rlx.lower.gpu.scalars import Dot, Reduce, Scan
-from rlx.lower.gpu.spaces import Rows, Tiles, ceiling_divide, power_of_two
-from rlx.lower.gpu.terms import Term
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.block import Block, at, read
+from rlx.lower.nests.index import Index, Variable, axes, of, ravel, unravel
+from rlx.lower.nests.merge import MAX_ACCUMULATED_ROW
+from rlx.lower.nests.plan import Nest, Store
+from rlx.lower.nests.scalars import Dot, Reduce, Scan
+from rlx.lower.nests.spaces import Rows, Tiles, ceiling_divide, power_of_two
+from rlx.lower.nests.terms import Term
 
 #: The multiprocessors of a large GPU. Fewer programs than this leave some of it idle.
 PROCESSORS = 132

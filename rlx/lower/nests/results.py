@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from rlx.lower.gpu.block import Block, assign, read
-from rlx.lower.gpu.fusion import drop_unread, fuse
-from rlx.lower.gpu.merge import has_race
-from rlx.lower.gpu.plan import Nest, Step, rename, touched
-from rlx.lower.gpu.spaces import Elements
-from rlx.lower.gpu.terms import Buffer, Term
+from rlx.lower.nests.block import Block, assign, read
+from rlx.lower.nests.fusion import drop_unread, fuse
+from rlx.lower.nests.merge import has_race
+from rlx.lower.nests.plan import Nest, Step, rename, touched
+from rlx.lower.nests.spaces import Elements
+from rlx.lower.nests.terms import Buffer, Term
 
 #: Writing in place takes a barrier, which only an array this large is worth.
 MIN_RECYCLED_BYTES = 1 << 25

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlx.ir.types import Shape
-from rlx.lower.gpu.index import Index, Variable, axes, of, ravel
+from rlx.lower.nests.index import Index, Variable, axes, of, ravel
 
 
 def ceiling_divide(a: int, b: int) -> int:

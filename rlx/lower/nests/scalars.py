@@ -11,8 +11,8 @@ import numpy as np
 
 from rlx.ir import Op, ops
 from rlx.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT64, complex_dtype, kind
-from rlx.lower.gpu.index import Dynamic, Index, Variable, of
-from rlx.lower.gpu.terms import Buffer, Term
+from rlx.lower.nests.index import Dynamic, Index, Variable, of
+from rlx.lower.nests.terms import Buffer, Term
 
 #: Integer arithmetic within this magnitude becomes index arithmetic, which is 32 bits wide.
 SMALL_INTEGER = 1 << 30

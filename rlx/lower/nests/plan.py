@@ -12,11 +12,11 @@ import numpy as np
 from rlx.errors import Source
 from rlx.ir import Graph, Op, Type
 from rlx.ir.types import Shape
-from rlx.lower.gpu.index import Index, Variable
-from rlx.lower.gpu.scalars import TRUE, Load, both
-from rlx.lower.gpu.spaces import Space
-from rlx.lower.gpu.substitute import replace_loads, substitute
-from rlx.lower.gpu.terms import Buffer, Term, walk
+from rlx.lower.nests.index import Index, Variable
+from rlx.lower.nests.scalars import TRUE, Load, both
+from rlx.lower.nests.spaces import Space
+from rlx.lower.nests.substitute import replace_loads, substitute
+from rlx.lower.nests.terms import Buffer, Term, walk
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from rlx.lower.gpu.index import Variable, axes, disjoint, of, ravel, stride, unravel
-from rlx.lower.gpu.substitute import substitute
+from rlx.lower.nests.index import Variable, axes, disjoint, of, ravel, stride, unravel
+from rlx.lower.nests.substitute import substitute
 
 I, J = Variable("i", 6), Variable("j", 8)  # noqa: E741
 

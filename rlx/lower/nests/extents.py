@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from rlx.ir.types import INT64
-from rlx.lower.gpu import scalars
-from rlx.lower.gpu.index import Variable, of
-from rlx.lower.gpu.scalars import Apply, Literal, Load, Negative
-from rlx.lower.gpu.terms import Term
+from rlx.lower.nests import scalars
+from rlx.lower.nests.index import Variable, of
+from rlx.lower.nests.scalars import Apply, Literal, Load, Negative
+from rlx.lower.nests.terms import Term
 
 
 def extent(x: Term, variable: Variable, neutral: Term) -> Term | None:

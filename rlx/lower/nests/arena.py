@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rlx.lower.gpu.schedule import ALIGNMENT
-from rlx.lower.gpu.spaces import ceiling_divide
-from rlx.lower.gpu.terms import Buffer
+from rlx.lower.nests.spaces import ceiling_divide
+from rlx.lower.nests.terms import Buffer
 
 
 @dataclass

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from rlx.ir import ops
 from rlx.ir.types import FLOAT64, kind
-from rlx.lower.gpu.index import Index, Quotient, Remainder, Variable, stride
-from rlx.lower.gpu.scalars import Apply, Load, Negative, Reduce, narrowest
-from rlx.lower.gpu.terms import Buffer, Term, walk
+from rlx.lower.nests.index import Index, Quotient, Remainder, Variable, stride
+from rlx.lower.nests.scalars import Apply, Load, Negative, Reduce, narrowest
+from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: An expression with more terms is stored, which bounds the work of every later rewrite.
 MAX_TERMS = 192

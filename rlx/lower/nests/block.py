@@ -9,13 +9,13 @@ from collections.abc import Iterable, Sequence
 from rlx.errors import Source
 from rlx.ir import Constant, Graph, Node, Type, Value
 from rlx.ir.types import Shape, kind
-from rlx.lower.gpu import scalars
-from rlx.lower.gpu.index import Index, axes, axis_variables, of, ravel
-from rlx.lower.gpu.plan import Nest, Step, Store
-from rlx.lower.gpu.scalars import TRUE, Load, Reduce
-from rlx.lower.gpu.spaces import Elements
-from rlx.lower.gpu.substitute import substitute
-from rlx.lower.gpu.terms import Buffer, Term, walk
+from rlx.lower.nests import scalars
+from rlx.lower.nests.index import Index, axes, axis_variables, of, ravel
+from rlx.lower.nests.plan import Nest, Step, Store
+from rlx.lower.nests.scalars import TRUE, Load, Reduce
+from rlx.lower.nests.spaces import Elements
+from rlx.lower.nests.substitute import substitute
+from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: A value that reads what one of this many latest steps wrote is likely to fuse with that step.
 RECENT_STEPS = 4

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from rlx.ir import Node, Value, ops
 from rlx.ir.types import HALVES, Shape, kind
-from rlx.lower.gpu import costs, scalars
-from rlx.lower.gpu.block import Block, assign, at, read
-from rlx.lower.gpu.index import Index, axes, of, ravel, unravel
-from rlx.lower.gpu.scalars import TRUE, Apply, Literal
-from rlx.lower.gpu.terms import Term
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.block import Block, assign, at, read
+from rlx.lower.nests.index import Index, axes, of, ravel, unravel
+from rlx.lower.nests.scalars import TRUE, Apply, Literal
+from rlx.lower.nests.terms import Term
 
 #: Every element of a concatenation tests each part, so more parts than this are stored instead.
 MAX_SELECTED_PARTS = 4

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from rlx.lower.gpu import costs
-from rlx.lower.gpu.index import axes
-from rlx.lower.gpu.merge import merge
-from rlx.lower.gpu.plan import Nest, Step, move, touched
-from rlx.lower.gpu.scalars import Dot
-from rlx.lower.gpu.spaces import Elements, Tiles
-from rlx.lower.gpu.terms import Buffer, walk
+from rlx.lower.nests import costs
+from rlx.lower.nests.index import axes
+from rlx.lower.nests.merge import merge
+from rlx.lower.nests.plan import Nest, Step, move, touched
+from rlx.lower.nests.scalars import Dot
+from rlx.lower.nests.spaces import Elements, Tiles
+from rlx.lower.nests.terms import Buffer, walk
 
 #: How many steps back a nest looks for a partner, which keeps fusion linear in the program.
 WINDOW = 48

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from rlx import ir
 from rlx.ir import Graph, Node, Type, Value
 from rlx.ir.types import BOOL, INT64
-from rlx.lower.gpu import costs, scalars
-from rlx.lower.gpu.block import Block, assign, read
-from rlx.lower.gpu.plan import Choice, Repeat, Step, rename
-from rlx.lower.gpu.results import Moves, copies, deliver, finish, gather_results
-from rlx.lower.gpu.terms import Buffer, Term
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.block import Block, assign, read
+from rlx.lower.nests.plan import Choice, Repeat, Step, rename
+from rlx.lower.nests.results import Moves, copies, deliver, finish, gather_results
+from rlx.lower.nests.terms import Buffer, Term
 
 #: Carries of fewer bytes in all are copied back after each trip, which costs only a launch.
 MIN_SWAPPED_BYTES = 1 << 14

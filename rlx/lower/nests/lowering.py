@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlx import ir
 from rlx.ir import Constant, Graph, Node, Op, Value, ops
-from rlx.lower.gpu import attention, control, costs, reductions, views, writes
-from rlx.lower.gpu.block import Block, read
-from rlx.lower.gpu.plan import Opaque, Plan
+from rlx.lower.gpu import attention
 from rlx.lower.gpu.prepare import prepare
-from rlx.lower.gpu.results import deliver
-from rlx.lower.gpu.scalars import Load
-from rlx.lower.gpu.terms import Buffer, Term
+from rlx.lower.nests import control, costs, reductions, views, writes
+from rlx.lower.nests.block import Block, read
+from rlx.lower.nests.plan import Opaque, Plan
+from rlx.lower.nests.results import deliver
+from rlx.lower.nests.scalars import Load
+from rlx.lower.nests.terms import Buffer, Term
 
 #: How many of the lines behind one expression are kept for reports.
 MAX_LINES = 8

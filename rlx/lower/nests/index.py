@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from rlx import cache
 from rlx.ir.types import Shape
-from rlx.lower.gpu.terms import Term
+from rlx.lower.nests.terms import Term
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
