@@ -6,8 +6,9 @@ step to use a buffer makes it. Each later use, be it a read or a write, needs it
 
 import dataclasses
 
-from rlx.lower.gpu.schedule import ALIGNMENT, Branch, Loop, Schedule, Slot
+from rlx.lower.gpu.schedule import Branch, Loop, Schedule, Slot
 from rlx.lower.nests import arena
+from rlx.lower.nests.arena import ALIGNMENT
 
 
 class Offset(int):

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from rlx.ir import Graph
 from rlx.kernels.assembly import assemble
+from rlx.lower.gpu.prepare import plan_for_gpu
 from rlx.lower.gpu.schedule import Schedule
-from rlx.lower.nests.lowering import lower
 
 __all__ = ["compile_schedule"]
 
 
 def compile_schedule(graph: Graph, writes: Mapping[int, int]) -> Schedule:
     """The GPU program for `graph`. `writes` maps an output to the input that it replaces."""
-    return assemble(lower(graph, writes))
+    return assemble(plan_for_gpu(graph, writes))

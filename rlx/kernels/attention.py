@@ -14,11 +14,11 @@ from rlx.ir.attention import Form
 from rlx.ir.types import HALVES, Shape
 from rlx.kernels import spelling
 from rlx.kernels.writer import Writer, needs_wide_indices
+from rlx.lower.gpu.target import PROCESSORS
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import at
 from rlx.lower.nests.index import Variable, of, unravel
 from rlx.lower.nests.plan import Store, Template
-from rlx.lower.nests.reductions import PROCESSORS
 from rlx.lower.nests.scalars import Load
 from rlx.lower.nests.spaces import ceiling_divide, power_of_two
 from rlx.lower.nests.terms import Term

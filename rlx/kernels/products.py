@@ -9,6 +9,7 @@ from rlx.kernels.rows import write_once
 from rlx.kernels.writer import Writer
 from rlx.lower.gpu.blocking import Blocking, best_blocking
 from rlx.lower.gpu.products import dot_of
+from rlx.lower.gpu.target import GPU
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.extents import extent, farthest
 from rlx.lower.nests.index import Variable
@@ -68,7 +69,7 @@ def write_product(writer: Writer, product: Product, program: str, *, barrier: bo
     end = farthest([extent(x, depth, zero) for x, depth in zip(dot.operands, dot.depths)])
     length = dot.depths[0].size
     stop = writer.value(scalars.clamp(end, 0, length)) if end else length
-    is_dear = costs.work(*(x.value for x in product.nest.stores)) > MAX_UNROLLED_EPILOGUE
+    is_dear = costs.work(GPU, *(x.value for x in product.nest.stores)) > MAX_UNROLLED_EPILOGUE
     if is_dear and not end and length <= MAX_UNROLLED_STEPS * shape.depth:
         # Adding a zero that the compiler cannot see keeps it from unrolling the loop.
         stop = f"{length} + tl.program_id(1)"

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from rlx.ir import ops
 from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Ready, Span, Writer
+from rlx.lower.gpu.target import PROCESSORS, VECTOR_BYTES
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.extents import extent, farthest
 from rlx.lower.nests.index import Variable, of
 from rlx.lower.nests.plan import Store
-from rlx.lower.nests.reductions import PROCESSORS
 from rlx.lower.nests.scalars import Apply, Reduce, Scan
 from rlx.lower.nests.terms import Term, walk
 
@@ -203,6 +203,6 @@ def _stages(writer: Writer, terms: Sequence[Term], variable: Variable) -> int:
     """How many tiles of a loop are on their way from memory at once."""
     loads = [x for x in costs.loads(*terms) if variable in x.free and x not in writer.names]
     tile_bytes = sum(math.prod(writer.shape(x.free)) * x.dtype.itemsize for x in loads)
-    if not all(costs.is_aligned(x) for x in loads if len(x.free) > 1):
+    if not all(costs.is_aligned(x, VECTOR_BYTES) for x in loads if len(x.free) > 1):
         return 1
     return 1 + min(MAX_PREFETCH_BYTES // max(tile_bytes, 1), MAX_PREFETCHED_TILES)

@@ -11,8 +11,8 @@ from rlx.kernels.rows import write_once
 from rlx.kernels.writer import Writer
 from rlx.lower.gpu.blocking import STREAMING, Blocking
 from rlx.lower.gpu.products import Axes, dot_of, operands, strides_of
+from rlx.lower.gpu.target import PROCESSORS
 from rlx.lower.nests.plan import Nest
-from rlx.lower.nests.reductions import PROCESSORS
 from rlx.lower.nests.scalars import Load
 from rlx.lower.nests.spaces import Tiles, ceiling_divide
 from rlx.lower.nests.terms import Term

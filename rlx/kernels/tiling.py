@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rlx.lower.gpu.target import PROCESSORS
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.extents import extent
 from rlx.lower.nests.index import Quotient, Remainder, axis_variables, of, stride, unravel
 from rlx.lower.nests.plan import Nest, map_terms, move
-from rlx.lower.nests.reductions import PROCESSORS
 from rlx.lower.nests.scalars import TRUE, Load, Reduce, Scan
 from rlx.lower.nests.spaces import Elements, Rows, ceiling_divide, power_of_two
 from rlx.lower.nests.substitute import replace_terms, substitute

@@ -13,6 +13,7 @@ from rlx.ir import Op, ops
 from rlx.ir.types import BOOL, FLOAT32, kind
 from rlx.kernels import spelling
 from rlx.lower.gpu.schedule import WAIT_MARK
+from rlx.lower.gpu.target import VECTOR_BYTES
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.index import Dynamic, Index, Quotient, Remainder, Variable
 from rlx.lower.nests.plan import Store
@@ -65,7 +66,8 @@ def _without_border(load: Load) -> Load | None:
     if any(isinstance(x, Dynamic) and x.free for x in walk([load.offset])):
         return None  # Its range is only known where the mask holds.
     wider = Load(load.buffer, load.offset, scalars.within(load.offset, load.buffer.length))
-    return wider if costs.is_aligned(wider) and not costs.is_aligned(load) else None
+    gains = costs.is_aligned(wider, VECTOR_BYTES) and not costs.is_aligned(load, VECTOR_BYTES)
+    return wider if gains else None
 
 
 class Writer:

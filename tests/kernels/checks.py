@@ -1,12 +1,13 @@
 """What the tests of generated kernels share."""
 
+import dataclasses
+
 import numpy as np
 
 from rlx import ir
 from rlx.kernels import assembly, products, tiling
-from rlx.lower.gpu import prepare, sorting
+from rlx.lower.gpu import prepare, sorting, target
 from rlx.lower.gpu.schedule import Branch, Launch, Loop
-from rlx.lower.nests import control, costs, reductions, results
 from rlx.runtime.registry import get_device
 
 #: Thresholds under which arrays of a hundred elements split, tile and loop as large ones do.
@@ -22,10 +23,8 @@ MINIATURE = {
         SECTOR_BYTES=16,
         PROCESSORS=2,
     ),
-    reductions: dict(
+    target: dict(
         PROCESSORS=2,
-        MAX_UNROLLED=2,
-        MAX_INLINE_REDUCTION=8,
         MAX_UNSPLIT_ROW=16,
         MAX_UNSPLIT_SIZE=32,
         MIN_CHUNK=4,
@@ -36,11 +35,20 @@ MINIATURE = {
         ONE_TILE=4,
     ),
     prepare: dict(
-        MAX_TINY_PRODUCT=64, MAX_UNSPLIT_ROW=16, SCAN_PIECE=8, MIN_COPIES=2, MIN_UPDATES=4
+        MAX_TINY_PRODUCT=64,
+        MAX_UNSPLIT_ROW=16,
+        SCAN_PIECE=8,
+        MIN_COPIES=2,
+        MIN_UPDATES=4,
+        GPU=dataclasses.replace(
+            target.GPU,
+            max_unrolled=2,
+            max_inline_reduction=8,
+            instructions_per_kernel=4000,
+            min_swapped_bytes=1,
+            min_recycled_bytes=1,
+        ),
     ),
-    costs: dict(INSTRUCTIONS_PER_LAUNCH=1000),
-    control: dict(MIN_SWAPPED_BYTES=1),
-    results: dict(MIN_RECYCLED_BYTES=1),
     sorting: dict(RUN=4, LONG_ROW=100),
     assembly: dict(MAX_SERIAL_PROGRAMS=2),
     products: dict(BAND=2),

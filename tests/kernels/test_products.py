@@ -10,8 +10,7 @@ from rlx import ir
 from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from rlx.kernels import streaming
 from rlx.kernels.binary import SM_90
-from rlx.lower.gpu import blocking, products
-from rlx.lower.nests import reductions
+from rlx.lower.gpu import blocking, products, target
 from rlx.runtime.gpu import tuning
 from rlx.runtime.registry import get_device
 
@@ -21,8 +20,8 @@ pytestmark = pytest.mark.parametrize("device", GPUS)
 @pytest.fixture(autouse=True)
 def small_products_count_as_large(monkeypatch, tmp_path):
     monkeypatch.setenv("RLX_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(reductions, "MAX_FUSED_PRODUCT", 500)
-    monkeypatch.setattr(reductions, "ONE_TILE", 4)
+    monkeypatch.setattr(target, "MAX_FUSED_PRODUCT", 500)
+    monkeypatch.setattr(target, "ONE_TILE", 4)
     monkeypatch.setattr(streaming, "PROCESSORS", 1)
     monkeypatch.setattr(products, "best_blocking", lambda *_: blocking.STREAMING["wide"])
 

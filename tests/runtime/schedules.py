@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from rlx.ir import Type
-from rlx.lower.gpu.schedule import ALIGNMENT, Kernel, Launch, Schedule, Slot
+from rlx.lower.gpu.schedule import Kernel, Launch, Schedule, Slot
+from rlx.lower.nests.arena import ALIGNMENT
 from rlx.runtime.gpu.device import GpuExecutable
 from rlx.runtime.registry import get_device, is_available
 

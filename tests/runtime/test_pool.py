@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rlx.errors import DeviceError
-from rlx.lower.gpu.schedule import ALIGNMENT
+from rlx.lower.nests.arena import ALIGNMENT
 from rlx.runtime.gpu.device import GpuDevice
 from rlx.runtime.gpu.pool import block_size
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlx.ir.types import FLOAT64, HALVES
-from rlx.lower.nests.reductions import PROCESSORS
+from rlx.lower.gpu.target import PROCESSORS
 from rlx.lower.nests.spaces import Tiles, ceiling_divide
 
 #: What the second stage of a split product costs: a launch, and each partial element in memory.

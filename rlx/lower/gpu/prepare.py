@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -12,11 +12,13 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, kind
+from rlx.lower.gpu import attention
 from rlx.lower.gpu.blocking import best_split
 from rlx.lower.gpu.sorting import argsort, from_ordered, ordered
+from rlx.lower.gpu.target import GPU, MAX_UNSPLIT_ROW, PROCESSORS, VECTOR_BYTES, is_large
 from rlx.lower.nests import factorisations
-from rlx.lower.nests.costs import VECTOR_BYTES
-from rlx.lower.nests.reductions import MAX_UNROLLED, MAX_UNSPLIT_ROW, PROCESSORS, is_large
+from rlx.lower.nests.lowering import lower
+from rlx.lower.nests.plan import Plan
 from rlx.lower.nests.spaces import Tiles, ceiling_divide
 from rlx.passes.complex import split_complex
 from rlx.passes.expand import inline_calls, resolve_duplicates
@@ -39,8 +41,13 @@ SPREAD_ELEMENTS, UPDATES_EACH = 1 << 17, 4
 MIN_COPIES, MIN_UPDATES = 8, 1 << 14
 
 
-def prepare(graph: Graph, keep: frozenset[str], has_blas: bool) -> Graph:
-    graph = inline_calls(graph, keep)
+def plan_for_gpu(graph: Graph, replaced: Mapping[int, int], *, has_blas: bool = False) -> Plan:
+    """If the device `has_blas`, large products are left whole, for `products.with_forms`."""
+    return lower(_prepare(graph, has_blas), replaced, GPU)
+
+
+def _prepare(graph: Graph, has_blas: bool) -> Graph:
+    graph = inline_calls(graph, attention.TAGS)
     if any(node.op is ops.fft for node in graph.walk()):
         graph = rewrite(graph, [_transform_forwards])
     graph = resolve_duplicates(split_complex(graph))
@@ -84,7 +91,7 @@ def _in_pieces(x: Value, axis: int, length: int) -> Value:
 def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Replacement:
     *batch, rows, depth = a.shape
     columns = b.shape[-1]
-    is_thin = min(rows, columns) == 1 or depth <= MAX_UNROLLED
+    is_thin = min(rows, columns) == 1 or depth <= GPU.max_unrolled
     if kind(dtype) == "f" and not is_thin and rows * columns * depth > MAX_TINY_PRODUCT:
         return None
     wide = FLOAT32 if a.dtype in HALVES else a.dtype

@@ -9,12 +9,12 @@ from rlx.ir import Type
 from rlx.ir.types import HALVES
 from rlx.lower.gpu.blocking import STREAMING, best_blocking, best_split
 from rlx.lower.gpu.schedule import Gemm, Strides
-from rlx.lower.nests import costs, scalars
+from rlx.lower.gpu.target import GPU, VECTOR_BYTES, is_large
+from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign
 from rlx.lower.nests.fusion import drop_unread, fuse, without_idle_tiles
 from rlx.lower.nests.index import Variable, axes, of, ravel, stride
 from rlx.lower.nests.plan import Choice, Nest, Plan, Repeat, Step, Template, flatten, map_terms
-from rlx.lower.nests.reductions import is_large
 from rlx.lower.nests.scalars import TRUE, Dot, Load
 from rlx.lower.nests.spaces import Tiles
 from rlx.lower.nests.substitute import replace_terms, substitute
@@ -91,7 +91,7 @@ def with_forms(plan: Plan, chosen: Mapping[Nest, Sequence[Step]]) -> Plan:
                 new.append(replace(step, blocks=tuple(map(rebuilt, step.blocks))))
             else:
                 new += chosen.get(step, [step]) if isinstance(step, Nest) else [step]
-        return tuple(new if len(new) == len(steps) else fuse(new))
+        return tuple(new if len(new) == len(steps) else fuse(new, GPU))
 
     def pruned(steps: Sequence[Step], unread: frozenset[Buffer]) -> tuple[Step, ...]:
         return tuple(
@@ -107,7 +107,7 @@ def with_forms(plan: Plan, chosen: Mapping[Nest, Sequence[Step]]) -> Plan:
 
 
 def _can_stream(space: Tiles, dot: Dot) -> bool:
-    lanes = costs.VECTOR_BYTES // dot.left.dtype.itemsize
+    lanes = VECTOR_BYTES // dot.left.dtype.itemsize
     found = [strides_of(*operand) for operand in operands(space, dot)]
     is_aligned = all(x and x.start % lanes == max(x.row, x.column) % lanes == 0 for x in found)
     return is_aligned and dot.left.dtype in HALVES and space.batches == 1

@@ -10,8 +10,6 @@ import numpy as np
 from rlx.errors import Source
 from rlx.ir import Graph, Type
 
-#: Every slot starts at a multiple of this many bytes.
-ALIGNMENT = 256
 #: A line of a kernel. What comes before it writes nothing, nor reads what the last kernel writes.
 WAIT_MARK = "# From here on, the kernel before must have finished."
 

@@ -7,9 +7,11 @@ import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rlx.lower.gpu.schedule import ALIGNMENT
 from rlx.lower.nests.spaces import ceiling_divide
 from rlx.lower.nests.terms import Buffer
+
+#: Every buffer starts at a multiple of this many bytes.
+ALIGNMENT = 256
 
 
 @dataclass

@@ -15,6 +15,7 @@ from rlx.lower.nests.plan import Nest, Step, Store
 from rlx.lower.nests.scalars import TRUE, Load, Reduce
 from rlx.lower.nests.spaces import Elements
 from rlx.lower.nests.substitute import substitute
+from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: A value that reads what one of this many latest steps wrote is likely to fuse with that step.
@@ -66,8 +67,9 @@ class Block:
         arguments: Sequence[Term],
         given: Iterable[Buffer],
         constants: dict[Constant, Buffer],
+        target: Target,
     ) -> None:
-        self.graph, self.constants = graph, constants
+        self.graph, self.constants, self.target = graph, constants, target
         self.terms: dict[Value, Term] = dict(zip(graph.inputs, arguments, strict=True))
         self.given = frozenset(given)
         self.owned = set(self.given)

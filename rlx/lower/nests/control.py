@@ -11,10 +11,9 @@ from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import Block, assign, read
 from rlx.lower.nests.plan import Choice, Repeat, Step, rename
 from rlx.lower.nests.results import Moves, copies, deliver, finish, gather_results
+from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
 
-#: Carries of fewer bytes in all are copied back after each trip, which costs only a launch.
-MIN_SWAPPED_BYTES = 1 << 14
 #: The most copies of a loop's body that are spent to bring swapped buffers back to their places.
 MAX_PERIOD = 4
 
@@ -26,7 +25,7 @@ def _settle(block: Block, values: Iterable[Value]) -> None:
     """Store those of `values` that are not worth recomputing inside a subgraph."""
     for x in values:
         term = block.term(x)
-        is_slight = costs.work(term) <= 1 and len(costs.loads(term)) <= 1
+        is_slight = costs.work(block.target, term) <= 1 and len(costs.loads(term)) <= 1
         if not is_slight and not scalars.as_index(term):
             block.store(x)
 
@@ -86,11 +85,11 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     steps, moves = finish(body, arrays, numbers)
     is_known = ir.is_counted(node) and bound and not bound.weights
     trips = max(bound.offset, 0) if bound and is_known else None
-    turns = _turns(moves, body.owned - body.given)
+    turns = _turns(moves, body.owned - body.given, block.target)
     if len(turns) == 1:
-        block.steps.append(Repeat(flag, ((*steps, *copies(moves)),), trips))
+        block.steps.append(Repeat(flag, ((*steps, *copies(moves, block.target)),), trips))
     elif trips is None:
-        block.steps.append(Repeat(flag, (_alternate(steps, turns, moves, flag),)))
+        block.steps.append(Repeat(flag, (_alternate(steps, turns, moves, flag, block.target),)))
     else:
         # The odd trips come first, so that the flag still marks the end of the rest.
         rounds, odd = divmod(trips, len(turns))
@@ -109,14 +108,14 @@ def _is_before(trip: Term, end: Term) -> Term:
     return scalars.apply("less", BOOL, trip, end)
 
 
-def _turns(moves: Moves, spare: set[Buffer]) -> list[dict[Buffer, Buffer]]:
+def _turns(moves: Moves, spare: set[Buffer], target: Target) -> list[dict[Buffer, Buffer]]:
     """How to rename the body for each trip, so that it reads carries where the last left them.
 
     The first renames nothing. It is the only one if the carries had better be copied back.
     """
     sources = set(moves.values())
     is_permutation = len(sources) == len(moves) and sources <= spare | moves.keys()
-    if not is_permutation or sum(home.type.nbytes for home in moves) < MIN_SWAPPED_BYTES:
+    if not is_permutation or sum(home.type.nbytes for home in moves) < target.min_swapped_bytes:
         return [{}]
     turn = dict(moves)
     for freed in moves.keys() - sources:
@@ -135,11 +134,15 @@ def _turns(moves: Moves, spare: set[Buffer]) -> list[dict[Buffer, Buffer]]:
 
 
 def _alternate(
-    steps: Sequence[Step], turns: Sequence[dict[Buffer, Buffer]], moves: Moves, flag: Buffer
+    steps: Sequence[Step],
+    turns: Sequence[dict[Buffer, Buffer]],
+    moves: Moves,
+    flag: Buffer,
+    target: Target,
 ) -> tuple[Step, ...]:
     """One trip for each turn. A loop that ends midway copies its carries back, once."""
     rest: tuple[Step, ...] = ()
     for names in reversed(turns[1:]):
-        back = copies({home: names[home] for home in moves if names[home] is not home})
+        back = copies({home: names[home] for home in moves if names[home] is not home}, target)
         rest = (Choice(flag, ((*rename(steps, names), *rest), tuple(back))),)
     return *steps, *rest

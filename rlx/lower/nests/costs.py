@@ -9,30 +9,17 @@ from rlx.ir import ops
 from rlx.ir.types import FLOAT64, kind
 from rlx.lower.nests.index import Index, Quotient, Remainder, Variable, stride
 from rlx.lower.nests.scalars import Apply, Load, Negative, Reduce, narrowest
+from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: An expression with more terms is stored, which bounds the work of every later rewrite.
 MAX_TERMS = 192
-#: A scalar with more instructions is computed once, not by each kernel that uses it.
-MAX_SCALAR_WORK = 96
-#: A GPU runs about this many instructions while it moves one byte of memory.
-INSTRUCTIONS_PER_BYTE = 10
-#: It runs about this many instructions in the time that one more launch takes.
-INSTRUCTIONS_PER_LAUNCH = 4e7
 #: Work this slight is repeated for any number of elements.
 SLIGHT_WORK = 4
-#: A thread handles about this many elements, and computes what they share once.
-ELEMENTS_PER_THREAD = 8
-#: About this many repeats of an element fall to one thread, which computes it once.
-REPEATS_SHARED = 4
-#: The threads of a typical program, which share out the elements of a reduction.
-THREADS = 128
 #: A second load from an array mostly hits a cache, and costs this fraction of the first.
 CACHED_LOAD = 0.25
 #: How many more bytes than a value holds may be read to recompute it.
 RECOMPUTE_BYTES = 1.25
-#: The widest load that a thread makes.
-VECTOR_BYTES = 16
 
 _CHEAP = {"fma", "cast", "bitcast", "where", "complex", "scale", "absolute", "negative", "invert"}
 _CHEAP |= {"subtract", "equal", "not_equal", "less", "less_equal", "left_shift", "right_shift"}
@@ -50,7 +37,7 @@ def _instructions(term: Term) -> float:
     return count * _DOUBLE_PRECISION_FACTOR if term.dtype == FLOAT64 else count
 
 
-def work(*terms: Term) -> float:
+def work(target: Target, *terms: Term) -> float:
     """Roughly how many instructions one element takes."""
     varying = frozenset().union(*(term.free for term in terms))
     total = 0.0
@@ -58,8 +45,8 @@ def work(*terms: Term) -> float:
         if x.free & varying:
             total += _instructions(x)
         else:
-            repeats = max(1, math.prod(variable.size for variable in x.free) / THREADS)
-            total += _instructions(x) * repeats / ELEMENTS_PER_THREAD
+            repeats = max(1, math.prod(variable.size for variable in x.free) / target.threads)
+            total += _instructions(x) * repeats / target.elements_per_thread
     return total
 
 
@@ -88,29 +75,29 @@ def size(term: Term) -> int:
     return len(walk([term]))
 
 
-def is_worth_sharing(term: Term, elements: int) -> bool:
+def is_worth_sharing(target: Target, term: Term, elements: int) -> bool:
     """Whether a value with several users is cheaper to store than to recompute for each."""
     if elements == 1:
-        return sum(map(_instructions, walk([term]))) > MAX_SCALAR_WORK
+        return sum(map(_instructions, walk([term]))) > target.max_scalar_work
     # A mask is as good as the numbers it selects among, which its users load anyway.
     stored = narrowest(term).dtype
     width = stored.itemsize if kind(stored) != "b" else 4
-    too_slow = work(term) > 2 * width * INSTRUCTIONS_PER_BYTE
+    too_slow = work(target, term) > 2 * width * target.instructions_per_byte
     return too_slow or traffic(term) > RECOMPUTE_BYTES * width * elements
 
 
-def can_repeat(term: Term, times: int, launches: int = 1) -> bool:
-    """Whether evaluating `term` this many times in all is cheaper than launches to store it."""
-    instructions = work(term) + max(len(loads(term)) - 1, 0) * SLIGHT_WORK
-    affordable = launches * INSTRUCTIONS_PER_LAUNCH * REPEATS_SHARED
+def can_repeat(target: Target, term: Term, times: int, kernels: int = 1) -> bool:
+    """Whether evaluating `term` this many times in all is cheaper than `kernels` to store it."""
+    instructions = work(target, term) + max(len(loads(term)) - 1, 0) * SLIGHT_WORK
+    affordable = kernels * target.instructions_per_kernel
     return instructions <= SLIGHT_WORK or instructions * times <= affordable
 
 
-def is_aligned(term: Term) -> bool:
+def is_aligned(term: Term, vector_bytes: int) -> bool:
     """Whether `term` is a load that can be made in whole, aligned vectors."""
     if not isinstance(term, Load):
         return False
-    lanes = VECTOR_BYTES // term.dtype.itemsize
+    lanes = vector_bytes // term.dtype.itemsize
     along = [x for x in term.offset.free if stride(term.offset, x) == 1]
     for x in walk(term.operands, lambda x: x.free.isdisjoint(along)):
         if isinstance(x, Index):

@@ -1,6 +1,6 @@
 """Factorisations of small matrices as loops over their columns.
 
-An island would cost a visit to the host, and would keep any loop around it off the GPU.
+A library would cost a visit to the host, on every trip of any loop around it.
 """
 
 from __future__ import annotations

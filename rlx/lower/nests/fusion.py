@@ -11,6 +11,7 @@ from rlx.lower.nests.merge import merge
 from rlx.lower.nests.plan import Nest, Step, move, touched
 from rlx.lower.nests.scalars import Dot
 from rlx.lower.nests.spaces import Elements, Tiles
+from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, walk
 
 #: How many steps back a nest looks for a partner, which keeps fusion linear in the program.
@@ -19,18 +20,16 @@ WINDOW = 48
 MAX_STORES, MAX_BUFFERS = 32, 64
 #: An epilogue keeps a whole tile in registers for each array that it reads or writes.
 MAX_EPILOGUE_ARRAYS = 8
-#: Over this few points a launch costs more than the work, so even unrelated nests merge.
-LAUNCH_BOUND_SIZE = 1 << 20
 
 
-def fuse(steps: Iterable[Step]) -> list[Step]:
+def fuse(steps: Iterable[Step], target: Target) -> list[Step]:
     """`steps`, with each nest merged into earlier ones for as long as that is allowed and pays."""
     done: list[Step] = []
     for step in steps:
         done.append(step)
         place: int | None = len(done) - 1
         while place is not None and isinstance(done[place], Nest):
-            place = _merge_backwards(done, place)
+            place = _merge_backwards(done, place, target)
     return done
 
 
@@ -59,17 +58,17 @@ def without_idle_tiles(nest: Nest) -> Nest:
     return Nest(Elements(shape), tuple(move(nest.stores, indices)), nest.lines)
 
 
-def _merge_backwards(steps: list[Step], place: int) -> int | None:
+def _merge_backwards(steps: list[Step], place: int, target: Target) -> int | None:
     """Merge the nest at `place` with an earlier one, and say where the result is."""
     second = steps[place]
     assert isinstance(second, Nest)
     can_rise = True
     for earlier in range(place - 1, max(place - WINDOW, 0) - 1, -1):
         first = steps[earlier]
-        if isinstance(first, Nest) and _pays(first, second):
+        if isinstance(first, Nest) and _pays(first, second, target):
             between = steps[earlier + 1 : place]
             allowed = can_rise or not any(_depends(step, first) for step in between)
-            if allowed and (merged := merge(first, second)):
+            if allowed and (merged := merge(first, second, target)):
                 steps[earlier if can_rise else place] = merged
                 del steps[place if can_rise else earlier]
                 return earlier if can_rise else place - 1
@@ -85,21 +84,23 @@ def _depends(later: Step, earlier: Step) -> bool:
     )
 
 
-def _pays(first: Nest, second: Nest) -> bool:
+def _pays(first: Nest, second: Nest, target: Target) -> bool:
     small, large = sorted((first, second), key=lambda nest: nest.space.size)
     flow = first.writes & second.reads
     size = large.space.size
     if small.space.size == 1:
         # Every program of a user would compute the scalars again.
         used = [store.value for store in first.stores if store.buffer in flow]
-        wanted = size == 1 or small is second or all(costs.can_repeat(x, size) for x in used)
+        wanted = (
+            size == 1 or small is second or all(costs.can_repeat(target, x, size) for x in used)
+        )
     elif isinstance(first.space, Tiles) or isinstance(second.space, Tiles):
         arrays = [x for x in touched(first) | touched(second) if x.length >= size]
         wanted = bool(flow) and len(arrays) <= MAX_EPILOGUE_ARRAYS
     else:
         shared = (x.length for x in first.reads & second.reads)
         alike = small.space.size == size and first.reads & second.reads and _is_compute_bound(large)
-        wanted = bool(flow or size <= LAUNCH_BOUND_SIZE or alike or 2 * sum(shared) >= size)
+        wanted = bool(flow or size <= target.kernel_bound_size or alike or 2 * sum(shared) >= size)
     return (
         wanted
         and len(first.stores) + len(second.stores) <= MAX_STORES

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlx import ir
 from rlx.ir import Constant, Graph, Node, Op, Value, ops
-from rlx.lower.gpu import attention
-from rlx.lower.gpu.prepare import prepare
 from rlx.lower.nests import control, costs, reductions, views, writes
 from rlx.lower.nests.block import Block, read
 from rlx.lower.nests.plan import Opaque, Plan
 from rlx.lower.nests.results import deliver
 from rlx.lower.nests.scalars import Load
+from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
 
 #: How many of the lines behind one expression are kept for reports.
@@ -36,16 +35,15 @@ _RULES: dict[Op, Callable[..., Term]] = {
 }
 
 
-def lower(graph: Graph, replaced: Mapping[int, int], *, has_blas: bool = False) -> Plan:
+def lower(graph: Graph, replaced: Mapping[int, int], target: Target) -> Plan:
     """The plan of `graph`. `replaced` maps an output to the input whose memory it takes.
 
-    If the device `has_blas`, large products are left whole, for `products.with_forms`.
+    The target's own rewrites must have left no complex arithmetic, and no call that it lacks.
     """
-    graph = prepare(graph, attention.TAGS, has_blas)
     constants: dict[Constant, Buffer] = {}
 
     def lower_block(graph: Graph, arguments: Sequence[Term], given: Iterable[Buffer]) -> Block:
-        block = Block(graph, arguments, given, constants)
+        block = Block(graph, arguments, given, constants, target)
         _lower_nodes(block, lower_block)
         return block
 
@@ -60,7 +58,7 @@ def lower(graph: Graph, replaced: Mapping[int, int], *, has_blas: bool = False) 
 
 
 def _lower_nodes(block: Block, lower_block: control.Lower) -> None:
-    products = _product_operands(block.graph)
+    products = _product_operands(block.graph, block.target)
     for now, node in enumerate(block.graph.nodes):
         block.now, block.node, before = now, node, len(block.steps)
         for x, term in zip(node.outputs, _lower_node(block, node, lower_block), strict=True):
@@ -81,8 +79,8 @@ def _lower_node(block: Block, node: Node, lower_block: control.Lower) -> Sequenc
         return (control.branch if node.op is ops.if_ else control.loop)(block, node, lower_block)
     if node.outputs and not any(x.type.size for x in node.outputs) and not node.has_effects:
         return [block.term(x) for x in node.outputs]
-    if node.op is ops.call:
-        return attention.lower_call(block, node)
+    if node.op in block.target.rules:
+        return block.target.rules[node.op](block, node)
     if node.op.pointwise:
         return [views.pointwise(block, node)]
     if node.op in _RULES:
@@ -103,22 +101,24 @@ def _store_if_needed(block: Block, x: Value, products: Mapping[Value, bool]) -> 
     if is_result or is_streamed:
         block.buffer(x)
     elif costs.size(term) > costs.MAX_TERMS or (
-        block.users[x] > 1 and not is_view and costs.is_worth_sharing(term, x.type.size)
+        block.users[x] > 1
+        and not is_view
+        and costs.is_worth_sharing(block.target, term, x.type.size)
     ):
         block.store(x)
 
 
-def _product_operands(graph: Graph) -> dict[Value, bool]:
+def _product_operands(graph: Graph, target: Target) -> dict[Value, bool]:
     """The arrays that products read, however rearranged, and whether one must stream each."""
     found: dict[Value, bool] = {}
     for node in graph.nodes:
         if node.op is ops.matmul:
             a, b = node.inputs
             for x, other_side in ((a, b.shape[-1]), (b, a.shape[-2])):
-                is_large = reductions.is_streamed(x, other_side)
+                is_large = target.is_streamed(x, other_side)
                 found[_viewed(x)] = found.get(_viewed(x), False) or is_large
-        elif node.op is ops.call:
-            found.update(dict.fromkeys(map(_viewed, attention.streamed(node)), True))
+        elif node.op in target.rules:
+            found.update(dict.fromkeys(map(_viewed, target.streamed(node)), True))
     return found
 
 

@@ -11,18 +11,16 @@ from rlx.lower.nests.plan import Nest, Store, map_terms, move
 from rlx.lower.nests.scalars import TRUE, Load, Reduce, or_zero, within
 from rlx.lower.nests.spaces import Elements, Rows, Space
 from rlx.lower.nests.substitute import replace_loads, substitute
+from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Term
-
-#: The longest row that can stay in registers beside a running sum for each of its columns.
-MAX_ACCUMULATED_ROW = 8192
 
 #: A loop space, and the stores of two nests over its variables.
 Alignment = tuple[Space, Sequence[Store], Sequence[Store]]
 
 
-def merge(first: Nest, second: Nest) -> Nest | None:
+def merge(first: Nest, second: Nest, target: Target) -> Nest | None:
     """One nest that does `first` and then `second`, if there is one."""
-    for space, earlier, later in _alignments(first, second):
+    for space, earlier, later in _alignments(first, second, target):
         forwarded = _forward(earlier, later)
         if forwarded is not None:
             stores = [x for x in earlier if not any(_covers(y, x) for y in forwarded)] + forwarded
@@ -83,14 +81,14 @@ def _forward(earlier: Sequence[Store], later: Sequence[Store]) -> list[Store] | 
     return None if blocked else forwarded
 
 
-def _alignments(first: Nest, second: Nest) -> Iterator[Alignment]:
+def _alignments(first: Nest, second: Nest, target: Target) -> Iterator[Alignment]:
     """Ways to run both nests over the loop space of one."""
     for host, guest in ((first, second), (second, first)):
-        for space, placed in _placements(host, guest):
+        for space, placed in _placements(host, guest, target):
             yield (space, host.stores, placed) if host is first else (space, placed, host.stores)
 
 
-def _placements(host: Nest, guest: Nest) -> Iterator[tuple[Space, Sequence[Store]]]:
+def _placements(host: Nest, guest: Nest, target: Target) -> Iterator[tuple[Space, Sequence[Store]]]:
     space, other = host.space, guest.space
     if isinstance(other, Elements):
         if other.size == 1:
@@ -107,7 +105,7 @@ def _placements(host: Nest, guest: Nest) -> Iterator[tuple[Space, Sequence[Store
             or (space.shared, other.shared) == ("rows", None)
         ):
             yield space, guest.stores
-        elif _can_cross(space, other):
+        elif _can_cross(space, other) and space.columns <= target.max_accumulated_row:
             yield replace(space, shared="rows", chunk=other.chunk), _cross(guest, other, space)
 
 
@@ -144,7 +142,6 @@ def _can_cross(rows: Rows, columns: Rows) -> bool:
         (rows.rows, rows.columns) == (columns.columns, columns.rows)
         and columns.shared == "columns"
         and (rows.shared, rows.chunk) in ((None, 0), ("rows", columns.chunk))
-        and rows.columns <= MAX_ACCUMULATED_ROW
         and stride(columns.position, columns.row) == stride(rows.position, rows.column) == 1
     )
 

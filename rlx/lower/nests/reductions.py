@@ -13,31 +13,10 @@ from rlx.ir.types import BOOL, INT32, Shape, kind
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import Block, at, read
 from rlx.lower.nests.index import Index, Variable, axes, of, ravel, unravel
-from rlx.lower.nests.merge import MAX_ACCUMULATED_ROW
 from rlx.lower.nests.plan import Nest, Store
 from rlx.lower.nests.scalars import Dot, Reduce, Scan
-from rlx.lower.nests.spaces import Rows, Tiles, ceiling_divide, power_of_two
+from rlx.lower.nests.spaces import Rows, Tiles
 from rlx.lower.nests.terms import Term
-
-#: The multiprocessors of a large GPU. Fewer programs than this leave some of it idle.
-PROCESSORS = 132
-#: A reduction this short is spelled out as pointwise arithmetic.
-MAX_UNROLLED = 4
-#: A whole array this small is reduced again by each program that wants the result.
-MAX_INLINE_REDUCTION = 4096
-#: One program gets through a row this long sooner than two launches get through its parts.
-MAX_UNSPLIT_ROW = 16384
-#: Reductions down the columns of an array this small are not split either.
-MAX_UNSPLIT_SIZE, MAX_UNSPLIT_COLUMN = 1 << 22, 4096
-#: The fewest elements, and the fewest of one row, that are worth a program and a partial result.
-MIN_CHUNK, MIN_CHUNK_OF_COLUMN = 1024, 32
-#: Chunks down a column are multiples of this, so that tiles divide them.
-COLUMN_GRANULE = 8
-#: About how many adjacent rows a program takes, and how many keep one busy if it takes them all.
-ROWS_PER_PROGRAM, NARROW_ROWS = 128, 512
-#: A product of more multiplications than this needs its operands in memory, so that tensor cores
-#: can stream them, unless it reads an operand only once: along a side of at most one tile.
-MAX_FUSED_PRODUCT, ONE_TILE = 1 << 27, 64
 
 
 def _widen(x: Term, combine: Op) -> tuple[Term, Op]:
@@ -73,20 +52,21 @@ def _reduce(
     block: Block, x: Term, shape: Shape, along: Sequence[int], combine: Op, result: Type
 ) -> Term:
     count = math.prod(shape[axis] for axis in along)
-    if count == 1 or (count <= MAX_UNROLLED and count * costs.size(x) <= costs.MAX_TERMS):
+    target = block.target
+    if count == 1 or (count <= target.max_unrolled and count * costs.size(x) <= costs.MAX_TERMS):
         total, *rest = (
             at(x, shape, _point(shape, along, axes(result.shape), of(i))) for i in range(count)
         )
         for term in rest:
             total = scalars.apply(combine.name, x.dtype, total, term)
         return scalars.cast(total, result.dtype)
-    if result.size == 1 and count <= MAX_INLINE_REDUCTION:
+    if result.size == 1 and count <= target.max_inline_reduction:
         item = Variable("item", count)
         body = at(x, shape, unravel(of(item), shape))
         return scalars.cast(Reduce(combine, body, item, None), result.dtype)
     space, body = _as_rows(x, shape, along)
     down_columns = costs.is_contiguous_across(costs.loads(body), space.row, space.column)
-    chunk = _column_chunk(block, space) if down_columns else _row_chunk(space)
+    chunk = target.chunk(space, down_columns, (space.columns, space.rows) in block.reduced)
     if chunk >= count:
         block.reduced.add((space.rows, space.columns))
         buffer = block.allocate(result)
@@ -103,30 +83,6 @@ def _reduce(
     return _reduce(block, read(partial, shape), shape, (0,), combine, result)
 
 
-def _row_chunk(space: Rows) -> int:
-    """How many columns one program reduces, where they are adjacent in memory."""
-    if space.rows >= PROCESSORS or space.columns <= MAX_UNSPLIT_ROW:
-        return space.columns
-    parts = ceiling_divide(4 * PROCESSORS, space.rows)
-    return ceiling_divide(space.columns, parts * MIN_CHUNK) * MIN_CHUNK
-
-
-def _column_chunk(block: Block, space: Rows) -> int:
-    """How many columns one program reduces, where it is the rows that are adjacent in memory."""
-    is_small = space.size <= MAX_UNSPLIT_SIZE and space.columns <= MAX_UNSPLIT_COLUMN
-    if is_small or space.columns <= 2 * PROCESSORS:
-        return space.columns
-    if (space.columns, space.rows) in block.reduced and space.rows <= MAX_ACCUMULATED_ROW:
-        # It may join a kernel that works the other way, in which each part is one program.
-        parts = 2 * PROCESSORS * max(NARROW_ROWS // space.rows, 1)
-    else:
-        parts = ceiling_divide(8 * PROCESSORS, ceiling_divide(space.rows, ROWS_PER_PROGRAM))
-    least = max(ceiling_divide(space.columns, min(parts, MAX_UNSPLIT_COLUMN)), MIN_CHUNK_OF_COLUMN)
-    granule = max(COLUMN_GRANULE, 2 * MIN_CHUNK // power_of_two(space.rows))
-    granule = max(granule, power_of_two(least) // COLUMN_GRANULE)
-    return ceiling_divide(least, granule) * granule
-
-
 def scan(block: Block, x: Value, *, combine: Op, axis: int) -> Term:
     if x.shape[axis] == 1:
         return block.term(x)
@@ -138,21 +94,13 @@ def scan(block: Block, x: Value, *, combine: Op, axis: int) -> Term:
     return read(buffer, x.shape)
 
 
-def is_streamed(operand: Value, other_side: int) -> bool:
-    """Whether a product reads `operand` so often that it must come straight from memory."""
-    return other_side > ONE_TILE and operand.type.size * other_side > MAX_FUSED_PRODUCT
-
-
-def is_large(space: Tiles, depth: int) -> bool:
-    """Whether a product streams both its operands."""
-    return min(space.rows, space.columns) > ONE_TILE and space.size * depth > MAX_FUSED_PRODUCT
-
-
 def matmul(block: Block, a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Term:
     *batch, rows, depth = a.shape
+    target = block.target
     for x, other_side in ((a, b.shape[-1]), (b, rows)):
-        can_align = x.shape[-1] * x.dtype.itemsize % costs.VECTOR_BYTES == 0
-        if is_streamed(x, other_side) and can_align and not costs.is_aligned(block.term(x)):
+        can_align = x.shape[-1] * x.dtype.itemsize % target.vector_bytes == 0
+        is_aligned = costs.is_aligned(block.term(x), target.vector_bytes)
+        if target.is_streamed(x, other_side) and can_align and not is_aligned:
             block.buffer(x)
     space = Tiles(math.prod(batch), rows, b.shape[-1])
     outer = unravel(of(space.batch), tuple(batch))

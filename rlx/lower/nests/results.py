@@ -10,10 +10,8 @@ from rlx.lower.nests.fusion import drop_unread, fuse
 from rlx.lower.nests.merge import has_race
 from rlx.lower.nests.plan import Nest, Step, rename, touched
 from rlx.lower.nests.spaces import Elements
+from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
-
-#: Writing in place takes a barrier, which only an array this large is worth.
-MIN_RECYCLED_BYTES = 1 << 25
 
 #: For each destination, the buffer that holds what belongs there. All move at the same moment.
 Moves = dict[Buffer, Buffer]
@@ -34,7 +32,8 @@ def finish(
     moves = {home: source for home, source in arrays.items() if home is not source}
     made = block.owned - block.given
     temporary = made - set(arrays.values())
-    steps = _recycle(drop_unread(fuse(block.steps), temporary), temporary)
+    steps = drop_unread(fuse(block.steps, block.target), temporary)
+    steps = _recycle(steps, temporary, block.target.min_recycled_bytes)
     return _redirect(steps, moves, made)
 
 
@@ -49,13 +48,13 @@ def _spans(steps: Sequence[Step]) -> tuple[dict[Buffer, int], dict[Buffer, int]]
     return first, last
 
 
-def _recycle(steps: list[Step], temporary: set[Buffer]) -> list[Step]:
+def _recycle(steps: list[Step], temporary: set[Buffer], min_bytes: int) -> list[Step]:
     """Let pointwise work write a large array over one that it is the last to read."""
     first, last = _spans(steps)
     names: dict[Buffer, Buffer] = {}
     for time, step in enumerate(steps):
         if isinstance(step, Nest) and isinstance(step.space, Elements):
-            large = [x for x in temporary & touched(step) if x.type.nbytes >= MIN_RECYCLED_BYTES]
+            large = [x for x in temporary & touched(step) if x.type.nbytes >= min_bytes]
             born = [x for x in large if first[x] == time]
             dying = [x for x in large if first[x] < last[x] == time and x not in step.writes]
             for new, old in itertools.product(born, dying):
@@ -86,19 +85,19 @@ def _overwrites(step: Step, names: Mapping[Buffer, Buffer]) -> bool:
     return isinstance(renamed, Nest) and not has_race(renamed.stores)
 
 
-def copies(moves: Moves) -> list[Step]:
+def copies(moves: Moves, target: Target) -> list[Step]:
     """Steps that make `moves`."""
     saved = {source: Buffer(source.type) for source in moves.values() if source in moves}
     pairs = [(spare, source) for source, spare in saved.items()]
     pairs += [(home, saved.get(source, source)) for home, source in moves.items()]
     nests = [assign(home, (x.type.size,), read(x, (x.type.size,))) for home, x in pairs]
-    return drop_unread(fuse(nests), set(saved.values()))
+    return drop_unread(fuse(nests, target), set(saved.values()))
 
 
 def deliver(block: Block, homes: Sequence[Buffer]) -> tuple[Step, ...]:
     """The steps of `block`, ending with each output of its graph in its home."""
     steps, moves = finish(block, *gather_results(block, block.graph.outputs, homes))
-    return *steps, *copies(moves)
+    return *steps, *copies(moves, block.target)
 
 
 def gather_results(

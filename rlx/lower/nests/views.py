@@ -13,9 +13,6 @@ from rlx.lower.nests.index import Index, axes, of, ravel, unravel
 from rlx.lower.nests.scalars import TRUE, Apply, Literal
 from rlx.lower.nests.terms import Term
 
-#: Every element of a concatenation tests each part, so more parts than this are stored instead.
-MAX_SELECTED_PARTS = 4
-
 
 def pointwise(block: Block, node: Node) -> Term:
     name, dtype = node.op.name, node.outputs[0].dtype
@@ -58,8 +55,8 @@ def iota(block: Block, *, size: int) -> Term:
 def repeated(block: Block, x: Value, size: int) -> Term:
     """The expression of `x` for a user that reads `size` elements of it."""
     if size > x.type.size:
-        launches = 0 if block.is_free_to_store(x) else 1
-        if not costs.can_repeat(block.term(x), size, launches):
+        kernels = 0 if block.is_free_to_store(x) else 1
+        if not costs.can_repeat(block.target, block.term(x), size, kernels):
             block.store(x)
     return block.term(x)
 
@@ -94,7 +91,7 @@ def concatenate(block: Block, *parts: Value, axis: int) -> Term:
         if part.type.size:
             placed.append((part, end))
         end += part.shape[axis]
-    if len(placed) > MAX_SELECTED_PARTS:
+    if len(placed) > block.target.max_selected_parts:
         buffer = block.allocate(type)
         for part, start in placed:
             offset = ravel(_shifted(axes(part.shape), axis, start), type.shape)

@@ -6,7 +6,7 @@ import gc
 from collections import defaultdict
 from heapq import heappop
 
-from rlx.lower.gpu.schedule import ALIGNMENT
+from rlx.lower.nests.arena import ALIGNMENT
 from rlx.runtime.faults import OutOfMemory
 from rlx.runtime.gpu.driver import Driver
 

@@ -14,8 +14,8 @@ from rlx.ir import Graph, Type
 from rlx.ir.types import kind
 from rlx.kernels.assembly import assemble
 from rlx.lower.gpu import products
+from rlx.lower.gpu.prepare import plan_for_gpu
 from rlx.lower.gpu.schedule import Island, Kernel, Launch, Schedule
-from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan, Step, rename, touched
 from rlx.lower.nests.terms import Buffer
 from rlx.runtime.gpu.driver import Layout, walk
@@ -50,7 +50,7 @@ def tuned_schedule(graph: Graph, writes: Mapping[int, int], device: GpuDevice) -
 
 def _schedule(graph: Graph, writes: Mapping[int, int], device: GpuDevice) -> Schedule:
     driver = device.driver
-    plan = lower(graph, writes, has_blas=driver.has_blas)
+    plan = plan_for_gpu(graph, writes, has_blas=driver.has_blas)
     nests = products.large_products(plan) if driver.has_blas else []
     has_copy_engine = bool(driver.target and driver.target.has_copy_engine)
     options = [products.forms(nest, has_copy_engine=has_copy_engine) for nest in nests]
