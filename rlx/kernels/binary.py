@@ -53,6 +53,11 @@ class Target(NamedTuple):
         return self.backend == "cuda" and self.arch >= SM_90.arch
 
     @property
+    def has_tf32(self) -> bool:
+        """Of AMD's GPUs, Triton allows that precision on only one."""
+        return self.backend == "cuda" or self.arch == GFX942.arch
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether a kernel can be set up while the one before it finishes.
 
@@ -155,7 +160,8 @@ def _compile(kernel: Kernel, target: Target) -> Binary:
     from triton.backends.compiler import GPUTarget
 
     waits = target.overlaps_launches
-    function = define(_waiting(kernel) if waits else kernel.source, kernel.name)
+    text = _waiting(kernel) if waits else kernel.source
+    function = define(text if target.has_tf32 else text.replace('"tf32"', '"ieee"'), kernel.name)
     signature = dict(zip(function.arg_names, map(pointer_type, kernel.pointers), strict=True))
     hints = {(i,): [["tt.divisibility", VECTOR_BYTES]] for i in range(len(signature))}
     warps = min(kernel.warps, MAX_THREADS // target.warp_size)

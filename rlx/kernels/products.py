@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from rlx.ir.types import FLOAT32
 from rlx.kernels import spelling
 from rlx.kernels.rows import write_once
 from rlx.kernels.writer import Writer
@@ -12,16 +13,18 @@ from rlx.lower.gpu.products import dot_of
 from rlx.lower.gpu.target import GPU
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.extents import extent, farthest
-from rlx.lower.nests.index import Variable
-from rlx.lower.nests.plan import Nest
+from rlx.lower.nests.index import Variable, stride
+from rlx.lower.nests.plan import Nest, Store
 from rlx.lower.nests.scalars import Dot, Load
 from rlx.lower.nests.spaces import Tiles, ceiling_divide, power_of_two
-from rlx.lower.nests.terms import Term
+from rlx.lower.nests.terms import Term, walk
 
 #: The shortest side that `tl.dot` takes.
 MIN_SIDE = 16
 #: The shared memory that the stages of a pipeline may take.
 PIPELINE_BYTES = 200_000
+#: A tile that an epilogue transposes goes through shared memory whole. Every GPU has this much.
+TURNED_BYTES = 64 << 10
 #: Programs go down this many tiles before moving right, so that neighbours share cached operands.
 BAND = 16
 #: The compiler unrolls a loop of this many steps, which leaves too few registers for an epilogue
@@ -49,12 +52,23 @@ def tile_product(nest: Nest, space: Tiles) -> Product:
     height, width, depth = (
         min(x, max(power_of_two(y), MIN_SIDE)) for x, y in zip(best[:3], lengths)
     )
+    while height * width * _turned_bytes(nest, space) > TURNED_BYTES:
+        height, width = (height // 2, width) if height > width else (height, width // 2)
     sides = (dot.left, height), (dot.right, width)
     per_depth = sum(side * max(_loaded_bytes(x), x.dtype.itemsize) for x, side in sides)
     while depth > MIN_SIDE and (best.stages + 1) * per_depth * depth > PIPELINE_BYTES:
         depth //= 2
     stages = max(min(best.stages, PIPELINE_BYTES // (per_depth * depth) - 1), 1)
     return Product(nest, space, dot, Blocking(height, width, depth, best.warps, stages, best.speed))
+
+
+def _turned_bytes(nest: Nest, space: Tiles) -> int:
+    """The widest element that the epilogue reads or writes other than along the rows."""
+    epilogue = walk(nest.terms, lambda x: isinstance(x, Dot))
+    accesses: list[Load | Store] = [*(x for x in epilogue if isinstance(x, Load)), *nest.stores]
+    whole = (x for x in accesses if {space.row, space.column} <= x.offset.free)
+    turned = (x for x in whole if stride(x.offset, space.column) != 1)
+    return max((max(x.buffer.element.itemsize, FLOAT32.itemsize) for x in turned), default=0)
 
 
 def _loaded_bytes(operand: Term) -> int:

@@ -128,7 +128,7 @@ def _open_xla(name: str) -> Device:
 
 
 def _driver(kind: str, number: int) -> type[Driver]:
-    """The driver for a GPU, if that GPU is there."""
+    """The driver for a GPU, if that GPU is there and will do."""
     hint = f'In a checkout of rlx, run `pip install ".[{kind}]"`.'
     if missing := [module for module in MODULES[kind] if not _is_installed(module)]:
         raise DeviceError(f"The device {kind!r} needs {' and '.join(missing)}.", hint=hint)
@@ -138,6 +138,7 @@ def _driver(kind: str, number: int) -> type[Driver]:
         raise DeviceError(f"The device {kind!r} cannot load: {error}.", hint=hint) from error
     if number >= (count := driver.count()):
         raise DeviceError(f"There is no '{kind}:{number}': the last one is '{kind}:{count - 1}'.")
+    driver.check_supported(number)
     return driver
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,24 +12,10 @@ from rlx.ir import Type
 from rlx.runtime import dlpack
 from rlx.runtime.device import Data, Device, Executable, Report, TimeLog, on_host
 from rlx.runtime.gpu.device import GpuBuffer, GpuDevice
+from rlx.runtime.gpu.pool import block_size
 
 #: Kernels take every operand's address to be a multiple of this.
 KERNEL_ALIGNMENT = 16
-
-
-class _NoFences:
-    """The emulator's work is done as soon as it is queued."""
-
-    follow_others = precede_others = staticmethod(lambda: None)
-
-
-@functools.cache
-def _fences(device: GpuDevice) -> Any:
-    if device.name == "emulator":
-        return _NoFences
-    from rlx.runtime.gpu.cuda.fences import Fences
-
-    return Fences(device.driver)  # type: ignore[arg-type]
 
 
 class SharedGpuBuffer(GpuBuffer):
@@ -39,19 +23,14 @@ class SharedGpuBuffer(GpuBuffer):
 
     shared = True
 
-    # `exiting` is bound here because globals may be gone by the time Python exits.
-    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
-        if not exiting():
-            _fences(self.device).follow_others()
-            super().__del__()
-
     def read(self) -> np.ndarray:
-        _fences(self.device).follow_others()
+        self.wait()
         return super().read()
 
     def wait(self) -> None:
-        _fences(self.device).follow_others()
-        super().wait()
+        with (driver := self.device.driver).lock, driver:
+            driver.follow_others()
+            driver.wait()
 
 
 class ForeignGpuBuffer(SharedGpuBuffer):
@@ -77,8 +56,10 @@ def share(buffer: Any) -> int:
     """The address of `buffer`, for the rest of its life. Whoever reads there sees its contents."""
     place_of(buffer.device)
     if isinstance(buffer, GpuBuffer):
-        _fences(buffer.device).precede_others()
+        with (driver := buffer.device.driver).lock, driver:
+            driver.precede_others()
         if not buffer.shared:
+            buffer.heap = buffer.device.pool.exported[block_size(buffer.type.nbytes)]
             buffer.__class__ = SharedGpuBuffer
     elif not buffer.shared:
         memory = buffer.array if isinstance(buffer.array, np.ndarray) else _settled(buffer)
@@ -122,9 +103,9 @@ class Sharing(Executable):
         return outputs
 
     def _run_on_gpu(self, device: GpuDevice, operands: Sequence[Any], resident: bool) -> list[Any]:
-        given, driver, fences = list(operands), device.driver, _fences(device)
+        given, driver = list(operands), device.driver
         with driver.lock, driver:
-            fences.follow_others()
+            driver.follow_others()
             try:
                 for place in self.shared:
                     if (x := operands[place]).address % KERNEL_ALIGNMENT:
@@ -135,7 +116,7 @@ class Sharing(Executable):
                     if (x := operands[place]) is not given[place]:
                         driver.copy(x.address, given[place].address, x.type.nbytes)
             finally:
-                fences.precede_others()
+                driver.precede_others()
         return outputs
 
     def report(self) -> Report:

@@ -7,13 +7,15 @@ from kernels.checks import graph_of, launches
 from kernels.programs import gelu, softmax, total
 from runtime.schedules import launch, slot
 
+from rlx import ir
 from rlx.ir import Type, ops
-from rlx.ir.types import BFLOAT16, FLOAT32, FLOAT64
+from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from rlx.kernels import compile_schedule
-from rlx.kernels.binary import GFX942, SM_90, compile_kernels
+from rlx.kernels.binary import GFX942, SM_90, Target, compile_kernels
 
 pytest.importorskip("triton")
 
+SM_86 = Target("cuda", 86, 32, 99 << 10)
 LARGE = {
     "long rows": (softmax, FLOAT32, [(512, 50_257)]),
     "rows and columns": (lambda x: total(softmax(x), 0), FLOAT32, [(9000, 1000)]),
@@ -25,9 +27,9 @@ LARGE = {
 }
 
 
-def assert_compiles(graph):
+def assert_compiles(graph, targets=(SM_90, GFX942)):
     kernels = [launch.kernel for launch in launches(compile_schedule(graph, {}).steps)]
-    for target in (SM_90, GFX942):
+    for target in targets:
         for binary in compile_kernels(kernels, target).values():
             assert binary.image.startswith(b"\x7fELF")
             assert binary.shared_bytes <= target.shared_bytes
@@ -54,6 +56,21 @@ def test_large_programs(name):
 )
 def test_samples(name):
     assert_compiles(SAMPLES[name].graph)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64])
+def test_a_transposed_epilogue_fits_in_shared_memory(dtype):
+    def function(a, b, c):
+        return ir.astype(a @ b, dtype) + ir.move_axis(c, 1, 2)
+
+    half, wide = (Type(x, (2, 4096, 4096)) for x in (FLOAT16, dtype))
+    assert_compiles(graph_of(function, half, half, wide), (SM_86, SM_90, GFX942))
+
+
+def test_tf32_where_there_is_none():
+    x = Type(FLOAT32, (64, 64))
+    graph = graph_of(lambda a: ops.matmul(a, a, dtype=FLOAT32, precision="tf32"), x)
+    assert_compiles(graph, [GFX942._replace(arch="gfx90a")])
 
 
 def test_no_pair_of_narrow_integers_reaches_the_assembler(monkeypatch):

@@ -7,6 +7,7 @@ from runtime.schedules import GPUS
 
 import rlx
 from rlx import ir
+from rlx.errors import DeviceError
 from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from rlx.kernels import streaming
 from rlx.kernels.binary import SM_90
@@ -130,9 +131,9 @@ def test_library_calls_follow_their_arrays(device):
 
 
 def test_choices_and_schedules_are_remembered(device, monkeypatch):
-    def race(options, device):
+    def race(options, pool):
         raced.extend(options)
-        return real(options, device)
+        return real(options, pool)
 
     raced, real = [], tuning._race
     monkeypatch.setattr(tuning, "_race", race)
@@ -148,5 +149,19 @@ def test_choices_and_schedules_are_remembered(device, monkeypatch):
         assert_agrees(device, program, a, b)
     # Two products are alike, one has no epilogue, and only the last differs between the programs.
     assert len(raced) == 3
-    monkeypatch.delattr(tuning, "lower")
+    monkeypatch.delattr(tuning, "plan_for_gpu")
     assert_agrees(device, program, a, b)
+
+
+def test_a_form_that_does_not_fit_the_gpu_drops_out(device, monkeypatch):
+    def load(kernels):
+        if any(kernel.name == "matmul" for kernel in kernels):
+            raise DeviceError("Too little shared memory.")
+        return real(kernels)
+
+    driver = get_device(device).driver
+    real = driver.load
+    monkeypatch.setattr(driver, "load", load)
+    monkeypatch.setattr(driver, "target", driver.target or SM_90)
+    a, b = whole(BFLOAT16, 48, 40), whole(BFLOAT16, 40, 40)
+    assert assert_agrees(device, lambda a, b: np.abs(a @ b), a, b) == ["cublas", "pointwise"]

@@ -1,10 +1,9 @@
 """An NVIDIA driver or GPU that cannot run rlx's kernels is refused, with the way out."""
 
-from unittest import mock
-
 import pytest
 
 from rlx.errors import DeviceError
+from rlx.runtime import registry
 
 cu = pytest.importorskip("cuda.bindings.driver")
 driver = pytest.importorskip("rlx.runtime.gpu.cuda.driver")
@@ -26,8 +25,20 @@ def test_a_driver_that_will_not_do(monkeypatch, status, message):
         driver.CudaDriver.count()
 
 
-def test_a_gpu_that_triton_does_not_support(monkeypatch):
+def test_old_bindings(monkeypatch):
+    monkeypatch.setattr(driver.bindings, "__version__", "12.9.4")
+    assert not registry.is_available("cuda")
+    with pytest.raises(DeviceError, match=r"(?s)cuda-bindings 13 or later, not 12\.9\.4.*install"):
+        driver.CudaDriver.count()
+
+
+def test_a_gpu_that_triton_does_not_support_is_not_the_default(monkeypatch):
     facts = {"COMPUTE_CAPABILITY_MAJOR": 7, "COMPUTE_CAPABILITY_MINOR": 5}
-    monkeypatch.setattr(driver, "Context", lambda number: mock.Mock(attribute=facts.get))
+    monkeypatch.setattr(driver.CudaDriver, "count", lambda: 1)
+    monkeypatch.setattr(cu, "cuDeviceGet", lambda number: (SUCCESS, number))
+    monkeypatch.setattr(driver, "attribute", lambda device, name: facts[name])
+    assert "cuda" not in registry.devices()
     with pytest.raises(DeviceError, match=r'(?s)has 7\.5.*backend="xla"'):
-        driver.CudaDriver(0)
+        registry._driver("cuda", 0)
+    facts["COMPUTE_CAPABILITY_MAJOR"] = 8
+    assert registry.devices()[0] == "cuda"

@@ -7,6 +7,7 @@ from rlx.errors import DeviceError
 from rlx.lower.nests.arena import ALIGNMENT
 from rlx.runtime.gpu.device import GpuDevice
 from rlx.runtime.gpu.pool import block_size
+from rlx.runtime.sharing import share
 
 emulator = pytest.importorskip("rlx.runtime.gpu.emulator")
 KIB = 1024
@@ -31,7 +32,7 @@ class SmallDriver(emulator.EmulatorDriver):
 
 @pytest.fixture
 def device():
-    return GpuDevice("small", SmallDriver())
+    return GpuDevice("emulator", SmallDriver())
 
 
 def put(device, kibibytes):
@@ -69,3 +70,14 @@ def test_running_out_of_memory_leaves_the_device_usable(device):
     with pytest.raises(DeviceError, match="out of memory: 32,768 more bytes"):
         put(device, 32)
     assert kept.read().all() and put(device, 8).read().all()
+
+
+@pytest.mark.parametrize("reuse", [lambda device: put(device, 1), GpuDevice.clear_caches])
+def test_other_libraries_are_waited_for_when_their_block_is_reused(device, reuse, monkeypatch):
+    """Not when it is dropped, which may be while one of them captures a graph."""
+    fences = []
+    monkeypatch.setattr(device.driver, "follow_others", lambda: fences.append(None))
+    share(put(device, 1))
+    assert not fences
+    reuse(device)
+    assert len(fences) == device.pool.allocations == 1

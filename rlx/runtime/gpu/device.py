@@ -6,35 +6,30 @@ import copy
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from heapq import heappush
 from typing import Any
 
 import numpy as np
 
 from rlx.ir import Graph, Type, attention
+from rlx.kernels import compile_schedule
 from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot, Step
 from rlx.passes.repeatable import scatter_in_order
 from rlx.runtime.device import Buffer, Data, Device, Executable, Report, TimeLog
 from rlx.runtime.faults import OutOfMemory, call_does_not_fit
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
-from rlx.runtime.gpu.pool import Pool, block_size
+from rlx.runtime.gpu.pool import Block, Pool, block_size
 from rlx.runtime.gpu.report import Stopwatch, report
+from rlx.runtime.gpu.tuning import tuned_schedule
 
 BYTE = np.dtype(np.uint8)
 
 
-class GpuBuffer(Buffer):
-    """A block of the pool, to which it returns when dropped."""
-
+class GpuBuffer(Block, Buffer):
     device: GpuDevice
 
     def __init__(self, device: GpuDevice, type: Type, size: int, address: int) -> None:
-        self.device, self.type, self.address = device, type, address
-        self._idle = device.pool.idle[size]
-
-    # `push` is bound here because globals may be gone by the time Python exits.
-    def __del__(self, push: Any = heappush) -> None:
-        push(self._idle, self.address)
+        Block.__init__(self, device.pool, size, address)
+        self.device, self.type = device, type
 
     def read(self) -> np.ndarray:
         with self.device.driver.lock, self.device.driver:
@@ -56,13 +51,10 @@ class GpuDevice(Device):
             return self.stage(array)
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
-        from rlx.kernels import compile_schedule
-        from rlx.runtime.gpu.tuning import tuned_schedule
-
         if os.environ.get("RLX_DETERMINISTIC") == "1":
             # Timings vary, and with them the kernels that tuning picks and the order of their sums.
             return GpuExecutable(self, compile_schedule(scatter_in_order(graph), writes))
-        return GpuExecutable(self, tuned_schedule(graph, writes, self))
+        return GpuExecutable(self, tuned_schedule(graph, writes, self.pool))
 
     def clear_caches(self) -> None:
         with self.driver.lock, self.driver:

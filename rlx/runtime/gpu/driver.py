@@ -79,6 +79,10 @@ class Driver(ABC):
     def count() -> int:
         """How many such GPUs there are, without opening any. Raises DeviceError if none."""
 
+    @staticmethod  # noqa: B027 (every GPU of a kind may do)
+    def check_supported(number: int) -> None:
+        """Raise DeviceError if that GPU cannot run rlx's kernels, without opening it."""
+
     @abstractmethod
     def __enter__(self) -> None: ...
 
@@ -120,6 +124,12 @@ class Driver(ABC):
     @abstractmethod
     def can_record(self, step: Step) -> bool:
         """Whether the step can be queued whole. The host drives those that cannot."""
+
+    def follow_others(self) -> None:  # noqa: B027 (only memory that can be shared needs these)
+        """What is queued from now on waits for all that other libraries have queued so far."""
+
+    def precede_others(self) -> None:  # noqa: B027
+        """What other libraries queue from now on waits for all that is queued so far."""
 
     def elapsed(self, action: Action, frame: Frame) -> float:
         """Run an action, and return how many seconds the GPU spent on it."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import gc
 from collections import defaultdict
-from heapq import heappop
+from collections.abc import Iterable
+from heapq import heappop, heappush
+from typing import Any
 
 from rlx.lower.nests.arena import ALIGNMENT
 from rlx.runtime.faults import OutOfMemory
@@ -30,6 +32,9 @@ class Pool:
         #: The idle blocks of each size. Any thread may push one, with no lock. They are heaps
         #: so that the block handed out depends only on which are idle: addresses then repeat.
         self.idle: defaultdict[int, list[int]] = defaultdict(list)
+        #: Idle blocks that another library was given, and may still have work queued on. The fence
+        #: for that waits until one is reused: in a finaliser it could spoil that library's capture.
+        self.exported: defaultdict[int, list[int]] = defaultdict(list)
         #: How many blocks have been allocated from the driver.
         self.allocations = 0
 
@@ -37,6 +42,10 @@ class Pool:
         """The address of a block, whose `size` is a `block_size`."""
         if idle := self.idle[size]:
             return heappop(idle)
+        if exported := self.exported[size]:
+            address = heappop(exported)
+            self.driver.follow_others()
+            return address
         if self.idle_bytes() > IDLE_SHARE * self.driver.capacity:
             self.release()
         self.allocations += 1
@@ -55,11 +64,31 @@ class Pool:
             ) from None
 
     def idle_bytes(self) -> int:
-        return sum(size * len(blocks) for size, blocks in self.idle.items())
+        heaps = (*self.idle.items(), *self.exported.items())
+        return sum(size * len(blocks) for size, blocks in heaps)
 
     def release(self) -> None:
         """Give every idle block back to the driver."""
+        idle, exported = (_drained(heaps.values()) for heaps in (self.idle, self.exported))
+        if exported:
+            self.driver.follow_others()
         self.driver.wait()
-        for blocks in self.idle.values():
-            while blocks:
-                self.driver.free(blocks.pop())
+        for address in idle + exported:
+            self.driver.free(address)
+
+
+def _drained(heaps: Iterable[list[int]]) -> list[int]:
+    return [heap.pop() for heap in heaps for _ in range(len(heap))]
+
+
+class Block:
+    """Memory of a pool, to which it returns when dropped."""
+
+    def __init__(self, pool: Pool, size: int, address: int) -> None:
+        self.address = address
+        #: Where it waits to be used again.
+        self.heap = pool.idle[size]
+
+    # `push` is bound here because globals may be gone by the time Python exits.
+    def __del__(self, push: Any = heappush) -> None:
+        push(self.heap, self.address)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlx import cache, ir, progress
+from rlx.errors import DeviceError
 from rlx.ir import Graph, Type
 from rlx.ir.types import kind
 from rlx.kernels.assembly import assemble
@@ -18,10 +19,8 @@ from rlx.lower.gpu.prepare import plan_for_gpu
 from rlx.lower.gpu.schedule import Island, Kernel, Launch, Schedule
 from rlx.lower.nests.plan import Plan, Step, rename, touched
 from rlx.lower.nests.terms import Buffer
-from rlx.runtime.gpu.driver import Layout, walk
-
-if TYPE_CHECKING:
-    from rlx.runtime.gpu.device import GpuBuffer, GpuDevice
+from rlx.runtime.gpu.driver import Driver, Layout, walk
+from rlx.runtime.gpu.pool import Block, Pool, block_size
 
 #: The forms take turns this many times, since a GPU slows down as it heats up.
 ROUNDS = 5
@@ -33,39 +32,39 @@ MARGIN = 1.02
 NOISE_ELEMENTS = 1 << 16
 
 
-def tuned_schedule(graph: Graph, writes: Mapping[int, int], device: GpuDevice) -> Schedule:
+def tuned_schedule(graph: Graph, writes: Mapping[int, int], pool: Pool) -> Schedule:
     """The schedule of `graph` on this kind of GPU: from the disk cache, if it is there."""
-    if not device.driver.target:
-        return _schedule(graph, writes, device)
-    setting = repr([device.driver.model, device.driver.target, sorted(writes.items())])
+    if not pool.driver.target:
+        return _schedule(graph, writes, pool)
+    setting = repr([pool.driver.model, pool.driver.target, sorted(writes.items())])
     key = "schedule", setting, ir.digest(graph, names=True)
     if stored := cache.load(*key):
         return pickle.loads(stored)
-    schedule = _schedule(graph, writes, device)
+    schedule = _schedule(graph, writes, pool)
     # An island holds a graph, and perhaps the Python function of a print.
     if not any(isinstance(step, Island) for step in walk(schedule.steps)):
         cache.store(pickle.dumps(schedule), *key)
     return schedule
 
 
-def _schedule(graph: Graph, writes: Mapping[int, int], device: GpuDevice) -> Schedule:
-    driver = device.driver
+def _schedule(graph: Graph, writes: Mapping[int, int], pool: Pool) -> Schedule:
+    driver = pool.driver
     plan = plan_for_gpu(graph, writes, has_blas=driver.has_blas)
     nests = products.large_products(plan) if driver.has_blas else []
     has_copy_engine = bool(driver.target and driver.target.has_copy_engine)
     options = [products.forms(nest, has_copy_engine=has_copy_engine) for nest in nests]
-    names = _choose(options, device)
+    names = _choose(options, pool)
     chosen = {nest: forms[name] for nest, forms, name in zip(nests, options, names)}
     return assemble(products.with_forms(plan, chosen) if chosen else plan)
 
 
-def _choose(options: Sequence[products.Forms], device: GpuDevice) -> list[str]:
+def _choose(options: Sequence[products.Forms], pool: Pool) -> list[str]:
     """The name of the quickest form of each product. Equal products are timed once."""
     names = [next(iter(forms)) for forms in options]
-    if not device.driver.target:
+    if not pool.driver.target:
         return names
     keys = {
-        number: repr([device.driver.model, *_kernels(_alone(forms[names[number]]))])
+        number: repr([pool.driver.model, *_kernels(_alone(forms[names[number]]))])
         for number, forms in enumerate(options)
         if len(forms) > 1
     }
@@ -73,7 +72,7 @@ def _choose(options: Sequence[products.Forms], device: GpuDevice) -> list[str]:
     trials = {key: options[number] for number, key in keys.items() if not found[key]}
     if trials:
         with progress.stage(f"tuning matrix products ({len(trials)})"):
-            for key, name in zip(trials, _race(list(trials.values()), device)):
+            for key, name in zip(trials, _race(list(trials.values()), pool)):
                 found[key] = data = name.encode()
                 cache.store(data, "tuning", key)
     for number, key in keys.items():
@@ -94,24 +93,38 @@ def _kernels(schedule: Schedule) -> list[Kernel]:
     return [x.kernel for x in launches if isinstance(x.kernel, Kernel)]
 
 
-def _race(options: Sequence[products.Forms], device: GpuDevice) -> list[str]:
+def _race(options: Sequence[products.Forms], pool: Pool) -> list[str]:
     races = [{name: _alone(steps) for name, steps in forms.items()} for forms in options]
     kernels = [kernel for race in races for x in race.values() for kernel in _kernels(x)]
-    with device.driver.lock, device.driver:
-        loaded = device.driver.load(kernels)
-        winners = [_winner(race, device) for race in races]
+    with pool.driver.lock, pool.driver:
+        loaded = []
+        with contextlib.suppress(DeviceError):  # All at once, they compile in parallel.
+            loaded.append(pool.driver.load(kernels))
+        winners = [_winner(_runnable(race, pool.driver, loaded), pool) for race in races]
         del loaded
-        device.pool.release()
+        pool.release()
     return winners
 
 
-def _winner(race: Mapping[str, Schedule], device: GpuDevice) -> str:
-    driver, runs = device.driver, []
-    arrays: dict[tuple[Type, int], GpuBuffer] = {}
+def _runnable(
+    race: Mapping[str, Schedule], driver: Driver, loaded: list[object]
+) -> dict[str, Schedule]:
+    """The forms whose kernels fit this GPU, as cuBLAS's always do. They are added to `loaded`."""
+    fitting = {}
+    for name, schedule in race.items():
+        with contextlib.suppress(DeviceError):
+            loaded.append(driver.load(_kernels(schedule)))
+            fitting[name] = schedule
+    return fitting
+
+
+def _winner(race: Mapping[str, Schedule], pool: Pool) -> str:
+    driver, runs = pool.driver, []
+    arrays: dict[tuple[Type, int], Block] = {}
     for schedule in race.values():
         # The forms share their arrays: the nth of a type is the same in each.
         labels = [(x, schedule.inputs[:i].count(x)) for i, x in enumerate(schedule.inputs)]
-        arrays |= {label: _noise(label[0], device) for label in labels if label not in arrays}
+        arrays |= {label: _noise(label[0], pool) for label in labels if label not in arrays}
         action = driver.record(schedule.steps * REPEATS, Layout(len(labels), schedule.outputs, ()))
         runs.append((action, tuple(arrays[label].address for label in labels)))
     rounds = [[driver.elapsed(*run) for run in runs] for _ in range(1 + ROUNDS)][1:]
@@ -123,14 +136,16 @@ def _winner(race: Mapping[str, Schedule], device: GpuDevice) -> str:
     return min(seconds, key=seconds.__getitem__)
 
 
-def _noise(type: Type, device: GpuDevice) -> GpuBuffer:
+def _noise(type: Type, pool: Pool) -> Block:
     """An array of small floats, or else of zeros, which are in range as any index."""
-    buffer, block = device.empty(type), np.zeros(min(type.size, NOISE_ELEMENTS), type.dtype)
+    size = block_size(type.nbytes)
+    buffer = Block(pool, size, pool.take(size))
+    block = np.zeros(min(type.size, NOISE_ELEMENTS), type.dtype)
     if kind(type.dtype) == "f":
         block[:] = np.random.default_rng(0).normal(0, 0.1, block.size)
-    device.driver.upload(buffer.address, block)
+    pool.driver.upload(buffer.address, block)
     done = block.nbytes
     while more := min(done, type.nbytes - done):
-        device.driver.copy(buffer.address + done, buffer.address, more)
+        pool.driver.copy(buffer.address + done, buffer.address, more)
         done += more
     return buffer

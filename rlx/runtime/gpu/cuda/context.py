@@ -35,6 +35,11 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def attribute(device: cu.CUdevice, name: str) -> int:
+    which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return check(cu.cuDeviceGetAttribute(which, device))
+
+
 class Context:
     functions: Mapping[Kernel, Function]
 
@@ -52,16 +57,12 @@ class Context:
         finally:
             check(cu.cuCtxPopCurrent())
 
-    def attribute(self, name: str) -> int:
-        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return check(cu.cuDeviceGetAttribute(attribute, self.device))
-
     def load(self, binary: Binary) -> Function:
         module = check(cu.cuModuleLoadData(binary.image))
         handle = check(cu.cuModuleGetFunction(module, binary.name.encode()))
         if binary.shared_bytes > DEFAULT_SHARED_BYTES:
-            attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(handle, attribute, binary.shared_bytes))
+            which = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(handle, which, binary.shared_bytes))
         return Function(module, handle, binary.threads, binary.shared_bytes, binary.waits)
 
     def unload(self, module: cu.CUmodule) -> None:

@@ -7,18 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from cuda import bindings
 from cuda.bindings import driver as cu
 
 from rlx.errors import DeviceError
 from rlx.kernels.binary import Target
 from rlx.lower.gpu.schedule import Island, Kernel, Step
 from rlx.runtime.faults import FORK_HINT
-from rlx.runtime.gpu.cuda.context import Context, check
+from rlx.runtime.gpu.cuda.context import Context, attribute, check
 from rlx.runtime.gpu.cuda.fourier import is_transform
 from rlx.runtime.gpu.cuda.graphs import Recording
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
 from rlx.runtime.gpu.modules import Modules
 
+#: Older cuda-bindings, which other libraries may bring, take other arguments for graphs.
+OLDEST_BINDINGS = 13
 #: The oldest driver that cuda-bindings 13 supports, as `cuDriverGetVersion` counts.
 OLDEST_DRIVER = 13000
 #: The oldest compute capability that Triton supports.
@@ -36,6 +39,11 @@ class CudaDriver(Driver):
 
     @staticmethod
     def count() -> int:
+        if int(bindings.__version__.split(".")[0]) < OLDEST_BINDINGS:
+            raise DeviceError(
+                f"The device 'cuda' needs cuda-bindings 13 or later, not {bindings.__version__}.",
+                hint='In a checkout of rlx, run `pip install ".[cuda]"`.',
+            )
         hint = "Install NVIDIA's driver, 580 or later, and see that `nvidia-smi` lists the GPU."
         try:
             (status,) = cu.cuInit(0)
@@ -48,18 +56,23 @@ class CudaDriver(Driver):
             raise DeviceError("The device 'cuda' needs a driver for CUDA 13.", hint=hint)
         return check(cu.cuDeviceGetCount())
 
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.context = context = Context(number)
-        self._stream = context.stream
-        major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+    @staticmethod
+    def check_supported(number: int) -> None:
+        major, minor = _capability(check(cu.cuDeviceGet(number)))
         if (major, minor) < OLDEST_GPU:
             raise DeviceError(
                 f"rlx's kernels need a GPU of compute capability 8.0 or later, and 'cuda:{number}' "
                 f"has {major}.{minor}.",
-                hint='Pass backend="xla" to use it through XLA, or set RLX_DEVICE=cpu.',
+                hint='Pass backend="xla" to use it through XLA.',
             )
-        sizes = map(context.attribute, ("WARP_SIZE", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.context = context = Context(number)
+        self._stream = context.stream
+        major, minor = _capability(context.device)
+        names = "WARP_SIZE", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
+        sizes = (attribute(context.device, name) for name in names)
         self.target = Target("cuda", 10 * major + minor, *sizes)
         self._modules = Modules(self.target, context.load, context.unload)
         context.functions = self._modules.functions
@@ -68,6 +81,8 @@ class CudaDriver(Driver):
         with self:
             self._pinned = int(check(cu.cuMemAllocHost(PINNED_BYTES)))
             self._events = [check(cu.cuEventCreate(0)) for _ in range(2)]
+            untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+            self._theirs, self._ours = (check(cu.cuEventCreate(untimed)) for _ in range(2))
 
     # Pushing and popping leaves the thread's current GPU as other libraries set it.
     def __enter__(self) -> None:
@@ -115,6 +130,17 @@ class CudaDriver(Driver):
     def wait(self) -> None:
         check(cu.cuStreamSynchronize(self._stream))
 
+    # Other libraries use the GPU's primary context too, so these two fences cover the whole of it.
+    # They then hold for streams that rlx was never told of, and keep no handle that may go stale.
+    # CUDA refuses them, and spoils the capture, while any stream is being captured as a graph.
+    def follow_others(self) -> None:
+        check(cu.cuCtxRecordEvent(self.context.handle, self._theirs))
+        check(cu.cuStreamWaitEvent(self._stream, self._theirs, 0))
+
+    def precede_others(self) -> None:
+        check(cu.cuEventRecord(self._ours, self._stream))
+        check(cu.cuCtxWaitEvent(self.context.handle, self._ours))
+
     def load(self, kernels: Sequence[Kernel]) -> object:
         return self._modules.load(kernels)
 
@@ -138,3 +164,7 @@ class CudaDriver(Driver):
         from rlx.runtime.gpu.cuda.islands import through_xla
 
         return through_xla(self, step, layout)
+
+
+def _capability(device: cu.CUdevice) -> list[int]:
+    return [attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")]
