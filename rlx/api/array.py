@@ -17,7 +17,7 @@ from rlx.api.calls.pending import raise_pending
 from rlx.api.tracebacks import hides_frames, methods_hide_frames
 from rlx.ir.types import BFLOAT16
 from rlx.runtime import dlpack
-from rlx.runtime.device import Buffer, Device
+from rlx.runtime.device import Device, DeviceBuffer
 from rlx.runtime.registry import get_device
 from rlx.runtime.sharing import place_of
 from rlx.trace.arrays import views
@@ -49,7 +49,7 @@ class Array(Resident, NDArrayOperatorsMixin):
     __slots__ = ()
 
     def __init__(
-        self, buffer: Buffer, view: views.View | None = None, writeable: bool = True
+        self, buffer: DeviceBuffer, view: views.View | None = None, writeable: bool = True
     ) -> None:
         if not hasattr(buffer, "pending"):  # Quicker than `isinstance`, for an abstract class.
             raise TypeError("Make an rlx.Array with `rlx.device_put`.")

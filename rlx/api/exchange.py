@@ -13,7 +13,7 @@ from rlx.api.calls.pending import raise_pending
 from rlx.errors import TraceError
 from rlx.ir import Type
 from rlx.runtime import dlpack
-from rlx.runtime.device import Buffer
+from rlx.runtime.device import DeviceBuffer
 from rlx.runtime.dlpack import Memory
 from rlx.runtime.registry import get_device
 from rlx.runtime.sharing import ForeignGpuBuffer, share
@@ -22,7 +22,7 @@ from rlx.trace.arrays.views import View
 from rlx.trace.host.arguments import Resident
 
 #: What an `rlx.Array` is made of.
-Parts = tuple[Buffer, View | None, bool]
+Parts = tuple[DeviceBuffer, View | None, bool]
 
 
 def exported(x: Resident) -> Memory:

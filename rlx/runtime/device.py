@@ -14,7 +14,7 @@ from rlx.ir import Graph, Type
 from rlx.lower.gpu.schedule import Tenancy
 
 
-class Buffer(ABC):
+class DeviceBuffer(ABC):
     """A row-major array in a device's memory, which is given back when the buffer is dropped."""
 
     device: Device
@@ -36,11 +36,11 @@ class Buffer(ABC):
 
 
 #: An operand or a result. A NumPy operand has the input's type exactly, but any strides.
-Data = np.ndarray | Buffer
+Data = np.ndarray | DeviceBuffer
 
 
 def on_host(x: Data) -> np.ndarray:
-    return x.read() if isinstance(x, Buffer) else x
+    return x.read() if isinstance(x, DeviceBuffer) else x
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Device(ABC):
     fused_tags: frozenset[str] = frozenset()
 
     @abstractmethod
-    def put(self, array: np.ndarray) -> Buffer:
+    def put(self, array: np.ndarray) -> DeviceBuffer:
         """A copy of `array` on this device."""
 
     @abstractmethod

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rlx.ir import Graph, Type, evaluate
-from rlx.runtime.device import Buffer, Data, Device, Executable, Report
+from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report
 
 #: A write replaces a buffer's whole array, so calls take turns.
 _lock = threading.RLock()
 
 
-class ReferenceBuffer(Buffer):
+class ReferenceBuffer(DeviceBuffer):
     def __init__(self, device: Device, array: np.ndarray) -> None:
         self.device, self.type, self.array = device, Type(array.dtype, array.shape), array
 
@@ -50,7 +50,7 @@ class ReferenceExecutable(Executable):
 class ReferenceDevice(Device):
     name = "reference"
 
-    def put(self, array: np.ndarray) -> Buffer:
+    def put(self, array: np.ndarray) -> DeviceBuffer:
         return ReferenceBuffer(self, array.copy())
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from rlx import ir
 from rlx.ir import Constant, Graph, Node, Value
 from rlx.passes.rewrite import reemit
-from rlx.runtime.device import Buffer, Data, Executable, Report, TimeLog
+from rlx.runtime.device import Data, DeviceBuffer, Executable, Report, TimeLog
 
 #: Compiling in a constant of this size costs more than passing it to thousands of calls.
 LARGE_BYTES = 1 << 20
@@ -41,7 +41,7 @@ class WithConstants(Executable):
     """An executable whose last operands are always these buffers."""
 
     executable: Executable
-    buffers: Sequence[Buffer]
+    buffers: Sequence[DeviceBuffer]
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         return self.executable.run([*operands, *self.buffers], resident=resident)

@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlx.passes import ParamSplit
-from rlx.runtime.device import Buffer, Data, Device, Executable, Report, TimeLog
+from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report, TimeLog
 
 
 class _Prepared(NamedTuple):
     #: The position of each operand that `prepare` read, the buffer there, and its version then.
-    sources: list[tuple[int, weakref.ref[Buffer], int]]
+    sources: list[tuple[int, weakref.ref[DeviceBuffer], int]]
     boundary: list[Data]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from rlx.runtime.device import Buffer
+from rlx.runtime.device import DeviceBuffer
 
 
 class Pending:
@@ -20,7 +20,10 @@ class Pending:
     LONGEST_CHAIN = 256
 
     def __init__(
-        self, check: Callable[[], None] | None, earlier: list[Pending], written: Iterable[Buffer]
+        self,
+        check: Callable[[], None] | None,
+        earlier: list[Pending],
+        written: Iterable[DeviceBuffer],
     ) -> None:
         self.check, self.earlier = check, [x for x in dict.fromkeys(earlier) if x.depth]
         self.depth: int = 1 + max((x.depth for x in self.earlier), default=0)
@@ -37,12 +40,12 @@ class Pending:
             raise
         self.check, self.earlier, self.depth = None, [], 0
 
-    def passes_on(self, buffer: Buffer) -> bool:
+    def passes_on(self, buffer: DeviceBuffer) -> bool:
         """Whether a call that is given `buffer` inherits this."""
         return not (self.has_raised and id(buffer) in self.written)
 
 
-def raise_pending(buffer: Buffer) -> None:
+def raise_pending(buffer: DeviceBuffer) -> None:
     """Raise the error of any call that the contents of `buffer` come from."""
     if pending := buffer.pending:
         try:

@@ -13,7 +13,7 @@ from rlx.api.array import Array
 from rlx.api.graphs.standalone import named_inputs
 from rlx.errors import Error
 from rlx.ir.types import BOOL, DTYPES, kind, limits
-from rlx.runtime.device import Buffer, Data
+from rlx.runtime.device import Data, DeviceBuffer
 from rlx.trace.host.arguments import borrowed, is_foreign
 
 #: A conversion to a kind of lower rank would drop an imaginary part, a fraction or a magnitude.
@@ -41,7 +41,7 @@ class Bindings:
 
     def _kept(self, data: Data) -> Data:
         """`data`, in the form in which it is held."""
-        return np.array(Array(data) if isinstance(data, Buffer) else data)
+        return np.array(Array(data) if isinstance(data, DeviceBuffer) else data)
 
     def _operands(self, feeds: Mapping[str, Any] | None) -> dict[str, Data]:
         """The value of every input and parameter, in the graph's order."""
@@ -59,7 +59,7 @@ class Bindings:
 
     def _current(self, data: Data) -> Data:
         """Another library may have written to shared memory, so each run gets a new copy."""
-        if isinstance(data, Buffer) and data.shared:
+        if isinstance(data, DeviceBuffer) and data.shared:
             return self._kept(np.asarray(Array(data)))
         return data
 

@@ -16,7 +16,7 @@ from rlx.api.graphs.standalone import named_inputs
 from rlx.api.reports.explain import Explanation, explain
 from rlx.api.tracebacks import methods_hide_frames
 from rlx.errors import Error
-from rlx.runtime.device import Buffer, Data, Device
+from rlx.runtime.device import Data, Device, DeviceBuffer
 from rlx.runtime.registry import get_device
 
 Pass = Callable[[ir.Graph], ir.Graph]
@@ -103,11 +103,11 @@ class CompiledGraph(Bindings):
 
     def _usable(self, data: Data) -> Data:
         """`data` on this device or the host, unless the call that made it has failed."""
-        if not isinstance(data, Buffer):
+        if not isinstance(data, DeviceBuffer):
             return data
         raise_pending(data)
         return data if data.device is self._device else data.read()
 
     def _kept(self, data: Data) -> Data:
         data = self._usable(data)
-        return data if isinstance(data, Buffer) else self._device.put(data)
+        return data if isinstance(data, DeviceBuffer) else self._device.put(data)

@@ -17,7 +17,7 @@ from rlx.api.calls.compiled import Compiled
 from rlx.api.debugging.modes import NANS, switched
 from rlx.api.reports.figures import code, places, quantity, table
 from rlx.errors import Source
-from rlx.runtime.device import Buffer, Data, Executable, KernelReport, on_host
+from rlx.runtime.device import Data, DeviceBuffer, Executable, KernelReport, on_host
 from rlx.runtime.sharing import Sharing
 from rlx.trace.host.arguments import Flat
 
@@ -145,12 +145,12 @@ def profile(compiled: Compiled, flat: Flat) -> Profile:
 def _copy(x: Data) -> Data:
     """An executable never writes to a NumPy operand, so that needs none."""
     with switched(NANS, False):
-        return Array(x).copy().buffer if isinstance(x, Buffer) else x
+        return Array(x).copy().buffer if isinstance(x, DeviceBuffer) else x
 
 
 def _wait(data: Sequence[Data]) -> None:
     for x in data:
-        if isinstance(x, Buffer):
+        if isinstance(x, DeviceBuffer):
             x.wait()
 
 

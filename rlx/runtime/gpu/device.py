@@ -14,7 +14,7 @@ from rlx.ir import Graph, Type, attention
 from rlx.kernels import compile_schedule
 from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot, Step
 from rlx.passes.repeatable import scatter_in_order
-from rlx.runtime.device import Buffer, Data, Device, Executable, Report, TimeLog
+from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report, TimeLog
 from rlx.runtime.faults import OutOfMemory, call_does_not_fit
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
 from rlx.runtime.gpu.pool import Block, Pool, block_size
@@ -24,7 +24,7 @@ from rlx.runtime.gpu.tuning import tuned_schedule
 BYTE = np.dtype(np.uint8)
 
 
-class GpuBuffer(Block, Buffer):
+class GpuBuffer(Block, DeviceBuffer):
     device: GpuDevice
 
     def __init__(self, device: GpuDevice, type: Type, size: int, address: int) -> None:
@@ -142,7 +142,7 @@ class GpuExecutable(Executable):
         return call_does_not_fit(self.device.name, needed, made)
 
     def _stage(self, operand: Data) -> GpuBuffer:
-        return self.device.stage(operand.read() if isinstance(operand, Buffer) else operand)
+        return self.device.stage(operand.read() if isinstance(operand, DeviceBuffer) else operand)
 
     def _claim(self, buffers: list[GpuBuffer], place: int) -> None:
         """Prepare to write an input. Other inputs that are the same buffer keep the old values."""

@@ -10,7 +10,7 @@ import numpy as np
 from rlx.errors import DeviceError, Source
 from rlx.ir import Graph, Type
 from rlx.ir.types import COMPLEX128, FLOAT64
-from rlx.runtime.device import Buffer, Device, Executable
+from rlx.runtime.device import Device, DeviceBuffer, Executable
 from rlx.runtime.xla.cpu import CpuExecutable
 from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable
 from rlx.runtime.xla.memory import Pool, empty_at
@@ -65,7 +65,7 @@ class XlaDevice(Device):
         self.jax_device = _find(self.platform, int(number or 0))
         self.pool = Pool(self.jax_device)
 
-    def put(self, array: np.ndarray) -> Buffer:
+    def put(self, array: np.ndarray) -> DeviceBuffer:
         refuse_missing_dtype(self.platform, array.dtype)
         # On a CPU, XLA adopts an aligned copy as it is, along with the huge pages that NumPy gets.
         copy = empty_at(0, Type(array.dtype, array.shape))

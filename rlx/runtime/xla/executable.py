@@ -12,13 +12,13 @@ from rlx.errors import DeviceError
 from rlx.ir import Graph, Type
 from rlx.ir.types import real_dtype
 from rlx.lower.xla import EXACT_OPTIONS, to_jax
-from rlx.runtime.device import Buffer, Data, Device, Executable, Report
+from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report
 from rlx.runtime.xla import stored
 from rlx.runtime.xla.settings import in_x64
 from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
 
-class XlaBuffer(Buffer):
+class XlaBuffer(DeviceBuffer):
     def __init__(self, device: Device, array: jax.Array) -> None:
         self.device, self.type, self.array = device, Type(array.dtype, array.shape), array
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx.runtime.device import Buffer, Data
+from rlx.runtime.device import Data, DeviceBuffer
 from rlx.runtime.faults import uninterrupted
 
 #: Held by whatever uses the array of a buffer.
@@ -28,7 +28,7 @@ def takes_turns(run: Callable[..., list[Data]]) -> Callable[..., list[Data]]:
         if {*map(type, operands)} <= {np.ndarray}:
             return run(self, operands, resident=resident)
         with BUFFERS_LOCK:
-            if not any(isinstance(operands[i], Buffer) for i in self.writes.values()):
+            if not any(isinstance(operands[i], DeviceBuffer) for i in self.writes.values()):
                 return run(self, operands, resident=resident)
             with uninterrupted():
                 return run(self, operands, resident=resident)
