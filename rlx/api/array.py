@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from rlx import ir
-from rlx.api import exchange
+from rlx.api import eager, exchange
 from rlx.api.calls.pending import raise_pending
 from rlx.api.tracebacks import hides_frames, methods_hide_frames
 from rlx.ir.types import BFLOAT16
@@ -31,12 +30,6 @@ if TYPE_CHECKING:
 
 #: What `ndarray` has for the sake of memory on the host.
 _HOST_ONLY = {"base", "ctypes", "data", "flags", "resize", "setflags", "to_device"}
-
-
-@functools.cache
-def _eager() -> Any:
-    """Imported late, as it needs `jit`, which needs this module."""
-    return importlib.import_module("rlx.api.eager")
 
 
 @methods_hide_frames
@@ -109,28 +102,28 @@ class Array(Resident, NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         function = ufunc if method == "__call__" else getattr(ufunc, method)
-        return _eager().call(function, args, kwargs)
+        return eager.call(function, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _eager().call(function, args, kwargs)
+        return eager.call(function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in _HOST_ONLY or not hasattr(np.ndarray, name):
             raise AttributeError(f"'rlx.Array' object has no attribute {name!r}")
-        return _eager().attribute(self, name)
+        return eager.attribute(self, name)
 
     # Unlike the ufuncs, these take anything, None and text included.
     def __eq__(self, other: object) -> Any:
-        return _eager().on_device(operator.eq, self, other)
+        return eager.on_device(operator.eq, self, other)
 
     def __ne__(self, other: object) -> Any:
-        return _eager().on_device(operator.ne, self, other)
+        return eager.on_device(operator.ne, self, other)
 
     def __getitem__(self, index: Any) -> Any:
-        return _eager().subscript(operator.getitem, self, index)
+        return eager.subscript(operator.getitem, self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        _eager().subscript(operator.setitem, self, index, value)
+        eager.subscript(operator.setitem, self, index, value)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))

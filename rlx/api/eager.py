@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlx import cache
-from rlx.api.array import Array
-from rlx.api.jit import compiles_itself
 from rlx.errors import TraceError
 from rlx.trace.arrays.tracer import METHODS, PROPERTIES
 from rlx.trace.core import containers
 from rlx.trace.core.state import is_tracing
+from rlx.trace.host.arguments import Resident
 from rlx.trace.numpy import load_families, registry, ufuncs
 from rlx.trace.python.calls import callee
+
+if TYPE_CHECKING:
+    from rlx.api.array import Array
 
 
 @functools.cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """One for each operation, so that none pushes another's compiled forms out of the cache."""
+    # An operation on an `Array` is a compiled call, and a compiled call makes an `Array`.
+    from rlx.api.jit import compiles_itself
+
     return compiles_itself(lambda *args, **kwargs: callee(function)(*args, **kwargs))
 
 
@@ -39,7 +44,7 @@ def on_device(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 def subscript(access: Callable[..., Any], x: Array, index: Any, *value: Any) -> Any:
     """Read or write `x[index]`. A bad index from the host raises now, and leaves `x` unharmed."""
-    if not any(isinstance(part, Array) for part in containers.leaves(index)):
+    if not any(isinstance(part, Resident) for part in containers.leaves(index)):
         np.broadcast_to(False, x.shape)[index]
     return on_device(access, x, index, *value)
 
@@ -48,7 +53,7 @@ def _on_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """NumPy's own code, on copies. They are read-only, as a write to one would be lost."""
 
     def copy(x: Any) -> Any:
-        if isinstance(x, Array):
+        if isinstance(x, Resident):
             x = np.asarray(x)
             x.flags.writeable = False
         return x
