@@ -21,6 +21,7 @@ from rlx.trace.flow import branches
 from rlx.trace.host.arguments import Flat, Token
 from rlx.trace.host.captures import Namespace, Outside, Root
 from rlx.trace.host.results import TreeTemplate
+from rlx.trace.numpy import load_families
 from rlx.trace.python import hooks
 from rlx.trace.python.calls import callee
 
@@ -123,6 +124,7 @@ def raise_at(error: BaseException, source: Source | None) -> NoReturn:
 
 def trace_call(call: Call, like: Program | None = None, changed: Collection[int] = ()) -> Program:
     """Trace a call. Python numbers that have `changed` since the program `like` become inputs."""
+    load_families()
     roots = like.roots if like else ()
     traced = {*changed, *(like.feeds if like else ())}
     pinned = set(like.pinned) if like else set()

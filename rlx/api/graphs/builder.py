@@ -23,6 +23,7 @@ from rlx.trace.core.state import Trace, activate
 from rlx.trace.flow.branches import Unreachable
 from rlx.trace.host.arguments import Token
 from rlx.trace.host.captures import Outside
+from rlx.trace.numpy import load_families
 from rlx.trace.python import hooks
 from rlx.trace.python.calls import callee
 
@@ -36,6 +37,7 @@ class GraphBuilder:
     """
 
     def __init__(self, name: str = "") -> None:
+        load_families()
         self.name, self._scope = name, root_scope()
         self._trace = Trace(self._scope)
         self._trace.owner = self._entered

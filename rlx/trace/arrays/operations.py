@@ -162,6 +162,21 @@ def check_all(ok: Any, make: Callable[[], BaseException]) -> None:
     check(masked(asarray(ok), True), make)
 
 
+def truth(x: Any) -> ir.Value | bool:
+    """Python's `bool(x)` for a tracer or an ordinary object; a boolean scalar if not known."""
+    if not isinstance(x, Tracer):
+        return bool(x)
+    message = (
+        "The truth value of an array with more than one element, or none, is ambiguous. "
+        "Use a.any() or a.all()"
+    )
+    if x.ndim:
+        check_all(x.size == 1, lambda: ValueError(message))
+        x = x[(0,) * x.ndim]
+    outcome = number(ir.astype(x.value, BOOL))
+    return outcome.value if isinstance(outcome, Tracer) else outcome
+
+
 def astype(x: Tracer, dtype: np.dtype) -> Tracer:
     """A copy in `dtype`, of the same kind and memory order."""
     make = new_array if x.kind is Kind.ARRAY else result

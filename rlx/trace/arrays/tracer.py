@@ -290,7 +290,7 @@ def as_dim(size: Any) -> Dim:
         value = ir.astype(size.value, np.dtype(np.int64))
         high = integers.bounds(value)[1]
         if insist(value) is None and high <= _LARGEST_BOUND:
-            current().sized = now()
+            current().last_traced_size = now()
             return axes.extent(value, high)
     return size.__index__() if hasattr(size, "__index__") else range(size).stop
 

@@ -8,9 +8,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from rlx.errors import Source, TraceError, is_library_file
+from rlx.errors import Error, Source, TraceError, is_library_file
+
+if TYPE_CHECKING:
+    from rlx.trace.core.state import Unroll
 
 #: The operations that one trace may emit, those of a loop's body counted each time it is traced.
 MOST_OPERATIONS = 500_000
@@ -35,13 +38,15 @@ class Budget:
         self.refusal = self.refusal or refusal
         raise self.refusal
 
-    def count_operation(self, *node: Any) -> None:
+    def count_operation(self, *node: object) -> None:
         self.operations += 1
         if self.refusal or self.operations > MOST_OPERATIONS:
             what = f"This function unrolls to more than {MOST_OPERATIONS:,} operations."
             self.refuse(TraceError(what, hint="Repeat work in loops over a `range` or an array."))
 
-    def check_unrolling(self, start: int, done: int, trips: int, reason: Any) -> None:
+    def check_unrolling(
+        self, start: int, done: int, trips: int, reason: Unroll | Error | None
+    ) -> None:
         """Refuse a loop that began at the count `start`, if the rest of its trips will not fit."""
         emitted = self.operations - start
         if emitted > SAMPLED_OPERATIONS and emitted * trips > MOST_OPERATIONS * done:

@@ -9,10 +9,14 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeGuard
 
 from rlx.errors import TraceError, is_library_file
 from rlx.trace.core.state import UNBOUND, current, is_tracing
+
+if TYPE_CHECKING:
+    from rlx.trace.arrays.tracer import Tracer
+    from rlx.trace.flow.row_formats import RowFormat
 
 Split = tuple[Hashable, Sequence[Any]]
 
@@ -77,18 +81,26 @@ class Method:
 
 
 class Tail:
-    """The last `count` items of a list or a deque, whose numbers are the rows of `stacks`.
+    """The last item of a list whose length the data decides. Use it through `GrowingList`.
 
-    They start at row `head` and wrap around. On the host, `model(count, head, *stacks)` gives them.
+    It stands for `count` items, which are rows of the `stacks`. They start at row `head`, and wrap
+    around, so that a queue can drop its first item without moving the others.
     """
 
-    __slots__ = ("count", "head", "model", "stacks")
+    __slots__ = ("count", "format", "head", "stacks")
 
-    def __init__(self, model: Any, count: Any, head: Any, *stacks: Any) -> None:
-        self.model, self.count, self.head, self.stacks = model, count, head, stacks
+    def __init__(
+        self, format: RowFormat, count: int | Tracer, head: int | Tracer, *stacks: Tracer
+    ) -> None:
+        self.format, self.count, self.head, self.stacks = format, count, head, stacks
+
+    def items_on_host(self) -> list[Any]:
+        """For a tail that has been built again after a run, with real numbers and arrays."""
+        return self.format.read_on_host(self.stacks, int(self.head), int(self.count))
 
 
-def can_grow(x: Any) -> TypeGuard[Any]:
+def can_grow(x: Any) -> TypeGuard[list[Any] | collections.deque[Any]]:
+    """Whether `x` is a list, or a deque with no `maxlen`."""
     return type(x) is list or (type(x) is collections.deque and x.maxlen is None)
 
 
@@ -97,14 +109,13 @@ def is_window(x: Any) -> TypeGuard[Any]:
     return type(x) is collections.deque and bool(x.maxlen)
 
 
-def is_open(x: Any) -> bool:
-    """Whether `x` is a list or a deque that ends in `Tail`."""
+def has_tail(x: Any) -> bool:
     return type(x) in (list, collections.deque) and bool(x) and type(x[-1]) is Tail
 
 
 def refuse_growing_list(x: Any) -> None:
-    """Call before giving a Python object to code that knows nothing of `Tail`."""
-    if is_open(x):
+    """Call before giving `x` to code that would take its `Tail` for an ordinary item."""
+    if has_tail(x):
         raise TraceError(
             f"How many items this {type(x).__name__} has depends on the data, "
             "so it cannot be used in this way.",
@@ -247,8 +258,8 @@ CONTAINERS: dict[type, Container | None] = {
         lambda x: (None, [x.func, x.args, x.keywords]), lambda cls, _, p: cls(p[0], *p[1], **p[2])
     ),
     Tail: Container(
-        lambda x: (x.model, [x.count, x.head, *x.stacks]),
-        lambda cls, model, parts: cls(model, *parts),
+        lambda x: (x.format, [x.count, x.head, *x.stacks]),
+        lambda cls, format, parts: cls(format, *parts),
     ),
     Text: Container(lambda x: (x.render, x.parts), lambda cls, render, parts: cls(render, *parts)),
 }
@@ -346,6 +357,18 @@ def nodes(tree: Any, ancestors: tuple[int, ...] = ()) -> Iterator[Any]:
     if (container := container_of(tree)) and id(tree) not in ancestors:
         for child in container.split(tree)[1]:
             yield from nodes(child, (*ancestors, id(tree)))
+
+
+def reachable(roots: Iterable[Any]) -> list[Any]:
+    """`roots` and all that is in them, each once."""
+    found: dict[int, Any] = {}
+    pending = list(roots)
+    while pending:
+        if id(x := pending.pop()) not in found:
+            found[id(x)] = x
+            if container := container_of(x):
+                pending += container.split(x)[1]
+    return list(found.values())
 
 
 def leaves(tree: Any) -> list[Any]:

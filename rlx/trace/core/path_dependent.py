@@ -5,12 +5,16 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import ops
+from rlx.trace.core.containers import ByIdentity
 from rlx.trace.core.state import current
+
+if TYPE_CHECKING:
+    from rlx.trace.flow.signatures import Signature
 
 
 class Either:
@@ -22,7 +26,7 @@ class Either:
 
     __slots__ = ("options", "selector")
 
-    def __init__(self, selector: ir.Value, options: dict[Any, Any]) -> None:
+    def __init__(self, selector: ir.Value, options: dict[Signature, Any]) -> None:
         self.selector, self.options = selector, options
 
     def holds(self, test: Callable[[Any], bool]) -> ir.Value:
@@ -50,7 +54,7 @@ class Either:
     def __deepcopy__(self, memo: Any) -> Either:
         """The selector is not data, and nor is an option that is known by its identity."""
         options = self.options.items()
-        copies = {k: x if k[0] == "object" else copy.deepcopy(x, memo) for k, x in options}
+        copies = {k: x if isinstance(k, ByIdentity) else copy.deepcopy(x, memo) for k, x in options}
         return Either(self.selector, copies)
 
     def __repr__(self) -> str:
@@ -67,7 +71,7 @@ class Either:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = refuse
 
 
-def either(selector: ir.Value, options: dict[Any, Any]) -> Any:
+def either(selector: ir.Value, options: dict[Signature, Any]) -> Any:
     return Either(selector, options) if len(options) > 1 else next(iter(options.values()))
 
 

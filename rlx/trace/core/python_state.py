@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import collections
-import types
-from collections.abc import Hashable, MutableMapping, MutableSequence, MutableSet
+from collections.abc import Callable, Hashable, MutableMapping, MutableSequence, MutableSet
 from typing import Any, NamedTuple
 
 from rlx.errors import TraceError
@@ -84,7 +83,7 @@ class Contents(_Place):
         self.container.fill(self.owner, *value)
 
 
-def cells_of(function: types.FunctionType) -> list[Cell]:
+def cells_of(function: Callable[..., object]) -> list[Cell]:
     return list(map(Cell, function.__closure__ or (), function.__code__.co_freevars))
 
 

@@ -15,7 +15,6 @@ from rlx import ir
 from rlx.errors import Source, TraceError, user_source
 from rlx.ir import builder
 from rlx.trace.core.budget import Budget
-from rlx.trace.numpy import load_families
 
 if TYPE_CHECKING:
     from rlx.trace.core.runtime_errors import Failure
@@ -89,6 +88,25 @@ class NeedsValues(BaseException):
         self.inputs = inputs
 
 
+class Retrace(BaseException):
+    """Not a refusal: a part of the program is to be undone, and traced in another way."""
+
+
+class Unroll(Retrace):
+    """The loop being rolled is better run in Python. Raise it only under a loop that can be."""
+
+    def __init__(self, what: str, *, hint: str = "") -> None:
+        """`explain` shows `what`. So does the refusal, with the `hint`, if the loop is too long."""
+        self.what, self.hint, self.where = what, hint, user_source()
+
+
+class Mark(NamedTuple):
+    """How long the trace's lists were at some moment."""
+
+    failures: int
+    loops: int
+
+
 class LoopDecision(NamedTuple):
     """Whether a loop became a While or ran in Python, and why, for `explain`."""
 
@@ -105,7 +123,6 @@ class Trace:
     owner: Callable[[], contextlib.AbstractContextManager[None]] | None = None
 
     def __init__(self, scope: ir.Scope) -> None:
-        load_families()
         self.scope, self.budget = scope, Budget()
         scope.rewriter = self.budget.count_operation
         self.regions, self.print_options = [Region(start=0)], np.get_printoptions()
@@ -129,13 +146,13 @@ class Trace:
         #: How often a storage that others are linked to has changed.
         self.hub_writes = 0
         #: When each list's rows were made, for each time that they turned out to vary more.
-        self.revised: list[int] = []
+        self.revised_formats: list[int] = []
         #: The results of functions with a `functools.cache`.
         self.remembered: dict[tuple[Any, ...], Any] = {}
         #: Whether the generator about to be started is to give its loops, and not its first item.
         self.wants_loops = False
         #: When a shape last had a traced size in it.
-        self.sized = 0
+        self.last_traced_size = 0
         #: Iterators whose position depends on the data.
         self.spent: dict[int, Any] = {}
         self._births: dict[int, tuple[int, Any]] = {}
@@ -149,6 +166,13 @@ class Trace:
 
     def decide(self, *, rolled: bool, reason: str) -> None:
         self.loops.append(LoopDecision(user_source(), rolled, reason))
+
+    def mark(self) -> Mark:
+        return Mark(len(self.failures), len(self.loops))
+
+    def rewind(self, mark: Mark) -> None:
+        """Forget what has been listed since `mark`, by code that will be traced again."""
+        del self.failures[mark.failures :], self.loops[mark.loops :]
 
     def made(self, thing: Any) -> Any:
         """Note that the program has just made a mutable Python object."""

@@ -7,7 +7,7 @@ import functools
 import itertools
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rlx import ir
 from rlx.errors import Error, Source, TraceError, is_library_file
@@ -15,68 +15,29 @@ from rlx.ir import integers
 from rlx.ir.builder import current_scope
 from rlx.ir.compose import close_if
 from rlx.ir.types import INT64
+from rlx.trace.arrays import operations
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.python_state import DEAD, Cell, Contents, SavedContents, cells_of
+from rlx.trace.core.python_state import DEAD, Cell, Contents
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
-from rlx.trace.core.state import UNBOUND, Marker, Place, Region, Register, current, peek
+from rlx.trace.core.state import UNBOUND, Place, Region, Register, Retrace, current, peek
+from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Path, Rebuilder, Snapshot, StateLayout
+from rlx.trace.flow.list_room import MOST_LISTS, GrowthError, make_room
+from rlx.trace.flow.signals import NO_VARIABLES, Block, Signal, Variables, jumped, ran_to_end
 from rlx.trace.host.results import TreeTemplate
-from rlx.trace.numpy import operators
 from rlx.trace.syntax.source import in_python
 
-#: The most lists that one branch or loop may extend. One that a library makes inside it seems
-#: older than it, and is another at each attempt to make room.
-MOST_LISTS = 40
 Thunk = Callable[[], Any]
 
-# A block of statements returns how it ended: None if it ran through, or one of these signals.
-BREAK, CONTINUE = Marker("break"), Marker("continue")
-
-
-class Return(NamedTuple):
-    value: Any
-
-
-class Variables(NamedTuple):
-    """The local variables that a statement assigns, and which are read after each way out of it."""
-
-    #: A function that closes over them.
-    closure: Any = None
-    through: Collection[str] = ()
-    broken: Collection[str] = ()
-    continued: Collection[str] = ()
-    returned: Collection[str] = ()
-
-    def places(self) -> tuple[Place, ...]:
-        return tuple(cells_of(self.closure)) if self.closure else ()
-
-    def live(self, signal: Any) -> set[str]:
-        after = {id(None): self.through, id(BREAK): self.broken, id(CONTINUE): self.continued}
-        return {name for x in options_of(signal) for name in after.get(id(x), self.returned)}
-
-
-NO_VARIABLES = Variables()
 #: The root under which a region's own result is joined.
 RESULT = "result"
 
 
 class Unreachable(BaseException):
     """Every path to this point has failed, so there is nothing more to trace."""
-
-
-class GrowthError(TraceError):
-    """A container has different sizes on different paths. A loop around may see to that."""
-
-    def __init__(self, place: Contents, states: list[SavedContents]) -> None:
-        keys = ", or which keys," * isinstance(place.owner, dict)
-        super().__init__(
-            f"How many items {place.name} has{keys} depends on the data here.",
-            hint="Allocate an array at its full size, fill it in, and slice it at the end.",
-        )
-        self.place, self.longest = place, max(states, key=lambda parts: len(parts.children))
 
 
 def fail(error: BaseException) -> None:
@@ -128,16 +89,17 @@ def tentatively(variables: Variables) -> Iterator[None]:
     """Take back all that is traced inside, if it ends in a refusal."""
     trace, scope, own = current(), current_scope(), variables.places()
     region = Region(journal={place: place.get() for place in own}, variables=own)
-    depth, nodes, failures = len(trace.regions), len(scope.nodes), len(trace.failures)
-    loops, remembered = len(trace.loops), dict(trace.remembered)
+    depth, nodes = len(trace.regions), len(scope.nodes)
+    mark, remembered = trace.mark(), dict(trace.remembered)
     trace.regions.append(region)
     try:
         yield
-    except Error:
+    except (Error, Retrace):
         region.undo()
         scope.truncate(nodes)
         trace.remembered = remembered
-        del trace.regions[depth + 1 :], trace.failures[failures:], trace.loops[loops:]
+        trace.rewind(mark)
+        del trace.regions[depth + 1 :]
         raise
     finally:
         del trace.regions[depth]
@@ -155,15 +117,6 @@ def state_of(places: Iterable[Place], outcome: Any, dead: Collection[Place] = ()
         else:
             roots[place] = place if isinstance(place, Storage) else place.get()
     return roots | {RESULT: outcome}
-
-
-def dead_variables(own: Iterable[Place], variables: Variables | None, signal: Any) -> list[Place]:
-    if variables is None or current().catching:
-        return []
-    live = variables.live(signal)
-    # A class changes the spelling of a private name, so that it is not found among the live ones.
-    named = (place for place in own if isinstance(place, Cell) and "__" not in place.name)
-    return [place for place in named if place.name not in live]
 
 
 def install(layout: StateLayout, values: dict[Path, ir.Value]) -> Any:
@@ -216,7 +169,7 @@ def _join(
     for scope, (outcome, written) in zip(scopes, ends):
         Region(journal=written).undo()
         with scope:
-            roots = state_of(places, outcome, dead_variables(own, variables, outcome))
+            roots = state_of(places, outcome, variables.dead(own, outcome) if variables else ())
             if ignore_first and scope is scopes[0]:
                 roots[RESULT] = DEAD
             snapshots.append(Snapshot(roots, start))
@@ -249,13 +202,13 @@ def branch(
         return then() if known else otherwise()
     assert isinstance(predicate, ir.Value)
     trace = current()
-    error, failures, loops = trace.error.value, len(trace.failures), len(trace.loops)
+    error, mark = trace.error.value, trace.mark()
     for attempt in itertools.count():
         try:
             outcome = _join(predicate, (then, otherwise), variables.places(), variables)
         except GrowthError as growth:
-            del trace.failures[failures:], trace.loops[loops:]
-            if attempt > MOST_LISTS or not trace.outside.hooks.make_room(growth):
+            trace.rewind(mark)
+            if attempt > MOST_LISTS or not make_room(growth):
                 raise
         else:
             break
@@ -346,11 +299,11 @@ def is_builtin_type(cls: type) -> bool:
 @splitting
 def boolean(x: Any) -> Any:
     """Python's `bool(x)`, which may be traced."""
-    if containers.is_open(x):
-        return True if len(x) > 1 else boolean(x[-1].count)
+    if growing := GrowingList.of(x):
+        return True if growing.fixed_count else boolean(number(growing.row_count()))
     if method := special(x, "__bool__") or special(x, "__len__"):
         return boolean(method())
-    return number(operators.truth(x))
+    return number(operations.truth(x))
 
 
 def truth(x: Any) -> ir.Value | bool:
@@ -358,18 +311,13 @@ def truth(x: Any) -> ir.Value | bool:
     return outcome.value if isinstance(outcome, Tracer) else outcome
 
 
-def then(signal: Any, rest: Thunk, variables: Variables = NO_VARIABLES) -> Any:
+def then(signal: Signal, rest: Block, variables: Variables = NO_VARIABLES) -> Signal:
     """Run the `rest` of a block on the paths where the statement before it ran through."""
     if not isinstance(signal, Either):
         return rest() if signal is None else signal
-    return branch(
-        signal.holds(lambda x: x is None),
-        rest,
-        lambda: signal.only(lambda x: x is not None),
-        variables,
-    )
+    return branch(ran_to_end(signal), rest, lambda: jumped(signal), variables)
 
 
-def returned(signal: Any) -> Any:
+def returned(signal: Signal) -> Any:
     """What a function returns, given how its body ended."""
     return split(signal, lambda x: None if x is None else x.value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,20 +18,22 @@ from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.python_state import DEAD
 from rlx.trace.core.runtime_errors import Failure, may_have_failed
 from rlx.trace.core.state import Region, current
-from rlx.trace.flow import branches, growing_lists
-from rlx.trace.flow.branches import Thunk, Unreachable, Variables
+from rlx.trace.flow import branches, row_formats
+from rlx.trace.flow.branches import Unreachable
+from rlx.trace.flow.signals import Block, Raised, Signal, Variables
 
 
 def attempt(
-    body: Thunk,
+    body: Block,
     caught: Callable[[], Any],
-    handle: Callable[[BaseException], Any],
-    otherwise: Thunk,
+    handle: Callable[[BaseException], Signal],
+    otherwise: Block,
     inspected: bool,
     variables: Variables,
-) -> Any:
+) -> Signal:
     """A `try` statement. `inspected` says whether a handler looks at more than the error's type."""
-    trace, raised, signal = current(), None, DEAD
+    trace, raised = current(), None
+    signal: Any = DEAD
     first, error = len(trace.failures), trace.error.value
     trace.catching += 1
     try:
@@ -60,11 +62,11 @@ def attempt(
         if isinstance(exception, caught()) and not isinstance(exception, Error):
             groups.setdefault(code if inspected else type(exception), []).append((code, exception))
 
-    def recover(exception: BaseException) -> Any:
+    def recover(exception: BaseException) -> Signal:
         trace.assign(trace.error, ir.constant(0, np.int32))
         return handle(exception)
 
-    def dispatch(rest: list[list[tuple[int, BaseException]]]) -> Any:
+    def dispatch(rest: list[list[tuple[int, BaseException]]]) -> Signal:
         if not rest:
             if signal is DEAD:
                 raise Unreachable
@@ -89,21 +91,15 @@ def throwable(error: Any) -> Any:
     return branches.split(error, throw) if isinstance(error, Either) else error
 
 
-class _Raised(NamedTuple):
-    """The signal of a block that ended in an exception, on its way through `finally`."""
-
-    error: BaseException
-
-
-def conclude(body: Thunk, final: Thunk, variables: Variables) -> Any:
+def conclude(body: Block, final: Block, variables: Variables) -> Signal:
     """`try` with `finally`."""
 
-    def resume(signal: Any) -> Any:
-        if isinstance(signal, _Raised):
+    def resume(signal: Signal) -> Signal:
+        if isinstance(signal, Raised):
             raise throwable(signal.error)
         return signal
 
-    signal = attempt(body, lambda: BaseException, _Raised, lambda: None, True, variables)
+    signal = attempt(body, lambda: BaseException, Raised, lambda: None, True, variables)
     return branches.then(final(), lambda: branches.split(signal, resume, variables), variables)
 
 
@@ -112,7 +108,7 @@ def _stand_in(failure: Failure) -> BaseException:
     values = [register.value for register in failure.details]
     with contextlib.suppress(Error):
         exception = failure.make(*map(new_array, values))
-        growing_lists.read_only([exception.args, list(vars(exception).values())])
+        row_formats.read_only([exception.args, list(vars(exception).values())])
         return exception
     exception = failure.make(*(np.zeros(x.shape, x.dtype) for x in values))
     if values:

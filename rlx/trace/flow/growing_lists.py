@@ -1,8 +1,14 @@
-"""Lists that a loop or a branch appends to. Their last item, a `Tail`, stands for all it added."""
+"""Lists and deques whose length the data decides.
+
+A list may start to grow that way in mid-life, when several variables already refer to it, so it
+has to remain the same Python object. It keeps the *fixed* items that it had, and gets one more: a
+`Tail`, whose arrays hold all the rest as rows. Its `len` and its last item are then meaningless.
+`GrowingList` is a handle on such a list, and the only way to use one.
+"""
 
 from __future__ import annotations
 
-import enum
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,487 +17,240 @@ import numpy as np
 from rlx import ir, passes
 from rlx.errors import TraceError
 from rlx.ir import integers
-from rlx.ir.types import FLOAT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import indexing, operations
-from rlx.trace.arrays.storage import Storage, entangle, with_hubs
-from rlx.trace.arrays.tracer import PYTHON_TYPES, Kind, Tracer, new_array, number
-from rlx.trace.arrays.views import Start, Strides
+from rlx.trace.arrays.storage import entangle
+from rlx.trace.arrays.tracer import Tracer, new_array, number
+from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.containers import Tail, is_open
-from rlx.trace.core.path_dependent import Either, either, options_of
+from rlx.trace.core.containers import Tail
 from rlx.trace.core.python_state import will_change
-from rlx.trace.core.runtime_errors import check, refuse_unless
-from rlx.trace.core.state import current, now
-from rlx.trace.flow import branches
-from rlx.trace.flow.joins import Signature, signature_of
-from rlx.trace.host.results import TreeTemplate
+from rlx.trace.core.runtime_errors import refuse_unless
+from rlx.trace.core.state import current
+from rlx.trace.flow.row_formats import RowFormat, typical
 
-_CODE = np.dtype(np.int8)
-#: How many different strings or members of an enum one place in the rows may hold.
-_MOST_LABELS = 64
+ListOrDeque = list[Any] | collections.deque[Any]
+#: How many rows to make room for, given the bytes of one.
+Room = Callable[[int], int]
 
 
 class Uneven(TraceError):
-    """The trips of a loop do not all append as many items."""
-
-
-class _Model:
-    """What each row is like: a number, an array, a label such as a string, or a tree of those.
-
-    Unless it is `strict`, rows may differ in the kind of a number, as `0`, `0.5` and a float64 do.
-    The stacks of the leaves are then followed by one that tells the variant of each but an array.
-    """
-
-    def __init__(self, item: Any, *, strict: bool) -> None:
-        self.item, self.strict, self.born = containers.map_tree(typical, item), strict, now()
-        self.outline = list(map(signature_of, containers.nodes(self.item)))
-        #: For each leaf, the signatures that it has had.
-        self.variants = [[signature_of(x)] for x in _numbers(self.item)]
-        self.types = [_type_of(s) for (s,) in self.variants]
-        self.coded = [i for i, (s,) in enumerate(self.variants) if s[0] != "array" and not strict]
-        #: Where NumPy would have put each array's elements, if that is the same in every row.
-        self.strides = list(map(_strides, _numbers(self.item)))
-        #: The storages of the arrays appended, and whether two rows may be one array.
-        self.sources: set[Storage] = set()
-        self.repeats = False
-        #: Whether the stacks must keep their size.
-        self.is_sized = strict
-        if any(axes.is_ragged(x.shape) for x in self.types) or not self.fits(item):
-            raise _mismatch()
-
-    def fits(self, item: Any) -> bool:
-        found = [options_of(node) for node in containers.nodes(item)]
-        return len(found) == len(self.outline) and all(map(self._holds, self.outline, found))
-
-    def _holds(self, usual: Signature, options: list[Any]) -> bool:
-        if not self.strict and _is_label(usual):
-            return all(_is_label(signature_of(x)) for x in options)
-        if self.strict or usual[0] != "scalar":
-            return all(signature_of(x) == usual for x in options)
-        allowed = [("scalar", kind, usual[2]) for kind in (Kind.PYTHON, Kind.SCALAR)]
-        allowed += [signature_of(0)] * (usual[2] == FLOAT64)
-        # A None that a test has ruled out is still among the options.
-        present = [x for x in options if x is not None]
-        return bool(present) and all(signature_of(x) in allowed for x in present)
-
-    def made_of(self, leaves: list[Any]) -> Any:
-        rest = iter(leaves)
-        return containers.map_tree(lambda x: next(rest) if _is_stored(x) else x, self.item)
-
-    def __call__(self, count: Any, head: Any, *stacks: Any) -> list[Any]:
-        """The items, on the host."""
-        columns = [
-            np.asarray(x) if s[0] == "scalar" else x for x, (s, *_) in zip(stacks, self.variants)
-        ]
-        codes = {i: np.asarray(x) for i, x in self.codes(stacks).items()}
-
-        def leaf(row: int, i: int) -> Any:
-            row = (head + row) % len(columns[i])
-            signature = self.variants[i][codes[i][row] if i in codes else 0]
-            if _is_label(signature):
-                return _label(signature)
-            tag, kind, dtype = signature
-            if tag == "array":
-                return columns[i][row, ...]
-            return PYTHON_TYPES[dtype](columns[i][row]) if kind is Kind.PYTHON else columns[i][row]
-
-        items = [self.made_of([leaf(row, i) for i in range(len(columns))]) for row in range(count)]
-        has_text = any(isinstance(x, containers.Text) for x in containers.nodes(self.item))
-        return TreeTemplate(items)() if has_text else items
-
-    def codes(self, stacks: Sequence[Any]) -> dict[int, Any]:
-        """The stacks that tell variants apart, for the leaves that have several."""
-        pairs = zip(self.coded, stacks[len(self.types) :])
-        return {i: stack for i, stack in pairs if len(self.variants[i]) > 1}
-
-    def include(self, numbers: list[Any]) -> None:
-        """Allow for a row of these. A loop that has read rows before must then be traced again."""
-        before = self.strides, self.variants
-        pairs = zip(self.strides, map(_strides, numbers))
-        self.strides = [old if old == new else None for old, new in pairs]
-        self.variants = [
-            list(dict.fromkeys([*known, *map(signature_of, options_of(x))]))
-            for known, x in zip(self.variants, numbers)
-        ]
-        if any(len(found) > _MOST_LABELS for found in self.variants):
-            raise _mismatch()
-        if (self.strides, self.variants) != before:
-            current().revised.append(self.born)
-
-    def note_source(self, storage: Storage) -> None:
-        trace, sources = current(), {*with_hubs(storage), *storage.twins}
-        start = max((region.start for region in trace.regions if region.is_loop), default=0)
-        again = sources & self.sources or any(x.born < start for x in with_hubs(storage))
-        self.sources.update(with_hubs(storage))
-        if again and not self.repeats:
-            self.repeats = True
-            trace.revised.append(self.born)
-
-
-def typical(*items: Any) -> Any:
-    """Of the things that `items` may be, the one whose stack can best hold the others."""
-
-    def width(x: Any) -> tuple[bool, ...]:
-        tag, *details = signature_of(x)
-        return x is not None, tag == "scalar" and details[1] == FLOAT64
-
-    return max((option for x in items for option in options_of(x)), key=width)
-
-
-def _strides(x: Any) -> Strides:
-    found = {option.map.strides if isinstance(option, Tracer) else () for option in options_of(x)}
-    return found.pop() if len(found) == 1 else None
-
-
-def _is_number(x: Any) -> bool:
-    return signature_of(typical(x))[0] in ("array", "scalar")
-
-
-def _label(signature: Signature) -> Any:
-    return signature[1].thing if signature[0] == "object" else signature[-1]
-
-
-def _is_label(signature: Signature) -> bool:
-    return signature[0] in ("equal", "object") and isinstance(_label(signature), str | enum.Enum)
-
-
-def _is_stored(x: Any) -> bool:
-    return _is_number(x) or _is_label(signature_of(typical(x)))
-
-
-def _numbers(item: Any) -> list[Any]:
-    return list(filter(_is_stored, containers.leaves(item)))
-
-
-def _type_of(signature: Signature) -> ir.Type:
-    if _is_label(signature):
-        return ir.Type(_CODE)
-    return ir.Type(*signature[1:]) if signature[0] == "array" else ir.Type(signature[2])
-
-
-def _code(x: Any, variants: list[Signature]) -> ir.Value:
-    def code(option: Any) -> ir.Value:
-        return ir.constant(variants.index(signature_of(option)), _CODE)
-
-    return x.select(code) if isinstance(x, Either) else code(x)
-
-
-def present(x: Any) -> Any:
-    if not isinstance(x, Either):
-        return x
-    what = "A list of numbers has None in it on this path."
-    refuse_unless(x.holds(lambda option: option is not None), what, "Use NaN in place of None.")
-    return x.only(lambda option: option is not None)
-
-
-def _stored(x: Any, dtype: np.dtype) -> ir.Value:
-    value = operations.asarray(x, dtype).value
-    if dtype == FLOAT64 and signature_of(0) in map(signature_of, options_of(x)):
-        whole = (
-            x.holds(lambda y: signature_of(y) == signature_of(0))
-            if isinstance(x, Either)
-            else ir.TRUE
-        )
-        what = "A list whose length depends on the data gets floats, and an int past 2**53."
-        refuse_unless(~whole | (ir.ops.absolute(value) < 2.0**53), what, "Make it a float.")
-    return value
-
-
-def _mismatch() -> TraceError:
-    return TraceError(
-        "The items of a list whose length or order depends on the data differ in type or in shape.",
-        hint="Allocate an array at its full size, fill it in, and slice it at the end.",
-    )
-
-
-def _row(stack: Tracer, i: Start) -> Tracer:
-    rank = stack.ndim - 1
-    steps = ([int(axis == source - 1) for axis in range(rank)] for source in range(rank + 1))
-    return Tracer(stack.storage, stack.map.mapped([i, *[0] * rank], steps, stack.dims[1:]))
-
-
-def _place(rows: Tail, position: Any) -> Any:
-    """The row that holds the item at a position."""
-    head = indexing.integer(rows.head)
-    if isinstance(head, int) and (not head or isinstance(position, int)):
-        return (head + position) % capacity(rows) if head else position
-    return (position + head) % capacity(rows)
-
-
-def _in_order(rows: Tail) -> Sequence[Tracer]:
-    """The stacks, with the first item in the first row."""
-    if isinstance(rows.head, int) and not rows.head:
-        return rows.stacks
-    places = _place(rows, ir.ops.iota(size=capacity(rows)))
-    return [new_array(ir.ops.gather(stack.value, places)) for stack in rows.stacks]
-
-
-def _item(rows: Tail, position: Start) -> Any:
-    model, codes, i = rows.model, rows.model.codes(rows.stacks), _place(rows, position)
-
-    def variant(leaf: int, signature: Signature) -> Any:
-        if _is_label(signature):
-            return _label(signature)
-        row = _row(rows.stacks[leaf], i)
-        if signature[0] == "array":
-            if model.repeats and row.storage not in row.storage.twins:
-                row.storage.twins.append(row.storage)
-            return Tracer(row.storage, row.map._replace(strides=model.strides[leaf]))
-        # Known rows stay views of one stack, which makes an array of them cheap. Others are read
-        # at once, so that the stack can be written in place.
-        stays = signature[2] == row.dtype and isinstance(i, int)
-        view = row if stays else new_array(ir.astype(row.value, signature[2]))
-        return Tracer(view.storage, view.map, signature[1])
-
-    def leaf(position: int, signatures: list[Signature]) -> Any:
-        options: dict[Any, Any] = {x: variant(position, x) for x in signatures}
-        selector: ir.Value = current().label(signatures[0])
-        for code, signature in enumerate(signatures[1:], 1):
-            taken = ir.ops.equal(_row(codes[position], i).value, code)
-            selector = ir.select(taken, current().label(signature), selector)
-        return either(selector, options)
-
-    return model.made_of([leaf(*pair) for pair in enumerate(model.variants)])
-
-
-def freeze(item: Any) -> Any:
-    """A container among the rows is a copy, so neither it nor the original may change."""
-    current().doubles |= {id(x): (x,) for x in containers.nodes(item) if containers.is_mutable(x)}
-    return item
-
-
-def read_only(copy: Any) -> Any:
-    """What stands for things that the program may also hold, and so must not be changed."""
-    for x in (option for part in containers.nodes(copy) for option in options_of(part)):
-        if isinstance(x, Tracer) and x.kind is Kind.ARRAY:
-            x.writeable = None
-    return freeze(copy)
-
-
-def capacity(rows: Tail) -> int:
-    return axes.bound(rows.stacks[0].dims[0]) if rows.stacks else 1 << 62
-
-
-def open_rows(items: list[Any], like: Any, room: Callable[[int], int], *, strict: bool) -> None:
-    """Make ready for items `like` one, as many as `room(the bytes of one)`."""
-    model = like.model if isinstance(like, Tail) else _Model(like, strict=strict)
-    size = max(room(row_bytes(model)), 1)
-    types = model.types + [ir.Type(_CODE)] * len(model.coded)
-    will_change(items)
-    items.append(Tail(model, 0, 0, *(operations.full((size, *x.shape), 0, x.dtype) for x in types)))
-
-
-def row_bytes(model: _Model) -> int:
-    return sum(x.nbytes for x in model.types)
-
-
-def _restack(items: Any, count: Start, stacks: Sequence[Tracer], head: Start = 0) -> None:
-    """Give the rows new stacks, so that the items that have been read stay as they are."""
-    rows = items[-1]
-    if rows.model.strict:
-        raise Uneven("This loop does more than append to a list.")
-    _share_memory(stacks, rows)
-    will_change(items)
-    items[-1] = Tail(rows.model, number(count), number(head), *stacks)
-
-
-def _share_memory(stacks: Sequence[Tracer], rows: Tail) -> None:
-    """The arrays among the items are the same ones in new stacks. Numbers have no memory."""
-    for new, old, (signature, *_) in zip(stacks, rows.stacks, rows.model.variants):
-        if signature[0] == "array":
-            entangle(new.storage, old.storage)
-
-
-def enlarge(items: list[Any], room: Callable[[int], int]) -> None:
-    """Make ready for `room(the bytes of one)` more items."""
-    spare = current().made([])
-    open_rows(spare, items[-1], room, strict=False)
-    _restack(items, indexing.integer(items[-1].count), _stacked(items[-1], spare[0]))
-
-
-def _stacked(*parts: Tail) -> list[Tracer]:
-    return [operations.concatenate(list(stacks), 0) for stacks in zip(*map(_in_order, parts))]
-
-
-def absorb(items: list[Any], room: Callable[[int], int] = lambda size: 0) -> None:
-    """Make rows of all the items, so that their positions can depend on the data."""
-    if not is_open(items):
-        open_rows(items, typical(*items), room, strict=False)
-    *fixed, rows = items
-    if fixed:
-        first = current().made([])
-        open_rows(first, rows, lambda _: len(fixed), strict=False)
+    """A loop that was taken to append as many items on each trip does something else."""
+
+
+class GrowingList:
+    """A handle on a list or a deque that ends in a `Tail`. It has no state of its own."""
+
+    __slots__ = ("items",)
+
+    def __init__(self, items: ListOrDeque) -> None:
+        self.items = items
+
+    @staticmethod
+    def of(x: Any) -> GrowingList | None:
+        """The handle on `x`, or None if it is anything but a growing list."""
+        return GrowingList(x) if containers.has_tail(x) else None
+
+    @staticmethod
+    def start(items: ListOrDeque, like: Any, room: Room, *, strict: bool = False) -> GrowingList:
+        """Give `items` an empty tail, for items `like` one, or like those of another `Tail`."""
+        format = like.format if isinstance(like, Tail) else RowFormat(like, strict=strict)
+        will_change(items)
+        items.append(_empty_tail(format, room))
+        return GrowingList(items)
+
+    @staticmethod
+    def absorb(items: ListOrDeque, room: Room = lambda size: 0) -> GrowingList:
+        """Move all the items into the tail, so that the data can decide their positions too."""
+        growing = GrowingList.of(items) or GrowingList.start(items, typical(*items), room)
+        if fixed := growing.fixed:
+            front = GrowingList.start(current().made([]), growing.tail, lambda _: len(fixed))
+            for item in fixed:
+                front.append(item)
+            growing._restack(growing.length(), _stacked(front.tail, growing.tail))
+            _share_memory(growing.tail.stacks, front.tail)
+            growing._refill([growing.tail])
+        return growing
+
+    @staticmethod
+    def absorb_window(window: collections.deque[Any], like: Any) -> GrowingList:
+        """`absorb` for a deque with a `maxlen`, which never needs more room than that."""
+        fixed = list(window)
+        will_change(window)
+        window.clear()
+        growing = GrowingList.start(window, typical(like, *fixed), lambda _: window.maxlen or 0)
+        growing.format.is_sized = True
         for item in fixed:
-            append(first, item)
-        _restack(items, length(items), _stacked(first[0], rows))
-        _share_memory(items[-1].stacks, first[0])
-        _keep(items, [items[-1]])
+            growing.append(item)
+        return growing
 
+    @property
+    def tail(self) -> Tail:
+        """Each change to the list gives it a new one, so that a region can undo the change."""
+        return self.items[-1]
 
-def open_window(window: Any, like: Any) -> None:
-    """Make rows of a deque with a `maxlen`, which needs no more room than that."""
-    fixed = list(window)
-    will_change(window)
-    window.clear()
-    open_rows(window, typical(like, *fixed), lambda _: window.maxlen, strict=False)
-    window[0].model.is_sized = True
-    for item in fixed:
-        append(window, item)
+    @property
+    def format(self) -> RowFormat:
+        return self.tail.format
 
+    @property
+    def fixed(self) -> list[Any]:
+        """The ordinary items, which come before those in the tail."""
+        return list(self.items)[:-1]
 
-def _keep(items: Any, kept: list[Any]) -> None:
-    items.clear()
-    items.extend(kept)
+    @property
+    def fixed_count(self) -> int:
+        return len(self.items) - 1
 
+    @property
+    def capacity(self) -> int:
+        return capacity(self.tail)
 
-def rearrange(items: list[Any], sources: ir.Value, change: int = 0) -> None:
-    """Move the items at `sources` to the front, and add `change` to their number."""
-    places = _place(items[-1], sources)
-    moved = [new_array(ir.ops.gather(stack.value, places)) for stack in items[-1].stacks]
-    _restack(
-        items, integers.clamp(integers.linear((1, length(items)), (1, change)), 0, None), moved
-    )
+    def row_count(self) -> Start:
+        """How many items are in the tail. This exceeds `capacity` once the call has failed."""
+        return indexing.integer(self.tail.count)
 
+    def length(self) -> Start:
+        rows = integers.clamp(self.row_count(), 0, self.capacity)
+        return integers.linear((1, self.fixed_count), (1, rows))
 
-def trim(items: list[Any], front: Start, back: Start) -> None:
-    """Drop some items at each end."""
-    rows, count = items[-1], integers.linear((1, length(items)), (-1, front), (-1, back))
-    stacks = [new_array(stack.value) for stack in rows.stacks]
-    _restack(items, integers.clamp(count, 0, None), stacks, _place(rows, front))
-
-
-def _set_row(stack: Tracer, i: Start, value: ir.Value) -> None:
-    # Not an ordinary write, which would put the stack's twins in doubt.
-    stack.storage.replace(_row(stack, i).map.write(stack.storage.read(), value))
-
-
-def put(rows: Tail, position: Start, item: Any) -> None:
-    """Write an item into a row that nothing has been read from."""
-    trace, place = current(), _place(rows, position)
-    older = (
-        trace.birth(x) <= trace.conditional.start
-        for x in containers.nodes(item)
-        if containers.is_mutable(x)
-    )
-    if not rows.model.fits(item) or any(older):
-        raise _mismatch()
-    numbers = list(map(present, _numbers(freeze(item))))
-    rows.model.include(numbers)
-    for i, codes in rows.model.codes(rows.stacks).items():
-        _set_row(codes, place, _code(numbers[i], rows.model.variants[i]))
-    for stack, x in zip(rows.stacks, numbers):
-        if _is_number(x):
-            _set_row(stack, place, _stored(x, stack.dtype))
-        for array in options_of(x):
-            if isinstance(array, Tracer) and array.kind is Kind.ARRAY:
-                entangle(stack.storage, array.storage)
-                rows.model.note_source(array.storage)
-
-
-def append(items: list[Any], item: Any) -> None:
-    will_change(items)
-    if not is_open(items):
-        return items.append(item)
-    if containers.is_window(items):
-        excess = integers.linear((1, length(items)), (1, 1 - items.maxlen))
-        trim(items, integers.clamp(excess, 0, 1), 0)
-    rows, position = items[-1], indexing.integer(items[-1].count)
-    put(rows, position, item)
-    count = number(integers.linear((1, position), (1, 1)))
-    items[-1] = Tail(rows.model, count, rows.head, *rows.stacks)
-    if not rows.model.strict and integers.bounds(position)[1] >= capacity(rows):
-        refuse_unless(
-            ir.index(position) < capacity(rows),
-            f"A list gets more than the {capacity(rows):,} items that there is room for.",
-            "Loop over a `range` with a `break`, or fill in an array.",
+    def constant_row_count(self) -> int | None:
+        """`row_count` if it follows from constants, though the loop that counts it uses data."""
+        count = self.row_count()
+        if not isinstance(count, ir.Value) or count.node is None:
+            return count if isinstance(count, int) else None
+        # Cut a copy of the loop down to what the count needs, and try to evaluate that.
+        node, position = count.node, count.node.outputs.index(count)
+        alone = ir.build(
+            lambda *inputs: [ir.copy_node(node, inputs)[position]], [x.type for x in node.inputs]
         )
-    return None
+        with ir.Scope():  # The copy must not join the program, as it may print.
+            known = ir.known(ir.inline(passes.eliminate_dead_code(alone), node.inputs)[0])
+        return None if known is None else int(known)
+
+    def read(self, position: Start) -> Any:
+        """The item at a position in the tail, which is not checked."""
+        return self.format.read(self.tail.stacks, _row_of(self.tail, position))
+
+    def columns(self) -> list[Tracer]:
+        """Each leaf of the tail's items, as a ragged array."""
+        count = number(integers.linear((1, self.length()), (-1, self.fixed_count)))
+        return [stack[:count] for stack in _in_order(self.tail)[: len(self.format.leaf_types)]]
+
+    def require_a_float(self, count: Any) -> None:
+        """Refuse a call on which the `count` rows hold only ints, though their stacks are floats.
+
+        NumPy would make an array of ints of such a list, and the dtype is fixed when compiling.
+        """
+        if codes := self.format.int_codes(_in_order(self.tail)):
+            is_float = np.stack([stack[:count] != int_code for stack, int_code in codes])
+            refuse_unless(
+                operations.asarray(is_float.any()).value,
+                "This array is of floats on some paths, but here its items are all ints.",
+                "Append `0.0` rather than `0`.",
+            )
+
+    def copy(self, copy_fixed: Callable[[Any], Any]) -> ListOrDeque:
+        """A list that shares this one's tail, with `copy_fixed` of each of the other items."""
+        copied = current().made(self.items.copy())
+        GrowingList(copied)._refill([*map(copy_fixed, self.fixed), self.tail])
+        return copied
+
+    def append(self, item: Any) -> None:
+        will_change(self.items)
+        if containers.is_window(self.items):
+            excess = integers.linear((1, self.length()), (1, 1 - self.items.maxlen))
+            self.trim(integers.clamp(excess, 0, 1), 0)
+        tail, position = self.tail, self.row_count()
+        self.write(position, item)
+        count = number(integers.linear((1, position), (1, 1)))
+        self.items[-1] = Tail(tail.format, count, tail.head, *tail.stacks)
+        if not tail.format.strict and integers.bounds(position)[1] >= self.capacity:
+            refuse_unless(
+                ir.index(position) < self.capacity,
+                f"A list gets more than the {self.capacity:,} items that there is room for.",
+                "Loop over a `range` with a `break`, or fill in an array.",
+            )
+
+    def write(self, position: Start, item: Any) -> None:
+        """Put `item` at a position in the tail. Nothing may have been read from that row."""
+        self.format.write(self.tail.stacks, _row_of(self.tail, position), item)
+
+    def trim(self, front: Start, back: Start) -> None:
+        """Drop some items at each end. There must be no fixed items."""
+        count = integers.linear((1, self.length()), (-1, front), (-1, back))
+        stacks = [new_array(stack.value) for stack in self.tail.stacks]
+        self._restack(integers.clamp(count, 0, None), stacks, _row_of(self.tail, front))
+
+    def rearrange(self, sources: ir.Value, change: int = 0) -> None:
+        """Make item `i` the one that is at `sources[i]`, and add `change` to the length."""
+        rows = _row_of(self.tail, sources)
+        moved = [new_array(ir.ops.gather(stack.value, rows)) for stack in self.tail.stacks]
+        count = integers.linear((1, self.length()), (1, change))
+        self._restack(integers.clamp(count, 0, None), moved)
+
+    def enlarge(self, room: Room) -> None:
+        """Add `room` to the capacity."""
+        self._restack(self.row_count(), _stacked(self.tail, _empty_tail(self.format, room)))
+
+    def close(self, count: int) -> None:
+        """Make it a plain list again, given that its tail holds `count` items."""
+        for stack in self.tail.stacks:
+            stack.storage.read()  # This refuses if an array was written after it was appended.
+        self._refill(self.fixed + [self.read(i) for i in range(count)])
+
+    def _refill(self, items: list[Any]) -> None:
+        self.items.clear()
+        self.items.extend(items)
+
+    def _restack(self, count: Start, stacks: Sequence[Tracer], head: Start = 0) -> None:
+        """Give the tail new stacks. Items that were read are views of the old, which stay as is."""
+        if self.format.strict:
+            raise Uneven("This loop does more than append to a list.")
+        _share_memory(stacks, self.tail)
+        will_change(self.items)
+        self.items[-1] = Tail(self.format, number(count), number(head), *stacks)
 
 
-def counted(rows: Tail) -> int | None:
-    """How many rows a loop has added, if that follows from constants alone."""
-    count = indexing.integer(rows.count)
-    if not isinstance(count, ir.Value) or count.node is None:
-        return count if isinstance(count, int) else None
-    node, position = count.node, count.node.outputs.index(count)
-    alone = ir.build(
-        lambda *inputs: [ir.copy_node(node, inputs)[position]], [x.type for x in node.inputs]
-    )
-    with ir.Scope():  # The copy must not join the program, as it may print.
-        known = ir.known(ir.inline(passes.eliminate_dead_code(alone), node.inputs)[0])
-    return None if known is None else int(known)
+def append(items: ListOrDeque, item: Any) -> None:
+    """`items.append(item)`, for a plain list or a growing one."""
+    if growing := GrowingList.of(items):
+        growing.append(item)
+    else:
+        will_change(items)
+        items.append(item)
 
 
-def close_rows(items: list[Any], count: int) -> None:
-    """Put real items, views of the rows, in the place of `count` rows."""
-    for stack in items[-1].stacks:
-        stack.storage.read()  # It is in doubt if an array was written after it was appended.
-    *fixed, rows = items
-    _keep(items, fixed + [_item(rows, i) for i in range(count)])
+def capacity(tail: Tail) -> int:
+    """Items with nothing to store, such as None, take no room."""
+    return axes.bound(tail.stacks[0].dims[0]) if tail.stacks else 1 << 62
 
 
-def length(items: list[Any]) -> Start:
-    rows = items[-1]
-    count = integers.clamp(indexing.integer(rows.count), 0, capacity(rows))
-    return integers.linear((1, len(items) - 1), (1, count))
+def _empty_tail(format: RowFormat, room: Room) -> Tail:
+    return Tail(format, 0, 0, *format.empty_stacks(max(room(format.row_bytes), 1)))
 
 
-def item_at(items: list[Any], key: Any) -> Any:
-    fixed, size, given = len(items) - 1, ir.index(length(items)), ir.index(indexing.integer(key))
-    check((given < size) & (given >= -size), lambda: IndexError("list index out of range"))
-    position = (
-        indexing.integer(number(ir.select(given < 0, given + size, given)))
-        if integers.bounds(given)[0] < 0
-        else given
-    )
-
-    def among(first: int) -> Any:
-        if first == fixed:
-            return freeze(_item(items[-1], integers.linear((1, position), (-1, fixed))))
-        here = ir.ops.equal(ir.index(position), first)
-        return branches.branch(here, lambda: items[first], lambda: among(first + 1))
-
-    return among(0)
+def _row_of(tail: Tail, position: Any) -> Any:
+    """The row that holds the item at a position, or the rows for an array of positions."""
+    head = indexing.integer(tail.head)
+    if isinstance(head, int) and (not head or isinstance(position, int)):
+        return (head + position) % capacity(tail) if head else position
+    return (position + head) % capacity(tail)
 
 
-def columns(items: list[Any]) -> list[Tracer]:
-    """Each leaf of the rows, as a ragged array."""
-    rows = items[-1]
-    count = number(integers.linear((1, length(items)), (-1, len(items) - 1)))
-    return [stack[:count] for stack in _in_order(rows)[: len(rows.model.types)]]
+def _in_order(tail: Tail) -> Sequence[Tracer]:
+    """The stacks, with the first item in the first row."""
+    if isinstance(tail.head, int) and not tail.head:
+        return tail.stacks
+    rows = _row_of(tail, ir.ops.iota(size=capacity(tail)))
+    return [new_array(ir.ops.gather(stack.value, rows)) for stack in tail.stacks]
 
 
-def is_flat(item: Any) -> bool:
-    """Whether `item` is a number or an array, or a tuple or a list of those."""
-    return all(map(_is_number, item if isinstance(item, tuple | list) else [item]))
+def _stacked(*tails: Tail) -> list[Tracer]:
+    return [operations.concatenate(list(stacks), 0) for stacks in zip(*map(_in_order, tails))]
 
 
-def as_array(items: list[Any], function: Callable[[Any], Any]) -> Any:
-    """`function` of the list as a ragged array. An empty list has no dtype, so it goes as it is."""
-    *fixed, rows = items
-    if not rows.stacks or not is_flat(rows.model.item):
-        containers.refuse_growing_list(items)
-
-    def with_rows() -> Any:
-        parts, leaves = [operations.asarray(fixed)] if fixed else [], columns(items)
-        added: Any = leaves[0] if _is_number(rows.model.item) else np.stack(leaves, 1)
-        if not any(x.dtype == FLOAT64 for x in parts):
-            _require_a_float(rows, leaves)
-        return function(operations.concatenate([*parts, added], 0))
-
-    return branches.branch(ir.index(length(items)) > len(fixed), with_rows, lambda: function(fixed))
-
-
-def _require_a_float(rows: Tail, leaves: list[Tracer]) -> None:
-    """Stacks of floats that hold only ints would give an array the wrong dtype."""
-    floats = [i for i, x in enumerate(leaves) if x.dtype == FLOAT64]
-    whole, variants, codes = signature_of(0), rows.model.variants, rows.model.codes(_in_order(rows))
-    if floats and all(whole in variants[i] for i in floats):
-        is_float = [codes[i][: leaves[i].shape[0]] != variants[i].index(whole) for i in floats]
-        what = "This array is of floats on some paths, but here its items are all ints."
-        refuse_unless(
-            operations.asarray(np.stack(is_float).any()).value,
-            what,
-            "Append `0.0` rather than `0`.",
-        )
+def _share_memory(stacks: Sequence[Tracer], tail: Tail) -> None:
+    """In Python, the arrays in the new stacks would be the very ones that are in the old."""
+    for leaf in tail.format.arrays:
+        entangle(stacks[leaf].storage, tail.stacks[leaf].storage)

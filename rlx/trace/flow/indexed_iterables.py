@@ -13,15 +13,16 @@ import numpy as np
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import integers, ops
-from rlx.trace.arrays import indexing, operations
+from rlx.trace.arrays import dtypes, indexing, operations
 from rlx.trace.arrays.dims import length
-from rlx.trace.arrays.tracer import Kind, Tracer, number
+from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, require
-from rlx.trace.flow import growing_lists, untraced_callers
-from rlx.trace.flow.joins import signature_of
+from rlx.trace.flow import list_reads, untraced_callers
+from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.signatures import ScalarSignature, signature_of
 
 #: A loop over a list of this many numbers of one type is a loop over an array of them.
 FEWEST_NUMBERS = 32
@@ -89,8 +90,8 @@ def as_series(x: Any) -> Series | None:
         return range_series(x.start, x.stop, x.step) if abs(x.start) + abs(x.stop) < 2**62 else None
     if isinstance(x, Tracer) and x.ndim:
         return Series(length(x.dims[0]), lambda i: x[number(i)])
-    if containers.is_open(x):
-        return _of_open_list(x)
+    if growing := GrowingList.of(x):
+        return _of_growing_list(growing)
     if type(x) in (list, tuple) and len(x) >= FEWEST_NUMBERS and _are_alike(x):
         return _of_numbers(x)
     if isinstance(x, SeriesIterator):
@@ -100,9 +101,9 @@ def as_series(x: Any) -> Series | None:
 
 def _are_alike(items: Sequence[Any]) -> bool:
     """Python's own ints are left to it, as they have no limit there."""
-    kind = signature_of(items[0])
-    return kind[0] == "scalar" and all(
-        signature_of(x) == kind and type(x) is not int for x in items
+    first = signature_of(items[0])
+    return isinstance(first, ScalarSignature) and all(
+        signature_of(x) == first and type(x) is not int for x in items
     )
 
 
@@ -117,20 +118,20 @@ def _of_numbers(items: Sequence[Any]) -> Series:
         if not all(map(operator.is_, items, numbers)):
             raise TraceError("The list that it runs over changes.")
         found = operations.asarray(numbers)[number(i)]
-        return number(found.value) if signature_of(numbers[0])[1] is Kind.PYTHON else found
+        return number(found.value) if dtypes.is_python(numbers[0]) else found
 
     return Series(len(items), item)
 
 
-def _of_open_list(items: list[Any]) -> Series:
-    last = items[-1]
+def _of_growing_list(growing: GrowingList) -> Series:
+    tail = growing.tail
 
     def item(i: Start) -> Any:
-        if items[-1] is not last:
+        if growing.tail is not tail:
             raise Changed
-        return growing_lists.item_at(items, number(i))
+        return list_reads.item_at(growing, number(i))
 
-    return Series(growing_lists.length(items), item)
+    return Series(growing.length(), item)
 
 
 def range_series(start: Start, stop: Start, step: Start) -> Series:
@@ -174,8 +175,7 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
 
     def function(*args: Any, **kwargs: Any) -> Any:
         args = tuple(
-            as_series(x) if containers.is_open(x) else untraced_callers.with_position(x)
-            for x in args
+            as_series(x) if GrowingList.of(x) else untraced_callers.with_position(x) for x in args
         )
         found = list(map(as_series, args))
         for arg in args:

@@ -8,8 +8,9 @@ unify, the slots that vary become the results of an If or the carries of a While
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,22 +19,30 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.builder import current_scope
-from rlx.ir.types import DTYPES, INT64
+from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
 from rlx.trace.arrays.dims import Extent
 from rlx.trace.arrays.storage import Doubt, Link, Storage, entangle, with_hubs
-from rlx.trace.arrays.tracer import PYTHON_DTYPES, Kind, Tracer, new_array, number, result
+from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number, result
 from rlx.trace.arrays.views import View
 from rlx.trace.core import containers
 from rlx.trace.core.containers import ByIdentity
 from rlx.trace.core.path_dependent import Either, either
 from rlx.trace.core.python_state import DEAD, SavedContents
 from rlx.trace.core.state import Marker, current, peek
+from rlx.trace.flow.signatures import (
+    ArraySignature,
+    ContentsSignature,
+    EqualSignature,
+    ScalarSignature,
+    Signature,
+    TreeSignature,
+    ValueSignature,
+    signature_of,
+)
 
 Path = tuple[Hashable, ...]
-#: What values must have in common to share slots: a tag, then a type, a shape or an identity.
-Signature = tuple[Any, ...]
 #: The things that a value may be. One that nothing will read has none.
 Form = dict[Signature, "Option"]
 #: An older storage, or the path of an earlier array, and the outline of a view of that.
@@ -108,41 +117,15 @@ class StateLayout:
         return {path: slot for path, slot in self.slots.items() if isinstance(slot, ir.Type)}
 
 
-def signature_of(x: Any) -> Signature:
-    if isinstance(x, Tracer):
-        if x.kind is not Kind.ARRAY:
-            return "scalar", x.kind, x.dtype
-        return "array", x.dtype, x.map.outline().dims
-    if type(x) in PYTHON_DTYPES and not (type(x) is int and not -(2**63) <= x < 2**63):
-        return "scalar", Kind.PYTHON, PYTHON_DTYPES[type(x)]
-    if isinstance(x, np.generic) and x.dtype in DTYPES:
-        return "scalar", Kind.SCALAR, x.dtype
-    if isinstance(x, ir.Value | Storage):
-        return "value", x.type
-    if isinstance(x, SavedContents):
-        return "parts", x.description, _size(x.children)
-    if container := containers.container_of(x):
-        description, children = container.split(x)
-        return "tree", type(x), description, _size(children)
-    return (
-        ("equal", type(x), x) if type(x) in (str, bytes, int, range) else ("object", ByIdentity(x))
-    )
-
-
-def _size(children: Sequence[Any]) -> Hashable:
-    last = children[-1] if children else None
-    rows = (last.model, *(x.dims for x in last.stacks)) if type(last) is containers.Tail else None
-    return len(children), rows
-
-
 def _as_it_is_now(x: Either) -> Either:
     """`x` under new keys, where its containers have changed in size or form since it was made."""
-    selector, options = x.selector, dict[Any, Any]()
+    selector, options = x.selector, dict[Signature, Any]()
     for old, option in x.options.items():
-        key = signature_of(option) if old[0] == "tree" else old
+        key = signature_of(option) if isinstance(old, TreeSignature) else old
         if key != old:
+            assert isinstance(key, TreeSignature)
             while key in options or key in x.options:
-                key = *key[:-1], (key[-1],)
+                key = dataclasses.replace(key, size=(key.size,))  # Any key that is not taken.
             holds = ops.equal(x.selector, current().label(old))
             selector = ir.select(holds, current().label(key), selector)
         options[key] = option
@@ -199,21 +182,21 @@ class Snapshot:
             return {
                 key: self._option(option, key, (*path, key)) for key, option in x.options.items()
             }
-        signature = ("object", ByIdentity(x)) if id(x) in self._ancestors else signature_of(x)
+        signature = ByIdentity(x) if id(x) in self._ancestors else signature_of(x)
         self._put(path, current().label(signature))
         return {signature: self._option(x, signature, (*path, signature))}
 
     def _option(self, x: Any, signature: Signature, path: Path) -> Option:
-        match signature[0]:
-            case "scalar":
-                self._put(path, x.value if isinstance(x, Tracer) else ir.constant(x, signature[2]))
-            case "value":
+        match signature:
+            case ScalarSignature(dtype=dtype):
+                self._put(path, x.value if isinstance(x, Tracer) else ir.constant(x, dtype))
+            case ValueSignature():
                 self._put(path, x.latest() if isinstance(x, Storage) else x)
-            case "parts":
+            case ContentsSignature():
                 return Option(children=self._children(x.children, path))
-            case "tree":
+            case TreeSignature():
                 return self._tree(x, path)
-            case "array":
+            case ArraySignature():
                 return self._array(x, path)
         return Option()
 
@@ -322,7 +305,7 @@ class Rebuilder:
     def _value(self, form: Form, path: Path) -> Any:
         if not form:
             return DEAD
-        options: dict[Hashable, Any] = {
+        options = {
             signature: self._option(signature, option, (*path, signature))
             for signature, option in form.items()
         }
@@ -337,22 +320,22 @@ class Rebuilder:
             self.built[path] = self.built[option.first]
             return self.built[path]
         match signature:
-            case "scalar", Kind.PYTHON, _:
+            case ScalarSignature(kind=Kind.PYTHON):
                 return number(self.slots[path])
-            case "scalar", _, _:
+            case ScalarSignature():
                 value = self.slots[path]
                 return value.array[()] if isinstance(value, ir.Constant) else result(value)
-            case "value", _:
+            case ValueSignature():
                 return self.slots[path]
-            case "parts", description, _:
+            case ContentsSignature(description):
                 return SavedContents(description, tuple(children))
-            case "equal", _, value:
-                return value
-            case "object", opaque:
-                return opaque.thing
-            case "tree", cls, description, _:
+            case EqualSignature():
+                return signature.value
+            case ByIdentity():
+                return signature.thing
+            case TreeSignature(cls, description):
                 self.built[path] = self._tree(cls, description, children, option)
-            case "array", dtype, dims:
+            case ArraySignature(dtype, dims):
                 self.built[path] = self._array(dtype, dims, option, path)
         return self.built[path]
 

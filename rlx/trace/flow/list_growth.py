@@ -1,306 +1,193 @@
-"""Habits of loops that are worth seeing through: building lists, and swapping buffers."""
+"""Strategies for rolling a loop that changes the length of a list, by making it a growing list."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rlx import ir
 from rlx.errors import TraceError
-from rlx.ir import integers, ops
-from rlx.trace.arrays import indexing
-from rlx.trace.arrays.storage import Doubt
-from rlx.trace.arrays.tracer import Kind, Tracer, new_array
+from rlx.ir import integers
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.python_state import Cell, Contents, Entry
-from rlx.trace.core.state import Place, Register, current, now
-from rlx.trace.flow import branches, growing_lists
-from rlx.trace.flow.growing_lists import Uneven
-from rlx.trace.flow.joins import signature_of
+from rlx.trace.core.state import Place, Retrace, Unroll, current, insist
+from rlx.trace.flow import branches, list_room
+from rlx.trace.flow.growing_lists import GrowingList, Uneven
+from rlx.trace.flow.list_room import UNLIMITED_TRIPS, Extension, loop_room
+from rlx.trace.flow.loop_passes import Diagnosis, PendingLoop, Retry, Rolled, TripEnd
+from rlx.trace.flow.signals import Signal
+from rlx.trace.flow.signatures import signature_of
 
-#: Runs trip number `i`, and returns the body's signal and whether another trip may follow.
-Trip = Callable[[Start], tuple[Any, Any]]
-#: What each place that a trip wrote held before it and after it.
-Changes = dict[Place, tuple[Any, Any]]
-
-#: A list of fewer rows is better built by unrolling, which keeps known values known.
+#: A list of fewer items is better built by unrolling, which keeps known values known.
 FEWEST_ROWS = 16
-#: A loop that may make this many trips counts as one with no limit.
-_UNLIMITED_TRIPS = 1 << 31
-#: The room for what a loop with no limit appends to a list, in items and in bytes.
-MOST_ROWS, MOST_BYTES = 1 << 16, 1 << 26
-#: A trip may append at more places than the first that is met, so a list gets this much more room.
-SPARE_ROOM = 4
-#: The room for what branches append to a list outside a While.
-BRANCH_ROWS, BRANCH_BYTES = 256, 1 << 20
-
-Appended = list[tuple[list[Any], list[Any]]]
 
 
-def appended(changes: Changes) -> Appended:
-    """The lists that a trip has extended, each with its new items."""
-    return [
-        (place.owner, list(after.children[len(before.children) :]))
-        for place, (before, after) in changes.items()
-        if isinstance(place, Contents)
-        and containers.can_grow(place.owner)
-        and len(after.children) > len(before.children)
-    ]
+class _TooMuchRoom(Retrace):
+    """A list's final length has turned out to be a constant, so it can get just that many rows."""
 
 
-def make_room(growth: branches.GrowthError) -> bool:
-    """Let a branch change a list's length, unless a loop around it will. Says if it has."""
-    items = growth.place.owner
-    if current().is_carried(items):
-        return False
-    lists = appended({growth.place: (growth.place.get(), growth.longest)})
-    if not lists or containers.is_open(items):
-        return absorb(growth)
-    new = lists[0][1]
-    growing_lists.open_rows(
-        items, new[-1], lambda size: max(_spare(size), _count(new)), strict=False
-    )
-    return True
+def seems_even(diagnosis: Diagnosis) -> bool:
+    """Whether each trip seems to append as many items, which fixes the lists' final lengths."""
+    return bool(diagnosis.extensions) and diagnosis.makes_every_trip and diagnosis.is_first_pass
 
 
-def absorb(growth: branches.GrowthError) -> bool:
-    """Let a list lose the items that it has now. Says if that has changed anything."""
-    items = growth.place.owner
-    if containers.is_window(items) and not containers.is_open(items):
-        growing_lists.open_window(items, growth.longest.children[-1])
-        return True
-    if possible := containers.can_grow(items) and len(items) > containers.is_open(items):
-        growing_lists.absorb(items, _spare)
-    return possible
+def collect_appends(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
+    """Give each plain list that the body appends to a tail, with room for all the trips."""
+    loop, extensions = diagnosis.loop, diagnosis.extensions
+    if not extensions:
+        return None
+    if loop.applied.count(collect_appends) > list_room.MOST_LISTS:
+        raise TraceError("Each trip of this loop extends another list.", hint="Make it with `[]`.")
+    nested = any(isinstance(x, containers.Tail) for _, new in extensions for x in new)
+    if seems_even(diagnosis) and not nested:
+        with contextlib.suppress(Uneven), branches.tentatively(loop.variables):
+            return Rolled(_collect_evenly(loop, extensions, retry))
+    return Rolled(_collect(loop, extensions, retry))
 
 
-def _spare(size: int) -> int:
-    return min(max(BRANCH_BYTES // max(size, 1), SPARE_ROOM), BRANCH_ROWS)
+def _collect_evenly(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Signal:
+    """Each list gets exactly its rows, and is plain again afterwards, with views as its items."""
+    trips, added = loop.most_trips, [x for _, new in extensions for x in new]
+    # A list of Python ints is usually a table of sizes or indices, which have to stay known.
+    is_table = all(type(x) is int or getattr(x, "python_type", None) is int for x in added)
+    if trips < FEWEST_ROWS or is_table:
+        raise Unroll("A list grows in this loop.", hint="Assign into an array instead.")
 
+    def start(items: Any, new: list[Any]) -> tuple[GrowingList, int]:
+        return GrowingList.start(items, new[0], lambda _: trips * len(new), strict=True), len(new)
 
-def _count(new: list[Any]) -> int:
-    return sum(growing_lists.capacity(x) if isinstance(x, containers.Tail) else 1 for x in new)
+    lists = [start(*extension) for extension in extensions]
 
-
-def _room(trips: int, each: int, size: int) -> int:
-    """The rows that a loop gets, if a trip seems to append `each` items of `size` bytes."""
-    wanted, unlimited = trips * each + 1, min(MOST_ROWS, MOST_BYTES // max(size, 1))
-    return (
-        max(wanted, min(SPARE_ROOM * wanted, unlimited)) if trips < _UNLIMITED_TRIPS else unlimited
-    )
-
-
-def _has_most_room(last: containers.Tail) -> bool:
-    return growing_lists.capacity(last) >= _room(
-        _UNLIMITED_TRIPS, 1, growing_lists.row_bytes(last.model)
-    )
-
-
-def enlarge(changes: Changes, trips: int) -> bool:
-    """Give a loop room in the ragged lists that it changes, if no other path has them too."""
-    trace = current()
-    lists = [
-        place.owner
-        for place in changes
-        if isinstance(place, Contents)
-        and containers.is_open(place.owner)
-        and not place.owner[-1].model.is_sized
-        and trace.birth(place.owner) >= trace.conditional.start
-        and (trips < _UNLIMITED_TRIPS or not _has_most_room(place.owner[-1]))
-    ]
-    for items in lists:
-        growing_lists.enlarge(items, functools.partial(_room, trips, 1))
-    return bool(lists)
-
-
-def collect_evenly(lists: Appended, trip: Trip, trips: int, run: Callable[[Trip], Any]) -> Any:
-    """Run a loop whose every trip appends as many items, which the lists then have as views."""
-    tables = all(
-        type(x) is int or getattr(x, "python_type", None) is int for _, new in lists for x in new
-    )
-    if trips < FEWEST_ROWS or tables:
-        raise TraceError("A list grows in this loop.", hint="Assign into an array instead.")
-    for items, new in lists:
-        growing_lists.open_rows(items, new[0], lambda _, new=new: trips * len(new), strict=True)  # type: ignore[misc]
-
-    def even(i: Any) -> tuple[Any, Any]:
-        before = [indexing.integer(items[-1].count) for items, _ in lists]
-        signal, going = trip(i)
-        for (items, new), count in zip(lists, before):
-            expected = integers.linear((1, count), (1, len(new)))
-            if going is not True or not integers.same(indexing.integer(items[-1].count), expected):
+    def even_trip(i: Start) -> TripEnd:
+        before = [growing.row_count() for growing, _ in lists]
+        end = loop.trip(i)
+        for (growing, each), count in zip(lists, before):
+            expected = integers.linear((1, count), (1, each))
+            if end.going is not True or not integers.same(growing.row_count(), expected):
                 raise Uneven("How many items a trip appends depends on the path taken.")
-        return signal, going
+        return end
 
-    signal = run(even)
-    for items, new in lists:
-        growing_lists.close_rows(items, trips * len(new))
+    signal = retry(loop._replace(trip=even_trip))
+    for growing, each in lists:
+        growing.close(trips * each)
     return signal
 
 
-def collect(
-    lists: Appended, trips: int, variables: branches.Variables, run: Callable[[], Any]
-) -> Any:
-    """Run a loop of at most `trips`. Its lists stay ragged unless constants decide the lengths."""
-    counts: list[int | None] = [None] * len(lists)
+def _collect(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Signal:
+    """The lists stay growing ones, but for those whose final length follows from constants."""
+    trips = loop.most_trips
 
-    def attempt() -> Any:
-        for (items, new), count in zip(lists, counts):
+    def start(extension: Extension, count: int | None = None) -> GrowingList:
+        def room(size: int) -> int:
+            return count or loop_room(trips, extension.most_added, size)
 
-            def room(size: int, each: int = _count(new), count: int | None = count) -> int:
-                return count or _room(trips, each, size)
+        return GrowingList.start(extension.items, extension.new[-1], room)
 
-            growing_lists.open_rows(items, new[-1], room, strict=False)
-        return run()
-
-    with contextlib.suppress(Uneven), branches.tentatively(variables):
-        signal = attempt()
-        counts = [
-            growing_lists.counted(items[-1]) if trips < _UNLIMITED_TRIPS else None
-            for items, _ in lists
-        ]
+    with contextlib.suppress(_TooMuchRoom), branches.tentatively(loop.variables):
+        lists = list(map(start, extensions))
+        signal = retry(loop)
+        counts = [x.constant_row_count() if trips < UNLIMITED_TRIPS else None for x in lists]
         if all(count is None for count in counts):
             return signal
-        raise Uneven("Less room will do.")
-    signal = attempt()
-    for (items, _), count in zip(lists, counts):
+        raise _TooMuchRoom
+    lists = list(map(start, extensions, counts))
+    signal = retry(loop)
+    for growing, count in zip(lists, counts):
         if count is not None:
-            growing_lists.close_rows(items, count)
+            growing.close(count)
     return signal
 
 
-def replaced_lists(changes: Changes) -> dict[Place, Any]:
-    """The variables whose list a trip replaces by one of another size, each with an item."""
-    found: dict[Place, Any] = {}
-    for place, (before, after) in changes.items():
-        options = [*options_of(before), *options_of(after)]
-        are_lists = isinstance(place, Cell | Entry) and all(type(x) is list for x in options)
-        if are_lists and len(set(map(signature_of, options))) > 1:
-            found[place] = next(x[-1] for x in reversed(options) if x)
-    return found
+def slide_window(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
+    """Keep a deque with a `maxlen` as a ring of rows. It ends up plain if its length is known."""
+    loop, growth = diagnosis.loop, diagnosis.growth
+    if not growth or not containers.is_window(growth.container) or GrowingList.of(growth.container):
+        return None
+    if loop.is_static and loop.most_trips < FEWEST_ROWS:
+        raise Unroll(growth.what, hint=growth.hint)
+    window = GrowingList.absorb_window(growth.container, growth.longest.children[-1])
+    signal = retry(loop)
+    if loop.is_static and (count := window.constant_row_count()) is not None:
+        window.close(count)
+    return Rolled(signal)
 
 
-def relisting(lists: dict[Place, Any], trip: Trip, variables: branches.Variables) -> Trip:
-    """A trip that starts and ends with the lists as rows of one kind: copies, and so frozen."""
-    trace = current()
-    models: dict[Place, containers.Tail] = {}
+def absorb_fixed_items(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
+    """Move all of a list into its tail, if the body removes or moves items that it had before."""
+    if not diagnosis.growth or not list_room.absorb(diagnosis.growth):
+        return None
+    return Rolled(retry(diagnosis.loop))
+
+
+def enlarge_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
+    """Add room for this loop's trips to the lists that were growing ones before it."""
+    trace, loop = current(), diagnosis.loop
+    if collect_appends in loop.applied or enlarge_lists in loop.applied:
+        return None
+    room = functools.partial(loop_room, loop.most_trips, 1)
+    changed = (GrowingList.of(x.owner) for x in diagnosis.changes if isinstance(x, Contents))
+    lists = [
+        growing
+        for growing in changed
+        if growing
+        and not growing.format.is_sized
+        # A list from outside the enclosing branch or loop must keep its size, to be merged there.
+        and trace.birth(growing.items) >= trace.conditional.start
+        and (loop.most_trips < UNLIMITED_TRIPS or growing.capacity < room(growing.format.row_bytes))
+    ]
+    for growing in lists:
+        growing.enlarge(room)
+    return Rolled(retry(loop)) if lists else None
+
+
+def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
+    """For `frontier = new_frontier`, where each trip binds a variable to a list of another size.
+
+    Before the loop and after each trip, that list is copied into a growing list of one format and
+    capacity, which a While can carry. Neither the list nor its copy may change after that.
+    """
+    trace, loop = current(), diagnosis.loop
+    examples = {} if copy_replaced_lists in loop.applied else _replaced_lists(diagnosis)
+    if not examples:
+        return None
+    if loop.go is ir.TRUE and insist(ir.index(loop.limit)) is not None:
+        return None  # The loop can unroll, which is better, as the lengths then stay known.
 
     def copy(place: Place, items: list[Any]) -> list[Any]:
         new = trace.made([])
-        room = functools.partial(_room, _UNLIMITED_TRIPS, 1)
-        growing_lists.open_rows(new, models.get(place, lists[place]), room, strict=False)
-        models[place], new[0].model.is_sized = new[0], True
-        trace.outside.hooks.list_methods.extend(new, items)
+        room = functools.partial(loop_room, UNLIMITED_TRIPS, 1)
+        growing = GrowingList.start(new, examples[place], room)
+        examples[place] = growing.tail  # Later copies take their format from this one.
+        growing.format.is_sized = True
+        loop.extend(new, items)
         trace.doubles |= {id(x): (x,) for x in (items, new)}
         return new
 
-    def settle() -> None:
-        for place in lists:
-            if place not in variables.places():
-                trace.touch(place)
-            place.set(branches.split(place.get(), functools.partial(copy, place)))
+    def copy_all() -> None:
+        for place in examples:
+            loop.variables.assign(
+                place, branches.split(place.get(), functools.partial(copy, place))
+            )
 
-    def relist(i: Start) -> tuple[Any, Any]:
-        outcome = trip(i)
-        settle()
-        return outcome
+    def copying_trip(i: Start) -> TripEnd:
+        end = loop.trip(i)
+        copy_all()
+        return end
 
-    settle()
-    return relist
-
-
-def rotation(changes: Changes) -> dict[Place, Place]:
-    """If a trip only permutes some variables' arrays: for each, the one whose array it gets."""
-    holders: dict[int, Place] = {
-        id(before): place
-        for place, (before, after) in changes.items()
-        if isinstance(place, Cell | Entry) and isinstance(before, Tracer) and after is not before
-    }
-    turn = {
-        place: holders[id(after)]
-        for place in holders.values()
-        if id(after := changes[place][1]) in holders
-    }
-    given = [changes[place][0] for place in turn]
-    simple = all(
-        x.kind is Kind.ARRAY and x.writeable and not x.storage.links and not x.storage.twins
-        for x in given
-    )
-    alike = len({(x.dtype, x.dims, x.map.strides) for x in given}) == 1
-    distinct = len({x.storage for x in given}) == len(given)
-    return turn if simple and alike and distinct and set(turn) == set(turn.values()) else {}
+    copy_all()
+    return Rolled(retry(loop._replace(trip=copying_trip)))
 
 
-def _refers_to(value: Any, given: Iterable[Tracer]) -> bool:
-    """Whether `value` may keep a view of one of the arrays, which would not follow their swaps."""
-    storages = {x.storage for x in given}
-    if isinstance(value, Either):
-        return _refers_to(options_of(value), given)
-    if isinstance(value, Tracer):
-        return value.storage in storages or bool(value.storage.links or value.storage.twins)
-    return containers.container_of(value) is not None and any(
-        _refers_to(x, given) for x in containers.leaves(value)
-    )
-
-
-@contextlib.contextmanager
-def rotating(
-    turn: dict[Place, Place], trip: Trip, count: Start | None, variables: branches.Variables
-) -> Iterator[Trip]:
-    """A trip that swaps the contents of private arrays, which costs nothing, in place of the names.
-
-    The real arrays are out of bounds meanwhile, and get their contents back at the end.
-    """
-    trace, real = current(), {place: place.get() for place in turn}
-    private = {place: new_array(x.value, x.dims, x.map.strides) for place, x in real.items()}
-    contents = {x.storage: x.storage.read() for x in real.values()}
-    orders = [{place: place for place in turn}]
-    while (order := {place: orders[-1][source] for place, source in turn.items()}) != orders[0]:
-        orders.append(order)
-    turns, born = Register(ir.index(0)), now()
-    refusal = TraceError("The buffers that this loop swaps are used in other ways too.")
-
-    def assign(arrays: dict[Place, Any]) -> None:
-        for place, array in arrays.items():
-            if place not in variables.places():
-                trace.touch(place)
-            place.set(array)
-
-    def rotate(i: Start) -> tuple[Any, Any]:
-        written = trace.regions[-1].journal
-        outcome = trip(i)
-        unread = branches.dead_variables(variables.places(), variables, None)
-        kept = [place.get() for place in written if place not in turn and place not in unread]
-        swapped = all(place.get() is private[source] for place, source in turn.items())
-        if not swapped or _refers_to([outcome[0], kept], private.values()):
-            raise refusal
-        values = {place: place.get().value for place in turn}
-        for place, array in private.items():
-            array.storage.replace(values[place])
-        assign(private)
-        trace.assign(turns, (turns.value + 1) % len(orders), born)
-        return outcome
-
-    def restore(position: int) -> None:
-        """Give each name the real array that it has after `position` turns, or after more."""
-
-        def settle() -> None:
-            for place, source in orders[position].items():
-                real[source].store(private[place].value)
-            assign({place: real[source] for place, source in orders[position].items()})
-
-        reached = position + 1 == len(orders) or ops.equal(final, position)
-        branches.branch(reached, settle, lambda: restore(position + 1), variables)
-
-    assign(private)
-    for storage in contents:
-        storage.replace(Doubt(refusal))
-    yield rotate
-    for storage, value in contents.items():
-        storage.replace(value)
-    final = turns.value if count is None else ir.index(count % len(orders))
-    restore(0)
+def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
+    """The live variables whose list a trip replaces by one of another size, each with an item."""
+    variables, found = diagnosis.loop.variables, dict[Place, Any]()
+    dead = variables.dead(variables.places(), None)
+    for place, (before, after) in diagnosis.changes.items():
+        options = [*options_of(before), *options_of(after)]
+        are_lists = isinstance(place, Cell | Entry) and all(type(x) is list for x in options)
+        if are_lists and place not in dead and len(set(map(signature_of, options))) > 1:
+            found[place] = next(x[-1] for x in reversed(options) if x)
+    return found

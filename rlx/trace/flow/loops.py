@@ -1,4 +1,9 @@
-"""Loops: run in Python while that is cheap or necessary, and else rolled into a While."""
+"""`for` and `while`: each loop is *rolled* into a While, or *unrolled*, which runs it in Python.
+
+A loop unrolls if it is short, or if it runs over Python objects. Any other is tried as a While
+first. That can end in `Unroll`, or in a refusal that may hold only for a While, as when the loop's
+index picks from a list of functions. The loop then unrolls after all, if its length is known.
+"""
 
 from __future__ import annotations
 
@@ -12,30 +17,51 @@ from rlx import ir
 from rlx.errors import Error, TraceError
 from rlx.ir import ops
 from rlx.ir.builder import current_scope
+from rlx.trace.arrays.tracer import number
 from rlx.trace.arrays.views import Start
-from rlx.trace.core import containers
-from rlx.trace.core.path_dependent import Either, either, options_of
+from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.python_state import DEAD, Entry
-from rlx.trace.core.state import UNBOUND, Region, current, insist, is_tracing, now, peek
-from rlx.trace.flow import branches, indexed_iterables, untraced_callers
-from rlx.trace.flow.branches import BREAK, CONTINUE, Thunk, Variables
-from rlx.trace.flow.joins import signature_of
-from rlx.trace.flow.while_loops import PYTHON_TRIPS, PendingLoop, roll
+from rlx.trace.core.state import UNBOUND, Region, Unroll, current, insist, is_tracing, now, peek
+from rlx.trace.flow import branches, growing_lists, indexed_iterables, list_reads, untraced_callers
+from rlx.trace.flow.branches import Thunk
+from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
+from rlx.trace.flow.loop_passes import PYTHON_TRIPS, PendingLoop, TripEnd
+from rlx.trace.flow.signals import (
+    BREAK,
+    NO_VARIABLES,
+    Block,
+    Return,
+    Signal,
+    Variables,
+    jumped,
+    ran_to_end,
+    without_continue,
+)
+from rlx.trace.flow.while_loops import roll
 
-#: Loops unroll while the trip counts of those around a statement multiply to no more than this.
+#: A loop unrolls if its trip count, times those of the unrolled loops around it, is at most this.
 UNROLLED_TRIPS = 4
 #: A `while` whose condition is known runs in Python until it has emitted this many nodes.
 UNROLLED_NODES = 48
 
+#: The rewritten body of a `for` loop, which takes the item.
+Body = Callable[[Any], Signal]
+
 
 class Comprehension(NamedTuple):
-    """A comprehension as nested loops: `run(visit)` calls `visit` on each item until it signals."""
+    """A comprehension or a generator as its nested loops, which can roll, unlike calls of `next`.
 
-    run: Callable[[Callable[[Any], Any]], Any]
+    `run(body)` calls `body` on each item, and stops when that returns a signal.
+    """
+
+    run: Callable[[Body], Signal]
 
 
 def temporary(x: Any) -> Any:
-    """The result of a call, which one loop uses up. A new generator may give its own loops."""
+    """`x`, the result of a call that one loop uses up; as a `Comprehension` if it can be one.
+
+    A rewritten generator starts by asking `wants_loops`. If so, it yields its body as loops.
+    """
     trace = current()
     if not inspect.isgenerator(x) or "wants_loops" not in x.gi_code.co_names:
         return x
@@ -55,38 +81,64 @@ def wants_loops() -> bool:
     return wanted
 
 
-def each(iterable: Any, body: Callable[[Any], Any]) -> Any:
+def each(iterable: Any, body: Body) -> Signal:
     """A loop whose body assigns no variables."""
-    return for_(iterable, body, None, branches.NO_VARIABLES, branches.NO_VARIABLES)
+    return for_(iterable, body, None, NO_VARIABLES, NO_VARIABLES)
 
 
-def _without_continue(signal: Any) -> Any:
-    if not isinstance(signal, Either):
-        return None if signal is CONTINUE else signal
-    through = signature_of(None)
-    selector = ir.select(
-        signal.holds(lambda x: x is CONTINUE), current().label(through), signal.selector
-    )
-    options = {
-        through if x is CONTINUE else key: None if x is CONTINUE else x
-        for key, x in signal.options.items()
-    }
-    return either(selector, options)
+def extend(items: ListOrDeque, more: Any, function: Callable[[Any], Any] = lambda x: x) -> None:
+    """`items.extend(map(function, more))`, as a loop that can roll."""
+    source = concatenated(items) if more is items else more
+    each(source, lambda x: growing_lists.append(items, function(x)))
 
 
-def _running(signal: Any) -> ir.Value | bool:
-    return signal.holds(lambda x: x is None) if isinstance(signal, Either) else signal is None
+def concatenated(*iterables: Any) -> list[Any]:
+    """A new list of all their items."""
+    items = current().made([])
+    for iterable in iterables:
+        extend(items, iterable)
+    return items
 
 
-def _never_through(signal: Any) -> Any:
-    """The signal of a loop with no end of its own: only `break`, `return` or an error stops it."""
-    return signal.only(lambda x: x is not None) if isinstance(signal, Either) else signal
+def fold(
+    iterable: Any,
+    step: Callable[[Any, Any], Any],
+    start: Any,
+    stop: Callable[[Any], Any] | None = None,
+) -> Any:
+    """`functools.reduce`, as a loop that can roll. It ends once `stop(running value)` is true."""
+    running = _new_variable("running", start)
+
+    def body(item: Any) -> Signal:
+        _assign(running, step(running.get(), item))
+        stops = stop is not None and branches.truth(stop(running.get()))
+        return branches.branch(stops, lambda: Return(None), lambda: None)
+
+    each(iterable, body)
+    return running.get()
 
 
-def _finish(signal: Any, otherwise: Thunk | None, variables: Variables) -> Any:
-    """Run the loop's `else`, and end its `break`."""
+def _new_variable(name: str, value: Any) -> Entry:
+    """A variable for a loop of rlx's own, which a While carries as it does the user's."""
+    return Entry(current().made({name: value}), name)
 
-    def after(x: Any) -> Any:
+
+def _assign(variable: Entry, value: Any) -> None:
+    current().assign(variable, value, current().birth(variable.owner))
+
+
+def for_(
+    iterable: Any, body: Body, otherwise: Block | None, inside: Variables, outside: Variables
+) -> Signal:
+    """A `for` statement. `inside` describes its body, and `outside` all of it, with its `else`."""
+    signal = branches.split(iterable, lambda items: _iterate(items, body, inside), inside)
+    return _finish(signal, otherwise, outside)
+
+
+def _finish(signal: Signal, otherwise: Block | None, variables: Variables) -> Signal:
+    """Run a loop's `else` where no `break` was reached. The `break` itself goes no further."""
+
+    def after(x: Signal) -> Signal:
         return otherwise() if x is None and otherwise else None if x is BREAK else x
 
     if otherwise is None and all(x is None or x is BREAK for x in options_of(signal)):
@@ -94,101 +146,91 @@ def _finish(signal: Any, otherwise: Thunk | None, variables: Variables) -> Any:
     return branches.split(signal, after, variables)
 
 
-def for_(
-    iterable: Any,
-    body: Callable[[Any], Any],
-    otherwise: Thunk | None,
-    inside: Variables,
-    outside: Variables,
-) -> Any:
-    signal = branches.split(iterable, lambda items: _iterate(items, body, inside), inside)
-    return _finish(signal, otherwise, outside)
-
-
-def _iterate(iterable: Any, body: Callable[[Any], Any], variables: Variables) -> Any:
+def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
     trace = current()
-    if containers.is_open(iterable):
+    if growing := GrowingList.of(iterable):
         with contextlib.suppress(indexed_iterables.Changed), branches.tentatively(variables):
             return _iterate(indexed_iterables.as_series(iterable), body, variables)
-        return _follow(iterable, 0, body, variables)
+        return _follow(growing, 0, body, variables)
     if (method := branches.special(iterable, "__iter__")) and inspect.isgeneratorfunction(method):
         iterable = temporary(trace.made(method()))
     if isinstance(iterable, Comprehension):
         return iterable.run(functools.partial(_visit, body, variables, now()))
     iterable = untraced_callers.iterable(iterable)
-    items, reason = indexed_iterables.as_series(iterable), None
+    items = indexed_iterables.as_series(iterable)
     if items is None:
         trace.decide(rolled=False, reason="It runs over Python objects.")
         trips = len(iterable) if type(iterable) in (list, tuple) else 0
         return _unroll(iterable, body, variables, trips, None)
-    count = items.count
+    count, reason = items.count, None
     if isinstance(count, ir.Value) and (known := peek(count)) is not None:
         count = int(known)
 
-    def trip(i: Start) -> tuple[Any, Any]:
-        signal = _without_continue(body(items.item(i)))
-        return signal, _running(signal)
+    def trip(i: Start) -> TripEnd:
+        signal = without_continue(body(items.item(i)))
+        return TripEnd(signal, ran_to_end(signal))
 
     if isinstance(count, ir.Value) or count * trace.unrolling > UNROLLED_TRIPS:
         try:
-            signal = roll(PendingLoop(trip, variables, count))
+            signal = roll(PendingLoop(trip, variables, extend, count))
+        except (Unroll, Error) as obstacle:
+            if (known := insist(ir.index(count))) is None:
+                raise  # It may yet help to unroll a loop around this one.
+            count, reason = int(known), obstacle
+        else:
             if isinstance(iterable, indexed_iterables.SeriesIterator):
                 trace.spent[id(iterable)] = iterable
-            trace.decide(rolled=True, reason=_length(count, trace.unrolling))
-            return _never_through(signal) if count == ops.NO_LIMIT else signal
-        except Error as error:
-            if (known := insist(ir.index(count))) is None:
-                raise
-            count, reason = int(known), error
+            trace.decide(rolled=True, reason=_describe_length(count, trace.unrolling))
+            return jumped(signal) if count == ops.NO_LIMIT else signal
     assert isinstance(count, int)
     outer, trace.unrolling = trace.unrolling, trace.unrolling * max(count, 1)
     try:
-        trace.decide(rolled=False, reason=reason.what if reason else _length(count, 1))
+        trace.decide(rolled=False, reason=reason.what if reason else _describe_length(count, 1))
         return _unroll(iterable, body, variables, count * (count != ops.NO_LIMIT), reason)
     finally:
         trace.unrolling = outer
 
 
-def _visit(body: Callable[[Any], Any], variables: Variables, start: int, item: Any) -> Any:
-    """A trip inside a generator's loops and branches, which know nothing of the `variables`."""
+def _visit(body: Body, variables: Variables, start: int, item: Any) -> Signal:
+    """Run a loop's body inside the loops and branches of the generator that it draws on.
+
+    Those do not know which variables the body assigns, so they are told here.
+    """
     own = variables.places()
     for place in own:
         current().touch(place, start)
-    signal = _without_continue(body(item))
-    for place in branches.dead_variables(own, variables, signal):
+    signal = without_continue(body(item))
+    for place in variables.dead(own, signal):
         current().assign(place, UNBOUND, start)
     return signal
 
 
-def _length(count: Start, copies: int) -> str:
+def _describe_length(count: Start, copies: int) -> str:
     if isinstance(count, ir.Value):
         return "Its length is known only when it runs."
     return f"Its length is {count:,}{', inside an unrolled loop' * (copies > 1)}."
 
 
 def _unroll(
-    iterable: Any,
-    body: Callable[[Any], Any],
-    variables: Variables,
-    trips: int,
-    reason: Error | None,
-) -> Any:
-    """`trips` is zero if it is not known."""
+    iterable: Any, body: Body, variables: Variables, trips: int, reason: Unroll | Error | None
+) -> Signal:
+    """`trips` is zero if it is not known. `reason` is what kept the loop from rolling."""
     iterator: Iterator[Any] = iter(iterable)
     trace = current()
-    signal, start, done = None, trace.budget.operations, 0
+    signal: Signal = None
+    start, done = trace.budget.operations, 0
 
-    def trip(item: Any) -> Any:
+    def trip(item: Any) -> Signal:
         if item is DEAD:
             raise branches.Unreachable
-        return _without_continue(body(item))
+        return without_continue(body(item))
 
-    while (running := _running(signal)) is not False and running is not ir.FALSE:
-        if containers.is_open(iterable):
-            rest = functools.partial(_follow, iterable, done, body, variables)
+    while (running := ran_to_end(signal)) is not False and running is not ir.FALSE:
+        if growing := GrowingList.of(iterable):  # The trips so far have made it one.
+            rest = functools.partial(_follow, growing, done, body, variables)
             return branches.then(signal, rest, variables)
         sources = untraced_callers.drawn_on(iterator)
-        if any(map(containers.is_open, sources)):
+        if any(map(GrowingList.of, sources)):
             raise indexed_iterables.Changed
         if isinstance(running, ir.Value):
             item = _advance(iterator, running)
@@ -204,9 +246,10 @@ def _unroll(
 
 
 def _advance(iterator: Iterator[Any], running: ir.Value) -> Any:
-    """The next item, for the paths where a loop is `running`.
+    """The next item, for a loop that is `running` on some paths and has ended on others.
 
-    It is taken on every path, since a branch may be traced twice. The others undo what that wrote.
+    `next` cannot go inside a branch, which may be traced twice. So it runs on every path, and what
+    it wrote is undone on those where the loop has ended.
     """
     trace, nodes = current(), current_scope().nodes
     before = len(nodes)
@@ -227,29 +270,30 @@ def _advance(iterator: Iterator[Any], running: ir.Value) -> Any:
     return item
 
 
-def _follow(items: list[Any], first: int, body: Callable[[Any], Any], variables: Variables) -> Any:
-    """A loop over a list that may change meanwhile, as a queue does."""
-    if type(items) is not list:
+def _follow(growing: GrowingList, first: int, body: Body, variables: Variables) -> Signal:
+    """Loop from position `first` over a list that the body changes, as it might a queue."""
+    if type(growing.items) is not list:  # Python lets no deque change under a loop.
         raise indexed_iterables.Changed
-    trace = current()
-    hooks, position = trace.outside.hooks, Entry(trace.made({"position": first}), "position")
+    position = _new_variable("position", first)
 
-    def step() -> Any:
+    def step() -> Signal:
         here = position.get()
-        trace.assign(position, here + 1, trace.birth(position.owner))
-        return body(hooks.item(items, here))
+        _assign(position, here + 1)
+        return body(list_reads.item_at(growing, here))
 
-    return _repeat(lambda: position.get() < hooks.callee(len)(items), step, variables)
+    return _repeat(lambda: position.get() < number(growing.length()), step, variables)
 
 
 def while_(
-    test: Thunk, body: Thunk, otherwise: Thunk | None, inside: Variables, outside: Variables
-) -> Any:
+    test: Thunk, body: Block, otherwise: Block | None, inside: Variables, outside: Variables
+) -> Signal:
+    """A `while` statement. `inside` and `outside` are as for `for_`."""
     return _finish(_repeat(test, body, inside), otherwise, outside)
 
 
-def _repeat(test: Thunk, body: Thunk, inside: Variables) -> Any:
-    endless = True
+def _repeat(test: Thunk, body: Block, inside: Variables) -> Signal:
+    """Run trips in Python while the condition is known and that is cheap, and roll the rest."""
+    endless = True  # As `while True`, which only a jump or an error ends.
 
     def tested() -> Any:
         nonlocal endless
@@ -257,32 +301,33 @@ def _repeat(test: Thunk, body: Thunk, inside: Variables) -> Any:
         endless = endless and outcome is True
         return outcome
 
-    def trip(i: Start) -> tuple[Any, Any]:
-        signal = _without_continue(body())
+    def trip(i: Start) -> TripEnd:
+        signal = without_continue(body())
+        # This branch gives a truth value, not a signal, and the loop goes on from it either way.
         live = inside._replace(returned=inside.through)
-        return signal, branches.truth(
-            branches.branch(_running(signal), tested, lambda: False, live)
-        )
+        going = branches.branch(ran_to_end(signal), tested, lambda: False, live)
+        return TripEnd(signal, branches.truth(going))
 
-    signal, go = None, branches.truth(tested())
+    signal: Signal = None
+    go = branches.truth(tested())
     trips, nodes, start, reason = 0, len(current_scope().nodes), current().budget.operations, None
     while go is not False:
         costly = len(current_scope().nodes) - nodes > UNROLLED_NODES or trips > PYTHON_TRIPS
         if go is not True or (costly and reason is None):
+            entered = ir.TRUE if go is True else go
             try:
-                signal = roll(
-                    PendingLoop(trip, inside, go=ir.TRUE if go is True else go, signal=signal)
-                )
+                signal = roll(PendingLoop(trip, inside, extend, go=entered, signal=signal))
+            except (Unroll, Error) as obstacle:
+                if go is not True:
+                    raise
+                reason = obstacle
+            else:
                 why = "It is long." if go is True else "The data decides when it ends."
                 current().decide(rolled=True, reason=why)
                 break
-            except Error as error:
-                if go is not True:
-                    raise
-                reason = error
         signal, go = trip(trips)
         trips += 1
         current().budget.check_unrolling(start, trips, trips + 1, reason)
     else:
-        current().decide(rolled=False, reason=reason.what if reason else _length(trips, 1))
-    return _never_through(signal) if endless else signal
+        current().decide(rolled=False, reason=reason.what if reason else _describe_length(trips, 1))
+    return jumped(signal) if endless else signal

@@ -25,12 +25,12 @@ from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import refuse_failures
-from rlx.trace.core.state import UNBOUND, NeedsValues, current
+from rlx.trace.core.state import UNBOUND, NeedsValues, Retrace, current
 from rlx.trace.flow.branches import Unreachable, special
 from rlx.trace.syntax.source import nested_code
 
 #: A refusal, or a signal of the tracer's own, is not for the program to swallow.
-UNCATCHABLE = (Error, Unreachable, NeedsValues)
+UNCATCHABLE = (Error, Unreachable, NeedsValues, Retrace)
 _LIST_ITERATORS = type(iter([0])), type(reversed([0]))
 
 
@@ -128,7 +128,7 @@ class _Manager:
 
     def __exit__(self, *exception: Any) -> Any:
         swallows = self.leave(*exception)
-        if (swallows or self.catches) and not isinstance(exception[1], Error):
+        if (swallows or self.catches) and not isinstance(exception[1], Error | Retrace):
             refuse_failures(self.error, "a context manager")
         return swallows and not isinstance(exception[1], UNCATCHABLE)
 
@@ -153,7 +153,7 @@ def around_yield(has_handlers: bool) -> Iterator[None]:
     error = trace.error.value
     try:
         yield
-    except (Error, GeneratorExit):
+    except (Error, Retrace, GeneratorExit):
         error = trace.error.value
         raise
     finally:
@@ -164,7 +164,7 @@ def around_yield(has_handlers: bool) -> Iterator[None]:
 def use_keys(container: Any, *keys: Any) -> None:
     """Call before a dict or a set looks `keys` up, which runs their methods as they are."""
     if isinstance(container, dict | set | frozenset):
-        for key in reachable(keys):
+        for key in containers.reachable(keys):
             if special(key, "__hash__"):
                 with watching(key):
                     hash(key), key == key
@@ -173,18 +173,6 @@ def use_keys(container: Any, *keys: Any) -> None:
 def like(key: Any, keys: Iterable[Any]) -> list[Any]:
     """Those of `keys` that may equal `key`. A NumPy scalar would broadcast against a tuple."""
     return [x for x in keys if isinstance(x, tuple) == isinstance(key, tuple)]
-
-
-def reachable(roots: Iterable[Any]) -> list[Any]:
-    """`roots` and all that is in them, each once."""
-    found: dict[int, Any] = {}
-    pending = list(roots)
-    while pending:
-        if id(x := pending.pop()) not in found:
-            found[id(x)] = x
-            if container := containers.container_of(x):
-                pending += container.split(x)[1]
-    return list(found.values())
 
 
 def is_partly_set(x: Any) -> bool:
@@ -202,13 +190,13 @@ def refuse_partly_set(*things: Any) -> None:
 
 
 def is_traced(*roots: Any) -> bool:
-    return any(isinstance(x, Tracer | Either) for x in reachable(roots))
+    return any(isinstance(x, Tracer | Either) for x in containers.reachable(roots))
 
 
 @contextlib.contextmanager
 def watching(*arguments: Any) -> Iterator[None]:
     """While a library has `arguments`, vet each method of theirs that it calls."""
-    things = reachable(arguments)
+    things = containers.reachable(arguments)
     for thing in things:
         containers.refuse_growing_list(thing)
     classes = {x if isinstance(x, type) else type(x) for x in things}
@@ -244,7 +232,7 @@ def _vet(frame: types.FrameType, event: str, _: Any) -> None:
             hint="Call it directly, or keep that value in an attribute of the object.",
         )
     if any(step.opname.startswith(("STORE_ATTR", "STORE_SUBSCR", "CALL")) for step in steps):
-        for thing in filter(containers.is_mutable, reachable(local.values())):
+        for thing in filter(containers.is_mutable, containers.reachable(local.values())):
             will_change(thing)
 
 

@@ -1,261 +1,177 @@
-"""Tracing a loop's body as that of a While, until what it carries from trip to trip settles."""
+"""Rolling a Python loop into a While.
+
+What a While must carry from trip to trip shows only once its body has been traced. So the body is
+traced in passes. Each starts from a layout wide enough for the state before the loop and for all
+that earlier passes left, until a pass leaves nothing new. Where widening would never end, or would
+give slow code, one of the `STRATEGIES` changes the loop instead.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-from typing import Any, NamedTuple
-
 from rlx import ir
-from rlx.errors import Error, TraceError
-from rlx.ir import integers, ops
-from rlx.ir.compose import close_while
-from rlx.ir.types import DTYPES, INT64
+from rlx.errors import TraceError
+from rlx.ir.types import DTYPES
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import tracer
-from rlx.trace.arrays.views import Start
-from rlx.trace.core import containers
-from rlx.trace.core.python_state import DEAD, Contents
-from rlx.trace.core.runtime_errors import no_error
-from rlx.trace.core.state import CHEAP_EFFORT, UNBOUND, Place, Region, current, insist, now
-from rlx.trace.flow import branches, growing_lists, list_growth
-from rlx.trace.flow.branches import RESULT, Variables
-from rlx.trace.flow.joins import Form, Snapshot, StateLayout, signature_of
-from rlx.trace.flow.list_growth import Changes, Trip
+from rlx.trace.core.python_state import Contents
+from rlx.trace.core.state import UNBOUND, Place, Region, current, now
+from rlx.trace.flow import branches, buffer_swaps, list_growth, list_room
+from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.joins import Form, Snapshot, StateLayout
+from rlx.trace.flow.list_room import GrowthError
+from rlx.trace.flow.loop_passes import (
+    Diagnosis,
+    Pass,
+    PendingLoop,
+    Retry,
+    Rolled,
+    Strategy,
+    emit_while,
+    trace_pass,
+)
+from rlx.trace.flow.signals import Signal
+from rlx.trace.flow.signatures import ArraySignature, TreeSignature, signature_of
 
-#: A loop over Python numbers alone runs in Python, where ints are exact, up to this many trips.
-PYTHON_TRIPS = 10_000
-#: How often a body is traced in search of carries that settle, and how many shapes one may take.
-PASSES, SHAPES = 12, 3
-#: The most things that one variable may be.
-VARIANTS = 40
-#: A loop of this many trips unrolls if padding its shapes, as in an FFT, inflates them this much.
-PADDED_TRIPS, INFLATION = 64, 16
-
-
-class PendingLoop(NamedTuple):
-    """The trips from `first` up to `limit`, if `go`. `signal` is how the trips before ended."""
-
-    trip: Trip
-    variables: Variables
-    limit: Start = ops.NO_LIMIT
-    go: ir.Value = ir.TRUE
-    signal: Any = None
-    first: int = 0
-    #: Whether the lists that it appends to have been given room for that.
-    has_room: bool = False
-    #: How many times it has been traced again to make that room.
-    collections: int = 0
-    #: Whether its `trip` swaps the contents of buffers already.
-    rotates: bool = False
-    #: Whether its `trip` makes rows of the lists that it replaces already.
-    relists: bool = False
-
-    @property
-    def trips(self) -> Start:
-        unlimited = self.limit == ops.NO_LIMIT
-        return self.limit if unlimited else integers.linear((1, self.limit), (-1, self.first))
-
-    @property
-    def is_static(self) -> bool:
-        return isinstance(self.limit, int) and self.limit != ops.NO_LIMIT and self.go is ir.TRUE
+#: The most passes that a body gets, before or after any one strategy.
+PASSES = 12
+#: The most shapes that one variable may have, and the most things of any kind that it may be.
+SHAPES, VARIANTS = 3, 40
 
 
-class _Pass(NamedTuple):
-    """The body, traced once from a state of some layout."""
+def roll(loop: PendingLoop) -> Signal:
+    """Emit a While, and return the signal that it ends with.
 
-    scope: ir.Scope
-    end: Snapshot
-    going: ir.Value
-    changes: Changes
-    fails: bool
-
-
-def roll(loop: PendingLoop) -> Any:
-    """Emit a While, and return the signal that it ends with. After an `Error`, nothing is left."""
+    Raises `Unroll` if the loop is better run in Python, and an `Error` if its body is refused.
+    Either way, nothing of the attempt is left behind.
+    """
     with branches.tentatively(loop.variables):
         return _roll(loop)
 
 
-def _roll(loop: PendingLoop) -> Any:
+def _roll(loop: PendingLoop) -> Signal:
     trace, own = current(), loop.variables.places()
-    error, failures, loops = trace.error.value, len(trace.failures), len(trace.loops)
-    places: dict[Place, None] = dict.fromkeys(own)
+    error, mark = trace.error.value, trace.mark()
+    written: dict[Place, None] = dict.fromkeys(own)
     layout: StateLayout | None = None
-    start = now()  # One for all passes, so that what an earlier one made does not count as old.
+    # All passes share one start. Otherwise objects from an earlier pass would seem to predate it.
+    start = now()
     for attempt in range(PASSES):
-        region = Region(start, {p: p.get() for p in places}, own, conditional=True, is_loop=True)
-        dead = branches.dead_variables(own, loop.variables, None)
-        entry = Snapshot(branches.state_of(places, loop.signal, dead), region.start, inside=False)
+        region = Region(start, {p: p.get() for p in written}, own, conditional=True, is_loop=True)
+        roots = branches.state_of(written, loop.signal, loop.variables.dead(own, None))
+        entry = Snapshot(roots, start, inside=False)
         layout = entry.layout.unify(layout) if layout else entry.layout
-        revisions = len(trace.revised)
+        revisions = len(trace.revised_formats)
         try:
-            body = _trace_body(loop, layout, region)
-        except branches.GrowthError as growth:
-            del trace.failures[failures:], trace.loops[loops:]
-            older = trace.birth(growth.place.owner) < start
-            lists = list_growth.appended({growth.place: (growth.place.get(), growth.longest)})
-            if older and lists and not containers.is_open(growth.place.owner):
-                return _collect(loop, lists, even=False)
-            if (
-                older
-                and containers.is_window(items := growth.place.owner)
-                and not containers.is_open(items)
-            ):
-                return _slide(loop, growth)
-            if older and list_growth.absorb(growth):
-                return _roll(loop)
+            body = trace_pass(loop, layout, region)
+        except GrowthError as growth:
+            trace.rewind(mark)
+            if trace.birth(growth.container) < start:
+                extension = growth.extension()
+                if rolled := _treat(Diagnosis(loop, [extension] if extension else [], growth)):
+                    return rolled.signal
             raise
         wider = layout.unify(body.end.layout)
-        if wider == layout and all(born > start for born in trace.revised[revisions:]):
-            return branches.arrived(_emit(loop, layout, entry, body), error)
-        del trace.failures[failures:], trace.loops[loops:]
-        if (lists := list_growth.appended(body.changes)) and not any(
-            containers.is_open(x) for x, _ in lists
-        ):
-            even = loop.is_static and body.going is ir.TRUE and not attempt
-            return _peel(loop) if even and not loop.first else _collect(loop, lists, even=even)
-        if not loop.has_room and list_growth.enlarge(body.changes, integers.bounds(loop.trips)[1]):
-            return _roll(loop._replace(has_room=True))
-        if not attempt:
-            if not loop.first and _first_trip_differs(entry.layout, body.end.layout):
-                return _peel(loop)
-            if not loop.rotates and (turn := list_growth.rotation(body.changes)):
-                count = loop.trips if loop.is_static and body.going is ir.TRUE else None
-                with contextlib.suppress(Error), branches.tentatively(loop.variables):
-                    with list_growth.rotating(turn, loop.trip, count, loop.variables) as trip:
-                        signal = _roll(loop._replace(trip=trip, rotates=True))
-                    return signal
-        live = {place: change for place, change in body.changes.items() if place not in dead}
-        replaced = {} if loop.relists else list_growth.replaced_lists(live)
-        # Unrolling is better where it can be done, as the lengths then stay known.
-        if replaced and (loop.go is not ir.TRUE or insist(ir.index(loop.limit)) is None):
-            trip = list_growth.relisting(replaced, loop.trip, loop.variables)
-            return _roll(loop._replace(trip=trip, relists=True))
-        places |= dict.fromkeys(body.changes)
+        # If an older list's format has learnt a variant, the pass may have read its rows wrongly.
+        if wider == layout and all(born > start for born in trace.revised_formats[revisions:]):
+            return branches.arrived(emit_while(loop, layout, entry, body), error)
+        trace.rewind(mark)
+        if rolled := _treat(_diagnose(loop, entry, body, is_first_pass=not attempt)):
+            return rolled.signal
+        written |= dict.fromkeys(body.changes)
         layout = wider
-        _check_shapes(layout)
+        _refuse_endless_widening(layout)
     raise TraceError(
         "What this loop's variables hold keeps changing in kind from trip to trip.",
         hint="Keep numbers and arrays in the variables that one trip passes to the next.",
     )
 
 
-def _slide(loop: PendingLoop, growth: branches.GrowthError) -> Any:
-    """Run a loop that fills a deque with a `maxlen`, which ends up plain if its length is known."""
-    if loop.is_static and integers.bounds(loop.trips)[1] < list_growth.FEWEST_ROWS:
-        raise growth
-    list_growth.absorb(growth)
-    signal, window = _roll(loop), growth.place.owner
-    if loop.is_static and (count := growing_lists.counted(window[-1])) is not None:
-        growing_lists.close_rows(window, count)
-    return signal
+def _diagnose(loop: PendingLoop, entry: Snapshot, body: Pass, *, is_first_pass: bool) -> Diagnosis:
+    extensions = list_room.extensions(body.changes.items())
+    return Diagnosis(
+        loop,
+        [] if any(GrowingList.of(x.items) for x in extensions) else extensions,
+        changes=body.changes,
+        is_first_pass=is_first_pass,
+        makes_every_trip=loop.is_static and body.going is ir.TRUE,
+        entry_differs=is_first_pass and _entry_differs(entry.layout, body.end.layout),
+    )
 
 
-def _collect(loop: PendingLoop, lists: list_growth.Appended, *, even: bool) -> Any:
-    if loop.collections > branches.MOST_LISTS:
-        raise TraceError("Each trip of this loop extends another list.", hint="Make it with `[]`.")
-    loop = loop._replace(has_room=True, collections=loop.collections + 1)
-    trips = integers.bounds(loop.trips)[1]
-    if even and not any(isinstance(x, containers.Tail) for _, new in lists for x in new):
-        with contextlib.suppress(growing_lists.Uneven), branches.tentatively(loop.variables):
-            return list_growth.collect_evenly(
-                lists, loop.trip, trips, lambda trip: _roll(loop._replace(trip=trip))
-            )
-    return list_growth.collect(lists, trips, loop.variables, lambda: _roll(loop))
+def _treat(diagnosis: Diagnosis) -> Rolled | None:
+    """Roll the loop by the first strategy that applies."""
+    for strategy in STRATEGIES:
+
+        def retry(loop: PendingLoop, strategy: Strategy = strategy) -> Signal:
+            return _roll(loop._replace(applied=(*loop.applied, strategy)))
+
+        if rolled := strategy(diagnosis, retry):
+            return rolled
+    return None
 
 
-def _trace_body(loop: PendingLoop, layout: StateLayout, region: Region) -> _Pass:
-    trace = current()
-    with ir.Scope() as scope, trace.region(region):
-        try:
-            number = scope.input(ir.Type(INT64))
-            integers.assume(number, 0, max(integers.bounds(loop.trips)[1] - 1, 0))
-            if loop.is_static:
-                trace.trips.add(number)
-            branches.install(layout, {path: scope.input(t) for path, t in layout.varying.items()})
-            outcome, going = _trace_trip(loop, number + loop.first if loop.first else number)
-            dead = branches.dead_variables(region.variables, loop.variables, outcome)
-            end = Snapshot(branches.state_of(region.journal, outcome, dead), region.start)
-            changes = {place: (old, place.get()) for place, old in region.journal.items()}
-            return _Pass(scope, end, going, changes, outcome is DEAD)
-        finally:
-            region.undo()
+def peel_first_append(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
+    """A loop's first item is often unlike the rest. Run it apart, so that the rest can be even."""
+    return _peel(diagnosis.loop, retry) if list_growth.seems_even(diagnosis) else None
 
 
-def _emit(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: _Pass) -> Any:
-    with body.scope:
-        outputs = [body.going, *body.end.outputs(layout)]
-    carries, count, go = entry.outputs(layout), ir.index(loop.trips), loop.go
-    short = loop.is_static and integers.bounds(count)[1] <= PYTHON_TRIPS
-    if short and _is_plain(body.scope, carries, outputs):
-        raise TraceError("It involves no arrays.", hint="Compute it outside the function.")
-    few = loop.is_static and integers.bounds(count)[1] <= PADDED_TRIPS
-    if few and current().sized > entry.start and _is_inflated(body.scope, carries, outputs):
-        raise TraceError("Its shapes change too much from trip to trip to be padded.")
-    certain = go is ir.TRUE and integers.bounds(count)[0] > 0 and not body.fails
-    # After an error, the data that a loop's end depends on may be anything.
-    if body.going is not ir.TRUE or go is not ir.TRUE:
-        go = ir.both(go, no_error())
-    elif not loop.is_static:
-        count = ir.select(no_error(), count, ir.index(0))
-    results = dict(zip(layout.varying, close_while(count, go, carries, body.scope, outputs)))
-    if certain:  # The state is one that a trip leaves, so what only the entry had is forgotten.
-        end = body.end.layout
-        results = {path: results[path] for path in end.varying if path in results}
-        layout = dataclasses.replace(end, slots=layout.slots | end.slots)
-    return branches.install(layout, results)
+def peel_first_trip(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
+    """Run the first trip apart, so that the While need not carry what only that trip sees."""
+    return _peel(diagnosis.loop, retry) if diagnosis.entry_differs else None
 
 
-def _trace_trip(loop: PendingLoop, number: ir.Value) -> tuple[Any, ir.Value]:
-    def run() -> tuple[Any, Any]:
-        signal, going = loop.trip(number)
-        return signal, tracer.number(going)
+def _peel(loop: PendingLoop, retry: Retry) -> Rolled | None:
+    if loop.first:
+        return None
 
-    pair = branches.run_path(run)
-    if pair is DEAD:
-        return DEAD, ir.FALSE
-    signal, going = pair[0], branches.truth(pair[1])
-    going = ir.constant(going) if isinstance(going, bool) else going
-    # A counted loop ends by itself, so it runs on after an error, unless a handler will look.
-    counted = going is ir.TRUE and loop.limit != ops.NO_LIMIT and not current().catching
-    return signal, going if counted else ir.both(going, no_error())
-
-
-def _peel(loop: PendingLoop) -> Any:
-    def run() -> Any:
+    def run() -> Signal:
         signal, going = loop.trip(0)
         if going is False:
             return signal
-        return _roll(loop._replace(go=ir.TRUE if going is True else going, signal=signal, first=1))
+        return retry(loop._replace(go=ir.TRUE if going is True else going, signal=signal, first=1))
 
     entered = loop.go if isinstance(loop.limit, int) else ir.both(loop.go, loop.limit > 0)
-    return branches.branch(entered, run, lambda: loop.signal, loop.variables)
+    return Rolled(branches.branch(entered, run, lambda: loop.signal, loop.variables))
 
 
-def _first_trip_differs(entry: StateLayout, end: StateLayout) -> bool:
-    """Whether an array enters the loop as something that no trip leaves it as, like `total = 0`."""
+#: Tried in this order on each pass that does not settle. If none applies, the layout is widened.
+STRATEGIES: tuple[Strategy, ...] = (
+    peel_first_append,
+    list_growth.collect_appends,
+    list_growth.slide_window,
+    list_growth.absorb_fixed_items,
+    list_growth.enlarge_lists,
+    peel_first_trip,
+    buffer_swaps.swap_contents,
+    list_growth.copy_replaced_lists,
+)
 
+
+def _entry_differs(entry: StateLayout, end: StateLayout) -> bool:
     def differs(before: Form, after: Form) -> bool:
         if not before or not after or signature_of(UNBOUND) in before:
             return False
         shared = [signature for signature in before if signature in after]
-        if not shared:
-            return any(signature[0] in ("array", "tree") for signature in after)
+        if not shared:  # Scalars of two kinds are cheap to carry side by side.
+            return any(isinstance(x, ArraySignature | TreeSignature) for x in after)
         return any(any(map(differs, before[s].children, after[s].children)) for s in shared)
 
     return any(
-        differs(form, end.forms[key]) for key, form in entry.forms.items() if key is not RESULT
+        differs(form, end.forms[key])
+        for key, form in entry.forms.items()
+        if key is not branches.RESULT
     )
 
 
-def _check_shapes(layout: StateLayout) -> None:
+def _refuse_endless_widening(layout: StateLayout) -> None:
+    """Name the variable that takes a new shape, or holds a new object, on every pass."""
+
     def visit(form: Form, name: str) -> None:
-        arrays = [f"{DTYPES[s[1]]}{axes.describe(s[2])}" for s in form if s[0] == "array"]
-        if len(arrays) > SHAPES or sum(s[0] == "tree" for s in form) > SHAPES:
+        arrays = [x for x in form if isinstance(x, ArraySignature)]
+        if len(arrays) > SHAPES or sum(isinstance(x, TreeSignature) for x in form) > SHAPES:
+            shapes = ", ".join(f"{DTYPES[x.dtype]}{axes.describe(x.dims)}" for x in arrays)
             raise TraceError(
                 f"`{name}` changes its size from trip to trip of this loop"
-                + (f": {', '.join(arrays)}, ..." if arrays else "."),
+                + (f": {shapes}, ..." if arrays else "."),
                 hint="Allocate an array at its full size before the loop, and assign into it.",
             )
         if len(form) > VARIANTS:
@@ -269,21 +185,5 @@ def _check_shapes(layout: StateLayout) -> None:
 
     for key, form in layout.forms.items():
         if isinstance(key, Contents) and len(form) > 1:
-            return  # `install` explains this one.
+            return  # The next pass raises `GrowthError` for it, which a strategy may treat.
         visit(form, getattr(key, "name", "the result"))
-
-
-def _is_inflated(scope: ir.Scope, carries: list[ir.Value], outputs: list[ir.Value]) -> bool:
-    given = max((x.type.size for x in (*carries, *scope.captures(outputs))), default=1)
-    return any(x.type.size > INFLATION * given for node in scope.nodes for x in node.outputs)
-
-
-def _is_plain(scope: ir.Scope, carries: list[ir.Value], outputs: list[ir.Value]) -> bool:
-    given = [*carries, *scope.captures(outputs)]
-    inner = (node for x in scope.nodes for graph in x.subgraphs.values() for node in graph.walk())
-    scalar = not any(x.shape for node in (*scope.nodes, *inner) for x in node.outputs)
-    return (
-        scalar
-        and not any(node.has_effects for node in scope.nodes)
-        and all(x.effort < CHEAP_EFFORT and not x.shape for x in given)
-    )

@@ -29,7 +29,6 @@ from rlx.trace.arrays.tracer import (
 from rlx.trace.core import containers
 from rlx.trace.core.python_state import Contents, SavedContents
 from rlx.trace.core.state import UNBOUND, Trace
-from rlx.trace.flow import untraced_callers
 from rlx.trace.host import fingerprints
 from rlx.trace.host.arguments import Builder, Flat, Token, is_user_function
 from rlx.trace.syntax.expressions import HOOKS
@@ -94,7 +93,9 @@ class Namespace(dict[str, Any]):
 class Outside(Builder):
     """Makes the copies. Leaves are numbered in the order in which they are met."""
 
-    def __init__(self, trace: Trace, hooks: Any, traced: Collection[int], pinned: set[int]) -> None:
+    def __init__(
+        self, trace: Trace, hooks: types.ModuleType, traced: Collection[int], pinned: set[int]
+    ) -> None:
         """`traced` are the Python numbers to make inputs of; `pinned`, the NumPy scalars not to."""
         super().__init__([])
         self.trace, self.hooks, self.traced, self.pinned = trace, hooks, traced, pinned
@@ -215,7 +216,7 @@ class Outside(Builder):
         return changed, rebound
 
     def _refuse_addresses(self, lasting: list[Any]) -> None:
-        things = untraced_callers.reachable([lasting, self.objects])
+        things = containers.reachable([lasting, self.objects])
         things += [key for x in things if isinstance(x, dict) for key in x]
         if any(type(x) is int and x >= _LEAST_ADDRESS for x in things):
             raise TraceError(

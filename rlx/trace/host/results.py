@@ -17,7 +17,7 @@ from rlx.trace.arrays import views
 from rlx.trace.arrays.storage import Link, Storage, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.arrays.views import View
-from rlx.trace.core.containers import Text, is_open
+from rlx.trace.core.containers import Text, has_tail
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.state import current
 from rlx.trace.host.arguments import Builder, Flat, Resident, Token, borrowed
@@ -139,8 +139,8 @@ class _HostBuilder(Builder):
 
     def children(self, tokens: Iterator[Token], count: int) -> list[Any]:
         found = super().children(tokens, count)
-        if is_open(found):
-            found[-1:] = found[-1].model(found[-1].count, found[-1].head, *found[-1].stacks)
+        if has_tail(found):
+            found[-1:] = found[-1].items_on_host()
         return found
 
     def tree(self, cls: type, description: Any, children: list[Any]) -> Any:

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
-from rlx.errors import TraceError
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, FLOAT64, INT64, limits
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import METHODS, PYTHON_DTYPES, Kind, Tracer, number
 from rlx.trace.core import containers
 from rlx.trace.core.runtime_errors import check, refuse_unless
-from rlx.trace.core.state import current, inputs_of
+from rlx.trace.core.state import Unroll, current, inputs_of
 from rlx.trace.numpy import ufuncs
 
 UFUNCS: dict[str, np.ufunc] = {
@@ -194,22 +193,7 @@ def _prefer_unrolling(*operands: ir.Value) -> None:
     if counts and math.prod(counts) * trace.unrolling <= EXACT_TRIPS:
         inputs = set().union(*map(inputs_of, operands))
         if not any(x.scope is trace.scope or x.dtype != INT64 or x.shape for x in inputs):
-            raise TraceError("A Python int may outgrow 64 bits here.", hint="Use floats.")
-
-
-def truth(x: Any) -> ir.Value | bool:
-    """Python's `bool(x)` for a tracer or an ordinary object; a boolean scalar if not known."""
-    if not isinstance(x, Tracer):
-        return bool(x)
-    message = (
-        "The truth value of an array with more than one element, or none, is ambiguous. "
-        "Use a.any() or a.all()"
-    )
-    if x.ndim:
-        operations.check_all(x.size == 1, lambda: ValueError(message))
-        x = x[(0,) * x.ndim]
-    outcome = number(ir.astype(x.value, BOOL))
-    return outcome.value if isinstance(outcome, Tracer) else outcome
+            raise Unroll("A Python int may outgrow 64 bits here.", hint="Use floats.")
 
 
 METHODS.update(operator=operate, operator_in_place=operate_in_place)

@@ -30,11 +30,14 @@ from rlx.trace.core.path_dependent import Either, either
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import check, record
 from rlx.trace.core.state import UNBOUND, current, peek
-from rlx.trace.flow import branches, growing_lists, untraced_callers
+from rlx.trace.flow import branches, untraced_callers
 from rlx.trace.flow.branches import special, split, split_inside, splitting
+from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.list_reads import item_at, with_arrays
+from rlx.trace.flow.signatures import Signature
 from rlx.trace.numpy import registry
 from rlx.trace.python import list_methods, stdlib_bodies
-from rlx.trace.python.calls import callee, with_arrays
+from rlx.trace.python.calls import callee
 from rlx.trace.python.operators import natively, operate, operate_in_place
 
 #: A traced key picks among the items of a Python container by branches, up to this many.
@@ -255,12 +258,9 @@ def _is_table(x: Any) -> bool:
 def _item(x: Any, key: Any) -> Any:
     if isinstance(x, Tracer):
         return x[key]
-    if containers.is_open(x):
-        return (
-            list_methods.sliced(x, key)
-            if (type(x), type(key)) == (list, slice)
-            else growing_lists.item_at(x, key)
-        )
+    if growing := GrowingList.of(x):
+        is_slice = type(x) is list and type(key) is slice
+        return list_methods.sliced(x, key, item) if is_slice else item_at(growing, key)
     if method := special(x, "__getitem__"):
         return method(key)
     if isinstance(x, np.ndarray) and operations.has_tracer(key):
@@ -274,7 +274,7 @@ def _item(x: Any, key: Any) -> Any:
         position = ir.index(indexing.integer(_list_index(x, key)))
         return number(ops.gather(ir.constant(x), position))
     if type(x) is list and type(key) is slice and any(map(depends_on_data, containers.leaves(key))):
-        return list_methods.sliced(x, key)
+        return list_methods.sliced(x, key, item)
     if isinstance(x, dict) and type(key) is tuple and any(map(depends_on_data, key)):
         return _choose(x, key, x.__getitem__)
     if isinstance(x, list | tuple | dict | str | collections.deque) and depends_on_data(key):
@@ -292,7 +292,7 @@ def _item(x: Any, key: Any) -> Any:
 
 def _with_key(key: Any, function: Callable[[Any], Any]) -> Any:
     """`function(key)`, with ragged lists in the key as arrays, for each thing that it may be."""
-    if any(map(containers.is_open, parts := key if type(key) is tuple else (key,))):
+    if any(map(GrowingList.of, parts := key if type(key) is tuple else (key,))):
         return with_arrays(lambda *arrays: split_inside(arrays, function), *parts)
     return split_inside(key, function)
 
@@ -303,14 +303,14 @@ def item(x: Any, key: Any) -> Any:
 
 def owner(x: Any, key: Any) -> Any:
     """`x[key]`, about to be changed. Where the data picks a container, it must not be a copy."""
-    if type(x) not in (list, tuple, dict) or containers.is_open(x) or not depends_on_data(key):
+    if type(x) not in (list, tuple, dict) or GrowingList.of(x) or not depends_on_data(key):
         return item(x, key)
     keys = list(x if isinstance(x, dict) else range(len(x)))
     if not keys or not all(containers.is_mutable(x[k]) for k in keys):
         return item(x, key)
     position = ir.index(indexing.integer(_choose(x, key, keys.index)))
-    options = {("object", containers.ByIdentity(x[k])): x[k] for k in keys}
-    labels = [current().label(("object", containers.ByIdentity(x[k]))).array for k in keys]
+    options: dict[Signature, Any] = {containers.ByIdentity(x[k]): x[k] for k in keys}
+    labels = [current().label(containers.ByIdentity(x[k])).array for k in keys]
     return either(ops.gather(ir.constant(np.array(labels)), position), options)
 
 
@@ -337,17 +337,15 @@ def _is_ragged_splice(x: Any, key: Any, value: Any) -> bool:
     if type(x) is not list or type(key) is not slice or key.step is not None:
         return False
     ends = (key.start, key.stop)
-    return containers.is_open(x) or list_methods.is_ragged(value) or any(map(depends_on_data, ends))
+    return (
+        bool(GrowingList.of(x)) or list_methods.is_ragged(value) or any(map(depends_on_data, ends))
+    )
 
 
 def _delete_item(x: Any, key: Any) -> None:
     if _is_ragged_splice(x, key, ()):
         callee(stdlib_bodies.splice)(x, key, ())
-    elif (
-        type(x) is list
-        and (depends_on_data(key) or containers.is_open(x))
-        and type(key) is not slice
-    ):
+    elif type(x) is list and (depends_on_data(key) or GrowingList.of(x)) and type(key) is not slice:
         method(x, "pop")(key)
     else:
         will_change(x)
@@ -367,7 +365,7 @@ def _store_item(x: Any, key: Any, value: Any) -> None:
         split(value, functools.partial(_store_item, x, key))
     elif _is_ragged_splice(x, key, value):
         callee(stdlib_bodies.splice)(x, key, value)
-    elif containers.is_open(x) and not isinstance(key, slice):
+    elif GrowingList.of(x) and not isinstance(key, slice):
         list_methods.store(x, key, value)
     elif method := special(x, "__setitem__"):
         method(key, value)
@@ -382,7 +380,7 @@ def _store_item(x: Any, key: Any, value: Any) -> None:
 
 
 def _store_elements(x: Tracer, key: Any, value: Any) -> None:
-    if containers.is_open(value):
+    if GrowingList.of(value):
         return with_arrays(x.__setitem__, key, value)
     with untraced_callers.watching(value):
         return x.__setitem__(key, value)

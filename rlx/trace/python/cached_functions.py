@@ -18,7 +18,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.python_state import Entry, cells_of
 from rlx.trace.core.state import UNBOUND, Region, Register, activate, current
-from rlx.trace.flow import branches, growing_lists, untraced_callers
+from rlx.trace.flow import branches, row_formats
 from rlx.trace.flow.branches import Thunk, split_inside
 from rlx.trace.host.arguments import is_user_function
 from rlx.trace.syntax.source import nested_code
@@ -61,7 +61,7 @@ def _look_up(cached: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str
     # A cache, or a key, that this call has made has no entries from before it.
     born = max(trace.birth(x) for x in (cached, *parts) if type(x).__hash__ is object.__hash__)
     if born or type(cached.__wrapped__.__globals__) is not dict:
-        if any(map(depends_on_data, untraced_callers.reachable(parts))):
+        if any(map(depends_on_data, containers.reachable(parts))):
             return _entry(cached, function, args, kwargs, is_new=False)
         return _remembered(cached, born, function, *containers.map_data(_concrete, (args, kwargs)))
     real = dict(zip(map(id, trace.outside.objects), trace.outside.flat.objects))
@@ -178,7 +178,7 @@ def _afresh(cached: Any, compute: Thunk) -> Any:
         outcome = branches.run_path(compute)
     if not all(isinstance(place, Register) for place in region.journal):
         _refuse(cached, "the data, and the function changes other state")
-    return growing_lists.read_only(branches.arrived(outcome, error))
+    return row_formats.read_only(branches.arrived(outcome, error))
 
 
 def _refuse(cached: Any, what: str) -> None:

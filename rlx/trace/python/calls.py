@@ -26,15 +26,20 @@ from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import CONTAINER_KINDS, will_change
 from rlx.trace.core.state import current, insist
-from rlx.trace.flow import growing_lists, untraced_callers
+from rlx.trace.flow import growing_lists, loops, untraced_callers
 from rlx.trace.flow.branches import special, split_inside, splitting
+from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.list_reads import with_arrays
+from rlx.trace.flow.row_formats import without_none
 from rlx.trace.host.arguments import is_user_function
 from rlx.trace.numpy import registry, ufuncs
 from rlx.trace.numpy.vectorize import map_elements
 from rlx.trace.python import cached_functions, dataclass_bodies, list_methods, stdlib_bodies, text
 from rlx.trace.python.operators import is_generated, natively, operate
-from rlx.trace.python.stand_ins import STAND_INS
 from rlx.trace.syntax.source import in_python
+
+#: What is called in place of a built-in or a library's function. `stand_ins` adds most of them.
+STAND_INS: dict[Any, Callable[..., Any]] = {}
 
 _READING_METHODS = {"get", "keys", "values", "items", "copy", "index", "count", "__getitem__"}
 #: The methods that compare a container's items, and so may call the user's code.
@@ -110,7 +115,7 @@ def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
     )
     initialise = special(made, "__init__")
     if initialise and is_generated(initialise):
-        dataclass_bodies.initialise(initialise, *args, **kwargs)
+        dataclass_bodies.initialise(callee, initialise, *args, **kwargs)
     elif isinstance(made, cls):
         with untraced_callers.watching(*[made] if special(made, "__setattr__") else ()):
             (initialise or made.__init__)(*args, **kwargs)
@@ -184,9 +189,7 @@ def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         and args
         and any(map(_is_unknown, containers.leaves(args[0])))
     ):
-        hooks, default = current().outside.hooks, [*args, None][1]
-        present = hooks.compare(("in",), args[0], owner)
-        return hooks.if_(present, lambda: hooks.item(owner, args[0]), lambda: default)
+        return callee(stdlib_bodies.get)(owner, *args)
     if name not in _READING_METHODS:
         will_change(owner)
     return (_native if name in _COMPARING_METHODS else _on_items)(method, *args, **kwargs)
@@ -198,11 +201,11 @@ def _is_unknown(x: Any) -> bool:
 
 def _sort(items: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
     keys = current().made([])
-    list_methods.extend(keys, items, *[] if key is None else [callee(key)])
-    if len(keys) < 2 and not containers.is_open(keys):
+    loops.extend(keys, items, *[] if key is None else [callee(key)])
+    if len(keys) < 2 and not GrowingList.of(keys):
         return None
     numbers = [x for key in keys for x in (key if isinstance(key, tuple | list) else [key])]
-    if containers.is_open(keys) or containers.is_open(items) or any(map(_is_unknown, numbers)):
+    if GrowingList.of(keys) or GrowingList.of(items) or any(map(_is_unknown, numbers)):
         return list_methods.sort(items, keys, reverse)
     with untraced_callers.watching(keys):
         order = sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)
@@ -217,7 +220,7 @@ def _sorted(iterable: Any, /, **options: Any) -> list[Any]:
 
 def _list(iterable: Any = (), /) -> list[Any]:
     return (
-        list_methods.joined(iterable)
+        loops.concatenated(iterable)
         if list_methods.is_ragged(iterable)
         else _native(list, iterable)
     )
@@ -226,14 +229,14 @@ def _list(iterable: Any = (), /) -> list[Any]:
 def _deque(iterable: Any = (), maxlen: Any = None) -> Any:
     if maxlen is not None or not list_methods.is_ragged(iterable):
         return _native(collections.deque, _list(iterable), maxlen)
-    list_methods.extend(queue := current().made(collections.deque()), iterable)
+    loops.extend(queue := current().made(collections.deque()), iterable)
     return queue
 
 
 def _deepcopy(x: Any, memo: Any = None) -> Any:
-    older = set(map(id, untraced_callers.reachable([x, memo])))
+    older = set(map(id, containers.reachable([x, memo])))
     copied = _native(copy.deepcopy, x, memo)
-    for part in untraced_callers.reachable([copied]):
+    for part in containers.reachable([copied]):
         if id(part) not in older and containers.is_mutable(part):
             current().made(part)
     return copied
@@ -246,7 +249,7 @@ def _traced(function: Any) -> Callable[..., Any]:
 def _on_data(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Python's own function, whose ints have no limit, unless its arguments depend on the data."""
     unknown = (
-        x.ndim or depends_on_data(x) for x in untraced_callers.reachable(args) if type(x) is Tracer
+        x.ndim or depends_on_data(x) for x in containers.reachable(args) if type(x) is Tracer
     )
     if any(unknown) or operations.has_tracer(list(kwargs.values())):
         return callee(getattr(stdlib_bodies, function.__name__))(*args, **kwargs)
@@ -264,7 +267,7 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
 
 STAND_INS |= {sorted: splitting(_sorted), list: splitting(_list), pow: splitting(_pow)}
 STAND_INS |= {collections.deque: splitting(_deque), copy.deepcopy: splitting(_deepcopy)}
-STAND_INS[dataclasses.replace] = splitting(dataclass_bodies.replace)
+STAND_INS[dataclasses.replace] = splitting(functools.partial(dataclass_bodies.replace, callee))
 for _function in (filter, itertools.takewhile, heapq.nsmallest, heapq.nlargest):
     STAND_INS[_function] = _traced(getattr(stdlib_bodies, _function.__name__))
 for _name in "isqrt perm factorial comb dist modf frexp ldexp".split():
@@ -349,7 +352,7 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def has_axes(x: Either) -> bool:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
 
-    if any(map(containers.is_open, (*args, *kwargs.values()))):
+    if any(map(GrowingList.of, (*args, *kwargs.values()))):
         return with_arrays(_library(function), *args, **kwargs)
     if function in _WARN_IF_EMPTY and args and type(args[0]) is list and not args[0]:
         args = (operations.asarray([]), *args[1:])
@@ -360,25 +363,10 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return split_inside(args, lambda plain: call(function, *plain, **kwargs), has_axes)
 
 
-def with_arrays(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `function`, with arrays for the lists whose length depends on the data."""
-    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    key = next((key for key, x in given.items() if containers.is_open(x)), None)
-    if key is None:
-        return function(*args, **kwargs)
-
-    def proceed(array: Any) -> Any:
-        new = given | {key: array}
-        positional = (new[i] for i in range(len(args)))
-        return with_arrays(function, *positional, **{name: new[name] for name in kwargs})
-
-    return growing_lists.as_array(given[key], proceed)
-
-
 def _as_data(x: Any) -> Any:
     """A deque is a list to NumPy. A None that a test has ruled out is still among the options."""
     return (
-        list(map(growing_lists.present, x))
+        list(map(without_none, x))
         if type(x) in (list, collections.deque) and operations.has_tracer(list(x))
         else x
     )

@@ -20,23 +20,14 @@ from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.python_state import Entry, cells_of
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import UNBOUND, current
-from rlx.trace.flow import branches, growing_lists, untraced_callers
-from rlx.trace.flow.branches import (
-    BREAK,
-    CONTINUE,
-    Return,
-    Thunk,
-    Variables,
-    boolean,
-    returned,
-    splitting,
-    then,
-)
+from rlx.trace.flow import branches, list_reads, untraced_callers
+from rlx.trace.flow.branches import Thunk, boolean, returned, splitting, then
 from rlx.trace.flow.exceptions import attempt, conclude, throwable
-from rlx.trace.flow.list_growth import make_room
+from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.loops import Comprehension, each, for_, temporary, wants_loops, while_
+from rlx.trace.flow.signals import BREAK, CONTINUE, Return, Variables
 from rlx.trace.flow.untraced_callers import UNCATCHABLE, around_yield, manager
-from rlx.trace.python import list_methods
+from rlx.trace.python import stand_ins  # Importing it fills in `calls.STAND_INS`.
 from rlx.trace.python.access import (
     Attribute,
     Item,
@@ -48,7 +39,7 @@ from rlx.trace.python.access import (
     updating,
     will_rebind,
 )
-from rlx.trace.python.calls import callee, with_arrays
+from rlx.trace.python.calls import callee
 from rlx.trace.python.operators import and_, compare, if_, not_, operate, operate_in_place, or_
 from rlx.trace.python.text import formatted, joined
 from rlx.trace.syntax.expressions import FOLDS
@@ -150,12 +141,12 @@ def iterable(x: Any) -> Any:
 
 
 def of_length(x: Any, count: int) -> Any:
-    """`x`, about to be unpacked into `count` targets, which settles how long a ragged list is."""
-    if not containers.is_open(x):
+    """`x`, about to be unpacked into `count` targets, which settles a growing list's length."""
+    if not (growing := GrowingList.of(x)):
         return x
-    fits = ops.equal(ir.index(growing_lists.length(x)), count)
+    fits = ops.equal(ir.index(growing.length()), count)
     check(fits, lambda: ValueError(f"wrong number of values to unpack (expected {count})"))
-    return tuple(growing_lists.item_at(x, i) for i in range(count))
+    return tuple(list_reads.item_at(growing, i) for i in range(count))
 
 
 def unpacked_items(x: Any, nested: bool) -> Any:

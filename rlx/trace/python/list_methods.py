@@ -17,44 +17,33 @@ from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, depends_on_data
-from rlx.trace.core.containers import can_grow, is_open
+from rlx.trace.core.containers import can_grow
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current, insist
-from rlx.trace.flow import branches, growing_lists, loops
+from rlx.trace.flow import branches, list_reads, loops, row_formats
 from rlx.trace.flow.branches import boolean
-from rlx.trace.flow.indexed_iterables import as_series, make_enumerate
+from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
+from rlx.trace.flow.indexed_iterables import as_series
+from rlx.trace.flow.signals import Return
 from rlx.trace.flow.untraced_callers import is_traced
-from rlx.trace.python.operators import if_, operate
-
-
-def extend(items: list[Any], more: Any, function: Callable[[Any], Any] = lambda x: x) -> None:
-    source = joined(items) if more is items else more
-    loops.each(source, lambda x: growing_lists.append(items, function(x)))
+from rlx.trace.python.operators import find, operate
 
 
 def is_ragged(iterable: Any) -> bool:
     """Whether the data may decide how many items there are."""
     size = getattr(as_series(iterable), "count", None)
     unknown = isinstance(size, ir.Value) and insist(size) is None
-    return unknown or is_open(iterable) or isinstance(iterable, loops.Comprehension)
+    return unknown or bool(GrowingList.of(iterable)) or isinstance(iterable, loops.Comprehension)
 
 
-def joined(*parts: Any) -> list[Any]:
-    items = current().made([])
-    for part in parts:
-        extend(items, part)
-    return items
-
-
-def sliced(items: list[Any], key: slice) -> list[Any]:
+def sliced(items: list[Any], key: slice, item: Callable[[list[Any], Any], Any]) -> list[Any]:
+    """`items[key]`, where `item(items, i)` reads at a position that may be traced."""
     size: axes.Dim = len(items)
-    if is_open(items):
-        size = axes.extent(
-            growing_lists.length(items), len(items) - 1 + growing_lists.capacity(items[-1])
-        )
+    if growing := GrowingList.of(items):
+        size = axes.extent(growing.length(), growing.fixed_count + growing.capacity)
     found = current().made([])
-    extend(found, operations.arange(size)[key], lambda i: current().outside.hooks.item(items, i))
+    loops.extend(found, operations.arange(size)[key], lambda i: item(items, i))
     return found
 
 
@@ -64,19 +53,7 @@ def first(items: Any, *default: Any) -> Any:
     def finish(signal: Any) -> Any:
         return signal.value if signal else next(iter(()), *default)
 
-    return branches.split(loops.each(items, branches.Return), finish)
-
-
-def find(items: Any, wanted: Any) -> Any:
-    """The position of the first item that equals `wanted`, or None."""
-
-    def look(pair: Any) -> Any:
-        position, x = pair
-        return if_(
-            x is wanted or operate("eq", x, wanted), lambda: branches.Return(position), lambda: None
-        )
-
-    return branches.returned(loops.each(make_enumerate(items), look))
+    return branches.split(loops.each(items, Return), finish)
 
 
 def index(items: Any, wanted: Any) -> Any:
@@ -91,7 +68,7 @@ def index(items: Any, wanted: Any) -> Any:
 
 def _refuse_nan(x: Any) -> None:
     """Python finds a NaN by its identity, and sorts one by the accidents of its algorithm."""
-    if growing_lists.is_flat(x) and (array := operations.asarray(x)).dtype.kind == "f":
+    if row_formats.is_flat(x) and (array := operations.asarray(x)).dtype.kind == "f":
         what = "A NaN is looked up or sorted in a Python list."
         refuse_unless(
             ~operations.asarray(np.isnan(array).any()).value, what, "Use `np.argmin` or `np.sort`."
@@ -99,70 +76,73 @@ def _refuse_nan(x: Any) -> None:
 
 
 @contextlib.contextmanager
-def _as_rows(items: list[Any]) -> Iterator[ir.Value]:
-    """Gives the positions of all the rows. A list whose length stays known is made plain again."""
-    was_open = is_open(items)
-    growing_lists.absorb(items)
-    yield ops.iota(size=growing_lists.capacity(items[0]))
-    if not was_open:
-        growing_lists.close_rows(items, items[0].count)
-        growing_lists.freeze(tuple(items))
+def _absorbed(items: ListOrDeque) -> Iterator[tuple[GrowingList, ir.Value]]:
+    """The list with all its items in its tail, and every position that there is room for.
+
+    A list that was plain is plain again afterwards, as its length is still known.
+    """
+    was_plain = not GrowingList.of(items)
+    growing = GrowingList.absorb(items)
+    yield growing, ops.iota(size=growing.capacity)
+    if was_plain:
+        count = growing.row_count()
+        assert isinstance(count, int)
+        growing.close(count)
+        row_formats.freeze(tuple(items))
 
 
-def _position(items: list[Any], key: Any) -> ir.Value:
+def _position(growing: GrowingList, key: Any) -> ir.Value:
     given = ir.index(indexing.integer(key))
-    return ir.select(given < 0, given + growing_lists.length(items), given)
+    return ir.select(given < 0, given + growing.length(), given)
 
 
-def pop(items: list[Any], key: Any = -1) -> Any:
-    with _as_rows(items) as places:
-        item = growing_lists.item_at(items, key)
+def pop(items: ListOrDeque, key: Any = -1) -> Any:
+    with _absorbed(items) as (growing, positions):
+        item = list_reads.item_at(growing, key)
         if type(key) is int and key in (0, -1):
-            growing_lists.trim(items, key + 1, -key)
+            growing.trim(key + 1, -key)
         else:
-            growing_lists.rearrange(
-                items, places + ir.astype(places >= _position(items, key), INT64), -1
-            )
+            moves = ir.astype(positions >= _position(growing, key), INT64)
+            growing.rearrange(positions + moves, -1)
     return item
 
 
-def clear(items: list[Any]) -> None:
-    with _as_rows(items):
-        growing_lists.trim(items, 0, growing_lists.length(items))
+def clear(items: ListOrDeque) -> None:
+    with _absorbed(items) as (growing, _):
+        growing.trim(0, growing.length())
 
 
-def store(items: list[Any], key: Any, item: Any) -> None:
-    with _as_rows(items):
-        growing_lists.item_at(items, key)  # For its IndexError.
-        growing_lists.trim(items, 0, 0)
-        growing_lists.put(items[-1], _position(items, key), item)
+def store(items: ListOrDeque, key: Any, item: Any) -> None:
+    with _absorbed(items) as (growing, _):
+        list_reads.item_at(growing, key)  # This raises IndexError if the key is out of range.
+        growing.trim(0, 0)  # This makes new stacks, so items that were read keep their values.
+        growing.write(_position(growing, key), item)
 
 
 def count(items: Any, wanted: Any) -> Any:
     _refuse_nan(wanted)
-    same = lambda visit: loops.each(items, lambda x: visit(boolean(operate("eq", x, wanted))))  # noqa: E731
-    return current().outside.hooks.callee(sum)(loops.Comprehension(same))
+    return loops.fold(items, lambda n, x: operate("add", n, boolean(operate("eq", x, wanted))), 0)
 
 
-def insert(items: list[Any], key: Any, item: Any) -> None:
-    with _as_rows(items) as places:
-        last = ir.index(growing_lists.length(items))
-        position = ops.minimum(ops.maximum(_position(items, key), 0), last)
-        growing_lists.append(items, item)
-        earlier = places - ir.astype(places > position, INT64)
-        growing_lists.rearrange(items, ops.where(ops.equal(places, position), last, earlier))
+def insert(items: ListOrDeque, key: Any, item: Any) -> None:
+    with _absorbed(items) as (growing, positions):
+        last = ir.index(growing.length())
+        position = ops.minimum(ops.maximum(_position(growing, key), 0), last)
+        growing.append(item)
+        earlier = positions - ir.astype(positions > position, INT64)
+        growing.rearrange(ops.where(ops.equal(positions, position), last, earlier))
 
 
-def reverse(items: list[Any]) -> None:
-    with _as_rows(items) as places:
-        growing_lists.rearrange(items, ir.index(growing_lists.length(items)) - 1 - places)
+def reverse(items: ListOrDeque) -> None:
+    with _absorbed(items) as (growing, positions):
+        growing.rearrange(ir.index(growing.length()) - 1 - positions)
 
 
 def sort(items: list[Any], keys: list[Any], descending: bool) -> None:
     """For items of one type and shape, whose keys are numbers or tuples of numbers."""
-    growing_lists.absorb(keys)
-    columns = growing_lists.columns(keys)
-    if not growing_lists.is_flat(keys[0].model.item) or any(
+    absorbed_keys = GrowingList.absorb(keys)
+    columns = absorbed_keys.columns()
+    if not row_formats.is_flat(absorbed_keys.format.item) or any(
         x.ndim > 1 or x.dtype.kind == "c" for x in columns
     ):
         raise TraceError(
@@ -174,8 +154,8 @@ def sort(items: list[Any], keys: list[Any], descending: bool) -> None:
     # Reversing before and after keeps equal items in their order, as Python does.
     order: Any = np.lexsort(tuple(x[:: -1 if descending else 1] for x in reversed(columns)))
     order = order.size - 1 - order[::-1] if descending else order
-    with _as_rows(items) as places:
-        growing_lists.rearrange(items, ops.gather(order.value, places))
+    with _absorbed(items) as (growing, positions):
+        growing.rearrange(ops.gather(order.value, positions))
 
 
 def _is_unknown(key: Any) -> bool:
@@ -184,6 +164,7 @@ def _is_unknown(key: Any) -> bool:
 
 def call_method(name: str, plain: Callable[..., Any], items: list[Any], *args: Any) -> Any:
     """A method for which `has_method` holds. `plain` calls Python's own."""
+    growing = GrowingList.of(items)
     match name, args:
         case "index", [wanted] if is_traced(items, wanted):
             return index(items, wanted)
@@ -192,26 +173,26 @@ def call_method(name: str, plain: Callable[..., Any], items: list[Any], *args: A
         case "remove", [wanted] if is_traced(items, wanted):
             will_change(items)
             position = index(items, wanted)
-            (pop if is_open(items) or _is_unknown(position) else operator.delitem)(items, position)
+            (pop if growing or _is_unknown(position) else operator.delitem)(items, position)
             return None
         case "pop", [key] if type(items) is list and items and _is_unknown(key):
             return pop(items, key)
         case "insert", [key, item] if depends_on_data(key):
             return insert(items, key, item) if items else plain(0, item)
         case "extend", [more] if is_ragged(more):
-            return extend(items, more)
-    stand_in = is_open(items) and _OF_OPEN[type(items)].get(name)
+            return loops.extend(items, more)
+    stand_in = growing and _OF_GROWING[type(items)].get(name)
     return stand_in(items, *args) if stand_in else plain(*args)
 
 
 _OF_BOTH: dict[str, Callable[..., Any]] = {
-    "extend": extend,
+    "extend": loops.extend,
     "insert": insert,
     "reverse": reverse,
     "clear": clear,
 }
-_OF_OPEN: dict[type, dict[str, Callable[..., Any]]] = {
-    list: _OF_BOTH | {"copy": joined, "pop": pop},
+_OF_GROWING: dict[type, dict[str, Callable[..., Any]]] = {
+    list: _OF_BOTH | {"copy": loops.concatenated, "pop": pop},
     collections.deque: _OF_BOTH
     | {
         "pop": lambda items: pop(items),
@@ -219,10 +200,11 @@ _OF_OPEN: dict[type, dict[str, Callable[..., Any]]] = {
         "appendleft": lambda items, item: insert(items, 0, item),
     },
 }
-_METHODS = {"index", "count", "remove", *_OF_OPEN[list], *_OF_OPEN[collections.deque]}
+_METHODS = {"index", "count", "remove", *_OF_GROWING[list], *_OF_GROWING[collections.deque]}
 
 
 def has_method(items: Any, name: str) -> bool:
     if can_grow(items):
         return name in _METHODS
-    return is_open(items) and name in _METHODS - {"insert", "appendleft"}  # It has a `maxlen`.
+    # A deque with a `maxlen` would drop its last item on these two.
+    return bool(GrowingList.of(items)) and name in _METHODS - {"insert", "appendleft"}

@@ -17,12 +17,16 @@ from rlx.errors import TraceError
 from rlx.ir.types import kind
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
-from rlx.trace.core.containers import Text, is_open
+from rlx.trace.core.containers import Text
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import current
-from rlx.trace.flow import branches, untraced_callers
-from rlx.trace.flow.branches import Thunk, Variables, boolean, special, split, splitting, truth
+from rlx.trace.flow import branches, loops, untraced_callers
+from rlx.trace.flow.branches import Thunk, boolean, special, split, splitting, truth
+from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.indexed_iterables import make_enumerate
+from rlx.trace.flow.list_reads import with_arrays
+from rlx.trace.flow.signals import NO_VARIABLES, Return, Signal, Variables
 from rlx.trace.python import text
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
@@ -49,7 +53,7 @@ def natively(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return outcome
 
 
-def if_(test: Any, yes: Thunk, no: Thunk, variables: Variables = branches.NO_VARIABLES) -> Any:
+def if_(test: Any, yes: Thunk, no: Thunk, variables: Variables = NO_VARIABLES) -> Any:
     return branches.branch(truth(test), yes, no, variables)
 
 
@@ -99,13 +103,14 @@ def operate(name: str, *operands: Any) -> Any:
 
 @splitting
 def _operate(name: str, a: Any, *others: Any) -> Any:
-    if name == "add" and type(a) is type(others[0]) is list and any(map(is_open, (a, *others))):
-        return current().outside.hooks.list_methods.joined(a, *others)
+    is_growing = any(map(GrowingList.of, (a, *others)))
+    if is_growing and name == "add" and type(a) is type(others[0]) is list:
+        return loops.concatenated(a, *others)
     if name in ("eq", "ne") and type(a) is type(others[0]) is list and not (a and others[0]):
         filled = boolean(a or others[0])
         return filled if name == "ne" else not_(filled)
-    if any(map(is_open, (a, *others))) and any(getattr(x, "ndim", 0) for x in (a, *others)):
-        return current().outside.hooks.with_arrays(functools.partial(_operate, name), a, *others)
+    if is_growing and any(getattr(x, "ndim", 0) for x in (a, *others)):
+        return with_arrays(functools.partial(_operate, name), a, *others)
     if name == "ne" and special(a, "__eq__") and type(a).__ne__ is object.__ne__:
         return not_(_operate("eq", a, *others))
     method = special(a, f"__{name}__")
@@ -148,10 +153,12 @@ def operate_in_place(name: str, a: Any, b: Any) -> Any:
 
 @splitting
 def _operate_in_place(name: str, a: Any, b: Any) -> Any:
-    if is_open(a) and isinstance(b, Tracer):  # Python asks NumPy first, so this does not extend.
+    if GrowingList.of(a) and isinstance(
+        b, Tracer
+    ):  # Python asks NumPy first, so this does not extend.
         return _operate(name, a, b)
-    if name == "add" and type(a) is list and (is_open(a) or is_open(b)):
-        current().outside.hooks.list_methods.extend(a, b)
+    if name == "add" and type(a) is list and (GrowingList.of(a) or GrowingList.of(b)):
+        loops.extend(a, b)
         return a
     if method := special(a, f"__i{name}__"):
         return method(b)
@@ -193,10 +200,20 @@ def _may_be(x: Tracer, y: Tracer) -> bool:
     )
 
 
+def find(items: Any, wanted: Any) -> Any:
+    """The position of the first item that equals `wanted`, or None."""
+
+    def look(pair: Any) -> Signal:
+        position, x = pair
+        return if_(x is wanted or operate("eq", x, wanted), lambda: Return(position), lambda: None)
+
+    return branches.returned(loops.each(make_enumerate(items), look))
+
+
 @splitting
 def _contains(item: Any, collection: Any) -> Any:
-    if is_open(collection):
-        return not_(_identical(current().outside.hooks.list_methods.find(collection, item), None))
+    if GrowingList.of(collection):
+        return not_(_identical(find(collection, item), None))
     if method := special(collection, "__contains__"):
         return boolean(method(item))
     if isinstance(collection, Tracer):

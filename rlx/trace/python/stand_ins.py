@@ -21,16 +21,19 @@ from rlx.ir.types import COMPLEX128, FLOAT64, kind
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Kind, Tracer, number
 from rlx.trace.core import containers
-from rlx.trace.core.python_state import Entry
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import UNBOUND, current
-from rlx.trace.flow import branches, growing_lists, indexed_iterables, loops, untraced_callers
+from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.branches import boolean, special, splitting
+from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.loops import fold
 from rlx.trace.python import list_methods, text
+from rlx.trace.python.access import Attribute, Item, attribute, item
+from rlx.trace.python.calls import STAND_INS, callee
 from rlx.trace.python.operators import if_, natively, not_, operate, operate_in_place
 from rlx.trace.syntax.expressions import OPERATORS
 
-STAND_INS: dict[Any, Callable[..., Any]] = {
+_SIMPLE: dict[Any, Callable[..., Any]] = {
     range: splitting(indexed_iterables.make_range),
     enumerate: splitting(indexed_iterables.make_enumerate),
     zip: splitting(indexed_iterables.make_zip),
@@ -43,6 +46,7 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     bool: lambda x=False: boolean(x),
     **{function: text.deferring(function) for function in (str, repr, format)},
 }
+STAND_INS |= _SIMPLE
 
 
 def stands_in(*functions: Any) -> Callable[[Any], Any]:
@@ -50,8 +54,8 @@ def stands_in(*functions: Any) -> Callable[[Any], Any]:
 
     def register(stand_in: Callable[..., Any]) -> Any:
         def choose(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if function is len and containers.is_open(*args):
-                return number(growing_lists.length(*args))
+            if function is len and (growing := GrowingList.of(*args)):
+                return number(growing.length())
             if any(isinstance(x, Tracer | indexed_iterables.Series) for x in args):
                 return stand_in(function, *args, **kwargs)
             method = special(args[0], f"__{function.__name__}__") if args else None
@@ -238,27 +242,10 @@ def _divisors(function: Any, *args: Any) -> Any:
     return found
 
 
-def fold(iterable: Any, step: Callable[[Any, Any], Any], start: Any, stop: Any = None) -> Any:
-    """`step` applied to the running value and each item, as a loop that can roll.
-
-    It ends early once `stop(running value)` is true.
-    """
-    trace = current()
-    state = Entry(trace.made({"running": start}), "running")
-    born = trace.birth(state.owner)
-
-    def body(item: Any) -> Any:
-        trace.assign(state, step(state.get(), item), born)
-        return stop and if_(stop(state.get()), lambda: branches.Return(None), lambda: None)
-
-    loops.each(iterable, body)
-    return state.get()
-
-
 def _extreme(function: Any, *args: Any, key: Any = None, default: Any = UNBOUND) -> Any:
     """The first of the least or the greatest items, which keeps its own type as in Python."""
     beats = "lt" if function is min else "gt"
-    key = key and _hook("callee", key)
+    key = key and callee(key)
 
     def step(best: Any, item: Any) -> Any:
         candidate = (key(item) if key else item, item)
@@ -298,16 +285,11 @@ def _next(iterator: Any, *default: Any) -> Any:
     return next(untraced_callers.iterator(iterator), *default)
 
 
-def _hook(name: str, *args: Any) -> Any:
-    """A hook from a module that imports this one."""
-    return getattr(current().outside.hooks, name)(*args)
-
-
 @splitting
 def _attribute_or(x: Any, name: str, default: Any) -> Any:
     def found(option: Any) -> Any:
         try:
-            return current().outside.hooks.attribute(x, name, is_unset=option is UNBOUND)
+            return attribute(x, name, is_unset=option is UNBOUND)
         except AttributeError:
             return default
 
@@ -351,11 +333,11 @@ def _id(x: Any) -> int:
 
 
 def _vars(*given: Any) -> Any:
-    if not given or isinstance(given[0], type | types.ModuleType):
+    if len(given) != 1 or isinstance(given[0], type | types.ModuleType):
         raise TraceError(
             "`vars` takes only an instance in compiled code.", hint="Use the name itself."
         )
-    return _hook("attribute", *given, "__dict__")
+    return attribute(given[0], "__dict__")
 
 
 def _globals() -> None:
@@ -387,10 +369,10 @@ STAND_INS |= {
     id: splitting(_id),
     np.errstate: _errstate,
     hasattr: splitting(_hasattr),
-    getattr: lambda x, *args: _attribute_or(x, *args) if args[1:] else _hook("attribute", x, *args),
-    setattr: lambda x, name, value: setattr(_hook("Attribute", x, name), "value", value),
-    delattr: lambda x, name: delattr(_hook("Attribute", x, name), "value"),
-    operator.getitem: lambda x, key: _hook("item", x, key),
-    operator.setitem: lambda x, key, value: setattr(_hook("Item", x, key), "value", value),
-    operator.delitem: lambda x, key: delattr(_hook("Item", x, key), "value"),
+    getattr: lambda x, *args: _attribute_or(x, *args) if args[1:] else attribute(x, *args),
+    setattr: lambda x, name, value: setattr(Attribute(x, name), "value", value),
+    delattr: lambda x, name: delattr(Attribute(x, name), "value"),
+    operator.getitem: lambda x, key: item(x, key),
+    operator.setitem: lambda x, key, value: setattr(Item(x, key), "value", value),
+    operator.delitem: lambda x, key: delattr(Item(x, key), "value"),
 }

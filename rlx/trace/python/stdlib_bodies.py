@@ -38,6 +38,10 @@ def nlargest(n: int, iterable: Iterable[Any], key: Any = None) -> list[Any]:
     return sorted(iterable, key=key, reverse=True)[: max(n, 0)]
 
 
+def get(table: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
+    return table[key] if key in table else default  # noqa: SIM401 (this is `dict.get`)
+
+
 def splice(items: list[Any], key: slice, new: Iterable[Any]) -> None:
     """`items[key] = new`, for a slice with no step."""
     before = items[: 0 if key.start is None else key.start]

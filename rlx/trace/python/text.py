@@ -22,6 +22,7 @@ from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.runtime_errors import no_error
 from rlx.trace.core.state import current, peek
 from rlx.trace.flow import untraced_callers
+from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.host.results import TreeTemplate
 
 
@@ -78,9 +79,8 @@ def _concrete(x: Any) -> Any:
 
 
 def _frozen(x: Any) -> Any:
-    if containers.is_open(x) and (container := containers.container_of(x)):
-        description, (*fixed, rows) = container.split(x)
-        return container.build(type(x), description, [*map(_frozen, fixed), rows])
+    if growing := GrowingList.of(x):
+        return growing.copy(_frozen)
     return x if isinstance(x, Text) else containers.map_tree(_as_it_is_now, x)
 
 

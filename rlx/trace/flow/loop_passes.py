@@ -1,0 +1,193 @@
+"""One *pass* over a loop's body: tracing it once, from a state whose varying parts are inputs.
+
+A pass that ends in the layout that it started from has *settled*, and becomes a While. For one that
+has not, a `Diagnosis` says what went wrong, and a `Strategy` may know what to do about it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rlx import ir
+from rlx.ir import integers, ops
+from rlx.ir.compose import close_while
+from rlx.ir.types import INT64
+from rlx.trace.arrays import tracer
+from rlx.trace.arrays.views import Start
+from rlx.trace.core.python_state import DEAD
+from rlx.trace.core.runtime_errors import no_error
+from rlx.trace.core.state import CHEAP_EFFORT, Place, Region, Unroll, current
+from rlx.trace.flow import branches
+from rlx.trace.flow.joins import Snapshot, StateLayout
+from rlx.trace.flow.list_room import Extension, GrowthError
+from rlx.trace.flow.signals import Signal, Variables
+
+#: A loop over Python numbers alone runs in Python, where ints are exact, up to this many trips.
+PYTHON_TRIPS = 10_000
+#: A loop of up to this many trips unrolls if padding its shapes to their bounds, as in an FFT's
+#: stages, makes an array this many times larger than any that the loop is given.
+PADDED_TRIPS, INFLATION = 64, 16
+
+
+class TripEnd(NamedTuple):
+    signal: Signal
+    #: Whether another trip may follow.
+    going: ir.Value | bool
+
+
+#: Runs the trip that has this number.
+Trip = Callable[[Start], TripEnd]
+#: What each place that a trip wrote held before it and after it.
+Changes = dict[Place, tuple[Any, Any]]
+
+
+class PendingLoop(NamedTuple):
+    """The trips of a loop that are still to be traced: from `first` up to `limit`, if `go`."""
+
+    trip: Trip
+    variables: Variables
+    #: `loops.extend`, for the strategy that copies a growing list, which takes a loop of its own.
+    extend: Callable[[list[Any], Any], None]
+    limit: Start = ops.NO_LIMIT
+    go: ir.Value = ir.TRUE
+    #: How the trips before `first` ended.
+    signal: Signal = None
+    first: int = 0
+    #: The strategies that have been applied to it, in order.
+    applied: tuple[Strategy, ...] = ()
+
+    @property
+    def trips(self) -> Start:
+        unlimited = self.limit == ops.NO_LIMIT
+        return self.limit if unlimited else integers.linear((1, self.limit), (-1, self.first))
+
+    @property
+    def most_trips(self) -> int:
+        return integers.bounds(self.trips)[1]
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it surely starts and has a known limit, so that unrolling it is possible."""
+        return isinstance(self.limit, int) and self.limit != ops.NO_LIMIT and self.go is ir.TRUE
+
+
+class Diagnosis(NamedTuple):
+    """Why a pass did not settle. The pass has been undone, so the state is as before the loop."""
+
+    loop: PendingLoop
+    #: The plain lists that a trip makes longer.
+    extensions: list[Extension]
+    #: Set if the pass was cut short, as the size of an older container depends on the path taken.
+    #: The fields below are known only for a pass that reached the body's end.
+    growth: GrowthError | None = None
+    changes: Changes = {}  # noqa: RUF012 (it is only read)
+    #: Whether the pass started from the state before the loop, and not from a wider one.
+    is_first_pass: bool = False
+    #: Whether the loop is static, and nothing in its body ends it early.
+    makes_every_trip: bool = False
+    #: Whether a variable enters as something that no trip leaves it as, like `total = 0` before
+    #: `total += row`.
+    entry_differs: bool = False
+
+
+class Rolled(NamedTuple):
+    """What a strategy returns once the loop has been emitted."""
+
+    signal: Signal
+
+
+#: Rolls a loop from the start, with the strategy that was given this function counted as applied.
+Retry = Callable[[PendingLoop], Signal]
+#: Returns None, with nothing changed, if it does not apply. Otherwise it alters the state or the
+#: loop, and calls the `Retry`.
+Strategy = Callable[[Diagnosis, Retry], Rolled | None]
+
+
+class Pass(NamedTuple):
+    scope: ir.Scope
+    end: Snapshot
+    #: Whether another trip may follow.
+    going: ir.Value
+    changes: Changes
+    #: Whether every path through the body raises.
+    fails: bool
+
+
+def trace_pass(loop: PendingLoop, layout: StateLayout, region: Region) -> Pass:
+    """Trace the body from a state of this layout, and undo its writes."""
+    trace = current()
+    with ir.Scope() as scope, trace.region(region):
+        try:
+            number = scope.input(ir.Type(INT64))
+            integers.assume(number, 0, max(loop.most_trips - 1, 0))
+            if loop.is_static:
+                trace.trips.add(number)
+            branches.install(layout, {path: scope.input(t) for path, t in layout.varying.items()})
+            outcome, going = _trace_trip(loop, number + loop.first if loop.first else number)
+            dead = loop.variables.dead(region.variables, outcome)
+            end = Snapshot(branches.state_of(region.journal, outcome, dead), region.start)
+            changes = {place: (old, place.get()) for place, old in region.journal.items()}
+            return Pass(scope, end, going, changes, outcome is DEAD)
+        finally:
+            region.undo()
+
+
+def _trace_trip(loop: PendingLoop, number: ir.Value) -> tuple[Any, ir.Value]:
+    """The trip's signal, or DEAD if it is certain to fail; and whether another may follow."""
+
+    def run() -> tuple[Signal, Any]:
+        signal, going = loop.trip(number)
+        return signal, tracer.number(going)  # As a Python bool, which `run_path` can merge.
+
+    pair = branches.run_path(run)
+    if pair is DEAD:
+        return DEAD, ir.FALSE
+    signal, going = pair[0], branches.truth(pair[1])
+    going = ir.constant(going) if isinstance(going, bool) else going
+    # A counted loop ends by itself, so it need not test for errors, unless a handler is waiting.
+    counted = going is ir.TRUE and loop.limit != ops.NO_LIMIT and not current().catching
+    return signal, going if counted else ir.both(going, no_error())
+
+
+def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pass) -> Any:
+    """Make a While of a pass that has settled. Returns as `branches.install` does."""
+    with body.scope:
+        outputs = [body.going, *body.end.outputs(layout)]
+    carries, count, go = entry.outputs(layout), ir.index(loop.trips), loop.go
+    if loop.is_static:
+        if loop.most_trips <= PYTHON_TRIPS and _has_no_arrays(body.scope, carries, outputs):
+            raise Unroll("It involves no arrays.", hint="Compute it outside the function.")
+        is_padded = loop.most_trips <= PADDED_TRIPS and current().last_traced_size > entry.start
+        if is_padded and _is_inflated(body.scope, carries, outputs):
+            raise Unroll("Its shapes change too much from trip to trip to be padded.")
+    runs_once = go is ir.TRUE and integers.bounds(count)[0] > 0 and not body.fails
+    # Skip the loop after an earlier error: its data may then be garbage, on which it never ends.
+    if body.going is not ir.TRUE or go is not ir.TRUE:
+        go = ir.both(go, no_error())
+    elif not loop.is_static:
+        count = ir.select(no_error(), count, ir.index(0))
+    results = dict(zip(layout.varying, close_while(count, go, carries, body.scope, outputs)))
+    if runs_once:  # So drop the types that variables had only before the loop.
+        end = body.end.layout
+        results = {path: results[path] for path in end.varying if path in results}
+        layout = dataclasses.replace(end, slots=layout.slots | end.slots)
+    return branches.install(layout, results)
+
+
+def _is_inflated(scope: ir.Scope, carries: list[ir.Value], outputs: list[ir.Value]) -> bool:
+    given = max((x.type.size for x in (*carries, *scope.captures(outputs))), default=1)
+    return any(x.type.size > INFLATION * given for node in scope.nodes for x in node.outputs)
+
+
+def _has_no_arrays(scope: ir.Scope, carries: list[ir.Value], outputs: list[ir.Value]) -> bool:
+    """Whether the body computes only scalars, from constants, and prints nothing."""
+    given = [*carries, *scope.captures(outputs)]
+    inner = (node for x in scope.nodes for graph in x.subgraphs.values() for node in graph.walk())
+    scalar = not any(x.shape for node in (*scope.nodes, *inner) for x in node.outputs)
+    return (
+        scalar
+        and not any(node.has_effects for node in scope.nodes)
+        and all(x.effort < CHEAP_EFFORT and not x.shape for x in given)
+    )
