@@ -82,9 +82,39 @@ def _unroll(
             where=node.source,
         )
     carries, captures = split_operands(operands, body)
+    idle = _left_alone_once_stopped(node) if least == greatest else set()
     for trip in range(greatest):
         running = go if trip < least else ir.both(go, limit > trip)
         go, *results = ir.inline(body, [ir.index(trip), *carries, *captures], under(running))
-        carries = [ir.select(running, new, old) for new, old in zip(results, carries)]
+        carries = [
+            new if carry in idle else ir.select(running, new, old)
+            for carry, (new, old) in enumerate(zip(results, carries))
+        ]
         go = ir.both(running, go)
     return carries
+
+
+def _is_any(x: Value, mask: Value) -> bool:
+    return x.op is ops.reduce and x.attrs["combine"] is ops.bitwise_or and x.inputs[0] is mask
+
+
+def _left_alone_once_stopped(loop: Node) -> set[int]:
+    """The carries that trips after the last would not change.
+
+    Such a loop runs while any element of a carried mask holds, and only ever clears that mask.
+    """
+    body = loop.attrs["body"]
+    steps = list(zip(body.inputs[1:], body.outputs[1:]))
+    for carry, (mask, next_mask) in enumerate(steps):
+        decides = _is_any(loop.inputs[1], loop.inputs[2 + carry])
+        decides = decides and _is_any(body.outputs[0], next_mask)
+        if decides and next_mask.op is ops.bitwise_and and mask in next_mask.inputs:
+            return {carry, *(i for i, step in enumerate(steps) if _changes_under(mask, *step))}
+    return set()
+
+
+def _changes_under(mask: Value, old: Value, new: Value) -> bool:
+    if new.op is not ops.where or new.inputs[2] is not old:
+        return False
+    chosen = new.inputs[0]
+    return mask is (chosen.inputs[0] if chosen.op is ops.broadcast else chosen)

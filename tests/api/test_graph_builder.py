@@ -157,6 +157,17 @@ def test_unrolling_takes_one_where_for_each_carry_and_trip(device):
         passes.unroll_while(count(None))
 
 
+def test_unrolling_a_loop_by_element_takes_one_where_for_each_carry_and_trip(device):
+    x, b = np.array([1.0, 3.0, 9.0]), rlx.GraphBuilder()
+    start = b.input("x0", 3, "float64")
+    chosen = b.cond(start < 5, graph_of(lambda x: [x], x), graph_of(lambda x: [x + 1], x), [start])
+    halves = graph_of(lambda x: [x < 10], x), graph_of(lambda x: [x * 2], x)
+    graph = b.finish(b.while_loop(*halves, chosen, max_iterations=3))
+    assert passes.lower_control_flow(graph).op_counts()["where"] == 1 + 3
+    for run in both_forms(graph, device):
+        assert [run(y)[0].tolist() for y in (x, x + 9)] == [[8, 12, 10], [11, 13, 19]]
+
+
 def collatz(limit):
     body = rlx.GraphBuilder()
     n = body.input("n", (), "int64")
