@@ -24,6 +24,8 @@ from rlx.transforms.derivatives import digamma
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 #: From this argument on, those series are exact in float64.
 _ASYMPTOTIC = 10
+#: Below this, two terms of the series of `log1p` are exact in float64.
+_TINY_RATIO = 1e-9
 
 
 def _is_pole(x: Value) -> Value:
@@ -48,7 +50,7 @@ special("gammaln")(lambda x: where(isinf(x), x, lgamma(x)))
 
 @special("gammasgn")
 def gamma_sign(x: Value) -> Value:
-    negative = (signbit(x) & equal(x, 0)) | ((x < 0) & (floor(x / 2) * 2 < floor(x)))
+    negative = (signbit(x) & equal(x, 0)) | ((x < 0) & (ops.fmod(floor(x), 2) < 0))
     sign = 1 - 2 * ir.astype(negative, x.dtype)
     return where(isnan(x) | (_is_pole(x) & (x < 0)), math.nan, sign)
 
@@ -88,7 +90,10 @@ def betaln(a: Value, b: Value) -> Value:
     small, large, total = where(a < b, a, b), where(a < b, b, a), a + b
     # `lgamma(large) - lgamma(total)`, with its large terms cancelled beforehand.
     rest = _stirling_rest(large) - _stirling_rest(total)
-    gap = small * (1 - log(total)) - (large - 0.5) * log1p(small / large) + rest
+    # `large * log1p(ratio)`. The series does without a ratio that is flushed to zero.
+    ratio = small / large
+    growth = where(size(ratio) < _TINY_RATIO, small * (1 - ratio / 2), large * log1p(ratio))
+    gap = small * (1 - log(total)) - growth * (1 - 0.5 / large) + rest
     far = (large >= _ASYMPTOTIC) & (total >= _ASYMPTOTIC)
     found = lgamma(small) + where(far, gap, lgamma(large) - lgamma(total))
     # Where two poles meet, the limit is the beta function of positive arguments.
@@ -97,18 +102,23 @@ def betaln(a: Value, b: Value) -> Value:
     return where(equal(large, math.inf) & (small > 0) & isfinite(small), -math.inf, found)
 
 
-@special("beta", double=True)
-def beta(a: Value, b: Value) -> Value:
+def _beta_sign(a: Value, b: Value) -> Value:
     sign = gamma_sign(a) * gamma_sign(b) * where(_is_pole(a + b), 1, gamma_sign(a + b))
     other = where(_is_pole(a), b, a)
     alternating = where(floor(other / 2) * 2 < other, -1, ir.full(a.type, 1))
     at_pole = where(_is_pole(a + b), alternating, 1)
-    return where(_is_pole(a) | _is_pole(b), at_pole, sign) * exp(betaln(a, b))
+    return where(_is_pole(a) | _is_pole(b), at_pole, sign)
+
+
+@special("beta", double=True)
+def beta(a: Value, b: Value) -> Value:
+    return _beta_sign(a, b) * exp(betaln(a, b))
 
 
 @special("binom", double=True)
 def binomial(n: Value, k: Value) -> Value:
-    found = 1 / ((n + 1) * beta(n - k + 1, k + 1))
+    found = _beta_sign(n - k + 1, k + 1) * exp(-betaln(n - k + 1, k + 1) - log(size(n + 1)))
+    found = where(n < -1, -found, found)
     # Its zeros are those of the reciprocal gamma function, whose reflection gives their slope.
     low = ops.minimum(k, n - k)
     at_zero = ops.scale(_sine_at_integer(low + 1), beta(n + 1, -low))
@@ -145,7 +155,7 @@ def bessel(order: int, scaled: bool, x: Value) -> Value:
         near = 1 + near * quarter * (1 / (k * (k + order)))
     for k in range(_ASYMPTOTIC_TERMS, 0, -1):
         far = 1 + far * inverse * (((2 * k - 1) ** 2 - 4 * order) / (8 * k))
-    far = far * ops.sqrt(inverse / (2 * math.pi))
+    far = far / (ops.sqrt(size(x)) * math.sqrt(2 * math.pi))
     if order:
         near, far = near * x / 2, where(x < 0, -far, far)
     if scaled:

@@ -153,7 +153,12 @@ def huber(delta: Value, r: Value) -> Value:
 
 @special("pseudo_huber")
 def pseudo_huber(delta: Value, r: Value) -> Value:
-    loss = where(isinf(r), delta * size(r), delta * (r * (r / (ops.hypot(delta, r) + delta))))
+    # The ratio is only ever added to one, so nothing is lost if it is flushed to zero.
+    inside = size(r) < delta
+    small = where(inside, size(r), delta)
+    ratio = small / where(inside, delta, size(r))
+    loss = small * (size(r) / (ops.hypot(ratio, 1) + where(inside, 1, ratio)))
+    loss = where(isinf(r), delta * size(r), loss)
     flat = equal(delta, 0) | (equal(r, 0) & (isinf(delta) | isnan(delta)))
     return where(delta < 0, math.inf, where(flat, 0, loss))
 
@@ -161,7 +166,7 @@ def pseudo_huber(delta: Value, r: Value) -> Value:
 def _power_transform(logarithm: Value, power: Value) -> Value:
     """`(x**power - 1) / power`, from the logarithm of `x`."""
     product = logarithm * power
-    finite = where(isfinite(product), logarithm * exprel(product), expm1(product) / power)
+    finite = where(size(product) < 1, logarithm * exprel(product), expm1(product) / power)
     return where(equal(power, 0), where(isfinite(logarithm), finite, logarithm), finite)
 
 

@@ -53,6 +53,25 @@ def test_betaln_does_not_cancel():
     np.testing.assert_allclose(got, -np.log([1e3, 1e9, 1e15]), 1e-14)
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("betaln", ([2, 1e306, -1.5], [1e308, 1e-3, 1e308])),
+        ("beta", ([1e-3, -3e-308], [1.7e308, 30])),
+        ("binom", ([1e308, 1e308], [1e-160, 1e308])),
+        ("boxcox", ([1e-20], [1e306])),
+        ("pseudo_huber", (np.float32([1e38, 1e-30]), np.float32([0.5, 1e7]))),
+        ("gamma", ([-3e-308],)),
+        ("i0e", ([1e308],)),
+        ("i1", ([-1e308],)),
+    ],
+)
+def test_a_subnormal_quotient_on_the_way_costs_nothing(name, arguments):
+    function, arrays = getattr(special, name), list(map(np.array, arguments))
+    got = rlx.jit(lambda *arrays: function(*arrays), device="cpu")(*arrays)
+    np.testing.assert_allclose(got, function(*arrays), max(1e-9, 4 * np.finfo(got.dtype).eps))
+
+
 SCORES = np.array([[1.0, 2, 1000], [-np.inf, 0, -3], [-np.inf] * 3, [np.inf, 0, 1], [np.nan, 0, 1]])
 
 
