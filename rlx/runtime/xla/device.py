@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from rlx.ir import Graph, Type
 from rlx.ir.types import COMPLEX128, FLOAT64
 from rlx.runtime.device import Device, DeviceBuffer, Executable
 from rlx.runtime.xla.cpu import CpuExecutable
+from rlx.runtime.xla.doubles import with_doubles_on_host
 from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable
 from rlx.runtime.xla.memory import Pool, empty_at
 
@@ -50,12 +52,25 @@ def refuse_missing_dtype(platform: str, dtype: np.dtype, source: Source | None =
         )
 
 
-def refuse_missing_dtypes(platform: str, graph: Graph) -> None:
-    for x in (*graph.inputs, *graph.outputs):
-        refuse_missing_dtype(platform, x.dtype)
-    for node in graph.walk():
-        for x in node.outputs:
-            refuse_missing_dtype(platform, x.dtype, node.source)
+def within_dtypes(
+    platform: str,
+    compile: Callable[[Graph, Mapping[int, int]], Executable],
+    graph: Graph,
+    writes: Mapping[int, int],
+) -> Executable:
+    """`compile(graph, writes)`, unless that needs a dtype which the platform lacks."""
+
+    def checked(graph: Graph, writes: Mapping[int, int]) -> Executable:
+        for x in (*graph.inputs, *graph.outputs):
+            refuse_missing_dtype(platform, x.dtype)
+        for node in graph.walk():
+            for x in node.outputs:
+                refuse_missing_dtype(platform, x.dtype, node.source)
+        return compile(graph, writes)
+
+    if platform not in _MISSING_DTYPES:
+        return compile(graph, writes)
+    return with_doubles_on_host(platform, checked, graph, writes)
 
 
 class XlaDevice(Device):
@@ -76,8 +91,8 @@ class XlaDevice(Device):
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         if self.platform == "cpu":
             return CpuExecutable(self, graph, writes, self.jax_device, self.pool)
-        refuse_missing_dtypes(self.platform, graph)
-        return XlaExecutable(self, graph, writes, self.jax_device)
+        compile = functools.partial(XlaExecutable, self, target=self.jax_device)
+        return within_dtypes(self.platform, compile, graph, writes)
 
     def clear_caches(self) -> None:
         self.pool.clear()

@@ -18,7 +18,7 @@ from rlx.lower.xla import EXACT_OPTIONS, to_jax
 from rlx.passes import split_complex
 from rlx.passes.rewrite import Rule, rewrite, rewrites, rewrites_any
 from rlx.runtime.device import Data, Device, Executable, Report
-from rlx.runtime.xla.device import refuse_missing_dtype, refuse_missing_dtypes
+from rlx.runtime.xla.device import refuse_missing_dtype, within_dtypes
 from rlx.runtime.xla.executable import XlaBuffer, unwrap
 from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
@@ -49,7 +49,9 @@ class MeshDevice(Device):
         return sharded(array, self.everywhere)
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
-        refuse_missing_dtypes(self.platform, graph)
+        return within_dtypes(self.platform, self._compile, graph, writes)
+
+    def _compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         rules = *map(_keeping_nans, (ops.reduce, ops.scatter)), _moving_bits
         return MeshExecutable(self, rewrite(split_complex(graph), rules), writes)
 
