@@ -87,3 +87,30 @@ def test_a_numpy_argument_may_be_reused_before_the_backward_pass(leaf):
     batch[:] = 7
     loss.backward()
     assert x.grad.tolist() == [0, 1, 2]
+
+
+def test_the_backward_pass_sees_what_the_forward_one_captured(leaf):
+    state = {"weights": np.arange(3.0), "rate": 1.0, "squared": True}
+
+    @rlx.to_torch
+    def energy(x):
+        return state["rate"] * (state["weights"] * (x * x if state["squared"] else x)).sum()
+
+    x, total = leaf(3), 0
+    for _ in range(3):
+        total = total + energy(x)
+        state["weights"] += 1
+        state["rate"] *= 2
+    state["squared"] = False
+    (slope,) = torch.autograd.grad(total, x, create_graph=True)
+    state["weights"][:] = 0
+    (curvature,) = torch.autograd.grad(slope.sum(), x)
+    assert curvature.tolist() == [20, 34, 48]
+    torch.testing.assert_close(slope, curvature * x)
+
+
+def test_under_torch_compile(leaf):
+    energy, x = rlx.to_torch(lambda x: np.sum(x * x)), leaf(2)
+    value = torch.compile(lambda x: energy(3 * x) + 1, backend="eager")(x)
+    value.backward()
+    torch.testing.assert_close((value, x.grad), (9 * (x * x).sum() + 1, 18 * x))

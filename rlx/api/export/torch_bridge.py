@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from rlx import ir
 from rlx.api.array import Array
 from rlx.api.export.bridging import call_filled, hollowed
 from rlx.api.jit import Jitted, Settings
@@ -17,7 +17,7 @@ from rlx.api.transforms.derivatives import pull_back
 from rlx.ir.types import kind
 from rlx.runtime.dlpack import Memory
 from rlx.trace.arrays import operations
-from rlx.trace.arrays.tracer import Tracer
+from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core import containers
 from rlx.trace.flow import subgraphs
 
@@ -25,36 +25,39 @@ from rlx.trace.flow import subgraphs
 def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` as a differentiable function of torch tensors, which runs on their device.
 
-    As with `torch.utils.checkpoint`, the backward pass runs it again, so what it captures must not
-    change in between. It may not write to its arguments or to what it captures.
+    The backward pass runs it again, on copies of all that it read besides the tensors. It may not
+    write to its arguments or to what it captures.
     """
     import torch
 
     @functools.cache
-    def compiled(order: int, device: str) -> Callable[..., Any]:
-        run = functools.partial(_fresh_results)
+    def compiled(order: int, device: str, is_taped: bool) -> Callable[..., Any]:
+        run = functools.partial(_with_replay if is_taped else _alone)
         functools.update_wrapper(run, fn, ("__name__",), ())
         return Jitted(run, Settings(device, optional=False))
 
+    # torch.compile cannot follow a compiled call, so it is told to run this and `operation` as
+    # they are.
+    @torch.compiler.disable
     def apply(order: int, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
         """Run `function`, which is a derivative of this `order`, and put it on torch's tape."""
         device = next((str(x.device) for x in tensors if x.is_cuda), "cpu")
-        outcome = compiled(order, device)(function, *(x.detach() for x in tensors))
+        is_taped = not order and torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        outcome, saved = compiled(order, device, is_taped)(function, *(x.detach() for x in tensors))
+        again = functools.partial(_replay, *saved) if is_taped else function
 
         def backward(needed: Sequence[bool], *tensors: Any) -> Any:
-            return apply(order + 1, functools.partial(_pullback, function, needed), tensors)
+            return apply(order + 1, functools.partial(_pullback, again, needed), tensors)
 
         found = [_tensor(x) for x in containers.leaves(outcome) if _is_array(x)]
         results = iter(_tape_entry().apply(found, backward, *tensors))
         return containers.map_tree(lambda x: next(results) if _is_array(x) else x, outcome)
 
+    @torch.compiler.disable
     @hides_frames
     @functools.wraps(fn, updated=())
     def operation(*args: Any, **kwargs: Any) -> Any:
         skeleton, tensors = hollowed((args, kwargs), torch.Tensor)
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            # torch cannot tell if another kind of array is written before the backward pass.
-            skeleton = containers.map_tree(lambda x: copy.copy(x) if _is_array(x) else x, skeleton)
         return apply(0, functools.partial(call_filled, "torch", fn, skeleton), tensors)
 
     return operation
@@ -92,11 +95,32 @@ def _tensor(x: Any) -> Any:
     return torch.from_dlpack(source)
 
 
-def _fresh_results(function: Callable[..., Any], *inputs: Tracer) -> Any:
+def _alone(function: Callable[..., Any], *inputs: Tracer) -> tuple[Any, tuple[()]]:
+    return _fresh(function(*inputs)), ()
+
+
+def _with_replay(function: Callable[..., Any], *inputs: Tracer) -> tuple[Any, tuple[Any, ...]]:
+    """The outcome of `function`, and the leading arguments of a `_replay` of this very call."""
+
+    def run(*values: ir.Value) -> tuple[Any, None]:
+        return function(*map(subgraphs.like, inputs, values)), None
+
+    staged = subgraphs.Staged(run, [x.value.type for x in inputs])
+    staged.state = []
+    recipe = containers.ByIdentity(staged.close())
+    return _fresh(function(*inputs)), (recipe, list(map(new_array, staged.captures)))
+
+
+def _replay(recipe: containers.ByIdentity, read: list[Any], *inputs: Tracer) -> list[Tracer]:
+    operands = [operations.asarray(x).value for x in (*inputs, *read)]
+    return list(map(new_array, ir.inline(recipe.thing, operands)))
+
+
+def _fresh(outcome: Any) -> Any:
     """torch must be able to write to each result without changing any other tensor."""
     return containers.map_tree(
         lambda x: operations.asarray(x).__copy__() if subgraphs.is_numeric(x) else x,
-        function(*inputs),
+        outcome,
     )
 
 
