@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from collections.abc import Callable
@@ -58,6 +59,9 @@ def _library(x: Any) -> Callable[[Any], np.ndarray | Parts]:
         return _from_jax
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
         return _from_torch
+    if (cupy := sys.modules.get("cupy")) and isinstance(x, cupy.ndarray):
+        # Like tensors, these are always writeable, though older releases cannot say so.
+        return functools.partial(_from_dlpack, writeable=True)
     return _from_dlpack
 
 
@@ -86,20 +90,22 @@ def _from_torch(x: Any) -> np.ndarray | Parts:
             "This tensor requires a gradient, which would not pass through the function.",
             hint="Call `rlx.to_torch(f)`, or pass `x.detach()`, or use `torch.no_grad()`.",
         )
-    if x.is_conj() or x.is_neg():  # Its memory does not hold its values.
-        return _from_dlpack(x.detach().resolve_conj().resolve_neg(), writeable=False)
-    return _from_dlpack(x.detach())
+    # torch exports a tensor only from the current GPU. A negative number changes nothing.
+    with torch.cuda.device(x.get_device() if x.is_cuda else -1):
+        if x.is_conj() or x.is_neg():  # Its memory does not hold its values.
+            return _from_dlpack(x.detach().resolve_conj().resolve_neg(), writeable=False)
+        return _from_dlpack(x.detach(), writeable=True)
 
 
-def _from_dlpack(x: Any, *, writeable: bool = True) -> np.ndarray | Parts:
+def _from_dlpack(x: Any, *, writeable: bool | None = None) -> np.ndarray | Parts:
     kind, number = x.__dlpack_device__()
     if kind in (dlpack.CPU, dlpack.CUDA_PINNED):
-        return Memory.of_capsule(x.__dlpack__(), writeable).on_host()
+        return Memory.of_exporter(x, writeable).on_host()
     if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
         raise BufferError("it is neither on the host nor on an NVIDIA GPU")
     device: Any = get_device(f"cuda:{number}")
-    capsule = x.__dlpack__(stream=int(device.driver.context.stream))
-    return on_gpu(Memory.of_capsule(capsule, writeable), device)
+    stream = int(device.driver.context.stream)
+    return on_gpu(Memory.of_exporter(x, writeable, stream=stream), device)
 
 
 def on_gpu(memory: Memory, device: Any) -> Parts:

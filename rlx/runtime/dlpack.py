@@ -17,8 +17,9 @@ CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13
 _KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _CODES = {dtype: 4 if dtype == BFLOAT16 else _KINDS[dtype.kind] for dtype in DTYPES}
 _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
-#: How far into each kind of capsule its tensor lies.
-_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+#: The version to ask for. Only a versioned capsule can say that its memory is read-only.
+_VERSION = (1, 0)
+_READ_ONLY = 1
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -42,9 +43,24 @@ class _Tensor(ctypes.Structure):
     )
 
 
-def _tensor_in(capsule: Any) -> _Tensor:
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+def _contents(capsule: Any) -> tuple[_Tensor, int]:
+    """The tensor in a capsule, and its flags. As in NumPy, having none counts as read-only."""
     name = _capsule_name(capsule)
-    return _Tensor.from_address(_capsule_pointer(capsule, name) + _OFFSETS[name])
+    address = _capsule_pointer(capsule, name)
+    if name == b"dltensor":
+        return _Tensor.from_address(address), _READ_ONLY
+    versioned = _Versioned.from_address(address)
+    return versioned.tensor, versioned.flags
 
 
 class Memory(NamedTuple):
@@ -63,9 +79,16 @@ class Memory(NamedTuple):
         return cls(x.ctypes.data, x.dtype, x.shape, strides, x.flags.writeable, x)
 
     @classmethod
-    def of_capsule(cls, capsule: Any, writeable: bool) -> Memory:
-        """The capsule is not consumed, so it releases the memory itself once it is dropped."""
-        tensor = _tensor_in(capsule)
+    def of_exporter(cls, x: Any, writeable: bool | None, **options: int) -> Memory:
+        """The capsule is not consumed, so it releases the memory itself once it is dropped.
+
+        If `writeable` is None, the capsule decides.
+        """
+        try:
+            capsule = x.__dlpack__(max_version=_VERSION, **options)
+        except TypeError:  # This is how the protocol tells of an exporter without versions.
+            capsule = x.__dlpack__(**options)
+        tensor, flags = _contents(capsule)
         if (dtype := _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))) is None:
             raise BufferError("rlx has no such dtype")
         shape = tuple(tensor.shape[: tensor.ndim])
@@ -74,6 +97,7 @@ class Memory(NamedTuple):
         # CuPy divides a negative stride in bytes as if it had no sign.
         strides = tuple(ctypes.c_int64(x * dtype.itemsize).value // dtype.itemsize for x in given)
         address = (tensor.data or 0) + tensor.byte_offset
+        writeable = not flags & _READ_ONLY if writeable is None else writeable
         return cls(address, dtype, shape, strides, writeable, capsule)
 
     def interface(self) -> dict[str, Any]:
@@ -96,6 +120,6 @@ class Memory(NamedTuple):
         """NumPy makes it, as its deleter is safe on any thread. It never looks at the elements."""
         nameable = self._replace(dtype=np.dtype(np.uint16)) if self.dtype == BFLOAT16 else self
         capsule = nameable.on_host().__dlpack__(max_version=max_version)
-        tensor = _tensor_in(capsule)
+        tensor, _ = _contents(capsule)
         tensor.code, tensor.place[:] = _CODES[self.dtype], place
         return capsule

@@ -129,7 +129,7 @@ def _open_xla(name: str) -> Device:
 
 def _driver(kind: str, number: int) -> type[Driver]:
     """The driver for a GPU, if that GPU is there and will do."""
-    hint = f'In a checkout of rlx, run `pip install ".[{kind}]"`.'
+    hint = f'In a checkout of rlx, run `pip install ".[{kind}]"`. This device is Linux only.'
     if missing := [module for module in MODULES[kind] if not _is_installed(module)]:
         raise DeviceError(f"The device {kind!r} needs {' and '.join(missing)}.", hint=hint)
     try:

@@ -1,5 +1,6 @@
 """Memory shared with NumPy, jax, torch and CuPy, in both directions."""
 
+import contextlib
 import gc
 import weakref
 
@@ -256,3 +257,63 @@ def test_streams_are_ordered(stream):
             reused = [doubled + 1 for _ in range(4)]
             found = [exported, written, doubled, late, reused[-1]]
             assert [{*np.unique(host(y))} for y in found] == [{2000}, {2000}, {8}, {4}, {9}]
+
+
+class Exporter:
+    """Another library's array, which knows DLPack's versions."""
+
+    __module__ = "numpy"  # rlx would look inside an object of the user's own class.
+
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self):
+        return self.array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+class UnversionedExporter(Exporter):
+    __module__ = "numpy"
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__()
+
+
+def test_read_only_memory_is_read_and_never_written():
+    x, compiled = grid(), rlx.jit(bump, device="cpu")
+    compiled(Exporter(x))
+    for read_only in (Exporter(np.broadcast_to(x, x.shape)), UnversionedExporter(x)):
+        assert_same(rlx.jit(np.max, device="cpu")(read_only), x.max())
+        with pytest.raises(ValueError, match="read-only"):
+            compiled(read_only)
+    assert_same(x, grid() + 1)
+
+
+def test_a_tensor_is_exported_while_its_own_gpu_is_current(monkeypatch):
+    current = [0]
+
+    @contextlib.contextmanager
+    def switch(number):
+        current.append(number)
+        yield
+        current.pop()
+
+    class OnSecondCard(torch.Tensor):
+        is_cuda = True
+
+        def get_device(self):
+            return 1
+
+        def __dlpack__(self, **options):
+            if current[-1] != 1:
+                raise BufferError("Can't export tensors on a different CUDA device index.")
+            return np.ones(3).__dlpack__(**options)
+
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    assert rlx.jit(np.sum, device="cpu")(torch.ones(3).as_subclass(OnSecondCard)) == 3
+    assert current == [0]

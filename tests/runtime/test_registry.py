@@ -2,10 +2,14 @@
 
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import metadata
+from pathlib import Path
 
 import pytest
 
 from rlx.errors import DeviceError
+from rlx.runtime import registry
 from rlx.runtime.registry import devices, get_device, is_available
 
 
@@ -51,3 +55,17 @@ assert not {"jax", "triton", "torch"} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_a_device_that_needs_triton_says_that_it_is_linux_only(monkeypatch):
+    monkeypatch.setitem(registry.MODULES, "rocm", ["a_module_that_is_absent"])
+    with pytest.raises(DeviceError, match="Linux only"):
+        get_device("rocm:7")
+
+
+@pytest.mark.parametrize("gpu", ["cuda", "rocm"])
+def test_the_extra_of_a_gpu_brings_the_plugin_that_xla_needs(gpu):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    needs = project["project"]["optional-dependencies"][gpu]
+    (plugin,) = (need[4 : need.index("]")] for need in needs if need.startswith("jax["))
+    assert plugin.startswith(gpu) and plugin in metadata("jax").get_all("Provides-Extra")
