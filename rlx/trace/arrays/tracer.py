@@ -48,6 +48,8 @@ class Kind(enum.Enum):
     SCALAR = "a NumPy scalar"
     PYTHON = "a Python number"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and merging paths calls it often.
+
 
 def _supplied(name: str, *bound: Any) -> Callable[..., Any]:
     return owned(lambda *args, **kwargs: METHODS[name](*bound, *args, **kwargs))

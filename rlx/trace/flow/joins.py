@@ -8,7 +8,6 @@ unify, the slots that vary become the results of an If or the carries of a While
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -125,7 +124,7 @@ def _as_it_is_now(x: Either) -> Either:
         if key != old:
             assert isinstance(key, TreeSignature)
             while key in options or key in x.options:
-                key = dataclasses.replace(key, size=(key.size,))  # Any key that is not taken.
+                key = key._replace(size=(key.size,))  # Any key that is not taken.
             holds = ops.equal(x.selector, current().label(old))
             selector = ir.select(holds, current().label(key), selector)
         options[key] = option
@@ -335,7 +334,7 @@ class Rebuilder:
                 return signature.thing
             case TreeSignature(cls, description):
                 self.built[path] = self._tree(cls, description, children, option)
-            case ArraySignature(dtype, dims):
+            case ArraySignature(dims, dtype):
                 self.built[path] = self._array(dtype, dims, option, path)
         return self.built[path]
 

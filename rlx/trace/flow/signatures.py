@@ -2,13 +2,14 @@
 
 Two float32 arrays of one shape have the same signature, so an If can return whichever the path
 made. A float and None do not, so they stay apart, as the options of an `Either`.
+
+Signatures are tuples, as they are hashed very often. The `tag` keeps two classes from being equal.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,50 +23,50 @@ from rlx.trace.core.containers import ByIdentity, Tail
 from rlx.trace.core.python_state import SavedContents
 
 
-@dataclass(frozen=True, slots=True)
-class ScalarSignature:
+class ScalarSignature(NamedTuple):
     """A Python number or a NumPy scalar, real or traced."""
 
     kind: Kind
     dtype: np.dtype
+    tag: str = "scalar"
 
 
-@dataclass(frozen=True, slots=True)
-class ArraySignature:
-    dtype: np.dtype
+class ArraySignature(NamedTuple):
     #: A ragged axis has only its bound here, as its length may differ from path to path.
     dims: Dims
+    dtype: np.dtype
+    tag: str = "array"
 
 
-@dataclass(frozen=True, slots=True)
-class ValueSignature:
+class ValueSignature(NamedTuple):
     """An IR value that the tracer keeps for itself: the error code, or a storage's contents."""
 
     type: ir.Type
+    tag: str = "value"
 
 
-@dataclass(frozen=True, slots=True)
-class TreeSignature:
+class TreeSignature(NamedTuple):
     """A container. Its children have signatures of their own."""
 
     cls: type
     description: Hashable
     size: Hashable
+    tag: str = "tree"
 
 
-@dataclass(frozen=True, slots=True)
-class ContentsSignature:
+class ContentsSignature(NamedTuple):
     """What a container holds, where the paths changed that container in place."""
 
     description: Hashable
     size: Hashable
+    tag: str = "contents"
 
 
-@dataclass(frozen=True, slots=True)
-class EqualSignature:
+class EqualSignature(NamedTuple):
     """A string, bytes, a range or an int past 64 bits, which merges only with an equal one."""
 
     value: Hashable
+    tag: str = "equal"
 
 
 #: Any other object merges only with itself, so its signature is a `ByIdentity`.
@@ -87,7 +88,7 @@ def signature_of(x: Any) -> Signature:
     if isinstance(x, Tracer):
         if x.kind is not Kind.ARRAY:
             return ScalarSignature(x.kind, x.dtype)
-        return ArraySignature(x.dtype, x.map.outline().dims)
+        return ArraySignature(x.map.outline().dims, x.dtype)
     if type(x) in _PYTHON_NUMBERS and not (type(x) is int and not -(2**63) <= x < 2**63):
         return _PYTHON_NUMBERS[type(x)]
     if isinstance(x, np.generic) and x.dtype in DTYPES:
