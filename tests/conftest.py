@@ -23,3 +23,10 @@ def device(request):
     if not is_available(request.param):
         pytest.skip(f"no {request.param} device")
     return request.param
+
+
+@pytest.fixture
+def reference_by_default(monkeypatch, tmp_path):
+    """Calls that name no device run on the reference one, and files go to an empty folder."""
+    monkeypatch.setenv("RLX_DEVICE", "reference")
+    monkeypatch.chdir(tmp_path)

@@ -12,6 +12,8 @@ from oracle import assert_same, rand
 import rlx
 from rlx.api import eager
 
+X = np.arange(3.0)
+
 jit = rlx.jit(device="reference")
 
 
@@ -136,6 +138,41 @@ def test_what_does_not_compile_runs_on_a_copy():
     assert x.tobytes() == np.arange(3.0).tobytes()
     with pytest.raises(ValueError, match="read-only"):
         x.setfield(0, np.int32)
+
+
+@pytest.mark.usefixtures("reference_by_default")
+@pytest.mark.parametrize("copy", [rlx.device_put, rlx.stop_gradient])
+@pytest.mark.parametrize("dtype", [int, float])
+@pytest.mark.parametrize("place", [np.array, rlx.device_put])
+def test_what_copies_in_python_copies_in_compiled_code(copy, dtype, place):
+    def bump(x):
+        y = copy(x)
+        y += 1
+
+    plain, compiled = place(X.astype(dtype)), place(X.astype(dtype))
+    bump(plain)
+    rlx.jit(bump)(compiled)
+    assert compiled.tolist() == plain.tolist()
+    assert plain[0] == (copy is place)
+
+
+@pytest.mark.usefixtures("reference_by_default")
+def test_an_array_outlives_the_failure_of_a_call_that_wrote_it(device):
+    @rlx.jit
+    def step(w, i):
+        w[0] += 1
+        return w[i]
+
+    w = rlx.device_put(X, device)
+    bad = step(w, np.int64(7))
+    for unreadable in (bad, bad, w, bad + 1):
+        with pytest.raises(IndexError):
+            np.asarray(unreadable)
+    assert w.tolist() == [1, 1, 2]
+
+    with pytest.raises(IndexError):
+        float(step(w, np.int64(7)))
+    assert float(step(w, np.int64(0))) == 3
 
 
 @pytest.mark.parametrize("returns", [lambda x: None, lambda x: x, lambda x: x[1:], len])

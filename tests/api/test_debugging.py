@@ -10,8 +10,11 @@ import traceback
 
 import numpy as np
 import pytest
+from api.networks import Network
 
 import rlx
+
+X = np.arange(3.0)
 
 jit = rlx.jit(device="reference")
 calls = 0
@@ -185,6 +188,15 @@ def test_help_shows_the_function():
 
     text = pydoc.render_doc(jit(area), renderer=pydoc.plaintext)
     assert "area(width: float, height: float = 1.0) -> float\n    Of a rectangle." in text
+
+
+@pytest.mark.usefixtures("reference_by_default")
+def test_a_check_looks_inside_an_object_that_converts_to_an_array():
+    class Field(Network):
+        def __array__(self, dtype=None, copy=None):
+            return self.w
+
+    assert rlx.check(lambda field: field.w.sum(), Field(X)) == 3
 
 
 def test_a_check_takes_another_librarys_arrays():

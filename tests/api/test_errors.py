@@ -10,6 +10,8 @@ from oracle import rand
 
 import rlx
 
+X = np.arange(3.0)
+
 RNG = np.random.default_rng(0)
 
 
@@ -139,6 +141,43 @@ def test_an_absent_device_says_what_to_install():
     absent = next(name for name in ("rocm", "cuda") if not rlx.is_available(name))
     with pytest.raises(rlx.Error, match="pip install"):
         rlx.jit(lambda x: x, device=absent)(rand(3))
+
+
+def pick(x, i):
+    return x[i]
+
+
+def failed():
+    return rlx.jit(pick)(rlx.device_put(X), np.int64(7))
+
+
+@pytest.mark.usefixtures("reference_by_default")
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: float(failed()), IndexError, "7"),
+        (lambda: repr(failed()), IndexError, "7"),
+        (lambda: rlx.block_until_ready(failed()), IndexError, "7"),
+        (lambda: rlx.device_put(X)[7], IndexError, "7"),
+        (lambda: rlx.device_put(X) + np.ones(4), ValueError, "broadcast"),
+        (lambda: rlx.Array(X), TypeError, "device_put"),
+        (lambda: rlx.jit(pick).trace(X, 7), IndexError, "7"),
+        (lambda: rlx.jit(pick).explain(X, 7), IndexError, "7"),
+        (lambda: rlx.jit(pick).profile(X, np.int64(7)), IndexError, "7"),
+        (lambda: rlx.jit(lambda x: rlx.jit(abs).explain(x))(X), rlx.Error, "outside"),
+        (lambda: rlx.jit(lambda x: x.reshape)(X), rlx.Error, "cannot leave"),
+        (lambda: rlx.Session().compile(rlx.jit(abs).trace(X)).run(), rlx.Error, "not been fed"),
+        (lambda: rlx.save(abs, "absent/f.rlx", X), FileNotFoundError, "absent/f.rlx"),
+        (lambda: rlx.load("absent.rlx"), FileNotFoundError, "absent.rlx"),
+        (lambda: rlx.vmap(pick)(X, 2), np.exceptions.AxisError, "`i`.*in_axes"),
+        (lambda: rlx.vmap(pick)(X, i=[X[1:]]), ValueError, r"3 in `x` and 2 in `i\[0\]`"),
+    ],
+)
+def test_errors_are_clear_and_show_only_the_users_frames(call, error, message):
+    with pytest.raises(error, match=message) as caught:
+        call()
+    files = [frame.filename for frame in traceback.extract_tb(caught.tb)]
+    assert set(files[: -1 if error is TypeError else None]) == {__file__}
 
 
 def test_an_edited_source_file_is_not_compiled(tmp_path, monkeypatch):

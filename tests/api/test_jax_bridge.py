@@ -2,8 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from api.networks import Network
 
 import rlx
+
+X = np.arange(3.0)
 
 
 def root(a):
@@ -71,6 +74,16 @@ def test_what_jax_cannot_express_is_refused():
         rlx.to_jax(lambda x: x.sort())(jnp.ones(3))
     with pytest.raises(rlx.Error, match="depends on the data"):
         rlx.to_jax(lambda x: x[x > 0])(jnp.ones(3))
+
+
+@pytest.mark.usefixtures("reference_by_default")
+def test_jax_sees_an_object_change():
+    f, model = rlx.to_jax(lambda model: model.w[: model.heads].sum()), Network(X)
+    assert f(model) == 1
+    model.w = X + 1
+    assert f(model) == 3
+    model.heads = 3
+    assert f(model) == 6
 
 
 def regression(params, x, y):

@@ -3,13 +3,16 @@ import logging
 import re
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
-from oracle import rand
+from oracle import assert_same, rand
 
 import rlx
 from rlx import progress
+
+X = np.arange(3.0)
 
 
 def halve(x, w, totals):
@@ -108,6 +111,12 @@ def test_a_pipe_gets_nothing_and_threads_keep_their_stages_apart(monkeypatch):
         f(np.ones(3))
         assert not pipe.written.wait(2 * progress.REDRAW)
     assert [x.name.split()[0] for x in outer.parts] == ["tracing", "compiling"]
+
+
+@pytest.mark.usefixtures("reference_by_default")
+def test_standard_error_may_be_any_object_that_writes(monkeypatch):
+    monkeypatch.setattr("sys.stderr", types.SimpleNamespace(write=len))
+    assert_same(rlx.jit(np.sin)(X), np.sin(X))
 
 
 def test_memory_that_numpy_shares_is_not_written():

@@ -4,19 +4,24 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
 import resource
 import subprocess
 import sys
 import types
+import warnings
 
 import numpy as np
 import pytest
+from api.networks import Network
 from api.saved import programs
 from oracle import assert_same, rand
 
 import rlx
 from rlx import ir
 from rlx.api.export import archive
+
+X = np.arange(3.0)
 
 
 @pytest.fixture
@@ -426,6 +431,34 @@ def test_stablehlo_is_deserialised_and_called():
     with jax.enable_x64(True):
         assert_same(jax.tree.map(np.asarray, exported.call(*args)), layer(*args))
     assert "stablehlo.while" in exported.mlir_module()
+
+
+@pytest.mark.usefixtures("reference_by_default")
+def test_what_could_not_be_loaded_is_not_saved():
+    def warns(x):
+        if x[0] < 0:
+            warnings.warn("negative", stacklevel=1)
+
+    model = Network(X)
+    model.mask = [model]
+    with pytest.raises(rlx.Error, match=r"(?s)warning.*negative"):
+        rlx.save(warns, "f.rlx", X)
+    with pytest.raises(rlx.Error, match="holds itself"):
+        rlx.save(Network.loss, "f.rlx", model)
+    for name in ("a-b", "class", "arg0"):
+        with pytest.raises(rlx.Error, match=f"called '{name}'"):
+            rlx.save(lambda *args, **kwargs: args[0], "f.rlx", X, **{name: X})
+    assert not os.listdir()
+
+
+@pytest.mark.usefixtures("reference_by_default")
+def test_saving_again_keeps_a_files_permissions_and_links():
+    rlx.save(np.sin, "f.rlx", X)
+    os.chmod("f.rlx", 0o600)
+    os.symlink("f.rlx", "latest é")
+    rlx.save(np.cos, "latest é", X)
+    assert os.stat("f.rlx").st_mode & 0o777 == 0o600
+    assert_same(rlx.load("f.rlx")(X), np.cos(X))
 
 
 def test_stablehlo_has_a_status_in_place_of_errors():

@@ -5,9 +5,12 @@ import pickle
 
 import numpy as np
 import pytest
+from api.networks import Network
 from oracle import assert_same, rand
 
 import rlx
+
+X = np.arange(3.0)
 
 
 @pytest.fixture(autouse=True)
@@ -249,6 +252,49 @@ def test_the_gradient_of_a_new_lambda_is_not_compiled_again():
         gradient = rlx.grad(lambda w: (w * batch).sum() * step)  # noqa: B023
         np.testing.assert_array_equal(gradient(w), batch * step)
     assert gradient.compilations == 2  # The second makes `step` an input.
+
+
+@pytest.mark.parametrize(
+    ("init", "xs"),
+    [(0, rand(3)), (np.float32(0), rand(3)), (0.0, rand(3) * 1j), (0.0, rand(3, 2))],
+)
+def test_scan_keeps_the_results_of_a_carry_that_widens(init, xs):
+    _, ys = rlx.scan(lambda carry, x: (carry + x, carry), init, xs)
+    assert_same(ys, np.cumsum(xs, 0) - xs)
+
+
+def test_equal_callables_keep_their_own_gradients():
+    @dataclasses.dataclass(frozen=True)
+    class Layer:
+        name: str
+        w: np.ndarray = dataclasses.field(compare=False)
+
+        def __call__(self, x):
+            return (self.w * x).sum()
+
+    for scale in range(3):
+        assert_same(rlx.grad(Layer("first", scale * X))(X), scale * X)
+
+
+def test_nested_transforms_of_a_new_lambda_compile_once():
+    for _ in range(3):
+        slopes = rlx.vmap(rlx.grad(lambda x: x * x), in_axes=[0])
+        assert_same(slopes(X), 2 * X)
+    assert slopes.compilations == 1
+
+
+def test_the_integers_of_a_model_have_no_gradient():
+    model = Network(X + 1, mask=X > 0)
+    for _ in range(3):
+        assert_same(
+            rlx.grad(Network.loss)(model), Network(np.array([3.0, 12, 0]), None, None, None)
+        )
+    assert model.steps == 3
+    direction = Network(np.ones(3), None, None, None)
+    assert rlx.jvp(Network.loss, (model,), (direction,)) == (9, 15)
+    assert rlx.hvp(Network.loss, model, direction).w.tolist() == [6, 12, 0]
+    with pytest.raises(rlx.Error, match="no derivative"):
+        rlx.grad(Network.loss)(Network(np.arange(3)))
 
 
 @rlx.jit

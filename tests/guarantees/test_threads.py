@@ -100,6 +100,23 @@ def test_writing_rows_of_one_numpy_array(device, dtype):
     assert (table == 10).all()
 
 
+@pytest.mark.usefixtures("reference_by_default")
+def test_caches_are_cleared_while_threads_compile():
+    shared, results = rlx.jit(lambda x: x + 1), []
+
+    def work():
+        for size in range(20):
+            results.append(rlx.jit(np.sum)(shared(np.ones(size % 4))) == size % 4 * 2)
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    rlx.clear_caches()
+    for thread in threads:
+        thread.join()
+    assert results == [True] * 60
+
+
 def test_what_another_process_writes_to_a_mapped_file_is_kept(tmp_path):
     ours = np.memmap(tmp_path / "table", np.float64, "w+", shape=3)
     theirs = np.memmap(tmp_path / "table", np.float64, "r+")

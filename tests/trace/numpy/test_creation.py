@@ -6,6 +6,7 @@ from oracle import agree, rand
 from tables import BFLOAT16, agree_on_memory, agree_when_ragged, agree_widely, each, refused
 
 import rlx
+from tests.trace.lines import agreeing, failing, refusing
 
 FROM_ARRAYS = [
     lambda x: np.array(x),
@@ -219,3 +220,29 @@ def test_on_each_device(device):
         return grid, np.eye(3, k=n[0] - 2) * np.vander(x), bits.view(np.uint32), np.int8(x * 9)
 
     agree(program, *[(rand(3), np.array([n])) for n in (0, 3)], device=device)
+
+
+def test_floats_wrap_into_small_integers(device):
+    def quantise(x):
+        return x.astype(np.uint8), x.astype(np.int8), (x * 300).astype(np.int16)
+
+    agree(quantise, (np.array([-1.5, 130.0, 256.0, 300.9]),), device=device)
+
+
+test_unusual_calls = agreeing("""
+np.geomspace(n[:2], 2, 3)
+x[0].flags.writeable, np.array(x[0]).byteswap()
+""")
+
+
+test_unusual_calls_that_raise = failing("""
+np.eye(k, order='K')
+np.array([u[1]], 'i1')
+np.array([n[1]], int)
+""")
+
+
+test_unusual_calls_that_are_refused = refusing("""
+x.astype('>f4').view('u1')
+x[x > 3][::2].flags.c_contiguous
+""")

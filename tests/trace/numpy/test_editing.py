@@ -6,6 +6,7 @@ from oracle import agree, rand
 from tables import agree_on_memory, agree_when_ragged, agree_widely, each, refused, sample
 
 import rlx
+from tests.trace.lines import failing
 
 EDITS = [
     lambda x: np.tile(x, 2),
@@ -192,3 +193,8 @@ def test_on_each_device(device):
         )
 
     agree(program, *[(sample(4, 3), np.array([n])) for n in (0, 3, 4)], device=device)
+
+
+test_unusual_calls_that_raise = failing("""
+np.pad(p, 1, constant_values=nan)
+""")

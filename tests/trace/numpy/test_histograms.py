@@ -1,6 +1,7 @@
 import numpy as np
 from oracle import agree
 
+from tests.trace.lines import refusing
 from tests.trace.numpy.calls import INF, NAN, call, data, matching, raising, refused
 
 X, Y, COUNTS = data(40), data(40, seed=1), data(40, dtype="u1").astype("i8")
@@ -73,3 +74,13 @@ def test_counting_on_each_device(device):
         return exact, np.bincount(counts, minlength=12), np.histogram2d(x, x * x, 3)
 
     agree(program, (GRID, COUNTS), (GRID * 3, COUNTS), device=device)
+
+
+def test_bins_with_a_nan():
+    x = np.arange(4.0)
+    agree(lambda x, bins: np.digitize(x, bins), (x, np.array([1, np.nan])), (x, x * np.nan))
+
+
+test_unusual_calls_that_are_refused = refusing("""
+np.histogram(z)
+""")

@@ -2,6 +2,7 @@ import numpy as np
 from numpy import linalg as la
 from oracle import agree
 
+from tests.trace.lines import agreeing
 from tests.trace.numpy.calls import INF, NAN, call, data, matching, raising, refused
 
 A, TALL, STACK, V = data(4, 4), data(5, 3), data(2, 3, 3), data(4)
@@ -186,3 +187,8 @@ def test_a_failed_factorisation_can_be_caught(device):
 def test_a_matrix_of_nans_is_not_singular(device):
     agree(lambda a: (la.det(a), la.inv(a)), (A * NAN,), device=device)
     agree(lambda a: la.eigvals(a), (A * NAN,), device=device)
+
+
+test_unusual_calls = agreeing("""
+np.linalg.pinv(p[:0, None]), np.indices((2,), None), np.arange(0, 1, inf), np.fft.fftn(x[0])
+""")

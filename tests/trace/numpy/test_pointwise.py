@@ -3,6 +3,8 @@ import pytest
 from oracle import agree, rand
 
 import rlx
+from tests.trace.lines import agreeing, failing
+from tests.trace.vectors import agrees
 
 REALS = np.array([[0.0, -0.5, 1.25, 2.5], [-17.348, np.nan, np.inf, -np.inf]])
 WHOLE = np.array([[0, -5, 15, 25], [-117, 1, 2, 127]], np.int8)
@@ -135,3 +137,18 @@ def test_many_functions_together(device):
         return shaped, np.angle(z), np.isclose(x, 1.25), np.allclose(x, x), np.where(x > 0, x, 0)
 
     agree(program, (REALS.astype(np.float32), COMPLEX), device=device)
+
+
+@agrees
+def test_int_that_does_not_fit_where(x):
+    return np.where(x > 0, x.astype(np.int8), 300), np.where(x > 0, np.uint8(1), int(x[1]))
+
+
+test_unusual_calls = agreeing("""
+z < 5, z >= 0
+""")
+
+
+test_unusual_calls_that_raise = failing("""
+np.unwrap(u, period=2)
+""")

@@ -4,6 +4,7 @@ import pytest
 from oracle import agree
 
 import rlx
+from tests.trace.lines import agreeing, failing, refusing
 from tests.trace.numpy.calls import DTYPES, INF, NAN, call, data, matching, raising
 
 A, B, V, S, T = data(3, 4), data(4, 5), data(4), data(4, 4), data(2, 3, 4)
@@ -160,3 +161,24 @@ def test_products_on_each_device(device):
         return a @ b, a[0] @ a[1], chain, a[:, mask] @ b[mask], np.cross(a[:, :3], a[0, 1:])
 
     agree(program, (*(x.astype("f4") for x in (A, B, T)), MASK), device=device)
+
+
+test_unusual_calls = agreeing("""
+np.matmul(m, m, out=np.zeros((3, 3), int), casting='unsafe')
+np.cross(x[:k], h), np.linalg.cross(h, x[:k])
+np.cross(m, m[::-1], axis=0).ravel('K')
+np.einsum('ij->ji', m, dtype=np.int8)
+np.trace(m, out=np.zeros((), int)), np.take(p, [0], out=np.zeros(1, 'i1')).tolist()
+""")
+
+
+test_unusual_calls_that_raise = failing("""
+np.tensordot(m, m, (1, 0, 2))
+np.dot(h, h[0], out=x[:3])
+np.linalg.multi_dot([m, m], out=m.T)
+""")
+
+
+test_unusual_calls_that_are_refused = refusing("""
+np.cross(x[:k - 1], h)
+""")

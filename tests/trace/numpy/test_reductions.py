@@ -4,6 +4,7 @@ import pytest
 from oracle import agree, assert_same, rand
 
 import rlx
+from tests.trace.lines import agreeing, failing, refusing
 
 SPOILED = rand(3, 4, 2)
 SPOILED[0, 1, 0], SPOILED[1, 2, 1], SPOILED[2, :, 0] = np.nan, np.inf, np.nan
@@ -194,3 +195,43 @@ def test_many_reductions_together(device):
 
     x = rand(4, 6, dtype=np.float32)
     agree(program, (x, np.float32(0)), (x, np.float32(9)), device=device)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_large_reductions_keep_nans(device, dtype):
+    def extremes(x):
+        return x.max(0), x.min(), (x + 1).max(1), np.maximum(x, 2).sum(1), x.clip(0, 1).sum(0)
+
+    x = np.ones((64, 96), dtype)
+    x[3, 5], x[4, 6], x[4, 7] = np.nan, np.inf, -np.inf
+    agree(extremes, (x,), device=device)
+
+
+def test_a_median_that_keeps_no_dimensions_is_an_array():
+    agree(
+        lambda x: (np.median(x, keepdims=True), np.quantile(x, 0.5, keepdims=True)),
+        (np.array(2.0),),
+    )
+
+
+test_unusual_calls = agreeing("""
+x.sum(where=[1, 0, 0, 1, 0, 0]), np.nanmean(n, where=[1, 1, 1, 0])
+np.var(p, mean=k), np.nanvar(h, mean=x[0])
+np.gradient(n, np.arange(4.0)), np.gradient(x[:3], [0, 1, 1])
+np.cov(m[:k - 3])
+np.quantile(p, [0, 1], method='weibull'), np.quantile(p, 0.5, method='inverted_cdf', weights=p)
+np.ptp(m, 0, out=m[1])
+""")
+
+
+test_unusual_calls_that_raise = failing("""
+np.std(m, 0, int)
+np.percentile(x, [5, 6, 7, 8], out=p)
+""")
+
+
+test_unusual_calls_that_are_refused = refusing("""
+np.cov(m[:k - 2])
+np.nanpercentile(x[x > 9], [25, 75])
+np.nanquantile(m, [0.25, 0.5], 0).ravel('K')
+""")

@@ -3,6 +3,7 @@ import pytest
 from oracle import agree
 
 from rlx.trace.numpy import load_families, registry
+from tests.trace.lines import agreeing
 from tests.trace.numpy.calls import NAN, call, data, matching, raising, refused
 
 sl = pytest.importorskip("scipy.linalg")
@@ -90,3 +91,10 @@ def test_scipy_linalg_on_each_device(device):
         return choleskys(a, b), sl.lu_solve(sl.lu_factor(a), b), sl.expm(a * 3)
 
     agree(program, (A, V), device=device)
+
+
+test_unusual_calls = agreeing("""
+scipy.linalg.expm(p.reshape(2, 2).astype('i1')), scipy.linalg.solve(m[:1, :1], x[0])
+scipy.linalg.norm(m, 1), scipy.linalg.norm(m[::2], inf), np.vectorize(lambda a, b: a * b)(p, u[1])
+scipy.linalg.solve(m.astype('f4'), u), scipy.linalg.solve(m.astype('i1'), u)
+""")

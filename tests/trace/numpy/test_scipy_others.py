@@ -7,6 +7,7 @@ from scipy import signal, stats
 from scipy.spatial.distance import cdist
 
 import rlx
+from tests.trace.lines import agreeing
 
 
 def test_normal_distribution():
@@ -34,3 +35,10 @@ def test_distances(metric):
 def test_convolution(options):
     calls = (rand(5, 6), rand(3, 2)), (np.arange(20).reshape(4, 5), np.arange(12).reshape(4, 3))
     agree(lambda a, b: signal.convolve2d(a, b, *options), *calls)
+
+
+test_unusual_calls = agreeing("""
+[scipy.spatial.distance.cdist(m, m[:, :k], name) for name in ('chebyshev', 'cosine')]
+scipy.signal.convolve2d(m, m, fillvalue=k), np.vectorize(lambda v: (v, v > 0))(x)
+scipy.stats.norm.pdf(u, u[::-1]), scipy.stats.norm.cdf(h)
+""")

@@ -1,10 +1,12 @@
 """Picking and placing elements by index or by condition."""
 
 import numpy as np
+import pytest
 from oracle import agree, rand
 from tables import agree_on_memory, agree_when_ragged, agree_widely, each, sample
 
 import rlx
+from tests.trace.lines import agreeing, failing
 
 READS = [
     lambda x: np.take(x, [[0, -1], [2, 2]]),
@@ -192,3 +194,20 @@ def test_on_each_device(device):
     agree(
         program, *[(sample(4, 3), np.array(i)) for i in ([0, 7], [-1, -1], [3, 12])], device=device
     )
+
+
+@pytest.mark.parametrize("mode", ["raise", "wrap", "clip"])
+@pytest.mark.parametrize("shape", [(0, 0, 2), (0, 3, 2), (1, 0, 2)])
+def test_take_checks_no_index_after_an_empty_axis(shape, mode):
+    agree(lambda x, places: x.take(places, 1, mode=mode), (np.zeros(shape), np.array([5, 0])))
+
+
+test_unusual_calls = agreeing("""
+np.ravel_multi_index((0, p[:0]), (0, 0)), np.asfortranarray(m[:, :1].copy()[:k]).flags.c_contiguous
+""")
+
+
+test_unusual_calls_that_raise = failing("""
+np.take(x, p[:3], out=m)
+np.choose(p[:3] % 2, [h, h], out=m)
+""")

@@ -5,6 +5,8 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from oracle import agree, rand
 from tables import agree_on_memory, agree_when_ragged, agree_widely, each, refused, sample
 
+from tests.trace.lines import failing, refusing
+
 VIEWS = [
     lambda x: x.T,
     lambda x: x.mT,
@@ -207,3 +209,13 @@ def test_on_each_device(device):
         return np.vstack([head, x[::-1]]), head.ravel() * 2, windows, np.rot90(x).diagonal(1) * 1
 
     agree(program, *[(sample(4, 6), np.array([n])) for n in (0, 3)], device=device)
+
+
+test_unusual_calls_that_raise = failing("""
+np.vstack([p, p > 0], casting='no')
+""")
+
+
+test_unusual_calls_that_are_refused = refusing("""
+np.broadcast_arrays(h, m)[0][0] = 1; h
+""")

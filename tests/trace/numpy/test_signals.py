@@ -4,6 +4,7 @@ import numpy as np
 from numpy.polynomial import polynomial
 from oracle import agree
 
+from tests.trace.lines import agreeing, refusing
 from tests.trace.numpy.calls import DTYPES, INF, NAN, call, data, matching, raising, refused
 
 X, P, GRID = data(12), data(4), data(3, 4, 5)
@@ -161,3 +162,16 @@ def test_signals_on_each_device(device):
         return smooth, filtered, np.interp(x, xp, xp**2), np.polyval(np.polyfit(x, smooth, 2), x)
 
     agree(program, (X, P, XP), device=device)
+
+
+test_unusual_calls = agreeing("""
+np.interp(x, [-2, 4], z[:1] * [1, 0] + [0, inf])
+np.polyadd(m, m), np.polymul(x[:0], p), np.polynomial.polynomial.polyval2d(x[:k], h, m)
+np.polydiv(x[:3], h * 5 / 6), np.dot(p[:0], []), np.broadcast_to(4, 2).flags.writeable
+""")
+
+
+test_unusual_calls_that_are_refused = refusing("""
+r = np.fft.fft2(np.broadcast_to(x, (2, 6))); r.ravel()[0] = 1; r
+np.polyval(x[x > 9], p)
+""")

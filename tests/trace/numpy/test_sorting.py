@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from oracle import agree
 
+from tests.trace.lines import agreeing, failing
 from tests.trace.numpy.calls import DTYPES, INF, NAN, call, data, matching, raising
 
 X, TABLE = data(9), data(4, 5, dtype="i4")
@@ -129,3 +130,15 @@ def test_sorting_on_each_device(device):
         return found, np.unique(table, return_inverse=True, return_counts=True), np.isin(x, table)
 
     agree(program, (SPECIAL, TABLE), device=device)
+
+
+test_unusual_calls = agreeing("""
+np.union1d(u, 4)
+np.argpartition(x[0], 0), np.bincount([], minlength=k), np.cumulative_sum(m, axis=(0,))
+""")
+
+
+test_unusual_calls_that_raise = failing("""
+np.isin(x, x, kind='table')
+np.partition(x, [[k]])
+""")

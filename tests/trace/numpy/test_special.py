@@ -3,6 +3,7 @@ import pytest
 from oracle import agree, rand
 
 import rlx
+from tests.trace.lines import agreeing
 
 special = pytest.importorskip("scipy.special")
 
@@ -125,3 +126,9 @@ def test_many_functions_together(device):
         return inverses, gammas, special.logsumexp(x, axis=1), special.softmax(x, axis=0)
 
     agree(program, (rand(3, 4, dtype=np.float32),), device=device)
+
+
+test_unusual_calls = agreeing("""
+scipy.special.pseudo_huber(h[0], h * 1e25)
+scipy.special.beta(-p, -1), scipy.special.factorial(np.array(k))
+""")

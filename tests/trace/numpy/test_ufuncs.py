@@ -5,6 +5,7 @@ from numpy.testing.overrides import get_overridable_numpy_ufuncs
 from oracle import agree, assert_same, rand
 
 import rlx
+from tests.trace.lines import agreeing, failing, refusing
 
 NUMERIC = sorted(
     (
@@ -170,3 +171,31 @@ def test_slopes_where_formulas_branch():
     assert_same(curvature(lambda x: np.logaddexp(x, 0.0), 0), np.float64(0.25))
     assert_same(curvature(lambda x: np.sinc(x), 0), np.float64(-(np.pi**2) / 3))
     assert_same(curvature(lambda x: np.i0(x), 0), np.float64(0.5))
+
+
+test_unusual_calls = agreeing("""
+np.add(x, 1.5, casting='equiv')
+np.add(x[0], 1, where=x > -9)
+np.power(p[:0], -k)
+np.add(m.T, 1, order='A').ravel()
+np.maximum.reduce((x, -x)), np.add.reduce([1, 2], initial=k)
+r = np.broadcast_to(h, (3, 3)) * m[0]; r.ravel()[1] = 7; r, r.flags.c_contiguous
+np.add.outer(u, 3), np.add.outer(2.5, h), np.add.outer(1, 2), np.unwrap(u), np.linspace(n, n, 3)
+""")
+
+
+test_unusual_calls_that_raise = failing("""
+np.add(h, 1.5, casting='equiv')
+np.subtract(p, m, out=p)
+np.subtract(p > 0, p > 1, out=np.broadcast_to(p, 4))
+np.add(x, x, out=x, where=x)
+np.add(x, x, out=x, where=(x > 0)[None])
+np.modf(h, out=(h, m))
+""")
+
+
+test_unusual_calls_that_are_refused = refusing("""
+np.vectorize(lambda a, b: a * b)(np.broadcast_to(p, (4, 4)), p).flags.c_contiguous
+np.add.accumulate(m.T, 1).ravel('K')
+np.vectorize(abs)(m.T).ravel('K')
+""")

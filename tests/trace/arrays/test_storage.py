@@ -1,0 +1,48 @@
+"""Arrays that share memory on some paths only."""
+
+import numpy as np
+
+from tests.trace.vectors import agrees, refused
+
+
+@agrees
+def test_many_ways_to_one_array(x):
+    a, b, c = x * 1, x * 2, x * 3
+    for i in (0, 1, 2, 3, 4, 5, 6) * 3:
+        if x[i] > 0:
+            a, b, c = b, c, a
+    a += 1
+    b[0] = c[1]
+    return a + 2 * b + 3 * c
+
+
+@refused("may or may not reach")
+def test_copy_or_view_of_what_a_branch_chose(x):
+    square = np.outer(x, x)
+    chosen = square if x[0] > 0 else square.T + 1
+    line = chosen.ravel()
+    square[0, 0] = 7
+    return line[0]
+
+
+@refused("read-only on some paths")
+def test_read_only_on_some_paths(x):
+    y = x * 2 if x[0] > 0 else np.broadcast_to(x[0], 7)
+    y[0] = 1
+
+
+@refused("elements overlap")
+def test_overlapping_strides(x):
+    np.lib.stride_tricks.as_strided(x, (3, 3), (8, 8))[0] = 1
+
+
+@agrees
+def test_new_arrays_that_are_one_on_some_paths(x):
+    best = current = x * 2
+    for i in range(7):
+        current = current + 1
+        if x[i] > 1:
+            best = current
+    current[0] = 9
+    best[1] = 8
+    return best, current

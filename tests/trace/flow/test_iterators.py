@@ -1,0 +1,106 @@
+"""Iterators and generators, whose position the data may decide."""
+
+import itertools
+import math
+
+from tests.trace.vectors import agrees, refused
+
+
+@agrees
+def test_one_iterator_zipped_twice(x):
+    pairs = enumerate(x)
+    return [a[0] + b[0] for a, b in zip(pairs, pairs)]
+
+
+@agrees
+def test_product_reads_its_items_first(x):
+    for a, b in itertools.product(x, x):
+        x[-1] += (a + b) / 64
+
+
+@agrees
+def test_iterators_inside_iterators(x):
+    return [len(list(group)) * x for _, group in itertools.groupby([1, 1, 2])]
+
+
+@agrees
+def test_flat_keeps_its_position(x):
+    items = x[:4].flat
+    first = next(items)
+    for second in items:
+        break
+    return first, second, [a * b for a, b in zip(items, x)], sum(items), items[1], max(items)
+
+
+@refused("iterator is advanced")
+def test_delegating_generator_in_a_branch(x):
+    def relay():
+        yield from numbers
+
+    numbers = iter([1, 2])
+    if x[0] > 0:
+        next(relay())
+    return next(numbers)
+
+
+@refused("iterator")
+def test_flat_after_a_long_loop(x):
+    items = x.flat
+    for item in items:
+        if item < 0:
+            break
+    return list(items)
+
+
+@agrees
+def test_generators_whose_yields_the_data_decides(x):
+    def positive(count):
+        for i in range(count):
+            if x[i % 7] > 0:
+                yield i
+        yield from (0, 1)
+
+    total = 0
+    for i in positive(50):
+        if i == 3:
+            continue
+        total += x[i % 7]
+        if total > 19:
+            break
+    return total, i, list(positive(9)), math.prod(v for v in x if v > 0)
+
+
+@agrees
+def test_endless_generator_is_closed(x):
+    def roots(estimate):
+        try:
+            while True:
+                yield estimate
+                estimate = (estimate + abs(x[0]) / estimate) / 2
+        finally:
+            closed.append(True)
+
+    closed = []
+    for root in roots(5.0):
+        if abs(root**2 - abs(x[0])) < 1e-12:
+            break
+    return root, closed
+
+
+@agrees
+def test_counting_in_floats(x):
+    return [t for t, _ in zip(itertools.count(0.0, 0.1), range(30))][-1] == 2.9000000000000012
+
+
+@refused("iterator")
+def test_iterator_inside_one_that_the_data_stops(x):
+    numbers = iter([1, 2, 3])
+    for _, value in zip(numbers, x):
+        if value > 0:
+            break
+    return list(numbers)
+
+
+@refused("length of a Python sequence")
+def test_comparing_ranges(x):
+    return range(x.argmax()) == range(6)

@@ -1,0 +1,96 @@
+"""Which loops roll and which unroll, and what they leave either way."""
+
+import collections
+import copy
+import fractions
+import io
+
+import numpy as np
+from oracle import agree
+
+from tests.trace.vectors import CALLS, agrees
+
+
+@agrees
+def test_dict_changed_in_a_loop_over_it(x):
+    table, ordered = dict.fromkeys("abcd", 1.0), collections.OrderedDict(a=1.0, b=2.0)
+    del table["a"]
+    for items in (table, ordered):
+        for key in items:
+            if x[0] > 0:
+                items[key] *= 2
+    return table, dict(ordered)
+
+
+@agrees
+def test_text_built_in_a_loop(x):
+    text = io.StringIO()
+    for i in range(9):
+        text.write("a")
+        x += 1
+    return text.getvalue()
+
+
+@agrees
+def test_exact_ints_in_short_loops(x):
+    factorial = 1
+    for i in range(1, 30):
+        factorial *= i
+        x += 1 / factorial
+    for i in range(-3, 70):
+        x += 1 / 2**i
+
+
+@agrees
+def test_range_as_an_index(x):
+    for i in range(1, 7):
+        x[range(i)] += np.array(range(i))
+
+
+def test_a_loop_that_padding_would_inflate_unrolls():
+    def butterflies(y):
+        for i in range(8):
+            pairs, out = y.reshape(2**i, 2, 2 ** (7 - i)), np.empty((2, 2**i, 2 ** (7 - i)))
+            out[0], out[1] = pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]
+            y = out.reshape(256)
+        return y
+
+    x = np.arange(256.0)
+    assert "while" not in agree(butterflies, (x,)).trace(x).op_counts()
+
+
+@agrees
+def test_long_lists_of_numbers(x):
+    values, total = np.tile(x, 6).tolist(), 0
+    for i, value in enumerate(values):
+        total = total / 2 + value * i
+    for i, value in enumerate(values):
+        values[i - 41] += value
+    return total, values
+
+
+@agrees
+def test_a_library_value_that_each_trip_replaces(x):
+    share = fractions.Fraction(1)
+    for i in range(len(x)):
+        share /= 2
+        x[i] *= float(share)
+    return share
+
+
+def test_a_loop_that_keeps_a_deep_copy_rolls():
+    def search(x):
+        state, best = {"losses": [x[0]], "weights": {"w": x * 1}}, None
+        for i in range(500):
+            state["losses"][0] = x[i % len(x)]
+            state["weights"]["w"] += 1
+            if state["losses"][0] > 0:
+                best = copy.deepcopy(state)
+        return best
+
+    assert len(list(agree(search, *CALLS).explain(*CALLS[0]).graph.walk())) < 200
+
+
+def test_a_loop_over_a_long_list_rolls():
+    compiled = agree(lambda x: sum(x * t for t in [i / 7 for i in range(999)]), *CALLS)
+    assert len(list(compiled.trace(*CALLS[0]).walk())) < 50

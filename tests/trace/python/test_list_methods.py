@@ -1,0 +1,128 @@
+"""Lists and deques whose length depends on the data, in Python's usual idioms."""
+
+import collections
+import enum
+
+import numpy as np
+
+import rlx
+from tests.trace.vectors import agrees, refused
+
+
+@agrees
+def test_memory_order_of_appended_arrays(x):
+    squares = []
+    for i in range(20):
+        squares.append((np.outer(x, x + i)).T)
+    squares[3].ravel()[0] = 99
+    return squares[3]
+
+
+@refused("How many items")
+def test_ragged_list_inside_a_list(x):
+    return np.array([[value for value in x if value > 0]])
+
+
+@agrees
+def test_breadth_first(x):
+    depth, queue = np.full(7, -1), collections.deque(i for i in range(7) if x[i] > 2)
+    while queue:
+        node = queue.popleft()
+        for other in np.flatnonzero(abs(x - x[node]) < 1.6):
+            if depth[other] < 0:
+                depth[other] = depth[node] + 1
+                queue.append(int(other))
+    return depth
+
+
+@agrees
+def test_both_ends_of_a_deque(x):
+    queue = collections.deque([9.0])
+    for value in x.tolist():
+        if value > 1:
+            queue.append(value)
+        elif value < -1:
+            queue.appendleft(value)
+        elif queue:
+            queue.popleft()
+    return queue, sum(queue), np.array(queue), queue.pop()
+
+
+@agrees
+def test_queue_that_wraps_around(x):
+    queue, total = [0.0, 1.0], 0.0
+    if x[0] > 0:
+        queue.append(2.0)
+        for value in np.tile(x, 40).tolist():
+            queue.append(value)
+            total = total / 2 + queue.pop(0)
+    queue.insert(1, total)
+    return queue, np.mean(queue), np.mean(collections.deque(x, maxlen=3))
+
+
+class Side(enum.Enum):
+    BUY, SELL = 1, 2
+
+
+@agrees
+def test_labels_in_ragged_lists(x):
+    trades = [(Side.BUY if v > 1 else Side.SELL, f"at {v:.1f}") for v in x if v > 0]
+    signs = ["+" if v > 0 else "-" for v in x]
+    return trades, signs, signs.count("+")
+
+
+@agrees
+def test_one_of_two_ragged_lists(x):
+    chosen = [v for v in x if v > 0] if x[0] > 0 else [v for v in x if v < -2]
+    weighted = x[: len(chosen)].dot(chosen) + np.average(x[: len(chosen)], weights=chosen)
+    return len(chosen), chosen == [], weighted
+
+
+@agrees
+def test_unpacking_a_ragged_list(x):
+    best, second = sorted(v for v in x if v > 0)[-2:]
+    return best - second
+
+
+@agrees
+def test_adding_to_a_ragged_list_in_place(x):
+    kept = [v for v in x if v > 0]
+    kept += kept
+    shifted = kept
+    shifted += x[:1]
+    return kept, shifted
+
+
+@agrees
+def test_slices_of_ragged_lists(x):
+    kept = [v for v in x if v > 0]
+    kept[1:2] = [v for v in x if v < 0]
+    del kept[: int(x[0])]
+    if x[1] > 0:
+        _, *kept = [x[0], x[1], x[2]]
+    return kept
+
+
+@agrees
+def test_sorting_a_list_that_is_empty_on_this_path(x):
+    pairs = [(x[0], 0)]
+    if x[0] > 0:
+        pairs.pop()
+        pairs.sort()
+    return pairs
+
+
+@refused("How many items")
+def test_unpacked_twice(x):
+    items = (first, *_) = [v for v in x if v > 0]
+    return items, first
+
+
+@refused("How many items")
+def test_comparing_a_dict_of_ragged_lists(x):
+    return {"a": [v for v in x if v > 9]} == {"a": []}
+
+
+@refused("How many items")
+def test_leaves_of_a_ragged_list(x):
+    return rlx.tree.leaves([v for v in x if v > 0])
