@@ -10,7 +10,7 @@ from typing import Any
 from rlx.ir import Type
 from rlx.kernels.attention import write_attention
 from rlx.kernels.products import tile_product, write_product
-from rlx.kernels.rows import write_rows
+from rlx.kernels.rows import write_rows, write_share
 from rlx.kernels.serial import write_serial
 from rlx.kernels.streaming import write_streaming
 from rlx.kernels.tiling import reduces_in_one_pass, tile
@@ -18,6 +18,7 @@ from rlx.kernels.writer import Ready, Writer, needs_wide_indices
 from rlx.lower.gpu import schedule
 from rlx.lower.gpu.effort import flops, traffic
 from rlx.lower.gpu.schedule import Branch, Gemm, Island, Kernel, Launch, Loop, Schedule, Slot
+from rlx.lower.gpu.target import PROCESSORS
 from rlx.lower.nests import arena
 from rlx.lower.nests.plan import (
     Choice,
@@ -38,6 +39,8 @@ from rlx.lower.nests.terms import Buffer, walk
 MAX_SERIAL_PROGRAMS = 4
 #: Bounds on a serial kernel, which keep it quick to compile and its arguments few enough.
 MAX_SERIAL_STORES, MAX_SERIAL_BUFFERS = 192, 256
+#: A nest with run-time bounds starts no more programs than fill the GPU, and each takes turns.
+MAX_RAGGED_PROGRAMS = 8 * PROCESSORS
 #: An input this large, read once, should not push other arrays out of the cache.
 MIN_STREAMED_BYTES = 1 << 20
 
@@ -52,11 +55,12 @@ def assemble(plan: Plan) -> Schedule:
     offsets, arena_bytes = arena.place(assembler.lifetimes)
 
     def locate(buffer: Buffer, type: Type | None = None) -> Slot:
+        assert buffer.space != "local"
         return Slot(buffer.space, offsets.get(buffer, buffer.place), type or buffer.type)
 
     outputs = tuple(map(locate, plan.outputs))
     first, last = assembler.lifetimes.first, assembler.lifetimes.last
-    writers = [x for x in flatten(plan.steps) if not isinstance(x, Choice | Repeat)]
+    writers = [x for x in flatten(plan.steps) if isinstance(x, Nest | Opaque | Template)]
     lines = {buffer: step.lines for step in reversed(writers) for buffer in step.writes}
     tenancies = tuple(
         schedule.Tenancy(at, x.type, first[x], last[x], lines.get(x, ()))
@@ -109,6 +113,7 @@ class _Assembler:
             elif isinstance(step, Opaque):
                 pending.append(self._island(step))
             else:
+                assert isinstance(step, Choice | Repeat)
                 pending.append(self._control(step))
             is_one_kernel = is_serial or isinstance(step, Nest | Template)
             busy = frozenset().union(*(x.writes for x in run)) if is_one_kernel else self.written
@@ -164,10 +169,15 @@ class _Assembler:
         if reduces_in_one_pass(nest):
             writer.streamed = {x for x in steady if x.type.nbytes >= MIN_STREAMED_BYTES}
         ready = Ready(steady, nest.reads - steady - busy)
-        write_rows(writer, tiling, program, barrier=barrier, ready=ready)
+        grid = tiling.grid
+        if grid > MAX_RAGGED_PROGRAMS and any(x.weights for x in tiling.reach):
+            grid = MAX_RAGGED_PROGRAMS
+            write_share(writer, tiling, program, grid)
+        else:
+            write_rows(writer, tiling, program, barrier=barrier, ready=ready)
         kinds = {type(term) for term in walk(nest.terms)}
         name = "scan" if Scan in kinds else "reduce" if Reduce in kinds else "pointwise"
-        return self._launch(name, writer, [nest], tiling.grid, tiling.warps)
+        return self._launch(name, writer, [nest], grid, tiling.warps)
 
     def _launch(
         self,

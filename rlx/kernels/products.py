@@ -12,7 +12,7 @@ from rlx.lower.gpu.blocking import Blocking, best_blocking
 from rlx.lower.gpu.products import dot_of
 from rlx.lower.gpu.target import GPU
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.extents import extent, farthest
+from rlx.lower.nests.bounds import extent_of_product
 from rlx.lower.nests.index import Variable, stride
 from rlx.lower.nests.plan import Nest, Store
 from rlx.lower.nests.scalars import Dot, Load
@@ -79,10 +79,8 @@ def write_product(writer: Writer, product: Product, program: str, *, barrier: bo
     space, dot, shape = product.space, product.dot, product.shape
     _place_tile(writer, product, program)
     writer.hoist(dot.operands, *dot.depths)
-    zero = scalars.literal(0, dot.left.dtype)
-    end = farthest([extent(x, depth, zero) for x, depth in zip(dot.operands, dot.depths)])
-    length = dot.depths[0].size
-    stop = writer.value(scalars.clamp(end, 0, length)) if end else length
+    end, length = extent_of_product(dot), dot.depths[0].size
+    stop = writer.value(end) if end else length
     is_dear = costs.work(GPU, *(x.value for x in product.nest.stores)) > MAX_UNROLLED_EPILOGUE
     if is_dear and not end and length <= MAX_UNROLLED_STEPS * shape.depth:
         # Adding a zero that the compiler cannot see keeps it from unrolling the loop.

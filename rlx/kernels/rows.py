@@ -14,10 +14,10 @@ from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Ready, Span, Writer
 from rlx.lower.gpu.target import PROCESSORS, VECTOR_BYTES
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.extents import extent, farthest
+from rlx.lower.nests.bounds import extent, extent_of_total, farthest
 from rlx.lower.nests.index import Variable, of
 from rlx.lower.nests.plan import Store
-from rlx.lower.nests.scalars import Apply, Reduce, Scan
+from rlx.lower.nests.scalars import FALSE, Apply, Reduce, Scan
 from rlx.lower.nests.terms import Term, walk
 
 #: Loading ahead helps a kernel whose programs all start at once, and costs others registers.
@@ -68,6 +68,19 @@ def write_rows(
                 writer.wait((term for store in stores for term in store.terms), ready)
     writer.store(stores, after_barrier=barrier)
     write_once(writer, once, program, barrier=barrier)
+
+
+def write_share(writer: Writer, tiling: Tiling, first: str, step: int) -> None:
+    """Write every `step`th program from the `first` on, but none past a run-time bound."""
+    parts = tiling.space.part.size
+    down, across = tiling.reach
+    count, turn = writer.value(down), writer.fresh("turn")
+    columns = writer.value(across)
+    with writer.scope(f"for {turn} in range({first}, {count} * {columns}, {step}):"):
+        program = (
+            turn if columns == str(parts) else f"{turn} // {columns} * {parts} + {turn} % {columns}"
+        )
+        write_rows(writer, tiling, writer.let(program, "program"), barrier=True)
 
 
 def write_once(writer: Writer, stores: Sequence[Store], program: str, *, barrier: bool) -> None:
@@ -187,9 +200,10 @@ def _bounds(
     totals: Sequence[Reduce],
     stores: Sequence[Store],
 ) -> str:
-    ends = [extent(x.body, variable, scalars.identity(x.combine, x.dtype)) for x in totals]
-    end = None if stores else farthest(ends)
-    stop = writer.value(scalars.clamp(end, 0, variable.size)) if end else str(variable.size)
+    end = farthest(
+        [*map(extent_of_total, totals), *(extent(x.mask, variable, FALSE) for x in stores)]
+    )
+    stop = writer.value(end) if end else str(variable.size)
     first, chunk = _chunk_start(writer, tiling), tiling.space.chunk
     if first == "0":
         return f"0, {stop}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from rlx.kernels import spelling
-from rlx.kernels.rows import write_rows
+from rlx.kernels.rows import write_rows, write_share
 from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Writer
 from rlx.lower.nests.plan import Choice, Nest, Repeat, Step, flatten
@@ -52,8 +52,10 @@ def _write_steps(writer: Writer, steps: Sequence[Step], tile: Callable[[Nest], T
 
 
 def _write_nest(writer: Writer, tiling: Tiling) -> None:
-    program = writer.fresh("program") if tiling.grid > 1 else "0"
-    with writer.scope(f"for {program} in range({tiling.grid}):" if tiling.grid > 1 else ""):
-        write_rows(writer, tiling, program, barrier=True)
+    with writer.scope():
+        if tiling.grid > 1:
+            write_share(writer, tiling, "0", 1)
+        else:
+            write_rows(writer, tiling, "0", barrier=True)
     if not tiling.nest.writes <= writer.registers.keys():
         writer.line("tl.debug_barrier()")

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from rlx.lower.gpu.target import PROCESSORS
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.extents import extent
-from rlx.lower.nests.index import Quotient, Remainder, axis_variables, of, stride, unravel
+from rlx.lower.nests.bounds import Stops, extent_of_total, extreme, stops
+from rlx.lower.nests.index import (
+    Index,
+    Quotient,
+    Remainder,
+    Variable,
+    axis_variables,
+    of,
+    stride,
+    unravel,
+)
 from rlx.lower.nests.plan import Nest, map_terms, move
 from rlx.lower.nests.scalars import TRUE, Load, Reduce, Scan
 from rlx.lower.nests.spaces import Elements, Rows, ceiling_divide, power_of_two
@@ -48,12 +57,32 @@ class Tiling:
     height: int
     width: int
     warps: int
+    #: Run-time bounds on the rows, and on columns that programs share without summing along them.
+    stops: Stops = field(default_factory=dict)
 
     @property
     def grid(self) -> int:
         if self.space.shared == "rows":
             return self.space.part.size
         return ceiling_divide(self.space.rows, self.height) * self.space.part.size
+
+    @property
+    def reach(self) -> tuple[Index, Index]:
+        """How many blocks of rows, and how many parts of each, hold points within the bounds."""
+        space = self.space
+        if space.shared == "rows":
+            return of(1), of(self.grid)
+
+        def tiles(variable: Variable, length: int, all: int) -> Index:
+            if variable not in self.stops:
+                return of(all)
+            # The first program also stores the scalars.
+            return extreme("maximum", [(self.stops[variable] + length - 1) // length, of(1)])
+
+        parts = space.part.size
+        return tiles(space.row, self.height, self.grid // parts), tiles(
+            space.column, self.width, parts
+        )
 
     @property
     def steps(self) -> int:
@@ -68,7 +97,9 @@ def tile(nest: Nest) -> Tiling:
     if isinstance(nest.space, Elements):
         return _tile_elements(nest, nest.space)
     assert isinstance(nest.space, Rows)
-    return _tile_rows(nest, nest.space)
+    row = nest.space.row
+    bounds = {x: end for x, end in stops(nest.stores).items() if x is row}
+    return replace(_tile_rows(nest, nest.space), stops=bounds)
 
 
 def _warps(elements: int, per_thread: int) -> int:
@@ -106,6 +137,7 @@ def _tile_elements(nest: Nest, space: Elements) -> Tiling:
         if isinstance(x, Quotient | Remainder) and x.dividend is of(rows.column)
     ]
     columns = min(divisors, default=space.size)
+    ragged, long = stops(nest.stores), [x for x in axis_variables(space.shape) if x.size > 1]
     if columns < space.size and space.size % columns == 0:
         folded, grid = _as_rows(nest, space, columns)
         if any(costs.is_contiguous_across([x], grid.row, grid.column) for x in _accesses(folded)):
@@ -113,11 +145,22 @@ def _tile_elements(nest: Nest, space: Elements) -> Tiling:
             height = min(power_of_two(rows.rows), math.isqrt(TRANSPOSING_TILE))
             width = min(power_of_two(columns), TRANSPOSING_TILE // height)
             height = min(power_of_two(rows.rows), TRANSPOSING_TILE // width)
+        elif long[-1] in ragged and columns == long[-1].size >= 2 * WARP:
+            flat, rows, width = folded, grid, min(power_of_two(columns), POINTWISE_TILE // 4)
+            height = min(power_of_two(rows.rows), POINTWISE_TILE // width)
         elif columns % VECTOR_ALIGNMENT == 0 and _snug(columns, POINTWISE_TILE) >= 2 * WARP:
             flat, rows, width = folded, grid, _snug(columns, POINTWISE_TILE)
             height = min(power_of_two(rows.rows), POINTWISE_TILE // width)
     shared = Rows(rows.rows, rows.columns, rows.position, "columns", width)
-    return Tiling(flat, shared, height, width, _warps(height * width, 16))
+    bounds = {x: end for x, end in stops(flat.stores).items() if x is rows.column}
+    if long and long[0] in ragged:
+        points = ragged[long[0]] * (space.size // long[0].size)
+        bounds |= (
+            {rows.row: (points + rows.columns - 1) // rows.columns}
+            if rows.rows > 1
+            else {rows.column: points}
+        )
+    return Tiling(flat, shared, height, width, _warps(height * width, 16), bounds)
 
 
 def _along_rows(nest: Nest, space: Rows) -> list[Reduce | Scan]:
@@ -154,7 +197,7 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
             width = MAX_RESIDENT_BYTES * widest // row_bytes
             return Tiling(nest, space, 1, width, 2 * _warps(width, PER_THREAD))
         width = widest
-    elif all(extent(x.body, x.variable, scalars.identity(x.combine, x.dtype)) for x in along):
+    elif all(isinstance(x, Reduce) and extent_of_total(x) for x in along):
         width = min(widest, RAGGED_STEP)
     else:
         # Given enough rows, several in a tile share the loads that vary only along the row.

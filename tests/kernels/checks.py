@@ -50,7 +50,7 @@ MINIATURE = {
         ),
     ),
     sorting: dict(RUN=4, LONG_ROW=100),
-    assembly: dict(MAX_SERIAL_PROGRAMS=2),
+    assembly: dict(MAX_SERIAL_PROGRAMS=2, MAX_RAGGED_PROGRAMS=2),
     products: dict(BAND=2),
 }
 

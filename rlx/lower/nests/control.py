@@ -9,7 +9,7 @@ from rlx.ir import Graph, Node, Type, Value
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import Block, assign, read
-from rlx.lower.nests.plan import Choice, Repeat, Step, rename
+from rlx.lower.nests.plan import Choice, Count, Repeat, Step, rename
 from rlx.lower.nests.results import Moves, copies, deliver, finish, gather_results
 from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
@@ -55,7 +55,7 @@ def branch(block: Block, node: Node, lower: Lower) -> list[Term]:
 
 
 def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
-    count = len(node.outputs)
+    target, count = block.target, len(node.outputs)
     limit, go, *operands = node.inputs
     carries, captures = operands[:count], operands[count:]
     _settle(block, [limit, *captures])
@@ -68,7 +68,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     flag = block.copy(scalars.both(block.term(go), _is_before(zero, end)), Type(BOOL))
     graph = node.attrs["body"]
     # The first kernel of a trip sets the scalars aside, so the last can replace them as it runs.
-    is_flat = not any(inner.subgraphs for inner in graph.nodes)
+    is_flat = not (target.has_counted_loops or any(inner.subgraphs for inner in graph.nodes))
     aside = {x: Buffer(x.type) for x in (counter, *homes) if x.type.size == 1 and is_flat}
     trip, bound = read(aside.get(counter, counter), ()), scalars.as_index(end)
     if bound and 0 < bound.high <= scalars.SMALL_INTEGER:
@@ -80,16 +80,23 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
 
     again, *results = body.graph.outputs
     arrays, numbers = gather_results(body, results, homes)
-    numbers[counter] = scalars.apply("add", INT64, trip, scalars.literal(1, INT64))
-    numbers[flag] = scalars.both(body.term(again), _is_before(numbers[counter], end))
-    steps, moves = finish(body, arrays, numbers)
+    following = scalars.apply("add", INT64, trip, scalars.literal(1, INT64))
+    ticks = {counter: following, flag: scalars.both(body.term(again), _is_before(following, end))}
+    counts = target.has_counted_loops and ir.is_counted(node)
+    steps, moves = finish(body, arrays, numbers if counts else numbers | ticks)
     is_known = ir.is_counted(node) and bound and not bound.weights
     trips = max(bound.offset, 0) if bound and is_known else None
-    turns = _turns(moves, body.owned - body.given, block.target)
+    turns = _turns(moves, body.owned - body.given, target)
+    if counts and len(turns) > 1:  # Copies of the body take turns, so each must count itself.
+        steps += [assign(x, (), ticks[x]) for x in (flag, counter)]
     if len(turns) == 1:
-        block.steps.append(Repeat(flag, ((*steps, *copies(moves, block.target)),), trips))
+        whole = ((*steps, *copies(moves, target)),)
+        private = frozenset().union(*(x.writes for x in whole[0])).difference(homes)
+        block.steps.append(
+            Count(counter, end, whole, private) if counts else Repeat(flag, whole, trips)
+        )
     elif trips is None:
-        block.steps.append(Repeat(flag, (_alternate(steps, turns, moves, flag, block.target),)))
+        block.steps.append(Repeat(flag, (_alternate(steps, turns, moves, flag, target),)))
     else:
         # The odd trips come first, so that the flag still marks the end of the rest.
         rounds, odd = divmod(trips, len(turns))

@@ -27,6 +27,7 @@ _RULES: dict[Op, Callable[..., Term]] = {
     ops.concatenate: views.concatenate,
     ops.window: views.window,
     ops.gather: views.gather,
+    ops.where: writes.where,
     ops.update: writes.update,
     ops.scatter: writes.scatter,
     ops.reduce: reductions.reduce,
@@ -81,10 +82,10 @@ def _lower_node(block: Block, node: Node, lower_block: control.Lower) -> Sequenc
         return [block.term(x) for x in node.outputs]
     if node.op in block.target.rules:
         return block.target.rules[node.op](block, node)
-    if node.op.pointwise:
-        return [views.pointwise(block, node)]
     if node.op in _RULES:
         return [_RULES[node.op](block, *node.inputs, **node.attrs)]
+    if node.op.pointwise:
+        return [views.pointwise(block, node)]
     inputs = tuple(map(block.buffer, node.inputs))
     outputs = tuple(block.allocate(x.type) for x in node.outputs)
     with ir.at(node.source):

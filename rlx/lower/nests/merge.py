@@ -20,6 +20,8 @@ Alignment = tuple[Space, Sequence[Store], Sequence[Store]]
 
 def merge(first: Nest, second: Nest, target: Target) -> Nest | None:
     """One nest that does `first` and then `second`, if there is one."""
+    if any(store.is_ordered for store in first.stores + second.stores):
+        return None
     for space, earlier, later in _alignments(first, second, target):
         forwarded = _forward(earlier, later)
         if forwarded is not None:
@@ -46,6 +48,12 @@ def has_race(stores: Sequence[Store], checked: int = 0) -> bool:
             if not all(_is_safe(x, other, writer) for x in loads):
                 return True
     return False
+
+
+def racing_loads(store: Store) -> list[Load]:
+    """The loads of `store` that may read what it writes at another point."""
+    loads = (x for x in store.loads if x.buffer is store.buffer and store.lanes)
+    return [x for x in loads if not _is_safe(x, store, store)]
 
 
 def _is_safe(load: Load, reader: Store, writer: Store) -> bool:

@@ -39,6 +39,11 @@ class Store:
         return self.offset, self.value, self.mask
 
     @functools.cached_property
+    def is_ordered(self) -> bool:
+        """Whether points may give one place different values, so that the last must win."""
+        return self.repeats and not self.combine and bool(self.value.free)
+
+    @functools.cached_property
     def loads(self) -> list[Load]:
         terms = walk(self.terms, lambda term: not term.buffers)
         return [term for term in terms if isinstance(term, Load)]
@@ -116,6 +121,25 @@ class Repeat(_Compound):
 
 
 @dataclass(frozen=True, eq=False)
+class Count:
+    """Run the one block for each value of `variable`, from zero up to what `stop` is on entry."""
+
+    variable: Buffer
+    stop: Term
+    blocks: tuple[tuple[Step, ...], ...]
+    #: The scalars and arrays that each trip writes before it reads them, and nothing else uses.
+    private: frozenset[Buffer]
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return self.stop.buffers.union(*(x.reads for x in self.blocks[0]))
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset([self.variable]).union(*(x.writes for x in self.blocks[0]))
+
+
+@dataclass(frozen=True, eq=False)
 class Opaque:
     """A graph of one node that is not a loop nest, over whole buffers."""
 
@@ -157,7 +181,7 @@ class Template:
         return frozenset(x.buffer for x in self.results.values())
 
 
-Step = Nest | Choice | Repeat | Opaque | Template
+Step = Nest | Choice | Repeat | Count | Opaque | Template
 
 
 @dataclass(frozen=True)
@@ -176,7 +200,7 @@ def flatten(steps: Iterable[Step]) -> Iterator[Step]:
     """Every step, those inside others included."""
     for step in steps:
         yield step
-        if isinstance(step, Choice | Repeat):
+        if isinstance(step, Choice | Repeat | Count):
             for block in step.blocks:
                 yield from flatten(block)
 
@@ -204,6 +228,9 @@ def rename(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> list[Step]:
             stores = [replace(x, buffer=new(x.buffer)) for x in map_terms(step.stores, reload)]
             return replace(step, stores=tuple(stores))
         blocks = tuple(tuple(map(renamed, block)) for block in step.blocks)
+        if isinstance(step, Count):
+            private = frozenset(map(new, step.private))
+            return Count(new(step.variable), reload([step.stop])[0], blocks, private)
         return replace(step, flag=new(step.flag), blocks=blocks)
 
     return [renamed(step) for step in steps]

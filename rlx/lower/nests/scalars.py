@@ -224,6 +224,8 @@ def _fold_indices(name: str, *operands: Term) -> Term | None:
     if len(operands) != 2:
         return None
     a, b = map(as_index, operands)
+    if name in ("less", "less_equal"):
+        a, b = a or _beside(operands[0], b), b or _beside(operands[1], a)
     if not (a and b) or max(-a.low, a.high, -b.low, b.high) > SMALL_INTEGER:
         return None
     match name:
@@ -246,6 +248,12 @@ def _fold_indices(name: str, *operands: Term) -> Term | None:
         case _:
             return None
     return position(result) if max(-result.low, result.high) <= SMALL_INTEGER else None
+
+
+def _beside(x: Term, index: Index | None) -> Index | None:
+    """An index that compares with `index` as `x` does, if `x` is one number for a whole nest."""
+    is_bound = index and index.free and not x.free and x.dtype == INT64
+    return clamp(x, index.low - 1, index.high + 1) if index and is_bound else None
 
 
 def accumulate(combine: Op, total: Term, x: Term) -> Term:

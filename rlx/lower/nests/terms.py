@@ -20,7 +20,8 @@ class Buffer:
     """Memory for one row-major array. Unlike a value, it may be written again and again."""
 
     type: Type
-    space: Literal["input", "output", "constant", "arena"] = "arena"
+    #: A "local" one belongs to a single run of a kernel, or to one thread in it.
+    space: Literal["input", "output", "constant", "arena", "local"] = "arena"
     #: The number of the input, output or constant.
     place: int = 0
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from rlx.ir import Op, Value
+from rlx.ir import Op, Type, Value
 from rlx.ir.types import BOOL, Shape
 from rlx.lower.nests import scalars, views
 from rlx.lower.nests.block import Block, assign, at, read
-from rlx.lower.nests.index import Index, axes, of
-from rlx.lower.nests.merge import has_race
-from rlx.lower.nests.plan import Nest
+from rlx.lower.nests.bounds import stops
+from rlx.lower.nests.index import Index, axes, axis_variables, of
+from rlx.lower.nests.merge import racing_loads
+from rlx.lower.nests.plan import Nest, Store, map_terms
 from rlx.lower.nests.scalars import TRUE, Apply, Load
+from rlx.lower.nests.spaces import Elements
+from rlx.lower.nests.substitute import replace_terms
 from rlx.lower.nests.terms import Term
 
 #: A write of at least this fraction of an array is not worth two passes just to stay in place.
@@ -23,14 +26,42 @@ def _offset(place: Load, shape: Shape, position: Sequence[Index]) -> Index:
     return at(place.offset, shape, position)  # type: ignore[return-value]
 
 
-def _write(block: Block, operands: Sequence[Value], build: Callable[[], Nest]) -> None:
-    """Add the nest that `build` gives, once no operand reads what other points of it write."""
-    nest = build()
-    for x in operands:
-        if has_race(nest.stores) and block.term(x).buffers & nest.writes:
-            block.store(x)
-            nest = build()
-    block.add(nest)
+def _write(block: Block, nest: Nest) -> None:
+    """Add a nest with one store, having set aside what it reads and other points of it write."""
+    (store,), space = nest.stores, nest.space
+    assert isinstance(space, Elements)
+
+    def set_aside(terms: Sequence[Term]) -> Store:
+        copies = {x: _copy(block, x, space.shape) for x in terms}
+        return map_terms([store], lambda roots: replace_terms(roots, copies))[0]
+
+    # A row or a column that the whole nest reads is less to copy than the new values.
+    if all(x.free < store.lanes for x in racing_loads(store)):
+        store = set_aside(racing_loads(store))
+    elif store.buffer in store.value.buffers:
+        store = set_aside([store.value])
+    block.add(replace(nest, stores=(set_aside(racing_loads(store)),)))
+
+
+def _copy(block: Block, x: Term, shape: Shape) -> Term:
+    """`x`, read from a new array that has only those axes of `shape` along which it varies."""
+    needed = tuple(axis.size if axis in x.free else 1 for axis in axis_variables(shape))
+    narrow = scalars.narrowest(x)
+    return scalars.cast(read(block.copy(narrow, Type(narrow.dtype, needed)), needed), x.dtype)
+
+
+def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
+    """A choice that keeps all of `x` past a run-time length is a write, and costs that length."""
+
+    def in_place(place: Load) -> Nest:
+        return assign(place.buffer, x.shape, block.term(new), place.offset, block.term(mask))
+
+    old = block.term(x)
+    is_ragged = isinstance(old, Load) and old.buffer in block.owned and stops(in_place(old).stores)
+    if is_ragged and (place := block.claim(x)):
+        _write(block, in_place(place))
+        return place
+    return scalars.where(block.term(mask), block.term(new), old)
 
 
 def update(
@@ -42,20 +73,22 @@ def update(
     def origin() -> list[Index]:
         return views.window_origin(block, x.shape, starts, new.shape, steps, overhang)
 
-    def in_place() -> Nest:
-        assert place
+    def in_place(place: Load) -> Nest:
         position = views.window_position(origin(), new.shape, steps)
         inside = views.all_within(position, x.shape) if overhang else TRUE
         offset = _offset(place, x.shape, position)
-        value, wanted = _changes(block.term(new), place, offset)
+        value, wanted = _changes(block.term(new), Load(place.buffer, offset, inside))
         return assign(place.buffer, new.shape, value, offset, scalars.both(inside, wanted))
 
     place = block.claim(x) if new.type.size < x.type.size or overhang else None
-    if place and not (
-        new.type.size >= MOST_OF_AN_ARRAY * x.type.size and has_race(in_place().stores)
-    ):
-        _write(block, [*starts, new], in_place)
-        return place
+    if place:
+        nest = in_place(place)
+        is_most = new.type.size >= MOST_OF_AN_ARRAY * x.type.size and not stops(nest.stores)
+        if not (
+            is_most and any(x.free == nest.stores[0].lanes for x in racing_loads(*nest.stores))
+        ):
+            _write(block, nest)
+            return place
     position, inside = [], TRUE
     for index, start, size, step in zip(axes(x.shape), origin(), new.shape, steps):
         distance = (index - start) * (1 if step > 0 else -1)
@@ -66,11 +99,11 @@ def update(
     return scalars.where(inside, at(term, new.shape, position, inside), block.term(x))
 
 
-def _changes(value: Term, place: Load, offset: Index) -> tuple[Term, Term]:
+def _changes(value: Term, old: Load) -> tuple[Term, Term]:
     """The value to store and where to store it, without the points that keep what they have."""
     if isinstance(value, Apply) and value.name == "where":
         condition, changed, kept = value.operands
-        if kept is Load(place.buffer, offset, TRUE):
+        if kept is old:
             return changed, condition
     return value, TRUE
 
@@ -84,8 +117,7 @@ def scatter(
     def combined(old: Term, term: Term) -> Term:
         return scalars.apply(combine.name, x.dtype, old, term) if combine else term
 
-    def in_place() -> Nest:
-        assert place
+    def in_place(place: Load) -> Nest:
         position, inside = views.picked(block, x.shape, indices, new.shape)
         offset, value = _offset(place, x.shape, position), block.term(new)
         if not unique:
@@ -102,7 +134,7 @@ def scatter(
         copy = read(block.copy(block.term(x), x.type, x), x.shape)
         assert isinstance(copy, Load)
         place = copy
-    _write(block, [*indices, new], in_place)
+    _write(block, in_place(place))
     return place
 
 

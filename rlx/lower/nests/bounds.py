@@ -1,0 +1,189 @@
+"""How far the loops of a nest must run.
+
+A ragged array is padded to a fixed size, and masked from its length on. Here those masks become
+run-time bounds, so that every backend's work follows the length.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from rlx.ir import OPS
+from rlx.ir.types import INT64
+from rlx.lower.nests import scalars
+from rlx.lower.nests.index import Index, Variable, linear, of, unravel
+from rlx.lower.nests.plan import Nest, Step, Store
+from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Dot, Literal, Load, Negative, Reduce
+from rlx.lower.nests.substitute import replace_terms
+from rlx.lower.nests.terms import Buffer, Term, walk
+
+#: For some variables of a nest, a value from which on its points have no effect.
+Stops = dict[Variable, Index]
+
+
+class Edge(NamedTuple):
+    """Along a variable, a test has the answer `beyond` from `at` on."""
+
+    at: Index
+    beyond: Term
+    #: Whether it has the other answer everywhere before that.
+    is_sharp: bool
+
+
+def edge(test: Term, variable: Variable, outer: frozenset[Variable]) -> Edge | None:
+    """The edge of `test`, in terms of the `outer` variables and for any value of the others."""
+    if not isinstance(test, Negative) or not (weight := test.index.weights.get(variable)):
+        return None
+    rest = test.index - of(variable) * weight
+    inner = linear(item for item in rest.weights.items() if not item[0].free <= outer)
+    if weight > 0:
+        at, beyond = ((inner - rest) - inner.low + weight - 1) // weight, FALSE
+    else:
+        at, beyond = (rest - inner + inner.high) // -weight + 1, TRUE
+    return Edge(at, beyond, not inner.weights)
+
+
+def extreme(name: str, indices: Iterable[Index]) -> Index:
+    """The "minimum" or the "maximum" of some indices."""
+
+    def pick(a: Index, b: Index) -> Index:
+        choose = min if name == "minimum" else max
+        chosen = scalars.apply(name, INT64, scalars.position(a), scalars.position(b))
+        return scalars.bounded(chosen, choose(a.low, b.low), choose(a.high, b.high))
+
+    return functools.reduce(pick, indices)
+
+
+def within_range(index: Index, variable: Variable) -> Index:
+    """`index` as a bound for a loop over `variable`."""
+    return extreme("minimum", [extreme("maximum", [index, of(0)]), of(variable.size)])
+
+
+def cutoffs(
+    x: Term, variable: Variable, neutral: Term, outer: frozenset[Variable] = frozenset()
+) -> list[dict[Term, Edge]]:
+    """Sets of tests, each of which makes `x` `neutral` beyond all of its edges."""
+    tests = walk([x], lambda term: variable not in term.free)
+    found = {test: at for test in tests if (at := edge(test, variable, outer))}
+
+    def suffice(edges: dict[Term, Edge]) -> bool:
+        (value,) = replace_terms([x], {test: each.beyond for test, each in edges.items()})
+        return isinstance(neutral, Literal) and _constant(value) == neutral.value
+
+    # Tests that the fixed sizes decide for the whole of the loop say nothing about its end.
+    found = {test: each for test, each in found.items() if each.at.low < variable.size}
+    alone = list(filter(suffice, ({test: each} for test, each in found.items())))
+    return alone or ([found] if len(found) > 1 and suffice(found) else [])
+
+
+def end_of(found: Sequence[Mapping[Term, Edge]], variable: Variable) -> Index | None:
+    """The first value of `variable` that lies beyond one of some `cutoffs`."""
+    ends = [extreme("maximum", (x.at for x in edges.values())) for edges in found]
+    return within_range(extreme("minimum", ends), variable) if ends else None
+
+
+def extent(x: Term, variable: Variable, neutral: Term) -> Index | None:
+    """A value of `variable` from which on `x` is `neutral`, at every point of the nest."""
+    return end_of(cutoffs(x, variable, neutral), variable)
+
+
+def _constant(x: Term) -> object:
+    """The number that `x` is, or None. Zero times an unknown is not zero: that may be infinite."""
+    if isinstance(x, Literal):
+        return x.value
+    if not isinstance(x, Apply) or x.name not in ("cast", "multiply", "scale"):
+        return None
+    values = [_constant(operand) for operand in x.operands]
+    if any(value is None for value in values):
+        return None
+    return x.dtype.type(values[0] if x.name == "cast" else OPS[x.name].reference(*values))
+
+
+def extent_of_total(total: Reduce) -> Index | None:
+    return extent(total.body, total.variable, scalars.identity(total.combine, total.dtype))
+
+
+def extent_of_product(dot: Dot) -> Index | None:
+    zero = scalars.literal(0, dot.left.dtype)
+    return farthest([extent(x, depth, zero) for x, depth in zip(dot.operands, dot.depths)])
+
+
+def farthest(ends: Sequence[Index | None]) -> Index | None:
+    """The greatest of some extents, if there are any and all are known."""
+    known = [end for end in ends if end]
+    return extreme("maximum", known) if ends and len(known) == len(ends) else None
+
+
+def stops(stores: Sequence[Store]) -> Stops:
+    """The bounds that only a run can know, for the variables of a nest with these `stores`."""
+    terms = walk(term for store in stores for term in store.terms)
+    if not any(isinstance(x, Negative) and x.buffers and x.free for x in terms):
+        return {}
+    ends: dict[Variable, list[Index | None]] = defaultdict(list)
+    for store in stores:
+        for variable in store.lanes:
+            ends[variable].append(extent(store.mask, variable, FALSE))
+    for x in terms:
+        if isinstance(x, Reduce):
+            ends[x.variable].append(extent_of_total(x))
+        elif isinstance(x, Dot):
+            for depth in x.depths:
+                ends[depth].append(extent_of_product(x))
+    return {x: end for x, found in ends.items() if (end := farthest(found)) and end.buffers}
+
+
+def shorten(steps: Sequence[Step], temporary: Collection[Buffer]) -> list[Step]:
+    """`steps`, storing only as much of each `temporary` array as the steps after it read."""
+    #: For each array, how far along each of its axes later steps read, where that is known.
+    needs: dict[Buffer, list[Index | None]] = {}
+    #: The arrays that they may read all of.
+    whole: set[Buffer] = set()
+    shortened = []
+    for step in reversed(steps):
+        # A bound is of no use before the step that computes it.
+        needs = {
+            buffer: [x if x and x.buffers.isdisjoint(step.writes) else None for x in ends]
+            for buffer, ends in needs.items()
+            if buffer not in whole
+        }
+        if isinstance(step, Nest) and not step.writes.isdisjoint(needs):
+            step = replace(step, stores=tuple(_cut(x, needs) for x in step.stores))
+        if isinstance(step, Nest) and (found := stops(step.stores)):
+            for load in (x for store in step.stores for x in store.loads if x.buffer in temporary):
+                ends = _reach(load, found)
+                pairs = zip(ends, needs.get(load.buffer, ends))
+                needs[load.buffer] = [farthest(pair) for pair in pairs]
+        else:
+            whole |= step.reads
+        shortened.append(step)
+    return shortened[::-1]
+
+
+def _cut(store: Store, needs: Mapping[Buffer, Sequence[Index | None]]) -> Store:
+    mask = store.mask
+    for index, end in zip(_position(store.buffer, store.offset), needs.get(store.buffer, ())):
+        mask = scalars.both(mask, scalars.negative(index - end)) if end and index.free else mask
+    return replace(store, mask=mask)
+
+
+def _position(buffer: Buffer, offset: Index) -> list[Index]:
+    return unravel(offset // (buffer.length // max(buffer.type.size, 1)), buffer.type.shape)
+
+
+def _reach(load: Load, known: Stops) -> list[Index | None]:
+    """For each axis of the array, a position from which on `load` does not read it."""
+
+    def end(index: Index) -> Index | None:
+        if not any(weight > 0 and atom in known for atom, weight in index.weights.items()):
+            return None
+        last = (
+            (known[x] - 1 if x in known else x.high if x.free else x, w) if w > 0 else (x.low, w)
+            for x, w in index.weights.items()
+        )
+        return linear([*last, (index.offset + 1, 1)])
+
+    return [end(index) for index in _position(load.buffer, load.offset)]

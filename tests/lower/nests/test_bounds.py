@@ -1,0 +1,67 @@
+"""Work on ragged arrays follows their length, not their bound."""
+
+import numpy as np
+import pytest
+from kernels.checks import shrink_thresholds
+from oracle import agree, rand
+from runtime.schedules import GPUS
+
+import rlx
+from rlx.runtime.gpu import interpreter
+
+
+def clear_a_prefix(x, n):
+    x[:n] = 0
+
+
+def shift_a_prefix(x, n):
+    x[1 : n + 1] = 2 * x[:n]
+
+
+def scale_some_rows(x, n):
+    x.reshape(-1, 8)[:n] *= 2
+
+
+def update_a_corner(x, n):
+    a = x.reshape(-1, 256)
+    a[1:n, 1:n] -= np.outer(a[1:n, 0], a[0, 1:n])
+
+
+def normalise_a_prefix(x, n):
+    e = np.exp(x[:n])
+    x[:n] = e[::-1] / e.sum()
+
+
+def sum_some_rows(x, n):
+    x[:n] = x.reshape(-1, 64)[:n].sum(axis=1)
+
+
+WRITES = [clear_a_prefix, shift_a_prefix, scale_some_rows, update_a_corner, sum_some_rows]
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("write", [*WRITES, normalise_a_prefix])
+def test_every_length_gives_numpys_answer(device, write, monkeypatch):
+    shrink_thresholds(monkeypatch)
+    x = rand(1024)
+    lengths = [2, 3, 4] if write is update_a_corner else [0, 2, 15, 16]
+    agree(write, *((x, np.int64(n)) for n in lengths), device=device)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_short_write_touches_little_of_a_long_array(write, monkeypatch):
+    touched = []
+    compiled = rlx.jit(write, device="emulator")
+
+    def counted(kernel, regions):
+        for owner, name, function in patches(kernel, regions):
+            if "store" in name:
+                function = lambda *x, f=function: touched.append(x[0].data.size) or f(*x)  # noqa: E731
+            yield owner, name, function
+
+    patches = interpreter._memory_patches
+    monkeypatch.setattr(interpreter, "_memory_patches", counted)
+    monkeypatch.setattr("rlx.kernels.assembly.MAX_RAGGED_PROGRAMS", 2)
+    x = rand(1 << 16)
+    compiled(x, np.int64(5))
+    assert 0 < sum(touched) < x.size / 8
