@@ -1,4 +1,9 @@
-"""Axis sizes, which are numbers or, for ragged arrays, traced lengths with a static bound."""
+"""The sizes of axes.
+
+Shapes in the graph are fixed. An axis whose length the data decides, as in `x[x > 0]`, is *ragged*:
+the array has room for a fixed *bound*, and the elements past the length are *padding*, which may
+hold anything. Other modules import this one as `axes`.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,7 @@ Dims = tuple[Dim, ...]
 
 
 def extent(length: ir.Value | int, bound: int) -> Dim:
-    """The axis of a length that lies between zero and `bound`."""
+    """An axis whose `length` lies between zero and `bound`. It is a plain int if that is known."""
     if not isinstance(length, ir.Value):
         return length
     if (known := peek(length)) is not None:
@@ -76,7 +81,7 @@ def describe(dims: Iterable[Dim]) -> str:
 
 
 def agree(a: Dim, b: Dim, message: str, *, broadcasting: bool = False) -> Dim:
-    """The size of two axes that must be equal; if they are not, a ValueError, now or later."""
+    """The size of two axes that must be equal. If either is ragged, that is checked at run time."""
     if not isinstance(a, Extent) and not isinstance(b, Extent):
         if a != b:
             raise ValueError(message)

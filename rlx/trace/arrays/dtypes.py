@@ -10,7 +10,8 @@ import numpy as np
 from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, kind
 from rlx.trace.arrays.tracer import PYTHON_DTYPES, Kind, Tracer
 
-#: A dtype, or `int`, `float` or `complex` for a Python number, which takes on its partner's.
+#: A dtype, or `int`, `float` or `complex` for a Python number. That is *weak*: it takes on the
+#: precision of the other operand.
 Operand = np.dtype | type
 
 

@@ -32,7 +32,7 @@ def integer(x: Any) -> Start:
             return int(known)
         # A huge unsigned integer stays too large for any axis, rather than turn negative.
         return ir.astype(ops.minimum(value, _FAR) if x.dtype == np.uint64 else value, INT64)
-    return range(x).stop
+    return range(x).stop  # `range` raises Python's own TypeError for what is not an integer.
 
 
 def _wrapped(index: Start, size: Start) -> Start:
@@ -46,7 +46,10 @@ def _wrapped(index: Start, size: Start) -> Start:
 
 
 def _furthest(indices: ir.Value, exists: ir.Value | None) -> ir.Value:
-    """The index that needs the longest axis, by one reduction with the sign as the last bit."""
+    """The index that needs the longest axis, so that only this one has to be checked.
+
+    One maximum finds it, over the indices mapped from 0, -1, 1, -2, ... to 0, 1, 2, 3, ...
+    """
     folded = ops.bitcast((indices << 1) ^ (indices >> 63), dtype=np.dtype(np.uint64))
     folded = folded if exists is None else ops.where(exists, folded, 0)
     top = ops.reduce(folded, combine=ops.maximum, axes=tuple(range(folded.ndim)))
@@ -54,7 +57,10 @@ def _furthest(indices: ir.Value, exists: ir.Value | None) -> ir.Value:
 
 
 def _checked(index: Start, dim: Dim, axis: int, exists: ir.Value | None = None) -> Start:
-    """An index, or an array of them, made non-negative and checked against its axis."""
+    """An index, or an array of them, made non-negative and checked against its axis.
+
+    `exists` masks out the padding of a ragged array of indices.
+    """
     size, (low, high) = axes.length(dim), integers.bounds(index)
     least = integers.bounds(size)[0]
     if low < -least or high >= least:
@@ -149,7 +155,10 @@ def _is_mask(entry: Any) -> bool:
 
 
 def _entries(x: Tracer, key: Any) -> list[Any]:
-    """The parts of a key, with an Ellipsis kept before the slices that it stands for."""
+    """The parts of a key, with slices added for the axes that it leaves out.
+
+    An Ellipsis stays in, as it separates index arrays, and makes `x[0, ...]` an array.
+    """
     entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
     dots = [i for i, entry in enumerate(entries) if entry is Ellipsis]
     if len(dots) > 1:
@@ -185,6 +194,7 @@ def _check_mask(mask: Tracer, dims: Dims) -> None:
 
 
 def _select(x: Tracer, entries: list[Any]) -> _Selection:
+    """Apply the slices and integers of a key, and move the axes with index arrays to the front."""
     starts: list[Start] = []
     moves: list[tuple[int | None, int, Dim]] = []  # For each axis of the view: source, step, size.
     indexed: dict[int, Tracer] = {}
@@ -240,7 +250,7 @@ def _picked(selection: _Selection) -> tuple[Dims, list[int]]:
 
 
 def _positions(selection: _Selection, picked: Dims) -> list[ir.Value]:
-    """The checked indices."""
+    """The index arrays, checked and broadcast. Padding gets -1, which a write skips."""
     source, indices, named, _, from_mask = selection
     dims, values = picked[: len(picked) - source.ndim + len(indices)], []
     for index, dim, axis in zip(indices, source.dims, named):
@@ -262,7 +272,7 @@ def getitem(x: Tracer, key: Any) -> Tracer:
     if not selection.indices:
         if not source.ndim and not any(e is Ellipsis for e in entries):
             return result(source.value)
-        # An array without axes picks as an integer does, but like any index array it copies.
+        # A 0-d array as an index picks as an integer does, but gives a copy, not a view.
         parts = key if isinstance(key, tuple) else (key,)
         copies = any(isinstance(part, Tracer) and part.kind is Kind.ARRAY for part in parts)
         return operations.copy(source, "K") if copies else source
@@ -288,7 +298,7 @@ def fitted(value: Any, dtype: np.dtype, dims: Dims) -> ir.Value:
 
 
 def _check_element(value: Any, dtype: np.dtype) -> None:
-    """Whether an array of one element may stand for a number depends on NumPy's version."""
+    """Raise what NumPy does for `x[i] = sequence`. That depends on its version, so ask it."""
     if isinstance(value, list | tuple):
         np.empty(1, dtype)[0] = [0] * len(value)
     elif isinstance(value, Tracer) and value.ndim:

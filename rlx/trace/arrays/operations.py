@@ -26,7 +26,8 @@ from rlx.trace.core.containers import refuse_array_like, refuse_growing_list
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.runtime_errors import check, refuse_unless
 
-#: A mask that follows from constants is worked out, as a fixed size is worth much, unless it loops.
+#: How much work `nonzero` spends on a mask that follows from constants, so that its result has a
+#: fixed size and is not ragged.
 CONSTANT_MASK_EFFORT = 1 << 26
 
 
@@ -66,7 +67,10 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
 
 
 def _common_dtype(items: Sequence[Any]) -> np.dtype:
-    """The dtype of an array made of `items`, on the paths where that is the widest it can be."""
+    """The dtype of an array made of `items`, whose own dtypes may depend on the path taken.
+
+    It is the widest of those. A call on whose path NumPy would give a narrower one is refused.
+    """
     dtype = dtypes.promote(*(asarray(x).dtype for item in items for x in options_of(item)))
     widest = [
         item.holds(lambda x: asarray(x).dtype == dtype)
@@ -84,6 +88,7 @@ def _common_dtype(items: Sequence[Any]) -> np.dtype:
 
 
 def _collapsed(x: Either, dtype: np.dtype | None) -> Tracer:
+    """One array for a value whose options are numbers or arrays of one shape."""
     options = options_of(x)
     if not all(isinstance(option, Tracer | np.generic | int | float) for option in options):
         x.refuse()
@@ -111,7 +116,11 @@ def convert(x: Any, dtype: np.dtype) -> ir.Value:
 
 
 def as_assigned(x: Any, dtype: np.dtype) -> Any:
-    """NumPy stores a scalar in signed integers by way of a Python int, which has to fit."""
+    """`x`, about to be stored in an array of `dtype`.
+
+    NumPy stores a scalar in a signed integer array by way of a Python int. So one that does not fit
+    raises, where a cast would wrap around.
+    """
     scalar = isinstance(x, Tracer) and x.kind is Kind.SCALAR and kind(x.dtype) in "iuf"
     if not scalar or kind(dtype) != "i" or np.can_cast(x.dtype, dtype):
         return x
@@ -148,7 +157,7 @@ def pointwise(function: Callable[..., Any], *operands: Any, dtypes: Sequence[Any
     tracers = [asarray(x, dtype) for x, dtype in zip(operands, wanted, strict=True)]
     dims = axes.broadcast_dims(*(x.dims for x in tracers))
     shape = axes.padded(dims)
-    # A ufunc casts in passing, whereas a cast copy of a broadcast array has an order of its own.
+    # The memory order follows the operands as given: a ufunc casts without making a copy.
     given = (x if isinstance(x, Tracer) else cast for x, cast in zip(operands, tracers))
     strides = views.kept_strides(shape, (x.map for x in given))
     values = function(*(axes.fit(x.value, x.dims, dims) for x in tracers))
@@ -217,7 +226,7 @@ def is_contiguous(x: Tracer, order: str = "C") -> bool | None:
 
 
 def maybe_copy(x: Tracer, order: str = "C") -> Tracer:
-    """A copy where it is not known whether NumPy would make one, or share the memory."""
+    """For when NumPy might return a view or a copy: a copy that is a twin of `x`."""
     twin = copy(x, order)
     entangle(twin.storage, x.storage)
     return twin
@@ -276,7 +285,7 @@ def reshape(x: Tracer, dims: Dims) -> Tracer:
     message = f"cannot reshape array of shape {axes.describe(x.dims)} into {axes.describe(dims)}"
     axes.agree(axes.product(x.dims), axes.product(dims), message)
     shape = axes.padded(dims)
-    # Padding that comes after all the elements stays there.
+    # If only the first axes are ragged, all the padding is at the end, and a reshape leaves it so.
     trailing = not axes.is_ragged(x.dims[1:] + dims[1:])
     same_room = math.prod(axes.padded(x.dims)) == math.prod(shape)
     if _runs(x.dims) != _runs(dims) and not (trailing and same_room):
@@ -299,6 +308,7 @@ def _runs(dims: Dims) -> list[Dim]:
 
 
 def _reshape_ragged(x: Tracer, dims: Dims) -> Tracer:
+    """A reshape that moves the padding, and so takes a gather."""
     shape = axes.padded(dims)
     flat = ir.zeros(ir.Type(INT64, shape))
     for axis, dim in enumerate(dims):
@@ -314,7 +324,10 @@ def _reshape_ragged(x: Tracer, dims: Dims) -> Tracer:
 
 
 def _join_rows(parts: Sequence[Tracer], axis: int) -> list[Tracer]:
-    """`parts`, with each run of consecutive rows of one array as a single view of it."""
+    """`parts`, with each run of consecutive rows of one array as a single view of it.
+
+    This makes `np.array(list(x))` one slice, however long `x` is.
+    """
 
     def run_of(numbered: tuple[int, Tracer]) -> Any:
         position, part = numbered
@@ -444,6 +457,7 @@ def nonzero(x: Tracer) -> tuple[Tracer, ...]:
     if (known := ir.known(flags, CONSTANT_MASK_EFFORT)) is not None:
         return tuple(lift(np.ascontiguousarray(found)) for found in np.nonzero(known))
     size = flags.type.size
+    # A running count gives each true element its place. The false ones go out of range.
     flags = ir.reshape_to(flags, (size,))
     ones = ir.astype(flags, INT64)
     count = axes.extent(ops.reduce(ones, combine=ops.add, axes=(0,)), size)

@@ -1,7 +1,9 @@
 """Assignments in which NumPy reads an element that it has already written, which are refused.
 
-It usually copies a right side that overlaps the left. But it moves one element at a time through a
-mask, through `flat`, and between lines that run the same way in memory, as in `m[:, j] = m[i]`.
+NumPy usually copies a right side that overlaps the left, and compiled code always does so.
+But NumPy moves one element at a time through a mask, through `flat`, and between *lines*
+(one-dimensional views) that run the same way in memory, as in `m[:, j] = m[i]`. These checks find
+out, at run time, whether that would change the result.
 """
 
 from __future__ import annotations
@@ -27,8 +29,8 @@ def _refuse(spoiled: ir.Value) -> None:
     refuse_unless(~spoiled, what, "Assign a `.copy()` of the right side.")
 
 
-def _guises(x: Tracer) -> dict[tuple[Storage, views.View], ir.Value]:
-    """Each view of a storage that `x` may be, and when it is."""
+def _as_views_of_hubs(x: Tracer) -> dict[tuple[Storage, views.View], ir.Value]:
+    """`x` as a view of its own storage and of each hub, with the condition under which it is."""
     found: dict[tuple[Storage, views.View], ir.Value] = {(x.storage, x.map): ir.TRUE}
     for storage in reversed(oldest_first(x.storage)):
         for view, holds in [(key[1], y) for key, y in found.items() if key[0] is storage]:
@@ -38,19 +40,21 @@ def _guises(x: Tracer) -> dict[tuple[Storage, views.View], ir.Value]:
     return found
 
 
-def _meetings(target: Tracer, source: Tracer) -> Iterator[tuple[ir.Value, Tracer, Tracer]]:
-    """The two as views of one storage, for each way in which they may be, and when they are."""
+def _overlaps(target: Tracer, source: Tracer) -> Iterator[tuple[ir.Value, Tracer, Tracer]]:
+    """Each way in which the two may share a storage: its condition, and both as views of that."""
     if target.storage is source.storage:
         yield ir.TRUE, target, source
     elif not {*with_hubs(target.storage)}.isdisjoint(with_hubs(source.storage)):
-        pairs = itertools.product(_guises(target).items(), _guises(source).items())
+        pairs = itertools.product(
+            _as_views_of_hubs(target).items(), _as_views_of_hubs(source).items()
+        )
         for (a, a_holds), (b, b_holds) in pairs:
             if a[0] is b[0]:
                 yield ir.both(a_holds, b_holds), Tracer(*a), Tracer(*b)
 
 
 def _times_written(target: Tracer, key: Any, source: Tracer) -> tuple[Any, Any]:
-    """When `target[key]` reaches each element of `source`, or else -1; and how many it has."""
+    """At which step `target[key] = ...` writes each element of `source`, or -1; and the steps."""
     marks = new_array(ir.full(ir.Type(INT64, target.storage.type.shape), -1))
     dims = marks.viewed(target.map)[key].dims
     times = operations.arange(axes.product(dims))
@@ -62,7 +66,7 @@ def refuse_reading_back(target: Tracer, key: Any, source: Any) -> None:
     """For `target[key] = source` in row-major order, with `source` repeated as often as needed."""
     if not isinstance(source, Tracer) or not source.ndim:
         return
-    for holds, written, read in _meetings(target, source):
+    for holds, written, read in _overlaps(target, source):
         writes, count = _times_written(written, key, read)
         reads = operations.arange(writes.dims[0])
         last_reads = reads + (count - 1 - reads) // writes.size * writes.size
@@ -79,13 +83,17 @@ def refuse_crossing(target: Tracer, source: Any) -> None:
     strides = [x.map.strides[0] for x in (target, source) if x.map.strides]
     if len(strides) == 2 and (strides[0] == strides[1] or strides[0] * strides[1] <= 0):
         return
-    for holds, written, read in _meetings(target, source):
+    for holds, written, read in _overlaps(target, source):
         if (writes := _positions_in(written, read)) is not None:
             _refuse(holds & _spoiled(writes, axes.length(target.dims[0]), strides))
 
 
 def _spoiled(writes: ir.Value, length: views.Start, strides: list[int]) -> ir.Value:
-    """Which elements of a source are written before they are read."""
+    """Which elements of a source are written before they are read.
+
+    `writes` has their indices in the target. Without both `strides`, the direction is not known,
+    and any element that moves counts.
+    """
     reads = ops.iota(size=writes.shape[0])
     spoiled = (writes >= 0) & (writes < length) & (reads < length)
     spoiled = spoiled & ops.not_equal(writes, reads)

@@ -1,4 +1,13 @@
-"""The memory behind an array. A write makes a new version of it, so the graph stays pure."""
+"""The memory behind an array. A write makes a new version of it, so the graph stays pure.
+
+Whether two arrays share memory may depend on the path taken. After `y = x` and `if c: y = y / 2`,
+`y` is a new array on one path and `x` on the other. `y` then gets a storage of its own, with a
+*link* to that of `x`, which is its *hub*. The link holds where `c` is false. A write to either
+array reaches the other through a select, on just those paths.
+
+Where it is not even known when or how two storages overlap, they are *twins*. A write to one leaves
+the other *in doubt*, and only reading that one afterwards is refused.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +30,16 @@ class Link(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """The contents of a storage after a write that may or may not have reached it."""
+    """Takes the place of a storage's contents after a write that may or may not have reached it."""
 
     error: TraceError
 
 
 class Storage:
-    """After `if c: x = x / 2`, `x` is a new array on one path and the old one on the other.
+    """An array's memory. It is a `Place`, so regions journal its writes.
 
-    Such a storage has links, through which writes travel both ways on the paths that call for it.
-    Where even that is not known, storages are *twins*: a write to one puts the other in doubt.
+    A write goes on to the hubs at once. A hub does not know what is linked to it, so a linked
+    storage catches up with writes to its hubs when it is next read.
     """
 
     __slots__ = ("born", "checked", "contents", "is_hub", "links", "own", "seen", "twins", "type")
@@ -41,10 +50,11 @@ class Storage:
         self.own = True
         self.twins: list[Storage] = []
         self.contents: ir.Value | Doubt = value
-        #: The hubs' contents when `contents` was last right.
+        #: What the hubs held when `contents` was last brought up to date.
         self.seen = self._hub_contents()
         #: The trace's `hub_writes` when the hubs were last found to be as `seen`.
-        self.checked, self.is_hub = current().hub_writes if links else None, False
+        self.checked = current().hub_writes if links else None
+        self.is_hub = False
         for link in links:
             link.hub.is_hub = True
 
@@ -61,6 +71,7 @@ class Storage:
             current().hub_writes += 1
 
     def latest(self) -> ir.Value | Doubt:
+        """The contents, with any writes that have reached them through a hub."""
         if not self.links or self.checked == current().hub_writes:
             return self.contents
         if (contents := self._latest_with_hubs()[self]) is self.contents:
@@ -68,13 +79,17 @@ class Storage:
         return contents
 
     def _latest_with_hubs(self) -> dict[Storage, ir.Value | Doubt]:
-        """Each hub once, oldest first: there may be very many ways along the links to one."""
+        """`latest` of this storage and of all its hubs, oldest first.
+
+        This is not a recursion, as there may be exponentially many chains of links to one hub.
+        """
         found: dict[Storage, ir.Value | Doubt] = {}
         for storage in oldest_first(self):
             found[storage] = storage._given(found)
         return found
 
     def _given(self, hubs: dict[Storage, ir.Value | Doubt]) -> ir.Value | Doubt:
+        """The contents, given the latest contents of the hubs."""
         contents = self.contents
         for link, seen in zip(self.links, self.seen):
             hub = hubs[link.hub]
@@ -89,15 +104,17 @@ class Storage:
         return _certain(self.latest())
 
     def replace(self, contents: ir.Value | Doubt) -> None:
-        """Set contents that already agree with the hubs'."""
+        """Set the contents, without passing the change on to hubs or twins."""
         current().assign(self, (contents, self._hub_contents()), self.born)
 
     def write(self, view: View, new: ir.Value, only: ir.Value | None = None) -> None:
+        """Write through `view`, where `only` holds, and on through the links to the hubs."""
         before = self._latest_with_hubs()
         after = {storage: _certain(contents) for storage, contents in before.items()}
-        if any(storage in storage.twins for storage in before):  # Its own parts may overlap.
+        if any(storage in storage.twins for storage in before):  # It may overlap itself.
             raise _doubt().error
         after[self] = view.write(after[self], new, only)
+        # On which paths the write gets to each hub.
         reached: dict[Storage, ir.Value] = {self: ir.TRUE}
         ways = Counter(link.hub for storage in before for link in storage.links)
         for storage in reversed(before):
@@ -105,7 +122,7 @@ class Storage:
                 taken = ir.both(reached[storage], holds)
                 after[hub] = onward.write(after[hub], after[storage], taken)
                 reached[hub] = reached[hub] | taken if hub in reached else taken
-            # A hub that is also reached another way has to be read again.
+            # A hub with several links to it may get another write yet, so it counts as not seen.
             seen = tuple((after if ways[x.hub] == 1 else before)[x.hub] for x in storage.links)
             current().assign(storage, (after[storage], seen), storage.born)
         for twin in (twin for storage in before for twin in storage.twins):
@@ -130,7 +147,7 @@ def _doubt() -> Doubt:
 
 
 def entangle(a: Storage, b: Storage) -> None:
-    """Note that two storages may be the same memory."""
+    """Make twins of two storages that may be the same memory, and of all that those may be."""
     for x in (*with_hubs(a), *a.twins):
         for y in (*with_hubs(b), *b.twins):
             # Between a storage and its hubs, the links say all that there is to know.
@@ -140,6 +157,7 @@ def entangle(a: Storage, b: Storage) -> None:
 
 
 def with_hubs(storage: Storage) -> Iterator[Storage]:
+    """A storage, its hubs, their hubs and so on, each once."""
     found, pending = {storage: None}, [storage]
     for known in pending:
         yield known

@@ -30,7 +30,8 @@ from rlx.trace.core.state import (
     require,
 )
 
-#: Behaviour that other modules supply: methods, `__getitem__`, the arithmetic, NumPy's protocols.
+#: A tracer's methods, indexing, arithmetic and NumPy protocols. The modules that implement them
+#: need this one, so they register them here.
 METHODS: dict[str, Callable[..., Any]] = {}
 PROPERTIES: dict[str, Callable[[Any], Any]] = {}
 
@@ -61,14 +62,18 @@ def _arithmetic(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Call
 
 
 class Tracer:
-    """A view of a storage. Attributes that NumPy lacks are for rlx's own use."""
+    """What the user's code holds in place of an array or a number: a view (`map`) of a `storage`.
+
+    Several tracers may share a storage, as NumPy's views share memory. The attributes that
+    `ndarray` lacks are for rlx's own use.
+    """
 
     __slots__ = ("born", "kind", "map", "owner", "storage", "writeable")
 
     def __init__(
         self, storage: Storage, view: View, kind: Kind = Kind.ARRAY, writeable: bool | None = True
     ) -> None:
-        """`writeable` is None if NumPy may allow a write that compiled code cannot follow."""
+        """If `writeable` is False, a write raises NumPy's error. If it is None, it is refused."""
         self.storage, self.map, self.kind, self.writeable = storage, view, kind, writeable
         self.born, self.owner = now(), current_owner()
 
@@ -107,7 +112,7 @@ class Tracer:
         return np.ndarray if self.kind is Kind.ARRAY else self.dtype.type
 
     def viewed(self, view: View, *, writeable: bool | None = True) -> Tracer:
-        """Another view of the same storage. A scalar has none to share."""
+        """Another view of the same storage. A view of a scalar gets a copy, as in NumPy."""
         storage = self.storage if self.kind is Kind.ARRAY else Storage(self.storage.read())
         return Tracer(storage, view, writeable=self.writeable and writeable)
 
@@ -205,8 +210,8 @@ class Tracer:
 
     @owned
     def _element(self, i: int) -> Tracer:
-        """As views of the contents, the numbers are cheap to join into an array again."""
-        current()  # For its error, if this has left its function.
+        """`self[i]`, kept as a view of the contents, so that `np.array(list(x))` is one slice."""
+        current()  # This raises if the tracer has leaked out of its function.
         return Tracer(Storage(self.storage.read()), self[i, ...].map, Kind.SCALAR)
 
     def __copy__(self) -> Any:
@@ -269,7 +274,7 @@ def number(value: ir.Value | int) -> Any:
 
 
 def depends_on_data(x: Any) -> bool:
-    """Whether a number follows from more than scalar arguments and trips that could be unrolled."""
+    """Whether `x` is a number that neither pinning scalars nor unrolling loops would make known."""
     if not isinstance(x, Tracer) or x.ndim or peek(x.value) is not None:
         return False
     return not inputs_of(x.value) <= current().trips | current().pinnable
@@ -285,7 +290,7 @@ _LARGEST_BOUND = (1 << 31) - 2
 
 
 def as_dim(size: Any) -> Dim:
-    """The axis for a size that the program gave, which may be traced if it has a bound."""
+    """The axis for a size that the program gave. A traced size with a bound makes it ragged."""
     if isinstance(size, Extent):
         return size
     if isinstance(size, Tracer) and kind(size.dtype) in "iu" and not size.ndim:
@@ -294,6 +299,7 @@ def as_dim(size: Any) -> Dim:
         if insist(value) is None and high <= _LARGEST_BOUND:
             current().last_traced_size = now()
             return axes.extent(value, high)
+    # `range` raises Python's own TypeError for what is not an integer.
     return size.__index__() if hasattr(size, "__index__") else range(size).stop
 
 

@@ -1,4 +1,11 @@
-"""Views: maps from an array's indices to those of its storage, which can be read and written."""
+"""Views: maps from an array's indices to those of its storage, which can be read and written.
+
+Slicing, transposing and broadcasting are affine maps, and any chain of them is one `Stage`. A
+reshape is not affine, so it starts another stage. A `View` is a sequence of stages.
+
+A view also has the strides that NumPy would have given it. They say nothing of where compiled code
+keeps the data. They decide what NumPy would do: whether `reshape` copies, or what order "K" means.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +23,7 @@ from rlx.ir.types import Shape
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dims
 
+#: An index, a length or a count: an int if it is known, else an int64 scalar of the graph.
 Start = ir.Value | int
 #: One row for each axis of the base, and in it one entry for each axis of the view.
 Steps = tuple[tuple[int, ...], ...]
@@ -36,7 +44,7 @@ class Stage(NamedTuple):
     scales: tuple[Start, ...] = ()
 
     def then(self, inner: Stage) -> Stage:
-        """The stage that `inner`, a stage over this one's result, amounts to."""
+        """One stage that does this one and then `inner`, whose base is this one's result."""
         starts = tuple(
             integers.linear((1, start), *zip(row, inner.starts))
             for start, row in zip(self.starts, self.steps)
@@ -48,7 +56,11 @@ class Stage(NamedTuple):
         return Stage(self.base, starts, steps, inner.shape, self.ragged or inner.ragged)
 
     def _block(self) -> tuple[list[int], Shape, dict[str, Any]] | None:
-        """If the stage is a rearranged window: the view's axes in it, its shape, its attributes."""
+        """The stage as a strided window of its base, transposed and broadcast; or else None.
+
+        That is much cheaper than a gather. Returns the view's axes in the order in which the window
+        has them, the window's shape, and the attributes of `ops.window`.
+        """
         moving = [
             [a for a, step in enumerate(row) if step and self.shape[a] > 1] for row in self.steps
         ]
@@ -65,6 +77,7 @@ class Stage(NamedTuple):
         return used, shape, {"steps": steps, "overhang": overhang}
 
     def _indices(self) -> list[ir.Value]:
+        """For each axis of the base, where along it each element of the view lies."""
         grid = [ir.positions(self.shape, axis) for axis in range(len(self.shape))]
         grid = [i * scale for i, scale in zip(grid, self.scales)] or grid
         indices = []
@@ -74,7 +87,7 @@ class Stage(NamedTuple):
         return indices
 
     def _is_injective(self) -> bool:
-        """Whether each axis of the view is the only one to move along some axis of the base."""
+        """True if no two elements coincide, since each axis has an axis of the base to itself."""
         moving = ([axis for axis, step in enumerate(row) if step] for row in self.steps)
         alone = {found[0] for found in moving if len(found) == 1}
         return all(size == 1 or axis in alone for axis, size in enumerate(self.shape))
@@ -97,6 +110,7 @@ class Stage(NamedTuple):
         return ir.broadcast_to(ir.reshape_to(value, sizes), self.shape)
 
     def write(self, value: ir.Value, new: ir.Value) -> ir.Value:
+        """`value` with `new` in this stage's place."""
         if 0 in self.shape or 0 in self.base:
             return value
         if self == identity(self.base):
@@ -141,10 +155,12 @@ def _map_strides(strides: Sequence[int], stage: Stage) -> tuple[int, ...]:
 
 
 class View(NamedTuple):
+    """Which elements of a storage an array has, and in what arrangement."""
+
     stages: tuple[Stage, ...]
     dims: Dims
     strides: Strides
-    #: "real" or "imag", in the link from a part of a complex array to that array's storage.
+    #: "real" or "imag" if this is the view in the link from `z.real` or `z.imag` to `z`'s storage.
     part: str = ""
 
     def mapped(self, starts: Iterable[Start], steps: Iterable[Iterable[int]], dims: Dims) -> View:
@@ -158,11 +174,11 @@ class View(NamedTuple):
         """The view whose element `i` is this one's at `starts + scales * i`. No scale is zero."""
         base, shape = self.stages[-1].shape, axes.padded(dims)
         stage = Stage(base, tuple(starts), identity(base).steps, shape, True, tuple(scales))
-        # Later maps merge into the last stage, which a scaled one cannot take.
+        # `mapped` merges into the last stage, which must not be a scaled one, so add a plain one.
         return View((*self.stages, stage, identity(shape)), dims, None)
 
     def picked(self, sources: Sequence[int | None], dims: Dims) -> View:
-        """The view whose axes are this one's `sources`. Along a None, elements repeat."""
+        """The view whose axis `i` is this one's axis `sources[i]`, or is broadcast for None."""
         steps = ([int(source == axis) for source in sources] for axis in range(len(self.dims)))
         return self.mapped([0] * len(self.dims), steps, dims)
 
@@ -210,6 +226,7 @@ class View(NamedTuple):
         return [*(x for stage in self.stages for x in stage.starts + stage.scales), *lengths]
 
     def outline(self) -> View:
+        """The view with zero for all its `numbers`: what is fixed about it when compiling."""
         return self.filled([0] * len(self.numbers()))
 
     def filled(self, numbers: Iterable[Any]) -> View:
@@ -228,7 +245,7 @@ class View(NamedTuple):
         return self._replace(stages=stages, dims=tuple(dims))
 
     def trimmed(self) -> View:
-        """A filled ragged view at its true size."""
+        """Without its padding, for a view whose lengths have been `filled` in with real numbers."""
         sizes: Any = tuple(map(axes.length, self.dims))
         last = self.stages[-1]._replace(shape=sizes, ragged=False)
         return self._replace(stages=(*self.stages[:-1], last), dims=sizes)
@@ -251,6 +268,7 @@ def dense_strides(shape: Shape, order: Iterable[int] | None = None) -> tuple[int
 
 
 def whole(dims: Dims, strides: Strides) -> View:
+    """The view of all of a storage."""
     return View((identity(axes.padded(dims)),), dims, strides)
 
 
@@ -260,13 +278,13 @@ def is_row_major(view: View) -> bool:
 
 
 def is_dense_order(view: View) -> bool:
-    """Whether the axes lie in C order and none repeats, which NumPy would sort as the fastest."""
+    """`is_row_major`, and with no broadcast axis, which NumPy would take to be the fastest."""
     moving = sum(dim != 1 for dim in view.dims)
     return moving < 2 or (is_row_major(view) and len(view.order or ()) == moving)
 
 
 def kept_strides(shape: Shape, operands: Iterable[View]) -> Strides:
-    """The strides that NumPy's `order="K"` gives a result, where the operands leave no doubt."""
+    """The strides that NumPy's `order="K"` gives a result, or None if the operands disagree."""
     operands = [view for view in operands if len(view.dims) > 1]
     if all(map(is_row_major, operands)):
         return dense_strides(shape)

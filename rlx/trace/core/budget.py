@@ -17,18 +17,23 @@ if TYPE_CHECKING:
 
 #: The operations that one trace may emit, those of a loop's body counted each time it is traced.
 MOST_OPERATIONS = 500_000
-#: An unrolled loop's first trips, once they have emitted this many, tell what the rest would.
+#: Once an unrolled loop has emitted this many, its total is estimated, to refuse it early.
 SAMPLED_OPERATIONS = 20_000
 #: How many branches and loops may be open at once. Each loop doubles the time that tracing takes.
 DEEPEST_NESTING, DEEPEST_LOOPS = 100, 12
-#: A call in rewritten code takes several frames, as does each level of a graph in a pass.
+#: The recursion limit while compiling. One call in the user's code takes several of rlx's frames.
 STACK_FRAMES = 5000
-#: At its usual pace, the garbage collector spends a fifth of a long trace going over the graph.
+#: The garbage collector's threshold while compiling. At the usual one, it spends a fifth of a long
+#: trace going over the graph.
 _YOUNG_OBJECTS = 100_000
 
 
 class Budget:
-    """What one trace has used. Once it has gone too far, no other way of tracing is tried."""
+    """What one trace has used.
+
+    Its first refusal is raised again by every later operation. Otherwise each loop around would
+    catch it, and spend as long again on unrolling.
+    """
 
     def __init__(self) -> None:
         self.operations = 0
@@ -47,7 +52,10 @@ class Budget:
     def check_unrolling(
         self, start: int, done: int, trips: int, reason: Unroll | Error | None
     ) -> None:
-        """Refuse a loop that began at the count `start`, if the rest of its trips will not fit."""
+        """Refuse a loop that is `done` with some of its `trips`, if the rest will not fit.
+
+        `start` is the count of operations before it, and `reason` is why it was not rolled.
+        """
         emitted = self.operations - start
         if emitted > SAMPLED_OPERATIONS and emitted * trips > MOST_OPERATIONS * done:
             why = f" It cannot stay a loop: {reason.what}" if reason else ""
@@ -75,7 +83,7 @@ _settings: list[tuple[int, tuple[int, int, int]]] = []
 
 @contextlib.contextmanager
 def deep_stack() -> Iterator[None]:
-    """Make room to compile what runs within Python's usual recursion limit, and refuse the rest."""
+    """Raise the recursion limit while compiling, and turn a `RecursionError` into a refusal."""
     with _lock:
         _settings.append((sys.getrecursionlimit(), gc.get_threshold()))
         sys.setrecursionlimit(max(STACK_FRAMES, sys.getrecursionlimit()))

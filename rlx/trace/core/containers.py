@@ -1,4 +1,9 @@
-"""The containers that rlx looks inside: how each is taken apart and put together."""
+"""The containers that rlx looks inside: how each is taken apart and put together.
+
+Tuples, lists, dicts and instances of the user's classes are containers. Each splits into a hashable
+*description*, such as a dict's keys, and its *children*. Nested containers form a *tree*, and
+whatever else is in a tree is a *leaf*.
+"""
 
 from __future__ import annotations
 
@@ -22,9 +27,10 @@ Split = tuple[Hashable, Sequence[Any]]
 
 
 class Container(NamedTuple):
-    #: The fixed description and the children.
+    #: Gives the description and the children.
     split: Callable[[Any], Split]
-    #: From the class, the description and the children. A mutable container is made empty.
+    #: Makes one from the class, the description and the children. A mutable one is made empty and
+    #: then filled, so that it can hold itself.
     make: Callable[[Any, Any, Sequence[Any]], Any]
     #: Replaces the contents of a mutable container.
     fill: Callable[[Any, Any, Sequence[Any]], None] | None = None
@@ -77,7 +83,10 @@ class Text:
 
 
 class Method:
-    """Stands for the class of `matrix.dot` or `table.get`, which is also that of `len`."""
+    """The key in `CONTAINERS` for bound built-in methods, such as `matrix.dot` or `table.get`.
+
+    Their real class will not do, as plain functions such as `len` have it too.
+    """
 
 
 class Tail:
@@ -148,6 +157,7 @@ def refuse_array_like(x: Any) -> None:
 
 
 def _split_dict(x: dict[Any, Any]) -> Split:
+    """Strings and ints as keys are the description. Other keys are children, like the values."""
     keys = tuple(x)
     if {str, int}.issuperset(map(type, keys)):
         return keys, list(x.values())
@@ -156,7 +166,8 @@ def _split_dict(x: dict[Any, Any]) -> Split:
 
 def _fill_dict(x: dict[Any, Any], keys: Any, children: Sequence[Any]) -> None:
     keys, values = (children[::2], children[1::2]) if keys is None else (keys, children)
-    if list(map(id, x)) != list(map(id, keys)):  # Otherwise a loop over it keeps its place.
+    # Clear it only if the keys differ, since that would derail a loop that is running over it.
+    if list(map(id, x)) != list(map(id, keys)):
         x.clear()
     for key, value in zip(keys, values):
         x[key] = value
@@ -191,7 +202,7 @@ def _fill_cell(cell: types.CellType, _: Any, children: Sequence[Any]) -> None:
 
 
 def _attributes(pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Without those that only other paths than the one taken have set."""
+    """Leave out the attributes that the path taken did not set, though another path would have."""
     return [(name, value) for name, value in pairs if value is not UNBOUND]
 
 
@@ -294,13 +305,14 @@ def _classify(cls: type) -> Container | None:
     if issubclass(cls, dict | list):
         return _with_attributes(_DICT if issubclass(cls, dict) else _SEQUENCE)
     try:
-        object.__new__(cls)  # Refused if the class keeps state that attributes do not show.
+        object.__new__(cls)  # This fails if a base in C keeps state outside the attributes.
     except TypeError:
         return None
     return _object(cls)
 
 
 def container_of(x: Any) -> Container | None:
+    """How to take `x` apart, or None if it is a leaf."""
     cls = type(x)
     if cls not in CONTAINERS:
         CONTAINERS[cls] = _classify(cls)
@@ -336,7 +348,7 @@ def map_tree(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def _mapped(function: Callable[..., Any], above: dict[int, Any], tree: Any, *others: Any) -> Any:
-    """`above` has the copies of the mutable containers on the way here, where a cycle leads."""
+    """`above` has the copies of the mutable containers around `tree`, for a cycle to lead to."""
     if (container := container_of(tree)) is None:
         return None if tree is None else function(tree, *others)
     if id(tree) in above:

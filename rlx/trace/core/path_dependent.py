@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 class Either:
     """What `x` is after `x = None` on one path and `x = a.sum()` on another.
 
-    Rewritten code branches on the selector wherever it uses one, so each path keeps its meaning.
-    The selector is the trace's label for the key of the option that holds.
+    Each thing that it may be is an *option*, keyed by its signature. At run time the `selector`
+    equals `Trace.label` of the key of the option that holds. Rewritten code branches on it wherever
+    the value is used (`branches.split`), so each path keeps its meaning. Other code is refused.
     """
 
     __slots__ = ("options", "selector")
@@ -42,7 +43,7 @@ class Either:
         return either(self.selector, {k: x for k, x in self.options.items() if test(x)})
 
     def select(self, value_of: Callable[[Any], ir.Value]) -> ir.Value:
-        """`value_of` the option that holds, with all of them computed."""
+        """`value_of(the option that holds)`, by computing it for every option and selecting."""
         (_, last), *others = self.options.items()
         value = value_of(last)
         for key, option in others:
@@ -52,7 +53,7 @@ class Either:
         return value
 
     def __deepcopy__(self, memo: Any) -> Either:
-        """The selector is not data, and nor is an option that is known by its identity."""
+        """The copy shares the selector, and any option whose identity is its key."""
         options = self.options.items()
         copies = {k: x if isinstance(k, ByIdentity) else copy.deepcopy(x, memo) for k, x in options}
         return Either(self.selector, copies)
@@ -72,6 +73,7 @@ class Either:
 
 
 def either(selector: ir.Value, options: dict[Signature, Any]) -> Any:
+    """An `Either`, or the option itself if there is only one."""
     return Either(selector, options) if len(options) > 1 else next(iter(options.values()))
 
 

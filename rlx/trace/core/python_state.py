@@ -10,7 +10,8 @@ from rlx.errors import TraceError
 from rlx.trace.core import containers
 from rlx.trace.core.state import UNBOUND, Marker, current
 
-#: A value that nothing will read.
+#: Stands for a value that nothing will read: a variable past its last use, or the result of a path
+#: that is certain to raise.
 DEAD = Marker("dead")
 
 CONTAINER_KINDS = (MutableSequence, MutableMapping, MutableSet)
@@ -43,7 +44,7 @@ class Cell(_Place):
 
 
 class Entry(_Place):
-    """A name in a namespace."""
+    """A key of a dict that serves as a namespace: a global, or an attribute of an object."""
 
     def get(self) -> Any:
         try:
@@ -59,11 +60,13 @@ class Entry(_Place):
 
 
 class SavedContents(NamedTuple):
+    """What a container held at some moment, as `Container.split` gave it."""
+
     description: Hashable
     children: tuple[Any, ...]
 
     def are(self, other: SavedContents) -> bool:
-        """Whether these are the very same parts."""
+        """Whether the two have the same description, and the very same objects as children."""
         identities = [list(map(id, parts.children)) for parts in (self, other)]
         return self.description == other.description and identities[0] == identities[1]
 
@@ -88,7 +91,10 @@ def cells_of(function: Callable[..., object]) -> list[Cell]:
 
 
 def will_change(thing: Any, attribute: str | None = None) -> None:
-    """Call before changing a container's items, or one of an object's attributes."""
+    """Call before changing a container's items, or one of an object's attributes.
+
+    This journals what is about to be overwritten, and refuses a change that could not be undone.
+    """
     trace = current()
     foreign = isinstance(thing, CONTAINER_KINDS) and not isinstance(thing, _FOLLOWED)
     if foreign and not attribute and trace.birth(thing) <= trace.conditional.start:

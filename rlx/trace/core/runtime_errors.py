@@ -1,4 +1,8 @@
-"""Run-time errors as values: a failed check sets a code, and the host raises for it afterwards."""
+"""Run-time errors as values.
+
+A compiled program cannot raise. A check that fails sets an int32 error code instead, unless that is
+set already, and the program runs on. Afterwards the host raises the exception that the code names.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,11 @@ class Failure:
 
 @dataclass(eq=False)
 class Aftermath(Region):
-    """What runs after a check inside `try`. Its writes must not count if the check failed."""
+    """The code that follows a check inside `try`.
+
+    Python would not have run it if the check failed, and a handler must not see its writes. So they
+    are journalled, for `branches.discard_aftermaths` to undo on the paths where `failed` holds.
+    """
 
     failed: ir.Value = field(default=ir.FALSE)
 
@@ -59,7 +67,11 @@ def refuse_unless(ok: ir.Value, what: str, hint: str) -> None:
 
 
 def refuse_failures(before: ir.Value, handler: str) -> None:
-    """Make a refusal of any failure since the code was `before`, as `handler` cannot see it."""
+    """Turn any failure since the error code was `before` into a refusal.
+
+    This is for a construct that Python itself runs, such as `with`. It might have caught the
+    exception, but has long been left when the host raises that. `handler` names it to the user.
+    """
     trace, source = current(), user_source()
     if (code := trace.error.value) is not before:
         trace.assign(trace.error, before)
@@ -74,7 +86,7 @@ def record(
     details: Sequence[ir.Value],
     source: Source | None,
 ) -> None:
-    """Fail where `bad` holds, unless something failed before."""
+    """Set the error code where `bad` holds, unless something failed before."""
     trace = current()
     first = ir.both(no_error(), bad)
     # Failures share registers, so that a loop with many checks still carries few values.
@@ -88,12 +100,13 @@ def record(
 
 
 def may_have_failed() -> None:
-    """Inside `try`, remember the state here, which is what a handler must find."""
+    """Call after the error code has changed. Inside `try`, this opens an `Aftermath`."""
     trace = current()
     if trace.catching:
         open_here = trace.regions[trace.regions.index(trace.conditional) :]
         variables = tuple(dict.fromkeys(x for region in open_here for x in region.variables))
-        # A global or a nonlocal is journalled before its statement, which may be this very one.
+        # In `total += x[i]`, a global or nonlocal `total` was journalled before this check, but is
+        # written after it. So the aftermath has to know of it as well.
         named = [x for x in trace.regions[-1].journal if isinstance(x, Entry | Cell)]
         journal = {place: place.get() for place in (*variables, *named)}
         trace.regions.append(Aftermath(journal=journal, variables=variables, failed=~no_error()))

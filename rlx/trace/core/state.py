@@ -1,4 +1,10 @@
-"""The trace in progress, and the journal through which branches and loops observe writes."""
+"""The trace in progress, and the journal through which branches and loops observe writes.
+
+Both arms of a branch have to be traced, each from the same state. So an arm runs in a `Region`.
+Before anything is overwritten there, the region's journal notes the `Place` and what it held. The
+journal then tells what the arm changed, and lets that be undone. Things that were made inside the
+region need no journal, so each object has a time of birth, from the clock `now`.
+"""
 
 from __future__ import annotations
 
@@ -20,14 +26,16 @@ if TYPE_CHECKING:
     from rlx.trace.core.runtime_errors import Failure
     from rlx.trace.host.captures import Outside
 
-#: A value that follows from constants through smaller arrays than this is worked out on sight.
+#: `peek` works out a value that follows from constants, if the arrays on the way are this small.
 CHEAP_EFFORT = 1 << 16
 
-#: Ticks once for each thing made, so that a region can tell what is older than itself.
+#: A clock that ticks on each call. What came from outside the function has the time zero.
 now = itertools.count(1).__next__
 
 
 class Marker:
+    """A sentinel with a readable name."""
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -56,7 +64,8 @@ class Region:
     journal: dict[Place, Any] = field(default_factory=dict)
     #: The local variables that the region may assign. They are in the journal from the start.
     variables: tuple[Place, ...] = ()
-    #: Containers that must not change here, as a variable holds them on some paths only.
+    #: By `id`, containers that must not change here: a branch has merged them into a new one, which
+    #: would not see the change.
     frozen: dict[int, Any] = field(default_factory=dict)
     #: Whether the data decides how often the region runs.
     conditional: bool = False
@@ -82,7 +91,7 @@ class Register:
 
 
 class NeedsValues(BaseException):
-    """The trace must start again, with these scalar inputs as constants."""
+    """The trace must start again, with these scalar inputs *pinned*: made constants."""
 
     def __init__(self, inputs: set[ir.Value]) -> None:
         self.inputs = inputs
@@ -119,41 +128,46 @@ class Trace:
     """Everything that tracing one call needs to remember."""
 
     outside: Outside
-    #: Set by a builder, whose trace is active only during an operation: opens it for one more.
+    #: A `GraphBuilder`'s trace is active only during an operation. It sets this to a context
+    #: manager that activates the trace again.
     owner: Callable[[], contextlib.AbstractContextManager[None]] | None = None
 
     def __init__(self, scope: ir.Scope) -> None:
         self.scope, self.budget = scope, Budget()
         scope.rewriter = self.budget.count_operation
-        self.regions, self.print_options = [Region(start=0)], np.get_printoptions()
+        #: The open regions, outermost first. The first is the whole function.
+        self.regions = [Region(start=0)]
+        self.print_options = np.get_printoptions()
         #: The code of the first failure on the path taken, or zero.
         self.error = Register(ir.constant(0, np.int32))
         self.failures: list[Failure] = []
         self.loops: list[LoopDecision] = []
+        #: The values that a failure's message shows, by type and by position among that type.
         self.details: dict[tuple[ir.Type, int], Register] = {}
         #: How many `try` statements with handlers are open.
         self.catching = 0
         #: The product of the trip counts of the loops being unrolled.
         self.unrolling = 1
-        #: Scalar inputs whose value the caller could make part of the cache key.
+        #: The scalar inputs that `NeedsValues` can turn into constants.
         self.pinnable: set[ir.Value] = set()
-        #: The trip numbers of the open loops that could be unrolled instead.
+        #: The trip counters of the loops being rolled that could be unrolled instead.
         self.trips: set[ir.Value] = set()
-        #: Merged containers, each with itself and the others that it may be.
+        #: By `id`, containers that stand in for others, on some paths or on all. Each comes with
+        #: itself and those others. They must not change, as the others would not follow.
         self.doubles: dict[int, tuple[Any, ...]] = {}
         #: Arrays and containers that were made anew where paths met, and so have lost their `id`.
         self.rebuilt: dict[int, Any] = {}
-        #: How often a storage that others are linked to has changed.
+        #: Counts the writes to storages that others are linked to, so that those can cache reads.
         self.hub_writes = 0
-        #: When each list's rows were made, for each time that they turned out to vary more.
+        #: Each time that a `RowFormat` learns something, its time of birth is added here.
         self.revised_formats: list[int] = []
         #: The results of functions with a `functools.cache`.
         self.remembered: dict[tuple[Any, ...], Any] = {}
         #: Whether the generator about to be started is to give its loops, and not its first item.
         self.wants_loops = False
-        #: When a shape last had a traced size in it.
+        #: When the program last used a traced number as the size of an axis.
         self.last_traced_size = 0
-        #: Iterators whose position depends on the data.
+        #: By `id`, iterators that cannot be used again, as their position depends on the data.
         self.spent: dict[int, Any] = {}
         self._births: dict[int, tuple[int, Any]] = {}
         self._labels: dict[Hashable, ir.Constant] = {}
@@ -181,6 +195,7 @@ class Trace:
         return thing
 
     def birth(self, thing: Any) -> int:
+        """When `made` was told of `thing`, or zero if it never was."""
         return self._births.get(id(thing), (0,))[0]
 
     @property
@@ -200,11 +215,13 @@ class Trace:
             region.journal[place] = place.get()
 
     def assign(self, place: Place, value: Any, born: int = 0) -> None:
+        """Write to `place`, through the journal."""
         self.touch(place, born)
         place.set(value)
 
     @contextlib.contextmanager
     def region(self, region: Region) -> Iterator[Region]:
+        """Open `region`. Leaving it does not undo it."""
         depth = len(self.regions)
         region.journal.update((place, place.get()) for place in region.variables)
         self.regions.append(region)
@@ -234,7 +251,11 @@ def current() -> Trace:
 
 
 class activate:
-    """Not a generator, which a Ctrl-C could leave suspended, to end amid another trace."""
+    """A context in which `trace` is this thread's current one.
+
+    It is not written as a generator: Ctrl-C could leave that suspended, and its clean-up would run
+    later, in the middle of another trace.
+    """
 
     def __init__(self, trace: Trace | None) -> None:
         self._trace, self._outer = trace, _active.trace
@@ -257,7 +278,7 @@ def current_owner() -> Callable[[], contextlib.AbstractContextManager[None]] | N
 
 
 def owned(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method of a tracer, which outside any trace runs in that of the tracer's owner."""
+    """Wrap a tracer's method, so that it activates the trace of the tracer's `GraphBuilder`."""
 
     def call(tracer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if tracer.owner is None or is_tracing():
@@ -274,7 +295,10 @@ def peek(value: ir.Value) -> np.ndarray | None:
 
 
 def insist(value: ir.Value) -> np.ndarray | None:
-    """The contents of `value` at any cost, even that of tracing again for this call's scalars."""
+    """The contents of `value` at any cost, or None if they depend on an array argument.
+
+    If they depend only on scalar arguments, this restarts the trace with those as constants.
+    """
     if (array := ir.known(value)) is not None:
         return array
     if (inputs := inputs_of(value)) and inputs <= current().pinnable:
@@ -290,7 +314,7 @@ def inputs_of(value: ir.Value) -> set[ir.Value]:
         unseen = set(x.cache.get("inputs", x.inputs)) - seen
         pending += unseen
         seen |= unseen
-    # Remembered, so that asking along a chain takes linear time.
+    # Cached, so that asking for each value of a long chain takes linear time in all.
     value.cache["inputs"] = {x for x in seen if isinstance(x, ir.Input)}
     return value.cache["inputs"]
 

@@ -1,4 +1,9 @@
-"""Branches. Both arms are traced, their writes are observed and undone, and an If joins them."""
+"""Branches on a condition that is not known when compiling.
+
+`branch` traces both arms, each in a region whose writes are then undone. The states that the arms
+left are joined into the results of one If, and those are *installed* in the places that either arm
+wrote. `split` and its kin branch on what an `Either` is.
+"""
 
 from __future__ import annotations
 
@@ -86,7 +91,7 @@ def discard_aftermaths(outcome: Any, depth: int) -> Any:
 
 @contextlib.contextmanager
 def tentatively(variables: Variables) -> Iterator[None]:
-    """Take back all that is traced inside, if it ends in a refusal."""
+    """Undo all that is traced inside, if it ends in a refusal or a `Retrace`."""
     trace, scope, own = current(), current_scope(), variables.places()
     region = Region(journal={place: place.get() for place in own}, variables=own)
     depth, nodes = len(trace.regions), len(scope.nodes)
@@ -106,7 +111,7 @@ def tentatively(variables: Variables) -> Iterator[None]:
 
 
 def state_of(places: Iterable[Place], outcome: Any, dead: Collection[Place] = ()) -> dict[Any, Any]:
-    """The roots to take a snapshot of."""
+    """The roots to take a snapshot of. After a certain failure, only the error itself matters."""
     failed = outcome is DEAD and not current().catching
     roots: dict[Any, Any] = {}
     for place in places:
@@ -120,7 +125,10 @@ def state_of(places: Iterable[Place], outcome: Any, dead: Collection[Place] = ()
 
 
 def install(layout: StateLayout, values: dict[Path, ir.Value]) -> Any:
-    """Put the joined state in its places, and return the joined result."""
+    """Put a joined state in its places, given `values` for its varying slots.
+
+    Returns the joined result of the paths, which is DEAD if they all fail.
+    """
     rebuilder, outcome = Rebuilder(layout, values), DEAD
     # Hubs are older than the storages linked to them, and must have their contents first.
     for storage in sorted(
@@ -153,6 +161,11 @@ def _join(
     *,
     ignore_first: bool = False,
 ) -> Any:
+    """Emit an If of the two `arms`, and return their joined result.
+
+    `own` are the variables that they may assign. `variables` tells which of those are dead, or is
+    None to keep them all. With `ignore_first`, the result of the first arm does not count.
+    """
     trace = current()
     scopes, start = [ir.Scope(), ir.Scope()], Region().start
     ends = []
@@ -163,7 +176,8 @@ def _join(
                 ends.append((outcome, {place: place.get() for place in region.journal}))
             finally:
                 region.undo()
-    # Each snapshot must cover the places that either arm wrote, so the arms are entered again.
+    # Each snapshot must cover the places that either arm wrote, which are known only now. So each
+    # arm's writes are put back for it, by undoing a journal that holds their new values.
     places = list(dict.fromkeys(place for _, written in ends for place in written))
     before, snapshots = Region(journal={place: place.get() for place in places}), []
     for scope, (outcome, written) in zip(scopes, ends):
@@ -196,7 +210,7 @@ def _join(
 def branch(
     predicate: ir.Value | bool, then: Thunk, otherwise: Thunk, variables: Variables = NO_VARIABLES
 ) -> Any:
-    """`then() if predicate else otherwise()`."""
+    """`then() if predicate else otherwise()`. An arm may be traced more than once."""
     known = peek(predicate) if isinstance(predicate, ir.Value) else predicate
     if known is not None:
         return then() if known else otherwise()
@@ -216,7 +230,7 @@ def branch(
 
 
 def arrived(outcome: Any, error_before: ir.Value) -> Any:
-    """Go on after a join, if any path does."""
+    """Call after a join. Returns its `outcome`, or raises `Unreachable` if every path failed."""
     if outcome is DEAD:
         raise Unreachable
     if current().error.value is not error_before:
@@ -307,6 +321,7 @@ def boolean(x: Any) -> Any:
 
 
 def truth(x: Any) -> ir.Value | bool:
+    """`boolean(x)`, as a predicate for `branch`."""
     outcome = boolean(x)
     return outcome.value if isinstance(outcome, Tracer) else outcome
 

@@ -31,7 +31,12 @@ def attempt(
     inspected: bool,
     variables: Variables,
 ) -> Signal:
-    """A `try` statement. `inspected` says whether a handler looks at more than the error's type."""
+    """A `try` statement.
+
+    `caught()` gives the classes that its handlers name, `handle` runs the right one of those, and
+    `otherwise` is its `else`. `inspected` says whether a handler looks at more than the error's
+    type. If none does, all the failures of one type share one traced copy of their handler.
+    """
     trace, raised = current(), None
     signal: Any = DEAD
     first, error = len(trace.failures), trace.error.value
@@ -47,6 +52,7 @@ def attempt(
                 raised = static
             except Unreachable:
                 pass
+            # A check before the `raise` may fail first, so both have to be decided at run time.
             if raised and trace.error.value is not error:
                 branches.fail(raised)
                 raised = None
@@ -56,7 +62,8 @@ def attempt(
     if raised:
         return handle(raised)
 
-    groups: dict[Any, list[tuple[int, BaseException]]] = {}
+    # The body's failures that a handler catches, each with its error code.
+    groups: dict[int | type, list[tuple[int, BaseException]]] = {}
     for code, failure in enumerate(trace.failures[first:], first + 1):
         exception = _stand_in(failure)
         if isinstance(exception, caught()) and not isinstance(exception, Error):
@@ -104,7 +111,10 @@ def conclude(body: Block, final: Block, variables: Variables) -> Signal:
 
 
 def _stand_in(failure: Failure) -> BaseException:
-    """The exception as a handler sees it. If its text has run-time values, that is all it has."""
+    """The exception as a handler sees it, made of traced values.
+
+    If making it needs the real values, it gets just a message, which is rendered at run time.
+    """
     values = [register.value for register in failure.details]
     with contextlib.suppress(Error):
         exception = failure.make(*map(new_array, values))

@@ -29,6 +29,8 @@ FEWEST_NUMBERS = 32
 
 
 class Changed(TraceError):
+    """A loop straight over the list catches this, and follows the list as it changes instead."""
+
     def __init__(self) -> None:
         super().__init__(
             "A list whose length depends on the data changes while an iterator runs over it.",
@@ -37,7 +39,10 @@ class Changed(TraceError):
 
 
 class Series:
-    """`count` items, of which `item(i)` makes number `i`."""
+    """`count` items, of which `item(i)` makes number `i`.
+
+    The user's code gets one in place of a `range` with traced ends, so it acts like a range.
+    """
 
     def __init__(self, count: Start, item: Callable[[Start], Any]) -> None:
         self.count, self.item = count, item
@@ -59,7 +64,7 @@ class Series:
 
     def __getattr__(self, name: str) -> Any:
         if hasattr(range, name):
-            len(self)  # For its refusal.
+            len(self)  # This refuses if the length is not known, which is the clearer error.
         raise AttributeError(name)
 
     def reversed(self) -> Series:
@@ -100,7 +105,7 @@ def as_series(x: Any) -> Series | None:
 
 
 def _are_alike(items: Sequence[Any]) -> bool:
-    """Python's own ints are left to it, as they have no limit there."""
+    """Whether all are scalars of one type, but not Python's ints, which may outgrow 64 bits."""
     first = signature_of(items[0])
     return isinstance(first, ScalarSignature) and all(
         signature_of(x) == first and type(x) is not int for x in items
@@ -149,7 +154,8 @@ def range_series(start: Start, stop: Start, step: Start) -> Series:
             value = integers.linear((1, start), (step, i))
             if isinstance(value, ir.Value) and isinstance(i, ir.Value):
                 low, high = integers.bounds(value)
-                # A new atom, as the bounds hold only inside this loop and equal sums share a node.
+                # The tighter bounds hold only in this loop, but equal sums share one node. So they
+                # are put on a new node, a maximum that changes nothing.
                 if low < least or high > greatest:
                     value = integers.assume(
                         ops.maximum(value, least), max(low, least), min(high, greatest)
@@ -237,7 +243,7 @@ def make_ndindex(*shape: Any) -> Any:
 
 
 def make_product(*iterables: Any, repeat: int = 1) -> Any:
-    # The real one reads all its items at the start, which for a vector are copies.
+    # `itertools.product` reads all its items at the start, so it misses later writes to a vector.
     frozen = (x.copy() if isinstance(x, Tracer) and x.ndim == 1 else x for x in iterables)
     return _combining(itertools.product, _product)(*frozen, repeat=repeat)
 

@@ -1,9 +1,14 @@
 """Where paths meet: one description of the program's state that fits what each path left.
 
-A `Snapshot` describes the state at the end of one path. Its `StateLayout` is all that is fixed when
-compiling; the rest are IR values, in slots that are named by where they lie in the state. Layouts
-unify, the slots that vary become the results of an If or the carries of a While, and a
-`Rebuilder` makes Python values of them again.
+A `Snapshot` describes the state at the end of one path through a branch or a loop body. It starts
+from *roots*, the places that were written, and splits what they hold in two:
+
+- The IR values, such as an array's contents. Each is in a *slot*, which is named by its `Path`.
+- All that is fixed when compiling: types, shapes, structure, and what shares memory. That is a
+  `StateLayout`, which has a `Form` for each root.
+
+The layouts of two paths *unify* into one that fits both. The slots in which they differ become the
+results of an If or the carries of a While, and a `Rebuilder` makes Python values of those again.
 """
 
 from __future__ import annotations
@@ -41,13 +46,15 @@ from rlx.trace.flow.signatures import (
     signature_of,
 )
 
+#: Where something lies in the state: a root, then a signature and a child's position by turns.
 Path = tuple[Hashable, ...]
-#: The things that a value may be. One that nothing will read has none.
+#: The things that a value may be. More than one make an `Either`, and none means that it is dead.
 Form = dict[Signature, "Option"]
-#: An older storage, or the path of an earlier array, and the outline of a view of that.
+#: What an array may be a view of, and that view's outline. It is a storage from before the region,
+#: or a new array that comes earlier in the snapshot.
 Alias = tuple[Storage | Path, View]
 
-#: More holders of one new array than this are twins, as links between them grow as a square.
+#: If more variables than this may hold one new array, they become twins. Each pair needs a link.
 _MOST_LINKED = 4
 _NEWER = Marker("a container that was made in the region")
 
@@ -58,13 +65,14 @@ class Option:
 
     #: The object from before the region that it is on every path.
     same: ByIdentity | None = None
-    #: Where the very same array or container occurs first on every path.
+    #: Where this very array or container first occurs in the snapshot, if all paths agree on that.
     first: Path | None = None
     children: tuple[Form, ...] = ()
     #: The older containers that it may be.
     origins: frozenset[ByIdentity] = frozenset()
-    #: The older arrays that it may be, and whether it may be none of them.
+    #: The arrays that it may be a view of, as an ordered set.
     aliases: dict[Alias, None] = field(default_factory=dict)
+    #: Whether on some path it is a view of none of those.
     fresh: bool = False
     strides: views.Strides = None
     writeable: bool | None = True
@@ -90,8 +98,10 @@ def _unify_forms(a: Form, b: Form) -> Form:
 
 @dataclass(frozen=True)
 class StateLayout:
+    """What is fixed about the state when compiling, on one path or on several."""
+
     forms: dict[Hashable, Form]
-    #: A value from outside the region if every path has that one there, else the type.
+    #: The slot's value, if every path has the same one from outside the region. Else its type.
     slots: dict[Path, ir.Value | ir.Type | Doubt]
     #: Pairs that share memory on some path, and whether they then are one and the same array.
     pairs: dict[tuple[Path, Path | Storage], bool]
@@ -113,11 +123,12 @@ class StateLayout:
 
     @property
     def varying(self) -> dict[Path, ir.Type]:
+        """The slots that an If must return, or a While carry."""
         return {path: slot for path, slot in self.slots.items() if isinstance(slot, ir.Type)}
 
 
-def _as_it_is_now(x: Either) -> Either:
-    """`x` under new keys, where its containers have changed in size or form since it was made."""
+def _rekeyed(x: Either) -> Either:
+    """`x` with its options keyed anew, as a container among them may have changed its signature."""
     selector, options = x.selector, dict[Signature, Any]()
     for old, option in x.options.items():
         key = signature_of(option) if isinstance(old, TreeSignature) else old
@@ -135,11 +146,13 @@ class Snapshot:
     """`roots` as they are now, for a region that began at the time `start`."""
 
     def __init__(self, roots: Mapping[Any, Any], start: int, *, inside: bool = True) -> None:
+        """`inside` is False for the state before a loop, none of whose values is the region's."""
         self.start = start
         self.values: dict[Path, ir.Value | Doubt] = {}
         self._firsts: dict[Hashable, Path] = {}
-        self._holders: dict[Any, list[Path]] = {}
-        #: For each newer storage, the arrays that are the whole of it, each with when it is.
+        #: Where each newer storage, or the `id` of each newer container, is held.
+        self._holders: dict[Storage | int, list[Path]] = {}
+        #: For each newer storage, the arrays that are all of it, and on what condition each is.
         self._wholes: dict[Storage, list[tuple[Path, ir.Value]]] = {}
         self._ancestors: set[int] = set()
         forms = {key: self._describe(x, (key,)) for key, x in roots.items()}
@@ -158,8 +171,9 @@ class Snapshot:
         return [found.get(path) or ir.zeros(type) for path, type in layout.varying.items()]
 
     def _pairs(self) -> Iterator[tuple[tuple[Path, Path | Storage], bool]]:
+        """The entries of `StateLayout.pairs`."""
         for held, paths in self._holders.items():
-            same = len(self._wholes.get(held, ())) == len(paths)
+            same = isinstance(held, Storage) and len(self._wholes.get(held, ())) == len(paths)
             yield from ((pair, same) for pair in itertools.combinations(paths, 2))
             for twin in held.twins if isinstance(held, Storage) else ():
                 others: list[Any] = (
@@ -176,7 +190,7 @@ class Snapshot:
         if x is DEAD:
             return {}
         if isinstance(x, Either):
-            x = _as_it_is_now(x)
+            x = _rekeyed(x)
             self._put(path, x.selector)
             return {
                 key: self._option(option, key, (*path, key)) for key, option in x.options.items()
@@ -217,11 +231,12 @@ class Snapshot:
         newer = {id(y) for y in (x, *doubles) if trace.birth(y) >= self.start}
         for identity in newer:
             self._holders.setdefault(identity, []).append(path)
-        # Each pass over a loop's body makes the newer ones afresh, so they go unnamed.
+        # Each pass over a loop's body makes other newer ones. Naming them would never settle.
         origins = frozenset(ByIdentity(_NEWER if id(y) in newer else y) for y in doubles)
         return Option(None, first, children, origins)
 
     def _array(self, x: Tracer, path: Path) -> Option:
+        """Its slots are its contents, its ragged lengths, which alias it is, and where in that."""
         contents = x.storage.latest()
         self._put(path, contents if isinstance(contents, Doubt) else x.map.read(contents))
         for axis, dim in enumerate(x.dims):
@@ -250,12 +265,14 @@ class Snapshot:
             writeable=x.writeable,
         )
 
-    def _sources(self, holds: ir.Value, storage: Storage, view: View, path: Path) -> Iterator[Any]:
-        """The earlier arrays and the views of older storages that a view may be."""
+    def _sources(
+        self, holds: ir.Value, storage: Storage, view: View, path: Path
+    ) -> Iterator[tuple[ir.Value, Storage | Path, View]]:
+        """Each thing that a view of `storage` may be a view of: on what condition, and how."""
         if storage.born < self.start:
             yield Link(holds, storage, view)
             return
-        if storage.own:  # Otherwise its hubs are all that it can share.
+        if storage.own:  # If not, it shares memory only through its hubs, which are handled below.
             self._holders.setdefault(storage, []).append(path)
             if view._replace(strides=None) == (whole := views.whole(storage.type.shape, None)):
                 wholes = self._wholes.setdefault(storage, [])
@@ -275,7 +292,7 @@ class Rebuilder:
         self.layout, self.trace = layout, current()
         self.slots: dict[Path, Any] = {**layout.slots, **values}
         self.built: dict[Path, Any] = {}
-        #: What shares memory in a way that links cannot describe, and all that shares with that.
+        #: What overlaps in a way that links cannot describe, and all that shares memory with that.
         self.twinned = {x for pair, same in layout.pairs.items() if not same for x in pair}
         while (
             more := {x for pair in layout.pairs if self.twinned & {*pair} for x in pair}
@@ -311,7 +328,7 @@ class Rebuilder:
         return either(self.slots[path], options)
 
     def _option(self, signature: Signature, option: Option, path: Path) -> Any:
-        # These come first, as a later array may be linked to one of them.
+        # Build the children even if they go unused, as a later array may be linked to one of them.
         children = [self._value(child, (*path, i)) for i, child in enumerate(option.children)]
         if option.same:
             return option.same.thing
@@ -377,6 +394,7 @@ class Rebuilder:
 
 
 def _within(length: ir.Value, bound: int) -> ir.Value:
+    """A length that comes out of an If or a While, with its range made known again."""
     assert length.dtype == INT64
     return (
         length

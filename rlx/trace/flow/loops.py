@@ -19,6 +19,7 @@ from rlx.ir import ops
 from rlx.ir.builder import current_scope
 from rlx.trace.arrays.tracer import number
 from rlx.trace.arrays.views import Start
+from rlx.trace.core import cpython
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.python_state import DEAD, Entry
 from rlx.trace.core.state import UNBOUND, Region, Unroll, current, insist, is_tracing, now, peek
@@ -229,7 +230,7 @@ def _unroll(
         if growing := GrowingList.of(iterable):  # The trips so far have made it one.
             rest = functools.partial(_follow, growing, done, body, variables)
             return branches.then(signal, rest, variables)
-        sources = untraced_callers.drawn_on(iterator)
+        sources = cpython.sources_of(iterator)
         if any(map(GrowingList.of, sources)):
             raise indexed_iterables.Changed
         if isinstance(running, ir.Value):

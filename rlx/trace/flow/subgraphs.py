@@ -48,7 +48,7 @@ def numeric_leaves(tree: Any) -> list[Tracer]:
 
 
 class Staged:
-    """`function` of values of some types, which returns a tree of arrays and any other data.
+    """A trace of `function` on inputs of some `types`. It returns a pair: arrays, and other data.
 
     The graph takes those values and then the `captures`. It returns the arrays, and then the
     *state*: the other data, and all that the function wrote. Nothing has happened to the program
@@ -62,7 +62,11 @@ class Staged:
         *,
         resumed: bool = False,
     ) -> None:
-        """If every path fails, that is raised at once, or by `resume` if it will be `resumed`."""
+        """`resumed` says that `resume` will be called.
+
+        If the function fails on every path, that failure is then left to `resume`. Otherwise it is
+        raised at once.
+        """
         trace, self.scope = current(), ir.Scope()
         self.error, self.has_failed = trace.error.value, False
         with self.scope, trace.region(Region()) as region:
@@ -98,6 +102,7 @@ class Staged:
         return None, None
 
     def close(self, captures: Sequence[ir.Value] | None = None) -> ir.Graph:
+        """The graph. Its `captures` are the outer values that it uses, unless they are given."""
         outputs = [*self.values, *self.state]
         self.captures = self.scope.captures(outputs) if captures is None else list(captures)
         return self.scope.close(outputs, self.captures)
@@ -121,7 +126,7 @@ class Staged:
 def through(
     transform: Callable[[ir.Graph, list[ir.Value]], Sequence[ir.Value]], thunk: Callable[[], Any]
 ) -> Any:
-    """`thunk()`, emitted as `transform(its graph, the operands)` does."""
+    """`thunk()`, but traced as a graph, which `transform(graph, operands)` then has to emit."""
     staged = Staged(lambda: ((), thunk()), [], resumed=True)
     return staged.resume(transform(staged.close(), staged.captures))
 

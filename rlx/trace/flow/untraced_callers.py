@@ -31,11 +31,10 @@ from rlx.trace.syntax.source import nested_code
 
 #: A refusal, or a signal of the tracer's own, is not for the program to swallow.
 UNCATCHABLE = (Error, Unreachable, NeedsValues, Retrace)
-_LIST_ITERATORS = type(iter([0])), type(reversed([0]))
 
 
 def use_iterator(x: Any) -> None:
-    """Call before advancing `x`, if it is an iterator: its position cannot be a traced value."""
+    """Call before advancing `x`. Refuses an iterator whose position would depend on the data."""
     containers.refuse_growing_list(x)
     if not hasattr(type(x), "__next__"):
         return
@@ -47,20 +46,6 @@ def use_iterator(x: Any) -> None:
             "outside the function, or the data decides how far it gets.",
             hint="Turn it into a list or an array first, and index that.",
         )
-
-
-def drawn_on(iterator: Any) -> list[Any]:
-    """`iterator`, and the iterators and lists that it takes its items from."""
-    found = [iterator]
-    for x in found:
-        parts = [] if type(x) is list else gc.get_referents(x)
-        if type(x) in (zip, map):
-            parts = [item for part in parts if type(part) is tuple for item in part]
-        for part in parts:
-            wanted = type(x) in _LIST_ITERATORS or hasattr(type(part), "__next__")
-            if wanted and not any(part is known for known in found):
-                found.append(part)
-    return found
 
 
 def use_object(x: Any) -> None:
@@ -100,7 +85,7 @@ def iterable(x: Any) -> Any:
 
 
 def with_position(x: Any) -> Any:
-    """`ndarray.flat` is an array to NumPy, but an iterator to Python."""
+    """`x`, but an iterator if it is `ndarray.flat`, which is otherwise traced as an array."""
     return iter(x) if isinstance(x, Tracer) and x.python_type is np.flatiter else x
 
 
@@ -114,6 +99,11 @@ def iterator(x: Any) -> Any:
 
 
 class _Manager:
+    """Wraps a context manager, so that `with` calls the rewritten `__enter__` and `__exit__`.
+
+    `__exit__` never sees a run-time failure, so one is refused if it might have been swallowed.
+    """
+
     def __init__(self, x: Any) -> None:
         self.enter = special(x, "__enter__") or x.__enter__
         self.leave = (own := special(x, "__exit__")) or x.__exit__
@@ -148,7 +138,11 @@ def manager(x: Any) -> Any:
 
 @contextlib.contextmanager
 def around_yield(has_handlers: bool) -> Iterator[None]:
-    """For the body of a `try` that Python itself runs. Only a handler sees a `finally`'s work."""
+    """Goes around the body of a `try` that has a `yield`, and so is run by Python itself.
+
+    Its handlers cannot catch a run-time failure, so one is refused. A bare `finally` is harmless,
+    unless a handler further out would see what it did.
+    """
     trace = current()
     error = trace.error.value
     try:
@@ -176,6 +170,7 @@ def like(key: Any, keys: Iterable[Any]) -> list[Any]:
 
 
 def is_partly_set(x: Any) -> bool:
+    """Whether `x`, a variable's or an attribute's value, has been set on some paths only."""
     return isinstance(x, Either) and any(option is UNBOUND for option in x.options.values())
 
 

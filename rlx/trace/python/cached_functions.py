@@ -1,4 +1,13 @@
-"""Functions with a `functools.cache`, whose results may be older than the call that gets them."""
+"""Calls of functions with a `functools.cache`.
+
+A cached result may date from before this call, when the globals that the function reads were other
+than they are now. Tracing the function's body could then give another answer than Python does. So:
+
+- If the key is known and the cache is older than the call, the real cache is asked, and its answer
+  is a hidden argument.
+- If the key is traced, the body is traced, provided that it reads no state and changes none.
+- If the cache or the key was made during this call, the trace keeps the entries itself.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +43,7 @@ class _Lookup:
 
     @property
     def entry(self) -> tuple[Any, ...]:
-        """The key comes too, so that a call on other objects is traced again."""
+        """The result, and the key too, so that a call on other objects is traced again."""
         with activate(None):
             return self.cached(*self.args, **self.kwargs), self.args, tuple(self.kwargs.values())
 
@@ -57,7 +66,7 @@ def _look_up(cached: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str
     containers.map_data(parts.append, (args, kwargs))
     for x in (*args, *kwargs.values()):
         if getattr(x, "kind", None) is Kind.ARRAY or not isinstance(x, Hashable):
-            hash(x)  # For its TypeError.
+            hash(x)  # This raises the TypeError that the cache would.
     # A cache, or a key, that this call has made has no entries from before it.
     born = max(trace.birth(x) for x in (cached, *parts) if type(x).__hash__ is object.__hash__)
     if born or type(cached.__wrapped__.__globals__) is not dict:
@@ -77,7 +86,7 @@ def _look_up(cached: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str
         _refuse(cached, "the data, and on state that may be older than this call")
     args, kwargs = containers.map_data(lambda x: real.get(id(x), _concrete(x)), (args, kwargs))
     lookup = trace.remembered.setdefault(_key(cached, args, kwargs), _Lookup(cached, args, kwargs))
-    # Asked for here, so that one that raises does not become a hidden argument.
+    # Ask the cache here first, so that an entry that raises does not become a hidden argument.
     if not (_is_unchanged(state()) and lookup.entry and _is_unchanged(state())):
         _refuse(cached, "state that this call changes")
     return trace.outside.namespace(lookup)["entry"][0]
@@ -99,6 +108,7 @@ def _state_of(function: types.FunctionType, seen: set[Any]) -> Iterator[tuple[An
 
 
 def _is_unchanged(state: list[tuple[Any, Any]]) -> bool:
+    """Whether each of the trace's copies still equals the real thing, which the cache sees."""
     trace = current()
 
     def same(a: Any, b: Any) -> bool:
@@ -117,13 +127,13 @@ def _concrete(x: Any) -> Any:
 
 
 def _key(cached: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """As the cache has it: a lone int is not equal to a float there."""
+    """A key that is equal when the cache's own is. There `f(1)` and `f(1.0)` are two entries."""
     typed = cached.cache_parameters()["typed"] or (len(args) == 1 and type(args[0]) is int)
     return cached, args, *kwargs.items(), *(map(type, (*args, *kwargs.values())) if typed else ())
 
 
 def _remembered(cached: Any, born: int, function: Any, args: Any, kwargs: Any) -> Any:
-    """A result lasts as long as the branch that made it, unless it is a constant."""
+    """The trace's own entry. It lasts as long as the branch that made it, unless it is constant."""
     trace, key = current(), _key(cached, args, kwargs)
     outcome, region = trace.remembered.get(key, (None, None))
     if region not in trace.regions:
@@ -156,7 +166,10 @@ def _visible_state(roots: list[Any]) -> dict[Hashable, Any]:
 
 
 def _entry(cached: Any, function: Any, args: Any, kwargs: Any, *, is_new: bool) -> Any:
-    """An entry that the cache may hold can be made again only from what it was made from."""
+    """Compute an entry. Unless it `is_new`, Python may have had it in the cache on this path.
+
+    Computing it again is then right only if all that the function can see is as it was before.
+    """
     compute = functools.partial(function, *args, **kwargs)
     outcome = compute() if is_new else _afresh(cached, compute)
     first, is_same = current().remembered.get((cached,), ({}, True))
@@ -171,7 +184,10 @@ def _entry(cached: Any, function: Any, args: Any, kwargs: Any, *, is_new: bool) 
 
 
 def _afresh(cached: Any, compute: Thunk) -> Any:
-    """A result that the cache may hold already. Neither making it nor changing it may show."""
+    """Compute a result that Python might have found in the cache instead.
+
+    So computing it must change nothing, and the result, which may be shared, is read-only.
+    """
     trace = current()
     error = trace.error.value
     with trace.region(Region()) as region:

@@ -1,4 +1,7 @@
-"""What rewritten code calls. Each hook does what Python does, and understands traced values."""
+"""What rewritten code calls. Each hook does what Python does, and understands traced values.
+
+The rewriter names a hook as an attribute of this module, so the imports here are hooks too.
+"""
 
 # ruff: noqa: F401
 from __future__ import annotations
@@ -44,11 +47,14 @@ from rlx.trace.python.operators import and_, compare, if_, not_, operate, operat
 from rlx.trace.python.text import formatted, joined
 from rlx.trace.syntax.expressions import FOLDS
 
+#: `key[1:, 2]` is the key of that subscript, as a value.
 key = np.s_
+#: The classes whose pattern `cls(x)` matches the subject itself.
 _SELF_MATCHING = (bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
 
 
 def made(x: Any) -> Any:
+    """Note that the program has just made `x`, as with a list or dict display."""
     if isinstance(x, dict | set):
         untraced_callers.use_keys(x, *x)
     return current().made(x)
@@ -63,6 +69,7 @@ def assert_(test: Any, message: Thunk | None) -> None:
 
 
 def new_variables(closure: types.FunctionType) -> None:
+    """Call on entering a function, for its variables that `nonlocal` or `:=` may assign."""
     for variable in cells_of(closure):
         made(variable.owner)
 
@@ -119,6 +126,7 @@ def is_set(x: Any) -> Any:
 
 
 def other_items(x: Any, keys: list[Any]) -> Any:
+    """What `**rest` matches in a mapping pattern that names these `keys`."""
     return made({key: item(x, key) for key in iterable(x) if key not in keys})
 
 
@@ -150,6 +158,7 @@ def of_length(x: Any, count: int) -> Any:
 
 
 def unpacked_items(x: Any, nested: bool) -> Any:
+    """The items of `x`, each about to be unpacked; with `nested`, into a nested target."""
     return map(unpacked if nested else iterable, iterable(x))
 
 
@@ -165,6 +174,7 @@ class _Spelling:
         return name
 
 
+#: `spelling.__x` is the string "__x" as Python mangles it there, which is "_Class__x" in a class.
 spelling = _Spelling()
 
 
@@ -176,7 +186,11 @@ def collected(run: Any) -> list[Any]:
 
 
 def folding(function: Any, run: Any, generator: Thunk) -> Any:
-    """What a call like `sum(... for ...)` runs: with loops that can roll, for the real `sum`."""
+    """What a call like `sum(... for ...)` runs.
+
+    If `function` really is `sum` or one of its kin, it gets the generator's loops, `run`, which can
+    roll. Any other function gets the real `generator()`.
+    """
     items = Comprehension(run) if _folds(function) else generator()
     return functools.partial(callee(function), items)
 

@@ -67,7 +67,7 @@ def index(items: Any, wanted: Any) -> Any:
 
 
 def _refuse_nan(x: Any) -> None:
-    """Python finds a NaN by its identity, and sorts one by the accidents of its algorithm."""
+    """Python finds a NaN by identity and sorts it unpredictably, which cannot be reproduced."""
     if row_formats.is_flat(x) and (array := operations.asarray(x)).dtype.kind == "f":
         what = "A NaN is looked up or sorted in a Python list."
         refuse_unless(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from rlx.errors import TraceError
 from rlx.ir.types import kind
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
+from rlx.trace.core import cpython
 from rlx.trace.core.containers import Text
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import will_change
@@ -33,22 +33,13 @@ _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "
 _format = text.deferring(operator.mod)
 
 
-def _counted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, int]:
-    outcome = function(*args, **kwargs)
-    count = sys.getrefcount(outcome)
-    return outcome, count
-
-
-_UNSHARED = _counted(list)[1]
-
-
 def natively(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call code that is not rewritten. A result that nothing else refers to is newly made."""
+    """Call code that is not rewritten, while tracing. An array that it returns is a constant."""
     current().outside.consult(getattr(function, "__self__", None), *args, *kwargs.values())
-    outcome, references = _counted(function, *args, **kwargs)
+    outcome, is_new = cpython.call(function, *args, **kwargs)
     if type(outcome) is np.ndarray and outcome.dtype.kind not in UNTRACED_KINDS:
         return lift(outcome)
-    if references == _UNSHARED and not isinstance(outcome, Tracer | int | float | str | tuple):
+    if is_new and not isinstance(outcome, Tracer | int | float | str | tuple):
         current().made(outcome)
     return outcome
 
@@ -84,7 +75,10 @@ def _is_scalar(x: Any) -> bool:
 
 
 def _promoted(x: Any, partner: Any) -> Any:
-    """`0` or a float64, say, as one value, where its partner makes a float of it either way."""
+    """`x` as one float, if it is an `Either` of scalars that all promote to that with `partner`.
+
+    This saves a branch in `total += x[i]`, where `total` is `0` or a float, depending on the path.
+    """
     if not isinstance(x, Either) or not isinstance(partner, Tracer) or dtypes.is_python(partner):
         return x
     if not all(map(_is_scalar, options_of(x))):
@@ -96,6 +90,7 @@ def _promoted(x: Any, partner: Any) -> Any:
 
 
 def operate(name: str, *operands: Any) -> Any:
+    """Apply the operator with this name in `operator`, such as "add" or "lt"."""
     if len(operands) == 2:
         operands = _promoted(*operands), _promoted(*operands[::-1])
     return _operate(name, *operands)
@@ -140,6 +135,7 @@ def is_generated(method: Any) -> bool:
 
 
 def _compare_sequences(name: str, a: Any, b: Any) -> Any:
+    """Python's comparison of two lists or tuples, with a branch for each pair of items."""
     if not a or not b:
         return getattr(operator, name)(len(a), len(b))
     decided = (lambda: name == "ne") if name in ("eq", "ne") else lambda: operate(name, a[0], b[0])
@@ -153,9 +149,8 @@ def operate_in_place(name: str, a: Any, b: Any) -> Any:
 
 @splitting
 def _operate_in_place(name: str, a: Any, b: Any) -> Any:
-    if GrowingList.of(a) and isinstance(
-        b, Tracer
-    ):  # Python asks NumPy first, so this does not extend.
+    # For `list += array`, Python asks the array first, so it adds and does not extend.
+    if GrowingList.of(a) and isinstance(b, Tracer):
         return _operate(name, a, b)
     if name == "add" and type(a) is list and (GrowingList.of(a) or GrowingList.of(b)):
         loops.extend(a, b)
@@ -170,6 +165,7 @@ def _operate_in_place(name: str, a: Any, b: Any) -> Any:
 
 
 def _identical(a: Any, b: Any) -> Any:
+    """`a is b`. Merging paths makes new objects, so this is refused where it could mislead."""
     if isinstance(a, Either) or isinstance(b, Either):
         return splitting(_identical)(a, b)
     if a is b:
@@ -192,6 +188,7 @@ def _identical(a: Any, b: Any) -> Any:
 
 
 def _may_be(x: Tracer, y: Tracer) -> bool:
+    """Whether two tracers may stand for one array object on some path."""
     if x.storage is y.storage:
         return x.dims == y.dims and x.map.outline() == y.map.outline()
     hubs = [link.hub for link in x.storage.links]

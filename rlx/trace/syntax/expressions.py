@@ -23,7 +23,8 @@ OPERATORS: dict[type, str] = {
     **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
     **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
 }
-#: The functions that consume a generator at once, and the names by which such calls are known.
+#: The functions that use up a generator at once, so that its loops can roll. The rewriter spots
+#: their calls by name, and the hook checks that the name does mean one of them.
 FOLDS = (sum, min, max, any, all, list, sorted, next, math.prod, math.fsum, collections.deque)
 _FOLD_NAMES = {f.__name__ for f in FOLDS} | {"extend"}
 
@@ -62,13 +63,15 @@ def _nested(target: ast.expr) -> bool:
 
 class ExpressionRewriter(ast.NodeTransformer):
     def __init__(self) -> None:
-        #: Variables that hold a marker, and not nothing, while they are unbound.
+        #: The variables that hold `UNBOUND` while they have no value. Each read checks for it.
         self.marked: frozenset[str] = frozenset()
+        #: What a bare `super()` takes as `self`, which it would not find from an inner function.
         self.first_parameter = ""
         #: A lambda's variables are not in cells, so `:=` there is left to Python.
         self.in_lambda = False
 
     def _binding(self) -> tuple[type, ...]:
+        """The kinds of expression that belong to the frame that they are written in."""
         return ast.Yield, ast.YieldFrom, ast.Await, *[ast.NamedExpr] * self.in_lambda
 
     def must_stay_in_frame(self, nodes: Iterable[ast.AST]) -> bool:
@@ -76,7 +79,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         return any(isinstance(n, self._binding()) for n in own_nodes(nodes))
 
     def is_simple(self, node: ast.expr) -> bool:
-        """Whether `node` is a comprehension in which nothing can outlive its trip."""
+        """Whether `node` is a comprehension that can roll: no closure in it outlives its trip."""
         inner: list[Any] = [part for part in ast.walk(node) if part is not node]
         folded = [part.args[0] for part in inner if _is_fold(part)]
         return isinstance(node, ast.ListComp | ast.GeneratorExp) and not any(
@@ -87,7 +90,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         )
 
     def looped(self, node: ast.expr) -> ast.expr:
-        """An iterable that one loop runs over."""
+        """Rewrite what a `for` runs over. A generator that only this loop sees gives its loops."""
         if isinstance(node, ast.GeneratorExp) and self.is_simple(node):
             return call("Comprehension", self.as_loops(node))
         return (
@@ -103,7 +106,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         return call("unpacked" if _nested(target) else "iterable", value)
 
     def owner(self, node: ast.expr) -> ast.expr:
-        """An object that is about to be changed."""
+        """Rewrite an expression whose value is about to be changed, as `a[i]` in `a[i].x = 0`."""
         if not isinstance(node, ast.Subscript):
             return self.visit(node)
         return ast.copy_location(call("owner", *self.target(node, self.owner).args), node)
@@ -172,7 +175,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         return ast.Attribute(hook("spelling"), name, ast.Load()) if name.startswith("__") else name
 
     def target(self, node: ast.Attribute | ast.Subscript, rewrite: Any) -> ast.Call:
-        """An object whose `value` is the attribute or the item."""
+        """A call that makes an object whose `value` property stands for the attribute or item."""
         if isinstance(node, ast.Attribute):
             return call("Attribute", rewrite(node.value), self.attribute_name(node.attr))
         key = ast.Subscript(hook("key"), self.visit(node.slice), ast.Load())

@@ -60,7 +60,10 @@ class Live(NamedTuple):
 
 
 class Liveness:
+    """Which variables are *live*, that is, may yet be read. Only those are merged or carried."""
+
     def __init__(self, body: list[ast.stmt]) -> None:
+        #: Inner functions may read these at any time.
         self.always = captured_names(body)
         self.after: dict[ast.AST, Live] = {}
         #: For each loop, the names that may be read after a trip.
@@ -68,9 +71,10 @@ class Liveness:
         self.before(body, Live(*[self.always] * 4))
 
     def before(self, block: list[ast.stmt], live: Live) -> Names:
+        """The names that are live before `block`, given those that are live after it."""
         for statement in reversed(block):
             self.after[statement] = live
-            # What a `return` leaves live, a handler or a closure may read at any point.
+            # Any statement may raise, so what is live after a `return` is live everywhere.
             live = live._replace(through=self._before(statement, live) | live.returned)
         return live.through
 

@@ -2,7 +2,16 @@
 
 The blocks of `if`, `while`, `for` and `try` become inner functions, which share the variables
 through `nonlocal` and return a signal in place of `break`, `continue` and `return`. The hooks that
-are given them decide when they run, and on untraced values they do what Python does.
+are given them decide when they run, and on untraced values they do what Python does. In outline:
+
+    if x > 0:               def block():
+        y = f(x)                nonlocal y
+    rest                        y = hooks.callee(f)(x)
+                            hooks.if_(x > 0, block, lambda: None, variables)
+                            rest
+
+If the statement may reach `break`, `continue` or `return`, the `rest` becomes a function too, which
+`hooks.then` runs on the other paths.
 """
 
 from __future__ import annotations
@@ -58,13 +67,21 @@ def rewritten(code: types.CodeType, scope: dict[str, Any]) -> types.CodeType:
 
 
 def _reads_frame(definition: Definition, code: types.CodeType) -> bool:
-    """The code's names alone also hold attributes, and the `locals` of pytest's `assert`."""
+    """Whether the function names one of the `_FRAME_READERS`.
+
+    The source must name it too: the code's names include attributes, and the `locals` that pytest
+    adds to an `assert`.
+    """
     written = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
     return bool(_FRAME_READERS.intersection(code.co_names, written))
 
 
 def _compile(definition: Definition, original: types.CodeType) -> types.CodeType:
-    """Compile inside a function, for the free variables, and a class, for private names."""
+    """The code of a rewritten definition.
+
+    It is compiled inside a function, so that it has the original's free variables, and inside a
+    class of the original's name, so that private names are mangled alike.
+    """
     parts = original.co_qualname.split(".")
     classes = [name for name, after in itertools.pairwise(parts) if "<locals>" not in (name, after)]
     owner = classes[-1] if classes and classes[-1].isidentifier() else "_"
@@ -83,6 +100,7 @@ def _compile(definition: Definition, original: types.CodeType) -> types.CodeType
     compiled = compile(
         ast.fix_missing_locations(module), original.co_filename, "exec", dont_inherit=True
     )
+    # The first three are the module, the factory and the class.
     code = next(
         c for c in itertools.islice(nested_code(compiled), 3, None) if c.co_name == original.co_name
     )
@@ -114,9 +132,10 @@ def _exits(nodes: Iterable[ast.AST], in_loop: bool = False) -> bool:
 
 
 def _with_late_containers(body: Block) -> Block:
-    """`body`, with each `name = {}` or `name = []` moved past the exits that do not mention it.
+    """`body`, with each `name = {}` or `name = []` moved down to the first use of `name`.
 
-    What the later statements put in it then does not differ between the paths.
+    If an early `return` lies between the two, the container then exists only on the paths that go
+    on. Otherwise its length would depend on the path taken, which is costly or refused.
     """
     fixed = captured_names(body) | {
         name
@@ -156,15 +175,19 @@ def _closure(names: Iterable[str]) -> ast.expr:
 
 @dataclasses.dataclass
 class _Function:
+    """The function whose body is being rewritten."""
+
     liveness: Liveness
     globals: frozenset[str]
     nonlocals: frozenset[str]
 
 
 class _Rewriter(ExpressionRewriter):
-    """Statements are rewritten in one of two modes. With `signals`, the block returns a signal.
+    """Rewrites one function. Its statements are rewritten in one of two modes.
 
-    Without, as around a `yield`, it stays in its frame and exits as Python does.
+    With `signals`, they are in an inner function, so `break`, `continue` and `return` become
+    signals. Without, they are in the function's own frame, and jump as Python does. A statement
+    that holds a `yield` has to stay there.
     """
 
     function: _Function
@@ -193,7 +216,7 @@ class _Rewriter(ExpressionRewriter):
         declared = sum(isinstance(s, ast.Global | ast.Nonlocal) for s in node.body)
         if node.args.kwarg:
             node.body[declared:declared] = parsed(f"{HOOKS}.made({node.args.kwarg.arg})", node)
-        if loops:
+        if loops:  # A generator offers its body as loops first: see `flow.loops.temporary`.
             values = ", ".join([*names, f"{HOOKS}visitor"])
             run = f"lambda {HOOKS}visitor: {loops.name}({values})"
             (offer,) = parsed(f"if {HOOKS}.wants_loops(): yield {run}", node)
@@ -204,6 +227,8 @@ class _Rewriter(ExpressionRewriter):
     visit_FunctionDef = visit_Lambda = definition
 
     def _body(self, body: Block, arguments: set[str], outer: frozenset[str]) -> Block:
+        """A function's rewritten body. `outer` are the marked variables of those around it."""
+
         def declared(kind: Any) -> frozenset[str]:
             return frozenset(
                 name for n in own_nodes(body) if isinstance(n, kind) for name in n.names
@@ -251,6 +276,7 @@ class _Rewriter(ExpressionRewriter):
         return load(name)
 
     def closure(self, into: Block, block: Block) -> ast.expr:
+        """`block`, rewritten as an inner function that returns its signal."""
         if not block:
             return thunk(ast.Constant(None))
         return self.define(into, bound_names(block), self.block(block, signals=True))
@@ -294,6 +320,7 @@ class _Rewriter(ExpressionRewriter):
         return [ast.Expr(call("will_assign", _closure(outer)))] if outer else []
 
     def simple(self, node: ast.stmt, signals: bool) -> Block:
+        """Rewrite a statement that has no blocks of its own to trace."""
         notice = self.notice(node)
         match node:
             case ast.Delete([ast.Name(name)]) if name in self.function.globals:
@@ -374,7 +401,7 @@ class _Rewriter(ExpressionRewriter):
     def compound(self, into: Block, node: Any) -> ast.expr:
         """Append the inner functions of a statement, and return an expression for its signal."""
         live, binds = self.function.liveness.after[node], bound_names([node])
-        # How a `try` ended does not tell what its `finally` reads.
+        # A `finally` runs however the `try` ended, so keep all that the statement assigns alive.
         variables = self.variables([node], live.adding(binds) if _has_finally(node) else live)
         if isinstance(node, ast.If):
             test = self.condition(node.test)
@@ -414,6 +441,7 @@ class _Rewriter(ExpressionRewriter):
         return call("for_", self.looped(node.iter), body, otherwise, inside, outside)
 
     def attempt(self, into: Block, node: ast.Try, variables: ast.expr) -> ast.expr:
+        """A `try`, but for its `finally`. Python picks the handler, by raising the error again."""
         error, binds = next(self.names), bound_names(node.handlers)
         inspected = any(
             h.name or any(isinstance(n, ast.Raise) and not n.exc for n in ast.walk(h))
