@@ -1,6 +1,7 @@
 """Which loops roll and which unroll, and what they leave either way."""
 
 import collections
+import contextlib
 import copy
 import fractions
 import io
@@ -94,3 +95,24 @@ def test_a_loop_that_keeps_a_deep_copy_rolls():
 def test_a_loop_over_a_long_list_rolls():
     compiled = agree(lambda x: sum(x * t for t in [i / 7 for i in range(999)]), *CALLS)
     assert len(list(compiled.trace(*CALLS[0]).walk())) < 50
+
+
+@agrees
+def test_the_program_cannot_catch_the_decision_to_unroll(x):
+    total, factorial = 0, 1
+    for k in range(1, 26):
+        try:
+            with contextlib.suppress(BaseException):
+                factorial *= k
+        except BaseException:
+            factorial = -1
+        finally:
+            total = total + x**k / factorial
+    return total, factorial
+
+
+@agrees
+def test_a_loop_unrolls_for_the_sake_of_one_inside_it_that_cannot(x):
+    for i in range(8):
+        for _ in range(int(abs(x[i % 7])) % 3):
+            x[0] += 1 / 7 ** (5 * i)
