@@ -101,8 +101,13 @@ def _forward(form: Form, q: Value, k: Value, v: Value, *masks: Value) -> list[Va
 def _backward(form: Form, q: Value, k: Value, v: Value, *rest: Value) -> list[Value]:
     out, log_sum, lost, d_out, *masks = rest
     scores = _scores(form, q, k, masks)
-    weights = ops.exp(scores - _column(log_sum) - _column(lost))
     mean = _along_rows(ops.add, ops.scale(astype(d_out, FLOAT32), astype(out, FLOAT32)))
+    if masks or (form.diagonal or 0) < 0:
+        # A row that sees no key has NaN for statistics. If it has no cotangent either, any finite
+        # ones give it weights of zero, which keep it out of the cotangents of the values.
+        unused = ops.not_equal(log_sum, log_sum) & ops.equal(mean, 0)
+        log_sum, lost = (ops.where(unused, 0, x) for x in (log_sum, lost))
+    weights = ops.exp(scores - _column(log_sum) - _column(lost))
     d_out = astype(d_out, v.dtype)
     d_scores = ops.scale(weights, _product(form, d_out, _swap(v)) - _column(mean))
     d_scores = ops.where(ops.equal(scores, -np.inf), 0, d_scores)

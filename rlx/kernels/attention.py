@@ -83,6 +83,8 @@ class _Kernel:
         self.held, self.walked = (self.query, self.key)[:: -1 if self.holds_keys else 1]
         self.is_half = all(self.arrays[name].dtype in HALVES for name in "qv")
         self.has_masks = "keep" in self.arrays or "bias" in self.arrays
+        #: Whether a query may see no key at all. Its result and its statistics are then NaN.
+        self.may_be_blind = self.has_masks or (self.form.diagonal or 0) < 0
         #: Whether the scale and the shift may round together, in one instruction. A bias can make
         #: scores so large that this rounding would matter.
         self.is_folded = self.is_half and not self.has_masks
@@ -219,7 +221,7 @@ class _Kernel:
         self.line(f"weights = {self.exponential('log_sum', 'lost')}")
         d_weights = self.dot(held, self.transposed(walked, self.feature))
         self.line(f"d_scores = weights * ({d_weights} - {self.per_query('mean')})")
-        if self.has_masks or (self.form.diagonal or 0) < 0:
+        if self.may_be_blind:
             # A row that sees no key has NaN for weights, which must not reach the queries and keys.
             self.line('d_scores = tl.where(scores == float("-inf"), 0.0, d_scores)')
         if "keep" in self.arrays:
@@ -289,7 +291,10 @@ def _queries(kernel: _Kernel) -> None:
     kernel.load("out", query, kernel.feature)
     kernel.load_statistics()
     line(f"d_out = {kernel.rounded('d_out', 'v')}")
-    line("mean = tl.sum(d_out.to(tl.float32) * out.to(tl.float32), 1)")
+    line("terms = d_out.to(tl.float32) * out.to(tl.float32)")
+    if kernel.may_be_blind:
+        line("terms = tl.where(d_out == 0, 0.0, terms)")
+    line("mean = tl.sum(terms, 1)")
     kernel.store("mean", "mean", query)
     kernel.zeros("dq", kernel.depth)
 
@@ -315,6 +320,12 @@ def _keys(kernel: _Kernel) -> None:
         kernel.load("d_out", query, kernel.feature)
         kernel.load("mean", query)
         kernel.load_statistics()
+        if kernel.may_be_blind:
+            # A blind row with no cotangent has a mean of zero. Any finite statistics give it
+            # weights of zero, in place of NaNs that would reach the cotangents of all the values.
+            line('unused = (log_sum == float("-inf")) & (mean == 0)')
+            for name in ("log_sum",) if kernel.is_folded else ("log_sum", "lost"):
+                line(f"{name} = tl.where(unused, 0.0, {name})")
         line(f"d_out = {kernel.rounded('d_out', 'v')}")
         kernel.pull_back_scores(is_edge, "v", "d_out")
         line(f"dv = {kernel.dot(kernel.rounded('weights', 'v'), 'd_out', 'dv')}")

@@ -12,7 +12,7 @@ from rlx import passes
 from rlx.ir import Graph, Value, ops
 from rlx.transforms import attention, batching, calls, forward, reverse
 from rlx.transforms.calls import checkpoint, custom_jvp, custom_vjp
-from rlx.transforms.common import Tangent
+from rlx.transforms.common import Tangent, in_dtypes_of
 from rlx.transforms.dependence import is_inexact
 from rlx.transforms.effects import without_effects
 from rlx.transforms.reverse_if import record_if
@@ -32,6 +32,7 @@ forward.RULES |= {
 reverse.RULES |= {
     ops.if_: record_if,
     ops.while_: record_while,
+    ops.matmul: attention.record_product,
     "attention": attention.record_attention,
     "checkpoint": calls.record_checkpoint,
     "custom_jvp": calls.record_custom_jvp,
@@ -71,7 +72,8 @@ def vjp(
     wanted = tuple(flag and is_inexact(x) for flag, x in zip(wrt, primals, strict=True))
     flow = reverse.Flow(wanted, tuple(differentiable), (False,) * len(wanted))
     outputs, pullback = reverse.record(_prepare(graph), primals, flow)
-    return list(outputs), lambda cotangents: list(pullback(cotangents, [None] * len(wanted)))
+    totals = [None] * len(wanted)
+    return list(outputs), lambda cotangents: in_dtypes_of(pullback(cotangents, totals), primals)
 
 
 def batch(

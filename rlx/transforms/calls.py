@@ -19,6 +19,7 @@ from rlx.transforms.batching import Batch
 from rlx.transforms.common import (
     Tangent,
     align_left,
+    in_dtypes_of,
     pack,
     pick,
     plus,
@@ -88,6 +89,7 @@ def push_checkpoint(node: Node, operands: Values, tangents: Tangents) -> Pushed:
 def record_checkpoint(node: Node, operands: Values, flow: Flow) -> Recorded:
     def pullback(cotangents: Tangents, totals: Tangents) -> Tangents:
         exact = Flow(flow.wanted, present(cotangents), present(totals))
+        like = [total or x for total, x in zip(totals, operands)]
 
         def again(*inputs: Value) -> Values:
             primals, seeds = inputs[: len(operands)], inputs[len(operands) :]
@@ -96,9 +98,9 @@ def record_checkpoint(node: Node, operands: Values, flow: Flow) -> Recorded:
                 _, pull = record(without_effects(node.attrs["body"]), primals, exact)
                 rest = iter(seeds)
                 sums = pull(unpack(rest, exact.seeded), unpack(rest, exact.summed))
-                return pack(sums, primals, flow.wanted)
+                return pack(in_dtypes_of(sums, like), like, flow.wanted)
 
-            return _apart(backward, seeds[0], pick(primals, flow.wanted))
+            return _apart(backward, seeds[0], pick(like, flow.wanted))
 
         seeds = [x for x in (*cotangents, *totals) if x]
         return unpack(_checkpointed(again, [*operands, *seeds]), flow.wanted)
@@ -212,8 +214,8 @@ def push_custom_vjp(node: Node, operands: Values, tangents: Tangents) -> Pushed:
     arguments = [*results[count:], *[None] * sum(inexact), *captures]
     flow = Flow(tuple(x is None for x in arguments), present(seeds), (False,) * len(arguments))
     _, pull = _transposed(without_effects(node.attrs["backward"]()), arguments, flow)
-    pulled = pull(seeds, [None] * len(arguments))
-    return results[:count], unpack(pick(pulled, flow.wanted), inexact)
+    pulled = pick(pull(seeds, [None] * len(arguments)), flow.wanted)
+    return results[:count], in_dtypes_of(unpack(pulled, inexact), node.outputs)
 
 
 def _batched_graph(

@@ -31,6 +31,10 @@ def dense(tangent: Tangent, like: Value) -> Value:
     return ir.zeros(like.type) if tangent is None else tangent
 
 
+def in_dtypes_of(tangents: Iterable[Tangent], like: Iterable[Value]) -> list[Tangent]:
+    return [x and ir.astype(x, model.dtype) for x, model in zip(tangents, like, strict=True)]
+
+
 def pick(items: Iterable[T], flags: Iterable[bool]) -> list[T]:
     return [item for item, flag in zip(items, flags, strict=True) if flag]
 

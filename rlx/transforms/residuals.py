@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rlx import ir
-from rlx.ir import Constant, Graph, Node, Scope, Value, integers, ops
+from rlx.ir import Constant, Graph, Node, Scope, Type, Value, integers, ops
 from rlx.ir.builder import root_scope
 from rlx.ir.types import kind
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.transforms.common import pack, pick, unpack
 from rlx.transforms.reverse import Flow, record
+from rlx.transforms.sums import wide_type
 
 #: Ops that are quicker to repeat than to store and load.
 _CHEAP = {
@@ -39,8 +40,23 @@ class Plan(NamedTuple):
 class Halves:
     """A graph as its forward half, which stays open to additions, and its backward half."""
 
-    def __init__(self, graph: Graph, flow: Flow, ranges: Sequence[integers.Bounds | None]) -> None:
-        """`ranges` bound the integer inputs, so that inner loops know how long they can run."""
+    def __init__(
+        self,
+        graph: Graph,
+        flow: Flow,
+        ranges: Sequence[integers.Bounds | None],
+        narrow: Collection[Value] = (),
+    ) -> None:
+        """`ranges` bound the integer inputs, so that inner loops know how long they can run.
+
+        Cotangents and totals are `wide`, but for those of the `narrow` inputs and outputs.
+        """
+
+        def type_of_total(x: Value) -> Type:
+            return x.type if x in narrow else wide_type(x.type)
+
+        #: The types of what the backward half returns.
+        self.total_types = [*map(type_of_total, pick(graph.inputs, flow.wanted))]
         with root_scope() as self.scope:
             self.inputs: list[Value] = [self.scope.input(type) for type in graph.input_types]
             for x, known_range in zip(self.inputs, ranges, strict=True):
@@ -48,10 +64,11 @@ class Halves:
                     integers.assume(x, *known_range)
             self.outputs, pullback = record(graph, self.inputs, flow)
             with Scope() as scope:
-                seeds = [scope.input(x.type) for x in pick(self.outputs, flow.seeded)]
-                totals = [scope.input(x.type) for x in pick(self.inputs, flow.summed)]
+                seeds = [scope.input(type_of_total(x)) for x in pick(graph.outputs, flow.seeded)]
+                totals = [scope.input(type_of_total(x)) for x in pick(graph.inputs, flow.summed)]
                 results = pullback(unpack(seeds, flow.seeded), unpack(totals, flow.summed))
                 results = pack(results, self.inputs, flow.wanted)
+                results = [ir.astype(x, type.dtype) for x, type in zip(results, self.total_types)]
         self._captures = scope.captures(results)
         self._backward = eliminate_dead_code(scope.close(results, self._captures))
         used = {*(x for node in self._backward.nodes for x in node.inputs), *self._backward.outputs}
@@ -65,6 +82,7 @@ class Halves:
 
     def backward(self, known: Mapping[Value, Value], seeds: Sequence[Value]) -> list[Value]:
         """Emit the wanted totals, from the seeded cotangents followed by the earlier totals."""
+        seeds = [ir.astype(x, inner.dtype) for x, inner in zip(seeds, self._backward.inputs)]
         return ir.inline(self._backward, [*seeds, *(known.get(x, x) for x in self._captures)])
 
     def plan(

@@ -2,24 +2,40 @@
 
 A pullback adds to running totals instead of returning fresh cotangents. That is what lets a read of
 `x[i]`, however deep in loops and branches, cost one row of the total for `x`.
+
+The total of a half-precision value may be `wide`. It stays so until an op computes with it.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rlx import ir
 from rlx.ir import Graph, Node, Op, Scope, Value, ops
 from rlx.transforms import dependence
-from rlx.transforms.common import Tangent, find_rule, pick, plus, unpack
+from rlx.transforms.common import Tangent, find_rule, in_dtypes_of, pick, plus, unpack
 from rlx.transforms.dependence import Flags
 from rlx.transforms.derivatives import derivative
+from rlx.transforms.sums import FEW_TERMS, wide
 from rlx.transforms.transposition import READS, transpose
 
 #: From the cotangents of the outputs, and the totals of the inputs so far, to their new totals.
 Pullback = Callable[[Sequence[Tangent], Sequence[Tangent]], Sequence[Tangent]]
 Recorded = tuple[Sequence[Value], Pullback]
+
+#: Ops that hand a cotangent back to their operands without computing with it.
+_HANDS_BACK = (
+    *(ops.add, ops.subtract, ops.where, ops.reshape, ops.permute, ops.update),
+    *(ops.if_, ops.while_),
+)
+
+
+def hands_back(node: Node) -> bool:
+    return node.op in _HANDS_BACK or (
+        node.op is ops.scatter and node.attrs["combine"] in (None, ops.add)
+    )
 
 
 class Flow(NamedTuple):
@@ -36,12 +52,15 @@ class Flow(NamedTuple):
 def record(graph: Graph, primals: Sequence[Value], flow: Flow) -> Recorded:
     """Emit `graph`, and return its outputs and its pullback."""
     flows = _trace_flow(graph, flow)
+    uses = Counter(x for node in flows for x in node.inputs)
     tape: list[tuple[Node, Pullback]] = []
 
     def visit(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         if node not in flows:
             return ir.copy_node(node, operands)
-        outputs, pullback = (find_rule(RULES, node) or _primitive)(node, operands, flows[node])
+        outputs, pullback = (find_rule(RULES, node) or record_primitive)(
+            node, operands, flows[node]
+        )
         tape.append((node, pullback))
         return outputs
 
@@ -50,11 +69,12 @@ def record(graph: Graph, primals: Sequence[Value], flow: Flow) -> Recorded:
 
         def add(values: Sequence[Value], parts: Sequence[Tangent]) -> None:
             for x, part in zip(values, parts, strict=True):
-                sums[x] = plus(sums.get(x), part)
+                sums[x] = plus(sums.get(x), wide(part) if part and uses[x] > FEW_TERMS else part)
 
         def take(x: Value, node: Node) -> Tangent:
             owner = next((y for y in _aliases(x, node) if sums.get(y)), x)
             total = sums.pop(owner, None)
+            total = wide(total) if total and uses[owner] > FEW_TERMS else total
             return total and ir.reshape_to(total, x.shape)
 
         add(graph.outputs, cotangents)
@@ -62,6 +82,8 @@ def record(graph: Graph, primals: Sequence[Value], flow: Flow) -> Recorded:
             seeds = [sums.pop(out, None) for out in node.outputs]
             if any(seeds):
                 with ir.at(node.source):
+                    if not hands_back(node):
+                        seeds = in_dtypes_of(seeds, node.outputs)
                     summed = flows[node].summed
                     so_far = [take(x, node) if s else None for x, s in zip(node.inputs, summed)]
                     add(node.inputs, pull(seeds, so_far))
@@ -102,7 +124,7 @@ def _trace_flow(graph: Graph, flow: Flow) -> dict[Node, Flow]:
     return flows
 
 
-def _primitive(node: Node, operands: Sequence[Value], flow: Flow) -> Recorded:
+def record_primitive(node: Node, operands: Sequence[Value], flow: Flow) -> Recorded:
     outputs = ir.copy_node(node, operands)
 
     def pullback(cotangents: Sequence[Tangent], totals: Sequence[Tangent]) -> list[Tangent]:
@@ -114,7 +136,7 @@ def _primitive(node: Node, operands: Sequence[Value], flow: Flow) -> Recorded:
     return outputs, pullback
 
 
-#: The rules of nodes that hold graphs, by op or by the tag of a call.
+#: The rules of nodes that hold graphs or need care, by op or by the tag of a call.
 RULES: dict[Op | str, Callable[[Node, Sequence[Value], Flow], Recorded]] = {
     ops.call: lambda node, operands, flow: record(node.attrs["body"], operands, flow),
 }

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from rlx import ir
 from rlx.ir import Graph, Node, Value, integers, ops
-from rlx.ir.types import FLOAT32
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.transforms import dependence
 from rlx.transforms.checkpoints import visit_backwards
@@ -66,15 +65,13 @@ def record_while(node: Node, inputs: Values, flow: Flow) -> Recorded:
 
     def pullback(cotangents: Sequence[Tangent], totals: Sequence[Tangent]) -> list[Tangent]:
         given = pack(cotangents, outputs, active) + pack(totals[captured], captures, summed)
-        sums = [ir.astype(x, FLOAT32) if wide else x for x, wide in zip(given, trip.widened)]
+        sums = [ir.astype(x, type.dtype) for x, type in zip(given, trip.halves.total_types)]
         if stacked:
             finals = [outputs[carry] for carry in trip.rolled]
             sums = _unwind(trip, 0, trips, stacks, sums, finals)
         else:
             sums = _unwind_blocks(trip, trips, bound, carries, sums)
-        results = unpack(
-            (ir.astype(x, like.dtype) for x, like in zip(sums, given)), active + summed
-        )
+        results = unpack(sums, active + summed)
         return [None, None, *map(plus, totals[carried], results[:count]), *results[count:]]
 
     return outputs, pullback

@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 from rlx import ir
-from rlx.ir import Value, ops
+from rlx.ir import Type, Value, ops
+from rlx.ir.types import FLOAT32, HALVES
 from rlx.passes.views import is_at
 
 #: A block is added into an array in place if the array is this many times its size. Larger blocks
 #: are better summed in one pass.
 _SPARSE_BLOCK = 4
+#: A total of more terms than this is `wide`.
+FEW_TERMS = 16
 #: How many writes deep to look for the zeros under them.
 _SPARSE_DEPTH = 32
 
 
+def wide_type(type: Type) -> Type:
+    """The type of a total of many terms. In bfloat16, a sum of ones would stop growing at 256."""
+    return Type(FLOAT32, type.shape) if type.dtype in HALVES else type
+
+
+def wide(x: Value) -> Value:
+    return ir.astype(x, wide_type(x.type).dtype)
+
+
 def accumulate(a: Value, b: Value) -> Value:
-    """`a + b`, but for the signs of zeros: so this is for derivatives, and is not a pass."""
+    """`a + b`, but for the signs of zeros: so this is for derivatives, and is not a pass.
+
+    If one of them is a `wide` total, so is the sum.
+    """
+    if a.dtype != b.dtype:
+        a, b = wide(a), wide(b)
     return _add_into(a, b) if _is_sparse(b) else _add_into(b, a) if _is_sparse(a) else a + b
 
 

@@ -15,17 +15,15 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Constant, Op, Scope, Type, Value, ops
-from rlx.ir.types import FLOAT32, HALVES
 from rlx.passes.expand import last_occurrences
 from rlx.transforms.common import Tangent, flip, insert_axes, plus, sum_over, swap
+from rlx.transforms.sums import FEW_TERMS, wide
 
 Operand = Value | Type
 
 #: A fixed window that covers this much of its base is padded and added rather than added in place:
 #: the shifted windows of a stencil then fuse into one pass.
 _PADDED_FRACTION = 0.5
-#: More reads than this are summed in float32. In bfloat16, a sum of ones stops growing at 256.
-_FEW_READS = 16
 
 
 def transpose(
@@ -81,14 +79,15 @@ def _window(
         return plus(total, ops.window(cotangent, *back, shape=x.shape, steps=steps, overhang=True))
     if total:
         old = ops.window(total, *starts, shape=shape, steps=steps, overhang=overhang)
-        cotangent = old + cotangent
+        cotangent = old + ir.astype(cotangent, total.dtype)
     return ops.update(total or ir.zeros(x), cotangent, *starts, steps=steps, overhang=overhang)
 
 
 def _gather(total: Tangent, cotangent: Value, x: Type, *indices: Value) -> Value:
-    wide = FLOAT32 if x.dtype in HALVES and indices[0].type.size > _FEW_READS else x.dtype
-    operands = (ir.astype(y, wide) for y in (total or ir.zeros(x), cotangent))
-    return ir.astype(ops.scatter(*operands, *indices, combine=ops.add, unique=False), x.dtype)
+    total = total or ir.zeros(x)
+    base = wide(total) if indices[0].type.size > FEW_TERMS else total
+    new = ir.astype(cotangent, base.dtype)
+    return ir.astype(ops.scatter(base, new, *indices, combine=ops.add, unique=False), total.dtype)
 
 
 #: Reads of a part of an array add to that part of its total, and cost no more than the part.

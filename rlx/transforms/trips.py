@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlx import ir
-from rlx.ir import Graph, Node, Value, ops
+from rlx.ir import Graph, Node, Value, integers, ops
 from rlx.ir.types import HALVES
-from rlx.transforms.common import pick
 from rlx.transforms.residuals import Halves, range_of, size_of
-from rlx.transforms.reverse import Flow
-from rlx.transforms.transposition import READS
+from rlx.transforms.reverse import Flow, hands_back
 
 #: A carry is rolled back, not stored, if a trip overwrites no more than this much of it.
 _ROLLBACK_FRACTION = 0.25
@@ -38,16 +36,8 @@ class Trip:
 
     def __init__(self, body: Graph, flow: Flow, captures: Sequence[Value], bound: int) -> None:
         self.captures, self.carries = captures, len(body.outputs) - 1
-        # In half precision, a total would stop growing after a few hundred trips.
-        wide = [
-            s and x.dtype in HALVES and _is_read_whole(body, x)
-            for x, s in zip(body.inputs, flow.summed)
-        ]
-        flow = flow._replace(summed=tuple(s and not w for s, w in zip(flow.summed, wide)))
-        #: Which of the backward loop's sums are float32 stand-ins.
-        self.widened = pick(wide, flow.wanted)
         ranges = [(0, max(bound - 1, 0)), *[None] * self.carries, *map(range_of, captures)]
-        self.halves = halves = Halves(body, flow, ranges)
+        self.halves = halves = Halves(body, flow, ranges, _narrow(body))
         number, fixed = halves.inputs[0], halves.inputs[1 + self.carries :]
 
         stored = set(halves.plan(halves.needed, fixed=fixed, free=[number]).stored)
@@ -105,7 +95,7 @@ class Trip:
 
         It holds the cotangents of the carries, the totals of the captures, and the rolled carries.
         """
-        halves, sums = self.halves, len(self.widened)
+        halves, sums = self.halves, len(self.halves.total_types)
         known = {halves.inputs[0]: number, **dict(zip(self.residuals, residuals))}
         known.update(zip(halves.inputs[1 + self.carries :], self.captures))
         self._before_undo.restore(known)
@@ -115,28 +105,36 @@ class Trip:
                 write.undo(known)
         self._after_undo.restore(known)
         rolled = [known[halves.inputs[1 + carry]] for carry in self.rolled]
-        parts = halves.backward(known, [x for x, wide in zip(state, self.widened) if not wide])
-        return [
-            total + ir.astype(part, total.dtype) if wide else part
-            for total, part, wide in zip(state, parts, self.widened)
-        ] + rolled
+        return halves.backward(known, state[:sums]) + rolled
 
 
-def _is_read_whole(graph: Graph, x: Value) -> bool:
-    """Whether some op reads all of `x`, so that a pass over its total costs no more than that."""
+def _narrow(body: Graph) -> set[Value]:
+    """The inputs and outputs whose cotangents are not sums over the trips, so need not be wide."""
+    trip, *operands = body.inputs
+    narrow: set[Value] = set()
+    for before, after in zip(operands, body.outputs[1:]):
+        if before.dtype in HALVES and before not in _handed_back(after):
+            narrow |= {before, after}
+    for x in operands[len(body.outputs) - 1 :]:
+        readers = (node for node in body.nodes if x in node.inputs)
+        if x.dtype in HALVES and all(_reads_own_row(node, trip) for node in readers):
+            narrow.add(x)
+    return narrow
 
-    def reads_whole(node: Node, position: int) -> bool:
-        if node.subgraphs:
-            # Subgraphs line up with the last operands.
-            back = position - len(node.inputs)
-            return any(
-                _is_read_whole(inner, inner.inputs[back]) for inner in node.subgraphs.values()
-            )
-        if node.op in (ops.reshape, ops.permute):
-            return _is_read_whole(graph, node.outputs[0])
-        return node.op not in READS
 
-    uses = (
-        (node, i) for node in graph.nodes for i, operand in enumerate(node.inputs) if operand is x
+def _handed_back(x: Value) -> set[Value]:
+    """The values to which the cotangent of `x` may pass unchanged."""
+    found, pending = {x}, [x]
+    while pending:
+        if (node := pending.pop().node) and hands_back(node):
+            pending += set(node.inputs) - found
+            found.update(node.inputs)
+    return found
+
+
+def _reads_own_row(node: Node, trip: Value) -> bool:
+    """Whether no two trips read the same element through `node`."""
+    return node.op is ops.window and any(
+        size == 1 and integers.affine(start).terms.keys() == {trip}
+        for start, size in zip(node.inputs[1:], node.attrs["shape"])
     )
-    return any(reads_whole(*use) for use in uses)

@@ -282,6 +282,34 @@ def test_a_row_that_sees_nothing_stays_out_of_the_scores_gradient(seen, device):
     assert_unchanged(lambda *qkv: function(*qkv)[1:3], arrays(batch=(2, 1)), device)
 
 
+@pytest.mark.parametrize("dtype", [FLOAT64, FLOAT32, FLOAT16], ids=str)
+@pytest.mark.parametrize("kind", ["chosen", "added", "causal", "keys first"])
+def test_padding_rows_that_the_loss_leaves_out_change_no_gradient(kind, dtype, device):
+    q, k, v = arrays(44, 40, dtype=dtype, batch=())
+    seen = np.tri(44, 40, -4, dtype=bool)
+    attend = {
+        "chosen": lambda q, k, v, seen: rlx.nn.attention(q, k, v, seen),
+        "added": lambda q, k, v, bias: rlx.nn.attention(q, k, v, bias),
+        "causal": lambda q, k, v, _: causal(q, k, v),
+        "keys first": lambda q, k, v, seen: (
+            (v.T @ softmax(np.where(seen.T, product(k, q), -np.inf), 0)).T
+        ),
+    }[kind]
+    mask = np.where(seen, 0, -np.inf).astype(np.float32) if kind == "added" else seen
+
+    def loss(qkv, mask, first):
+        counted = np.arange(len(mask))[:, None] >= first
+        return np.where(counted, attend(*qkv, mask), 0).astype(np.float32).sum()
+
+    gradient = rlx.jit(rlx.grad(loss), device=device)
+    dq, dk, dv = gradient((q, k, v), mask, np.int64(4))
+    want = rlx.jit(rlx.grad(loss), device="reference")((q[4:], k, v), mask[4:], 0)
+    for got, expected in zip((dq[4:], dk, dv), want):
+        np.testing.assert_allclose(got, expected, atol=10 * TOLERANCES.get(dtype, 1e-7))
+    assert not dq[:4].any()
+    assert np.isnan(gradient((q, k, v), mask, np.int64(3))[2]).any()
+
+
 def test_masks_as_arguments(gpu):
     def function(q, k, v, keep, bias):
         return softmax(np.where(keep, product(q, k) + bias, -np.inf)) @ v
