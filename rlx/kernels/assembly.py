@@ -16,10 +16,11 @@ from rlx.kernels.streaming import write_streaming
 from rlx.kernels.tiling import reduces_in_one_pass, tile
 from rlx.kernels.writer import Ready, Writer, needs_wide_indices
 from rlx.lower.gpu import schedule
-from rlx.lower.gpu.effort import flops, traffic
+from rlx.lower.gpu.effort import flops
 from rlx.lower.gpu.schedule import Branch, Gemm, Island, Kernel, Launch, Loop, Schedule, Slot
 from rlx.lower.gpu.target import PROCESSORS
 from rlx.lower.nests import arena
+from rlx.lower.nests.effort import traffic
 from rlx.lower.nests.plan import (
     Choice,
     Nest,
@@ -59,13 +60,7 @@ def assemble(plan: Plan) -> Schedule:
         return Slot(buffer.space, offsets.get(buffer, buffer.place), type or buffer.type)
 
     outputs = tuple(map(locate, plan.outputs))
-    first, last = assembler.lifetimes.first, assembler.lifetimes.last
-    writers = [x for x in flatten(plan.steps) if isinstance(x, Nest | Opaque | Template)]
-    lines = {buffer: step.lines for step in reversed(writers) for buffer in step.writes}
-    tenancies = tuple(
-        schedule.Tenancy(at, x.type, first[x], last[x], lines.get(x, ()))
-        for x, at in offsets.items()
-    )
+    tenancies = arena.tenancies(assembler.lifetimes, offsets, plan.steps)
     steps = _resolve(pending, locate)
     return Schedule(steps, plan.inputs, outputs, plan.constants, arena_bytes, tenancies)
 

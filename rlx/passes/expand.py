@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
-from rlx.ir.types import BOOL, INT64, Shape
+from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, Shape
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
 
 
@@ -25,6 +27,16 @@ def inline_calls(graph: Graph, keep: frozenset[str] = frozenset()) -> Graph:
 def resolve_duplicates(graph: Graph) -> Graph:
     """Let the stores of every scatter run in any order: those to one place are equal or combine."""
     return rewrite(graph, [_store_last_only]) if _uses(graph, ops.scatter) else graph
+
+
+def multiply_and_add(a: Value, b: Value, dtype: np.dtype) -> Value:
+    """A matrix product as a reduction, which fuses more freely."""
+    *batch, rows, depth = a.shape
+    wide = FLOAT32 if a.dtype in HALVES else a.dtype
+    left = ir.reshape_to(a, (*batch, rows, 1, depth))
+    right = ir.reshape_to(ir.move_axis(b, -1, -2), (*batch, 1, b.shape[-1], depth))
+    products = ir.astype(left, wide) * ir.astype(right, wide)
+    return ir.astype(ops.reduce(products, combine=ops.add, axes=(a.ndim,)), dtype)
 
 
 def flat_places(shape: Shape, indices: Sequence[Value]) -> Value:

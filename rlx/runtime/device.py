@@ -11,7 +11,7 @@ import numpy as np
 
 from rlx.errors import Source
 from rlx.ir import Graph, Type
-from rlx.lower.gpu.schedule import Tenancy
+from rlx.lower.nests.arena import Tenancy
 
 
 class DeviceBuffer(ABC):

@@ -10,7 +10,7 @@ from rlx import ir
 from rlx.api.calls.pipeline import Options, optimized
 from rlx.api.graphs.checks import checks_as_outputs
 from rlx.api.reports.figures import places, printable
-from rlx.lower.gpu.schedule import Tenancy
+from rlx.lower.nests.arena import Tenancy
 from rlx.runtime.gpu.device import GpuDevice
 
 #: The picture's plot, the margin around it and a line of text, in pixels.

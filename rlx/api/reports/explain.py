@@ -15,7 +15,7 @@ from rlx.api.reports.figures import MOST_ROWS, places, size, table
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import Source
 from rlx.ir import ops
-from rlx.lower.gpu.schedule import Tenancy
+from rlx.lower.nests.arena import Tenancy
 from rlx.runtime.device import Executable, KernelReport
 from rlx.trace.program import Program
 

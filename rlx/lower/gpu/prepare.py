@@ -21,7 +21,7 @@ from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan
 from rlx.lower.nests.spaces import Tiles, ceiling_divide
 from rlx.passes.complex import split_complex
-from rlx.passes.expand import inline_calls, resolve_duplicates
+from rlx.passes.expand import inline_calls, multiply_and_add, resolve_duplicates
 from rlx.passes.rewrite import Replacement, Rule, rewrite, rewrites
 
 #: A product of this few multiplications is quicker as a reduction, which fuses more freely.
@@ -89,16 +89,11 @@ def _in_pieces(x: Value, axis: int, length: int) -> Value:
 
 @rewrites(ops.matmul)
 def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Replacement:
-    *batch, rows, depth = a.shape
-    columns = b.shape[-1]
+    rows, depth, columns = a.shape[-2], *b.shape[-2:]
     is_thin = min(rows, columns) == 1 or depth <= GPU.max_unrolled
     if kind(dtype) == "f" and not is_thin and rows * columns * depth > MAX_TINY_PRODUCT:
         return None
-    wide = FLOAT32 if a.dtype in HALVES else a.dtype
-    left = ir.reshape_to(a, (*batch, rows, 1, depth))
-    right = ir.reshape_to(ir.move_axis(b, -1, -2), (*batch, 1, columns, depth))
-    products = ir.astype(left, wide) * ir.astype(right, wide)
-    return ir.astype(ops.reduce(products, combine=ops.add, axes=(a.ndim,)), dtype)
+    return multiply_and_add(a, b, dtype)
 
 
 def _tiles(a: Value, b: Value) -> Tiles:

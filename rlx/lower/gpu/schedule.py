@@ -9,6 +9,7 @@ import numpy as np
 
 from rlx.errors import Source
 from rlx.ir import Graph, Type
+from rlx.lower.nests.arena import Tenancy
 
 #: A line of a kernel. What comes before it writes nothing, nor reads what the last kernel writes.
 WAIT_MARK = "# From here on, the kernel before must have finished."
@@ -117,18 +118,6 @@ class Island:
 
 
 Step = Launch | Branch | Loop | Island
-
-
-@dataclass(frozen=True)
-class Tenancy:
-    """An array's place in the arena, and the steps from the first to the last that needs it."""
-
-    offset: int
-    type: Type
-    first: int
-    last: int
-    #: The user's lines behind the step that first writes it.
-    lines: tuple[Source, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import bisect
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from rlx.errors import Source
+from rlx.ir import Type
+from rlx.lower.nests.plan import Nest, Opaque, Step, Template, flatten
 from rlx.lower.nests.spaces import ceiling_divide
 from rlx.lower.nests.terms import Buffer
 
@@ -35,6 +38,18 @@ class Lifetimes:
         self.use(x for x in buffers if self.first.get(x, self.now) <= start)
 
 
+@dataclass(frozen=True)
+class Tenancy:
+    """An array's place in the arena, and the steps from the first to the last that needs it."""
+
+    offset: int
+    type: Type
+    first: int
+    last: int
+    #: The user's lines behind the step that first writes it.
+    lines: tuple[Source, ...] = ()
+
+
 def place(lifetimes: Lifetimes) -> tuple[dict[Buffer, int], int]:
     """The offset of each buffer, and the size of the arena. Each takes the tightest gap."""
     offsets: dict[Buffer, int] = {}
@@ -52,3 +67,14 @@ def place(lifetimes: Lifetimes) -> tuple[dict[Buffer, int], int]:
         heapq.heappush(endings, (lifetimes.last[buffer], (offset, offset + size)))
         total = max(total, offset + size)
     return offsets, total
+
+
+def tenancies(
+    lifetimes: Lifetimes, offsets: Mapping[Buffer, int], steps: Sequence[Step]
+) -> tuple[Tenancy, ...]:
+    writers = [x for x in flatten(steps) if isinstance(x, Nest | Opaque | Template)]
+    lines = {buffer: step.lines for step in reversed(writers) for buffer in step.writes}
+    return tuple(
+        Tenancy(at, x.type, lifetimes.first[x], lifetimes.last[x], lines.get(x, ()))
+        for x, at in offsets.items()
+    )
