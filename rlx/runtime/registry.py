@@ -16,6 +16,7 @@ from rlx.errors import DeviceError
 from rlx.runtime.device import Device
 from rlx.runtime.gpu.device import GpuDevice
 from rlx.runtime.gpu.driver import Driver
+from rlx.runtime.jax_start import starting_jax
 from rlx.runtime.reference import ReferenceDevice
 
 #: The devices, best first, each with the backends that reach it, the usual one first. Every
@@ -40,8 +41,6 @@ DRIVERS = {
 }
 #: The PJRT plug-ins, one of which a device needs. Looking for them is far quicker than asking jax.
 PLUGINS = {"tpu": ("libtpu",), "metal": ("jax_plugins.mps", "jax_plugins.metal_plugin")}
-#: Whether jax claims most of a GPU's memory. It reads this variable once, as it starts.
-PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 _lock = threading.RLock()
 
@@ -115,16 +114,10 @@ def _open(kind: str, number: int, backend: str) -> Device:
 
 
 def _open_xla(name: str) -> Device:
-    """If this is what starts jax, it is told to leave a GPU's memory for rlx's own pool too."""
-    from rlx.runtime.xla import XlaDevice
+    with starting_jax():
+        from rlx.runtime.xla import XlaDevice
 
-    unset = PREALLOCATE not in os.environ
-    os.environ.setdefault(PREALLOCATE, "false")
-    try:
         return XlaDevice(name)
-    finally:
-        if unset:
-            del os.environ[PREALLOCATE]
 
 
 def _driver(kind: str, number: int) -> type[Driver]:

@@ -19,6 +19,7 @@ from rlx.api.graphs.standalone import graph_of
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import TraceError
 from rlx.ir import Graph, Value
+from rlx.runtime.jax_start import import_jax
 from rlx.trace.arrays import operations
 from rlx.trace.flow import subgraphs
 from rlx.trace.host.arguments import Flat
@@ -43,6 +44,7 @@ def to_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     As with `jax.jit`, what it captures is read when it is traced, and results are narrowed to 32
     bits unless jax has 64-bit types enabled. Leaves that are not arrays are compiled in.
     """
+    import_jax()
     import jax
 
     @functools.lru_cache(CACHE_SIZE)

@@ -10,6 +10,7 @@ from rlx.api.export.jax_bridge import to_jax
 from rlx.api.graphs.checks import clear_checks
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
+from rlx.runtime.jax_start import import_jax
 from rlx.trace.arrays.tracer import result
 from rlx.trace.core.runtime_errors import no_error
 from rlx.trace.core.state import current
@@ -34,6 +35,7 @@ def export_stablehlo(
         platforms: those that it is to run on, as for `jax.export.export`.
         with_status: have it return `(result, ok)`, where `ok` is false if `f` would have raised.
     """
+    import_jax()
     import jax
 
     def spec(x: Any) -> jax.ShapeDtypeStruct:

@@ -32,7 +32,6 @@ from rlx.runtime.xla.memory import (
     surroundings_type,
     view,
 )
-from rlx.runtime.xla.settings import restores_x64
 from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
 _NUMBER = Type(INT64)
@@ -73,7 +72,6 @@ class CpuExecutable(XlaExecutable):
     scratch, the shifts and the packs.
     """
 
-    @restores_x64
     def __init__(
         self,
         device: Device,
@@ -182,7 +180,6 @@ class CpuExecutable(XlaExecutable):
         except MemoryError:
             raise call_does_not_fit(self.device.name, nbytes, _arrays(self.graph)) from None
 
-    @restores_x64
     @takes_turns
     def _run_arranged(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         arrays = unwrap(operands)

@@ -15,7 +15,7 @@ from rlx.runtime.device import Device, DeviceBuffer, Executable
 from rlx.runtime.xla.cpu import CpuExecutable
 from rlx.runtime.xla.doubles import with_doubles_on_host
 from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable
-from rlx.runtime.xla.memory import Pool, empty_at
+from rlx.runtime.xla.memory import Pool, device_put, empty_at
 
 #: The names under which jax may know each platform.
 _PLATFORMS = {"metal": ("mps", "METAL")}
@@ -85,8 +85,7 @@ class XlaDevice(Device):
         # On a CPU, XLA adopts an aligned copy as it is, along with the huge pages that NumPy gets.
         copy = empty_at(0, Type(array.dtype, array.shape))
         copy[...] = array
-        with jax.enable_x64(True):
-            return XlaBuffer(self, jax.device_put(copy, self.jax_device))
+        return XlaBuffer(self, device_put(copy, self.jax_device))
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         if self.platform == "cpu":

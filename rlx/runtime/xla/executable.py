@@ -10,11 +10,10 @@ import numpy as np
 
 from rlx.errors import DeviceError
 from rlx.ir import Graph, Type
-from rlx.ir.types import real_dtype
 from rlx.lower.xla import EXACT_OPTIONS, to_jax
 from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report
 from rlx.runtime.xla import stored
-from rlx.runtime.xla.settings import in_x64
+from rlx.runtime.xla.settings import own_settings, quick_own_settings
 from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
 
@@ -22,6 +21,7 @@ class XlaBuffer(DeviceBuffer):
     def __init__(self, device: Device, array: jax.Array) -> None:
         self.device, self.type, self.array = device, Type(array.dtype, array.shape), array
 
+    @quick_own_settings
     def read(self) -> np.ndarray:
         with BUFFERS_LOCK:
             return np.array(self.array, order="C")
@@ -47,6 +47,7 @@ class XlaExecutable(Executable):
             function, self.graph.input_types, self.writes, {} if barriers else EXACT_OPTIONS
         )
 
+    @own_settings
     def _compile(
         self,
         function: Callable[..., Sequence[jax.Array]],
@@ -70,15 +71,13 @@ class XlaExecutable(Executable):
         )
         arguments = [x and jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in types]
         try:
-            with jax.enable_x64(True):
-                self.compiled = stored.compiled(jitted.lower(*arguments), options, self.target)
+            self.compiled = stored.compiled(jitted.lower(*arguments), options, self.target)
         except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
             raise DeviceError(
                 f"XLA cannot compile this function for {self.device.name!r}: {error}",
                 hint="Try another device.",
             ) from error
-        is_wide = any(x and real_dtype(x.dtype).itemsize == 8 for x in types)
-        self._launch = in_x64(self.compiled) if is_wide else self.compiled
+        self._launch = quick_own_settings(self.compiled)
 
     def _call(self, arrays: Sequence[Any], operands: Sequence[Data]) -> list[Any]:
         """The outputs as jax arrays, or as the buffers that they have been written to."""
@@ -95,8 +94,7 @@ class XlaExecutable(Executable):
     @takes_turns
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         if not resident:
-            results = self._call(unwrap(operands), operands)
-            return [x if isinstance(x, XlaBuffer) else to_numpy(x) for x in results]
+            return _on_host(self._call(unwrap(operands), operands))
         # XLA may read an operand after this returns, when the caller is free to change it.
         arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in unwrap(operands)]
         results = self._call(arrays, operands)
@@ -113,6 +111,11 @@ class XlaExecutable(Executable):
 
 def unwrap(operands: Sequence[Any]) -> list[Any]:
     return [x if isinstance(x, np.ndarray) else x.array for x in operands]
+
+
+@quick_own_settings
+def _on_host(results: Sequence[Any]) -> list[Data]:
+    return [x if isinstance(x, XlaBuffer) else to_numpy(x) for x in results]
 
 
 def to_numpy(array: jax.Array) -> np.ndarray:

@@ -19,6 +19,7 @@ import numpy as np
 
 from rlx.ir import Type
 from rlx.ir.types import BFLOAT16
+from rlx.runtime.xla.settings import quick_own_settings
 
 #: XLA uses an operand in place if its address is a multiple of this.
 ALIGNMENT = 64
@@ -26,6 +27,12 @@ ALIGNMENT = 64
 LARGE_BYTES = 1 << 17
 #: The most memory that a pool keeps for later, and in arrays of how many types.
 POOL_BYTES, POOL_TYPES = 2 << 30, 128
+
+
+@quick_own_settings
+def device_put(array: np.ndarray, device: jax.Device) -> jax.Array:
+    with jax.core.eval_context():  # Inside the caller's `jax.jit`, the result would be a tracer.
+        return jax.device_put(array, device)
 
 
 def is_aligned(array: np.ndarray) -> bool:
@@ -87,9 +94,7 @@ class Pool:
             if self._free.get(type):
                 return self._free[type].pop()
         # XLA would borrow aligned memory, and it cannot write its results to borrowed memory.
-        blank = empty_at(type.dtype.itemsize, type)
-        with jax.enable_x64(True):
-            return jax.device_put(blank, self.device).block_until_ready()
+        return device_put(empty_at(type.dtype.itemsize, type), self.device).block_until_ready()
 
     def give(self, array: jax.Array) -> None:
         """Keep `array`, which no computation may still be using."""

@@ -20,6 +20,7 @@ from rlx.passes.rewrite import Rule, rewrite, rewrites, rewrites_any
 from rlx.runtime.device import Data, Device, Executable, Report
 from rlx.runtime.xla.device import refuse_missing_dtype, within_dtypes
 from rlx.runtime.xla.executable import XlaBuffer, unwrap
+from rlx.runtime.xla.settings import own_settings, quick_own_settings
 from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
 _MOVES = (ops.window, ops.update, ops.gather, ops.scatter, ops.concatenate)
@@ -59,6 +60,7 @@ class MeshDevice(Device):
 _device_of = functools.cache(MeshDevice)
 
 
+@own_settings
 def sharded(array: np.ndarray | jax.Array, sharding: Any, *, copy: bool = True) -> MeshBuffer:
     """`array`, laid out as `sharding` says. Without `copy`, the buffer must never be written."""
     if not isinstance(sharding, NamedSharding) and len(getattr(sharding, "device_set", ())) == 1:
@@ -75,7 +77,7 @@ def sharded(array: np.ndarray | jax.Array, sharding: Any, *, copy: bool = True) 
     # On a CPU, jax may go on using the memory of a NumPy array.
     source = array.copy() if isinstance(array, np.ndarray) else array
     try:
-        with BUFFERS_LOCK, jax.enable_x64(True), jax.set_mesh(device.mesh):
+        with BUFFERS_LOCK, jax.set_mesh(device.mesh):
             return MeshBuffer(device, jax.device_put(source, target, may_alias=not copy))
     except ValueError as error:
         raise DeviceError(
@@ -118,10 +120,11 @@ class MeshExecutable(Executable):
         self.has_effects = graph.has_effects
         self._partitions: dict[tuple[Sharding, ...], jax.stages.Compiled] = {}
 
+    @quick_own_settings
     @takes_turns
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         device = self.device
-        with jax.enable_x64(True), jax.set_mesh(device.mesh):
+        with jax.set_mesh(device.mesh):
             # XLA may read an operand after this returns, when the caller is free to change it.
             arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in unwrap(operands)]
             shardings = tuple(getattr(x, "sharding", device.everywhere) for x in arrays)
@@ -136,6 +139,7 @@ class MeshExecutable(Executable):
             jax.effects_barrier()
         return [x if resident or any(x is y for y in operands) else x.read() for x in results]
 
+    @own_settings
     def _partition(self, shardings: Sequence[Sharding]) -> jax.stages.Compiled:
         """What is written keeps its sharding. XLA chooses those of the other results."""
         kept = {output: shardings[position] for output, position in self.writes.items()}
@@ -151,7 +155,8 @@ class MeshExecutable(Executable):
             for x, sharding in zip(self.graph.inputs, shardings, strict=True)
         )
         try:
-            return jitted.lower(*arguments).compile(EXACT_OPTIONS if exact else {})
+            with jax.set_mesh(self.device.mesh):
+                return jitted.lower(*arguments).compile(EXACT_OPTIONS if exact else {})
         except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
             raise DeviceError(
                 f"XLA cannot partition this function over the {self.device.name}: {error}",

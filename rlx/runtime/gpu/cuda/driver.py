@@ -19,6 +19,7 @@ from rlx.runtime.gpu.cuda.fourier import is_transform
 from rlx.runtime.gpu.cuda.graphs import Recording
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
 from rlx.runtime.gpu.modules import Modules
+from rlx.runtime.registry import get_device
 
 #: Older cuda-bindings, which other libraries may bring, take other arguments for graphs.
 OLDEST_BINDINGS = 13
@@ -161,9 +162,10 @@ class CudaDriver(Driver):
     def island(self, step: Island, layout: Layout) -> Action:
         if step.graph.has_effects:
             return super().island(step, layout)
+        device = get_device(f"cuda:{self.number}", "xla")  # This is what may start jax.
         from rlx.runtime.gpu.cuda.islands import through_xla
 
-        return through_xla(self, step, layout)
+        return through_xla(self, device, step, layout)
 
 
 def _capability(device: cu.CUdevice) -> list[int]:

@@ -11,28 +11,25 @@ import numpy as np
 from rlx.ir import Type
 from rlx.ir.types import BFLOAT16
 from rlx.lower.gpu.schedule import Island
+from rlx.runtime.device import Device
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout
-from rlx.runtime.registry import get_device
 from rlx.runtime.xla.executable import XlaBuffer
-from rlx.runtime.xla.settings import restores_x64
+from rlx.runtime.xla.settings import own_settings
 
 
-@restores_x64
-def through_xla(driver: Driver, step: Island, layout: Layout) -> Action:
-    device = get_device(f"cuda:{driver.number}", "xla")
+def through_xla(driver: Driver, device: Device, step: Island, layout: Layout) -> Action:
     executable, types = device.compile(step.graph, {}), step.graph.input_types
 
-    @restores_x64
+    @own_settings
     def run(frame: Frame) -> None:
         # XLA has a stream of its own, so each side waits for the other.
         driver.wait()
-        with jax.enable_x64(True):
-            operands = [
-                XlaBuffer(device, _view(layout.address(slot, frame), type))
-                if type.size
-                else np.empty(type.shape, type.dtype)
-                for slot, type in zip(step.inputs, types, strict=True)
-            ]
+        operands = [
+            XlaBuffer(device, _view(layout.address(slot, frame), type))
+            if type.size
+            else np.empty(type.shape, type.dtype)
+            for slot, type in zip(step.inputs, types, strict=True)
+        ]
         results = executable.run(operands, resident=True)
         for slot, result in zip(step.outputs, results, strict=True):
             assert isinstance(result, XlaBuffer)
