@@ -6,9 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from rlx import ir, passes, progress
@@ -19,6 +18,7 @@ from rlx.api.calls.forms import CACHE_SIZE, Forms, Key
 from rlx.api.calls.pipeline import Options
 from rlx.api.debugging.modes import NANS, PLAIN, modes, switched
 from rlx.api.debugging.nans import call_watched
+from rlx.api.decorated import Decorated
 from rlx.api.graphs.standalone import graph_of
 from rlx.api.reports import advice
 from rlx.api.reports.explain import Explanation, explain
@@ -31,8 +31,11 @@ from rlx.trace.core import budget, containers
 from rlx.trace.core.state import abandon, is_tracing
 from rlx.trace.flow import subgraphs
 from rlx.trace.host.arguments import Flat, flattened
+from rlx.trace.host.edits import Conflict
+from rlx.trace.host.traps import refuse_traps
 from rlx.trace.program import Call, trace_call
 from rlx.trace.python.calls import callee
+from rlx.trace.syntax import texts
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -41,6 +44,9 @@ Positions = int | str | Iterable[int | str]
 
 #: How many compilations it takes to warn that calls keep missing the cache.
 MANY_COMPILATIONS = 12
+#: Those of a `Jitted`. IPython's autoreload may add the last.
+_OWN_ATTRIBUTES = {*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "_function", "_settings"}
+_OWN_ATTRIBUTES |= {"_forms", "_shell", "_on_parts", "__code__"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Settings:
     warns: bool = True
 
 
-class Jitted(Generic[P, R]):
+class Jitted(Decorated, Generic[P, R]):
     """A compiled function. See `rlx.jit`."""
 
     __name__: str
@@ -69,8 +75,9 @@ class Jitted(Generic[P, R]):
         self, function: Callable[P, R], settings: Settings, forms: Forms | None = None
     ) -> None:
         """Any functions that have equal settings may share their `forms`."""
-        functools.update_wrapper(self, function, updated=())
+        super().__init__(function)
         self._function, self._settings, self._forms = function, settings, forms or Forms()
+        self._shell = _Shell(settings, (), self._forms)
 
     @property
     def compilations(self) -> int:
@@ -89,6 +96,10 @@ class Jitted(Generic[P, R]):
                 if on and NANS in on:
                     return call_watched(compiled, flat, self._call(args, kwargs))
                 return compiled(flat)
+            except Conflict:
+                if not compiled.can_repeat:
+                    raise
+                return self(*args, **kwargs)
             except overlap.Overlap:
                 if (parts := overlap.as_parts(args)) is None:
                     raise
@@ -115,8 +126,12 @@ class Jitted(Generic[P, R]):
     def __repr__(self) -> str:
         return f"rlx.jit({self._function!r})"
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        return decorated_name(self) or (Jitted, (self._function, self._settings))
+    def _parts(self) -> tuple[Any, ...]:
+        return self._function, self._settings
+
+    def _take_parts(self, *parts: Any) -> None:
+        vars(self).pop("_on_parts", None)
+        Jitted.__init__(self, *parts)
 
     @hides_frames
     def trace(self, *args: Any, **kwargs: Any) -> ir.Graph:
@@ -152,6 +167,7 @@ class Jitted(Generic[P, R]):
         return Call(self._function, args, kwargs, self._settings.params, self._settings.static)
 
     def _compiled(self, args: Any, kwargs: Any) -> tuple[Compiled, Flat]:
+        refuse_traps()
         visible = flattened(self._function, args, kwargs)
         key = tuple(visible.tokens)
         if found := self._forms.find(key, visible):
@@ -169,8 +185,8 @@ class Jitted(Generic[P, R]):
         like, changed = self._forms.nearest(key, visible)
         name = getattr(self, "__name__", "a function")
         with progress.stage(f"tracing {name}") as tracing:
-            program = trace_call(call, like, changed)
-        flat = program.extended(visible)
+            program, flat = trace_call(call, like, changed)
+        key = tuple(flat.tokens[: len(flat.tokens) - len(program.hidden)])
         device = self._device_for(flat)
         with progress.stage(f"compiling {name} for {device.name}") as compiling:
             compiled = Compiled(program, device, self._settings.options, flat)
@@ -246,13 +262,6 @@ def settings_of(function: Any) -> Settings:
     return dataclasses.replace(own, params=params, static=static)
 
 
-def decorated_name(function: Any) -> str | None:
-    """The name by which to pickle `function`, if it has taken the place of a plain one."""
-    name, module = getattr(function, "__qualname__", ""), sys.modules.get(function.__module__)
-    found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
-    return name if found is function else None
-
-
 def refuse_if_tracing(name: str) -> None:
     if is_tracing():
         raise Error(f"`{name}` cannot be called in compiled code.", hint="Call it outside.")
@@ -271,15 +280,27 @@ class _Shell:
     """A compiled function without the function. A copy of a tree keeps what has been compiled."""
 
     settings: Settings
+    attributes: tuple[str, ...]
     forms: Forms = dataclasses.field(compare=False)
+
+
+def _split(x: Jitted[..., Any]) -> tuple[_Shell, list[Any]]:
+    """Programs keep settings in the attributes of a function, so those come along."""
+    if _OWN_ATTRIBUTES.issuperset(state := vars(x)):
+        return x._shell, [x._function]
+    added = {name: value for name, value in state.items() if name not in _OWN_ATTRIBUTES}
+    return _Shell(x._settings, (*added,), x._forms), [x._function, *added.values()]
+
+
+def _rebuilt(cls: type[Jitted[..., Any]], shell: _Shell, parts: Sequence[Any]) -> Any:
+    made = cls(parts[0], shell.settings, shell.forms)
+    vars(made).update(zip(shell.attributes, parts[1:]))
+    return made
 
 
 containers.CONTAINERS[BoundJitted] = containers.CONTAINERS[functools.partial]
 # Inside a trace a compiled function is the function itself, with whatever that closes over.
-containers.CONTAINERS[Jitted] = containers.Container(
-    lambda x: (_Shell(x._settings, x._forms), [x._function]),
-    lambda cls, shell, parts: cls(parts[0], shell.settings, shell.forms),
-)
+containers.CONTAINERS[Jitted] = containers.Container(_split, _rebuilt)
 
 
 def transformed(transform: Callable[..., Any], fn: Any, *details: Any) -> Jitted[..., Any]:
@@ -380,6 +401,8 @@ def jit(
     def wrap(function: Callable[..., Any]) -> Jitted[..., Any]:
         if not callable(function):
             raise TypeError(f"rlx.jit takes a function, not {type(function).__name__!r}")
+        if inspect.isfunction(function):  # Its file may be edited before the first call.
+            texts.of_file(function.__code__.co_filename, function.__globals__)
         listed = _arguments(function, "params", params), _arguments(function, "static", static)
         return Jitted(function, Settings(device, backend, *listed, Options(precision)))
 

@@ -13,8 +13,11 @@ from typing import Any
 import numpy as np
 
 from rlx.trace.core.containers import CONTAINERS
+from rlx.trace.core.state import UNBOUND
 from rlx.trace.host.arguments import Flat, Resident, Token
 from rlx.trace.host.captures import Root
+from rlx.trace.host.lookups import Lookups, names_in
+from rlx.trace.host.traps import is_trapping, numpy_settings
 from rlx.trace.program import Program
 
 #: From a function, its positional arguments and the others. The result has no tokens.
@@ -24,11 +27,11 @@ Recogniser = Callable[[Any, tuple[Any, ...], dict[str, Any]], Flat | None]
 def recogniser(visible: Sequence[Token], program: Program) -> Recogniser:
     """For calls that have the tokens `visible`, and hidden arguments as `program` had them."""
     code = _Code()
+    code.require(f"not {code.name(is_trapping)}({code.name(numpy_settings)}())")
     code.unpack("function, tuple(kwargs), *args, *kwargs.values()", iter(visible))
+    code.look_up(program.lookups)
     if program.roots:
-        code.unpack(
-            f"map({code.name(Root.read)}, {code.name(program.roots)})", iter(program.hidden)
-        )
+        code.unpack("".join(f"{code.read(x)}, " for x in program.roots), iter(program.hidden))
     distinct = [*code.objects, *code.buffers.values()]
     code.require(f"len({{{', '.join(f'id({x})' for x in distinct)}}}) == {len(distinct)}")
     code.lines += [
@@ -38,7 +41,7 @@ def recogniser(visible: Sequence[Token], program: Program) -> Recogniser:
     ]
     # Unpacking the wrong number of items is a ValueError, and so is reading an empty cell.
     lines = ["def recognise(function, args, kwargs):", " try:", *(f"  {x}" for x in code.lines)]
-    exec("\n".join([*lines, " except ValueError: return"]), code.constants)
+    exec("\n".join([*lines, " except (KeyError, ValueError): return"]), code.constants)
     return code.constants.pop("recognise")
 
 
@@ -62,6 +65,32 @@ class _Code:
 
     def has(self, x: str, **attributes: Any) -> Iterator[str]:
         return (f"{x}.{name} == {self.name(value)}" for name, value in attributes.items())
+
+    def read(self, root: Root) -> str:
+        """An expression for `root.read()`."""
+        if root.name is None:
+            return self.name(root.owner)
+        if type(root.owner) is dict or isinstance(root.owner, type):
+            return f"{self.names_in(root.owner)}.get({self.name(root.name)}, {self.name(UNBOUND)})"
+        return f"{self.name(root.read)}()"
+
+    def names_in(self, owner: Any) -> str:
+        """An instance's `__dict__` can be replaced. That of a class or a module cannot."""
+        is_fixed = isinstance(owner, dict | type | types.ModuleType)
+        return self.name(names_in(owner)) if is_fixed else f"{self.name(owner)}.__dict__"
+
+    def look_up(self, lookups: Lookups) -> None:
+        """Mirrors `Lookups.still_hold`."""
+        name = self.name
+        for owner, expected in lookups.names.values():
+            names = self.names_in(owner)
+            if missing := frozenset(key for key, x in expected.items() if x is UNBOUND):
+                self.require(f"{names}.keys().isdisjoint({name(missing)})")
+            for key, x in expected.items():
+                if x is not UNBOUND:
+                    self.require(f"{names}[{name(key)}] is {name(x)}")
+        for question, subject, answer in lookups.answers.values():
+            self.require(f"{name(question)}({name(subject)}) == {name(answer)}")
 
     def unpack(self, items: str, tokens: Iterator[Token], count: int | None = None) -> None:
         """Match each of `items`: `count` of them, or as many as there are tokens for."""

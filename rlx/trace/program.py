@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -15,12 +16,15 @@ import rlx.trace.python.numpy_callbacks  # noqa: F401 (registers NumPy's functio
 from rlx import ir
 from rlx.errors import Error, Source, TraceError, user_frames
 from rlx.ir.builder import leak_error, root_scope
-from rlx.trace.core import containers
+from rlx.trace.core.budget import Budget
 from rlx.trace.core.state import UNBOUND, LoopDecision, NeedsValues, Trace, activate
 from rlx.trace.flow import branches
+from rlx.trace.host import edits
 from rlx.trace.host.arguments import Flat, Token
 from rlx.trace.host.captures import Namespace, Outside, Root
+from rlx.trace.host.lookups import Lookups
 from rlx.trace.host.results import TreeTemplate
+from rlx.trace.host.traps import refuse_traps
 from rlx.trace.numpy import load_families
 from rlx.trace.python import hooks
 from rlx.trace.python.calls import callee
@@ -53,6 +57,7 @@ class Program:
     #: The hidden arguments, and their tokens.
     roots: tuple[Root, ...]
     hidden: list[Token]
+    lookups: Lookups
     #: The leaf that each input of the graph takes, and the value of each leaf that is built in.
     feeds: tuple[int, ...]
     constants: dict[int, Any]
@@ -63,7 +68,7 @@ class Program:
     #: The outputs that hold the error code and each failure's details, if the call can fail.
     error: int | None
     failures: tuple[tuple[Callable[..., BaseException], tuple[int, ...], Source | None], ...]
-    #: The result, or with `has_changes` also the changed containers and the rebound roots.
+    #: The result, or with `has_changes` also the edits to containers and the rebound roots.
     template: TreeTemplate
     has_changes: bool
     #: What was fixed about each argument, by name, to say why a call needed another trace.
@@ -71,17 +76,13 @@ class Program:
     #: Which loops were rolled or unrolled, and why.
     loops: tuple[LoopDecision, ...]
 
-    def extended(self, flat: Flat) -> Flat:
-        """`flat` with the hidden arguments added."""
-        if self.roots:
-            flat = flat.fork()
-            flat.add(*map(Root.read, self.roots))
-        return flat
-
     def with_hidden(self, flat: Flat) -> Flat | None:
-        """The `extended` call, if the hidden arguments still have the form that was traced."""
-        flat = self.extended(flat)
-        return None if self.roots and flat.tokens != self.hidden else flat
+        """`flat` with the hidden arguments added, if they still have the form that was traced."""
+        if not self.lookups.still_hold():
+            return None
+        flat = flat.fork()
+        flat.add(*map(Root.read, self.roots))
+        return flat if flat.tokens == self.hidden else None
 
     def changed_constants(self, flat: Flat) -> list[int]:
         # Text tells -0.0 from 0.0, and finds NaN equal to itself.
@@ -96,15 +97,13 @@ class Program:
         make, details, source = self.failures[code - 1]
         raise_at(make(*map(output, details)), source)
 
-    def finish(self, outputs: Sequence[Any], flat: Flat) -> Any:
+    def finish_with_changes(
+        self, outputs: Sequence[Any], flat: Flat, write_arrays: Callable[[], None]
+    ) -> Any:
         """The call's result, after making the changes that it made to Python objects."""
-        built = self.template.build(outputs, flat.objects)
-        if not self.has_changes:
-            return built
-        outcome, changed, rebound = built
-        for thing, description, children in changed:
-            containers.container_of(thing).fill(thing, description.thing, children)  # type: ignore[union-attr, misc]
-        for position, value in rebound.items():
+        outcome, changed, rebound = self.template.build(outputs, flat.objects)
+        edits.apply(changed, write_arrays)
+        for position, value in rebound:
             if value is not UNBOUND:
                 self.roots[position].write(value)
         return outcome
@@ -122,8 +121,13 @@ def raise_at(error: BaseException, source: Source | None) -> NoReturn:
     raise AssertionError
 
 
-def trace_call(call: Call, like: Program | None = None, changed: Collection[int] = ()) -> Program:
-    """Trace a call. Python numbers that have `changed` since the program `like` become inputs."""
+def trace_call(
+    call: Call, like: Program | None = None, changed: Collection[int] = ()
+) -> tuple[Program, Flat]:
+    """Trace a call. Python numbers that have `changed` since the program `like` become inputs.
+
+    The call comes back flat as it was traced, since another thread may be changing its containers.
+    """
     load_families()
     roots = like.roots if like else ()
     traced = {*changed, *(like.feeds if like else ())}
@@ -131,10 +135,11 @@ def trace_call(call: Call, like: Program | None = None, changed: Collection[int]
     while True:
         with root_scope() as scope:
             trace = Trace(scope)
+            scope.rewriter = functools.partial(_before_each_op, trace.budget)
             outside = trace.outside = Outside(trace, hooks, traced, pinned)
             try:
                 with activate(trace):
-                    return _trace(call, trace, roots)
+                    return _trace(call, trace, roots), outside.flat
             except NeedsValues as needed:
                 pinned |= {outside.feeds[x] for x in needed.inputs}
             except Exception as error:
@@ -145,6 +150,11 @@ def trace_call(call: Call, like: Program | None = None, changed: Collection[int]
                 pinned |= {outside.feeds[x] for x in trace.pinnable}
             outside.refuse_changes(outside.consulted)  # The next attempt would repeat them.
             roots = tuple(outside.roots)
+
+
+def _before_each_op(budget: Budget, *node: Any) -> None:
+    refuse_traps()  # A decorator or a saved `np.errstate` may have switched them on.
+    budget.count_operation()
 
 
 def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
@@ -179,7 +189,7 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
     outcome = call.export(outcome)
     changed, rebound = outside.changes()
     has_changes = bool(changed or rebound)
-    exported = (outcome, changed, rebound) if has_changes else outcome
+    exported = (outcome, changed, [*rebound.items()]) if has_changes else outcome
     template = TreeTemplate(exported, outside.objects, outside.arguments)
     _refuse_escaping_code(template)
     outputs, inputs = list(template.values), {x: i for i, x in enumerate(outside.feeds)}
@@ -200,6 +210,7 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
         graph=trace.scope.close(outputs, name=getattr(call.function, "__name__", "")),
         roots=tuple(outside.roots),
         hidden=outside.flat.tokens[visible:],
+        lookups=outside.lookups,
         feeds=tuple(outside.feeds.values()),
         constants=outside.constants,
         pinned=frozenset(outside.pinned),

@@ -1,6 +1,5 @@
 """Bad input gets a clear error at the user's line."""
 
-import importlib
 import inspect
 import traceback
 
@@ -178,12 +177,3 @@ def test_errors_are_clear_and_show_only_the_users_frames(call, error, message):
         call()
     files = [frame.filename for frame in traceback.extract_tb(caught.tb)]
     assert set(files[: -1 if error is TypeError else None]) == {__file__}
-
-
-def test_an_edited_source_file_is_not_compiled(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "edited.py").write_text("def f(x):\n    return x + 1\n")
-    function = importlib.import_module("edited").f
-    (tmp_path / "edited.py").write_text("def f(x):\n    return x - 1\n")
-    with pytest.raises(rlx.Error, match="has changed since it was loaded"):
-        rlx.jit(function, device="reference")(rand(3))

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -121,12 +122,16 @@ def test_a_call_on_numpy_arrays_inside_jax_jit():
 
 
 def test_a_global_debug_nans_still_serves_the_users_own_jax():
-    log = jax.jit(jax.numpy.log)
-    jax.config.update("jax_debug_nans", True)
-    try:
+    def work():
+        log = jax.jit(jax.numpy.log)
         log(1.0), log(1.0)
         check_roots()
         with pytest.raises(FloatingPointError):
             log(-1.0)
+
+    jax.config.update("jax_debug_nans", True)
+    try:
+        with ThreadPoolExecutor() as pool:  # In this thread, jax's own context has undone it.
+            pool.submit(work).result()
     finally:
         jax.config.update("jax_debug_nans", False)

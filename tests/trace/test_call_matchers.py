@@ -11,6 +11,7 @@ import numpy as np
 import rlx
 from rlx.trace.call_matchers import recogniser
 from rlx.trace.host.arguments import flattened
+from rlx.trace.host.lookups import Lookups
 
 Point = collections.namedtuple("Point", "x y")
 SCALE = np.ones(3)
@@ -46,7 +47,7 @@ def values():
 
 
 def test_every_pair_of_arguments():
-    program = types.SimpleNamespace(roots=())
+    program = types.SimpleNamespace(roots=(), lookups=Lookups())
     firsts = [recogniser(flattened(values, (x,), {}).tokens, program) for x in values()]
     for (i, recognise), (j, x) in itertools.product(enumerate(firsts), enumerate(values())):
         found = recognise(values, (x,), {})

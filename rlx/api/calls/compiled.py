@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -65,13 +66,28 @@ class Compiled:
             outputs = self._attach_errors(operands, outputs)
         elif program.error is not None and (code := int(outputs[program.error])):
             program.raise_failure(code, outputs.__getitem__)
+        if program.has_changes:
+            write = functools.partial(self._write_arrays, leaves, operands, outputs, contested)
+            return program.finish_with_changes(outputs, flat, write)
+        if self.host_writes:
+            self._write_arrays(leaves, operands, outputs, contested)
+        return program.template.build(outputs, flat.objects)
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether a run leaves no mark until its results are written back."""
+        only_on_host = len(self.host_writes) == len(self.program.writes)
+        return only_on_host and not self.program.graph.has_effects
+
+    def _write_arrays(
+        self, leaves: list[Any], operands: list[Any], outputs: list[Any], contested: list[int]
+    ) -> None:
         for output, operand in self.host_writes.items():
-            target = leaves[program.feeds[operand]]
+            target = leaves[self.program.feeds[operand]]
             if operand in contested:
                 write_back.write_changes(target, operands[operand], outputs[output])
             else:
                 target[...] = outputs[output]
-        return program.finish(outputs, flat)
 
     def _attach_errors(self, operands: list[Any], outputs: list[Any]) -> list[Array]:
         """Results carry the errors of this call and of those before it, to be raised when read."""

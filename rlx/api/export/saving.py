@@ -47,7 +47,7 @@ def save(f: Callable[..., Any], path: str | os.PathLike[str], /, *args: Any, **k
     (captured := Flat()).add(function)
     given = range(len(captured.leaves), len(flattened(function, call.args, call.kwargs).leaves))
     recorder.names = _names(call)
-    archive.write(target, *recorder.document(call, trace_call(call, changed=given)))
+    archive.write(target, *recorder.document(call, *trace_call(call, changed=given)))
 
 
 def _names(call: Call) -> list[str]:
@@ -86,8 +86,8 @@ class _Recorder:
 
     def finish(self, outcome: Any) -> None:
         outside, numbers = current().outside, self.numbers
-        containers, rebound = outside.changes()
-        changed = [thing for thing, *_ in containers]
+        edits, rebound = outside.changes()
+        changed = {id(thing): thing for _, thing, *_ in edits}.values()
         written: list[Any] = [x for storage, x in outside.inputs.items() if storage.read() is not x]
         outer = [
             *(f"`{outside.roots[position].name}`" for position in rebound),
@@ -115,7 +115,9 @@ class _Recorder:
                     self.rules[rule] = rule()
                     self._trace_rules(rule().nodes, orders - 1)
 
-    def document(self, call: Call, program: Program) -> tuple[dict[str, Any], list[Any]]:
+    def document(
+        self, call: Call, program: Program, flat: Flat
+    ) -> tuple[dict[str, Any], list[Any]]:
         traced, outputs = program.graph, list(self.outputs)
 
         @functools.cache
@@ -142,7 +144,7 @@ class _Recorder:
             for make, details, at in (program.failures if program.error is not None else ())
         ]
         error = None if program.error is None else output(program.error)
-        graph = passes.eliminate_dead_code(closed_over(call, program, self.inputs, outputs))
+        graph = passes.eliminate_dead_code(closed_over(flat, program, self.inputs, outputs))
         for node in graph.walk():
             if node.op is ir.ops.print_ and not isinstance(node.attrs["show"], text.Show):
                 what = "A warning or a log line cannot be saved."

@@ -20,7 +20,7 @@ from rlx.trace.arrays.tracer import Tracer, supported_dtype
 from rlx.trace.core import budget, containers
 from rlx.trace.core.state import current
 from rlx.trace.flow import subgraphs
-from rlx.trace.host.arguments import borrowed, flattened
+from rlx.trace.host.arguments import Flat, borrowed
 from rlx.trace.program import Call, Program, trace_call
 
 #: The input of a gradient's graph that weighs the loss.
@@ -53,18 +53,18 @@ def graph_of(call: Call) -> Graph:
 
     call = with_placeholders(call)._replace(export=export)
     with budget.deep_stack():
-        program = trace_call(call)
+        program, flat = trace_call(call)
     given = set(map(id, containers.leaves((call.args, call.kwargs))))
-    inputs = [x for x, leaf in _leaves(call, program).items() if id(leaf) in given]
-    return closed_over(call, program, inputs, outputs)
+    inputs = [x for x, leaf in _leaves(flat, program).items() if id(leaf) in given]
+    return closed_over(flat, program, inputs, outputs)
 
 
 def closed_over(
-    call: Call, program: Program, inputs: Sequence[ir.Input], outputs: Sequence[Value]
+    flat: Flat, program: Program, inputs: Sequence[ir.Input], outputs: Sequence[Value]
 ) -> Graph:
     """The program's graph between these of its values. Its other inputs become constants."""
     traced = dataclasses.replace(program.graph, outputs=tuple(outputs))
-    leaves = _leaves(call, program)
+    leaves = _leaves(flat, program)
 
     def closed(*values: Value) -> list[Value]:
         fed = dict(zip(inputs, values))
@@ -73,8 +73,7 @@ def closed_over(
     return ir.build(closed, inputs, traced.name)
 
 
-def _leaves(call: Call, program: Program) -> dict[ir.Input, Any]:
-    flat = program.extended(flattened(call.function, call.args, call.kwargs))
+def _leaves(flat: Flat, program: Program) -> dict[ir.Input, Any]:
     return {x: flat.leaves[position] for x, position in zip(program.graph.inputs, program.feeds)}
 
 

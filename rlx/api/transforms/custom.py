@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlx import ir, transforms
-from rlx.api.jit import decorated_name, transformed
+from rlx.api.decorated import Decorated
+from rlx.api.jit import transformed
 from rlx.errors import Error
 from rlx.ir.types import kind
 from rlx.trace.arrays import operations
@@ -83,17 +84,21 @@ def _without_errors(make: Callable[[], Staged]) -> Staged:
         error.value = pending
 
 
-class _Custom:
+class _Custom(Decorated):
     """What both kinds share. The function's effects happen once, and its rules have none."""
 
     def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
-        functools.update_wrapper(self, fun, updated=())
+        super().__init__(fun)
         self.fun, self.nondiff_argnums = fun, tuple(nondiff_argnums)
         self.rules: tuple[Callable[..., Any], ...] = ()
         self.is_used = False
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        return decorated_name(self) or (type(self), (self.fun,), vars(self))
+    def _parts(self) -> tuple[Any, ...]:
+        return self.fun, self.nondiff_argnums, self.rules
+
+    def _take_parts(self, *parts: Any) -> None:
+        _Custom.__init__(self, *parts[:2])
+        self.rules = parts[2]
 
     def _define(self, *rules: Callable[..., Any]) -> None:
         if self.is_used:
@@ -111,6 +116,8 @@ class _Custom:
                 f"`{self.fun.__name__}` has no rule yet.", hint=f"Call `{self.definer}` first."
             )
         self.is_used = True
+        for name in "fun", "nondiff_argnums", "rules":  # Autoreload replaces them.
+            current().outside.lookups.find(self, name)
         bound = inspect.signature(self.fun).bind(*args, **kwargs)
         bound.apply_defaults()
         if named := kwargs.keys() & bound.kwargs.keys():

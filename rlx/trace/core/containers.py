@@ -11,6 +11,7 @@ import argparse
 import collections
 import enum
 import functools
+import gc
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from rlx.trace.flow.row_formats import RowFormat
 
 Split = tuple[Hashable, Sequence[Any]]
+
+_BUILTIN_CLASSES = {dict, collections.OrderedDict, list, set, collections.deque}
 
 
 class Container(NamedTuple):
@@ -156,8 +159,14 @@ def refuse_array_like(x: Any) -> None:
         )
 
 
+def builtin_class(x: Any) -> Any:
+    """Whose methods to fill a container with. A subclass's own would do their work twice."""
+    return next(base for base in type(x).__mro__ if base in _BUILTIN_CLASSES)
+
+
 def _split_dict(x: dict[Any, Any]) -> Split:
     """Strings and ints as keys are the description. Other keys are children, like the values."""
+    x = dict.copy(x)  # One step, in which no other thread can add a key.
     keys = tuple(x)
     if {str, int}.issuperset(map(type, keys)):
         return keys, list(x.values())
@@ -168,14 +177,15 @@ def _fill_dict(x: dict[Any, Any], keys: Any, children: Sequence[Any]) -> None:
     keys, values = (children[::2], children[1::2]) if keys is None else (keys, children)
     # Clear it only if the keys differ, since that would derail a loop that is running over it.
     if list(map(id, x)) != list(map(id, keys)):
-        x.clear()
+        builtin_class(x).clear(x)
+    store = builtin_class(x).__setitem__
     for key, value in zip(keys, values):
-        x[key] = value
+        store(x, key, value)
 
 
 def _fill_sequence(x: Any, _: Any, children: Sequence[Any]) -> None:
-    x.clear()
-    (x.update if isinstance(x, set) else x.extend)(children)
+    (cls := builtin_class(x)).clear(x)
+    (cls.update if cls is set else cls.extend)(x, children)
 
 
 def _split_defaultdict(x: Any) -> Split:
@@ -258,7 +268,10 @@ CONTAINERS: dict[type, Container | None] = {
     slice: Container(lambda x: (None, [x.start, x.stop, x.step]), lambda cls, _, ends: cls(*ends)),
     types.CellType: Container(_split_cell, _empty, _fill_cell),
     types.SimpleNamespace: _object(types.SimpleNamespace)._replace(make=_empty),
-    argparse.Namespace: _object(argparse.Namespace),
+    **{x: _object(x) for x in (argparse.Namespace, collections.ChainMap, collections.UserDict)},
+    types.MappingProxyType: Container(
+        lambda x: (None, gc.get_referents(x)), lambda cls, _, parts: cls(*parts)
+    ),
     types.MethodType: Container(
         lambda x: (None, [x.__func__, x.__self__]), lambda cls, _, parts: cls(*parts)
     ),
@@ -282,13 +295,17 @@ def _with_attributes(base: Container) -> Container:
     def split(x: Any) -> Split:
         description, children = base.split(x)
         state = getattr(x, "__dict__", {})
-        state = {} if state is x else state
+        if state is x:  # After `self.__dict__ = self`, its items are its attributes.
+            return (description, None), children
         return (description, tuple(state)), [*state.values(), *children]
 
     def fill(x: Any, description: Any, children: Sequence[Any]) -> None:
         assert base.fill
-        base.fill(x, description[0], children[len(description[1]) :])
-        getattr(x, "__dict__", {}).update(_attributes(zip(description[1], children)))
+        if description[1] is None:
+            object.__setattr__(x, "__dict__", x)
+        names = description[1] or ()
+        base.fill(x, description[0], children[len(names) :])
+        getattr(x, "__dict__", {}).update(_attributes(zip(names, children)))
 
     return Container(split, _empty, fill)
 

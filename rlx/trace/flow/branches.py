@@ -298,12 +298,9 @@ def special(x: Any, name: str) -> Callable[..., Any] | None:
     if not isinstance(method, types.FunctionType):
         return None
     derived = method.__globals__ is vars(functools) and not method.__closure__  # `total_ordering`
-    return types.MethodType(
-        current().outside.converted(in_python(functools)[method.__code__.co_name])
-        if derived
-        else method,
-        x,
-    )
+    if derived:
+        method = current().outside.converted(in_python(functools)[method.__code__.co_name])
+    return types.MethodType(current().outside.followed(method), x)
 
 
 def is_builtin_type(cls: type) -> bool:

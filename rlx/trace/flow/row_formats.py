@@ -63,7 +63,7 @@ class RowFormat:
         self._strides = list(map(_strides, _stored_leaves(self.item)))
         #: The storages of the arrays that have been written, and whether one may have come twice.
         self._sources: set[Storage] = set()
-        self._repeats = False
+        self.repeats = False
         #: Whether the stacks must keep their size, rather than be enlarged for a later loop.
         self.is_sized = strict
         if any(axes.is_ragged(x.shape) for x in self.leaf_types) or not self._fits(item):
@@ -97,9 +97,9 @@ class RowFormat:
                 _set_row(stack, row, _converted(x, stack.dtype))
             for array in options_of(x):
                 if isinstance(array, Tracer) and array.kind is Kind.ARRAY:
+                    self._note_source(array.storage, stack.storage)
                     # Python's list holds the array itself, and would see a later write to it.
                     entangle(stack.storage, array.storage)
-                    self._note_source(array.storage)
 
     def read(self, stacks: Sequence[Tracer], row: Start) -> Any:
         """The item in a row. Its arrays are views of the stacks."""
@@ -111,7 +111,7 @@ class RowFormat:
             view = _row(stacks[leaf], row)
             if isinstance(signature, ArraySignature):
                 # A storage that is its own twin refuses writes, which might reach two rows.
-                if self._repeats and view.storage not in view.storage.twins:
+                if self.repeats and view.storage not in view.storage.twins:
                     view.storage.twins.append(view.storage)
                 return Tracer(view.storage, view.map._replace(strides=self._strides[leaf]))
             # A number at a known row stays a view, so that `np.array` of many is one slice. Any
@@ -195,14 +195,15 @@ class RowFormat:
         if (self._strides, self._variants) != before:
             current().revised_formats.append(self.born)
 
-    def _note_source(self, storage: Storage) -> None:
+    def _note_source(self, storage: Storage, stack: Storage) -> None:
         """An array may be in two rows if it was written before, or is older than the loop."""
-        trace, sources = current(), {*with_hubs(storage), *storage.twins}
+        trace, sources = current(), {y for x in with_hubs(storage) for y in (x, *x.twins)}
         start = max((region.start for region in trace.regions if region.is_loop), default=0)
-        again = sources & self._sources or any(x.born < start for x in with_hubs(storage))
+        is_older = any(x.born < start for x in with_hubs(storage))
+        again = is_older or stack in sources or sources & self._sources
         self._sources.update(with_hubs(storage))
-        if again and not self._repeats:
-            self._repeats = True
+        if again and not self.repeats:
+            self.repeats = True
             trace.revised_formats.append(self.born)
 
 

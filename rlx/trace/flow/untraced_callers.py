@@ -27,7 +27,7 @@ from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import refuse_failures
 from rlx.trace.core.state import UNBOUND, NeedsValues, Retrace, current
 from rlx.trace.flow.branches import Unreachable, special
-from rlx.trace.syntax.source import nested_code
+from rlx.trace.syntax.source import is_from_dataclass, nested_code
 
 #: A refusal, or a signal of the tracer's own, is not for the program to swallow.
 UNCATCHABLE = (Error, Unreachable, NeedsValues, Retrace)
@@ -211,7 +211,7 @@ def _vet(frame: types.FrameType, event: str, _: Any) -> None:
     code = frame.f_code
     if event != "call" or type(frame.f_globals) is not dict or is_library_file(code.co_filename):
         return
-    if (code.co_filename, code.co_name) == ("<string>", "__init__"):  # A dataclass's own.
+    if is_from_dataclass(code) and code.co_name == "__init__":
         return
     steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
     namespace, local = current().outside.namespace(frame.f_globals), frame.f_locals

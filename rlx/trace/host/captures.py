@@ -6,7 +6,10 @@ arguments is recorded as a hidden argument, and whatever it changes is replayed 
 
 from __future__ import annotations
 
+import builtins
 import itertools
+import operator
+import sys
 import types
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -27,17 +30,21 @@ from rlx.trace.arrays.tracer import (
     supported_dtype,
 )
 from rlx.trace.core import containers
-from rlx.trace.core.python_state import Contents, SavedContents
 from rlx.trace.core.state import UNBOUND, Trace
-from rlx.trace.host import fingerprints
+from rlx.trace.host import edits, fingerprints, unrewritten
 from rlx.trace.host.arguments import Builder, Flat, Token, is_user_function
+from rlx.trace.host.lookups import Lookups
 from rlx.trace.syntax.expressions import HOOKS
+from rlx.trace.syntax.source import is_from_dataclass, nested_code
 from rlx.trace.syntax.statements import rewritten
 
 #: A smaller int is not the `id` of an array or a container.
 _LEAST_ADDRESS = 1 << 24
 #: The name under which the fingerprint of a library's object is a hidden argument.
 _STATE = "<state>"
+#: The built-ins that would give code without source a wrong answer for a traced value.
+_STOOD_IN_FOR = (isinstance, type, print)
+_bases = operator.attrgetter("__mro__")
 
 
 class Root(NamedTuple):
@@ -84,10 +91,16 @@ class Namespace(dict[str, Any]):
             self[HOOKS] = outside.hooks
 
     def __missing__(self, name: str) -> Any:
-        if (value := self.outside.read(Root(self.owner, name))) is UNBOUND:
-            raise KeyError(name)
-        self[name] = value
-        return value
+        outside = self.outside
+        if (value := outside.read(Root(self.owner, name))) is not UNBOUND:
+            self[name] = value
+            return value
+        if type(self.owner) is dict:  # Python tries the built-ins next.
+            builtin = outside.lookups.find(builtins, name)
+            needs_stand_in = sys._getframe(1).f_code in outside.unrewritten
+            if needs_stand_in and any(builtin is x for x in _STOOD_IN_FOR):
+                return outside.hooks.callee(builtin)
+        raise KeyError(name)
 
 
 class Outside(Builder):
@@ -101,6 +114,9 @@ class Outside(Builder):
         self.trace, self.hooks, self.traced, self.pinned = trace, hooks, traced, pinned
         self.flat, self.count = Flat(), 0
         self.roots: list[Root] = []
+        self.lookups = Lookups()
+        #: The user's code that runs as it is.
+        self.unrewritten: set[types.CodeType] = set()
         #: Which leaf each input of the graph is, and the value of each leaf that is a constant.
         self.feeds: dict[ir.Value, int] = {}
         self.constants: dict[int, Any] = {}
@@ -109,6 +125,8 @@ class Outside(Builder):
         self.inputs: dict[Storage, ir.Value] = {}
         self.summary: dict[str, Any] = {}
         self.label, self.is_param = "", False
+        #: By `id`: objects that get attributes on some paths only, and those names as they came.
+        self.reordered: dict[int, tuple[Any, list[str]]] = {}
         #: Where the function first called `id`, which gives that of a copy.
         self.took_id: Source | None = None
         #: The objects whose hidden state has been read, by `id`; and those of them for which the
@@ -117,7 +135,8 @@ class Outside(Builder):
         self._consulted_on_paths: dict[int, tuple[Any, Source | None]] = {}
         self._copies: dict[tuple[int, str | None], Any] = {}
         self._namespaces: dict[int, Namespace] = {}
-        self._entered: list[tuple[Contents, SavedContents]] = []
+        #: The copies of mutable containers as they came in, by their position among the objects.
+        self._entered: dict[int, edits.Saved] = {}
         self._opaque: set[int] = set()
         self._labels: dict[str, int] = {}
 
@@ -131,10 +150,9 @@ class Outside(Builder):
         constants = len(self.constants)
         copy = self.build(iter(added))
         self.summary[label] = added, [*itertools.islice(self.constants.values(), constants, None)]
-        mutable = (
-            Contents(thing) for thing in self.objects[objects:] if containers.is_mutable(thing)
-        )
-        self._entered += [(place, place.get()) for place in mutable]
+        for position, thing in enumerate(self.objects[objects:], objects):
+            if containers.is_mutable(thing):
+                self._entered[position] = edits.save(thing)
         return copy
 
     def read(self, root: Root) -> Any:
@@ -188,29 +206,56 @@ class Outside(Builder):
         real = is_user_function(function) and not isinstance(function.__globals__, Namespace)
         return self.read(Root(function, None)) if real else function
 
-    def class_attribute(self, cls: type, name: str) -> Any:
-        """The attribute as a user's class defines it, before any descriptor is applied."""
-        for base in cls.__mro__:
+    def followed(self, copy: Any) -> Any:
+        """What to call for the copy of a function."""
+        if copy.__code__ not in self.unrewritten:
+            return copy
+        return lambda *args, **kwargs: unrewritten.run(copy, *args, **kwargs)
+
+    def class_attribute(self, cls: type, name: str, after: type | None = None) -> Any:
+        """The attribute as a user's class defines it, before any descriptor is applied.
+
+        As for `super`, the search may start `after` one of the bases.
+        """
+        bases = cls.__mro__
+        if containers.is_user_class(cls) and not self.trace.birth(cls):
+            self.lookups.ask(_bases, cls)
+        for base in bases[bases.index(after) + 1 :] if after else bases:
+            is_users, is_new = containers.is_user_class(base), self.trace.birth(base)
             if name in vars(base) or name in self._namespaces.get(id(base), ()):
-                if not containers.is_user_class(base):
+                if not is_users:
                     break
-                return vars(base)[name] if self.trace.birth(base) else self.namespace(base)[name]
+                return vars(base)[name] if is_new else self.namespace(base)[name]
+            if is_users and not is_new:
+                self.lookups.find(base, name)
         return UNBOUND
 
-    def changes(self) -> tuple[list[Any], dict[int, Any]]:
-        """The containers that changed, with their parts; and the roots that were rebound."""
+    def copies(self) -> list[Any]:
+        """Those of the mutable arguments, and of the hidden ones."""
+        return [*self.objects, *self._copies.values()]
+
+    def has_rebound(self, owner: Any, name: str) -> bool:
+        copy = self._copies.get((id(owner), name), UNBOUND)
+        return id(owner) in self._namespaces and self.namespace(owner).get(name, copy) is not copy
+
+    def has_changed(self, original: Any) -> bool:
+        """Whether the function has changed its copy of an array or a container."""
+        if (position := self.flat.seen.get(id(original))) is None:
+            return False
+        if isinstance(copy := self.objects[position], Tracer):
+            return copy.storage.read() is not self.inputs[copy.storage]
+        return position in self._entered and bool(edits.between(copy, self._entered[position]))
+
+    def changes(self) -> tuple[list[edits.Edit], dict[int, Any]]:
+        """The edits that were made to containers, and the roots that were rebound."""
         self.refuse_changes(self._consulted_on_paths)
-        changed = []
-        for place, before in self._entered:
-            if not (after := place.get()).are(before):
-                changed.append(
-                    (place.owner, containers.ByIdentity(after.description), after.children)
-                )
-        rebound = {}
-        for position, (owner, name) in enumerate(self.roots):
-            copy = self._copies[id(owner), name]
-            if name and (value := self.namespace(owner).get(name, copy)) is not copy:
-                rebound[position] = value
+        entered = self._entered.items()
+        changed = [x for i, before in entered for x in edits.between(self.objects[i], before)]
+        rebound = {
+            position: self.namespace(owner)[name]
+            for position, (owner, name) in enumerate(self.roots)
+            if name and self.has_rebound(owner, name)
+        }
         if self.took_id:
             self._refuse_addresses([self.flat.leaves, self.flat.objects, changed, rebound])
         return changed, rebound
@@ -281,6 +326,9 @@ class Outside(Builder):
         *cells, defaults, keyword_defaults, attributes = parts
         named = dict(zip(code.co_freevars, cells))
         new = rewritten(code, scope.thing)
+        # What `dataclasses` and `namedtuple` generate touches nothing but its arguments.
+        if new is code and not (is_from_dataclass(code) or "_tuple_new" in code.co_names):
+            self.unrewritten.update(nested_code(code))
         closure = tuple(named.get(name) or types.CellType() for name in new.co_freevars)
         function = types.FunctionType(new, self.namespace(scope.thing), None, defaults, closure)
         function.__kwdefaults__ = keyword_defaults

@@ -12,6 +12,8 @@ import types
 from collections.abc import ItemsView, KeysView, Mapping, ValuesView
 from typing import Any
 
+from numpy.lib.npyio import NpzFile
+
 _PROTOCOL = 5
 
 
@@ -34,6 +36,10 @@ class _Pickler(pickle.Pickler):
             "numpy.random"
         ):
             return _named, (id(x),)
+        if type(x).__module__.startswith("rlx.") and callable(x):
+            return _named, (id(x),)
+        if isinstance(x, NpzFile):  # Reading moves the file's position, and changes nothing else.
+            return _named, (id(x), x.zip is None)
         try:
             reduced = x.__reduce_ex__(_PROTOCOL)
         except (TypeError, RuntimeError, pickle.PickleError):

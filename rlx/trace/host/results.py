@@ -95,12 +95,10 @@ class TreeTemplate:
         exporter: _Exporter | None = None,
     ) -> None:
         flat = _flat(tree, known)
-        exporter = exporter or _Exporter(known, arguments, flat.leaves)
+        exporter = exporter or _Exporter(known, arguments, flat)
         self.tokens, self.values = flat.tokens, exporter.values
         self.recipes = list(map(exporter.recipe, flat.leaves))
-        plain = all(
-            x[0] == "traced" or (x[0] == "tree" and x[1] in (list, tuple)) for x in flat.tokens
-        )
+        plain = all(_is_plain(token, len(known)) for token in flat.tokens)
         self._quick = _nested(iter(self.tokens), iter(self.recipes)) if plain else None
 
     def build(self, values: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
@@ -120,10 +118,22 @@ def _flat(tree: Any, known: Sequence[Any]) -> Flat:
     return flat
 
 
+def _is_plain(token: Token, known: int) -> bool:
+    """Whether `_nested` can make it, which keeps no list of the objects that it has made."""
+    if token[0] == "again":
+        return token[1] < known
+    return token[1] in (list, tuple) if token[0] == "tree" else token[0] != "resident"
+
+
 def _nested(tokens: Iterator[Token], recipes: Iterator[Recipe]) -> Recipe:
-    """One recipe for lists and tuples of arrays, which is what most calls return."""
+    """One recipe for lists and tuples of leaves, which is what most calls return and change."""
     tag, *details = next(tokens)
-    if tag == "traced":
+    if tag == "again":
+        return lambda values, objects: objects[details[0]]
+    if tag in ("atom", "opaque"):
+        thing = details[0].thing if tag == "opaque" else details[0]
+        return lambda values, objects: thing
+    if tag != "tree":
         return next(recipes)
     cls, _, count = details
     parts = [_nested(tokens, recipes) for _ in range(count)]
@@ -163,22 +173,30 @@ def _memory_order(x: Tracer) -> list[int] | None:
 
 class _Exporter:
     def __init__(
-        self, known: Sequence[Any], arguments: Mapping[Storage, int] | None, leaves: list[Any]
+        self, known: Sequence[Any], arguments: Mapping[Storage, int] | None, flat: Flat
     ) -> None:
         self.values: list[ir.Value] = []
         self.known, self.arguments = known, arguments or {}
         self.shares = arguments is not None
+        #: The storages that come out whole rather than only in parts.
+        self.wholes: set[Storage] = set()
+        #: Those whose rows are the items of a list, and whether two items may be one array.
+        self.stacks: dict[Storage, bool] = {}
         #: How many of the arrays can be in each storage at once.
-        self.uses = self.count_uses(leaves) if self.shares else Counter()
+        self.uses = self.count_uses(flat) if self.shares else Counter()
         self.bases: dict[Storage, int] = {}
 
-    def count_uses(self, leaves: list[Any]) -> Counter[Storage]:
+    def count_uses(self, flat: Flat) -> Counter[Storage]:
         uses: Counter[Storage] = Counter()
-        for x in leaves:
+        for tail in (x[-1] for x in flat.objects if has_tail(x)):
+            self.stacks |= dict.fromkeys((x.storage for x in tail.stacks), tail.format.repeats)
+        for x in flat.leaves:
             if isinstance(x, Tracer):
                 uses.update(with_hubs(x.storage))
+                if x.dims == x.storage.type.shape and x.storage not in self.stacks:
+                    self.wholes.update(with_hubs(x.storage))
             elif isinstance(x, Either):
-                options = (_flat(option, self.known).leaves for option in x.options.values())
+                options = (_flat(option, self.known) for option in x.options.values())
                 uses.update(functools.reduce(operator.or_, map(self.count_uses, options)))
         return uses
 
@@ -246,13 +264,33 @@ class _Exporter:
 
         def guarded(values: Sequence[Any], objects: Sequence[Any]) -> Any:
             found = recipe(values, objects)
-            return found.read_only() if isinstance(found, Resident) else found
+            if isinstance(found, Resident):
+                return found.read_only()
+            if is_read_only and found.flags.writeable:
+                found = found.view()
+                found.flags.writeable = False
+            return found
 
-        # A write to a copy of what NumPy would share with an argument would be lost.
-        copied = any(view.part for _, _, view in choices)
-        copied |= any(twin in self.arguments for twin in x.storage.twins)
-        return (
-            guarded if not x.writeable or (copied and x.storage not in self.arguments) else recipe
+        # A write to a copy of what NumPy may share would be lost.
+        is_read_only = x.writeable is False or self.may_be_a_copy(x.storage)
+        is_part = any(view.part for _, _, view in choices) and x.storage not in self.arguments
+        return guarded if is_read_only or is_part or not x.writeable else recipe
+
+    def may_be_a_copy(self, storage: Storage) -> bool:
+        """Whether NumPy's array may share memory with an argument, another result or itself.
+
+        Of two results, one stays writable: a whole array before a part, then the older.
+        """
+
+        def rank(x: Storage) -> tuple[bool, int]:
+            return x not in self.wholes, x.born
+
+        if storage in self.arguments:
+            return False
+        return self.stacks.get(storage) or any(
+            twin in self.arguments or (self.uses[twin] and rank(twin) <= rank(own))
+            for own in with_hubs(storage)
+            for twin in own.twins
         )
 
     def is_shared(self, storage: Storage) -> bool:

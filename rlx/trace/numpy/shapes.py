@@ -21,9 +21,9 @@ from rlx.trace.numpy.sizes import check_not_negative, checked_dims, listed, memo
 
 
 def _scalar_stays(given: Array, view: Tracer) -> Tracer:
-    """A NumPy scalar's methods give a scalar, where an array's give one with no axes."""
+    """A NumPy scalar's methods give a new scalar, where an array's give one with no axes."""
     stays = isinstance(given, Tracer) and given.kind is Kind.SCALAR and not view.ndim
-    return given if stays else view
+    return Tracer(given.storage, given.map, given.kind) if stays else view
 
 
 def _permuted(a: Array, function: Callable[..., Any], *args: Any) -> Tracer:

@@ -21,12 +21,8 @@ def map_elements(function: Callable[..., Any], args: Sequence[Any], otypes: Any)
 
     def element(i: Any) -> Any:
         # NumPy hands the function Python numbers, unless it was given NumPy scalars.
-        return function(
-            *(
-                x if getattr(x, "kind", None) is Kind.SCALAR else number(_widest(column[i]).value)
-                for x, column in zip(args, columns)
-            )
-        )
+        pairs = zip(map(_holds_scalars, args), (column[i] for column in columns))
+        return function(*(x if stays else number(_widest(x).value) for stays, x in pairs))
 
     if not otypes:
         message = "cannot call `vectorize` on size 0 inputs unless `otypes` is set"
@@ -51,6 +47,12 @@ def map_elements(function: Callable[..., Any], args: Sequence[Any], otypes: Any)
         new_array(operations.reshape(x, dims).value, dims, "C" if plain else None) for x in outputs
     ]
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def _holds_scalars(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return all(map(_holds_scalars, x))
+    return isinstance(x, np.generic) or getattr(x, "kind", None) is Kind.SCALAR
 
 
 def _parts(outcome: Any) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import operator
 import types
 from collections.abc import Callable
@@ -42,6 +43,7 @@ from rlx.trace.python.operators import natively, operate, operate_in_place
 
 #: A traced key picks among the items of a Python container by branches, up to this many.
 LARGEST_CHOICE = 64
+_DELETED = "<deleted>"
 
 
 def bound(x: Any, name: str) -> Any:
@@ -93,53 +95,124 @@ def attribute(x: Any, name: str, *, is_unset: bool = False) -> Any:
         return getattr(str(x), name)  # For its refusal.
     if isinstance(x, Either):
         return split(x, lambda option: attribute(option, name))
-    if isinstance(x, super) and isinstance(above := _above(x, name), property):
-        return callee(above.fget)(x.__self__)  # type: ignore[attr-defined]
+    if isinstance(x, super):
+        return _from_above(x, name)
     if isinstance(x, np.ndarray):
         return getattr(lift(x), name) if x.dtype.kind not in UNTRACED_KINDS else getattr(x, name)
+    if override := _override(x, "__getattribute__"):
+        return override(name)
+    return usual_attribute(x, name, is_unset=is_unset)
+
+
+def _override(x: Any, name: str) -> Callable[..., Any] | None:
+    return special(x, name) if containers.is_user_class(type(x)) else None
+
+
+def usual_attribute(x: Any, name: str, *, is_unset: bool = False) -> Any:
+    """`x.name` as `object` and `type` look it up."""
     outside, is_class = current().outside, isinstance(x, type)
-    inherited = outside.class_attribute(x if is_class else type(x), name)
+    if name == "__dict__" and _namespace(x) is not None and isinstance(x, type | types.ModuleType):
+        raise TraceError(
+            "Only an instance's `__dict__` can be used in compiled code.", hint="Use `getattr`."
+        )
+    if is_class and (inherited := outside.class_attribute(x, name)) is not UNBOUND:
+        return _bound_to(inherited, None, x, name)
+    inherited = outside.class_attribute(type(x), name)
+    if outside.is_opaque(x) and isinstance(inherited, types.MemberDescriptorType):
+        inherited = UNBOUND  # The slot is the real object's, and is read as its other data is.
     state = {} if is_class or is_unset else getattr(x, "__dict__", {})
     own = name in state
     if own and untraced_callers.is_partly_set(state[name]):
         return split(
-            state[name], lambda y: attribute(x, name, is_unset=True) if y is UNBOUND else y
+            state[name], lambda y: usual_attribute(x, name, is_unset=True) if y is UNBOUND else y
         )
     if name == "__dict__":
         untraced_callers.refuse_partly_set(x)
-    if isinstance(inherited, property) and not is_class:
-        return callee(inherited.fget)(x)
-    if isinstance(inherited, functools.cached_property) and not is_class and not own:
+        _refuse_unknown_order(x)
+    if isinstance(inherited, functools.cached_property) and not own:
         Attribute(x, name).value = found = callee(inherited.func)(x)
         return found
-    if inherited is not UNBOUND and (not own or special(inherited, "__set__")):
-        if hasattr(type(inherited), "__get__"):
-            describe = special(inherited, "__get__") or inherited.__get__
-            return outside.converted(describe(*((None, x) if is_class else (x, type(x)))))
-        return _if_set(inherited, lambda: AttributeError(name))
+    is_first = isinstance(inherited, property) or not own or _override(inherited, "__set__")
+    if inherited is not UNBOUND and is_first:
+        _note_lookup(x, name)
+        return _bound_to(inherited, x, type(x), name)
     namespace = None if is_class else _namespace(x)
     if namespace is not None and (name in namespace or _is_data(x, name)):
-        return _if_set(Entry(namespace, name).get(), lambda: AttributeError(name))
+        found = Entry(namespace, name).get()
+        asks_module = found is UNBOUND and isinstance(x, types.ModuleType)
+        if asks_module and (fallback := Entry(namespace, "__getattr__").get()) is not UNBOUND:
+            return callee(fallback)(name)
+        return _if_set(found, lambda: _missing(x, name))
     if not hasattr(type(x), name) and not own and (fallback := special(x, "__getattr__")):
         return fallback(name)
     if is_unset:
-        raise AttributeError(f"{type(x).__name__!r} object has no attribute {name!r}")
-    found = getattr(x, name)
-    return _if_set(natively(lambda: found), lambda: AttributeError(name))
+        raise _missing(x, name)
+    if own and containers.is_mutable(x):  # Not `getattr`, which may be the user's and run twice.
+        return _if_set(natively(lambda: state[name]), lambda: _missing(x, name))
+    try:
+        found = getattr(x, name)
+    finally:  # Afterwards, as a module may load the attribute on demand.
+        _note_lookup(x, name)
+    return _if_set(natively(lambda: found), lambda: _missing(x, name))
 
 
-def _above(proxy: Any, name: str) -> Any:
-    """What the classes that a `super()` stands for define, before any descriptor is applied."""
-    order = proxy.__self_class__.__mro__
-    bases = order[order.index(proxy.__thisclass__) + 1 :]
-    return next((vars(base)[name] for base in bases if name in vars(base)), UNBOUND)
+def _note_lookup(x: Any, name: str) -> None:
+    """A module, or an object of which the trace has no copy, may get the attribute later."""
+    outside = current().outside
+    if isinstance(x, types.ModuleType) or (outside.is_opaque(x) and hasattr(x, "__dict__")):
+        outside.lookups.find(x, name)
+
+
+def _note_place(x: Any, name: str) -> None:
+    """Call before an attribute is added or deleted, which changes the order of `vars(x)`."""
+    trace = current()
+    on_some_paths = trace.birth(x) < trace.conditional.start
+    if on_some_paths or id(x) in trace.outside.reordered:
+        trace.outside.reordered.setdefault(id(x), (x, []))[1].append(name)
+
+
+def _refuse_unknown_order(x: Any) -> None:
+    """All paths share one `__dict__`, whose order is right only if they agree on it."""
+    names = current().outside.reordered.get(id(x), (x, []))[1]
+    firsts, lasts = [*dict.fromkeys(names)], [*dict.fromkeys(names[::-1])][::-1]
+    if firsts != lasts or _DELETED in names:
+        raise TraceError(
+            "The order of this object's attributes depends on the data.",
+            hint="Set them all in `__init__`.",
+        )
+
+
+def _missing(x: Any, name: str) -> AttributeError:
+    owner = f"module {x.__name__!r}" if inspect.ismodule(x) else f"{type(x).__name__!r} object"
+    return AttributeError(f"{owner} has no attribute {name!r}")
+
+
+def _bound_to(found: Any, instance: Any, cls: type, name: str) -> Any:
+    """What a class has under `name`, as its `instance` gives it, or the class if that is None."""
+    if isinstance(found, property) and instance is not None:
+        return callee(found.fget)(instance)
+    if not hasattr(type(found), "__get__"):
+        return _if_set(found, lambda: AttributeError(name))
+    describe = special(found, "__get__") or found.__get__
+    return current().outside.converted(describe(instance, cls))
+
+
+def _from_above(proxy: Any, name: str) -> Any:
+    """`super().name`."""
+    x, cls = proxy.__self__, proxy.__self_class__
+    found = current().outside.class_attribute(cls, name, after=proxy.__thisclass__)
+    if found is not UNBOUND:
+        return _bound_to(found, None if x is cls else x, cls, name)
+    if name == "__getattribute__":
+        return functools.partial(usual_attribute, x)
+    return natively(getattr, proxy, name)
 
 
 def _is_data(x: Any, name: str) -> bool:
     """Whether an attribute may change between calls, and so must be a hidden argument."""
     if isinstance(x, types.ModuleType):
-        return name in vars(x)
-    return not callable(getattr(x, name)) and not name.startswith("__")
+        return name in vars(x) or not hasattr(type(x), name)
+    return not callable(getattr(x, name, None)) and not name.startswith("__")
 
 
 def method(x: Any, name: str) -> Any:
@@ -171,7 +244,10 @@ class Attribute:
     def value(self) -> None:
         if untraced_callers.is_partly_set(getattr(self.x, "__dict__", {}).get(self.name)):
             untraced_callers.refuse_partly_set(self.x)
+        if _namespace(self.x) is not None:
+            raise registry.unsupported(f"Deleting an attribute of a `{type(self.x).__name__}`")
         will_change(self.x, self.name)
+        _note_place(self.x, _DELETED)
         delattr(self.x, self.name)
 
     def _store(self, x: Any, value: Any) -> None:
@@ -197,8 +273,15 @@ class Attribute:
         elif (namespace := _namespace(x)) is not None:
             will_rebind(namespace, name)
             namespace[name] = value
+        elif callable(x) and containers.container_of(x) and not containers.is_mutable(x):
+            if any(x is y for y in containers.reachable(current().outside.copies())):
+                raise registry.unsupported("Setting an attribute of a compiled or partial function")
+            setattr(x, name, value)
         else:
             will_change(x, name)
+            state = getattr(x, "__dict__", {})
+            if name not in state or untraced_callers.is_partly_set(state[name]):
+                _note_place(x, name)
             (special(x, "__setattr__") or functools.partial(setattr, x))(name, value)
 
 

@@ -12,6 +12,7 @@ import heapq
 import inspect
 import itertools
 import math
+import operator
 import random
 import types
 from collections.abc import Callable, Hashable
@@ -52,6 +53,7 @@ _CONSUMERS: dict[Any, int | None] = {
 }
 #: The code of every function that these decorators return.
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__  # type: ignore[var-annotated, arg-type]
+_ERRSTATE_CODE = np.errstate()(id).__code__
 _DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 #: The modules that keep a list in order, by the names of their parts in C.
 _ORDERING_MODULES = {"_heapq": heapq, "_bisect": bisect}
@@ -68,11 +70,15 @@ def callee(function: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: splitting(lambda f: callee(f)(*args, **kwargs))(function)
     if is_user_function(function):
         function = current().outside.converted(function)
+        call = current().outside.followed(function)
         if inspect.isgeneratorfunction(function):
-            return lambda *args, **kwargs: current().made(function(*args, **kwargs))
-        return function
+            return lambda *args, **kwargs: current().made(call(*args, **kwargs))
+        return call
     if type(function) is types.FunctionType and function.__code__ is _MANAGER_CODE:
         return contextlib.contextmanager(callee(vars(function)["__wrapped__"]))
+    if type(function) is types.FunctionType and function.__code__ is _ERRSTATE_CODE:
+        decorator = inspect.getclosurevars(function).nonlocals["self"]
+        return decorator(callee(vars(function)["__wrapped__"]))
     if type(function) is types.FunctionType and function.__code__ is _DISPATCHER_CODE:
         return splitting(functools.partial(_dispatch, function))
     if isinstance(function, functools.partial):
@@ -85,6 +91,8 @@ def callee(function: Any) -> Callable[..., Any]:
         function.__wrapped__
     ):
         return functools.partial(cached_functions.look_up, function, callee(function.__wrapped__))
+    if type(function) in (operator.attrgetter, operator.methodcaller):
+        return callee(_spelled_out(function))
     if isinstance(function, np.vectorize):
         return functools.partial(_vectorized, function)
     if isinstance(function, type) and function.__module__.startswith("tqdm."):
@@ -101,11 +109,22 @@ def callee(function: Any) -> Callable[..., Any]:
     return _library(function)
 
 
+def _spelled_out(getter: Any) -> Callable[..., Any]:
+    """An `attrgetter` or a `methodcaller` in Python, where its lookups are seen."""
+    make, given = getter.__reduce__()
+    if make is operator.attrgetter:
+        return functools.partial(stdlib_bodies.get_attributes, given)
+    call = functools.partial(make, *given)  # With keywords, `make` is itself a partial.
+    return functools.partial(stdlib_bodies.call_method, call.args[0], call.args[1:], call.keywords)
+
+
 def _dispatch(generic: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     return callee(generic.dispatch(STAND_INS[type](x)))(x, *args, **kwargs)
 
 
 def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    current().outside.class_attribute(type(cls), "__call__")  # Either may be replaced later.
+    current().outside.class_attribute(cls, "__new__")
     if type(cls).__call__ is not type.__call__:
         return _native(cls, *args, **kwargs)
     made = current().made(
@@ -140,6 +159,8 @@ def _library(function: Any) -> Callable[..., Any]:
     module = type(owner).__module__ if bound else getattr(function, "__module__", None) or ""
     if type(function).__module__.startswith("rlx"):  # It may have copied another's `__module__`.
         return function
+    if name == "__subclasses__" and bound:  # A class may gain one at any time.
+        return lambda: current().made([*current().outside.lookups.ask(type.__subclasses__, owner)])
     if name == "cache_clear":
         return functools.partial(cached_functions.clear, owner)
     if issubclass(getattr(function, "__objclass__", type), CONTAINER_KINDS) and not bound:

@@ -28,6 +28,7 @@ from rlx.trace.flow.indexed_iterables import make_enumerate
 from rlx.trace.flow.list_reads import with_arrays
 from rlx.trace.flow.signals import NO_VARIABLES, Return, Signal, Variables
 from rlx.trace.python import text
+from rlx.trace.syntax.source import is_from_dataclass
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _format = text.deferring(operator.mod)
@@ -131,7 +132,7 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
 
 def is_generated(method: Any) -> bool:
     """Whether `dataclasses` wrote a method, which then has no source."""
-    return dataclasses.is_dataclass(method.__self__) and method.__code__.co_filename == "<string>"
+    return is_from_dataclass(method.__code__)
 
 
 def _compare_sequences(name: str, a: Any, b: Any) -> Any:

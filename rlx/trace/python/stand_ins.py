@@ -27,8 +27,9 @@ from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.branches import boolean, special, splitting
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.loops import fold
+from rlx.trace.host.traps import refuse_traps
 from rlx.trace.python import list_methods, text
-from rlx.trace.python.access import Attribute, Item, attribute, item
+from rlx.trace.python.access import Attribute, Item, attribute, item, usual_attribute
 from rlx.trace.python.calls import STAND_INS, callee
 from rlx.trace.python.operators import if_, natively, not_, operate, operate_in_place
 from rlx.trace.syntax.expressions import OPERATORS
@@ -303,13 +304,9 @@ def _hasattr(x: Any, name: str) -> Any:
     return branches.split(_attribute_or(x, name, UNBOUND), lambda found: found is not UNBOUND)
 
 
-def _errstate(**actions: Any) -> Any:
-    if {"raise", "call"} & {x for x in actions.values() if isinstance(x, str)}:
-        raise TraceError(
-            "Compiled code does not trap floating-point errors, as this `np.errstate` asks.",
-            hint="Test the result with `np.isfinite`.",
-        )
-    return np.errstate(**actions)
+def _set_error_actions(function: Any, *args: Any, **actions: Any) -> Any:
+    refuse_traps([*args, *actions.values()])
+    return function(*args, **actions)
 
 
 def _filter_warnings(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -340,6 +337,13 @@ def _vars(*given: Any) -> Any:
     return attribute(given[0], "__dict__")
 
 
+def _dir(x: Any) -> list[str]:
+    owner = x if isinstance(x, type | types.ModuleType) or current().outside.is_opaque(x) else None
+    current().outside.lookups.ask(dir, _type(x) if owner is None else owner)
+    untraced_callers.refuse_partly_set(x)
+    return current().made(dir(x.python_type if isinstance(x, Tracer) else x))
+
+
 def _globals() -> None:
     raise TraceError("`globals()` is not supported in compiled code.", hint="Use the name itself.")
 
@@ -353,6 +357,7 @@ for _name in OPERATORS.values():
     if hasattr(operator, f"__i{_name}__"):
         STAND_INS[getattr(operator, f"__i{_name}__")] = functools.partial(operate_in_place, _name)
 
+STAND_INS[object.__getattribute__] = usual_attribute
 STAND_INS |= {
     min: functools.partial(_extreme, min),
     max: functools.partial(_extreme, max),
@@ -365,9 +370,11 @@ STAND_INS |= {
     isinstance: splitting(_isinstance),
     operator.iconcat: functools.partial(operate_in_place, "add"),
     globals: _globals,
+    dir: splitting(_dir),
     vars: splitting(_vars),
     id: splitting(_id),
-    np.errstate: _errstate,
+    np.errstate: functools.partial(_set_error_actions, np.errstate),
+    np.seterr: functools.partial(_set_error_actions, np.seterr),
     hasattr: splitting(_hasattr),
     getattr: lambda x, *args: _attribute_or(x, *args) if args[1:] else attribute(x, *args),
     setattr: lambda x, name, value: setattr(Attribute(x, name), "value", value),

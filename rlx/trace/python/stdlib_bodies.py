@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -182,3 +183,12 @@ def bit_count(n: int) -> int:
 
 def is_integer(x: float) -> bool:
     return bool(np.isfinite(x) and np.floor(x) == x)
+
+
+def get_attributes(paths: tuple[str, ...], x: Any) -> Any:
+    found = tuple(functools.reduce(getattr, path.split("."), x) for path in paths)
+    return found if len(found) > 1 else found[0]
+
+
+def call_method(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], x: Any) -> Any:
+    return getattr(x, name)(*args, **kwargs)

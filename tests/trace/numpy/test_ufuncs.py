@@ -199,3 +199,8 @@ np.vectorize(lambda a, b: a * b)(np.broadcast_to(p, (4, 4)), p).flags.c_contiguo
 np.add.accumulate(m.T, 1).ravel('K')
 np.vectorize(abs)(m.T).ravel('K')
 """)
+
+
+def test_vectorize_hands_on_the_numpy_scalars_of_a_list():
+    agree(lambda z: np.vectorize(lambda u: u < 2j)([z[0], z[1]]), (np.array([1j, 3j]),))
+    agree(lambda n: np.vectorize(lambda u: u * u > 0)([n[0], n[1]]), (np.int8([12, 3]),))

@@ -35,3 +35,8 @@ def test_id_after_a_branch(x):
 @refused("outside that call")
 def test_id_that_lasts(x, moments={}):  # noqa: B006
     moments[id(x)] = x * 2
+
+
+@refused("no identity")
+def test_a_scalars_squeeze_is_a_new_scalar(x):
+    return (first := x[0]).squeeze() is first

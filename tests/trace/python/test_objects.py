@@ -145,3 +145,47 @@ def test_listing_a_partly_set_object(x):
 @refused("must be one of them")
 def test_leaves_that_the_path_decides(x):
     return rlx.tree.leaves([x if x[0] > 0 else None])
+
+
+@refused("order of this object's attributes")
+def test_attributes_that_the_paths_set_in_different_orders(x):
+    state = types.SimpleNamespace()
+    if x[0] > 0:
+        state.low, state.high = x.min(), x.max()
+    else:
+        state.high, state.low = x.max(), x.min()
+    return list(vars(state).values())
+
+
+@refused("order of this object's attributes")
+def test_an_attribute_that_some_paths_set_early(x):
+    state = partly_set(x)
+    state.count, state.best = 1, 0.0
+    return list(vars(state))
+
+
+@agrees
+def test_attributes_that_the_paths_set_in_one_order(x):
+    state = types.SimpleNamespace()
+    if x[0] > 0:
+        state.low, state.high = x.min(), x.max()
+    else:
+        state.low, state.high = x.max(), x.min()
+    state.last = x[0]
+    return list(vars(state).items())
+
+
+def test_a_dict_whose_items_are_its_attributes():
+    class Settings(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    @rlx.jit(device="reference")
+    def f(settings, x):
+        settings.total = settings["total"] + x.sum() * getattr(settings, "gain", 1)
+        return settings["total"]
+
+    settings = Settings(gain=2.0, total=0.0)
+    assert [f(settings, np.ones(2)) for _ in range(4)] == [4, 8, 12, 16]
+    assert settings.total == settings["total"] == 16
