@@ -142,7 +142,7 @@ class _Code:
             case "tree", cls, description, count:
                 self.require(f"type({x}) is {name(cls)}")
                 self._container(x, cls, description, count, tokens)
-            case _:  # A view on a device, whose numbers follow in a tuple.
+            case _:  # A view on a device is always declined. Its numbers follow in a tuple.
                 self.lines.append("return")
                 self.objects.append(x)
                 self.unpack("()", tokens, 1)

@@ -27,7 +27,7 @@ from rlx.trace.host.results import TreeTemplate
 from rlx.trace.host.traps import refuse_traps
 from rlx.trace.numpy import load_families
 from rlx.trace.python import hooks
-from rlx.trace.python.calls import callee
+from rlx.trace.python.calls import STAND_INS, callee
 
 
 class Call(NamedTuple):
@@ -53,6 +53,8 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
+    """A call's graph, with all that is needed to feed it and to use its outputs."""
+
     graph: ir.Graph
     #: The hidden arguments, and their tokens.
     roots: tuple[Root, ...]
@@ -61,9 +63,9 @@ class Program:
     #: The leaf that each input of the graph takes, and the value of each leaf that is built in.
     feeds: tuple[int, ...]
     constants: dict[int, Any]
-    #: Of those, the ones that the trace turned out to need.
+    #: The leaves that are constants because the trace needed their values.
     pinned: frozenset[int]
-    #: The input whose new contents each of these outputs is.
+    #: Maps each output that is an argument's new contents to that argument's input.
     writes: dict[int, int]
     #: The outputs that hold the error code and each failure's details, if the call can fail.
     error: int | None
@@ -85,7 +87,8 @@ class Program:
         return flat if flat.tokens == self.hidden else None
 
     def changed_constants(self, flat: Flat) -> list[int]:
-        # Text tells -0.0 from 0.0, and finds NaN equal to itself.
+        """The leaves that are built in, and have another value in this call."""
+        # `repr` tells -0.0 from 0.0, and finds NaN equal to itself.
         leaves = flat.leaves
         return [
             i
@@ -110,9 +113,10 @@ class Program:
 
 
 def raise_at(error: BaseException, source: Source | None) -> NoReturn:
+    """Raise `error` with a traceback that ends at the user's line."""
     if source is None:
         raise error
-    # A frame that stands for the user's line, so that the traceback ends there.
+    # Run a `raise` that has been compiled with that file name and line number.
     stub = ast.parse("raise error")
     for node in (x for x in ast.walk(stub) if isinstance(x, ast.stmt | ast.expr)):
         node.lineno = node.end_lineno = source.line
@@ -136,19 +140,19 @@ def trace_call(
         with root_scope() as scope:
             trace = Trace(scope)
             scope.rewriter = functools.partial(_before_each_op, trace.budget)
-            outside = trace.outside = Outside(trace, hooks, traced, pinned)
+            outside = trace.outside = Outside(trace, hooks, STAND_INS, traced, pinned)
             try:
                 with activate(trace):
                     return _trace(call, trace, roots), outside.flat
             except NeedsValues as needed:
                 pinned |= {outside.feeds[x] for x in needed.inputs}
             except Exception as error:
-                # What cannot be traced for any value of these scalars may be for this call's.
+                # A refusal may go away if the scalar arguments are constants, so try that once.
                 if not (isinstance(error, Error) and trace.pinnable):
                     error.__traceback__ = user_frames(error.__traceback__)
                     raise
                 pinned |= {outside.feeds[x] for x in trace.pinnable}
-            outside.refuse_changes(outside.consulted)  # The next attempt would repeat them.
+            outside.refuse_changes(outside.consulted)  # Tracing again would make them twice.
             roots = tuple(outside.roots)
 
 

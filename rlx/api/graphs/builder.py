@@ -25,7 +25,7 @@ from rlx.trace.host.arguments import Token
 from rlx.trace.host.captures import Outside
 from rlx.trace.numpy import load_families
 from rlx.trace.python import hooks
-from rlx.trace.python.calls import callee
+from rlx.trace.python.calls import STAND_INS, callee
 
 
 @methods_hide_frames
@@ -45,7 +45,7 @@ class GraphBuilder:
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
         trace = self._trace
-        trace.outside = _Surroundings(trace, hooks, (), set())
+        trace.outside = _Surroundings(trace, hooks, STAND_INS, (), set())
         clear_checks(trace)
         with self._scope, activate(trace):
             yield

@@ -1,4 +1,10 @@
-"""Arguments as a flat list of leaves, and a list of tokens that says all else about them."""
+"""Arguments as a flat list of leaves, and a list of tokens that says all else about them.
+
+The leaves are the arrays and numbers. A token is a tuple that starts with a tag, and holds what a
+trace takes as fixed: an array's dtype and shape, a container's class and keys, a string's value.
+The tokens are in prefix order, so that a `Builder` can put the arguments together again. They are
+plain tuples, since they are made and compared on every call that has no matcher.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +47,7 @@ class Resident:
 
 
 def is_user_function(x: Any) -> bool:
-    """Whether `x` is a function to be rewritten, which a library's module may ask for too."""
+    """Whether `x` is a function to be rewritten. rlx's own modules opt in with `__traced__`."""
     if type(x) is not types.FunctionType:
         return False
     return not is_library_file(x.__code__.co_filename) or "__traced__" in x.__globals__
@@ -57,7 +63,7 @@ def borrowed(x: Any) -> Any:
     """A view of `x` as NumPy's array or as rlx's, if it is another library's; otherwise `x`."""
     if not is_foreign(x):
         return x
-    # Masks, labels and the like would be lost in silence.
+    # A plain view would silently lose a masked array's mask, a data frame's labels and the like.
     if isinstance(x, np.ndarray) or not hasattr(x, "__dlpack__"):
         raise TraceError(
             f"`{type(x).__module__}.{type(x).__name__}` is not supported in compiled code.",
@@ -67,15 +73,20 @@ def borrowed(x: Any) -> Any:
 
 
 class Flat:
-    """Tokens are equal exactly when one trace serves both calls, Python numbers aside."""
+    """Some values, taken apart.
+
+    One trace serves two calls if their tokens are equal, and so are any numbers that it built in.
+    """
 
     __slots__ = ("leaves", "objects", "open_functions", "seen", "tokens")
 
     def __init__(self, *, open_functions: bool = True) -> None:
+        """Without `open_functions`, a function is opaque, and its closure is not looked into."""
         self.tokens: list[Token] = []
         self.leaves: list[Any] = []
         #: The arrays and mutable containers, each once; a second occurrence refers back to these.
         self.objects: list[Any] = []
+        #: By `id`, the position of each of those.
         self.seen: dict[int, int] = {}
         self.open_functions = open_functions
 
@@ -94,7 +105,7 @@ class Flat:
         self.leaves.append(x)
 
     def add(self, *items: Any) -> None:
-        """Whatever goes into a token here must be checked in `recognisers` too."""
+        """Whatever goes into a token here must be checked in `call_matchers` too."""
         tokens, leaves, objects, seen = self.tokens, self.leaves, self.objects, self.seen
         for x in items:
             cls = type(x)
@@ -159,7 +170,7 @@ class Flat:
         elif is_foreign(x):
             position = self.seen[id(x)] = len(self.objects)
             self.add(borrowed(x))
-            self.objects[position] = x  # It is what a container that held it is refilled with.
+            self.objects[position] = x  # Results that refer to it get the original, not the view.
         else:
             self.tokens.append(("opaque", ByIdentity(x)))
 
@@ -185,7 +196,7 @@ class Builder:
     function: Callable[[Token, list[Any]], Any]
 
     def place(self, view: Any, numbers: tuple[Any, ...]) -> None:
-        """Tell what a resident view became where in its buffer it lies."""
+        """Give the copy of an `rlx.Array` that is a view its place in the buffer."""
 
     def tree(self, cls: type, description: Any, children: list[Any]) -> Any:
         return CONTAINERS[cls].make(cls, description, children)  # type: ignore[union-attr]

@@ -11,7 +11,7 @@ import itertools
 import operator
 import sys
 import types
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +48,10 @@ _bases = operator.attrgetter("__mro__")
 
 
 class Root(NamedTuple):
-    """A hidden argument: a name in a module, a class or an object, or else a function itself."""
+    """Where a hidden argument is read from: a name in a module, a class or an object.
+
+    With no name, it is a function itself, whose closure and defaults may change between calls.
+    """
 
     owner: Any
     name: str | None
@@ -99,35 +102,51 @@ class Namespace(dict[str, Any]):
             builtin = outside.lookups.find(builtins, name)
             needs_stand_in = sys._getframe(1).f_code in outside.unrewritten
             if needs_stand_in and any(builtin is x for x in _STOOD_IN_FOR):
-                return outside.hooks.callee(builtin)
+                return outside.stand_ins[builtin]
         raise KeyError(name)
 
 
 class Outside(Builder):
-    """Makes the copies. Leaves are numbered in the order in which they are met."""
+    """Makes the copies, and remembers where each came from.
+
+    Leaves are numbered in the order in which they are met. Each becomes an input or a constant.
+    """
 
     def __init__(
-        self, trace: Trace, hooks: types.ModuleType, traced: Collection[int], pinned: set[int]
+        self,
+        trace: Trace,
+        hooks: types.ModuleType,
+        stand_ins: Mapping[Any, Callable[..., Any]],
+        traced: Collection[int],
+        pinned: set[int],
     ) -> None:
-        """`traced` are the Python numbers to make inputs of; `pinned`, the NumPy scalars not to."""
+        """`hooks` and `stand_ins` are for the copies of functions to find among their globals.
+
+        A Python number is a constant, unless its leaf is among the `traced`. A NumPy scalar is an
+        input, unless its leaf is among the `pinned`.
+        """
         super().__init__([])
-        self.trace, self.hooks, self.traced, self.pinned = trace, hooks, traced, pinned
+        self.trace, self.traced, self.pinned = trace, traced, pinned
+        self.hooks, self.stand_ins = hooks, stand_ins
+        #: All that has been admitted, and how many of its leaves have been copied.
         self.flat, self.count = Flat(), 0
         self.roots: list[Root] = []
         self.lookups = Lookups()
-        #: The user's code that runs as it is.
+        #: The user's code that could not be rewritten, and so runs as it is.
         self.unrewritten: set[types.CodeType] = set()
         #: Which leaf each input of the graph is, and the value of each leaf that is a constant.
         self.feeds: dict[ir.Value, int] = {}
         self.constants: dict[int, Any] = {}
-        #: The position among the objects of the array that each storage came from, and its input.
+        #: For an argument's storage: the array's position among the objects, and its graph input.
         self.arguments: dict[Storage, int] = {}
         self.inputs: dict[Storage, ir.Value] = {}
+        #: By label, each argument's tokens and constants, to say later why a call did not match.
         self.summary: dict[str, Any] = {}
+        #: These describe the argument that is being admitted.
         self.label, self.is_param = "", False
-        #: By `id`: objects that get attributes on some paths only, and those names as they came.
+        #: By `id`: objects that get attributes on some paths only, with those names in order.
         self.reordered: dict[int, tuple[Any, list[str]]] = {}
-        #: Where the function first called `id`, which gives that of a copy.
+        #: Where the function first called `id`. It gets a copy's, which must not outlive the call.
         self.took_id: Source | None = None
         #: The objects whose hidden state has been read, by `id`; and those of them for which the
         #: data decides how often.
@@ -156,6 +175,7 @@ class Outside(Builder):
         return copy
 
     def read(self, root: Root) -> Any:
+        """The copy of a hidden argument, which is made the first time."""
         key = id(root.owner), root.name
         if key not in self._copies:
             self.roots.append(root)
@@ -231,7 +251,7 @@ class Outside(Builder):
         return UNBOUND
 
     def copies(self) -> list[Any]:
-        """Those of the mutable arguments, and of the hidden ones."""
+        """The copies of all the arrays and mutable containers, and of the hidden arguments."""
         return [*self.objects, *self._copies.values()]
 
     def has_rebound(self, owner: Any, name: str) -> bool:
@@ -261,6 +281,7 @@ class Outside(Builder):
         return changed, rebound
 
     def _refuse_addresses(self, lasting: list[Any]) -> None:
+        """Refuse if anything that outlasts the call holds an int that could be an `id`."""
         things = containers.reachable([lasting, self.objects])
         things += [key for x in things if isinstance(x, dict) for key in x]
         if any(type(x) is int and x >= _LEAST_ADDRESS for x in things):
@@ -300,7 +321,7 @@ class Outside(Builder):
                 self._input(ir.Type(supported_dtype(x.dtype), x.shape)), None, strides_of(x)
             )
             array.writeable = x.flags.writeable
-        elif token[3] < len(self.objects):
+        elif token[3] < len(self.objects):  # An earlier `rlx.Array` has the same buffer.
             storage = self.objects[token[3]].storage
             shape = storage.type.shape
             view = x.map or views.whole(shape, views.dense_strides(shape))
@@ -317,11 +338,12 @@ class Outside(Builder):
 
     @staticmethod
     def _old(tracer: Tracer) -> Tracer:
-        """A hidden argument may be met inside a region, but it has been there all along."""
+        """Date an argument before every region, even if it is a hidden one first read in one."""
         tracer.born = tracer.storage.born = 0
         return tracer
 
     def function(self, token: Token, parts: list[Any]) -> Any:
+        """The copy of a function: rewritten code, over copies of its closure and globals."""
         _, code, scope, _ = token
         *cells, defaults, keyword_defaults, attributes = parts
         named = dict(zip(code.co_freevars, cells))

@@ -1,4 +1,8 @@
-"""Traced values on their way to the host: a result, an exception, the arguments of `print`."""
+"""Traced values on their way to the host: a result, an exception, the arguments of `print`.
+
+A `TreeTemplate` takes such a tree apart while tracing. It lists the graph values that the host will
+need, and keeps a *recipe* for making each leaf of them after every run.
+"""
 
 from __future__ import annotations
 
@@ -27,11 +31,15 @@ Recipe = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
 class _Position(NamedTuple):
+    """In a view, a number that is to be taken from the run-time values."""
+
     number: int
 
 
 @dataclass(frozen=True, eq=False)
 class Fixed:
+    """A leaf that is the same after every run."""
+
     value: Any
 
     def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
@@ -62,11 +70,11 @@ class OneOf:
 
     selector: int
     options: dict[int, TreeTemplate]
-    #: How many of the objects the options know of.
+    #: How many of the objects are the caller's own. An option numbers its new ones from there.
     known: int
 
     def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
-        # Where a failure has left no selector worth the name, any option will do.
+        # After a failure the selector may be garbage, and then any option will do.
         option = self.options.get(int(values[self.selector])) or next(iter(self.options.values()))
         return option.build(values, objects[: self.known])
 
@@ -172,6 +180,8 @@ def _memory_order(x: Tracer) -> list[int] | None:
 
 
 class _Exporter:
+    """Makes the recipes. Arrays that share a storage come out as views of one real array."""
+
     def __init__(
         self, known: Sequence[Any], arguments: Mapping[Storage, int] | None, flat: Flat
     ) -> None:
@@ -184,6 +194,7 @@ class _Exporter:
         self.stacks: dict[Storage, bool] = {}
         #: How many of the arrays can be in each storage at once.
         self.uses = self.count_uses(flat) if self.shares else Counter()
+        #: The position among the values of each storage that has been exported whole.
         self.bases: dict[Storage, int] = {}
 
     def count_uses(self, flat: Flat) -> Counter[Storage]:
@@ -244,7 +255,7 @@ class _Exporter:
             for holds, hub, view in self.sources(Link(ir.TRUE, x.storage, x.map))
         ]
         if self.is_shared(x.storage):
-            pass  # The last choice always holds.
+            pass  # The last choice always holds, so it needs no contents of its own.
         elif order := _memory_order(x):
             position = self.export(ir.transpose(x.value, order))
             stored = views.whole(tuple(x.dims[axis] for axis in order), None)

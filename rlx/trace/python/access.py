@@ -64,6 +64,7 @@ def _if_set(x: Any, error: Callable[[], Exception]) -> Any:
 
 
 def will_rebind(namespace: Any, name: str) -> None:
+    """Call before assigning a name in the copy of a module's or a class's namespace."""
     place = Entry(namespace, name)
     place.get()  # Only a name that has been read is written back after the call.
     current().touch(place)
@@ -86,13 +87,13 @@ def _namespace(x: Any) -> Any:
 
 
 def attribute(x: Any, name: str, *, is_unset: bool = False) -> Any:
-    """`x.name`. `is_unset` is for the paths on which `x` has not been given one of its own."""
+    """`x.name`. With `is_unset`, this is a path on which `x` lacks it, unlike some others."""
     if isinstance(x, Tracer):
-        if not hasattr(x.python_type, name):  # A tracer has more attributes.
+        if not hasattr(x.python_type, name):  # Hide the tracer's own attributes.
             raise AttributeError(f"{x.python_type.__name__!r} object has no attribute {name!r}")
         return x.python_type if name == "__class__" else getattr(x, name)
     if isinstance(x, containers.Text) and hasattr(str, name):
-        return getattr(str(x), name)  # For its refusal.
+        return getattr(str(x), name)  # `str` refuses, which is clearer than an AttributeError.
     if isinstance(x, Either):
         return split(x, lambda option: attribute(option, name))
     if isinstance(x, super):
@@ -374,7 +375,7 @@ def _item(x: Any, key: Any) -> Any:
 
 
 def _with_key(key: Any, function: Callable[[Any], Any]) -> Any:
-    """`function(key)`, with ragged lists in the key as arrays, for each thing that it may be."""
+    """`function(key)`, with growing lists in the key as arrays, for each thing that it may be."""
     if any(map(GrowingList.of, parts := key if type(key) is tuple else (key,))):
         return with_arrays(lambda *arrays: split_inside(arrays, function), *parts)
     return split_inside(key, function)
@@ -385,7 +386,11 @@ def item(x: Any, key: Any) -> Any:
 
 
 def owner(x: Any, key: Any) -> Any:
-    """`x[key]`, about to be changed. Where the data picks a container, it must not be a copy."""
+    """`x[key]`, about to be changed, as in `buckets[k].append(v)`.
+
+    If the data picks among containers, merging them would give a copy. So the result is an `Either`
+    of the very objects, and the change is made in a branch for each.
+    """
     if type(x) not in (list, tuple, dict) or GrowingList.of(x) or not depends_on_data(key):
         return item(x, key)
     keys = list(x if isinstance(x, dict) else range(len(x)))
@@ -481,7 +486,7 @@ def updating(target: Item | Attribute, name: str) -> Callable[[Any], None]:
             and old.kind is Kind.ARRAY
             and old.storage is target.x.storage
         )
-        if not through_view:
+        if not through_view:  # Otherwise the operator has written the target already.
             target.value = new
 
     return update

@@ -6,12 +6,10 @@ import bisect
 import collections
 import contextlib
 import copy
-import dataclasses
 import functools
 import heapq
 import inspect
 import itertools
-import math
 import operator
 import random
 import types
@@ -22,7 +20,7 @@ import numpy as np
 
 from rlx.errors import TraceError
 from rlx.trace.arrays import dtypes, operations
-from rlx.trace.arrays.tracer import METHODS, Tracer, depends_on_data, lift
+from rlx.trace.arrays.tracer import Tracer, lift
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import CONTAINER_KINDS, will_change
@@ -36,10 +34,10 @@ from rlx.trace.host.arguments import is_user_function
 from rlx.trace.numpy import registry, ufuncs
 from rlx.trace.numpy.vectorize import map_elements
 from rlx.trace.python import cached_functions, dataclass_bodies, list_methods, stdlib_bodies, text
-from rlx.trace.python.operators import is_generated, natively, operate
+from rlx.trace.python.operators import is_generated, natively
 from rlx.trace.syntax.source import in_python
 
-#: What is called in place of a built-in or a library's function. `stand_ins` adds most of them.
+#: What is called in place of a built-in or a library's function. The modules of stand-ins fill it.
 STAND_INS: dict[Any, Callable[..., Any]] = {}
 
 _READING_METHODS = {"get", "keys", "values", "items", "copy", "index", "count", "__getitem__"}
@@ -66,6 +64,7 @@ _NUMERICAL = ("numpy", "scipy", "ml_dtypes")
 
 
 def callee(function: Any) -> Callable[..., Any]:
+    """What to call in place of `function`. Every call in rewritten code asks this first."""
     if isinstance(function, Either):
         return lambda *args, **kwargs: splitting(lambda f: callee(f)(*args, **kwargs))(function)
     if is_user_function(function):
@@ -126,7 +125,7 @@ def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
     current().outside.class_attribute(type(cls), "__call__")  # Either may be replaced later.
     current().outside.class_attribute(cls, "__new__")
     if type(cls).__call__ is not type.__call__:
-        return _native(cls, *args, **kwargs)
+        return call_native(cls, *args, **kwargs)
     made = current().made(
         callee(cls.__new__)(cls, *args, **kwargs)
         if is_user_function(cls.__new__)
@@ -153,6 +152,7 @@ def _vectorized(function: np.vectorize, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _library(function: Any) -> Callable[..., Any]:
+    """`callee` for a function that is not the user's and has no stand-in."""
     owner: Any = getattr(function, "__self__", None)
     name = getattr(function, "__name__", "")
     bound = owner is not None and not isinstance(owner, types.ModuleType)
@@ -196,13 +196,13 @@ def _library(function: Any) -> Callable[..., Any]:
     untraced_callers.use_object(owner)
     if module in _ORDERING_MODULES:
         return splitting(functools.partial(_ordering, function, _ORDERING_MODULES[module]))
-    return splitting(functools.partial(_native, function))
+    return splitting(functools.partial(call_native, function))
 
 
 def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__self__, method.__name__
     if name == "sort" and type(owner) is list:
-        return _sort(owner, *args, **kwargs)
+        return sort_list(owner, *args, **kwargs)
     containers.refuse_growing_list(owner)
     if (
         name == "get"
@@ -213,14 +213,15 @@ def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         return callee(stdlib_bodies.get)(owner, *args)
     if name not in _READING_METHODS:
         will_change(owner)
-    return (_native if name in _COMPARING_METHODS else _on_items)(method, *args, **kwargs)
+    return (call_native if name in _COMPARING_METHODS else _on_items)(method, *args, **kwargs)
 
 
 def _is_unknown(x: Any) -> bool:
     return isinstance(x, Either) or (isinstance(x, Tracer) and insist(x.value) is None)
 
 
-def _sort(items: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
+def sort_list(items: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
+    """`items.sort()`: in Python if the keys are known, and else in the graph."""
     keys = current().made([])
     loops.extend(keys, items, *[] if key is None else [callee(key)])
     if len(keys) < 2 and not GrowingList.of(keys):
@@ -234,73 +235,8 @@ def _sort(items: list[Any], /, *, key: Any = None, reverse: bool = False) -> Non
     items[:] = [items[i] for i in order]
 
 
-def _sorted(iterable: Any, /, **options: Any) -> list[Any]:
-    _sort(items := _list(iterable), **options)
-    return items
-
-
-def _list(iterable: Any = (), /) -> list[Any]:
-    return (
-        loops.concatenated(iterable)
-        if list_methods.is_ragged(iterable)
-        else _native(list, iterable)
-    )
-
-
-def _deque(iterable: Any = (), maxlen: Any = None) -> Any:
-    if maxlen is not None or not list_methods.is_ragged(iterable):
-        return _native(collections.deque, _list(iterable), maxlen)
-    loops.extend(queue := current().made(collections.deque()), iterable)
-    return queue
-
-
-def _deepcopy(x: Any, memo: Any = None) -> Any:
-    older = set(map(id, containers.reachable([x, memo])))
-    copied = _native(copy.deepcopy, x, memo)
-    for part in containers.reachable([copied]):
-        if id(part) not in older and containers.is_mutable(part):
-            current().made(part)
-    return copied
-
-
-def _traced(function: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: callee(function)(*args, **kwargs)
-
-
-def _on_data(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Python's own function, whose ints have no limit, unless its arguments depend on the data."""
-    unknown = (
-        x.ndim or depends_on_data(x) for x in containers.reachable(args) if type(x) is Tracer
-    )
-    if any(unknown) or operations.has_tracer(list(kwargs.values())):
-        return callee(getattr(stdlib_bodies, function.__name__))(*args, **kwargs)
-    return _native(function, *args, **kwargs)
-
-
-def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
-    if mod is None:
-        return operate("pow", base, exp)
-    whole = all(STAND_INS[isinstance](x, int) for x in (base, exp, mod))
-    if whole and operations.has_tracer([base, exp, mod]):
-        return callee(stdlib_bodies.pow)(base, exp, mod)
-    return pow(*(x.python_type(1) if isinstance(x, Tracer) else x for x in (base, exp, mod)))
-
-
-STAND_INS |= {sorted: splitting(_sorted), list: splitting(_list), pow: splitting(_pow)}
-STAND_INS |= {collections.deque: splitting(_deque), copy.deepcopy: splitting(_deepcopy)}
-STAND_INS[dataclasses.replace] = splitting(functools.partial(dataclass_bodies.replace, callee))
-for _function in (filter, itertools.takewhile, heapq.nsmallest, heapq.nlargest):
-    STAND_INS[_function] = _traced(getattr(stdlib_bodies, _function.__name__))
-for _name in "isqrt perm factorial comb dist modf frexp ldexp".split():
-    STAND_INS[getattr(math, _name)] = splitting(functools.partial(_on_data, getattr(math, _name)))
-STAND_INS[math.fsum] = lambda items: _on_data(
-    math.fsum, items if isinstance(items, Tracer) else _list(items)
-)
-for _name in ("bit_length", "bit_count", "is_integer"):
-    METHODS[_name] = _traced(getattr(stdlib_bodies, _name))
-
-
-def _native(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_native(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that rlx does not know, now, while tracing."""
     given = list(args)
     if isinstance(function, Hashable) and function in _CONSUMERS:
         given = [
@@ -336,11 +272,12 @@ def _changing_attribute(function: Any, *args: Any) -> None:
 
 
 def _ordering(function: Any, module: Any, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`heapq` and `bisect`. On traced values, their versions in Python are traced."""
     if untraced_callers.is_traced(items, args, kwargs):
         return callee(in_python(module)[function.__name__])(items, *args, **kwargs)
     if not function.__name__.startswith("bisect"):
         will_change(items)
-    return _native(function, items, *args, **kwargs)
+    return call_native(function, items, *args, **kwargs)
 
 
 def _is_traced(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -359,16 +296,18 @@ def _ufunc(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     ]
     stays_weak = function.__name__ == "outer" and args and dtypes.is_python(args[0])
     if not isinstance(function, np.ufunc) and function.__name__ != "at" and not stays_weak:
-        operands[:1] = map(
-            operations.asarray, operands[:1]
-        )  # A tuple, or only `initial` is traced.
+        # The array of `np.add.reduce` may be a tuple, or real while only `initial` is traced.
+        operands[:1] = map(operations.asarray, operands[:1])
     if isinstance(function, np.ufunc) and not any(isinstance(x, Tracer) for x in operands):
         return ufuncs.dispatch(function, "__call__", *operands, **kwargs)
     return function(*operands, **kwargs)
 
 
 def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Scalars in a list can take a common dtype; arrays that differ by path call for a branch."""
+    """`call(function, ...)` for NumPy or SciPy, with lists made fit to be arrays.
+
+    An `Either` of arrays in a list is branched on. One of scalars is left for `asarray` to merge.
+    """
 
     def has_axes(x: Either) -> bool:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
@@ -385,7 +324,7 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_data(x: Any) -> Any:
-    """A deque is a list to NumPy. A None that a test has ruled out is still among the options."""
+    """A list or a deque of traced values as a list, with each checked not to be None."""
     return (
         list(map(without_none, x))
         if type(x) in (list, collections.deque) and operations.has_tracer(list(x))

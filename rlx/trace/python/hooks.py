@@ -30,7 +30,7 @@ from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.loops import Comprehension, each, for_, temporary, wants_loops, while_
 from rlx.trace.flow.signals import BREAK, CONTINUE, Return, Variables
 from rlx.trace.flow.untraced_callers import UNCATCHABLE, around_yield, manager
-from rlx.trace.python import stand_ins  # Importing it fills in `calls.STAND_INS`.
+from rlx.trace.python import number_stand_ins, stand_ins  # These fill in `calls.STAND_INS`.
 from rlx.trace.python.access import (
     Attribute,
     Item,
