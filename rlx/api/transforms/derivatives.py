@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,11 @@ def _varies(leaf: Any) -> bool:
 
 def _inexact_leaves(primals: Sequence[Any], positions: Sequence[int]) -> list[Tracer]:
     for primal, position in zip(primals, positions):
+        if closed := [x for x in containers.leaves(primal) if isinstance(x, Mapping)]:
+            raise Error(
+                f"Argument {position} holds a `{type(closed[0]).__name__}`, with no derivative.",
+                hint="Pass its arrays in a dict: `dict(x)`.",
+            )
         if not any(map(_varies, containers.leaves(primal))) and (others := numeric_leaves(primal)):
             raise Error(
                 f"Argument {position} has dtype {others[0].dtype}, which has no derivative.",

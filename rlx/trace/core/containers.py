@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 Split = tuple[Hashable, Sequence[Any]]
 
+#: `Py_TPFLAGS_IMMUTABLETYPE`, which no class that is written in Python has.
+_IMMUTABLE_TYPE = 1 << 8
 _BUILTIN_CLASSES = {dict, collections.OrderedDict, list, set, collections.deque}
 
 
@@ -142,7 +144,16 @@ def is_library_module(name: str) -> bool:
 
 
 def is_user_class(cls: type) -> bool:
+    if cls.__module__ == "builtins":  # So is that of a class from `exec(text, {})`.
+        return not cls.__flags__ & _IMMUTABLE_TYPE and cls is not ExceptionGroup
     return not is_library_module(cls.__module__)
+
+
+def is_user_namespace(x: Any) -> bool:
+    """Whether `x` is a class or a module of the user's."""
+    if isinstance(x, types.ModuleType):
+        return not is_library_module(x.__name__)
+    return isinstance(x, type) and is_user_class(x)
 
 
 def is_labelled_array(cls: type) -> bool:

@@ -304,7 +304,7 @@ def special(x: Any, name: str) -> Callable[..., Any] | None:
 
 
 def is_builtin_type(cls: type) -> bool:
-    return cls.__module__ in ("builtins", "numpy")
+    return cls.__module__ in ("builtins", "numpy") and not containers.is_user_class(cls)
 
 
 @splitting

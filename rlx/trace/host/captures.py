@@ -194,12 +194,20 @@ class Outside(Builder):
 
     def consult(self, *things: Any) -> None:
         """Call before code that is not rewritten uses `things`, which may be the caller's own."""
+        self.expose(*things)
         for x in (x for x in things if self.is_opaque(x) and fingerprints.has_state(x)):
             self._refuse_unseen_writes(x)
             self.read(Root(x, _STATE))
             self.consulted.setdefault(id(x), (x, user_source()))
             if self.trace.conditional.conditional:
                 self._consulted_on_paths.setdefault(id(x), (x, user_source()))
+
+    def expose(self, *things: Any) -> None:
+        """A library that is given a class or a module may read any of its attributes."""
+        for x in filter(containers.is_user_namespace, things):
+            for owner in x.__mro__ if isinstance(x, type) else [x]:
+                if containers.is_user_namespace(owner) and not self.trace.birth(owner):
+                    self.lookups.find_all(owner)
 
     def _refuse_unseen_writes(self, x: Any) -> None:
         """The function has written copies of the attributes of `x`, whose methods read the real."""

@@ -15,6 +15,11 @@ def names_in(owner: Any) -> Mapping[str, Any]:
     return owner if type(owner) is dict else owner.__dict__
 
 
+def attribute_names(owner: Any) -> list[str]:
+    """Without those that Python itself adds to a class, on first copying or inspecting it."""
+    return [name for name in [*vars(owner)] if name not in ("__slotnames__", "__annotations__")]
+
+
 class Lookups:
     def __init__(self) -> None:
         #: By `id`: each owner, and the very object that it had under each name, or UNBOUND.
@@ -27,6 +32,11 @@ class Lookups:
         found = names_in(owner).get(name, UNBOUND)
         self.names.setdefault(id(owner), (owner, {}))[1].setdefault(name, found)
         return found
+
+    def find_all(self, owner: Any) -> None:
+        self.ask(attribute_names, owner)
+        for name in attribute_names(owner):
+            self.find(owner, name)
 
     def ask(self, question: Callable[[Any], Any], subject: Any) -> Any:
         answer = question(subject)

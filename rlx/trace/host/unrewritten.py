@@ -25,7 +25,7 @@ from rlx.trace.core.python_state import Contents, Entry, cells_of, will_change
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.host.arguments import is_user_function
 from rlx.trace.host.fingerprints import fingerprint, has_state
-from rlx.trace.host.lookups import names_in
+from rlx.trace.host.lookups import attribute_names, names_in
 from rlx.trace.syntax.source import nested_code
 
 if TYPE_CHECKING:
@@ -99,10 +99,6 @@ def _function_state(function: types.FunctionType) -> tuple[types.CodeType, bytes
     return function.__code__, fingerprint(held) if held else b""
 
 
-def _attribute_names(owner: Any) -> list[str]:
-    return [*vars(owner)]
-
-
 class _Reach:
     """All that one call could read or write."""
 
@@ -172,10 +168,9 @@ class _Reach:
 
     def _hold(self, *things: Any) -> None:
         for x in things:
-            name = x.__module__ if isinstance(x, type) else x.__name__
-            if not (containers.is_library_module(name) or current().birth(x)):
+            if containers.is_user_namespace(x) and not current().birth(x):
                 self.holders[id(x)] = x
-                self.outside.lookups.ask(_attribute_names, x)
+                self.outside.lookups.ask(attribute_names, x)
 
     def _add_names(self, code: types.CodeType) -> set[str]:
         names = {name for inner in nested_code(code) for name in inner.co_names}
@@ -230,7 +225,7 @@ class _Reach:
             if question(subject) != before:
                 self._refuse(f"changes {label}")
         for holder in self.holders.values():
-            if outside.lookups.answers[_attribute_names, id(holder)][2] != _attribute_names(holder):
+            if outside.lookups.answers[attribute_names, id(holder)][2] != attribute_names(holder):
                 self._refuse(f"gives `{holder.__name__}` another attribute")
         for (_, name), owner in self.real_names.items():
             if outside.has_rebound(owner, name):

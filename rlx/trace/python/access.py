@@ -161,7 +161,9 @@ def _note_lookup(x: Any, name: str) -> None:
     """A module, or an object of which the trace has no copy, may get the attribute later."""
     outside = current().outside
     if isinstance(x, types.ModuleType) or (outside.is_opaque(x) and hasattr(x, "__dict__")):
-        outside.lookups.find(x, name)
+        found = outside.lookups.find(x, name)
+        if type(found) is list:  # Such as `sys.argv`.
+            outside.lookups.ask(list.copy, found)
 
 
 def _note_place(x: Any, name: str) -> None:
@@ -363,9 +365,13 @@ def _item(x: Any, key: Any) -> Any:
         return _choose(x, key, x.__getitem__)
     if isinstance(x, list | tuple | dict | str | collections.deque) and depends_on_data(key):
         return _choose(x, key, x.__getitem__)
+    own = isinstance(x, type) and current().outside.class_attribute(x, "__class_getitem__")
+    if isinstance(own, classmethod):
+        return callee(attribute(x, "__class_getitem__"))(key)
     untraced_callers.use_keys(x, key)
     if hasattr(x, "__missing__") and key not in x:
-        will_change(x)
+        if isinstance(x, dict):
+            will_change(x)
         if missing := special(x, "__missing__"):
             return missing(key)
         if isinstance(x, collections.defaultdict) and x.default_factory:

@@ -118,7 +118,8 @@ def _spelled_out(getter: Any) -> Callable[..., Any]:
 
 
 def _dispatch(generic: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return callee(generic.dispatch(STAND_INS[type](x)))(x, *args, **kwargs)
+    chosen = current().outside.lookups.ask(generic.dispatch, STAND_INS[type](x))
+    return callee(chosen)(x, *args, **kwargs)
 
 
 def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:

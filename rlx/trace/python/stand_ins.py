@@ -5,6 +5,7 @@ Those that compute with numbers are in `number_stand_ins`.
 
 from __future__ import annotations
 
+import abc
 import collections
 import copy
 import dataclasses
@@ -91,7 +92,18 @@ def _type(x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
+    classes = type if classes is STAND_INS[type] else classes  # Code without source has that.
+    for cls in classes if isinstance(classes, tuple) else [classes]:
+        # An abstract class may register another later, or find a method that it has gained.
+        is_abstract = type(cls) is abc.ABCMeta
+        if is_abstract and (containers.is_user_class(cls) or containers.is_user_class(_type(x))):
+            current().outside.lookups.ask(cls.__subclasscheck__, _type(x))
     return isinstance(x, classes) if _type(x) is type(x) else issubclass(_type(x), classes)
+
+
+def _callable(x: Any) -> bool:
+    current().outside.class_attribute(type(x), "__call__")  # It may be added later.
+    return callable(x)
 
 
 def _sorted(iterable: Any, /, **options: Any) -> list[Any]:
@@ -256,6 +268,7 @@ STAND_INS |= {
     operator.iconcat: functools.partial(operate_in_place, "add"),
     globals: _globals,
     dir: splitting(_dir),
+    callable: splitting(_callable),
     vars: splitting(_vars),
     id: splitting(_id),
     np.errstate: functools.partial(_set_error_actions, np.errstate),

@@ -32,6 +32,7 @@ def deferring(render: Callable[..., str]) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         leaves = containers.leaves((args, kwargs))
         if not any(isinstance(x, Tracer | Either) for x in leaves):
+            current().outside.expose(*leaves)
             with untraced_callers.watching(args, kwargs):
                 return render(*args, **kwargs)
         if all(

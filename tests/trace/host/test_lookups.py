@@ -1,9 +1,13 @@
 """A lookup is made again before each call, whether it found something or not."""
 
+import abc
 import builtins
 import enum
+import functools
+import inspect
 import math
 import operator
+import sys
 import threading
 import types
 
@@ -39,6 +43,9 @@ def world():
 
         def parent_step(self, x):
             return super().step(x) * super().gain
+
+        def __class_getitem__(cls, key):
+            return Base.gain
 
         def __add__(self, x):
             return x + 1
@@ -128,6 +135,10 @@ CASES = {
     "attrgetter": (lambda w: operator.attrgetter("layer.gain")(w), "Base.gain", 5.0),
     "methodcaller": (lambda w: operator.methodcaller("rate")(w.layer), "Base.gain", 5.0),
     "subclasses": (lambda w: len(w.Other.__subclasses__()), "Layer.__bases__", two_bases),
+    "getmembers": (lambda w: len(inspect.getmembers(w.Layer)), "Base.extra", 5.0),
+    "format": (lambda w: float("{0.gain}".format(w.Layer)), "Base.gain", 5.0),  # noqa: UP030, UP032
+    "callable": (lambda w: callable(w.layer), "Base.__call__", lambda self: 1),
+    "subscript": (lambda w: w.Layer[int], "Base.gain", 5.0),
     "handle gains": (lambda w: attribute_or_one(w.handle), "handle.gain", 5.0),
     "handle's function": (lambda w: w.handle.act(X), "handle.act", np.cos),
     "handle hides a method": (lambda w: w.handle.step(X), "handle.step", np.cos),
@@ -177,6 +188,26 @@ def test_a_library_that_is_patched_later(owner, name, value, monkeypatch):
         compiled(X)
     monkeypatch.setattr(owner, name, value)
     assert_same(compiled(X), f(X))
+
+
+def test_what_is_registered_later(monkeypatch):
+    class Kind(abc.ABC):  # noqa: B024
+        pass
+
+    def f(x):
+        return generic(x) * (1 + isinstance(x, Kind)) * len(sys.argv)
+
+    monkeypatch.setattr(sys, "argv", ["program"])
+    generic, compiled = functools.singledispatch(np.sin), rlx.jit(f, device="reference")
+    for change in (
+        lambda: Kind.register(np.ndarray),
+        lambda: generic.register(np.ndarray, np.cos),
+        lambda: sys.argv.append("--more"),
+    ):
+        for _ in range(4):
+            compiled(X)
+        change()
+        assert_same(compiled(X), f(X))
 
 
 def test_a_class_that_gains_an_attribute_in_the_call():

@@ -94,3 +94,18 @@ def test_an_npz_gives_a_new_array_each_time_and_nothing_once_closed(tmp_path):
             assert_same(f(model, X), 4 * X)
     with pytest.raises(AttributeError):
         f(model, X)
+
+
+@pytest.mark.parametrize("cls", MAPPINGS)
+def test_a_missing_key(cls):
+    with pytest.raises(KeyError):
+        rlx.jit(lambda m: m["other"], device="reference")(cls({"w": X}))
+
+
+def test_a_gradient_with_respect_to_an_npz_is_refused(tmp_path):
+    np.savez(tmp_path / "model.npz", w=X)
+    slope = rlx.grad(rlx.jit(lambda m: m["w"] @ X, device="reference"))
+    with np.load(tmp_path / "model.npz") as model:
+        with pytest.raises(rlx.Error, match="in a dict"):
+            slope(model)
+        assert_same(slope(dict(model)), {"w": X})

@@ -41,6 +41,9 @@ class Base:
     def make(cls):
         return cls()
 
+    def shared(self):
+        return model.w
+
     def count(self):
         global calls
         calls += 1
@@ -67,7 +70,7 @@ model = Model()
 
 
 def session(source):
-    scope = {"__name__": "prompt"}
+    scope = {}
     exec(PRELUDE + textwrap.dedent(source), scope)
     return scope
 
@@ -90,11 +93,14 @@ READS = [
     ("model(x)", "Base.scale.__code__ = (lambda self, x: x).__code__"),
     ("model + x", "rate = 5.0"),
     ("x * model.w", "model.w += 1"),
+    ("x * Base().shared()", "model.w += 1"),
     ("x * Model.make().w", "rate = 5.0"),
     ("model.closed(x)", "Model.closed.__closure__[0].cell_contents = 4.0"),
     ("sum(x * Settings.rate for _ in range(2))", "Settings.rate = 5.0"),
     ("x * isinstance(x, np.ndarray) * rate", "rate = 5.0"),
     ("x * (type(x[0]) is np.float64) * rate", "rate = 5.0"),
+    ("x * isinstance(Model, type) * rate", "rate = 5.0"),
+    ("rlx.grad(lambda m: (m.w * m(x)).sum())(model).w", "rate = 5.0"),
     ("rlx.cond(x[0] > 0, model, np.negative, x)", "rate = 5.0"),
     ("rlx.grad(lambda y: model(y).sum())(x)", "rate = 5.0"),
 ]
