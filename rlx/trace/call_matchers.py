@@ -7,7 +7,7 @@ would match, but never accepts one that would not. No text of the user's goes in
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,8 +32,8 @@ def recogniser(visible: Sequence[Token], program: Program) -> Recogniser:
     code.look_up(program.lookups)
     if program.roots:
         code.unpack("".join(f"{code.read(x)}, " for x in program.roots), iter(program.hidden))
-    distinct = [*code.objects, *code.buffers.values()]
-    code.require(f"len({{{', '.join(f'id({x})' for x in distinct)}}}) == {len(distinct)}")
+    for alike in (*code.by_kind.values(), [*code.buffers.values()]):
+        code.require_distinct(alike)
     code.lines += [
         f"flat = {code.name(object.__new__)}({code.name(Flat)})",
         f"flat.leaves, flat.objects = [{', '.join(code.leaves)}], [{', '.join(code.objects)}]",
@@ -43,6 +43,11 @@ def recogniser(visible: Sequence[Token], program: Program) -> Recogniser:
     lines = ["def recognise(function, args, kwargs):", " try:", *(f"  {x}" for x in code.lines)]
     exec("\n".join([*lines, " except (KeyError, ValueError): return"]), code.constants)
     return code.constants.pop("recognise")
+
+
+def _is_fixed(owner: Any) -> bool:
+    """An instance's `__dict__` can be replaced. That of a class or a module cannot."""
+    return type(owner) is dict or isinstance(owner, type | types.ModuleType)
 
 
 class _Code:
@@ -55,6 +60,8 @@ class _Code:
         self.leaves: list[str] = []
         self.objects: list[str] = []
         self.buffers: dict[int, str] = {}
+        #: The objects again, in groups. Two that have matched different kinds cannot be one.
+        self.by_kind: dict[Hashable, list[str]] = {}
 
     def name(self, thing: Any) -> str:
         self.constants[name := f"c{len(self.constants)}"] = thing
@@ -62,6 +69,16 @@ class _Code:
 
     def require(self, *tests: str) -> None:
         self.lines.append(f"if not ({' and '.join(tests)}): return")
+
+    def require_distinct(self, variables: list[str]) -> None:
+        if len(variables) == 2:
+            self.require(" is not ".join(variables))
+        elif len(variables) > 2:
+            self.require(f"len({{{', '.join(f'id({x})' for x in variables)}}}) == {len(variables)}")
+
+    def add_object(self, x: str, kind: Hashable) -> None:
+        self.objects.append(x)
+        self.by_kind.setdefault(kind, []).append(x)
 
     def has(self, x: str, **attributes: Any) -> Iterator[str]:
         return (f"{x}.{name} == {self.name(value)}" for name, value in attributes.items())
@@ -75,9 +92,7 @@ class _Code:
         return f"{self.name(root.read)}()"
 
     def names_in(self, owner: Any) -> str:
-        """An instance's `__dict__` can be replaced. That of a class or a module cannot."""
-        is_fixed = isinstance(owner, dict | type | types.ModuleType)
-        return self.name(names_in(owner)) if is_fixed else f"{self.name(owner)}.__dict__"
+        return self.name(names_in(owner)) if _is_fixed(owner) else f"{self.name(owner)}.__dict__"
 
     def look_up(self, lookups: Lookups) -> None:
         """Mirrors `Lookups.still_hold`."""
@@ -85,7 +100,8 @@ class _Code:
         for owner, expected in lookups.names.values():
             names = self.names_in(owner)
             if missing := frozenset(key for key, x in expected.items() if x is UNBOUND):
-                self.require(f"{names}.keys().isdisjoint({name(missing)})")
+                keys = name(names_in(owner).keys()) if _is_fixed(owner) else f"{names}.keys()"
+                self.require(f"{keys}.isdisjoint({name(missing)})")
             for key, x in expected.items():
                 if x is not UNBOUND:
                     self.require(f"{names}[{name(key)}] is {name(x)}")
@@ -119,7 +135,7 @@ class _Code:
                 facts = self.has(x, shape=shape, dtype=dtype, strides=strides)
                 flags = self.has(f"{x}.flags", writeable=writeable)
                 self.require(f"type({x}) is {name(np.ndarray)}", *facts, *flags)
-                self.objects.append(x)
+                self.add_object(x, (dtype, shape))
             case "resident", type_, None, first, device, writeable, shared:
                 self.require(f"isinstance({x}, {name(Resident)})", f"{x}.map is None")
                 self.lines.append(f"{x}b = {x}.buffer")
@@ -127,7 +143,7 @@ class _Code:
                 self.require(*facts, *self.has(x, writeable=writeable))
                 if self.buffers.setdefault(first, f"{x}b") != f"{x}b":
                     self.require(f"{x}b is {self.buffers[first]}")
-                self.objects.append(x)
+                self.add_object(x, Resident)
             case "function", code, namespace, cells:
                 parts = (
                     f"{x}.__code__ is {name(code)}",
@@ -138,7 +154,7 @@ class _Code:
                 self.unpack(
                     f"{x}.__defaults__, {x}.__kwdefaults__, {x}.__dict__ or None", tokens, 3
                 )
-                self.objects.append(x)
+                self.add_object(x, code)
             case "tree", cls, description, count:
                 self.require(f"type({x}) is {name(cls)}")
                 self._container(x, cls, description, count, tokens)
@@ -153,7 +169,7 @@ class _Code:
         self, x: str, cls: type, description: Any, count: int, tokens: Iterator[Token]
     ) -> None:
         if CONTAINERS[cls].fill:  # type: ignore[union-attr]
-            self.objects.append(x)
+            self.add_object(x, cls)
         if cls in (list, tuple):
             self.unpack(x, tokens, count)
         elif cls is types.CellType and count:
