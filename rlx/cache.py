@@ -26,7 +26,7 @@ DEFAULT_MEGABYTES = 2048
 _SWEEP_SHARE = 1 / 8
 #: What the smallest file takes up.
 _BLOCK_BYTES = 4096
-_LIBRARIES = ("numpy", "ml_dtypes", "jax", "jaxlib", "triton")
+_LIBRARIES = ("numpy", "ml_dtypes", "jax", "jaxlib", "triton", "llvmlite")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _log = logging.getLogger("rlx")

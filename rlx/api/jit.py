@@ -210,10 +210,12 @@ class Jitted(Decorated, Generic[P, R]):
     def _device_for(self, flat: Flat) -> Device:
         found = {x.buffer.device for x in flat.leaves if isinstance(x, Array)}
         name, backend = self._settings.device, self._settings.backend
+        chosen = None
         if name or backend or not found:
-            found.add(get_device(name or next((device.name for device in found), None), backend))
+            chosen = get_device(name or next((device.name for device in found), None), backend)
+            found.add(chosen.owner)
         if len(found) == 1:
-            return found.pop()
+            return chosen or found.pop()
         if len(names := sorted({device.name for device in found})) > 1:
             raise DeviceError(
                 f"One call cannot span the devices {names}.",
@@ -395,7 +397,7 @@ def jit(
             depends on them alone is done once, if they are on the device.
         static: the positions or names of arguments whose numbers are always compiled in.
         precision: "tf32", "bfloat16" or "float16", for matrix products at that precision.
-        backend: "xla" to run on a GPU through XLA rather than through generated kernels.
+        backend: "xla" to run through XLA, whatever the function; on "cpu", "native" never to.
     """
 
     def wrap(function: Callable[..., Any]) -> Jitted[..., Any]:

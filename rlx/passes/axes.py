@@ -36,11 +36,3 @@ def prefix_length(mask: Value, axis: int) -> Value | None:
     counter, length = mask.inputs
     is_prefix = underneath(counter, axis)[0].op is ops.iota and length.op is ops.broadcast
     return length.inputs[0] if is_prefix and not length.inputs[0].shape else None
-
-
-def mask_length(mask: Value, axis: int) -> Value | None:
-    """A position along `axis` from which on `mask` is false."""
-    mask, axis = underneath(mask, axis)
-    if mask.op is ops.bitwise_and:
-        return mask_length(mask.inputs[0], axis) or mask_length(mask.inputs[1], axis)
-    return prefix_length(mask, axis)

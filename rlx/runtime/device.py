@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,12 @@ class DeviceBuffer(ABC):
     @abstractmethod
     def wait(self) -> None:
         """Wait until the contents have been computed."""
+
+
+class Lent(NamedTuple):
+    """A NumPy array that an executable which `can_write` it is to update where it lies."""
+
+    array: np.ndarray
 
 
 #: An operand or a result. A NumPy operand has the input's type exactly, but any strides.
@@ -75,6 +81,8 @@ class Report:
     tenancies: tuple[Tenancy, ...] = ()
     #: The work that is done only when a parameter changes.
     hoisted: Graph | None = None
+    #: "native" or "xla", if one of those compiled it.
+    backend: str = ""
 
 
 class Executable(ABC):
@@ -87,6 +95,13 @@ class Executable(ABC):
         Each output has memory of its own, and NumPy operands are never written. The exception is
         an output in `writes` whose operand is a buffer: that buffer is updated and returned.
         """
+
+    def can_write(self, position: int, *, contested: bool) -> bool:
+        """Whether the operand at `position` may be `Lent`, to be returned as a buffer would be.
+
+        If it is `contested`, others may be writing the elements that this call does not.
+        """
+        return False
 
     @abstractmethod
     def report(self) -> Report: ...
@@ -101,6 +116,11 @@ class Device(ABC):
     #: The tags of the calls that it has kernels for. Other calls reach it inlined.
     fused_tags: frozenset[str] = frozenset()
 
+    @property
+    def owner(self) -> Device:
+        """The device to which its buffers belong: itself, unless it shares another's."""
+        return self
+
     @abstractmethod
     def put(self, array: np.ndarray) -> DeviceBuffer:
         """A copy of `array` on this device."""
@@ -108,6 +128,14 @@ class Device(ABC):
     @abstractmethod
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         """Compile an optimised graph. `writes` maps an output to the input that it replaces."""
+
+    def compile_checked(self, graph: Graph, writes: Mapping[int, int], errors: int) -> Executable:
+        """Likewise, where the last `errors` outputs describe a run-time error.
+
+        The very last is its code. If that is zero the others do not matter, and if it is not, only
+        they do.
+        """
+        return self.compile(graph, writes)
 
     def clear_caches(self) -> None:  # noqa: B027 (a device need not keep anything)
         """Give back the memory that is kept only to be reused."""

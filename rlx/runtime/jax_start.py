@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -17,6 +18,7 @@ PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _READ_AT_START = (PREALLOCATE, "TF_CPP_MIN_LOG_LEVEL", "TPU_SKIP_MDS_QUERY")
 
 _lock = threading.RLock()
+_forked_after_start = False
 
 
 @functools.cache
@@ -52,3 +54,17 @@ def starting_jax() -> Iterator[None]:
     finally:
         for name in unset:
             os.environ.pop(name, None)
+
+
+def has_lost_threads() -> bool:
+    """Whether this process was forked from one in which jax had started. It would hang here."""
+    return _forked_after_start
+
+
+def _note_fork() -> None:
+    global _forked_after_start
+    _forked_after_start = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -19,14 +19,14 @@ from rlx.runtime.gpu.driver import Driver
 from rlx.runtime.jax_start import starting_jax
 from rlx.runtime.reference import ReferenceDevice
 
-#: The devices, best first, each with the backends that reach it, the usual one first. Every
-#: machine has "cpu", so those after it are never the default.
+#: The devices, best first, each with the backends that reach it, the usual one first; "cpu" picks
+#: one for each graph. Every machine has "cpu", so those after it are never the default.
 BACKENDS = {
     "cuda": ("triton", "xla"),
     "rocm": ("triton", "xla"),
     "tpu": ("xla",),
     "metal": ("xla",),
-    "cpu": ("xla",),
+    "cpu": ("native", "xla"),
     "emulator": ("triton",),
     "reference": ("numpy",),
 }
@@ -99,14 +99,18 @@ def _find(name: str, backend: str | None) -> Device:
             hint=f"Leave `backend` out, or use {' or '.join(map(repr, BACKENDS[kind]))}.",
         )
     with _lock:
-        return _open(kind, number, backend or BACKENDS[kind][0])
+        return _open(kind, number, backend if kind == "cpu" else backend or BACKENDS[kind][0])
 
 
 @functools.cache
-def _open(kind: str, number: int, backend: str) -> Device:
+def _open(kind: str, number: int, backend: str | None) -> Device:
     name = f"{kind}:{number}" if number else kind
     if backend == "triton":
         device: Device = GpuDevice(name, _driver(kind, number)(number))
+    elif kind == "cpu":
+        from rlx.runtime.cpu.device import CpuDevice
+
+        device = CpuDevice(backend, _open(kind, 0, None) if backend else None)
     else:
         device = _open_xla(name) if backend == "xla" else ReferenceDevice()
     cache.on_clear(device.clear_caches)

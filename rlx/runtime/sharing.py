@@ -62,19 +62,10 @@ def share(buffer: Any) -> int:
             buffer.heap = buffer.device.pool.exported[block_size(buffer.type.nbytes)]
             buffer.__class__ = SharedGpuBuffer
     elif not buffer.shared:
-        memory = buffer.array if isinstance(buffer.array, np.ndarray) else _settled(buffer)
+        memory = buffer.array
         buffer.memory, buffer.address, buffer.read = memory, memory.ctypes.data, memory.copy
         buffer.shared = True
     return buffer.address
-
-
-def _settled(buffer: Any) -> np.ndarray:
-    """The memory of a buffer of XLA's, which no call is still to read."""
-    from rlx.runtime.xla.memory import LARGE_BYTES, view
-
-    if buffer.type.nbytes < LARGE_BYTES:  # Calls wait for their results only if they are large.
-        buffer.array = buffer.device.put(buffer.read()).array
-    return view(buffer.array)
 
 
 class Sharing(Executable):

@@ -73,6 +73,7 @@ class Program:
     #: The result, or with `has_changes` also the edits to containers and the rebound roots.
     template: TreeTemplate
     has_changes: bool
+    can_conflict: bool
     #: What was fixed about each argument, by name, to say why a call needed another trace.
     summary: dict[str, Any]
     #: Which loops were rolled or unrolled, and why.
@@ -225,6 +226,7 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
         ),
         template=template,
         has_changes=has_changes,
+        can_conflict=any(map(edits.can_conflict, changed)),
         summary=outside.summary,
         loops=tuple(dict.fromkeys(trace.loops)),
     )

@@ -10,7 +10,7 @@ from oracle import assert_same, rand
 
 import rlx
 from rlx import cache
-from rlx.runtime.registry import get_device
+from rlx.runtime.cpu import through_xla
 from rlx.runtime.xla import stored
 
 
@@ -30,7 +30,7 @@ def compiles(tmp_path, monkeypatch):
 
 
 def on_cpu(f):
-    return rlx.jit(f, device="cpu")
+    return rlx.jit(f, device="cpu", backend="xla")
 
 
 def test_a_stored_executable_calls_back_prints_and_writes(compiles, capsys):
@@ -51,7 +51,7 @@ def test_a_stored_executable_calls_back_prints_and_writes(compiles, capsys):
 
 def test_a_second_process_compiles_nothing(compiles):
     code = """import jax, numpy as np, rlx
-ordered = rlx.jit(np.sort, device="cpu")
+ordered = rlx.jit(np.sort, device="cpu", backend="xla")
 assert (ordered(-np.arange(1000.0)) == np.arange(-999, 1)).all()"""
     exec(code, {})
     (entry,) = set(cache.folder().iterdir()) - {cache.folder() / "ledger"}
@@ -82,13 +82,13 @@ def test_large_constants_stay_out_of_the_cache(compiles):
     for seed in (0, 1):
         builder, table = rlx.GraphBuilder("lookup"), rand(1 << 18, seed=seed)
         graph = builder.finish([builder.constant(table) * builder.input("x", (), "float64")])
-        assert_same(rlx.Session("cpu").compile(graph).run({"x": 2.0}), [table * 2])
+        assert_same(rlx.Session("cpu", backend="xla").compile(graph).run({"x": 2.0}), [table * 2])
     assert len(compiles) == 1
     assert sum(path.stat().st_size for path in cache.folder().iterdir()) < table.nbytes / 10
 
 
 def test_clearing_gives_back_pools_and_compiled_code():
-    f, x, pool = on_cpu(lambda x: x + 1), rand(1 << 16), get_device("cpu").pool
+    f, x, pool = on_cpu(lambda x: x + 1), rand(1 << 16), through_xla.pool()
     kept = f(x)
     f(x)
     assert pool.nbytes

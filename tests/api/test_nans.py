@@ -149,6 +149,6 @@ def test_other_errors_come_first_and_prints_happen_once(capsys):
 
 
 def test_a_nan_of_the_device_alone_is_reported_as_such():
-    f = rlx.jit(lambda x, y: x / y, device="cpu")  # XLA flushes these to zero.
+    f = rlx.jit(lambda x, y: x / y, device="cpu", backend="xla")  # XLA flushes these to zero.
     tiny = np.full(2, 1e-40, np.float32)
     assert "on its device" in blame(f, tiny, tiny.copy())[0]

@@ -33,7 +33,7 @@ def test_a_profile_changes_nothing(resident, device, monkeypatch):
     assert min(profile.tracing, profile.compiling, profile.running) > 0
     assert profile.copying == 0 if resident else profile.copying >= 0
     assert str(profile).startswith(f"halve on {device}")
-    assert bool(profile.kernels) == (device in ("emulator", "cuda"))
+    assert bool(profile.kernels) == (device != "reference")
     assert f.profile(*args).tracing == profile.tracing and f.compilations == 1
 
 

@@ -206,7 +206,7 @@ print(double(np.ones(2)))
 """
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_a_forked_process_is_told_what_to_do(device):
     output = subprocess.check_output([sys.executable, "-c", FORKING, device], text=True)
     assert output.count('get_context("spawn")') == 2

@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -56,17 +55,13 @@ def test_running_out_of_memory_names_the_largest_arrays(device):
     assert state == 1
 
 
-def test_running_out_of_memory_inside_a_library_of_xla(monkeypatch):
-    from jax.errors import JaxRuntimeError
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_running_out_of_memory_on_either_backend_of_the_cpu(backend):
+    def gaps(x):
+        return np.abs(x[:, None] - x)
 
-    from rlx.runtime.xla.cpu import CpuExecutable
-
-    def farthest(x):
-        return np.abs(x[:, None] - x).max()
-
-    monkeypatch.setattr(CpuExecutable, "_call", mock.Mock(side_effect=JaxRuntimeError("INTERNAL")))
-    with pytest.raises(MemoryError, match=r"(?s)this call needs .* in farthest"):
-        rlx.jit(farthest, device="cpu")(np.ones(1 << 23))
+    with pytest.raises(MemoryError, match=r"(?s)this call needs .* in gaps"):
+        rlx.jit(gaps, device="cpu", backend=backend)(np.ones(1 << 23))
 
 
 def test_calls_and_shapes_leave_no_objects_behind(device):
@@ -95,9 +90,10 @@ def test_clearing_caches_empties_the_pool_and_keeps_arrays(device):
 
 
 def test_the_cpu_pool_forgets_shapes_that_do_not_come_back():
+    from rlx.runtime.cpu import through_xla
     from rlx.runtime.xla.memory import POOL_TYPES, Pool
 
-    pool = Pool(get_device("cpu").jax_device)
+    pool = Pool(through_xla.pool().device)
     for size in range(1000, 1000 + 2 * POOL_TYPES):
-        pool.give(pool.stage(np.zeros(size, np.uint8)))
+        pool.give(pool.take(rlx.ir.Type(np.dtype(np.uint8), (size,))))
     assert pool.nbytes == sum(range(1000 + POOL_TYPES, 1000 + 2 * POOL_TYPES))

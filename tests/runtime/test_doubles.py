@@ -5,13 +5,14 @@ import pytest
 from oracle import assert_same, rand
 
 import rlx
-from rlx.runtime.registry import get_device
+from rlx.runtime.xla import XlaDevice
 
 
 @pytest.fixture(autouse=True, params=["tpu", "metal"])
 def narrow_device(request, monkeypatch):
-    monkeypatch.setenv("RLX_DEVICE", "cpu")
-    monkeypatch.setattr(get_device("cpu"), "platform", request.param)
+    device = XlaDevice("cpu")
+    device.platform = request.param
+    monkeypatch.setattr("rlx.api.jit.get_device", lambda *_: device)
 
 
 def decay(rate, x, steps):

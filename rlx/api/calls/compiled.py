@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from rlx.api.array import Array
 from rlx.api.calls import overlap, write_back
 from rlx.api.calls.pending import Pending
 from rlx.api.calls.pipeline import Options, compile_graph
-from rlx.runtime.device import Device
+from rlx.runtime.device import Device, Lent
 from rlx.runtime.sharing import Sharing
 from rlx.trace.call_matchers import Recogniser
 from rlx.trace.host.arguments import Flat
@@ -37,6 +38,8 @@ class Compiled:
         self.host_writes = {out: i for out, i in program.writes.items() if i in self.on_host}
         kept = (write_back.keeps_parts(program.graph.outputs[out]) for out in self.host_writes)
         self.partial_writes = list(itertools.compress(self.host_writes.values(), kept))
+        #: Those that the executable may be left to write. Another byte order is given as a copy.
+        self.lendable = [i for i in self.host_writes.values() if leaves[i].dtype == self.dtypes[i]]
         self.params = {i for i, x in enumerate(program.graph.inputs) if isinstance(x, ir.Param)}
         self.shared = [i for i, x in enumerate(leaves) if self.on_device[i] and x.buffer.shared]
         #: The operands that are written, and that can be read without asking rlx.
@@ -44,8 +47,9 @@ class Compiled:
         for i in self.host_writes.values():
             overlap.refuse_repeats(leaves[i], program.graph.inputs[i].name)
         weights = [i for i in self.params if self.on_device[i] and i not in self.shared]
+        errors = len(program.graph.outputs) - len(program.template.values) - len(program.writes)
         self.graph, self.executable = compile_graph(
-            program.graph, program.writes, device, options, weights
+            program.graph, program.writes, device, options, weights, errors
         )
         if self.shared:
             self.executable = Sharing(self.executable, self.shared, program.writes)
@@ -59,8 +63,13 @@ class Compiled:
         if self.exposed_writes:
             self._refuse_overlap([leaves[position] for position in program.feeds])
         contested = [i for i in self.partial_writes if write_back.has_other_writers(operands[i])]
-        for i in contested:
-            operands[i] = operands[i].copy()
+        # A call that loses a race for a list or a dict starts again, so it must not have written.
+        lendable = () if program.can_conflict and threading.active_count() > 1 else self.lendable
+        for i in self.host_writes.values():
+            if i in lendable and self.executable.can_write(i, contested=i in contested):
+                operands[i] = Lent(operands[i])
+            elif i in contested:
+                operands[i] = operands[i].copy()
         outputs: Any = self.executable.run(operands, resident=self.resident)
         if self.resident:
             outputs = self._attach_errors(operands, outputs)
@@ -83,6 +92,8 @@ class Compiled:
         self, leaves: list[Any], operands: list[Any], outputs: list[Any], contested: list[int]
     ) -> None:
         for output, operand in self.host_writes.items():
+            if isinstance(operands[operand], Lent):
+                continue
             target = leaves[self.program.feeds[operand]]
             if operand in contested:
                 write_back.write_changes(target, operands[operand], outputs[output])

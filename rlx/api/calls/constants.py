@@ -46,6 +46,9 @@ class WithConstants(Executable):
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         return self.executable.run([*operands, *self.buffers], resident=resident)
 
+    def can_write(self, position: int, *, contested: bool) -> bool:
+        return self.executable.can_write(position, contested=contested)
+
     def report(self) -> Report:
         return self.executable.report()
 

@@ -22,11 +22,13 @@ class _Prepared(NamedTuple):
 class Hoisted(Executable):
     """Both parts of a split graph, as one executable. What `prepare` reads must be buffers."""
 
-    def __init__(self, split: ParamSplit, writes: Mapping[int, int], device: Device) -> None:
+    def __init__(
+        self, split: ParamSplit, writes: Mapping[int, int], device: Device, errors: int
+    ) -> None:
         self.split = split
         moved = {output: split.main_positions.index(place) for output, place in writes.items()}
         self.prepare = device.compile(split.prepare, {})
-        self.main = device.compile(split.main, moved)
+        self.main = device.compile_checked(split.main, moved, errors)
         self._prepared: _Prepared | None = None
         self._lock = threading.Lock()
 
@@ -61,6 +63,9 @@ class Hoisted(Executable):
             boundary = self.prepare.run(list(weights.values()), resident=True)
             self._prepared = _Prepared(sources, boundary)
             return boundary
+
+    def can_write(self, position: int, *, contested: bool) -> bool:
+        return self.main.can_write(self.split.main_positions.index(position), contested=contested)
 
     def report(self) -> Report:
         """The figures are those of a call whose weights have not changed."""

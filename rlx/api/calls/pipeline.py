@@ -30,19 +30,21 @@ def compile_graph(
     device: Device,
     options: Options,
     weights: Collection[int] = (),
+    errors: int = 0,
 ) -> tuple[ir.Graph, Executable]:
     """The optimised graph that each call runs, and the executable.
 
     Work is hoisted from the inputs at the positions `weights`, which are always given as buffers.
+    The last `errors` outputs describe a run-time error.
     """
     graph, constants = constants_as_inputs(optimized(graph, options, device.fused_tags))
     fixed = {*weights, *range(len(graph.inputs) - len(constants), len(graph.inputs))}
     fixed -= {*writes.values()}
     executable: Executable
     if fixed and (split := passes.split_param_invariant(graph, fixed)):
-        graph, executable = split.main, Hoisted(split, writes, device)
+        graph, executable = split.main, Hoisted(split, writes, device, errors)
     else:
-        executable = device.compile(graph, writes)
+        executable = device.compile_checked(graph, writes, errors)
     if constants:
         executable = WithConstants(executable, [device.put(x.array) for x in constants])
     return graph, executable

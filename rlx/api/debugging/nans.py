@@ -36,6 +36,7 @@ def call_watched(compiled: Compiled, flat: Flat, call: Call) -> Any:
     block_until_ready(flat.leaves)  # What an earlier call's error has left is not this one's fault.
     twin = copy.copy(compiled)
     twin.executable = _Watcher(compiled, flat, call)  # type: ignore[assignment]
+    twin.lendable = []
     return twin(flat)
 
 

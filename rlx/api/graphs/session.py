@@ -106,7 +106,7 @@ class CompiledGraph(Bindings):
         if not isinstance(data, DeviceBuffer):
             return data
         raise_pending(data)
-        return data if data.device is self._device else data.read()
+        return data if data.device is self._device.owner else data.read()
 
     def _kept(self, data: Data) -> Data:
         data = self._usable(data)

@@ -50,7 +50,7 @@ class Explanation:
     arena_bytes: int
     #: How many steps need the host while a call runs.
     host_steps: int
-    #: The schedule, or the program given to XLA.
+    #: The schedule, or the program given to LLVM or to XLA.
     lowered: str
     advice: tuple[str, ...] = ()
     decisions: tuple[Decision, ...] = ()
@@ -58,6 +58,8 @@ class Explanation:
     islands: tuple[KernelReport, ...] = ()
     #: The arena's arrays, as in `rlx.arena_plan`.
     arrays: tuple[Tenancy, ...] = ()
+    #: "native" or "xla", if one of those compiled it.
+    backend: str = ""
 
     def __repr__(self) -> str:
         return "\n\n".join(filter(None, self._paragraphs()))
@@ -83,7 +85,8 @@ class Explanation:
 
     def _paragraphs(self) -> Iterator[str]:
         figures = map(" ".join, self._figures())
-        yield f"{self.graph.name or 'graph'} on {self.device}: {', '.join(figures)}"
+        where = f"{self.device} ({self.backend})" if self.backend else self.device
+        yield f"{self.graph.name or 'graph'} on {where}: {', '.join(figures)}"
         for text in self.advice:
             yield textwrap.fill(f"Advice: {text}", _PROSE_WIDTH, subsequent_indent="  ")
         rows: list[tuple[str, ...]]
@@ -136,6 +139,7 @@ def explain(
         tuple(decisions),
         report.islands,
         report.tenancies,
+        report.backend,
     )
 
 

@@ -48,6 +48,11 @@ class Load(Term):
         self.dtype, self.buffer, self.offset, self.mask = buffer.element, buffer, offset, mask
         self.buffers |= {buffer}
 
+    @property
+    def is_inside(self) -> bool:
+        """Whether it would stay within its buffer even without its mask."""
+        return self.offset.low >= 0 and self.offset.high < self.buffer.length
+
 
 class Apply(Term):
     """A pointwise op by name, or "fma". Halves are only ever moved, selected and converted."""

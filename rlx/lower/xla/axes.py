@@ -25,11 +25,10 @@ _LIBRARY_SIZE = 4096
 _EXTREMES = {ops.maximum: lax.max, ops.minimum: lax.min}
 
 
-def reduce(x: Array, *, combine: Op, axes: tuple[int, ...], library: bool = True) -> Array:
-    """`library` is whether the program's options let XLA hand a reduction to one."""
+def reduce(x: Array, *, combine: Op, axes: tuple[int, ...]) -> Array:
     wide = widen(x)
     start = ops.identity(combine, wide.dtype)
-    if library and combine in _EXTREMES and wide.dtype.kind == "f" and x.size >= _LIBRARY_SIZE:
+    if combine in _EXTREMES and wide.dtype.kind == "f" and x.size >= _LIBRARY_SIZE:
         total = lax.reduce(lax.abs(wide), wide.dtype.type(0), lax.add, axes)
         result = jnp.where(
             jnp.isnan(total), total, lax.reduce(wide, start, _EXTREMES[combine], axes)

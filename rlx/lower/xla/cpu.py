@@ -1,122 +1,84 @@
-"""The lowering for a CPU: native loop nests, and NumPy for the steps at which it is faster."""
+"""The lowering for a CPU, which stores the values that XLA would never finish fusing."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from rlx.ir import Constant, Graph, Node, Value, ops
-from rlx.lower.xla import axes, host
-from rlx.lower.xla.fences import find_fences
+from rlx.ir import Graph, Node, Value, ops, uniform
 from rlx.lower.xla.program import EXACT_OPTIONS, Lowering
-from rlx.lower.xla.shifted import VIEWS, Shifted, sliced
-from rlx.lower.xla.tuning import is_native, needs_second_buffer
-from rlx.passes.rewrite import split_operands
+from rlx.passes import inline_calls, resolve_duplicates, split_complex
 
-#: XLA otherwise stores the operand of a reduction, to split it or to hand it to a library, which a
-#: native loop cannot call; `reductions.py` arranges them instead. It would also store the slice of
-#: a `Shifted` array ahead of a loop.
-_STORING_PASSES = "tree_reduction_rewriter,while-loop-invariant-code-motion"
+# XLA otherwise stores the operand of a reduction, to hand it to a library.
 # Leave `xla_cpu_prefer_vector_width` alone: at 512, `arctan` gives zeros.
 CPU_OPTIONS = EXACT_OPTIONS | {
-    "xla_disable_hlo_passes": f"{EXACT_OPTIONS['xla_disable_hlo_passes']},{_STORING_PASSES}",
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 }
+#: Ops that choose among their operands, and the most of them that one step computes in passing,
+#: counting each use of one.
+_JOINING = (ops.concatenate, ops.update)
+_MOST_JOINS = 16
+_REPEATING = (ops.broadcast, ops.gather, ops.concatenate)
+#: Fewer bytes are not computed as vectors.
+_LEAST_BYTES = 32
+
+
+def to_jax_on_cpu(graph: Graph) -> Callable[..., list[jax.Array]]:
+    """Like `to_jax`, for compiling with `CPU_OPTIONS`."""
+    graph = split_complex(resolve_duplicates(inline_calls(graph)))
+    graphs = [graph, *(x for node in graph.walk() for x in node.subgraphs.values())]
+    stored = (x for y in graphs for x in (*_deep_joins(y), *filter(_doubles_bytes, _repeated(y))))
+    return functools.partial(_CpuLowering(False, frozenset(stored)).run, graph)
 
 
 @dataclasses.dataclass(frozen=True)
-class CpuLowering(Lowering):
-    """For graphs from `tune_for_cpu`.
-
-    Arguments that `can_borrow` lists may be `Borrowed`, and `streamed_inputs` may be `Shifted`.
-    """
-
-    barriers: bool = False
-    native_loops: bool = True
-
-    def schedule(self, graph: Graph, arrays: dict[Value, Any]) -> Iterator[Node]:
-        fences = find_fences(graph)
-        for node in graph.nodes:
-            if held := [x for x in fences.get(node, ()) if isinstance(arrays.get(x), jax.Array)]:
-                arrays.update(zip(held, _opaque(_pass_on)(*(arrays[x] for x in held))))
-            yield node
-
-    def run(self, graph: Graph, *arguments: Any) -> list[jax.Array]:
-        return list(map(sliced, super().run(graph, *arguments)))
+class _CpuLowering(Lowering):
+    stored: frozenset[Node]
 
     def lower(self, node: Node, *operands: Any) -> Sequence[Any]:
-        if node.op in VIEWS and isinstance(operands[0], Shifted):
-            return [operands[0].viewed(node)]
-        if host.is_thin_product(node) or host.is_slow_function(node):
-            operands = tuple(x.borrowed() if isinstance(x, Shifted) else x for x in operands)
-        kept = range(2 + len(node.outputs), len(operands)) if node.op is ops.while_ else range(0)
-        if node.op in (ops.window, ops.gather) and isinstance(operands[0], Shifted):
-            kept = range(0 if operands[0].views else 1)
-        return super().lower(node, *(x if i in kept else sliced(x) for i, x in enumerate(operands)))
-
-    def compute(self, node: Node, *operands: Any) -> Any:
-        type = node.outputs[0].type
-        if host.is_slow_function(node) or any(isinstance(x, host.Borrowed) for x in operands):
-            return host.apply(node, *operands)
-        if node.op is ops.call:  # Tuning leaves no other call than a sort.
-            return host.run(functools.partial(host.sort, axis=node.attrs["axis"]), type, *operands)
-        if node.op is ops.scan:
-            return host.run(functools.partial(host.accumulate, **node.attrs), type, *operands)
-        if node.op is ops.argsort and type.size >= host.LARGE_SORT:
-            return host.run(host.argsort, type, *operands)
-        if (side := host.repeated_factor(node)) is not None:
-            return host.run(functools.partial(host.gram, side=side), type, operands[side])
-        if node.op is ops.reduce:
-            return axes.reduce(*operands, **node.attrs, library=False)
-        return super().compute(node, *operands)
-
-    def loop(self, node: Node, *operands: Any) -> Sequence[Any]:
-        """XLA runs a loop by interpreting its steps, unless it is in a call marked as small."""
-        if needs_second_buffer(node):
-            return self._loop_in_pairs(node, *operands)
-        if not (self.native_loops and is_native(node)):
-            return super().loop(node, *operands)
-        passed = [i for i, x in enumerate(node.inputs) if not isinstance(x, Constant)]
-
-        def nest(*arrays: Any) -> Sequence[Any]:
-            given = dict(zip(passed, arrays))
-            inside = dataclasses.replace(self, native_loops=False)
-            return inside.loop(node, *(given.get(i, x) for i, x in enumerate(operands)))
-
-        # XLA aborts if the marked call ends up with a parameter that nothing uses. The barrier
-        # keeps constants from replacing parameters, and the inner call uses every one of them.
-        native = _opaque(_opaque(nest), xla_cpu_small_call="true")
-        return native(*_pass_on(*(operands[i] for i in passed)))
-
-    def _loop_in_pairs(self, node: Node, limit: Any, go: Any, *operands: Any) -> Sequence[Any]:
-        """One trip writes to temporaries and the next writes back, so that neither has to copy."""
-        carries, captures = split_operands(operands, body := node.attrs["body"])
-
-        def trip(number: Any, carries: Sequence[Any]) -> Sequence[Any]:
-            return self.run(body, number, *carries, *captures)[1:]
-
-        def pair(number: Any, carries: Sequence[Any]) -> Sequence[Any]:
-            return trip(2 * number + 1, _opaque(_pass_on)(*trip(2 * number, carries)))
-
-        carries = jax.lax.fori_loop(np.int64(0), limit // 2, pair, list(carries))
-        return trip(np.array(limit - 1), carries) if limit % 2 else carries
+        results = super().lower(node, *operands)
+        if node not in self.stored:
+            return results
+        # XLA drops a barrier before it fuses, but does not fuse across a call that it keeps.
+        return set_xla_metadata(jax.jit(jax.lax.optimization_barrier)(results), inlineable="false")
 
 
-def _opaque(function: Callable[..., Any], **attributes: str) -> Callable[..., Any]:
-    """`function` as a call that XLA neither inlines nor fuses across."""
+def _repeated(graph: Graph) -> list[Node]:
+    """The nodes whose elements may be taken several times each, further on."""
+    wanted: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.op in _REPEATING or not wanted.isdisjoint(node.outputs):
+            wanted.update(node.inputs)
+    return [node for node in graph.nodes if not wanted.isdisjoint(node.outputs)]
 
-    def call(*arrays: Any) -> Any:
-        return set_xla_metadata(jax.jit(function)(*arrays), inlineable="false", **attributes)
 
-    return call
+def _doubles_bytes(node: Node) -> bool:
+    """On x86, LLVM never finishes compiling a step that doubles bytes and then repeats them."""
+    if node.op not in (ops.add, ops.multiply, ops.left_shift):
+        return False
+    a, b = node.inputs
+    if a.dtype.itemsize > 1 or a.type.size < _LEAST_BYTES:
+        return False
+    if node.op is ops.multiply:
+        return 2 in (uniform(a), uniform(b))
+    return a is b if node.op is ops.add else uniform(b) == 1
 
 
-def _pass_on(*arrays: jax.Array) -> Sequence[jax.Array]:
-    """jax would lead a plain identity around its call. XLA drops this barrier before it fuses."""
-    return jax.lax.optimization_barrier(arrays)
+def _deep_joins(graph: Graph) -> set[Node]:
+    """XLA compiles the operands of a join once for each use, so nested ones grow exponentially."""
+    joins: collections.Counter[Value] = collections.Counter()
+    found = set()
+    for node in graph.nodes:
+        inner = [joins[x] for x in node.inputs]
+        count = 1 + sum(inner) if node.op in _JOINING else max(inner, default=0)
+        if count > _MOST_JOINS:
+            found.add(node)
+        elif not node.subgraphs:
+            joins.update(dict.fromkeys(node.outputs, count))
+    return found

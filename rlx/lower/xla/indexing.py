@@ -61,8 +61,7 @@ def _reverse(x: Array, steps: Sequence[int]) -> Array:
     return lax.rev(x, backwards) if backwards else x
 
 
-@functools.singledispatch
-def block(x: Any, starts: Sequence[Start], shape: Sequence[int]) -> Array:
+def block(x: Array, starts: Sequence[Start], shape: Sequence[int]) -> Array:
     if all(isinstance(start, int) for start in starts):
         return lax.slice(x, starts, [start + size for start, size in zip(starts, shape)])
     return lax.dynamic_slice(x, _as_indices(starts), shape, allow_negative_indices=False)
@@ -170,8 +169,7 @@ def _stack(indices: Sequence[Array]) -> Array:
     return lax.concatenate([lax.expand_dims(i, [i.ndim]) for i in indices], indices[0].ndim)
 
 
-@functools.singledispatch
-def rows(x: Any, indices: Sequence[Array]) -> Array:
+def rows(x: Array, indices: Sequence[Array]) -> Array:
     """`x[*indices]`, or the nearest rows that exist."""
     batch, count, rest = indices[0].ndim, len(indices), x.shape[len(indices) :]
     leading = tuple(range(count))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -67,14 +67,10 @@ class Lowering:
         def read(x: Value) -> Any:
             return x.array if isinstance(x, Constant) else arrays[x]
 
-        for node in self.schedule(graph, arrays):
+        for node in graph.nodes:
             results = self.lower(node, *map(read, node.inputs))
             arrays.update(zip(node.outputs, results, strict=True))
         return [jnp.asarray(x.array) if isinstance(x, Constant) else read(x) for x in graph.outputs]
-
-    def schedule(self, graph: Graph, arrays: dict[Value, Any]) -> Iterator[Node]:
-        """The nodes in order. Between two of them, the `arrays` so far may be replaced."""
-        return iter(graph.nodes)
 
     def lower(self, node: Node, *operands: Any) -> Sequence[Any]:
         if node.op is ops.if_:

@@ -9,13 +9,12 @@ import jax
 import numpy as np
 
 from rlx.errors import DeviceError, Source
-from rlx.ir import Graph, Type
+from rlx.ir import Graph
 from rlx.ir.types import COMPLEX128, FLOAT64
 from rlx.runtime.device import Device, DeviceBuffer, Executable
-from rlx.runtime.xla.cpu import CpuExecutable
 from rlx.runtime.xla.doubles import with_doubles_on_host
 from rlx.runtime.xla.executable import XlaBuffer, XlaExecutable
-from rlx.runtime.xla.memory import Pool, device_put, empty_at
+from rlx.runtime.xla.memory import device_put
 
 #: The names under which jax may know each platform.
 _PLATFORMS = {"metal": ("mps", "METAL")}
@@ -23,7 +22,7 @@ _PLATFORMS = {"metal": ("mps", "METAL")}
 _MISSING_DTYPES = {"tpu": (FLOAT64, COMPLEX128), "metal": (FLOAT64, COMPLEX128)}
 
 
-def _find(platform: str, number: int) -> jax.Device:
+def find_device(platform: str, number: int) -> jax.Device:
     reasons = []
     for name in _PLATFORMS.get(platform, (platform,)):
         try:
@@ -77,21 +76,13 @@ class XlaDevice(Device):
     def __init__(self, name: str) -> None:
         self.name = name
         self.platform, _, number = name.partition(":")
-        self.jax_device = _find(self.platform, int(number or 0))
-        self.pool = Pool(self.jax_device)
+        self.jax_device = find_device(self.platform, int(number or 0))
 
     def put(self, array: np.ndarray) -> DeviceBuffer:
         refuse_missing_dtype(self.platform, array.dtype)
-        # On a CPU, XLA adopts an aligned copy as it is, along with the huge pages that NumPy gets.
-        copy = empty_at(0, Type(array.dtype, array.shape))
-        copy[...] = array
-        return XlaBuffer(self, device_put(copy, self.jax_device))
+        # jax may read the array after this returns, when the caller is free to change it.
+        return XlaBuffer(self, device_put(np.array(array, order="C"), self.jax_device))
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
-        if self.platform == "cpu":
-            return CpuExecutable(self, graph, writes, self.jax_device, self.pool)
         compile = functools.partial(XlaExecutable, self, target=self.jax_device)
         return within_dtypes(self.platform, compile, graph, writes)
-
-    def clear_caches(self) -> None:
-        self.pool.clear()

@@ -51,7 +51,7 @@ class XlaExecutable(Executable):
     def _compile(
         self,
         function: Callable[..., Sequence[jax.Array]],
-        types: Sequence[Type | None],
+        types: Sequence[Type],
         donors: Mapping[int, int],
         options: dict[str, str | bool],
     ) -> None:
@@ -69,7 +69,7 @@ class XlaExecutable(Executable):
         jitted = jax.jit(
             program, donate_argnums=tuple(donors.values()), keep_unused=True, out_shardings=here
         )
-        arguments = [x and jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in types]
+        arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in types]
         try:
             self.compiled = stored.compiled(jitted.lower(*arguments), options, self.target)
         except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
@@ -106,6 +106,7 @@ class XlaExecutable(Executable):
             self.compiled.as_text() or "",
             arena_bytes=memory.temp_size_in_bytes if memory else 0,
             host_steps=self.graph.op_counts()["print"],
+            backend="xla",
         )
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import ctypes
 import mmap
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -33,10 +32,6 @@ POOL_BYTES, POOL_TYPES = 2 << 30, 128
 def device_put(array: np.ndarray, device: jax.Device) -> jax.Array:
     with jax.core.eval_context():  # Inside the caller's `jax.jit`, the result would be a tracer.
         return jax.device_put(array, device)
-
-
-def is_aligned(array: np.ndarray) -> bool:
-    return array.flags.c_contiguous and not array.ctypes.data % ALIGNMENT
 
 
 def empty_at(offset: int, type: Type) -> np.ndarray:
@@ -76,8 +71,6 @@ class Pool:
 
     def __init__(self, device: jax.Device) -> None:
         self.device = device
-        #: The process that opened the device.
-        self.process = os.getpid()
         self._free: dict[Type, list[jax.Array]] = {}
         # Finalisers run at any moment, also while the lock is held, so they only queue arrays.
         self._returned: collections.deque[jax.Array] = collections.deque()
@@ -116,10 +109,9 @@ class Pool:
             while len(self._free) > POOL_TYPES or self.nbytes > POOL_BYTES:
                 del self._free[next(iter(self._free))]
 
-    def stage(self, data: np.ndarray, *, padded: bool = False) -> jax.Array:
-        """A copy of `data` that XLA may overwrite; if `padded`, one of its `surroundings_type`."""
-        type = Type(data.dtype, data.shape)
-        array = self.take(surroundings_type(type) if padded else type)
+    def stage(self, data: np.ndarray) -> jax.Array:
+        """An array of the `surroundings_type` of `data` that starts with a copy of it."""
+        array = self.take(surroundings_type(Type(data.dtype, data.shape)))
         np.copyto(view(array).reshape(-1)[: data.size].view(data.dtype).reshape(data.shape), data)
         return array
 

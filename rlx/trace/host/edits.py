@@ -193,10 +193,15 @@ def _is_same(a: Any, b: Any) -> bool:
     return bool(np.all(a == b) or (np.all(a != a) and np.all(b != b)))
 
 
+def can_conflict(edit: Edit) -> bool:
+    """Whether another thread's change to the same container may leave `edit` no place."""
+    return edit[0].thing in (_splice, _remove_key, _add_key)
+
+
 def apply(edits: Sequence[Edit], first: Callable[[], None]) -> None:
     """Call `first` and make the edits, unless another thread has got there before."""
     has_company = threading.active_count() > 1
-    delicate = has_company and [x for x in edits if x[0].thing in (_splice, _remove_key, _add_key)]
+    delicate = has_company and list(filter(can_conflict, edits))
     if not delicate:
         return _make(edits, first)
     with _lock:

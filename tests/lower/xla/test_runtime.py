@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 from ir.samples import SAMPLES
 
+import rlx
 from rlx import ir
 from rlx.errors import DeviceError
 from rlx.ir import Type
 from rlx.ir.types import BFLOAT16, FLOAT64
 from rlx.lower.xla import to_jax
+from rlx.runtime.cpu.through_xla import pool
+from rlx.runtime.registry import get_device
 from rlx.runtime.xla import XlaDevice, memory
 
 SMALL, LARGE = 8, memory.LARGE_BYTES
@@ -18,7 +21,8 @@ sizes = pytest.mark.parametrize("size", [SMALL, LARGE])
 
 @pytest.fixture
 def cpu():
-    return XlaDevice("cpu")
+    pool().clear()
+    return get_device("cpu", "xla")
 
 
 def compile_for(device, function, *arrays, writes=()):
@@ -46,27 +50,27 @@ def test_memory_is_reused_only_after_the_last_view_goes(cpu):
     for _ in range(3):
         executable.run([x * 5], resident=False)
     assert (tail == 2).all()
-    before = cpu.pool.nbytes
+    before = pool().nbytes
     del tail
     gc.collect()
-    assert cpu.pool.nbytes == before + x.nbytes
+    assert pool().nbytes == before + x.nbytes
 
 
 def test_results_take_over_pooled_memory(cpu):
     executable = compile_for(cpu, lambda: [ir.ops.iota(size=LARGE)])
     first = executable.run([], resident=False)[0].ctypes.data
-    assert cpu.pool.nbytes == 8 * LARGE
+    assert pool().nbytes == 8 * LARGE
     (result,) = executable.run([], resident=False)
-    assert result.ctypes.data == first and cpu.pool.nbytes == 0
+    assert result.ctypes.data == first and pool().nbytes == 0
 
 
 def test_the_pool_is_bounded(cpu, monkeypatch):
     monkeypatch.setattr(memory, "POOL_BYTES", 4 * LARGE)
     for extra in range(10):
-        cpu.pool.give(cpu.pool.stage(np.zeros(LARGE + extra, np.uint8)))
-        assert 0 < cpu.pool.nbytes <= 4 * LARGE
-    cpu.clear_caches()
-    assert cpu.pool.nbytes == 0
+        pool().give(pool().take(Type(np.dtype(np.uint8), (LARGE + extra,))))
+        assert 0 < pool().nbytes <= 4 * LARGE
+    rlx.clear_caches()
+    assert pool().nbytes == 0
 
 
 @sizes
@@ -113,7 +117,8 @@ def test_an_absent_platform_says_what_to_install():
 
 
 @pytest.mark.parametrize("platform", ["tpu", "metal"])
-def test_a_missing_dtype_is_refused(cpu, platform):
+def test_a_missing_dtype_is_refused(platform):
+    cpu = XlaDevice("cpu")
     cpu.name = cpu.platform = platform
     with pytest.raises(DeviceError, match="has no float64"):
         cpu.put(np.zeros(3))
@@ -121,12 +126,11 @@ def test_a_missing_dtype_is_refused(cpu, platform):
         compile_for(cpu, lambda x: [ir.astype(x, FLOAT64) < 0], np.zeros(3, np.float32))
 
 
-def test_many_small_operands_travel_together(cpu):
+def test_arrays_and_buffers_mix(cpu):
     arrays = [np.full(shape, i, FLOAT64).T for i, shape in enumerate([(), (2, 3), (0,), (4,), ()])]
     arrays[1][0, 1] = 9
     executable = compile_for(cpu, lambda *values: [-x for x in values], *arrays)
     results = executable.run([*arrays[:3], *map(cpu.put, arrays[3:])], resident=True)
-    assert executable.packs == [[0, 1, 2, 3, 4]]
     for result, x in zip(results, arrays):
         np.testing.assert_array_equal(result.read(), -x)
 

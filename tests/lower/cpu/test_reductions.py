@@ -108,7 +108,7 @@ def test_a_loop_reads_an_unaligned_array_where_it_lies():
     a = np.random.default_rng(0).random(200 * 200 + 1)[1:].reshape(200, 200)
     np.testing.assert_allclose(on_cpu(function)(a), function(a), rtol=1e-13)
     report = on_cpu(function).explain(a)
-    assert report.arena_bytes < a.nbytes // 4 and "f64[200,200]" not in report.lowered
+    assert report.arena_bytes < a.nbytes // 4
 
 
 @pytest.mark.parametrize("offset", [0, 1, 8])

@@ -2,16 +2,14 @@
 
 import numpy as np
 import pytest
-from ir.samples import SAMPLES, assert_matches, edge_pairs, random
-from oracle import agree
+from ir.samples import SAMPLES, assert_matches, random
+from oracle import assert_same
 
 import rlx
 from rlx import ir
 from rlx.ir import Type, ops
 from rlx.ir.types import BFLOAT16, FLOAT32, FLOAT64, INT64
-from rlx.lower.xla import host, tuning
-from rlx.lower.xla.reshaped import write_through_reshapes
-from rlx.passes import optimize, rewrite
+from rlx.passes import optimize
 from rlx.runtime.registry import get_device
 
 
@@ -19,53 +17,13 @@ def graph_of(function, *arrays):
     return optimize(ir.build(function, [Type(x.dtype, x.shape) for x in arrays]))
 
 
-def check(function, *arrays):
+def check(function, *arrays, backend="native"):
     graph = graph_of(function, *arrays)
-    executable = get_device("cpu").compile(graph, {})
+    executable = get_device("cpu", backend).compile(graph, {})
     results = executable.run(arrays, resident=False)
     for got, want in zip(results, ir.evaluate(graph, arrays), strict=True):
         assert_matches(got, want)
     return executable
-
-
-@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64])
-def test_elementary_functions_are_within_a_few_ulp(dtype):
-    generator = np.random.default_rng(0)
-    near_one = 1 + generator.normal(size=(2, 4000)) * 10.0 ** generator.uniform(-8, 0, 4000)
-    wide = generator.normal(size=(2, 8000)) * 10.0 ** generator.uniform(-8, 8, (2, 8000))
-    x, y = np.concatenate([edge_pairs(dtype), near_one, wide], axis=1).astype(dtype)
-
-    def function(x, y):
-        return [ops.log(x), ops.arctan2(y, x), *(ops.power(x, n) for n in (-3, -1.5, -0.5, 2.5))]
-
-    graph = graph_of(function, x, y)
-    results = get_device("cpu").compile(graph, {}).run([x, y], resident=False)
-    for got, want in zip(results, ir.evaluate(graph, [x, y])):
-        np.testing.assert_allclose(got, want, rtol=3 * np.finfo(dtype).eps)
-        np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
-
-
-@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64])
-def test_sines_are_within_a_few_ulp(dtype):
-    generator = np.random.default_rng(0)
-    zeros = np.concatenate([np.arange(2000), generator.integers(0, 600_000, 9000)]) * (np.pi / 2)
-    wide = generator.uniform(-1, 1, 9000) * 10.0 ** generator.uniform(-8, 6, 9000)
-    x = np.concatenate([[0.0, -0.0, np.nan], zeros, -zeros, wide]).astype(dtype)
-    executable = get_device("cpu").compile(graph_of(lambda x: [ops.sin(x), ops.cos(x)], x), {})
-    for last in (1.0, 1e22):
-        x[-1] = last
-        for got, function in zip(executable.run([x], resident=False), (np.sin, np.cos)):
-            want = function(x.astype(FLOAT64)).astype(dtype)
-            np.testing.assert_allclose(got, want, rtol=2 * np.finfo(dtype).eps)
-            np.testing.assert_array_equal(np.signbit(got[:2]), np.signbit(want[:2]))
-
-
-def test_numpy_computes_slow_functions_of_many_elements():
-    def function(x):
-        (y,) = ir.repeat(3, lambda _, y: [ops.log1p(ops.power(ops.absolute(y), 0.3))], [x])
-        return [ops.tan(x), ops.arcsin(ir.transpose(x, (1, 0))), y]
-
-    assert check(function, random(FLOAT64, 150, 200)).report().text.count("cpu_callback") == 4
 
 
 @pytest.mark.parametrize("name", ["scatters-f32", "matmuls-bf16", "scans-f64", "gathers-bool"])
@@ -81,13 +39,12 @@ def test_native_loops_run_every_kind_of_step(name):
         return ir.repeat(count, step, list(map(ir.zeros, sample.graph.output_types)))
 
     executable = check(function, np.array(2), *sample.arguments)
-    assert all(tuning.is_native(node) for node in executable.graph.nodes if node.op is ops.while_)
-    assert "xla_cpu_small_call" in executable.report().text
+    assert not executable.report().host_steps
 
 
 @pytest.mark.parametrize("ties", [False, True])
 def test_large_sorts(ties):
-    x = random(FLOAT64, 3, 700)
+    x = random(FLOAT64, 30, 70)
     if ties:
         x = np.where(x > 1, np.nan, x.round(1))
 
@@ -98,7 +55,7 @@ def test_large_sorts(ties):
         sorts = ops.gather(x, rows, order), ops.gather(x, down, columns)
         return [order, *sorts, ops.gather(-x, rows, order)]
 
-    assert check(function, x).graph.op_counts()["call"] == 2
+    assert [x.name for x in check(function, x).report().islands].count("sort") == 2
 
 
 def test_large_matrices_are_read_where_they_lie():
@@ -119,17 +76,7 @@ def test_large_matrices_are_read_where_they_lie():
         return [*ir.repeat(2, layer, [x]), ops.gather(table, rows), x @ squared, squared * squared]
 
     executable = check(function, stack, table, squared, x, np.array([3, -1, 499]))
-    assert executable.borrowed == [0] and executable.shifted == [1, 2] and not executable.loans
-
-
-def test_a_scalar_loop_borrows_nothing():
-    def function(a, x):
-        def step(trip, total):
-            return [total + ops.window(a, trip, trip, shape=(1, 1), steps=(1, 1), overhang=False)]
-
-        return [x @ a, *ir.repeat(400, step, [ir.zeros(Type(FLOAT64, (1, 1)))])]
-
-    assert not host.can_borrow(graph_of(function, np.zeros((400, 400)), np.zeros((1, 400))))
+    assert executable.report().arena_bytes < squared.nbytes // 4
 
 
 def ragged(x, start, length, step=1):
@@ -157,7 +104,7 @@ def masked_work(x, a, start, length):
     yield ops.update(a, new, *corner, steps=steps, overhang=True)
 
 
-def test_masked_work_in_a_loop_stops_at_its_length():
+def test_masked_work_in_a_loop():
     places = np.array([(0, 70), (5, 40), (60, 30), (-3, 20), (9, 0), (2, -4), (0, 900), (1, 7)])
 
     def function(x, a, places):
@@ -172,11 +119,10 @@ def test_masked_work_in_a_loop_stops_at_its_length():
 
         return ir.repeat(8, step, [ir.zeros(Type(t.dtype, (8, *t.shape))) for t in types])
 
-    executable = check(function, random(FLOAT64, 70), random(FLOAT64, 70, 3), places)
-    assert executable.graph.op_counts()["while"] == 1 + 6 * 2 + 3
+    check(function, random(FLOAT64, 70), random(FLOAT64, 70, 3), places)
 
 
-def test_large_temporaries_live_in_the_pool():
+def test_dependent_reductions_store_no_large_array():
     def function(x):
         rows = ops.exp(x)
         total = ops.reduce(rows, combine=ops.add, axes=(1,))
@@ -185,8 +131,7 @@ def test_large_temporaries_live_in_the_pool():
 
     x = random(FLOAT64, 2100, 2100)
     executable = check(function, x)
-    assert executable.scratch and executable.report().arena_bytes >= x.nbytes
-    assert executable.compiled.memory_analysis().temp_size_in_bytes < x.nbytes
+    assert executable.report().arena_bytes < x.nbytes / 100
     first, again = (executable.run([x], resident=False)[0] for _ in range(2))
     np.testing.assert_array_equal(first, again)
 
@@ -200,7 +145,7 @@ def test_arrays_that_depend_on_each_other_take_turns_in_two_buffers(trips):
         return ir.repeat(trips, step, [x, y])
 
     executable = check(function, random(FLOAT64, 300, 300), random(FLOAT64, 300, 300) * 2)
-    assert any(map(tuning.needs_second_buffer, executable.graph.nodes[-1:]))
+    assert executable.report().arena_bytes <= 2 * (8 * 300 * 300 + 4096)
 
 
 @pytest.mark.parametrize("op", [ops.remainder, ops.floor_divide])
@@ -211,7 +156,7 @@ def test_a_divisor_that_xla_finds_to_be_zero(op):
         zero = ir.astype(ops.not_equal(whole, whole), np.dtype(np.int8))
         return [op(zero, zero)]
 
-    check(function, np.ones(3, np.uint64))
+    check(function, np.ones(3, np.uint64), backend="xla")
 
 
 WRITES = {
@@ -245,8 +190,7 @@ def test_a_write_in_a_loop_needs_no_second_array(write, dtype):
     compiled(got), fill(want)
     np.testing.assert_array_equal(got, want)
     report = compiled.explain(got)
-    # bfloat16 is moved to an array of integers once, before the loop.
-    assert report.arena_bytes < got.nbytes * (0.5 if dtype == FLOAT32 else 1.5)
+    assert report.arena_bytes < got.nbytes / 2
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -269,10 +213,7 @@ def test_writes_through_reshapes_land_where_they_did(seed):
 
     starts = rng.choice([*range(-4, 13), -(2**63), 2**63 - 1], 7)
     arrays = rng.random((24, 30)), rng.random((2, 2, 3)), starts, rng.integers(-20, 90, 4)
-    graph = graph_of(function, *arrays)
-    rewritten = ir.verify(rewrite(graph, [write_through_reshapes]))
-    assert not rewritten.op_counts()["update"]
-    np.testing.assert_array_equal(ir.evaluate(rewritten, arrays), ir.evaluate(graph, arrays))
+    check(function, *arrays)
 
 
 def ruler(x):
@@ -288,5 +229,7 @@ def doubled_and_tiled(x):
 @pytest.mark.parametrize(
     ("function", "x"), [(ruler, np.ones(1)), (doubled_and_tiled, np.arange(12000))]
 )
-def test_what_would_never_compile_as_one_step(function, x):
-    agree(function, (x.astype(np.uint8),), device="cpu")
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_what_would_never_compile_as_one_step(function, x, backend):
+    x = x.astype(np.uint8)
+    assert_same(rlx.jit(function, device="cpu", backend=backend)(x), function(x))

@@ -1,12 +1,9 @@
 """Users' loops on the CPU: the right answer, at a cost that follows the work done."""
 
-import re
-
 import numpy as np
 import pytest
 
 import rlx
-from rlx.lower.xla import tuning
 from rlx.runtime.registry import get_device
 
 SIZE = 301
@@ -78,9 +75,8 @@ def relax_neighbours(a):
 )
 def test_writes_in_loops_copy_no_array(function):
     executable = compile_and_check(function, np.random.default_rng(0).random(SIZE))
-    inner = executable.report().text.partition("ENTRY")[0]
-    assert "dynamic-update-slice" in inner
-    assert not re.findall(rf"\[{SIZE}\S* copy\(", inner)
+    sizes = [x.type.size for x in executable.report().tenancies]
+    assert sum(size in (SIZE, 50 * SIZE) for size in sizes) <= 1
 
 
 def sparse_product(starts, columns, values, x):
@@ -96,10 +92,7 @@ def test_a_row_of_a_sparse_product_costs_its_length():
     starts = np.cumsum([0, *generator.integers(0, 40, SIZE)])
     columns, values = generator.integers(-SIZE, SIZE, starts[-1]), generator.random(starts[-1])
     arguments = starts, columns, values, generator.random(SIZE)
-    graph = compile_and_check(sparse_product, *arguments).graph
-    (loop,) = (node for node in graph.nodes if node.subgraphs)
-    assert tuning.is_native(loop)
-    assert all(x.type.size <= SIZE for node in loop.attrs["body"].walk() for x in node.outputs)
+    assert compile_and_check(sparse_product, *arguments).report().arena_bytes < values.nbytes / 10
     columns[777] = SIZE
     with pytest.raises(IndexError, match=f"index {SIZE} is out of bounds"):
         rlx.jit(sparse_product, device="cpu")(*arguments)

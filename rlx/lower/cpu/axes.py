@@ -1,0 +1,104 @@
+"""Choosing the loop variables of a nest, and their order, so that it walks through memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+
+from rlx.lower.nests import costs
+from rlx.lower.nests.index import Index, Quotient, Remainder, Variable, of, stride
+from rlx.lower.nests.plan import Store, move
+from rlx.lower.nests.scalars import TRUE, Load
+from rlx.lower.nests.terms import Term, walk
+
+#: Elements this far apart are still loaded as whole vectors, from which they are picked.
+MAX_SHUFFLED_STRIDE = 4
+#: What an element costs that must be loaded alone, in elements of a vector.
+GATHER_COST = 6
+#: A loop this long spends as much on starting as on its work.
+SHORT_LOOP = 6
+
+#: Some stores, and the variables that they run over, the outermost first.
+Swept = tuple[list[Store], list[Variable]]
+
+
+def terms_of(stores: Sequence[Store]) -> list[Term]:
+    return [term for store in stores for term in store.terms]
+
+
+def without_divisions(
+    stores: Sequence[Store], variables: Sequence[Variable], kept: Collection[Variable] = ()
+) -> Swept:
+    """Cut in two each variable that an index divides, as one that counts several axes is."""
+    stores, variables = list(stores), [x for x in variables if x.size > 1]
+    while found := _division(stores, [x for x in variables if x not in kept]):
+        old, size = found
+        new = [Variable(f"{old.name}a", old.size // size), Variable(f"{old.name}b", size)]
+        stores = move(stores, {old: of(new[0]) * size + of(new[1])})
+        variables[variables.index(old) : variables.index(old) + 1] = new
+    return stores, variables
+
+
+def _division(
+    stores: Sequence[Store], variables: Sequence[Variable]
+) -> tuple[Variable, int] | None:
+    for term in walk(terms_of(stores), lambda x: x.free.isdisjoint(variables)):
+        if isinstance(term, Quotient | Remainder):
+            for variable in variables:
+                size = term.divisor // math.gcd(
+                    term.dividend.weights.get(variable, 0), term.divisor
+                )
+                if 1 < size < variable.size and variable.size % size == 0:
+                    return variable, size
+    return None
+
+
+def accesses(stores: Sequence[Store]) -> list[Load]:
+    """The loads, and twice over the stores as if they were loads, since those cost more."""
+    stored = [Load(x.buffer, x.offset, TRUE) for x in stores]
+    return costs.loads(*terms_of(stores)) + 2 * stored
+
+
+def in_memory_order(stores: Sequence[Store], variables: Sequence[Variable]) -> list[Variable]:
+    """Last the variable that gives the cheapest vectors, and before it ever longer strides."""
+    offsets = [x.offset for x in accesses(stores)]
+
+    def cost(variable: Variable) -> float:
+        steps = (abs(stride(x, variable)) for x in offsets)
+        each = sum(min(x, GATHER_COST) if x <= MAX_SHUFFLED_STRIDE else GATHER_COST for x in steps)
+        return (len(offsets) + each) * (1 + SHORT_LOOP / variable.size)
+
+    def reach(variable: Variable) -> float:
+        return sum(min(abs(stride(x, variable)), 1 << 40) for x in offsets)
+
+    if len(variables) < 2:
+        return list(variables)
+    last = min(reversed(variables), key=cost)
+    return [*sorted((x for x in variables if x is not last), key=reach, reverse=True), last]
+
+
+def joined(
+    stores: Sequence[Store], variables: Sequence[Variable], kept: Collection[Variable] = ()
+) -> Swept:
+    """Make one variable of neighbours that every index steps through as one."""
+    indices = [x for x in walk(terms_of(stores), lambda x: not x.free) if isinstance(x, Index)]
+
+    def follow(outer: Variable, inner: Variable) -> bool:
+        steps = ((x.weights.get(outer, 0), x.weights.get(inner, 0)) for x in indices)
+        return (
+            outer not in kept and inner not in kept and all(a == b * inner.size for a, b in steps)
+        )
+
+    runs = [[x] for x in variables[:1]]
+    for outer, inner in itertools.pairwise(variables):
+        if follow(outer, inner):
+            runs[-1].append(inner)
+        else:
+            runs.append([inner])
+    new = [Variable(run[-1].name, math.prod(x.size for x in run)) for run in runs]
+    if len(new) == len(variables):
+        return list(stores), new
+    # The last of a run has the weight of one step, so it can do the counting for all.
+    places = {x: of(whole if x is run[-1] else 0) for run, whole in zip(runs, new) for x in run}
+    return move(stores, places), new

@@ -1,0 +1,88 @@
+"""Steps that native code hands to Python: BLAS, LAPACK, FFTs, long sorts and prints.
+
+Their operands are NumPy views of the memory in which the arrays already lie.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from rlx.ir import Node, Type
+from rlx.ir.types import FLOAT32, FLOAT64, Shape, kind
+from rlx.lower.cpu.checks import assumption_failed
+from rlx.lower.nests import reductions
+from rlx.lower.nests.block import Block, assign, read
+from rlx.lower.nests.index import Index, Quotient, axis_variables, linear, of
+from rlx.lower.nests.plan import Nest, Template
+from rlx.lower.nests.scalars import TRUE, Load, Negative
+from rlx.lower.nests.terms import Buffer, Term, walk
+
+HOST, CHECK = "host", "check"
+#: A product goes to BLAS if it has this many multiplications, and no side shorter than this.
+MIN_BLAS_PRODUCT, MIN_BLAS_SIDE = 1 << 26, 128
+
+
+class View(NamedTuple):
+    """Where an array lies in a buffer, in the buffer's elements."""
+
+    buffer: Buffer
+    type: Type
+    start: Index
+    strides: Shape
+
+
+def lower_call(block: Block, node: Node) -> list[Term]:
+    outputs = [block.allocate(x.type) for x in node.outputs]
+    operands = {str(i): block.term(x) for i, x in enumerate(node.inputs)}
+    results = {str(i): Load(x, of(0), TRUE) for i, x in enumerate(outputs)}
+    block.steps.append(Template(HOST, node, {}, operands, results, block.sources()))
+    return [read(x, x.type.shape) for x in outputs]
+
+
+def lower_print(block: Block, node: Node) -> list[Term]:
+    if node.attrs["show"] is not assumption_failed:
+        return lower_call(block, node)
+    block.steps.append(Template(CHECK, None, {}, {"failed": block.term(node.inputs[0])}, {}))
+    return []
+
+
+def lower_product(block: Block, node: Node) -> list[Term]:
+    """Generated code takes the products that it can shorten, or that BLAS is slow to start on."""
+    a, b = node.inputs
+    sides = a.shape[-2], *b.shape[-2:]
+    is_large = math.prod(sides) >= MIN_BLAS_PRODUCT and min(sides) >= MIN_BLAS_SIDE
+    parts = walk(map(block.term, node.inputs))
+    is_plain = not any(
+        isinstance(x, Quotient) or (isinstance(x, Negative) and x.buffers) for x in parts
+    )
+    if is_large and is_plain and a.dtype in (FLOAT32, FLOAT64):
+        return lower_call(block, node)
+    return [reductions.matmul(block, a, b, **node.attrs)]
+
+
+def in_memory(x: Term, type: Type) -> tuple[list[Nest], View]:
+    """The view that `x` is, after the nests that copy it if it is none."""
+    if view := _as_view(x, type):
+        return [], view
+    buffer = Buffer(type)
+    return [assign(buffer, type.shape, x)] if type.size else [], whole(buffer, type)
+
+
+def whole(buffer: Buffer, type: Type) -> View:
+    parts = 2 if kind(type.dtype) == "c" else 1
+    strides = tuple(parts * math.prod(type.shape[axis + 1 :]) for axis in range(type.ndim))
+    return View(buffer, type, of(0), strides)
+
+
+def _as_view(x: Term, type: Type) -> View | None:
+    if kind(type.dtype) == "c":
+        x, imaginary = x.operands
+        if not isinstance(x, Load) or imaginary is not Load(x.buffer, x.offset + 1, TRUE):
+            return None
+    if not isinstance(x, Load) or x.mask is not TRUE:
+        return None
+    variables = axis_variables(type.shape)
+    strides = tuple(x.offset.weights.get(variable, 0) for variable in variables)
+    start = x.offset - linear(zip(variables, strides))
+    return None if start.free else View(x.buffer, type, start, strides)

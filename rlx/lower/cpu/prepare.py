@@ -1,0 +1,117 @@
+"""Rewrites that leave only ops with a loop nest, or with a library routine worth calling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir import Graph, Value, ops
+from rlx.ir.types import FLOAT32, HALVES, INT32, INT64
+from rlx.lower.cpu.target import CPU
+from rlx.lower.nests import factorisations
+from rlx.lower.nests.lowering import lower
+from rlx.lower.nests.plan import Plan
+from rlx.passes import inline_calls, split_complex
+from rlx.passes.axes import underneath
+from rlx.passes.expand import multiply_and_add
+from rlx.passes.rewrite import Replacement, rewrite, rewrites
+
+#: A product of matrices with this few multiplications is quicker as a reduction.
+MAX_TINY_PRODUCT = 1 << 9
+#: Rows this short are sorted by counting smaller elements, which needs no call of NumPy.
+MAX_COUNTED_ROW = 16
+#: Powers up to this one, in steps of a half, are made of products and a square root.
+HIGHEST_POWER = 4
+
+
+def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
+    graph = split_complex(inline_calls(graph))
+    used = {node.op for node in graph.walk()}
+    for rules in (_sort_directly,), (_multiply_and_add, _rank, _small_power, *factorisations.RULES):
+        if any(rule.applies(op) for rule in rules for op in used):
+            graph = rewrite(graph, rules)
+    return lower(graph, replaced, CPU)
+
+
+@rewrites(ops.matmul)
+def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Replacement:
+    rows, depth, columns = a.shape[-2], *b.shape[-2:]
+    is_thin = min(rows, columns) == 1 or depth <= CPU.max_unrolled
+    if not is_thin and rows * columns * depth > MAX_TINY_PRODUCT:
+        return None
+    return multiply_and_add(a, b, dtype)
+
+
+@rewrites(ops.power)
+def _small_power(x: Value, exponent: Value) -> Replacement:
+    number = ir.uniform(exponent)
+    if number is None or x.dtype in HALVES or number == 0.5 or not 0 < abs(number) <= HIGHEST_POWER:
+        return None
+    whole, fraction = divmod(abs(float(number)), 1)
+    factors = [x] * int(whole)
+    if fraction == 0.5:
+        root = ops.where(ops.equal(x, -math.inf), math.inf, ops.absolute(ops.sqrt(x)))
+        factors = [root, *map(ops.absolute, factors)]
+    elif fraction:
+        return None
+    product = math.prod(factors[1:], start=factors[0])
+    return product if number > 0 else 1 / product
+
+
+@rewrites(ops.argsort)
+def _rank(x: Value) -> Replacement:
+    length = x.shape[-1]
+    if length > MAX_COUNTED_ROW or not x.type.size:
+        return None
+    rows = ir.reshape_to(
+        ir.astype(x, FLOAT32) if x.dtype in HALVES else x, (x.type.size // length, length)
+    )
+    shape = (*rows.shape, length)
+    mine, theirs = ir.reshape_to(rows, (*rows.shape, 1)), ir.reshape_to(rows, (shape[0], 1, length))
+    is_earlier = ir.positions(shape, 2) < ir.positions(shape, 1)
+    # A NaN comes after every number.
+    before = ops.where(
+        is_earlier,
+        (theirs <= mine) | ops.not_equal(mine, mine),
+        ~(mine <= theirs) & ops.equal(theirs, theirs),
+    )
+    ranks = ir.astype(ops.reduce(ir.astype(before, INT32), combine=ops.add, axes=(2,)), INT64)
+    row, column = (ir.positions(rows.shape, axis) for axis in range(2))
+    order = ops.scatter(ir.zeros(column.type), column, row, ranks, combine=None, unique=True)
+    return ir.reshape_to(order, x.shape)
+
+
+def _sorted_axis(x: Value, indices: Sequence[Value]) -> int | None:
+    """The axis along which `x[*indices]` is `x` in the order of its own `argsort`."""
+    if len(indices) != x.ndim or indices[0].shape != x.shape:
+        return None
+    long = [axis for axis, size in enumerate(x.shape) if size > 1]
+    moved = [axis for axis in long if underneath(indices[axis], axis)[0].op is not ops.iota]
+    if len(moved) != 1 or any(ir.uniform(indices[a]) != 0 for a in range(x.ndim) if a not in long):
+        return None
+    order, last = underneath(indices[moved[0]], moved[0])
+    if order.op is not ops.argsort or last != order.ndim - 1:
+        return None
+    for axis in long:
+        found, place = underneath(indices[moved[0]], axis)
+        if found is not order or underneath(order.inputs[0], place) != underneath(x, axis):
+            return None
+    return moved[0]
+
+
+@rewrites(ops.gather)
+def _sort_directly(x: Value, *indices: Value) -> Replacement:
+    """Sorting the numbers themselves is several times quicker than finding their order."""
+    axis = None if x.dtype in HALVES else _sorted_axis(x, indices)
+    if axis is None or x.shape[axis] <= MAX_COUNTED_ROW:
+        return None
+
+    def sort(x: Value) -> list[Value]:
+        order = ir.move_axis(ops.argsort(ir.move_axis(x, axis, -1)), -1, axis)
+        places = (order if a == axis else ir.positions(x.shape, a) for a in range(x.ndim))
+        return [ops.gather(x, *places)]
+
+    return ops.call(x, body=ir.build(sort, [x.type]), tag="sort", axis=axis)

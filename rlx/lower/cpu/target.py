@@ -1,0 +1,38 @@
+"""A CPU, as the planner sees it."""
+
+from __future__ import annotations
+
+from rlx.ir import OPS, ops
+from rlx.lower.cpu import host
+from rlx.lower.nests.target import Target
+
+CPU = Target(
+    # Most arrays come from a cache.
+    instructions_per_byte=1,
+    instructions_per_kernel=64,
+    threads=1,
+    elements_per_thread=1 << 10,
+    max_scalar_work=32,
+    kernel_bound_size=1,
+    max_selected_parts=2,
+    max_unrolled=4,
+    max_inline_reduction=0,
+    max_accumulated_row=0,
+    # Reductions are cut into tasks after they have been fused.
+    chunk=lambda space, *_: space.columns,
+    # A product copies its operands a block at a time in any case.
+    is_streamed=lambda *_: False,
+    vector_bytes=16,
+    min_swapped_bytes=1 << 12,
+    min_recycled_bytes=1 << 14,
+    has_counted_loops=True,
+    rules={
+        **{
+            op: host.lower_call
+            for op in (*(x for x in OPS.values() if x.library), ops.argsort, ops.call)
+        },
+        ops.matmul: host.lower_product,
+        ops.print_: host.lower_print,
+    },
+    streamed=lambda node: (),
+)

@@ -1,0 +1,139 @@
+"""The innermost loop of a nest, as vectors.
+
+Most vectors lie well inside every array, where no mask excludes a lane. They get a copy of the
+body with those masks folded away, and a second copy takes the borders and the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rlx.ir.types import BOOL, kind
+from rlx.lower.cpu.axes import terms_of
+from rlx.lower.cpu.loops import Setting, assuming, loop, other_answer, span_of
+from rlx.lower.cpu.statements import Assign, If, Statement
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.bounds import edge, extreme
+from rlx.lower.nests.index import Index, Variable, of
+from rlx.lower.nests.plan import Store, move
+from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load, Negative
+from rlx.lower.nests.spaces import ceiling_divide, power_of_two
+from rlx.lower.nests.terms import Term, walk
+
+#: No vector has more lanes. Any other width that a long loop gets divides this one.
+MAX_LANES = 64
+#: How many registers a vector takes up. An addition must wait for the last one to the same
+#: register, so running totals take more, unless the loop may be short.
+REGISTERS, REGISTERS_FOR_TOTALS = 2, 4
+#: A body with more terms has no registers to spare.
+MAX_DOUBLED_TERMS = 96
+
+
+def width_for(variable: Variable, stores: Sequence[Store], setting: Setting, totals: int) -> int:
+    """How many values of `variable` to take at once, with this many running `totals`."""
+    terms = walk(terms_of(stores), lambda x: variable not in x.free)
+    numbers = [x for x in terms if isinstance(x, Load | Apply) and kind(x.dtype) == "f"]
+    arrays = [*(x for x in terms if isinstance(x, Load)), *(x.value for x in stores)]
+    lanes = setting.vector_bytes // max(scalars.wide(x.dtype).itemsize for x in numbers + arrays)
+    registers = REGISTERS if len(terms) <= MAX_DOUBLED_TERMS else 1
+    if totals == 1 and not any(isinstance(x, Negative) and x.buffers for x in terms):
+        registers = max(min(REGISTERS_FOR_TOTALS, power_of_two(variable.size) // (4 * lanes)), 1)
+    return min(lanes * registers, MAX_LANES, variable.size)
+
+
+def in_vectors(
+    variable: Variable, width: int, stores: list[Store], setting: Setting
+) -> list[Statement]:
+    (start, stop), answers = span_of(variable, stores, setting)
+    if width == 1:
+        return loop(variable, start, stop, [Assign(_updates(assuming(stores, answers)))])
+    whole, rest = divmod(variable.size, width)
+    block = Variable(f"{variable.name}_vector", ceiling_divide(variable.size, width))
+    first, end = start // width, (stop + width - 1) // width
+
+    def body(stores: list[Store], at: Index, lanes: int = width) -> list[Statement]:
+        lane = Variable("lane", lanes)
+        index = at * width + of(lane)
+        moved = move(stores, {variable: index}, scalars.within(index, variable.size))
+        return [Assign(_updates(moved), lane)]
+
+    if width == variable.size:
+        return body(stores, of(0))
+    answers, low, high, steady = _interior(variable, stores, setting)
+    plain = body(assuming(stores, answers), of(Variable(block.name, whole)))
+    low, high = (low + width - 1) // width, extreme("minimum", [high // width, end])
+    if not answers:
+        ending = (
+            loop(block, extreme("maximum", [first, of(whole)]), end, body(stores, of(whole), rest))
+            if rest
+            else []
+        )
+        return loop(block, first, high, plain) + ending
+    if low.high > 0:
+        inside = scalars.both(
+            scalars.negative(low - of(block) - 1), scalars.negative(of(block) - high)
+        )
+        either = If(scalars.both(steady, inside), plain, body(stores, of(block)))
+        return loop(block, first, end, [either])
+    high = extreme("maximum", [first, high])
+    if steady is not TRUE:
+        chosen = scalars.where(steady, scalars.position(high), scalars.position(first))
+        high = scalars.bounded(chosen, first.low, high.high)
+    return loop(block, first, high, plain) + loop(block, high, end, body(stores, of(block)))
+
+
+def _updates(stores: Sequence[Store]) -> list[Store]:
+    """`stores`, with those that combine spelled out as a load and a store."""
+
+    def spelled(store: Store) -> Store:
+        if not store.combine:
+            return store
+        old = scalars.load(store.buffer, store.offset, store.mask)
+        return replace(
+            store, value=scalars.accumulate(store.combine, old, store.value), combine=None
+        )
+
+    return [spelled(x) for x in stores if x.mask is not FALSE]
+
+
+def _interior(
+    variable: Variable, stores: Sequence[Store], setting: Setting
+) -> tuple[dict[Term, Term], Index, Index, Term]:
+    """The usual answers of the masks, and where they hold: from, up to, and on what condition."""
+    answers: dict[Term, Term] = {}
+    lows, highs, steady = [of(0)], [of(variable.size)], TRUE
+    for test, answer in _requirements(stores, variable):
+        if test in answers:
+            continue
+        if variable not in test.free:
+            if isinstance(test, Negative) and not test.buffers:
+                answer = TRUE if costs.excluded_share(test) < 0.5 else FALSE
+            answers[test] = answer
+            steady = scalars.both(
+                steady, test if answer is TRUE else scalars.apply("invert", BOOL, test)
+            )
+        elif (found := edge(test, variable, setting.outer)) and found.is_sharp:
+            if not found.at.weights:
+                is_early = 2 * found.at.offset < variable.size
+                answer = found.beyond if is_early else other_answer(found.beyond)
+            answers[test] = answer
+            (lows if answer is found.beyond else highs).append(found.at)
+    return answers, extreme("maximum", lows), extreme("minimum", highs), steady
+
+
+def _requirements(stores: Sequence[Store], variable: Variable) -> Iterator[tuple[Term, Term]]:
+    """The tests that make a vector dearer, each with the answer that lets an access happen."""
+    terms = walk(terms_of(stores), lambda x: variable not in x.free)
+    guards = [x.mask for x in terms if isinstance(x, Load) and not x.is_inside]
+    others = [x.mask for x in (*stores, *terms) if isinstance(x, Store | Load)]
+    others += [x.operands[0] for x in terms if isinstance(x, Apply) and x.name == "where"]
+    parts = [x for mask in guards for x in _parts(mask) if x is not TRUE]
+    for part in parts + [x for mask in others for x in _parts(mask) if variable in x.free]:
+        is_inverted = isinstance(part, Apply) and part.name == "invert"
+        yield (part.operands[0], FALSE) if is_inverted else (part, TRUE)
+
+
+def _parts(mask: Term) -> list[Term]:
+    is_conjunction = isinstance(mask, Apply) and mask.name == "bitwise_and"
+    return [x for part in mask.operands for x in _parts(part)] if is_conjunction else [mask]

@@ -1,0 +1,188 @@
+"""One graph, compiled for one layout of its inputs, and what a run of it needs from Python."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlx.ir import Graph, Node, ops
+from rlx.ir.types import Shape
+from rlx.kernels.llvm.binary import Processor, this_processor
+from rlx.kernels.llvm.module import Module, write_module
+from rlx.lower.cpu import arguments, statements
+from rlx.lower.cpu.assembly import Program, assemble
+from rlx.lower.cpu.host import View
+from rlx.lower.cpu.prepare import plan_for_cpu
+from rlx.lower.cpu.statements import Invoke
+from rlx.lower.nests.plan import touched
+from rlx.lower.nests.terms import Buffer
+from rlx.runtime.cpu import library, support
+from rlx.runtime.device import KernelReport, Report, TimeLog
+
+
+class Variant(NamedTuple):
+    """The ways in which the code for one graph may differ."""
+
+    #: For each input that is not in C order, its position and its strides in elements.
+    strides: tuple[tuple[int, Shape], ...] = ()
+    #: Whether large inputs may keep a journal of their writes, in place of being copied first.
+    journals: bool = True
+    log: TimeLog | None = None
+
+
+class Source:
+    """A call's arrays are its inputs, its new outputs, its constants, its arena, and scratch."""
+
+    def __init__(
+        self, graph: Graph, writes: Mapping[int, int], variant: Variant, processor: Processor
+    ) -> None:
+        self.variant, plan = variant, plan_for_cpu(graph, writes)
+        steps, risked = plan.steps, arguments.at_risk(plan.steps)
+        inputs = {x.place: x for step in steps for x in touched(step) if x.space == "input"}
+        #: The positions of the inputs of which a call may write only a little.
+        self.slight = {
+            i
+            for i in writes.values()
+            if i not in inputs or arguments.is_written_slightly(steps, inputs[i])
+        }
+        self.journals, self.copied = [], []
+        for buffer in risked:
+            if variant.journals and buffer.place in self.slight:
+                steps, journal = arguments.with_journal(steps, buffer)
+                self.journals.append(journal)
+            else:
+                self.copied.append(buffer.place)
+        self.slight.difference_update(self.copied)
+        if strided := {inputs[i]: strides for i, strides in variant.strides if i in inputs}:
+            steps = arguments.with_strides(steps, strided)
+        self.fresh = [x for x in plan.outputs if x.space == "output"]
+        self.constants, self.count = list(plan.constants), len(plan.inputs)
+        self.arena = self.count + len(self.fresh) + len(self.constants)
+        self._lowest = {
+            x.place: -arguments.first_element(x.type, y) * x.element.itemsize
+            for x, y in strided.items()
+        }
+        self._outputs = {x: self.count + i for i, x in enumerate(self.fresh)}
+        self.program: Program = assemble(
+            steps, [x for each in self.journals for x in each[1:]], processor.vector_bytes
+        )
+        #: Which of a call's arrays each output is.
+        self.results = [self.locate(x)[0] for x in plan.outputs]
+        self.module: Module = write_module(self.program, self.locate, timed=bool(variant.log))
+
+    def locate(self, buffer: Buffer) -> tuple[int, int]:
+        """Which of a call's arrays holds `buffer`, and how many bytes after its first element."""
+        if buffer.space == "input":
+            return buffer.place, self._lowest.get(buffer.place, 0)
+        if buffer.space == "constant":
+            return self.count + len(self.fresh) + buffer.place, 0
+        if buffer.space == "output":
+            return self._outputs[buffer], 0
+        return self.arena, self.program.offsets[buffer]
+
+
+class Code(Source):
+    def __init__(self, graph: Graph, writes: Mapping[int, int], variant: Variant) -> None:
+        super().__init__(graph, writes, variant, this_processor())
+        program, module, threads = self.program, self.module, support.thread_count()
+        self._loaded = support.Loaded(
+            module.text,
+            ordered=0 if variant.strides else self.count,
+            is_brief=program.is_brief and not variant.log,
+            threads=threads,
+            scratch_bytes=module.scratch_bytes,
+        )
+        self.enter = self._loaded.enter
+        self.new = [(x.type.shape, x.type.dtype) for x in self.fresh]
+        self.scratch_start = program.arena_bytes if module.scratch_bytes else 0
+        self.needed_bytes = program.arena_bytes + threads * module.scratch_bytes
+        invoked = [x for x in statements.every(program.main) if isinstance(x, Invoke)]
+        self.kernels = [
+            KernelReport(x.kernel.name, module.sources[x.kernel], x.lines, x.traffic, x.flops)
+            for x in invoked
+        ]
+        self.islands = [
+            KernelReport(x.node.attrs.get("tag", x.node.op.name), _described(x.node), x.lines)
+            for x in program.host_steps
+        ]
+
+    def report(self) -> Report:
+        program = self.program
+        return Report(
+            self.module.text,
+            tuple(self.kernels),
+            program.arena_bytes,
+            len(self.islands),
+            tuple(self.islands),
+            program.tenancies,
+            backend="native",
+        )
+
+    def host_function(self, printed: list[int]) -> Callable[[int, list[Any]], None]:
+        """What runs one call's host steps.
+
+        `printed` has how many prints an earlier try at the call has made, and how many this has.
+        """
+        started: list[float] = []
+
+        def run(number: int, arrays: list[Any]) -> None:
+            log, start = self.variant.log, time.perf_counter()
+            if number < 0:
+                if not started:
+                    started.append(time.perf_counter())
+                elif log:
+                    log(self.kernels[-1 - number], start - started.pop())
+                return
+            step = self.program.host_steps[number]
+            if step.node.op is ops.print_:
+                printed[1] += 1
+                if printed[1] <= printed[0]:
+                    return
+            starts = self._whole(arrays, step.starts)
+            operands = [
+                self._view(arrays, x, starts[i] if x.start.weights else x.start.offset)
+                for i, x in enumerate(step.operands)
+            ]
+            library.run(step.node, operands, [self._view(arrays, x, 0) for x in step.results])
+            if log:
+                log(self.islands[number], time.perf_counter() - start)
+
+        return run
+
+    def _whole(self, arrays: Sequence[np.ndarray], buffer: Buffer) -> np.ndarray:
+        number, start = self.locate(buffer)
+        return np.ndarray(buffer.type.shape, buffer.type.dtype, arrays[number], start)
+
+    def _view(self, arrays: Sequence[np.ndarray], view: View, start: int) -> np.ndarray:
+        if not view.type.size:
+            return np.empty(view.type.shape, view.type.dtype)
+        (number, offset), itemsize = self.locate(view.buffer), view.buffer.element.itemsize
+        memory = arrays[number]
+        if not memory.flags.c_contiguous:
+            memory, offset = _spanned(memory, view.buffer.type.nbytes), 0
+        strides = [x * itemsize for x in view.strides]
+        return np.ndarray(
+            view.type.shape, view.type.dtype, memory, offset + int(start) * itemsize, strides
+        )
+
+    def undo(self, arrays: Sequence[np.ndarray]) -> None:
+        """Take back the writes that the journals hold."""
+        for journal in self.journals:
+            count = self._whole(arrays, journal.length)
+            places, contents = (self._whole(arrays, x)[:count][::-1] for x in journal[2:])
+            # The earliest entry for a place is assigned last, and so wins.
+            arrays[journal.input.place].flat[places[places >= 0]] = contents[places >= 0]
+
+
+def _spanned(x: np.ndarray, nbytes: int) -> np.ndarray:
+    """The bytes from the lowest element of `x` to its highest."""
+    lowest = x[tuple(slice(-1, None) if step < 0 else slice(1) for step in x.strides)]
+    return np.lib.stride_tricks.as_strided(lowest.reshape(1).view(np.uint8), (nbytes,), (1,))
+
+
+def _described(node: Node) -> str:
+    operands, results = (", ".join(str(x.type) for x in xs) for xs in (node.inputs, node.outputs))
+    return f"{node.attrs.get('tag', node.op.name)}({operands}){results and ' -> '}{results}"

@@ -1,0 +1,78 @@
+"""Running a program's host steps: NumPy's and SciPy's BLAS, LAPACK, FFTs and sorts, and prints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlx.ir import Node, Op, ops
+from rlx.ir.evaluate import evaluate_node
+
+
+def run(node: Node, operands: list[np.ndarray], results: list[np.ndarray]) -> None:
+    """Fill in `results`, which are in C order."""
+    if node.op is ops.print_:
+        node.attrs["show"](*(x.copy() for x in operands[1:]))
+        return
+    # BLAS and LAPACK may assume that a number's address is a multiple of its size.
+    operands = [x if x.flags.aligned else x.copy() for x in operands]
+    with np.errstate(all="ignore"):
+        if node.op in _ROUTINES:
+            _ROUTINES[node.op](*results, *operands, **node.attrs)
+        else:
+            for result, found in zip(results, evaluate_node(node, operands)):
+                result[...] = found
+
+
+def _sort(result: np.ndarray, x: np.ndarray, *, axis: int, **_: object) -> None:
+    result[...] = x
+    result.sort(axis)
+
+
+def _argsort(result: np.ndarray, x: np.ndarray) -> None:
+    """The unstable sort is much the faster, and gives the same order if there are no ties."""
+    if x.itemsize > 2:
+        result[...] = np.argsort(x)
+        ordered = np.take_along_axis(x, result, -1)
+        if (ordered[..., :-1] < ordered[..., 1:]).all():
+            return
+    result[...] = ops.argsort.reference(x)
+
+
+def _fft(result: np.ndarray, x: np.ndarray, *, inverse: bool) -> None:
+    (np.fft.ifft if inverse else np.fft.fft)(x, out=result)
+
+
+def _lapack(name: str, like: np.ndarray) -> Any:
+    import scipy.linalg  # It takes a fifth of a second, which most programs never need.
+
+    return scipy.linalg.get_lapack_funcs(name, dtype=like.dtype)
+
+
+def _lu(factors: np.ndarray, rows: np.ndarray, a: np.ndarray) -> None:
+    factorise, swap = _lapack("getrf", a), _lapack("laswp", np.empty(0))
+    order = np.arange(a.shape[-1], dtype=float)[:, None]
+    for index in np.ndindex(a.shape[:-2]) if a.size else ():
+        factors[index], pivots, _ = factorise(a[index])
+        rows[index] = swap(order, pivots)[:, 0]
+
+
+def _triangular_solve(x: np.ndarray, a: np.ndarray, b: np.ndarray, *, lower: bool) -> None:
+    import scipy.linalg
+
+    solve = scipy.linalg.get_blas_funcs("trsm", dtype=a.dtype)
+    for index in np.ndindex(a.shape[:-2]) if b.size else ():
+        # Transposed, arrays in C order are in the order that BLAS takes.
+        x[index] = solve(1, a[index].T, b[index].T, side=1, lower=not lower).T
+
+
+_ROUTINES: dict[Op, Callable[..., object]] = {
+    ops.matmul: lambda result, a, b, **_: np.matmul(a, b, out=result),
+    ops.call: _sort,
+    ops.argsort: _argsort,
+    ops.fft: _fft,
+    ops.lu: _lu,
+    ops.triangular_solve: _triangular_solve,
+}
