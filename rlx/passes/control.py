@@ -13,6 +13,9 @@ from rlx.passes.rewrite import Replacement, bound_trip, reemit_if, rewrites, spl
 #: Running this many ops on this many elements costs less than branching around them.
 _TINY_NODES, _TINY_ELEMENTS = 48, 16
 _CHEAP = (ops.broadcast, ops.reshape, ops.permute, ops.window, ops.gather, ops.iota)
+_SLIGHT = {*ops.COMBINERS, ops.subtract, ops.negative, ops.absolute, ops.invert, ops.where}
+_SLIGHT |= {ops.less, ops.less_equal, ops.equal, ops.not_equal}
+_SLIGHT |= {ops.cast, ops.bitcast, ops.left_shift, ops.right_shift}
 
 
 @rewrites(ops.if_)
@@ -79,10 +82,20 @@ def _write_only_if(taken: Value, node: Node, inputs: Sequence[Value]) -> Sequenc
 
 
 @rewrites(ops.if_)
-def run_both_tiny_branches(
-    predicate: Value, *operands: Value, then: Graph, otherwise: Graph
-) -> Replacement:
+def run_both_tiny_branches(*operands: Value, then: Graph, otherwise: Graph) -> Replacement:
     """Results are selected. A large array passes through both branches, whose writes are masked."""
+    return _run_both(*operands, then=then, otherwise=otherwise)
+
+
+@rewrites(ops.if_)
+def run_both_slight_branches(*operands: Value, then: Graph, otherwise: Graph) -> Replacement:
+    """The same for a CPU, on which a branch costs less than a division or a function does."""
+    nodes = (*then.nodes, *otherwise.nodes)
+    is_slight = all(node.op in _SLIGHT or not node.op.pointwise for node in nodes)
+    return _run_both(*operands, then=then, otherwise=otherwise) if is_slight else None
+
+
+def _run_both(predicate: Value, *operands: Value, then: Graph, otherwise: Graph) -> Replacement:
     nodes = (*then.nodes, *otherwise.nodes)
     if len(nodes) > _TINY_NODES or not all(map(_is_cheap, nodes)):
         return None

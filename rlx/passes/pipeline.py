@@ -18,12 +18,15 @@ _FOLDED_BYTES = 256
 _SWEEPS = 3
 
 
-def optimize(graph: Graph) -> Graph:
+def optimize(graph: Graph, *, cheap_branches: bool = False) -> Graph:
     """Fold constants, merge equal nodes, simplify and drop dead code. No answer changes.
 
-    Calls and `stop_gradient` stay, so the result can still be differentiated.
+    Calls and `stop_gradient` stay, so the result can still be differentiated. With
+    `cheap_branches`, a small branch that holds dear arithmetic stays a branch.
     """
-    rules = (_skip_empty, _fold, *algebra.RULES, *views.RULES, *masks.RULES, *control.RULES)
+    rules = [_skip_empty, _fold, *algebra.RULES, *views.RULES, *masks.RULES, *control.RULES]
+    if cheap_branches:
+        rules[rules.index(control.run_both_tiny_branches)] = control.run_both_slight_branches
     graph = eliminate_dead_code(graph)
     for _ in range(_SWEEPS):
         before, graph = _size(graph), rewrite(graph, rules, repeat=True)

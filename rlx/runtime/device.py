@@ -116,6 +116,9 @@ class Device(ABC):
     #: The tags of the calls that it has kernels for. Other calls reach it inlined.
     fused_tags: frozenset[str] = frozenset()
 
+    #: Whether taking a branch costs less than a few divisions.
+    has_cheap_branches = False
+
     @property
     def owner(self) -> Device:
         """The device to which its buffers belong: itself, unless it shares another's."""

@@ -17,10 +17,15 @@ class Options:
     precision: str | None = None
 
 
-def optimized(graph: ir.Graph, options: Options, tags: frozenset[str] = frozenset()) -> ir.Graph:
+def optimized(
+    graph: ir.Graph,
+    options: Options,
+    tags: frozenset[str] = frozenset(),
+    cheap_branches: bool = False,
+) -> ir.Graph:
     """`graph` ready to be lowered by a device that has kernels for the calls with `tags`."""
     graph = passes.with_precision(graph, options.precision)
-    graph = passes.optimize(passes.inline_calls(graph, tags))
+    graph = passes.optimize(passes.inline_calls(graph, tags), cheap_branches=cheap_branches)
     return passes.recognise_attention(graph) if attention.FORWARD in tags else graph
 
 
@@ -37,7 +42,8 @@ def compile_graph(
     Work is hoisted from the inputs at the positions `weights`, which are always given as buffers.
     The last `errors` outputs describe a run-time error.
     """
-    graph, constants = constants_as_inputs(optimized(graph, options, device.fused_tags))
+    graph = optimized(graph, options, device.fused_tags, device.has_cheap_branches)
+    graph, constants = constants_as_inputs(graph)
     fixed = {*weights, *range(len(graph.inputs) - len(constants), len(graph.inputs))}
     fixed -= {*writes.values()}
     executable: Executable

@@ -33,7 +33,7 @@ def assuming_no_error(graph: Graph, errors: int) -> Graph:
         _leave_unless_zero(outputs[-1])
         return outputs[:-errors]
 
-    return optimize(ir.build(body, graph.inputs, graph.name))
+    return optimize(ir.build(body, graph.inputs, graph.name), cheap_branches=True)
 
 
 def _leave_unless_zero(code: Value) -> Value:

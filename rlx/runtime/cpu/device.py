@@ -42,6 +42,7 @@ class CpuDevice(Device):
 
     def __init__(self, backend: str | None = None, owner: Device | None = None) -> None:
         self.backend, self._owner = backend, owner
+        self.has_cheap_branches = backend != "xla"
 
     @property
     def owner(self) -> Device:

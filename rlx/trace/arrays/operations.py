@@ -95,6 +95,8 @@ def _collapsed(x: Either, dtype: np.dtype | None) -> Tracer:
     if len({dims := asarray(option).dims for option in options}) > 1:
         x.refuse()
     dtype = _common_dtype([x]) if dtype is None else dtype
+    if x.merged and x.merged.dtype == dtype:
+        return result(x.merged)
     return result(x.select(lambda option: ir.astype(asarray(option).value, dtype)), dims)
 
 

@@ -25,10 +25,15 @@ class Either:
     the value is used (`branches.split`), so each path keeps its meaning. Other code is refused.
     """
 
-    __slots__ = ("options", "selector")
+    __slots__ = ("merged", "options", "selector")
 
-    def __init__(self, selector: ir.Value, options: dict[Signature, Any]) -> None:
+    def __init__(
+        self, selector: ir.Value, options: dict[Signature, Any], merged: ir.Value | None = None
+    ) -> None:
         self.selector, self.options = selector, options
+        #: Whichever option holds, as a float of this dtype, if that takes no choosing. A total that
+        #: starts as `0` has this, so adding to it is a plain sum.
+        self.merged = merged
 
     def holds(self, test: Callable[[Any], bool]) -> ir.Value:
         """Whether the option that holds passes `test`."""
@@ -72,9 +77,11 @@ class Either:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = refuse
 
 
-def either(selector: ir.Value, options: dict[Signature, Any]) -> Any:
+def either(
+    selector: ir.Value, options: dict[Signature, Any], merged: ir.Value | None = None
+) -> Any:
     """An `Either`, or the option itself if there is only one."""
-    return Either(selector, options) if len(options) > 1 else next(iter(options.values()))
+    return Either(selector, options, merged) if len(options) > 1 else next(iter(options.values()))
 
 
 def options_of(x: Any) -> list[Any]:

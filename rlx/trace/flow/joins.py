@@ -23,7 +23,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.builder import current_scope
-from rlx.ir.types import INT64
+from rlx.ir.types import INT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
 from rlx.trace.arrays.dims import Extent
@@ -139,7 +139,15 @@ def _rekeyed(x: Either) -> Either:
             holds = ops.equal(x.selector, current().label(old))
             selector = ir.select(holds, current().label(key), selector)
         options[key] = option
-    return Either(selector, options)
+    return Either(selector, options, x.merged)
+
+
+def _settled(scalar: ir.Value) -> ir.Value:
+    return scalar if (known := peek(scalar)) is None else ir.constant(known)
+
+
+def _is_python_constant(key: ScalarSignature, value: ir.Value) -> bool:
+    return key.kind is Kind.PYTHON and kind(key.dtype) in "if" and isinstance(value, ir.Constant)
 
 
 class Snapshot:
@@ -155,6 +163,8 @@ class Snapshot:
         #: For each newer storage, the arrays that are all of it, and on what condition each is.
         self._wholes: dict[Storage, list[tuple[Path, ir.Value]]] = {}
         self._ancestors: set[int] = set()
+        #: Where a known Python int or float lies.
+        self._constants: dict[Path, ir.Value] = {}
         forms = {key: self._describe(x, (key,)) for key, x in roots.items()}
         scope = current_scope() if inside else self
         slots = {
@@ -166,9 +176,18 @@ class Snapshot:
         )
 
     def outputs(self, layout: StateLayout) -> list[ir.Value]:
-        """This path's values for the varying slots; zeros where it has no use for one."""
+        """This path's values for the varying slots; zeros where it has no use for one.
+
+        A Python constant also fills the slots of the floats that it may meet, for `Either.merged`.
+        """
+
+        def spare(path: Path, type: ir.Type) -> ir.Value:
+            is_float = isinstance(path[-1], np.dtype) and kind(type.dtype) == "f"
+            known = self._constants.get(path[:-1]) if is_float else None
+            return ir.constant(ir.uniform(known), type.dtype) if known else ir.zeros(type)
+
         found: Any = self.values
-        return [found.get(path) or ir.zeros(type) for path, type in layout.varying.items()]
+        return [found.get(path) or spare(path, type) for path, type in layout.varying.items()]
 
     def _pairs(self) -> Iterator[tuple[tuple[Path, Path | Storage], bool]]:
         """The entries of `StateLayout.pairs`."""
@@ -182,8 +201,8 @@ class Snapshot:
                 yield from ((pair, False) for pair in itertools.product(paths, others))
 
     def _put(self, path: Path, value: ir.Value | int | Doubt) -> None:
-        if isinstance(value, ir.Value) and not value.shape and (known := peek(value)) is not None:
-            value = ir.constant(known)
+        if isinstance(value, ir.Value) and not value.shape:
+            value = _settled(value)
         self.values[path] = ir.index(value) if isinstance(value, int) else value
 
     def _describe(self, x: Any, path: Path) -> Form:
@@ -192,17 +211,41 @@ class Snapshot:
         if isinstance(x, Either):
             x = _rekeyed(x)
             self._put(path, x.selector)
+            self._put_scalars(x.options, path, x)
             return {
                 key: self._option(option, key, (*path, key)) for key, option in x.options.items()
             }
         signature = ByIdentity(x) if id(x) in self._ancestors else signature_of(x)
         self._put(path, current().label(signature))
+        if isinstance(signature, ScalarSignature):
+            self._put_scalars({signature: x}, path, None)
         return {signature: self._option(x, signature, (*path, signature))}
+
+    def _put_scalars(self, options: Mapping[Signature, Any], path: Path, x: Either | None) -> None:
+        """Scalars of one dtype share a slot, so `0.0` and an `np.float64` are one number."""
+        values = {
+            key: _settled(y.value if isinstance(y, Tracer) else ir.constant(y, key.dtype))
+            for key, y in options.items()
+            if isinstance(key, ScalarSignature)
+        }
+        constants = {key: y for key, y in values.items() if _is_python_constant(key, y)}
+        if len(constants) == 1:
+            (self._constants[path],) = constants.values()
+        for key, value in values.items():
+            if (slot := (*path, key.dtype)) in self.values:
+                continue
+            if x is not None and x.merged and x.merged.dtype == key.dtype:
+                value = x.merged
+            elif x is not None:
+                takes_constants = kind(key.dtype) == "f" and key not in constants
+                for other, y in values.items():
+                    if other.dtype == key.dtype or (other in constants and takes_constants):
+                        holds = ops.equal(x.selector, current().label(other))
+                        value = ir.select(holds, _settled(ir.astype(y, key.dtype)), value)
+            self._put(slot, value)
 
     def _option(self, x: Any, signature: Signature, path: Path) -> Option:
         match signature:
-            case ScalarSignature(dtype=dtype):
-                self._put(path, x.value if isinstance(x, Tracer) else ir.constant(x, dtype))
             case ValueSignature():
                 self._put(path, x.latest() if isinstance(x, Storage) else x)
             case ContentsSignature():
@@ -325,7 +368,23 @@ class Rebuilder:
             signature: self._option(signature, option, (*path, signature))
             for signature, option in form.items()
         }
-        return either(self.slots[path], options)
+        return either(self.slots[path], options, self._merged(form, path))
+
+    def _merged(self, form: Form, path: Path) -> ir.Value | None:
+        """The slot of a float, if it also holds every other option, as `Snapshot` arranges."""
+        scalars = [key for key in form if isinstance(key, ScalarSignature)]
+        if len(form) == 1 or len(scalars) < len(form):
+            return None
+        slots = {key: self.slots[(*path, key.dtype)] for key in scalars}
+        dtypes = {key.dtype for key, x in slots.items() if not _is_python_constant(key, x)}
+        constants = sum(_is_python_constant(*item) for item in slots.items())
+        if len(dtypes) != 1 or constants > 1 or kind(dtype := dtypes.pop()) != "f":
+            return None
+        return (
+            self.slots[(*path, dtype)]
+            if isinstance(self.layout.slots[(*path, dtype)], ir.Type)
+            else None
+        )
 
     def _option(self, signature: Signature, option: Option, path: Path) -> Any:
         # Build the children even if they go unused, as a later array may be linked to one of them.
@@ -337,9 +396,9 @@ class Rebuilder:
             return self.built[path]
         match signature:
             case ScalarSignature(kind=Kind.PYTHON):
-                return number(self.slots[path])
+                return number(self.slots[(*path[:-1], signature.dtype)])
             case ScalarSignature():
-                value = self.slots[path]
+                value = self.slots[(*path[:-1], signature.dtype)]
                 return value.array[()] if isinstance(value, ir.Constant) else result(value)
             case ValueSignature():
                 return self.slots[path]

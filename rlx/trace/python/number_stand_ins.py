@@ -101,6 +101,9 @@ def _operator(function: Any, *args: Any) -> Any:
     return function(*args)
 
 
+#: The functions of `math` that need only one of the two checks, which in a tight loop are dear.
+_DEFINED_EVERYWHERE = ("exp", "exp2", "expm1", "sinh", "cosh")
+_NEVER_INFINITE = ("sqrt", "sin", "cos", "tan", "asin", "acos", "acosh")
 #: The functions of `math` for which an infinite result is an OverflowError.
 _OVERFLOWING = dict(
     exp=np.exp, exp2=np.exp2, expm1=np.expm1, sinh=np.sinh, cosh=np.cosh, pow=np.power
@@ -137,9 +140,12 @@ def _math(function: Any, *args: Any) -> Any:
     if outcome.dtype == FLOAT64 and name not in _NEVER_RAISING:
         given = functools.reduce(operator.and_, (~np.isnan(x) for x in operands))
         finite = functools.reduce(operator.and_, (np.isfinite(x) for x in operands))
-        check((~(given & np.isnan(outcome))).value, lambda: ValueError("math domain error"))
-        is_pole = name == "pow" and operands[0] == 0
-        _check_finite(finite, outcome, np.logical_not(is_pole) & (name in _OVERFLOWING))
+        is_outside = operands[0] < 0 if name == "sqrt" else given & np.isnan(outcome)
+        if name not in _DEFINED_EVERYWHERE:
+            check((~is_outside).value, lambda: ValueError("math domain error"))
+        if name not in _NEVER_INFINITE:
+            is_pole = name == "pow" and operands[0] == 0
+            _check_finite(finite, outcome, np.logical_not(is_pole) & (name in _OVERFLOWING))
     return number(outcome.value)
 
 
