@@ -77,9 +77,9 @@ def product_loops(space: Tiles, stores: Sequence[Store], setting: Setting) -> li
     height = min(min(TILE_ROWS, key=lambda x: -row.size % x), row.size)
     terms = [tall, wide, *axes.terms_of(stores)]
     work = space.batches / PRODUCTS_PER_INSTRUCTION
-    is_shared = (
-        setting.threads and work * row.size * column.size * depth.size >= loops.MIN_SHARED_WORK
-    )
+    is_large = work * row.size * column.size * depth.size >= loops.MIN_SHARED_WORK
+    # Two tasks would lose each other's updates if their tiles were scattered to one place.
+    is_shared = setting.threads and is_large and not any(x.repeats for x in stores)
     wanted = ceiling_divide(WANTED_TASKS, space.batches) if is_shared else 1
     sizes = _blocks(
         {

@@ -152,3 +152,15 @@ def test_a_gradient_through_a_nest_that_starts_from_constants():
     a, step = np.random.default_rng(0).random((2, 80))
     slope = (align(a + 1e-6 * step) - align(a - 1e-6 * step)) / 2e-6
     assert rlx.jit(rlx.grad(align), device="cpu")(a) @ step == pytest.approx(slope, rel=1e-5)
+
+
+def test_threads_lose_no_update_that_a_product_scatters():
+    def scatter_product(a, b, rows):
+        out = np.zeros((2, b.shape[1]))
+        np.add.at(out, rows, a @ b)
+        return out
+
+    arguments = np.ones((20_000, 16)), np.ones((16, 64)), np.arange(20_000) % 2
+    compiled = rlx.jit(scatter_product, device="cpu")
+    for _ in range(20):
+        np.testing.assert_array_equal(compiled(*arguments), 16 * 10_000)
