@@ -362,16 +362,22 @@ def cavity_flow(d, size):
         p = d.set(p, (slice(None), 0), p[:, 1])
         return d.set(p, -1, 0)
 
+    def relax_often(p, source):
+        for _ in range(50):
+            p = relax(p, source)
+        return p
+
     def step(_, state):
         u, v, p = state
         source = (
             (across(u) + down(v)) / dt - across(u) ** 2 - 2 * down(u) * across(v) - down(v) ** 2
         )
-        if d.np.__name__ == "jax.numpy":
-            p = __import__("jax").lax.fori_loop(0, 50, lambda _, p: relax(p, source), p)
-        else:
-            for _ in range(50):
-                p = relax(p, source)
+        p = own(
+            d,
+            rlx=lambda _: relax_often(p, source),
+            jax=lambda jax: jax.lax.fori_loop(0, 50, lambda _, p: relax(p, source), p),
+            torch=lambda _: relax_often(p, source),
+        )
         changes = [
             0.1 * (around(a) - 4 * a[inner]) / h**2 - u[inner] * across(a) - v[inner] * down(a) - g
             for a, g in ((u, across(p)), (v, down(p)))

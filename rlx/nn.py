@@ -4,7 +4,6 @@ They run as they are on ordinary arrays, and compile and differentiate like any 
 Images are `(..., channels, height, width)`.
 """
 
-import itertools
 import math
 
 import numpy as np
@@ -146,16 +145,15 @@ def _windows(
         [(0, 0)] * (x.ndim - 2) + [(margin, margin) for margin in _pair(padding, "padding", 0)],
         constant_values=fill,
     )
-    sizes, strides = _pair(size, "size", 1), _pair(stride, "stride", 1)
-    slices = []
-    for length, count, step, gap in zip(
-        x.shape[-2:], sizes, strides, _pair(dilation, "dilation", 1)
-    ):
-        room = length - (count - 1) * gap
-        if room < 1:
-            raise ValueError(f"The window is larger than the padded image, {x.shape[-2:]}.")
-        slices.append([slice(i * gap, i * gap + room, step) for i in range(count)])
-    return np.stack([x[..., rows, columns] for rows, columns in itertools.product(*slices)], -3)
+    sizes, gaps = _pair(size, "size", 1), _pair(dilation, "dilation", 1)
+    down, across = _pair(stride, "stride", 1)
+    spans = [(count - 1) * gap + 1 for count, gap in zip(sizes, gaps)]
+    if spans[0] > x.shape[-2] or spans[1] > x.shape[-1]:
+        raise ValueError(f"The window is larger than the padded image, {x.shape[-2:]}.")
+    windows = np.lib.stride_tricks.sliding_window_view(x, spans, (-2, -1))
+    windows = windows[..., ::down, ::across, :: gaps[0], :: gaps[1]]
+    shape = (*x.shape[:-2], math.prod(sizes), *windows.shape[-4:-2])
+    return np.moveaxis(windows, (-2, -1), (-4, -3)).reshape(shape)
 
 
 def conv2d(
@@ -173,7 +171,8 @@ def conv2d(
         raise ValueError(
             f"Weights {weight.shape} in {groups} group(s) do not fit images {x.shape}."
         )
-    windows = _windows(x, (height, width), stride, padding, dilation)
+    grouped = x.reshape(*x.shape[:-3], groups, channels, *x.shape[-2:])
+    windows = _windows(grouped, (height, width), stride, padding, dilation)
     batch, image, depth = x.shape[:-3], windows.shape[-2:], channels * height * width
     columns = windows.reshape(*batch, groups, depth, math.prod(image))
     y = (weight.reshape(groups, outputs // groups, depth) @ columns).reshape(

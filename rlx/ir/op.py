@@ -24,13 +24,15 @@ class Op:
         *,
         effectful: bool = False,
         library: bool = False,
+        is_listed: bool = True,
     ) -> None:
         self.name, self._rule, self.reference = name, rule, reference
         self.effectful = effectful
         #: Computed by a numerical library (FFT, LAPACK) rather than by generated code.
         self.library = library
         self.__doc__ = rule.__doc__
-        OPS[name] = self
+        if is_listed:  # An op that one backend makes for itself is in no other graph.
+            OPS[name] = self
 
     def infer(self, *operands: Type, **attrs: Any) -> tuple[Type, ...]:
         """The result types, or a TypeError if the operands do not suit the op."""

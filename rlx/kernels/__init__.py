@@ -12,6 +12,8 @@ from rlx.lower.gpu.schedule import Schedule
 __all__ = ["compile_schedule"]
 
 
-def compile_schedule(graph: Graph, writes: Mapping[int, int]) -> Schedule:
+def compile_schedule(
+    graph: Graph, writes: Mapping[int, int], *, has_libraries: bool = False
+) -> Schedule:
     """The GPU program for `graph`. `writes` maps an output to the input that it replaces."""
-    return assemble(plan_for_gpu(graph, writes))
+    return assemble(plan_for_gpu(graph, writes, has_libraries=has_libraries))

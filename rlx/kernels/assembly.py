@@ -9,15 +9,28 @@ from typing import Any
 
 from rlx.ir import Type
 from rlx.kernels.attention import write_attention
+from rlx.kernels.binary import MAX_THREADS
 from rlx.kernels.products import tile_product, write_product
 from rlx.kernels.rows import write_rows, write_share
 from rlx.kernels.serial import write_serial
+from rlx.kernels.sorting import write_sort
 from rlx.kernels.streaming import write_streaming
-from rlx.kernels.tiling import reduces_in_one_pass, tile
+from rlx.kernels.tiling import WARP, reduces_in_one_pass, tile
 from rlx.kernels.writer import Ready, Writer, needs_wide_indices
 from rlx.lower.gpu import schedule
 from rlx.lower.gpu.effort import flops
-from rlx.lower.gpu.schedule import Branch, Gemm, Island, Kernel, Launch, Loop, Schedule, Slot
+from rlx.lower.gpu.merge_sort import Pass
+from rlx.lower.gpu.schedule import (
+    Branch,
+    Gemm,
+    Island,
+    Kernel,
+    Launch,
+    Loop,
+    Routine,
+    Schedule,
+    Slot,
+)
 from rlx.lower.gpu.target import PROCESSORS
 from rlx.lower.nests import arena
 from rlx.lower.nests.effort import traffic
@@ -38,6 +51,8 @@ from rlx.lower.nests.terms import Buffer, walk
 
 #: Inside a loop, one program does the work of this many sooner than the GPU can come round again.
 MAX_SERIAL_PROGRAMS = 4
+#: It does the work of this many in the time of one launch.
+PROGRAMS_PER_LAUNCH = 2
 #: Bounds on a serial kernel, which keep it quick to compile and its arguments few enough.
 MAX_SERIAL_STORES, MAX_SERIAL_BUFFERS = 192, 256
 #: A nest with run-time bounds starts no more programs than fill the GPU, and each takes turns.
@@ -99,9 +114,12 @@ class _Assembler:
                 pending.append(self._serial(run))
             elif isinstance(step, Nest):
                 pending.append(self._nest(step, busy))
-            elif isinstance(step, Template) and isinstance(step.details, Gemm):
+            elif isinstance(step, Template) and isinstance(step.details, Gemm | Routine):
                 loads: list[Any] = [*step.operands.values(), *step.results.values()]
                 pending.append(self._call(step.details, [x.buffer for x in loads], [step], 1))
+            elif isinstance(step, Template) and isinstance(step.details, Pass):
+                writer, grid, warps = write_sort(step)
+                pending.append(self._launch(step.name, writer, [step], grid, warps))
             elif isinstance(step, Template):
                 writer, grid, blocks = write_attention(step)
                 pending.append(self._launch(step.name, writer, [step], grid, *blocks[2:]))
@@ -132,9 +150,14 @@ class _Assembler:
     def _is_small(self, step: Step, programs: int) -> bool:
         if isinstance(step, Nest):
             return not isinstance(step.space, Tiles) and self.tile(step).grid <= programs
-        return isinstance(step, Choice | Repeat) and all(
-            self._is_small(x, MAX_SERIAL_PROGRAMS) for block in step.blocks for x in block
-        )
+        if not isinstance(step, Choice | Repeat):
+            return False
+        if not all(self._is_small(x, MAX_SERIAL_PROGRAMS) for block in step.blocks for x in block):
+            return False
+        # A counted loop is one chain of launches, which need not come round.
+        grids = [self.tile(nest).grid for nest in _nests([step])]
+        is_counted = isinstance(step, Repeat) and step.trips is not None
+        return not is_counted or sum(grids) <= PROGRAMS_PER_LAUNCH * len(grids)
 
     def _serial(self, steps: Sequence[Step]) -> Pending:
         nests = _nests(steps)
@@ -146,6 +169,10 @@ class _Assembler:
         writer = _writer(nests)
         write_serial(writer, steps, self.tile, private)
         warps = max((self.tile(nest).warps for nest in nests), default=1)
+        if len(nests) < len(list(flatten(steps))):
+            # Nothing else runs meanwhile, so a loop is quickest with a thread for each element.
+            held = max((self.tile(x).height * self.tile(x).width for x in nests), default=1)
+            warps = max(warps, min(held, MAX_THREADS) // WARP)
         return self._launch("serial", writer, nests, 1, warps)
 
     def _nest(self, nest: Nest, busy: frozenset[Buffer]) -> Pending:
@@ -172,7 +199,7 @@ class _Assembler:
             write_rows(writer, tiling, program, barrier=barrier, ready=ready)
         kinds = {type(term) for term in walk(nest.terms)}
         name = "scan" if Scan in kinds else "reduce" if Reduce in kinds else "pointwise"
-        return self._launch(name, writer, [nest], grid, tiling.warps)
+        return self._launch(name, writer, [nest], grid, tiling.warps, 1, tiling.registers)
 
     def _launch(
         self,
@@ -182,14 +209,16 @@ class _Assembler:
         grid: int,
         warps: int,
         stages: int = 1,
+        registers: int | None = None,
     ) -> Pending:
         buffers = list(writer.pointers)
-        kernel = Kernel(name, writer.module(name), tuple(x.element for x in buffers), warps, stages)
+        pointers = tuple(x.element for x in buffers)
+        kernel = Kernel(name, writer.module(name), pointers, warps, stages, registers)
         return self._call(kernel, buffers, nests, grid)
 
     def _call(
         self,
-        kernel: Kernel | Gemm,
+        kernel: Kernel | Gemm | Routine,
         buffers: Sequence[Buffer],
         nests: Sequence[Nest | Template],
         grid: int,

@@ -167,6 +167,8 @@ def _compile(kernel: Kernel, target: Target) -> Binary:
     warps = min(kernel.warps, MAX_THREADS // target.warp_size)
     # Kernels spell out each fused multiply-add, so a value has the same bits in all of them.
     options = {"num_warps": warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
+    if kernel.registers and target.backend == "cuda":
+        options["maxnreg"] = kernel.registers
     source = triton.compiler.ASTSource(function, signature, attrs=hints)
     compiled = triton.compile(source, GPUTarget(*target[:3]), options)
     facts = compiled.metadata

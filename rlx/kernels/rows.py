@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 
 from rlx.ir import ops
+from rlx.kernels import extremes
 from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Ready, Span, Writer
 from rlx.lower.gpu.target import PROCESSORS, VECTOR_BYTES
@@ -24,6 +25,8 @@ from rlx.lower.nests.terms import Term, walk
 MAX_EARLY_PROGRAMS = 4 * PROCESSORS
 #: Bounds on what a loop fetches ahead into shared memory.
 MAX_PREFETCHED_TILES, MAX_PREFETCH_BYTES = 3, 48 << 10
+#: A loop over single columns takes this many in a trip, if each has no more terms than this.
+UNROLLED_STEPS, MAX_UNROLLED_TERMS = 4, 100
 
 _KEEP_NAN = ("add", "subtract", "multiply", "fma", "negative", "scale")
 
@@ -44,6 +47,9 @@ def write_rows(
     once = [x for x in stores if not x.lanes and tiling.grid > 1]
     stores = [x for x in stores if x.lanes or tiling.grid == 1]
     parts = space.part.size
+    if tiling.in_strips:
+        blocks = tiling.grid // parts
+        program = writer.let(f"{program} % {blocks} * {parts} + {program} // {blocks}", "program")
     if parts > 1:
         writer.bind(space.part, program if parts == tiling.grid else f"{program} % {parts}")
     if space.shared == "rows":
@@ -105,7 +111,8 @@ def _passes(
     for term in walk(term for store in stores for term in store.terms):
         stage[term] = max((stage[x] for x in term.operands), default=0)
         if isinstance(term, Reduce) and term.variable is column:
-            stage[term] += 1
+            extreme = extremes.extreme_behind(term)
+            stage[term] = stage[extreme] if extreme else stage[term] + 1
             totals.append(term)
     last = max([0, *map(stage.__getitem__, totals), *(stage[x] + 1 for s in each for x in s.terms)])
     for now in range(1, last + 1):
@@ -125,8 +132,11 @@ def _sweep_hopefully(
     _sweep(writer, tiling, column, quick, [], barrier)
     doubtful = {x: writer.let(writer.value(y)) for x, y in zip(totals, quick) if x is not y}
     if doubtful:
+        # Rows past the end are all zeros, which may well give NaNs.
+        span = writer.spans.get(tiling.space.row)
+        inside = f" & {span.limit}" if span and span.limit else ""
         counts = (
-            f"tl.sum(({x} != {x}).to(tl.int32) + tl.zeros([1, 1], tl.int32))"
+            f"tl.sum((({x} != {x}){inside}).to(tl.int32) + tl.zeros([1, 1], tl.int32))"
             for x in doubtful.values()
         )
         with writer.scope(f"if {' + '.join(counts)} > 0:"):
@@ -159,7 +169,9 @@ def _sweep(
     """Loop over this program's share of `variable`, accumulating `totals` and making `stores`."""
     axis = int(variable is tiling.space.column)
     step = (tiling.height, tiling.width)[axis]
-    terms = [*(x.body for x in totals), *(term for store in stores for term in store.terms)]
+    places = {x: y for x in totals if (y := extremes.extreme_behind(x)) and y in totals}
+    bodies = (x.body for x in totals if x not in places)
+    terms = [*bodies, *(term for store in stores for term in store.terms)]
     writer.hoist(terms, variable)
 
     def start(x: Reduce | Scan, length: int) -> str:
@@ -173,23 +185,35 @@ def _sweep(
     writer.carries = {x: start(x, 1) for x in scans if x.variable is variable}
     bounds = f"{_bounds(writer, tiling, variable, totals, stores)}, {step}"
     loop, counter = f"range({bounds})", writer.fresh("start")
-    # Many programs hide each other's waits. A few must fetch ahead, where that is safe.
-    if 1 < tiling.grid <= MAX_EARLY_PROGRAMS and not barrier:
+    if step == 1 == axis and len(walk(terms)) <= MAX_UNROLLED_TERMS:
+        loop = f"tl.range({bounds}, loop_unroll_factor={UNROLLED_STEPS})"
+    elif 1 < tiling.grid <= MAX_EARLY_PROGRAMS and not barrier and (step > 1 or not axis):
+        # Many programs hide each other's waits. A few must fetch ahead, where that is safe.
         writer.spans[variable] = Span(axis, step, None)
         loop = f"tl.range({bounds}, num_stages={_stages(writer, terms, variable)})"
     with writer.scope(f"for {counter} in {loop}:"):
         writer.spread(variable, counter, step, axis)
         span = writer.spans[variable]
-        for total, name in zip(totals, running):
-            # Inside the loop, a reduction stands for its running tile.
-            writer.names[total] = name
-            new = writer.value(scalars.accumulate(total.combine, total, total.body))
+        # Inside the loop, a reduction stands for its running tile.
+        writer.names.update(zip(totals, running))
+        steps = [
+            extremes.next_place(x, places[x])
+            if x in places
+            else scalars.accumulate(x.combine, x, x.body)
+            for x in totals
+        ]
+        for name, new in zip(running, list(map(writer.value, steps))):
             new = f"tl.where({span.limit}, {new}, {name})" if span.limit else new
             writer.line(f"{name} = {new}")
         writer.store(stores, after_barrier=barrier)
     writer.carries = {}
     writer.spans[variable] = span
-    for total, name in zip(totals, running):
+    tiles = dict(zip(totals, running))
+    for total, name in tiles.items():
+        if extreme := places.get(total):
+            with writer.scope():
+                writer.names.update({extreme.body: tiles[extreme], total.body.operands[1]: name})
+                name = writer.value(total.body)
         writer.names[total] = writer.finish(total, name)
 
 

@@ -11,7 +11,7 @@ from rlx.ir import Op, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT32, INT64, kind, limits
 
 _LIBDEVICE = """exp expm1 log log1p log2 log10 sin cos tan sinh cosh tanh hypot fmod floor ceil
-trunc erf erfc lgamma sqrt"""
+trunc erf erfc lgamma sqrt rsqrt"""
 _ARCS = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
 
 #: By op, then by op and the kind or the name of the operands' dtype, which takes precedence.

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from rlx.lower.gpu.target import PROCESSORS
+from rlx.lower.gpu.target import GPU, PROCESSORS, is_pairwise, is_row_to_a_thread
 from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.block import MAX_CACHED_SIZE
 from rlx.lower.nests.bounds import Stops, extent_of_total, extreme, stops
 from rlx.lower.nests.index import (
     Index,
@@ -44,6 +45,23 @@ RAGGED_STEP = 512
 VECTOR_ALIGNMENT = 16
 #: Memory comes in sectors, and fastest in runs of several.
 SECTOR_BYTES, RUN_BYTES = 32, 256
+#: A thread that walks the columns holds up to this many rows, and this many bytes of their data.
+MAX_HELD_ROWS, MAX_HELD_BYTES = 4, 448
+#: The fewest such threads for each processor.
+MIN_PAIRS_THREADS = 128
+#: With this many registers each loads ahead. The assembler's own choice takes 1.7 times as long.
+PAIRS_REGISTERS = 168
+#: A thread wants this many instructions for each number that it loads from a column.
+WORK_PER_LOAD = 16
+#: The tile of a pointwise kernel on all pairs, in which a thread keeps one column's data.
+PAIRS_TILE = 16, 128
+#: The most bytes that a thread of a pointwise kernel loads: from the cache, and from memory, which
+#: needs more loads in flight.
+MAX_LOADED_BYTES = 128, 512
+#: The most instructions for a thread of one that does not fill the GPU.
+MAX_IDLE_WORK = 128
+#: Rows picked at random from more bytes than stay in the cache are taken a strip at a time.
+CACHED_BYTES, STRIP_BYTES = 32 << 20, 128
 #: The share of a row's tiles that may be padding.
 MAX_PADDING = 0.03
 
@@ -59,6 +77,10 @@ class Tiling:
     warps: int
     #: Run-time bounds on the rows, and on columns that programs share without summing along them.
     stops: Stops = field(default_factory=dict)
+    #: Whether programs finish one part of every row before they start on the next.
+    in_strips: bool = False
+    #: How many registers a thread should use, if the assembler is not to choose.
+    registers: int | None = None
 
     @property
     def grid(self) -> int:
@@ -130,7 +152,8 @@ def _as_rows(nest: Nest, space: Elements, columns: int) -> tuple[Nest, Rows]:
 def _tile_elements(nest: Nest, space: Elements) -> Tiling:
     """One long row, unless shorter ones spare a division or suit a transposed array."""
     flat, rows = _as_rows(nest, space, space.size)
-    height, width = 1, min(power_of_two(space.size), POINTWISE_TILE)
+    elements = _pointwise_tile(flat)
+    height, width, in_strips = 1, min(power_of_two(space.size), elements), False
     divisors = [
         x.divisor
         for x in walk(flat.terms)
@@ -148,9 +171,14 @@ def _tile_elements(nest: Nest, space: Elements) -> Tiling:
         elif long[-1] in ragged and columns == long[-1].size >= 2 * WARP:
             flat, rows, width = folded, grid, min(power_of_two(columns), POINTWISE_TILE // 4)
             height = min(power_of_two(rows.rows), POINTWISE_TILE // width)
-        elif columns % VECTOR_ALIGNMENT == 0 and _snug(columns, POINTWISE_TILE) >= 2 * WARP:
-            flat, rows, width = folded, grid, _snug(columns, POINTWISE_TILE)
-            height = min(power_of_two(rows.rows), POINTWISE_TILE // width)
+        elif is_pairwise(grid, costs.loads(*folded.terms), along=[grid.column]):
+            flat, rows, width = folded, grid, min(power_of_two(columns), PAIRS_TILE[1])
+            height = min(power_of_two(rows.rows), math.prod(PAIRS_TILE) // width)
+        elif not ragged and (strip := _strip(folded, grid)):
+            flat, rows, width, height, in_strips = folded, grid, strip, elements // strip, True
+        elif columns % VECTOR_ALIGNMENT == 0 and _snug(columns, elements) >= 2 * WARP:
+            flat, rows, width = folded, grid, _snug(columns, elements)
+            height = min(power_of_two(rows.rows), elements // width)
     shared = Rows(rows.rows, rows.columns, rows.position, "columns", width)
     bounds = {x: end for x, end in stops(flat.stores).items() if x is rows.column}
     if long and long[0] in ragged:
@@ -160,7 +188,36 @@ def _tile_elements(nest: Nest, space: Elements) -> Tiling:
             if rows.rows > 1
             else {rows.column: points}
         )
-    return Tiling(flat, shared, height, width, _warps(height * width, 16), bounds)
+    return Tiling(flat, shared, height, width, _warps(height * width, 16), bounds, in_strips)
+
+
+def _pointwise_tile(nest: Nest) -> int:
+    """Fewer elements to a thread if they would crowd its registers, or keep the GPU half idle."""
+    elements, size, threads = POINTWISE_TILE, nest.space.size, 4 * WARP
+    loads = (x for x in costs.loads(*nest.terms) if 2 * x.buffer.length > size)
+    loaded = sum(x.dtype.itemsize for x in loads)
+    most = MAX_LOADED_BYTES[size > MAX_CACHED_SIZE]
+    work = costs.work(GPU, *(x.value for x in nest.stores))
+    while elements > threads and size > 4 * POINTWISE_TILE:
+        is_slow = size < 4 * PROCESSORS * elements and work * elements > threads * MAX_IDLE_WORK
+        if not is_slow and loaded * elements <= threads * most:
+            break
+        elements //= 2
+    return elements
+
+
+def _strip(nest: Nest, space: Rows) -> int | None:
+    """How many columns to take at a time, if rows of large arrays are picked again and again."""
+    picked = {
+        x.buffer
+        for x in _accesses(nest)
+        if stride(x.offset, space.row) == math.inf and stride(x.offset, space.column) == 1
+    }
+    is_repeated = all(2 * x.length <= space.size for x in picked)
+    if sum(x.type.nbytes for x in picked) <= CACHED_BYTES or not is_repeated:
+        return None
+    width = STRIP_BYTES // max(x.element.itemsize for x in picked)
+    return width if space.columns > width else None
 
 
 def _along_rows(nest: Nest, space: Rows) -> list[Reduce | Scan]:
@@ -184,6 +241,11 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD))
     along, is_one_pass = _along_rows(nest, space), reduces_in_one_pass(nest)
     loads = costs.loads(*nest.terms)
+    # A nest that has become pairwise only by fusion may have too few rows, and no parts.
+    is_busy = space.rows * space.part.size >= PROCESSORS * MIN_PAIRS_THREADS
+    has_totals_only = not any(space.column in x.lanes for x in nest.stores)
+    if is_busy and has_totals_only and is_row_to_a_thread(space, loads):
+        return _tile_pairs(nest, space, along, loads)
     if costs.is_contiguous_across(loads, space.row, space.column):
         itemsize = min(x.dtype.itemsize for x in loads if abs(stride(x.offset, space.row)) == 1)
         tiling = _tile_across(nest, space, itemsize)
@@ -204,7 +266,23 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         width = min(widest, MIN_REDUCTION_TILE if space.rows >= 8 * PROCESSORS else REDUCTION_TILE)
     most = REDUCTION_TILE if is_one_pass else REDUCTION_TILE // 2
     height = _height(space, max(most // width, 1), max(MIN_REDUCTION_TILE // width, 1))
-    return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD))
+    # A thread keeps a running total of each reduction for each of its elements.
+    crowding = min(power_of_two(len(along) // 2), 4) if is_one_pass else 1
+    return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD // crowding))
+
+
+def _tile_pairs(
+    nest: Nest, space: Rows, totals: Sequence[Reduce | Scan], loads: Sequence[Load]
+) -> Tiling:
+    """A thread takes enough rows that loading a column's data is slight beside the work on it."""
+    held = sum(x.dtype.itemsize for x in (*totals, *loads) if space.column not in x.free)
+    walked = sum(space.column in x.free for x in loads)
+    wanted = math.ceil(WORK_PER_LOAD * walked / max(costs.work(GPU, *(x.body for x in totals)), 1))
+    fitting = power_of_two(MAX_HELD_BYTES // max(held, 1) + 1) // 2
+    rows = max(min(power_of_two(wanted), fitting, MAX_HELD_ROWS), 1)
+    return Tiling(
+        nest, space, 4 * WARP * rows, 1, 4, registers=PAIRS_REGISTERS if fitting else None
+    )
 
 
 def _alignment(space: Rows) -> int:

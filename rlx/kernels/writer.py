@@ -15,7 +15,7 @@ from rlx.kernels import spelling
 from rlx.lower.gpu.schedule import WAIT_MARK
 from rlx.lower.gpu.target import VECTOR_BYTES
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.index import Dynamic, Index, Quotient, Remainder, Variable
+from rlx.lower.nests.index import Dynamic, Index, Quotient, Remainder, Variable, stride
 from rlx.lower.nests.plan import Store
 from rlx.lower.nests.scalars import TRUE, Apply, Literal, Load, Negative, Position, Reduce, Scan
 from rlx.lower.nests.spaces import power_of_two
@@ -68,6 +68,17 @@ def _without_border(load: Load) -> Load | None:
     wider = Load(load.buffer, load.offset, scalars.within(load.offset, load.buffer.length))
     gains = costs.is_aligned(wider, VECTOR_BYTES) and not costs.is_aligned(load, VECTOR_BYTES)
     return wider if gains else None
+
+
+def _wraps_around(offset: Index) -> bool:
+    """Whether neighbouring columns are neighbours in memory, except at some odd places."""
+    odd = (
+        x
+        for x in offset.weights
+        if isinstance(x, Remainder) and (x.dividend.offset | x.divisor) & 1
+    )
+    columns = [(x, y) for x in odd for y in x.free if y.name == "column"]
+    return any(stride(x.dividend, y) == stride(offset, y) == 1 for x, y in columns)
 
 
 class Writer:
@@ -281,6 +292,10 @@ class Writer:
     ) -> tuple[str, str]:
         """The pointers and the mask argument of a load or a store that varies with `lanes`."""
         place = self.value(offset)
+        if self.shape(offset.free)[1:] > [1] and _wraps_around(offset):
+            # Triton would give this access a layout of its own, and convert through shared memory.
+            # Told that nothing is aligned, it still moves single elements.
+            place = self.let(f"tl.max_contiguous(tl.multiple_of({place}, [1, 1]), [1, 2])", "i")
         address = self.pointer(buffer) + ("" if place == "0" else f" + {place}")
         spans = (span for x, span in self.spans.items() if x in lanes)
         masks = [span.limit for span in spans if span.limit]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from rlx import ir
 from rlx.ir import Value, ops
 
 
@@ -36,3 +39,21 @@ def prefix_length(mask: Value, axis: int) -> Value | None:
     counter, length = mask.inputs
     is_prefix = underneath(counter, axis)[0].op is ops.iota and length.op is ops.broadcast
     return length.inputs[0] if is_prefix and not length.inputs[0].shape else None
+
+
+def sorted_axis(x: Value, indices: Sequence[Value]) -> int | None:
+    """The axis along which `x[*indices]` is `x` in the order of its own `argsort`."""
+    if len(indices) != x.ndim or indices[0].shape != x.shape:
+        return None
+    long = [axis for axis, size in enumerate(x.shape) if size > 1]
+    moved = [axis for axis in long if underneath(indices[axis], axis)[0].op is not ops.iota]
+    if len(moved) != 1 or any(ir.uniform(indices[a]) != 0 for a in range(x.ndim) if a not in long):
+        return None
+    order, last = underneath(indices[moved[0]], moved[0])
+    if order.op is not ops.argsort or last != order.ndim - 1:
+        return None
+    for axis in long:
+        found, place = underneath(indices[moved[0]], axis)
+        if found is not order or underneath(order.inputs[0], place) != underneath(x, axis):
+            return None
+    return moved[0]

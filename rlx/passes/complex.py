@@ -16,7 +16,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Constant, Graph, Op, Type, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, real_dtype
-from rlx.passes.rewrite import Replacement, rewrite, rewrites, rewrites_any, split_operands
+from rlx.passes.rewrite import Replacement, Rule, rewrite, rewrites, rewrites_any, split_operands
 
 Pair = tuple[Value, Value]
 join = ops.complex_
@@ -27,11 +27,16 @@ _TANH_SATURATES = 22.0
 _PRODUCT_POWER = 99
 
 
-def split_complex(graph: Graph) -> Graph:
-    """`graph` with complex values only at its inputs, outputs, prints, calls and library ops."""
+def split_complex(graph: Graph, *, keeps_spectra: bool = False) -> Graph:
+    """`graph` with complex values only at its inputs, outputs, prints, calls and library ops.
+
+    With `keeps_spectra`, a loop also carries whole what a library op gives it.
+    """
     if not any(_is_complex(x) for node in graph.walk() for x in (*node.inputs, *node.outputs)):
         return graph
-    rules = [_take_part, _widen_halves, _split_op, _split_if, _split_while]
+    split_while = functools.partial(_split_while, keeps_spectra)
+    loops = Rule("split_while", lambda op: op is ops.while_, split_while)
+    rules = [_take_part, _widen_halves, _split_op, _split_if, loops]
     return rewrite(graph, rules, repeat=True)
 
 
@@ -278,12 +283,24 @@ def _split_if(predicate: Value, *operands: Value, then: Graph, otherwise: Graph)
     return _unflatten(ir.cond(predicate, *branches), then.outputs)
 
 
-@rewrites(ops.while_)
-def _split_while(limit: Value, go: Value, *operands: Value, body: Graph) -> Replacement:
-    if not any(map(_is_complex, operands)):
+def _split_while(
+    keeps_spectra: bool, op: Op, limit: Value, go: Value, *operands: Value, body: Graph
+) -> Replacement:
+    carries, captures = split_operands(operands, body)
+    whole = [keeps_spectra and bool(x.op and x.op.library) for x in body.outputs[1:]]
+    if not any(map(_is_complex, (*captures, *(x for x, kept in zip(carries, whole) if not kept)))):
         return None
-    carries, captures = map(_flatten, split_operands(operands, body))
-    results = ir.loop(
-        lambda *inputs: _run_on_parts(body, [*inputs, *captures]), carries, limit=limit, go=go
-    )
-    return _unflatten(results, body.outputs[1:])
+
+    def apart(values: Sequence[Value]) -> list[Value]:
+        return [y for x, kept in zip(values, whole) for y in ([x] if kept else _flatten([x]))]
+
+    def together(parts: Sequence[Value]) -> list[Value]:
+        rest = iter(parts)
+        return [next(rest) if kept else _unflatten(rest, [x])[0] for x, kept in zip(carries, whole)]
+
+    def step(trip: Value, *parts: Value) -> list[Value]:
+        go, *results = ir.inline(body, [trip, *together(parts), *_unflatten(outer, captures)])
+        return [go, *apart(results)]
+
+    outer = _flatten(captures)
+    return together(ir.loop(step, apart(carries), limit=limit, go=go))

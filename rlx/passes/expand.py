@@ -12,6 +12,7 @@ from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, Shape
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
+from rlx.passes.windows import add_windows_by_taps
 
 
 def inline_calls(graph: Graph, keep: frozenset[str] = frozenset()) -> Graph:
@@ -26,7 +27,8 @@ def inline_calls(graph: Graph, keep: frozenset[str] = frozenset()) -> Graph:
 
 def resolve_duplicates(graph: Graph) -> Graph:
     """Let the stores of every scatter run in any order: those to one place are equal or combine."""
-    return rewrite(graph, [_store_last_only]) if _uses(graph, ops.scatter) else graph
+    rules = _store_last_only, add_windows_by_taps
+    return rewrite(graph, rules) if _uses(graph, ops.scatter) else graph
 
 
 def multiply_and_add(a: Value, b: Value, dtype: np.dtype) -> Value:

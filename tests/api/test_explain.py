@@ -72,7 +72,7 @@ def settle(u, w):
     names = "abcdef"
     for i in range(6):
         u = u + ord(names[i])
-    return np.fft.fft(u @ np.outer(w, w)).real
+    return np.linalg.eigvalsh((u @ np.outer(w, w))[:, :40])
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def test_the_page_holds_everything_and_needs_nothing(settled, tmp_path):
     settled.save(tmp_path / "report.html")
     page = Page((tmp_path / "report.html").read_text())
     (island,) = settled.islands
-    assert island.name == "fft" and lines_of(island.lines)[0].startswith("return")
+    assert island.name == "eigh" and lines_of(island.lines)[0].startswith("return")
     for text in [repr(settled.graph), settled.lowered, *(x.source for x in settled.kernels)]:
         assert text.strip() in page.text
     assert all(f"{x.type}, steps {x.first} to" in page.text for x in settled.arrays)

@@ -55,7 +55,7 @@ def test_kernels_are_counted_and_timed(gpu, monkeypatch):
     assert sum(x.launches for x in products) == 5
     assert sum(x.flops for x in products) == 5 * 2 * 128**3
     assert all(x.seconds > 0 for x in profile.kernels)
-    assert [x.launches for x in profile.kernels if x.name == "fft"] == [1]
+    assert [x.launches for x in profile.kernels if x.name == "cufft"] == [1]
     lines = {x.line - smooth.__code__.co_firstlineno: y for x, y in profile.lines.items()}
     assert 1 not in lines and lines[3] >= max(x.seconds for x in products)
     assert re.search(r"B/s .*FLOP/s(.|\n)*x = x @ w", str(profile))

@@ -6,7 +6,8 @@ import numpy as np
 
 from rlx import ir
 from rlx.kernels import assembly, products, tiling
-from rlx.lower.gpu import prepare, sorting, target
+from rlx.kernels import sorting as sort_kernels
+from rlx.lower.gpu import merge_sort, prepare, sorting, target
 from rlx.lower.gpu.schedule import Branch, Launch, Loop
 from rlx.runtime.registry import get_device
 
@@ -19,6 +20,10 @@ MINIATURE = {
         MIN_REDUCTION_TILE=8,
         MAX_RESIDENT_BYTES=128,
         RAGGED_STEP=4,
+        PAIRS_TILE=(4, 8),
+        MIN_PAIRS_THREADS=2,
+        CACHED_BYTES=64,
+        STRIP_BYTES=16,
         RUN_BYTES=32,
         SECTOR_BYTES=16,
         PROCESSORS=2,
@@ -33,6 +38,10 @@ MINIATURE = {
         NARROW_ROWS=2,
         MAX_FUSED_PRODUCT=500,
         ONE_TILE=4,
+        MIN_PAIRWISE_ROWS=4,
+        MIN_PAIRS=64,
+        PARTIAL_BYTES=256,
+        MIN_CHUNK_OF_PAIRS=4,
     ),
     prepare: dict(
         MAX_TINY_PRODUCT=64,
@@ -45,13 +54,23 @@ MINIATURE = {
             max_unrolled=2,
             max_inline_reduction=8,
             instructions_per_kernel=4000,
+            kernel_bound_size=128,
             min_swapped_bytes=1,
             min_recycled_bytes=1,
         ),
     ),
-    sorting: dict(RUN=4, LONG_ROW=100),
+    sorting: dict(
+        MAX_COUNTED=4,
+        MIN_BARE_SORT=8,
+        MIN_PRUNED_ROW=16,
+        MIN_PRUNING=8,
+        MIN_SELECTED_ROW=8,
+        MIN_SELECTION=8,
+    ),
+    merge_sort: dict(MAX_TILE=8, MIN_TILE=16, MANY_KEYS=70),
     assembly: dict(MAX_SERIAL_PROGRAMS=2, MAX_RAGGED_PROGRAMS=2),
     products: dict(BAND=2),
+    sort_kernels: dict(MIN_SPELLED_OUT=70),
 }
 
 

@@ -15,8 +15,16 @@ from rlx.kernels.binary import GFX942, SM_90, Target, compile_kernels
 
 pytest.importorskip("triton")
 
+
+def pairs(x):
+    gap = ir.reshape_to(x, (x.shape[0], 1, 3)) - x
+    return total(gap * ir.reshape_to(ops.power(total(gap * gap, 2), -1.5), (*gap.shape[:2], 1)), 1)
+
+
 SM_86 = Target("cuda", 86, 32, 99 << 10)
 LARGE = {
+    "pairs": (pairs, FLOAT32, [(20_000, 3)]),
+    "long sort": (ops.argsort, FLOAT32, [(600_000,)]),
     "long rows": (softmax, FLOAT32, [(512, 50_257)]),
     "rows and columns": (lambda x: total(softmax(x), 0), FLOAT32, [(9000, 1000)]),
     "whole sum": (lambda x: x / total(x, 0), FLOAT64, [(100_000,)]),

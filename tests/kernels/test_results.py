@@ -12,7 +12,7 @@ from runtime.schedules import GPUS
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from rlx.lower.gpu import prepare, sorting
+from rlx.lower.gpu import prepare
 
 pytestmark = pytest.mark.parametrize("device", GPUS)
 
@@ -199,16 +199,6 @@ def test_reading_places_before_one_value_is_stored_to_them(device, thresholds):
         return ops.gather(seen, places), ops.scatter(seen, mark, places, combine=None, unique=False)
 
     assert_same(device, visit, whole(FLOAT32, 7), np.arange(3000), writes={1: 0})
-
-
-@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64, np.dtype("i2"), np.dtype("u4"), np.dtype("?")])
-def test_sorting_a_long_row(device, dtype, monkeypatch):
-    if device == "emulator":
-        shrink_thresholds(monkeypatch)
-    x = whole(dtype, sorting.LONG_ROW + 1)
-    if dtype.kind == "f":
-        x[:4] = np.nan, -0.0, np.inf, -np.inf
-    assert_same(device, ops.argsort, x)
 
 
 def test_narrow_integers_and_indices(device):

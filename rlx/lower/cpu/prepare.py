@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan
 from rlx.passes import inline_calls, split_complex
-from rlx.passes.axes import underneath
+from rlx.passes.axes import sorted_axis
 from rlx.passes.expand import multiply_and_add
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
 
@@ -84,28 +84,10 @@ def _rank(x: Value) -> Replacement:
     return ir.reshape_to(order, x.shape)
 
 
-def _sorted_axis(x: Value, indices: Sequence[Value]) -> int | None:
-    """The axis along which `x[*indices]` is `x` in the order of its own `argsort`."""
-    if len(indices) != x.ndim or indices[0].shape != x.shape:
-        return None
-    long = [axis for axis, size in enumerate(x.shape) if size > 1]
-    moved = [axis for axis in long if underneath(indices[axis], axis)[0].op is not ops.iota]
-    if len(moved) != 1 or any(ir.uniform(indices[a]) != 0 for a in range(x.ndim) if a not in long):
-        return None
-    order, last = underneath(indices[moved[0]], moved[0])
-    if order.op is not ops.argsort or last != order.ndim - 1:
-        return None
-    for axis in long:
-        found, place = underneath(indices[moved[0]], axis)
-        if found is not order or underneath(order.inputs[0], place) != underneath(x, axis):
-            return None
-    return moved[0]
-
-
 @rewrites(ops.gather)
 def _sort_directly(x: Value, *indices: Value) -> Replacement:
     """Sorting the numbers themselves is several times quicker than finding their order."""
-    axis = None if x.dtype in HALVES else _sorted_axis(x, indices)
+    axis = None if x.dtype in HALVES else sorted_axis(x, indices)
     if axis is None or x.shape[axis] <= MAX_COUNTED_ROW:
         return None
 

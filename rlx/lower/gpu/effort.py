@@ -18,6 +18,8 @@ def flops(step: Nest | Template) -> int:
         return effort.flops(step)
     if isinstance(gemm := step.details, Gemm):
         return 2 * gemm.batches * gemm.rows * gemm.columns * gemm.depth
+    if step.name not in _ATTENTION_PRODUCTS:
+        return 0
     *rows, depth = step.shapes["q"]
     *_, keys, features = step.shapes["v"]
     with_keys, with_values = _ATTENTION_PRODUCTS[step.name]

@@ -14,18 +14,25 @@ from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, kind
 from rlx.lower.gpu import attention
 from rlx.lower.gpu.blocking import best_split
-from rlx.lower.gpu.sorting import argsort, from_ordered, ordered
+from rlx.lower.gpu.libraries import solvers
+from rlx.lower.gpu.libraries.convolutions import with_convolutions
+from rlx.lower.gpu.libraries.fourier import with_transforms
+from rlx.lower.gpu.sorting import from_ordered, ordered, with_sorts
 from rlx.lower.gpu.target import GPU, MAX_UNSPLIT_ROW, PROCESSORS, VECTOR_BYTES, is_large
 from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan
 from rlx.lower.nests.spaces import Tiles, ceiling_divide
+from rlx.passes import rolls
 from rlx.passes.complex import split_complex
 from rlx.passes.expand import inline_calls, multiply_and_add, resolve_duplicates
+from rlx.passes.recurrences import move_products
 from rlx.passes.rewrite import Replacement, Rule, rewrite, rewrites
 
 #: A product of this few multiplications is quicker as a reduction, which fuses more freely.
 MAX_TINY_PRODUCT = 1 << 16
+#: With sides this long, a batch of them fills tiles, and counts as one product.
+MIN_BATCHED_SIDE = 16
 #: The parts of a split product are multiples of this deep, so that tiles divide them.
 SPLIT_GRANULE = 64
 #: Rows that straddle sectors of memory are padded to whole cache lines. On an H100 that takes a
@@ -41,34 +48,38 @@ SPREAD_ELEMENTS, UPDATES_EACH = 1 << 17, 4
 MIN_COPIES, MIN_UPDATES = 8, 1 << 14
 
 
-def plan_for_gpu(graph: Graph, replaced: Mapping[int, int], *, has_blas: bool = False) -> Plan:
-    """If the device `has_blas`, large products are left whole, for `products.with_forms`."""
-    return lower(_prepare(graph, has_blas), replaced, GPU)
+def plan_for_gpu(
+    graph: Graph, replaced: Mapping[int, int], *, has_libraries: bool = False, tunes: bool = False
+) -> Plan:
+    """The plan of `graph`, with calls of NVIDIA's libraries if the device `has_libraries`.
+
+    If the caller also `tunes`, it puts speed before bits that repeat: convolutions go to cuDNN,
+    and large products are left whole, for `products.with_forms`.
+    """
+    return lower(_prepare(graph, has_libraries, has_libraries and tunes), replaced, GPU)
 
 
-def _prepare(graph: Graph, has_blas: bool) -> Graph:
+def _prepare(graph: Graph, has_libraries: bool, has_blas: bool) -> Graph:
     graph = inline_calls(graph, attention.TAGS)
-    if any(node.op is ops.fft for node in graph.walk()):
-        graph = rewrite(graph, [_transform_forwards])
-    graph = resolve_duplicates(split_complex(graph))
+    used = {node.op for node in graph.walk()}
+    if {ops.while_, ops.matmul} <= used:
+        graph = rewrite(graph, [move_products])
+    if ops.window in used:
+        graph = rewrite(graph, rolls.RULES, repeat=True)
+    if has_blas:
+        graph = with_convolutions(graph)
+    if has_libraries:
+        graph = with_transforms(graph)
+    if any(op.library for op in used):
+        graph = rewrite(graph, [*factorisations.RULES, *(solvers.RULES if has_libraries else ())])
+    graph = with_sorts(resolve_duplicates(split_complex(graph, keeps_spectra=True)))
 
     def for_device(op: Op, rule: Callable[..., Replacement]) -> Rule:
         return rewrites(op)(update_wrapper(partial(rule, has_blas), rule))
 
     products = _multiply_and_add, *(for_device(ops.matmul, x) for x in (_align, _split_depth))
-    rules = *products, for_device(ops.argsort, argsort), _split_scan, _fit_atomics, _spread_atomics
-    return rewrite(graph, [*rules, *factorisations.RULES], repeat=True)
-
-
-@rewrites(ops.fft)
-def _transform_forwards(x: Value, *, inverse: bool) -> Replacement:
-    """cuFFT does not divide by the length. What reads the result does, and reads it backwards."""
-    if not (inverse and x.type.size) or (length := x.shape[-1]) == 1:
-        return None
-    y, last = ops.fft(x, inverse=False), x.ndim - 1
-    ends = ir.slice_axis(y, last, 0, 1), ir.slice_axis(y, last, length - 1, length - 1, -1)
-    y = ops.concatenate(*ends, axis=last)
-    return ops.complex_(ops.real(y) * (1 / length), ops.imag(y) * (1 / length))
+    rules = *products, _split_scan, _fit_atomics, _spread_atomics
+    return rewrite(graph, rules, repeat=True)
 
 
 def _pad(x: Value, axis: int, length: int) -> Value:
@@ -91,7 +102,8 @@ def _in_pieces(x: Value, axis: int, length: int) -> Value:
 def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Replacement:
     rows, depth, columns = a.shape[-2], *b.shape[-2:]
     is_thin = min(rows, columns) == 1 or depth <= GPU.max_unrolled
-    if kind(dtype) == "f" and not is_thin and rows * columns * depth > MAX_TINY_PRODUCT:
+    count = math.prod(a.shape[:-2]) if min(rows, depth, columns) >= MIN_BATCHED_SIDE else 1
+    if kind(dtype) == "f" and not is_thin and count * rows * columns * depth > MAX_TINY_PRODUCT:
         return None
     return multiply_and_add(a, b, dtype)
 

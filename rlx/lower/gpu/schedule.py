@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,8 @@ class Kernel:
     pointers: tuple[np.dtype, ...]
     warps: int = 4
     stages: int = 1
+    #: How many registers a thread should use, if the assembler is not to choose.
+    registers: int | None = None
 
 
 class Strides(NamedTuple):
@@ -77,8 +79,26 @@ class Gemm:
 
 
 @dataclass(frozen=True)
+class Routine:
+    """A call of another library in place of a kernel. Its slots are the operands, then the results.
+
+    `lower/gpu/libraries` defines what each name computes.
+    """
+
+    name: str
+    operands: tuple[Type, ...]
+    results: tuple[Type, ...]
+    settings: tuple[tuple[str, Any], ...]
+
+    @property
+    def source(self) -> str:
+        arguments = [*map(str, self.operands), *(f"{name}={x}" for name, x in self.settings)]
+        return f"# {self.name}({', '.join(arguments)}) -> {', '.join(map(str, self.results))}\n"
+
+
+@dataclass(frozen=True)
 class Launch:
-    kernel: Kernel | Gemm
+    kernel: Kernel | Gemm | Routine
     grid: int
     slots: tuple[Slot, ...]
     lines: tuple[Source, ...] = ()

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from rlx.ir import Value, ops
-from rlx.lower.gpu import attention
+from rlx.lower.gpu import attention, merge_sort, powers
+from rlx.lower.gpu.libraries import convolutions, fourier, routines, solvers
+from rlx.lower.nests import costs
+from rlx.lower.nests.index import Variable, stride
+from rlx.lower.nests.scalars import Load
 from rlx.lower.nests.spaces import Rows, Tiles, ceiling_divide, power_of_two
 from rlx.lower.nests.target import Target
 
@@ -11,7 +18,8 @@ from rlx.lower.nests.target import Target
 PROCESSORS = 132
 #: The widest load that a thread makes.
 VECTOR_BYTES = 16
-#: One program gets through a row this long sooner than two launches get through its parts.
+#: One program gets through a row this long sooner than two launches get through its parts, unless
+#: an element takes many loads.
 MAX_UNSPLIT_ROW = 16384
 #: Reductions down the columns of an array this small are not split either.
 MAX_UNSPLIT_SIZE, MAX_UNSPLIT_COLUMN = 1 << 22, 4096
@@ -21,18 +29,42 @@ MIN_CHUNK, MIN_CHUNK_OF_COLUMN = 1024, 32
 COLUMN_GRANULE = 8
 #: About how many adjacent rows a program takes, and how many keep one busy if it takes them all.
 ROWS_PER_PROGRAM, NARROW_ROWS = 128, 512
+#: Beyond two parts of a column for each processor, each has at least this many elements.
+ELEMENTS_PER_PART = 1 << 15
 #: A product of more multiplications than this needs its operands in memory, so that tensor cores
 #: can stream them, unless it reads an operand only once: along a side of at most one tile.
 MAX_FUSED_PRODUCT, ONE_TILE = 1 << 27, 64
+#: Work on all pairs gives each thread rows of its own, from this many rows and pairs on.
+MIN_PAIRWISE_ROWS, MIN_PAIRS = 512, 1 << 22
+#: Its columns are split until the partial results of one total take this many bytes, or a part is
+#: this short.
+PARTIAL_BYTES, MIN_CHUNK_OF_PAIRS = 1 << 22, 64
 
 
-def _chunk(space: Rows, down_columns: bool, is_crossed: bool) -> int:
-    return _column_chunk(space, is_crossed) if down_columns else _row_chunk(space)
+def _chunk(space: Rows, loads: Sequence[Load], is_crossed: bool) -> int:
+    if is_row_to_a_thread(space, loads):
+        parts = PARTIAL_BYTES // (space.rows * max(x.dtype.itemsize for x in loads))
+        return max(ceiling_divide(space.columns, max(parts, 1)), MIN_CHUNK_OF_PAIRS)
+    if costs.is_contiguous_across(loads, space.row, space.column):
+        return _column_chunk(space, is_crossed)
+    return _row_chunk(space, len(loads))
 
 
-def _row_chunk(space: Rows) -> int:
+def is_pairwise(space: Rows, loads: Sequence[Load], along: Sequence[Variable]) -> bool:
+    """Whether each load is of a row's data or a column's, which is a short vector `along` one."""
+    reads_pairs = any(stride(x.offset, space.row) and space.column in x.free for x in loads)
+    has_vectors = any(1 < abs(stride(x.offset, axis)) < math.inf for x in loads for axis in along)
+    return space.size >= MIN_PAIRS and has_vectors and not reads_pairs
+
+
+def is_row_to_a_thread(space: Rows, loads: Sequence[Load]) -> bool:
+    """Whether each thread had best keep some rows' data in registers, and walk the columns."""
+    return space.rows >= MIN_PAIRWISE_ROWS and is_pairwise(space, loads, [space.row, space.column])
+
+
+def _row_chunk(space: Rows, loads: int) -> int:
     """How many columns one program reduces, where they are adjacent in memory."""
-    if space.rows >= PROCESSORS or space.columns <= MAX_UNSPLIT_ROW:
+    if space.rows >= PROCESSORS or space.columns * max(loads // 4, 1) <= MAX_UNSPLIT_ROW:
         return space.columns
     parts = ceiling_divide(4 * PROCESSORS, space.rows)
     return ceiling_divide(space.columns, parts * MIN_CHUNK) * MIN_CHUNK
@@ -48,6 +80,8 @@ def _column_chunk(space: Rows, is_crossed: bool) -> int:
         parts = 2 * PROCESSORS * max(NARROW_ROWS // space.rows, 1)
     else:
         parts = ceiling_divide(8 * PROCESSORS, ceiling_divide(space.rows, ROWS_PER_PROGRAM))
+        # The second stage takes longer for each part, which only a large array makes up for.
+        parts = min(parts, max(space.size // ELEMENTS_PER_PART, 2 * PROCESSORS))
     least = max(ceiling_divide(space.columns, min(parts, MAX_UNSPLIT_COLUMN)), MIN_CHUNK_OF_COLUMN)
     granule = max(COLUMN_GRANULE, 2 * MIN_CHUNK // power_of_two(space.rows))
     granule = max(granule, power_of_two(least) // COLUMN_GRANULE)
@@ -82,6 +116,16 @@ GPU = Target(
     # Writing in place takes a barrier, which only a large array is worth.
     min_recycled_bytes=1 << 25,
     has_counted_loops=False,
-    rules={ops.call: attention.lower_call},
-    streamed=attention.streamed,
+    max_short_axis=32,
+    processors=PROCESSORS,
+    rules={
+        ops.call: attention.lower_call,
+        ops.power: powers.lower_power,
+        ops.divide: powers.lower_divide,
+        merge_sort.sort_rows: merge_sort.lower_sort,
+        fourier.cufft: fourier.lower_transform,
+        convolutions.cudnn: routines.lower_routine,
+        **dict.fromkeys(solvers.ROUTINES, routines.lower_in_place),
+    },
+    streamed=lambda node: attention.streamed(node) if node.op is ops.call else (),
 )

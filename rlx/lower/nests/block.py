@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rlx.errors import Source
-from rlx.ir import Constant, Graph, Node, Type, Value
+from rlx.ir import Constant, Graph, Node, Type, Value, ops
 from rlx.ir.types import Shape, kind
-from rlx.lower.nests import scalars
-from rlx.lower.nests.index import Index, axes, axis_variables, of, ravel
+from rlx.lower.nests import costs, expansions, scalars
+from rlx.lower.nests.index import Index, axes, axis_variables, of, ravel, stride
 from rlx.lower.nests.plan import Nest, Step, Store
 from rlx.lower.nests.scalars import TRUE, Load, Reduce
 from rlx.lower.nests.spaces import Elements
@@ -55,6 +55,18 @@ def assign(
     return Nest(space, (Store(buffer, offset, value, lanes, mask),))
 
 
+def _memory_order(x: Term, shape: Shape) -> list[int]:
+    """The axes, ending with one along which all the whole temporary arrays of `x` are laid."""
+    variables = axis_variables(shape)
+    long = {axis for axis in variables if axis.size > 1}
+    whole = [y for y in costs.loads(x) if y.buffer.space == "arena" and y.offset.free == long]
+    laid = (
+        i for i, axis in enumerate(variables) if all(stride(y.offset, axis) == 1 for y in whole)
+    )
+    last = next(laid, None) if whole and len(long) > 2 else None
+    return sorted(range(len(shape)), key=lambda axis: axis == last)
+
+
 class Block:
     """Values stay expressions, over the axis variables of their shape, until they must be stored.
 
@@ -88,6 +100,14 @@ class Block:
         self.last_use.update(dict.fromkeys(graph.outputs, math.inf))
         self.users = Counter(x for node in graph.nodes for x in set(node.inputs))
         self.users.update(set(graph.outputs))
+        #: How many of those users are about all of the value, shifted or rolled.
+        self.shifts = Counter(
+            node.inputs[0]
+            for node in graph.nodes
+            if node.op in (ops.window, ops.gather)
+            and 1 <= 2 * node.outputs[0].type.size // max(node.inputs[0].type.size, 1) <= 2
+        )
+        self.reductions = expansions.count_reductions(graph, target)
 
     def term(self, x: Value) -> Term:
         if not x.type.size:
@@ -132,18 +152,26 @@ class Block:
         return None
 
     def store(self, x: Value) -> None:
-        """Move `x` to new memory, in as few bytes as hold it."""
-        self._store_as(x, scalars.narrowest(self.term(x)))
+        """Move `x` to new memory, in as few bytes as hold it, and transposed as its sources are."""
+        term = scalars.narrowest(self.term(x))
+        order = _memory_order(term, x.shape)
+        shape = tuple(x.shape[axis] for axis in order)
+        position = [axes(shape)[order.index(axis)] for axis in range(x.ndim)]
+        buffer = self.copy(at(term, x.shape, position), Type(term.dtype, shape), x)
+        stored = at(read(buffer, shape), shape, [axes(x.shape)[axis] for axis in order])
+        self.rearranged.add(stored)
+        self._now_is(x, stored)
 
     def buffer(self, x: Value) -> Buffer:
         """A buffer that holds exactly `x`."""
-        return self.home(x) or self._store_as(x, self.term(x))
-
-    def _store_as(self, x: Value, term: Term) -> Buffer:
-        buffer = self.copy(term, Type(term.dtype, x.shape), x)
-        self.terms[x] = scalars.cast(read(buffer, x.shape), x.dtype)
-        self.lines.pop(x, None)
+        if not (buffer := self.home(x)):
+            buffer = self.copy(self.term(x), x.type, x)
+            self._now_is(x, read(buffer, x.shape))
         return buffer
+
+    def _now_is(self, x: Value, stored: Term) -> None:
+        self.terms[x] = scalars.cast(stored, x.dtype)
+        self.lines.pop(x, None)
 
     def is_free_to_store(self, x: Value) -> bool:
         """Whether a kernel just before could store `x` as it goes, with no launch of its own."""
@@ -152,6 +180,11 @@ class Block:
         fresh = term.buffers & frozenset().union(*recent)
         follows = 1 < x.type.size <= MAX_CACHED_SIZE and any(b.length == x.type.size for b in fresh)
         return follows and not any(isinstance(part, Reduce) for part in walk([term]))
+
+    def is_reduced_expansion(self, x: Value) -> bool:
+        """Whether `x` is far larger than what it loads, and only ever ends up in reductions."""
+        size = x.type.size
+        return x in self.reductions and expansions.is_expansion(self.target, self.term(x), size)
 
     def is_whole(self, x: Value) -> bool:
         """Whether `x` is all of one buffer, perhaps reshaped and transposed."""

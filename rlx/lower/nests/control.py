@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from rlx import ir
-from rlx.ir import Graph, Node, Type, Value
+from rlx.ir import Graph, Node, Type, Value, ops
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import Block, assign, read
-from rlx.lower.nests.plan import Choice, Count, Repeat, Step, rename
+from rlx.lower.nests.fusion import fuse
+from rlx.lower.nests.plan import Choice, Count, Nest, Repeat, Step, rename
 from rlx.lower.nests.results import Moves, copies, deliver, finish, gather_results
 from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
@@ -59,10 +60,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     limit, go, *operands = node.inputs
     carries, captures = operands[:count], operands[count:]
     _settle(block, [limit, *captures])
-    homes = [
-        _claim(block, node, 2 + i) or block.copy(block.term(x), x.type, x)
-        for i, x in enumerate(carries)
-    ]
+    homes = [_claim(block, node, 2 + i) or _new_carry(block, node, i) for i in range(len(carries))]
     end, zero = block.term(limit), scalars.literal(0, INT64)
     counter = block.copy(zero, Type(INT64))
     flag = block.copy(scalars.both(block.term(go), _is_before(zero, end)), Type(BOOL))
@@ -100,13 +98,42 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     else:
         # The odd trips come first, so that the flag still marks the end of the rest.
         rounds, odd = divmod(trips, len(turns))
-        bodies = [rename(steps, names) for names in turns]
+        # With temporary scalars of its own, each copy can also do the counting for the one before.
+        passing = [x for x in body.owned - body.given if x.type.size == 1 and aside]
+        spares = ({x: block.allocate(x.type) for x in passing} for _ in turns)
+        bodies = [rename(steps, names | spare) for names, spare in zip(turns, spares)]
         block.steps += [step for each in bodies[:odd] for step in each]
         cycle = tuple(step for each in bodies[odd:] + bodies[:odd] for step in each)
+        if aside and isinstance(steps[-1], Nest) and steps[-1].space.size == 1:
+            cycle = tuple(fuse(cycle, target))
         block.steps.append(Repeat(flag, (cycle,), rounds))
         homes = [turns[odd].get(home, home) for home in homes]
         block.owned.update(homes)
     return [read(home, x.shape) for home, x in zip(homes, node.outputs)]
+
+
+def _new_carry(block: Block, node: Node, place: int) -> Buffer:
+    x = node.inputs[2 + place]
+    if x.type.size <= 1 or not _is_overwritten(node, place):
+        return block.copy(block.term(x), x.type, x)
+    # One store makes the buffer live from before the loop, so that no trip takes it for another.
+    buffer = block.allocate(x.type)
+    block.add(assign(buffer, (), scalars.literal(0, x.dtype)), x)
+    return buffer
+
+
+def _is_overwritten(loop: Node, place: int) -> bool:
+    """Whether each trip writes its own row of a carry, and none reads it."""
+    body = loop.attrs["body"]
+    old, new = body.inputs[1 + place], body.outputs[1 + place]
+    if not ir.is_counted(loop) or new.op is not ops.update or new.inputs[0] is not old:
+        return False
+    _, row, start, *_ = new.inputs
+    is_row = start is body.inputs[0] and row.shape == (1, *old.shape[1:])
+    if not is_row or new.attrs["overhang"] or ir.uniform(loop.inputs[0]) != old.shape[0]:
+        return False
+    uses = [*body.outputs, *(x for node in body.nodes for x in node.inputs)]
+    return uses.count(old) == uses.count(new) == 1
 
 
 def _is_before(trip: Term, end: Term) -> Term:

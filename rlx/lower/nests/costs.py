@@ -28,7 +28,7 @@ _DEAR_INSTRUCTIONS = 12
 _DOUBLE_PRECISION_FACTOR = 2
 
 
-def _instructions(term: Term) -> float:
+def instructions_of(term: Term) -> float:
     if isinstance(term, Reduce):
         return _DEAR_INSTRUCTIONS
     if not isinstance(term, Apply):
@@ -43,10 +43,10 @@ def work(target: Target, *terms: Term) -> float:
     total = 0.0
     for x in walk(terms):
         if x.free & varying:
-            total += _instructions(x)
+            total += instructions_of(x)
         else:
             repeats = max(1, math.prod(variable.size for variable in x.free) / target.threads)
-            total += _instructions(x) * repeats / target.elements_per_thread
+            total += instructions_of(x) * repeats / target.elements_per_thread
     return total
 
 
@@ -78,7 +78,7 @@ def size(term: Term) -> int:
 def is_worth_sharing(target: Target, term: Term, elements: int) -> bool:
     """Whether a value with several users is cheaper to store than to recompute for each."""
     if elements == 1:
-        return sum(map(_instructions, walk([term]))) > target.max_scalar_work
+        return sum(map(instructions_of, walk([term]))) > target.max_scalar_work
     # A mask is as good as the numbers it selects among, which its users load anyway.
     stored = narrowest(term).dtype
     width = stored.itemsize if kind(stored) != "b" else 4

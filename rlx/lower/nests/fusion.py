@@ -10,7 +10,7 @@ from rlx.lower.nests.index import axes
 from rlx.lower.nests.merge import merge
 from rlx.lower.nests.plan import Nest, Step, move, touched
 from rlx.lower.nests.scalars import Dot
-from rlx.lower.nests.spaces import Elements, Tiles
+from rlx.lower.nests.spaces import Elements, Rows, Tiles
 from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, walk
 
@@ -96,16 +96,32 @@ def _pays(first: Nest, second: Nest, target: Target) -> bool:
         )
     elif isinstance(first.space, Tiles) or isinstance(second.space, Tiles):
         arrays = [x for x in touched(first) | touched(second) if x.length >= size]
-        wanted = bool(flow) and len(arrays) <= MAX_EPILOGUE_ARRAYS
+        # A scatter that may hit one place twice would keep a product on a single thread of a CPU.
+        collides = any(x.repeats for x in first.stores + second.stores)
+        wanted = bool(flow) and len(arrays) <= MAX_EPILOGUE_ARRAYS and not collides
     else:
         shared = (x.length for x in first.reads & second.reads)
         alike = small.space.size == size and first.reads & second.reads and _is_compute_bound(large)
         wanted = bool(flow or size <= target.kernel_bound_size or alike or 2 * sum(shared) >= size)
     return (
         wanted
+        and not (_holds_up(first, second, target) or _holds_up(second, first, target))
         and len(first.stores) + len(second.stores) <= MAX_STORES
         and len(touched(first) | touched(second)) <= MAX_BUFFERS
     )
+
+
+def _holds_up(host: Nest, guest: Nest, target: Target) -> bool:
+    """Whether the few long rows of `host` would leave pointwise work to too few processors."""
+    space = host.space
+    if not isinstance(space, Rows) or not isinstance(guest.space, Elements):
+        return False
+    busy = space.rows * space.part.size
+    if busy >= target.processors or guest.space.size != space.size:
+        return False
+    values = [x.value for x in guest.stores]
+    work = costs.work(target, *values) + costs.SLIGHT_WORK * len(costs.loads(*values))
+    return work * space.size / busy > target.instructions_per_kernel / target.processors
 
 
 def _is_compute_bound(nest: Nest) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlx import ir
 from rlx.ir import Constant, Graph, Node, Op, Value, ops
-from rlx.lower.nests import control, costs, reductions, views, writes
+from rlx.lower.nests import control, costs, expansions, reductions, views, writes
 from rlx.lower.nests.block import Block, read
 from rlx.lower.nests.plan import Opaque, Plan
 from rlx.lower.nests.results import deliver
@@ -17,6 +17,8 @@ from rlx.lower.nests.terms import Buffer, Term
 
 #: How many of the lines behind one expression are kept for reports.
 MAX_LINES = 8
+#: An operand of a product that loads more arrays than this is stored first.
+MAX_OPERAND_LOADS = 3
 
 _VIEWS = (ops.reshape, ops.permute, ops.broadcast, ops.window)
 _RULES: dict[Op, Callable[..., Term]] = {
@@ -98,15 +100,36 @@ def _store_if_needed(block: Block, x: Value, products: Mapping[Value, bool]) -> 
     term = block.term(x)
     is_result = x.type.size > 1 and block.last_use.get(x) == math.inf
     is_view = isinstance(term, Load) and not term.offset.buffers and not term.mask.buffers
-    is_streamed = x in products and not is_view and (products[x] or block.is_free_to_store(x))
+    is_streamed = (
+        x in products
+        and not is_view
+        and (products[x] or block.is_free_to_store(x) or _is_crowded(term))
+    )
     if is_result or is_streamed:
         block.buffer(x)
+    elif block.is_reduced_expansion(x):
+        if expansions.is_worth_storing(block.target, term, block.reductions[x]):
+            block.store(x)
     elif costs.size(term) > costs.MAX_TERMS or (
         block.users[x] > 1
         and not is_view
+        and not _feeds_stencil(block, x)
         and costs.is_worth_sharing(block.target, term, x.type.size)
     ):
         block.store(x)
+
+
+def _is_crowded(operand: Term) -> bool:
+    """Whether a product would have to fetch too many tiles for each of this operand's."""
+    return sum(len(x.free) > 1 for x in costs.loads(operand)) > MAX_OPERAND_LOADS
+
+
+def _feeds_stencil(block: Block, x: Value) -> bool:
+    """Whether `x` is slight, and read at shifted places, which finds its sources in the cache."""
+    term, target = block.term(x), block.target
+    if block.shifts[x] < max(block.users[x] - 1, 2) or len(costs.loads(term)) > 2:
+        return False
+    return costs.work(target, term) <= costs.SLIGHT_WORK
 
 
 def _product_operands(graph: Graph, target: Target) -> dict[Value, bool]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,9 +11,9 @@ import numpy as np
 
 from rlx.ir import Op, Type, Value, ops
 from rlx.ir.types import BOOL, INT32, Shape, kind
-from rlx.lower.nests import costs, scalars
+from rlx.lower.nests import costs, expansions, scalars
 from rlx.lower.nests.block import Block, at, read
-from rlx.lower.nests.index import Index, Variable, axes, of, ravel, unravel
+from rlx.lower.nests.index import Index, Variable, axes, axis_variables, of, ravel, unravel
 from rlx.lower.nests.plan import Nest, Store
 from rlx.lower.nests.scalars import Dot, Reduce, Scan
 from rlx.lower.nests.spaces import Rows, Tiles
@@ -52,35 +53,70 @@ def _reduce(
     block: Block, x: Term, shape: Shape, along: Sequence[int], combine: Op, result: Type
 ) -> Term:
     count = math.prod(shape[axis] for axis in along)
-    target = block.target
-    if count == 1 or (count <= target.max_unrolled and count * costs.size(x) <= costs.MAX_TERMS):
-        total, *rest = (
+    target, variables = block.target, axis_variables(shape)
+    is_expansion = expansions.is_expansion(target, x, math.prod(shape))
+    can_spell_out = functools.partial(expansions.can_spell_out, target, x)
+    short = [axis for axis, y in enumerate(variables) if is_expansion and can_spell_out(y)]
+    long = [axis for axis in along if shape[axis] > 1]
+    if is_expansion and len(long) > 1 and (long[-1] in short or result.size <= target.threads):
+        # Taking the last axis by itself lets it be spelled out, or leaves the others as rows.
+        kept = (*shape[: long[-1]], *shape[long[-1] + 1 :])
+        x = _reduce(block, x, shape, long[-1:], combine, Type(x.dtype, kept))
+        rest = [axis - (axis > long[-1]) for axis in along if axis != long[-1]]
+        return _reduce(block, x, kept, rest, combine, result)
+    is_tiny = count <= target.max_unrolled and count * costs.size(x) <= costs.MAX_TERMS
+    if count == 1 or is_tiny or (len(long) == 1 and long[0] in short):
+        total, *terms = (
             at(x, shape, _point(shape, along, axes(result.shape), of(i))) for i in range(count)
         )
-        for term in rest:
-            total = scalars.apply(combine.name, x.dtype, total, term)
+        for term in terms:
+            plain = scalars.apply(combine.name, x.dtype, total, term)
+            total = scalars.accumulate(combine, total, term) if is_expansion else plain
         return scalars.cast(total, result.dtype)
     if result.size == 1 and count <= target.max_inline_reduction:
         item = Variable("item", count)
         body = at(x, shape, unravel(of(item), shape))
         return scalars.cast(Reduce(combine, body, item, None), result.dtype)
-    space, body = _as_rows(x, shape, along)
-    down_columns = costs.is_contiguous_across(costs.loads(body), space.row, space.column)
-    chunk = target.chunk(space, down_columns, (space.columns, space.rows) in block.reduced)
+    spelled = max((axis for axis in short if axis not in along), default=None)
+    space, bodies = _totals(x, shape, along, spelled)
+    loads = costs.loads(*bodies.values())
+    chunk = target.chunk(space, loads, (space.columns, space.rows) in block.reduced)
     if chunk >= count:
         block.reduced.add((space.rows, space.columns))
         buffer = block.allocate(result)
-        value = scalars.cast(Reduce(combine, body, space.column, None), result.dtype)
-        block.add(Nest(space, (Store(buffer, of(space.row), value, of(space.row).free),)))
+        totals = {i: Reduce(combine, body, space.column, None) for i, body in bodies.items()}
+        stores = (
+            Store(buffer, i, scalars.cast(y, result.dtype), i.free) for i, y in totals.items()
+        )
+        block.add(Nest(space, tuple(stores)))
         return read(buffer, result.shape)
     space = replace(space, shared="columns", chunk=chunk)
-    parts = space.part.size
-    partial = block.allocate(Type(x.dtype, (parts, *result.shape)))
-    offset = of(space.part) * space.rows + of(space.row)
-    value = Reduce(combine, body, space.column, space.part)
-    block.add(Nest(space, (Store(partial, offset, value, offset.free),)))
+    partial = block.allocate(Type(x.dtype, (space.part.size, *result.shape)))
+    first = of(space.part) * result.size
+    totals = {first + i: Reduce(combine, y, space.column, space.part) for i, y in bodies.items()}
+    block.add(Nest(space, tuple(Store(partial, i, y, i.free) for i, y in totals.items())))
     shape = partial.type.shape
     return _reduce(block, read(partial, shape), shape, (0,), combine, result)
+
+
+def _totals(
+    x: Term, shape: Shape, along: Sequence[int], spelled: int | None
+) -> tuple[Rows, dict[Index, Term]]:
+    """The rows of a reduction, and what each combines, by where in the result that belongs.
+
+    A row has a total for each place along the axis that is `spelled` out. They share their work.
+    """
+    if spelled is None:
+        space, body = _as_rows(x, shape, along)
+        return space, {of(space.row): body}
+    thin, position, bodies = (*shape[:spelled], 1, *shape[spelled + 1 :]), axes(shape), {}
+    after = math.prod(size for i, size in enumerate(shape) if i > spelled and i not in along)
+    for place in range(shape[spelled]):
+        position[spelled] = of(place)
+        space, body = _as_rows(at(x, shape, position), thin, along)
+        row = of(space.row)
+        bodies[(row // after * shape[spelled] + place) * after + row % after] = body
+    return space, bodies
 
 
 def scan(block: Block, x: Value, *, combine: Op, axis: int) -> Term:

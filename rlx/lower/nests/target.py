@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rlx.ir import Node, Op, Value
+from rlx.lower.nests.scalars import Load
 from rlx.lower.nests.spaces import Rows
 from rlx.lower.nests.terms import Term
 
@@ -39,9 +40,9 @@ class Target:
     max_inline_reduction: int
     #: The longest row that can stay at hand beside a running sum for each of its columns.
     max_accumulated_row: int
-    #: How many columns of a reduction go into each partial result. It is told whether the rows are
-    #: adjacent in memory, and whether the same array has just been reduced along its other axis.
-    chunk: Callable[[Rows, bool, bool], int]
+    #: How many columns of a reduction go into each partial result. It is told what the reduction
+    #: loads, and whether the same array has just been reduced along its other axis.
+    chunk: Callable[[Rows, Sequence[Load], bool], int]
     #: Whether a product with this many rows or columns on its other side reads an operand so
     #: often that the operand must come straight from memory.
     is_streamed: Callable[[Value, int], bool]
@@ -59,3 +60,8 @@ class Target:
     rules: Mapping[Op, Callable[[Block, Node], Sequence[Term]]]
     #: The operands that such a node reads again and again, and so wants in memory.
     streamed: Callable[[Node], Sequence[Value]]
+
+    #: An axis this short is spelled out, in a value far larger than what it is computed from.
+    max_short_axis: int = 0
+    #: How many rows run at once, each on one processor, unless a reduction is split.
+    processors: int = 1

@@ -54,7 +54,9 @@ def iota(block: Block, *, size: int) -> Term:
 
 def repeated(block: Block, x: Value, size: int) -> Term:
     """The expression of `x` for a user that reads `size` elements of it."""
-    if size > x.type.size:
+    # A reduction will spell out a short new axis, and compute `x` once for all of it.
+    is_shared = size <= x.type.size * block.target.max_short_axis and block.is_reduced_expansion(x)
+    if size > x.type.size and not is_shared:
         kernels = 0 if block.is_free_to_store(x) else 1
         if not costs.can_repeat(block.target, block.term(x), size, kernels):
             block.store(x)

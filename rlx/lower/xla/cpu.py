@@ -12,8 +12,7 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from rlx.ir import Graph, Node, Value, ops, uniform
-from rlx.lower.xla.program import EXACT_OPTIONS, Lowering
-from rlx.passes import inline_calls, resolve_duplicates, split_complex
+from rlx.lower.xla.program import EXACT_OPTIONS, Lowering, prepare
 
 # XLA otherwise stores the operand of a reduction, to hand it to a library.
 # Leave `xla_cpu_prefer_vector_width` alone: at 512, `arctan` gives zeros.
@@ -31,7 +30,7 @@ _LEAST_BYTES = 32
 
 def to_jax_on_cpu(graph: Graph) -> Callable[..., list[jax.Array]]:
     """Like `to_jax`, for compiling with `CPU_OPTIONS`."""
-    graph = split_complex(resolve_duplicates(inline_calls(graph)))
+    graph = prepare(graph)
     graphs = [graph, *(x for node in graph.walk() for x in node.subgraphs.values())]
     stored = (x for y in graphs for x in (*_deep_joins(y), *filter(_doubles_bytes, _repeated(y))))
     return functools.partial(_CpuLowering(False, frozenset(stored)).run, graph)

@@ -18,6 +18,8 @@ from rlx.lower.xla import axes, indexing
 from rlx.lower.xla.pointwise import POINTWISE
 from rlx.passes.complex import split_complex
 from rlx.passes.expand import inline_calls, resolve_duplicates
+from rlx.passes.rewrite import rewrite
+from rlx.passes.windows import stack_windows_by_taps
 
 _LOWERINGS: dict[Op, Callable[..., Any]] = {
     **POINTWISE,
@@ -53,8 +55,15 @@ def to_jax(graph: Graph, *, barriers: bool = True) -> Callable[..., list[Array]]
     `barriers` hide floating-point operands from XLA's simplifier, at some cost in speed. They can
     be left out of a function that is compiled with `EXACT_OPTIONS`.
     """
-    graph = split_complex(resolve_duplicates(inline_calls(graph)))
-    return functools.partial(Lowering(barriers).run, graph)
+    return functools.partial(Lowering(barriers).run, prepare(graph))
+
+
+def prepare(graph: Graph) -> Graph:
+    """`graph` with only such ops as XLA has, and runs well."""
+    graph = inline_calls(graph)
+    if any(node.op is ops.gather for node in graph.walk()):
+        graph = rewrite(graph, [stack_windows_by_taps])
+    return split_complex(resolve_duplicates(graph))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,7 +53,8 @@ class GpuDevice(Device):
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         if os.environ.get("RLX_DETERMINISTIC") == "1":
             # Timings vary, and with them the kernels that tuning picks and the order of their sums.
-            return GpuExecutable(self, compile_schedule(scatter_in_order(graph), writes))
+            graph, has_libraries = scatter_in_order(graph), self.driver.has_libraries
+            return GpuExecutable(self, compile_schedule(graph, writes, has_libraries=has_libraries))
         return GpuExecutable(self, tuned_schedule(graph, writes, self.pool))
 
     def clear_caches(self) -> None:

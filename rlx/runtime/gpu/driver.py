@@ -66,8 +66,8 @@ class Driver(ABC):
     #: The kind of GPU and what it is called. None where kernels are only interpreted.
     target: Target | None = None
     model = ""
-    #: Whether it can launch a `Gemm`.
-    has_blas = False
+    #: Whether it can launch a `Gemm` and a `Routine`.
+    has_libraries = False
     #: A byte to fill the arena and the outputs with before each call, to expose stray reads.
     poison: int | None = None
 

@@ -19,7 +19,7 @@ class EmulatorDriver(HostDriver):
     """Work is done as soon as it is queued."""
 
     poison = POISON
-    has_blas = True
+    has_libraries = True
 
     @staticmethod
     def count() -> int:

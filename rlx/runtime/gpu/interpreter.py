@@ -25,7 +25,8 @@ from rlx.errors import DeviceError
 from rlx.ir import ops
 from rlx.ir.types import BFLOAT16
 from rlx.kernels.binary import LANGUAGE_LOCK, define, pointer_type
-from rlx.lower.gpu.schedule import Gemm, Kernel
+from rlx.lower.gpu.libraries.routines import ROUTINES
+from rlx.lower.gpu.schedule import Gemm, Kernel, Routine
 from rlx.lower.nests.scalars import wide
 
 #: The byte that stands for undefined contents: NaN in every float type, and -1 in the integers.
@@ -51,10 +52,12 @@ class Region(NamedTuple):
     writable: bool
 
 
-def interpret(kernel: Kernel | Gemm, grid: int, regions: Sequence[Region]) -> None:
+def interpret(kernel: Kernel | Gemm | Routine, grid: int, regions: Sequence[Region]) -> None:
     """Run `grid` programs of a kernel."""
     if isinstance(kernel, Gemm):
         return _multiply(kernel, regions)
+    if isinstance(kernel, Routine):
+        return _call(kernel, regions)
     with LANGUAGE_LOCK, np.errstate(all="ignore"):
         function, pointers = _prepare(kernel)
         scope = interpreter._LangPatchScope()
@@ -70,13 +73,31 @@ def interpret(kernel: Kernel | Gemm, grid: int, regions: Sequence[Region]) -> No
             scope.restore()
 
 
+def _memory(region: Region) -> memoryview:
+    return memoryview((ctypes.c_byte * region.nbytes).from_address(region.address))
+
+
+def _call(routine: Routine, regions: Sequence[Region]) -> None:
+    """Stand in for a library. What the routine may write starts as undefined."""
+    types, count = routine.operands + routine.results, len(routine.operands)
+    arrays = [np.ndarray(x.shape, x.dtype, _memory(region)) for x, region in zip(types, regions)]
+    operands = [x.copy() for x in arrays[:count]]
+    for region in regions[count:]:
+        assert region.writable
+        ctypes.memset(region.address, POISON, region.nbytes)
+    with np.errstate(all="ignore"):
+        results = ROUTINES[routine.name].reference(*operands, **dict(routine.settings))
+        for array, x in zip(arrays[count:], results if isinstance(results, tuple) else [results]):
+            array[...] = x
+
+
 def _multiply(gemm: Gemm, regions: Sequence[Region]) -> None:
     """Stand in for cuBLAS. NumPy refuses strides that leave a region."""
     a, b, c = (
         np.ndarray(
             (gemm.batches, *shape),
             dtype,
-            memoryview((ctypes.c_byte * region.nbytes).from_address(region.address)),
+            _memory(region),
             start * dtype.itemsize,
             [step * dtype.itemsize for step in steps],
         )

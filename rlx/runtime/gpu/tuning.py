@@ -49,8 +49,8 @@ def tuned_schedule(graph: Graph, writes: Mapping[int, int], pool: Pool) -> Sched
 
 def _schedule(graph: Graph, writes: Mapping[int, int], pool: Pool) -> Schedule:
     driver = pool.driver
-    plan = plan_for_gpu(graph, writes, has_blas=driver.has_blas)
-    nests = products.large_products(plan) if driver.has_blas else []
+    plan = plan_for_gpu(graph, writes, has_libraries=driver.has_libraries, tunes=True)
+    nests = products.large_products(plan) if driver.has_libraries else []
     has_copy_engine = bool(driver.target and driver.target.has_copy_engine)
     options = [products.forms(nest, has_copy_engine=has_copy_engine) for nest in nests]
     names = _choose(options, pool)

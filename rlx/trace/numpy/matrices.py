@@ -20,7 +20,7 @@ from rlx.trace.core.state import current
 from rlx.trace.numpy.products import conjugate, swap
 from rlx.trace.numpy.registry import Array
 from rlx.trace.numpy.sorting import reordered
-from rlx.transforms.matrix_functions import as_determinant, as_pseudo_inverse
+from rlx.transforms.matrix_functions import as_determinant, as_pseudo_inverse, as_solution
 
 
 def stacked(a: Tracer, error: type[Exception] = LinAlgError) -> Tracer:
@@ -120,11 +120,19 @@ def solve_factored(packed: Tracer, rows: Tracer, b: Tracer) -> Tracer:
 
 
 def solve(a: Tracer, b: Tracer) -> Tracer:
-    packed, rows = lu(a)
-    usable = lu(_harmless(a, diagonal(packed) != 0)) if current().catching else (packed, rows)
-    solution = solve_factored(*usable, b)
+    packed, _ = lu(a)
+    usable = _harmless(a, diagonal(packed) != 0) if current().catching else a
+    factors = lu(usable)
+    x, b = solve_factored(*factors, b), _fitted(b, packed)
     check_pivots(packed)
-    return solution
+    matrices, orders = (*x.dims[:-2], *a.dims[-2:]), (*x.dims[:-2], a.dims[-1])
+    operands = (
+        axes.fit(_padded(usable), usable.dims, matrices),
+        operations.masked(b, 0),
+        axes.fit(factors[0].value, usable.dims, matrices),
+        axes.fit(factors[1].value, usable.dims[:-1], orders),
+    )
+    return new_array(as_solution(x.value, *operands), x.dims)
 
 
 def _signed_pivots(a: Tracer) -> tuple[Tracer, Tracer]:

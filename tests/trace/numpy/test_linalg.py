@@ -2,6 +2,7 @@ import numpy as np
 from numpy import linalg as la
 from oracle import agree
 
+import rlx
 from tests.trace.lines import agreeing
 from tests.trace.numpy.calls import INF, NAN, call, data, matching, raising, refused
 
@@ -192,3 +193,17 @@ def test_a_matrix_of_nans_is_not_singular(device):
 test_unusual_calls = agreeing("""
 np.linalg.pinv(p[:0, None]), np.indices((2,), None), np.arange(0, 1, inf), np.fft.fftn(x[0])
 """)
+
+
+def test_the_gradient_of_a_solve_does_no_more_work_on_whole_matrices():
+    def loss(a, b):
+        return np.linalg.solve(a, b).sum()
+
+    a, b = np.eye(9) + np.arange(81).reshape(9, 9) / 99, np.arange(9.0)
+    gradient = rlx.jit(rlx.grad(loss), device="reference")
+    want = -np.outer(np.linalg.solve(a.T, np.ones(9)), np.linalg.solve(a, b))
+    np.testing.assert_allclose(gradient(a, b), want, atol=1e-12)
+    steps = (
+        x for x in gradient.explain(a, b).graph.walk() if x.op.library or x.op.name == "matmul"
+    )
+    assert [x.op.name for x in steps if all(y.shape == a.shape for y in x.inputs)] == ["lu"]

@@ -28,9 +28,9 @@ class Blas(Library):
     """Steps run one at a time, so they share one workspace."""
 
     def __init__(self, context: Context) -> None:
-        super().__init__("cuBLAS", "Large matrix products")
+        super().__init__(context, "cuBLAS", "Large matrix products and solves")
         self.functions.cublasGetStatusName.restype = ctypes.c_char_p
-        self._handle = handle = ctypes.c_void_p()
+        self.handle = handle = ctypes.c_void_p()
         workspace = ctypes.c_void_p(int(check(cu.cuMemAlloc(WORKSPACE_BYTES))))
         self.call("cublasCreate_v2", ctypes.byref(handle))
         self.call("cublasSetMathMode", handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
@@ -43,7 +43,8 @@ class Blas(Library):
 
     def capture(self, gemm: Gemm, addresses: Sequence[int]) -> cu.CUgraph:
         arguments = _arguments(gemm, addresses)
-        return self.captured("cublasGemmStridedBatchedEx_64", self._handle, *arguments)
+        name = "cublasGemmStridedBatchedEx_64"
+        return self.context.captured(lambda: self.call(name, self.handle, *arguments))
 
 
 #: The library is loaded when a GPU first needs it.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from importlib import resources
 from typing import Any
 
@@ -49,7 +50,9 @@ class Context:
         image = (resources.files(__package__) / "conditions.ptx").read_bytes() + b"\0"
         check(cu.cuCtxPushCurrent(self.handle))
         try:
-            self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+            #: Work runs on the first. Libraries queue theirs on the second, to be captured.
+            self.stream, self.capturing = (check(cu.cuStreamCreate(flags)) for _ in range(2))
             self.counters = int(check(cu.cuMemAlloc(COUNTER_BYTES)))
             self.scratch = int(check(cu.cuMemAlloc(SCRATCH_BYTES)))
             self.follow_flag = self.load(Binary("follow_flag", image, 1, 0))
@@ -64,6 +67,29 @@ class Context:
             which = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(handle, which, binary.shared_bytes))
         return Function(module, handle, binary.threads, binary.shared_bytes, binary.waits)
+
+    def captured(self, queue: Callable[[], None]) -> cu.CUgraph:
+        """A graph of what `queue` puts on the capturing stream. The caller destroys it."""
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        try:
+            check(cu.cuStreamBeginCapture(self.capturing, mode))
+            queue()
+        finally:
+            ended = cu.cuStreamEndCapture(self.capturing)
+        return check(ended)
+
+    def when_dropped(self, owner: object, destroy: Callable[[], object]) -> None:
+        """Call `destroy` after `owner` has gone, and the work that may use what it held is done."""
+
+        def finish() -> None:
+            check(cu.cuCtxPushCurrent(self.handle))
+            try:
+                check(cu.cuStreamSynchronize(self.stream))
+                destroy()
+            finally:
+                check(cu.cuCtxPopCurrent())
+
+        weakref.finalize(owner, finish).atexit = False
 
     def unload(self, module: cu.CUmodule) -> None:
         check(cu.cuStreamSynchronize(self.stream))

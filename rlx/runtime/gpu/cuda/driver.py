@@ -15,7 +15,6 @@ from rlx.kernels.binary import Target
 from rlx.lower.gpu.schedule import Island, Kernel, Step
 from rlx.runtime.faults import FORK_HINT
 from rlx.runtime.gpu.cuda.context import Context, attribute, check
-from rlx.runtime.gpu.cuda.fourier import is_transform
 from rlx.runtime.gpu.cuda.graphs import Recording
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
 from rlx.runtime.gpu.modules import Modules
@@ -36,7 +35,7 @@ PINNED_BYTES = 1 << 20
 
 
 class CudaDriver(Driver):
-    has_blas = True
+    has_libraries = True
 
     @staticmethod
     def count() -> int:
@@ -146,7 +145,7 @@ class CudaDriver(Driver):
         return self._modules.load(kernels)
 
     def can_record(self, step: Step) -> bool:
-        return all(is_transform(x) for x in walk([step]) if isinstance(x, Island))
+        return not any(isinstance(x, Island) for x in walk([step]))
 
     def record(self, steps: Sequence[Step], layout: Layout) -> Action:
         return Recording(self.context, steps, layout).launch

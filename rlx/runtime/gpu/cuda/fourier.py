@@ -1,72 +1,49 @@
-"""cuFFT's transforms. Unlike other islands they join the CUDA graph, as do loops around them."""
+"""cuFFT's transforms."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import weakref
-from collections.abc import Sequence
+import math
+from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 
-from cuda.bindings import driver as cu
+from rlx.ir.types import FLOAT32, real_dtype
+from rlx.lower.gpu.schedule import Routine
+from rlx.runtime.gpu.cuda.context import Context
+from rlx.runtime.gpu.cuda.library import Library, Plan, workspace
 
-from rlx.ir import Type, ops
-from rlx.lower.gpu.schedule import Island
-from rlx.runtime.gpu.cuda.context import Context, check
-from rlx.runtime.gpu.cuda.library import Library
-
-#: A plan counts in 32 bits.
-MAX_ELEMENTS = (1 << 31) - 1
-
-# From cufft.h: the kind of transform and its function, by the size of an element.
-_KINDS = {8: (0x29, "cufftExecC2C"), 16: (0x69, "cufftExecZ2Z")}
-_FORWARD, _ALLOCATION_FAILED = -1, 2
+# From cufft.h: each kind of transform, in single and in double precision.
+_COMPLEX = ("C2C", 0x29), ("Z2Z", 0x69)
+_FROM_REAL = ("R2C", 0x2A), ("D2Z", 0x6A)
+_TO_REAL = ("C2R", 0x2C), ("Z2D", 0x6C)
+_FORWARD, _INVERSE = -1, 1
 
 
-def is_transform(step: Island) -> bool:
-    """Whether the island is one that a `Plan` computes."""
-    if [(node.op, node.attrs) for node in step.graph.nodes] != [(ops.fft, {"inverse": False})]:
-        return False
-    (type,) = step.graph.input_types
-    return type.shape[-1] > 1 and type.size <= MAX_ELEMENTS
+@functools.cache
+def _cufft(context: Context) -> Library:
+    return Library(context, "cuFFT", "Fourier transforms")
 
 
-class Fourier(Library):
-    def __init__(self, context: Context) -> None:
-        super().__init__("cuFFT", "Fourier transforms")
-        self.context = context
-        self._plans = weakref.WeakValueDictionary[Type, Plan]()
+class Transform(Plan):
+    def __init__(self, context: Context, routine: Routine) -> None:
+        super().__init__(context, routine)
+        self._library = library = _cufft(context)
+        self._handle = handle = c_int()
+        inverse, rank = self.settings["inverse"], len(self.settings["axes"])
+        (signal,) = routine.results if inverse else routine.operands
+        kinds = _COMPLEX if not self.settings["length"] else _TO_REAL if inverse else _FROM_REAL
+        self._kind, code = kinds[real_dtype(signal.dtype) != FLOAT32]
+        self._direction = [_INVERSE if inverse else _FORWARD] if kinds is _COMPLEX else []
+        library.call("cufftCreate", byref(handle))
+        context.when_dropped(self, lambda: library.call("cufftDestroy", handle))
+        library.call("cufftSetAutoAllocation", handle, 0)
+        sizes, count = (c_int64 * rank)(*signal.shape[-rank:]), math.prod(signal.shape[:-rank])
+        packed, needed = (None, c_int64(1), c_int64(0)), c_size_t()
+        layout = rank, sizes, *packed, *packed, code, c_int64(count)
+        library.call("cufftMakePlanMany64", handle, *layout, byref(needed))
+        self._workspace = workspace(context, needed.value)
+        library.call("cufftSetWorkArea", handle, c_void_p(self._workspace.address))
+        library.call("cufftSetStream", handle, library.stream)
 
-    def reason(self, status: int) -> str:
-        return "too little memory" if status == _ALLOCATION_FAILED else super().reason(status)
-
-    def plan(self, type: Type) -> Plan:
-        """Steps run one at a time, so all that transform arrays of one type share a plan."""
-        return self._plans.get(type) or self._plans.setdefault(type, Plan(self, type))
-
-    def destroy(self, handle: ctypes.c_int) -> None:
-        check(cu.cuCtxPushCurrent(self.context.handle))
-        try:
-            check(cu.cuStreamSynchronize(self.context.stream))
-            self.call("cufftDestroy", handle)
-        finally:
-            check(cu.cuCtxPopCurrent())
-
-
-#: The library is loaded when a GPU first needs it.
-fourier = functools.cache(Fourier)
-
-
-class Plan:
-    """The forward transform of the last axis. It owns memory that its graphs use."""
-
-    def __init__(self, library: Fourier, type: Type) -> None:
-        self._library, self._handle = library, ctypes.c_int()
-        kind, self._function = _KINDS[type.dtype.itemsize]
-        length = type.shape[-1]
-        library.call("cufftPlan1d", ctypes.byref(self._handle), length, kind, type.size // length)
-        weakref.finalize(self, library.destroy, self._handle).atexit = False
-        library.call("cufftSetStream", self._handle, library.stream)
-
-    def capture(self, addresses: Sequence[int]) -> cu.CUgraph:
-        arrays = map(ctypes.c_void_p, addresses)
-        return self._library.captured(self._function, self._handle, *arrays, _FORWARD)
+    def queue(self, *addresses: int) -> None:
+        arrays = map(c_void_p, addresses[:2])
+        self._library.call(f"cufftExec{self._kind}", self._handle, *arrays, *self._direction)

@@ -14,10 +14,10 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from rlx.kernels.binary import SCRATCH_POINTERS
-from rlx.lower.gpu.schedule import Branch, Gemm, Island, Kernel, Launch, Loop, Slot, Step
+from rlx.lower.gpu.schedule import Branch, Gemm, Kernel, Launch, Loop, Routine, Slot, Step
 from rlx.runtime.gpu.cuda.blas import blas
 from rlx.runtime.gpu.cuda.context import Context, check
-from rlx.runtime.gpu.cuda.fourier import fourier
+from rlx.runtime.gpu.cuda.routines import plan
 from rlx.runtime.gpu.driver import Frame, Layout
 from rlx.runtime.gpu.modules import Function
 
@@ -148,9 +148,8 @@ class Instance:
                 case Launch(kernel=Gemm() as gemm, slots=slots):
                     capture = functools.partial(blas(self._context).capture, gemm)
                     self._add_library_call(chain, capture, slots)
-                case Island():
-                    plan = fourier(self._context).plan(*step.graph.input_types)
-                    self._add_library_call(chain, plan.capture, step.inputs + step.outputs)
+                case Launch(kernel=Routine() as routine, slots=slots):
+                    self._add_library_call(chain, plan(self._context, routine).capture, slots)
                 case Launch(kernel=Kernel() as kernel, grid=grid, slots=slots) if grid:
                     function, scratch = self._context.functions[kernel], self._context.scratch
                     self._add_kernel(chain, function, grid, *slots, scratch, *SCRATCH_POINTERS[1:])
