@@ -1,7 +1,8 @@
 """Graph to graph: derivatives and batching.
 
 Each transform takes a closed graph and values for its inputs, and emits into the current scope, as
-`ir.inline` does. None stands for a tangent or a cotangent of zero.
+`ir.inline` does. None stands for a tangent or a cotangent of zero. The `order` of a
+derivative counts itself and those that will be taken of its results.
 """
 
 from __future__ import annotations
@@ -12,13 +13,13 @@ from rlx import passes
 from rlx.ir import Graph, Value, ops
 from rlx.transforms import attention, batching, calls, forward, reverse
 from rlx.transforms.calls import checkpoint, custom_jvp, custom_vjp
-from rlx.transforms.common import Tangent, in_dtypes_of
+from rlx.transforms.common import Tangent, in_dtypes_of, present
 from rlx.transforms.dependence import is_inexact
 from rlx.transforms.effects import without_effects
 from rlx.transforms.reverse_if import record_if
 from rlx.transforms.reverse_while import record_while
 from rlx.transforms.shifts import without_idle_shifts
-from rlx.transforms.squares import with_smooth_squares
+from rlx.transforms.singular import settled, with_repeated_values
 
 __all__ = ["batch", "checkpoint", "custom_jvp", "custom_vjp", "jvp", "vjp", "without_effects"]
 
@@ -47,22 +48,26 @@ batching.RULES |= {
 }
 
 
-def _prepare(graph: Graph) -> Graph:
+def _prepare(graph: Graph, varied: Sequence[bool], order: int) -> Graph:
     """What is done to a graph before it is differentiated."""
-    simplified = passes.recognise_attention(passes.optimize(graph))
-    return with_smooth_squares(without_idle_shifts(simplified))
+    graph = without_idle_shifts(passes.recognise_attention(passes.optimize(graph)))
+    return settled(with_repeated_values(graph, varied) if order == 1 else graph, varied, order)
 
 
 def jvp(
-    graph: Graph, primals: Sequence[Value], tangents: Sequence[Tangent]
+    graph: Graph, primals: Sequence[Value], tangents: Sequence[Tangent], order: int = 1
 ) -> tuple[list[Value], list[Tangent]]:
     """The outputs of `graph`, and their derivatives along `tangents`."""
-    outputs, results = forward.push(_prepare(graph), primals, tangents)
+    outputs, results = forward.push(_prepare(graph, present(tangents), order), primals, tangents)
     return list(outputs), list(results)
 
 
 def vjp(
-    graph: Graph, primals: Sequence[Value], wrt: Sequence[bool], differentiable: Sequence[bool]
+    graph: Graph,
+    primals: Sequence[Value],
+    wrt: Sequence[bool],
+    differentiable: Sequence[bool],
+    order: int = 1,
 ) -> tuple[list[Value], Callable[[Sequence[Tangent]], list[Tangent]]]:
     """The outputs of `graph`, and a map from their cotangents to those of the inputs in `wrt`.
 
@@ -71,7 +76,7 @@ def vjp(
     """
     wanted = tuple(flag and is_inexact(x) for flag, x in zip(wrt, primals, strict=True))
     flow = reverse.Flow(wanted, tuple(differentiable), (False,) * len(wanted))
-    outputs, pullback = reverse.record(_prepare(graph), primals, flow)
+    outputs, pullback = reverse.record(_prepare(graph, wanted, order), primals, flow)
     totals = [None] * len(wanted)
     return list(outputs), lambda cotangents: in_dtypes_of(pullback(cotangents, totals), primals)
 

@@ -58,6 +58,11 @@ def types_of(values: Iterable[Value]) -> list[Type]:
     return [x.type for x in values]
 
 
+def held(x: Value) -> Value:
+    """`x` with no derivative. Comparing that does not count as a kink."""
+    return x if ir.uniform(x) is not None or kind(x.dtype) not in "fc" else ops.stop_gradient(x)
+
+
 def conjugate(x: Value) -> Value:
     return ops.complex_(ops.real(x), -ops.imag(x)) if kind(x.dtype) == "c" else x
 

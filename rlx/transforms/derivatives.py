@@ -19,7 +19,7 @@ from rlx.ir.ops import cos, cosh, exp, hypot, log, scale, sin, sinh, sqrt, where
 from rlx.ir.types import FLOAT32, HALVES, kind
 from rlx.passes.expand import flat_places
 from rlx.transforms import common, factorisations
-from rlx.transforms.common import Tangent, dense, flip, insert_axes, plus, shift, sum_over
+from rlx.transforms.common import Tangent, dense, flip, held, insert_axes, plus, shift, sum_over
 from rlx.transforms.dependence import FLAT, is_inexact
 
 Tangents = Sequence[Tangent]
@@ -95,7 +95,7 @@ def _absolute(tangents: Sequence[Value], out: Value, x: Value) -> Value:
 def digamma(x: Value) -> Value:
     if x.dtype in HALVES:
         return ir.astype(digamma(ir.astype(x, FLOAT32)), x.dtype)
-    reflect = x < 0
+    reflect = held(x) < 0
     near = where(reflect, 1 - x, x)
     far = near + _DIGAMMA_SHIFT
     square, series = 1 / (far * far), ir.zeros(x.type)

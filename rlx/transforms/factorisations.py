@@ -23,7 +23,7 @@ from rlx.transforms.common import (
 )
 
 #: Eigenvalues or singular values within this many roundings of each other are a repeated one.
-_TIE_ROUNDINGS = 64
+TIE_ROUNDINGS = 64
 
 
 def adjoint(a: Value) -> Value:
@@ -69,15 +69,30 @@ def _hermitian(a: Value) -> Value:
     return where(_on_diagonal(a), _real_part(a), _lower(a, -1) + adjoint(_lower(a, -1)))
 
 
-def _inverse_gaps(values: Value, like: Value) -> Value:
-    """`1 / (values[j] - values[i])`, and zero on the diagonal.
-
-    A gap that is only rounding gives NaN. Dividing by it would give a plausible, wrong number.
-    """
+def denominators(values: Value, like: Value) -> list[Value]:
+    """What the derivatives of vectors divide by: for each pair of values, their difference; and for
+    singular values also their sum, and the second of them."""
     row = as_row(values, like)
-    gaps, noise = row - swap(row), _TIE_ROUNDINGS * float(np.finfo(like.dtype).eps)
-    tied = ops.absolute(gaps) <= noise * ops.absolute(row)
-    return where(_on_diagonal(gaps), 0, where(tied, math.nan, 1 / gaps))
+    return [row - swap(row), row + swap(row), row]
+
+
+def are_ties(values: Value, like: Value, size: Value | None = None) -> list[Value]:
+    """Which `denominators` are only the rounding of numbers of some `size`, or of the values."""
+    noise = TIE_ROUNDINGS * float(np.finfo(like.dtype).eps)
+    size = size or ops.absolute(as_row(values, like))
+    gaps, sums, zeros = (ops.absolute(x) <= noise * size for x in denominators(values, like))
+    return [gaps & ~_on_diagonal(gaps), sums & ~_on_diagonal(sums), zeros]
+
+
+def inverted(denominators: Sequence[Value], chosen: Sequence[Value], fill: float) -> list[Value]:
+    """The inverses of the `chosen` denominators, and `fill` for the others."""
+    found = [where(keep, 1 / x, fill) for keep, x in zip(chosen, denominators)]
+    return [where(_on_diagonal(x), 0, x) for x in found[:2]] + found[2:]
+
+
+def _inverses(values: Value, like: Value) -> list[Value]:
+    """A tie gives NaN. Dividing by its rounding would give a plausible, wrong number."""
+    return inverted(denominators(values, like), [~x for x in are_ties(values, like)], math.nan)
 
 
 def _solve(a: Value, b: Value, *, lower: bool) -> Value:
@@ -155,15 +170,18 @@ def _qr(
     return _complete(basis, moved + q @ (turn - inner)), dr
 
 
-def _eigh(tangents: Sequence[Value], w: Value, v: Value, a: Value) -> tuple[Value, Value]:
+def _eigh(
+    tangents: Sequence[Value], w: Value, v: Value, a: Value, inverses: Sequence[Value] = ()
+) -> tuple[Value, Value]:
     inner = adjoint(v) @ _hermitian(tangents[0]) @ v
-    return ir.astype(diagonal(inner), w.dtype), v @ scale(inner, _inverse_gaps(w, v))
+    over_gaps, *_ = inverses or _inverses(w, v)
+    return ir.astype(diagonal(inner), w.dtype), v @ scale(inner, over_gaps)
 
 
 def _eig(tangents: Sequence[Value], w: Value, v: Value, a: Value) -> tuple[Value, Value]:
     packed, rows = ops.lu.bind(v)
     inner = solve_factored(packed, rows, ir.astype(tangents[0], v.dtype) @ v)
-    dv = v @ scale(inner, _inverse_gaps(w, v))
+    dv = v @ scale(inner, _inverses(w, v)[0])
 
     def down_columns(x: Value, combine: Op = ops.add) -> Value:
         return as_row(ops.reduce(x, combine=combine, axes=(a.ndim - 2,)), x)
@@ -177,20 +195,29 @@ def _eig(tangents: Sequence[Value], w: Value, v: Value, a: Value) -> tuple[Value
 
 
 def _svd(
-    tangents: Sequence[Value], left: Value, s: Value, vh: Value, a: Value, *, full: bool
+    tangents: Sequence[Value],
+    left: Value,
+    s: Value,
+    vh: Value,
+    a: Value,
+    *,
+    full: bool,
+    inverses: Sequence[Value] = (),
 ) -> tuple[Value, Value, Value]:
     (da,), rank, right = tangents, s.shape[-1], adjoint(vh)
-    u, v, row = _columns(left, 0, rank), _columns(right, 0, rank), as_row(s, a)
-    inner, gaps = adjoint(u) @ da @ v, _inverse_gaps(s * s, a)
-
-    def vectors(u: Value, inner: Value, moved: Value) -> Value:
-        stretched = scale(inner, row)
-        du = u @ scale(stretched + adjoint(stretched), gaps)
-        return du + scale(moved - u @ inner, 1 / row) if u.shape[-2] > rank else du
-
-    du, dv = vectors(u, inner, da @ v), vectors(v, adjoint(inner), adjoint(da) @ u)
+    u, v = _columns(left, 0, rank), _columns(right, 0, rank)
+    over_gaps, over_sums, *over_values = inverses or _inverses(s, a)
+    inner = adjoint(u) @ da @ v
+    # The two sets of vectors turn together by the first of these, and apart by the second.
+    together = scale(inner + adjoint(inner), over_gaps * 0.5)
+    apart = scale(inner - adjoint(inner), over_sums * 0.5)
+    du, dv = u @ (together + apart), v @ (together - apart)
+    if u.shape[-2] > rank:
+        du = du + scale(da @ v - u @ inner, *over_values)
+    if v.shape[-2] > rank:
+        dv = dv + scale(adjoint(da) @ u - v @ adjoint(inner), *over_values)
     if kind(a.dtype) == "c":
-        du = du + u @ scale(_imaginary_diagonal(inner), 1 / row)
+        du = du + u @ scale(_imaginary_diagonal(inner), *over_values)
     return _complete(left, du), ir.astype(diagonal(inner), s.dtype), adjoint(_complete(right, dv))
 
 

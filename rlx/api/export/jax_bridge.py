@@ -87,12 +87,13 @@ def to_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _differentiable(graph: Graph) -> Callable[..., Any]:
-    """`graph` as a jax function. Its pullback is another such, so derivatives nest."""
+def _differentiable(original: Graph, times: int = 0) -> Callable[..., Any]:
+    """A graph, pulled back so many `times`, as a jax function whose pullback is the next such."""
     import jax
 
+    graph = functools.reduce(_pullback, range(times, 0, -1), original)
     function = jax.custom_vjp(_batchable(graph))
-    pullback = functools.cache(lambda: _differentiable(_pullback(graph)))
+    pullback = functools.cache(lambda: _differentiable(original, times + 1))
 
     def backward(primals: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
         seeds = (seed for seed, x in zip(cotangents, graph.outputs) if is_inexact(x))
@@ -103,13 +104,13 @@ def _differentiable(graph: Graph) -> Callable[..., Any]:
     return jax.jit(function)
 
 
-def _pullback(graph: Graph) -> Graph:
+def _pullback(graph: Graph, order: int) -> Graph:
     """From the inputs and the cotangents of the inexact outputs, to those of the inexact inputs."""
     count, inexact = len(graph.inputs), [is_inexact(x) for x in graph.outputs]
 
     def pull(*inputs: Value) -> list[Value]:
         primals, seeds = inputs[:count], iter(inputs[count:])
-        _, back = transforms.vjp(graph, primals, [True] * count, inexact)
+        _, back = transforms.vjp(graph, primals, [True] * count, inexact, order)
         gradients = back([next(seeds) if flag else None for flag in inexact])
         return [g or ir.zeros(x.type) for g, x in zip(gradients, primals) if is_inexact(x)]
 

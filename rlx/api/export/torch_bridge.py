@@ -13,7 +13,7 @@ from rlx.api.array import Array
 from rlx.api.export.bridging import call_filled, hollowed
 from rlx.api.jit import Jitted, Settings
 from rlx.api.tracebacks import hides_frames
-from rlx.api.transforms.derivatives import pull_back
+from rlx.api.transforms.derivatives import differentiated, pull_back
 from rlx.ir.types import kind
 from rlx.runtime.dlpack import Memory
 from rlx.trace.arrays import operations
@@ -105,7 +105,8 @@ def _with_replay(function: Callable[..., Any], *inputs: Tracer) -> tuple[Any, tu
     def run(*values: ir.Value) -> tuple[Any, None]:
         return function(*map(subgraphs.like, inputs, values)), None
 
-    staged = subgraphs.Staged(run, [x.value.type for x in inputs])
+    with differentiated():
+        staged = subgraphs.Staged(run, [x.value.type for x in inputs])
     staged.state = []
     recipe = containers.ByIdentity(staged.close())
     return _fresh(function(*inputs)), (recipe, list(map(new_array, staged.captures)))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,19 @@ from rlx.trace.flow.subgraphs import Staged, is_numeric, like, numeric_leaves, r
 from rlx.trace.python.calls import callee
 
 Argnums = int | Sequence[int]
+
+#: The order of a derivative that is taken now: one more for each that is being traced around it.
+_order = contextvars.ContextVar("order", default=1)
+
+
+@contextlib.contextmanager
+def differentiated() -> Iterator[None]:
+    """What is traced inside will be differentiated."""
+    token = _order.set(_order.get() + 1)
+    try:
+        yield
+    finally:
+        _order.reset(token)
 
 
 def _varies(leaf: Any) -> bool:
@@ -85,7 +100,8 @@ def _stage(
         value, aux = outcome if has_aux else (outcome, None)
         return promoted(value), aux
 
-    return Staged(run, [x.value.type for x in leaves])
+    with differentiated():
+        return Staged(run, [x.value.type for x in leaves])
 
 
 def _matching(tree: Any, models: list[Tracer], what: str) -> list[ir.Value | None]:
@@ -121,7 +137,8 @@ def _vjp(
     graph = staged.close()
     wrt = [True] * len(leaves) + [False] * len(staged.captures)
     differentiable = [kind(x.dtype) in "fc" for x in staged.values] + [False] * len(staged.state)
-    outputs, pull = transforms.vjp(graph, [*operands, *staged.captures], wrt, differentiable)
+    operands += staged.captures
+    outputs, pull = transforms.vjp(graph, operands, wrt, differentiable, _order.get())
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         seeds = _matching(cotangent, staged.results, "cotangents")
@@ -232,7 +249,7 @@ def jvp(
     staged = _stage(callee(fn), primals, leaves, has_aux)
     graph = staged.close()
     seeds += [None] * len(staged.captures)
-    outputs, derivatives = transforms.jvp(graph, [*operands, *staged.captures], seeds)
+    outputs, derivatives = transforms.jvp(graph, [*operands, *staged.captures], seeds, _order.get())
     pair = (
         staged.tree_of(outputs),
         refill(staged.tree, _or_zeros(derivatives, list(map(like, staged.results, outputs)))),

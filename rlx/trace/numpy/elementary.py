@@ -13,6 +13,7 @@ from rlx.ir.ops import absolute, equal, not_equal, scale, where
 from rlx.ir.types import FLOAT64, kind
 from rlx.trace.numpy.arithmetic import copysign, signbit
 from rlx.trace.numpy.ufuncs import UFUNCS, ufunc
+from rlx.transforms.common import held
 
 Unary = Callable[[Value], Value]
 Binary = Callable[[Value, Value], Value]
@@ -164,7 +165,7 @@ UFUNCS |= {
 def _larger_and_gap(a: Value, b: Value) -> tuple[Value, Value]:
     """The larger operand and the other's offset from it, chosen so that a tie is no kink."""
     larger, smaller = where(a > b, a, b), where(a > b, b, a)
-    return larger, where(isinf(a) & equal(a, b), 0, smaller - larger)
+    return larger, where(isinf(a) & equal(held(a), held(b)), 0, smaller - larger)
 
 
 @ufunc(np.logaddexp)

@@ -20,6 +20,7 @@ from rlx.trace.numpy.folds import finite_peak
 from rlx.trace.numpy.reductions import chosen_axes
 from rlx.trace.numpy.registry import Array, Function, implements, unsupported
 from rlx.trace.numpy.ufuncs import UFUNCS, operand
+from rlx.transforms.singular import with_own_cases
 
 _ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
 
@@ -34,7 +35,7 @@ def special(name: str, *, double: bool = False) -> Callable[[Function], Function
         def on_reals(*values: Value) -> Value:
             if any(kind(x.dtype) == "c" for x in values):
                 raise unsupported(f"`scipy.special.{name}` of complex numbers")
-            return compute(*(ir.astype(x, FLOAT64) if double else x for x in values))
+            return with_own_cases(compute, [ir.astype(x, FLOAT64) if double else x for x in values])
 
         UFUNCS[f"scipy.special.{name}"] = on_reals
         return compute

@@ -75,11 +75,10 @@ def test_the_tail_of_a_sigmoid(device):
 
 
 def test_singular_values_that_differ_by_rounding_give_no_plausible_number():
-    def polar(a):
-        u, _, vh = np.linalg.svd(a)
-        return (u @ vh)[0, 1]
+    def one_vector(a):
+        return np.linalg.svd(a)[0][0, 1]
 
-    assert np.isnan(rlx.grad(polar)(ROTATION)).all()
+    assert np.isnan(rlx.grad(one_vector)(ROTATION)).all()
 
 
 def test_many_reads_of_one_half_precision_row_all_count(device):
