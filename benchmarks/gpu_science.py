@@ -10,8 +10,7 @@ from gpu_workloads import BF16, F32, F64, normal, rng, workload
 
 def own(d, **spellings):
     """Call whichever of `rlx`, `jax` and `torch` is this dialect's. Each is given its package."""
-    name = {"numpy": "rlx", "jax.numpy": "jax", "torch": "torch"}[d.np.__name__]
-    return spellings[name](__import__(name))
+    return spellings[d.package.__name__](d.package)
 
 
 def convolve(d, x, w, stride=1):

@@ -130,6 +130,12 @@ CONVOLUTIONS = {
         (8, 10, 9),
         (9, 8, 3, 2),
     ),
+    "padded and strided": (
+        lambda x, w: rlx.nn.conv2d(x, w, None, 2, (1, 2)),
+        (2, 8, 8, 9),
+        (8, 8, 3, 3),
+    ),
+    "padded widely": (lambda x, w: rlx.nn.conv2d(x, w, padding=(3, 0)), (2, 8, 5, 5), (8, 8, 2, 2)),
     "grouped": (lambda x, w: rlx.nn.conv2d(x, w, groups=2), (2, 4, 6, 6), (16, 2, 2, 2)),
     "channels last": (channels_last, (2, 9, 6, 8), (3, 2, 8, 8)),
     "line": (line, (3, 12, 4), (3, 4, 8)),

@@ -38,8 +38,11 @@ def _convolve(a: np.ndarray, b: np.ndarray, **attrs: Any) -> np.ndarray:
     wanted, shapes, groups = attrs["wanted"], attrs["shapes"], attrs["groups"]
     if attrs["channels_last"]:
         a, b = (np.moveaxis(x, -1, 1) for x in (a, b))
-    given = [a.astype(np.float64), b.astype(np.float64)]
-    given.insert(ROLES.index(wanted), result := np.zeros(shapes[ROLES.index(wanted)]))
+    given = [a.astype(np.float64, "C"), b.astype(np.float64, "C")]
+    given.insert(ROLES.index(wanted), np.zeros(shapes[ROLES.index(wanted)]))
+    given[0] = np.pad(given[0], [(0, 0), (0, 0), *((x, x) for x in attrs["margins"])])
+    inside: Any = [slice(x, x + n) for x, n in zip(attrs["margins"], shapes[0][2:])]
+    result = given[0][..., *inside] if wanted == "image" else given[ROLES.index(wanted)]
     image, filter, response = (
         x.reshape(*x.shape[:axis], groups, -1, *x.shape[axis + 1 :])
         for x, axis in zip(given, (1, 0, 1))
@@ -70,8 +73,10 @@ def with_convolutions(graph: Graph) -> Graph:
     """`graph` with routines for its large convolutions."""
     if not {ops.gather, ops.matmul} <= {node.op for node in graph.walk()}:
         return graph
-    # A product that is summed over a batch must be seen whole, before it is taken by itself.
-    return rewrite(rewrite(graph, [_summed_product, _scattered_product]), [_product])
+    # A product that is then summed, or a scatter that is then cropped, must be seen whole first.
+    for rules in (_summed_product, _cropped_scatter), (_product, rewrites(ops.scatter)(_scattered)):
+        graph = rewrite(graph, rules)
+    return graph
 
 
 @rewrites(ops.matmul)
@@ -117,10 +122,25 @@ def _with_windows(
     return None
 
 
-@rewrites(ops.scatter)
-def _scattered_product(
-    total: Value, new: Value, *indices: Value, combine: Op | None, unique: bool
+@rewrites(ops.window)
+def _cropped_scatter(
+    x: Value, *starts: Value, shape: Shape, steps: Shape, overhang: bool
 ) -> Replacement:
+    """The gradient of an image that was padded."""
+    margins = [(whole - part) / 2 for whole, part in zip(x.shape, shape)]
+    sums = x.inputs[0] if x.op is ops.cast else x
+    if sums.op is not ops.scatter or ir.uniform(sums.inputs[0]) != 0 or set(steps) != {1}:
+        return None
+    if overhang or list(map(ir.uniform, starts)) != margins:
+        return None
+    found = _scattered(*sums.inputs, **sums.attrs, crop=shape)
+    return found and ir.astype(found, x.dtype)
+
+
+def _scattered(
+    total: Value, new: Value, *indices: Value, combine: Op | None, unique: bool, crop: Shape = ()
+) -> Value | None:
+    """The gradient of the image, if `new` is a product. With `crop`, only its middle."""
     *chain, product = _views(new, (ops.cast,))
     if combine is not ops.add or product.op is not ops.matmul:
         return None
@@ -139,12 +159,15 @@ def _scattered_product(
     sides = _joined(batch, in_b) + rows, _joined(batch, in_a) + columns
     if not (layer := _layer(windows, sides, a.shape[-1], a.dtype, product.attrs["precision"])):
         return None
+    if not layer.pad(crop or total.shape, total.shape) and crop:
+        return None
     left, right = ROLES[:0:-1] if layer.positions[0] in sides[0] else ROLES[1:]
     known = {
         left: layer.take(left, a, [*batch, rows, [_FILTER]], in_a),
         right: layer.take(right, b, [*batch, [_FILTER], columns], in_b),
     }
     block = ir.astype(layer.give("image", known, layer.base_runs), total.dtype)
+    total = ir.zeros(Type(total.dtype, crop)) if crop else total
     return add_block(total, block, windows.starts, layer.base_steps)
 
 
@@ -214,12 +237,34 @@ class _Layer:
         }
         self.base_runs = [[i for i in axes if i not in self.taps] for axes in windows.movers]
         self.base_steps = [windows.steps[x[0]] if len(x) == 1 else 1 for x in windows.movers]
+        #: For the label of each position, the image's length and the zeros on either side of it.
+        self.lengths = {
+            i: n
+            for run, n in zip(self.base_runs, windows.extents)
+            for i in run
+            if i in self.positions
+        }
+        self.margins = dict.fromkeys(self.lengths, 0)
+
+    def pad(self, inner: Shape, base: Shape) -> bool:
+        """Take the `inner` block in the middle of the base as the image, if cuDNN can pad it."""
+        windows, lengths, margins = self.windows, {}, {}
+        for run, start, extent, part, whole in zip(
+            self.base_runs, windows.starts, windows.extents, inner, base
+        ):
+            if run and (label := run[0]) in self.positions:
+                step, margin = windows.steps[label], (whole - part) // 2
+                span = extent - (windows.shape[label] - 1) * step
+                if start or whole - extent >= step or margin >= span:
+                    return False
+                lengths[label], margins[label] = part, margin
+            elif part != whole:
+                return False
+        self.lengths, self.margins = lengths, margins
+        return True
 
     def shape(self, role: str, runs: Sequence[Labels]) -> Shape:
-        sizes = dict(self.sizes)
-        if role == "image":
-            extents = zip(self.windows.movers, self.windows.extents)
-            sizes |= {label: extent for axes, extent in extents if len(axes) == 2 for label in axes}
+        sizes = self.sizes | self.lengths if role == "image" else self.sizes
         return tuple(math.prod(sizes[label] for label in run) for run in runs)
 
     def _stored(self, role: str, dtype: np.dtype) -> list[Labels]:
@@ -242,6 +287,13 @@ class _Layer:
         return self._regroup(role, x, runs, self._stored(role, x.dtype))
 
     def image(self, base: Value) -> Value:
+        inner = base
+        while inner.op is ops.concatenate and len(inner.inputs) == 3:
+            before, middle, after = inner.inputs
+            if before is not after or ir.uniform(before) != 0:
+                break
+            inner = middle
+        base = inner if self.pad(inner.shape, base.shape) else base
         shape, starts = self.shape("image", self.base_runs), map(ir.index, self.windows.starts)
         block = ops.window(base, *starts, shape=shape, steps=(*self.base_steps,), overhang=False)
         return self.take("image", block, self.base_runs, ())
@@ -258,6 +310,7 @@ class _Layer:
             b,
             wanted=role,
             shapes=tuple(self.shape(name, self.runs[name]) for name in ROLES),
+            margins=tuple(self.margins[run[0]] if run else 0 for run in self.runs["image"][2:]),
             strides=strides,
             dilations=dilations,
             groups=self.shape(role, [self.groups])[0],

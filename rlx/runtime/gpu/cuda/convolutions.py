@@ -80,7 +80,7 @@ class Convolution(Plan):
     def _describe_form(self) -> c_void_p:
         form, call, settings = self._descriptor("Convolution"), self._library.call, self.settings
         rank = len(settings["strides"])
-        moves = map(_integers, ([0] * rank, settings["strides"], settings["dilations"]))
+        moves = map(_integers, (settings[name] for name in ("margins", "strides", "dilations")))
         sums = _DATA_TYPES[FLOAT64 if self._dtype == FLOAT64 else FLOAT32]
         call("cudnnSetConvolutionNdDescriptor", form, rank, *moves, _CROSS_CORRELATION, sums)
         call("cudnnSetConvolutionGroupCount", form, settings["groups"])
