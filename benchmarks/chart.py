@@ -19,11 +19,11 @@ def main(results, chart):
     ratios = {}
     for name, row in times.items():
         ratios[name] = min(row[key] for key in ("jax", "torch") if key in row) / row["rlx"]
-        cells = " | ".join(f"{row[key]:,.0f}" for key in ("jax", "torch", "rlx") if key in row)
+        cells = " | ".join(f"{row[x]:,.0f}" if x in row else "" for x in ("jax", "torch", "rlx"))
         print(f"| {name} | {cells} | {ratios[name]:.2f} |")
     print(f"Geometric mean: {statistics.geometric_mean(ratios.values()):.2f}")
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = Figure(figsize=(7, 1 + len(ratios) / 4), layout="constrained")
     axes, names = figure.subplots(), sorted(ratios, key=ratios.get)
     colours = ["tab:blue" if ratios[name] >= 1 else "tab:gray" for name in names]
     axes.bar_label(axes.barh(names, [ratios[name] for name in names], color=colours), fmt=" %.2f")
