@@ -12,7 +12,9 @@ import numpy.fft
 import numpy.linalg
 from numpy.testing import overrides
 
+from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.arrays import tracer
+from rlx.trace.core import coverage
 from rlx.trace.numpy import load_families, registry, ufuncs
 from rlx.trace.python import numpy_callbacks  # noqa: F401 (registers some functions)
 
@@ -59,6 +61,8 @@ def is_covered(function):
 def overridable():
     """For each section, the name of each function that NumPy can override, and if it is covered."""
     load_families()
+    for family in coverage.FAMILIES:
+        coverage.load_family(family)
     left_out = {name for names in OUT_OF_SCOPE.values() for name in names.split()}
     sections = {module: {} for module in (*MODULES, "ufuncs")}
     for listed in overrides.get_overridable_numpy_array_functions():

@@ -16,6 +16,7 @@ import rlx.trace.python.numpy_callbacks  # noqa: F401 (registers NumPy's functio
 from rlx import ir
 from rlx.errors import Error, Source, TraceError, user_frames
 from rlx.ir.builder import leak_error, root_scope
+from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.core.budget import Budget
 from rlx.trace.core.state import UNBOUND, LoopDecision, NeedsValues, Trace, activate
 from rlx.trace.flow import branches

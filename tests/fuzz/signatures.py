@@ -18,6 +18,7 @@ from fuzz import parameters
 from fuzz.programs import fill_holes, options
 
 from rlx.trace.arrays import tracer
+from rlx.trace.core import coverage
 from rlx.trace.numpy import load_families, registry, ufuncs
 from rlx.trace.python import numpy_callbacks  # noqa: F401 (registers some functions)
 
@@ -77,6 +78,8 @@ def _namespace():
 def functions():
     """How each covered function is spelled. Methods start with a dot."""
     load_families()
+    for family in coverage.FAMILIES:
+        coverage.load_family(family)
     names = {registry.name_of(x) for x in (*registry.FUNCTIONS, *ufuncs.UFUNCS)}
     names = {name.replace("numpy.", "np.") for name in names if re.fullmatch(r"\w+\.[\w.]+", name)}
     for module in ("np.emath", "np.lib.stride_tricks", "np.polynomial.polynomial"):

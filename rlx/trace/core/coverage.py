@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
+
 from rlx.errors import TraceError
+
+#: For a part of a library, such as "scipy.stats", the modules of rlx's that implement it.
+FAMILIES: dict[str, list[str]] = {}
+
+
+def load_family(name: str) -> None:
+    """Import what rlx has of the part of a library that this dotted name is in."""
+    for module in FAMILIES.get(".".join(name.split(".")[:2]), ()):
+        importlib.import_module(module)
 
 
 class NotCovered(TraceError):

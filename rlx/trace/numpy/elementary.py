@@ -230,3 +230,8 @@ UFUNCS |= {
     np.arccosh: _inverse(ops.arccosh, _arccosh),
     np.arctanh: _inverse(ops.arctanh, _arctanh),
 }
+
+
+def size(x: Value) -> Value:
+    """`abs(x)` with a slope of one at zero, for functions that are smooth there."""
+    return where(x < 0, -x, x)

@@ -23,7 +23,7 @@ from rlx.trace.arrays.tracer import (
     lift,
     new_array,
 )
-from rlx.trace.core import containers
+from rlx.trace.core import containers, coverage
 from rlx.trace.core.state import current, insist, now
 
 #: What implementations take and return: a tracer, or anything that NumPy would make an array of.
@@ -93,7 +93,10 @@ def name_of(function: Any) -> str:
 
 
 def lookup(function: Any) -> Callable[..., Any] | None:
-    return (function.__hash__ and FUNCTIONS.get(function)) or FUNCTIONS.get(name_of(function))
+    if found := function.__hash__ and FUNCTIONS.get(function):
+        return found
+    coverage.load_family(name := name_of(function))
+    return FUNCTIONS.get(name)
 
 
 def unsupported(what: str) -> TraceError:

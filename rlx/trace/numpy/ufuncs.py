@@ -124,7 +124,7 @@ def call(
 def dispatch(function: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     """Trace `function.method(*inputs, **kwargs)`."""
     name = registry.name_of(function)
-    if method == "__call__" and (implementation := registry.lookup(function)):
+    if (implementation := registry.lookup(function)) and method == "__call__":
         if "out" in kwargs:
             (kwargs["out"],) = kwargs["out"]
         return implementation(*inputs, **kwargs)

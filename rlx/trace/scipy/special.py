@@ -15,7 +15,7 @@ from rlx.ir.types import FLOAT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer
-from rlx.trace.numpy.elementary import isfinite, isinf, isnan, logaddexp
+from rlx.trace.numpy.elementary import isfinite, isinf, isnan, logaddexp, size
 from rlx.trace.numpy.folds import finite_peak
 from rlx.trace.numpy.reductions import chosen_axes
 from rlx.trace.numpy.registry import Array, Function, implements, unsupported
@@ -41,11 +41,6 @@ def special(name: str, *, double: bool = False) -> Callable[[Function], Function
         return compute
 
     return register
-
-
-def size(x: Value) -> Value:
-    """`abs(x)` with a slope of one at zero, for functions that are smooth there."""
-    return where(x < 0, -x, x)
 
 
 UFUNCS |= {f"scipy.special.{op.name}": op for op in (expm1, log1p, ops.cbrt)}

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from oracle import agree
 
+from rlx.trace.core import coverage
 from rlx.trace.numpy import load_families, registry
 from tests.trace.lines import agreeing
 from tests.trace.numpy.calls import NAN, call, data, matching, raising, refused
@@ -76,6 +77,8 @@ test_bad_scipy_linalg = raising(
 
 def test_each_registered_name_is_scipys():
     load_families()
+    for family in coverage.FAMILIES:
+        coverage.load_family(family)
     names = [name for name in registry.FUNCTIONS if str(name).startswith("scipy.linalg.")]
     assert len(names) > 10
     for name in names:
