@@ -28,6 +28,7 @@ from rlx.errors import DeviceError, Error, user_source
 from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device
 from rlx.trace.core import budget, containers
+from rlx.trace.core.guesses import Miss
 from rlx.trace.core.state import abandon, is_tracing
 from rlx.trace.flow import subgraphs
 from rlx.trace.host.arguments import Flat, flattened
@@ -91,18 +92,22 @@ class Jitted(Decorated, Generic[P, R]):
             return self._function(*args, **kwargs)
         try:
             found = None if on else self._forms.recognise(self._function, args, kwargs)
-            compiled, flat = found or self._compiled(args, kwargs)
-            try:
-                if on and NANS in on:
-                    return call_watched(compiled, flat, self._call(args, kwargs))
-                return compiled(flat)
-            except Conflict:
-                if not compiled.can_repeat:
-                    raise
-                return self(*args, **kwargs)
-            except overlap.Overlap:
-                if (parts := overlap.as_parts(args)) is None:
-                    raise
+            while True:
+                compiled, flat = found or self._compiled(args, kwargs)
+                try:
+                    if on and NANS in on:
+                        return call_watched(compiled, flat, self._call(args, kwargs))
+                    return compiled(flat)
+                except Miss as miss:
+                    self._forms.learn(miss, compiled)
+                except Conflict:
+                    if not compiled.can_repeat:
+                        raise
+                except overlap.Overlap:
+                    if (parts := overlap.as_parts(args)) is None:
+                        raise
+                    break
+                found = None
             return self._on_parts(*parts, **kwargs)
         except Exception as error:
             hide_frames(error)
@@ -152,7 +157,12 @@ class Jitted(Decorated, Generic[P, R]):
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Where the time of a call goes. It is run several times, and writes only to copies."""
         refuse_if_tracing("profile")
-        return profile(*self._compiled(args, kwargs))
+        while True:
+            compiled, flat = self._compiled(args, kwargs)
+            try:
+                return profile(compiled, flat)
+            except Miss as miss:
+                self._forms.learn(miss, compiled)
 
     def _inline(self, run: Callable[[], R]) -> R:
         """Inside another compiled function, only the precision still applies."""
@@ -164,7 +174,8 @@ class Jitted(Decorated, Generic[P, R]):
         )
 
     def _call(self, args: Any, kwargs: Any) -> Call:
-        return Call(self._function, args, kwargs, self._settings.params, self._settings.static)
+        params, static = self._settings.params, self._settings.static
+        return Call(self._function, args, kwargs, params, static, guesses=self._forms.guesses)
 
     def _compiled(self, args: Any, kwargs: Any) -> tuple[Compiled, Flat]:
         refuse_traps()
@@ -191,8 +202,10 @@ class Jitted(Decorated, Generic[P, R]):
         with progress.stage(f"compiling {name} for {device.name}") as compiling:
             compiled = Compiled(program, device, self._settings.options, flat)
         compiled.stages = tracing, compiling
+        forms = len(self._forms.history)
         self._forms.add(key, compiled)
-        if len(self._forms.history) > 1 and self._settings.warns:
+        replaces_a_miss = len(self._forms.history) <= forms < CACHE_SIZE
+        if forms and not replaces_a_miss and self._settings.warns:
             self._tell_why(program.graph.name, bool(changed))
         return compiled, flat
 

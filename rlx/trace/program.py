@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from rlx.errors import Error, Source, TraceError, user_frames
 from rlx.ir.builder import leak_error, root_scope
 from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.core.budget import Budget
+from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.state import UNBOUND, LoopDecision, NeedsValues, Trace, activate
 from rlx.trace.flow import branches
 from rlx.trace.host import edits
@@ -41,6 +43,8 @@ class Call(NamedTuple):
     static: Collection[int | str] = ()
     #: Given the outcome while the trace is still open; the program returns what this does.
     export: Callable[[Any], Any] = lambda outcome: outcome
+    #: What earlier runs of the function have shown.
+    guesses: Guesses | None = None
 
     def names(self) -> list[str]:
         """The name of each positional argument."""
@@ -71,6 +75,8 @@ class Program:
     #: The outputs that hold the error code and each failure's details, if the call can fail.
     error: int | None
     failures: tuple[tuple[Callable[..., BaseException], tuple[int, ...], Source | None], ...]
+    #: Whether a run may end in a `Miss`, and its call have to start over.
+    can_miss: bool
     #: The result, or with `has_changes` also the edits to containers and the rebound roots.
     template: TreeTemplate
     has_changes: bool
@@ -138,9 +144,10 @@ def trace_call(
     roots = like.roots if like else ()
     traced = {*changed, *(like.feeds if like else ())}
     pinned = set(like.pinned) if like else set()
+    guesses = call.guesses or Guesses()
     while True:
         with root_scope() as scope:
-            trace = Trace(scope)
+            trace = Trace(scope, guesses)
             scope.rewriter = functools.partial(_before_each_op, trace.budget)
             outside = trace.outside = Outside(trace, hooks, STAND_INS, traced, pinned)
             try:
@@ -180,6 +187,7 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
     visible, start = len(outside.flat.tokens), trace.error.value
     for root in roots:
         outside.read(root)
+    trace.first_frame = sys._getframe()
     try:
         outcome = callee(function)(*args, **kwargs)
     except branches.Unreachable:
@@ -191,6 +199,8 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
             raise
         branches.fail(error)  # An earlier failure, or a `print`, comes first.
         outcome = None
+    finally:
+        trace.first_frame = None
 
     outcome = call.export(outcome)
     changed, rebound = outside.changes()
@@ -225,6 +235,7 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
         failures=tuple(
             (f.make, tuple(details.get(r, 0) for r in f.details), f.source) for f in trace.failures
         ),
+        can_miss=can_fail and any(f.is_miss for f in trace.failures),
         template=template,
         has_changes=has_changes,
         can_conflict=any(map(edits.can_conflict, changed)),

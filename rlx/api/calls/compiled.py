@@ -12,11 +12,13 @@ import numpy as np
 from rlx import ir, progress
 from rlx.api.array import Array
 from rlx.api.calls import overlap, write_back
+from rlx.api.calls.backups import Backups
 from rlx.api.calls.pending import Pending
 from rlx.api.calls.pipeline import Options, compile_graph
 from rlx.runtime.device import Device, Lent
 from rlx.runtime.sharing import Sharing
 from rlx.trace.call_matchers import Recogniser
+from rlx.trace.core.guesses import Miss
 from rlx.trace.host.arguments import Flat
 from rlx.trace.program import Program
 
@@ -25,6 +27,8 @@ class Compiled:
     #: How often it has been looked up the slow way, and the quick way that it then gets.
     uses = 0
     recogniser: Recogniser
+    #: Whether a run has missed one of its guesses, so that no call is to use it again.
+    has_missed = False
     #: The tracing and the compiling that went into it.
     stages: tuple[progress.Stage, progress.Stage]
 
@@ -53,6 +57,8 @@ class Compiled:
         )
         if self.shared:
             self.executable = Sharing(self.executable, self.shared, program.writes)
+        at_risk = [i for i in program.writes.values() if program.can_miss and self.on_device[i]]
+        self.backups = Backups(device, program.graph, at_risk, self.shared) if at_risk else None
 
     def __call__(self, flat: Flat) -> Any:
         program, leaves = self.program, flat.leaves
@@ -70,11 +76,13 @@ class Compiled:
                 operands[i] = Lent(operands[i])
             elif i in contested:
                 operands[i] = operands[i].copy()
-        outputs: Any = self.executable.run(operands, resident=self.resident)
+        outputs: Any
         if self.resident:
-            outputs = self._attach_errors(operands, outputs)
-        elif program.error is not None and (code := int(outputs[program.error])):
-            program.raise_failure(code, outputs.__getitem__)
+            outputs = self._run_resident(operands)
+        else:
+            outputs = self.executable.run(operands, resident=False)
+            if program.error is not None and (code := int(outputs[program.error])):
+                program.raise_failure(code, outputs.__getitem__)
         if program.has_changes:
             write = functools.partial(self._write_arrays, leaves, operands, outputs, contested)
             return program.finish_with_changes(outputs, flat, write)
@@ -100,6 +108,15 @@ class Compiled:
             else:
                 target[...] = outputs[output]
 
+    def _run_resident(self, operands: list[Any]) -> list[Array]:
+        taken = self.backups.take(operands) if self.backups else []
+        try:
+            return self._attach_errors(operands, self.executable.run(operands, resident=True))
+        except Miss:
+            if self.backups:
+                self.backups.restore(operands, taken)
+            raise
+
     def _attach_errors(self, operands: list[Any], outputs: list[Any]) -> list[Array]:
         """Results carry the errors of this call and of those before it, to be raised when read."""
         program = self.program
@@ -119,7 +136,9 @@ class Compiled:
         written = outputs[len(program.template.values) : first]
         pending = Pending(check if report else None, earlier, written)
         # An error waits only if there is an array to carry it, and no effect that it would spoil.
-        can_wait = first > 0 and not (self.exposed_writes or program.has_changes)
+        can_wait = first > 0 and not (
+            self.exposed_writes or program.has_changes or program.can_miss
+        )
         if not can_wait or pending.depth > Pending.LONGEST_CHAIN:
             pending.resolve()
         for buffer in outputs[:first]:

@@ -10,6 +10,7 @@ from rlx import cache
 from rlx.api.calls.compiled import Compiled
 from rlx.api.debugging.paths import first_difference
 from rlx.trace.call_matchers import recogniser
+from rlx.trace.core.guesses import Guesses, Miss
 from rlx.trace.host.arguments import Flat
 from rlx.trace.program import Program
 
@@ -33,6 +34,7 @@ class Forms:
         self.lock = threading.RLock()
         #: How many have ever been added.
         self.count = 0
+        self.guesses = Guesses()
         self.history: list[tuple[Key, Compiled]] = []
         self._by_key: dict[Key, list[Compiled]] = {}
         self._recent: list[Compiled] = []
@@ -49,7 +51,7 @@ class Forms:
         """The form for a call, and the call's leaves with the hidden ones added."""
         for compiled in self._by_key.get(key, ()):
             flat = compiled.program.with_hidden(visible)
-            if flat and not compiled.program.changed_constants(flat):
+            if flat and not (compiled.has_missed or compiled.program.changed_constants(flat)):
                 self._remember(key, compiled)
                 return compiled, flat
         return None
@@ -68,9 +70,17 @@ class Forms:
                 return compiled.program, compiled.program.changed_constants(flat)
         return None, []
 
+    def learn(self, miss: Miss, compiled: Compiled) -> None:
+        """Widen the guess that a form has missed. The form stays only for `nearest` to find."""
+        with self.lock:
+            miss.learn()
+            compiled.has_missed = True
+            self._recent = [x for x in self._recent if x is not compiled]
+
     def add(self, key: Key, compiled: Compiled) -> None:
         _everything.add(weakref.ref(self, _everything.discard))
-        self._by_key[key] = [compiled, *self._by_key.get(key, ())]
+        self._by_key[key] = [compiled, *(x for x in self._by_key.get(key, ()) if not x.has_missed)]
+        self.history = [x for x in self.history if not (x[1].has_missed and x[0] == key)]
         self.history.append((key, compiled))
         if len(self.history) > CACHE_SIZE:
             old_key, old = self.history.pop(0)
@@ -88,6 +98,7 @@ class Forms:
         with self.lock:
             self._by_key.clear()
             self.history.clear()
+            self.guesses = Guesses()
             self._recent = []
 
 

@@ -19,6 +19,7 @@ from rlx.ir.builder import leak_error, root_scope
 from rlx.ir.types import BOOL
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer, new_array, supported_dtype
+from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.state import Trace, activate
 from rlx.trace.flow.branches import Unreachable
 from rlx.trace.host.arguments import Token
@@ -39,7 +40,7 @@ class GraphBuilder:
     def __init__(self, name: str = "") -> None:
         load_families()
         self.name, self._scope = name, root_scope()
-        self._trace = Trace(self._scope)
+        self._trace = Trace(self._scope, Guesses())
         self._trace.owner = self._entered
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ set already, and the program runs on. Afterwards the host raises the exception t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +27,8 @@ class Failure:
     make: Callable[..., BaseException]
     details: tuple[Register, ...]
     source: Source | None
+    #: Whether it is a wrong guess, which plain Python knows nothing of. See `guesses`.
+    is_miss: bool = False
 
 
 @dataclass(eq=False)
@@ -74,7 +77,9 @@ def refuse_failures(before: ir.Value, handler: str) -> None:
     """
     trace, source = current(), user_source()
     if (code := trace.error.value) is not before:
-        trace.assign(trace.error, before)
+        misses = (ops.equal(code, i) for i, x in enumerate(trace.failures, 1) if x.is_miss)
+        missed = functools.reduce(ops.bitwise_or, [ir.FALSE, *misses])
+        trace.assign(trace.error, ir.select(missed, code, before))
         what = f"An exception that depends on the data reaches {handler}."
         hint = "Catch it with `try` and `except` where it arises."
         record(ops.not_equal(code, 0), lambda: Error(what, hint=hint, where=source), (), source)
@@ -85,6 +90,8 @@ def record(
     make: Callable[..., BaseException],
     details: Sequence[ir.Value],
     source: Source | None,
+    *,
+    is_miss: bool = False,
 ) -> None:
     """Set the error code where `bad` holds, unless something failed before."""
     trace = current()
@@ -92,7 +99,7 @@ def record(
     # Failures share registers, so that a loop with many checks still carries few values.
     keys = [(x.type, [y.type for y in details[:i]].count(x.type)) for i, x in enumerate(details)]
     registers = [trace.details.setdefault(key, Register(None)) for key in keys]
-    trace.failures.append(Failure(make, tuple(registers), source))
+    trace.failures.append(Failure(make, tuple(registers), source, is_miss))
     code = ir.constant(len(trace.failures), np.int32)
     for register, value in zip([trace.error, *registers], [code, *details]):
         old = register.value

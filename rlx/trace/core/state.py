@@ -13,6 +13,7 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,6 +24,7 @@ from rlx.ir import builder
 from rlx.trace.core.budget import Budget
 
 if TYPE_CHECKING:
+    from rlx.trace.core.guesses import Guesses
     from rlx.trace.core.runtime_errors import Failure
     from rlx.trace.host.captures import Outside
 
@@ -132,8 +134,11 @@ class Trace:
     #: manager that activates the trace again.
     owner: Callable[[], contextlib.AbstractContextManager[None]] | None = None
 
-    def __init__(self, scope: ir.Scope) -> None:
-        self.scope, self.budget = scope, Budget()
+    #: The frame that calls the user's function, while that runs.
+    first_frame: FrameType | None = None
+
+    def __init__(self, scope: ir.Scope, guesses: Guesses) -> None:
+        self.scope, self.guesses, self.budget = scope, guesses, Budget()
         scope.rewriter = self.budget.count_operation
         #: The open regions, outermost first. The first is the whole function.
         self.regions = [Region(start=0)]
