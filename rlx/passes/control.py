@@ -174,7 +174,13 @@ def shed_operands(limit: Value, go: Value, *operands: Value, body: Graph) -> Rep
     return [last.get(i, x) for i, x in enumerate(carries)]
 
 
+@rewrites(ops.print_)
+def drop_disabled_effect(enabled: Value, *values: Value, show: object) -> Replacement:
+    return [] if enabled is ir.FALSE else None
+
+
 RULES = (
+    drop_disabled_effect,
     take_known_branch,
     move_into_branches,
     pass_around_branches,

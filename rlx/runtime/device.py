@@ -12,6 +12,7 @@ import numpy as np
 from rlx.errors import Source
 from rlx.ir import Graph, Type
 from rlx.lower.nests.arena import Tenancy
+from rlx.lower.parallel.marking import Verdict
 
 
 class DeviceBuffer(ABC):
@@ -83,6 +84,8 @@ class Report:
     hoisted: Graph | None = None
     #: "native" or "xla", if one of those compiled it.
     backend: str = ""
+    #: Which loops are parallel, and why, if the backend tries to make them so.
+    loops: tuple[Verdict, ...] = ()
 
 
 class Executable(ABC):

@@ -32,7 +32,7 @@ _VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.window)
 class Decision(NamedTuple):
     """Something that the compiler did to some lines, and why."""
 
-    what: Literal["rolled", "unrolled", "hoisted"]
+    what: Literal["rolled", "unrolled", "hoisted", "parallel", "serial"]
     lines: tuple[Source, ...]
     why: str
 
@@ -124,6 +124,9 @@ def explain(
     """The report on an optimised graph's executable. `program` is the trace that it came from."""
     report = executable.report()
     decisions = list(_loop_decisions(program, graph)) if program else []
+    for source, is_parallel, why in dict.fromkeys(report.loops):
+        if source:
+            decisions.append(Decision("parallel" if is_parallel else "serial", (source,), why))
     if report.hoisted:
         names = ", ".join(dict.fromkeys(f"`{x.name}`" for x in report.hoisted.inputs))
         why = f"depends only on {names or 'constants'}, and is kept from call to call"

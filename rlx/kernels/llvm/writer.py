@@ -13,6 +13,7 @@ from rlx.kernels.llvm import spelling
 from rlx.kernels.llvm.definitions import definition
 from rlx.kernels.llvm.spelling import stored_name, type_name, vector
 from rlx.lower.cpu.axes import MAX_SHUFFLED_STRIDE
+from rlx.lower.nests import scalars
 from rlx.lower.nests.index import Dynamic, Index, Quotient, Remainder, Variable, of
 from rlx.lower.nests.plan import Store
 from rlx.lower.nests.scalars import TRUE, Apply, Literal, Load, Negative, Position, Reduce
@@ -102,7 +103,7 @@ class Writer:
 
     def scalar(self, term: Term) -> str:
         """The value that `term` has now."""
-        self._forget(None)
+        self._forget(term.variable if isinstance(term, Reduce) else None)
         return self._value(term)
 
     def _forget(self, lane: Variable | None) -> None:
@@ -282,6 +283,12 @@ class Writer:
             )
             if step != 1:
                 value = self._shuffle(value, span, [step * lane - lowest for lane in range(width)])
+        elif mask is not TRUE and step != 1:
+            # Processors that gather an element at a time would branch on each lane's mask.
+            safe = scalars.bounded(
+                scalars.or_zero(mask, scalars.Position(offset)), 0, buffer.length - 1
+            )
+            return self._lanes(Load(buffer, safe, mask), width)
         else:
             how, place = self._masked(buffer, offset, mask, width)
             value = self.let(f"call {type} @llvm.masked.{how[0]}({place}, {type} zeroinitializer)")

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from rlx.ir import Type
 from rlx.ir.types import INT64, Shape, kind
-from rlx.lower.cpu.host import CHECK
 from rlx.lower.nests import bounds, scalars
 from rlx.lower.nests.block import assign, read
 from rlx.lower.nests.index import Index, linear, of, ravel, unravel
 from rlx.lower.nests.plan import (
+    Check,
     Choice,
     Count,
     Nest,
@@ -21,8 +21,9 @@ from rlx.lower.nests.plan import (
     Step,
     Store,
     Template,
+    each_step,
     flatten,
-    map_terms,
+    with_terms,
 )
 from rlx.lower.nests.scalars import TRUE, Load
 from rlx.lower.nests.substitute import replace_loads
@@ -44,30 +45,17 @@ class Journal(NamedTuple):
     contents: Buffer
 
 
-def each_step(
-    steps: Sequence[Step], function: Callable[[Step], Sequence[Step]]
-) -> tuple[Step, ...]:
-    """`steps`, with each one at any depth replaced by those that `function` gives."""
-
-    def inside(step: Step) -> Step:
-        if not isinstance(step, Choice | Repeat | Count):
-            return step
-        return replace(step, blocks=tuple(each_step(block, function) for block in step.blocks))
-
-    return tuple(new for step in steps for new in function(inside(step)))
-
-
 def at_risk(steps: Sequence[Step]) -> list[Buffer]:
     """The inputs that may have been written by the time a check fails."""
-    checks = [i for i, step in enumerate(steps) if any(map(_is_check, flatten([step])))]
+    checks = [i for i, step in enumerate(steps) if _checks([step])]
     early = steps[: max(checks, default=-1) + 1]
     return sorted(
         {x for step in early for x in step.writes if x.space == "input"}, key=lambda x: x.place
     )
 
 
-def _is_check(step: Step) -> bool:
-    return isinstance(step, Template) and step.name == CHECK
+def _checks(steps: Sequence[Step]) -> bool:
+    return any(isinstance(x, Check) for x in flatten(steps))
 
 
 def is_written_slightly(steps: Sequence[Step], buffer: Buffer) -> bool:
@@ -79,6 +67,8 @@ def is_written_slightly(steps: Sequence[Step], buffer: Buffer) -> bool:
                 ragged = bounds.stops(step.stores)
                 lanes = (x.lanes - ragged.keys() for x in step.stores if x.buffer is buffer)
                 yield sum(math.prod(x.size for x in each) for each in lanes)
+            elif isinstance(step, Count) and step.totals is not None and _checks([step]):
+                yield math.inf  # A journal would tie its trips together.
             elif isinstance(step, Choice | Repeat | Count):
                 yield _least_trips(step) * sum(x for block in step.blocks for x in least(block))
             else:
@@ -118,7 +108,7 @@ def with_journal(steps: Sequence[Step], buffer: Buffer) -> tuple[tuple[Step, ...
             Store(journal.contents, entry, old, store.lanes, inside),
         )
         after = used + length * math.prod(sizes[1:])
-        full = Template(CHECK, None, {}, {"failed": scalars.negative(of(room) - after)}, {})
+        full = Check(scalars.negative(of(room) - after))
         return [
             full,
             replace(nest, stores=notes),
@@ -126,8 +116,11 @@ def with_journal(steps: Sequence[Step], buffer: Buffer) -> tuple[tuple[Step, ...
         ]
 
     def with_notes(step: Step) -> list[Step]:
-        stores = step.stores if isinstance(step, Nest) else ()
-        return [*(new for x in stores if x.buffer is buffer for new in noted(step, x)), step]  # type: ignore[arg-type]
+        if isinstance(step, Count) and buffer in step.writes:
+            return [replace(step, totals=None)]
+        if not isinstance(step, Nest):
+            return [step]
+        return [*(new for x in step.stores if x.buffer is buffer for new in noted(step, x)), step]
 
     start = assign(journal.length, (), scalars.literal(0, INT64))
     return (start, *each_step(steps, with_notes)), journal
@@ -153,28 +146,33 @@ def with_strides(steps: Sequence[Step], strides: Mapping[Buffer, Shape]) -> tupl
             terms, spans, lambda x: Load(spans[x.buffer], moved(x.buffer, x.offset), x.mask)
         )
 
+    def placed(store: Store) -> Store:
+        old = store.buffer
+        return (
+            replace(store, buffer=spans[old], offset=moved(old, store.offset))
+            if old in spans
+            else store
+        )
+
     def relocated(step: Step) -> list[Step]:
-        if isinstance(step, Nest):
-            stores = (
-                replace(x, buffer=spans[x.buffer], offset=moved(x.buffer, x.offset))
-                if x.buffer in spans
-                else x
-                for x in map_terms(step.stores, reloaded)
-            )
-            return [replace(step, stores=tuple(stores))]
-        if isinstance(step, Template):
-            step = replace(
-                step, operands=dict(zip(step.operands, reloaded([*step.operands.values()])))
-            )
+        if isinstance(step, Template) and (
+            spare := {x: Buffer(x.type) for x in step.writes if x in spans}
+        ):
             # A library fills a row-major array, which is then copied.
-            spare = {x: Buffer(x.type) for x in step.writes if x in spans}
             results = {
                 name: Load(spare.get(x.buffer, x.buffer), x.offset, x.mask)
                 for name, x in step.results.items()
             }
             copies = (assign(x, y.type.shape, read(y, y.type.shape)) for x, y in spare.items())
-            return [replace(step, results=results), *(new for x in copies for new in relocated(x))]
-        return [replace(step, stop=reloaded([step.stop])[0]) if isinstance(step, Count) else step]
+            return [new for x in (replace(step, results=results), *copies) for new in relocated(x)]
+        step = with_terms(step, reloaded)
+        if isinstance(step, Count) and any(x.buffer in spans for x in step.totals or ()):
+            return [replace(step, totals=None)]  # Its parts would take in the gaps too.
+        return [
+            replace(step, stores=tuple(map(placed, step.stores)))
+            if isinstance(step, Nest)
+            else step
+        ]
 
     return each_step(steps, relocated)
 

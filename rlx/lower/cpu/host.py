@@ -14,11 +14,10 @@ from rlx.lower.cpu.checks import assumption_failed
 from rlx.lower.nests import reductions
 from rlx.lower.nests.block import Block, assign, read
 from rlx.lower.nests.index import Index, Quotient, axis_variables, linear, of
-from rlx.lower.nests.plan import Nest, Template
+from rlx.lower.nests.plan import Check, Nest, Template
 from rlx.lower.nests.scalars import TRUE, Load, Negative
 from rlx.lower.nests.terms import Buffer, Term, walk
 
-HOST, CHECK = "host", "check"
 #: A product goes to BLAS if it has this many multiplications, and no side shorter than this.
 MIN_BLAS_PRODUCT, MIN_BLAS_SIDE = 1 << 26, 128
 
@@ -36,14 +35,14 @@ def lower_call(block: Block, node: Node) -> list[Term]:
     outputs = [block.allocate(x.type) for x in node.outputs]
     operands = {str(i): block.term(x) for i, x in enumerate(node.inputs)}
     results = {str(i): Load(x, of(0), TRUE) for i, x in enumerate(outputs)}
-    block.steps.append(Template(HOST, node, {}, operands, results, block.sources()))
+    block.steps.append(Template("host", node, {}, operands, results, block.sources()))
     return [read(x, x.type.shape) for x in outputs]
 
 
 def lower_print(block: Block, node: Node) -> list[Term]:
     if node.attrs["show"] is not assumption_failed:
         return lower_call(block, node)
-    block.steps.append(Template(CHECK, None, {}, {"failed": block.term(node.inputs[0])}, {}))
+    block.steps.append(Check(block.term(node.inputs[0]), node.source))
     return []
 
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from rlx.errors import Source
 from rlx.lower.nests.index import Variable
-from rlx.lower.nests.plan import Store
-from rlx.lower.nests.scalars import Load
-from rlx.lower.nests.terms import Buffer, Term, walk
+from rlx.lower.nests.plan import Store, buffers_in
+from rlx.lower.nests.terms import Buffer, Term
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +136,3 @@ def mentions(statements: Iterable[Statement]) -> Iterator[Buffer]:
 def written(statements: Iterable[Statement]) -> set[Buffer]:
     assigns = (x for x in every(statements) if isinstance(x, Assign))
     return {store.buffer for x in assigns for store in x.stores}
-
-
-def buffers_in(terms: Iterable[Term]) -> list[Buffer]:
-    return [x.buffer for x in walk(terms, lambda x: not x.buffers) if isinstance(x, Load)]

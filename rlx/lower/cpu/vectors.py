@@ -20,6 +20,7 @@ from rlx.lower.nests.plan import Store, move
 from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load, Negative
 from rlx.lower.nests.spaces import ceiling_divide, power_of_two
 from rlx.lower.nests.terms import Term, walk
+from rlx.lower.parallel.forms import parts
 
 #: No vector has more lanes. Any other width that a long loop gets divides this one.
 MAX_LANES = 64
@@ -84,17 +85,15 @@ def in_vectors(
 
 
 def _updates(stores: Sequence[Store]) -> list[Store]:
-    """`stores`, with those that combine spelled out as a load and a store."""
+    return [spelled_out(x) for x in stores if x.mask is not FALSE]
 
-    def spelled(store: Store) -> Store:
-        if not store.combine:
-            return store
-        old = scalars.load(store.buffer, store.offset, store.mask)
-        return replace(
-            store, value=scalars.accumulate(store.combine, old, store.value), combine=None
-        )
 
-    return [spelled(x) for x in stores if x.mask is not FALSE]
+def spelled_out(store: Store) -> Store:
+    """`store` as a load and a plain store, if it combines."""
+    if not store.combine:
+        return store
+    old = scalars.load(store.buffer, store.offset, store.mask)
+    return replace(store, value=scalars.accumulate(store.combine, old, store.value), combine=None)
 
 
 def _interior(
@@ -128,12 +127,9 @@ def _requirements(stores: Sequence[Store], variable: Variable) -> Iterator[tuple
     guards = [x.mask for x in terms if isinstance(x, Load) and not x.is_inside]
     others = [x.mask for x in (*stores, *terms) if isinstance(x, Store | Load)]
     others += [x.operands[0] for x in terms if isinstance(x, Apply) and x.name == "where"]
-    parts = [x for mask in guards for x in _parts(mask) if x is not TRUE]
-    for part in parts + [x for mask in others for x in _parts(mask) if variable in x.free]:
+    needed = [x for mask in guards for x in parts(mask, "bitwise_and") if x is not TRUE]
+    for part in needed + [
+        x for mask in others for x in parts(mask, "bitwise_and") if variable in x.free
+    ]:
         is_inverted = isinstance(part, Apply) and part.name == "invert"
         yield (part.operands[0], FALSE) if is_inverted else (part, TRUE)
-
-
-def _parts(mask: Term) -> list[Term]:
-    is_conjunction = isinstance(mask, Apply) and mask.name == "bitwise_and"
-    return [x for part in mask.operands for x in _parts(part)] if is_conjunction else [mask]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from rlx.errors import Source
 from rlx.ir import Constant, Graph, Node, Type, Value, ops
@@ -128,7 +129,11 @@ class Block:
     def add(self, nest: Nest, *origins: Value) -> None:
         """Append a nest that computes `origins`, or else the current node."""
         if nest.space.size:
-            self.steps.append(Nest(nest.space, nest.stores, self.sources(*origins)))
+            lines = self.sources(*origins)
+            stores = (
+                tuple(replace(x, source=lines[-1]) for x in nest.stores) if lines else nest.stores
+            )
+            self.steps.append(Nest(nest.space, stores, lines))
 
     def sources(self, *origins: Value) -> tuple[Source, ...]:
         """The user's lines behind `origins`, or behind the current node, since they were stored."""

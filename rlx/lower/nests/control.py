@@ -56,7 +56,7 @@ def branch(block: Block, node: Node, lower: Lower) -> list[Term]:
 
 
 def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
-    target, count = block.target, len(node.outputs)
+    target, count, source = block.target, len(node.outputs), node.source
     limit, go, *operands = node.inputs
     carries, captures = operands[:count], operands[count:]
     _settle(block, [limit, *captures])
@@ -91,10 +91,14 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
         whole = ((*steps, *copies(moves, target)),)
         private = frozenset().union(*(x.writes for x in whole[0])).difference(homes)
         block.steps.append(
-            Count(counter, end, whole, private) if counts else Repeat(flag, whole, trips)
+            Count(counter, end, whole, private, source)
+            if counts
+            else Repeat(flag, whole, trips, source)
         )
     elif trips is None:
-        block.steps.append(Repeat(flag, (_alternate(steps, turns, moves, flag, target),)))
+        block.steps.append(
+            Repeat(flag, (_alternate(steps, turns, moves, flag, target),), None, source)
+        )
     else:
         # The odd trips come first, so that the flag still marks the end of the rest.
         rounds, odd = divmod(trips, len(turns))
@@ -106,7 +110,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
         cycle = tuple(step for each in bodies[odd:] + bodies[:odd] for step in each)
         if aside and isinstance(steps[-1], Nest) and steps[-1].space.size == 1:
             cycle = tuple(fuse(cycle, target))
-        block.steps.append(Repeat(flag, (cycle,), rounds))
+        block.steps.append(Repeat(flag, (cycle,), rounds, source))
         homes = [turns[odd].get(home, home) for home in homes]
         block.owned.update(homes)
     return [read(home, x.shape) for home, x in zip(homes, node.outputs)]

@@ -37,6 +37,11 @@ def instructions_of(term: Term) -> float:
     return count * _DOUBLE_PRECISION_FACTOR if term.dtype == FLOAT64 else count
 
 
+def instructions(*terms: Term) -> float:
+    """Roughly how many it takes to compute `terms` once."""
+    return sum(map(_instructions, walk(terms)))
+
+
 def work(target: Target, *terms: Term) -> float:
     """Roughly how many instructions one element takes."""
     varying = frozenset().union(*(term.free for term in terms))
@@ -78,7 +83,7 @@ def size(term: Term) -> int:
 def is_worth_sharing(target: Target, term: Term, elements: int) -> bool:
     """Whether a value with several users is cheaper to store than to recompute for each."""
     if elements == 1:
-        return sum(map(instructions_of, walk([term]))) > target.max_scalar_work
+        return instructions(term) > target.max_scalar_work
     # A mask is as good as the numbers it selects among, which its users load anyway.
     stored = narrowest(term).dtype
     width = stored.itemsize if kind(stored) != "b" else 4

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from rlx.errors import Source
 from rlx.ir import Graph, Op, Type
 from rlx.ir.types import Shape
-from rlx.lower.nests.index import Index, Variable
+from rlx.lower.nests.index import Index, Variable, of
 from rlx.lower.nests.scalars import TRUE, Load, both
 from rlx.lower.nests.spaces import Space
 from rlx.lower.nests.substitute import replace_loads, substitute
@@ -33,6 +34,8 @@ class Store:
     combine: Op | None = None
     #: Whether several points may have one offset.
     repeats: bool = False
+    #: The user's line, for reports.
+    source: Source | None = field(default=None, compare=False)
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -118,6 +121,51 @@ class Repeat(_Compound):
     flag: Buffer
     blocks: tuple[tuple[Step, ...], ...]
     trips: int | None = None
+    source: Source | None = None
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A number or an array into which the trips of a loop only `combine` others."""
+
+    buffer: Buffer
+    combine: Op
+    #: Whether it is a Python int, which must not overflow.
+    is_checked: bool = False
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (self.buffer,)
+
+
+@dataclass(frozen=True)
+class Best:
+    """A number that a trip replaces by a lesser one, or else a greater, as `test` compares them."""
+
+    buffer: Buffer
+    test: str
+    is_least: bool
+    #: The numbers that are replaced along with it, such as its position.
+    followers: tuple[Buffer, ...]
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.buffer, *self.followers
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A number that any trip may set to one constant."""
+
+    buffer: Buffer
+    value: Term
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (self.buffer,)
+
+
+Total = Sum | Best | Mark
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +177,9 @@ class Count:
     blocks: tuple[tuple[Step, ...], ...]
     #: The scalars and arrays that each trip writes before it reads them, and nothing else uses.
     private: frozenset[Buffer]
+    source: Source | None = None
+    #: If the trips may run in any order: all that more than one of them writes. Otherwise None.
+    totals: tuple[Total, ...] | None = None
 
     @functools.cached_property
     def reads(self) -> frozenset[Buffer]:
@@ -137,6 +188,19 @@ class Count:
     @functools.cached_property
     def writes(self) -> frozenset[Buffer]:
         return frozenset([self.variable]).union(*(x.writes for x in self.blocks[0]))
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """Give up the call if `failed`, as something that it was compiled to assume is then false."""
+
+    failed: Term
+    source: Source | None = None
+    writes: frozenset[Buffer] = field(default=frozenset(), init=False)
+
+    @property
+    def reads(self) -> frozenset[Buffer]:
+        return self.failed.buffers
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,7 +245,7 @@ class Template:
         return frozenset(x.buffer for x in self.results.values())
 
 
-Step = Nest | Choice | Repeat | Count | Opaque | Template
+Step = Nest | Choice | Repeat | Count | Check | Opaque | Template
 
 
 @dataclass(frozen=True)
@@ -205,6 +269,67 @@ def flatten(steps: Iterable[Step]) -> Iterator[Step]:
                 yield from flatten(block)
 
 
+def each_step(
+    steps: Iterable[Step], function: Callable[[Step], Sequence[Step]]
+) -> tuple[Step, ...]:
+    """`steps`, with each one at any depth replaced by those that `function` gives."""
+
+    def inside(step: Step) -> Step:
+        if not isinstance(step, Choice | Repeat | Count):
+            return step
+        return replace(step, blocks=tuple(each_step(block, function) for block in step.blocks))
+
+    return tuple(new for step in steps for new in function(inside(step)))
+
+
+def own_terms(step: Step) -> list[Term]:
+    """The terms that a step computes itself, rather than through the steps inside it."""
+    match step:
+        case Nest():
+            return step.terms
+        case Template():
+            return [*step.operands.values(), *step.results.values()]
+        case Check():
+            return [step.failed]
+        case Count():
+            return [step.stop]
+        case Choice() | Repeat():
+            return [Load(step.flag, of(0), TRUE)]
+    return [Load(x, of(0), TRUE) for x in step.inputs + step.outputs]
+
+
+def own_buffers(step: Step) -> list[Buffer]:
+    """Likewise its buffers, in an order that is the same in every process."""
+    stored = [x.buffer for x in step.stores] if isinstance(step, Nest) else []
+    return buffers_in(own_terms(step)) + ([step.variable] if isinstance(step, Count) else stored)
+
+
+def buffers_in(terms: Iterable[Term]) -> list[Buffer]:
+    return [x.buffer for x in walk(terms, lambda x: not x.buffers) if isinstance(x, Load)]
+
+
+def uses(steps: Iterable[Step]) -> Counter[Buffer]:
+    """How often the steps mention each buffer, at any depth."""
+    return Counter(buffer for step in flatten(steps) for buffer in own_buffers(step))
+
+
+def with_terms(step: Step, function: Callable[[list[Term]], list]) -> Step:
+    """`step` with its own terms rewritten, but for a flag or a library's whole buffers."""
+    match step:
+        case Nest():
+            return replace(step, stores=tuple(map_terms(step.stores, function)))
+        case Template():
+            operands, results = (
+                dict(zip(x, function([*x.values()]))) for x in (step.operands, step.results)
+            )
+            return replace(step, operands=operands, results=results)
+        case Check():
+            return replace(step, failed=function([step.failed])[0])
+        case Count():
+            return replace(step, stop=function([step.stop])[0])
+    return step
+
+
 def rename(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> list[Step]:
     """`steps` over other buffers."""
 
@@ -214,23 +339,39 @@ def rename(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> list[Step]:
     def reload(terms: list[Term]) -> list:
         return replace_loads(terms, names, lambda x: Load(new(x.buffer), x.offset, x.mask))
 
+    def total(x: Total) -> Total:
+        x = replace(x, buffer=new(x.buffer))
+        return replace(x, followers=tuple(map(new, x.followers))) if isinstance(x, Best) else x
+
     def renamed(step: Step) -> Step:
         if touched(step).isdisjoint(names):
             return step
-        if isinstance(step, Opaque):
-            return Opaque(step.graph, tuple(map(new, step.inputs)), tuple(map(new, step.outputs)))
-        if isinstance(step, Template):
-            operands, results = (
-                dict(zip(x, reload([*x.values()]))) for x in (step.operands, step.results)
-            )
-            return replace(step, operands=operands, results=results)
-        if isinstance(step, Nest):
-            stores = [replace(x, buffer=new(x.buffer)) for x in map_terms(step.stores, reload)]
-            return replace(step, stores=tuple(stores))
-        blocks = tuple(tuple(map(renamed, block)) for block in step.blocks)
-        if isinstance(step, Count):
-            private = frozenset(map(new, step.private))
-            return Count(new(step.variable), reload([step.stop])[0], blocks, private)
-        return replace(step, flag=new(step.flag), blocks=blocks)
+        match step := with_terms(step, reload):
+            case Opaque():
+                return Opaque(
+                    step.graph, tuple(map(new, step.inputs)), tuple(map(new, step.outputs))
+                )
+            case Nest():
+                return replace(
+                    step, stores=tuple(replace(x, buffer=new(x.buffer)) for x in step.stores)
+                )
+            case Choice() | Repeat():
+                return replace(step, flag=new(step.flag), blocks=blocks(step))
+            case Count():
+                private, totals = (
+                    frozenset(map(new, step.private)),
+                    step.totals and tuple(map(total, step.totals)),
+                )
+                return replace(
+                    step,
+                    variable=new(step.variable),
+                    blocks=blocks(step),
+                    private=private,
+                    totals=totals,
+                )
+        return step
+
+    def blocks(step: Choice | Repeat | Count) -> tuple[tuple[Step, ...], ...]:
+        return tuple(tuple(map(renamed, block)) for block in step.blocks)
 
     return [renamed(step) for step in steps]

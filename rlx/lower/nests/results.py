@@ -27,9 +27,10 @@ def finish(
     """
     changed = {home: x for home, x in scalars.items() if x is not read(home, ())}
     # Going by way of new buffers reads every old scalar before any is replaced.
+    values = {block.term(x): [x] for x in block.graph.outputs if x.type.size == 1}
     staged = {home: block.copy(x, home.type._replace(shape=())) for home, x in changed.items()}
     for home, source in staged.items():
-        block.add(assign(home, (), read(source, ())))
+        block.add(assign(home, (), read(source, ())), *values.get(changed[home], ()))
     moves = {home: source for home, source in arrays.items() if home is not source}
     made = block.owned - block.given
     temporary = made - set(arrays.values())

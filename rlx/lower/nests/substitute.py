@@ -54,6 +54,13 @@ def replace_terms(roots: Sequence[Term], new: Mapping[Term, Term]) -> list[Any]:
     return _rewrite(roots, lambda term: False, rebuild)
 
 
+def rewrite_terms(
+    roots: Sequence[Term], unaffected: Callable[[Term], bool], replace: Callable[[Term], Term]
+) -> list[Any]:
+    """`roots` with `replace(term)` for each term that may be affected, innermost first."""
+    return _rewrite(roots, unaffected, lambda term, operands: replace(_rebuild(term, operands)))
+
+
 def _rewrite(
     roots: Sequence[Term],
     unaffected: Callable[[Term], bool],

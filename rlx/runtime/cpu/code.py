@@ -19,6 +19,7 @@ from rlx.lower.cpu.prepare import plan_for_cpu
 from rlx.lower.cpu.statements import Invoke
 from rlx.lower.nests.plan import touched
 from rlx.lower.nests.terms import Buffer
+from rlx.lower.parallel.marking import mark_loops
 from rlx.runtime.cpu import library, support
 from rlx.runtime.device import KernelReport, Report, TimeLog
 
@@ -30,6 +31,8 @@ class Variant(NamedTuple):
     strides: tuple[tuple[int, Shape], ...] = ()
     #: Whether large inputs may keep a journal of their writes, in place of being copied first.
     journals: bool = True
+    #: Whether loops may assume more than their checks demand: see `lower/parallel/ranges.py`.
+    guesses: bool = True
     log: TimeLog | None = None
 
 
@@ -40,7 +43,9 @@ class Source:
         self, graph: Graph, writes: Mapping[int, int], variant: Variant, processor: Processor
     ) -> None:
         self.variant, plan = variant, plan_for_cpu(graph, writes)
-        steps, risked = plan.steps, arguments.at_risk(plan.steps)
+        names = [x.name for x in graph.inputs]
+        steps, self.verdicts = mark_loops(plan.steps, names, guesses=variant.guesses)
+        risked = arguments.at_risk(steps)
         inputs = {x.place: x for step in steps for x in touched(step) if x.space == "input"}
         #: The positions of the inputs of which a call may write only a little.
         self.slight = {
@@ -119,6 +124,7 @@ class Code(Source):
             tuple(self.islands),
             program.tenancies,
             backend="native",
+            loops=tuple(self.verdicts),
         )
 
     def host_function(self, printed: list[int]) -> Callable[[int, list[Any]], None]:

@@ -101,15 +101,20 @@ class NativeExecutable(Executable):
             status, arrays = self._try(code, inputs, printed)
         no_error = self._no_error
         if status:
-            # A check has failed or a journal is full. The graph as it was given can tell which.
-            code, no_error = self._code(self.graph, variant), []
+            # An error, a wrong guess or a full journal. The graph as it was given can tell which.
+            code, no_error = (
+                self._code(self.graph, variant._replace(journals=False, guesses=False)),
+                [],
+            )
             saved = {i: inputs[i].copy() for i in lent}
             _, arrays = self._try(code, inputs, [printed[1], 0])
-            if arrays[code.results[-1]]:
+            if self.errors and arrays[code.results[-1]]:
                 for place, old in saved.items():
                     inputs[place][...] = old
-            elif journaled:
-                self._variant = self._variant._replace(journals=False)
+            else:
+                self._variant = self._variant._replace(
+                    journals=False, guesses=bool(journaled) and variant.guesses
+                )
                 self._usual = self._code(self._hopeful, self._variant)
         for place in self.written:
             if inputs[place] is not given[place]:

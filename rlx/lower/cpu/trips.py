@@ -1,0 +1,170 @@
+"""A parallel loop as tasks, each of which has a run of its trips and totals of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rlx.ir import ops
+from rlx.ir.types import BOOL, INT64
+from rlx.lower.cpu import loops
+from rlx.lower.cpu.loops import Setting, loop
+from rlx.lower.cpu.statements import Abandon, Share, Statement
+from rlx.lower.cpu.sweeps import MAX_PARTIALS, local, sweep, work_of
+from rlx.lower.nests import bounds, effort, scalars
+from rlx.lower.nests.index import Index, Variable, of
+from rlx.lower.nests.plan import (
+    Choice,
+    Count,
+    Mark,
+    Nest,
+    Repeat,
+    Step,
+    Store,
+    Sum,
+    Total,
+    rename,
+)
+from rlx.lower.nests.scalars import Reduce
+from rlx.lower.nests.terms import Buffer, Term, walk
+
+#: An instruction on one number takes as long as this many on the elements of vectors.
+SCALAR_COST = 4
+#: How long a loop or a ragged row is taken to be, if only a run can tell.
+USUAL_LENGTH = 32
+#: No loop lives to make this many trips.
+MAX_COUNTED_TRIPS = 1 << 60
+#: A task gets a copy of an array that it adds to only if it does this much work for each element.
+WORK_PER_COPIED_ELEMENT, MAX_COPIED_ELEMENTS = 64, 1 << 25
+#: Parts of a sum of Python ints that are smaller than this cannot overflow when they are added.
+MAX_CHECKED_PART = 1 << 48
+
+#: Gives the statements for the trips of a loop from a first one up to an end.
+Trips = Callable[[Count, Index, Index, Setting], list[Statement]]
+
+
+def trip_work(steps: Sequence[Step]) -> float:
+    """About how much work `steps` are."""
+
+    def of_one(step: Step) -> float:
+        if isinstance(step, Nest):
+            ragged = bounds.stops(step.stores)
+            points = step.space.size * math.prod(min(USUAL_LENGTH / x.size, 1) for x in ragged)
+            bodies = [
+                Store(x.buffer, of(0), y.body, x.lanes)
+                for x in step.stores
+                for y in walk([x.value])
+                if isinstance(y, Reduce)
+            ]
+            return (
+                work_of([*step.stores, *bodies]) * max(points, SCALAR_COST) + effort.flops(step) / 6
+            )
+        if isinstance(step, Count | Repeat):
+            return usual_trips(step) * (SCALAR_COST + trip_work(step.blocks[0]))
+        return max(map(trip_work, step.blocks)) if isinstance(step, Choice) else SCALAR_COST
+
+    return sum(map(of_one, steps))
+
+
+def usual_trips(loop: Count | Repeat) -> int:
+    if isinstance(loop, Repeat):
+        return loop.trips or USUAL_LENGTH
+    stop = scalars.as_index(loop.stop)
+    return max(stop.low, min(stop.high, USUAL_LENGTH), 1) if stop else USUAL_LENGTH
+
+
+def stop_of(loop: Count) -> Index:
+    stop = scalars.as_index(loop.stop)
+    return stop if stop and stop.low >= 0 else scalars.clamp(loop.stop, 0, MAX_COUNTED_TRIPS)
+
+
+def in_tasks(
+    parallel: Count, work: float, granule: int, trips: Trips, setting: Setting
+) -> list[Statement]:
+    """The loop spread over threads, if that may pay. A task has a multiple of `granule` trips."""
+    assert parallel.totals is not None
+    stop, most = stop_of(parallel), loops.MAX_TASKS
+    if copied := sum(x.buffer.length for x in parallel.totals if x.buffer.length > 1):
+        room = min(work * usual_trips(parallel) // WORK_PER_COPIED_ELEMENT, MAX_COPIED_ELEMENTS)
+        most = min(int(room // copied), MAX_PARTIALS)
+    least = math.ceil(loops.MIN_TASK_WORK / work / granule) * granule
+    if stop.high * work < loops.MIN_SHARED_WORK or most < 2 or stop.high <= least:
+        return []
+    size = bounds.extreme(
+        "maximum", [(stop + most * granule - 1) // (most * granule), of(least // granule)]
+    )
+    whole = scalars.apply(
+        "floor_divide",
+        INT64,
+        scalars.position((stop + granule - 1) // granule + size - 1),
+        scalars.position(size),
+    )
+    count, task = scalars.bounded(whole, 0, most), Variable("task", most)
+    units = scalars.bounded(
+        scalars.apply("multiply", INT64, scalars.position(of(task)), scalars.position(size)),
+        0,
+        stop.high // granule,
+    )
+    start, end = units * granule, bounds.extreme("minimum", [(units + size) * granule, stop])
+
+    inside = replace(setting.inside(task), threads=False)
+    own = {x: local(x.type.dtype, *x.type.shape) for x in (parallel.variable, *parallel.private)}
+    before, after, finish = [], [], []
+    for total in parallel.totals:
+        place = Variable("place", total.buffer.length)
+        at, lanes, offset = of(place), of(place).free, of(task) * place.size + of(place)
+        parts, starts, ends = {}, [], []
+        for x in total.buffers:
+            parts[x] = local(x.element, most * place.size)
+            own[x] = local(x.element, place.size)
+            starts.append(Store(own[x], at, first_value(total, x, at), lanes))
+            ends.append(Store(parts[x], offset, scalars.load(own[x], at), lanes))
+        before += sweep(starts, [place], inside)
+        after += sweep(ends, [place], inside)
+        found = {x: scalars.load(y, offset) for x, y in parts.items()}
+        checks, stores = combined(total, found, at)
+        finish += loop(task, of(0), count, checks + sweep(stores, [place], inside))
+    (renamed,) = rename([parallel], own)
+    assert isinstance(renamed, Count)
+    body = before + trips(renamed, start, end, inside) + after
+    return [Share(task, count, loops.is_much([stop], work), body), *finish]
+
+
+def first_value(total: Total, buffer: Buffer, at: Index) -> Term:
+    """What a part of a total starts from."""
+    if isinstance(total, Sum):
+        # Unlike zero, minus zero leaves any float that it is added to as it is.
+        is_float_sum = total.combine is ops.add and buffer.element.kind == "f"
+        return (
+            scalars.literal(-0.0, buffer.element)
+            if is_float_sum
+            else scalars.identity(total.combine, buffer.element)
+        )
+    return scalars.load(buffer, at)
+
+
+def combined(
+    total: Total, part: dict[Buffer, Term], at: Index
+) -> tuple[list[Statement], list[Store]]:
+    """Any checks, and the stores that bring the next `part` into a total."""
+    old = {x: scalars.load(x, at) for x in total.buffers}
+    mine, theirs = old[total.buffer], part[total.buffer]
+    checks: list[Statement] = []
+    if isinstance(total, Sum):
+        new = {total.buffer: scalars.apply(total.combine.name, mine.dtype, mine, theirs)}
+        if total.is_checked:
+            is_small = scalars.both(
+                scalars.is_between(theirs, -MAX_CHECKED_PART, MAX_CHECKED_PART),
+                scalars.is_between(mine, -1 << 62, 1 << 62),
+            )
+            checks.append(Abandon(scalars.apply("invert", BOOL, is_small)))
+    else:
+        if isinstance(total, Mark):
+            wins = scalars.apply("equal", BOOL, theirs, total.value)
+        else:
+            wins = scalars.apply(
+                total.test, BOOL, *((theirs, mine) if total.is_least else (mine, theirs))
+            )
+        new = {x: scalars.where(wins, part[x], old[x]) for x in old}
+    return checks, [Store(x, at, value, at.free) for x, value in new.items()]

@@ -1,0 +1,128 @@
+"""Whether one trip of a loop may write an element that another reads or writes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rlx.errors import Source
+from rlx.lower.nests.index import Index, linear
+from rlx.lower.nests.plan import Check, Count, Nest, flatten, own_terms
+from rlx.lower.nests.scalars import Apply, Load, Negative
+from rlx.lower.nests.terms import Buffer, Term, walk
+from rlx.lower.parallel.forms import Forms, parts
+
+#: A weight, and the least and the greatest number that it multiplies.
+Part = tuple[int, int, int]
+
+
+class Access(NamedTuple):
+    offset: Index
+    mask: Term
+    writes: bool
+    source: Source | None
+
+
+def accesses(loop: Count, buffer: Buffer) -> list[Access]:
+    found = []
+    for step in (x for x in flatten(loop.blocks[0]) if buffer in x.reads | x.writes):
+        uses = [(own_terms(step), step.source if isinstance(step, Check) else None)]
+        if isinstance(step, Nest):
+            uses = [(list(x.terms), x.source) for x in step.stores]
+            found += [
+                Access(x.offset, x.mask, True, x.source) for x in step.stores if x.buffer is buffer
+            ]
+        for terms, source in uses:
+            loads = (
+                x for x in walk(terms, lambda x: buffer not in x.buffers) if isinstance(x, Load)
+            )
+            found += [Access(x.offset, x.mask, False, source) for x in loads if x.buffer is buffer]
+    return found
+
+
+def collision(loop: Count, buffer: Buffer) -> tuple[Access, Access] | None:
+    """A write, and an access that may meet it on another trip. Reads are named before writes."""
+    forms = Forms(loop)
+    distinct = {x[:3]: x for x in reversed(accesses(loop, buffer))}
+    places = {x: _place(x, forms) for x in sorted(distinct.values(), key=lambda x: x.writes)}
+    for other, write in itertools.product(places, (x for x in places if x.writes)):
+        if _may_meet(places[write], places[other], forms):
+            return write, other
+    return None
+
+
+class _Place(NamedTuple):
+    """An offset: a multiple of the trip, what is the same on all trips, and the rest."""
+
+    slope: int
+    steady: Index
+    moving: list[Part]
+
+
+def _place(access: Access, forms: Forms) -> _Place:
+    form, moving = forms.of(access.offset), []
+    for sum_, (low, high) in _masked_ranges(access.mask, forms).items():
+        # A ragged row overhangs into the next one, but its mask keeps it from touching that.
+        atom, weight = next(iter(sum_.weights.items()))
+        times = form.weights.get(atom, 0) // weight
+        if times and all(form.weights.get(x) == times * w for x, w in sum_.weights.items()):
+            form -= sum_ * times
+            moving.append((times, low, high))
+    steady = [item for item in form.weights.items() if forms.is_steady(item[0])]
+    others = (item for item in form.weights.items() if item not in steady)
+    moving += [(w, x.low, x.high) for x, w in others if x is not forms.trip]
+    return _Place(form.weights.get(forms.trip, 0), linear([*steady, (form.offset, 1)]), moving)
+
+
+def _masked_ranges(mask: Term, forms: Forms) -> dict[Index, tuple[int, int]]:
+    """The ranges to which `mask` confines sums that vary within a trip."""
+    ranges: dict[Index, tuple[int, int]] = {}
+    for part in parts(mask, "bitwise_and"):
+        is_inverted = isinstance(part, Apply) and part.name == "invert"
+        test = part.operands[0] if is_inverted else part
+        if isinstance(test, Negative) and test.free:
+            form = forms.of(test.index)
+            sum_ = form - form.offset
+            low, high = ranges.get(sum_, (sum_.low, sum_.high))
+            if forms.trip not in sum_.weights:
+                ranges[sum_] = (
+                    (max(low, -form.offset), high)
+                    if is_inverted
+                    else (low, min(high, -form.offset - 1))
+                )
+    return ranges
+
+
+def _may_meet(a: _Place, b: _Place, forms: Forms) -> bool:
+    gap, last = a.steady - b.steady, forms.trip.high
+    rest = [*a.moving, *((-w, low, high) for w, low, high in b.moving)]
+    rest += [(w, x.low, x.high) for x, w in gap.weights.items()]
+    if a.slope != b.slope:
+        return _may_cancel([*rest, (a.slope, 0, last), (-b.slope, 0, last)], gap.offset)
+    return any(_may_cancel([*rest, (sign * a.slope, 1, last)], gap.offset) for sign in (1, -1))
+
+
+def _may_cancel(sum_: Sequence[Part], constant: int) -> bool:
+    """Whether the parts may add up to minus `constant`. False is a proof, and True is not."""
+    ordered = sorted((x for x in sum_ if x[0]), key=lambda x: -abs(x[0]))
+    low, high = _range(ordered, constant)
+    if not low <= 0 <= high:
+        return False
+    for cut in range(1, len(ordered) + 1):
+        # The coarse parts move in multiples of a period, which the fine ones must make up.
+        coarse, fine = ordered[:cut], ordered[cut:]
+        period = math.gcd(*(x[0] for x in coarse))
+        low, high = _range(fine, constant)
+        first, last = -(-low // period) * period, high // period * period
+        if first > last:
+            return False
+        if first == last and fine:
+            return _may_cancel(coarse, first) and _may_cancel(fine, constant - first)
+    return True
+
+
+def _range(sum_: Sequence[Part], constant: int) -> tuple[int, int]:
+    ends = [sorted((w * low, w * high)) for w, low, high in sum_]
+    return constant + sum(x[0] for x in ends), constant + sum(x[1] for x in ends)
