@@ -164,7 +164,7 @@ def with_strides(steps: Sequence[Step], strides: Mapping[Buffer, Shape]) -> tupl
                 for name, x in step.results.items()
             }
             copies = (assign(x, y.type.shape, read(y, y.type.shape)) for x, y in spare.items())
-            return [new for x in (replace(step, results=results), *copies) for new in relocated(x)]
+            return list(each_step([replace(step, results=results), *copies], relocated))
         step = with_terms(step, reloaded)
         if isinstance(step, Count) and any(x.buffer in spans for x in step.totals or ()):
             return [replace(step, totals=None)]  # Its parts would take in the gaps too.

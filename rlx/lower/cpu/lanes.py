@@ -252,7 +252,8 @@ class _Lanes:
     def _stores(
         self, stores: Sequence[Store], mask: Term, region: Counter[Buffer] | None
     ) -> list[Statement]:
-        together, afterwards = [], []
+        together: list[Store] = []
+        afterwards: list[Statement] = []
         stores = [self._as_change(x) if x.buffer in self.tables else x for x in stores]
         stores = [x if x.buffer in self.tables else spelled_out(x) for x in stores]
         for store in map_terms(stores, lambda terms: self.terms(terms, mask)):

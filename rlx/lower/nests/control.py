@@ -62,7 +62,8 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     _settle(block, [limit, *captures])
     homes = [_claim(block, node, 2 + i) or _new_carry(block, node, i) for i in range(len(carries))]
     end, zero = block.term(limit), scalars.literal(0, INT64)
-    counter = block.copy(zero, Type(INT64))
+    counts = target.has_counted_loops and ir.is_counted(node)
+    counter = block.allocate(Type(INT64)) if counts else block.copy(zero, Type(INT64))
     flag = block.copy(scalars.both(block.term(go), _is_before(zero, end)), Type(BOOL))
     graph = node.attrs["body"]
     # The first kernel of a trip sets the scalars aside, so the last can replace them as it runs.
@@ -80,13 +81,13 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     arrays, numbers = gather_results(body, results, homes)
     following = scalars.apply("add", INT64, trip, scalars.literal(1, INT64))
     ticks = {counter: following, flag: scalars.both(body.term(again), _is_before(following, end))}
-    counts = target.has_counted_loops and ir.is_counted(node)
     steps, moves = finish(body, arrays, numbers if counts else numbers | ticks)
     is_known = ir.is_counted(node) and bound and not bound.weights
     trips = max(bound.offset, 0) if bound and is_known else None
     turns = _turns(moves, body.owned - body.given, target)
     if counts and len(turns) > 1:  # Copies of the body take turns, so each must count itself.
         steps += [assign(x, (), ticks[x]) for x in (flag, counter)]
+        block.steps.append(assign(counter, (), zero))
     if len(turns) == 1:
         whole = ((*steps, *copies(moves, target)),)
         private = frozenset().union(*(x.writes for x in whole[0])).difference(homes)

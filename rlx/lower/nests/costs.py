@@ -39,7 +39,7 @@ def instructions_of(term: Term) -> float:
 
 def instructions(*terms: Term) -> float:
     """Roughly how many it takes to compute `terms` once."""
-    return sum(map(_instructions, walk(terms)))
+    return sum(map(instructions_of, walk(terms)))
 
 
 def work(target: Target, *terms: Term) -> float:

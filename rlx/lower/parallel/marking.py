@@ -28,7 +28,7 @@ def mark_loops(
     verdicts = []
 
     def marked(step: Step) -> list[Step]:
-        checks: list[Step] = []
+        checks: Sequence[Step] = []
         if isinstance(step, Repeat):
             why = (
                 "its trips take turns in two arrays"
@@ -37,8 +37,7 @@ def mark_loops(
             )
             verdicts.append(Verdict(step.source, False, why))
         if isinstance(step, Count):
-            *checks, step = with_checks_before(step) if guesses else [step]
-            assert isinstance(step, Count)
+            checks, step = with_checks_before(step) if guesses else ([], step)
             step, why = _judged(step, names, guesses)
             verdicts.append(Verdict(step.source, step.totals is not None, why))
         if isinstance(step, Choice | Repeat | Count):
@@ -54,10 +53,8 @@ def mark_loops(
 def _judged(loop: Count, names: Sequence[str], guesses: bool) -> tuple[Count, str]:
     for step in flatten(loop.blocks[0]):
         if isinstance(step, Template | Opaque):
-            return (
-                loop,
-                f"{_line(step.lines[-1] if step.lines else None)} prints or calls a library",
-            )
+            line = _line(step.lines[-1] if step.lines else None)
+            return loop, f"{line} prints or calls a library"
     written = dict.fromkeys(x for step in flatten(loop.blocks[0]) for x in _stored(step))
     shared = (x for x in written if x not in loop.private)
     collisions = {x: found for x in shared if (found := collision(loop, x))}
@@ -67,10 +64,8 @@ def _judged(loop: Count, names: Sequence[str], guesses: bool) -> tuple[Count, st
     # An array's collision says more than that of a number, which the compiler may have made up.
     for buffer, (write, other) in sorted(collisions.items(), key=lambda x: x[0].length == 1)[:1]:
         does = "write too" if other.writes else "read"
-        return (
-            loop,
-            f"{_line(write.source)} writes {_what(buffer, names)} that {_line(other.source)} may {does} on another trip",
-        )
+        writes = f"{_line(write.source)} writes {_what(buffer, names)}"
+        return loop, f"{writes} that {_line(other.source)} may {does} on another trip"
     why = "no trip touches what another writes" + ", but for totals" * bool(totals)
     return replace(loop, totals=tuple(totals)), why
 

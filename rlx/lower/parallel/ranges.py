@@ -24,10 +24,10 @@ from rlx.lower.parallel.forms import MAX_WEIGHT, Forms, all_terms, parts
 Ranges = dict[Index, tuple[int, int]]
 
 
-def with_checks_before(loop: Count) -> list[Step]:
+def with_checks_before(loop: Count) -> tuple[list[Check], Count]:
     """A check that fails unless the indices stay in range, and `loop` on the assumption."""
     if not (ranges := _assumed(loop, Forms(loop))):
-        return [loop]
+        return [], loop
     old = Forms(loop)
     last = min(
         old.trip.high, *((high - low) // abs(old.slope(x)) for x, (low, high) in ranges.items())
@@ -53,10 +53,8 @@ def with_checks_before(loop: Count) -> list[Step]:
         return [] if isinstance(step, Check) and step.failed is FALSE else [step]
 
     body = each_step(loop.blocks[0], inside)
-    return [
-        *([] if failed is FALSE else [Check(failed)]),
-        replace(loop, stop=scalars.position(stop), blocks=(body,)),
-    ]
+    checks = [] if failed is FALSE else [Check(failed)]
+    return checks, replace(loop, stop=scalars.position(stop), blocks=(body,))
 
 
 def _is_between(x: Index, low: int, high: int) -> Term:
