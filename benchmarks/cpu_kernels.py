@@ -137,6 +137,16 @@ def forward_substitution(lower, b):
     return x
 
 
+@kernel(uniform((600, 400)))
+def covariance(data):
+    centred = data - data.sum(axis=0) / data.shape[0]
+    size = data.shape[1]
+    result = np.zeros((size, size))
+    for i in range(size):
+        result[i:, i] = result[i, i:] = centred[:, i] @ centred[:, i:] / (data.shape[0] - 1)
+    return result
+
+
 # Stencils
 
 
@@ -186,7 +196,35 @@ def gauss_seidel(u):
     return u
 
 
+@kernel(uniform((60, 64, 80), (60, 64, 80)))
+def vertical_sweep(field, wind):
+    """A tridiagonal solve in every column of a grid, as weather models have."""
+    ratio, partial = np.zeros_like(field), np.zeros_like(field)
+    partial[:, :, 0] = field[:, :, 0]
+    for k in range(1, field.shape[2]):
+        below = -0.25 * (wind[:, :, k] + wind[:, :, k - 1])
+        divisor = 1 / (3 - below - ratio[:, :, k - 1] * below)
+        ratio[:, :, k] = 0.25 * wind[:, :, k] * divisor
+        partial[:, :, k] = (field[:, :, k] - partial[:, :, k - 1] * below) * divisor
+    for k in range(field.shape[2] - 2, -1, -1):
+        partial[:, :, k] -= ratio[:, :, k] * partial[:, :, k + 1]
+    return partial
+
+
 # Dynamic programming
+
+
+@kernel(lambda rng: [rng.integers(0, 4, 130)])
+def rna_folding(bases):
+    n = bases.size
+    pairs = np.zeros((n, n), np.int64)
+    for i in range(n - 1, -1, -1):
+        for j in range(i + 1, n):
+            best = pairs[i + 1, j - 1] + (j - i > 1 and bases[i] + bases[j] == 3)
+            for k in range(i, j):
+                best = max(best, pairs[i, k] + pairs[k + 1, j])
+            pairs[i, j] = best
+    return pairs
 
 
 @kernel(lambda rng: [rng.integers(0, 4, 350), rng.integers(0, 4, 300)])
@@ -226,6 +264,20 @@ def _(distance):
 
 
 # Irregular work
+
+
+@kernel(lambda rng: [rng.integers(0, 256, 40_000, np.uint8)])
+def checksum(data):
+    crc = 0xFFFF
+    for byte in data:
+        bits = int(byte)
+        for _ in range(8):
+            if (crc ^ bits) & 1:
+                crc = (crc >> 1) ^ 0x8408
+            else:
+                crc >>= 1
+            bits >>= 1
+    return np.int64(~crc & 0xFFFF)
 
 
 def sparse_matrix(rows):

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 #: The most programs that one process runs, as compilers keep memory for each.
 BATCH = 400
-KINDS = ("programs", "containers", "calls", "transforms", "routes")
-SETTINGS = ("device", "limit", "show", "shrink", "scale", "kind")
+KINDS = ("programs", "containers", "calls", "transforms", "routes", "trips")
+SETTINGS = ("device", "limit", "show", "shrink", "scale", "kind", "stress")
 
 
 def run_batch(seeds, options, report):
@@ -48,6 +48,9 @@ def main():
     parser.add_argument("--limit", type=int, default=90, help="CPU seconds that count as a hang")
     parser.add_argument("--show", default="WRONG", help="print the cases whose verdict has this")
     parser.add_argument("--shrink", action="store_true", help="cut those down first")
+    parser.add_argument(
+        "--stress", action="store_true", help="on the CPU: threads at any size, and guard pages"
+    )
     parser.add_argument("--log", default=os.devnull, help="a file that gets each seed's verdict")
     options = parser.parse_args()
     verdicts = []

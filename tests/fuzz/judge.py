@@ -181,5 +181,5 @@ def _compiles(case):
     except SyntaxError:
         return False
     return case.body.count("while ") == len(
-        re.findall(r"while (fuel\d+) < 6.*\s+\1 \+=", case.body)
+        re.findall(r"while (fuel\d+) < .*\s+\1 \+=", case.body)
     )

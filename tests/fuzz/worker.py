@@ -9,7 +9,8 @@ from random import Random
 
 import pytest
 from arena_check import check_every_schedule
-from fuzz import containers, judge, routes, signatures, transformed
+from fuzz import containers, judge, routes, signatures, transformed, trips
+from lower.cpu.stress import guard_every_array, shrink_thresholds
 from oracle import verify_every_graph
 
 #: A program that is blocked uses no CPU, so it is given this many times its limit by the clock.
@@ -21,6 +22,7 @@ KINDS = {
     "calls": (lambda random, scale: signatures.generate(random), None),
     "transforms": (transformed.generate, transformed.compare),
     "routes": (routes.generate, routes.compare),
+    "trips": (trips.generate, None),
 }
 
 
@@ -42,12 +44,15 @@ def judged(seed, device, limit, show, shrink, scale, kind):
     return found, f"# {case._replace(body=...)}\n{case.body}{story.strip():.400}"
 
 
-def main(start, stop, **options):
+def main(start, stop, stress, **options):
     faulthandler.enable()
     for timer in (signal.SIGPROF, signal.SIGALRM):
         faulthandler.register(timer, all_threads=False, chain=True)
     verify_every_graph()
     check_every_schedule(pytest.MonkeyPatch())
+    if stress:
+        shrink_thresholds(pytest.MonkeyPatch())
+        guard_every_array(pytest.MonkeyPatch())
     verdicts = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # LAPACK prints its complaints.
     for seed in range(start, stop):
