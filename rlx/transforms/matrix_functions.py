@@ -147,19 +147,17 @@ def _golub_pereyra(da: Value, inverse: Value, a: Value) -> Value:
     return outer + (adjoint(inner) - inverse @ a @ adjoint(inner) - inner - outer @ a) @ inverse
 
 
-def as_solution(value: Value, a: Value, b: Value, packed: Value, rows: Value) -> Value:
-    """`value`, which solves `a @ x = b` by the factors of `a`.
+def solution(a: Value, b: Value, packed: Value, rows: Value) -> Value:
+    """The `x` for which `a @ x = b`, from the factors of `a`.
 
     Its derivative is one more solve with them, where theirs would cost several more factorisations.
     """
-    operands = [ops.stop_gradient(value), a, b, packed, rows]
-    types = types_of(operands)
+    types = types_of([a, b, packed, rows])
 
-    def rule(*inputs: Value) -> list[Value]:
-        *given, _, da, db, _ = inputs
-        x = as_solution(*given)
-        return [x, solve_factored(given[3], given[4], db - da @ x)]
+    def rule(a: Value, b: Value, packed: Value, rows: Value, *tangents: Value) -> list[Value]:
+        (da, db, _), x = tangents, solution(a, b, packed, rows)
+        return [x, solve_factored(packed, rows, db - da @ x)]
 
-    body = ir.build(lambda value, *_: [value], types)
-    built = functools.cache(lambda: ir.build(rule, [*types, *types[:4]]))
-    return custom_jvp(body, built, operands)[0]
+    body = ir.build(lambda _, b, packed, rows: [solve_factored(packed, rows, b)], types)
+    built = functools.cache(lambda: ir.build(rule, [*types, *types[:3]]))
+    return custom_jvp(body, built, [a, b, packed, rows])[0]

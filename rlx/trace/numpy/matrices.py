@@ -20,7 +20,7 @@ from rlx.trace.core.state import current
 from rlx.trace.numpy.products import conjugate, swap
 from rlx.trace.numpy.registry import Array
 from rlx.trace.numpy.sorting import reordered
-from rlx.transforms.matrix_functions import as_determinant, as_pseudo_inverse, as_solution
+from rlx.transforms.matrix_functions import as_determinant, as_pseudo_inverse, solution
 
 
 def stacked(a: Tracer, error: type[Exception] = LinAlgError) -> Tracer:
@@ -122,17 +122,14 @@ def solve_factored(packed: Tracer, rows: Tracer, b: Tracer) -> Tracer:
 def solve(a: Tracer, b: Tracer) -> Tracer:
     packed, _ = lu(a)
     usable = _harmless(a, diagonal(packed) != 0) if current().catching else a
-    factors = lu(usable)
-    x, b = solve_factored(*factors, b), _fitted(b, packed)
+    (factors, rows), b = lu(usable), _fitted(b, packed)
     check_pivots(packed)
-    matrices, orders = (*x.dims[:-2], *a.dims[-2:]), (*x.dims[:-2], a.dims[-1])
-    operands = (
-        axes.fit(_padded(usable), usable.dims, matrices),
-        operations.masked(b, 0),
-        axes.fit(factors[0].value, usable.dims, matrices),
-        axes.fit(factors[1].value, usable.dims[:-1], orders),
+    dims = (*b.dims[:-2], *a.dims[-2:])
+    whole, factored = (
+        _padded(new_array(axes.fit(x.value, x.dims, dims), dims)) for x in (usable, factors)
     )
-    return new_array(as_solution(x.value, *operands), x.dims)
+    order = axes.fit(rows.value, rows.dims, dims[:-1])
+    return new_array(solution(whole, operations.masked(b, 0), factored, order), b.dims)
 
 
 def _signed_pivots(a: Tracer) -> tuple[Tracer, Tracer]:
