@@ -180,6 +180,4 @@ def _compiles(case):
             compile(case.source, "", "exec")
     except SyntaxError:
         return False
-    return case.body.count("while ") == len(
-        re.findall(r"while (fuel\d+) < .*\s+\1 \+=", case.body)
-    )
+    return case.body.count("while ") == len(re.findall(r"while (fuel\d+) < .*\s+\1 \+=", case.body))

@@ -38,9 +38,10 @@ PARTS = {
     "bin": "p[i] % 7; i % 7; j; 3; k",
     "inner": "5; 3; p[i] % 6; i % 5; k; max(0, i - 37) % 3, 4; 4, -1, -2",
 }
-PLAIN = """out[<i>] = <x>; out[<i>] = <x>; out[<i>] += <x>; a[<i>] = <x>; s = <x>; s += <x>; t = <x>;
-    grid[<i>, <j>] = <x>; m[<i>, <j>] -= <x>; grid[<i>] = m[<i>] + <x>; grid[<i>, :j] += <x>;
-    m[<i>, j:] = grid[<i>, j:]; grid[i, : i % 5] = <x>; s, t = t, s; grid[:, <j>] += 0.25;
+PLAIN = """out[<i>] = <x>; out[<i>] = <x>; out[<i>] += <x>; a[<i>] = <x>; s = <x>; s += <x>;
+    t = <x>; grid[<i>, <j>] = <x>; m[<i>, <j>] -= <x>; grid[<i>] = m[<i>] + <x>;
+    grid[<i>, :j] += <x>; m[<i>, j:] = grid[<i>, j:]; grid[i, : i % 5] = <x>;
+    s, t = t, s; grid[:, <j>] += 0.25;
     total += <x>; total += <x>; total -= <x>; count += 1; count += int(p[i]); seen = True;
     product *= -1.0 if <test> else 1.0; best = min(best, <x>); table[<bin>] += <x>;
     counts[<bin>] += 1; table[:5] += m[i]; table[<bin>] = max(table[3], <x>)"""
@@ -52,7 +53,7 @@ BLOCKS = """if <test>:|<block>; if <test>:|<block>|else:|<block>; for j in range
     for j in range(<inner>):|    if <test>:|        continue|<block>;
     fuel = 0|while fuel < p[i] % 4 and <test>:|    fuel += 1|<block>;
     s = <x>|if s <order> best:|    best, where = s, i;
-    scratch = np.zeros(5)|for j in range(5):|    scratch[j] = <x>|s = scratch[<j>] + scratch.sum()"""
+    own = np.zeros(5)|for j in range(5):|    own[j] = <x>|s = own[<j>] + own.sum()"""
 EXITS = "if b[i] > 1.5 and <test>:|    raise ValueError(i); if <test> and i > 30:|    break"
 
 
