@@ -68,6 +68,28 @@ def _memory_order(x: Term, shape: Shape) -> list[int]:
     return sorted(range(len(shape)), key=lambda axis: axis == last)
 
 
+def _reads_first(graph: Graph) -> list[Node]:
+    """The nodes, with any read of part of an array before the first write that replaces the array.
+
+    A view is only read when it is used, so the read may come after the write, which would then have
+    to work on a copy.
+    """
+    times: dict[Node | None, float] = {None: -1}
+    written: dict[Value, float] = {}
+    for time, node in enumerate(graph.nodes):
+        times[node] = time
+        if node.op in (ops.window, ops.gather) and (x := node.inputs[0]) in written:
+            ready = max(times.get(y.node, -1) for y in node.inputs)
+            if ready < written[x] and node.outputs[0].type.size < x.type.size:
+                times[node] = max(ready, written[x] - 0.5)
+        elif node.op in (ops.update, ops.scatter, ops.if_, ops.while_):
+            results = {x.type for x in node.outputs}
+            for x in node.inputs if node.subgraphs else node.inputs[:1]:
+                if x.type in results:
+                    written.setdefault(x, time)
+    return sorted(graph.nodes, key=times.__getitem__)
+
+
 class Block:
     """Values stay expressions, over the axis variables of their shape, until they must be stored.
 
@@ -95,8 +117,9 @@ class Block:
         #: The node being lowered, and its number.
         self.node: Node | None = None
         self.now = 0
+        self.nodes = _reads_first(graph)
         self.last_use: dict[Value, float] = {
-            x: time for time, node in enumerate(graph.nodes) for x in node.inputs
+            x: time for time, node in enumerate(self.nodes) for x in node.inputs
         }
         self.last_use.update(dict.fromkeys(graph.outputs, math.inf))
         self.users = Counter(x for node in graph.nodes for x in set(node.inputs))

@@ -62,7 +62,7 @@ def lower(graph: Graph, replaced: Mapping[int, int], target: Target) -> Plan:
 
 def _lower_nodes(block: Block, lower_block: control.Lower) -> None:
     products = _product_operands(block.graph, block.target)
-    for now, node in enumerate(block.graph.nodes):
+    for now, node in enumerate(block.nodes):
         block.now, block.node, before = now, node, len(block.steps)
         for x, term in zip(node.outputs, _lower_node(block, node, lower_block), strict=True):
             block.terms[x] = term

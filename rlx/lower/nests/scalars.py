@@ -217,6 +217,8 @@ def _fold_selection(name: str, *operands: Term) -> Term | None:
             return a if b is neutral or a is decisive or a is b else None
         case "invert", (x,) if x in (TRUE, FALSE):
             return FALSE if x is TRUE else TRUE
+        case "invert", (Apply(name="invert", operands=(x,)),):
+            return x
         case (("real" | "imag"), (z,)):
             return z.operands[name == "imag"]
         case "stop_gradient", (x,):

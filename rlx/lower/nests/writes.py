@@ -13,7 +13,7 @@ from rlx.lower.nests.bounds import stops
 from rlx.lower.nests.index import Index, axes, axis_variables, of
 from rlx.lower.nests.merge import racing_loads
 from rlx.lower.nests.plan import Nest, Store, map_terms
-from rlx.lower.nests.scalars import TRUE, Apply, Load
+from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load
 from rlx.lower.nests.spaces import Elements
 from rlx.lower.nests.substitute import replace_terms
 from rlx.lower.nests.terms import Term
@@ -99,12 +99,17 @@ def update(
     return scalars.where(inside, at(term, new.shape, position, inside), block.term(x))
 
 
-def _changes(value: Term, old: Load) -> tuple[Term, Term]:
+def _changes(value: Term, old: Term) -> tuple[Term, Term]:
     """The value to store and where to store it, without the points that keep what they have."""
-    if isinstance(value, Apply) and value.name == "where":
-        condition, changed, kept = value.operands
-        if kept is old:
+    is_mask = old.dtype == BOOL
+    match value:
+        case Apply(name="where", operands=(condition, changed, kept)) if kept is old:
             return changed, condition
+        # The passes spell a choice between booleans as logic.
+        case Apply(name="bitwise_or", operands=(condition, kept)) if kept is old and is_mask:
+            return TRUE, condition
+        case Apply(name="bitwise_and", operands=(condition, kept)) if kept is old and is_mask:
+            return FALSE, scalars.apply("invert", BOOL, condition)
     return value, TRUE
 
 
@@ -123,8 +128,9 @@ def scatter(
         if not unique:
             nest = assign(place.buffer, new.shape, value, offset, inside)
             return replace(nest, stores=(replace(*nest.stores, combine=combine, repeats=True),))
-        value = combined(scalars.load(place.buffer, offset), value)
-        return assign(place.buffer, new.shape, value, offset, inside)
+        old = scalars.load(place.buffer, offset)
+        value, wanted = _changes(combined(old, value), scalars.or_zero(inside, old))
+        return assign(place.buffer, new.shape, value, offset, scalars.both(inside, wanted))
 
     place = block.claim(x)
     if not place:

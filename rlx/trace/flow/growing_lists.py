@@ -172,6 +172,13 @@ class GrowingList:
                 "Loop over a `range` with a `break`, or fill in an array.",
             )
 
+    def prepend(self, item: Any) -> None:
+        """The rows form a ring, so this moves no other item. There must be no fixed items."""
+        self.append(item)  # This makes room.
+        stacks = [new_array(stack.value) for stack in self.tail.stacks]
+        self._restack(self.row_count(), stacks, _row_of(self.tail, self.capacity - 1))
+        self.write(0, item)
+
     def write(self, position: Start, item: Any) -> None:
         """Put `item` at a position in the tail. Nothing may have been read from that row."""
         self.format.write(self.tail.stacks, _row_of(self.tail, position), item)

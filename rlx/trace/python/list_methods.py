@@ -128,6 +128,8 @@ def insert(items: ListOrDeque, key: Any, item: Any) -> None:
     with _absorbed(items) as (growing, positions):
         last = ir.index(growing.length())
         position = ops.minimum(ops.maximum(_position(growing, key), 0), last)
+        if type(key) is int and key == 0:
+            return growing.prepend(item)
         growing.append(item)
         earlier = positions - ir.astype(positions > position, INT64)
         growing.rearrange(ops.where(ops.equal(positions, position), last, earlier))
