@@ -187,6 +187,13 @@ def power(x: Number, y: Number) -> Number:
     return from_library("pow", ~((abs(x) < math.inf) & (abs(y) < math.inf)), signed, x, y)
 
 
+def cbrt(x: Number) -> Number:
+    """One step of Newton's method mends the error that `exp` magnifies."""
+    guess = _copysign(exp(log(abs(x)) * (1 / 3)), x)
+    root = fma(x / (guess * guess) - guess, 1 / 3, guess)
+    return where(x.differs(0) & (abs(x) < math.inf), root, x)
+
+
 def arcsinh(x: Number) -> Number:
     usual = log1p(abs(x) + x * x / (1 + apply("sqrt", fma(x, x, 1))))
     return from_library("asinh", abs(x) > 1e18, _copysign(usual, x), x)
@@ -263,18 +270,25 @@ def hypot(x: Number, y: Number) -> Number:
     )
 
 
+def fmod(x: Number, y: Number) -> Number:
+    """A fused product leaves the exact remainder, but the quotient may have been rounded up."""
+    a, b = abs(x), abs(y)
+    count = apply("floor", a / b)
+    rest = fma(-count, b, a)
+    rest = where(rest < 0, fma(1 - count, b, a), rest)
+    is_usual = (count < 2.0 ** np.finfo(x.dtype).nmant) & (b < math.inf)
+    return from_library("fmod", ~is_usual, _copysign(rest, x), x, y)
+
+
 def _always_from_library(name: str, *operands: Number) -> Number:
     return from_library(name, None, operands[0], *operands)
 
 
 FUNCTIONS: dict[str, Callable[..., Number]] = {
     **{x.__name__: x for x in (exp, expm1, tanh, sinh, cosh, log, log1p, power)},
-    **{x.__name__: x for x in (arcsinh, arccosh, arctanh, arctan2, hypot)},
+    **{x.__name__: x for x in (cbrt, arcsinh, arccosh, arctanh, arctan2, hypot, fmod)},
     **{name: functools.partial(_circular, name) for name in ("sin", "cos", "tan")},
-    **{
-        x: functools.partial(_always_from_library, x)
-        for x in ("cbrt", "erf", "erfc", "lgamma", "fmod")
-    },
+    **{x: functools.partial(_always_from_library, x) for x in ("erf", "erfc", "lgamma")},
     "log2": functools.partial(_log_in_base, _LOG_2),
     "log10": functools.partial(_log_in_base, _LOG_10),
     "arctan": lambda x: _angle(x, x.like(1)),

@@ -278,9 +278,8 @@ class Writer:
                 min(step, 0) * (width - 1),
                 stored_name(load.dtype, abs(step) * (width - 1) + 1),
             )
-            value = self.let(
-                f"load {span}, ptr {self._address(buffer, found[0] + lowest)}, align 1"
-            )
+            address = self._address(buffer, found[0] + lowest)
+            value = self.let(f"load {span}, ptr {address}, align 1")
             if step != 1:
                 value = self._shuffle(value, span, [step * lane - lowest for lane in range(width)])
         elif mask is not TRUE and step != 1:
@@ -299,12 +298,15 @@ class Writer:
     ) -> tuple[tuple[str, str], str]:
         """The intrinsics that load and store at `offset`, and their operands for where to."""
         found, lanes = self._in_step(offset), f"<{width} x i1> {self._lanes(mask, width)}"
-        if found and found[1] == 1:
-            return ("load", "store"), f"ptr align 1 {self._address(buffer, found[0])}, {lanes}"
-        return (
-            "gather",
-            "scatter",
-        ), f"<{width} x ptr> align 1 {self._address(buffer, offset, width)}, {lanes}"
+        if not (found and found[1] == 1):
+            addresses = f"<{width} x ptr> align 1 {self._address(buffer, offset, width)}"
+            return ("gather", "scatter"), f"{addresses}, {lanes}"
+        address = self._address(buffer, found[0])
+        if offset.low < -width or offset.high > buffer.length + width:
+            # A processor takes very long over unmapped memory, even if every lane is masked.
+            is_used = self.let(f"call i1 @llvm.vector.reduce.or({lanes})")
+            address = self.let(f"select i1 {is_used}, ptr {address}, ptr {self.pointers[buffer]}")
+        return ("load", "store"), f"ptr align 1 {address}, {lanes}"
 
     def assign(self, stores: Sequence[Store], lane: Variable | None) -> None:
         self._forget(lane)
@@ -316,14 +318,50 @@ class Writer:
                 *(x for x in loads if x.buffer in {y.buffer for y in stores}),
             ):
                 self._value(term)
-        for store in stores:
-            self._store(store)
+        left = list(stores)
+        while left:
+            if group := self._interleaved(left):
+                self._store_interleaved(group)
+            else:
+                self._store(*(group := left[:1]))
+            left = [x for x in left if not any(x is y for y in group)]
+
+    def _interleaved(self, stores: Sequence[Store]) -> list[Store]:
+        """The first of `stores` and those that fill the gaps between its lanes, if any do."""
+        first = stores[0]
+        found = self._in_step(first.offset) if self._width(first.offset) > 1 else None
+        if not found or not 1 < found[1] <= MAX_SHUFFLED_STRIDE:
+            return []
+        places = {x.offset: x for x in stores if x.buffer is first.buffer and x.mask is TRUE}
+        group = [places[x] for i in range(found[1]) if (x := first.offset + i) in places]
+        return group if len(group) == found[1] and group[0] is first else []
+
+    def _store_interleaved(self, group: Sequence[Store]) -> None:
+        assert self._lane
+        buffer, width, count = group[0].buffer, self._lane.size, len(group)
+        type, whole = (stored_name(buffer.element, x) for x in (width, width * count))
+        joined = "poison"
+        for i, store in enumerate(group):
+            wide = self._shuffle(self._stored(store, width), type, [*range(width)] * count)
+            picks = (j + (j // width == i) * width * count for j in range(width * count))
+            places = f"<{width * count} x i32> {_numbers('i32', picks)}"
+            joined = self.let(f"shufflevector {whole} {joined}, {whole} {wide}, {places}")
+        value = self._shuffle(
+            joined, whole, [i * width + j for j in range(width) for i in range(count)]
+        )
+        address = self._address(buffer, group[0].offset - of(self._lane) * count)
+        self.line(f"store {whole} {value}, ptr {address}, align 1")
+
+    def _stored(self, store: Store, width: int) -> str:
+        """The value of `store` as memory holds it."""
+        value = self._lanes(store.value, width)
+        if store.buffer.element != BOOL:
+            return value
+        return self.let(f"zext {type_name(BOOL, width)} {value} to {stored_name(BOOL, width)}")
 
     def _store(self, store: Store) -> None:
-        width, dtype = self._width(*store.terms), store.buffer.element
-        type, value = stored_name(dtype, width), self._lanes(store.value, width)
-        if dtype == BOOL:
-            value = self.let(f"zext {type_name(BOOL, width)} {value} to {type}")
+        width = self._width(*store.terms)
+        type, value = stored_name(store.buffer.element, width), self._stored(store, width)
         found = self._in_step(store.offset) if width > 1 else (store.offset, 1)
         if found and found[1] == 1 and self._width(store.mask) == 1:
             text = f"store {type} {value}, ptr {self._address(store.buffer, found[0])}, align 1"

@@ -102,3 +102,17 @@ def joined(
     # The last of a run has the weight of one step, so it can do the counting for all.
     places = {x: of(whole if x is run[-1] else 0) for run, whole in zip(runs, new) for x in run}
     return move(stores, places), new
+
+
+def without_short_axis(
+    stores: Sequence[Store], variables: Sequence[Variable], kept: Collection[Variable]
+) -> Swept:
+    """Spell out an axis such as that of x, y and z, so that one pass stores whole points."""
+    for short in (x for x in variables[:-1] if x.size <= MAX_SHUFFLED_STRIDE and x not in kept):
+        steps = [[x.offset.weights.get(y) for y in (variables[-1], short)] for x in stores]
+        is_plain = all(short in x.offset.weights and not (x.combine or x.repeats) for x in stores)
+        is_small = short.size * len(walk(terms_of(stores))) <= costs.MAX_TERMS
+        if is_plain and is_small and [short.size, 1] in steps:
+            spelled = [x for i in range(short.size) for x in move(stores, {short: of(i)})]
+            return spelled, [x for x in variables if x is not short]
+    return list(stores), list(variables)

@@ -19,7 +19,7 @@ from rlx.lower.nests import bounds, costs, scalars
 from rlx.lower.nests.index import Index, Quotient, Remainder, Variable, of, stride, unravel
 from rlx.lower.nests.plan import Store, map_terms, move
 from rlx.lower.nests.scalars import Dot, Load
-from rlx.lower.nests.spaces import Tiles, ceiling_divide
+from rlx.lower.nests.spaces import Tiles, ceiling_divide, power_of_two
 from rlx.lower.nests.substitute import replace_terms, substitute
 from rlx.lower.nests.terms import Term, walk
 
@@ -73,7 +73,7 @@ def product_loops(space: Tiles, stores: Sequence[Store], setting: Setting) -> li
     (tall, row), (wide, column) = min(
         (both, both[::-1]), key=lambda x: _waste(x, depth, stores, lanes)
     )
-    lanes = min(lanes, column.size)
+    lanes = min(lanes, power_of_two(column.size))  # LLVM keeps no other width in registers.
     height = min(min(TILE_ROWS, key=lambda x: -row.size % x), row.size)
     terms = [tall, wide, *axes.terms_of(stores)]
     work = space.batches / PRODUCTS_PER_INSTRUCTION
@@ -182,7 +182,12 @@ def _waste(
     (_, row), (wide, column) = operands
     gathered = depth.size * sum(abs(stride(x.offset, column)) > 1 for x in costs.loads(wide))
     scattered = row.size * sum(abs(stride(x.offset, column)) > 1 for x in stores)
-    idle = row.size * depth.size * (-column.size % lanes) / PRODUCTS_PER_INSTRUCTION
+    idle = (
+        row.size
+        * depth.size
+        * (-column.size % min(lanes, power_of_two(column.size)))
+        / PRODUCTS_PER_INSTRUCTION
+    )
     moved = gathered * ceiling_divide(row.size, BLOCK_ROWS) + scattered
     return idle + axes.GATHER_COST * column.size * moved
 

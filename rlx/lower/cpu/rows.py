@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 from rlx.ir import ops
 from rlx.ir.types import FLOAT32, FLOAT64
@@ -16,9 +16,9 @@ from rlx.lower.cpu.vectors import MAX_LANES
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.index import Variable, of
 from rlx.lower.nests.plan import Store, map_terms
-from rlx.lower.nests.scalars import TRUE, Apply, Reduce, Scan
+from rlx.lower.nests.scalars import TRUE, Apply, Negative, Reduce, Scan
 from rlx.lower.nests.spaces import Rows, ceiling_divide
-from rlx.lower.nests.substitute import replace_terms
+from rlx.lower.nests.substitute import replace_terms, substitute
 from rlx.lower.nests.terms import Term, walk
 
 #: Rows that lie side by side in memory are taken this many at a time. Their totals stay in the
@@ -30,6 +30,8 @@ MIN_ROW_TASKS = 8
 MAX_ROUNDED_SUM = 1 << 13
 #: An element with this many instructions is kept for the later passes, in rows up to this long.
 MIN_KEPT_WORK, MAX_KEPT_ROW = 10, 1 << 16
+#: Totals side by side take this many elements at a step, in rows this long and nests this simple.
+STEP, MIN_STEPPED_ROW, MAX_STEPPED_TERMS = 4, 64, 24
 
 
 def row_loops(space: Rows, stores: Sequence[Store], setting: Setting) -> list[Statement]:
@@ -41,19 +43,20 @@ def row_loops(space: Rows, stores: Sequence[Store], setting: Setting) -> list[St
     stores, variables = axes.joined(stores, variables)
     side = variables[-1] if is_across and variables else None
     size = min(SIDE_BY_SIDE, side.size) if side else 1
+    stores, column = _in_longer_steps(stores, space.column) if side else (stores, space.column)
     bodies = [x.body for x in walk(axes.terms_of(stores)) if isinstance(x, Reduce | Scan)]
     work = (
         work_of([Store(stores[0].buffer, of(0), x, frozenset()) for x in bodies] + stores)
-        * space.columns
+        * column.size
     )
-    if side and setting.threads and any(space.column in x.lanes for x in stores):
+    if side and setting.threads and any(column in x.lanes for x in stores):
         # Passes that store, scans among them, are shared out by narrower blocks.
         size = min(
             size, max(ceiling_divide(space.rows, 4 * MIN_ROW_TASKS * MAX_LANES), 2) * MAX_LANES
         )
 
     def passes(stores: list[Store], setting: Setting) -> list[Statement]:
-        return _passes(space.column, side, size, stores, setting)
+        return _passes(column, side, size, stores, setting)
 
     def rows(stores: list[Store], setting: Setting) -> list[Statement]:
         if not side:
@@ -66,6 +69,28 @@ def row_loops(space: Rows, stores: Sequence[Store], setting: Setting) -> list[St
     if shares_rows and (tasks := loops.tasks(variables, stores, setting, work=work, granule=size)):
         return tasks.run(rows(stores, tasks.setting))
     return rows(stores, setting)
+
+
+def _in_longer_steps(stores: list[Store], column: Variable) -> tuple[list[Store], Variable]:
+    """Plain totals of rows that lie side by side take in several elements for each update."""
+    terms, totals = walk(axes.terms_of(stores)), _first_totals(stores, column)
+    is_plain = len(terms) <= MAX_STEPPED_TERMS and not any(
+        isinstance(x, Scan | Negative) or (isinstance(x, Reduce) and x not in totals) for x in terms
+    )
+    if not is_plain or column.size < MIN_STEPPED_ROW or any(column in x.lanes for x in stores):
+        return stores, column
+    step = Variable(column.name, ceiling_divide(column.size, STEP))
+
+    def stepped(total: Reduce) -> Term:
+        neutral, parts = scalars.identity(total.combine, total.dtype), []
+        for place in (of(step) * STEP + i for i in range(STEP)):
+            inside = scalars.within(place, column.size)
+            (part,) = substitute([total.body], {column: place}, inside)
+            parts.append(scalars.where(inside, part, neutral))
+        body = reduce(partial(scalars.accumulate, total.combine), parts)
+        return Reduce(total.combine, body, step, None)
+
+    return _replaced(stores, {x: stepped(x) for x in totals}), step
 
 
 def _has_scan(stores: Sequence[Store]) -> bool:
@@ -133,7 +158,7 @@ def _first_totals(stores: Sequence[Store], column: Variable) -> list[Reduce]:
 def _dear_and_shared(now: Sequence[Store], later: Sequence[Store], column: Variable) -> list[Term]:
     """The largest terms of this pass that later ones need, if they are worth keeping."""
     computed = {*walk(x.value for x in now)}
-    if any(isinstance(x, scalars.Negative) and x.buffers for x in computed):
+    if any(isinstance(x, Negative) and x.buffers for x in computed):
         return []  # The pass stops at a run-time bound, which keeping whole rows would undo.
     rest = walk(axes.terms_of(later), computed.__contains__)
     used = dict.fromkeys([*(x for term in rest for x in term.operands), *axes.terms_of(later)])

@@ -65,6 +65,7 @@ def sweep(
     if not any(_is_in_order(x, variable) for x in stores for variable in variables):
         variables = axes.in_memory_order(stores, variables)
     stores, variables = axes.joined(stores, variables, setting.spans)
+    stores, variables = axes.without_short_axis(stores, variables, setting.spans)
     if not variables:
         return in_vectors(Variable("once", 1), 1, stores, setting)
     return _in_tasks(stores, variables, setting) or _in_tiles(stores, variables, setting)
