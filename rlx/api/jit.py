@@ -14,7 +14,8 @@ from rlx import ir, passes, progress
 from rlx.api.array import Array
 from rlx.api.calls import overlap
 from rlx.api.calls.compiled import Compiled
-from rlx.api.calls.forms import CACHE_SIZE, Forms, Key
+from rlx.api.calls.flexible import Flexible, NeedsExact
+from rlx.api.calls.forms import CACHE_SIZE, Forms
 from rlx.api.calls.pipeline import Options
 from rlx.api.debugging.modes import NANS, PLAIN, modes, switched
 from rlx.api.debugging.nans import call_watched
@@ -34,7 +35,8 @@ from rlx.trace.flow import subgraphs
 from rlx.trace.host.arguments import Flat, flattened
 from rlx.trace.host.edits import Conflict
 from rlx.trace.host.traps import refuse_traps
-from rlx.trace.program import Call, trace_call
+from rlx.trace.host.variation import Choices
+from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.python.calls import callee
 from rlx.trace.syntax import texts
 
@@ -61,8 +63,8 @@ class Settings:
     options: Options = Options()  # noqa: RUF009 (it is frozen)
     #: Whether the function also runs as plain Python, as a gradient does not.
     optional: bool = True
-    #: Whether to warn if it keeps being compiled.
-    warns: bool = True
+    #: Whether it serves many programs. A new size then says nothing of the next, or of a mistake.
+    is_rlxs_own: bool = False
 
 
 class Jitted(Decorated, Generic[P, R]):
@@ -92,14 +94,17 @@ class Jitted(Decorated, Generic[P, R]):
             return self._function(*args, **kwargs)
         try:
             found = None if on else self._forms.recognise(self._function, args, kwargs)
+            exact = on and NANS in on
             while True:
-                compiled, flat = found or self._compiled(args, kwargs)
+                compiled, flat = found or self._compiled(args, kwargs, exact=exact)
                 try:
                     if on and NANS in on:
                         return call_watched(compiled, flat, self._call(args, kwargs))
                     return compiled(flat)
                 except Miss as miss:
                     self._forms.learn(miss, compiled)
+                except NeedsExact:
+                    exact = True
                 except Conflict:
                     if not compiled.can_repeat:
                         raise
@@ -177,45 +182,51 @@ class Jitted(Decorated, Generic[P, R]):
         params, static = self._settings.params, self._settings.static
         return Call(self._function, args, kwargs, params, static, guesses=self._forms.guesses)
 
-    def _compiled(self, args: Any, kwargs: Any) -> tuple[Compiled, Flat]:
+    def _compiled(self, args: Any, kwargs: Any, *, exact: Any = True) -> tuple[Compiled, Flat]:
+        """The form for a call. With `exact`, it is one for the call's very sizes."""
         refuse_traps()
-        visible = flattened(self._function, args, kwargs)
-        key = tuple(visible.tokens)
-        if found := self._forms.find(key, visible):
+        call, visible = self._call(args, kwargs), flattened(self._function, args, kwargs)
+        exact = bool(exact) or self._settings.is_rlxs_own
+        if found := self._forms.find(call, visible, exact=exact):
             return found
         with self._forms.lock, budget.deep_stack():
             try:
-                found = self._forms.find(key, visible)
-                return found or self._compile(self._call(args, kwargs), key, visible)
+                found = self._forms.find(call, visible, exact=exact)
+                return found or self._compile(call, visible, exact=exact)
             except KeyboardInterrupt:
                 abandon()  # It may have come while a trace was being opened or closed.
                 raise
 
-    def _compile(self, call: Call, key: Key, visible: Flat) -> tuple[Compiled, Flat]:
+    def _compile(self, call: Call, visible: Flat, *, exact: bool) -> tuple[Compiled, Flat]:
         self._device_for(visible)  # An absent device is reported before any work is done.
-        like, changed = self._forms.nearest(key, visible)
+        choices = Choices(self._forms.variation(visible), exact=exact)
         name = getattr(self, "__name__", "a function")
         with progress.stage(f"tracing {name}") as tracing:
-            program, flat = trace_call(call, like, changed)
+            program, flat = trace_call(call, choices)
         key = tuple(flat.tokens[: len(flat.tokens) - len(program.hidden)])
         device = self._device_for(flat)
         with progress.stage(f"compiling {name} for {device.name}") as compiling:
-            compiled = Compiled(program, device, self._settings.options, flat)
+            form = Flexible if program.sizes else Compiled
+            compiled = form(program, device, self._settings.options, flat)
         compiled.stages = tracing, compiling
         forms = len(self._forms.history)
         self._forms.add(key, compiled)
         replaces_a_miss = len(self._forms.history) <= forms < CACHE_SIZE
-        if forms and not replaces_a_miss and self._settings.warns:
-            self._tell_why(program.graph.name, bool(changed))
+        if forms and not replaces_a_miss and not self._settings.is_rlxs_own:
+            self._tell_why(program)
         return compiled, flat
 
-    def _tell_why(self, name: str, by_value: bool) -> None:
-        what = "value" if by_value else "shape, type or structure"
+    def _tell_why(self, program: Program) -> None:
+        (old_key, old), (key, _) = self._forms.history[-2:]
+        by_value = (old_key, old.program.hidden) == (key, program.hidden) and not program.sizes
+        what, name = "value" if by_value else "shape, type or structure", program.graph.name
         names = ", ".join(f"`{argument}`" for argument in self._forms.latest_change())
         message = (
             f"`{name}` has been compiled {self.compilations} times, last because the "
             f"{what} of {names or 'what it reads'} changed."
         )
+        if program.needed_at:
+            message += f" This line needs it to be fixed when compiling:\n{program.needed_at}"
         progress.logger.info(message)
         if len(self._forms.history) == MANY_COMPILATIONS and (call := user_source()):
             warnings.warn_explicit(message, UserWarning, call.file, call.line)
@@ -333,7 +344,7 @@ def transformed(transform: Callable[..., Any], fn: Any, *details: Any) -> Jitted
 @functools.lru_cache(CACHE_SIZE)
 def _for_transforms(settings: Settings) -> Settings:
     """The function's precision applies within it, as it is inlined."""
-    return dataclasses.replace(settings, options=Options(), optional=False, warns=True)
+    return dataclasses.replace(settings, options=Options(), optional=False, is_rlxs_own=False)
 
 
 def _kin(fn: Any) -> Any:
@@ -350,8 +361,8 @@ _shared_forms = functools.lru_cache(CACHE_SIZE)(lambda *key: Forms())
 
 
 def compiles_itself(function: Callable[P, R]) -> Jitted[P, R]:
-    """One of rlx's own functions. It serves many programs, so recompiling is no cause to warn."""
-    return Jitted(function, Settings(optional=False, warns=False))
+    """One of rlx's own functions. It is compiled for each size, and never warns of that."""
+    return Jitted(function, Settings(optional=False, is_rlxs_own=True))
 
 
 def _arguments(function: Any, option: str, positions: Positions) -> frozenset[int | str]:

@@ -54,7 +54,7 @@ class Scope:
         # By depth, as Ctrl-C may have cut short the exit of something inside.
         scopes, sources = self._depths.pop()
         del _context.scopes[scopes:], _context.sources[sources:]
-        self.is_open = False
+        self.is_open = bool(self._depths)
 
     def input(self, type: Type, name: str = "", kind: type[Input] = Input) -> Input:
         self.inputs.append(kind(type, name, self))

@@ -17,6 +17,7 @@ from rlx.trace.core.state import UNBOUND
 from rlx.trace.host.arguments import Flat, Resident, Token
 from rlx.trace.host.captures import Root
 from rlx.trace.host.lookups import Lookups, names_in
+from rlx.trace.host.loose_tokens import LOOSE_TAGS, fits, is_loose
 from rlx.trace.host.traps import is_trapping, numpy_settings
 from rlx.trace.program import Program
 
@@ -32,12 +33,16 @@ def recogniser(visible: Sequence[Token], program: Program) -> Recogniser:
     code.look_up(program.lookups)
     if program.roots:
         code.unpack("".join(f"{code.read(x)}, " for x in program.roots), iter(program.hidden))
+    if is_loose([*visible, *program.hidden]):  # What has a loose token may be of any kind.
+        code.by_kind = {None: [*dict.fromkeys(code.objects)]}
     for alike in (*code.by_kind.values(), [*code.buffers.values()]):
         code.require_distinct(alike)
     code.lines += [
         f"flat = {code.name(object.__new__)}({code.name(Flat)})",
         f"flat.leaves, flat.objects = [{', '.join(code.leaves)}], [{', '.join(code.objects)}]",
-        "return flat",
+        f"return {code.name(program.sizes.measure)}(flat.leaves) and flat"
+        if program.sizes
+        else "return flat",
     ]
     # Unpacking the wrong number of items is a ValueError, and so is reading an empty cell.
     lines = ["def recognise(function, args, kwargs):", " try:", *(f"  {x}" for x in code.lines)]
@@ -144,6 +149,12 @@ class _Code:
                 if self.buffers.setdefault(first, f"{x}b") != f"{x}b":
                     self.require(f"{x}b is {self.buffers[first]}")
                 self.add_object(x, Resident)
+            case tag, *_ if tag in LOOSE_TAGS:
+                self.require(f"{name(fits)}({name(token)}, {x})")
+                if tag == "ragged resident":
+                    self.buffers[len(self.objects)] = f"{x}.buffer"
+                self.objects += [x] * (2 if tag == "unread" else 1)
+                self.leaves += [x] * (tag != "unread")
             case "function", code, namespace, cells:
                 parts = (
                     f"{x}.__code__ is {name(code)}",

@@ -24,10 +24,13 @@ from rlx.trace.core.state import UNBOUND, LoopDecision, NeedsValues, Trace, acti
 from rlx.trace.flow import branches
 from rlx.trace.host import edits
 from rlx.trace.host.arguments import Flat, Token
-from rlx.trace.host.captures import Namespace, Outside, Root
+from rlx.trace.host.captures import Namespace, Root
 from rlx.trace.host.lookups import Lookups
+from rlx.trace.host.loose_tokens import Fitted, is_loose
 from rlx.trace.host.results import TreeTemplate
 from rlx.trace.host.traps import refuse_traps
+from rlx.trace.host.variation import Choices
+from rlx.trace.loose_arguments import LooseOutside, Sizes
 from rlx.trace.numpy import load_families
 from rlx.trace.python import hooks
 from rlx.trace.python.calls import STAND_INS, callee
@@ -68,8 +71,9 @@ class Program:
     #: The leaf that each input of the graph takes, and the value of each leaf that is built in.
     feeds: tuple[int, ...]
     constants: dict[int, Any]
-    #: The leaves that are constants because the trace needed their values.
-    pinned: frozenset[int]
+    #: Set if it serves calls of many sizes. Otherwise, the line that needs one which has changed.
+    sizes: Sizes | None
+    needed_at: Source | None
     #: Maps each output that is an argument's new contents to that argument's input.
     writes: dict[int, int]
     #: The outputs that hold the error code and each failure's details, if the call can fail.
@@ -90,9 +94,19 @@ class Program:
         """`flat` with the hidden arguments added, if they still have the form that was traced."""
         if not self.lookups.still_hold():
             return None
-        flat = flat.fork()
+        flat = Fitted(self.hidden, flat) if self._has_loose_roots else flat.fork()
         flat.add(*map(Root.read, self.roots))
         return flat if flat.tokens == self.hidden else None
+
+    @functools.cached_property
+    def _has_loose_roots(self) -> bool:
+        return is_loose(self.hidden)
+
+    def serves(self, flat: Flat) -> bool:
+        """Whether a call with this program's tokens has its constants, and passes its guards."""
+        if self.changed_constants(flat):
+            return False
+        return not self.sizes or self.sizes.measure(flat.leaves) is not None
 
     def changed_constants(self, flat: Flat) -> list[int]:
         """The leaves that are built in, and have another value in this call."""
@@ -133,36 +147,36 @@ def raise_at(error: BaseException, source: Source | None) -> NoReturn:
     raise AssertionError
 
 
-def trace_call(
-    call: Call, like: Program | None = None, changed: Collection[int] = ()
-) -> tuple[Program, Flat]:
-    """Trace a call. Python numbers that have `changed` since the program `like` become inputs.
+def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Flat]:
+    """Trace a call. The `choices` say which of its numbers and lengths become inputs.
 
     The call comes back flat as it was traced, since another thread may be changing its containers.
     """
     load_families()
-    roots = like.roots if like else ()
-    traced = {*changed, *(like.feeds if like else ())}
-    pinned = set(like.pinned) if like else set()
-    guesses = call.guesses or Guesses()
+    guesses, choices = call.guesses or Guesses(), choices or Choices()
     while True:
         with root_scope() as scope:
             trace = Trace(scope, guesses)
             scope.rewriter = functools.partial(_before_each_op, trace.budget)
-            outside = trace.outside = Outside(trace, hooks, STAND_INS, traced, pinned)
+            outside = trace.outside = LooseOutside(trace, hooks, STAND_INS, choices)
             try:
                 with activate(trace):
-                    return _trace(call, trace, roots), outside.flat
+                    program = _trace(call, trace, outside)
             except NeedsValues as needed:
-                pinned |= {outside.feeds[x] for x in needed.inputs}
+                outside.give(needed)
             except Exception as error:
-                # A refusal may go away if the scalar arguments are constants, so try that once.
-                if not (isinstance(error, Error) and trace.pinnable):
+                # A refusal may go away if more is fixed, and an error gets NumPy's own words.
+                if trace.guards.sizes and not isinstance(error, Error):
+                    choices.exact = True
+                elif not (
+                    isinstance(error, Error) and trace.can_repeat and outside.narrow(error.where)
+                ):
                     error.__traceback__ = user_frames(error.__traceback__)
                     raise
-                pinned |= {outside.feeds[x] for x in trace.pinnable}
+            else:
+                choices.keep(guarded=bool(program.sizes))
+                return program, outside.flat
             outside.refuse_changes(outside.consulted)  # Tracing again would make them twice.
-            roots = tuple(outside.roots)
 
 
 def _before_each_op(budget: Budget, *node: Any) -> None:
@@ -170,23 +184,16 @@ def _before_each_op(budget: Budget, *node: Any) -> None:
     budget.count_operation()
 
 
-def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
-    outside = trace.outside
-
+def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
     def admit(x: Any, name: str, position: int | None) -> Any:
-        if name in call.static or position in call.static:
-            probe = outside.flat.fork()
-            probe.add(x)
-            outside.pinned.update(range(outside.count, len(probe.leaves)))
-        return outside.admit(x, name, is_param=name in call.params or position in call.params)
+        is_param, is_static = (name in y or position in y for y in (call.params, call.static))
+        return outside.admit(x, name, is_param=is_param, is_static=is_static)
 
     function = outside.admit(call.function, "captured")
     outside.admit(tuple(call.kwargs), "")
     args = [admit(x, name, i) for i, (name, x) in enumerate(zip(call.names(), call.args))]
     kwargs = {name: admit(x, name, None) for name, x in call.kwargs.items()}
     visible, start = len(outside.flat.tokens), trace.error.value
-    for root in roots:
-        outside.read(root)
     trace.first_frame = sys._getframe()
     try:
         outcome = callee(function)(*args, **kwargs)
@@ -229,7 +236,8 @@ def _trace(call: Call, trace: Trace, roots: Sequence[Root]) -> Program:
         lookups=outside.lookups,
         feeds=tuple(outside.feeds.values()),
         constants=outside.constants,
-        pinned=frozenset(outside.pinned),
+        sizes=outside.sizes(),
+        needed_at=outside.choices.needed_at(),
         writes=writes,
         error=error_output,
         failures=tuple(

@@ -49,7 +49,7 @@ def test_results_have_numpys_memory_order():
 def test_the_warning_names_the_part_that_keeps_changing():
     @rlx.jit
     def log(state):
-        state["model"].mask.append(np.zeros(state["model"].heads))
+        state["model"].mask.append(np.zeros(state["model"].heads) + sum(state["model"].mask))
 
     model = Network(X, mask=[])
     with pytest.warns(UserWarning, match=r"structure of `state\['model'\].mask` ") as caught:
@@ -57,7 +57,7 @@ def test_the_warning_names_the_part_that_keeps_changing():
             log({"model": model})
     assert caught[0].filename == __file__
 
-    zeros = rlx.jit(lambda model: np.zeros(model.heads))
+    zeros = rlx.jit(lambda model: (0,) * model.heads)
     with pytest.warns(UserWarning, match=r"value of `model\.heads` "):
         for model.heads in range(12):
             zeros(model)

@@ -46,7 +46,7 @@ def load(source, **names):
     return module
 
 
-def _run(function, module, inputs):
+def run(function, module, inputs):
     """All that a call shows: its result and the state after it, or the exception."""
     arguments, state = copy.deepcopy(inputs)
     module.update(state)
@@ -67,10 +67,10 @@ def _compare_values(case, module, device):
     compiled, is_call = rlx.jit(module["f"], device=device), isinstance(case, signatures.Call)
     for inputs in map(case.inputs, case.calls):
         with warnings.catch_warnings(record=True, action="always") as caught:
-            want = _run(module["f"], module, inputs)
+            want = run(module["f"], module, inputs)
         if any("encountered in cast" in str(x.message) for x in caught):
             return "skipped: NumPy leaves the cast open"
-        got = _run(compiled, module, inputs)
+        got = run(compiled, module, inputs)
         if isinstance(want, Exception):
             public = next(cls for cls in type(want).__mro__ if cls.__module__ == "builtins")
             if not isinstance(got, public) and is_call and signatures.is_misuse(got, want):
@@ -89,7 +89,7 @@ def _compare_gradients(case, module, device):
 
     def value(step):
         moved = [np.asarray(x + step * direction) for x, direction in zip(floats, directions)]
-        outcome = _run(module["f"], module, ((*moved, p, k), state))
+        outcome = run(module["f"], module, ((*moved, p, k), state))
         return (
             outcome[0] if isinstance(outcome, tuple) and isinstance(outcome[0], float) else np.nan
         )
@@ -99,7 +99,7 @@ def _compare_gradients(case, module, device):
     if not np.isclose(left, right, 1e-4, 1e-4):
         return "skipped: not smooth"
     gradient = rlx.jit(rlx.grad(module["f"], argnums=(0, 1, 2)), device=device)
-    outcome = _run(gradient, module, ((*floats, p, k), state))
+    outcome = run(gradient, module, ((*floats, p, k), state))
     if isinstance(outcome, Exception):
         raise AssertionError(f"unexpected {outcome!r}") from outcome
     slope = sum(np.sum(g * direction) for g, direction in zip(outcome[0], directions))

@@ -3,7 +3,7 @@
 from random import Random
 
 import pytest
-from fuzz import containers, routes, signatures, transformed
+from fuzz import containers, routes, signatures, sizes, transformed
 from fuzz.judge import check, generate, verdict
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
@@ -49,6 +49,11 @@ def test_lists_deques_and_heaps(device):
 def test_calls_of_covered_functions(device):
     functions = signatures.functions()[:: STRIDES[device]]
     assert_right([signatures.generate(Random(x), x) for x in functions], device)
+
+
+def test_one_function_at_many_sizes(device):
+    cases = [sizes.generate(Random(seed)) for seed in range(VARIANTS[device] // 4)]
+    assert_right(cases, device, sizes.compare)
 
 
 @pytest.mark.parametrize("kind", [transformed, routes], ids=["transforms", "routes"])

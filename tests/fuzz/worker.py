@@ -9,7 +9,7 @@ from random import Random
 
 import pytest
 from arena_check import check_every_schedule
-from fuzz import containers, judge, routes, signatures, transformed, trips
+from fuzz import containers, judge, routes, signatures, sizes, transformed, trips
 from lower.cpu.stress import guard_every_array, shrink_thresholds
 from oracle import verify_every_graph
 
@@ -22,6 +22,7 @@ KINDS = {
     "calls": (lambda random, scale: signatures.generate(random), None),
     "transforms": (transformed.generate, transformed.compare),
     "routes": (routes.generate, routes.compare),
+    "sizes": (sizes.generate, sizes.compare),
     "trips": (trips.generate, None),
 }
 

@@ -47,7 +47,7 @@ def values():
 
 
 def test_every_pair_of_arguments():
-    program = types.SimpleNamespace(roots=(), lookups=Lookups())
+    program = types.SimpleNamespace(roots=(), hidden=[], sizes=None, lookups=Lookups())
     firsts = [recogniser(flattened(values, (x,), {}).tokens, program) for x in values()]
     for (i, recognise), (j, x) in itertools.product(enumerate(firsts), enumerate(values())):
         found = recognise(values, (x,), {})

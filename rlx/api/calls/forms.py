@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from rlx import cache
@@ -12,7 +13,9 @@ from rlx.api.debugging.paths import first_difference
 from rlx.trace.call_matchers import recogniser
 from rlx.trace.core.guesses import Guesses, Miss
 from rlx.trace.host.arguments import Flat
-from rlx.trace.program import Program
+from rlx.trace.host.loose_tokens import Fitted, is_loose
+from rlx.trace.host.variation import Variation, without_lengths
+from rlx.trace.program import Call
 
 #: How many compiled forms a function keeps; the oldest goes first.
 CACHE_SIZE = 64
@@ -37,6 +40,8 @@ class Forms:
         self.guesses = Guesses()
         self.history: list[tuple[Key, Compiled]] = []
         self._by_key: dict[Key, list[Compiled]] = {}
+        self._loose_keys: list[Key] = []
+        self._variations: dict[Key, Variation] = {}
         self._recent: list[Compiled] = []
 
     def recognise(self, function: Any, args: Any, kwargs: Any) -> tuple[Compiled, Flat] | None:
@@ -47,31 +52,53 @@ class Forms:
                 return compiled, flat
         return None
 
-    def find(self, key: Key, visible: Flat) -> tuple[Compiled, Flat] | None:
-        """The form for a call, and the call's leaves with the hidden ones added."""
-        for compiled in self._by_key.get(key, ()):
-            flat = compiled.program.with_hidden(visible)
-            if flat and not (compiled.has_missed or compiled.program.changed_constants(flat)):
-                self._remember(key, compiled)
-                return compiled, flat
-        return None
+    def find(self, call: Call, visible: Flat, *, exact: bool) -> tuple[Compiled, Flat] | None:
+        """The form for a call, and the call's leaves with the hidden ones added.
 
-    def _remember(self, key: Key, compiled: Compiled) -> None:
+        One for the call's very sizes comes first. With `exact`, no other will do.
+        """
+        flexible = None
+        for key, given in self._keys(call, visible):
+            for compiled in self._by_key.get(key, ()):
+                program = compiled.program
+                if compiled.has_missed or (program.sizes and (exact or flexible)):
+                    continue
+                if (flat := program.with_hidden(given)) and program.serves(flat):
+                    if not program.sizes:
+                        return self._remember(key, compiled, flat)
+                    flexible = key, compiled, flat
+        return flexible and self._remember(*flexible)
+
+    def _keys(self, call: Call, visible: Flat) -> Iterator[tuple[Key, Flat]]:
+        """The call's own key, and those with loose tokens that it fits."""
+        yield tuple(visible.tokens), visible
+        for key in self._loose_keys:
+            flat = Fitted(key, Flat())
+            flat.add(call.function, tuple(call.kwargs), *call.args, *call.kwargs.values())
+            if tuple(flat.tokens) == key:
+                yield key, flat
+
+    def _remember(self, key: Key, compiled: Compiled, flat: Flat) -> tuple[Compiled, Flat]:
         compiled.uses += 1
         if compiled.uses >= WARM_CALLS and compiled not in self._recent:
             if not hasattr(compiled, "recogniser"):
                 compiled.recogniser = recogniser(key, compiled.program)
-            self._recent = [compiled, *self._recent][:RECENT_FORMS]
+            recent = [compiled, *self._recent]
+            exact = [x for x in recent if not x.program.sizes]
+            flexible = [x for x in recent if x.program.sizes]
+            self._recent = exact[:RECENT_FORMS] + flexible[:RECENT_FORMS]
+        return compiled, flat
 
-    def nearest(self, key: Key, visible: Flat) -> tuple[Program | None, list[int]]:
-        """A program that would serve the call but for some Python numbers, and which those are."""
-        for compiled in self._by_key.get(key, ()):
-            if flat := compiled.program.with_hidden(visible):
-                return compiled.program, compiled.program.changed_constants(flat)
-        return None, []
+    def variation(self, visible: Flat) -> Variation:
+        """What has changed so far between the calls that differ from this one only in sizes."""
+        kin = without_lengths(visible.tokens)
+        self._variations[kin] = found = self._variations.pop(kin, None) or Variation()
+        if len(self._variations) > CACHE_SIZE:
+            del self._variations[next(iter(self._variations))]
+        return found
 
     def learn(self, miss: Miss, compiled: Compiled) -> None:
-        """Widen the guess that a form has missed. The form stays only for `nearest` to find."""
+        """Widen the guess that a form has missed."""
         with self.lock:
             miss.learn()
             compiled.has_missed = True
@@ -86,6 +113,9 @@ class Forms:
             old_key, old = self.history.pop(0)
             if rest := [x for x in self._by_key.pop(old_key, ()) if x is not old]:
                 self._by_key[old_key] = rest
+        self._loose_keys = [x for x in self._loose_keys if x in self._by_key and x != key]
+        if is_loose(key):
+            self._loose_keys = [key, *self._loose_keys]
         self.count += 1
 
     def latest_change(self) -> list[str]:
@@ -99,7 +129,8 @@ class Forms:
             self._by_key.clear()
             self.history.clear()
             self.guesses = Guesses()
-            self._recent = []
+            self._variations.clear()
+            self._loose_keys, self._recent = [], []
 
 
 @cache.on_clear

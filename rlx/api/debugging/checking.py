@@ -41,7 +41,7 @@ def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kw
             "A transformed or a loaded function has no plain Python to be compared with.",
             hint="Check the function that it was made from.",
         )
-    compiled, flat = jitted._compiled(args, kwargs)
+    compiled, flat = jitted._compiled(args, kwargs, exact=False)
     roots = compiled.program.roots
 
     def run(args: Any, kwargs: Any) -> tuple[Any, Exception | None, dict[str, Any]]:

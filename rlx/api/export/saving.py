@@ -21,8 +21,9 @@ from rlx.ir import serial
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import budget
 from rlx.trace.core.state import current
-from rlx.trace.host.arguments import Flat, flattened
+from rlx.trace.host.arguments import Flat
 from rlx.trace.host.results import Hole, TreeTemplate
+from rlx.trace.host.variation import Choices
 from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.python import text
 from rlx.trace.python.calls import callee
@@ -44,10 +45,10 @@ def save(f: Callable[..., Any], path: str | os.PathLike[str], /, *args: Any, **k
     params, static = settings_of(f).params, settings_of(f).static
     call = with_placeholders(Call(function, args, kwargs, params, static, recorder.finish))
     # The numbers among the arguments become inputs, unless the trace turns out to need them.
-    (captured := Flat()).add(function)
-    given = range(len(captured.leaves), len(flattened(function, call.args, call.kwargs).leaves))
     recorder.names = _names(call)
-    archive.write(target, *recorder.document(call, *trace_call(call, changed=given)))
+    archive.write(
+        target, *recorder.document(call, *trace_call(call, Choices(inputs=recorder.names)))
+    )
 
 
 def _names(call: Call) -> list[str]:

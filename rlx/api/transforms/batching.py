@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,9 @@ from rlx import ir, transforms
 from rlx.api.debugging import paths
 from rlx.api.jit import transformed
 from rlx.errors import Error
+from rlx.ir import integers, ops
 from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.dims import Dim, agree, bound, fit, is_ragged, length, mask
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.core import containers
@@ -52,7 +55,18 @@ def _moved(x: Any, source: int, destination: int) -> Tracer:
 
 def _element(batch: Tracer, value: ir.Value) -> Tracer:
     """`value`, in the memory order of a row of `batch`."""
-    return result(value, None, batch.map.strides and batch.map.strides[1:])
+    return result(value, batch.dims[1:], batch.map.strides and batch.map.strides[1:])
+
+
+def _operand(batch: Tracer, size: Dim) -> ir.Value:
+    """The padding of a ragged batch repeats its first element, so it fails only if that does."""
+    dims = (size, *batch.dims[1:])
+    value = fit(batch.value, batch.dims, dims)
+    if (exists := mask(dims, [0])) is None:
+        return value
+    if integers.bounds(length(size))[0] < 1:
+        operations.static(batch, "rlx.vmap")
+    return ops.where(exists, value, ir.broadcast_to(ir.slice_axis(value, 0, 0, 1), value.shape))
 
 
 def _with_shared(axes: Any, tree: Any, copy: Any) -> Any:
@@ -115,11 +129,13 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
                 "what all elements share, pass it by position, with None in `in_axes`."
             )
     mapped = {i: _moved(x, axis, 0) for i, (x, axis) in given.items()}
-    operands = [operations.static(x, "rlx.vmap") for x in mapped.values()]
-    if len(sizes := {x.shape[0]: i for i, x in zip(mapped, operands)}) != 1:
+    sizes = {x.dims[0]: i for i, x in mapped.items()}
+    message = "The mapped axes of `rlx.vmap` must have one size"
+    if len(sizes) != 1 and not is_ragged(sizes):
         found = " and ".join(f"{size} in `{name(i)}`" for size, i in sizes.items()) or "none"
-        raise ValueError(f"The mapped axes of `rlx.vmap` must have one size, but have {found}.")
-    (size,) = sizes
+        raise ValueError(f"{message}, but have {found}.")
+    dim = functools.reduce(lambda a, b: agree(a, b, message), sizes)
+    size, operands = bound(dim), [_operand(x, dim) for x in mapped.values()]
     per_argument = (in_axes,) * len(args) if is_numeric(in_axes) else in_axes
     written: list[int] = []
 
@@ -132,8 +148,10 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
         return (outcome, [elements[i] for i in written]), None
 
     with _marked([x.storage for x in mapped.values()]) as marks:
-        staged = Staged(run, [ir.Type(x.dtype, x.shape[1:]) for x in operands])
+        staged = Staged(run, [ir.Type(x.dtype, x.shape[1:]) for x in operands], ragged=True)
     graph = staged.close()
+    if graph.has_effects and size != dim:  # The padding would have them too.
+        operations.static(operations.arange(dim), "rlx.vmap")
     for i in written:
         twice = any(_overlap(mapped[i], x) for j, x in mapped.items() if j != i)
         if twice or marks[mapped[i].storage] in staged.captures:
@@ -147,16 +165,16 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
     staged.resume([*outputs[:count], *_shared_state(staged, outputs[count:], batched[count:])])
 
     def placed(position: int, axis: Any) -> Tracer:
-        value = outputs[position]
+        value, dims = outputs[position], staged.results[position].dims
         if axis is None and batched[position]:
             raise Error(
                 "A result differs between elements, but its `out_axes` is None.",
                 hint="Give it an axis.",
             )
         if axis is None:
-            return result(value)
+            return result(value, dims)
         stacked = value if batched[position] else ir.broadcast_to(value, (size, *value.shape))
-        return operations.copy(_moved(new_array(stacked), 0, axis))
+        return operations.copy(_moved(new_array(stacked, (dim, *dims)), 0, axis))
 
     for position, i in enumerate(written, count - len(written)):
         mapped[i][...] = placed(position, 0)

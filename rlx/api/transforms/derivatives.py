@@ -18,7 +18,7 @@ from rlx.api.transforms.batching import map_batch, promoted
 from rlx.errors import Error
 from rlx.ir.builder import current_scope
 from rlx.ir.types import kind
-from rlx.trace.arrays import operations
+from rlx.trace.arrays import dims, operations
 from rlx.trace.arrays.storage import Link, Storage
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array
 from rlx.trace.core import containers
@@ -101,7 +101,7 @@ def _stage(
         return promoted(value), aux
 
     with differentiated():
-        return Staged(run, [x.value.type for x in leaves])
+        return Staged(run, [x.value.type for x in leaves], ragged=True)
 
 
 def _matching(tree: Any, models: list[Tracer], what: str) -> list[ir.Value | None]:
@@ -118,7 +118,9 @@ def _matching(tree: Any, models: list[Tracer], what: str) -> list[ir.Value | Non
             f"The {what} of real values must be real.", hint="Make those values complex as well."
         )
     return [
-        operations.asarray(x, model.dtype).value if kind(model.dtype) in "fc" else None
+        operations.masked(operations.asarray(x, model.dtype), 0)
+        if kind(model.dtype) in "fc"
+        else None
         for x, model in zip(given, models)
     ]
 
@@ -200,7 +202,7 @@ def _jacobian(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs:
             gradients = pullback(seeds)
             return gradients[0] if isinstance(argnums, int) else gradients
 
-        places = operations.arange(output.size)
+        places = operations.arange(dims.product(output.dims))
         stacked = map_batch(row, 0, 0, (places[:, None] == places).astype(output.dtype))
         return containers.map_tree(lambda x: x.reshape(output.shape + x.shape[1:])[()], stacked)
 

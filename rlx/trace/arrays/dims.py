@@ -15,7 +15,7 @@ from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import Shape
 from rlx.trace.core.runtime_errors import check, refuse_unless
-from rlx.trace.core.state import peek
+from rlx.trace.core.state import current, peek
 
 
 class Extent(NamedTuple):
@@ -31,6 +31,8 @@ Dims = tuple[Dim, ...]
 
 def extent(length: ir.Value | int, bound: int) -> Dim:
     """An axis whose `length` lies between zero and `bound`. It is a plain int if that is known."""
+    if isinstance(length, ir.Value) and current().guards.example(length) is not None:
+        length = current().guards.as_length(length, bound)
     if not isinstance(length, ir.Value):
         return length
     if (known := peek(length)) is not None:

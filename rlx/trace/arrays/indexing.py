@@ -16,7 +16,7 @@ from rlx.trace.arrays.overlapping_writes import refuse_crossing, refuse_reading_
 from rlx.trace.arrays.tracer import METHODS, Kind, Tracer, new_array, result
 from rlx.trace.arrays.views import Start
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import insist, peek
+from rlx.trace.core.state import current, insist, peek
 
 _FAR = limits(INT64)[1]
 _BAD_INDEX = (
@@ -91,11 +91,11 @@ def _sliced(key: slice, dim: Dim) -> tuple[Start, int, Dim]:
     if not isinstance(dim, Extent) and not any(isinstance(end, ir.Value) for end in given):
         chosen = range(dim)[given[0] : given[1] : step]
         return chosen.start if chosen else 0, step, len(chosen)
-    size = axes.length(dim)
+    size, simplified = axes.length(dim), current().guards.simplified
     given = [max(min(end, _FAR), -_FAR) if isinstance(end, int) else end for end in given]
     first, last = (0, size) if step > 0 else (-1, integers.linear((1, size), (1, -1)))
     start, stop = (
-        default if end is None else integers.clamp(_wrapped(end, size), first, last)
+        default if end is None else simplified(integers.clamp(_wrapped(end, size), first, last))
         for end, default in zip(given, (first, last) if step > 0 else (last, first))
     )
     span = axes.bound(dim)
@@ -142,7 +142,7 @@ def _entry(item: Any) -> Any:
         return int(item)
     if isinstance(item, str | float | dict):
         raise IndexError(_BAD_INDEX)
-    array = operations.asarray(item)
+    array = operations.asarray(item, INT64 if isinstance(item, operations.TracedRange) else None)
     if isinstance(item, list | tuple) and 0 in array.dims:
         array = operations.astype(array, INT64)
     if kind(array.dtype) not in "biu":

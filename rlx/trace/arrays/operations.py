@@ -25,10 +25,17 @@ from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, resul
 from rlx.trace.core.containers import refuse_array_like, refuse_growing_list
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.runtime_errors import check, refuse_unless
+from rlx.trace.core.state import need_fixed_sizes
 
 #: How much work `nonzero` spends on a mask that follows from constants, so that its result has a
 #: fixed size and is not ragged.
 CONSTANT_MASK_EFFORT = 1 << 26
+
+
+class TracedRange:
+    """A `range` with traced ends, which NumPy takes for an array."""
+
+    as_array: Callable[[], Tracer]
 
 
 def has_tracer(x: Any) -> bool:
@@ -36,7 +43,7 @@ def has_tracer(x: Any) -> bool:
     if isinstance(x, list | tuple):
         refuse_growing_list(x)
         return any(map(has_tracer, x))
-    return isinstance(x, Tracer | Either)
+    return isinstance(x, Tracer | Either | TracedRange)
 
 
 def asarray(x: Any, dtype: Any = None) -> Tracer:
@@ -49,6 +56,12 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
             unchanged = dtype is None or dtype == x.dtype
             return Tracer(x.storage, x.map, Kind.SCALAR) if unchanged else result(convert(x, dtype))
         return x if dtype is None or dtype == x.dtype else astype(x, dtype)
+    if isinstance(x, TracedRange):
+        values = x.as_array()
+        if dtype is None:
+            what = "This range is empty, and NumPy would make an array of floats of it."
+            refuse_unless(ir.index(axes.length(values.dims[0])) > 0, what, "Use `np.arange`.")
+        return asarray(values, dtype)
     if not has_tracer(x):
         refuse_array_like(x)
         if isinstance(x, np.ma.MaskedArray | np.matrix):
@@ -225,6 +238,13 @@ def is_contiguous(x: Tracer, order: str = "C") -> bool | None:
         return None
     dense = views.dense_strides(shape, range(x.ndim)[:: 1 if order == "C" else -1])
     return all(size == 1 or a == b for size, a, b in zip(shape, x.map.strides, dense))
+
+
+def has_gaps(x: Tracer) -> bool:
+    """Whether `x` is known not to be contiguous in C order."""
+    if (contiguous := is_contiguous(x)) is None:
+        need_fixed_sizes()
+    return contiguous is False
 
 
 def maybe_copy(x: Tracer, order: str = "C") -> Tracer:

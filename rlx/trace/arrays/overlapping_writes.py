@@ -20,6 +20,7 @@ from rlx.trace.arrays import operations, views
 from rlx.trace.arrays.storage import Storage, oldest_first, with_hubs
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.runtime_errors import refuse_unless
+from rlx.trace.core.state import need_fixed_sizes
 
 
 def _refuse(spoiled: ir.Value) -> None:
@@ -42,6 +43,8 @@ def _as_views_of_hubs(x: Tracer) -> dict[tuple[Storage, views.View], ir.Value]:
 
 def _overlaps(target: Tracer, source: Tracer) -> Iterator[tuple[ir.Value, Tracer, Tracer]]:
     """Each way in which the two may share a storage: its condition, and both as views of that."""
+    if any(source.storage in storage.twins for storage in with_hubs(target.storage)):
+        need_fixed_sizes()
     if target.storage is source.storage:
         yield ir.TRUE, target, source
     elif not {*with_hubs(target.storage)}.isdisjoint(with_hubs(source.storage)):

@@ -19,6 +19,7 @@ from rlx.trace.arrays import views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.views import Strides, View
+from rlx.trace.core.guards import room_for
 from rlx.trace.core.state import (
     current,
     current_owner,
@@ -295,7 +296,11 @@ def as_dim(size: Any) -> Dim:
         return size
     if isinstance(size, Tracer) and kind(size.dtype) in "iu" and not size.ndim:
         value = ir.astype(size.value, np.dtype(np.int64))
-        high = integers.bounds(value)[1]
+        high, guards = integers.bounds(value)[1], current().guards
+        if (example := guards.example(value)) is not None and guards.hold(value >= 0):
+            if high > _LARGEST_BOUND:
+                guards.hold(value <= (high := room_for(example)))
+            return axes.extent(value, high)
         if insist(value) is None and high <= _LARGEST_BOUND:
             current().last_traced_size = now()
             return axes.extent(value, high)

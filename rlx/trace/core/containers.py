@@ -18,9 +18,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeGuard
 
 from rlx.errors import TraceError, is_library_file
-from rlx.trace.core.state import UNBOUND, current, is_tracing
+from rlx.trace.core.state import UNBOUND, NeedsValues, current, is_tracing
 
 if TYPE_CHECKING:
+    from rlx import ir
     from rlx.trace.arrays.tracer import Tracer
     from rlx.trace.flow.row_formats import RowFormat
 
@@ -113,6 +114,26 @@ class Tail:
         return self.format.read_on_host(self.stacks, int(self.head), int(self.count))
 
 
+class Unread:
+    """The only item in the copy of a list that the function has so far at most appended to.
+
+    It stands for all that the caller's list holds, so a log can grow without a new compilation.
+    """
+
+    __slots__ = ("appended", "mark")
+
+    def __init__(self, mark: ir.Value) -> None:
+        self.mark = mark
+        self.appended: list[Any] = []
+
+    @staticmethod
+    def of(x: Any) -> Unread | None:
+        return x[0] if type(x) is list and x and type(x[0]) is Unread else None
+
+    def need(self) -> NoReturn:
+        raise NeedsValues({self.mark})
+
+
 def can_grow(x: Any) -> TypeGuard[list[Any] | collections.deque[Any]]:
     """Whether `x` is a list, or a deque with no `maxlen`."""
     return type(x) is list or (type(x) is collections.deque and x.maxlen is None)
@@ -127,9 +148,16 @@ def has_tail(x: Any) -> bool:
     return type(x) in (list, collections.deque) and bool(x) and type(x[-1]) is Tail
 
 
+def is_growing(x: Any) -> bool:
+    """`has_tail`, for code that is about to use the items of `x`."""
+    if unread := Unread.of(x):
+        unread.need()
+    return has_tail(x)
+
+
 def refuse_growing_list(x: Any) -> None:
     """Call before giving `x` to code that would take its `Tail` for an ordinary item."""
-    if has_tail(x):
+    if is_growing(x):
         raise TraceError(
             f"How many items this {type(x).__name__} has depends on the data, "
             "so it cannot be used in this way.",

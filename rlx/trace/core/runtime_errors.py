@@ -16,7 +16,7 @@ from rlx import ir
 from rlx.errors import Error, Source, user_source
 from rlx.ir import ops
 from rlx.trace.core.python_state import Cell, Entry
-from rlx.trace.core.state import Region, Register, current, peek
+from rlx.trace.core.state import NeedsValues, Region, Register, current, inputs_of, peek
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,13 @@ def check(ok: ir.Value, make: Callable[..., BaseException], *details: ir.Value) 
     """Raise `make(*details)` when the program runs, unless every element of `ok` is true."""
     if ok.ndim:
         ok = ops.reduce(ok, combine=ops.bitwise_and, axes=tuple(range(ok.ndim)))
-    verdict = peek(ok)
+    verdict, trace = peek(ok), current()
+    if verdict is None and (for_these_sizes := trace.guards.example(ok)) is not None:
+        if for_these_sizes:
+            trace.guards.hold(ok)
+            return
+        if not trace.conditional.conditional:  # With fixed sizes, the error is NumPy's own.
+            raise NeedsValues(inputs_of(ok), always=False)
     if verdict is None:
         record(~ok, make, details, user_source())
         may_have_failed()

@@ -22,6 +22,7 @@ from rlx import ir
 from rlx.errors import Source, TraceError, user_source
 from rlx.ir import builder
 from rlx.trace.core.budget import Budget
+from rlx.trace.core.guards import Guards
 
 if TYPE_CHECKING:
     from rlx.trace.core.guesses import Guesses
@@ -95,8 +96,9 @@ class Register:
 class NeedsValues(BaseException):
     """The trace must start again, with these scalar inputs *pinned*: made constants."""
 
-    def __init__(self, inputs: set[ir.Value]) -> None:
-        self.inputs = inputs
+    def __init__(self, inputs: set[ir.Value], *, always: bool = True) -> None:
+        """Without `always`, other values of those inputs may do."""
+        self.inputs, self.always, self.where = inputs, always, user_source()
 
 
 class Retrace(BaseException):
@@ -140,6 +142,9 @@ class Trace:
     def __init__(self, scope: ir.Scope, guesses: Guesses) -> None:
         self.scope, self.guesses, self.budget = scope, guesses, Budget()
         scope.rewriter = self.budget.count_operation
+        self.guards = Guards()
+        #: Whether a refusal may be met by tracing again with more of the arguments fixed.
+        self.can_repeat = True
         #: The open regions, outermost first. The first is the whole function.
         self.regions = [Region(start=0)]
         self.print_options = np.get_printoptions()
@@ -309,6 +314,12 @@ def insist(value: ir.Value) -> np.ndarray | None:
     if (inputs := inputs_of(value)) and inputs <= current().pinnable:
         raise NeedsValues(inputs)
     return None
+
+
+def need_fixed_sizes() -> None:
+    """Start again with fixed sizes, if any is open. Ragged axes would give another outcome here."""
+    if sizes := current().guards.sizes:
+        raise NeedsValues(set(sizes))
 
 
 def inputs_of(value: ir.Value) -> set[ir.Value]:

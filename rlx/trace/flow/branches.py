@@ -212,6 +212,8 @@ def branch(
 ) -> Any:
     """`then() if predicate else otherwise()`. An arm may be traced more than once."""
     known = peek(predicate) if isinstance(predicate, ir.Value) else predicate
+    if known is None:
+        known = current().guards.decide(predicate)  # type: ignore[arg-type]
     if known is not None:
         return then() if known else otherwise()
     assert isinstance(predicate, ir.Value)

@@ -49,7 +49,7 @@ class GrowingList:
     @staticmethod
     def of(x: Any) -> GrowingList | None:
         """The handle on `x`, or None if it is anything but a growing list."""
-        return GrowingList(x) if containers.has_tail(x) else None
+        return GrowingList(x) if containers.is_growing(x) else None
 
     @staticmethod
     def start(items: ListOrDeque, like: Any, room: Room, *, strict: bool = False) -> GrowingList:
@@ -221,6 +221,8 @@ class GrowingList:
 
 def append(items: ListOrDeque, item: Any) -> None:
     """`items.append(item)`, for a plain list or a growing one."""
+    if unread := containers.Unread.of(items):
+        items = unread.appended
     if growing := GrowingList.of(items):
         growing.append(item)
     else:

@@ -15,7 +15,7 @@ from rlx.errors import TraceError
 from rlx.ir import integers, ops
 from rlx.trace.arrays import dtypes, indexing, operations
 from rlx.trace.arrays.dims import length
-from rlx.trace.arrays.tracer import Tracer, number
+from rlx.trace.arrays.tracer import Tracer, as_dim, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.runtime_errors import check
@@ -70,6 +70,17 @@ class Series:
     def reversed(self) -> Series:
         last = integers.linear((1, self.count), (1, -1))
         return Series(self.count, lambda i: self.item(integers.linear((1, last), (-1, i))))
+
+
+class RangeSeries(Series, operations.TracedRange):
+    def __init__(self, start: Start, step: Start, count: Start, item: Callable[[Start], Any]):
+        super().__init__(count, item)
+        self._start, self._step = start, step
+
+    def as_array(self) -> Tracer:  # type: ignore[override]
+        return number(self._start) + number(self._step) * operations.arange(
+            as_dim(number(self.count))
+        )
 
 
 class SeriesIterator:
@@ -162,10 +173,10 @@ def range_series(start: Start, stop: Start, step: Start) -> Series:
                     )
             return number(value)
 
-        return Series(count, item)
+        return RangeSeries(start, step, count, item)
     check(ops.not_equal(step, 0), lambda: ValueError("range() arg 3 must not be zero"))
     count = ops.maximum(-((ir.index(start) - stop) // step), 0)
-    return Series(count, lambda i: number(step * i + start))
+    return RangeSeries(start, step, count, lambda i: number(step * i + start))
 
 
 def make_range(*args: Any) -> range | Series:

@@ -54,7 +54,7 @@ class RowFormat:
         self._nodes = list(map(signature_of, containers.nodes(self.item)))
         #: For each leaf, the signatures that it has had so far.
         self._variants = [[signature_of(x)] for x in _stored_leaves(self.item)]
-        self.leaf_types = [_type_of(first) for (first,) in self._variants]
+        self.leaf_types = list(map(_type_of, _stored_leaves(self.item)))
         #: The leaves that are arrays.
         self.arrays = [i for i, (x,) in enumerate(self._variants) if isinstance(x, ArraySignature)]
         #: The leaves that have a stack of codes. Those stacks follow the leaves' own.
@@ -66,12 +66,15 @@ class RowFormat:
         self.repeats = False
         #: Whether the stacks must keep their size, rather than be enlarged for a later loop.
         self.is_sized = strict
-        if any(axes.is_ragged(x.shape) for x in self.leaf_types) or not self._fits(item):
+        # The rows may be ragged, if all have a length that no branch or loop has computed.
+        lengths = (axes.length(dim) for x in self.leaf_types for dim in x.shape)
+        scopes = {x.scope for x in lengths if isinstance(x, ir.Value)}
+        if not scopes <= {current().scope} or not self._fits(item):
             raise _mismatch()
 
     @property
     def row_bytes(self) -> int:
-        return sum(x.nbytes for x in self.leaf_types)
+        return sum(x._replace(shape=axes.padded(x.shape)).nbytes for x in self.leaf_types)
 
     def empty_stacks(self, rows: int) -> list[Tracer]:
         types = self.leaf_types + [ir.Type(_CODE)] * len(self._coded)
@@ -138,6 +141,14 @@ class RowFormat:
         ]
         codes = {i: np.asarray(x) for i, x in self._codes(stacks).items()}
 
+        if (
+            not codes
+            and self._nodes == [first := self._nodes[0]]
+            and type(first) is ScalarSignature
+        ):
+            numbers = columns[0].take(np.arange(head, head + count), mode="wrap")
+            return numbers.tolist() if first.kind is Kind.PYTHON else list(numbers)
+
         def leaf(row: int, i: int) -> Any:
             row = (head + row) % len(columns[i])
             signature = self._variants[i][codes[i][row] if i in codes else 0]
@@ -161,7 +172,13 @@ class RowFormat:
 
     def _fits(self, item: Any) -> bool:
         found = [options_of(node) for node in containers.nodes(item)]
-        return len(found) == len(self._nodes) and all(map(self._node_fits, self._nodes, found))
+        if len(found) != len(self._nodes) or not all(map(self._node_fits, self._nodes, found)):
+            return False
+        leaves = _stored_leaves(item)
+        shapes = (
+            (x.dims, self.leaf_types[i].shape) for i in self.arrays for x in options_of(leaves[i])
+        )
+        return all(dims == usual for dims, usual in shapes)
 
     def _node_fits(self, usual: Signature, options: list[Any]) -> bool:
         if not self.strict and _is_label(usual):
@@ -277,9 +294,9 @@ def _stored_leaves(item: Any) -> list[Any]:
     return list(filter(_is_stored, containers.leaves(item)))
 
 
-def _type_of(signature: Signature) -> ir.Type:
-    if isinstance(signature, ArraySignature):
-        return ir.Type(signature.dtype, signature.dims)  # type: ignore[arg-type]
+def _type_of(leaf: Any) -> ir.Type:
+    if isinstance(signature := signature_of(leaf), ArraySignature):
+        return ir.Type(leaf.dtype, leaf.dims)
     return ir.Type(signature.dtype if isinstance(signature, ScalarSignature) else _CODE)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import Error
 from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.dims import Extent
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, result
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import Either
@@ -61,8 +62,11 @@ class Staged:
         types: Sequence[ir.Type],
         *,
         resumed: bool = False,
+        ragged: bool = False,
     ) -> None:
-        """`resumed` says that `resume` will be called.
+        """With `ragged`, its arrays may have lengths that were computed outside it.
+
+        `resumed` says that `resume` will be called.
 
         If the function fails on every path, that failure is then left to `resume`. Otherwise it is
         raised at once.
@@ -75,12 +79,17 @@ class Staged:
                 pair = self._run(function, [*map(self.scope.input, types)], resumed)
                 self.tree, data = branches.discard_aftermaths(pair, depth)
                 self.results = numeric_leaves(self.tree)
-                self.values = [operations.static(x, "A transformed function") for x in self.results]
+                self.values = [self._value(x, ragged) for x in self.results]
                 snapshot = Snapshot(branches.state_of(region.journal, data), region.start)
                 self.layout = snapshot.layout
                 self.state = snapshot.outputs(self.layout)
             finally:
                 region.undo()
+
+    def _value(self, x: Tracer, ragged: bool) -> ir.Value:
+        scopes = {dim.length.scope for dim in x.dims if isinstance(dim, Extent)}
+        is_outer = ragged and self.scope not in scopes
+        return x.value if is_outer else operations.static(x, "A transformed function")
 
     def _run(self, function: Callable[..., Any], inputs: list[ir.Input], resumed: bool) -> Any:
         trace = current()

@@ -165,6 +165,8 @@ class Flat:
         elif type(x) is types.BuiltinMethodType and _is_data(x.__self__):
             self.tokens.append(("tree", containers.Method, x.__name__, 1))
             self.add(x.__self__)
+        elif type(x) is containers.Unread:
+            x.need()
         elif isinstance(x, _UNFOLLOWED):
             self.add(np.asarray(memoryview(x).toreadonly()))
         elif is_foreign(x):

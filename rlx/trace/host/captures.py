@@ -30,7 +30,7 @@ from rlx.trace.arrays.tracer import (
     supported_dtype,
 )
 from rlx.trace.core import containers
-from rlx.trace.core.state import UNBOUND, Trace
+from rlx.trace.core.state import UNBOUND, NeedsValues, Trace
 from rlx.trace.host import edits, fingerprints, unrewritten
 from rlx.trace.host.arguments import Builder, Flat, Token, is_user_function
 from rlx.trace.host.lookups import Lookups
@@ -140,6 +140,8 @@ class Outside(Builder):
         #: For an argument's storage: the array's position among the objects, and its graph input.
         self.arguments: dict[Storage, int] = {}
         self.inputs: dict[Storage, ir.Value] = {}
+        #: For the storage of an argument that is padded: the inputs that are its lengths.
+        self.ragged: dict[Storage, set[ir.Value]] = {}
         #: By label, each argument's tokens and constants, to say later why a call did not match.
         self.summary: dict[str, Any] = {}
         #: These describe the argument that is being admitted.
@@ -187,6 +189,11 @@ class Outside(Builder):
         if id(owner) not in self._namespaces:
             self._namespaces[id(owner)] = Namespace(self, owner)
         return self._namespaces[id(owner)]
+
+    def need_lengths(self, storage: Storage) -> None:
+        """Start again, if this is the storage of a padded argument, with its lengths fixed."""
+        if storage in self.ragged:
+            raise NeedsValues(self.ragged[storage])
 
     def is_opaque(self, x: Any) -> bool:
         """Whether `x` is the caller's own object, of which no copy could be made."""

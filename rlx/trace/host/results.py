@@ -23,11 +23,17 @@ from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.arrays.views import View
 from rlx.trace.core.containers import Text, has_tail
 from rlx.trace.core.path_dependent import Either
-from rlx.trace.core.state import current
+from rlx.trace.core.state import current, need_fixed_sizes
 from rlx.trace.host.arguments import Builder, Flat, Resident, Token, borrowed
 
 #: Makes one leaf from the run-time contents of the template's values, and the call's own objects.
 Recipe = Callable[[Sequence[Any], Sequence[Any]], Any]
+
+
+#: A ragged result is copied out of an array that is more than this many times as large.
+_MOST_PADDING = 4
+#: In a view of an argument that was padded, this stands for the argument's own shape.
+_AS_GIVEN = (-1,)
 
 
 class _Position(NamedTuple):
@@ -84,7 +90,17 @@ def _viewed(base: Any, view: View, values: Sequence[Any]) -> Any:
     view = view.filled(numbers).trimmed()
     if isinstance(base, Resident):
         return base.viewed(view)
+    if view.stages[0].base is _AS_GIVEN:
+        view = view._replace(stages=(view.stages[0]._replace(base=base.shape),))
     return view.apply(base)
+
+
+def _compact(part: Any, padded: Any) -> Any:
+    """A ragged result without gaps, and without much padding to keep alive."""
+    if isinstance(part, Resident):
+        return part
+    is_dense = part.flags.c_contiguous or part.flags.f_contiguous
+    return part if is_dense and _MOST_PADDING * part.size >= padded.size else part.copy("K")
 
 
 class TreeTemplate:
@@ -168,7 +184,7 @@ class _HostBuilder(Builder):
 def _memory_order(x: Tracer) -> list[int] | None:
     """The axes from slowest to fastest, if a NumPy result is to have another order than C's."""
     strides = x.map.strides
-    if strides is None or axes.is_ragged(x.dims):
+    if strides is None:
         return None
     order = sorted(range(x.ndim), key=lambda axis: -abs(strides[axis]))
     moving = [axis for axis in order if x.dims[axis] != 1]
@@ -228,6 +244,9 @@ class _Exporter:
             return Fixed(x)
         if x.kind is Kind.ARRAY and self.shares:
             return self.array(x)
+        return self.hole(x)
+
+    def hole(self, x: Tracer) -> Hole:
         lengths = (self.export(d.length) if isinstance(d, axes.Extent) else None for d in x.dims)
         return Hole(x.kind, self.export(x.value), tuple(lengths) if axes.is_ragged(x.dims) else ())
 
@@ -252,17 +271,25 @@ class _Exporter:
         """A view of an argument or of another result on the paths where it is one."""
         choices = [
             (None if holds is ir.TRUE else self.export(holds), self.base(hub), self.view(view))
-            for holds, hub, view in self.sources(Link(ir.TRUE, x.storage, x.map))
+            for holds, hub, view in map(
+                self.unpadded, self.sources(Link(ir.TRUE, x.storage, x.map))
+            )
         ]
+        hole = None
         if self.is_shared(x.storage):
             pass  # The last choice always holds, so it needs no contents of its own.
         elif order := _memory_order(x):
             position = self.export(ir.transpose(x.value, order))
             stored = views.whole(tuple(x.dims[axis] for axis in order), None)
-            own: View | None = stored.picked(list(map(order.index, range(x.ndim))), x.dims)
+            own: View | None = self.view(stored.picked([*map(order.index, range(x.ndim))], x.dims))
         else:
-            position = self.export(x.value)
-            own = self.view(views.whole(x.dims, None)) if axes.is_ragged(x.dims) else None
+            position = (hole := self.hole(x)).position
+            lengths = (_Position(i) for i in hole.lengths if i is not None)
+            own = (
+                views.whole(x.dims, None).filled([*[0] * x.ndim, *lengths])
+                if hole.lengths
+                else None
+            )
 
         def recipe(values: Sequence[Any], objects: Sequence[Any]) -> Any:
             for holds, base, view in choices:
@@ -271,7 +298,11 @@ class _Exporter:
                 viewable = not (view.part and isinstance(given, Resident))
                 if viewable and (holds is None or values[holds]):
                     return _viewed(given, view, values)
-            return values[position] if own is None else _viewed(values[position], own, values)
+            value = values[position]
+            if own is None:
+                return value
+            is_slice = hole and not isinstance(value, Resident)  # Slicing is much the quicker.
+            return _compact(hole(values, ()) if is_slice else _viewed(value, own, values), value)  # type: ignore[misc]
 
         def guarded(values: Sequence[Any], objects: Sequence[Any]) -> Any:
             found = recipe(values, objects)
@@ -283,9 +314,21 @@ class _Exporter:
             return found
 
         # A write to a copy of what NumPy may share would be lost.
-        is_read_only = x.writeable is False or self.may_be_a_copy(x.storage)
+        if is_copy := self.may_be_a_copy(x.storage):
+            need_fixed_sizes()
+        is_read_only = x.writeable is False or is_copy
         is_part = any(view.part for _, _, view in choices) and x.storage not in self.arguments
         return guarded if is_read_only or is_part or not x.writeable else recipe
+
+    def unpadded(self, link: Link) -> Link:
+        """A view of a padded argument, as one of the caller's own array."""
+        outside, (stage, *others) = current().outside, link.view.stages
+        if link.hub not in outside.ragged:
+            return link
+        given = outside.flat.objects[self.arguments[link.hub]]
+        if others or stage.base != link.hub.type.shape or isinstance(given, Resident):
+            outside.need_lengths(link.hub)
+        return link._replace(view=link.view._replace(stages=(stage._replace(base=_AS_GIVEN),)))
 
     def may_be_a_copy(self, storage: Storage) -> bool:
         """Whether NumPy's array may share memory with an argument, another result or itself.

@@ -109,7 +109,7 @@ def view(a: Tracer, dtype: Any = np.ndarray, type: Any = np.ndarray) -> Tracer:
     if dtype == a.dtype:
         return a.viewed(a.map) if a.kind is Kind.ARRAY else a
     resized = dtype.itemsize != a.dtype.itemsize
-    if resized and (not a.ndim or operations.is_contiguous(_last_axis(a)) is False):
+    if resized and (not a.ndim or operations.has_gaps(_last_axis(a))):
         raise ValueError("To change to a dtype of another size, the last axis must be contiguous")
     bits = _reinterpreted(with_axes(as_ndarray(a), 1), dtype)
     dims = bits.dims if a.ndim else ()

@@ -134,11 +134,7 @@ def dot(a: Array, b: Array, out: Array = None) -> Tracer:
     a, b = promoted(a, b, dtype=given[0].dtype if given and blank else None, casting="unsafe")
     # With a scalar, only what NumPy hands to BLAS is strict about `out`.
     strict = (a.ndim and b.ndim) or (a.dtype.char in "fdFD" and max(a.ndim, b.ndim) < 3)
-    if (
-        strict
-        and out is not None
-        and (out.dtype != a.dtype or operations.is_contiguous(out) is False)
-    ):
+    if strict and out is not None and (out.dtype != a.dtype or operations.has_gaps(out)):
         raise ValueError("output array must have the result's dtype and be a C-Array")
     if not a.ndim or not b.ndim:
         return check_out(out if strict else None, a * b)

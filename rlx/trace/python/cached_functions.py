@@ -87,7 +87,8 @@ def _look_up(cached: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str
     args, kwargs = containers.map_data(lambda x: real.get(id(x), _concrete(x)), (args, kwargs))
     lookup = trace.remembered.setdefault(_key(cached, args, kwargs), _Lookup(cached, args, kwargs))
     # Ask the cache here first, so that an entry that raises does not become a hidden argument.
-    if not (_is_unchanged(state()) and lookup.entry and _is_unchanged(state())):
+    if not ((was_unchanged := _is_unchanged(state())) and lookup.entry and _is_unchanged(state())):
+        trace.can_repeat = not was_unchanged  # Another trace would start from the changed state.
         _refuse(cached, "state that this call changes")
     return trace.outside.namespace(lookup)["entry"][0]
 

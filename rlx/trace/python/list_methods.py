@@ -33,7 +33,9 @@ from rlx.trace.python.operators import find, operate
 def is_ragged(iterable: Any) -> bool:
     """Whether the data may decide how many items there are."""
     size = getattr(as_series(iterable), "count", None)
-    unknown = isinstance(size, ir.Value) and insist(size) is None
+    unknown = isinstance(size, ir.Value) and (
+        current().guards.example(size) is not None or insist(size) is None
+    )
     return unknown or bool(GrowingList.of(iterable)) or isinstance(iterable, loops.Comprehension)
 
 

@@ -87,7 +87,7 @@ def _len(function: Any, x: Any) -> Any:
 def _type(x: Any, *args: Any, **kwargs: Any) -> Any:
     if args:
         return natively(type, x, *args, **kwargs)
-    stands_for = {indexed_iterables.Series: range, containers.Text: str}
+    stands_for = {indexed_iterables.RangeSeries: range, containers.Text: str}
     return x.python_type if isinstance(x, Tracer) else stands_for.get(type(x), type(x))
 
 

@@ -34,7 +34,7 @@ def test_a_miss_widens_the_bound_and_writes_once(device, resident):
     total = rlx.device_put(total, device) if resident else total
     assert [len(f(total, np.array([n]), log)) for n in (3, 5, 100, 2)] == [4, 8, 128, 128]
     assert np.asarray(total).tolist() == [4, 4, 4]
-    assert (log, f.compilations) == ([1] * 4, 4 + 2)  # The list has a new length on each call.
+    assert (log, f.compilations) == ([1] * 4, 2 + 2)  # The second leaves the list open.
 
 
 def test_each_place_has_its_own_guess_and_trips_share_it():

@@ -1,0 +1,108 @@
+"""Tokens that leave a length open, so that one trace serves arguments of many sizes.
+
+`("ragged", dtype, shape, order, writeable)` is a NumPy array with None for each open axis, and
+`("ragged resident", dtype, shape, device, writeable)` is one on a device. `("numbers", cls)` is a
+list of numbers of one class. `("unread",)` is a list that the function at most appends to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx.ir.types import DTYPES
+from rlx.trace.arrays import views
+from rlx.trace.arrays.tracer import PYTHON_DTYPES
+from rlx.trace.host.arguments import Flat, Resident, Token
+
+LOOSE_TAGS = ("ragged", "ragged resident", "numbers", "unread")
+UNREAD: Token = ("unread",)
+
+
+def is_loose(tokens: Sequence[Token]) -> bool:
+    return any(token[0] in LOOSE_TAGS for token in tokens)
+
+
+def array_token(x: Any, axes: Collection[int]) -> Token | None:
+    """The token that leaves these `axes` of `x` open, if `x` is an array that can be padded."""
+    if type(x) is np.ndarray:
+        tag, flags = "ragged", x.flags
+        place = "C" if flags.c_contiguous else "F" if flags.f_contiguous else x.strides
+        writeable = flags.writeable
+    elif isinstance(x, Resident) and _starts_its_buffer(x):
+        tag, place, writeable = "ragged resident", x.buffer.device, x.writeable
+    else:
+        return None
+    shape = tuple([None if axis in axes else size for axis, size in enumerate(x.shape)])  # type: ignore[union-attr]
+    return (tag, x.dtype, shape, place, writeable) if x.dtype in DTYPES and x.size else None  # type: ignore[union-attr]
+
+
+def _starts_its_buffer(x: Resident) -> bool:
+    """Whether `x` is its buffer, but for any padding, as a ragged result is."""
+    buffer, view = x.buffer, x.map
+    if buffer.shared or hasattr(buffer, "sharding"):
+        return False
+    whole = views.identity(buffer.type.shape)
+    return not view or view.stages == (whole._replace(shape=view.stages[-1].shape),)
+
+
+def numbers_token(x: list[Any]) -> Token | None:
+    """The token of a list of numbers, if one array can hold them as they are."""
+    if len(classes := set(map(type, x))) != 1:
+        return None
+    (cls,) = classes
+    if cls is int and not -(2**63) <= min(x) <= max(x) < 2**63:
+        return None
+    is_number = cls in PYTHON_DTYPES or (issubclass(cls, np.generic) and np.dtype(cls) in DTYPES)
+    return ("numbers", cls) if is_number else None
+
+
+def fits(token: Token, x: Any) -> bool:
+    """Whether `x` can have this loose token."""
+    if token[0] in ("numbers", "unread"):
+        return type(x) is list and (token == UNREAD or numbers_token(x) == token)
+    return array_token(x, [axis for axis, size in enumerate(token[2]) if size is None]) == token
+
+
+class LooseFlat(Flat):
+    """A `Flat` in which subclasses may give arrays and lists loose tokens."""
+
+    __slots__ = ()
+
+    def is_new(self, x: Any) -> bool:
+        """A padded copy would miss a write through another array of the same buffer."""
+        return id(x.buffer if isinstance(x, Resident) else x) not in self.seen
+
+    def add_loose(self, x: Any, token: Token) -> None:
+        self.tokens.append(token)
+        if isinstance(x, Resident):
+            self.seen[id(x.buffer)] = len(self.objects)
+        if token == UNREAD:  # The list of what is appended to it stands for it too.
+            self.objects.append(x)
+        else:
+            self.leaves.append(x)
+        self.remember(x)
+
+
+class Fitted(LooseFlat):
+    """Takes each loose token among the `expected` ones that fits. It goes on from `start`."""
+
+    __slots__ = ("expected",)
+
+    def __init__(self, expected: Sequence[Token], start: Flat) -> None:
+        super().__init__()
+        self.expected = expected
+        self.leaves, self.objects, self.seen = [*start.leaves], [*start.objects], {**start.seen}
+
+    def add(self, *items: Any) -> None:
+        for x in items:
+            if len(self.tokens) >= len(self.expected):
+                self.tokens.append(("surplus",))
+                return
+            token = self.expected[len(self.tokens)]
+            if token[0] in LOOSE_TAGS and self.is_new(x) and fits(token, x):
+                self.add_loose(x, token)
+            else:
+                super().add(x)

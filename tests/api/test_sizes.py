@@ -1,0 +1,219 @@
+"""One compilation serves many sizes, and gives what a compilation for each would."""
+
+import math
+import types
+
+import numpy as np
+import pytest
+from fuzz.sizes import small_bounds
+from oracle import agree, assert_same, rand
+
+import rlx
+from rlx.api.calls.flexible import STEADY_CALLS
+
+SIZES = (5, 3, 8, 2, 7)
+
+
+@pytest.fixture(autouse=True)
+def _bounds_of_eight():
+    with small_bounds():
+        yield
+
+
+def vectors(sizes=SIZES):
+    return [(rand(n),) for n in sizes]
+
+
+def features(x):
+    z = (x - x.mean()) / x.std()
+    return (z**3).mean(), z[1:] * z[:-1], x[-1], len(x), x.shape, x[-3:], np.ones(len(x) // 2)
+
+
+def test_bounds_double_and_the_shortest_lengths_stand_apart(device):
+    f = agree(features, *vectors((5, 6, 8, 4, 7)), device=device)
+    assert f.compilations == 2
+    with np.errstate(all="ignore"):
+        assert agree(features, *vectors((5, *range(3, 33), 2, 1))).compilations <= 7
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m: m.T * 2,
+        lambda m: (m[1:, ::-1], m[0], m.T, m),
+        lambda m: (m @ m.T, m.sum(0), np.triu(m, 1), np.eye(len(m)), np.array(range(len(m)))),
+        lambda m: m.reshape(-1),
+        lambda m: [row.sum() for row in m],
+        lambda m: [m[0] * k for k in range(20)],
+        lambda m: m[range(len(m)), 0] if len(m) > 1 else None,
+        lambda m: np.fft.fft(m),
+    ],
+)
+@pytest.mark.parametrize("order", "CF")
+def test_results_lie_in_memory_as_numpys_do(function, order):
+    compiled = rlx.jit(function, device="reference")
+    for shape in (5, 4), (3, 6), (8, 2), (1, 3), (4, 4):
+        m = np.asarray(rand(*shape), order=order)
+        got, want = compiled(m), function(m)
+        assert_same(got, want)
+        alone = rlx.jit(function, device="reference")(m)
+        for x, y, z in zip(*map(rlx.tree.leaves, (got, want, alone))):
+            assert np.shares_memory(x, m) == np.shares_memory(y, m)
+            assert np.asarray(x).flags.f_contiguous == np.asarray(z).flags.f_contiguous
+            assert np.asarray(x).flags.writeable == np.asarray(z).flags.writeable
+
+
+def test_writes_reach_just_the_callers_elements(device):
+    @rlx.jit(device=device)
+    def shift(x, y):
+        x[1:] += y[:-1]
+
+    for n in SIZES:
+        x, want = np.arange(20.0), np.arange(20.0)
+        shift(x[:n], x[10 : 10 + n])
+        want[1:n] += want[10 : 9 + n]
+        assert_same(x, want)
+    assert shift.compilations == 2
+    shift(x[:6], x[1:7])
+    want[1:6] += want[1:6]
+    assert_same(x, want)
+
+
+def test_lengths_that_do_not_fit_raise_numpys_error_and_one_broadcasts():
+    pairs = [(4, 4), (5, 5), (6, 1), (3, 7), (2, 4), (7, 7)]
+    agree(lambda x, y: x[1:] * y[1:], *[(rand(a), rand(b)) for a, b in pairs])
+    f = agree(np.add, *[(rand(a), rand(b)) for a, b in pairs])
+    with pytest.raises(ValueError, match=r"shapes \(3,\) \(6,\)"):
+        f(rand(3), rand(6))
+
+
+def test_a_refusal_for_the_ragged_form_alone_is_not_seen():
+    def f(x, y):
+        return x[1:] + y if x[0] > 0 else y
+
+    agree(
+        f,
+        (np.ones(4), rand(3)),
+        (np.ones(6), rand(5)),
+        (-np.ones(2), rand(4)),
+        (np.ones(2), rand(4)),
+    )
+
+
+def test_a_size_that_keeps_coming_back_earns_its_own_form():
+    f = agree(features, *vectors((5, 6, 7)))
+    for _ in range(2 * STEADY_CALLS):
+        assert_same(f(rand(7)), features(rand(7)))
+    assert f.compilations == 3
+    assert_same(f(rand(6)), features(rand(6)))
+    assert f.compilations == 3
+
+
+def test_static_arguments_keep_their_sizes():
+    f = rlx.jit(np.sum, static=0, device="reference")
+    assert [f(np.ones(n)) for n in SIZES] == list(SIZES)
+    assert f.compilations == len(SIZES)
+
+
+def test_numbers_that_serve_as_sizes():
+    def f(n, end):
+        return np.triu(np.full((n, n), 2.0)).sum(0), np.zeros(int(end / 0.5))
+
+    calls = [(n, n / 2) for n in (*SIZES, 0, 1)]
+    assert agree(f, *calls).compilations <= 3
+    agree(f, *calls, (-1, 2.0), (np.int32(3), 1.0), (np.int32(4), 1.0))
+
+
+def test_a_log_grows_without_being_read():
+    def step(model, x):
+        model.log.append({"loss": x.sum()})
+        if x[0] > 0:
+            model.best.append(x[0])
+        return model.log
+
+    f = rlx.jit(step, device="reference")
+    plain, traced = (types.SimpleNamespace(log=[], best=[]) for _ in range(2))
+    for seed in range(30):
+        step(plain, rand(3, seed=seed))
+        assert f(traced, rand(3, seed=seed)) is traced.log
+    assert_same(traced, plain)
+    assert f.compilations <= 3
+
+
+@pytest.mark.parametrize(
+    ("use", "most"),
+    [
+        (lambda log: (len(log), log[-1], np.mean(log[-2:]), sum(log), max(log)), 4),
+        (lambda log: np.array(log) * 2, 4),
+        (lambda log: log.pop(0) if len(log) > 5 else None, 5),
+        (lambda log: log.copy(), 4),
+        (lambda log: f"{log}", 12),
+        (lambda log: (*log,), 12),
+        (eval("lambda log: len(log)"), 12),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*has been compiled")
+def test_a_list_of_numbers_grows_and_is_read(use, most):
+    def step(log, x):
+        log.append(x.sum())
+        return use(log)
+
+    f, plain, traced = rlx.jit(step, device="reference"), [], []
+    for seed in range(9):
+        assert_same(f(traced, rand(3, seed=seed)), step(plain, rand(3, seed=seed)))
+    assert_same(traced, plain)
+    assert f.compilations <= most
+
+
+def test_captured_arrays_grow():
+    model = types.SimpleNamespace(seen=np.zeros(2))
+
+    @rlx.jit(device="reference")
+    def observe(x):
+        model.seen = np.append(model.seen, x)
+
+    for x in range(6):
+        observe(np.float64(x))
+    assert_same(model.seen, np.r_[0.0, 0, :6])
+    assert observe.compilations == 2
+
+
+def test_transforms(device):
+    def loss(w, x):
+        return (rlx.vmap(lambda row: np.tanh(row @ w) / row[0])(x) ** 2).mean() + np.sqrt(
+            x * x
+        ).sum()
+
+    gradient = rlx.grad(loss, argnums=(0, 1))
+    f = rlx.jit(gradient, device=device)
+    for n in SIZES:
+        want = rlx.jit(gradient, device="reference")(rand(3), rand(n, 3))
+        assert_same(f(rand(3), rand(n, 3)), want)
+    assert f.compilations == 2
+
+
+def attend(q, keys):
+    scores = np.einsum("hd,thd->ht", q.reshape(2, 2), keys) / math.sqrt(2)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.einsum("ht,thd->hd", weights / weights.sum(-1, keepdims=True), keys).ravel()
+
+
+def sliced_step(x, cache, position):
+    cache[position] = x
+    return np.tanh(x + attend(x, cache[: position + 1].reshape(position + 1, 2, 2))), cache
+
+
+def grown_step(x, cache, position):
+    cache = np.concatenate([cache, x[None]])
+    return np.tanh(x + attend(x, cache.reshape(-1, 2, 2))), cache
+
+
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize(("step", "rows"), [(sliced_step, 12), (grown_step, 2)])
+def test_decoding(step, rows, resident, device):
+    f, plain = rlx.jit(step, device=device), (rand(4), rand(rows, 4))
+    traced = rlx.device_put(plain, device) if resident else (rand(4), rand(rows, 4))
+    for position in range(2, 12):
+        plain, traced = step(*plain, position), f(*traced, position)
+    assert_same(tuple(map(np.asarray, traced)), plain)
+    assert f.compilations == 3
