@@ -35,6 +35,7 @@ _DETAILS = {
     "custom_vjp": {"forward", "backward", "captures"},
     **{tag: {"form"} for tag in attention.CALLS},
 }
+TAGS = frozenset(_DETAILS)
 
 
 class Encoder:

@@ -149,10 +149,19 @@ def _print(batch: Batch, node: Node, operands: Sequence[Operand]) -> Values:
     return ir.repeat(batch.size, show, []) if batch.size else []
 
 
+def _routine(batch: Batch, node: Node, operands: Sequence[Operand]) -> Values:
+    if not node.attrs["pointwise"]:
+        return batch.run(node.attrs["body"], [x.value for x in operands])
+    values, whole = [x.spread(batch.size) for x in operands], Batch(batch.size)
+    body = ir.build(lambda *x: whole.run(node.attrs["body"], x), [x.type for x in values])
+    return ops.call.bind(*values, **node.attrs | {"body": body})
+
+
 #: The rules of effects and of nodes that hold graphs, by op or by the tag of a call.
 RULES: dict[Op | str, Callable[[Batch, Node, Sequence[Operand]], Values]] = {
     ops.if_: _if,
     ops.while_: _while,
+    ops.ROUTINE: _routine,
     ops.print_: _print,
     ops.call: lambda batch, node, operands: batch.run(
         node.attrs["body"], [x.value for x in operands]

@@ -61,6 +61,12 @@ def _names(call: Call) -> list[str]:
     return names
 
 
+def _portable(graph: ir.Graph) -> ir.Graph:
+    """A file holds no code, so the body of a call stands in for a library's routine."""
+    has_routine = any("routine" in node.attrs for node in graph.walk())
+    return passes.inline_calls(graph, serial.TAGS) if has_routine else graph
+
+
 class _Recorder:
     """Notes what goes into a function and what comes out, each time that it is traced."""
 
@@ -113,7 +119,7 @@ class _Recorder:
             for rule in (node.attrs[name] for name in RULES if orders and name in node.attrs):
                 # A higher derivative that rlx would refuse is refused when it is asked for.
                 with contextlib.suppress(Error):
-                    self.rules[rule] = rule()
+                    self.rules[rule] = _portable(rule())
                     self._trace_rules(rule().nodes, orders - 1)
 
     def document(
@@ -150,7 +156,7 @@ class _Recorder:
             if node.op is ir.ops.print_ and not isinstance(node.attrs["show"], text.Show):
                 what = "A warning or a log line cannot be saved."
                 raise Error(what, hint="Use `print`.", where=node.source)
-        encoder.graph(graph)
+        encoder.graph(_portable(graph))
         document = {
             "arguments": [
                 [name, outline, name in call.params or position in call.params]

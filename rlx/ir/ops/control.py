@@ -14,6 +14,9 @@ from rlx.ir.types import BOOL, INT64, Type
 
 #: The `limit` of a loop that only its condition ends.
 NO_LIMIT = int(np.iinfo(INT64).max)
+#: The tag of a call whose one result a library also computes, as `routine(result, *operands)` on
+#: NumPy's arrays. A CPU runs that. If it is `pointwise`, it takes operands of any one shape.
+ROUTINE = "routine"
 
 
 def _if(predicate: Any, *operands: Any, then: Graph, otherwise: Graph) -> tuple[Any, ...]:

@@ -28,7 +28,7 @@ HIGHEST_POWER = 4
 
 
 def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
-    graph = split_complex(inline_calls(graph))
+    graph = split_complex(inline_calls(graph, frozenset({ops.ROUTINE})))
     used = {node.op for node in graph.walk()}
     for rules in (_sort_directly,), (_multiply_and_add, _rank, _small_power, *factorisations.RULES):
         if any(rule.applies(op) for rule in rules for op in used):

@@ -19,7 +19,9 @@ def run(node: Node, operands: list[np.ndarray], results: list[np.ndarray]) -> No
     # BLAS and LAPACK may assume that a number's address is a multiple of its size.
     operands = [x if x.flags.aligned else x.copy() for x in operands]
     with np.errstate(all="ignore"):
-        if node.op in _ROUTINES:
+        if "routine" in node.attrs:
+            node.attrs["routine"](*results, *operands)
+        elif node.op in _ROUTINES:
             _ROUTINES[node.op](*results, *operands, **node.attrs)
         else:
             for result, found in zip(results, evaluate_node(node, operands)):

@@ -18,6 +18,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeGuard
 
 from rlx.errors import TraceError, is_library_file
+from rlx.trace.core import coverage
 from rlx.trace.core.state import UNBOUND, NeedsValues, current, is_tracing
 
 if TYPE_CHECKING:
@@ -266,7 +267,7 @@ def _empty(cls: Any, description: Any, children: Any) -> Any:
     return cls.__new__(cls)
 
 
-def _object(cls: type) -> Container:
+def by_attributes(cls: type) -> Container:
     slots = [
         name
         for base in cls.__mro__
@@ -306,8 +307,11 @@ CONTAINERS: dict[type, Container | None] = {
     ),
     slice: Container(lambda x: (None, [x.start, x.stop, x.step]), lambda cls, _, ends: cls(*ends)),
     types.CellType: Container(_split_cell, _empty, _fill_cell),
-    types.SimpleNamespace: _object(types.SimpleNamespace)._replace(make=_empty),
-    **{x: _object(x) for x in (argparse.Namespace, collections.ChainMap, collections.UserDict)},
+    types.SimpleNamespace: by_attributes(types.SimpleNamespace)._replace(make=_empty),
+    **{
+        x: by_attributes(x)
+        for x in (argparse.Namespace, collections.ChainMap, collections.UserDict)
+    },
     types.MappingProxyType: Container(
         lambda x: (None, gc.get_referents(x)), lambda cls, _, parts: cls(*parts)
     ),
@@ -350,6 +354,9 @@ def _with_attributes(base: Container) -> Container:
 
 
 def _classify(cls: type) -> Container | None:
+    coverage.load_family(str(cls.__module__))
+    if cls in coverage.MEMBERS:
+        return CONTAINERS.get(cls)
     if issubclass(cls, BaseException):
         return _EXCEPTION
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
@@ -364,7 +371,7 @@ def _classify(cls: type) -> Container | None:
         object.__new__(cls)  # This fails if a base in C keeps state outside the attributes.
     except TypeError:
         return None
-    return _object(cls)
+    return by_attributes(cls)
 
 
 def container_of(x: Any) -> Container | None:

@@ -2,18 +2,53 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import types
+from collections.abc import Callable
+from typing import Any
 
 from rlx.errors import TraceError
 
 #: For a part of a library, such as "scipy.stats", the modules of rlx's that implement it.
 FAMILIES: dict[str, list[str]] = {}
+#: By a library's exact class, the implementations of its methods and properties. Each takes the
+#: instance first.
+MEMBERS: dict[type, dict[str, Callable[..., Any]]] = {}
+#: An instance with this attribute was made of traced values. It holds the call that will make the
+#: real one, and none of the attributes that the library would have given it.
+RECIPE = "_rlx_recipe"
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def load_family(name: str) -> None:
     """Import what rlx has of the part of a library that this dotted name is in."""
     for module in FAMILIES.get(".".join(name.split(".")[:2]), ()):
         importlib.import_module(module)
+
+
+def members_of(x: Any) -> dict[str, Callable[..., Any]] | None:
+    """None unless rlx covers the class of `x`, which may then hold traced values."""
+    load_family(str(type(x).__module__))
+    return MEMBERS.get(type(x))
+
+
+def getter(x: Any, name: str) -> Callable[[], Any] | None:
+    """A method that reads `x.name`, if that would run the code of a class that rlx covers."""
+    if members_of(x) is None or name in vars(x) or name.startswith("__"):
+        return None
+    found = getattr(type(x), name, None)
+    is_missing = RECIPE in vars(x) and (found is None or type(found) is types.MemberDescriptorType)
+    return types.MethodType(_reader(name), x) if isinstance(found, property) or is_missing else None
+
+
+@functools.cache
+def _reader(name: str) -> Callable[[Any], Any]:
+    def read(x: Any) -> Any:
+        return getattr(x, name)
+
+    read.__name__ = name
+    return read
 
 
 class NotCovered(TraceError):

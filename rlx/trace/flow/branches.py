@@ -23,7 +23,7 @@ from rlx.ir.types import INT64
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import Tracer, number
-from rlx.trace.core import containers
+from rlx.trace.core import containers, coverage
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import DEAD, Cell, Contents
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
@@ -292,6 +292,11 @@ def special(x: Any, name: str) -> Callable[..., Any] | None:
     containers.refuse_growing_list(x)
     if isinstance(x, Tracer):
         return None
+    if (members := coverage.members_of(x)) is not None:  # The library's code cannot take tracers.
+        if name == "__setattr__" and name in members:
+            return functools.partial(members[name], x)
+        is_python = isinstance(getattr(type(x), name, None), types.FunctionType)
+        return current().outside.hooks.callee(getattr(x, name)) if is_python else None
     if name != "__getattr__" and not containers.is_user_class(type(x)):
         current().outside.consult(x)  # Python is about to call the library's method.
     if is_builtin_type(type(x)):

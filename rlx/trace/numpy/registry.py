@@ -95,8 +95,22 @@ def name_of(function: Any) -> str:
 def lookup(function: Any) -> Callable[..., Any] | None:
     if found := function.__hash__ and FUNCTIONS.get(function):
         return found
+    owner = getattr(function, "__self__", None)
+    if (members := coverage.members_of(owner)) is not None:
+        member = members.get(function.__name__)
+        return member and functools.partial(member, owner)
     coverage.load_family(name := name_of(function))
     return FUNCTIONS.get(name)
+
+
+def needs_tracing(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call is left to its implementation, as against being worked out now."""
+    given = [*args, *kwargs.values()]
+    if function in CREATORS or operations.has_tracer(given) or name_of(function) in CREATORS:
+        return True
+    given.append(getattr(function, "__self__", None))
+    objects = [x for x in given if coverage.members_of(x) is not None]
+    return operations.has_tracer(containers.leaves(objects))
 
 
 def unsupported(what: str) -> TraceError:

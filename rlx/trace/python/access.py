@@ -26,7 +26,7 @@ from rlx.trace.arrays.tracer import (
     lift,
     number,
 )
-from rlx.trace.core import containers
+from rlx.trace.core import containers, coverage
 from rlx.trace.core.path_dependent import Either, either
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import check, record
@@ -102,6 +102,8 @@ def attribute(x: Any, name: str, *, is_unset: bool = False) -> Any:
         return getattr(lift(x), name) if x.dtype.kind not in UNTRACED_KINDS else getattr(x, name)
     if override := _override(x, "__getattribute__"):
         return override(name)
+    if getter := coverage.getter(x, name):
+        return callee(getter)()
     return usual_attribute(x, name, is_unset=is_unset)
 
 

@@ -336,7 +336,7 @@ def _as_data(x: Any) -> Any:
 def _numerical(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     current().outside.consult(getattr(function, "__self__", None), *args, *kwargs.values())
     implementation = registry.lookup(function)
-    if implementation and (function in registry.CREATORS or _is_traced(args, kwargs)):
+    if implementation and registry.needs_tracing(function, args, kwargs):
         return containers.map_data(_lifted, implementation(*args, **kwargs))
     with untraced_callers.watching(*(x for x in args if containers.is_user_class(type(x)))):
         return natively(registry.evaluate, function, args, kwargs)

@@ -9,8 +9,8 @@ _MODULES = {
     "linalg": "linalg",
     "signal": "others",
     "spatial": "others",
-    "special": "special gamma",
-    "stats": "others",
+    "special": "special gamma incomplete bessel",
+    "stats": "stats multivariate",
 }
 FAMILIES.update(
     (f"scipy.{part}", [f"{__name__}.{name}" for name in names.split()])

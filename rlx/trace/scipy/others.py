@@ -1,10 +1,8 @@
-"""What NumPy programs most often borrow from `scipy.stats`, `scipy.spatial` and `scipy.signal`."""
+"""What NumPy programs most often borrow from `scipy.spatial` and `scipy.signal`."""
 
 from __future__ import annotations
 
 import itertools
-import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,31 +12,6 @@ from rlx.ir.types import FLOAT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.numpy.registry import Array, implements, unsupported
-
-#: Each is given `scipy.special`, a point, its standard score, and the mean and the deviation.
-_NORMAL: dict[str, Callable[..., Array]] = {
-    "pdf": lambda special, x, z, loc, scale: np.exp(-z * z / 2) / math.sqrt(math.tau) / scale,
-    "logpdf": lambda special, x, z, loc, scale: -(z * z + math.log(math.tau)) / 2 - np.log(scale),
-    "cdf": lambda special, x, z, loc, scale: special.ndtr(z),
-    "sf": lambda special, x, z, loc, scale: special.ndtr(-z),
-    "ppf": lambda special, x, z, loc, scale: special.ndtri(x) * scale + loc,
-}
-
-
-def _normal(method: Callable[..., Array]) -> Callable[..., Array]:
-    def evaluate(x: Array, loc: Array = 0, scale: Array = 1) -> Array:
-        x, loc, scale = given = [operations.asarray(y) for y in (x, loc, scale)]
-        if any(y.dtype.kind in "bc" for y in given):
-            raise unsupported("`scipy.stats.norm` of booleans or complex numbers")
-        score = operations.asarray((x - loc) / scale, FLOAT64)
-        found = method(sys.modules["scipy.special"], x, score, loc, scale)
-        return np.where(scale > 0, operations.asarray(found, FLOAT64), np.nan)[()]
-
-    return evaluate
-
-
-for _name, _method in _NORMAL.items():
-    implements(f"scipy.stats.norm.{_name}")(_normal(_method))
 
 
 def _cosine(a: Array, b: Array) -> Array:

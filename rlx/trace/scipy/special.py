@@ -1,4 +1,4 @@
-"""`scipy.special`: error functions, the logistic family and entropies. SciPy is never imported."""
+"""`scipy.special`: error functions, the logistic family and entropies."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from rlx.ir.types import FLOAT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer
+from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.elementary import isfinite, isinf, isnan, logaddexp, size
 from rlx.trace.numpy.folds import finite_peak
 from rlx.trace.numpy.reductions import chosen_axes
-from rlx.trace.numpy.registry import Array, Function, implements, unsupported
+from rlx.trace.numpy.registry import Array, Function, implements
 from rlx.trace.numpy.ufuncs import UFUNCS, operand
 from rlx.transforms.singular import with_own_cases
 
@@ -34,7 +35,7 @@ def special(name: str, *, double: bool = False) -> Callable[[Function], Function
     def register(compute: Function) -> Function:
         def on_reals(*values: Value) -> Value:
             if any(kind(x.dtype) == "c" for x in values):
-                raise unsupported(f"`scipy.special.{name}` of complex numbers")
+                raise NotCovered(f"scipy.special.{name}", "complex numbers")
             return with_own_cases(compute, [ir.astype(x, FLOAT64) if double else x for x in values])
 
         UFUNCS[f"scipy.special.{name}"] = on_reals
@@ -49,9 +50,9 @@ special("exp10")(lambda x: ops.power(10, x))
 special("cosm1")(lambda x: -2 * ops.sin(x / 2) * ops.sin(x / 2))
 special("erf")(erf)
 special("erfc")(erfc)
-special("ndtr")(lambda x: erfc(-x / _ROOT_TWO) / 2)
-special("expit")(lambda x: 1 / (1 + exp(-x)))
-special("log_expit")(lambda x: -logaddexp(ir.zeros(x.type), -x))
+ndtr = special("ndtr")(lambda x: erfc(-x / _ROOT_TWO) / 2)
+expit = special("expit")(lambda x: 1 / (1 + exp(-x)))
+log_expit = special("log_expit")(lambda x: -logaddexp(ir.zeros(x.type), -x))
 
 #: From this argument on, this many terms of the continued fraction of `erfcx` are exact.
 _FRACTION_START, _FRACTION_TERMS = 5, 16
@@ -95,7 +96,9 @@ def _inverse_erf(y: Value, rest: Value) -> Value:
 
 special("erfinv")(lambda y: _inverse_erf(y, 1 - size(y)))
 special("erfcinv")(lambda q: _inverse_erf(1 - q, where(q < 1, q, 2 - q)))
-special("ndtri")(lambda p: _ROOT_TWO * _inverse_erf(2 * p - 1, 2 * where(p < 0.5, p, 1 - p)))
+ndtri = special("ndtri")(
+    lambda p: _ROOT_TWO * _inverse_erf(2 * p - 1, 2 * where(p < 0.5, p, 1 - p))
+)
 
 
 @special("logit")
@@ -123,7 +126,7 @@ def _times_logarithm(logarithm: ir.Op) -> Callable[[Value, Value], Value]:
 
 
 xlogy = UFUNCS["scipy.special.xlogy"] = _times_logarithm(log)
-UFUNCS["scipy.special.xlog1py"] = _times_logarithm(log1p)
+xlog1py = UFUNCS["scipy.special.xlog1py"] = _times_logarithm(log1p)
 special("entr")(lambda x: where(x < 0, -math.inf, -xlogy(x, x)))
 
 
@@ -178,7 +181,7 @@ def softplus(x: Array, **options: Any) -> Tracer:
 def _real(x: Array, name: str) -> Tracer:
     x = operations.asarray(x)
     if kind(x.dtype) == "c":
-        raise unsupported(f"`scipy.special.{name}` of complex numbers")
+        raise NotCovered(f"scipy.special.{name}", "complex numbers")
     return x
 
 

@@ -3,24 +3,10 @@ import itertools
 import numpy as np
 import pytest
 from oracle import agree, rand
-from scipy import signal, stats
+from scipy import signal
 from scipy.spatial.distance import cdist
 
-import rlx
 from tests.trace.lines import agreeing
-
-
-def test_normal_distribution():
-    def normal(x, scale):
-        methods = stats.norm.pdf, stats.norm.logpdf, stats.norm.cdf, stats.norm.sf, stats.norm.ppf
-        return [(method(x[3]), method(x, 1, scale=scale)) for method in methods]
-
-    agree(normal, (np.array([-np.inf, -3, 0, 0.3, 1, np.nan]), np.array([[2.0], [0], [-1]])))
-
-
-def test_other_distributions_are_refused_by_name():
-    with pytest.raises(rlx.Error, match=r"scipy\.stats\.expon\.cdf"):
-        rlx.jit(lambda x: stats.expon.cdf(x), device="reference")(rand(3))
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cityblock"])

@@ -93,7 +93,7 @@ def test_logsumexp_with_weights():
 
 
 def test_complex_arguments_are_refused():
-    with pytest.raises(rlx.Error, match="erf` of complex"):
+    with pytest.raises(rlx.Error, match="erf` is not compiled with complex"):
         compiled(special.erf)(rand(3) + 1j)
 
 

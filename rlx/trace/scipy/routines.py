@@ -1,0 +1,116 @@
+"""What the families share: leaving a CPU's work to SciPy itself, and derivatives by formula."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from rlx import ir
+from rlx.errors import Error, user_source
+from rlx.ir import Graph, Value, ops
+from rlx.ir.types import FLOAT64
+from rlx.transforms import custom_jvp, forward
+from rlx.transforms.common import dense, plus, types_of
+from rlx.transforms.singular import with_own_cases
+
+Formula = Callable[..., Value]
+
+
+def with_routine(
+    routine: Callable[..., Any], compute: Formula, *operands: Value, pointwise: bool = False
+) -> Value:
+    """`compute(*operands)`, in whose place a CPU runs `routine(result, *operands)`.
+
+    The formula serves the other devices, saved files and derivatives.
+    """
+    body = ir.build(lambda *inputs: [compute(*inputs)], types_of(operands))
+    return ops.call(*operands, body=body, tag=ops.ROUTINE, routine=routine, pointwise=pointwise)
+
+
+def with_rule(
+    compute: Formula, tangent: Callable[[Sequence[Value], Value, Sequence[Value]], Value]
+) -> Formula:
+    """`compute`, with the derivative `tangent(tangents, result, operands)`.
+
+    There is one tangent for each operand that is inexact.
+    """
+
+    def function(*operands: Value) -> Value:
+        types, count = types_of(operands), len(operands)
+
+        def rule(*inputs: Value) -> list[Value]:
+            out = function(*inputs[:count])
+            return [out, tangent(inputs[count:], out, inputs[:count])]
+
+        inexact = [x for x in types if x.dtype.kind in "fc"]
+        body = ir.build(lambda *inputs: [compute(*inputs)], types)
+        return custom_jvp(body, functools.cache(lambda: ir.build(rule, types + inexact)), operands)[
+            0
+        ]
+
+    return function
+
+
+def special_function(name: str, compute: Formula, *slopes: Formula | None) -> Formula:
+    """`scipy.special`'s function of this name, of float64 values or numbers that broadcast.
+
+    Each of `slopes` is the derivative in one operand, as `slope(result, *operands)`. Where there is
+    None, the steps of `compute` are differentiated.
+    """
+    ufunc = getattr(scipy.special, name)
+
+    def value(*operands: Value) -> Value:
+        return with_routine(
+            lambda out, *arrays: ufunc(*arrays, out=out),
+            lambda *inputs: with_own_cases(compute, inputs),
+            *operands,
+            pointwise=True,
+        )
+
+    def tangent(tangents: Sequence[Value], out: Value, operands: Sequence[Value]) -> Value:
+        terms = (
+            ops.scale(dx, with_own_cases(slope, [out, *operands]))
+            if slope
+            else ops.scale(dx, slope_of(compute, position, *operands))
+            for position, (dx, slope) in enumerate(zip(tangents, slopes, strict=True))
+        )
+        return dense(plus(*terms), out)
+
+    return lambda *operands: with_rule(value, tangent)(*of_one_shape(*operands))
+
+
+def of_one_shape(*operands: Value | float) -> list[Value]:
+    values = [x if isinstance(x, Value) else ir.constant(x, FLOAT64) for x in operands]
+    shape = np.broadcast_shapes(*(x.shape for x in values))
+    return [ir.broadcast_to(x, shape) for x in values]
+
+
+def slope_of(compute: Formula, position: int, *operands: Value) -> Value:
+    """The derivative of a pointwise formula in one of its operands."""
+    graph = ir.build(lambda *inputs: [with_own_cases(compute, inputs)], types_of(operands))
+    seeds = [ir.full(x.type, 1) if i == position else None for i, x in enumerate(operands)]
+    return dense(forward.push(graph, operands, seeds)[1][0], operands[0])
+
+
+def without_derivative(x: Value, what: str) -> Value:
+    """`x`, in which a derivative is refused. `what` names it."""
+    source = user_source()
+
+    def refuse() -> Graph:
+        hint = "Wrap it in `rlx.stop_gradient`, or give the function an `rlx.custom_jvp`."
+        raise Error(f"The derivative in {what} is not implemented.", hint=hint, where=source)
+
+    return custom_jvp(ir.build(lambda x: [x], [x.type]), refuse, [x])[0]
+
+
+def along_all(combine: ir.Op, x: Value) -> Value:
+    """Combine all the elements of `x`."""
+    return ops.reduce(x, combine=combine, axes=tuple(range(x.ndim))) if x.ndim else x
+
+
+def any_of(mask: Value) -> Value:
+    return along_all(ops.bitwise_or, mask)
