@@ -45,6 +45,8 @@ def assert_same(got, want, path="result"):
     assert type(got) is type(want), f"{path} is a {type(got)}, expected a {type(want)}"
     if dataclasses.is_dataclass(want) or isinstance(want, types.SimpleNamespace):
         got, want = vars(got), vars(want)
+    if hasattr(want, "toarray"):  # A sparse matrix.
+        got, want = ((x.nnz, x.toarray()) for x in (got, want))
     if isinstance(want, dict):
         assert list(got) == list(want), path
         for key in want:

@@ -23,6 +23,8 @@ HOLES = {
         'ijk,kj->i'; 'ii,i->i'; ',i'""",
     "piece": "<scalar>; np.negative; lambda v: v * 2",
 }
+#: These are drawn as parts of expressions, since what they take or give is an object.
+IN_EXPRESSIONS = r"sparse"
 #: What has no signature.
 EXPRESSIONS = """<same> <operator> <x>; <x> <operator> <same>; <same> <operator> <scalar>;
     <scalar> <operator> <scalar>; <array>[...] <operator>= <x>; <same> <comparison> <x>;
@@ -41,7 +43,7 @@ EXPRESSIONS = """<same> <operator> <x>; <x> <operator> <same>; <same> <operator>
 
 #: Parameters, then their forms. `f.p` is `p` of the functions that match `f`; the last entry wins.
 #: A parameter with no forms is left out: SciPy's ufuncs corrupt the heap if given `where`.
-FORMS = """
+FORMS = r"""
 a ar ar1 arr ary array A m x1 self f filt element object prototype z a1 u in1 XA sample val x value
     real p c y seq_of_zeros: <same>
 b a2 ar2 x2 v vals values src fill_value test_elements in2 XB prepend append to_begin to_end a_min
@@ -143,6 +145,7 @@ transpose.axes: <axes>; None
 matrix_power.n: <int>
 c_and_lower: scipy.linalg.cho_factor(<definite>, <bool>)
 lu_and_piv: scipy.linalg.lu_factor(<definite>)
+betainc.*\.x[012]: <weights>; <share>
 overwrite_.* assume_unique (?<!np.)(any|all).out:
 """
 #: These get no NaN, infinity or extreme integer: LAPACK may hang, or the sizes fill the memory.

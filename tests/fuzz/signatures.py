@@ -17,6 +17,7 @@ import oracle
 from fuzz import parameters
 from fuzz.programs import fill_holes, options
 
+from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.arrays import tracer
 from rlx.trace.core import coverage
 from rlx.trace.numpy import load_families, registry, ufuncs
@@ -25,7 +26,7 @@ from rlx.trace.python import numpy_callbacks  # noqa: F401 (registers some funct
 DTYPES = "? i1 u1 i2 u2 i4 u4 i8 i8 i8 u8 f2 f4 f4 f8 f8 f8 f8 c8 c16".split()
 SIDES = [0, 1, 1, 2, 2, 2, 3, 3, 3, 3, 4, 4, 5]
 ATTEMPTS = 40
-IMPORTS = """import ml_dtypes, numpy as np, scipy.linalg, scipy.signal, scipy.spatial, scipy.stats
+IMPORTS = """import ml_dtypes, numpy as np, scipy, scipy.sparse.linalg
 from numpy import inf, nan
 """
 #: What is done with the result, to show whether it is a view, how it lies, and what pads it.
@@ -87,6 +88,7 @@ def functions():
         for name in [x for x in names if x.startswith(("np.lib.", "np.polynomial."))]:
             if (last := name.rpartition(".")[2]) in inside:
                 names = names - {name} | {f"{module}.{last}"}
+    names -= {x for x in names if re.search(parameters.IN_EXPRESSIONS, x)}
     methods = [f".{name}" for name in tracer.METHODS if hasattr(np.ndarray, name)]
     return sorted([*names, *methods, *options(parameters.EXPRESSIONS)])
 

@@ -82,14 +82,15 @@ def attribute(name: str) -> Callable[[Function], Function]:
 def name_of(function: Any) -> str:
     if isinstance(function, str):
         return function
-    name = getattr(function, "__name__", repr(function))
+    name = getattr(function, "__name__", None) or repr(function)
     # SciPy's ufuncs do not say where they are from, and another library's may share their names.
     is_scipys = getattr(sys.modules.get("scipy.special"), name, None) is function
     module = getattr(function, "__module__", None) or ("scipy.special" if is_scipys else "")
     public = [part for part in module.split(".") if part and not part.startswith("_")]
     if public == ["scipy", "stats"] and hasattr(function, "__self__"):
         name = f"{getattr(function.__self__, 'name', type(function.__self__).__name__)}.{name}"
-    return ".".join([*public[: 3 if "distance" in public else 2], name])
+    is_nested = public[1:3] in (["spatial", "distance"], ["sparse", "linalg"])
+    return ".".join([*public[: 3 if is_nested else 2], name])
 
 
 def lookup(function: Any) -> Callable[..., Any] | None:

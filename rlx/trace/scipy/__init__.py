@@ -6,6 +6,8 @@ A family is imported when a program first uses that part of SciPy, so no other p
 from rlx.trace.core.coverage import FAMILIES
 
 _MODULES = {
+    "issparse": "sparse_makers",
+    "sparse": "sparse_makers sparse_solvers",
     "linalg": "linalg",
     "signal": "others",
     "spatial": "others",

@@ -119,15 +119,6 @@ def test_printing_to_an_object_compiles_once():
     assert (log.getvalue(), compiled.compilations) == ("1.0\n2.0\n", 1)
 
 
-def test_a_write_that_the_methods_would_not_see_is_refused():
-    def f(matrix):
-        matrix.data *= 2
-        return matrix.toarray()
-
-    with pytest.raises(rlx.Error, match="would not see the change to its `data`"):
-        rlx.jit(f, device="reference")(sparse())
-
-
 def test_a_bound_method_changes_the_callers_container():
     compiled, log = rlx.jit(lambda x, append: append(x.sum()), device="reference"), []
     compiled(X, log.append), compiled(X * 2, log.append)

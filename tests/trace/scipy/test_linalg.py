@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from oracle import agree
 
+from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.core import coverage
 from rlx.trace.numpy import load_families, registry
 from tests.trace.lines import agreeing
