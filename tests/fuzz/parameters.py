@@ -87,7 +87,7 @@ repeats indices_or_sections: <counts>; <count>
 multi_index: (<index>, <index>); [<counts>]; <index>
 weights w logsumexp.b: <weights>
 mode: 'raise'; 'wrap'; 'clip'
-(convolve|correlate|convolve2d).mode: 'full'; 'same'; 'valid'
+(np|signal).*(convolve|correlate).*.mode: 'full'; 'same'; 'valid'
 qr.mode: 'reduced'; 'complete'; 'r'
 pad_width: <count>; (<count>, <count>); [(1, 2), (0, <count>)]; <counts>
 pad.mode: 'edge'; 'wrap'; 'reflect'; 'symmetric'; 'mean'; 'median'; 'maximum'; 'linear_ramp'
@@ -145,7 +145,25 @@ transpose.axes: <axes>; None
 matrix_power.n: <int>
 c_and_lower: scipy.linalg.cho_factor(<definite>, <bool>)
 lu_and_piv: scipy.linalg.lu_factor(<definite>)
-betainc.*\.x[012]: <weights>; <share>
+betainc.*\.x[123]: <weights>; <share>
+input: <array>; <array> * 1.0; <array> * 1.0
+output: None; None; float; np.float32
+ndimage.*.weights: <array>; np.real(<array>)
+ndimage.*1d.weights: <line>; [1, 2, 4]; [0.5, 0]
+ndimage.*.mode: 'reflect'; 'constant'; 'nearest'; 'mirror'; 'wrap'; 'grid-wrap'; 'grid-constant'
+cval: <scalar>; 1.5
+origin radius size: <count>; 1; 2
+origin: 0; -1; 1
+sigma truncate: 0.7; 2; <share>; np.clip(np.nan_to_num(np.real(<scalar>)), 0, 3)
+gaussian.*.order: 0; 1; 2
+coordinates: np.indices(<shape>) * 1.3 - 2; [np.real(<x>)]; [<line>, <line>]
+map_coordinates.order: 1
+signal.*.method: 'auto'; 'direct'; 'fft'
+lfilter.[ab]: <line>; [1, 0.5]; [2.0]; [1, -0.25, 0.125]
+zi: <x>; [1.0]; np.ones(2)
+d[cs]tn?.type: 1; 2; 3; 4
+orthogonalize prefilter: <bool>
+workers plan r?fftfreq.xp:
 overwrite_.* assume_unique (?<!np.)(any|all).out:
 """
 #: These get no NaN, infinity or extreme integer: LAPACK may hang, or the sizes fill the memory.
@@ -157,10 +175,11 @@ COPIED = r"(?s)\.view\((?!')|(reshape|ravel).*(:[a-z]|clip)|:[a-z].*(reshape|rav
 #: These take the smallest arrays by paths of their own, which skip checks or give other dtypes.
 SIZEABLE = r"scipy.linalg|unpackbits|bincount|choose|gradient|nan(mean|var|std|max|min)|histogramdd"
 #: The calls that are known to differ, and are not made.
-KNOWN = r"""(?x) (fft|ravel_multi|gradient|lexsort).*[ =]\(\)  # No axes at all.
+KNOWN = r"""(?x) (fft|oaconv|ravel_multi|gradient|lexsort).*[ =(]\(\)  # No axes at all.
     | choose.*(out=|\)\]?, \().*'(wrap|clip)'  # NumPy is wrong unless `out` is in C order.
     | round\(.*(-|clip).*,[ ](out=)?\(  # NumPy cannot round integers into `out`.
     | (equal|less|greater).*'equiv' | (item\(\)|j\)).*'unsafe'  # rlx raises TypeError.
+    | ndimage.*broadcast_to  # SciPy's filters misread an axis whose stride is zero.
     | where=\w+\.item | \.at\(np.broadcast_to  # rlx raises ValueError.
 """
 #: A zero has either sign after a sum in any order, or as the greater of two zeros.

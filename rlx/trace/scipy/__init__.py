@@ -6,11 +6,9 @@ A family is imported when a program first uses that part of SciPy, so no other p
 from rlx.trace.core.coverage import FAMILIES
 
 _MODULES = {
+    **{part: part for part in ("fft", "linalg", "ndimage", "signal", "spatial")},
     "issparse": "sparse_makers",
     "sparse": "sparse_makers sparse_solvers",
-    "linalg": "linalg",
-    "signal": "others",
-    "spatial": "others",
     "special": "special gamma incomplete bessel",
     "stats": "stats multivariate",
 }

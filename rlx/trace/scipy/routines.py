@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 import scipy.special
+from numpy.lib.stride_tricks import sliding_window_view
 
 from rlx import ir
-from rlx.errors import Error, user_source
+from rlx.errors import Error, TraceError, user_source
 from rlx.ir import Graph, Value, ops
-from rlx.ir.types import FLOAT64
+from rlx.ir.types import FLOAT64, Shape
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.tracer import Tracer, new_array, result
+from rlx.trace.core.coverage import NotCovered
 from rlx.transforms import custom_jvp, forward
 from rlx.transforms.common import dense, plus, types_of
 from rlx.transforms.singular import with_own_cases
@@ -29,6 +33,32 @@ def with_routine(
     """
     body = ir.build(lambda *inputs: [compute(*inputs)], types_of(operands))
     return ops.call(*operands, body=body, tag=ops.ROUTINE, routine=routine, pointwise=pointwise)
+
+
+def fixed_shape(x: Tracer, function: str) -> Shape:
+    """The shape of an array. If only the data can tell it, the call is left to SciPy."""
+    try:
+        return operations.static(x, function).shape
+    except TraceError:
+        raise NotCovered(function, "an array whose size depends on the data") from None
+
+
+def by_scipy(routine: Callable[..., Any], compute: Callable[..., Any], *operands: Any) -> Tracer:
+    """`with_routine` on arrays that are not ragged. `compute` must make no run-time check."""
+
+    def on_values(*values: Value) -> Value:
+        return operations.asarray(compute(*map(result, values))).value
+
+    return new_array(with_routine(routine, on_values, *(x.value for x in operands)))
+
+
+def windowed_sum(x: Any, kernel: Any, product: Formula = ops.multiply) -> Tracer:
+    """For each window of `x` that the kernel fits in, the sum of their products."""
+    long = tuple(axis for axis, size in enumerate(kernel.shape) if size > 1)
+    taps = np.reshape(kernel, [kernel.shape[axis] for axis in long])
+    windows = sliding_window_view(x, taps.shape, long) if long else x
+    terms = operations.pointwise(product, windows, taps)
+    return operations.reduce(terms, ops.add, range(x.ndim, terms.ndim))
 
 
 def with_rule(
