@@ -103,6 +103,9 @@ class Jitted(Decorated, Generic[P, R]):
                     return compiled(flat)
                 except Miss as miss:
                     self._forms.learn(miss, compiled)
+                except MemoryError:
+                    self._forms.forget_guesses(compiled)
+                    raise
                 except NeedsExact:
                     exact = True
                 except Conflict:

@@ -203,7 +203,8 @@ class LooseOutside(Outside):
 
     def _list(self, items: list[Any], slot: Slot) -> list[Any]:
         dim = self._length((*slot, "length"), f"len(leaves[{self.count - 1}])")
-        format, rows = RowFormat(items[0], strict=False), 2 * dim.bound  # It may be appended to.
+        format = RowFormat(items[0], strict=False)
+        rows = format.room.rows(2 * dim.bound)  # It may be appended to.
         stack = self._input(ir.Type(format.leaf_types[0].dtype, (rows,)))
         stacks = map(new_array, (stack, ir.constant(np.zeros(rows, np.int8))))
         format.born = 0

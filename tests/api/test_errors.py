@@ -36,13 +36,13 @@ def draws(x):
     return x + RNG.normal(size=3)  # here
 
 
-def size_from_data(x):
-    return np.zeros(int(x[0]))  # here
+def axis_from_data(x):
+    return x.sum(axis=int(x[0]))  # here
 
 
 def grows(x):
     while x.sum() < 100:  # here
-        x = np.concatenate([x, x + 1])
+        x = np.stack([x, x + 1])
 
 
 def dict_grows(x):
@@ -94,7 +94,7 @@ def recurses(x):
         (unsupported_function, rlx.Error, "numpy.array2string"),
         (unsupported_argument, rlx.Error, "`signature`"),
         (draws, rlx.Error, "rlx.random"),
-        (size_from_data, rlx.Error, "depends on the data"),
+        (axis_from_data, rlx.Error, "depends on the data"),
         (grows, rlx.Error, "`x` changes its size"),
         (dict_grows, rlx.Error, "How many items a dict has"),
         (list_is_unpacked, rlx.Error, "How many items this list has"),

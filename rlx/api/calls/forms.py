@@ -104,6 +104,13 @@ class Forms:
             compiled.has_missed = True
             self._recent = [x for x in self._recent if x is not compiled]
 
+    def forget_guesses(self, compiled: Compiled) -> None:
+        """A form does not fit in memory. If guesses made it so large, later calls start afresh."""
+        with self.lock:
+            if compiled.program.can_miss and self.guesses.by_site:
+                self.guesses, compiled.has_missed = Guesses(), True
+                self._recent = [x for x in self._recent if x is not compiled]
+
     def add(self, key: Key, compiled: Compiled) -> None:
         _everything.add(weakref.ref(self, _everything.discard))
         self._by_key[key] = [compiled, *(x for x in self._by_key.get(key, ()) if not x.has_missed)]

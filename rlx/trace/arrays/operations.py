@@ -25,7 +25,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, resul
 from rlx.trace.core.containers import refuse_array_like, refuse_growing_list
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.runtime_errors import check, refuse_unless
-from rlx.trace.core.state import need_fixed_sizes
+from rlx.trace.core.state import current, need_fixed_sizes
 
 #: How much work `nonzero` spends on a mask that follows from constants, so that its result has a
 #: fixed size and is not ragged.
@@ -400,13 +400,18 @@ def concatenate(parts: Sequence[Tracer], axis: int, dtype: np.dtype | None = Non
     for part in parts:
         dims[axis] = part.dims[axis]
         values.append(axes.fit(ir.astype(part.value, dtype), part.dims, tuple(dims)))
-    joined = ops.concatenate(*values, axis=axis) if len(values) > 1 else values[0]
     lengths = [axes.length(part.dims[axis]) for part in parts]
+    total, first = integers.linear(*((1, length) for length in lengths)), parts[0].dims[axis]
+    # An array that a loop makes longer has room for the rest, so that takes no copy of it.
+    if room := isinstance(first, Extent) and current().rooms.get(first.bound):
+        joined, total = values[0], room.fitted(total, axes.bound(first))
+    else:
+        joined = ops.concatenate(*values, axis=axis) if len(values) > 1 else values[0]
     if axes.is_ragged(part.dims[axis] for part in parts[:-1]):
+        starts = [ir.index(0)] * joined.ndim
         for count, value in enumerate(values[1:], 1):
-            start = integers.linear(*((1, length) for length in lengths[:count]))
-            joined = ir.update_axis(joined, value, axis, start)
-    total = integers.linear(*((1, length) for length in lengths))
+            starts[axis] = ir.index(integers.linear(*((1, length) for length in lengths[:count])))
+            joined = ops.update(joined, value, *starts, steps=(1,) * len(dims), overhang=bool(room))
     dims[axis] = axes.extent(total, joined.shape[axis])
     if axes.bound(dims[axis]) < joined.shape[axis]:
         joined = ir.slice_axis(joined, axis, 0, axes.bound(dims[axis]))

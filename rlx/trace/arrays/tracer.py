@@ -17,6 +17,7 @@ from rlx.ir.types import DTYPES, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
+from rlx.trace.arrays.rooms import guessed_bound
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.views import Strides, View
 from rlx.trace.core.guards import room_for
@@ -291,7 +292,7 @@ _LARGEST_BOUND = (1 << 31) - 2
 
 
 def as_dim(size: Any) -> Dim:
-    """The axis for a size that the program gave. A traced size with a bound makes it ragged."""
+    """The axis for a size that the program gave. A traced size makes it ragged."""
     if isinstance(size, Extent):
         return size
     if isinstance(size, Tracer) and kind(size.dtype) in "iu" and not size.ndim:
@@ -301,9 +302,12 @@ def as_dim(size: Any) -> Dim:
             if high > _LARGEST_BOUND:
                 guards.hold(value <= (high := room_for(example)))
             return axes.extent(value, high)
-        if insist(value) is None and high <= _LARGEST_BOUND:
+        if insist(value) is None:
             current().last_traced_size = now()
-            return axes.extent(value, high)
+            if high <= _LARGEST_BOUND:
+                return axes.extent(value, high)
+            high = guessed_bound(value)
+            return axes.extent(integers.clamp(value, 0, high), high)
     # `range` raises Python's own TypeError for what is not an integer.
     return size.__index__() if hasattr(size, "__index__") else range(size).stop
 

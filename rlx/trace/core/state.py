@@ -25,6 +25,7 @@ from rlx.trace.core.budget import Budget
 from rlx.trace.core.guards import Guards
 
 if TYPE_CHECKING:
+    from rlx.trace.arrays.rooms import Room
     from rlx.trace.core.guesses import Guesses
     from rlx.trace.core.runtime_errors import Failure
     from rlx.trace.host.captures import Outside
@@ -73,6 +74,8 @@ class Region:
     #: Whether the data decides how often the region runs.
     conditional: bool = False
     is_loop: bool = False
+    #: Whether it is the body of a loop that is short enough to be unrolled instead.
+    is_short: bool = False
 
     def undo(self) -> None:
         # Backwards, as an attribute and the whole of its object may both be in the journal.
@@ -143,6 +146,8 @@ class Trace:
         self.scope, self.guesses, self.budget = scope, guesses, Budget()
         scope.rewriter = self.budget.count_operation
         self.guards = Guards()
+        #: By their bounds, the rooms of the arrays that the open loops make longer.
+        self.rooms: dict[int, Room] = {}
         #: Whether a refusal may be met by tracing again with more of the arguments fixed.
         self.can_repeat = True
         #: The open regions, outermost first. The first is the whole function.
@@ -212,6 +217,11 @@ class Trace:
     def conditional(self) -> Region:
         """The innermost branch or loop body, or else the region of the whole function."""
         return next((x for x in reversed(self.regions) if x.conditional), self.regions[0])
+
+    @property
+    def can_unroll(self) -> bool:
+        """Whether a refusal here would make a short loop unroll, and its numbers known."""
+        return any(x.is_short for x in self.regions)
 
     def is_carried(self, thing: Any) -> bool:
         """Whether `thing` is older than a While whose body is being traced."""

@@ -31,7 +31,7 @@ from rlx.trace.flow.row_formats import RowFormat, typical
 
 ListOrDeque = list[Any] | collections.deque[Any]
 #: How many rows to make room for, given the bytes of one.
-Room = Callable[[int], int]
+Rows = Callable[[int], int]
 
 
 class Uneven(TraceError):
@@ -52,7 +52,7 @@ class GrowingList:
         return GrowingList(x) if containers.is_growing(x) else None
 
     @staticmethod
-    def start(items: ListOrDeque, like: Any, room: Room, *, strict: bool = False) -> GrowingList:
+    def start(items: ListOrDeque, like: Any, room: Rows, *, strict: bool = False) -> GrowingList:
         """Give `items` an empty tail, for items `like` one, or like those of another `Tail`."""
         format = like.format if isinstance(like, Tail) else RowFormat(like, strict=strict)
         will_change(items)
@@ -60,7 +60,7 @@ class GrowingList:
         return GrowingList(items)
 
     @staticmethod
-    def absorb(items: ListOrDeque, room: Room = lambda size: 0) -> GrowingList:
+    def absorb(items: ListOrDeque, room: Rows = lambda size: 0) -> GrowingList:
         """Move all the items into the tail, so that the data can decide their positions too."""
         growing = GrowingList.of(items) or GrowingList.start(items, typical(*items), room)
         if fixed := growing.fixed:
@@ -165,12 +165,8 @@ class GrowingList:
         self.write(position, item)
         count = number(integers.linear((1, position), (1, 1)))
         self.items[-1] = Tail(tail.format, count, tail.head, *tail.stacks)
-        if not tail.format.strict and integers.bounds(position)[1] >= self.capacity:
-            refuse_unless(
-                ir.index(position) < self.capacity,
-                f"A list gets more than the {self.capacity:,} items that there is room for.",
-                "Loop over a `range` with a `break`, or fill in an array.",
-            )
+        if not (tail.format.strict or containers.is_window(self.items)):
+            tail.format.room.check(indexing.integer(count), self.capacity)
 
     def prepend(self, item: Any) -> None:
         """The rows form a ring, so this moves no other item. There must be no fixed items."""
@@ -196,7 +192,7 @@ class GrowingList:
         count = integers.linear((1, self.length()), (1, change))
         self._restack(integers.clamp(count, 0, None), moved)
 
-    def enlarge(self, room: Room) -> None:
+    def enlarge(self, room: Rows) -> None:
         """Add `room` to the capacity."""
         self._restack(self.row_count(), _stacked(self.tail, _empty_tail(self.format, room)))
 
@@ -235,8 +231,9 @@ def capacity(tail: Tail) -> int:
     return axes.bound(tail.stacks[0].dims[0]) if tail.stacks else 1 << 62
 
 
-def _empty_tail(format: RowFormat, room: Room) -> Tail:
-    return Tail(format, 0, 0, *format.empty_stacks(max(room(format.row_bytes), 1)))
+def _empty_tail(format: RowFormat, room: Rows) -> Tail:
+    rows = format.room.rows(max(room(format.row_bytes), 1))
+    return Tail(format, 0, 0, *format.empty_stacks(rows))
 
 
 def _row_of(tail: Tail, position: Any) -> Any:

@@ -17,11 +17,13 @@ from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
 MOST_LISTS = 40
 #: A loop that may make this many trips counts as one with no limit.
 UNLIMITED_TRIPS = 1 << 31
-#: The room for what a loop with no limit appends to a list, in items and in bytes.
+#: The first room for what a loop with no limit appends to a list, in items and in bytes.
 MOST_ROWS, MOST_BYTES = 1 << 16, 1 << 26
+#: A loop with a limit gets room for all its trips at once, up to this many bytes.
+MOST_PLANNED_BYTES = 1 << 26
 #: Room is decided at the first `append` that tracing meets. This factor allows for later ones.
 SPARE_ROOM = 4
-#: The room for what branches append to a list outside a While, in items and in bytes.
+#: The first room for what branches append to a list outside a While, in items and in bytes.
 BRANCH_ROWS, BRANCH_BYTES = 256, 1 << 20
 
 
@@ -107,6 +109,7 @@ def _branch_room(size: int) -> int:
 def loop_room(trips: int, each: int, size: int) -> int:
     """The rows that a loop gets, if a trip seems to append `each` items of `size` bytes."""
     wanted, unlimited = trips * each + 1, min(MOST_ROWS, MOST_BYTES // max(size, 1))
-    return (
-        max(wanted, min(SPARE_ROOM * wanted, unlimited)) if trips < UNLIMITED_TRIPS else unlimited
-    )
+    if trips >= UNLIMITED_TRIPS:
+        return unlimited
+    planned = min(wanted, max(MOST_PLANNED_BYTES // max(size, 1), unlimited))
+    return max(planned, min(SPARE_ROOM * wanted, unlimited))

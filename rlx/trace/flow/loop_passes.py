@@ -55,6 +55,8 @@ class PendingLoop(NamedTuple):
     #: How the trips before `first` ended.
     signal: Signal = None
     first: int = 0
+    #: Whether it can be unrolled instead, at little cost.
+    is_short: bool = False
     #: The strategies that have been applied to it, in order.
     applied: tuple[Strategy, ...] = ()
 

@@ -26,7 +26,7 @@ from rlx.trace.core.state import UNBOUND, Region, Unroll, current, insist, is_tr
 from rlx.trace.flow import branches, growing_lists, indexed_iterables, list_reads, untraced_callers
 from rlx.trace.flow.branches import Thunk
 from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
-from rlx.trace.flow.loop_passes import PYTHON_TRIPS, PendingLoop, TripEnd
+from rlx.trace.flow.loop_passes import PADDED_TRIPS, PYTHON_TRIPS, PendingLoop, TripEnd
 from rlx.trace.flow.signals import (
     BREAK,
     NO_VARIABLES,
@@ -172,8 +172,9 @@ def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
         return TripEnd(signal, ran_to_end(signal))
 
     if isinstance(count, ir.Value) or count * trace.unrolling > UNROLLED_TRIPS:
+        is_short = isinstance(count, int) and count <= PADDED_TRIPS
         try:
-            signal = roll(PendingLoop(trip, variables, extend, count))
+            signal = roll(PendingLoop(trip, variables, extend, count, is_short=is_short))
         except (Unroll, Error) as obstacle:
             if (known := insist(ir.index(count))) is None:
                 raise  # It may yet help to unroll a loop around this one.
@@ -314,10 +315,10 @@ def _repeat(test: Thunk, body: Block, inside: Variables) -> Signal:
     trips, nodes, start, reason = 0, len(current_scope().nodes), current().budget.operations, None
     while go is not False:
         costly = len(current_scope().nodes) - nodes > UNROLLED_NODES or trips > PYTHON_TRIPS
-        if go is not True or (costly and reason is None):
-            entered = ir.TRUE if go is True else go
+        if go is not True or (costly and (reason is None or trips == PADDED_TRIPS)):
+            loop = PendingLoop(trip, inside, extend, signal=signal, is_short=trips < PADDED_TRIPS)
             try:
-                signal = roll(PendingLoop(trip, inside, extend, go=entered, signal=signal))
+                signal = roll(loop if go is True else loop._replace(go=go, is_short=False))
             except (Unroll, Error) as obstacle:
                 if go is not True:
                     raise

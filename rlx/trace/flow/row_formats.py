@@ -21,6 +21,7 @@ from rlx.errors import TraceError
 from rlx.ir.types import FLOAT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
+from rlx.trace.arrays.rooms import Room
 from rlx.trace.arrays.storage import Storage, entangle, with_hubs
 from rlx.trace.arrays.tracer import PYTHON_TYPES, Kind, Tracer, new_array
 from rlx.trace.arrays.views import Start, Strides
@@ -71,6 +72,8 @@ class RowFormat:
         scopes = {x.scope for x in lengths if isinstance(x, ir.Value)}
         if not scopes <= {current().scope} or not self._fits(item):
             raise _mismatch()
+        dtypes = (x.dtype for x in self.leaf_types)
+        self.room = Room("the length of this list", self.row_bytes, *dtypes, len(self.arrays))
 
     @property
     def row_bytes(self) -> int:

@@ -14,7 +14,7 @@ from rlx.ir.types import DTYPES
 from rlx.trace.arrays import dims as axes
 from rlx.trace.core.python_state import Contents
 from rlx.trace.core.state import UNBOUND, Place, Region, current, now
-from rlx.trace.flow import branches, buffer_swaps, list_growth, list_room
+from rlx.trace.flow import array_growth, branches, buffer_swaps, list_growth, list_room
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Form, Snapshot, StateLayout
 from rlx.trace.flow.list_room import GrowthError
@@ -56,6 +56,7 @@ def _roll(loop: PendingLoop) -> Signal:
     start = now()
     for attempt in range(PASSES):
         region = Region(start, {p: p.get() for p in written}, own, conditional=True, is_loop=True)
+        region.is_short = loop.is_short
         roots = branches.state_of(written, loop.signal, loop.variables.dead(own, None))
         entry = Snapshot(roots, start, inside=False)
         layout = entry.layout.unify(layout) if layout else entry.layout
@@ -141,6 +142,7 @@ STRATEGIES: tuple[Strategy, ...] = (
     list_growth.absorb_fixed_items,
     list_growth.enlarge_lists,
     peel_first_trip,
+    array_growth.pad_changing_arrays,
     buffer_swaps.swap_contents,
     list_growth.copy_replaced_lists,
 )

@@ -14,15 +14,17 @@ from rlx.ir.types import FLOAT64, INT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, indexing, operations
 from rlx.trace.arrays.dims import Dim
-from rlx.trace.arrays.tracer import Tracer, new_array
-from rlx.trace.core.runtime_errors import refuse_unless
-from rlx.trace.core.state import insist
+from rlx.trace.arrays.rooms import Room
+from rlx.trace.arrays.tracer import Tracer, as_dim, new_array, number
+from rlx.trace.core.state import current, insist
 from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sorting import searchsorted
 
 #: The bins that `bincount` makes room for when nothing bounds them, unless it has more values.
 DEFAULT_BINS = 1 << 16
+#: No memory holds this many, and one more does not overflow.
+_MOST_BINS = 1 << 59
 
 
 def _count(bins: Tracer, weights: Tracer | None, size: Dim) -> Tracer:
@@ -53,19 +55,18 @@ def _weights(weights: Array, values: Tracer, dtype: np.dtype | None = None) -> T
 def _bin_count(x: Tracer, minlength: Any) -> Dim:
     """The length of `bincount`'s result. Its bound is a guess if the values have no small one."""
     least = indexing.integer(minlength)
-    if isinstance(least, ir.Value) and (known := insist(least)) is not None:
+    if isinstance(least, ir.Value) and current().guards.example(least) is not None:
+        least = axes.length(as_dim(number(least)))
+    elif isinstance(least, ir.Value) and (known := insist(least)) is not None:
         least = int(known)
     operations.check_all(minlength >= 0, lambda: ValueError("'minlength' must not be negative"))
     largest = x.max(initial=-1).value
     needed, fixed = ops.maximum(largest + 1, least), least if isinstance(least, int) else 0
     room = max(integers.bounds(x.value)[1] + 1, integers.bounds(least)[1])
     if room > max(fixed, DEFAULT_BINS, axes.bound(x.dims[0])):
-        room = fixed or max(DEFAULT_BINS, axes.bound(x.dims[0]))
-        refuse_unless(
-            (largest < room) & (needed <= room),
-            f"`numpy.bincount` needs more than the {room} bins that it was compiled with.",
-            "Pass a `minlength` that is greater than every value.",
-        )
+        guess = Room("the number of these bins", INT64.itemsize)
+        room = guess.rows(fixed or max(DEFAULT_BINS, axes.bound(x.dims[0])))
+        guess.check(ops.maximum(ops.minimum(largest, _MOST_BINS) + 1, least), room, grows=False)
     return room if room == fixed else axes.extent(integers.clamp(needed, 0, room), room)
 
 

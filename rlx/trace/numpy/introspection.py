@@ -14,7 +14,8 @@ from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, number, size_of
-from rlx.trace.core.state import peek
+from rlx.trace.core.state import current, peek
+from rlx.trace.flow import loops
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.registry import Array, attribute, implements
 from rlx.trace.numpy.sizes import check_device
@@ -100,4 +101,7 @@ def item(a: Tracer, *args: Any) -> Any:
 def tolist(a: Tracer) -> Any:
     if not axes.is_ragged(a.dims) and (known := peek(a.value)) is not None:
         return known.tolist()
+    if a.ndim == 1 and axes.is_ragged(a.dims):
+        loops.extend(items := current().made([]), a, item)
+        return items
     return list(map(tolist, a)) if a.ndim else item(a)

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import integers, ops
-from rlx.ir.types import FLOAT32, HALVES, INT64, kind
+from rlx.ir.types import FLOAT32, FLOAT64, HALVES, INT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, indexing, operations
 from rlx.trace.arrays.dims import Dim
@@ -43,6 +43,16 @@ def _integer_range(start: Any, stop: Any, step: Any) -> Tracer:
     return new_array(value if start == 0 else value + start, (dim,))
 
 
+def _count(steps: Any) -> Dim:
+    """The length of a range of floats that is this many `steps` long."""
+    if _is_known(steps):
+        return max(math.ceil(float(steps)), 0)
+    value = ops.ceil(operations.asarray(steps, FLOAT64).value)
+    check(ops.equal(value, value), lambda: ValueError("arange: cannot compute length"))
+    check(ops.absolute(value) < 2.0**63, lambda: ValueError("Maximum allowed size exceeded"))
+    return dim_of((1, ir.astype(value, INT64)))
+
+
 def _is_known(x: Any) -> bool:
     return not isinstance(x, Tracer) or peek(x.value) is not None
 
@@ -72,7 +82,7 @@ def arange(
     if natural == INT64:
         (dim,) = _integer_range(*given).dims
     else:
-        dim = max(math.ceil(float((stop - start) / step)), 0)
+        dim = _count((stop - start) / step)
     wide = FLOAT32 if dtype in HALVES else dtype
     first, second = (
         operations.asarray(operations.asarray(x if axes.bound(dim) > i else 0, dtype), wide)

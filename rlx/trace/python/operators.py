@@ -14,6 +14,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir.types import kind
+from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
 from rlx.trace.core import cpython
@@ -191,7 +192,8 @@ def _identical(a: Any, b: Any) -> Any:
 def _may_be(x: Tracer, y: Tracer) -> bool:
     """Whether two tracers may stand for one array object on some path."""
     if x.storage is y.storage:
-        return x.dims == y.dims and x.map.outline() == y.map.outline()
+        is_ragged = axes.is_ragged(x.dims) != axes.is_ragged(y.dims)  # A loop may have padded one.
+        return is_ragged or (x.dims == y.dims and x.map.outline() == y.map.outline())
     hubs = [link.hub for link in x.storage.links]
     return y.storage in (*hubs, *x.storage.twins) or any(
         link.hub in hubs for link in y.storage.links

@@ -207,7 +207,6 @@ def test_large_ranges_hold_no_constants():
 
 
 def test_refusals():
-    refused(lambda x: np.zeros(x[0]), np.array([3]), match="size")
     refused(lambda x: np.ndarray(3, buffer=x), rand(3), match="buffer")
     refused(lambda x: x.astype(object), rand(3), match="object")
     refused(lambda x: x.flags.owndata, rand(3), match="OWNDATA")

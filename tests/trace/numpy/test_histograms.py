@@ -62,9 +62,7 @@ test_bad_counts = raising(
 )
 
 
-def test_sizes_without_a_bound_are_refused():
-    refused(lambda x: np.bincount(x), np.array([10**6]), saying="minlength")
-    refused(lambda x: np.bincount(x, minlength=3), np.array([3]), saying="more than the 3 bins")
+def test_estimating_the_bins_is_refused():
     refused(lambda x: np.histogram(x, "auto"), X, saying="bins='auto'")
 
 

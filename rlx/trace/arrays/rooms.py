@@ -1,0 +1,73 @@
+"""Bounds that no range analysis gives. Each is a guess, which a run that outgrows it widens."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir import integers, ops
+from rlx.trace.core.guards import room_for
+from rlx.trace.core.guesses import Site
+from rlx.trace.core.state import current, inputs_of
+
+#: What grows step by step gets this many times its room at a miss, so that misses are few.
+_GROWTH = 8
+#: Past this many bytes its room only doubles.
+_LARGE_BYTES = 1 << 26
+#: A size such as `2 * n + 1` shares the bound of `n`, if it has no number larger than this.
+_SMALL = 16
+
+
+class Room:
+    """How many rows the array or the list that is made at this place of the program may have."""
+
+    def __init__(self, what: str, row_bytes: int, *details: Hashable) -> None:
+        self._site, self._row_bytes = Site(what, *details), max(row_bytes, 1)
+
+    def rows(self, least: int) -> int:
+        return max(self._site.guess or 0, least)
+
+    def check(self, needed: ir.Value | int, rows: int, *, grows: bool = True) -> None:
+        """Miss if more is `needed` than there are `rows`. Unless it `grows`, that is final."""
+
+        def widen(seen: np.ndarray) -> int:
+            factor = _GROWTH if grows and rows * self._row_bytes < _LARGE_BYTES else 2
+            np.empty((int(seen), self._row_bytes), np.uint8)  # This raises NumPy's MemoryError.
+            return max(factor * rows, room_for(int(seen)))
+
+        if integers.bounds(needed)[1] <= rows:
+            return
+        fits, guards = ir.index(needed) <= rows, current().guards
+        if guards.example(fits):
+            guards.hold(fits)
+        else:
+            self._site.check(fits, widen, ir.index(needed))
+
+    def fitted(self, length: ir.Value | int, rows: int) -> ir.Value | int:
+        """`length` once it has been checked, in a range that holds after a miss as well."""
+        self.check(length, rows)
+        return integers.clamp(length, 0, rows)
+
+
+def guessed_bound(size: ir.Value) -> int:
+    """A bound on a size that the data decides. All uses of one number share a guess."""
+    if current().can_unroll and not any(x.shape for x in inputs_of(size)):
+        raise TraceError(
+            "A size changes from trip to trip of this loop.",
+            hint="Allocate an array at its full size before the loop, and slice it.",
+        )
+    is_clamped = size.op is ops.maximum and ir.uniform(size.inputs[1]) == 0
+    form = integers.affine(size.inputs[0] if is_clamped else size)
+    (term, factor), *others = form.terms.items()
+    if others or not 0 < factor <= _SMALL or abs(form.offset) > _SMALL:
+        term, factor, form = size, 1, form._replace(offset=0)
+    room = term.cache.get("room") or term.cache.setdefault("room", Room("this size", 1))
+    rows = room.rows(room_for(0))
+    room.check(term, rows, grows=False)
+    room.check(
+        size, most := factor * rows + max(form.offset, 0), grows=False
+    )  # It may wrap around.
+    return most
