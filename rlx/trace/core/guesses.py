@@ -13,6 +13,8 @@ from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from rlx import ir
 from rlx.errors import Error, Source, TraceError, is_library_file, user_source
 from rlx.trace.core.runtime_errors import may_have_failed, record
@@ -78,6 +80,18 @@ class Miss(Error):
 
     def learn(self) -> None:
         self.site.revise(self.widen(*self.seen))
+
+
+def bound(n: ir.Value, at_least: int, what: str = "this size") -> int:
+    """An integer that `n` does not exceed in the code that follows. A miss at least doubles it."""
+    site = Site(what)
+    most = max(site.guess or 0, at_least)
+
+    def widen(seen: np.ndarray) -> int:
+        return max(2 * most, 1 << (int(seen) - 1).bit_length())
+
+    site.check(n <= most, widen, n)
+    return most
 
 
 def _user_stack(first: FrameType | None) -> tuple[tuple[Source, int], ...]:

@@ -7,21 +7,13 @@ import pytest
 
 import rlx
 from rlx.trace.core import guesses
-from rlx.trace.core.guards import room_for
 from rlx.trace.python.calls import STAND_INS
 
 
 @pytest.fixture(autouse=True)
 def guessed_room(monkeypatch):
     """`np.base_repr` stands for a function that needs a bound on its argument."""
-
-    def bound(n):
-        site = guesses.Site("this size")
-        most = site.guess or 4
-        site.check(n.value <= most, lambda x: max(2 * most, room_for(int(x), 1)), n.value)
-        return most
-
-    monkeypatch.setitem(STAND_INS, np.base_repr, bound)
+    monkeypatch.setitem(STAND_INS, np.base_repr, lambda n: guesses.bound(n.value, 4))
 
 
 def count_up(total, n, log):
@@ -61,5 +53,5 @@ def test_a_guess_that_never_settles_is_refused_at_its_line():
         for _ in (1, 2):
             room = np.base_repr(n[0] + room)
 
-    with pytest.raises(rlx.TraceError, match=r"(?s)keeps changing.*guesses.Site"):
+    with pytest.raises(rlx.TraceError, match=r"(?s)keeps changing.*guesses\.bound"):
         rlx.jit(f, device="reference")(np.array([1]))
