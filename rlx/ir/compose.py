@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from rlx.ir import ops
 from rlx.ir.builder import Scope
-from rlx.ir.graph import Constant, Node, Value, constant
+from rlx.ir.graph import Constant, Node, Unspecified, Value, constant
 from rlx.ir.ops.layout import broadcast_to
 from rlx.ir.types import BOOL, INT64, Shape, Type, kind
 
@@ -29,11 +30,28 @@ def zeros(type: Type) -> Value:
     return full(type, 0)
 
 
+def unspecified(type: Type) -> Value:
+    """An array that may hold anything."""
+    return broadcast_to(_unspecified(type.dtype), type.shape)
+
+
+_unspecified = functools.cache(lambda dtype: Unspecified(np.zeros((), dtype)))
+
+
+def is_unspecified(x: Value) -> bool:
+    return isinstance(_repeated(x), Unspecified)
+
+
 def uniform(x: Value) -> np.ndarray | None:
     """The scalar that `x` is, or repeats, if that is a constant."""
+    x = _repeated(x)
+    return x.array.reshape(()) if type(x) is Constant and x.array.size == 1 else None
+
+
+def _repeated(x: Value) -> Value:
     while x.op in (ops.broadcast, ops.reshape):
         x = x.inputs[0]
-    return x.array.reshape(()) if isinstance(x, Constant) and x.array.size == 1 else None
+    return x
 
 
 def astype(x: Value, dtype: np.dtype) -> Value:

@@ -114,6 +114,12 @@ class Constant(Value):
         self.array = array
 
 
+class Unspecified(Constant):
+    """A zero that no result depends on, such as padding. A backend need not store it."""
+
+    __slots__ = ()
+
+
 def constant(data: Any, dtype: Any = None) -> Constant:
     """A copy of `data` as a constant. Equal scalars are one object, so equal nodes can merge."""
     with np.errstate(over="ignore"):

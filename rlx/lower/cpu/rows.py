@@ -13,7 +13,7 @@ from rlx.lower.cpu.statements import Statement
 from rlx.lower.cpu.sweeps import fill, local, sweep, work_of
 from rlx.lower.cpu.target import CPU
 from rlx.lower.cpu.vectors import MAX_LANES
-from rlx.lower.nests import costs, scalars
+from rlx.lower.nests import bounds, costs, scalars
 from rlx.lower.nests.index import Variable, of
 from rlx.lower.nests.plan import Store, map_terms
 from rlx.lower.nests.scalars import TRUE, Apply, Negative, Reduce, Scan
@@ -108,6 +108,8 @@ def _passes(
         place, wanted = of(side) - start, scalars.negative(of(side) - stop)
     lanes = frozenset([column, *beside])
     statements: list[Statement] = []
+    end = bounds.stops(stores).get(column)  # No running total is read from there on.
+    scanned = scalars.both(wanted, scalars.negative(of(column) - end)) if end else wanted
 
     def one_pass(made: list[Store]) -> None:
         while scan := next((x for x in walk(axes.terms_of(made)) if isinstance(x, Scan)), None):
@@ -116,7 +118,7 @@ def _passes(
             new = scalars.apply(
                 scan.combine.name, scan.dtype, scalars.load(running, place), scan.body
             )
-            made = _replaced([*made, Store(running, place, new, lanes, wanted)], {scan: new})
+            made = _replaced([*made, Store(running, place, new, lanes, scanned)], {scan: new})
         statements.extend(sweep(made, [column, *beside], setting))
 
     while due := _first_totals(stores, column):

@@ -119,7 +119,8 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
 
 def _new_carry(block: Block, node: Node, place: int) -> Buffer:
     x = node.inputs[2 + place]
-    if x.type.size <= 1 or not _is_overwritten(node, place):
+    is_blank = ir.is_unspecified(x) and x.dtype != BOOL  # Not every byte is a boolean.
+    if x.type.size <= 1 or not (is_blank or _is_overwritten(node, place)):
         return block.copy(block.term(x), x.type, x)
     # One store makes the buffer live from before the loop, so that no trip takes it for another.
     buffer = block.allocate(x.type)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rlx import ir
 from rlx.ir import Op, Type, Value
 from rlx.ir.types import BOOL, Shape
 from rlx.lower.nests import scalars, views
@@ -16,7 +17,7 @@ from rlx.lower.nests.plan import Nest, Store, map_terms
 from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load
 from rlx.lower.nests.spaces import Elements
 from rlx.lower.nests.substitute import replace_terms
-from rlx.lower.nests.terms import Term
+from rlx.lower.nests.terms import Buffer, Term
 
 #: A write of at least this fraction of an array is not worth two passes just to stay in place.
 MOST_OF_AN_ARRAY = 0.5
@@ -43,6 +44,17 @@ def _write(block: Block, nest: Nest) -> None:
     block.add(replace(nest, stores=(set_aside(racing_loads(store)),)))
 
 
+def _is_blank(x: Value) -> bool:
+    """Whether new memory, left as it is, will do for `x`."""
+    return ir.is_unspecified(x) and x.type.size > 1 and x.dtype != BOOL
+
+
+def _whole(buffer: Buffer) -> Load:
+    place = read(buffer, buffer.type.shape)
+    assert isinstance(place, Load)
+    return place
+
+
 def _copy(block: Block, x: Term, shape: Shape) -> Term:
     """`x`, read from a new array that has only those axes of `shape` along which it varies."""
     needed = tuple(axis.size if axis in x.free else 1 for axis in axis_variables(shape))
@@ -56,6 +68,9 @@ def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
     def in_place(place: Load) -> Nest:
         return assign(place.buffer, x.shape, block.term(new), place.offset, block.term(mask))
 
+    if _is_blank(x) and stops(in_place(_whole(Buffer(x.type))).stores):
+        block.add(in_place(blank := _whole(block.allocate(x.type))))
+        return blank
     old = block.term(x)
     is_ragged = isinstance(old, Load) and old.buffer in block.owned and stops(in_place(old).stores)
     if is_ragged and (place := block.claim(x)):
@@ -132,7 +147,7 @@ def scatter(
         value, wanted = _changes(combined(old, value), scalars.or_zero(inside, old))
         return assign(place.buffer, new.shape, value, offset, scalars.both(inside, wanted))
 
-    place = block.claim(x)
+    place = _whole(block.allocate(x.type)) if _is_blank(x) else block.claim(x)
     if not place:
         if found := _one_per_element(block, x, new, indices):
             hit, term = found

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from rlx import ir
 from rlx.ir import integers, ops
-from rlx.ir.types import Shape
+from rlx.ir.types import Shape, kind
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.core.state import current, peek
 
@@ -74,6 +74,13 @@ def mask(dims: Dims, axes: Iterable[int] | None = None) -> ir.Value | None:
     chosen = [(axis, dims[axis]) for axis in (range(len(dims)) if axes is None else axes)]
     inside = [ir.positions(shape, a) < dim.length for a, dim in chosen if isinstance(dim, Extent)]
     return functools.reduce(ops.bitwise_and, inside) if inside else None
+
+
+def without_padding(value: ir.Value, dims: Dims) -> ir.Value:
+    """`value`, about to be stored: its padding is left unspecified, so that it takes no work."""
+    is_computed = value.op and value.op not in (ops.update, ops.scatter, ops.if_, ops.while_)
+    exists = mask(dims) if is_computed and kind(value.dtype) != "c" else None
+    return value if exists is None else ops.where(exists, value, ir.unspecified(value.type))
 
 
 def describe(dims: Iterable[Dim]) -> str:

@@ -489,7 +489,7 @@ def nonzero(x: Tracer) -> tuple[Tracer, ...]:
     ones = ir.astype(flags, INT64)
     count = axes.extent(ops.reduce(ones, combine=ops.add, axes=(0,)), size)
     places = ops.where(flags, ops.scan(ones, combine=ops.add, axis=0) - 1, size)
-    start = ir.zeros(ones.type)
+    start = ir.unspecified(ones.type) if axes.is_ragged(x.dims) else ir.zeros(ones.type)
     flat = ops.scatter(start, ops.iota(size=size), places, combine=None, unique=True)
     integers.assume(flat, 0, max(size - 1, 0))
     shape = axes.padded(x.dims)

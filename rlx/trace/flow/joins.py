@@ -163,6 +163,7 @@ class Snapshot:
         #: For each newer storage, the arrays that are all of it, and on what condition each is.
         self._wholes: dict[Storage, list[tuple[Path, ir.Value]]] = {}
         self._ancestors: set[int] = set()
+        self._dims: dict[Path, axes.Dims] = {}
         #: Where a known Python int or float lies.
         self._constants: dict[Path, ir.Value] = {}
         forms = {key: self._describe(x, (key,)) for key, x in roots.items()}
@@ -187,7 +188,10 @@ class Snapshot:
             return ir.constant(ir.uniform(known), type.dtype) if known else ir.zeros(type)
 
         found: Any = self.values
-        return [found.get(path) or spare(path, type) for path, type in layout.varying.items()]
+        values = {
+            path: found.get(path) or spare(path, type) for path, type in layout.varying.items()
+        }
+        return [axes.without_padding(x, self._dims.get(path, ())) for path, x in values.items()]
 
     def _pairs(self) -> Iterator[tuple[tuple[Path, Path | Storage], bool]]:
         """The entries of `StateLayout.pairs`."""
@@ -282,6 +286,7 @@ class Snapshot:
         """Its slots are its contents, its ragged lengths, which alias it is, and where in that."""
         contents = x.storage.latest()
         self._put(path, contents if isinstance(contents, Doubt) else x.map.read(contents))
+        self._dims[path] = x.dims
         for axis, dim in enumerate(x.dims):
             if isinstance(dim, Extent):
                 self._put((*path, axis), dim.length)

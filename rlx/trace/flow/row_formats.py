@@ -80,8 +80,9 @@ class RowFormat:
         return sum(x._replace(shape=axes.padded(x.shape)).nbytes for x in self.leaf_types)
 
     def empty_stacks(self, rows: int) -> list[Tracer]:
-        types = self.leaf_types + [ir.Type(_CODE)] * len(self._coded)
-        return [operations.full((rows, *x.shape), 0, x.dtype) for x in types]
+        shapes = [(x.dtype, (rows, *x.shape)) for x in self.leaf_types]
+        stacks = [new_array(ir.unspecified(ir.Type(x, axes.padded(y))), y) for x, y in shapes]
+        return stacks + [operations.full((rows,), 0, _CODE) for _ in self._coded]
 
     def write(self, stacks: Sequence[Tracer], row: Start, item: Any) -> None:
         """Copy `item` into a row that nothing has been read from."""

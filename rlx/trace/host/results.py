@@ -248,7 +248,8 @@ class _Exporter:
 
     def hole(self, x: Tracer) -> Hole:
         lengths = (self.export(d.length) if isinstance(d, axes.Extent) else None for d in x.dims)
-        return Hole(x.kind, self.export(x.value), tuple(lengths) if axes.is_ragged(x.dims) else ())
+        value = axes.without_padding(x.value, x.dims)
+        return Hole(x.kind, self.export(value), tuple(lengths) if axes.is_ragged(x.dims) else ())
 
     def either(self, x: Either) -> Recipe:
         selector = self.export(x.selector)
