@@ -355,8 +355,8 @@ def _with_attributes(base: Container) -> Container:
 
 def _classify(cls: type) -> Container | None:
     coverage.load_family(str(cls.__module__))
-    if cls in coverage.MEMBERS:
-        return CONTAINERS.get(cls)
+    if cls in CONTAINERS:
+        return CONTAINERS[cls]
     if issubclass(cls, BaseException):
         return _EXCEPTION
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):

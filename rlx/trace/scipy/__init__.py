@@ -6,8 +6,9 @@ A family is imported when a program first uses that part of SciPy, so no other p
 from rlx.trace.core.coverage import FAMILIES
 
 _MODULES = {
-    **{part: part for part in ("fft", "linalg", "ndimage", "signal", "spatial")},
+    **{part: part for part in ("fft", "integrate", "interpolate", "ndimage", "signal", "spatial")},
     "issparse": "sparse_makers",
+    "linalg": "linalg banded matrix_equations",
     "sparse": "sparse_makers sparse_solvers",
     "special": "special gamma incomplete bessel",
     "stats": "stats multivariate",

@@ -1,4 +1,4 @@
-"""The common parts of `scipy.linalg`, registered by name so that SciPy is never imported.
+"""`scipy.linalg`: factorisations of dense matrices, and solving with them.
 
 The `overwrite_*` arguments permit SciPy to destroy an operand. Here it is left as it was.
 """
@@ -10,25 +10,36 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import FLOAT32, FLOAT64, INT32, INT64
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, number, result
+from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy import matrices, norms
 from rlx.trace.numpy.conversion import with_axes
+from rlx.trace.numpy.linalg import real_if
 from rlx.trace.numpy.matrices import adjoint, height
 from rlx.trace.numpy.products import promoted, swap
-from rlx.trace.numpy.registry import Array, implements, unsupported
+from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sorting import argsort
 
 
-def _check_finite(*operands: Tracer) -> None:
+def require_finite(*operands: Tracer) -> None:
     for x in operands:
         operations.check_all(
             np.isfinite(x), lambda: ValueError("array must not contain infs or NaNs")
         )
+
+
+def require_solved(x: Tracer, failure: str, *operands: Tracer) -> None:
+    """A solver that fails gives NaNs or infinities, which is an error unless it was given some."""
+    ok = np.isfinite(x).all()
+    for operand in operands:
+        ok = ok | ~np.isfinite(operand).all()
+    operations.check_all(ok, lambda: np.linalg.LinAlgError(failure))
 
 
 def _operands(a: Array, *others: Array, check_finite: bool) -> list[Tracer]:
@@ -36,7 +47,7 @@ def _operands(a: Array, *others: Array, check_finite: bool) -> list[Tracer]:
     tracers = [operations.asarray(x) for x in (a, *others)]
     tracers = promoted(*tracers, dtype=dtypes.promote(FLOAT32, *(x.dtype for x in tracers)))
     if check_finite:
-        _check_finite(*tracers)
+        require_finite(*tracers)
     return [matrices.square(tracers[0], ValueError), *tracers[1:]]
 
 
@@ -95,11 +106,9 @@ def cholesky(
 def cho_factor(
     a: Array, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Tracer, Any]:
-    import scipy.linalg
-
     (a,) = _operands(a, check_finite=check_finite)
     if a.ndim > 2:
-        raise unsupported("`scipy.linalg.cho_factor` of a stack of matrices")
+        raise NotCovered("scipy.linalg.cho_factor", "a stack of matrices")
     inside = height(a) <= 0 if lower else height(a) >= 0
     _, flag = scipy.linalg.cho_factor(np.eye(1), bool(lower))  # Versions differ in its type.
     return _returned(np.where(inside, matrices.cholesky(a, lower=lower), a)), flag
@@ -153,7 +162,7 @@ def solve(
     a, b = map(_inexact, promoted(a, b))
     a, b = _operands(a, with_axes(b, 1), check_finite=check_finite)
     if transposed and (a.dtype.kind == "c" or assume_a not in (None, "gen", "general")):
-        raise unsupported("`scipy.linalg.solve` with `transposed` and a complex or special matrix")
+        raise NotCovered("scipy.linalg.solve", "`transposed` and a complex or special matrix")
     a = swap(a) if transposed else a
     return _by_columns(lambda b: _solve_structured(a, b, assume_a, lower), b)
 
@@ -186,7 +195,7 @@ def _exchange(rows: ir.Value, i: ir.Value, j: ir.Value) -> ir.Value:
 
 def _single(a: Tracer, function: str) -> int:
     if operations.static(a, function).ndim > 2:
-        raise unsupported(f"`{function}` of a stack of matrices")
+        raise NotCovered(function, "a stack of matrices")
     return a.shape[0]
 
 
@@ -195,7 +204,7 @@ def lu_factor(
     a: Array, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Tracer, Tracer]:
     if len(set(operations.asarray(a).dims[-2:])) > 1:
-        raise unsupported("`scipy.linalg.lu_factor` of a matrix that is not square")
+        raise NotCovered("scipy.linalg.lu_factor", "a matrix that is not square")
     (a,) = _operands(a, check_finite=check_finite)
     size = _single(a, "scipy.linalg.lu_factor")
     packed, wanted = matrices.lu(a)
@@ -220,7 +229,7 @@ def lu_solve(
 ) -> Tracer:
     packed, b = _operands(lu_and_piv[0], b, check_finite=False)
     if check_finite:
-        _check_finite(b)
+        require_finite(b)
     size, pivots = (
         _single(packed, "scipy.linalg.lu_solve"),
         operations.asarray(lu_and_piv[1], INT64),
@@ -286,13 +295,45 @@ def eigvalsh(
     return eigh(a, b, lower=lower, eigvals_only=True, check_finite=check_finite, **subset)
 
 
+@implements("scipy.linalg.eigvals")
+def eigvals(
+    a: Array, b: None = None, overwrite_a: bool = False, check_finite: bool = True
+) -> Tracer:
+    if b is not None:
+        raise NotCovered("scipy.linalg.eigvals", "a second matrix")
+    (a,) = _operands(a, check_finite=check_finite)
+    return new_array(ops.eig.bind(operations.static(a, "eigvals"))[0])
+
+
+@implements("scipy.linalg.eig", exact_order=True)
+def eig(
+    a: Array,
+    b: None = None,
+    left: bool = False,
+    right: bool = True,
+    overwrite_a: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Any:
+    if left:
+        raise NotCovered("scipy.linalg.eig", "left eigenvectors")
+    values = eigvals(a, b, check_finite=check_finite)
+    if not right:
+        return values
+    (a,) = _operands(a, check_finite=False)
+    vectors = _returned(new_array(ops.eig.bind(a.value)[1]))
+    if a.dtype.kind != "c":
+        (vectors,) = real_if((values.imag == 0).all(), vectors)
+    return values, vectors
+
+
 @implements("scipy.linalg.norm")
 def norm(
     a: Array, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
 ) -> Any:
     a = operations.asarray(a)
     if check_finite:
-        _check_finite(a)
+        require_finite(a)
     # SciPy leaves some norms to LAPACK and BLAS, which give a Python float.
     plain = a.dtype.char in "fdFD" and 0 not in a.dims and axis is None and not keepdims
     if plain and a.ndim == 2 and ord in (1, np.inf):

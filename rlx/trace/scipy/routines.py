@@ -17,8 +17,9 @@ from rlx.ir.types import FLOAT64, Shape
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.core.coverage import NotCovered
+from rlx.trace.core.guesses import Site
 from rlx.transforms import custom_jvp, forward
-from rlx.transforms.common import dense, plus, types_of
+from rlx.transforms.common import dense, held, plus, types_of
 from rlx.transforms.singular import with_own_cases
 
 Formula = Callable[..., Value]
@@ -33,6 +34,18 @@ def with_routine(
     """
     body = ir.build(lambda *inputs: [compute(*inputs)], types_of(operands))
     return ops.call(*operands, body=body, tag=ops.ROUTINE, routine=routine, pointwise=pointwise)
+
+
+def writing(function: Callable[..., np.ndarray]) -> Callable[..., None]:
+    """A routine from one of SciPy's solvers. Errors are the graph's to raise, so it gives NaNs."""
+
+    def routine(out: np.ndarray, *operands: np.ndarray) -> None:
+        try:
+            out[...] = function(*operands)
+        except ValueError:  # This includes `LinAlgError`.
+            out[...] = np.nan
+
+    return routine
 
 
 def fixed_shape(x: Tracer, function: str) -> Shape:
@@ -135,6 +148,18 @@ def without_derivative(x: Value, what: str) -> Value:
         raise Error(f"The derivative in {what} is not implemented.", hint=hint, where=source)
 
     return custom_jvp(ir.build(lambda x: [x], [x.type]), refuse, [x])[0]
+
+
+def stop_gradient(x: Any) -> Any:
+    return operations.pointwise(held, x)
+
+
+def assume(ok: Value, what: str) -> bool:
+    """Whether the code that follows may count on `ok`, as it may until a call finds it false."""
+    site = Site(what)
+    if site.guess is None:
+        site.check(ok, lambda: True)
+    return site.guess is None
 
 
 def along_all(combine: ir.Op, x: Value) -> Value:
