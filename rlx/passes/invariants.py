@@ -37,7 +37,8 @@ class _Invariants:
         if all(x.type.size == 1 for x in node.outputs):
             return node.op not in _FREE or not node.outputs[0].shape
         size = sum(x.type.nbytes for x in node.outputs)
-        return node.op not in _FREE and size <= self.reading(inputs)
+        # A scan fuses with nothing that reads it, so its result is stored in any case.
+        return node.op is ops.scan or (node.op not in _FREE and size <= self.reading(inputs))
 
     def add(self, results: Iterable[Value], inputs: Sequence[Value], stored: bool) -> None:
         for x in results:

@@ -21,10 +21,23 @@ HOLES = {
         where=<mask>; initial=<scalar>, where=<mask>""",
     "subscripts": """'i,i'; 'ij,jk'; 'ij,ij->i'; '...i,...i'; 'i,j->ji'; 'ij,j'; '...,...';
         'ijk,kj->i'; 'ii,i->i'; ',i'""",
+    "law": "gamma; chi2; lognorm; t",
+    "bare_law": "norm; uniform; expon; laplace; logistic; cauchy",
+    "count_law": "poisson; bernoulli",
+    "tail": "pdf; logpdf; cdf; logcdf; sf; logsf",
+    "count_tail": "pmf; logpmf; cdf; logcdf; sf; logsf",
+    "positive": "0.5; 3; <counts> + np.float64(0.25)",
+    "format": "csr_array; csc_matrix; coo_array",
+    "sparse": """scipy.sparse.<format>((<line>, (<counts>, <counts>)), (3, 3));
+        scipy.sparse.diags([<line>, 2.0], [0, 1], (3, 3))""",
+    "knots": "np.cumsum(np.add(<counts>, 0.5))",
+    "kind": "'linear'; 'nearest'; 'cubic'",
+    "fill": "'extrapolate'; 2; (0, 1.5)",
+    "ends": "'not-a-knot'; 'natural'; ((1, 2), 'clamped')",
     "piece": "<scalar>; np.negative; lambda v: v * 2",
 }
 #: These are drawn as parts of expressions, since what they take or give is an object.
-IN_EXPRESSIONS = r"sparse"
+IN_EXPRESSIONS = r"sparse|interpolate|solve_ivp"
 #: What has no signature.
 EXPRESSIONS = """<same> <operator> <x>; <x> <operator> <same>; <same> <operator> <scalar>;
     <scalar> <operator> <scalar>; <array>[...] <operator>= <x>; <same> <comparison> <x>;
@@ -39,7 +52,21 @@ EXPRESSIONS = """<same> <operator> <x>; <x> <operator> <same>; <same> <operator>
     np.<binary>.at(<array>, <index>, <x>); np.negative.at(<array>, <index>); np.r_[<x>, <x>];
     np.r_[<int>:<int>, <scalar>]; np.c_[<same>, <same>]; np.mgrid[<int>:<int>, 0:1:3j];
     np.ogrid[<int>:<int>:0.5, :<count>]; np.vectorize(lambda u, v: u * v)(<same>, <x>);
-    np.vectorize(lambda u: (u > 0, u / 2))(<same>)"""
+    np.vectorize(lambda u: (u > 0, u / 2))(<same>);
+    scipy.stats.<law>.<tail>(<same>, <positive>); scipy.stats.<law>(<positive>, <x>).<tail>(<same>);
+    scipy.stats.<count_law>.<count_tail>(<same>, <share>);
+    scipy.stats.<bare_law>.<tail>(<same>, <x>);
+    scipy.stats.beta.<tail>(<same>, <positive>, <positive>); scipy.stats.<bare_law>.ppf(<share>);
+    scipy.stats.binom.<count_tail>(<same>, <counts>, <share>);
+    scipy.stats.nbinom(<positive>, <share>).<count_tail>(<same>);
+    scipy.stats.multivariate_normal.logpdf(<x>, np.real(<line>), np.real(<definite>));
+    scipy.stats.dirichlet.logpdf(<share>, [<positive>, 2, 3]); <sparse> @ <x>; <x> @ <sparse>;
+    (<sparse> * <scalar> - <sparse>.T).toarray(); <sparse>.tocsc().diagonal(<int>); <sparse>.sum();
+    scipy.sparse.linalg.cg(np.real(<definite>), <line>, rtol=1e-13)[0];
+    scipy.interpolate.interp1d(<knots>, <line>, <kind>, -1, True, False, <fill>)(np.real(<x>));
+    scipy.interpolate.CubicSpline(<knots>, <line>, 0, <ends>)(np.real(<x>), <count>);
+    scipy.interpolate.RegularGridInterpolator([<knots>], <line>, 'linear', False, None)(<sorted>);
+    scipy.integrate.solve_ivp(lambda t, y: np.sin(t * y.real), (0, <int>), <line>).y"""
 
 #: Parameters, then their forms. `f.p` is `p` of the functions that match `f`; the last entry wins.
 #: A parameter with no forms is left out: SciPy's ufuncs corrupt the heap if given `where`.
@@ -164,6 +191,15 @@ zi: <x>; [1.0]; np.ones(2)
 d[cs]tn?.type: 1; 2; 3; 4
 orthogonalize prefilter: <bool>
 workers plan r?fftfreq.xp:
+(solve_sylvester|solve_.*_lyapunov|sqrtm).[abqA]: <definite>; <square>
+solve_.*_lyapunov.a solve_sylvester.[ab] sqrtm.A: <definite>
+solve_discrete_lyapunov.method: None; 'direct'
+l_and_u: (1, 1); (0, 1); (2, 0); (0, 0)
+ab: [<line>, np.add(<line>, 20), <line>]; [<line>, np.add(<line>, 20)]; np.add([<line>], 20)
+solveh?_banded.b: <line>; <x>
+(eig|eigvals).(b|left|right|homogeneous_eigvals):
+(simpson|cumulative_trapezoid).x: <sorted>; <same>
+cumulative_trapezoid.initial: 0; None
 overwrite_.* assume_unique (?<!np.)(any|all).out:
 """
 #: These get no NaN, infinity or extreme integer: LAPACK may hang, or the sizes fill the memory.

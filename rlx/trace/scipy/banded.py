@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.scipy.linalg import require_finite, require_solved
-from rlx.trace.scipy.routines import along_all, fixed_shape, with_routine, writing
+from rlx.trace.scipy.routines import Formula, along_all, fixed_shape, with_routine, writing
 from rlx.trace.scipy.systems import System
 from rlx.transforms.common import align_left, conjugate, get_row, set_row, shift, sum_over
 
@@ -81,24 +82,43 @@ def _eliminate(lower: int, is_definite: bool, b: Value, band: Value) -> Value:
     return ir.slice_axis(x, 0, 0, size)
 
 
-def solve(lower: int, band: Value, b: Value, *, is_definite: bool = False) -> Value:
+def _by_size(on_host: Callable[..., np.ndarray], compute: Formula, b: Value, band: Value) -> Value:
+    if band.type.size < _LEAST_FOR_SCIPY:
+        return compute(b, band)
+    return with_routine(
+        writing(lambda b, band: on_host(band, b, check_finite=False)), compute, b, band
+    )
+
+
+def solve(lower: int, band: Value, b: Value) -> Value:
     """For a matrix of right sides."""
-    upper = band.shape[0] - 1 - lower
 
     def solver(is_transposed: bool, b: Value, band: Value) -> Value:
-        sides = (upper, lower) if is_transposed else (lower, upper)
-        band = _transposed(band, lower) if is_transposed else band
-        compute = functools.partial(_eliminate, sides[0], is_definite)
-
-        def on_host(b: np.ndarray, band: np.ndarray) -> np.ndarray:
-            if is_definite:
-                return scipy.linalg.solveh_banded(band[: upper + 1], b, check_finite=False)
-            return scipy.linalg.solve_banded(sides, band, b, check_finite=False)
-
-        is_small = band.type.size < _LEAST_FOR_SCIPY
-        return compute(b, band) if is_small else with_routine(writing(on_host), compute, b, band)
+        sides = (lower, band.shape[0] - 1 - lower)[:: -1 if is_transposed else 1]
+        on_host = functools.partial(scipy.linalg.solve_banded, sides)
+        compute = functools.partial(_eliminate, sides[0], False)
+        return _by_size(on_host, compute, b, _transposed(band, lower) if is_transposed else band)
 
     return System(functools.partial(_multiply, lower), solver).solution(b, band)
+
+
+def _solve_definite(is_lower: bool, half: Value, b: Value) -> Value:
+    side = half.shape[0] - 1
+
+    def whole(half: Value) -> Value:
+        mirror = conjugate(_transposed(half, side if is_lower else 0))
+        above, below = map(new_array, (mirror, half) if is_lower else (half, mirror))
+        return operations.concatenate([above[:-1], below[:1].real, below[1:]], 0).value
+
+    def solver(is_transposed: bool, b: Value, half: Value) -> Value:
+        return _by_size(
+            functools.partial(scipy.linalg.solveh_banded, lower=is_lower),
+            lambda b, half: _eliminate(side, True, b, whole(half)),
+            b,
+            conjugate(half) if is_transposed else half,
+        )
+
+    return System(lambda x, half: _multiply(side, x, whole(half)), solver).solution(b, half)
 
 
 def _operands(name: str, ab: Array, b: Array, check_finite: bool) -> tuple[Tracer, Tracer]:
@@ -113,10 +133,10 @@ def _operands(name: str, ab: Array, b: Array, check_finite: bool) -> tuple[Trace
     return operations.asarray(ab, dtype), operations.asarray(b, dtype)
 
 
-def _solved(lower: int, band: Value, b: Tracer, failure: str, **options: bool) -> Tracer:
-    columns = ir.reshape_to(b.value, (band.shape[1], b.size // band.shape[1]))
-    x = new_array(ir.reshape_to(solve(lower, band, columns, **options), b.shape), None, None)
-    require_solved(x, failure, new_array(band), b)
+def _solved(solver: Formula, ab: Tracer, b: Tracer, is_checked: bool, failure: str) -> Tracer:
+    columns = ir.reshape_to(b.value, (len(b), b.size // len(b)))
+    x = new_array(ir.reshape_to(solver(ab.value, columns), b.shape), None, None)
+    require_solved(x, failure, *() if is_checked else (ab, b))
     return x if x.ndim > 1 else operations.copy(x)
 
 
@@ -133,7 +153,7 @@ def solve_banded(
     ab, b = _operands("solve_banded", ab, b, check_finite)
     if lower + upper + 1 != len(ab) or min(lower, upper) < 0:
         raise ValueError("invalid values for the number of lower and upper diagonals")
-    return _solved(lower, ab.value, b, "singular matrix")
+    return _solved(functools.partial(solve, lower), ab, b, check_finite, "singular matrix")
 
 
 @implements("scipy.linalg.solveh_banded", exact_order=True)
@@ -146,8 +166,5 @@ def solveh_banded(
     check_finite: bool = True,
 ) -> Tracer:
     ab, b = _operands("solveh_banded", ab, b, check_finite)
-    side = len(ab) - 1
-    mirror = new_array(conjugate(_transposed(ab.value, side if lower else 0)))
-    above, below = (mirror, ab) if lower else (ab, mirror)
-    band = operations.concatenate([above[:-1], below[:1].real, below[1:]], 0)
-    return _solved(side, band.value, b, "leading minor not positive definite", is_definite=True)
+    solver = functools.partial(_solve_definite, bool(lower))
+    return _solved(solver, ab, b, check_finite, "leading minor not positive definite")

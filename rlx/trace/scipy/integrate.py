@@ -12,6 +12,7 @@ from rlx.ir.types import COMPLEX128, FLOAT64
 from rlx.trace.arrays import operations
 from rlx.trace.core import containers
 from rlx.trace.core.coverage import NotCovered
+from rlx.trace.core.guesses import Site
 from rlx.trace.core.state import current
 from rlx.trace.flow import branches
 from rlx.trace.numpy.registry import Array, implements
@@ -24,6 +25,8 @@ from rlx.trace.scipy.routines import assume, fixed_shape
 _SOLVED = scipy.integrate.solve_ivp(lambda t, y: y, (0, 0), [0])
 _FAILURE = "Required step size is less than spacing between numbers."
 _LEAST_RTOL = 100 * float(np.finfo(FLOAT64).eps)
+#: Until a run needs more, there is room for this many steps, or numbers if those are fewer.
+_FIRST_STEPS, _FIRST_ELEMENTS = 1 << 9, 1 << 18
 
 containers.CONTAINERS[type(_SOLVED)] = containers.CONTAINERS[dict]
 
@@ -45,6 +48,8 @@ def _samples(name: str, y: Array, x: Array, dx: Array, axis: int) -> tuple[Array
 
 @implements("scipy.integrate.trapezoid")
 def trapezoid(y: Array, x: Array = None, dx: Array = 1.0, axis: int = -1) -> Array:
+    if x is not None and not np.ndim(x):
+        raise NotCovered("scipy.integrate.trapezoid", "an `x` of no axes")
     return np.trapezoid(operations.asarray(y), x, dx, axis)
 
 
@@ -143,7 +148,12 @@ def solve_ivp(
     tolerances = np.maximum(_real(rtol), _LEAST_RTOL), atol, _real(max_step), first_step
     state = call(runge_kutta.stepper, fun, extra, (start, end), y, *tolerances)
     if times is None:
-        times, states = call(runge_kutta.every_step, state)
+        site = Site("the number of steps of `solve_ivp`")
+        room = site.guess or min(max(_FIRST_ELEMENTS // y.size, 16), _FIRST_STEPS)
+        times, states, count = call(runge_kutta.every_step, state, room)
+        needed = operations.asarray(count).value
+        site.check(needed <= room, lambda seen: 2 * int(seen), needed)
+        times, states = times[:count], states[:count]
     else:
         states, reached = call(runge_kutta.at_times, state, _real(times))
         times = operations.copy(times)

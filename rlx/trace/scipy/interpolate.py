@@ -13,17 +13,22 @@ import scipy.interpolate
 from numpy.lib.array_utils import normalize_axis_index
 from scipy.interpolate import CubicSpline, PchipInterpolator, PPoly, RegularGridInterpolator
 
-from rlx.ir.types import FLOAT64
+from rlx import ir
+from rlx.ir import Value, ops
+from rlx.ir.types import FLOAT64, INT64
+from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.conversion import as_ndarray
-from rlx.trace.numpy.registry import Array, implements
-from rlx.trace.numpy.sorting import pick
+from rlx.trace.numpy.registry import FUNCTIONS, Array, implements
+from rlx.trace.numpy.sorting import pick, searchsorted
 from rlx.trace.scipy import banded, objects
 from rlx.trace.scipy.objects import Recipe
 from rlx.trace.scipy.routines import fixed_shape
 
+#: Among this many points, a binary search is quick whatever the order of what it looks for.
+_FEW_POINTS = 8
 #: The order of the derivative that a named end fixes at zero.
 _ENDS = {"clamped": 1, "natural": 2}
 
@@ -51,7 +56,22 @@ def _samples(name: str, x: Array, y: Array, axis: int) -> tuple[Array, Array, in
 
 def _interval(points: Array, x: Array, side: Any = "right") -> Array:
     """For each of `x`, the number of its interval. The outer ones go on without end."""
-    return np.searchsorted(operations.asarray(points)[1:-1], x, side)
+    inner = operations.asarray(points)[1:-1]
+
+    def search() -> list[Value]:
+        return [searchsorted(inner, x, side).value]
+
+    def count() -> list[Value]:
+        """Where `x` is in order, it is quicker to find the few points among it."""
+        places = searchsorted(x, inner, "left" if side == "right" else "right").value
+        zeros, ones = ir.zeros(ir.Type(INT64, x.shape)), ir.full(places.type, 1)
+        marks = ops.scatter(zeros, ones, places, combine=ops.add, unique=False)
+        return [ops.scan(marks, combine=ops.add, axis=0)]
+
+    is_line = x.ndim == 1 and not axes.is_ragged(x.dims + inner.dims)
+    if not is_line or not _FEW_POINTS < inner.size < x.size // 4:
+        return searchsorted(inner, x, side)
+    return new_array(ir.cond((x[1:] >= x[:-1]).all().value, count, search)[0])
 
 
 def _before(x: Array, y: Array, count: int = 1) -> Array:
@@ -253,13 +273,17 @@ def _evaluate_line(line: Any, x: Array) -> Tracer:
         )
     elif options["kind"] == "nearest":
         found = pick(values, np.searchsorted(points[1:] / 2 + points[:-1] / 2, x))
-    elif fills and values.ndim == 1 and values.dtype == FLOAT64:
-        found = np.interp(x, points, values)
     else:
         interval = _interval(points, x, "left")
         low, high = (_before(pick(points, interval + i), values) for i in range(2))
-        share = (_before(x, values) - low) / (high - low)
-        found = share * pick(values, interval + 1) + (1 - share) * pick(values, interval)
+        (below, above), new = (pick(values, interval + i) for i in range(2)), _before(x, values)
+        share = (new - low) / (high - low)
+        found = share * above + (1 - share) * below
+        if fills and values.ndim == 1 and values.dtype == FLOAT64:
+            # Here SciPy calls `np.interp`, which has rules for infinite or repeated samples.
+            is_plain = np.isfinite(values).all() & (np.diff(points) > 0).all()
+            arms = lambda: [found.value], lambda: [FUNCTIONS[np.interp](x, points, values).value]
+            found = new_array(ir.cond(is_plain.value, *arms)[0], x.dims)
     sides = ("below", x < points[0]), ("above", x > points[-1])
     for (side, is_outside), fill in zip(sides, fills or ()):
         if options["bounds_error"]:

@@ -25,6 +25,7 @@ from rlx.trace.numpy.matrices import adjoint, height
 from rlx.trace.numpy.products import promoted, swap
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sorting import argsort
+from rlx.trace.scipy.routines import fixed_shape, with_routine, writing
 
 
 def require_finite(*operands: Tracer) -> None:
@@ -302,7 +303,10 @@ def eigvals(
     if b is not None:
         raise NotCovered("scipy.linalg.eigvals", "a second matrix")
     (a,) = _operands(a, check_finite=check_finite)
-    return new_array(ops.eig.bind(operations.static(a, "eigvals"))[0])
+    fixed_shape(a, "scipy.linalg.eigvals")
+    return new_array(
+        with_routine(writing(scipy.linalg.eigvals), lambda a: ops.eig.bind(a)[0], a.value)
+    )
 
 
 @implements("scipy.linalg.eig", exact_order=True)
@@ -315,13 +319,13 @@ def eig(
     overwrite_b: bool = False,
     check_finite: bool = True,
 ) -> Any:
-    if left:
-        raise NotCovered("scipy.linalg.eig", "left eigenvectors")
-    values = eigvals(a, b, check_finite=check_finite)
+    if left or b is not None:
+        raise NotCovered("scipy.linalg.eig", "left eigenvectors, or a second matrix")
     if not right:
-        return values
-    (a,) = _operands(a, check_finite=False)
-    vectors = _returned(new_array(ops.eig.bind(a.value)[1]))
+        return eigvals(a, check_finite=check_finite)
+    (a,) = _operands(a, check_finite=check_finite)
+    fixed_shape(a, "scipy.linalg.eig")
+    values, vectors = (_returned(new_array(x)) for x in ops.eig.bind(a.value))
     if a.dtype.kind != "c":
         (vectors,) = real_if((values.imag == 0).all(), vectors)
     return values, vectors

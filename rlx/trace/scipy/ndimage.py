@@ -21,13 +21,13 @@ from rlx.ir import Value, ops
 from rlx.ir.ops import where
 from rlx.ir.types import FLOAT64, INT64
 from rlx.trace.arrays import dtypes, operations
-from rlx.trace.arrays.tracer import Tracer
+from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core import guesses
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.core.state import peek
 from rlx.trace.numpy.elementary import isfinite
 from rlx.trace.numpy.registry import Array, implements
-from rlx.trace.scipy.routines import Formula, by_scipy, fixed_shape, windowed_sum
+from rlx.trace.scipy.routines import Formula, any_of, by_scipy, fixed_shape, windowed_sum
 from rlx.transforms.common import held
 
 #: NumPy's name for each way of extending an image beyond its edges.
@@ -40,6 +40,8 @@ _PADDINGS: dict[str, Any] = {
 }
 #: A Gaussian no wider than this leaves its axis alone.
 _NO_WIDTH = 1e-15
+#: From this width on, SciPy's running sum is quicker than adding up each window.
+_WIDE_WINDOW = 48
 
 
 def _image(name: str, input: Array, output: Any) -> tuple[Tracer, np.dtype]:
@@ -268,12 +270,18 @@ def uniform_filter1d(
         sizes = _on_axis(x, axis, size, 1)
         padded = _padded(x, sizes, _on_axis(x, axis, origin, 0), mode, cval)
         means = windowed_sum(padded, operations.asarray(np.ones(sizes))) / size
-        # SciPy keeps a running sum, which never recovers from an infinity or a NaN.
-        is_lost = np.moveaxis(~np.isfinite(padded), axis, 0)[: x.shape[axis]]
-        is_late = np.moveaxis(np.cumsum(is_lost, 0) > is_lost, 0, axis)
-        return operations.asarray(np.where(is_late, math.nan, means), dtype)
 
-    return by_scipy(on_host, compute, x, _real("uniform_filter", cval))
+        def spread() -> list[Value]:
+            """SciPy keeps a running sum, which never recovers from an infinity or a NaN."""
+            is_lost = np.moveaxis(~np.isfinite(padded), axis, 0)[: x.shape[axis]]
+            is_late = np.moveaxis(np.cumsum(is_lost, 0) > is_lost, 0, axis)
+            return [operations.asarray(np.where(is_late, math.nan, means)).value]
+
+        (found,) = ir.cond(any_of(~isfinite(means.value)), spread, lambda: [means.value])
+        return operations.asarray(new_array(found), dtype)
+
+    cval = _real("uniform_filter", cval)
+    return compute(x, cval) if size < _WIDE_WINDOW else by_scipy(on_host, compute, x, cval)
 
 
 @implements("scipy.ndimage.uniform_filter", exact_order=True)

@@ -83,9 +83,9 @@ def cover(
         assert plain.fill
         if isinstance(description, ByIdentity):
             return
-        children = containers.map_data(_on_host, list(children))
         if not isinstance(description, _Call):
             return plain.fill(x, description, children)
+        children = containers.map_data(_on_host, list(children))
         count = len(children) - len(description.names)
         args, kwargs = children[:count], dict(zip(description.names, children[count:]))
         if operations.has_tracer(containers.leaves(children)):
@@ -106,5 +106,5 @@ def cover(
 
 
 def _on_host(x: Any) -> Any:
-    """SciPy's objects hold only NumPy's arrays."""
+    """SciPy makes its objects of NumPy's arrays."""
     return np.asarray(x) if isinstance(x, Resident) else x

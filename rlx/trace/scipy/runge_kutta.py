@@ -114,17 +114,17 @@ def _at(state: State, t: Any) -> Any:
     return y + s * (rise + (1 - s) * (first + s * (second + (1 - s) * bulge)))
 
 
-def every_step(state: State) -> tuple[Any, Any]:
-    """The times that the steps reach, and the states there."""
-    times, states = [state.t], [state.y.copy()]
-    if state.t == state.end:
-        times.append(state.t)
-        states.append(state.y.copy())
+def every_step(state: State, room: int) -> tuple[Any, Any, Any]:
+    """The times that the steps reach, the states there, and their number, which may not fit."""
+    times, states = np.zeros(room), np.zeros((room, len(state.y)), state.y.dtype)
+    times[:2], states[:2] = state.t, state.y
+    count = 1 + int(state.t == state.end)
     while _is_short_of(state, state.end):
         if _attempt(state):
-            times.append(state.t)
-            states.append(state.y.copy())
-    return np.array(times), np.array(states)
+            row = min(count, room - 1)
+            times[row], states[row] = state.t, state.y
+            count += 1
+    return times, states, count
 
 
 def at_times(state: State, times: Any) -> tuple[Any, Any]:

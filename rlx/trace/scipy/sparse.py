@@ -70,7 +70,8 @@ def parts_of(a: Matrix) -> list[Part]:
     if a.ndim != 2:
         raise _not_covered(a, "ndim", "other than two axes")
     names = {"dia": ["offsets"], "coo": []}.get(a.format, ["indices", "indptr"])
-    return [stored(a.format, a.shape, a.data, *([getattr(a, x) for x in names] or a.coords))]
+    part = stored(a.format, a.shape, a.data, *([getattr(a, x) for x in names] or a.coords))
+    return [part._replace(is_safe=not axes.is_ragged(operations.asarray(a.data).dims))]
 
 
 def shape_of(a: Matrix) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.scipy import objects, sparse
 from rlx.trace.scipy.objects import Recipe
+from rlx.trace.scipy.routines import fixed_shape
 from rlx.trace.scipy.sparse import Matrix, Operation
 from rlx.trace.scipy.sparse_parts import Part
 
@@ -34,7 +35,7 @@ def _compressed_parts(cls: Any, shape: Any, data: Tracer, *places: Tracer) -> li
     part = sparse.stored(cls.__name__[:3], shape, data, *places)
     ends = part.shape[1] - 1, part.data.shape[0]
     safe = (ops.minimum(ops.maximum(x, 0), end) for x, end in zip(part.places, ends))
-    return [part._replace(places=tuple(safe))]
+    return [part._replace(places=tuple(safe), is_safe=True)]
 
 
 _FROM_COORDINATES = Operation(
@@ -136,7 +137,7 @@ def _diags(
     if not given or len(given) != len(set(offsets)) or len(given) != len(offsets):
         raise NotCovered("scipy.sparse.diags", "other than one diagonal for each offset")
     dtype = np.result_type(*(x.dtype for x in given)) if dtype is None else np.dtype(dtype)
-    lengths = [len(x) for x in given]
+    lengths = [fixed_shape(x, "scipy.sparse.diags")[0] for x in given]
     shape = _sides([lengths[0] + abs(offsets[0])] * 2 if shape is None else shape)
     wanted = [_length(shape, offset) for offset in offsets]
     fits = all(0 < n <= length or (length == 1 and n > 0) for n, length in zip(wanted, lengths))

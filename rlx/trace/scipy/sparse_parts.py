@@ -6,26 +6,27 @@ than once. So sums and changes of format move no data, and only the host sorts.
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
+from scipy.sparse import _sparsetools
 
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import INT64
 from rlx.trace.scipy.routines import along_all, with_routine, with_rule
-from rlx.transforms.common import align_left, sum_over
+from rlx.transforms.common import align_left, get_row, sum_over
 from rlx.transforms.dependence import is_inexact
 
 #: With this many products to add up, SciPy's loop repays the cost of calling it.
 _LEAST_FOR_SCIPY = 1 << 12
 #: The most passes that a product makes over all the rows.
 _MOST_PASSES = 4
+#: More diagonals than this are added up in a loop, and not in one kernel.
+_MOST_FUSED_DIAGONALS = 9
 
 
 class Part(NamedTuple):
@@ -36,6 +37,8 @@ class Part(NamedTuple):
     data: Value
     places: tuple[Value, ...]
     is_transposed: bool = False
+    #: Whether no place can lead outside the arrays, which SciPy's own loops do not check.
+    is_safe: bool = False
 
     @property
     def outer_shape(self) -> tuple[int, ...]:
@@ -43,6 +46,9 @@ class Part(NamedTuple):
 
     def transposed(self) -> Part:
         return self._replace(is_transposed=not self.is_transposed)
+
+    def holding(self, data: Value, *places: Value) -> Part:
+        return self._replace(data=data, places=places)
 
     def cast(self, dtype: np.dtype) -> Part:
         return self._replace(data=ir.astype(self.data, dtype))
@@ -77,26 +83,31 @@ def _terms(data: Value, x: Value, columns: Value) -> Value:
     return align_left(data, columns.ndim + x.ndim - 1) * ops.gather(x, columns)
 
 
-def by_scattering(part: Part, x: Value) -> Value:
+def _by_scattering(part: Part, x: Value) -> Value:
     rows, columns = part.coordinates()
     zeros = ir.zeros(ir.Type(x.dtype, (part.outer_shape[0], *x.shape[1:])))
     rows = ops.where(part.is_element(), rows, -1) if part.format != "coo" else rows
     return _added(zeros, _terms(part.data, x, columns), rows)
 
 
-def _sum_of_terms(data: Value, x: Value, columns: Value, is_there: Value, axis: int) -> Value:
-    terms = _terms(data, x, columns)
-    return sum_over(ops.where(align_left(is_there, terms.ndim), terms, 0), [axis])
-
-
 def _by_diagonals(part: Part, x: Value) -> Value:
     (height, width), (count, stored) = part.outer_shape, part.data.shape
-    offsets = align_left(ir.astype(part.places[0], INT64), 2)
-    diagonals, rows = (ir.positions((count, height), axis) for axis in range(2))
-    columns = rows - offsets if part.is_transposed else rows + offsets
-    own = rows if part.is_transposed else columns
-    is_there = (columns >= 0) & (columns < width) & (own < stored)
-    return _sum_of_terms(ops.gather(part.data, diagonals, own), x, columns, is_there, 0)
+    rows, zeros = ops.iota(size=height), ir.zeros(ir.Type(x.dtype, (height, *x.shape[1:])))
+
+    def moved(y: Value, start: Value) -> Value:
+        starts, shape = [start, *[ir.index(0)] * (y.ndim - 1)], (height, *y.shape[1:])
+        return ops.window(y, *starts, shape=shape, steps=(1,) * y.ndim, overhang=True)
+
+    def add_diagonal(k: Value, total: Value) -> list[Value]:
+        offset = ir.astype(get_row(part.places[0], k), INT64)
+        start, own = (-offset, ir.index(0)) if part.is_transposed else (offset, offset)
+        is_there = (rows + start >= 0) & (rows + start < width) & (rows + own < stored)
+        terms = align_left(moved(get_row(part.data, k), own), x.ndim) * moved(x, start)
+        return [total + ops.where(align_left(is_there, x.ndim), terms, 0)]
+
+    if count > _MOST_FUSED_DIAGONALS:
+        return ir.repeat(count, add_diagonal, [zeros])[0]
+    return functools.reduce(lambda y, k: add_diagonal(ir.index(k), y)[0], range(count), zeros)
 
 
 def _by_rows(part: Part, x: Value) -> Value:
@@ -107,23 +118,27 @@ def _by_rows(part: Part, x: Value) -> Value:
     (indices, indptr), height = part.places, part.shape[0]
     width = math.ceil(indices.shape[0] / height)
     starts, ends = (ir.astype(ir.slice_axis(indptr, 0, i, height), INT64) for i in (0, 1))
-    longest, rows = along_all(ops.maximum, ends - starts), part.coordinates()[0]
-    is_late = ops.iota(size=indices.shape[0]) - ops.gather(starts, rows) >= _MOST_PASSES * width
-    late_rows = ops.where(is_late, rows, -1)
+    longest = along_all(ops.maximum, ends - starts)
 
     def one_pass(number: Value | int) -> Value:
         places = align_left(starts, 2) + ir.positions((height, width), 1) + number * width
         is_there = places < align_left(ends, 2)
         places = ops.where(is_there, places, -1)
         columns = ir.astype(ops.gather(indices, places), INT64)
-        return _sum_of_terms(ops.gather(part.data, places), x, columns, is_there, 1)
+        terms = _terms(ops.gather(part.data, places), x, columns)
+        return sum_over(ops.where(align_left(is_there, terms.ndim), terms, 0), [1])
+
+    def add_longest_rows(total: Value) -> list[Value]:
+        rows, columns = part.coordinates()
+        is_late = ops.iota(size=indices.shape[0]) - ops.gather(starts, rows) >= _MOST_PASSES * width
+        return [_added(total, _terms(part.data, x, columns), ops.where(is_late, rows, -1))]
 
     def add_the_rest() -> Sequence[Value]:
         passes = ops.minimum((longest - 1) // width, _MOST_PASSES - 1)
         (total,) = ir.repeat(passes, lambda trip, total: [total + one_pass(trip + 1)], [first])
         return ir.cond(
             longest > _MOST_PASSES * width,
-            lambda: [_added(total, _terms(part.data, x, ir.astype(indices, INT64)), late_rows)],
+            lambda: add_longest_rows(total),
             lambda: [total],
         )
 
@@ -131,39 +146,38 @@ def _by_rows(part: Part, x: Value) -> Value:
     return ir.cond(longest > width, add_the_rest, lambda: [first])[0]
 
 
-def _composed(part: Part, x: Value) -> Value:
-    return (by_scattering if part.is_transposed else _by_rows)(part, x)
+def _is_for_scipy(part: Part, work: int = 1) -> bool:
+    return part.is_safe and part.data.type.size * work >= _LEAST_FOR_SCIPY
 
 
-def _routine(part: Part) -> Callable[..., None]:
-    """SciPy's product. Filling in a copy of an empty matrix is far quicker than making one."""
-    format = "csc" if part.is_transposed else "csr"
-    empty = getattr(scipy.sparse, f"{format}_array")(part.outer_shape)
-
-    def multiply(out: np.ndarray, x: np.ndarray, *arrays: np.ndarray) -> None:
-        matrix = copy.copy(empty)
-        matrix.data, matrix.indices, matrix.indptr = arrays
-        out[...] = matrix @ x
-
-    return multiply
+def _product_on_host(part: Part, out: np.ndarray, *arrays: np.ndarray) -> None:
+    """SciPy's public product takes a third longer, as its new result has to be copied."""
+    (data, first, second, x), sides = arrays, part.outer_shape
+    out.fill(0)
+    if part.format == "coo":
+        places = (second, first) if part.is_transposed else (first, second)
+        return _sparsetools.coo_matvec(len(data), *places, data, x, out)
+    name = ("csc" if part.is_transposed else "csr") + ("_matvec" if x.ndim == 1 else "_matvecs")
+    getattr(_sparsetools, name)(*sides, *x.shape[1:], second, first, data, x.ravel(), out.ravel())
 
 
 def _product(part: Part, x: Value) -> Value:
     if part.format == "dia":
         return _by_diagonals(part, x)
-    if part.format == "coo" or part.data.type.size * math.prod(x.shape[1:]) < _LEAST_FOR_SCIPY:
-        return by_scattering(part, x)
+    if not _is_for_scipy(part, math.prod(x.shape[1:])) or (part.format == "coo" and x.ndim > 1):
+        return _by_scattering(part, x)
 
-    def compute(x: Value, data: Value, *places: Value) -> Value:
-        return _composed(part._replace(data=data, places=places), x)
+    def compute(data: Value, first: Value, second: Value, x: Value) -> Value:
+        is_by_rows = part.format == "csr" and not part.is_transposed
+        return (_by_rows if is_by_rows else _by_scattering)(part.holding(data, first, second), x)
 
     def tangent(tangents: Sequence[Value], _: Value, operands: Sequence[Value]) -> Value:
-        (dx, ddata), (x, data, *places) = tangents, operands
-        given = part._replace(data=data, places=tuple(places))
-        return by_scattering(given, dx) + by_scattering(given._replace(data=ddata), x)
+        (ddata, dx), (data, *places, x) = tangents, operands
+        terms = (part.holding(data, *places), dx), (part.holding(ddata, *places), x)
+        return _by_scattering(*terms[0]) + _by_scattering(*terms[1])
 
-    value = functools.partial(with_routine, _routine(part), compute)
-    return (with_rule(value, tangent) if is_inexact(x) else value)(x, part.data, *part.places)
+    value = functools.partial(with_routine, functools.partial(_product_on_host, part), compute)
+    return (with_rule(value, tangent) if is_inexact(x) else value)(part.data, *part.places, x)
 
 
 def product(parts: Sequence[Part], x: Value) -> Value:
@@ -178,15 +192,26 @@ def dense(parts: Sequence[Part]) -> Value:
     return total
 
 
-def diagonal(parts: Sequence[Part], offset: int) -> Value:
-    height, width = parts[0].outer_shape
+def _diagonal(part: Part, offset: int) -> Value:
+    height, width = part.outer_shape
     length = max(min(height + min(offset, 0), width - max(offset, 0)), 0)
-    total = ir.zeros(ir.Type(parts[0].data.dtype, (length,)))
-    for part in parts:
-        rows, columns = part.coordinates()
+
+    def compute(data: Value, *arrays: Value) -> Value:
+        rows, columns = part.holding(data, *arrays).coordinates()
         places = ops.where(ops.equal(columns - rows, offset), ops.minimum(rows, columns), -1)
-        total = _added(total, part.data, places)
-    return total
+        return _added(ir.zeros(ir.Type(data.dtype, (length,))), data, places)
+
+    def on_host(out: np.ndarray, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> None:
+        own = -offset if part.is_transposed else offset
+        _sparsetools.csr_diagonal(own, *part.shape, indptr, indices, data, out)
+
+    if part.format == "csr" and length and _is_for_scipy(part):
+        return with_routine(on_host, compute, part.data, *part.places)
+    return compute(part.data, *part.places)
+
+
+def diagonal(parts: Sequence[Part], offset: int) -> Value:
+    return functools.reduce(ops.add, (_diagonal(part, offset) for part in parts))
 
 
 def times_elements(part: Part, factors: Value) -> Part:

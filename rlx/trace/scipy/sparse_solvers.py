@@ -36,10 +36,7 @@ class _Operator:
 
     def with_operands(self, operands: Sequence[Value]) -> list[Part]:
         rest = iter(operands)
-        return [
-            part._replace(data=next(rest), places=tuple(next(rest) for _ in part.places))
-            for part in self.parts
-        ]
+        return [part.holding(next(rest), *(next(rest) for _ in part.places)) for part in self.parts]
 
     def multiply(self, x: Value, *operands: Value) -> Value:
         if self.parts:

@@ -34,6 +34,10 @@ def test_solve_ivp_takes_scipys_own_steps():
     agree(program, *((span, START, RATES) for span in spans), (spans[0], START * np.nan, RATES))
 
 
+def test_more_steps_than_there_was_room_for():
+    agree(lambda y0: solve_ivp(lambda t, y: 1, (0, 1), y0, max_step=1 / 20).t, (np.zeros(1 << 15),))
+
+
 def test_solve_ivp_at_given_times():
     def program(times, rate):
         found = solve_ivp(

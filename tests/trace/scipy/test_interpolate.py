@@ -32,6 +32,12 @@ def test_cubic_splines(ends):
     agree(program, *((X[:n], rand(n)) for n in (2, 3, 5)), (X[::-1], rand(5)))
 
 
+@pytest.mark.parametrize("make", [interp1d, CubicSpline])
+def test_many_points_in_order_or_not(make):
+    knots, new = np.arange(12.0), np.linspace(0, 11, 45)
+    agree(lambda y, new: make(knots, y)(new), (rand(12), new), (rand(12), new[::-1].copy()))
+
+
 def test_a_spline_of_vectors_and_its_derivatives():
     agree(lambda y: CubicSpline(X, y, axis=1)(NEW), (rand(2, 5, 3) * 1j,))
     check_slopes(lambda x, y, new: CubicSpline(x, y)(new), X, rand(5, 2), [-0.5, 1, 3])

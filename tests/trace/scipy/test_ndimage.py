@@ -69,4 +69,4 @@ def test_bad_options_raise_scipys_errors():
 
 
 def test_on_each_device(device):
-    agree(lambda x: ndimage.uniform_filter(ndimage.sobel(x)), (IMAGE,), device=device)
+    agree(lambda x: ndimage.uniform_filter(ndimage.sobel(x), (3, 50)), (IMAGE,), device=device)

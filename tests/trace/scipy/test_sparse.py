@@ -92,7 +92,25 @@ def uneven(rows=300):
 
 
 def test_a_large_product_on_each_device(device):
-    agree(lambda a, x: a.T @ (a @ x), (uneven(), rand(280)), device=device)
+    agree(lambda a, x: (a.T @ (a @ x), a.diagonal(2)), (uneven(), rand(280)), device=device)
+
+
+@pytest.mark.parametrize("format", ["csc", "coo"])
+def test_large_products_of_other_formats_on_the_cpu(format):
+    def program(a, x):
+        return a.T @ (a @ x), a @ x[:, 0], (a @ x[:, 1]) @ a, a.diagonal(-3)
+
+    agree(program, (uneven().asformat(format), rand(280, 2)), device="cpu")
+
+
+def test_a_matrix_can_be_kept_on_a_device():
+    kept = rlx.device_put(STIFFNESS, "reference")
+    assert isinstance(kept.data, rlx.Array)
+    assert_same(np.asarray(compiled(lambda a: a @ np.ones(6))(kept)), STIFFNESS.sum(1))
+
+
+def test_many_diagonals():
+    agree(lambda a, x: a.T @ (a @ x), (sparse.dia_array(rand(7, 6)), rand(6, 2)))
 
 
 def test_a_large_products_derivatives():
