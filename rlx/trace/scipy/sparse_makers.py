@@ -133,7 +133,7 @@ def _diags(
     if not np.ndim(offsets):
         diagonals, offsets = [diagonals], [offsets]
     offsets = tuple(map(operator.index, offsets))
-    given = [np.atleast_1d(operations.asarray(x)) for x in diagonals]
+    given: list[Array] = [np.atleast_1d(operations.asarray(x)) for x in diagonals]
     if not given or len(given) != len(set(offsets)) or len(given) != len(offsets):
         raise NotCovered("scipy.sparse.diags", "other than one diagonal for each offset")
     dtype = np.result_type(*(x.dtype for x in given)) if dtype is None else np.dtype(dtype)
