@@ -13,7 +13,7 @@ __all__ = ["compile_schedule"]
 
 
 def compile_schedule(
-    graph: Graph, writes: Mapping[int, int], *, has_libraries: bool = False
+    graph: Graph, writes: Mapping[int, int], *, may_fail: bool = False, has_libraries: bool = False
 ) -> Schedule:
     """The GPU program for `graph`. `writes` maps an output to the input that it replaces."""
-    return assemble(plan_for_gpu(graph, writes, has_libraries=has_libraries))
+    return assemble(plan_for_gpu(graph, writes, may_fail=may_fail, has_libraries=has_libraries))

@@ -10,14 +10,15 @@ from typing import Any
 from rlx.ir import Type
 from rlx.kernels.attention import write_attention
 from rlx.kernels.binary import MAX_THREADS
+from rlx.kernels.parallel import write_parallel
 from rlx.kernels.products import tile_product, write_product
 from rlx.kernels.rows import write_rows, write_share
-from rlx.kernels.serial import write_serial
+from rlx.kernels.serial import Serial
 from rlx.kernels.sorting import write_sort
 from rlx.kernels.streaming import write_streaming
-from rlx.kernels.tiling import WARP, reduces_in_one_pass, tile
-from rlx.kernels.writer import Ready, Writer, needs_wide_indices
-from rlx.lower.gpu import schedule
+from rlx.kernels.tiling import reduces_in_one_pass, tile
+from rlx.kernels.writer import MAX_NARROW_INDEX, Ready, Writer, needs_wide_indices
+from rlx.lower.gpu import loops, schedule
 from rlx.lower.gpu.effort import flops
 from rlx.lower.gpu.merge_sort import Pass
 from rlx.lower.gpu.schedule import (
@@ -31,11 +32,12 @@ from rlx.lower.gpu.schedule import (
     Schedule,
     Slot,
 )
-from rlx.lower.gpu.target import PROCESSORS
+from rlx.lower.gpu.target import PROCESSORS, WARP
 from rlx.lower.nests import arena
 from rlx.lower.nests.effort import traffic
 from rlx.lower.nests.plan import (
     Choice,
+    Count,
     Nest,
     Opaque,
     Plan,
@@ -46,13 +48,16 @@ from rlx.lower.nests.plan import (
     touched,
 )
 from rlx.lower.nests.scalars import Reduce, Scan
-from rlx.lower.nests.spaces import Tiles
+from rlx.lower.nests.spaces import Tiles, power_of_two
 from rlx.lower.nests.terms import Buffer, walk
+from rlx.lower.parallel.forms import most_trips
 
 #: Inside a loop, one program does the work of this many sooner than the GPU can come round again.
 MAX_SERIAL_PROGRAMS = 4
 #: It does the work of this many in the time of one launch.
 PROGRAMS_PER_LAUNCH = 2
+#: A parallel loop counts as a program for each so many trips.
+TRIPS_PER_PROGRAM = 256
 #: Bounds on a serial kernel, which keep it quick to compile and its arguments few enough.
 MAX_SERIAL_STORES, MAX_SERIAL_BUFFERS = 192, 256
 #: A nest with run-time bounds starts no more programs than fill the GPU, and each takes turns.
@@ -77,7 +82,7 @@ def assemble(plan: Plan) -> Schedule:
     outputs = tuple(map(locate, plan.outputs))
     tenancies = arena.tenancies(assembler.lifetimes, offsets, plan.steps)
     steps = _resolve(pending, locate)
-    return Schedule(steps, plan.inputs, outputs, plan.constants, arena_bytes, tenancies)
+    return Schedule(steps, plan.inputs, outputs, plan.constants, arena_bytes, tenancies, plan.loops)
 
 
 def _resolve(steps: Sequence[Pending], locate: Locate) -> tuple[schedule.Step, ...]:
@@ -123,6 +128,8 @@ class _Assembler:
             elif isinstance(step, Template):
                 writer, grid, blocks = write_attention(step)
                 pending.append(self._launch(step.name, writer, [step], grid, *blocks[2:]))
+            elif isinstance(step, Count):
+                pending += self._parallel(step)
             elif isinstance(step, Opaque):
                 pending.append(self._island(step))
             else:
@@ -150,6 +157,9 @@ class _Assembler:
     def _is_small(self, step: Step, programs: int) -> bool:
         if isinstance(step, Nest):
             return not isinstance(step.space, Tiles) and self.tile(step).grid <= programs
+        if isinstance(step, Count):
+            is_short = most_trips(step) <= programs * TRIPS_PER_PROGRAM
+            return is_short and loops.suits_lanes(step, is_alone=True)
         if not isinstance(step, Choice | Repeat):
             return False
         if not all(self._is_small(x, MAX_SERIAL_PROGRAMS) for block in step.blocks for x in block):
@@ -167,13 +177,22 @@ class _Assembler:
             if buffer.space == "arena" and count == self.uses[buffer]
         }
         writer = _writer(nests)
-        write_serial(writer, steps, self.tile, private)
         warps = max((self.tile(nest).warps for nest in nests), default=1)
         if len(nests) < len(list(flatten(steps))):
             # Nothing else runs meanwhile, so a loop is quickest with a thread for each element.
             held = max((self.tile(x).height * self.tile(x).width for x in nests), default=1)
+            shared = (x for x in flatten(steps) if isinstance(x, Count) and x.totals is not None)
+            held = max([held, *(power_of_two(most_trips(x)) for x in shared)])
             warps = max(warps, min(held, MAX_THREADS) // WARP)
+        Serial(writer, self.tile, warps * WARP).write(steps, private)
         return self._launch("serial", writer, nests, 1, warps)
+
+    def _parallel(self, loop: Count) -> list[Pending]:
+        nests, spread = _nests([loop]), loops.spread(loop)
+        writer = _writer(nests, is_long=most_trips(loop) > MAX_NARROW_INDEX)
+        finish = write_parallel(writer, loop, spread)
+        launch = self._launch("loop", writer, nests, spread.programs, spread.threads // WARP)
+        return [launch, *(self._nest(x, self.written) for x in finish)]
 
     def _nest(self, nest: Nest, busy: frozenset[Buffer]) -> Pending:
         writer, barrier = _writer([nest]), bool(nest.reads & nest.writes)
@@ -248,9 +267,9 @@ class _Assembler:
         return lambda locate: Loop(locate(step.flag, flag), _resolve(blocks[0], locate), step.trips)
 
 
-def _writer(nests: Sequence[Nest]) -> Writer:
+def _writer(nests: Sequence[Nest], *, is_long: bool = False) -> Writer:
     terms = [term for nest in nests for term in (nest.space.position, *nest.terms)]
-    return Writer(wide=needs_wide_indices(terms))
+    return Writer(wide=is_long or needs_wide_indices(terms))
 
 
 def _fits_one_kernel(steps: Sequence[Step]) -> bool:

@@ -1,61 +1,78 @@
-"""Steps so small that one program runs them all, loops and branches included, in one launch."""
+"""Steps that one program runs by itself, loops and branches included, in one launch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
 from rlx.kernels import spelling
+from rlx.kernels.lanes import write_lanes
 from rlx.kernels.rows import write_rows, write_share
 from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Writer
-from rlx.lower.nests.plan import Choice, Nest, Repeat, Step, flatten
+from rlx.lower.gpu import loops
+from rlx.lower.nests.plan import Choice, Count, Nest, Repeat, Step, flatten
 from rlx.lower.nests.scalars import TRUE
 from rlx.lower.nests.terms import Buffer
+from rlx.lower.parallel.forms import stop_of
 
 
-def write_serial(
-    writer: Writer,
-    steps: Sequence[Step],
-    tile: Callable[[Nest], Tiling],
-    private: Collection[Buffer],
-) -> None:
-    """Write `steps`. Scalars stay in registers, and those that are `private` never leave them."""
-    nests = [step for step in flatten(steps) if isinstance(step, Nest)]
-    stores = [store for nest in nests for store in nest.stores]
-    in_memory = {x.buffer for x in stores if x.lanes or x.combine or x.mask is not TRUE}
-    written = dict.fromkeys(x.buffer for x in stores if x.buffer.length == 1)
-    for buffer in (x for x in written if x not in in_memory):
-        zero = spelling.constant(0, buffer.element)
-        text = zero if buffer in private else f"tl.load({writer.pointer(buffer)})"
-        writer.registers[buffer] = writer.let(text, "scalar")
-    _write_steps(writer, steps, tile)
-    shared = [x for x in writer.registers if x not in private]
-    if shared:
-        writer.line("tl.debug_barrier()")
-    for buffer in shared:
-        writer.line(f"tl.store({writer.pointer(buffer)}, {writer.registers[buffer]})")
+class Serial:
+    def __init__(self, writer: Writer, tile: Callable[[Nest], Tiling], threads: int) -> None:
+        self.writer, self.tile, self.threads = writer, tile, threads
 
+    def write(self, steps: Sequence[Step], private: Collection[Buffer]) -> None:
+        """Scalars stay in registers, and those that are `private` never leave them."""
+        writer = self.writer
+        self.take_registers(steps, private)
+        self.steps(steps)
+        shared = [x for x in writer.registers if x not in private]
+        if shared:
+            writer.line("tl.debug_barrier()")
+        for buffer in shared:
+            writer.line(f"tl.store({writer.pointer(buffer)}, {writer.registers[buffer]})")
 
-def _write_steps(writer: Writer, steps: Sequence[Step], tile: Callable[[Nest], Tiling]) -> None:
-    for step in steps:
-        if isinstance(step, Nest):
-            _write_nest(writer, tile(step))
-            continue
-        assert isinstance(step, Choice | Repeat)
-        flag = writer.registers.get(step.flag) or f"tl.load({writer.pointer(step.flag)})"
-        # Triton 3.6 crashes on a block that it can prove dead, so the condition is hidden from it.
-        flag += " == (tl.program_id(0) == 0)"
-        headers = [f"if {flag}:", "else:"] if isinstance(step, Choice) else [f"while {flag}:"]
-        for header, block in zip(headers, step.blocks):
-            with writer.scope(header):
-                _write_steps(writer, block, tile)
+    def take_registers(self, steps: Sequence[Step], private: Collection[Buffer]) -> None:
+        stores = [x for step in flatten(steps) if isinstance(step, Nest) for x in step.stores]
+        in_memory = {x.buffer for x in stores if x.lanes or x.combine or x.mask is not TRUE}
+        written = dict.fromkeys(x.buffer for x in stores if x.buffer.length == 1)
+        for buffer in (x for x in written if x not in in_memory):
+            zero = spelling.constant(0, buffer.element)
+            text = zero if buffer in private else f"tl.load({self.writer.pointer(buffer)})"
+            self.writer.registers[buffer] = self.writer.let(text, "scalar")
 
+    def steps(self, steps: Sequence[Step]) -> None:
+        writer = self.writer
+        for step in steps:
+            if isinstance(step, Nest):
+                self._nest(self.tile(step))
+            elif not isinstance(step, Count):
+                assert isinstance(step, Choice | Repeat)
+                flag = writer.registers.get(step.flag) or f"tl.load({writer.pointer(step.flag)})"
+                flag = spelling.unforeseen(flag)
+                is_choice = isinstance(step, Choice)
+                headers = [f"if {flag}:", "else:"] if is_choice else [f"while {flag}:"]
+                for header, block in zip(headers, step.blocks):
+                    with writer.scope(header):
+                        self.steps(block)
+            elif step.totals is not None and loops.suits_lanes(step, is_alone=False):
+                write_lanes(writer, step, self.threads, "0", 1)
+            else:
+                self.count(step, "0", 1)
 
-def _write_nest(writer: Writer, tiling: Tiling) -> None:
-    with writer.scope():
-        if tiling.grid > 1:
-            write_share(writer, tiling, "0", 1)
-        else:
-            write_rows(writer, tiling, "0", barrier=True)
-    if not tiling.nest.writes <= writer.registers.keys():
-        writer.line("tl.debug_barrier()")
+    def count(self, loop: Count, first: str, stride: int) -> None:
+        """Every `stride`th trip from the `first` on."""
+        writer, trip = self.writer, self.writer.fresh("trip")
+        with writer.scope(f"for {trip} in range({first}, {writer.now(stop_of(loop))}, {stride}):"):
+            writer.registers[loop.variable] = writer.let(f"{trip}.to(tl.int64)", "trip")
+            self.steps(loop.blocks[0])
+        del writer.registers[loop.variable]
+
+    def _nest(self, tiling: Tiling) -> None:
+        writer = self.writer
+        with writer.scope():
+            if tiling.grid > 1:
+                write_share(writer, tiling, "0", 1)
+            else:
+                write_rows(writer, tiling, "0", barrier=True)
+        if not tiling.nest.writes <= writer.registers.keys():
+            writer.line("tl.debug_barrier()")

@@ -172,3 +172,8 @@ def scan(combine: Op, x: str) -> str:
 
 def atomic(combine: Op) -> str:
     return f"tl.atomic_{_ATOMICS[combine]}"
+
+
+def unforeseen(test: str) -> str:
+    """Triton 3.6 crashes on a block that it can prove dead, so the condition is hidden from it."""
+    return f"{test} == (tl.program_id(1) == 0)"

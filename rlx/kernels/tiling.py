@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from rlx.lower.gpu.target import GPU, PROCESSORS, is_pairwise, is_row_to_a_thread
+from rlx.lower.gpu.target import GPU, PROCESSORS, WARP, is_pairwise, is_row_to_a_thread
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import MAX_CACHED_SIZE
 from rlx.lower.nests.bounds import Stops, extent_of_total, extreme, stops
@@ -26,7 +26,6 @@ from rlx.lower.nests.spaces import Elements, Rows, ceiling_divide, power_of_two
 from rlx.lower.nests.substitute import replace_terms, substitute
 from rlx.lower.nests.terms import Term, walk
 
-WARP = 32
 MAX_WARPS = 16
 #: The elements in a tile of a pointwise kernel, and in one whose loads are transposed.
 POINTWISE_TILE, TRANSPOSING_TILE = 1024, 4096
@@ -122,6 +121,15 @@ def tile(nest: Nest) -> Tiling:
     row = nest.space.row
     bounds = {x: end for x, end in stops(nest.stores).items() if x is row}
     return replace(_tile_rows(nest, nest.space), stops=bounds)
+
+
+def for_one_program(nest: Nest, elements: int) -> Tiling:
+    """For a program that goes through all of a nest, with at most `elements` at a time."""
+    tiling = tile(nest)
+    width = min(tiling.width, elements)
+    height = min(tiling.height, elements // width)
+    space = replace(tiling.space, chunk=width) if isinstance(nest.space, Elements) else tiling.space
+    return replace(tiling, space=space, height=height, width=width, in_strips=False)
 
 
 def _warps(elements: int, per_thread: int) -> int:

@@ -9,7 +9,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from rlx.ir import Op, ops
+from rlx.ir import Op, Type, ops
 from rlx.ir.types import BOOL, FLOAT32, kind
 from rlx.kernels import spelling
 from rlx.lower.gpu.schedule import WAIT_MARK
@@ -93,6 +93,8 @@ class Writer:
         self.pointers: dict[Buffer, str] = {}
         #: Scalars that live in variables instead of in memory.
         self.registers: dict[Buffer, str] = {}
+        #: How many programs there are, and each one's own copy of some buffers.
+        self.programs, self.shares = 1, dict[Buffer, str]()
         #: Buffers that the cache need not keep.
         self.streamed: set[Buffer] = set()
         #: Buffers of which a processor's own cache may hold stale lines.
@@ -129,7 +131,13 @@ class Writer:
         self.names, self.spans, self._depth = before
 
     def pointer(self, buffer: Buffer) -> str:
-        return self.pointers.setdefault(buffer, f"p{len(self.pointers)}")
+        return self.shares.get(buffer) or self.pointers.setdefault(buffer, f"p{len(self.pointers)}")
+
+    def share_out(self, buffer: Buffer) -> None:
+        """Give each program a `buffer` of its own, in whole vectors."""
+        length = buffer.length + -buffer.length % VECTOR_BYTES
+        whole = self.pointer(Buffer(Type(buffer.element, (self.programs, length))))
+        self.shares[buffer] = self.let(f"{whole} + tl.program_id(0).to(tl.int64) * {length}", "own")
 
     def module(self, name: str) -> str:
         """The source of a module that defines the kernel as `name`."""
@@ -199,6 +207,11 @@ class Writer:
             else:
                 self.names[x] = self._define(x)
         return self.names[term]
+
+    def now(self, term: Term) -> str:
+        """The value of `term` here, which is not reused after later stores."""
+        with self.scope():
+            return self.value(term)
 
     def hoist(self, terms: Iterable[Term], *variables: Variable) -> None:
         """Compute the parts of `terms` that are the same throughout a loop over `variables`."""
@@ -324,6 +337,7 @@ class Writer:
         for store in stores:
             value = self.value(store.value)
             if store.buffer in self.registers:
+                value = self.filled(value, store.value.free, store.offset.free)
                 self.line(f"{self.registers[store.buffer]} = distinct({value})")
                 continue
             address, mask = self._access(store.buffer, store.offset, store.mask, store.lanes)

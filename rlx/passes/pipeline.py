@@ -9,6 +9,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Constant, Graph, Op, Type, Value, ops
 from rlx.passes import algebra, control, masks, views
+from rlx.passes.counters import without_counter_checks
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import Replacement, rewrite, rewrites_any
 
@@ -27,7 +28,7 @@ def optimize(graph: Graph, *, cheap_branches: bool = False) -> Graph:
     rules = [_skip_empty, _fold, *algebra.RULES, *views.RULES, *masks.RULES, *control.RULES]
     if cheap_branches:
         rules[rules.index(control.run_both_tiny_branches)] = control.run_both_slight_branches
-    graph = eliminate_dead_code(graph)
+    graph = without_counter_checks(eliminate_dead_code(graph))
     for _ in range(_SWEEPS):
         before, graph = _size(graph), rewrite(graph, rules, repeat=True)
         if _size(graph) == before or not any(node.subgraphs for node in graph.nodes):

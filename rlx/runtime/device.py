@@ -12,7 +12,7 @@ import numpy as np
 from rlx.errors import Source
 from rlx.ir import Graph, Type
 from rlx.lower.nests.arena import Tenancy
-from rlx.lower.parallel.marking import Verdict
+from rlx.lower.nests.plan import Verdict
 
 
 class DeviceBuffer(ABC):

@@ -49,7 +49,7 @@ def main():
     parser.add_argument("--show", default="WRONG", help="print the cases whose verdict has this")
     parser.add_argument("--shrink", action="store_true", help="cut those down first")
     parser.add_argument(
-        "--stress", action="store_true", help="on the CPU: threads at any size, and guard pages"
+        "--stress", action="store_true", help="threads at any size; on the CPU, guard pages too"
     )
     parser.add_argument("--log", default=os.devnull, help="a file that gets each seed's verdict")
     options = parser.parse_args()

@@ -10,7 +10,7 @@ import types
 import warnings
 
 import numpy as np
-from fuzz import chains, programs, signatures
+from fuzz import chains, programs, signatures, trips
 from oracle import assert_same
 
 import rlx
@@ -76,6 +76,8 @@ def _compare_values(case, module, device):
             if not isinstance(got, public) and is_call and signatures.is_misuse(got, want):
                 return "raised: another complaint of a malformed call"
             assert isinstance(got, public), f"expected {want!r}, got {got!r:.200}"
+            if isinstance(case, trips.Trips):  # The words tell which trip's error it is.
+                assert str(got).split(" for ")[0] == str(want).split(" for ")[0], (got, want)
         elif isinstance(got, Exception):
             raise AssertionError(f"unexpected {got!r}") from got
         else:

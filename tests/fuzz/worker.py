@@ -1,6 +1,7 @@
 """One process of `python -m fuzz`. It prints a line of JSON for each program that it has judged."""
 
 import faulthandler
+import importlib
 import json
 import os
 import signal
@@ -51,7 +52,9 @@ def main(start, stop, stress, **options):
         faulthandler.register(timer, all_threads=False, chain=True)
     verify_every_graph()
     check_every_schedule(pytest.MonkeyPatch())
-    if stress:
+    if stress and options["device"] != "cpu":
+        importlib.import_module("kernels.checks").shrink_thresholds(pytest.MonkeyPatch())
+    elif stress:
         shrink_thresholds(pytest.MonkeyPatch())
         guard_every_array(pytest.MonkeyPatch())
     verdicts = os.fdopen(os.dup(1), "w")

@@ -7,7 +7,7 @@ import numpy as np
 from rlx import ir
 from rlx.kernels import assembly, products, tiling
 from rlx.kernels import sorting as sort_kernels
-from rlx.lower.gpu import merge_sort, prepare, sorting, target
+from rlx.lower.gpu import loops, merge_sort, prepare, sorting, target
 from rlx.lower.gpu.schedule import Branch, Launch, Loop
 from rlx.runtime.registry import get_device
 
@@ -68,7 +68,8 @@ MINIATURE = {
         MIN_SELECTION=8,
     ),
     merge_sort: dict(MAX_TILE=8, MIN_TILE=16, MANY_KEYS=70),
-    assembly: dict(MAX_SERIAL_PROGRAMS=2, MAX_RAGGED_PROGRAMS=2),
+    assembly: dict(MAX_SERIAL_PROGRAMS=2, MAX_RAGGED_PROGRAMS=2, TRIPS_PER_PROGRAM=4),
+    loops: dict(MIN_TRIPS=3, MANY_TRIPS=60, MIN_BLOCK_WIDTH=4, MAX_PROGRAMS=2),
     products: dict(BAND=2),
     sort_kernels: dict(MIN_SPELLED_OUT=70),
 }

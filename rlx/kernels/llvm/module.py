@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from rlx.kernels.llvm.spelling import stored_name
 from rlx.kernels.llvm.writer import UNLIKELY, Writer
-from rlx.lower.cpu import statements
 from rlx.lower.cpu.assembly import Program
-from rlx.lower.cpu.statements import (
+from rlx.lower.nests import statements
+from rlx.lower.nests.arena import ALIGNMENT
+from rlx.lower.nests.statements import (
     Abandon,
     Assign,
     For,
@@ -28,7 +29,6 @@ from rlx.lower.cpu.statements import (
     Statement,
     While,
 )
-from rlx.lower.nests.arena import ALIGNMENT
 from rlx.lower.nests.terms import Buffer
 
 #: The status of a call that has met an `Abandon`.

@@ -14,14 +14,6 @@ from rlx.ir.types import INT64
 from rlx.lower.cpu import host
 from rlx.lower.cpu.bodies import control, kernel_body, most_points
 from rlx.lower.cpu.loops import MIN_SHARED_WORK, Setting
-from rlx.lower.cpu.statements import (
-    Assign,
-    Host,
-    If,
-    Invoke,
-    Kernel,
-    Statement,
-)
 from rlx.lower.cpu.trips import usual_trips
 from rlx.lower.nests import arena, bounds, effort, scalars
 from rlx.lower.nests.arena import Tenancy
@@ -42,6 +34,14 @@ from rlx.lower.nests.plan import (
     uses,
 )
 from rlx.lower.nests.scalars import Dot, Reduce, Scan
+from rlx.lower.nests.statements import (
+    Assign,
+    Host,
+    If,
+    Invoke,
+    Kernel,
+    Statement,
+)
 from rlx.lower.nests.terms import Buffer, walk
 
 #: Neighbouring nests of up to this many points share a kernel, so that their values can stay in

@@ -11,13 +11,14 @@ from rlx.lower.cpu import lanes, trips
 from rlx.lower.cpu.loops import Setting
 from rlx.lower.cpu.products import product_loops
 from rlx.lower.cpu.rows import row_loops
-from rlx.lower.cpu.statements import Abandon, Assign, For, If, Poll, Statement, While
 from rlx.lower.cpu.sweeps import sweep
 from rlx.lower.nests import effort, scalars
 from rlx.lower.nests.index import Index, Variable, axis_variables, of
 from rlx.lower.nests.plan import Check, Choice, Count, Nest, Repeat, Step, Store, flatten
 from rlx.lower.nests.spaces import Rows, Tiles
+from rlx.lower.nests.statements import Abandon, Assign, For, If, Poll, Statement, While
 from rlx.lower.nests.terms import Term
+from rlx.lower.parallel.forms import stop_of
 
 #: A loop that may visit more points than this, in some tens of milliseconds, looks for Ctrl-C.
 MAX_UNWATCHED_POINTS = 1 << 22
@@ -88,7 +89,7 @@ def _polls(loop: Step) -> list[Statement]:
 
 def _parallel(loop: Count, setting: Setting, repeats: bool) -> list[Statement]:
     width = lanes.width(setting) if lanes.suits_lanes(loop, setting) else 1
-    whole, work = trips.stop_of(loop), trips.trip_work(loop.blocks[0]) + trips.SCALAR_COST
+    whole, work = stop_of(loop), trips.trip_work(loop.blocks[0]) + trips.SCALAR_COST
 
     def some(loop: Count, start: Index, stop: Index, setting: Setting) -> list[Statement]:
         inside = partial(kernel_body, setting=setting, repeats=True)

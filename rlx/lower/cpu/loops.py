@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rlx.ir.types import BOOL, INT64
-from rlx.lower.cpu.statements import For, Share, Statement
 from rlx.lower.nests import bounds, scalars
 from rlx.lower.nests.bounds import extreme
 from rlx.lower.nests.index import Index, Variable, of, unravel
 from rlx.lower.nests.plan import Store, map_terms
 from rlx.lower.nests.scalars import FALSE, TRUE
 from rlx.lower.nests.spaces import ceiling_divide
+from rlx.lower.nests.statements import For, Share, Statement
 from rlx.lower.nests.substitute import replace_terms
 from rlx.lower.nests.terms import Term
 

@@ -13,13 +13,14 @@ from dataclasses import dataclass, replace
 from rlx.ir import ops
 from rlx.lower.cpu import axes, loops
 from rlx.lower.cpu.loops import Setting, loop, span_of
-from rlx.lower.cpu.statements import Assign, Share, Statement
-from rlx.lower.cpu.sweeps import local, sweep
+from rlx.lower.cpu.sweeps import sweep
 from rlx.lower.nests import bounds, costs, scalars
+from rlx.lower.nests.block import local
 from rlx.lower.nests.index import Index, Quotient, Remainder, Variable, of, stride, unravel
 from rlx.lower.nests.plan import Store, map_terms, move
 from rlx.lower.nests.scalars import Dot, Load
 from rlx.lower.nests.spaces import Tiles, ceiling_divide, power_of_two
+from rlx.lower.nests.statements import Assign, Share, Statement
 from rlx.lower.nests.substitute import replace_terms, substitute
 from rlx.lower.nests.terms import Term, walk
 

@@ -9,15 +9,16 @@ from rlx.ir import ops
 from rlx.ir.types import FLOAT32, FLOAT64
 from rlx.lower.cpu import axes, loops
 from rlx.lower.cpu.loops import Setting, around, in_blocks
-from rlx.lower.cpu.statements import Statement
-from rlx.lower.cpu.sweeps import fill, local, sweep, work_of
+from rlx.lower.cpu.sweeps import fill, sweep, work_of
 from rlx.lower.cpu.target import CPU
 from rlx.lower.cpu.vectors import MAX_LANES
 from rlx.lower.nests import bounds, costs, scalars
+from rlx.lower.nests.block import local
 from rlx.lower.nests.index import Variable, of
 from rlx.lower.nests.plan import Store, map_terms
 from rlx.lower.nests.scalars import TRUE, Apply, Negative, Reduce, Scan
 from rlx.lower.nests.spaces import Rows, ceiling_divide
+from rlx.lower.nests.statements import Statement
 from rlx.lower.nests.substitute import replace_terms, substitute
 from rlx.lower.nests.terms import Term, walk
 

@@ -11,18 +11,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from rlx.ir import Type
 from rlx.lower.cpu import axes, loops
 from rlx.lower.cpu.loops import Setting, around, in_blocks
-from rlx.lower.cpu.statements import Assign, Statement
 from rlx.lower.cpu.target import CPU
 from rlx.lower.cpu.vectors import MAX_LANES, in_vectors, width_for
 from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.block import local
 from rlx.lower.nests.index import Index, Variable, of, stride
 from rlx.lower.nests.plan import Store
 from rlx.lower.nests.scalars import Reduce
+from rlx.lower.nests.statements import Assign, Statement
 from rlx.lower.nests.terms import Buffer, Term
 
 #: The instructions that a load or a store of one element counts as.
@@ -33,10 +31,6 @@ UPDATES_PER_TOTAL = 16
 MAX_PARTIALS, MAX_PARTIAL_ELEMENTS = 64, 1 << 18
 #: A transposing loop reads this many lines of memory side by side, so that they stay in the cache.
 TRANSPOSED_LINES = MAX_LANES
-
-
-def local(dtype: np.dtype, *shape: int) -> Buffer:
-    return Buffer(Type(dtype, shape), "local")
 
 
 def work_of(stores: Sequence[Store]) -> float:

@@ -6,13 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from rlx.ir import ops
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.cpu import loops
 from rlx.lower.cpu.loops import Setting, loop
-from rlx.lower.cpu.statements import Abandon, Share, Statement
-from rlx.lower.cpu.sweeps import MAX_PARTIALS, local, sweep, work_of
+from rlx.lower.cpu.sweeps import MAX_PARTIALS, sweep, work_of
 from rlx.lower.nests import bounds, effort, scalars
+from rlx.lower.nests.block import local
 from rlx.lower.nests.index import Index, Variable, of
 from rlx.lower.nests.plan import (
     Choice,
@@ -27,14 +26,15 @@ from rlx.lower.nests.plan import (
     rename,
 )
 from rlx.lower.nests.scalars import Reduce
+from rlx.lower.nests.statements import Abandon, Share, Statement
 from rlx.lower.nests.terms import Buffer, Term, walk
+from rlx.lower.parallel.forms import stop_of
+from rlx.lower.parallel.parts import beats, first_value
 
 #: An instruction on one number takes as long as this many on the elements of vectors.
 SCALAR_COST = 4
 #: How long a loop or a ragged row is taken to be, if only a run can tell.
 USUAL_LENGTH = 32
-#: No loop lives to make this many trips.
-MAX_COUNTED_TRIPS = 1 << 60
 #: A task gets a copy of an array that it adds to only if it does this much work for each element.
 WORK_PER_COPIED_ELEMENT, MAX_COPIED_ELEMENTS = 64, 1 << 25
 #: Parts of a sum of Python ints that are smaller than this cannot overflow when they are added.
@@ -72,11 +72,6 @@ def usual_trips(loop: Count | Repeat) -> int:
         return loop.trips or USUAL_LENGTH
     stop = scalars.as_index(loop.stop)
     return max(stop.low, min(stop.high, USUAL_LENGTH), 1) if stop else USUAL_LENGTH
-
-
-def stop_of(loop: Count) -> Index:
-    stop = scalars.as_index(loop.stop)
-    return stop if stop and stop.low >= 0 else scalars.clamp(loop.stop, 0, MAX_COUNTED_TRIPS)
 
 
 def in_tasks(
@@ -123,48 +118,35 @@ def in_tasks(
         before += sweep(starts, [place], inside)
         after += sweep(ends, [place], inside)
         found = {x: scalars.load(y, offset) for x, y in parts.items()}
-        checks, stores = combined(total, found, at)
-        finish += loop(task, of(0), count, checks + sweep(stores, [place], inside))
+        combine = sweep(_combined(total, found, at), [place], inside)
+        if isinstance(total, Sum) and total.is_checked:
+            combine.insert(0, overflow_check(total, lambda x: x, found[total.buffer]))
+        finish += loop(task, of(0), count, combine)
     (renamed,) = rename([parallel], own)
     assert isinstance(renamed, Count)
     body = before + trips(renamed, start, end, inside) + after
     return [Share(task, count, loops.is_much([stop], work), body), *finish]
 
 
-def first_value(total: Total, buffer: Buffer, at: Index) -> Term:
-    """What a part of a total starts from."""
-    if isinstance(total, Sum):
-        # Unlike zero, minus zero leaves any float that it is added to as it is.
-        is_float_sum = total.combine is ops.add and buffer.element.kind == "f"
-        return (
-            scalars.literal(-0.0, buffer.element)
-            if is_float_sum
-            else scalars.identity(total.combine, buffer.element)
-        )
-    return scalars.load(buffer, at)
+def overflow_check(total: Total, any: Callable[[Term], Term], part: Term) -> Statement:
+    """Give up unless the parts of a Python int are so small that their sum cannot overflow."""
+    is_small = scalars.both(
+        scalars.is_between(part, -MAX_CHECKED_PART, MAX_CHECKED_PART),
+        scalars.is_between(scalars.load(total.buffer, of(0)), -1 << 62, 1 << 62),
+    )
+    return Abandon(any(scalars.apply("invert", BOOL, is_small)))
 
 
-def combined(
-    total: Total, part: dict[Buffer, Term], at: Index
-) -> tuple[list[Statement], list[Store]]:
-    """Any checks, and the stores that bring the next `part` into a total."""
+def _combined(total: Total, part: dict[Buffer, Term], at: Index) -> list[Store]:
+    """The stores that bring the next `part` into a total."""
     old = {x: scalars.load(x, at) for x in total.buffers}
     mine, theirs = old[total.buffer], part[total.buffer]
-    checks: list[Statement] = []
     if isinstance(total, Sum):
         new = {total.buffer: scalars.apply(total.combine.name, mine.dtype, mine, theirs)}
-        if total.is_checked:
-            is_small = scalars.both(
-                scalars.is_between(theirs, -MAX_CHECKED_PART, MAX_CHECKED_PART),
-                scalars.is_between(mine, -1 << 62, 1 << 62),
-            )
-            checks.append(Abandon(scalars.apply("invert", BOOL, is_small)))
     else:
         if isinstance(total, Mark):
             wins = scalars.apply("equal", BOOL, theirs, total.value)
         else:
-            wins = scalars.apply(
-                total.test, BOOL, *((theirs, mine) if total.is_least else (mine, theirs))
-            )
+            wins = beats(total, theirs, mine)
         new = {x: scalars.where(wins, part[x], old[x]) for x in old}
-    return checks, [Store(x, at, value, at.free) for x, value in new.items()]
+    return [Store(x, at, value, at.free) for x, value in new.items()]

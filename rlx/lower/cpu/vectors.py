@@ -7,18 +7,17 @@ body with those masks folded away, and a second copy takes the borders and the e
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from rlx.ir.types import BOOL, kind
 from rlx.lower.cpu.axes import terms_of
 from rlx.lower.cpu.loops import Setting, assuming, loop, other_answer, span_of
-from rlx.lower.cpu.statements import Assign, If, Statement
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.bounds import edge, extreme
 from rlx.lower.nests.index import Index, Variable, of
-from rlx.lower.nests.plan import Store, move
+from rlx.lower.nests.plan import Store, move, spelled_out
 from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load, Negative
 from rlx.lower.nests.spaces import ceiling_divide, power_of_two
+from rlx.lower.nests.statements import Assign, If, Statement
 from rlx.lower.nests.terms import Term, walk
 from rlx.lower.parallel.forms import parts
 
@@ -86,14 +85,6 @@ def in_vectors(
 
 def _updates(stores: Sequence[Store]) -> list[Store]:
     return [spelled_out(x) for x in stores if x.mask is not FALSE]
-
-
-def spelled_out(store: Store) -> Store:
-    """`store` as a load and a plain store, if it combines."""
-    if not store.combine:
-        return store
-    old = scalars.load(store.buffer, store.offset, store.mask)
-    return replace(store, value=scalars.accumulate(store.combine, old, store.value), combine=None)
 
 
 def _interior(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -17,12 +18,14 @@ from rlx.lower.gpu.blocking import best_split
 from rlx.lower.gpu.libraries import solvers
 from rlx.lower.gpu.libraries.convolutions import with_convolutions
 from rlx.lower.gpu.libraries.fourier import with_transforms
+from rlx.lower.gpu.loops import Loops
 from rlx.lower.gpu.sorting import from_ordered, ordered, with_sorts
 from rlx.lower.gpu.target import GPU, MAX_UNSPLIT_ROW, PROCESSORS, VECTOR_BYTES, is_large
 from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan
 from rlx.lower.nests.spaces import Tiles, ceiling_divide
+from rlx.lower.parallel.failures import error_carries
 from rlx.passes import rolls
 from rlx.passes.complex import split_complex
 from rlx.passes.expand import inline_calls, multiply_and_add, resolve_duplicates
@@ -49,14 +52,24 @@ MIN_COPIES, MIN_UPDATES = 8, 1 << 14
 
 
 def plan_for_gpu(
-    graph: Graph, replaced: Mapping[int, int], *, has_libraries: bool = False, tunes: bool = False
+    graph: Graph,
+    replaced: Mapping[int, int],
+    *,
+    may_fail: bool = False,
+    has_libraries: bool = False,
+    tunes: bool = False,
 ) -> Plan:
     """The plan of `graph`, with calls of NVIDIA's libraries if the device `has_libraries`.
 
     If the caller also `tunes`, it puts speed before bits that repeat: convolutions go to cuDNN,
-    and large products are left whole, for `products.with_forms`.
+    and large products are left whole, for `products.with_forms`. If the graph `may_fail`, its last
+    output is the code of an error.
     """
-    return lower(_prepare(graph, has_libraries, has_libraries and tunes), replaced, GPU)
+    graph = _prepare(graph, has_libraries, has_libraries and tunes)
+    errors = error_carries(graph, graph.outputs[-1]) if may_fail else {}
+    loops = Loops([x.name for x in graph.inputs], errors, is_repeatable=not tunes)
+    plan = lower(graph, replaced, replace(GPU, rules={**GPU.rules, ops.while_: loops.lower}))
+    return replace(plan, loops=tuple(loops.verdicts.values()))
 
 
 def _prepare(graph: Graph, has_libraries: bool, has_blas: bool) -> Graph:

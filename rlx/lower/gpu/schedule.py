@@ -10,6 +10,7 @@ import numpy as np
 from rlx.errors import Source
 from rlx.ir import Graph, Type
 from rlx.lower.nests.arena import Tenancy
+from rlx.lower.nests.plan import Verdict
 
 #: A line of a kernel. What comes before it writes nothing, nor reads what the last kernel writes.
 WAIT_MARK = "# From here on, the kernel before must have finished."
@@ -152,3 +153,5 @@ class Schedule:
     arena_bytes: int
     #: How the arena is shared, for people to read.
     tenancies: tuple[Tenancy, ...] = ()
+    #: Which of the user's loops are parallel, and why.
+    loops: tuple[Verdict, ...] = ()

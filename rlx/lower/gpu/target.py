@@ -16,6 +16,8 @@ from rlx.lower.nests.target import Target
 
 #: Its multiprocessors. Fewer programs than this leave some of it idle.
 PROCESSORS = 132
+#: The threads that take each step together.
+WARP = 32
 #: The widest load that a thread makes.
 VECTOR_BYTES = 16
 #: One program gets through a row this long sooner than two launches get through its parts, unless

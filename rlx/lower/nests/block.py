@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from rlx.errors import Source
 from rlx.ir import Constant, Graph, Node, Type, Value, ops
@@ -23,6 +26,10 @@ from rlx.lower.nests.terms import Buffer, Term, walk
 RECENT_STEPS = 4
 #: An array of this many elements stays in the cache, so storing it costs next to nothing.
 MAX_CACHED_SIZE = 1 << 22
+
+
+def local(dtype: np.dtype, *shape: int) -> Buffer:
+    return Buffer(Type(dtype, shape), "local")
 
 
 def read(buffer: Buffer, shape: Shape) -> Term:
@@ -132,6 +139,19 @@ class Block:
             and 1 <= 2 * node.outputs[0].type.size // max(node.inputs[0].type.size, 1) <= 2
         )
         self.reductions = expansions.count_reductions(graph, target)
+
+    def fork(self, target: Target) -> Block:
+        """A copy in which to try something out, for another target."""
+        twin = copy.copy(self)
+        for name in ("terms", "owned", "rearranged", "reduced", "steps", "lines", "constants"):
+            setattr(twin, name, getattr(self, name).copy())
+        twin.target = target
+        return twin
+
+    def adopt(self, fork: Block) -> None:
+        """Go on from where `fork` has got to."""
+        self.constants |= fork.constants
+        vars(self).update(vars(fork), target=self.target, constants=self.constants)
 
     def term(self, x: Value) -> Term:
         if not x.type.size:

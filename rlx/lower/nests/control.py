@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from rlx import ir
-from rlx.ir import Graph, Node, Type, Value, ops
+from rlx.ir import Graph, Node, Type, Value, integers, ops
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import Block, assign, read
@@ -22,7 +22,7 @@ MAX_PERIOD = 4
 Lower = Callable[[Graph, Sequence[Term], Iterable[Buffer]], Block]
 
 
-def _settle(block: Block, values: Iterable[Value]) -> None:
+def settle(block: Block, values: Iterable[Value]) -> None:
     """Store those of `values` that are not worth recomputing inside a subgraph."""
     for x in values:
         term = block.term(x)
@@ -31,7 +31,7 @@ def _settle(block: Block, values: Iterable[Value]) -> None:
             block.store(x)
 
 
-def _claim(block: Block, node: Node, place: int) -> Buffer | None:
+def claim(block: Block, node: Node, place: int) -> Buffer | None:
     """The buffer of an operand, if `node` may overwrite it."""
     x, others = node.inputs[place], node.inputs[:place] + node.inputs[place + 1 :]
     return block.home(x) if x.type.size > 1 and block.home(x) and block.claim(x, others) else None
@@ -39,10 +39,10 @@ def _claim(block: Block, node: Node, place: int) -> Buffer | None:
 
 def branch(block: Block, node: Node, lower: Lower) -> list[Term]:
     predicate, *operands = node.inputs
-    _settle(block, operands)
+    settle(block, operands)
     sizes = {(x.dtype, x.type.size) for x in node.outputs}
     useful = [i for i, x in enumerate(node.inputs) if (x.dtype, x.type.size) in sizes]
-    given = {buffer for i in useful if (buffer := _claim(block, node, i))}
+    given = {buffer for i in useful if (buffer := claim(block, node, i))}
     flag = block.buffer(predicate)
     arguments = [block.term(x) for x in operands]
     arms = [lower(node.attrs[name], arguments, given) for name in ("then", "otherwise")]
@@ -59,10 +59,13 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     target, count, source = block.target, len(node.outputs), node.source
     limit, go, *operands = node.inputs
     carries, captures = operands[:count], operands[count:]
-    _settle(block, [limit, *captures])
-    homes = [_claim(block, node, 2 + i) or _new_carry(block, node, i) for i in range(len(carries))]
+    settle(block, [limit, *captures])
+    homes = [claim(block, node, 2 + i) or _new_carry(block, node, i) for i in range(len(carries))]
     end, zero = block.term(limit), scalars.literal(0, INT64)
     counts = target.has_counted_loops and ir.is_counted(node)
+    least, most = integers.bounds(limit)
+    if counts and max(-least, most) <= scalars.SMALL_INTEGER:
+        end = scalars.position(scalars.bounded(end, least, most))
     counter = block.allocate(Type(INT64)) if counts else block.copy(zero, Type(INT64))
     flag = block.copy(scalars.both(block.term(go), _is_before(zero, end)), Type(BOOL))
     graph = node.attrs["body"]

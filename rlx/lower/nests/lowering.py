@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlx import ir
-from rlx.ir import Constant, Graph, Node, Op, Value, ops
+from rlx.ir import Graph, Node, Op, Value, ops
 from rlx.lower.nests import control, costs, expansions, reductions, views, writes
 from rlx.lower.nests.block import Block, read
 from rlx.lower.nests.plan import Opaque, Plan
@@ -43,28 +44,34 @@ def lower(graph: Graph, replaced: Mapping[int, int], target: Target) -> Plan:
 
     The target's own rewrites must have left no complex arithmetic, and no call that it lacks.
     """
-    constants: dict[Constant, Buffer] = {}
-
-    def lower_block(graph: Graph, arguments: Sequence[Term], given: Iterable[Buffer]) -> Block:
-        block = Block(graph, arguments, given, constants, target)
-        _lower_nodes(block, lower_block)
-        return block
-
     inputs = [Buffer(x.type, "input", place) for place, x in enumerate(graph.inputs)]
     homes = [
         inputs[replaced[place]] if place in replaced else Buffer(x.type, "output", place)
         for place, x in enumerate(graph.outputs)
     ]
     arguments = [read(buffer, buffer.type.shape) for buffer in inputs]
-    steps = deliver(lower_block(graph, arguments, (inputs[i] for i in replaced.values())), homes)
-    return Plan(steps, graph.input_types, tuple(homes), tuple(x.array for x in constants))
+    block = _lowered(Block(graph, arguments, (inputs[i] for i in replaced.values()), {}, target))
+    steps = deliver(block, homes)
+    return Plan(steps, graph.input_types, tuple(homes), tuple(x.array for x in block.constants))
 
 
-def _lower_nodes(block: Block, lower_block: control.Lower) -> None:
+def lower_inside(
+    outer: Block, graph: Graph, arguments: Sequence[Term], given: Iterable[Buffer]
+) -> Block:
+    """Lower a subgraph, which may overwrite the buffers that it is `given`."""
+    return _lowered(Block(graph, arguments, given, outer.constants, outer.target))
+
+
+def lower_control(block: Block, node: Node) -> Sequence[Term]:
+    lower = control.branch if node.op is ops.if_ else control.loop
+    return lower(block, node, functools.partial(lower_inside, block))
+
+
+def _lowered(block: Block) -> Block:
     products = _product_operands(block.graph, block.target)
     for now, node in enumerate(block.nodes):
         block.now, block.node, before = now, node, len(block.steps)
-        for x, term in zip(node.outputs, _lower_node(block, node, lower_block), strict=True):
+        for x, term in zip(node.outputs, _lower_node(block, node), strict=True):
             block.terms[x] = term
             if len(block.steps) == before or not isinstance(term, Load):
                 block.lines[x] = block.sources()[-MAX_LINES:]
@@ -75,11 +82,12 @@ def _lower_nodes(block: Block, lower_block: control.Lower) -> None:
             if block.last_use[x] == block.now:
                 block.terms.pop(x, None)
     block.node = None
+    return block
 
 
-def _lower_node(block: Block, node: Node, lower_block: control.Lower) -> Sequence[Term]:
+def _lower_node(block: Block, node: Node) -> Sequence[Term]:
     if node.op in (ops.if_, ops.while_):
-        return (control.branch if node.op is ops.if_ else control.loop)(block, node, lower_block)
+        return block.target.rules.get(node.op, lower_control)(block, node)
     if node.outputs and not any(x.type.size for x in node.outputs) and not node.has_effects:
         return [block.term(x) for x in node.outputs]
     if node.op in block.target.rules:
@@ -98,6 +106,8 @@ def _lower_node(block: Block, node: Node, lower_block: control.Lower) -> Sequenc
 
 def _store_if_needed(block: Block, x: Value, products: Mapping[Value, bool]) -> None:
     term = block.term(x)
+    if x.op in (ops.less, ops.less_equal) and not x.shape and block.target.has_counted_loops:
+        return  # A best value so far is recognised by the comparison beside it.
     is_result = x.type.size > 1 and block.last_use.get(x) == math.inf
     is_view = isinstance(term, Load) and not term.offset.buffers and not term.mask.buffers
     is_streamed = (

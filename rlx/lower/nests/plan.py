@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from rlx.errors import Source
 from rlx.ir import Graph, Op, Type
 from rlx.ir.types import Shape
 from rlx.lower.nests.index import Index, Variable, of
-from rlx.lower.nests.scalars import TRUE, Load, both
+from rlx.lower.nests.scalars import TRUE, Load, accumulate, both, load
 from rlx.lower.nests.spaces import Space
 from rlx.lower.nests.substitute import replace_loads, substitute
 from rlx.lower.nests.terms import Buffer, Term, walk
@@ -50,6 +50,14 @@ class Store:
     def loads(self) -> list[Load]:
         terms = walk(self.terms, lambda term: not term.buffers)
         return [term for term in terms if isinstance(term, Load)]
+
+
+def spelled_out(store: Store) -> Store:
+    """`store` as a load and a plain store, if it combines."""
+    if not store.combine:
+        return store
+    old = load(store.buffer, store.offset, store.mask)
+    return replace(store, value=accumulate(store.combine, old, store.value), combine=None)
 
 
 def map_terms(stores: Sequence[Store], function: Callable[[list[Term]], list]) -> list[Store]:
@@ -147,6 +155,8 @@ class Best:
     is_least: bool
     #: The numbers that are replaced along with it, such as its position.
     followers: tuple[Buffer, ...]
+    #: Whether the first follower is the trip that last replaced them.
+    is_dated: bool = False
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -248,12 +258,21 @@ class Template:
 Step = Nest | Choice | Repeat | Count | Check | Opaque | Template
 
 
+class Verdict(NamedTuple):
+    """Whether the trips of one of the user's loops run at once, and why."""
+
+    source: Source | None
+    is_parallel: bool
+    why: str
+
+
 @dataclass(frozen=True)
 class Plan:
     steps: tuple[Step, ...]
     inputs: tuple[Type, ...]
     outputs: tuple[Buffer, ...]
     constants: tuple[np.ndarray, ...]
+    loops: tuple[Verdict, ...] = ()
 
 
 def touched(step: Step) -> frozenset[Buffer]:

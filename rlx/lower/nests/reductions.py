@@ -20,7 +20,7 @@ from rlx.lower.nests.spaces import Rows, Tiles
 from rlx.lower.nests.terms import Term
 
 
-def _widen(x: Term, combine: Op) -> tuple[Term, Op]:
+def widen(x: Term, combine: Op) -> tuple[Term, Op]:
     """The operand and the op to accumulate with, in a dtype of at least 32 bits."""
     if x.dtype == BOOL and combine is ops.bitwise_and:
         combine = ops.minimum
@@ -44,7 +44,7 @@ def _as_rows(x: Term, shape: Shape, along: Sequence[int]) -> tuple[Rows, Term]:
 def reduce(block: Block, x: Value, *, combine: Op, axes: tuple[int, ...]) -> Term:
     if not x.type.size:
         return scalars.identity(combine, x.dtype)
-    term, combine = _widen(block.term(x), combine)
+    term, combine = widen(block.term(x), combine)
     kept = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     return _reduce(block, term, x.shape, axes, combine, Type(x.dtype, kept))
 
@@ -122,7 +122,7 @@ def _totals(
 def scan(block: Block, x: Value, *, combine: Op, axis: int) -> Term:
     if x.shape[axis] == 1:
         return block.term(x)
-    term, combine = _widen(block.term(x), combine)
+    term, combine = widen(block.term(x), combine)
     space, body = _as_rows(term, x.shape, (axis,))
     buffer = block.allocate(x.type)
     value = scalars.cast(Scan(combine, body, space.column), x.dtype)

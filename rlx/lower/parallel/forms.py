@@ -14,6 +14,18 @@ from rlx.lower.nests.terms import Term
 
 #: Larger weights could overflow, which sums know nothing of.
 MAX_WEIGHT = 1 << 40
+#: No loop lives to make this many trips.
+MAX_COUNTED_TRIPS = 1 << 60
+
+
+def stop_of(loop: Count) -> Index:
+    stop = scalars.as_index(loop.stop)
+    return stop if stop and stop.low >= 0 else scalars.clamp(loop.stop, 0, most_trips(loop))
+
+
+def most_trips(loop: Count) -> int:
+    stop = scalars.as_index(loop.stop)
+    return max(stop.high, 0) if stop else MAX_COUNTED_TRIPS
 
 
 class Forms:

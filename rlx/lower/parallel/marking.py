@@ -5,20 +5,26 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from rlx.errors import Source
-from rlx.lower.nests.plan import Choice, Count, Nest, Opaque, Repeat, Step, Template, flatten
+from rlx.lower.nests.plan import (
+    Choice,
+    Count,
+    Nest,
+    Opaque,
+    Repeat,
+    Step,
+    Template,
+    Verdict,
+    flatten,
+)
 from rlx.lower.nests.terms import Buffer
 from rlx.lower.parallel.independence import collision
 from rlx.lower.parallel.ranges import with_checks_before
 from rlx.lower.parallel.totals import find_totals
 
-
-class Verdict(NamedTuple):
-    source: Source | None
-    is_parallel: bool
-    why: str
+TAKES_TURNS = "its trips take turns in two arrays"
+ENDS_BY_TEST = "it cannot tell beforehand how many trips it will make"
 
 
 def mark_loops(
@@ -30,15 +36,11 @@ def mark_loops(
     def marked(step: Step) -> list[Step]:
         checks: Sequence[Step] = []
         if isinstance(step, Repeat):
-            why = (
-                "its trips take turns in two arrays"
-                if step.trips
-                else "it cannot tell beforehand how many trips it will make"
-            )
+            why = TAKES_TURNS if step.trips else ENDS_BY_TEST
             verdicts.append(Verdict(step.source, False, why))
         if isinstance(step, Count):
             checks, step = with_checks_before(step) if guesses else ([], step)
-            step, why = _judged(step, names, guesses)
+            step, why = judged(step, names, guesses)
             verdicts.append(Verdict(step.source, step.totals is not None, why))
         if isinstance(step, Choice | Repeat | Count):
             step = replace(step, blocks=tuple(map(block, step.blocks)))
@@ -50,7 +52,8 @@ def mark_loops(
     return block(steps), verdicts
 
 
-def _judged(loop: Count, names: Sequence[str], guesses: bool) -> tuple[Count, str]:
+def judged(loop: Count, names: Sequence[str], guesses: bool) -> tuple[Count, str]:
+    """`loop`, with its totals if it is parallel, and why it is or is not."""
     for step in flatten(loop.blocks[0]):
         if isinstance(step, Template | Opaque):
             line = _line(step.lines[-1] if step.lines else None)

@@ -12,12 +12,13 @@ from rlx.ir import Graph, Node, ops
 from rlx.ir.types import Shape
 from rlx.kernels.llvm.binary import Processor, this_processor
 from rlx.kernels.llvm.module import Module, write_module
-from rlx.lower.cpu import arguments, statements
+from rlx.lower.cpu import arguments
 from rlx.lower.cpu.assembly import Program, assemble
 from rlx.lower.cpu.host import View
 from rlx.lower.cpu.prepare import plan_for_cpu
-from rlx.lower.cpu.statements import Invoke
+from rlx.lower.nests import statements
 from rlx.lower.nests.plan import touched
+from rlx.lower.nests.statements import Invoke
 from rlx.lower.nests.terms import Buffer
 from rlx.lower.parallel.marking import mark_loops
 from rlx.runtime.cpu import library, support

@@ -51,11 +51,14 @@ class GpuDevice(Device):
             return self.stage(array)
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
-        if os.environ.get("RLX_DETERMINISTIC") == "1":
-            # Timings vary, and with them the kernels that tuning picks and the order of their sums.
-            graph, has_libraries = scatter_in_order(graph), self.driver.has_libraries
-            return GpuExecutable(self, compile_schedule(graph, writes, has_libraries=has_libraries))
-        return GpuExecutable(self, tuned_schedule(graph, writes, self.pool))
+        return self.compile_checked(graph, writes, 0)
+
+    def compile_checked(self, graph: Graph, writes: Mapping[int, int], errors: int) -> Executable:
+        if os.environ.get("RLX_DETERMINISTIC") != "1":
+            return GpuExecutable(self, tuned_schedule(graph, writes, self.pool, errors > 0))
+        # Timings vary, and with them the kernels that tuning picks and the order of their sums.
+        options = {"may_fail": errors > 0, "has_libraries": self.driver.has_libraries}
+        return GpuExecutable(self, compile_schedule(scatter_in_order(graph), writes, **options))
 
     def clear_caches(self) -> None:
         with self.driver.lock, self.driver:

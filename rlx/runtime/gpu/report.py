@@ -31,6 +31,7 @@ def report(schedule: Schedule, host_steps: int) -> Report:
         host_steps,
         tuple(_describe(step) for step in steps if isinstance(step, Island)),
         schedule.tenancies,
+        loops=schedule.loops,
     )
 
 

@@ -32,24 +32,26 @@ MARGIN = 1.02
 NOISE_ELEMENTS = 1 << 16
 
 
-def tuned_schedule(graph: Graph, writes: Mapping[int, int], pool: Pool) -> Schedule:
+def tuned_schedule(graph: Graph, writes: Mapping[int, int], pool: Pool, may_fail: bool) -> Schedule:
     """The schedule of `graph` on this kind of GPU: from the disk cache, if it is there."""
     if not pool.driver.target:
-        return _schedule(graph, writes, pool)
-    setting = repr([pool.driver.model, pool.driver.target, sorted(writes.items())])
+        return _schedule(graph, writes, pool, may_fail)
+    setting = repr([pool.driver.model, pool.driver.target, sorted(writes.items()), may_fail])
     key = "schedule", setting, ir.digest(graph, names=True)
     if stored := cache.load(*key):
         return pickle.loads(stored)
-    schedule = _schedule(graph, writes, pool)
+    schedule = _schedule(graph, writes, pool, may_fail)
     # An island holds a graph, and perhaps the Python function of a print.
     if not any(isinstance(step, Island) for step in walk(schedule.steps)):
         cache.store(pickle.dumps(schedule), *key)
     return schedule
 
 
-def _schedule(graph: Graph, writes: Mapping[int, int], pool: Pool) -> Schedule:
+def _schedule(graph: Graph, writes: Mapping[int, int], pool: Pool, may_fail: bool) -> Schedule:
     driver = pool.driver
-    plan = plan_for_gpu(graph, writes, has_libraries=driver.has_libraries, tunes=True)
+    plan = plan_for_gpu(
+        graph, writes, may_fail=may_fail, has_libraries=driver.has_libraries, tunes=True
+    )
     nests = products.large_products(plan) if driver.has_libraries else []
     has_copy_engine = bool(driver.target and driver.target.has_copy_engine)
     options = [products.forms(nest, has_copy_engine=has_copy_engine) for nest in nests]

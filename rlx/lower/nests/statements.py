@@ -1,4 +1,4 @@
-"""A CPU program as explicit loops. Nothing is left to decide, so a printer only spells it."""
+"""A program as explicit loops. Nothing is left to decide, so a printer only spells it."""
 
 from __future__ import annotations
 

@@ -1,0 +1,99 @@
+"""Writing the trips of a parallel loop with one in each thread of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rlx.ir import ops
+from rlx.ir.types import BOOL, INT32
+from rlx.kernels import spelling
+from rlx.kernels.writer import Writer
+from rlx.lower.nests import scalars, statements
+from rlx.lower.nests.index import Variable
+from rlx.lower.nests.plan import Count, Repeat, Store, flatten, own_terms
+from rlx.lower.nests.scalars import Load, Reduce
+from rlx.lower.nests.statements import Assign, For, If, Statement, While
+from rlx.lower.nests.terms import Term, walk
+from rlx.lower.parallel.forms import stop_of
+from rlx.lower.parallel.lanes import Lanes
+
+#: Asking whether any lane is left takes as long as a short trip, so it is done after this many.
+TRIPS_BETWEEN_TESTS, MAX_SHORT_TRIP = 4, 96
+
+
+class _Threads(Lanes):
+    def add_to_table(self, store: Store) -> tuple[list[Store], list[Statement]]:
+        return [store], []
+
+    def needs_mask(self, load: Load) -> bool:
+        return True
+
+    def trips_between_tests(self, loop: Repeat) -> int:
+        steps = list(flatten(loop.blocks[0]))
+        size = len(walk(term for step in steps for term in own_terms(step)))
+        has_loops = any(isinstance(x, Repeat | Count) for x in steps)
+        return 1 if has_loops or size > MAX_SHORT_TRIP else TRIPS_BETWEEN_TESTS
+
+    def any(self, test: Term) -> Term:
+        if self.lane not in test.free:
+            return test
+        votes = Reduce(ops.bitwise_or, scalars.cast(test, INT32), self.lane, None)
+        return scalars.cast(votes, BOOL)
+
+
+def write_lanes(writer: Writer, loop: Count, threads: int, first: str, stride: int) -> None:
+    """Every `stride`th group of as many trips as there are `threads`, from the `first` on."""
+    lanes, stop = _Threads(loop, threads), stop_of(loop)
+    begin, body, end = lanes.begin(), lanes.trips(scalars.negative(lanes.trip - stop)), lanes.end()
+    outside = dict(writer.registers)
+    with writer.scope():
+        writer.spread(lanes.lane, "0", threads, None)
+        for buffer in dict.fromkeys(statements.mentions([*begin, *body, *end])):
+            zero = spelling.constant(0, buffer.element)
+            if buffer in lanes.vectors:
+                writer.registers[buffer] = writer.let(f"tl.broadcast_to({zero}, [{threads}])", "v")
+            elif buffer.length == 1 and (buffer in lanes.loop.private or buffer.space == "local"):
+                writer.registers.setdefault(buffer, writer.let(zero, "scalar"))
+            elif buffer.space == "local":
+                writer.share_out(buffer)
+        _write(writer, begin)
+        _for(writer, lanes.group, first, (stop + threads - 1) // threads, stride, body)
+        writer.line("tl.debug_barrier()")
+        _write(writer, end)
+    if any(x.buffer not in writer.registers for x in lanes.totals):
+        writer.line("tl.debug_barrier()")
+    writer.registers = outside
+
+
+def _for(
+    writer: Writer,
+    variable: Variable,
+    first: str,
+    stop: Term,
+    stride: int,
+    body: Sequence[Statement],
+) -> None:
+    counter = writer.fresh("turn")
+    with writer.scope(f"for {counter} in range({first}, {writer.now(stop)}, {stride}):"):
+        writer.bind(variable, counter)
+        _write(writer, body)
+
+
+def _write(writer: Writer, body: Sequence[Statement]) -> None:
+    for x in body:
+        if isinstance(x, Assign):
+            with writer.scope():
+                writer.store(x.stores, after_barrier=False)
+        elif isinstance(x, For):
+            _for(writer, x.variable, writer.now(x.start), x.stop, 1, x.body)
+        elif isinstance(x, If):
+            headers = f"if {spelling.unforeseen(writer.now(x.test))}:", "else:"
+            for header, arm in zip(headers, (x.body, x.otherwise)):
+                with writer.scope(header):
+                    _write(writer, arm)
+        else:
+            assert isinstance(x, While)
+            going = writer.let(spelling.unforeseen(writer.now(x.test)), "going")
+            with writer.scope(f"while {going}:"):
+                _write(writer, x.body)
+                writer.line(f"{going} = {spelling.unforeseen(writer.now(x.test))}")
