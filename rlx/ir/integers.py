@@ -18,6 +18,10 @@ _DEPTH = 40
 _NUMBER_LIMIT, _TERM_LIMIT = 1 << 40, 8
 
 
+#: How many minima and maxima in one sum are taken apart.
+_CASES = 2
+
+
 class Affine(NamedTuple):
     """`offset + sum(coefficient * value)`."""
 
@@ -110,6 +114,26 @@ def exact_bounds(op: object, a: Bounds, b: Bounds) -> Bounds:
     return _corners(_MONOTONE[op], a, b)  # type: ignore[index, arg-type]
 
 
+def _bounds_of_sum(form: Affine, depth: int, cases: int) -> Bounds:
+    """The two sides of a few minima and maxima are tried apart, as they may cancel other terms.
+
+    That shows how long `range(max(0, i - 3), min(n, i + 4))` is.
+    """
+    ranges = [sorted(c * end for end in bounds(v, depth)) for v, c in form.terms.items()]
+    low, high = (form.offset + sum(r[end] for r in ranges) for end in (0, 1))
+    extremes = (v for v in form.terms if v.op in (ops.minimum, ops.maximum))
+    if cases and len(form.terms) > 1 and (x := next(extremes, None)):
+        weight = form.terms[x]
+        rest = form.plus(Affine({x: 1}, 0), -weight)
+        sides = [rest.plus(affine(y), weight) for y in x.inputs]
+        reach = (end for y in x.inputs for end in _bounds_of_sum(affine(y), depth, 0))
+        if max(map(abs, reach)) < _NUMBER_LIMIT:  # Then no side has wrapped round.
+            pick = min if (x.op is ops.minimum) == (weight > 0) else max
+            lows, highs = zip(*(_bounds_of_sum(y, depth, cases - 1) for y in sides))
+            low, high = max(low, pick(lows)), min(high, pick(highs))
+    return low, high
+
+
 def _derive_bounds(x: Value, depth: int) -> Bounds | None:
     def of(operand: int) -> Bounds:
         return bounds(x.inputs[operand], depth)
@@ -117,8 +141,7 @@ def _derive_bounds(x: Value, depth: int) -> Bounds | None:
     if isinstance(x, Constant):
         return int(x.array.min()), int(x.array.max())
     if x.type == Type(INT64) and x not in (form := affine(x)).terms:
-        ranges = [sorted(c * end for end in bounds(v, depth)) for v, c in form.terms.items()]
-        return form.offset + sum(r[0] for r in ranges), form.offset + sum(r[1] for r in ranges)
+        return _bounds_of_sum(form, depth, _CASES)
     if x.op in _MONOTONE:
         return exact_bounds(x.op, of(0), of(1))
     if x.op is ops.floor_divide and of(1)[0] > 0:

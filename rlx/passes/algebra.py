@@ -142,6 +142,13 @@ def simplify_where(condition: Value, a: Value, b: Value) -> Replacement:
         return ops.where(condition, a.inputs[1], b)
     if b.op is ops.where and b.inputs[0] is condition:
         return ops.where(condition, a, b.inputs[2])
+    if (
+        condition.op in (ops.less, ops.less_equal)
+        and a.dtype == INT64
+        and {a, b} == {*condition.inputs}
+    ):
+        # Python's `min` and `max` are choices, but ranges follow more from their own ops.
+        return (ops.minimum if a is condition.inputs[0] else ops.maximum)(a, b)
     if a.dtype == BOOL and (fixed := ir.uniform(a)) is not None:
         return condition | b if fixed else ~condition & b
     if a.dtype == BOOL and (fixed := ir.uniform(b)) is not None:

@@ -22,6 +22,7 @@ from rlx.trace.core.budget import Budget
 from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.state import UNBOUND, LoopDecision, NeedsValues, Trace, activate
 from rlx.trace.flow import branches
+from rlx.trace.flow.untraced_callers import is_traced
 from rlx.trace.host import edits
 from rlx.trace.host.arguments import Flat, Token
 from rlx.trace.host.captures import Namespace, Root
@@ -202,7 +203,8 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
     except (Error, RecursionError):
         raise
     except (Exception, SystemExit) as error:
-        if trace.error.value is start and not any(node.has_effects for node in trace.scope.nodes):
+        is_first = trace.error.value is start and not any(x.has_effects for x in trace.scope.nodes)
+        if is_first and not is_traced(error.args):
             raise
         branches.fail(error)  # An earlier failure, or a `print`, comes first.
         outcome = None

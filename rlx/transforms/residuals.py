@@ -28,6 +28,8 @@ class Plan(NamedTuple):
 
     stored: list[Value]
     repeated: list[Node]
+    #: Values of the forward half, each with its twin among the repeated nodes' results.
+    twins: tuple[tuple[Value, Value], ...] = ()
 
     def restore(self, known: dict[Value, Value]) -> None:
         """Emit the repeated nodes, given the stored and the free values, and add their results."""
@@ -35,6 +37,7 @@ class Plan(NamedTuple):
             with ir.at(node.source):
                 results = ir.copy_node(node, [known.get(x, x) for x in node.inputs])
             known.update(zip(node.outputs, results))
+        known.update((x, known.get(twin, twin)) for x, twin in self.twins)
 
 
 class Halves:
@@ -124,6 +127,13 @@ class Halves:
                 available.update(node.inputs)
         stored = [x for x in wanted if x not in given and not isinstance(x, Constant)]
         return Plan(stored, repeated[::-1])
+
+    def repeat_all(self, given: Collection[Value]) -> Plan:
+        """Store only the inputs that the backward half depends on, but for those `given`."""
+        graph = self.forward(self.needed)
+        used = {*graph.outputs, *(x for node in graph.nodes for x in node.inputs)}
+        stored: list[Value] = [x for x in graph.inputs if x in used and x not in given]
+        return Plan(stored, [*graph.nodes], tuple(zip(self.needed, graph.outputs)))
 
 
 def size_of(values: Iterable[Value]) -> int:

@@ -19,10 +19,8 @@ from rlx.transforms.common import Tangent, get_row, new_stack, pack, plus, set_r
 from rlx.transforms.effects import without_effects
 from rlx.transforms.residuals import size_of
 from rlx.transforms.reverse import Flow, Recorded
-from rlx.transforms.trips import Trip
+from rlx.transforms.trips import BUDGET_BYTES, Trip
 
-#: The most that one loop keeps for its backward pass, in stacks and checkpoints.
-BUDGET_BYTES = 1 << 30
 #: With this many checkpoints, and trips in a block, 137,000 trips are repeated at most three times,
 #: and 3 million four times.
 CHECKPOINTS = BLOCK_TRIPS = 64

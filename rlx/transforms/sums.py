@@ -32,6 +32,12 @@ def accumulate(a: Value, b: Value) -> Value:
     """
     if a.dtype != b.dtype:
         a, b = wide(a), wide(b)
+    if a.op is b.op is ops.where and a.inputs[0] is b.inputs[0]:
+        # Each arm of a choice has handed the same cotangent back, as `if test: total += x` does.
+        for first, second in ((a, b), (b, a)):
+            is_split = ir.uniform(first.inputs[2]) == ir.uniform(second.inputs[1]) == 0
+            if is_split and first.inputs[1] is second.inputs[2]:
+                return first.inputs[1]
     return _add_into(a, b) if _is_sparse(b) else _add_into(b, a) if _is_sparse(a) else a + b
 
 

@@ -8,9 +8,14 @@ from typing import NamedTuple
 from rlx import ir
 from rlx.ir import Graph, Node, Value, integers, ops
 from rlx.ir.types import HALVES
-from rlx.transforms.residuals import Halves, range_of, size_of
+from rlx.transforms.dependence import is_inexact
+from rlx.transforms.residuals import Halves, Plan, range_of, size_of
 from rlx.transforms.reverse import Flow, hands_back
 
+#: The most that one loop keeps for its backward pass, in stacks and checkpoints.
+BUDGET_BYTES = 1 << 30
+#: A product or a factorisation of more elements is dearer to repeat than to store.
+_MAX_REPEATED_OPERAND = 256
 #: A carry is rolled back, not stored, if a trip overwrites no more than this much of it.
 _ROLLBACK_FRACTION = 0.25
 
@@ -38,11 +43,37 @@ class Trip:
         self.captures, self.carries = captures, len(body.outputs) - 1
         ranges = [(0, max(bound - 1, 0)), *[None] * self.carries, *map(range_of, captures)]
         self.halves = halves = Halves(body, flow, ranges, _narrow(body))
-        number, fixed = halves.inputs[0], halves.inputs[1 + self.carries :]
-
-        stored = set(halves.plan(halves.needed, fixed=fixed, free=[number]).stored)
         #: The carries that the backward loop carries too, with the writes that it undoes.
         self.rolled: dict[int, list[_Write]] = {}
+        self._before_undo = Plan([], [])
+        self._after_undo = self._stand_alone(bound) or self._store()
+        self.residuals = self._before_undo.stored + self._after_undo.stored
+        #: The body, with the residuals as further outputs.
+        self.forward = halves.forward([*halves.outputs, *self.residuals])
+
+    def _stand_alone(self, bound: int) -> Plan | None:
+        """The plan for trips that need nothing from each other but counts and codes.
+
+        Going backwards, each is simply run again, so that loop is as parallel as the first.
+        """
+        halves = self.halves
+        number, fixed = halves.inputs[0], halves.inputs[1 + self.carries :]
+        plan = halves.repeat_all({number, *fixed})
+        has_effects = any(x.has_effects for x in plan.repeated)
+        if has_effects or any(x.shape or is_inexact(x) for x in plan.stored):
+            return None
+        inner = (y for x in plan.repeated for graph in x.subgraphs.values() for y in graph.walk())
+        nodes = [*plan.repeated, *inner]
+        products = (x.inputs[0] for x in nodes if x.op is ops.matmul or x.op.library)
+        if any(x.type.size > _MAX_REPEATED_OPERAND for x in products):
+            usual = halves.plan(halves.needed, fixed=fixed, free=[number])
+            return plan if bound * size_of(usual.stored) > BUDGET_BYTES else None
+        return plan
+
+    def _store(self) -> Plan:
+        halves = self.halves
+        number, fixed = halves.inputs[0], halves.inputs[1 + self.carries :]
+        stored = set(halves.plan(halves.needed, fixed=fixed, free=[number]).stored)
         kept: list[Value] = []
         versions: list[Value] = []
         for carry, (before, after) in enumerate(zip(halves.inputs[1:], halves.outputs[1:])):
@@ -59,10 +90,7 @@ class Trip:
                 versions.append(after)
         self._before_undo = halves.plan(kept, fixed=fixed, free=[number])
         free = [number, *versions, *self._before_undo.stored]
-        self._after_undo = halves.plan(halves.needed, fixed=fixed, free=free)
-        self.residuals = self._before_undo.stored + self._after_undo.stored
-        #: The body, with the residuals as further outputs.
-        self.forward = halves.forward([*halves.outputs, *self.residuals])
+        return halves.plan(halves.needed, fixed=fixed, free=free)
 
     def _partial_writes(self, carry: int) -> list[Node]:
         """The nodes that make a carry's next value, last first, if they leave most of it alone."""

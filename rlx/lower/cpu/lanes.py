@@ -17,7 +17,7 @@ from rlx.lower.nests.scalars import TRUE, Load, Reduce
 from rlx.lower.nests.spaces import Elements, Tiles
 from rlx.lower.nests.statements import Assign, For, Statement
 from rlx.lower.nests.terms import Buffer, Term, walk
-from rlx.lower.parallel.forms import Forms, most_trips
+from rlx.lower.parallel.forms import Forms, most_trips, stop_of
 from rlx.lower.parallel.lanes import Lanes, varying_buffers
 from rlx.lower.parallel.numbers import one_at_a_time
 
@@ -45,7 +45,7 @@ def suits_lanes(parallel: Count, setting: Setting) -> bool:
         if isinstance(nest.space, Tiles) or (nest.space.size > MAX_NEST and not is_scratch):
             return False
     gain = _gain(parallel)
-    inner = (x for x in steps if isinstance(x, Count) and most_trips(x) >= 2 * width(setting))
+    inner = (x for x in steps if isinstance(x, Count) and stop_of(x).low >= 2 * width(setting))
     return gain >= 1 and not any(suits_lanes(x, setting) and _gain(x) > gain for x in inner)
 
 

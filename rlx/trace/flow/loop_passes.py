@@ -7,11 +7,11 @@ has not, a `Diagnosis` says what went wrong, and a `Strategy` may know what to d
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rlx import ir
-from rlx.ir import integers, ops
+from rlx.ir import copies, integers, ops
 from rlx.ir.compose import close_while
 from rlx.ir.types import INT64
 from rlx.trace.arrays import tracer
@@ -168,7 +168,7 @@ def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pa
     # Skip the loop after an earlier error: its data may then be garbage, on which it never ends.
     if body.going is not ir.TRUE or go is not ir.TRUE:
         go = ir.both(go, no_error())
-    elif not loop.is_static:
+    elif not (loop.is_static or _follows_from_trips(count)):
         count = ir.select(no_error(), count, ir.index(0))
     results = dict(zip(layout.varying, close_while(count, go, carries, body.scope, outputs)))
     if runs_once:  # So drop the types that variables had only before the loop.
@@ -176,6 +176,16 @@ def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pa
         results = {path: results[path] for path in end.varying if path in results}
         layout = dataclasses.replace(end, slots=layout.slots | end.slots)
     return branches.install(layout, results)
+
+
+def _follows_from_trips(count: ir.Value) -> bool:
+    """Whether only constants and the trips of the loops around go into `count`."""
+
+    def parents(x: ir.Value) -> Sequence[ir.Value]:
+        return x.inputs if x.node and not (x.shape or x.node.has_effects) else ()
+
+    leaves = (x for x in copies.ancestry(count, parents) if not parents(x))
+    return all(isinstance(x, ir.Constant) or x in current().trips for x in leaves)
 
 
 def _is_inflated(scope: ir.Scope, carries: list[ir.Value], outputs: list[ir.Value]) -> bool:
