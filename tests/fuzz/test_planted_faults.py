@@ -3,11 +3,14 @@
 from random import Random
 
 import pytest
+from fuzz import trips
 from fuzz.judge import generate, shrink, verdict
+from lower.cpu import stress
 
 import rlx
 from rlx.kernels import spelling
 from rlx.lower.nests import arena
+from rlx.lower.parallel import independence
 from rlx.passes import algebra
 from rlx.trace.arrays import views
 
@@ -66,3 +69,17 @@ def test_fault_is_found(device, plant):
     rlx.clear_caches()
     assert len(smallest.body.splitlines()) <= LINES
     assert not fails(smallest)
+
+
+def test_a_fault_in_the_proof_of_independence_is_found(monkeypatch):
+    """This proof overlooks neighbouring trips."""
+    may_cancel = independence._may_cancel
+
+    def careless(parts, constant):
+        return may_cancel([(w, 2 if low == 1 else low, high) for w, low, high in parts], constant)
+
+    monkeypatch.setattr(independence, "_may_cancel", careless)
+    stress.shrink_thresholds(monkeypatch)
+    cases = (trips.generate(Random(seed)) for seed in range(10 * PROGRAMS))
+    near_misses = (x for x in cases if "out[i - 1]" in x.body and "out[i] =" in x.body)
+    assert any(verdict(x, "cpu")[0] == "WRONG: answer" for x in near_misses)

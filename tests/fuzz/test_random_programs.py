@@ -3,10 +3,12 @@
 from random import Random
 
 import pytest
-from fuzz import containers, routes, signatures, sizes, transformed
+from fuzz import containers, routes, signatures, sizes, transformed, trips
 from fuzz.judge import check, generate, verdict
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
+from kernels import checks
+from lower.cpu import stress
 
 #: How many programs each device gets. Compiling is what takes the time.
 SAMPLES = {"reference": 250, "cpu": 70, "emulator": 70, "cuda": 40}
@@ -44,6 +46,18 @@ def assert_right(cases, device, compare=None):
 
 def test_lists_deques_and_heaps(device):
     assert_right([containers.generate(Random(seed)) for seed in range(VARIANTS[device])], device)
+
+
+def test_loops_that_are_parallel_or_nearly(device, monkeypatch):
+    (stress if device == "cpu" else checks).shrink_thresholds(monkeypatch)
+    count = 40 if device == "cpu" else 10
+    assert_right([trips.generate(Random(seed)) for seed in range(count)], device)
+
+
+def test_native_code_stays_within_its_arrays(monkeypatch):
+    stress.shrink_thresholds(monkeypatch)
+    stress.guard_every_array(monkeypatch)
+    assert_right([generate(Random(seed)) for seed in range(40)], "cpu")
 
 
 def test_calls_of_covered_functions(device):

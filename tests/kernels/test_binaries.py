@@ -95,3 +95,11 @@ def test_no_pair_of_narrow_integers_reaches_the_assembler(monkeypatch):
     kernel = launch(body, x=slot("output", 0, np.int64, 320)).kernel
     image = compile_kernels([kernel], SM_90)[kernel].image
     assert "16x2" not in next(ptx for ptx, made in assembled if made == image)
+
+
+@pytest.mark.parametrize("name", ["with_a_helper", "window_means", "sparse_product", "bin_means"])
+def test_parallel_loops(name):
+    function = getattr(test_loops, name)
+    arguments = [np.concatenate([x] * 9) for x in test_loops.PARALLEL[function]]
+    graph = rlx.jit(function, device="reference").explain(*arguments).graph
+    assert_compiles(graph, may_fail=graph.outputs[-1].type == Type(INT32))
