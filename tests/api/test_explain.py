@@ -81,7 +81,7 @@ def settled():
 
 
 def test_each_loop_says_what_became_of_it(settled):
-    found = {lines_of(x.lines)[0]: (x.what, x.why) for x in settled.decisions}
+    found = {lines_of(x.lines)[0]: (x.what, x.why) for x in settled.decisions[::-1]}
     assert found.pop("for _ in range(2):") == ("unrolled", "Its length is 2.")
     assert found.pop("for _ in range(1000):") == ("rolled", "Its length is 1,000.")
     assert found.pop("while u.max() > 1:") == ("rolled", "The data decides when it ends.")

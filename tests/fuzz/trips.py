@@ -27,7 +27,7 @@ LENGTHS = [1, 2, 7, 16, 19, 40, 40, 67, 150]
 HEADS = """range(n); range(n); range(n); range(1, n - 1); range(k, n); range(n - 1, -1, -1);
     range(0, n, 2); range(min(k * 9, n)); range(n - 2, 0, -3)"""
 #: A place that only this trip has, and one that it may share with another.
-OWN, SHARED = "i", "i + 1; i - 1; n - 1 - i; i // 2; 2 * i % n; p[i]; k; 0; -i; (i + 1) % n; i ^ 1"
+OWN, SHARED = "i", "i + 1; i - 1; " * 5 + "n - 1 - i; i // 2; 2 * i % n; p[i]; k; 0; -i; i ^ 1"
 PARTS = {
     "j": "0; 2; 4; j; j; j % 5; i % 5; -1; k",
     "read": """a[<i>]; a[<i>]; b[<i>]; b[<any>]; m[<i>, <j>]; m[<i>, <j>]; out[<i>]; s; s; t; 0.75;
@@ -82,7 +82,7 @@ class Trips(NamedTuple):
 
 def generate(random, scale=1):
     # Most programs have no index at all that ties trips together, or only one or two.
-    tangled = random.choice([0, 0, 0.05, 0.15])
+    tangled = random.choice([0, 0.05, 0.15, 0.3])
 
     def one_of(text):
         return fill_holes(random.choice(options(text)), part)

@@ -5,11 +5,13 @@ import pytest
 from ir.samples import SAMPLES
 from kernels.checks import graph_of, launches
 from kernels.programs import gelu, softmax, total
+from lower.parallel import test_loops
 from runtime.schedules import launch, slot
 
+import rlx
 from rlx import ir
 from rlx.ir import Type, ops
-from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32
 from rlx.kernels import compile_schedule
 from rlx.kernels.binary import GFX942, SM_90, Target, compile_kernels
 
@@ -35,8 +37,9 @@ LARGE = {
 }
 
 
-def assert_compiles(graph, targets=(SM_90, GFX942)):
-    kernels = [launch.kernel for launch in launches(compile_schedule(graph, {}).steps)]
+def assert_compiles(graph, targets=(SM_90, GFX942), may_fail=False):
+    schedule = compile_schedule(graph, {}, may_fail=may_fail)
+    kernels = [launch.kernel for launch in launches(schedule.steps)]
     for target in targets:
         for binary in compile_kernels(kernels, target).values():
             assert binary.image.startswith(b"\x7fELF")

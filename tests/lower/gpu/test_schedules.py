@@ -114,7 +114,7 @@ def test_a_write_to_an_argument_touches_only_its_elements():
 def test_a_conditional_write_in_a_loop_stays_in_place():
     def fill(x, row):
         def step(trip, x):
-            written = lambda: [ir.update_axis(x, row, 0, trip)]  # noqa: E731
+            written = lambda: [ir.update_axis(x, row, 0, trip * 7 % 1000)]  # noqa: E731
             return ir.cond(ops.equal(trip % 3, 0), written, lambda: [x])
 
         return ir.repeat(1000, step, [x])
@@ -135,7 +135,7 @@ def test_a_nest_of_scalar_loops_is_one_kernel():
     def prefix_sums(x):
         def row(i, x):
             def column(j, x):
-                new = ops.gather(x, i, j) + ops.gather(x, i, j + 1)
+                new = ops.gather(x, i, j) + ops.gather(x, i - 1, j + 1)
                 return [ops.scatter(x, new, i, j + 1, combine=None, unique=True)]
 
             return ir.repeat(i, column, [x])
