@@ -80,7 +80,6 @@ def test_a_fault_in_the_proof_of_independence_is_found(monkeypatch):
 
     monkeypatch.setattr(independence, "_may_cancel", careless)
     stress.shrink_thresholds(monkeypatch)
-    cases = (trips.generate(Random(seed)) for seed in range(10 * PROGRAMS))
-    near_misses = (x for x in cases if "out[i - 1]" in x.body and x.body.count("out[") > 1)
-    near_misses = (x for x in near_misses if x.body.count("\n") < 6 and x.length > 30)
+    cases = (trips.generate(Random(seed)) for seed in range(PROGRAMS))
+    near_misses = (x for x in cases if "out[i + 1] = out[i]" in x.body and x.length > 30)
     assert any(verdict(x, "cpu")[0] == "WRONG: answer" for x in near_misses)

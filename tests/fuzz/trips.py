@@ -27,7 +27,7 @@ LENGTHS = [1, 2, 7, 16, 19, 40, 40, 67, 150]
 HEADS = """range(n); range(n); range(n); range(1, n - 1); range(k, n); range(n - 1, -1, -1);
     range(0, n, 2); range(min(k * 9, n)); range(n - 2, 0, -3)"""
 #: A place that only this trip has, and one that it may share with another.
-OWN, SHARED = "i", "i + 1; i - 1; " * 5 + "n - 1 - i; i // 2; 2 * i % n; p[i]; k; 0; -i; i ^ 1"
+OWN, SHARED = "i", "i + 1; i - 1; n - 1 - i; i // 2; 2 * i % n; p[i]; k; 0; -i; i ^ 1"
 PARTS = {
     "j": "0; 2; 4; j; j; j % 5; i % 5; -1; k",
     "read": """a[<i>]; a[<i>]; b[<i>]; b[<any>]; m[<i>, <j>]; m[<i>, <j>]; out[<i>]; s; s; t; 0.75;
@@ -48,6 +48,9 @@ PLAIN = """out[<i>] = <x>; out[<i>] = <x>; out[<i>] += <x>; a[<i>] = <x>; s = <x
 #: These look at what would otherwise be a total, or leave the loop.
 SPOILING = """out[i] = total; total = <x>; total = <x> - total; t = best; s = table[<bin>];
     count = (count * 3 + i) % 11; seen = <test>; total *= -1; table[<bin>] = <x>; where = i"""
+#: Each ties a trip to its neighbour, unless the loop takes longer steps or the columns differ.
+NEAR_MISSES = """out[i] = out[i + 1] + <x>; out[i + 1] = out[i] + <x>; a[i] += a[i - 1] / 2;
+    m[i, <j>] = m[i - 1, <j>] + 1; out[i : i + 2] += b[i]; grid[i, 1:] = grid[i - 1, :4] - 1"""
 BLOCKS = """if <test>:|<block>; if <test>:|<block>|else:|<block>; for j in range(<inner>):|<block>;
     for j in range(<inner>):|<block>|    if <test>:|        break;
     for j in range(<inner>):|    if <test>:|        continue|<block>;
@@ -82,7 +85,7 @@ class Trips(NamedTuple):
 
 def generate(random, scale=1):
     # Most programs have no index at all that ties trips together, or only one or two.
-    tangled = random.choice([0, 0.05, 0.15, 0.3])
+    tangled = random.choice([0, 0, 0.05, 0.15])
 
     def one_of(text):
         return fill_holes(random.choice(options(text)), part)
@@ -107,6 +110,8 @@ def generate(random, scale=1):
 
     fresh = "    s, t, j = b[i], 1.0, 0" if random.random() < 0.9 else "    pass"
     lines = [f"for i in {one_of(HEADS)}:", fresh, *block(1, random.randint(1, 3) * scale)]
+    if random.random() < 0.25:
+        lines.insert(random.choice([2, len(lines)]), f"    {one_of(NEAR_MISSES)}")
     if random.random() < 0.15:
         lines = ["for step in range(k + 1):", *(f"    {x}" for x in lines)]
     body = "".join(f"    {x}\n" for x in lines)
