@@ -24,6 +24,7 @@ from rlx.ir.compose import (
     uniform,
     unspecified,
     update_axis,
+    with_routine,
     zeros,
 )
 from rlx.ir.evaluate import evaluate, known
@@ -74,5 +75,6 @@ __all__ = [
     "unspecified",
     "update_axis",
     "verify",
+    "with_routine",
     "zeros",
 ]

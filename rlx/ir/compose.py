@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlx.ir import ops
-from rlx.ir.builder import Scope
+from rlx.ir.builder import Scope, build
 from rlx.ir.graph import Constant, Node, Unspecified, Value, constant
 from rlx.ir.ops.layout import broadcast_to
 from rlx.ir.types import BOOL, INT64, Shape, Type, kind
@@ -162,3 +162,17 @@ def repeat(
 def is_counted(node: Node) -> bool:
     """Whether a While runs for exactly its limit."""
     return all(uniform(go) for go in (node.inputs[1], node.attrs["body"].outputs[0]))
+
+
+def with_routine(
+    routine: Callable[..., Any],
+    compute: Callable[..., Value],
+    *operands: Value,
+    pointwise: bool = False,
+) -> Value:
+    """`compute(*operands)`, in whose place a CPU runs `routine(result, *operands)`.
+
+    The formula serves the other devices, saved files and derivatives.
+    """
+    body = build(lambda *inputs: [compute(*inputs)], [x.type for x in operands])
+    return ops.call(*operands, body=body, tag=ops.ROUTINE, routine=routine, pointwise=pointwise)

@@ -50,7 +50,9 @@ def lower_product(block: Block, node: Node) -> list[Term]:
     """Generated code takes the products that it can shorten, or that BLAS is slow to start on."""
     a, b = node.inputs
     sides = a.shape[-2], *b.shape[-2:]
-    is_large = math.prod(sides) >= MIN_BLAS_PRODUCT and min(sides) >= MIN_BLAS_SIDE
+    # Generated code shares out only the rows and the columns, of which a deep product has few.
+    is_deep = max(sides[::2]) < MIN_BLAS_SIDE and a.ndim == 2
+    is_large = math.prod(sides) >= MIN_BLAS_PRODUCT and (min(sides) >= MIN_BLAS_SIDE or is_deep)
     parts = walk(map(block.term, node.inputs))
     is_plain = not any(
         isinstance(x, Quotient) or (isinstance(x, Negative) and x.buffers) for x in parts

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from rlx import ir
-from rlx.ir import Graph, Value, ops
+from rlx.ir import Graph, Node, Op, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, INT64
 from rlx.lower.cpu.target import CPU
 from rlx.lower.nests import factorisations
@@ -17,7 +17,9 @@ from rlx.lower.nests.plan import Plan
 from rlx.passes import inline_calls, split_complex
 from rlx.passes.axes import sorted_axis
 from rlx.passes.expand import multiply_and_add
-from rlx.passes.rewrite import Replacement, rewrite, rewrites
+from rlx.passes.fourier import with_transforms
+from rlx.passes.recurrences import move_products
+from rlx.passes.rewrite import Replacement, reemit, rewrite, rewrites
 
 #: A product of matrices with this few multiplications is quicker as a reduction.
 MAX_TINY_PRODUCT = 1 << 9
@@ -28,7 +30,13 @@ HIGHEST_POWER = 4
 
 
 def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
-    graph = split_complex(inline_calls(graph, frozenset({ops.ROUTINE})))
+    graph = inline_calls(graph, frozenset({ops.ROUTINE}))
+    used = {node.op for node in graph.walk()}
+    if {ops.while_, ops.matmul} <= used:
+        graph = rewrite(graph, [move_products])
+    if not used.isdisjoint(_VALUES_ONLY):
+        graph = _without_vectors(graph)
+    graph = split_complex(with_transforms(graph), keeps_spectra=True)
     used = {node.op for node in graph.walk()}
     for rules in (_sort_directly,), (_multiply_and_add, _rank, _small_power, *factorisations.RULES):
         if any(rule.applies(op) for rule in rules for op in used):
@@ -59,6 +67,36 @@ def _small_power(x: Value, exponent: Value) -> Replacement:
         return None
     product = math.prod(factors[1:], start=factors[0])
     return product if number > 0 else 1 / product
+
+
+#: For each decomposition: where its values are among its results, and what finds only those.
+_VALUES_ONLY: dict[Op, tuple[int, Callable[..., np.ndarray]]] = {
+    ops.eigh: (0, np.linalg.eigvalsh),
+    ops.eig: (0, np.linalg.eigvals),
+    ops.svd: (1, np.linalg.svdvals),
+}
+
+
+def _without_vectors(graph: Graph) -> Graph:
+    """A decomposition takes half the time if nothing uses its vectors."""
+    used = {x for node in graph.walk() for x in node.inputs} | {*graph.outputs}
+    used |= {x for node in graph.walk() for inner in node.subgraphs.values() for x in inner.outputs}
+
+    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        place, find = _VALUES_ONLY.get(node.op, (0, None))
+        if not find or used.intersection(node.outputs) != {node.outputs[place]}:
+            return reemit(node, inputs, visit)
+
+        def routine(values: np.ndarray, a: np.ndarray) -> None:
+            try:
+                values[...] = find(a)
+            except np.linalg.LinAlgError:  # The op gives NaNs for just the matrices that fail.
+                values[...] = node.op.reference(a, **node.attrs)[place]
+
+        values = ir.with_routine(routine, lambda a: ir.copy_node(node, [a])[place], *inputs)
+        return [values if i == place else ir.zeros(x.type) for i, x in enumerate(node.outputs)]
+
+    return ir.build(lambda *inputs: ir.inline(graph, inputs, visit), graph.inputs, graph.name)
 
 
 @rewrites(ops.argsort)

@@ -2,9 +2,26 @@
 
 from __future__ import annotations
 
-from rlx.ir import OPS, ops
+from collections.abc import Sequence
+
+from rlx.ir import OPS, Node, ops
 from rlx.lower.cpu import host
+from rlx.lower.nests.block import Block
+from rlx.lower.nests.lowering import lower_control
 from rlx.lower.nests.target import Target
+from rlx.lower.nests.terms import Term
+from rlx.passes.fourier import transform
+
+
+def _lower_loop(block: Block, node: Node) -> Sequence[Term]:
+    """A transposed matrix that every trip multiplies by is put in row-major order once."""
+    body = node.attrs["body"]
+    factors = {x.inputs[1] for x in body.nodes if x.op is ops.matmul}
+    for inner, x in list(zip(body.inputs[1:], node.inputs[2:]))[len(node.outputs) :]:
+        if inner in factors and x.op is ops.permute and x.type.size:
+            block.buffer(x)
+    return lower_control(block, node)
+
 
 CPU = Target(
     # Most arrays come from a cache.
@@ -29,9 +46,10 @@ CPU = Target(
     rules={
         **{
             op: host.lower_call
-            for op in (*(x for x in OPS.values() if x.library), ops.argsort, ops.call)
+            for op in (*(x for x in OPS.values() if x.library), transform, ops.argsort, ops.call)
         },
         ops.matmul: host.lower_product,
+        ops.while_: _lower_loop,
         ops.print_: host.lower_print,
     },
     streamed=lambda node: (),

@@ -17,7 +17,6 @@ from rlx.lower.gpu import attention
 from rlx.lower.gpu.blocking import best_split
 from rlx.lower.gpu.libraries import solvers
 from rlx.lower.gpu.libraries.convolutions import with_convolutions
-from rlx.lower.gpu.libraries.fourier import with_transforms
 from rlx.lower.gpu.loops import Loops
 from rlx.lower.gpu.sorting import from_ordered, ordered, with_sorts
 from rlx.lower.gpu.target import GPU, MAX_UNSPLIT_ROW, PROCESSORS, VECTOR_BYTES, is_large
@@ -29,6 +28,7 @@ from rlx.lower.parallel.failures import error_carries
 from rlx.passes import rolls
 from rlx.passes.complex import split_complex
 from rlx.passes.expand import inline_calls, multiply_and_add, resolve_duplicates
+from rlx.passes.fourier import with_transforms
 from rlx.passes.recurrences import move_products
 from rlx.passes.rewrite import Replacement, Rule, rewrite, rewrites
 

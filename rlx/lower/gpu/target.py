@@ -125,7 +125,7 @@ GPU = Target(
         ops.power: powers.lower_power,
         ops.divide: powers.lower_divide,
         merge_sort.sort_rows: merge_sort.lower_sort,
-        fourier.cufft: fourier.lower_transform,
+        fourier.transform: fourier.lower_transform,
         convolutions.cudnn: routines.lower_routine,
         **dict.fromkeys(solvers.ROUTINES, routines.lower_in_place),
     },

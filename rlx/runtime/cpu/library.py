@@ -9,6 +9,8 @@ import numpy as np
 
 from rlx.ir import Node, Op, ops
 from rlx.ir.evaluate import evaluate_node
+from rlx.ir.types import Shape
+from rlx.passes.fourier import transform
 
 
 def run(node: Node, operands: list[np.ndarray], results: list[np.ndarray]) -> None:
@@ -36,15 +38,21 @@ def _sort(result: np.ndarray, x: np.ndarray, *, axis: int, **_: object) -> None:
 def _argsort(result: np.ndarray, x: np.ndarray) -> None:
     """The unstable sort is much the faster, and gives the same order if there are no ties."""
     if x.itemsize > 2:
-        result[...] = np.argsort(x)
+        result[...] = np.argsort(x := np.ascontiguousarray(x))
         ordered = np.take_along_axis(x, result, -1)
         if (ordered[..., :-1] < ordered[..., 1:]).all():
             return
     result[...] = ops.argsort.reference(x)
 
 
-def _fft(result: np.ndarray, x: np.ndarray, *, inverse: bool) -> None:
-    (np.fft.ifft if inverse else np.fft.fft)(x, out=result)
+def _transform(
+    result: np.ndarray, x: np.ndarray, *, axes: Shape, inverse: bool, length: int
+) -> None:
+    if inverse:
+        sizes = [result.shape[axis] for axis in axes]
+        (np.fft.irfftn if length else np.fft.ifftn)(x, sizes, axes, "forward", result)
+    else:
+        (np.fft.rfftn if length else np.fft.fftn)(x, axes=axes, out=result)
 
 
 def _lapack(name: str, like: np.ndarray) -> Any:
@@ -74,7 +82,7 @@ _ROUTINES: dict[Op, Callable[..., object]] = {
     ops.matmul: lambda result, a, b, **_: np.matmul(a, b, out=result),
     ops.call: _sort,
     ops.argsort: _argsort,
-    ops.fft: _fft,
+    transform: _transform,
     ops.lu: _lu,
     ops.triangular_solve: _triangular_solve,
 }

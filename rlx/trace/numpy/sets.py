@@ -60,15 +60,17 @@ def unique(
     if axis is None or ar.ndim == 1:
         table = flat(ar)
         items: Array = table
-        order = argsort(table)
+        order, ordered = argsort(table), sort(table)
     else:
         items = np.moveaxis(ar, axis, 0)
         table = operations.reshape(items, (items.dims[0], axes.product(items.dims[1:])))
         order = order_of_rows(table)
-    starts = _run_starts(pick(table, order), equal_nan)
+        ordered = pick(table, order)
+    starts = _run_starts(ordered, equal_nan)
     (firsts,) = operations.nonzero(starts)
     index = pick(order, firsts)
-    results = [np.moveaxis(pick(items, index), 0, axis) if axis else pick(items, index)]
+    values = pick(ordered, firsts) if items is table else pick(items, index)
+    results = [np.moveaxis(values, 0, axis) if axis else values]
     if return_index:
         results.append(index)
     if return_inverse:

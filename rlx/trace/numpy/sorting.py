@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,14 @@ from rlx.ir import integers, ops, types
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer, new_array, result
+from rlx.trace.core.state import peek
 from rlx.trace.numpy.calculus import neighbours
 from rlx.trace.numpy.conversion import flat, with_axes
 from rlx.trace.numpy.products import promoted
 from rlx.trace.numpy.registry import Array, implements, since
+
+#: Selecting from a shorter row is no quicker than sorting it.
+MIN_SELECTED_ROW = 256
 
 
 def pick(x: Tracer, index: Array) -> Array:
@@ -139,13 +143,29 @@ def _check_partition(a: Tracer, kth: Array, axis: int, kind: Any, order: Any) ->
     operations.check_all(inside | (a.size == 0), lambda: ValueError("kth out of bounds"))
 
 
+def _selected(
+    select: Callable[..., np.ndarray], sort: Callable[..., Tracer], a: Tracer, kth: Array, axis: int
+) -> Tracer:
+    """A sorted array is partitioned. A CPU leaves long rows to NumPy, which does less."""
+    ranks = peek(operations.asarray(kth).value)
+    is_plain = not axes.is_ragged(a.dims) and a.dtype not in types.HALVES
+    if ranks is None or not is_plain or a.shape[axis] < MIN_SELECTED_ROW or not a.size:
+        return sort(a, axis)
+
+    def routine(result: np.ndarray, x: np.ndarray) -> None:
+        result[...] = select(x, ranks, axis)
+
+    found = ir.with_routine(routine, lambda x: sort(new_array(x), axis).value, a.value)
+    return new_array(found)
+
+
 @implements(np.partition)
 def partition(
     a: Array, kth: Array, axis: int | None = -1, kind: str = "introselect", order: Any = None
 ) -> Tracer:
     a, axis = _along(a, axis)
     _check_partition(a, kth, axis, kind, order)
-    return sort(a, axis)
+    return _selected(np.partition, sort, a, kth, axis)
 
 
 @implements(method="partition")
@@ -159,7 +179,7 @@ def argpartition(
 ) -> Tracer:
     a, axis = _along(with_axes(operations.asarray(a), 1), axis)
     _check_partition(a, kth, axis, kind, order)
-    return argsort(a, axis)
+    return _selected(np.argpartition, argsort, a, kth, axis)
 
 
 def _precedes(a: Tracer, b: Tracer) -> Tracer:

@@ -19,6 +19,9 @@ from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, since, store_result, unsupported, with_usual_order
 from rlx.trace.numpy.ufuncs import UFUNC_METHODS
 
+#: From this many elements on, a CPU has NumPy reduce the segments.
+MIN_LIBRARY_SIZE = 1 << 12
+
 
 def _require_binary(function: np.ufunc, method: str) -> None:
     if function.nin != 2 or (function.nout != 1 and method != "outer"):
@@ -63,16 +66,25 @@ def reduceat(
     edges = ops.where(ops.iota(size=edges.shape[0]) < axes.length(starts.dims[0]), edges, size)
     first, stop = (ir.slice_axis(edges, 0, shift, edges.shape[0] - 1) for shift in (0, 1))
 
-    def by_steps() -> list[Value]:
-        return [_segments_in_order(function, rows, first, stop)]
+    def compute(rows: Value, first: Value, stop: Value, size: Value) -> Value:
+        def by_steps() -> list[Value]:
+            return [_segments_in_order(function, rows, first, stop)]
 
-    if (combine := folds.combiner(function, x.dtype)) is None:
-        (totals,) = by_steps()
-    else:
+        if (combine := folds.combiner(function, x.dtype)) is None:
+            return by_steps()[0]
         ascending = ops.reduce(first <= stop, combine=ops.bitwise_and, axes=(0,))
-        (totals,) = ir.cond(
+        return ir.cond(
             ascending, lambda: [_segments_at_once(combine, rows, first, size)], by_steps
-        )
+        )[0]
+
+    def routine(totals: np.ndarray, rows: np.ndarray, first: np.ndarray, *_: np.ndarray) -> None:
+        function.reduceat(rows, first.clip(0, len(rows) - 1), 0, rows.dtype, totals)
+
+    is_plain = not axes.is_ragged((*x.dims, *starts.dims)) and x.dtype not in HALVES
+    if is_plain and rows.type.size >= MIN_LIBRARY_SIZE and folds.combiner(function, x.dtype):
+        totals = ir.with_routine(routine, compute, rows, first, stop, size)
+    else:
+        totals = compute(rows, first, stop, size)
     dims = (*x.dims[1 : axis + 1], starts.dims[0], *x.dims[axis + 1 :])
     return folds.for_out(new_array(ir.move_axis(totals, 0, axis), dims), out)
 

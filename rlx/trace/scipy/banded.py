@@ -20,7 +20,7 @@ from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.scipy.linalg import require_finite, require_solved
-from rlx.trace.scipy.routines import Formula, along_all, fixed_shape, with_routine, writing
+from rlx.trace.scipy.routines import Formula, along_all, fixed_shape, writing
 from rlx.trace.scipy.systems import System
 from rlx.transforms.common import align_left, conjugate, get_row, set_row, shift, sum_over
 
@@ -85,7 +85,7 @@ def _eliminate(lower: int, is_definite: bool, b: Value, band: Value) -> Value:
 def _by_size(on_host: Callable[..., np.ndarray], compute: Formula, b: Value, band: Value) -> Value:
     if band.type.size < _LEAST_FOR_SCIPY:
         return compute(b, band)
-    return with_routine(
+    return ir.with_routine(
         writing(lambda b, band: on_host(band, b, check_finite=False)), compute, b, band
     )
 

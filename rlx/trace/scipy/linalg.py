@@ -25,7 +25,7 @@ from rlx.trace.numpy.matrices import adjoint, height
 from rlx.trace.numpy.products import promoted, swap
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sorting import argsort
-from rlx.trace.scipy.routines import fixed_shape, with_routine, writing
+from rlx.trace.scipy.routines import fixed_shape, writing
 
 
 def require_finite(*operands: Tracer) -> None:
@@ -305,7 +305,7 @@ def eigvals(
     (a,) = _operands(a, check_finite=check_finite)
     fixed_shape(a, "scipy.linalg.eigvals")
     return new_array(
-        with_routine(writing(scipy.linalg.eigvals), lambda a: ops.eig.bind(a)[0], a.value)
+        ir.with_routine(writing(scipy.linalg.eigvals), lambda a: ops.eig.bind(a)[0], a.value)
     )
 
 

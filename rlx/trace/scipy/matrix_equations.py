@@ -26,7 +26,6 @@ from rlx.trace.scipy.routines import (
     any_of,
     assume,
     fixed_shape,
-    with_routine,
     with_rule,
     writing,
 )
@@ -77,7 +76,7 @@ def _system(on_host: Callable[..., np.ndarray], is_discrete: bool = False) -> Sy
         return x - a @ x @ b if is_discrete else a @ x + x @ b
 
     def solve(is_transposed: bool, q: Value, *matrices: Value) -> Value:
-        return with_routine(
+        return ir.with_routine(
             writing(lambda q, *matrices: on_host(*matrices, q)),
             lambda q, *matrices: _two_sided(is_discrete, q, *sides(*matrices)),
             q,
@@ -160,7 +159,7 @@ def _root_tangent(tangents: Sequence[Value], root: Value, _: Any) -> Value:
 @implements("scipy.linalg.sqrtm")
 def sqrtm(A: Array) -> Any:
     (a,) = _operands("sqrtm", A)
-    value = functools.partial(with_routine, writing(scipy.linalg.sqrtm), _root)
+    value = functools.partial(ir.with_routine, writing(scipy.linalg.sqrtm), _root)
     root = new_array(with_rule(value, _root_tangent)(a.value))
     if a.dtype.kind == "c":
         return root

@@ -25,17 +25,6 @@ from rlx.transforms.singular import with_own_cases
 Formula = Callable[..., Value]
 
 
-def with_routine(
-    routine: Callable[..., Any], compute: Formula, *operands: Value, pointwise: bool = False
-) -> Value:
-    """`compute(*operands)`, in whose place a CPU runs `routine(result, *operands)`.
-
-    The formula serves the other devices, saved files and derivatives.
-    """
-    body = ir.build(lambda *inputs: [compute(*inputs)], types_of(operands))
-    return ops.call(*operands, body=body, tag=ops.ROUTINE, routine=routine, pointwise=pointwise)
-
-
 def writing(function: Callable[..., np.ndarray]) -> Callable[..., None]:
     """A routine from one of SciPy's solvers. Errors are the graph's to raise, so it gives NaNs."""
 
@@ -62,7 +51,7 @@ def by_scipy(routine: Callable[..., Any], compute: Callable[..., Any], *operands
     def on_values(*values: Value) -> Value:
         return operations.asarray(compute(*map(result, values))).value
 
-    return new_array(with_routine(routine, on_values, *(x.value for x in operands)))
+    return new_array(ir.with_routine(routine, on_values, *(x.value for x in operands)))
 
 
 def windowed_sum(x: Any, kernel: Any, product: Formula = ops.multiply) -> Tracer:
@@ -107,7 +96,7 @@ def special_function(name: str, compute: Formula, *slopes: Formula | None) -> Fo
     ufunc = getattr(scipy.special, name)
 
     def value(*operands: Value) -> Value:
-        return with_routine(
+        return ir.with_routine(
             lambda out, *arrays: ufunc(*arrays, out=out),
             lambda *inputs: with_own_cases(compute, inputs),
             *operands,

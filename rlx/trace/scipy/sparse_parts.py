@@ -17,7 +17,7 @@ from scipy.sparse import _sparsetools
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import INT64
-from rlx.trace.scipy.routines import along_all, with_routine, with_rule
+from rlx.trace.scipy.routines import along_all, with_rule
 from rlx.transforms.common import align_left, get_row, sum_over
 from rlx.transforms.dependence import is_inexact
 
@@ -176,7 +176,7 @@ def _product(part: Part, x: Value) -> Value:
         terms = (part.holding(data, *places), dx), (part.holding(ddata, *places), x)
         return _by_scattering(*terms[0]) + _by_scattering(*terms[1])
 
-    value = functools.partial(with_routine, functools.partial(_product_on_host, part), compute)
+    value = functools.partial(ir.with_routine, functools.partial(_product_on_host, part), compute)
     return (with_rule(value, tangent) if is_inexact(x) else value)(part.data, *part.places, x)
 
 
@@ -206,7 +206,7 @@ def _diagonal(part: Part, offset: int) -> Value:
         _sparsetools.csr_diagonal(own, *part.shape, indptr, indices, data, out)
 
     if part.format == "csr" and length and _is_for_scipy(part):
-        return with_routine(on_host, compute, part.data, *part.places)
+        return ir.with_routine(on_host, compute, part.data, *part.places)
     return compute(part.data, *part.places)
 
 

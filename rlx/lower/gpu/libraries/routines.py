@@ -44,7 +44,7 @@ def lower_in_place(block: Block, node: Node) -> list[Term]:
 
 
 def add_routine(
-    block: Block, node: Node, operands: Sequence[Buffer], results: Sequence[Buffer]
+    block: Block, node: Node, operands: Sequence[Buffer], results: Sequence[Buffer], name: str = ""
 ) -> list[Term]:
     """Add the call. Any `results` beyond those of the node are arrays that it spoils."""
 
@@ -52,7 +52,7 @@ def add_routine(
         return {str(i): Load(x, axes((x.length,))[0], TRUE) for i, x in enumerate(buffers)}
 
     given, made = (tuple(x.type for x in values) for values in (node.inputs, node.outputs))
-    call = Routine(node.op.name, given, made, tuple(node.attrs.items()))
+    call = Routine(name or node.op.name, given, made, tuple(node.attrs.items()))
     reads, writes = whole(operands), whole(results)
     block.steps.append(Template(call.name, call, {}, reads, writes, block.sources()))
     return [read(buffer, x.shape) for buffer, x in zip(results, node.outputs)]
