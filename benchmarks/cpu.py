@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 import timeit
+import unittest.mock
 import warnings
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ import numpy as np
 from cpu_kernels import KERNELS, gpt2_decode, sparse_matrix, sparse_product
 
 import rlx
+from rlx.runtime.cpu.support import thread_count
 
 #: Each timing is the best of as many calls as fit in this time, and of at least `LEAST_CALLS`.
 SECONDS, LEAST_CALLS = 0.2, 3
@@ -139,6 +141,22 @@ def scaling():
         print(f"{function.__name__} at ten times the size: {times[1] / times[0]:.1f}x the time")
 
 
+def thread_scaling():
+    """Larger forms of some kernels, on one thread and on all."""
+    rng, threads = np.random.default_rng(0), thread_count()
+    shapes = {
+        "jacobi": [(1500, 1500)],
+        "heat_3d": [(160, 160, 160)],
+        "n_body": [(3000, 3)] * 2 + [3000],
+    }
+    for name, sizes in shapes.items():
+        arguments, times = [rng.random(size) for size in sizes], []
+        for count in (1, threads):
+            with unittest.mock.patch.dict(os.environ, RLX_NUM_THREADS=str(count)):
+                times.append(measure(on_cpu(KERNELS[name].function), arguments, writes=False).best)
+        print(f"{name} on {threads} threads: {times[0] / times[1]:.1f}x one thread")
+
+
 def call_overhead():
     def weigh(x, weights):
         return sum(x * weight for weight in weights)
@@ -175,6 +193,9 @@ def import_time():
             print(f"import {module}: {min(runs) * 1e3:.0f} ms")
 
 
+PARTS = resident_weights, scaling, thread_scaling, call_overhead, tracing_time, import_time
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(KERNELS))
@@ -182,7 +203,7 @@ def main():
     os.environ["RLX_CACHE_MB"] = "0"  # First calls must really compile.
     compare_kernels(names or KERNELS)
     if not names:
-        for part in (resident_weights, scaling, call_overhead, tracing_time, import_time):
+        for part in PARTS:
             part()
 
 

@@ -5,7 +5,7 @@ import pytest
 from arena_check import check_every_schedule
 from oracle import verify_every_graph
 
-from rlx.runtime.registry import is_available
+from rlx.runtime.registry import get_device, is_available
 
 DEVICES = ["reference", "cpu", "emulator", "cuda"]
 
@@ -15,6 +15,15 @@ os.environ["RLX_CACHE_DIR"] = _CACHE.name
 
 verify_every_graph()
 check_every_schedule(pytest.MonkeyPatch())
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", choices=["native", "xla"], help="for all that runs on the CPU")
+
+
+def pytest_configure(config):
+    if backend := config.getoption("backend"):
+        get_device("cpu").__init__(backend)
 
 
 @pytest.fixture(params=DEVICES)
