@@ -28,6 +28,7 @@ __all__ = [
     "grad",
     "grad_with_loss",
     "hessian",
+    "host",
     "hvp",
     "ir",
     "is_available",

@@ -7,6 +7,7 @@ import functools
 import linecache
 import logging
 import os
+import re
 import sys
 import sysconfig
 from types import FrameType, TracebackType
@@ -21,13 +22,20 @@ _LIBRARIES = (
     *(os.path.join(_PACKAGES, name, "") for name in ("numpy", "scipy", "ml_dtypes", "jax")),
     "<frozen ",
 )
+#: Installed packages are traced as the user's own code is, but for these, which could not be.
+_NEVER_TRACED = """
+    PIL cv2 h5py imageio joblib matplotlib mlflow mpl_toolkits netCDF4 networkx numba pandas plotly
+    polars psutil pyarrow requests rich seaborn shapely skimage sklearn soundfile statsmodels sympy
+    tensorboardX tensorflow tokenizers torch tqdm wandb xarray yaml zarr IPython
+""".split()
+_OTHER_LIBRARIES = re.compile(rf"-packages[/\\]({'|'.join(_NEVER_TRACED)})[/\\]|\.(so|pyd)$")
 
 
 @functools.cache
 def is_library_file(path: str) -> bool:
-    """Whether code in `path` belongs to Python, NumPy, SciPy or rlx rather than to the user."""
+    """Whether code in `path` belongs to Python, a known library or rlx rather than to the user."""
     standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
-    return standard or path.startswith(_LIBRARIES)
+    return standard or path.startswith(_LIBRARIES) or bool(_OTHER_LIBRARIES.search(path))
 
 
 class Source(NamedTuple):
@@ -66,6 +74,9 @@ def user_frames(traceback: TracebackType | None) -> TracebackType | None:
 
 class Error(Exception):
     """rlx cannot do what was asked. The message gives the user's line, the cause and a remedy."""
+
+    #: If it is about a part of an argument, that part. The message is then given its path.
+    culprit: Any = None
 
     def __init__(self, what: str, *, hint: str = "", where: Source | None = None) -> None:
         super().__init__(what)

@@ -1,8 +1,11 @@
 """Plain NumPy as the oracle: run a function both ways and compare all that can be observed."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
+import io
+import random
 import sys
 import types
 import weakref
@@ -85,4 +88,31 @@ def agree(function, *calls, device="reference"):
         else:
             assert_same(compiled(*traced), want)
             assert_same(traced, plain, "arguments")
+    return compiled
+
+
+def agree_on_effects(function, *calls, device="reference", backend=None):
+    """As `agree`, and what is printed and the state of every generator are the same as well.
+
+    Each call is a function that makes the arguments. The global generators are seeded before it.
+    """
+    compiled = rlx.jit(function, device=device, backend=backend)
+
+    def observed(run, seed, make):
+        np.random.seed(seed), random.seed(seed)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            args = make()
+            try:
+                outcome = [run(*args), [x for x in args if isinstance(x, np.ndarray | list | dict)]]
+            except Exception as error:
+                if run is compiled and type(error) is not want[0]:
+                    raise
+                outcome = type(error)
+        own = [x for x in args if isinstance(x, np.random.Generator | np.random.RandomState)]
+        draws = [x.standard_normal() for x in (np.random, *own)], random.gauss(0, 1)
+        return outcome, printed.getvalue(), repr(draws)
+
+    for seed, make in enumerate(calls or [tuple]):
+        want = observed(function, seed, make)
+        assert_same(observed(compiled, seed, make), want)
     return compiled

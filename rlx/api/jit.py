@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
+import enum
 import functools
 import inspect
 import warnings
@@ -17,6 +19,8 @@ from rlx.api.calls.compiled import Compiled
 from rlx.api.calls.flexible import Flexible, NeedsExact
 from rlx.api.calls.forms import CACHE_SIZE, Forms
 from rlx.api.calls.pipeline import Options
+from rlx.api.calls.rehearsal import Rehearsed
+from rlx.api.debugging import paths
 from rlx.api.debugging.modes import NANS, PLAIN, modes, switched
 from rlx.api.debugging.nans import call_watched
 from rlx.api.decorated import Decorated
@@ -26,6 +30,7 @@ from rlx.api.reports.explain import Explanation, explain
 from rlx.api.reports.profile import Profile, profile
 from rlx.api.tracebacks import hide_frames, hides_frames
 from rlx.errors import DeviceError, Error, user_source
+from rlx.journal import Journal
 from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device
 from rlx.trace.core import budget, containers
@@ -39,6 +44,7 @@ from rlx.trace.host.variation import Choices
 from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.python.calls import callee
 from rlx.trace.syntax import texts
+from rlx.trace.world.running import HostMiss
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -50,6 +56,18 @@ MANY_COMPILATIONS = 12
 #: Those of a `Jitted`. IPython's autoreload may add the last.
 _OWN_ATTRIBUTES = {*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "_function", "_settings"}
 _OWN_ATTRIBUTES |= {"_forms", "_shell", "_on_parts", "__code__"}
+
+
+#: What a run may end in, after which its call may start over.
+_SETBACKS = (Miss, Rehearsed, NeedsExact, Conflict, overlap.Overlap, MemoryError)
+
+
+class Learning(enum.Enum):
+    """How a new trace finds out what its host calls give, so that few compilations are wasted."""
+
+    IF_UNSURE = "It is rehearsed, if it has a guess that no run has shown."
+    FIRST = "It is rehearsed, as one miss seldom comes alone."
+    BY_TRIALS = "It tries what it can on samples, and is compiled."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,35 +112,62 @@ class Jitted(Decorated, Generic[P, R]):
             return self._function(*args, **kwargs)
         try:
             found = None if on else self._forms.recognise(self._function, args, kwargs)
-            exact = on and NANS in on
-            while True:
-                compiled, flat = found or self._compiled(args, kwargs, exact=exact)
-                try:
-                    if on and NANS in on:
-                        return call_watched(compiled, flat, self._call(args, kwargs))
-                    return compiled(flat)
-                except Miss as miss:
-                    self._forms.learn(miss, compiled)
-                except MemoryError:
-                    self._forms.forget_guesses(compiled)
-                    raise
-                except NeedsExact:
-                    exact = True
-                except Conflict:
-                    if not compiled.can_repeat:
-                        raise
-                except overlap.Overlap:
-                    if (parts := overlap.as_parts(args)) is None:
-                        raise
-                    break
-                found = None
-            return self._on_parts(*parts, **kwargs)
+            if not found:
+                return self._run(args, kwargs)
+            if found[0].program.needs_journal:
+                return self._run(args, kwargs, found)
+            try:
+                return found[0](found[1])
+            except _SETBACKS as raised:
+                setback = raised
+            return self._run(args, kwargs, found, setback)
         except Exception as error:
+            if isinstance(error, Error) and error.culprit is not None:
+                paths.name_culprit(error, self._call(args, kwargs))
             hide_frames(error)
             raise
 
+    def _run(self, args: Any, kwargs: Any, found: Any = None, setback: Any = None) -> Any:
+        with Journal() as opened:
+            return self._until_done(opened, args, kwargs, found, setback)
+
+    def _until_done(self, opened: Journal, args: Any, kwargs: Any, found: Any, setback: Any) -> Any:
+        """Run forms until one sees the call through. `setback` is what the last one raised."""
+        exact = watches = NANS in (modes.get() or ())
+        learning = Learning.IF_UNSURE
+        while True:
+            if setback:
+                opened.pause()
+                compiled, found = found[0], None
+            match setback:
+                case Miss():
+                    self._forms.learn(setback, compiled)
+                    learning = (
+                        Learning.FIRST if isinstance(setback, HostMiss) else Learning.IF_UNSURE
+                    )
+                case Rehearsed():
+                    learning = Learning.BY_TRIALS
+                case NeedsExact():
+                    exact = True
+                case MemoryError():
+                    self._forms.forget_guesses(compiled)
+                    raise setback
+                case Conflict() if not compiled.can_repeat:
+                    raise setback
+                case overlap.Overlap():
+                    if (parts := overlap.as_parts(args)) is None:
+                        raise setback
+                    return self._on_parts._until_done(opened, parts, kwargs, None, None)
+            found = found or self._compiled(args, kwargs, exact=exact, learning=learning)
+            try:
+                if watches:
+                    return call_watched(found[0], found[1], self._call(args, kwargs))
+                return found[0](found[1])
+            except _SETBACKS as raised:
+                setback = raised
+
     @functools.cached_property
-    def _on_parts(self) -> Callable[..., R]:
+    def _on_parts(self) -> Jitted[..., R]:
         function = functools.partial(overlap.call_on_parts, self._function)
         settings = dataclasses.replace(self._settings, params=frozenset(), optional=False)
         return Jitted(function, settings)
@@ -185,31 +230,39 @@ class Jitted(Decorated, Generic[P, R]):
         params, static = self._settings.params, self._settings.static
         return Call(self._function, args, kwargs, params, static, guesses=self._forms.guesses)
 
-    def _compiled(self, args: Any, kwargs: Any, *, exact: Any = True) -> tuple[Compiled, Flat]:
+    def _compiled(
+        self, args: Any, kwargs: Any, *, exact: bool = True, learning: Learning = Learning.BY_TRIALS
+    ) -> tuple[Compiled, Flat]:
         """The form for a call. With `exact`, it is one for the call's very sizes."""
         refuse_traps()
         call, visible = self._call(args, kwargs), flattened(self._function, args, kwargs)
-        exact = bool(exact) or self._settings.is_rlxs_own
+        exact = exact or self._settings.is_rlxs_own
         if found := self._forms.find(call, visible, exact=exact):
             return found
         with self._forms.lock, budget.deep_stack():
             try:
                 found = self._forms.find(call, visible, exact=exact)
-                return found or self._compile(call, visible, exact=exact)
+                return found or self._compile(call, visible, learning, exact=exact)
             except KeyboardInterrupt:
                 abandon()  # It may have come while a trace was being opened or closed.
                 raise
 
-    def _compile(self, call: Call, visible: Flat, *, exact: bool) -> tuple[Compiled, Flat]:
+    def _compile(
+        self, call: Call, visible: Flat, learning: Learning, *, exact: bool
+    ) -> tuple[Compiled, Flat]:
         self._device_for(visible)  # An absent device is reported before any work is done.
-        choices = Choices(self._forms.variation(visible), exact=exact)
+        variation = self._forms.variation(visible)
+        before, choices = copy.deepcopy(vars(variation)), Choices(variation, exact=exact)
         name = getattr(self, "__name__", "a function")
         with progress.stage(f"tracing {name}") as tracing:
-            program, flat = trace_call(call, choices)
+            program, flat = trace_call(call._replace(tries=learning is Learning.BY_TRIALS), choices)
         key = tuple(flat.tokens[: len(flat.tokens) - len(program.hidden)])
         device = self._device_for(flat)
+        form = Flexible if program.sizes else Compiled
+        if learning is Learning.FIRST or (learning is Learning.IF_UNSURE and program.is_unsure):
+            vars(variation).update(before)  # Only a trace that is compiled counts.
+            return form(program, device, self._settings.options, flat, rehearses=True), flat
         with progress.stage(f"compiling {name} for {device.name}") as compiling:
-            form = Flexible if program.sizes else Compiled
             compiled = form(program, device, self._settings.options, flat)
         compiled.stages = tracing, compiling
         forms = len(self._forms.history)

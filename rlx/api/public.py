@@ -13,6 +13,7 @@ from rlx.api.graphs.builder import GraphBuilder
 from rlx.api.graphs.devices import GraphDevices
 from rlx.api.graphs.session import Session
 from rlx.api.graphs.standalone import grad_with_loss
+from rlx.api.host import host
 from rlx.api.jit import disable_jit, jit
 from rlx.api.reports.arena_plan import arena_plan
 from rlx.api.transforms.batching import vmap

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -142,6 +143,8 @@ def emit(op: Op, inputs: tuple[Value, ...], attrs: dict[str, Any]) -> tuple[Valu
     node = Node(op, inputs, attrs, _context.sources[-1] if _context.sources else user_source())
     if node.subgraphs:
         effort = max(effort, LOOP_EFFORT)
+    if op.effectful:
+        effort = math.inf
     node.outputs = tuple(Value(type, node, scope, max(effort, type.size)) for type in types)
     scope.nodes.append(node)
     if not node.has_effects:

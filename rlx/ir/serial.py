@@ -97,7 +97,7 @@ class Encoder:
 def digest(graph: Graph, *, names: bool = False) -> bytes:
     """A hash of all that affects compiled code; with `names`, also of names and source lines.
 
-    Compiled code holds no Python functions, of prints or of custom rules, so those are left out.
+    Compiled code holds no Python functions, of host calls or custom rules, so those are left out.
     """
     encoder = Encoder(lambda name, function: None, names=names)
     encoder.graph(graph)
@@ -151,6 +151,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "dtype": _DTYPES.__getitem__,
     "form": _form,
     "precision": _precision,
+    "types": lambda x: {0: ()}[len(checked(x, list))],  # Only a `print` can be saved.
     "tag": {tag: tag for tag in _DETAILS}.__getitem__,
 }
 

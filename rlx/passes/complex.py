@@ -249,7 +249,7 @@ _FORMULAS: dict[Op, Callable[..., Value]] = {
     ops.matmul: _matmul,
     ops.scatter: _scatter,
 }
-_KEPT = (ops.real, ops.imag, ops.if_, ops.while_, ops.call, ops.print_)
+_KEPT = (ops.real, ops.imag, ops.if_, ops.while_, ops.call, ops.host)
 
 
 @rewrites_any(lambda op: not op.library and op not in _KEPT)

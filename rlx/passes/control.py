@@ -174,9 +174,11 @@ def shed_operands(limit: Value, go: Value, *operands: Value, body: Graph) -> Rep
     return [last.get(i, x) for i, x in enumerate(carries)]
 
 
-@rewrites(ops.print_)
-def drop_disabled_effect(enabled: Value, *values: Value, show: object) -> Replacement:
-    return [] if enabled is ir.FALSE else None
+@rewrites(ops.host)
+def drop_disabled_effect(
+    enabled: Value, *values: Value, call: object, types: Sequence[ir.Type]
+) -> Replacement:
+    return [*map(ir.zeros, types)] if enabled is ir.FALSE else None
 
 
 RULES = (

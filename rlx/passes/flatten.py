@@ -44,7 +44,7 @@ def _visit(
     def under(condition: Value) -> Visit:
         return functools.partial(_visit, targets, ir.both(active, condition))
 
-    if node.op is ops.print_:
+    if node.op is ops.host:
         return ir.copy_node(node, [ir.both(active, inputs[0]), *inputs[1:]])
     if node.op is ops.call and active is not ir.TRUE and _needs_guard(node.attrs["body"]):
         return ir.inline(node.attrs["body"], inputs, under(ir.TRUE))
@@ -64,7 +64,7 @@ def _visit(
 
 
 def _needs_guard(graph: Graph) -> bool:
-    return any(node.op in (ops.while_, ops.print_) for node in graph.walk())
+    return any(node.op in (ops.while_, ops.host) for node in graph.walk())
 
 
 def _unroll(

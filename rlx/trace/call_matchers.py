@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from rlx.trace.core.containers import CONTAINERS
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.state import UNBOUND
-from rlx.trace.host.arguments import Flat, Resident, Token
+from rlx.trace.host.arguments import Flat, Resident, Token, holds_numbers
 from rlx.trace.host.captures import Root
 from rlx.trace.host.lookups import Lookups, names_in
 from rlx.trace.host.loose_tokens import LOOSE_TAGS, fits, is_loose
@@ -31,8 +32,9 @@ def recogniser(visible: Sequence[Token], program: Program) -> Recogniser:
     code.require(f"not {code.name(is_trapping)}({code.name(numpy_settings)}())")
     code.unpack("function, tuple(kwargs), *args, *kwargs.values()", iter(visible))
     code.look_up(program.lookups)
-    if program.roots:
-        code.unpack("".join(f"{code.read(x)}, " for x in program.roots), iter(program.hidden))
+    hidden = iter(program.hidden)
+    for root in program.roots:  # One may be an attribute of an earlier one.
+        code.unpack(f"{code.read(root)},", hidden, 1)
     if is_loose([*visible, *program.hidden]):  # What has a loose token may be of any kind.
         code.by_kind = {None: [*dict.fromkeys(code.objects)]}
     for alike in (*code.by_kind.values(), [*code.buffers.values()]):
@@ -92,6 +94,8 @@ class _Code:
         """An expression for `root.read()`."""
         if root.name is None:
             return self.name(root.owner)
+        if isinstance(root.owner, Handle):
+            return f"{self.name(root.read_from)}({self.objects[root.owner.position or 0]})"
         if type(root.owner) is dict or isinstance(root.owner, type):
             return f"{self.names_in(root.owner)}.get({self.name(root.name)}, {self.name(UNBOUND)})"
         return f"{self.name(root.read)}()"
@@ -130,6 +134,11 @@ class _Code:
                 self.require(f"{x} is {name(value)} or {same}")
             case "opaque", opaque:
                 self.require(f"{x} is {name(opaque.thing)}")
+            case "object", cls:
+                self.require(f"type({x}) is {name(cls)}")
+                if cls in (np.ndarray, np.memmap):  # One that holds numbers is no mere object.
+                    self.require(f"not {name(holds_numbers)}({x})")
+                self.add_object(x, cls)
             case "again", position:
                 self.require(f"{x} is {self.objects[position]}")
             case "number", cls:

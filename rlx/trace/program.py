@@ -14,18 +14,20 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 import rlx.trace.python.numpy_callbacks  # noqa: F401 (registers NumPy's functions)
-from rlx import ir
+from rlx import ir, journal
 from rlx.errors import Error, Source, TraceError, user_frames
 from rlx.ir.builder import leak_error, root_scope
 from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.core.budget import Budget
 from rlx.trace.core.guesses import Guesses
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.state import UNBOUND, LoopDecision, NeedsValues, Trace, activate
+from rlx.trace.core.world import World, will_outlast_tracing
 from rlx.trace.flow import branches
 from rlx.trace.flow.untraced_callers import is_traced
 from rlx.trace.host import edits
 from rlx.trace.host.arguments import Flat, Token
-from rlx.trace.host.captures import Namespace, Root
+from rlx.trace.host.captures import ADDRESS, Namespace, Root
 from rlx.trace.host.lookups import Lookups
 from rlx.trace.host.loose_tokens import Fitted, is_loose
 from rlx.trace.host.results import TreeTemplate
@@ -35,6 +37,7 @@ from rlx.trace.loose_arguments import LooseOutside, Sizes
 from rlx.trace.numpy import load_families
 from rlx.trace.python import hooks
 from rlx.trace.python.calls import STAND_INS, callee
+from rlx.trace.world import objects
 
 
 class Call(NamedTuple):
@@ -49,6 +52,9 @@ class Call(NamedTuple):
     export: Callable[[Any], Any] = lambda outcome: outcome
     #: What earlier runs of the function have shown.
     guesses: Guesses | None = None
+    #: What is being made, if that can hold no host call; and whether to try calls on samples.
+    closed_to: str = ""
+    tries: bool = False
 
     def names(self) -> list[str]:
         """The name of each positional argument."""
@@ -82,6 +88,10 @@ class Program:
     failures: tuple[tuple[Callable[..., BaseException], tuple[int, ...], Source | None], ...]
     #: Whether a run may end in a `Miss`, and its call have to start over.
     can_miss: bool
+    #: Whether it makes host calls that do more than report, and whether any guess is unproven.
+    calls_host: bool
+    is_unsure: bool
+    needs_journal: bool
     #: The result, or with `has_changes` also the edits to containers and the rebound roots.
     template: TreeTemplate
     has_changes: bool
@@ -96,7 +106,11 @@ class Program:
         if not self.lookups.still_hold():
             return None
         flat = Fitted(self.hidden, flat) if self._has_loose_roots else flat.fork()
-        flat.add(*map(Root.read, self.roots))
+        try:
+            for root in self.roots:
+                flat.add(root.read(flat.objects))
+        except (IndexError, AttributeError):  # An earlier one no longer has the same objects.
+            return None
         return flat if flat.tokens == self.hidden else None
 
     @functools.cached_property
@@ -108,6 +122,18 @@ class Program:
         if self.changed_constants(flat):
             return False
         return not self.sizes or self.sizes.measure(flat.leaves) is not None
+
+    def begin_run(self, flat: Flat) -> None:
+        """Make the open journal ready for a run on `flat`."""
+        opened: Any = journal.current()
+        opened.given = flat.objects
+        opened.start_over()
+        for root in self._addresses:
+            opened.draw_from(root.real_owner(flat.objects))
+
+    @functools.cached_property
+    def _addresses(self) -> list[Root]:
+        return [x for x in self.roots if x.name == ADDRESS]
 
     def changed_constants(self, flat: Flat) -> list[int]:
         """The leaves that are built in, and have another value in this call."""
@@ -158,6 +184,7 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
     while True:
         with root_scope() as scope:
             trace = Trace(scope, guesses)
+            trace.world = World(closed_to=call.closed_to, tries=call.tries)
             scope.rewriter = functools.partial(_before_each_op, trace.budget)
             outside = trace.outside = LooseOutside(trace, hooks, STAND_INS, choices)
             try:
@@ -170,14 +197,22 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
                 if trace.guards.sizes and not isinstance(error, Error):
                     choices.exact = True
                 elif not (
-                    isinstance(error, Error) and trace.can_repeat and outside.narrow(error.where)
+                    isinstance(error, Error) and trace.can_repeat and _relax(trace, outside, error)
                 ):
                     error.__traceback__ = user_frames(error.__traceback__)
                     raise
             else:
                 choices.keep(guarded=bool(program.sizes))
                 return program, outside.flat
-            outside.refuse_changes(outside.consulted)  # Tracing again would make them twice.
+
+
+def _relax(trace: Trace, outside: LooseOutside, refusal: Error) -> bool:
+    """Fix more of the arguments, or leave more objects to the host. False if neither is left."""
+    sites = {site for _, site in trace.world.origins.values() if not trace.world.closed_to}
+    if outside.narrow(refusal.where):
+        return True
+    trace.guesses.by_site.update(dict.fromkeys(sites, True))
+    return bool(sites)
 
 
 def _before_each_op(budget: Budget, *node: Any) -> None:
@@ -212,6 +247,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
         trace.first_frame = None
 
     outcome = call.export(outcome)
+    objects.finish()
     changed, rebound = outside.changes()
     has_changes = bool(changed or rebound)
     exported = (outcome, changed, [*rebound.items()]) if has_changes else outcome
@@ -245,7 +281,11 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
         failures=tuple(
             (f.make, tuple(details.get(r, 0) for r in f.details), f.source) for f in trace.failures
         ),
-        can_miss=can_fail and any(f.is_miss for f in trace.failures),
+        can_miss=trace.world.calls > 0 or (can_fail and any(f.is_miss for f in trace.failures)),
+        calls_host=trace.world.calls > 0,
+        needs_journal=any(x.has_effects for x in trace.scope.nodes)
+        or (can_fail and Handle in map(type, outside.objects)),
+        is_unsure=trace.world.is_unsure,
         template=template,
         has_changes=has_changes,
         can_conflict=any(map(edits.can_conflict, changed)),
@@ -257,6 +297,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
 def _refuse_escaping_code(template: TreeTemplate) -> None:
     for token in template.tokens:
         thing = token[1].thing if token[0] == "opaque" else None
+        will_outlast_tracing(thing)
         # The tracer's own functions are the methods of its arrays.
         traced = isinstance(thing, types.FunctionType) and (
             isinstance(thing.__globals__, Namespace)

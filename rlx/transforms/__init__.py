@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from rlx import passes
+from rlx import ir, passes
 from rlx.ir import Graph, Value, ops
 from rlx.transforms import attention, batching, calls, forward, reverse
 from rlx.transforms.calls import checkpoint, custom_jvp, custom_vjp
@@ -54,10 +54,25 @@ def _prepare(graph: Graph, varied: Sequence[bool], order: int) -> Graph:
     return settled(with_repeated_values(graph, varied) if order == 1 else graph, varied, order)
 
 
+def _refuse_crossing_the_host(graph: Graph, varied: Sequence[bool]) -> None:
+    """Only reverse mode knows whether a host call's derivative is needed, so it is tried."""
+
+    def backwards(*inputs: Value) -> list[Value]:
+        seeded = tuple(map(is_inexact, graph.outputs))
+        flow = reverse.Flow(tuple(varied), seeded, (False,) * len(varied))
+        outputs, pullback = reverse.record(graph, inputs, flow)
+        pullback([x if is_inexact(x) else None for x in outputs], [None] * len(varied))
+        return []
+
+    ir.build(backwards, graph.inputs)
+
+
 def jvp(
     graph: Graph, primals: Sequence[Value], tangents: Sequence[Tangent], order: int = 1
 ) -> tuple[list[Value], list[Tangent]]:
     """The outputs of `graph`, and their derivatives along `tangents`."""
+    if any(node.op is ops.host and node.outputs for node in graph.walk()):
+        _refuse_crossing_the_host(graph, present(tangents))
     outputs, results = forward.push(_prepare(graph, present(tangents), order), primals, tangents)
     return list(outputs), list(results)
 

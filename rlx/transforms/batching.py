@@ -10,7 +10,7 @@ from rlx import ir
 from rlx.ir import Graph, Node, Op, Type, Value, ops
 from rlx.transforms import dependence
 from rlx.transforms.batch_rules import Operand, batch_primitive
-from rlx.transforms.common import align_left, find_rule, get_row, pick
+from rlx.transforms.common import align_left, find_rule, get_row, pick, set_row
 from rlx.transforms.dependence import is_inexact
 
 Values = Sequence[Value]
@@ -139,14 +139,16 @@ def _interleave(state: Values, shared: Sequence[bool]) -> list[Value]:
     return [next(unbatched) if flag else x for x, flag in zip(state, shared)]
 
 
-def _print(batch: Batch, node: Node, operands: Sequence[Operand]) -> Values:
+def _host(batch: Batch, node: Node, operands: Sequence[Operand]) -> Values:
     enabled = batch.among_active(operands[0].value)
 
-    def show(element: Value) -> Values:
+    def call(element: Value, *stacks: Value) -> Values:
         values = [get_row(x.value, element) if x.batched else x.value for x in operands[1:]]
-        return ir.copy_node(node, [get_row(enabled, element), *values])
+        results = ir.copy_node(node, [get_row(enabled, element), *values])
+        return [set_row(stack, element, x) for stack, x in zip(stacks, results)]
 
-    return ir.repeat(batch.size, show, []) if batch.size else []
+    stacks = [ir.zeros(batch.type_of(x.type)) for x in node.outputs]
+    return ir.repeat(batch.size, call, stacks) if batch.size else stacks
 
 
 def _routine(batch: Batch, node: Node, operands: Sequence[Operand]) -> Values:
@@ -162,7 +164,7 @@ RULES: dict[Op | str, Callable[[Batch, Node, Sequence[Operand]], Values]] = {
     ops.if_: _if,
     ops.while_: _while,
     ops.ROUTINE: _routine,
-    ops.print_: _print,
+    ops.host: _host,
     ops.call: lambda batch, node, operands: batch.run(
         node.attrs["body"], [x.value for x in operands]
     ),

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
+from rlx.errors import Error
 from rlx.ir import Node, Op, Value, ops
 from rlx.ir.ops import cos, cosh, exp, hypot, log, scale, sin, sinh, sqrt, where
 from rlx.ir.types import FLOAT32, HALVES, kind
@@ -35,6 +36,13 @@ def derivative(
     """The tangents of a primitive's outputs."""
     if node.op in FLAT or not any(map(is_inexact, outputs)):
         return [None] * len(outputs)
+    if node.op is ops.host:
+        raise Error(
+            f"A derivative passes through `{node.attrs['call']}`, which runs in Python.",
+            hint="Give it one with `rlx.custom_vjp`, or wrap what it is given in "
+            "`rlx.stop_gradient`.",
+            where=node.source,
+        )
     results = DERIVATIVES[node.op](tangents, *outputs, *operands, **node.attrs)
     return results if isinstance(results, tuple) else [results]
 

@@ -1,4 +1,7 @@
-"""Repeating a computation without repeating what it prints."""
+"""Repeating a computation without repeating its host calls.
+
+One that gives nothing is left out. Any other has a twin, `call.again`, that recalls its answer.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,8 @@ def _silence(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
     if not node.has_effects:
         return ir.copy_node(node, operands)
     if node.op.effectful:
-        return []
+        attrs = node.attrs
+        return attrs["types"] and node.op.bind(*operands, **attrs | {"call": attrs["call"].again})
     graphs = {name: without_effects(graph) for name, graph in node.subgraphs.items()}
     rules = {name: _silence_later(node.attrs[name]) for name in _STAND_INS if name in node.attrs}
     return node.op.bind(*operands, **node.attrs | graphs | rules)

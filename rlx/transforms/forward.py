@@ -66,5 +66,7 @@ def _while(node: Node, operands: Sequence[Value], tangents: Sequence[Tangent]) -
 RULES: dict[Op | str, Callable[[Node, Sequence[Value], Sequence[Tangent]], Pushed]] = {
     ops.if_: _if,
     ops.while_: _while,
+    # `transforms.jvp` has refused any whose tangents would count.
+    ops.host: lambda node, operands, _: (ir.copy_node(node, operands), [None] * len(node.outputs)),
     ops.call: lambda node, operands, tangents: push(node.attrs["body"], operands, tangents),
 }

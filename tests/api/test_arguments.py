@@ -1,5 +1,7 @@
 """Arguments as users bring them give NumPy's answer, or are refused by name."""
 
+import types
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -122,38 +124,78 @@ def test_an_argument_that_holds_itself():
 
 
 class Metres(np.ndarray):
-    pass
+    def __new__(cls, values, unit="m"):
+        made = np.asarray(values).view(cls)
+        made.unit = unit
+        return made
+
+    def __array_finalize__(self, source):
+        self.unit = getattr(source, "unit", None)
+
+    def in_feet(self):
+        return np.asarray(self) / 0.3048 if self.unit == "m" else np.asarray(self)
 
 
-def refused_by_name(x, name):
-    for call in (jit(lambda x: x * 2), lambda x: rlx.device_put(x, "reference")):
-        with pytest.raises(rlx.TraceError, match=f"{name}.* not supported"):
-            call(x)
+def test_a_subclass_that_only_adds_is_an_array_with_more():
+    def f(x):
+        x += 1
+        x.uses = x[1:].in_feet().sum()
+        return np.sqrt(2 * x).in_feet(), Metres(np.ones(2), "ft").in_feet(), isinstance(x.T, Metres)
+
+    compiled = jit(f)
+    for unit in ("m", "ft", "m", "m"):
+        ours, theirs = Metres([1.0, 2], unit), Metres([1.0, 2], unit)
+        assert_same(compiled(ours), f(theirs))
+        assert_same((np.asarray(ours), ours.uses), (np.asarray(theirs), theirs.uses))
 
 
 @pytest.mark.parametrize(
-    "x, name",
+    "x",
     [
-        (np.ma.masked_array([1.0], [True]), "MaskedArray"),
-        (np.ones((1, 1)).view(np.matrix), "matrix"),
-        (np.ones(1).view(Metres), "Metres"),
-        (np.poly1d([1, 2]), "poly1d"),
-        (np.array([1, None]), "object"),
-        (np.array(["a"]), "U1"),
-        (np.zeros(1, "M8[s]"), "datetime64"),
+        np.ma.masked_array([1.0, 2], [True, False]),
+        np.ones((2, 2)).view(np.matrix),
+        np.poly1d([1, 2]),
+        np.array([1, 2.5], object),
+        np.ones(2, "m8[s]"),
+        np.ones(2, np.longdouble),
     ],
-    ids=lambda x: x if isinstance(x, str) else "",
+    ids=lambda x: type(x).__name__,
 )
-def test_arrays_with_rules_of_their_own_are_refused(x, name):
-    refused_by_name(x, name)
+def test_arrays_with_rules_of_their_own_keep_them_on_the_host(x):
+    assert repr(jit(lambda x: np.sum(x * 2 + x))(x)) == repr(np.sum(x * 2 + x))
+    with pytest.raises(rlx.TraceError, match="not supported"):
+        rlx.device_put(np.ma.masked_array([1.0]), "reference")
 
 
-def test_pandas_is_refused_but_its_arrays_are_not():
+def test_what_is_not_computed_with_is_carried_along_and_can_be_replaced():
+    def f(state, x):
+        state.names, state.dates = state.dates, x + 1
+        state.records["mass"] *= x
+
+    names, dates, records = np.array(["a"]), np.zeros(1, "M8[s]"), np.ones(2, [("mass", float)])
+    jit(f)(state := types.SimpleNamespace(names=names, dates=dates, records=records), np.full(2, 2))
+    assert state.names is dates and state.dates.tolist() == [3, 3]
+    assert records["mass"].tolist() == [2, 2]
+
+
+def test_a_refusal_of_an_argument_names_its_path():
+    def f(self, x):
+        x[:] = self.z
+
+    with pytest.raises(rlx.Error, match=r"does not hold numbers.* `self\.z`"):
+        jit(f)(types.SimpleNamespace(z=np.ma.ones(2)), np.ones(2))
+
+
+def test_a_data_frame_gives_its_columns():
     pandas = pytest.importorskip("pandas")
-    table = pandas.DataFrame({"a": [1.0, 2], "b": [3.0, 4]})
-    for x in (table, table["a"], table.index, pandas.array([1, None])):
-        refused_by_name(x, type(x).__name__)
-    assert_same(jit(read)(table.to_numpy()), read(table.to_numpy()))
+
+    def f(table):
+        return table["a"].to_numpy() * table.b.mean() + np.asarray(table).sum(1)
+
+    compiled = jit(f)
+    for table in (pandas.DataFrame({"a": [1.0, k], "b": [3.0, 4]}) for k in (2.0, 5.0)):
+        assert_same(compiled(table), f(table))
+    assert compiled.compilations == 1
 
 
 class Signal:

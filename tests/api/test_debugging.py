@@ -84,12 +84,9 @@ def test_a_check_stands_in_for_one_call(resident, monkeypatch):
 
 
 def stale(transform):
-    """A function of what `transform` makes of a number that is read only when tracing."""
-    function = jit(lambda *args: transform(float(os.environ["FACTOR"]), *args))
-    os.environ["FACTOR"] = "1"
-    function.explain(np.ones(3), {"out": np.ones(2)})
-    os.environ["FACTOR"] = "2"
-    return function
+    """A function of what `transform` makes of a number, which is 1 the second time that it runs."""
+    factors = iter([2.0, 1.0] * 2)
+    return jit(lambda *args: transform(next(factors), *args))
 
 
 def scale_in_place(factor, x, state):
@@ -101,19 +98,17 @@ def scale_in_place(factor, x, state):
     [
         (lambda k, x, s: [x, x[0] * k], r"`result\[1\]`: 1.0, where Python has 2.0"),
         (lambda k, x, s: x[: int(k)], r"`result`: float64\[1\], where Python has float64\[2\]"),
-        (lambda k, x, s: [x] * int(k), "a list of 1, where Python has a list of 2"),
+        (lambda k, x, s: [x, x] if k > 1 else [x], "a list of 1, where Python has a list of 2"),
         (lambda k, x, s: x[int(2 * k)], "it returns, where Python raises IndexError"),
         (scale_in_place, r"`arg1\['out'\]`: 1 of 2 elements differ; at \[1\] it is 1.0, where"),
     ],
 )
-def test_a_check_says_what_differs(transform, report, monkeypatch):
-    monkeypatch.setenv("FACTOR", "1")
+def test_a_check_says_what_differs(transform, report):
     with pytest.raises(AssertionError, match=report):
         rlx.check(stale(transform), np.ones(3), {"out": np.ones(2)})
 
 
-def test_a_check_takes_a_tolerance(monkeypatch):
-    monkeypatch.setenv("FACTOR", "1")
+def test_a_check_takes_a_tolerance():
     function = stale(lambda k, x, s: x + k * 1e-5)
     assert rlx.check(function, np.ones(3), {"out": np.ones(2)}, rtol=1e-4).shape == (3,)
     with pytest.raises(AssertionError, match="3 of 3"):
@@ -167,7 +162,7 @@ def pick(x, i):
     [
         ((np.ones(4), 0), ["pick"]),
         ((np.ones(3), np.array(7)), ["pick"]),
-        ((np.array(["a"]), 0), []),
+        ((np.array(["a"]), 0), ["pick"]),
         ((), []),
     ],
 )

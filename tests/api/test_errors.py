@@ -11,8 +11,6 @@ import rlx
 
 X = np.arange(3.0)
 
-RNG = np.random.default_rng(0)
-
 
 def mismatched(x):
     y = x * 2
@@ -25,15 +23,7 @@ def out_of_range(x):
 
 
 def unsupported_function(x):
-    return np.array2string(x)  # here
-
-
-def unsupported_argument(x):
-    return np.add(x, 1, signature="dd->d")  # here
-
-
-def draws(x):
-    return x + RNG.normal(size=3)  # here
+    return x.setflags(write=False)  # here
 
 
 def axis_from_data(x):
@@ -91,9 +81,7 @@ def recurses(x):
     [
         (mismatched, ValueError, r"broadcast together with shapes \(3,\) \(4,\)"),
         (out_of_range, IndexError, "index 3 is out of bounds for axis 0 with size 3"),
-        (unsupported_function, rlx.Error, "numpy.array2string"),
-        (unsupported_argument, rlx.Error, "`signature`"),
-        (draws, rlx.Error, "rlx.random"),
+        (unsupported_function, rlx.Error, "ndarray.setflags"),
         (axis_from_data, rlx.Error, "depends on the data"),
         (grows, rlx.Error, "`x` changes its size"),
         (dict_grows, rlx.Error, "How many items a dict has"),
@@ -128,12 +116,6 @@ def test_a_handler_does_not_swallow_a_refusal():
 
     with pytest.raises(rlx.Error):
         rlx.jit(guarded, device="reference")(rand(3))
-
-
-@pytest.mark.parametrize("x", [np.ma.ones(2), np.array(["a"]), np.array([None])])
-def test_unsupported_arrays_are_refused_by_name(x):
-    with pytest.raises(rlx.Error, match=r"MaskedArray|<U1|object"):
-        rlx.jit(lambda a: a, device="reference")(x)
 
 
 def test_an_absent_device_says_what_to_install():

@@ -344,12 +344,13 @@ def test_an_older_file_is_upgraded_and_a_newer_one_refused(path, monkeypatch):
     rlx.save(model, path, rand(3))
     edit(path, lambda text: text.replace('"tanh"', '"old_tanh"'))
     with monkeypatch.context() as later:
-        later.setattr(
-            archive, "UPGRADES", [lambda x: json.loads(json.dumps(x).replace("old_", ""))]
-        )
+        steps = [*archive.UPGRADES, lambda x: json.loads(json.dumps(x).replace("old_", ""))]
+        later.setattr(archive, "UPGRADES", steps)
         assert_same(rlx.load(path, device="reference")(rand(3)), model(rand(3)))
         rlx.save(model, path, rand(3))
-    with pytest.raises(rlx.Error, match="has format version 2, but this rlx reads up to 1"):
+    with pytest.raises(
+        rlx.Error, match=f"version {len(steps) + 1}, but this rlx reads up to {len(steps)}"
+    ):
         rlx.load(path)
 
 

@@ -486,13 +486,13 @@ def show(*values):
 @sample(lambda _: [np.array([1.5, 2], BFLOAT16), np.array(1 << 40, INT64)])
 def prints(x, n):
     def step(trip, x):
-        ops.print_.bind(ops.not_equal(trip, 1), trip, x, show=show)
-        ir.cond(trip > 1, lambda: ops.print_.bind(ir.TRUE, n, show=show), lambda: [])
+        ops.host.bind(ops.not_equal(trip, 1), trip, x, call=show, types=())
+        ir.cond(trip > 1, lambda: ops.host.bind(ir.TRUE, n, call=show, types=()), lambda: [])
         return [x + x]
 
-    ops.print_.bind(ir.TRUE, show=show)
+    ops.host.bind(ir.TRUE, call=show, types=())
     ir.repeat(3, step, [x])
-    ops.print_.bind(ir.TRUE, show=show)
+    ops.host.bind(ir.TRUE, call=show, types=())
     return [x]
 
 

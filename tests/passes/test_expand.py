@@ -33,7 +33,7 @@ def test_only_combining_scatters_keep_duplicates():
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_complex_values_stay_at_the_edges(name):
-    edges = (ops.complex_, ops.real, ops.imag, ops.call, ops.print_)
+    edges = (ops.complex_, ops.real, ops.imag, ops.call, ops.host)
     for node in split_complex(SAMPLES[name].graph).walk():
         if not (node.op.library or node.op in edges):
             assert all(x.dtype.kind != "c" for x in (*node.inputs, *node.outputs)), node.op

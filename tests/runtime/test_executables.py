@@ -76,7 +76,7 @@ def test_a_print_is_driven_from_the_host_in_order(device):
     seen = []
 
     def show(x):
-        ops.print_.bind(ir.TRUE, x, show=seen.append)
+        ops.host.bind(ir.TRUE, x, call=seen.append, types=())
         return []
 
     program = collatz(device, [Island(ir.build(show, [T.type]), (T,), ())])

@@ -143,7 +143,7 @@ def test_a_checkpoint_keeps_only_its_operands_and_prints_once():
     shown = []
 
     def body(x):
-        ops.print_.bind(ir.TRUE, x, show=shown.append)
+        ops.host.bind(ir.TRUE, x, call=shown.append, types=())
         return total(ops.exp(ops.exp(x * ir.constant(np.ones(9)))))
 
     def program(x):

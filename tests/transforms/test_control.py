@@ -172,11 +172,13 @@ def test_checkpoints_visit_every_state_in_the_fewest_steps(slots, count, most_st
     seen, steps = [], []
 
     def advance(position, stride, state):
-        ops.print_.bind(ir.TRUE, stride, show=steps.append)
+        ops.host.bind(ir.TRUE, stride, call=steps.append, types=())
         return [state[0] + 10 * stride]
 
     def visit(position, state, results):
-        return ops.print_.bind(ir.TRUE, position, *state, show=lambda *pair: seen.append(pair))
+        return ops.host.bind(
+            ir.TRUE, position, *state, call=lambda *pair: seen.append(pair), types=()
+        )
 
     graph = build(
         lambda n: checkpoints.visit_backwards(n, [ir.index(7)], advance, visit, [], slots), [count]
@@ -302,7 +304,9 @@ def printing(shown):
     def program(x, n):
         def step(i, y):
             def show():
-                return ops.print_.bind(ir.TRUE, i, y, show=lambda *values: shown.append(values))
+                return ops.host.bind(
+                    ir.TRUE, i, y, call=lambda *values: shown.append(values), types=()
+                )
 
             ir.cond(y > 2, show, lambda: [])
             return [y * x]

@@ -162,7 +162,7 @@ case("fft", lambda z: [ops.fft(z, inverse=False), ops.fft(z * z, inverse=True)],
 
 def test_every_op_has_a_case():
     covered = {node.op for entry in CASES.values() for node in build(*entry).walk()}
-    assert set(ir.OPS.values()) - covered == {ops.if_, ops.while_, ops.call, ops.print_}
+    assert set(ir.OPS.values()) - covered == {ops.if_, ops.while_, ops.call, ops.host}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from rlx.api.calls import overlap, write_back
 from rlx.api.calls.backups import Backups
 from rlx.api.calls.pending import Pending
 from rlx.api.calls.pipeline import Options, compile_graph
-from rlx.runtime.device import Device, Lent
+from rlx.api.calls.rehearsal import Rehearsal
+from rlx.runtime.device import Device, Executable, Lent
 from rlx.runtime.sharing import Sharing
 from rlx.trace.call_matchers import Recogniser
 from rlx.trace.core.guesses import Miss
@@ -32,7 +33,16 @@ class Compiled:
     #: The tracing and the compiling that went into it.
     stages: tuple[progress.Stage, progress.Stage]
 
-    def __init__(self, program: Program, device: Device, options: Options, flat: Flat) -> None:
+    def __init__(
+        self,
+        program: Program,
+        device: Device,
+        options: Options,
+        flat: Flat,
+        *,
+        rehearses: bool = False,
+    ) -> None:
+        """One that `rehearses` is not compiled at all."""
         self.program, self.device, self.options = program, device, options
         leaves = [flat.leaves[position] for position in program.feeds]
         self.dtypes = [x.dtype for x in program.graph.inputs]
@@ -50,6 +60,13 @@ class Compiled:
         self.exposed_writes = {*program.writes.values()} & {*self.on_host, *self.shared}
         for i in self.host_writes.values():
             overlap.refuse_repeats(leaves[i], program.graph.inputs[i].name)
+        self.executable: Executable
+        self.backups = None
+        if program.calls_host:  # Its exceptions and its misses end a run where it stands.
+            self.lendable = []
+        if rehearses:
+            self.executable = Rehearsal(program.graph)
+            return
         weights = [i for i in self.params if self.on_device[i] and i not in self.shared]
         errors = len(program.graph.outputs) - len(program.template.values) - len(program.writes)
         self.graph, self.executable = compile_graph(
@@ -62,6 +79,8 @@ class Compiled:
 
     def __call__(self, flat: Flat) -> Any:
         program, leaves = self.program, flat.leaves
+        if program.needs_journal:
+            program.begin_run(flat)
         operands = [
             leaves[position].buffer if on_device else np.asarray(leaves[position], dtype)
             for position, on_device, dtype in zip(program.feeds, self.on_device, self.dtypes)

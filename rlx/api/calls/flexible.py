@@ -31,7 +31,15 @@ class NeedsExact(Exception):
 
 
 class Flexible(Compiled):
-    def __init__(self, program: Program, device: Device, options: Options, flat: Flat) -> None:
+    def __init__(
+        self,
+        program: Program,
+        device: Device,
+        options: Options,
+        flat: Flat,
+        *,
+        rehearses: bool = False,
+    ) -> None:
         assert program.sizes
         self.sizes = program.sizes
         types = dict(zip(program.feeds, program.graph.input_types))
@@ -41,7 +49,9 @@ class Flexible(Compiled):
         self._recent, self._calls = Counter[tuple[Any, ...]](), 0
         #: The sizes that it leaves to exact forms.
         self._declined: set[tuple[Any, ...]] = set()
-        super().__init__(program, device, options, self._padded(flat, self._measure(flat)))
+        super().__init__(
+            program, device, options, self._padded(flat, self._measure(flat)), rehearses=rehearses
+        )
 
     def __call__(self, flat: Flat) -> Any:
         sizes, given = self._measure(flat), flat.leaves

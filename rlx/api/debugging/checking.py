@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from rlx import generators
 from rlx.api.array import Array, block_until_ready
 from rlx.api.debugging import paths
 from rlx.api.jit import BoundJitted, Jitted, disable_jit, jit, refuse_if_tracing
@@ -95,10 +97,14 @@ def _undone(flat: Flat, roots: Iterable[Root]) -> Iterator[None]:
     arrays = [(x, np.array(x)) for x in flat.leaves if isinstance(x, np.ndarray | Array)]
     kinds = [(x, containers.container_of(x)) for x in flat.objects]
     saved = [(x, how.fill, how.split(x)) for x, how in kinds if how and how.fill]
-    variables = [(root, root.read()) for root in roots if root.name]
+    variables = [(root, root.read(flat.objects)) for root in roots if root.name]
+    drawn = [np.random.mtrand._rand, vars(random)["_inst"], *flat.objects]
+    states = [(x, generators.state_of(x)) for x in drawn if type(x) in generators.CLASSES]
     try:
         yield
     finally:
+        for generator, state in states:
+            generators.restore(generator, state)
         for array, contents in arrays:
             if np.asarray(array).tobytes() != contents.tobytes():
                 with contextlib.suppress(ValueError):  # A read-only view is restored by its base.
@@ -106,7 +112,7 @@ def _undone(flat: Flat, roots: Iterable[Root]) -> Iterator[None]:
         for container, fill, parts in saved:
             fill(container, *parts)
         for root, value in variables:
-            if value is not UNBOUND and root.read() is not value:
+            if value is not UNBOUND and not root.is_attribute and root.read() is not value:
                 root.write(value)
 
 

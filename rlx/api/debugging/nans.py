@@ -87,6 +87,8 @@ class _Watcher:
     ) -> Origin | None:
         graph = passes.with_precision(self.compiled.program.graph, self.compiled.options.precision)
         origins = Origins()
+        if self.compiled.program.needs_journal:
+            self.compiled.program.begin_run(self.flat)
         found = origins.evaluate(passes.eliminate_dead_code(graph), inputs)
         faults = [fault & is_nan(x.array) for fault, x in zip(faults, found)]
         marks = [np.zeros(x.array.shape, int) if x.marks is None else x.marks for x in found]

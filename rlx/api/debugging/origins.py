@@ -84,8 +84,9 @@ class Origins:
         return [*map(read, graph.outputs)]
 
     def _node(self, node: ir.Node, operands: list[Marked]) -> list[Marked]:
-        if node.op.effectful:
-            return []
+        if node.op.effectful:  # The journal has its answer.
+            arrays = [x.array for x in operands]
+            return [*map(Marked, evaluate_node(node, arrays))] if node.outputs else []
         if node.op is ops.call:
             results = self._graph(node.attrs["body"], operands)
         elif node.op is ops.if_:

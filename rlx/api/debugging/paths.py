@@ -6,6 +6,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rlx.errors import Error
 from rlx.trace.core import containers
 from rlx.trace.host.arguments import Token
 from rlx.trace.host.captures import Root
@@ -16,9 +17,16 @@ def reachable(call: Call, roots: Iterable[Root]) -> Iterator[tuple[str, Any]]:
     """The `parts` of the arguments and of the captured values."""
     given = [*zip(call.names(), call.args), *call.kwargs.items()]
     given += [("self", getattr(call.function, "__self__", call.function))]
-    given += [(root.name or "", root.read()) for root in roots]
+    given += [(root.name or "", root.read()) for root in roots if not root.is_attribute]
     for name, tree in given:
         yield from parts(name, tree)
+
+
+def name_culprit(error: Error, call: Call) -> None:
+    """Say in a refusal which part of the arguments it is about."""
+    if path := next((path for path, x in reachable(call, ()) if x is error.culprit), None):
+        error.what += f" It is `{path}`."
+    error.culprit = None
 
 
 def parts(path: str, x: Any, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -18,9 +18,17 @@ from rlx.errors import Error
 from rlx.ir import serial
 from rlx.ir.types import DTYPES
 
+
+def _prints_as_host_calls(document: dict[str, Any]) -> dict[str, Any]:
+    for node in (node for graph in document["graphs"] for node in graph["nodes"]):
+        if node[0] == "print":
+            node[0], node[2] = "host", {"call": node[2]["show"], "types": []}
+    return document
+
+
 #: A change that would give an old file another meaning adds a step here, which rewrites a document
 #: of the version before. The first step is that from version 1.
-UPGRADES: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
+UPGRADES: list[Callable[[dict[str, Any]], dict[str, Any]]] = [_prints_as_host_calls]
 
 #: As in PNG, these bytes also show a file that was copied as text.
 _MAGIC = b"\x89rlx\r\n\x1a\n"

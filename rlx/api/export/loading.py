@@ -30,7 +30,6 @@ from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import Failure, may_have_failed, no_error, record
 from rlx.trace.core.state import current
 from rlx.trace.flow import subgraphs
-from rlx.trace.python.text import Show
 
 #: The attributes of a call that are custom derivative rules, and how deep those are saved.
 RULES, DERIVATIVE_ORDERS = ("rule", "forward", "backward"), 3
@@ -69,8 +68,8 @@ class _Saved:
 
     def __init__(self, document: dict[str, Any], constants: Sequence[np.ndarray]) -> None:
         def function(name: str, data: Any) -> Callable[..., Any]:
-            if name == "show":
-                return Show(Outline(data))
+            if name == "call":
+                return saved_trees.loaded_print(data)
             require(name in RULES, f"no op has the attribute {name!r}")
             rule = None if data is None else serial.item(decoder.graphs, data)
             return lambda: rule or _unsaved_rule()

@@ -33,6 +33,7 @@ from rlx.trace.flow import branches
 from rlx.trace.host.arguments import Builder, Token
 from rlx.trace.host.results import Fixed, Hole, OneOf, TreeTemplate
 from rlx.trace.python import text
+from rlx.trace.world.running import HostCall
 
 HOLES = {"array": Kind.ARRAY, "scalar": Kind.SCALAR, "number": Kind.PYTHON}
 CONTAINERS = ("tuple", "list", "dict", "object", "error")
@@ -338,3 +339,23 @@ class Outline:
 
     def __call__(self, *values: Any) -> Any:
         return Reader(values).read(self.data)
+
+
+def describe_print(call: HostCall) -> Any:
+    """The outline of its positional arguments and of its keywords."""
+    if isinstance(call.template, Outline):
+        return call.template.data
+    *_, items = describe_template(call.template)
+    split = len(items) - len(call.keywords)
+    args = ["tuple", ["tuple"], None, items[1:split]]
+    return ["tuple", ["tuple"], None, [args, ["dict", ["dict"], [*call.keywords], items[split:]]]]
+
+
+def loaded_print(data: Any) -> HostCall:
+    def invoke(function: Any, given: Any, _: Any) -> None:
+        print(*given[0], **given[1])
+
+    outline = Outline(data)
+    return HostCall(
+        "print", outline, lambda values: (None, *outline(*values)), invoke, print
+    ).settle()

@@ -25,8 +25,8 @@ from rlx.trace.host.arguments import Flat
 from rlx.trace.host.results import Hole, TreeTemplate
 from rlx.trace.host.variation import Choices
 from rlx.trace.program import Call, Program, trace_call
-from rlx.trace.python import text
 from rlx.trace.python.calls import callee
+from rlx.trace.world.running import HostCall
 
 
 @hides_frames
@@ -44,6 +44,7 @@ def save(f: Callable[..., Any], path: str | os.PathLike[str], /, *args: Any, **k
     functools.update_wrapper(function, f, updated=())
     params, static = settings_of(f).params, settings_of(f).static
     call = with_placeholders(Call(function, args, kwargs, params, static, recorder.finish))
+    call = call._replace(closed_to="a saved function")
     # The numbers among the arguments become inputs, unless the trace turns out to need them.
     recorder.names = _names(call)
     archive.write(
@@ -133,8 +134,8 @@ class _Recorder:
             return len(outputs) - 1
 
         def function(name: str, x: Any) -> Any:
-            if isinstance(x, text.Show):
-                return saved_trees.describe_maker(x.arguments, 0)
+            if isinstance(x, HostCall):
+                return saved_trees.describe_print(x)
             return encoder.graph(self.rules[x]) if x in self.rules else None
 
         encoder = serial.Encoder(function)
@@ -153,7 +154,7 @@ class _Recorder:
         error = None if program.error is None else output(program.error)
         graph = passes.eliminate_dead_code(closed_over(flat, program, self.inputs, outputs))
         for node in graph.walk():
-            if node.op is ir.ops.print_ and not isinstance(node.attrs["show"], text.Show):
+            if node.op is ir.ops.host and node.attrs["call"].function is not print:
                 what = "A warning or a log line cannot be saved."
                 raise Error(what, hint="Use `print`.", where=node.source)
         encoder.graph(_portable(graph))

@@ -19,6 +19,7 @@ from rlx.runtime.dlpack import Memory
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core import containers
+from rlx.trace.core.state import current
 from rlx.trace.flow import subgraphs
 
 
@@ -105,7 +106,7 @@ def _with_replay(function: Callable[..., Any], *inputs: Tracer) -> tuple[Any, tu
     def run(*values: ir.Value) -> tuple[Any, None]:
         return function(*map(subgraphs.like, inputs, values)), None
 
-    with differentiated():
+    with differentiated(), current().world.closed("a function that torch differentiates"):
         staged = subgraphs.Staged(run, [x.value.type for x in inputs])
     staged.state = []
     recipe = containers.ByIdentity(staged.close())

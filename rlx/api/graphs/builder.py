@@ -21,6 +21,7 @@ from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer, new_array, supported_dtype
 from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.state import Trace, activate
+from rlx.trace.core.world import World
 from rlx.trace.flow.branches import Unreachable
 from rlx.trace.host.arguments import Token
 from rlx.trace.host.captures import Outside
@@ -41,6 +42,7 @@ class GraphBuilder:
         load_families()
         self.name, self._scope = name, root_scope()
         self._trace = Trace(self._scope, Guesses())
+        self._trace.world = World(closed_to="a graph")
         self._trace.owner = self._entered
 
     @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Run-time errors of a graph that stands alone.
 
-A graph has only its user's outputs, so a check in it is an effect: a `print` whose `show` raises.
+A graph has only its user's outputs, so a check in it is an effect: a host call that raises.
 Every pass and transform keeps effects, in order and on the path taken. Just before compiling they
 become outputs again, which cost a device no step on the host.
 """
@@ -50,7 +50,9 @@ def emit_checks(trace: Trace) -> None:
         for x in trace.failures
     )
     details = [register.value for register in registers]
-    ops.print_.bind(ops.not_equal(code, 0), code, *details, show=Raise(failures, len(details)))
+    ops.host.bind(
+        ops.not_equal(code, 0), code, *details, call=Raise(failures, len(details)), types=()
+    )
 
 
 def clear_checks(trace: Trace) -> None:
@@ -81,7 +83,7 @@ def raise_first(checks: Sequence[Raise], outputs: list[Any]) -> list[Any]:
 
 
 def _is_check(node: Node) -> bool:
-    return node.op is ops.print_ and isinstance(node.attrs["show"], Raise)
+    return node.op is ops.host and isinstance(node.attrs["call"], Raise)
 
 
 class _Lifter:
@@ -103,9 +105,9 @@ class _Lifter:
     def visit(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if _is_check(node):
             enabled, code, *details = inputs
-            self.add([node.attrs["show"]], [ir.select(enabled, code, _NO_ERROR), *details])
+            self.add([node.attrs["call"]], [ir.select(enabled, code, _NO_ERROR), *details])
             return ()
-        if node.op is ops.print_:
+        if node.op is ops.host:
             return ir.copy_node(node, [ir.both(self.ok, inputs[0]), *inputs[1:]])
         inner = [x for graph in node.subgraphs.values() for x in graph.walk()]
         may_run_on = node.op is ops.while_ or any(x.op is ops.while_ for x in inner)

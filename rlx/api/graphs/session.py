@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from rlx.api.graphs.standalone import named_inputs
 from rlx.api.reports.explain import Explanation, explain
 from rlx.api.tracebacks import methods_hide_frames
 from rlx.errors import Error
+from rlx.journal import Journal
 from rlx.runtime.device import Data, Device, DeviceBuffer
 from rlx.runtime.registry import get_device
 
@@ -84,7 +86,8 @@ class CompiledGraph(Bindings):
     def run(self, feeds: Mapping[str, Any] | None = None) -> list[np.ndarray]:
         """The outputs, as new arrays. A feed is an array-like of the input's shape, or flat."""
         operands = list(map(self._usable, self._operands(feeds).values()))
-        return raise_first(self._checks, self._executable.run(operands, resident=False))
+        with Journal() if self._graph.has_effects else contextlib.nullcontext():
+            return raise_first(self._checks, self._executable.run(operands, resident=False))
 
     def run_typed(
         self, feeds: Mapping[str, tuple[Any, Any]] | None = None

@@ -51,7 +51,7 @@ def graph_of(call: Call) -> Graph:
         emit_checks(current())
         clear_checks(current())
 
-    call = with_placeholders(call)._replace(export=export)
+    call = with_placeholders(call)._replace(export=export, closed_to="a graph that stands alone")
     with budget.deep_stack():
         program, flat = trace_call(call)
     given = set(map(id, containers.leaves((call.args, call.kwargs))))

@@ -18,6 +18,7 @@ from rlx.ir import ops
 from rlx.lower.nests.arena import Tenancy
 from rlx.runtime.device import Executable, KernelReport
 from rlx.trace.program import Program
+from rlx.trace.world.running import HostCall
 
 #: Printing shows the graph, and the kernels' source, if that takes no more lines than this.
 _SHORT_LISTING = 60
@@ -32,7 +33,7 @@ _VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.window)
 class Decision(NamedTuple):
     """Something that the compiler did to some lines, and why."""
 
-    what: Literal["rolled", "unrolled", "hoisted", "parallel", "serial"]
+    what: Literal["rolled", "unrolled", "hoisted", "parallel", "serial", "host call"]
     lines: tuple[Source, ...]
     why: str
 
@@ -127,6 +128,7 @@ def explain(
     for source, is_parallel, why in dict.fromkeys(report.loops):
         if source:
             decisions.append(Decision("parallel" if is_parallel else "serial", (source,), why))
+    decisions += _host_calls(graph)
     if report.hoisted:
         names = ", ".join(dict.fromkeys(f"`{x.name}`" for x in report.hoisted.inputs))
         why = f"depends only on {names or 'constants'}, and is kept from call to call"
@@ -144,6 +146,17 @@ def explain(
         report.tenancies,
         report.backend,
     )
+
+
+def _host_calls(graph: ir.Graph) -> list[Decision]:
+    found: dict[Decision, None] = {}
+    for node in graph.walk():
+        if isinstance(call := node.attrs.get("call"), HostCall) and node.source:
+            why = f"`{call}` runs in Python."
+            if call.site and not call.guess.results:
+                why += " What follows is compiled once a run has shown what it gives."
+            found[Decision("host call", (node.source,), why)] = None
+    return list(found)
 
 
 def _hoisted(nodes: Iterable[ir.Node], why: str) -> Decision:

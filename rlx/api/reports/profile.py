@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rlx import progress
+from rlx import ir, progress
 from rlx.api.array import Array, block_until_ready
 from rlx.api.calls.compiled import Compiled
 from rlx.api.debugging.modes import NANS, switched
 from rlx.api.reports.figures import code, places, quantity, table
 from rlx.errors import Source
+from rlx.journal import Journal
 from rlx.runtime.device import Data, DeviceBuffer, Executable, KernelReport, on_host
 from rlx.runtime.sharing import Sharing
 from rlx.trace.host.arguments import Flat
@@ -40,6 +41,16 @@ class KernelTime(NamedTuple):
     flops: int
 
 
+class HostTime(NamedTuple):
+    """All of one call's host calls from one line, and their share of the time that it runs."""
+
+    name: str
+    line: Source | None
+    calls: int
+    seconds: float
+    share: float
+
+
 @dataclass(frozen=True, repr=False)
 class Profile:
     """What `f.profile(*args)` returns. Print it. Times are in seconds."""
@@ -55,6 +66,7 @@ class Profile:
     running: float
     #: The slowest first.
     kernels: tuple[KernelTime, ...]
+    host_calls: tuple[HostTime, ...]
     _compiling_parts: dict[str, float]
 
     @property
@@ -89,6 +101,18 @@ class Profile:
             ]
             lines = [(places([x]), *spent(y), code(x).strip()) for x, y in self.lines.items()]
             tables += [table(header, kernels), table(("line", ">time", ">share", ""), lines)]
+        if self.host_calls:
+            calls = [
+                (
+                    x.name,
+                    f"{x.calls:,}",
+                    quantity(x.seconds, "s"),
+                    f"{x.share:.0%}",
+                    places([x.line] if x.line else []),
+                )
+                for x in self.host_calls
+            ]
+            tables.append(table(("host call", ">calls", ">time", ">share", "line"), calls))
         return "\n\n".join(tables)
 
 
@@ -111,17 +135,22 @@ def profile(compiled: Compiled, flat: Flat) -> Profile:
         executable = executable.inner
     resident = any(isinstance(x, Array) for x in leaves)
 
-    def seconds_of(executable: Executable, operands: Sequence[Data], resident: bool) -> float:
+    def seconds_of(
+        executable: Executable, operands: Sequence[Data], resident: bool, times: Any = None
+    ) -> float:
         operands = list(operands)
         for position in program.writes.values():
             operands[position] = _copy(operands[position])
         _wait(operands)
-        start = time.perf_counter()
-        outputs = executable.run(operands, resident=resident)
-        _wait(outputs[-1:])
-        seconds = time.perf_counter() - start
-        if program.error is not None and (failure := int(on_host(outputs[program.error]))):
-            program.raise_failure(failure, lambda position: on_host(outputs[position]))
+        with Journal() as opened:
+            opened.times = times
+            program.begin_run(flat)
+            start = time.perf_counter()
+            outputs = executable.run(operands, resident=resident)
+            _wait(outputs[-1:])
+            seconds = time.perf_counter() - start
+            if program.error is not None and (failure := int(on_host(outputs[program.error]))):
+                program.raise_failure(failure, lambda position: on_host(outputs[position]))
         return seconds
 
     with progress.stage(f"profiling {program.graph.name}"):
@@ -134,12 +163,28 @@ def profile(compiled: Compiled, flat: Flat) -> Profile:
         if any(isinstance(x, np.ndarray) for x in leaves):
             whole = statistics.median(_repeat(lambda: seconds_of(executable, given, resident)))
         kernels = _time_kernels(executable, lambda timed: seconds_of(timed, placed, True))
+        calls: defaultdict[Any, list[float]] = defaultdict(list)
+        timed = seconds_of(executable, placed, True, calls) if program.needs_journal else 0
+    host_calls = _host_times(program.graph, calls, timed)
     parts: defaultdict[str, float] = defaultdict(float)
     for part in compiling.parts:
         parts[part.name] += part.seconds or 0
     once = tracing.seconds or 0, compiling.seconds or 0
     copying = max(whole - running, 0)
-    return Profile(program.graph.name, device.name, *once, copying, running, kernels, parts)
+    return Profile(
+        program.graph.name, device.name, *once, copying, running, kernels, host_calls, parts
+    )
+
+
+def _host_times(
+    graph: ir.Graph, calls: dict[Any, list[float]], whole: float
+) -> tuple[HostTime, ...]:
+    times: defaultdict[tuple[str, Source | None], list[float]] = defaultdict(list)
+    for node in graph.walk():
+        if node.op is ir.ops.host and (found := calls.pop(node.attrs["call"], None)):
+            times[repr(node.attrs["call"]), node.source] += found
+    listed = (HostTime(*key, len(x), sum(x), sum(x) / whole) for key, x in times.items())
+    return tuple(sorted(listed, key=lambda x: -x.seconds))
 
 
 def _copy(x: Data) -> Data:

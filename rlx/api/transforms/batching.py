@@ -17,11 +17,14 @@ from rlx.ir import integers, ops
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.dims import Dim, agree, bound, fit, is_ragged, length, mask
 from rlx.trace.arrays.storage import Storage
-from rlx.trace.arrays.tracer import Tracer, new_array, result
+from rlx.trace.arrays.tracer import Tracer, new_array, result, size_of
 from rlx.trace.core import containers
+from rlx.trace.core.guesses import end_path
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.state import Register, current, peek
-from rlx.trace.flow.subgraphs import Staged, is_numeric, refill
+from rlx.trace.flow import loops
+from rlx.trace.flow.indexed_iterables import make_range
+from rlx.trace.flow.subgraphs import Staged, Unguessed, is_numeric, numeric_leaves, refill
 from rlx.trace.program import Call
 from rlx.trace.python.calls import callee
 
@@ -147,8 +150,24 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
         written.extend(i for i, value in zip(mapped, values) if elements[i].value is not value)
         return (outcome, [elements[i] for i in written]), None
 
-    with _marked([x.storage for x in mapped.values()]) as marks:
-        staged = Staged(run, [ir.Type(x.dtype, x.shape[1:]) for x in operands], ragged=True)
+    def element(i: Any) -> Any:
+        copies = refill(
+            (args, kwargs), [mapped[j][i] if j in mapped else x for j, x in enumerate(leaves)]
+        )
+        positional, named = _with_shared((per_argument, 0), (args, kwargs), copies)
+        return promoted(callee(fn)(*positional, **named))
+
+    world = current().world
+    calls = world.calls
+    try:
+        with _marked([x.storage for x in mapped.values()]) as marks:
+            staged = Staged(run, [ir.Type(x.dtype, x.shape[1:]) for x in operands], ragged=True)
+    except Unguessed:
+        _in_turn(element, dim, None, out_axes)
+        end_path()
+        raise
+    if world.calls > calls:
+        return _in_turn(element, dim, staged.models()[0], out_axes)
     graph = staged.close()
     if graph.has_effects and size != dim:  # The padding would have them too.
         operations.static(operations.arange(dim), "rlx.vmap")
@@ -181,6 +200,23 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
     return refill(
         outcome, [placed(*pair) for pair in enumerate(_axes_of(out_axes, outcome, "out_axes"))]
     )
+
+
+def _in_turn(element: Callable[[Any], Any], dim: Dim, models: Any, out_axes: Any) -> Any:
+    """The elements one after another, as their host calls must come in that order."""
+    stacks = [operations.full((dim, *x.dims), 0, x.dtype) for x in numeric_leaves(models)]
+
+    def store(i: Any) -> None:
+        for stack, x in zip(stacks, numeric_leaves(element(i))):
+            stack[i] = x
+
+    loops.each(make_range(size_of(dim)), store)
+    axes = _axes_of(out_axes, models, "out_axes") if stacks else []
+    if None in axes:
+        raise Error(
+            "With a host call, each result needs an axis.", hint="Give it one in `out_axes`."
+        )
+    return refill(models, [operations.copy(_moved(x, 0, axis)) for x, axis in zip(stacks, axes)])
 
 
 def _shared_state(staged: Staged, values: list[ir.Value], batched: list[bool]) -> list[ir.Value]:

@@ -48,7 +48,11 @@ def scan(
         raise ValueError(f"`rlx.scan` needs one length from `xs` and `length`, not {lengths}.")
     count, carry = lengths[0], init
     row = tree.map(lambda x: np.empty_like(x, shape=x.shape[1:]), xs)
-    widest = models_of(lambda x: _widest_y(f, init, x, count), row)
+    widest = models_of(
+        lambda x: _widest_y(f, init, x, count),
+        row,
+        lambda: _step_through(f, init, xs, count, reverse),
+    )
     ys = tree.map(lambda y: np.zeros((count, *np.shape(y)), np.asarray(y).dtype), widest)
     for i in reversed(range(count)) if reverse else range(count):
         carry, y = f(carry, tree.map(lambda x: x[i], xs))  # noqa: B023
@@ -60,6 +64,11 @@ def scan(
                 )
             stack[i] = row
     return carry, ys
+
+
+def _step_through(f: Any, carry: Any, xs: Any, count: int, reverse: bool) -> None:
+    for i in reversed(range(count)) if reverse else range(count):
+        carry, _ = f(carry, tree.map(lambda x: x[i], xs))  # noqa: B023
 
 
 def _widest_y(f: Callable[[Any, Any], tuple[Any, Any]], carry: Any, x: Any, steps: int) -> Any:

@@ -17,9 +17,12 @@ from rlx.trace.arrays import operations
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
-from rlx.trace.core.state import current, is_tracing, now
+from rlx.trace.core.guesses import end_path, has_ended_a_path
+from rlx.trace.core.state import Marker, current, is_tracing, now
+from rlx.trace.core.world import Role
 from rlx.trace.flow import subgraphs
-from rlx.trace.flow.subgraphs import Staged, is_numeric, like, numeric_leaves, refill
+from rlx.trace.flow.branches import Unreachable
+from rlx.trace.flow.subgraphs import Staged, Unguessed, is_numeric, like, numeric_leaves, refill
 from rlx.trace.python.calls import callee
 
 
@@ -37,6 +40,7 @@ class _InsideRules(threading.local):
 
 
 _inside_rules = _InsideRules()
+_UNKNOWN = Marker("residuals that no run has shown yet")
 
 
 def _is_inexact(x: Any) -> bool:
@@ -76,12 +80,29 @@ def _fitted(tree: Any, given: Any, what: str, *, inexact: bool = True) -> list[T
 
 def _without_errors(make: Callable[[], Staged]) -> Staged:
     """A rule that is traced late has no operand by which its loops could see earlier errors."""
-    error = current().error
+    error, world = current().error, current().world
     pending, error.value = error.value, ir.zeros(error.value.type)
+    recording, world.recording = world.recording, None
     try:
         return make()
     finally:
-        error.value = pending
+        error.value, world.recording = pending, recording
+
+
+def _as_rule(make: Callable[[], Staged]) -> Staged:
+    with current().world.recorded(Role.RULE):
+        return make()
+
+
+def _or_unguessed(rule: Callable[[], Any], blank: Any) -> Any:
+    """What `rule` gives; or `blank`, if it has a host call whose first run will end in a miss."""
+    earlier = len(current().failures)
+    try:
+        return rule()
+    except Unreachable:
+        if has_ended_a_path(earlier):
+            return blank
+        raise
 
 
 class _Custom(Decorated):
@@ -125,10 +146,21 @@ class _Custom(Decorated):
                 f"The rules of `{self.fun.__name__}` cannot take the keyword-only `{min(named)}`.",
                 hint="Make it an ordinary argument, and list it in `nondiff_argnums` if need be.",
             )
-        call = _Call(self, bound.args)
+        world = current().world
+        with world.recorded(Role.RULE if world.role is Role.RULE else Role.FUNCTION):
+            return self._trace(bound)
+
+    def _trace(self, bound: inspect.BoundArguments) -> Any:
+        call, world = _Call(self, bound.args), current().world
         function = functools.partial(callee(self.fun), **bound.kwargs)
-        body = Staged(lambda *values: (function(*call.arguments(values)), None), call.types)
-        makers = self.stagers(call, body)
+        try:
+            with world.recorded(Role.RULE if world.role is Role.RULE else Role.BODY):
+                body = Staged(lambda *values: (function(*call.arguments(values)), None), call.types)
+        except Unguessed:
+            function(*bound.args)  # This ends likewise, in the call that a run is to show.
+            end_path()
+            raise
+        makers = [functools.partial(_as_rule, make) for make in self.stagers(call, body)]
         # Rules call their own function, so only the outermost can be traced at once. That is the
         # one chance to learn which values they close over.
         nested, _inside_rules.value = _inside_rules.value, True
@@ -153,9 +185,9 @@ class _Custom(Decorated):
 
         thunks = [functools.cache(functools.partial(closed, make)) for make in makers]
         operands = [*(x.value for x in call.leaves), *captures]
-        outputs = self.emit(closed(lambda: body), *thunks, operands, len(captures))
-        start, results = now(), body.tree_of(outputs)
-        plain = function(*bound.args)  # For its writes, prints and errors, and what it shares.
+        graph, start = closed(lambda: body), now()
+        plain = function(*bound.args)  # For its writes, effects and errors, and what it shares.
+        results = body.tree_of(self.emit(graph, *thunks, operands, len(captures)))
         for new, old in zip(containers.leaves(results), containers.leaves(plain)):
             if isinstance(old, Tracer) and old.kind is Kind.ARRAY and old.storage.born < start:
                 entangle(new.storage, old.storage)
@@ -203,9 +235,8 @@ class custom_jvp(_Custom):
     def stagers(self, call: _Call, body: Staged) -> list[Callable[[], Staged]]:
         def rule(*values: ir.Value) -> tuple[Any, None]:
             tangents = refill(call.tree, _spread(call.leaves, values[len(call.types) :]))
-            value, tangent = callee(self.rules[0])(
-                *call.fixed.values(), call.primals(values), tangents
-            )
+            given = *call.fixed.values(), call.primals(values), tangents
+            value, tangent = _or_unguessed(lambda: callee(self.rules[0])(*given), (None, None))
             models = body.models()
             return (
                 _fitted(models, value, "result", inexact=False),
@@ -231,7 +262,9 @@ class custom_vjp(_Custom):
         count, kept = len(body.values), []
 
         def forward(*values: ir.Value) -> tuple[Any, None]:
-            value, residuals = callee(self.rules[0])(*call.arguments(values))
+            value, residuals = _or_unguessed(
+                lambda: callee(self.rules[0])(*call.arguments(values)), (None, _UNKNOWN)
+            )
             kept.append(residuals)
             traced = [x for x in containers.leaves(residuals) if isinstance(x, Tracer)]
             return (_fitted(body.models(), value, "result", inexact=False), traced), None
@@ -242,7 +275,10 @@ class custom_vjp(_Custom):
                 lambda x: like(x, next(rest)) if isinstance(x, Tracer) else x, kept[0]
             )
             cotangent = refill(body.tree, _spread(body.results, list(rest)))
-            cotangents = callee(self.rules[1])(*call.fixed.values(), residuals, cotangent)
+            pull = functools.partial(callee(self.rules[1]), *call.fixed.values(), residuals)
+            cotangents = (
+                None if residuals is _UNKNOWN else _or_unguessed(lambda: pull(cotangent), None)
+            )
             return _fitted(call.tree, cotangents, "cotangents"), None
 
         staged_forward = functools.cache(lambda: Staged(forward, call.types))

@@ -22,13 +22,18 @@ from rlx.trace.arrays import dims, operations
 from rlx.trace.arrays.storage import Link, Storage
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array
 from rlx.trace.core import containers
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.python_state import Contents, will_change
-from rlx.trace.core.state import is_tracing
+from rlx.trace.core.state import current, is_tracing
 from rlx.trace.flow import branches
-from rlx.trace.flow.subgraphs import Staged, is_numeric, like, numeric_leaves, refill
+from rlx.trace.flow.subgraphs import Staged, Unguessed, is_numeric, like, numeric_leaves, refill
 from rlx.trace.python.calls import callee
+from rlx.trace.world.objects import class_of
 
 Argnums = int | Sequence[int]
+
+#: It runs the function again in a later call, when the host's answers are gone.
+_LATER_PULLBACK = "a pullback that is called outside compiled code"
 
 #: The order of a derivative that is taken now: one more for each that is being traced around it.
 _order = contextvars.ContextVar("order", default=1)
@@ -51,11 +56,15 @@ def _varies(leaf: Any) -> bool:
     )
 
 
+def _closed_parts(tree: Any) -> list[Any]:
+    return [*containers.leaves(tree), *(x for x in containers.nodes(tree) if isinstance(x, Handle))]
+
+
 def _inexact_leaves(primals: Sequence[Any], positions: Sequence[int]) -> list[Tracer]:
     for primal, position in zip(primals, positions):
-        if closed := [x for x in containers.leaves(primal) if isinstance(x, Mapping)]:
+        if closed := [x for x in map(class_of, _closed_parts(primal)) if issubclass(x, Mapping)]:
             raise Error(
-                f"Argument {position} holds a `{type(closed[0]).__name__}`, with no derivative.",
+                f"Argument {position} holds a `{closed[0].__name__}`, with no derivative.",
                 hint="Pass its arrays in a dict: `dict(x)`.",
             )
         if not any(map(_varies, containers.leaves(primal))) and (others := numeric_leaves(primal)):
@@ -101,7 +110,11 @@ def _stage(
         return promoted(value), aux
 
     with differentiated():
-        return Staged(run, [x.value.type for x in leaves], ragged=True)
+        try:
+            return Staged(run, [x.value.type for x in leaves], ragged=True)
+        except Unguessed as unguessed:
+            unguessed.emit([x.value for x in leaves])
+            raise
 
 
 def _matching(tree: Any, models: list[Tracer], what: str) -> list[ir.Value | None]:
@@ -298,7 +311,8 @@ def _forward(fn: Any, primals: tuple[Any, ...], has_aux: bool) -> tuple[Any, Any
         value, pull, _ = _vjp(callee(fn), primals, range(len(primals)), has_aux)
         return pull([like(x, scope.input(x.value.type)) for x in numeric_leaves(value)]), None
 
-    staged = Staged(gradients, [])
+    with current().world.closed(_LATER_PULLBACK):
+        staged = Staged(gradients, [])
     staged.state = []
     recipe = containers.ByIdentity((transforms.without_effects(staged.close()), staged.tree_of))
     return (recipe, list(map(new_array, staged.captures))), callee(fn)(*primals)
@@ -315,9 +329,11 @@ def _backward(recipe: containers.ByIdentity, read: list[Any], cotangent: Any) ->
 
 @compiles_itself
 def pull_back(fn: Any, primals: tuple[Any, ...], cotangent: Any, has_aux: bool) -> Any:
-    staged = Staged(
-        lambda: (_vjp(callee(fn), primals, range(len(primals)), has_aux)[1](cotangent), None), []
-    )
+    with current().world.closed(_LATER_PULLBACK):
+        staged = Staged(
+            lambda: (_vjp(callee(fn), primals, range(len(primals)), has_aux)[1](cotangent), None),
+            [],
+        )
     return staged.tree_of(ir.inline(transforms.without_effects(staged.close()), staged.captures))
 
 

@@ -62,14 +62,20 @@ def call(*operands: Type, body: Graph, tag: str, **details: Any) -> tuple[Type, 
     return body.output_types
 
 
-def _print(enabled: Any, *values: Any, show: Callable[..., None]) -> tuple[()]:
-    if enabled:
-        show(*values)
-    return ()
+def _host(enabled: Any, *operands: Any, call: Any, types: tuple[Type, ...]) -> tuple[Any, ...]:
+    if not enabled:
+        return tuple(np.zeros(x.shape, x.dtype) for x in types)
+    return tuple(call(*operands) or ())
 
 
-@op(_print, effectful=True)
-def print_(enabled: Type, *values: Type, show: Callable[..., None]) -> tuple[()]:
-    """If `enabled`, call `show` on the host with the values as NumPy arrays, in program order."""
+@op(_host, effectful=True)
+def host(
+    enabled: Type, *operands: Type, call: Callable[..., Any], types: tuple[Type, ...]
+) -> tuple[Type, ...]:
+    """If `enabled`, have Python run `call`, in program order. Otherwise the results mean nothing.
+
+    `call` gets the operands as NumPy arrays, which it must neither write nor keep, and returns the
+    results. If it raises, so does the run.
+    """
     require(enabled == Type(BOOL), "`enabled` must be a boolean scalar")
-    return ()
+    return types

@@ -6,6 +6,8 @@ runtime has the functions that they call, and says what a `%call` holds.
 
 from __future__ import annotations
 
+import functools
+import importlib.resources
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,6 +21,7 @@ from rlx.lower.nests.arena import ALIGNMENT
 from rlx.lower.nests.statements import (
     Abandon,
     Assign,
+    Draw,
     For,
     Host,
     If,
@@ -72,6 +75,11 @@ def write_module(program: Program, locate: Locate, *, timed: bool = False) -> Mo
     main = _definition("i32 @main(ptr %call, ptr %scratch, ptr %arrays)", writer)
     parts = _PREAMBLE, *printer.declarations, *printer.sources.values(), main
     return Module("\n\n".join(parts) + "\n", printer.sources, printer.scratch_bytes)
+
+
+@functools.cache
+def _samplers() -> str:
+    return importlib.resources.files(__package__).joinpath("samplers.ll").read_text()
 
 
 def _definition(header: str, writer: Writer, attributes: str = "") -> str:
@@ -193,12 +201,26 @@ class _Function:
                     self._call("@rlx_poll")
             case Host():
                 self._call("@rlx_host", f"i64 {x.number}")
+            case Draw():
+                self._draw(x)
             case Invoke():
                 marks = [Host(-1 - next(self.printer.invocations))] * self.printer.timed
                 self.block(marks)
                 pointers = (f"ptr {writer.pointers[buffer]}" for buffer in x.arguments)
                 self._call(self.printer.kernel(x.kernel), "ptr %scratch", *pointers)
                 self.block(marks)
+
+    def _draw(self, draw: Draw) -> None:
+        writer, type = self.writer, stored_name(draw.result.element)
+        self.printer.declarations[_samplers()] = None
+        address, *values = map(writer.scalar, draw.operands)
+        types = (stored_name(x.dtype) for x in draw.operands[1:])
+        listed = [
+            f"ptr {writer.let(f'inttoptr i64 {address} to ptr')}",
+            *map("{} {}".format, types, values),
+        ]
+        drawn = writer.let(f"call {type} @{draw.symbol}({', '.join(listed)})")
+        writer.line(f"store {type} {drawn}, ptr {writer.pointers[draw.result]}, align 1")
 
     def _for(self, loop: For) -> None:
         writer, hint = self.writer, ""

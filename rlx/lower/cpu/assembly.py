@@ -149,7 +149,7 @@ class _Assembler:
         if isinstance(step, Choice | Repeat | Count):
             inside = [x for block in step.blocks for x in block]
             return all(map(self.is_tight, inside)) and len(_nests(inside)) <= MAX_LOOP_BODY
-        return isinstance(step, Check)
+        return isinstance(step, Check) or (isinstance(step, Template) and step.name == host.DRAW)
 
     def _invoke(self, steps: Sequence[Step]) -> Invoke:
         names: dict[Buffer, Buffer] = {}
@@ -173,9 +173,10 @@ class _Assembler:
         node, terms = step.details, [*step.operands.values()]
         placed = [host.in_memory(term, x.type) for term, x in zip(terms, node.inputs)]
         views, starts = [view for _, view in placed], Buffer(Type(INT64, (len(placed),)))
-        statements = self.block(
-            [replace(x, lines=step.lines) for copies, _ in placed for x in copies]
-        )
+        copies = [replace(x, lines=step.lines) for nests, _ in placed for x in nests]
+        # These uses are new. Uncounted, they could make a buffer seem to be the copies' own.
+        self.uses += uses(copies) + Counter(x.buffer for x in views)
+        statements = self.block(copies)
         moving = {i: x.start for i, x in enumerate(views) if x.start.weights}
         statements.append(
             Assign(
@@ -188,7 +189,7 @@ class _Assembler:
         self.lifetimes.use([starts, *own_buffers(step), *(x.buffer for x in views)])
         statements.append(Host(len(self.host_steps)))
         self.host_steps.append(HostStep(node, views, results, starts, step.lines))
-        return [If(terms[0], statements)] if node.op is ops.print_ else statements
+        return [If(terms[0], statements)] if node.op is ops.host else statements
 
 
 def _kind(steps: Sequence[Step]) -> str:

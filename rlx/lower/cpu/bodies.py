@@ -14,9 +14,9 @@ from rlx.lower.cpu.rows import row_loops
 from rlx.lower.cpu.sweeps import sweep
 from rlx.lower.nests import effort, scalars
 from rlx.lower.nests.index import Index, Variable, axis_variables, of
-from rlx.lower.nests.plan import Check, Choice, Count, Nest, Repeat, Step, Store, flatten
+from rlx.lower.nests.plan import Check, Choice, Count, Nest, Repeat, Step, Store, Template, flatten
 from rlx.lower.nests.spaces import Rows, Tiles
-from rlx.lower.nests.statements import Abandon, Assign, For, If, Poll, Statement, While
+from rlx.lower.nests.statements import Abandon, Assign, Draw, For, If, Poll, Statement, While
 from rlx.lower.nests.terms import Term
 from rlx.lower.parallel.forms import stop_of
 
@@ -39,6 +39,10 @@ def kernel_body(
     for step in steps:
         if isinstance(step, Check):
             statements.append(Abandon(step.failed))
+        elif isinstance(step, Template):
+            (enabled, *operands), (result,) = step.operands.values(), step.writes
+            draw = Draw(step.details.attrs["call"].symbol, operands, result)
+            statements.append(If(enabled, [draw]))
         elif isinstance(step, Nest):
             statements += _loops(step, setting)
         elif isinstance(step, Count) and step.totals is not None:

@@ -36,7 +36,7 @@ def assuming_no_error(graph: Graph, errors: int) -> Graph:
 
 def _leave_unless_zero(code: Value) -> Value:
     if code is not NO_ERROR:
-        ops.print_.bind(ops.not_equal(code, 0), show=assumption_failed)
+        ops.host.bind(ops.not_equal(code, 0), call=assumption_failed, types=())
     return NO_ERROR
 
 

@@ -1,4 +1,4 @@
-"""Steps that native code hands to Python: BLAS, LAPACK, FFTs, long sorts and prints.
+"""Steps that native code hands to Python: BLAS, LAPACK, FFTs, long sorts and host calls.
 
 Their operands are NumPy views of the memory in which the arrays already lie.
 """
@@ -17,7 +17,10 @@ from rlx.lower.nests.index import Index, Quotient, axis_variables, linear, of
 from rlx.lower.nests.plan import Check, Nest, Template
 from rlx.lower.nests.scalars import TRUE, Load, Negative
 from rlx.lower.nests.terms import Buffer, Term, walk
+from rlx.samplers import Sampler
 
+#: The name of a step that draws a number without Python.
+DRAW = "draw"
 #: A product goes to BLAS if it has this many multiplications, and no side shorter than this.
 MIN_BLAS_PRODUCT, MIN_BLAS_SIDE = 1 << 26, 128
 
@@ -31,16 +34,18 @@ class View(NamedTuple):
     strides: Shape
 
 
-def lower_call(block: Block, node: Node) -> list[Term]:
+def lower_call(block: Block, node: Node, name: str = "host") -> list[Term]:
     outputs = [block.allocate(x.type) for x in node.outputs]
     operands = {str(i): block.term(x) for i, x in enumerate(node.inputs)}
     results = {str(i): Load(x, of(0), TRUE) for i, x in enumerate(outputs)}
-    block.steps.append(Template("host", node, {}, operands, results, block.sources()))
+    block.steps.append(Template(name, node, {}, operands, results, block.sources()))
     return [read(x, x.type.shape) for x in outputs]
 
 
-def lower_print(block: Block, node: Node) -> list[Term]:
-    if node.attrs["show"] is not assumption_failed:
+def lower_effect(block: Block, node: Node) -> list[Term]:
+    if isinstance(call := node.attrs["call"], Sampler) and call.is_native:
+        return lower_call(block, node, DRAW)
+    if call is not assumption_failed:
         return lower_call(block, node)
     block.steps.append(Check(block.term(node.inputs[0]), node.source))
     return []
@@ -64,7 +69,8 @@ def lower_product(block: Block, node: Node) -> list[Term]:
 
 def in_memory(x: Term, type: Type) -> tuple[list[Nest], View]:
     """The view that `x` is, after the nests that copy it if it is none."""
-    if view := _as_view(x, type):
+    # A number is quicker to copy than to find anew, if its place moves.
+    if (view := _as_view(x, type)) and (type.shape or not view.start.weights):
         return [], view
     buffer = Buffer(type)
     return [assign(buffer, type.shape, x)] if type.size else [], whole(buffer, type)

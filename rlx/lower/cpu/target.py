@@ -50,7 +50,7 @@ CPU = Target(
         },
         ops.matmul: host.lower_product,
         ops.while_: _lower_loop,
-        ops.print_: host.lower_print,
+        ops.host: host.lower_effect,
     },
     streamed=lambda node: (),
 )

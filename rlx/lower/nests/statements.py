@@ -76,6 +76,15 @@ class Host:
 
 
 @dataclass(frozen=True, eq=False)
+class Draw:
+    """Store what a sampler gives. Its first operand is the address of a generator."""
+
+    symbol: str
+    operands: Sequence[Term]
+    result: Buffer
+
+
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """A function of some buffers, no two of which overlap."""
 
@@ -94,7 +103,7 @@ class Invoke:
     flops: int
 
 
-Statement = Assign | For | Share | If | While | Abandon | Poll | Host | Invoke
+Statement = Assign | For | Share | If | While | Abandon | Poll | Host | Draw | Invoke
 
 
 def inner(statement: Statement) -> Sequence[Statement]:
@@ -120,6 +129,8 @@ def own_terms(statement: Statement) -> list[Term]:
             return [statement.stop, statement.pays]
         case If() | While() | Abandon():
             return [statement.test]
+        case Draw():
+            return [*statement.operands]
     return []
 
 
@@ -131,8 +142,11 @@ def mentions(statements: Iterable[Statement]) -> Iterator[Buffer]:
             yield from (store.buffer for store in statement.stores)
         elif isinstance(statement, Invoke):
             yield from statement.arguments
+        elif isinstance(statement, Draw):
+            yield statement.result
 
 
 def written(statements: Iterable[Statement]) -> set[Buffer]:
     assigns = (x for x in every(statements) if isinstance(x, Assign))
-    return {store.buffer for x in assigns for store in x.stores}
+    drawn = {x.result for x in every(statements) if isinstance(x, Draw)}
+    return {store.buffer for x in assigns for store in x.stores} | drawn

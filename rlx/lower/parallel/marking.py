@@ -57,7 +57,7 @@ def judged(loop: Count, names: Sequence[str], guesses: bool) -> tuple[Count, str
     for step in flatten(loop.blocks[0]):
         if isinstance(step, Template | Opaque):
             line = _line(step.lines[-1] if step.lines else None)
-            return loop, f"{line} prints or calls a library"
+            return loop, f"{line} draws, prints or calls a library"
     written = dict.fromkeys(x for step in flatten(loop.blocks[0]) for x in _stored(step))
     shared = (x for x in written if x not in loop.private)
     collisions = {x: found for x in shared if (found := collision(loop, x))}

@@ -12,7 +12,7 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from rlx.ir import Graph, Node, Value, ops, uniform
-from rlx.lower.xla.program import EXACT_OPTIONS, Lowering, prepare
+from rlx.lower.xla.program import EXACT_OPTIONS, Ask, Lowering, prepare
 
 # XLA otherwise stores the operand of a reduction, to hand it to a library.
 # Leave `xla_cpu_prefer_vector_width` alone: at 512, `arctan` gives zeros.
@@ -28,17 +28,17 @@ _REPEATING = (ops.broadcast, ops.gather, ops.concatenate)
 _LEAST_BYTES = 32
 
 
-def to_jax_on_cpu(graph: Graph) -> Callable[..., list[jax.Array]]:
+def to_jax_on_cpu(graph: Graph, ask: Ask | None = None) -> Callable[..., list[jax.Array]]:
     """Like `to_jax`, for compiling with `CPU_OPTIONS`."""
     graph = prepare(graph)
     graphs = [graph, *(x for node in graph.walk() for x in node.subgraphs.values())]
     stored = (x for y in graphs for x in (*_deep_joins(y), *filter(_doubles_bytes, _repeated(y))))
-    return functools.partial(_CpuLowering(False, frozenset(stored)).run, graph)
+    return functools.partial(_CpuLowering(False, ask, stored=frozenset(stored)).whole, graph)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _CpuLowering(Lowering):
-    stored: frozenset[Node]
+    stored: frozenset[Node] = frozenset()
 
     def lower(self, node: Node, *operands: Any) -> Sequence[Any]:
         results = super().lower(node, *operands)

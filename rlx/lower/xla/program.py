@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,13 +50,19 @@ EXACT_OPTIONS: dict[str, str | bool] = {
 }
 
 
-def to_jax(graph: Graph, *, barriers: bool = True) -> Callable[..., list[Array]]:
+#: Makes a host call on some operands. It gives the results, or None if the program is to stop.
+Ask = Callable[[Callable[..., Any], Sequence[np.ndarray]], Sequence[Any] | None]
+
+
+def to_jax(
+    graph: Graph, *, barriers: bool = True, ask: Ask | None = None
+) -> Callable[..., list[Array]]:
     """`graph` as a function of jax arrays. Trace and call it under `jax.enable_x64(True)`.
 
     `barriers` hide floating-point operands from XLA's simplifier, at some cost in speed. They can
     be left out of a function that is compiled with `EXACT_OPTIONS`.
     """
-    return functools.partial(Lowering(barriers).run, prepare(graph))
+    return functools.partial(Lowering(barriers, ask).whole, prepare(graph))
 
 
 def prepare(graph: Graph) -> Graph:
@@ -66,9 +73,16 @@ def prepare(graph: Graph) -> Graph:
     return split_complex(resolve_duplicates(graph))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Lowering:
     barriers: bool
+    ask: Ask | None = None
+    #: Whether no host call has stopped the program so far, if one can. XLA cannot raise, so after
+    #: that it only leaves each loop.
+    alive: Any = None
+
+    def whole(self, graph: Graph, *arguments: Any) -> list[Array]:
+        return dataclasses.replace(self, alive=self.ask and np.True_).run(graph, *arguments)
 
     def run(self, graph: Graph, *arguments: Any) -> list[Array]:
         arrays: dict[Value, Any] = dict(zip(graph.inputs, arguments, strict=True))
@@ -86,8 +100,8 @@ class Lowering:
             return self.branch(node, *operands)
         if node.op is ops.while_:
             return self.loop(node, *operands)
-        if node.op is ops.print_:
-            return _print(node, *operands)
+        if node.op is ops.host:
+            return self.host(node, *operands)
         if not any(x.type.size for x in node.outputs):
             return [lax.full(x.shape, 0, x.dtype) for x in node.outputs]
         results = self.compute(node, *operands)
@@ -107,22 +121,50 @@ class Lowering:
         return self.barriers or (node.op is ops.add and uniform(operand) == 0)
 
     def branch(self, node: Node, predicate: Any, *operands: Any) -> Sequence[Any]:
-        graphs = node.attrs["then"], node.attrs["otherwise"]
-        return lax.cond(predicate, *(functools.partial(self.run, x, *operands) for x in graphs))
+        def arm(graph: Graph) -> tuple[Sequence[Any], Any]:
+            inner = dataclasses.replace(self)
+            return inner.run(graph, *operands), inner.alive if node.has_effects else None
+
+        arms = (functools.partial(arm, node.attrs[name]) for name in ("then", "otherwise"))
+        results, alive = lax.cond(predicate, *arms)
+        self.alive = alive if node.has_effects else self.alive
+        return results
 
     def loop(self, node: Node, limit: Any, go: Any, *operands: Any) -> Sequence[Any]:
         count, counted = len(node.outputs), is_counted(node)
 
         def step(state: Sequence[Any]) -> list[Any]:
-            trip, _, *carries = state
-            go, *carries = self.run(node.attrs["body"], trip, *carries, *operands[count:])
-            return [trip + 1, None if counted else go, *carries]
+            trip, _, alive, *carries = state
+            inner = dataclasses.replace(self, alive=alive)
+            go, *carries = inner.run(node.attrs["body"], trip, *carries, *operands[count:])
+            return [trip + 1, None if counted else go, inner.alive, *carries]
 
         def proceed(state: Sequence[Any]) -> Array:
-            return state[0] < limit if counted else (state[0] < limit) & state[1]
+            flags = (x for x in state[1:3] if x is not None)
+            return functools.reduce(operator.and_, flags, state[0] < limit)
 
-        first = [np.zeros((), INT64), None if counted else go, *operands[:count]]
-        return lax.while_loop(proceed, step, first)[2:]
+        first = [np.zeros((), INT64), None if counted else go, self.alive, *operands[:count]]
+        _, _, self.alive, *results = lax.while_loop(proceed, step, first)
+        return results
+
+    def host(self, node: Node, enabled: Any, *values: Any) -> Sequence[Any]:
+        ask = self.ask or (lambda call, operands: call(*operands) or ())
+        blanks = [np.zeros(x.type.nbytes, np.uint8) for x in node.outputs]
+
+        def callback(*data: Array) -> tuple[Any, list[np.ndarray]]:
+            pairs = zip(data, node.inputs[1:])
+            given = [np.array(x).reshape(-1).view(v.dtype).reshape(v.shape) for x, v in pairs]
+            if (found := ask(node.attrs["call"], given)) is None:
+                return np.False_, blanks
+            arrays = (np.ascontiguousarray(x, v.dtype) for x, v in zip(found, node.outputs))
+            return np.True_, [x.reshape(-1).view(np.uint8) for x in arrays]
+
+        def call() -> Any:
+            return io_callback(callback, (np.True_, blanks), *map(_to_bytes, values), ordered=True)
+
+        alive, results = lax.cond(enabled, call, lambda: (np.True_, blanks))
+        self.alive = self.alive & alive if self.ask else None
+        return list(map(_from_bytes, results, node.outputs))
 
 
 def _to_bytes(x: Array) -> Array:
@@ -132,14 +174,5 @@ def _to_bytes(x: Array) -> Array:
     return x.astype(np.uint8) if x.dtype == BOOL else lax.bitcast_convert_type(x, np.uint8)
 
 
-def _print(node: Node, enabled: Any, *values: Any) -> Sequence[Any]:
-    def show(*data: Array) -> None:
-        arrays = (np.array(x).reshape(-1).view(v.dtype) for x, v in zip(data, node.inputs[1:]))
-        node.attrs["show"](*(x.reshape(v.shape) for x, v in zip(arrays, node.inputs[1:])))
-
-    lax.cond(
-        enabled,
-        lambda: io_callback(show, None, *map(_to_bytes, values), ordered=True),
-        lambda: None,
-    )
-    return []
+def _from_bytes(data: Array, like: Value) -> Array:
+    return data.view(like.dtype).reshape(like.shape)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlx import generators, journal, samplers
 from rlx.ir import Graph, Node, ops
 from rlx.ir.types import Shape
 from rlx.kernels.llvm.binary import Processor, this_processor
 from rlx.kernels.llvm.module import Module, write_module
 from rlx.lower.cpu import arguments
-from rlx.lower.cpu.assembly import Program, assemble
+from rlx.lower.cpu.assembly import HostStep, Program, assemble
 from rlx.lower.cpu.host import View
 from rlx.lower.cpu.prepare import plan_for_cpu
 from rlx.lower.nests import statements
@@ -94,26 +97,48 @@ class Code(Source):
     def __init__(self, graph: Graph, writes: Mapping[int, int], variant: Variant) -> None:
         super().__init__(graph, writes, variant, this_processor())
         program, module, threads = self.program, self.module, support.thread_count()
+        invoked = [x for x in statements.every(program.main) if isinstance(x, Invoke)]
+        inside = statements.every(x for each in invoked for x in each.kernel.body)
+        self._draws = any(isinstance(x, statements.Draw) for x in inside)
         self._loaded = support.Loaded(
             module.text,
             ordered=0 if variant.strides else self.count,
             is_brief=program.is_brief and not variant.log,
             threads=threads,
             scratch_bytes=module.scratch_bytes,
+            imports=samplers.c_functions() if self._draws else {},
         )
-        self.enter = self._loaded.enter
+        self.enter = self._enter_with_locks if self._draws else self._loaded.enter
         self.new = [(x.type.shape, x.type.dtype) for x in self.fresh]
         self.scratch_start = program.arena_bytes if module.scratch_bytes else 0
         self.needed_bytes = program.arena_bytes + threads * module.scratch_bytes
-        invoked = [x for x in statements.every(program.main) if isinstance(x, Invoke)]
         self.kernels = [
             KernelReport(x.kernel.name, module.sources[x.kernel], x.lines, x.traffic, x.flops)
             for x in invoked
         ]
         self.islands = [
-            KernelReport(x.node.attrs.get("tag", x.node.op.name), _described(x.node), x.lines)
-            for x in program.host_steps
+            KernelReport(_name(x.node), _described(x.node), x.lines) for x in program.host_steps
         ]
+
+    def _enter_with_locks(self, arrays: list[Any]) -> int:
+        """Native code has the caller's generators to itself, but for while Python runs."""
+        opened: Any = journal.current()
+        found = (generators.lock_of(x) for x in opened.generators.values())
+        locks, host = sorted({*filter(None, found)}, key=id), arrays[-1]
+
+        def unlocked(number: int, arrays: list[Any]) -> None:
+            for lock in locks:
+                lock.release()
+            try:
+                host(number, arrays)
+            finally:
+                for lock in locks:
+                    lock.acquire()
+
+        with contextlib.ExitStack() as held:
+            for lock in locks:
+                held.enter_context(lock)
+            return self._loaded.enter([*arrays[:-1], unlocked])
 
     def report(self) -> Report:
         program = self.program
@@ -128,36 +153,50 @@ class Code(Source):
             loops=tuple(self.verdicts),
         )
 
-    def host_function(self, printed: list[int]) -> Callable[[int, list[Any]], None]:
-        """What runs one call's host steps.
-
-        `printed` has how many prints an earlier try at the call has made, and how many this has.
-        """
-        started: list[float] = []
+    def host_function(self) -> Callable[[int, list[Any]], None]:
+        """What runs one call's host steps."""
+        log, started, actions = self.variant.log, list[float](), dict[int, Callable[[], None]]()
 
         def run(number: int, arrays: list[Any]) -> None:
-            log, start = self.variant.log, time.perf_counter()
-            if number < 0:
-                if not started:
-                    started.append(time.perf_counter())
-                elif log:
-                    log(self.kernels[-1 - number], start - started.pop())
-                return
-            step = self.program.host_steps[number]
-            if step.node.op is ops.print_:
-                printed[1] += 1
-                if printed[1] <= printed[0]:
-                    return
-            starts = self._whole(arrays, step.starts)
-            operands = [
-                self._view(arrays, x, starts[i] if x.start.weights else x.start.offset)
-                for i, x in enumerate(step.operands)
-            ]
-            library.run(step.node, operands, [self._view(arrays, x, 0) for x in step.results])
-            if log:
-                log(self.islands[number], time.perf_counter() - start)
+            (actions.get(number) or prepare(number, arrays))()
 
-        return run
+        def prepare(number: int, arrays: list[Any]) -> Callable[[], None]:
+            step = self.program.host_steps[number]
+            action = self._action(step, arrays)
+            if not any(x.start.weights for x in step.operands):
+                actions[number] = action
+            return action
+
+        def timed(number: int, arrays: list[Any]) -> None:
+            assert log
+            start = time.perf_counter()
+            if number >= 0:
+                run(number, arrays)
+                log(self.islands[number], time.perf_counter() - start)
+            elif started:
+                log(self.kernels[-1 - number], start - started.pop())
+            else:
+                started.append(time.perf_counter())
+
+        return timed if log else run
+
+    def _action(self, step: HostStep, arrays: list[Any]) -> Callable[[], None]:
+        """Runs `step` on the memory where its operands lie now."""
+        starts = self._whole(arrays, step.starts)
+        operands = [
+            self._view(arrays, x, starts[i] if x.start.weights else x.start.offset)
+            for i, x in enumerate(step.operands)
+        ]
+        results = [self._view(arrays, x, 0) for x in step.results]
+        if step.node.op is not ops.host:
+            return functools.partial(library.run, step.node, operands, results)
+        call = functools.partial(step.node.attrs["call"], *operands[1:])
+
+        def store() -> None:
+            for result, found in zip(results, call()):
+                result[...] = found
+
+        return store if results else call
 
     def _whole(self, arrays: Sequence[np.ndarray], buffer: Buffer) -> np.ndarray:
         number, start = self.locate(buffer)
@@ -177,11 +216,11 @@ class Code(Source):
 
     def undo(self, arrays: Sequence[np.ndarray]) -> None:
         """Take back the writes that the journals hold."""
-        for journal in self.journals:
-            count = self._whole(arrays, journal.length)
-            places, contents = (self._whole(arrays, x)[:count][::-1] for x in journal[2:])
+        for written in self.journals:
+            count = self._whole(arrays, written.length)
+            places, contents = (self._whole(arrays, x)[:count][::-1] for x in written[2:])
             # The earliest entry for a place is assigned last, and so wins.
-            arrays[journal.input.place].flat[places[places >= 0]] = contents[places >= 0]
+            arrays[written.input.place].flat[places[places >= 0]] = contents[places >= 0]
 
 
 def _spanned(x: np.ndarray, nbytes: int) -> np.ndarray:
@@ -190,6 +229,11 @@ def _spanned(x: np.ndarray, nbytes: int) -> np.ndarray:
     return np.lib.stride_tricks.as_strided(lowest.reshape(1).view(np.uint8), (nbytes,), (1,))
 
 
+def _name(node: Node) -> str:
+    call = node.attrs.get("call")
+    return getattr(call, "__name__", repr(call)) if call else node.attrs.get("tag", node.op.name)
+
+
 def _described(node: Node) -> str:
     operands, results = (", ".join(str(x.type) for x in xs) for xs in (node.inputs, node.outputs))
-    return f"{node.attrs.get('tag', node.op.name)}({operands}){results and ' -> '}{results}"
+    return f"{_name(node)}({operands}){results and ' -> '}{results}"

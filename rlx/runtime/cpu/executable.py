@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx import journal
 from rlx.ir import Graph, Value, ops
 from rlx.ir.types import Shape, real_dtype
 from rlx.lower.cpu.checks import assuming_no_error
@@ -88,8 +89,8 @@ class NativeExecutable(Executable):
 
     def _run(self, given: Sequence[np.ndarray], lent: Sequence[int] = ()) -> list[Any]:
         """The outputs. The arrays at the positions `lent` are left as they were by an error."""
-        code, printed = self._usual, [0, 0]
-        status, arrays = self._try(code, given, printed)
+        code = self._usual
+        status, arrays = self._try(code, given)
         if not status:
             return [*[arrays[i] for i in code.results], *self._no_error]
         inputs, variant = (
@@ -98,16 +99,19 @@ class NativeExecutable(Executable):
         journaled = code.journals
         if status == OTHER_ORDER:
             code = self._code(self._hopeful, variant)
-            status, arrays = self._try(code, inputs, printed)
+            status, arrays = self._try(code, inputs)
         no_error = self._no_error
         if status:
             # An error, a wrong guess or a full journal. The graph as it was given can tell which.
+            if (opened := journal.current()) and self.graph.has_effects:
+                opened.pause()
+                opened.start_over()
             code, no_error = (
                 self._code(self.graph, variant._replace(journals=False, guesses=False)),
                 [],
             )
             saved = {i: inputs[i].copy() for i in lent}
-            _, arrays = self._try(code, inputs, [printed[1], 0])
+            _, arrays = self._try(code, inputs)
             if self.errors and arrays[code.results[-1]]:
                 for place, old in saved.items():
                     inputs[place][...] = old
@@ -121,9 +125,7 @@ class NativeExecutable(Executable):
                 given[place][...] = inputs[place]
         return [*[arrays[i] for i in code.results], *no_error]
 
-    def _try(
-        self, code: Code, inputs: Sequence[np.ndarray], printed: list[int]
-    ) -> tuple[int, list[Any]]:
+    def _try(self, code: Code, inputs: Sequence[np.ndarray]) -> tuple[int, list[Any]]:
         """Run `code`. Unless its status is zero, the inputs are then as they were."""
         try:
             arrays: list[Any] = [*inputs, *[np.empty(shape, dtype) for shape, dtype in code.new]]
@@ -131,7 +133,7 @@ class NativeExecutable(Executable):
             arena = memory.take_arena(code.needed_bytes)
         except MemoryError:
             raise self._does_not_fit(code) from None
-        host = code.host_function(printed) if code.islands or code.variant.log else None
+        host = code.host_function() if code.islands or code.variant.log else None
         arrays += (
             *code.constants,
             arena,

@@ -1,4 +1,4 @@
-"""Running a program's host steps: NumPy's and SciPy's BLAS, LAPACK, FFTs and sorts, and prints."""
+"""The host steps that compute: NumPy's and SciPy's BLAS, LAPACK, FFTs and sorts."""
 
 from __future__ import annotations
 
@@ -15,9 +15,6 @@ from rlx.passes.fourier import transform
 
 def run(node: Node, operands: list[np.ndarray], results: list[np.ndarray]) -> None:
     """Fill in `results`, which are in C order."""
-    if node.op is ops.print_:
-        node.attrs["show"](*(x.copy() for x in operands[1:]))
-        return
     # BLAS and LAPACK may assume that a number's address is a multiple of its size.
     operands = [x if x.flags.aligned else x.copy() for x in operands]
     with np.errstate(all="ignore"):

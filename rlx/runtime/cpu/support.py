@@ -11,7 +11,7 @@ import math
 import os
 import string
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -136,12 +136,21 @@ class Loaded:
     """A program in this process's memory, for as long as this object lives."""
 
     def __init__(
-        self, text: str, *, ordered: int, is_brief: bool, threads: int, scratch_bytes: int
+        self,
+        text: str,
+        *,
+        ordered: int,
+        is_brief: bool,
+        threads: int,
+        scratch_bytes: int,
+        imports: Mapping[str, int],
     ) -> None:
         """Its first `ordered` arrays must be in C order."""
         with binary.lock:
             support, code = _support(), binary.object_code(text, binary.this_processor())
             library = llvm.JITLibraryBuilder().add_object_img(code).add_jit_library(support.name)
+            for name, address in imports.items():
+                library.import_symbol(name, address)
             self._library = (
                 library.add_current_process().export_symbol("main").link(support.jit, next(_names))
             )

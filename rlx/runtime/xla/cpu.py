@@ -38,7 +38,10 @@ class CpuExecutable(XlaExecutable):
         self.needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
 
     def _build(self) -> None:
-        given, function = self.graph.input_types, to_jax_on_cpu(self.graph)
+        given, function = (
+            self.graph.input_types,
+            to_jax_on_cpu(self.graph, self.relay),
+        )
 
         def program(*arrays: jax.Array) -> list[jax.Array]:
             inputs = list(arrays[: len(given)])

@@ -13,6 +13,7 @@ from rlx.ir import Graph, Type
 from rlx.lower.xla import EXACT_OPTIONS, to_jax
 from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report
 from rlx.runtime.xla import stored
+from rlx.runtime.xla.relay import Relay
 from rlx.runtime.xla.settings import own_settings, quick_own_settings
 from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
@@ -36,13 +37,13 @@ class XlaExecutable(Executable):
         self, device: Device, graph: Graph, writes: Mapping[int, int], target: jax.Device
     ) -> None:
         self.device, self.graph, self.writes, self.target = device, graph, dict(writes), target
-        self.has_effects = graph.has_effects
+        self.relay = Relay() if graph.has_effects else None
         self._build()
 
     def _build(self) -> None:
         # Plug-ins from other makers need not know XLA's options.
         barriers = self.target.platform != "gpu"
-        function = to_jax(self.graph, barriers=barriers)
+        function = to_jax(self.graph, barriers=barriers, ask=self.relay)
         self._compile(
             function, self.graph.input_types, self.writes, {} if barriers else EXACT_OPTIONS
         )
@@ -81,14 +82,17 @@ class XlaExecutable(Executable):
 
     def _call(self, arrays: Sequence[Any], operands: Sequence[Data]) -> list[Any]:
         """The outputs as jax arrays, or as the buffers that they have been written to."""
-        found = self._launch(*arrays)
+        if self.relay:
+            found, stopped = self.relay.run(lambda: self._launch(*arrays))
+        else:
+            found, stopped = self._launch(*arrays), None
         results = [found[place] for place in self.places]
         for output, position in self.writes.items():
             if isinstance(buffer := operands[position], XlaBuffer):
                 buffer.array, results[output] = results[output], buffer
                 buffer.version += 1
-        if self.has_effects:
-            jax.effects_barrier()
+        if stopped:
+            raise stopped
         return results
 
     @takes_turns
@@ -105,7 +109,7 @@ class XlaExecutable(Executable):
         return Report(
             self.compiled.as_text() or "",
             arena_bytes=memory.temp_size_in_bytes if memory else 0,
-            host_steps=self.graph.op_counts()["print"],
+            host_steps=self.graph.op_counts()["host"],
             backend="xla",
         )
 

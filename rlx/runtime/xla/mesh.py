@@ -20,6 +20,7 @@ from rlx.passes.rewrite import Rule, rewrite, rewrites, rewrites_any
 from rlx.runtime.device import Data, Device, Executable, Report
 from rlx.runtime.xla.device import refuse_missing_dtype, within_dtypes
 from rlx.runtime.xla.executable import XlaBuffer, unwrap
+from rlx.runtime.xla.relay import Relay
 from rlx.runtime.xla.settings import own_settings, quick_own_settings
 from rlx.runtime.xla.turns import BUFFERS_LOCK, takes_turns
 
@@ -117,7 +118,7 @@ class MeshExecutable(Executable):
 
     def __init__(self, device: MeshDevice, graph: Graph, writes: Mapping[int, int]) -> None:
         self.device, self.graph, self.writes = device, graph, writes
-        self.has_effects = graph.has_effects
+        self.relay = Relay() if graph.has_effects else None
         self._partitions: dict[tuple[Sharding, ...], jax.stages.Compiled] = {}
 
     @quick_own_settings
@@ -130,13 +131,15 @@ class MeshExecutable(Executable):
             shardings = tuple(getattr(x, "sharding", device.everywhere) for x in arrays)
             if shardings not in self._partitions:
                 self._partitions[shardings] = self._partition(shardings)
-            results = [MeshBuffer(device, x) for x in self._partitions[shardings](*arrays)]
+            launch = quick_own_settings(functools.partial(self._partitions[shardings], *arrays))
+            found, stopped = self.relay.run(launch) if self.relay else (launch(), None)
+            results = [MeshBuffer(device, x) for x in found]
             for output, position in self.writes.items():
                 if isinstance(buffer := operands[position], MeshBuffer):
                     buffer.array, results[output] = results[output].array, buffer
                     buffer.version += 1
-        if self.has_effects:
-            jax.effects_barrier()
+        if stopped:
+            raise stopped
         return [x if resident or any(x is y for y in operands) else x.read() for x in results]
 
     @own_settings
@@ -145,7 +148,7 @@ class MeshExecutable(Executable):
         kept = {output: shardings[position] for output, position in self.writes.items()}
         exact = self.device.platform in ("cpu", "gpu")  # Plug-ins need not know XLA's options.
         jitted = jax.jit(
-            to_jax(self.graph, barriers=not exact),
+            to_jax(self.graph, barriers=not exact, ask=self.relay),
             donate_argnums=tuple(self.writes.values()),
             out_shardings=[kept.get(i) for i in range(len(self.graph.outputs))],
             keep_unused=True,

@@ -23,6 +23,8 @@ from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, result, supported_dtype
 from rlx.trace.core.containers import refuse_array_like, refuse_growing_list
+from rlx.trace.core.coverage import Uncovered
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.core.state import current, need_fixed_sizes
@@ -62,6 +64,8 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
             what = "This range is empty, and NumPy would make an array of floats of it."
             refuse_unless(ir.index(axes.length(values.dims[0])) > 0, what, "Use `np.arange`.")
         return asarray(values, dtype)
+    if isinstance(x, Handle):
+        return Handle.as_array(x, dtype)
     if not has_tracer(x):
         refuse_array_like(x)
         if isinstance(x, np.ma.MaskedArray | np.matrix):
@@ -272,7 +276,7 @@ def masked(x: Tracer, fill: Any, along: Iterable[int] | None = None) -> ir.Value
 def static(x: Tracer, function: str) -> ir.Value:
     """The contents of an array that `function` cannot take if it is ragged."""
     if axes.is_ragged(x.dims):
-        raise TraceError(
+        raise Uncovered(
             f"`{function}` cannot take an array whose size depends on the data.",
             hint="Keep the array at its full size, and mask it with `np.where`.",
         )

@@ -12,7 +12,7 @@ the other *in doubt*, and only reading that one afterwards is refused.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from rlx import ir
@@ -42,7 +42,10 @@ class Storage:
     storage catches up with writes to its hubs when it is next read.
     """
 
-    __slots__ = ("born", "checked", "contents", "is_hub", "links", "own", "seen", "twins", "type")
+    __slots__ = (
+        *("born", "checked", "contents", "is_hub", "links"),
+        *("on_write", "own", "seen", "twins", "type"),
+    )
 
     def __init__(self, value: ir.Value, links: tuple[Link, ...] = ()) -> None:
         self.type, self.links, self.born = value.type, links, now()
@@ -55,6 +58,9 @@ class Storage:
         #: The trace's `hub_writes` when the hubs were last found to be as `seen`.
         self.checked = current().hub_writes if links else None
         self.is_hub = False
+        #: If a library holds this memory too: what to call after a write, with its view or None.
+        #: The key None says that the memory is the library's own.
+        self.on_write: dict[Hashable, Callable[[View | None], None]] = {}
         for link in links:
             link.hub.is_hub = True
 
@@ -128,6 +134,9 @@ class Storage:
         for twin in (twin for storage in before for twin in storage.twins):
             twin.replace(_doubt())
         self.replace(after[self])
+        for storage in before:
+            for tell in storage.on_write.values():
+                tell(view if storage is self else None)
 
 
 def _certain(contents: ir.Value | Doubt) -> ir.Value:

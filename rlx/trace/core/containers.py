@@ -30,6 +30,8 @@ Split = tuple[Hashable, Sequence[Any]]
 
 #: `Py_TPFLAGS_IMMUTABLETYPE`, which no class that is written in Python has.
 _IMMUTABLE_TYPE = 1 << 8
+#: An exception with this attribute stands for one that a host call raised, which is its value.
+REAL_ERROR = "_rlx_real"
 _BUILTIN_CLASSES = {dict, collections.OrderedDict, list, set, collections.deque}
 
 
@@ -192,7 +194,7 @@ def is_labelled_array(cls: type) -> bool:
 
 def refuse_array_like(x: Any) -> None:
     """Call before using `x` as an array. NumPy would ask a user's class what that means."""
-    if hasattr(cls := type(x), "__array__") and container_of(x):
+    if hasattr(cls := type(x), "__array__") and container_of(x) and is_user_class(cls):
         raise TraceError(
             f"`{cls.__module__}.{cls.__name__}` is not supported as an array in compiled code.",
             hint="Use the array that it holds, or pass `np.asarray(x)`.",
@@ -257,6 +259,8 @@ def _attributes(pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
 
 
 def _make_exception(cls: Any, _: Any, children: Sequence[Any]) -> BaseException:
+    if isinstance(real := children[1].get(REAL_ERROR), BaseException):
+        return real
     error = cls.__new__(cls, *children[0])
     error.args = children[0]
     vars(error).update(_attributes(children[1].items()))
@@ -353,10 +357,16 @@ def _with_attributes(base: Container) -> Container:
     return Container(split, _empty, fill)
 
 
+#: Each gives the container for some further classes, and None for all others.
+CLASSIFIERS: list[Callable[[type], Container | None]] = []
+
+
 def _classify(cls: type) -> Container | None:
     coverage.load_family(str(cls.__module__))
     if cls in CONTAINERS:
         return CONTAINERS[cls]
+    if found := next(filter(None, (classify(cls) for classify in CLASSIFIERS)), None):
+        return found
     if issubclass(cls, BaseException):
         return _EXCEPTION
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):

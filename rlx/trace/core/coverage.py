@@ -51,12 +51,16 @@ def _reader(name: str) -> Callable[[Any], Any]:
     return read
 
 
-class NotCovered(TraceError):
-    """rlx implements this function, but not for these arguments.
+class Uncovered(TraceError):
+    """rlx cannot compile this call of a library's function.
 
     An implementation raises it before it has written anything, and the call then goes to the
     library's own function, on the host. The user sees it only where that is impossible.
     """
+
+
+class NotCovered(Uncovered):
+    """rlx implements this function, but not for these arguments."""
 
     def __init__(self, function: str, argument: str) -> None:
         super().__init__(

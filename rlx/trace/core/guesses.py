@@ -52,6 +52,10 @@ class Site:
             record(~ok, functools.partial(Miss, self, widen), seen, self.source, is_miss=True)
             may_have_failed()
 
+    def is_kin(self, key: Hashable) -> bool:
+        """Whether `key` is that of this place and fact, whatever the details."""
+        return type(key) is tuple and key[::2] == self.key[::2]
+
     def revise(self, guess: Any) -> None:
         """Set the guess for later traces, unless another run has changed it since this trace."""
         guesses = self.guesses
@@ -80,6 +84,21 @@ class Miss(Error):
 
     def learn(self) -> None:
         self.site.revise(self.widen(*self.seen))
+
+
+def _another() -> object:
+    return object()
+
+
+def end_path() -> None:
+    """Call where the trace can go no further for want of a guess. A run that gets here misses."""
+    Site("the result of a host call").check(ir.FALSE, _another)
+
+
+def has_ended_a_path(since: int) -> bool:
+    """Whether `end_path` has been called since the trace had this many failures."""
+    misses: Any = (x.make for x in current().failures[since:] if x.is_miss)
+    return any(_another in make.args for make in misses)
 
 
 def bound(n: ir.Value, at_least: int, what: str = "this size") -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rlx.errors import TraceError
 from rlx.trace.core import containers
 from rlx.trace.core.state import UNBOUND, Marker, current
+from rlx.trace.core.world import will_outlast_tracing
 
 #: Stands for a value that nothing will read: a variable past its last use, or the result of a path
 #: that is certain to raise.
@@ -96,6 +97,7 @@ def will_change(thing: Any, attribute: str | None = None) -> None:
     This journals what is about to be overwritten, and refuses a change that could not be undone.
     """
     trace = current()
+    will_outlast_tracing(thing)
     foreign = isinstance(thing, CONTAINER_KINDS) and not isinstance(thing, _FOLLOWED)
     if foreign and not attribute and trace.birth(thing) <= trace.conditional.start:
         raise TraceError(

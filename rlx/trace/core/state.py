@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from rlx.trace.arrays.rooms import Room
     from rlx.trace.core.guesses import Guesses
     from rlx.trace.core.runtime_errors import Failure
+    from rlx.trace.core.world import World
     from rlx.trace.host.captures import Outside
 
 #: `peek` works out a value that follows from constants, if the arrays on the way are this small.
@@ -135,6 +136,7 @@ class Trace:
     """Everything that tracing one call needs to remember."""
 
     outside: Outside
+    world: World
     #: A `GraphBuilder`'s trace is active only during an operation. It sets this to a context
     #: manager that activates the trace again.
     owner: Callable[[], contextlib.AbstractContextManager[None]] | None = None
@@ -152,7 +154,6 @@ class Trace:
         self.can_repeat = True
         #: The open regions, outermost first. The first is the whole function.
         self.regions = [Region(start=0)]
-        self.print_options = np.get_printoptions()
         #: The code of the first failure on the path taken, or zero.
         self.error = Register(ir.constant(0, np.int32))
         self.failures: list[Failure] = []
@@ -176,6 +177,8 @@ class Trace:
         self.hub_writes = 0
         #: Each time that a `RowFormat` learns something, its time of birth is added here.
         self.revised_formats: list[int] = []
+        #: By `id`, the arrays whose class is the user's own.
+        self.subclassed: dict[int, Any] = {}
         #: The results of functions with a `functools.cache`.
         self.remembered: dict[tuple[Any, ...], Any] = {}
         #: Whether the generator about to be started is to give its loops, and not its first item.
@@ -333,15 +336,19 @@ def need_fixed_sizes() -> None:
 
 
 def inputs_of(value: ir.Value) -> set[ir.Value]:
-    """The inputs, of any open scope, that `value` is computed from."""
+    """The inputs, of any open scope, and the answers of the host that `value` is computed from."""
+
+    def is_source(x: ir.Value) -> bool:
+        return x.node.has_effects if x.node else isinstance(x, ir.Input)
+
     seen, pending = {value}, [value]
     while pending:
         x = pending.pop()
-        unseen = set(x.cache.get("inputs", x.inputs)) - seen
+        unseen = set(() if is_source(x) else x.cache.get("inputs", x.inputs)) - seen
         pending += unseen
         seen |= unseen
     # Cached, so that asking for each value of a long chain takes linear time in all.
-    value.cache["inputs"] = {x for x in seen if isinstance(x, ir.Input)}
+    value.cache["inputs"] = set(filter(is_source, seen))
     return value.cache["inputs"]
 
 

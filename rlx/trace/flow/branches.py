@@ -24,6 +24,7 @@ from rlx.trace.arrays import operations
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core import containers, coverage
+from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import DEAD, Cell, Contents
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
@@ -297,17 +298,22 @@ def special(x: Any, name: str) -> Callable[..., Any] | None:
             return functools.partial(members[name], x)
         is_python = isinstance(getattr(type(x), name, None), types.FunctionType)
         return current().outside.hooks.callee(getattr(x, name)) if is_python else None
-    if name != "__getattr__" and not containers.is_user_class(type(x)):
-        current().outside.consult(x)  # Python is about to call the library's method.
+    if isinstance(x, Handle):
+        return Handle.special(x, name)
     if is_builtin_type(type(x)):
         return None
     method = current().outside.class_attribute(type(x), name)
     if not isinstance(method, types.FunctionType):
-        return None
+        return Handle.special(x, name) if is_callers_object(x) else None
     derived = method.__globals__ is vars(functools) and not method.__closure__  # `total_ordering`
     if derived:
         method = current().outside.converted(in_python(functools)[method.__code__.co_name])
     return types.MethodType(current().outside.followed(method), x)
+
+
+def is_callers_object(x: Any) -> bool:
+    """Whether `x` is a real object from outside, whose state only a host call may read."""
+    return current().outside.is_opaque(x) and has_state(x)
 
 
 def is_builtin_type(cls: type) -> bool:

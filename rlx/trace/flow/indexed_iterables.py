@@ -18,11 +18,13 @@ from rlx.trace.arrays.dims import length
 from rlx.trace.arrays.tracer import Tracer, as_dim, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, require
 from rlx.trace.flow import list_reads, untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.signatures import ScalarSignature, signature_of
+from rlx.trace.host.unrewritten import called_back
 
 #: A loop over a list of this many numbers of one type is a loop over an array of them.
 FEWEST_NUMBERS = 32
@@ -180,7 +182,7 @@ def range_series(start: Start, stop: Start, step: Start) -> Series:
 
 
 def make_range(*args: Any) -> range | Series:
-    with untraced_callers.watching(args):
+    with called_back(args):
         ends: list[Any] = list(map(indexing.integer, args))
     if not any(isinstance(end, ir.Value) for end in ends) or len(ends) > 3:
         return range(*ends)
@@ -191,6 +193,8 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
     """`native`, but with a series for its result where all its arguments are series."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
+        if handles := [x for x in args if isinstance(x, Handle)]:
+            return handles[0].combined(native, function, args, kwargs)
         args = tuple(
             as_series(x) if GrowingList.of(x) else untraced_callers.with_position(x) for x in args
         )
@@ -200,7 +204,7 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
         iterators = [id(x) for x in args if isinstance(x, SeriesIterator)]
         if not args or None in found or len(set(iterators)) < len(iterators):
             if native is reversed and containers.is_user_class(type(args[0])):
-                with untraced_callers.watching(*args):
+                with called_back(*args):
                     return current().made(iter(list(reversed(*args))))
             given = args if native is reversed else map(untraced_callers.iterable, args)
             return current().made(native(*given, **kwargs))

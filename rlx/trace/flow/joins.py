@@ -310,7 +310,10 @@ class Snapshot:
             aliases=dict.fromkeys(numbers),
             fresh=any(s.own and s.born > self.start for s in with_hubs(x.storage)),
             strides=x.map.strides,
-            writeable=x.writeable,
+            # What the paths merge into would not pass a write on to a library's own array.
+            writeable=None
+            if x.storage.born > self.start and None in x.storage.on_write
+            else x.writeable,
         )
 
     def _sources(

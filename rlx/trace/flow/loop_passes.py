@@ -16,6 +16,7 @@ from rlx.ir.compose import close_while
 from rlx.ir.types import INT64
 from rlx.trace.arrays import tracer
 from rlx.trace.arrays.views import Start
+from rlx.trace.core.handles import release_after_each_trip
 from rlx.trace.core.python_state import DEAD
 from rlx.trace.core.runtime_errors import no_error
 from rlx.trace.core.state import CHEAP_EFFORT, Place, Region, Unroll, current
@@ -170,6 +171,7 @@ def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pa
         go = ir.both(go, no_error())
     elif not (loop.is_static or _follows_from_trips(count)):
         count = ir.select(no_error(), count, ir.index(0))
+    release_after_each_trip(body.scope, outputs)
     results = dict(zip(layout.varying, close_while(count, go, carries, body.scope, outputs)))
     if runs_once:  # So drop the types that variables had only before the loop.
         end = body.end.layout

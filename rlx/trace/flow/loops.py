@@ -20,7 +20,8 @@ from rlx.ir.builder import current_scope
 from rlx.trace.arrays.tracer import number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import cpython
-from rlx.trace.core.path_dependent import options_of
+from rlx.trace.core.handles import END, Handle
+from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import DEAD, Entry
 from rlx.trace.core.state import UNBOUND, Region, Unroll, current, insist, is_tracing, now, peek
 from rlx.trace.flow import branches, growing_lists, indexed_iterables, list_reads, untraced_callers
@@ -108,10 +109,10 @@ def fold(
     stop: Callable[[Any], Any] | None = None,
 ) -> Any:
     """`functools.reduce`, as a loop that can roll. It ends once `stop(running value)` is true."""
-    running = _new_variable("running", start)
+    running = new_variable("running", start)
 
     def body(item: Any) -> Signal:
-        _assign(running, step(running.get(), item))
+        assign(running, step(running.get(), item))
         stops = stop is not None and branches.truth(stop(running.get()))
         return branches.branch(stops, lambda: Return(None), lambda: None)
 
@@ -119,12 +120,12 @@ def fold(
     return running.get()
 
 
-def _new_variable(name: str, value: Any) -> Entry:
+def new_variable(name: str, value: Any) -> Entry:
     """A variable for a loop of rlx's own, which a While carries as it does the user's."""
     return Entry(current().made({name: value}), name)
 
 
-def _assign(variable: Entry, value: Any) -> None:
+def assign(variable: Entry, value: Any) -> None:
     current().assign(variable, value, current().birth(variable.owner))
 
 
@@ -132,7 +133,7 @@ def for_(
     iterable: Any, body: Body, otherwise: Block | None, inside: Variables, outside: Variables
 ) -> Signal:
     """A `for` statement. `inside` describes its body, and `outside` all of it, with its `else`."""
-    signal = branches.split(iterable, lambda items: _iterate(items, body, inside), inside)
+    signal = branches.split(iterable, lambda items: iterate(items, body, inside), inside)
     return _finish(signal, otherwise, outside)
 
 
@@ -147,11 +148,13 @@ def _finish(signal: Signal, otherwise: Block | None, variables: Variables) -> Si
     return branches.split(signal, after, variables)
 
 
-def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
+def iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
     trace = current()
+    if isinstance(iterable, Handle):
+        return iterable.loop(body, variables)
     if growing := GrowingList.of(iterable):
         with contextlib.suppress(indexed_iterables.Changed), branches.tentatively(variables):
-            return _iterate(indexed_iterables.as_series(iterable), body, variables)
+            return iterate(indexed_iterables.as_series(iterable), body, variables)
         return _follow(growing, 0, body, variables)
     if (method := branches.special(iterable, "__iter__")) and inspect.isgeneratorfunction(method):
         iterable = temporary(trace.made(method()))
@@ -191,6 +194,17 @@ def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
         return _unroll(iterable, body, variables, count * (count != ops.NO_LIMIT), reason)
     finally:
         trace.unrolling = outer
+
+
+def over_answers(ask: Thunk, body: Body, variables: Variables) -> Signal:
+    """Loop over what `ask` gives, until that is `END`."""
+    item = new_variable("item", None)
+
+    def has_item() -> Any:
+        assign(item, found := ask())
+        return number(found.holds(lambda x: x is not END)) if isinstance(found, Either) else False
+
+    return _repeat(has_item, lambda: body(item.get().only(lambda x: x is not END)), variables)
 
 
 def _visit(body: Body, variables: Variables, start: int, item: Any) -> Signal:
@@ -276,11 +290,11 @@ def _follow(growing: GrowingList, first: int, body: Body, variables: Variables) 
     """Loop from position `first` over a list that the body changes, as it might a queue."""
     if type(growing.items) is not list:  # Python lets no deque change under a loop.
         raise indexed_iterables.Changed
-    position = _new_variable("position", first)
+    position = new_variable("position", first)
 
     def step() -> Signal:
         here = position.get()
-        _assign(position, here + 1)
+        assign(position, here + 1)
         return body(list_reads.item_at(growing, here))
 
     return _repeat(lambda: position.get() < number(growing.length()), step, variables)

@@ -13,6 +13,7 @@ from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.dims import Extent
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, result
 from rlx.trace.core import containers
+from rlx.trace.core.guesses import end_path, has_ended_a_path
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.python_state import DEAD
 from rlx.trace.core.state import Region, current
@@ -48,6 +49,19 @@ def numeric_leaves(tree: Any) -> list[Tracer]:
     return [operations.asarray(x) for x in containers.leaves(tree) if is_numeric(x)]
 
 
+class Unguessed(branches.Unreachable):
+    """A function cannot be traced to its end until a run has shown what a host call gives."""
+
+    def __init__(self, scope: ir.Scope) -> None:
+        self.scope = scope
+
+    def emit(self, operands: Sequence[ir.Value]) -> None:
+        """Emit the function as far as it was traced, for that run."""
+        captures = self.scope.captures([])
+        ir.inline(self.scope.close([], captures), [*operands, *captures])
+        end_path()
+
+
 class Staged:
     """A trace of `function` on inputs of some `types`. It returns a pair: arrays, and other data.
 
@@ -73,7 +87,7 @@ class Staged:
         """
         trace, self.scope = current(), ir.Scope()
         self.error, self.has_failed = trace.error.value, False
-        with self.scope, trace.region(Region()) as region:
+        with self.scope, trace.region(Region()) as region, trace.world.recorded():
             depth = len(trace.regions)
             try:
                 pair = self._run(function, [*map(self.scope.input, types)], resumed)
@@ -92,10 +106,12 @@ class Staged:
         return x.value if is_outer else operations.static(x, "A transformed function")
 
     def _run(self, function: Callable[..., Any], inputs: list[ir.Input], resumed: bool) -> Any:
-        trace = current()
+        trace, earlier = current(), len(current().failures)
         try:
             return function(*inputs)
         except branches.Unreachable:
+            if not resumed and has_ended_a_path(earlier):
+                raise Unguessed(self.scope) from None
             if not resumed:
                 last = trace.failures[-1]
                 blanks = (np.zeros(x.value.shape, x.value.dtype) for x in last.details)
@@ -140,9 +156,17 @@ def through(
     return staged.resume(transform(staged.close(), staged.captures))
 
 
-def models_of(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Zeros in the shapes that `function` would return for arrays like those of `tree`."""
+def models_of(function: Callable[[Any], Any], tree: Any, otherwise: Callable[[], Any]) -> Any:
+    """Zeros in the shapes that `function` would return for arrays like those of `tree`.
+
+    If it takes a run to tell, `otherwise` is traced, which must make the same host calls.
+    """
     types = [x.value.type for x in numeric_leaves(tree)]
-    return Staged(
-        lambda *values: (function(refill(tree, [*map(result, values)])), None), types
-    ).models()
+    try:
+        return Staged(
+            lambda *values: (function(refill(tree, [*map(result, values)])), None), types
+        ).models()
+    except Unguessed:
+        otherwise()
+        end_path()
+        raise

@@ -1,7 +1,7 @@
 """Where Python or a library calls the user's code, which would then run as it is, not rewritten.
 
 Such code reads the real globals and writes past the journal. The protocols of iteration and `with`
-are steered to the rewritten methods; whatever else a library calls is watched.
+are steered to the rewritten methods; whatever else a built-in calls is followed by its names.
 """
 
 from __future__ import annotations
@@ -12,22 +12,22 @@ import functools
 import gc
 import inspect
 import itertools
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from rlx.errors import Error, TraceError, is_library_file
+from rlx.errors import Error, TraceError
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import containers
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either
-from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import refuse_failures
 from rlx.trace.core.state import UNBOUND, NeedsValues, Retrace, current
-from rlx.trace.flow.branches import Unreachable, special
-from rlx.trace.syntax.source import is_from_dataclass, nested_code
+from rlx.trace.core.world import will_outlast_tracing
+from rlx.trace.flow.branches import Unreachable, is_callers_object, special
+from rlx.trace.host.unrewritten import called_back
 
 #: A refusal, or a signal of the tracer's own, is not for the program to swallow.
 UNCATCHABLE = (Error, Unreachable, NeedsValues, Retrace)
@@ -48,18 +48,6 @@ def use_iterator(x: Any) -> None:
         )
 
 
-def use_object(x: Any) -> None:
-    """Call before a method of a library's object, such as a `StringIO`, whose state is hidden."""
-    use_iterator(x)
-    trace = current()
-    has_identity = type(x).__hash__ in (None, object.__hash__) and not containers.container_of(x)
-    if has_identity and not isinstance(x, type) and 0 < trace.birth(x) < trace.conditional.start:
-        raise TraceError(
-            f"A `{type(x).__name__}` is used where the data decides how often that happens.",
-            hint="Keep the state in lists, dicts or arrays, or use it outside the branch or loop.",
-        )
-
-
 def _until(end: type[Exception], item: Callable[[int], Any]) -> Iterator[Any]:
     with contextlib.suppress(end):
         for position in itertools.count():
@@ -68,7 +56,7 @@ def _until(end: type[Exception], item: Callable[[int], Any]) -> Iterator[Any]:
 
 def _watched(items: Iterator[Any], collection: Any, _: int) -> Any:
     """The next item of a collection whose `__iter__` is the library's, and calls the user's."""
-    with watching(collection, *gc.get_referents(collection)):
+    with called_back(collection, *gc.get_referents(collection)):
         return next(items)
 
 
@@ -110,13 +98,16 @@ class _Manager:
         self.catches = isinstance(x, contextlib.suppress | contextlib.ExitStack) or (
             own and (current().catching or _reads_arguments(own.__code__))
         )
+        self.is_watching = bool(self.catches) or isinstance(x, contextlib._GeneratorContextManager)
 
     def __enter__(self) -> Any:
         entered = self.enter()
         self.error = current().error.value
+        current().world.watchers += self.is_watching
         return entered
 
     def __exit__(self, *exception: Any) -> Any:
+        current().world.watchers -= self.is_watching
         swallows = self.leave(*exception)
         if (swallows or self.catches) and not isinstance(exception[1], Error | Retrace):
             refuse_failures(self.error, "a context manager")
@@ -133,6 +124,9 @@ def _reads_arguments(method: types.CodeType) -> bool:
 
 def manager(x: Any) -> Any:
     """`x`, about to be entered by a `with` statement."""
+    if isinstance(x, Handle) or (is_callers_object(x) and not containers.is_user_class(type(x))):
+        return Handle.manager(x)
+    will_outlast_tracing(x)
     return _Manager(x) if isinstance(x, contextlib.AbstractContextManager) else x
 
 
@@ -160,7 +154,7 @@ def use_keys(container: Any, *keys: Any) -> None:
     if isinstance(container, dict | set | frozenset):
         for key in containers.reachable(keys):
             if special(key, "__hash__"):
-                with watching(key):
+                with called_back(key):
                     hash(key), key == key
 
 
@@ -186,50 +180,3 @@ def refuse_partly_set(*things: Any) -> None:
 
 def is_traced(*roots: Any) -> bool:
     return any(isinstance(x, Tracer | Either) for x in containers.reachable(roots))
-
-
-@contextlib.contextmanager
-def watching(*arguments: Any) -> Iterator[None]:
-    """While a library has `arguments`, vet each method of theirs that it calls."""
-    things = containers.reachable(arguments)
-    for thing in things:
-        containers.refuse_growing_list(thing)
-    classes = {x if isinstance(x, type) else type(x) for x in things}
-    wraps = any(type(x) is types.FunctionType and x.__closure__ for x in things)
-    if sys.getprofile() or not (wraps or any(map(containers.is_user_class, classes))):
-        yield
-        return
-    sys.setprofile(_vet)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-
-
-def _vet(frame: types.FrameType, event: str, _: Any) -> None:
-    """Journal what code that is not rewritten may change, and guard the globals that it reads."""
-    code = frame.f_code
-    if event != "call" or type(frame.f_globals) is not dict or is_library_file(code.co_filename):
-        return
-    if is_from_dataclass(code) and code.co_name == "__init__":
-        return
-    steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
-    namespace, local = current().outside.namespace(frame.f_globals), frame.f_locals
-    stale = [name for name in code.co_freevars if not _is_code(local.get(name))]
-    for step in steps:
-        if step.opname.endswith("_GLOBAL"):
-            real = frame.f_globals.get(step.argval, UNBOUND)
-            same = Entry(namespace, step.argval).get() is real or _is_code(real)
-            stale += [] if same and step.opname == "LOAD_GLOBAL" else [step.argval]
-    if stale:
-        raise TraceError(
-            f"A library calls `{code.co_qualname}`, whose use of `{stale[0]}` cannot be traced.",
-            hint="Call it directly, or keep that value in an attribute of the object.",
-        )
-    if any(step.opname.startswith(("STORE_ATTR", "STORE_SUBSCR", "CALL")) for step in steps):
-        for thing in filter(containers.is_mutable, containers.reachable(local.values())):
-            will_change(thing)
-
-
-def _is_code(x: Any) -> bool:
-    return x is None or callable(x) or isinstance(x, types.ModuleType)

@@ -15,11 +15,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rlx.errors import TraceError, is_library_file
-from rlx.trace.arrays.tracer import UNTRACED_KINDS, Tracer
+from rlx.errors import Error, TraceError, is_library_file
+from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.arrays.views import View
 from rlx.trace.core import containers
 from rlx.trace.core.containers import CONTAINERS, ByIdentity
+from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.state import Marker
 
@@ -53,10 +54,18 @@ def is_user_function(x: Any) -> bool:
     return not is_library_file(x.__code__.co_filename) or "__traced__" in x.__globals__
 
 
+def holds_numbers(x: np.ndarray | np.generic) -> bool:
+    """If not, it stays on the host: it has objects, text, dates, records or long doubles."""
+    return x.dtype.char not in "OSUTMmgG" and x.dtype.names is None
+
+
 def is_foreign(x: Any) -> bool:
     """Whether `x`, a leaf, is an array of some other library."""
     ours = np.generic | Resident | Tracer | Either | type
-    return not isinstance(x, ours) and type(x) not in _PLAIN and hasattr(x, "__array__")
+    is_array = hasattr(type(x), "__array__") and (
+        isinstance(x, np.ndarray) or hasattr(type(x), "__dlpack__")
+    )
+    return is_array and not isinstance(x, ours) and type(x) not in _PLAIN
 
 
 def borrowed(x: Any) -> Any:
@@ -116,7 +125,7 @@ class Flat:
                 leaves.append(x)
             elif (identity := id(x)) in seen:
                 tokens.append(("again", seen[identity]))
-            elif cls is np.ndarray or cls is np.memmap:
+            elif (cls is np.ndarray or cls is np.memmap) and holds_numbers(x):
                 seen[identity] = len(objects)
                 objects.append(x)
                 leaves.append(x)
@@ -155,30 +164,43 @@ class Flat:
             self.tokens.append(("function", x.__code__, ByIdentity(x.__globals__), len(cells)))
             self.add(*cells, x.__defaults__, x.__kwdefaults__, x.__dict__ or None)
             self.remember(x)
-        elif isinstance(x, np.generic) and x.dtype.kind not in UNTRACED_KINDS:
+        elif isinstance(x, np.generic) and holds_numbers(x):
             self._leaf(x, ("scalar", x.dtype))
         elif isinstance(x, Tracer | Either):
             self.remember(x)
             self._leaf(x, ("traced",))
         elif isinstance(x, np.dtype | np.generic):
             self.tokens.append(("atom", x, type(x)))  # A dtype equals its name, and even None.
-        elif type(x) is types.BuiltinMethodType and _is_data(x.__self__):
+        elif type(x) is types.BuiltinMethodType and self._is_data(x.__self__):
             self.tokens.append(("tree", containers.Method, x.__name__, 1))
             self.add(x.__self__)
         elif type(x) is containers.Unread:
             x.need()
         elif isinstance(x, _UNFOLLOWED):
             self.add(np.asarray(memoryview(x).toreadonly()))
+        elif isinstance(x, np.ndarray) and self.open_functions:
+            self.tokens.append(("object", type(x)))
+            self.remember(x)
         elif is_foreign(x):
             position = self.seen[id(x)] = len(self.objects)
-            self.add(borrowed(x))
+            try:
+                self.add(borrowed(x))
+            except Error as error:
+                error.culprit = x
+                raise
             self.objects[position] = x  # Results that refer to it get the original, not the view.
+        elif self._is_handled(x):
+            self.tokens.append(("object", type(x)))
+            self.remember(x)
         else:
             self.tokens.append(("opaque", ByIdentity(x)))
 
+    def _is_handled(self, x: Any) -> bool:
+        """Whether `x` is a caller's object of a library's, for which the trace gets a handle."""
+        return self.open_functions and has_state(x) and not containers.is_user_class(type(x))
 
-def _is_data(x: Any) -> bool:
-    return type(x) in _PLAIN or containers.is_mutable(x)
+    def _is_data(self, x: Any) -> bool:
+        return type(x) in _PLAIN or containers.is_mutable(x) or self._is_handled(x)
 
 
 def flattened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
@@ -226,7 +248,9 @@ class Builder:
             return token[1].thing
         if tag == "again":
             return self.objects[token[1]]
-        if tag == "function":
+        if tag == "object":
+            made = Handle(token[1], position=len(self.objects))
+        elif tag == "function":
             made = self.function(token, [self.build(tokens) for _ in range(token[3] + 3)])
         else:
             made = self.leaf(token)

@@ -11,13 +11,13 @@ import itertools
 import operator
 import sys
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlx import ir
-from rlx.errors import Source, TraceError, user_source
+from rlx import generators, ir
+from rlx.errors import Source, TraceError
 from rlx.ir.builder import leak_error
 from rlx.trace.arrays import views
 from rlx.trace.arrays.storage import Storage
@@ -30,8 +30,9 @@ from rlx.trace.arrays.tracer import (
     supported_dtype,
 )
 from rlx.trace.core import containers
+from rlx.trace.core.handles import HANDLE, Handle, has_state
 from rlx.trace.core.state import UNBOUND, NeedsValues, Trace
-from rlx.trace.host import edits, fingerprints, unrewritten
+from rlx.trace.host import edits, unrewritten
 from rlx.trace.host.arguments import Builder, Flat, Token, is_user_function
 from rlx.trace.host.lookups import Lookups
 from rlx.trace.syntax.expressions import HOOKS
@@ -40,8 +41,8 @@ from rlx.trace.syntax.statements import rewritten
 
 #: A smaller int is not the `id` of an array or a container.
 _LEAST_ADDRESS = 1 << 24
-#: The name under which the fingerprint of a library's object is a hidden argument.
-_STATE = "<state>"
+#: The name under which the address of a random generator is a hidden argument.
+ADDRESS = "<address>"
 #: The built-ins that would give code without source a wrong answer for a traced value.
 _STOOD_IN_FOR = (isinstance, type, print)
 _bases = operator.attrgetter("__mro__")
@@ -56,12 +57,26 @@ class Root(NamedTuple):
     owner: Any
     name: str | None
 
-    def read(self) -> Any:
-        owner, name = self
-        if name is None:
+    @property
+    def is_attribute(self) -> bool:
+        """Whether it is of an object that a host call could change."""
+        owner = self.owner
+        is_object = type(owner) is Handle or (type(owner) is not dict and has_state(owner))
+        return bool(self.name) and is_object
+
+    def real_owner(self, objects: Sequence[Any]) -> Any:
+        """A handle stands for one of a call's `objects`."""
+        owner = self.owner
+        return objects[owner.position or 0] if type(owner) is Handle else owner
+
+    def read(self, objects: Sequence[Any] = ()) -> Any:
+        return self.read_from(self.real_owner(objects))
+
+    def read_from(self, owner: Any) -> Any:
+        if (name := self.name) is None:
             return owner
-        if name == _STATE:
-            return fingerprints.fingerprint(owner)
+        if name == ADDRESS:
+            return HANDLE.type(generators.address_of(owner))
         if type(owner) is dict:
             return owner.get(name, UNBOUND)
         return (
@@ -134,6 +149,8 @@ class Outside(Builder):
         self.lookups = Lookups()
         #: The user's code that could not be rewritten, and so runs as it is.
         self.unrewritten: set[types.CodeType] = set()
+        #: By its rewritten form, the code of each function that has been copied.
+        self.originals: dict[types.CodeType, types.CodeType] = {}
         #: Which leaf each input of the graph is, and the value of each leaf that is a constant.
         self.feeds: dict[ir.Value, int] = {}
         self.constants: dict[int, Any] = {}
@@ -150,10 +167,6 @@ class Outside(Builder):
         self.reordered: dict[int, tuple[Any, list[str]]] = {}
         #: Where the function first called `id`. It gets a copy's, which must not outlive the call.
         self.took_id: Source | None = None
-        #: The objects whose hidden state has been read, by `id`; and those of them for which the
-        #: data decides how often.
-        self.consulted: dict[int, tuple[Any, Source | None]] = {}
-        self._consulted_on_paths: dict[int, tuple[Any, Source | None]] = {}
         self._copies: dict[tuple[int, str | None], Any] = {}
         self._namespaces: dict[int, Namespace] = {}
         #: The copies of mutable containers as they came in, by their position among the objects.
@@ -181,9 +194,12 @@ class Outside(Builder):
         key = id(root.owner), root.name
         if key not in self._copies:
             self.roots.append(root)
-            name = type(root.owner).__name__ if root.name == _STATE else root.name
-            self._copies[key] = self.admit(root.read(), name or root.owner.__name__)
+            value = root.read(self.flat.objects)
+            self._copies[key] = self.admit(value, root.name or root.owner.__name__)
         return self._copies[key]
+
+    def has_read(self, root: Root) -> bool:
+        return (id(root.owner), root.name) in self._copies
 
     def namespace(self, owner: Any) -> Namespace:
         if id(owner) not in self._namespaces:
@@ -199,15 +215,9 @@ class Outside(Builder):
         """Whether `x` is the caller's own object, of which no copy could be made."""
         return id(x) in self._opaque
 
-    def consult(self, *things: Any) -> None:
-        """Call before code that is not rewritten uses `things`, which may be the caller's own."""
-        self.expose(*things)
-        for x in (x for x in things if self.is_opaque(x) and fingerprints.has_state(x)):
-            self._refuse_unseen_writes(x)
-            self.read(Root(x, _STATE))
-            self.consulted.setdefault(id(x), (x, user_source()))
-            if self.trace.conditional.conditional:
-                self._consulted_on_paths.setdefault(id(x), (x, user_source()))
+    def note_opaque(self, x: Any) -> None:
+        """For an object that was found in a library's module, as `os.environ` is."""
+        self._opaque.add(id(x))
 
     def expose(self, *things: Any) -> None:
         """A library that is given a class or a module may read any of its attributes."""
@@ -215,26 +225,6 @@ class Outside(Builder):
             for owner in x.__mro__ if isinstance(x, type) else [x]:
                 if containers.is_user_namespace(owner) and not self.trace.birth(owner):
                     self.lookups.find_all(owner)
-
-    def _refuse_unseen_writes(self, x: Any) -> None:
-        """The function has written copies of the attributes of `x`, whose methods read the real."""
-        for name, value in self._namespaces.get(id(x), {}).items():
-            storages = {y.storage for y in containers.leaves(value) if isinstance(y, Tracer)}
-            is_written = any(s.read() is not self.inputs[s] for s in storages & self.inputs.keys())
-            if is_written or value is not self._copies.get((id(x), name)):
-                raise TraceError(
-                    f"This `{type(x).__name__}` would not see the change to its `{name}`.",
-                    hint="Change it outside the function, or use its arrays directly.",
-                )
-
-    def refuse_changes(self, consulted: dict[int, tuple[Any, Source | None]]) -> None:
-        for identity, (x, where) in consulted.items():
-            if fingerprints.fingerprint(x) != self._copies[identity, _STATE]:
-                raise TraceError(
-                    f"Using this `{type(x).__name__}` changes it, which cannot be followed here.",
-                    hint="Keep the state in lists, dicts or arrays, or use it outside.",
-                    where=where,
-                )
 
     def converted(self, function: Any) -> Any:
         """The copy of a user's function. Anything else is left as it is."""
@@ -283,7 +273,6 @@ class Outside(Builder):
 
     def changes(self) -> tuple[list[edits.Edit], dict[int, Any]]:
         """The edits that were made to containers, and the roots that were rebound."""
-        self.refuse_changes(self._consulted_on_paths)
         entered = self._entered.items()
         changed = [x for i, before in entered for x in edits.between(self.objects[i], before)]
         rebound = {
@@ -363,6 +352,7 @@ class Outside(Builder):
         *cells, defaults, keyword_defaults, attributes = parts
         named = dict(zip(code.co_freevars, cells))
         new = rewritten(code, scope.thing)
+        self.originals[new] = code
         # What `dataclasses` and `namedtuple` generate touches nothing but its arguments.
         if new is code and not (is_from_dataclass(code) or "_tuple_new" in code.co_names):
             self.unrewritten.update(nested_code(code))

@@ -68,7 +68,7 @@ def between(x: Any, before: Saved) -> list[Edit]:
     gone, moved, assigned = _difference(*(_paired(saved.attributes) for saved in (before, after)))
     pairs = [*((name, UNBOUND) for name, _ in gone), *assigned, *moved]
     found: list[Edit] = [
-        (_set_slot if name in _slots(type(x)) else _set_attribute, name, value)
+        (_set_slot if name in _slots(type(x)) else set_attribute, name, value)
         for name, value in pairs
     ]
     if isinstance(before.items, dict) and isinstance(after.items, dict):
@@ -113,7 +113,7 @@ def _sequence_edits(before: list[Any], after: list[Any]) -> Iterator[Any]:
     dropped = old.index(new[0]) if new and new[0] in old else 0
     if old[dropped:] == new[: (kept := len(old) - dropped)]:  # As in a queue.
         yield from [(_splice, 0, before[:dropped], [])] * bool(dropped)
-        yield from [(_extend, after[kept:])] * (len(new) > kept)
+        yield from [(extend, after[kept:])] * (len(new) > kept)
         return
     start = _common(old, new)
     end = _common(old[start:][::-1], new[start:][::-1])
@@ -124,7 +124,7 @@ def _common(a: list[int], b: list[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
 
 
-def _set_attribute(x: Any, name: str, value: Any) -> None:
+def set_attribute(x: Any, name: str, value: Any) -> None:
     _set_key(vars(x), name, value)
 
 
@@ -161,7 +161,7 @@ def _set_item(x: Any, position: int, value: Any) -> None:
     builtin_class(x).__setitem__(x, position, value)
 
 
-def _extend(x: Any, items: list[Any]) -> None:
+def extend(x: Any, items: list[Any]) -> None:
     builtin_class(x).extend(x, items)
 
 

@@ -1,7 +1,6 @@
-"""The state of a library's object, such as a spline or a `ConfigParser`.
+"""A digest of the real things that code without source can reach.
 
-rlx cannot look inside one, so what its methods give is compiled in. That stays right for as long
-as the object's fingerprint is the same.
+What such code reads is compiled in, which stays right for as long as the digest is the same.
 """
 
 from __future__ import annotations
@@ -15,12 +14,6 @@ from typing import Any
 from numpy.lib.npyio import NpzFile
 
 _PROTOCOL = 5
-
-
-def has_state(x: Any) -> bool:
-    """Whether `x` is neither a value that cannot change, nor a function."""
-    is_value = type(x).__hash__ not in (None, object.__hash__) and not isinstance(x, Mapping)
-    return not (is_value or hasattr(x, "__qualname__") or type(x).__module__.startswith("rlx."))
 
 
 class _Pickler(pickle.Pickler):

@@ -111,6 +111,8 @@ class TreeTemplate:
     Without `arguments`, no two arrays come out sharing memory.
     """
 
+    flat_class = Flat
+
     def __init__(
         self,
         tree: Any,
@@ -118,24 +120,28 @@ class TreeTemplate:
         arguments: Mapping[Storage, int] | None = None,
         exporter: _Exporter | None = None,
     ) -> None:
-        flat = _flat(tree, known)
+        flat = _flat(tree, known, self.flat_class)
         exporter = exporter or _Exporter(known, arguments, flat)
         self.tokens, self.values = flat.tokens, exporter.values
         self.recipes = list(map(exporter.recipe, flat.leaves))
         plain = all(_is_plain(token, len(known)) for token in flat.tokens)
         self._quick = _nested(iter(self.tokens), iter(self.recipes)) if plain else None
 
+    @property
+    def builder_class(self) -> type[HostBuilder]:
+        return HostBuilder
+
     def build(self, values: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
         if self._quick:
             return self._quick(values, objects)
-        return _HostBuilder(self.recipes, values, list(objects)).build(iter(self.tokens))
+        return self.builder_class(self.recipes, values, list(objects)).build(iter(self.tokens))
 
     def __call__(self, *values: Any) -> Any:
         return self.build(values)
 
 
-def _flat(tree: Any, known: Sequence[Any]) -> Flat:
-    flat = Flat(open_functions=False)
+def _flat(tree: Any, known: Sequence[Any], cls: type[Flat] = Flat) -> Flat:
+    flat = cls(open_functions=False)
     for thing in known:
         flat.remember(thing)
     flat.add(tree)
@@ -164,7 +170,7 @@ def _nested(tokens: Iterator[Token], recipes: Iterator[Recipe]) -> Recipe:
     return lambda values, objects: cls([part(values, objects) for part in parts])
 
 
-class _HostBuilder(Builder):
+class HostBuilder(Builder):
     def __init__(self, recipes: list[Recipe], values: Sequence[Any], objects: list[Any]) -> None:
         self.objects, self.recipes, self.values = objects, iter(recipes), values
 

@@ -7,24 +7,27 @@ say what it could reach that way. All that is compiled in, and is compared befor
 
 from __future__ import annotations
 
+import builtins
+import contextlib
 import dis
 import functools
 import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from rlx.errors import Source, TraceError
 from rlx.trace.core import containers
+from rlx.trace.core.handles import has_state
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.python_state import Contents, Entry, cells_of, will_change
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.host.arguments import is_user_function
-from rlx.trace.host.fingerprints import fingerprint, has_state
+from rlx.trace.host.fingerprints import fingerprint
 from rlx.trace.host.lookups import attribute_names, names_in
 from rlx.trace.syntax.source import nested_code
 
@@ -38,7 +41,7 @@ _TYPES = {"ndarray", "generic", "number", "floating", "integer", "float", "int",
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 #: Where descriptors and decorators keep the user's functions.
-_WRAPPED = ("fget", "fset", "fdel", "__func__", "func", "__wrapped__")
+WRAPPED = ("fget", "fset", "fdel", "__func__", "func", "__wrapped__")
 
 
 def globals_of(code: types.CodeType, action: str = "") -> list[str]:
@@ -48,16 +51,33 @@ def globals_of(code: types.CodeType, action: str = "") -> list[str]:
 
 def run(function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     """Call the trace's copy of a function that could not be rewritten."""
-    reach = _Reach(current().outside, function)
-    reach.follow([function, args, kwargs, np.random.mtrand._rand, vars(random)["_inst"]])
+    with _following(_Reach(current().outside, function.__code__), function, args, kwargs):
+        return function(*args, **kwargs)
+
+
+def called_back(*arguments: Any) -> contextlib.AbstractContextManager[None]:
+    """A context in which a built-in has `arguments`, and may call their real special methods."""
+    things = containers.reachable(arguments)
+    for thing in things:
+        containers.refuse_growing_list(thing)
+    classes = {x if isinstance(x, type) else type(x) for x in things}
+    wraps = any(type(x) is types.FunctionType and x.__closure__ for x in things)
+    if not (wraps or any(map(containers.is_user_class, classes))):
+        return contextlib.nullcontext()
+    return _following(_Reach(current().outside, None), *arguments)
+
+
+@contextlib.contextmanager
+def _following(reach: _Reach, *things: Any) -> Iterator[None]:
+    reach.follow([*things, np.random.mtrand._rand, vars(random)["_inst"]])
+    reach.refuse_effects()
     saved = [(place, place.get()) for place in reach.places] if current().regions[1:] else []
     try:
-        outcome = function(*args, **kwargs)
+        yield
     finally:
         for place, before in saved:
             _journal(place, before)
     reach.check()
-    return outcome
 
 
 def _journal(place: Any, before: Any) -> None:
@@ -102,8 +122,9 @@ def _function_state(function: types.FunctionType) -> tuple[types.CodeType, bytes
 class _Reach:
     """All that one call could read or write."""
 
-    def __init__(self, outside: Outside, function: types.FunctionType) -> None:
-        self.outside, self.code = outside, function.__code__
+    def __init__(self, outside: Outside, code: types.CodeType | None) -> None:
+        """`code` is the function without source, or None for the methods that a built-in calls."""
+        self.outside, self.code = outside, code
         self.names: set[str] = set()
         #: The user's classes and modules, by `id`; and the classes that could be called.
         self.holders: dict[int, Any] = {}
@@ -146,7 +167,7 @@ class _Reach:
         elif isinstance(x, types.ModuleType):
             self._hold(x)
         self._hold(*type(x).__mro__)
-        if is_real and type(x).__module__.startswith("rlx."):
+        if (is_real or not self.code) and type(x).__module__.startswith("rlx.api"):
             return ()  # A compiled function is traced as any other is.
         if container := containers.container_of(x):
             containers.refuse_growing_list(x)
@@ -162,7 +183,7 @@ class _Reach:
             self._watch(fingerprint, x, f"a `{type(x).__name__}`")
             self._pending += [(part, True) for part in getattr(x, "__dict__", {}).values()]
         elif callable(x) or _is_code(x):
-            wrapped = (getattr(x, name, None) for name in _WRAPPED)
+            wrapped = (getattr(x, name, None) for name in WRAPPED)
             self._pending += [(part, True) for part in wrapped if is_user_function(part)]
         return options_of(x)
 
@@ -193,7 +214,7 @@ class _Reach:
 
     def _real_function(self, function: types.FunctionType) -> Iterable[Any]:
         names = self._add_names(function.__code__)
-        if names & {"isinstance", "type"} and names & _TYPES:
+        if self.code and names & {"isinstance", "type"} and names & _TYPES:
             self._refuse(f"may call `{function.__qualname__}`, which tests the type of a number")
         self._watch(_function_state, function, f"the closure of `{function.__qualname__}`")
         for name in globals_of(function.__code__):
@@ -216,6 +237,16 @@ class _Reach:
     def _watch(self, question: Callable[[Any], Any], subject: Any, label: str) -> None:
         self.states.append((question, subject, self.outside.lookups.ask(question, subject), label))
 
+    def refuse_effects(self) -> None:
+        """What code without source does to the world would happen only while it is traced."""
+        found = [*self._seen.values(), *self.real.values(), builtins] if self.code else []
+        for x in found:
+            if isinstance(x, types.ModuleType) and not containers.is_user_namespace(x):
+                named = [vars(x)[name] for name in self.names & vars(x).keys()]
+                found += [y for y in named if not any(y is other for other in found)]
+            elif callable(x) and self.outside.hooks.has_effects(x):
+                self._refuse(f"calls `{getattr(x, '__name__', type(x).__name__)}`")
+
     def check(self) -> None:
         """Call afterwards. The real things must be as they were, and as their copies are."""
         outside = self.outside
@@ -234,7 +265,11 @@ class _Reach:
             self._refuse(f"would not see this call's change to a `{type(x).__name__}`")
 
     def _refuse(self, what: str) -> NoReturn:
-        code = self.code
+        if not (code := self.code):
+            raise TraceError(
+                f"A built-in calls the methods of these objects as they are, and one {what}.",
+                hint="Call the method directly, or keep that value in an attribute of the object.",
+            )
         raise TraceError(
             f"`{code.co_name}` runs as it is, since it has no source or uses `locals`, `eval` or "
             f"`exec`. It {what}, which rlx cannot follow there.",

@@ -115,11 +115,9 @@ def needs_tracing(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def unsupported(what: str) -> TraceError:
-    """The refusal of a function or of one of its arguments."""
-    return TraceError(
-        f"{what} is not supported in compiled code.",
-        hint="Write it with other NumPy functions, or call it outside the compiled function.",
-    )
+    """The refusal of a function or of one of its arguments. A call then goes to the host."""
+    hint = "Write it with other NumPy functions, or in a function marked `@rlx.host`."
+    return coverage.Uncovered(f"{what} is not supported in compiled code.", hint=hint)
 
 
 def _entry(implementation: Callable[..., Any], name: str, exact_order: bool) -> Callable[..., Any]:

@@ -121,6 +121,11 @@ def call(
     return tuple(results) if function.nout > 1 else results[0]
 
 
+def is_covered(function: np.ufunc) -> bool:
+    found = registry.lookup(function)
+    return bool(found) or function in UFUNCS or registry.name_of(function) in UFUNCS
+
+
 def dispatch(function: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     """Trace `function.method(*inputs, **kwargs)`."""
     name = registry.name_of(function)

@@ -15,7 +15,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import Error, TraceError, user_source
 from rlx.ir import integers, ops
-from rlx.trace.arrays import indexing, operations
+from rlx.trace.arrays import indexing, operations, subclasses
 from rlx.trace.arrays.tracer import (
     KEY_HINT,
     PROPERTIES,
@@ -27,6 +27,7 @@ from rlx.trace.arrays.tracer import (
     number,
 )
 from rlx.trace.core import containers, coverage
+from rlx.trace.core.handles import Handle, real_error
 from rlx.trace.core.path_dependent import Either, either
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import check, record
@@ -36,10 +37,12 @@ from rlx.trace.flow.branches import special, split, split_inside, splitting
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.list_reads import item_at, with_arrays
 from rlx.trace.flow.signatures import Signature
+from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry
 from rlx.trace.python import list_methods, stdlib_bodies
 from rlx.trace.python.calls import callee
-from rlx.trace.python.operators import natively, operate, operate_in_place
+from rlx.trace.python.operators import natively, on_library_objects, operate, operate_in_place
+from rlx.trace.world import folding, objects
 
 #: A traced key picks among the items of a Python container by branches, up to this many.
 LARGEST_CHOICE = 64
@@ -90,12 +93,18 @@ def attribute(x: Any, name: str, *, is_unset: bool = False) -> Any:
     """`x.name`. With `is_unset`, this is a path on which `x` lacks it, unlike some others."""
     if isinstance(x, Tracer):
         if not hasattr(x.python_type, name):  # Hide the tracer's own attributes.
-            raise AttributeError(f"{x.python_type.__name__!r} object has no attribute {name!r}")
-        return x.python_type if name == "__class__" else getattr(x, name)
+            return _added_attribute(x, name)
+        return (
+            class_of_array(x) if name == "__class__" else subclasses.inherit(getattr(x, name), [x])
+        )
     if isinstance(x, containers.Text) and hasattr(str, name):
         return getattr(str(x), name)  # `str` refuses, which is clearer than an AttributeError.
     if isinstance(x, Either):
         return split(x, lambda option: attribute(option, name))
+    if isinstance(x, Handle) or (_is_data_of_callers(x, name) and objects.reads_late()):
+        return objects.attribute(x, name)
+    if (error := real_error(x)) is not None and name != "__class__":
+        return objects.attribute(error, name)
     if isinstance(x, super):
         return _from_above(x, name)
     if isinstance(x, np.ndarray):
@@ -105,6 +114,48 @@ def attribute(x: Any, name: str, *, is_unset: bool = False) -> Any:
     if getter := coverage.getter(x, name):
         return callee(getter)()
     return usual_attribute(x, name, is_unset=is_unset)
+
+
+def class_of_array(x: Tracer) -> type:
+    return extras.cls if (extras := subclasses.extras_of(x)) else x.python_type
+
+
+def _added_attribute(x: Tracer, name: str) -> Any:
+    """One that only a subclass of `ndarray` can have."""
+    if extras := subclasses.extras_of(x):
+        if name in extras.attributes or name == "__dict__":
+            return extras.attributes.get(name, extras.attributes)
+        if (found := current().outside.class_attribute(extras.cls, name)) is not UNBOUND:
+            return _bound_to(found, x, extras.cls, name)
+    elif x.born > 0 and x.kind is Kind.ARRAY and not _is_finalizing():
+        others = current().subclassed.values()
+        if any(name in y.attributes or hasattr(y.cls, name) for y in others):
+            raise TraceError(
+                f"This array may have lost its class on the way here, and with it `{name}`.",
+                hint="Take the attribute from the array that it was computed from.",
+            )
+    raise AttributeError(f"{class_of_array(x).__name__!r} object has no attribute {name!r}")
+
+
+def _is_finalizing() -> bool:
+    """`__array_finalize__` usually asks a plain array for the attributes that it may have."""
+    return (source := user_source()) is not None and source.function == "__array_finalize__"
+
+
+def _array_method(x: Tracer, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    cls: Any = kwargs.get("type", args[0] if len(args) == 1 else None)
+    if name == "view" and subclasses.only_adds(cls):
+        return subclasses.derive(x[...], cls, x)
+    if name == "view" and cls is np.ndarray:
+        return x[...]
+    return subclasses.inherit(with_arrays(attribute(x, name), *args, **kwargs), [x])
+
+
+def _is_data_of_callers(x: Any, name: str) -> bool:
+    """Whether `x` is a real object from outside, and no code of the user's gives its `name`."""
+    if not branches.is_callers_object(x) or not _is_data(x, name):
+        return False
+    return not isinstance(current().outside.class_attribute(type(x), name), property)
 
 
 def _override(x: Any, name: str) -> Callable[..., Any] | None:
@@ -156,7 +207,9 @@ def usual_attribute(x: Any, name: str, *, is_unset: bool = False) -> Any:
         found = getattr(x, name)
     finally:  # Afterwards, as a module may load the attribute on demand.
         _note_lookup(x, name)
-    return _if_set(natively(lambda: found), lambda: _missing(x, name))
+    found = natively(lambda: found)
+    folding.note_attribute(x, found)
+    return _if_set(found, lambda: _missing(x, name))
 
 
 def _note_lookup(x: Any, name: str) -> None:
@@ -226,8 +279,14 @@ def method(x: Any, name: str) -> Any:
         return lambda *args, **kwargs: split(
             x, lambda option: method(option, name)(*args, **kwargs)
         )
-    if isinstance(x, Tracer):
-        return splitting(functools.partial(with_arrays, attribute(x, name)))
+    if isinstance(x, Handle):
+        return objects.method(x, name)
+    if isinstance(x, Tracer) and objects.is_left_to_host(x, name):
+        return objects.array_method(x, name)
+    if isinstance(x, containers.Text) and hasattr(str, name):
+        return objects.text_method(x, name)
+    if isinstance(x, Tracer) and hasattr(x.python_type, name):
+        return splitting(functools.partial(_array_method, x, name))
     return callee(attribute(x, name))
 
 
@@ -249,6 +308,8 @@ class Attribute:
     def value(self) -> None:
         if untraced_callers.is_partly_set(getattr(self.x, "__dict__", {}).get(self.name)):
             untraced_callers.refuse_partly_set(self.x)
+        if isinstance(self.x, Handle):
+            return objects.delete_attribute(self.x, self.name)
         if _namespace(self.x) is not None:
             raise registry.unsupported(f"Deleting an attribute of a `{type(self.x).__name__}`")
         will_change(self.x, self.name)
@@ -262,8 +323,12 @@ class Attribute:
                 PROPERTIES[name](x)[...] = value
             elif name == "shape" and x.born > current().regions[-1].start:
                 x.map = x.reshape(value, copy=False).map
+            elif (extras := subclasses.extras_of(x)) and not hasattr(extras.cls, name):
+                _store_item(extras.attributes, name, value)
             else:
                 raise registry.unsupported(f"Assigning to this `ndarray.{name}`")
+        elif isinstance(x, Handle) or (_is_data_of_callers(x, name) and objects.reads_late()):
+            objects.set_attribute(x, name, value)
         elif isinstance(inherited := current().outside.class_attribute(type(x), name), property):
             callee(inherited.fset or functools.partial(type(inherited).__set__, inherited))(
                 x, value
@@ -345,12 +410,16 @@ def _is_table(x: Any) -> bool:
 @splitting
 def _item(x: Any, key: Any) -> Any:
     if isinstance(x, Tracer):
-        return x[key]
+        return subclasses.inherit(x[_indices(key)], [x])
     if growing := GrowingList.of(x):
         is_slice = type(x) is list and type(key) is slice
         return list_methods.sliced(x, key, item) if is_slice else item_at(growing, key)
     if method := special(x, "__getitem__"):
         return method(key)
+    is_text = isinstance(x, np.ndarray) and x.dtype.kind in UNTRACED_KINDS
+    is_late_key = isinstance(key, Handle) and key.position is None
+    if id(x) in current().world.origins or is_late_key or (is_text and operations.has_tracer(key)):
+        return on_library_objects(operator.getitem, x, key)
     if isinstance(x, np.ndarray) and operations.has_tracer(key):
         return lift(x)[key]
     if type(x).__module__.startswith("numpy.lib._index_tricks") and x is not np.s_:
@@ -378,8 +447,17 @@ def _item(x: Any, key: Any) -> Any:
             return missing(key)
         if isinstance(x, collections.defaultdict) and x.default_factory:
             x[key] = callee(x.default_factory)()
-    with untraced_callers.watching(key):
+    with called_back(key):
         return natively(operator.getitem, x, key)
+
+
+def _indices(key: Any) -> Any:
+    """The key of an array, with arrays for the lists that are on the host."""
+    if type(key) is tuple:
+        return tuple(map(_indices, key))
+    if not isinstance(key, Handle):
+        return key
+    return operations.asarray(key, np.intp if key.cls is list else None)
 
 
 def _with_key(key: Any, function: Callable[[Any], Any]) -> Any:
@@ -455,7 +533,7 @@ def _store_item(x: Any, key: Any, value: Any) -> None:
         )
         split(
             operations.asarray(value, x.dtype) if scalars and x.dtype.kind == "f" else value,
-            lambda new: _store_elements(x, key, new),
+            lambda new: _store_elements(x, _indices(key), new),
         )
     elif isinstance(value, Either) and type(key) is slice:
         split(value, functools.partial(_store_item, x, key))
@@ -476,9 +554,11 @@ def _store_item(x: Any, key: Any, value: Any) -> None:
 
 
 def _store_elements(x: Tracer, key: Any, value: Any) -> None:
+    if isinstance(value, Handle):
+        value = operations.asarray(value, x.dtype)
     if GrowingList.of(value):
         return with_arrays(x.__setitem__, key, value)
-    with untraced_callers.watching(value):
+    with called_back(value):
         return x.__setitem__(key, value)
 
 

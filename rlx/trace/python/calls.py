@@ -11,17 +11,19 @@ import heapq
 import inspect
 import itertools
 import operator
-import random
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
+from rlx import generators
 from rlx.errors import TraceError
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import dtypes, operations, subclasses
 from rlx.trace.arrays.tracer import Tracer, lift
 from rlx.trace.core import containers
+from rlx.trace.core.coverage import Uncovered
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import CONTAINER_KINDS, will_change
 from rlx.trace.core.state import current, insist
@@ -31,11 +33,15 @@ from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.list_reads import with_arrays
 from rlx.trace.flow.row_formats import without_none
 from rlx.trace.host.arguments import is_user_function
+from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry, ufuncs
 from rlx.trace.numpy.vectorize import map_elements
 from rlx.trace.python import cached_functions, dataclass_bodies, list_methods, stdlib_bodies, text
 from rlx.trace.python.operators import is_generated, natively
 from rlx.trace.syntax.source import in_python
+from rlx.trace.world import bars, draws, folding, libraries, objects
+from rlx.trace.world.calls import HostFunction
+from rlx.trace.world.natures import COMPUTES
 
 #: What is called in place of a built-in or a library's function. The modules of stand-ins fill it.
 STAND_INS: dict[Any, Callable[..., Any]] = {}
@@ -53,14 +59,17 @@ _CONSUMERS: dict[Any, int | None] = {
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__  # type: ignore[var-annotated, arg-type]
 _ERRSTATE_CODE = np.errstate()(id).__code__
 _DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
-#: The modules that keep a list in order, by the names of their parts in C.
-_ORDERING_MODULES = {"_heapq": heapq, "_bisect": bisect}
-#: Functions outside `random` and `numpy.random` that draw random numbers.
-_DRAWS = {"rvs", "urandom", "uuid4"}
-_LOG_LEVELS = {"debug", "info", "warning", "error", "critical", "log"}
+#: The modules that keep a list in order, by name.
+_ORDERING_MODULES = {"heapq": heapq, "bisect": bisect}
+#: These would mean something else for the copies that a host call is given.
+_ON_RAW_MEMORY = (
+    np.ndarray,
+    np.shares_memory,
+    np.may_share_memory,
+    np.lib.stride_tricks.as_strided,
+)
 #: NumPy would warn of an empty list here, even on a path that no call takes.
 _WARN_IF_EMPTY = (np.mean, np.median, np.std, np.var)
-_NUMERICAL = ("numpy", "scipy", "ml_dtypes")
 
 
 def callee(function: Any) -> Callable[..., Any]:
@@ -92,13 +101,15 @@ def callee(function: Any) -> Callable[..., Any]:
         return functools.partial(cached_functions.look_up, function, callee(function.__wrapped__))
     if type(function) in (operator.attrgetter, operator.methodcaller):
         return callee(_spelled_out(function))
+    if type(function).__module__.startswith("numba.") and hasattr(function, "py_func"):
+        return callee(function.py_func)
+    if (
+        getattr(function, "__module__", None) == "numba.misc.special"
+        and function.__name__ == "prange"
+    ):
+        return STAND_INS[range]
     if isinstance(function, np.vectorize):
         return functools.partial(_vectorized, function)
-    if isinstance(function, type) and function.__module__.startswith("tqdm."):
-        raise TraceError(
-            "A progress bar cannot follow a compiled loop.",
-            hint="Leave it out, or put it on the loop that calls the compiled function.",
-        )
     if isinstance(function, type) and containers.is_user_class(function):
         return functools.partial(_construct, function)
     if method := special(function, "__call__"):
@@ -136,7 +147,7 @@ def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if initialise and is_generated(initialise):
         dataclass_bodies.initialise(callee, initialise, *args, **kwargs)
     elif isinstance(made, cls):
-        with untraced_callers.watching(*[made] if special(made, "__setattr__") else ()):
+        with called_back(*[made] if special(made, "__setattr__") else ()):
             (initialise or made.__init__)(*args, **kwargs)
     return made
 
@@ -155,16 +166,46 @@ def _vectorized(function: np.vectorize, /, *args: Any, **kwargs: Any) -> Any:
 def _library(function: Any) -> Callable[..., Any]:
     """`callee` for a function that is not the user's and has no stand-in."""
     owner: Any = getattr(function, "__self__", None)
-    name = getattr(function, "__name__", "")
-    bound = owner is not None and not isinstance(owner, types.ModuleType)
-    module = type(owner).__module__ if bound else getattr(function, "__module__", None) or ""
-    if type(function).__module__.startswith("rlx"):  # It may have copied another's `__module__`.
+    name, module = getattr(function, "__name__", ""), libraries.module_of(function)
+    if folding.needs_the_host(owner):
+        return objects.method(owner, name)
+    if type(function).__module__.startswith("rlx") or module.startswith("rlx"):
         return function
-    if name == "__subclasses__" and bound:  # A class may gain one at any time.
+    if special_case := _method_of_program_object(function, owner, name):
+        return special_case
+    if type(owner) in generators.CLASSES:
+        return objects.method(owner, name)
+    if module.startswith(("jax.numpy", "jax._src.numpy")):
+        raise TraceError("`jax.numpy` cannot be used in compiled code.", hint="Use `numpy` itself.")
+    if bars.is_maker(function):
+        return bars.maker(function)
+    if isinstance(function, np.ufunc) or isinstance(owner, np.ufunc):
+        return splitting(functools.partial(_on_arrays, _numerical, function))
+    if (nature := libraries.nature_of(function)) is None:
+        untraced_callers.use_iterator(owner)
+        if module in _ORDERING_MODULES and inspect.isbuiltin(function):
+            return splitting(functools.partial(_ordering, function, _ORDERING_MODULES[module]))
+        return splitting(functools.partial(call_native, function))
+    if module.startswith(libraries.NUMERICAL) and (nature is COMPUTES or registry.lookup(function)):
+        return splitting(functools.partial(_on_arrays, _numerical, function))
+    host = HostFunction(function, nature, libraries.name_of(function))
+    if nature is COMPUTES:
+        return splitting(
+            functools.partial(folding.folded, host, functools.partial(call_native, function))
+        )
+    if libraries.makes_generator(function):
+        return splitting(functools.partial(draws.make_generator, host))
+    return draws.with_derivative(host) if name == "rvs" else host
+
+
+def _method_of_program_object(function: Any, owner: Any, name: str) -> Callable[..., Any] | None:
+    """The methods, written in C, of what the trace follows: containers, strings and classes."""
+    is_bound = owner is not None and not isinstance(owner, types.ModuleType)
+    if name == "__subclasses__" and is_bound:  # A class may gain one at any time.
         return lambda: current().made([*current().outside.lookups.ask(type.__subclasses__, owner)])
     if name == "cache_clear":
         return functools.partial(cached_functions.clear, owner)
-    if issubclass(getattr(function, "__objclass__", type), CONTAINER_KINDS) and not bound:
+    if issubclass(getattr(function, "__objclass__", type), CONTAINER_KINDS) and not is_bound:
         return lambda x, *args, **kwargs: _library(function.__get__(x))(*args, **kwargs)
     if name in ("__setattr__", "__delattr__"):
         return functools.partial(_changing_attribute, function)
@@ -178,26 +219,31 @@ def _library(function: Any) -> Callable[..., Any]:
     if isinstance(owner, str) and name in ("format", "join"):
         render = text.deferring(getattr(str, name))
         return lambda *args, **kwargs: render(
-            owner, *([list(*args)] if name == "join" else args), **kwargs
+            owner, *([_listed(*args)] if name == "join" else args), **kwargs
         )
-    if name in _DRAWS and not module.startswith("rlx"):
-        return functools.partial(_draw, function, None)
-    if module.startswith("numpy.random") or isinstance(owner, random.Random):
-        return functools.partial(_draw, function, owner if bound else None)
-    if module.startswith(("jax.numpy", "jax._src.numpy")):
-        raise TraceError("`jax.numpy` cannot be used in compiled code.", hint="Use `numpy` itself.")
-    if module == "logging" and name in _LOG_LEVELS:
-        return text.logged(function)
-    if isinstance(function, np.ufunc) or isinstance(owner, np.ufunc):
-        return splitting(functools.partial(_on_arrays, _ufunc, function))
-    if module.startswith(_NUMERICAL):
-        return splitting(functools.partial(_on_arrays, _numerical, function))
-    if module.startswith("rlx"):
-        return function
-    untraced_callers.use_object(owner)
-    if module in _ORDERING_MODULES:
-        return splitting(functools.partial(_ordering, function, _ORDERING_MODULES[module]))
-    return splitting(functools.partial(call_native, function))
+    return None
+
+
+def _listed(items: Any) -> Any:
+    return items if isinstance(items, Handle) else list(items)
+
+
+def dropping(function: Any) -> Any:
+    """What `callee` gave, for a call that is a statement. A host call then needs no guess."""
+    if type(function) is functools.partial:
+        return functools.partial(dropping(function.func), *function.args, **function.keywords)
+    is_ours = type(function).__module__.startswith("rlx.")
+    return function.dropped() if is_ours and hasattr(type(function), "dropped") else function
+
+
+def has_effects(function: Any) -> bool:
+    """Whether a call of `function` would be a host call, whatever its arguments."""
+    is_users = is_user_function(function) or containers.is_user_class(type(function))
+    if is_users or containers.is_user_namespace(function) or function is print:
+        return False
+    return isinstance(_library(function), HostFunction) and not type(
+        function
+    ).__module__.startswith("rlx")
 
 
 def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -230,7 +276,7 @@ def sort_list(items: list[Any], /, *, key: Any = None, reverse: bool = False) ->
     numbers = [x for key in keys for x in (key if isinstance(key, tuple | list) else [key])]
     if GrowingList.of(keys) or GrowingList.of(items) or any(map(_is_unknown, numbers)):
         return list_methods.sort(items, keys, reverse)
-    with untraced_callers.watching(keys):
+    with called_back(keys):
         order = sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)
     will_change(items)
     items[:] = [items[i] for i in order]
@@ -253,7 +299,7 @@ def call_native(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     copies = function in (list, tuple) or (
         function is dict and all(isinstance(x, dict) for x in args)
     )
-    with untraced_callers.watching(
+    with called_back(
         *() if copies else (function, getattr(function, "__self__", None), given, kwargs)
     ):
         return _on_items(function, *given, **kwargs)
@@ -281,13 +327,7 @@ def _ordering(function: Any, module: Any, items: Any, /, *args: Any, **kwargs: A
     return call_native(function, items, *args, **kwargs)
 
 
-def _is_traced(args: Any, kwargs: dict[str, Any]) -> bool:
-    return operations.has_tracer(args) or operations.has_tracer(list(kwargs.values()))
-
-
 def _ufunc(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_traced(args, kwargs):
-        return registry.evaluate(function, args, kwargs)
     if function.__name__ == "at" and isinstance(args[0], list):
         raise TypeError("first operand must be array")
     # NumPy finds a tracer only among the operands themselves, not in a list that is one.
@@ -334,32 +374,44 @@ def _as_data(x: Any) -> Any:
 
 
 def _numerical(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    current().outside.consult(getattr(function, "__self__", None), *args, *kwargs.values())
+    """Traced if rlx covers the call, worked out if its arguments are known, else on the host."""
+    owner, given = getattr(function, "__self__", None), [*args, *kwargs.values()]
+    is_ufunc = isinstance(function, np.ufunc) or isinstance(owner, np.ufunc)
+    nature = COMPUTES if is_ufunc else libraries.nature_of(function) or COMPUTES
+    host = HostFunction(function, nature, registry.name_of(function))
+    items = (y for x in given for y in (x if type(x) in (list, tuple) else [x]))
+    if any(map(folding.needs_the_host, items)):
+        return host(*args, **kwargs)
+    current().outside.expose(*given)
     implementation = registry.lookup(function)
+    if is_ufunc and ufuncs.is_covered(owner or function):
+        implementation = functools.partial(_ufunc, function)
     if implementation and registry.needs_tracing(function, args, kwargs):
-        return containers.map_data(_lifted, implementation(*args, **kwargs))
-    with untraced_callers.watching(*(x for x in args if containers.is_user_class(type(x)))):
+        try:
+            traced = (
+                functools.partial(folding.remade, host)
+                if host.name.startswith("scipy")
+                else operator.call
+            )
+            outcome = containers.map_data(_lifted, traced(implementation, *args, **kwargs))
+            return subclasses.inherit(outcome, args) if is_ufunc else outcome
+        except Uncovered:
+            # The refusal may be that of the user's own function, which has run in part.
+            is_stuck = current().world.closed_to or function in _ON_RAW_MEMORY
+            if is_stuck or any(map(is_user_function, given)):
+                raise
+            folding.fix_sizes(given)
+    if function in _ON_RAW_MEMORY:
+        return _evaluated(function, *args, **kwargs)
+    if nature is not COMPUTES:
+        return host(*args, **kwargs)
+    return folding.folded(host, functools.partial(_evaluated, function), *args, **kwargs)
+
+
+def _evaluated(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with called_back(*(x for x in args if containers.is_user_class(type(x)))):
         return natively(registry.evaluate, function, args, kwargs)
 
 
 def _lifted(x: Any) -> Any:
     return lift(x) if isinstance(x, np.ndarray) else x
-
-
-def _draw(function: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Draws are constants only if the function seeds their generator and always makes them."""
-    trace = current()
-    seeding = generator is None and (
-        isinstance(function, type) or function is np.random.default_rng
-    )
-    seeded = seeding and any(x is not None for x in (*args, *kwargs.values()))
-    if (
-        not (seeded or trace.birth(generator) > trace.conditional.start)
-        or function.__name__ == "shuffle"
-    ):
-        raise TraceError(
-            f"`{function.__name__}` would draw once, when compiling, and not on each call.",
-            hint="Use `rlx.random`, or draw outside the function and pass the numbers in.",
-        )
-    outcome = registry.evaluate(function, args, kwargs)
-    return trace.made(outcome) if seeded else outcome

@@ -30,7 +30,11 @@ from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.loops import Comprehension, each, for_, temporary, wants_loops, while_
 from rlx.trace.flow.signals import BREAK, CONTINUE, Return, Variables
 from rlx.trace.flow.untraced_callers import UNCATCHABLE, around_yield, manager
-from rlx.trace.python import number_stand_ins, stand_ins  # These fill in `calls.STAND_INS`.
+from rlx.trace.python import (
+    number_stand_ins,
+    stand_ins,
+    stdlib_bodies,
+)  # These fill in `calls.STAND_INS`.
 from rlx.trace.python.access import (
     Attribute,
     Item,
@@ -42,7 +46,7 @@ from rlx.trace.python.access import (
     updating,
     will_rebind,
 )
-from rlx.trace.python.calls import callee
+from rlx.trace.python.calls import callee, dropping, has_effects
 from rlx.trace.python.operators import and_, compare, if_, not_, operate, operate_in_place, or_
 from rlx.trace.python.text import formatted, joined
 from rlx.trace.syntax.expressions import FOLDS

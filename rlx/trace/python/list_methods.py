@@ -18,6 +18,7 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, depends_on_data
 from rlx.trace.core.containers import can_grow
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current, insist
@@ -36,7 +37,11 @@ def is_ragged(iterable: Any) -> bool:
     unknown = isinstance(size, ir.Value) and (
         current().guards.example(size) is not None or insist(size) is None
     )
-    return unknown or bool(GrowingList.of(iterable)) or isinstance(iterable, loops.Comprehension)
+    return (
+        unknown
+        or bool(GrowingList.of(iterable))
+        or isinstance(iterable, loops.Comprehension | Handle)
+    )
 
 
 def sliced(items: list[Any], key: slice, item: Callable[[list[Any], Any], Any]) -> list[Any]:

@@ -7,6 +7,7 @@ import functools
 import operator
 from collections import deque
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import dtypes, operations, subclasses
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
 from rlx.trace.core import cpython
 from rlx.trace.core.containers import Text
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import current
@@ -28,8 +30,13 @@ from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.indexed_iterables import make_enumerate
 from rlx.trace.flow.list_reads import with_arrays
 from rlx.trace.flow.signals import NO_VARIABLES, Return, Signal, Variables
+from rlx.trace.host.unrewritten import called_back
+from rlx.trace.numpy import registry
 from rlx.trace.python import text
 from rlx.trace.syntax.source import is_from_dataclass
+from rlx.trace.world import folding, objects
+from rlx.trace.world.calls import HostFunction
+from rlx.trace.world.natures import READS
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _format = text.deferring(operator.mod)
@@ -37,7 +44,7 @@ _format = text.deferring(operator.mod)
 
 def natively(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call code that is not rewritten, while tracing. An array that it returns is a constant."""
-    current().outside.consult(getattr(function, "__self__", None), *args, *kwargs.values())
+    current().outside.expose(getattr(function, "__self__", None), *args, *kwargs.values())
     outcome, is_new = cpython.call(function, *args, **kwargs)
     if type(outcome) is np.ndarray and outcome.dtype.kind not in UNTRACED_KINDS:
         return lift(outcome)
@@ -95,7 +102,7 @@ def operate(name: str, *operands: Any) -> Any:
     """Apply the operator with this name in `operator`, such as "add" or "lt"."""
     if len(operands) == 2:
         operands = _promoted(*operands), _promoted(*operands[::-1])
-    return _operate(name, *operands)
+    return subclasses.inherit(_operate(name, *operands), operands)
 
 
 @splitting
@@ -121,14 +128,28 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
         return outcome
     if name == "mod" and isinstance(a, str):
         return _format(a, *others)
+    if any(map(_is_library_object, (a, *others))):
+        return on_library_objects(getattr(operator, f"__{name}__"), a, *others)
     if name not in _MIRRORED or isinstance(a, Tracer):
         return natively(getattr(operator, f"__{name}__"), a, *others)
     alike = any(isinstance(a, cls) and isinstance(others[0], cls) for cls in (tuple, list))
     if alike and untraced_callers.is_traced(a, *others):
         return _compare_sequences(name, a, others[0])
     untraced_callers.refuse_partly_set(a, *others)
-    with untraced_callers.watching(a, *others):
+    with called_back(a, *others):
         return natively(getattr(operator, f"__{name}__"), a, *others)
+
+
+def _is_library_object(x: Any) -> bool:
+    return folding.needs_the_host(x) or id(x) in current().world.origins or isinstance(x, PurePath)
+
+
+def on_library_objects(function: Callable[..., Any], *operands: Any) -> Any:
+    """An operator: now if its operands are known, and else on the host."""
+    host = HostFunction(function, READS, function.__name__)
+    return folding.folded(
+        host, lambda *given: natively(registry.evaluate, function, given, {}), *operands
+    )
 
 
 def is_generated(method: Any) -> bool:
@@ -159,6 +180,13 @@ def _operate_in_place(name: str, a: Any, b: Any) -> Any:
         return a
     if method := special(a, f"__i{name}__"):
         return method(b)
+    if folding.needs_the_host(a):
+        return objects.apply(getattr(operator, f"__i{name}__"), a, b)
+    if folding.needs_the_host(b) and isinstance(a, Tracer) and a.kind is Kind.ARRAY:
+        b = operations.asarray(b)
+    if name == "add" and type(a) is list and isinstance(b, Handle):
+        loops.extend(a, b)
+        return a
     if not hasattr(type(a), f"__i{name}__"):
         return _operate(name, a, b)
     will_change(a)
@@ -172,6 +200,10 @@ def _identical(a: Any, b: Any) -> Any:
         return splitting(_identical)(a, b)
     if a is b:
         return True
+    if isinstance(a, Handle) and objects.class_of(b) is a.cls and not _are_callers(a, b):
+        return objects.apply(operator.is_, a, b)
+    if isinstance(b, Handle) and type(a) is b.cls:
+        return objects.apply(operator.is_, a, b)
     for x, y in ((a, b), (b, a)):
         if isinstance(x, Tracer) and x.python_type is type(y) and isinstance(y, bool | np.bool_):
             return boolean(x == y)
@@ -187,6 +219,10 @@ def _identical(a: Any, b: Any) -> Any:
                 hint="Keep a flag that says so, and test that.",
             )
     return False
+
+
+def _are_callers(a: Any, b: Any) -> bool:
+    return all(isinstance(x, Handle) and x.position is not None for x in (a, b))
 
 
 def _may_be(x: Tracer, y: Tracer) -> bool:
@@ -216,6 +252,8 @@ def _contains(item: Any, collection: Any) -> Any:
         return not_(_identical(find(collection, item), None))
     if method := special(collection, "__contains__"):
         return boolean(method(item))
+    if isinstance(collection, Handle) or (isinstance(item, Handle) and item.position is None):
+        return objects.apply(operator.contains, collection, item)
     if isinstance(collection, Tracer):
         return boolean(np.any(collection == item))
     untraced_callers.use_iterator(collection)
@@ -226,9 +264,7 @@ def _contains(item: Any, collection: Any) -> Any:
     if isinstance(collection, str):
         return (str(item) if isinstance(item, Text) else item) in collection
     if not (listed or operations.has_tracer(item)):
-        with untraced_callers.watching(
-            item, *[] if isinstance(collection, dict | set) else [collection]
-        ):
+        with called_back(item, *[] if isinstance(collection, dict | set) else [collection]):
             return item in collection
     if isinstance(collection, range) and isinstance(item, Tracer):
         steps = (item - collection.start) / collection.step

@@ -25,17 +25,27 @@ from rlx.errors import TraceError, user_source
 from rlx.ir.types import kind
 from rlx.trace.arrays.tracer import Kind, Tracer, number
 from rlx.trace.core import containers
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.branches import boolean, special, splitting
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.loops import fold
 from rlx.trace.host.traps import refuse_traps
+from rlx.trace.host.unrewritten import called_back
 from rlx.trace.python import dataclass_bodies, list_methods, stdlib_bodies, text
-from rlx.trace.python.access import Attribute, Item, attribute, item, usual_attribute
+from rlx.trace.python.access import (
+    Attribute,
+    Item,
+    attribute,
+    class_of_array,
+    item,
+    usual_attribute,
+)
 from rlx.trace.python.calls import STAND_INS, call_native, callee, sort_list
 from rlx.trace.python.operators import if_, natively, not_, operate, operate_in_place
 from rlx.trace.syntax.expressions import OPERATORS
+from rlx.trace.world import folding, objects
 
 #: The stand-ins that other modules define.
 _ELSEWHERE: dict[Any, Callable[..., Any]] = {
@@ -64,12 +74,16 @@ def stands_in(*functions: Any) -> Callable[[Any], Any]:
         def choose(function: Any, *args: Any, **kwargs: Any) -> Any:
             if function is len and (growing := GrowingList.of(*args)):
                 return number(growing.length())
+            if any(map(folding.needs_the_host, args)) and not containers.is_user_class(
+                type(args[0])
+            ):
+                return objects.apply(function, *args, **kwargs)
             if any(isinstance(x, Tracer | indexed_iterables.Series) for x in args):
                 return stand_in(function, *args, **kwargs)
             method = special(args[0], f"__{function.__name__}__") if args else None
             if method:
                 return method(*args[1:])
-            with untraced_callers.watching(*() if function is len else args):
+            with called_back(*() if function is len else args):
                 return natively(function, *args, **kwargs)
 
         STAND_INS.update({f: splitting(functools.partial(choose, f)) for f in functions})
@@ -88,7 +102,9 @@ def _type(x: Any, *args: Any, **kwargs: Any) -> Any:
     if args:
         return natively(type, x, *args, **kwargs)
     stands_for = {indexed_iterables.RangeSeries: range, containers.Text: str}
-    return x.python_type if isinstance(x, Tracer) else stands_for.get(type(x), type(x))
+    if isinstance(x, Handle):
+        return x.cls
+    return class_of_array(x) if isinstance(x, Tracer) else stands_for.get(type(x), type(x))
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
@@ -102,6 +118,8 @@ def _isinstance(x: Any, classes: Any) -> bool:
 
 
 def _callable(x: Any) -> bool:
+    if isinstance(x, Handle):
+        return any("__call__" in vars(base) for base in x.cls.__mro__)
     current().outside.class_attribute(type(x), "__call__")  # It may be added later.
     return callable(x)
 
@@ -180,11 +198,16 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
 def _next(iterator: Any, *default: Any) -> Any:
     if isinstance(iterator, loops.Comprehension):
         return list_methods.first(iterator, *default)
+    if isinstance(iterator, Handle):
+        return objects.next_item(iterator, *default)
     return next(untraced_callers.iterator(iterator), *default)
 
 
 @splitting
 def _attribute_or(x: Any, name: str, default: Any) -> Any:
+    if isinstance(x, Handle):
+        return objects.attribute(x, name, default)
+
     def found(option: Any) -> Any:
         try:
             return attribute(x, name, is_unset=option is UNBOUND)
@@ -196,8 +219,10 @@ def _attribute_or(x: Any, name: str, default: Any) -> Any:
 
 
 def _hasattr(x: Any, name: str) -> Any:
-    if isinstance(x, Tracer):
+    if isinstance(x, Tracer) and not current().subclassed:
         return hasattr(x.python_type, name)
+    if isinstance(x, Handle):
+        return objects.has_attribute(x, name)
     return branches.split(_attribute_or(x, name, UNBOUND), lambda found: found is not UNBOUND)
 
 
@@ -217,7 +242,11 @@ def _filter_warnings(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _id(x: Any) -> int:
     trace = current()
-    if id(x) in trace.rebuilt or (isinstance(x, Tracer) and x.kind is not Kind.ARRAY):
+    if (
+        id(x) in trace.rebuilt
+        or (isinstance(x, Handle) and x.position is None)
+        or (isinstance(x, Tracer) and x.kind is not Kind.ARRAY)
+    ):
         raise TraceError(
             "A traced number, or an object that a branch or loop gave, has no `id`.",
             hint="Use a name or a position as the key.",
@@ -263,6 +292,9 @@ STAND_INS |= {
     any: lambda items: fold(items, lambda _, x: boolean(x), False, boolean),
     all: lambda items: fold(items, lambda _, x: boolean(x), True, not_),
     next: _next,
+    iter: lambda x, *end: (
+        objects.apply(iter, x) if isinstance(x, Handle) else call_native(iter, x, *end)
+    ),
     type: splitting(_type),
     isinstance: splitting(_isinstance),
     operator.iconcat: functools.partial(operate_in_place, "add"),

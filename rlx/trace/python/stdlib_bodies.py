@@ -192,3 +192,21 @@ def get_attributes(paths: tuple[str, ...], x: Any) -> Any:
 
 def call_method(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], x: Any) -> Any:
     return getattr(x, name)(*args, **kwargs)
+
+
+def shuffled_in_place(shuffle: Any, items: list[Any]) -> None:
+    """Generators move a list's items as they would an array's, whatever those are."""
+    order = np.arange(len(items))
+    shuffle(order)
+    items[:] = [items[order[i]] for i in range(len(items))]
+
+
+def choice(randrange: Any, items: Any) -> Any:
+    if not len(items):
+        raise IndexError("Cannot choose from an empty sequence")
+    return items[randrange(len(items))]
+
+
+def picks(pick: Any, items: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    """`random.sample` or `random.choices`, by position."""
+    return [items[i] for i in pick(range(len(items)), *args, **kwargs)]

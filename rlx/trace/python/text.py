@@ -1,10 +1,8 @@
-"""Strings, `print`, warnings and logging, whose values may be known only at run time."""
+"""Strings, whose values may be known only at run time."""
 
 from __future__ import annotations
 
 import builtins
-import functools
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,28 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from rlx.errors import user_source
-from rlx.ir import ops
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Text
 from rlx.trace.core.path_dependent import Either
-from rlx.trace.core.runtime_errors import no_error
 from rlx.trace.core.state import current, peek
-from rlx.trace.flow import untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.host.results import TreeTemplate
+from rlx.trace.host.unrewritten import called_back
+from rlx.trace.world import folding, objects
+from rlx.trace.world.calls import HostFunction
+from rlx.trace.world.natures import REPORTS
 
 
 def deferring(render: Callable[..., str]) -> Callable[..., Any]:
     """`render`, put off until run time if what it is given is not known yet."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
+        if any(map(folding.needs_the_host, containers.reachable([args, kwargs]))):
+            return objects.text(render, *args, **kwargs)
         leaves = containers.leaves((args, kwargs))
         if not any(isinstance(x, Tracer | Either) for x in leaves):
             current().outside.expose(*leaves)
-            with untraced_callers.watching(args, kwargs):
+            with called_back(args, kwargs):
                 return render(*args, **kwargs)
         if all(
             isinstance(x, Tracer) and _is_known(x) for x in leaves if isinstance(x, Tracer | Either)
@@ -58,7 +57,7 @@ class Calling:
 
 def _is_styled() -> bool:
     """Whether the program has changed how arrays are shown."""
-    return np.get_printoptions() != current().print_options
+    return np.get_printoptions() != current().world.surroundings[0]
 
 
 def _styled(render: Callable[..., str]) -> Callable[..., str]:
@@ -103,45 +102,9 @@ def concatenated(*parts: str) -> str:
 formatted, joined = deferring(field), deferring(concatenated)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Show:
-    """Prints the positional and keyword `arguments` that are made from run-time values."""
-
-    arguments: Callable[..., Any]
-
-    def __call__(self, *values: Any) -> None:
-        args, kwargs = self.arguments(*values)
-        builtins.print(*args, **kwargs)
-
-    def __repr__(self) -> str:
-        return "show"
+def warn(message: Any, category: Any = None, stacklevel: int = 1, **kwargs: Any) -> None:
+    """The host has no frames above the user's line, so that is where every warning points."""
+    HostFunction(warnings.warn, REPORTS, "warnings.warn")(message, category, **kwargs)
 
 
-def _when_run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Call `function` on the host each time that the program gets here, in order with `print`."""
-    template = TreeTemplate((args, kwargs))
-
-    def show(*values: Any) -> None:
-        args, kwargs = template(*values)
-        function(*args, **kwargs)
-
-    ops.print_.bind(no_error(), *template.values, show=show)
-
-
-def warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
-    source = user_source()
-    assert source
-    _when_run(warnings.warn_explicit, message, category or UserWarning, source.file, source.line)
-
-
-def logged(log: Callable[..., None]) -> Callable[..., None]:
-    return functools.partial(_when_run, log)
-
-
-def print_(*args: Any, **kwargs: Any) -> None:
-    if current().birth(file := kwargs.get("file") or sys.stdout):  # It ends with this call.
-        untraced_callers.use_object(file)
-        return builtins.print(*map(deferring(str), args), **kwargs)
-    template = TreeTemplate((tuple(map(deferring(str), args)) if _is_styled() else args, kwargs))
-    ops.print_.bind(no_error(), *template.values, show=Show(template))
-    return None
+print_ = HostFunction(builtins.print, REPORTS, "print")

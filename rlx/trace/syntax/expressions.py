@@ -206,6 +206,13 @@ class ExpressionRewriter(ast.NodeTransformer):
             callee = call("callee", self.visit(function))
         return ast.Call(callee, list(map(self.visit, args)), list(map(self.visit, node.keywords)))
 
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        is_call = isinstance(node.value, ast.Call)
+        self.generic_visit(node)
+        if is_call and isinstance(node.value, ast.Call):
+            node.value.func = call("dropping", node.value.func)
+        return node
+
     def visit_Starred(self, node: ast.Starred) -> ast.expr:
         inner = self.visit(node.value)
         return ast.Starred(

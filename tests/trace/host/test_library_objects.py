@@ -103,14 +103,14 @@ def test_a_use_that_changes_the_object_happens_on_every_call():
     assert list(log.queue) == ["once"] * 3
 
 
-def test_such_a_use_is_refused_where_the_data_decides():
+def test_such_a_use_happens_only_on_the_path_taken():
     @rlx.jit(device="reference")
     def f(x, log):
         if x[0] > 0:
             log.put("positive")
 
-    with pytest.raises(rlx.Error, match="Using this `Queue` changes it"):
-        f(X, queue.Queue())
+    f(X, log := queue.Queue()), f(X + 1, log)
+    assert list(log.queue) == ["positive"]
 
 
 def test_printing_to_an_object_compiles_once():

@@ -78,7 +78,7 @@ def test_an_open_npz(use, tmp_path):
         with np.load(io.BytesIO(file.getvalue()) if k == 3 else file) as model:
             for _ in range(4):
                 assert_same(compiled(model, X), use(model, X))
-        assert compiled.compilations == k
+        assert compiled.compilations == 1
 
 
 def test_an_npz_gives_a_new_array_each_time_and_nothing_once_closed(tmp_path):

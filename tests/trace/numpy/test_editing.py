@@ -178,7 +178,6 @@ def test_gradients(function):
 
 def test_refusals():
     agree(lambda x, n: np.repeat(x, n), (rand(2), np.array([1, 2])), (rand(2), np.array([70, 0])))
-    refused(lambda x: np.pad(x, 1, print), rand(2), match="mode")
     refused(lambda x: np.pad(x[x > 0], 3, "wrap"), np.array([1.0, 2, -1, -1]), match="wider")
 
 

@@ -1,8 +1,7 @@
 import numpy as np
 from oracle import agree
 
-from tests.trace.lines import refusing
-from tests.trace.numpy.calls import INF, NAN, call, data, matching, raising, refused
+from tests.trace.numpy.calls import INF, NAN, call, data, matching, raising
 
 X, Y, COUNTS = data(40), data(40, seed=1), data(40, dtype="u1").astype("i8")
 #: Values that lie on edges, where the last bit decides the bin.
@@ -62,8 +61,8 @@ test_bad_counts = raising(
 )
 
 
-def test_estimating_the_bins_is_refused():
-    refused(lambda x: np.histogram(x, "auto"), X, saying="bins='auto'")
+def test_estimating_the_bins_is_left_to_numpy():
+    agree(lambda x: np.histogram(x, "auto"), (X,), (X**3,))
 
 
 def test_counting_on_each_device(device):
@@ -77,8 +76,3 @@ def test_counting_on_each_device(device):
 def test_bins_with_a_nan():
     x = np.arange(4.0)
     agree(lambda x, bins: np.digitize(x, bins), (x, np.array([1, np.nan])), (x, x * np.nan))
-
-
-test_unusual_calls_that_are_refused = refusing("""
-np.histogram(z)
-""")

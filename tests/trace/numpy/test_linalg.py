@@ -4,7 +4,7 @@ from oracle import agree
 
 import rlx
 from tests.trace.lines import agreeing
-from tests.trace.numpy.calls import INF, NAN, call, data, matching, raising, refused
+from tests.trace.numpy.calls import INF, NAN, call, data, matching, raising
 
 A, TALL, STACK, V = data(4, 4), data(5, 3), data(2, 3, 3), data(4)
 SINGULAR = np.array([[1.0, 2], [2, 4]])
@@ -154,9 +154,9 @@ test_bad_matrices = raising(
 )
 
 
-def test_what_cannot_be_matched_is_refused():
-    refused(lambda a: la.qr(a, "raw"), A, saying="mode='raw'")
-    refused(lambda a, m: la.qr(a[m]), A, MASK, saying="size depends on the data")
+def test_what_is_not_covered_is_left_to_numpy():
+    agree(lambda a: la.qr(a, "raw"), (A,))
+    agree(lambda a, m: la.qr(a[m]), (A, MASK))
 
 
 def test_eigenvalues_are_real_or_complex_as_numpys_are(device):

@@ -195,7 +195,7 @@ def test_splitting_where_the_data_says():
 
 def test_refusals():
     refused(lambda x: as_strided(x[:2], (4,)), rand(4), match="outside")
-    refused(lambda x: sliding_window_view(x, 2, writeable=True), rand(4), match="writeable")
+    refused(lambda x: sliding_window_view(x, 2, writeable=True).fill(0), rand(4), match="may not")
     refused(lambda x: x[x > 0].squeeze(), np.array([1.0, -1]), match="squeeze")
     refused(lambda x: np.r_["r", x], rand(4), match="directive")
 

@@ -108,9 +108,9 @@ def test_roots_are_real_when_they_can_be():
     agree(lambda z: np.poly(z), (np.array([1j, -1j]),), (np.array([1j, 2j]),))
 
 
-def test_sizes_that_depend_on_the_data_are_refused():
+def test_sizes_that_depend_on_the_data():
     refused(lambda p: np.roots(p), np.array([0.0, 1, 1]), saying="leading coefficient")
-    refused(lambda x: np.fft.fft(x[x > 0]), X, saying="length depends on the data")
+    agree(lambda x: np.fft.fft(x[x > 0]), (X,))
 
 
 LINES = [getattr(np.fft, name) for name in "fft ifft rfft irfft hfft ihfft".split()]

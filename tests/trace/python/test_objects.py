@@ -12,7 +12,7 @@ import rlx
 from tests.trace.vectors import agrees, refused
 
 
-@refused("`bytearray`")
+@agrees
 def test_foreign_container(x):
     flags = bytearray(1)
     if x[0] > 0:

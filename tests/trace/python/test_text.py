@@ -42,6 +42,6 @@ def test_warnings_as_errors(x):
         return np.log(x)
 
 
-@refused("This text")
+@agrees
 def test_method_of_text_with_run_time_values(x):
     return f"{x[0]}".rjust(9)

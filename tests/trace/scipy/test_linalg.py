@@ -6,7 +6,7 @@ from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.core import coverage
 from rlx.trace.numpy import load_families, registry
 from tests.trace.lines import agreeing
-from tests.trace.numpy.calls import NAN, call, data, matching, raising, refused
+from tests.trace.numpy.calls import NAN, call, data, matching, raising
 
 sl = pytest.importorskip("scipy.linalg")
 
@@ -86,8 +86,8 @@ def test_each_registered_name_is_scipys():
         assert registry.name_of(getattr(sl, name.rpartition(".")[2])) == name
 
 
-def test_other_arguments_are_refused_by_name():
-    refused(lambda a: sl.eigh(a, subset_by_value=(0, 1)), A, saying="subset_by_value")
+def test_other_arguments_are_left_to_scipy():
+    agree(lambda a: sl.eigh(a, subset_by_value=(0, 9)), (A,))
 
 
 def test_scipy_linalg_on_each_device(device):

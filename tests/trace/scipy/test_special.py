@@ -92,9 +92,8 @@ def test_logsumexp_with_weights():
     agree(program, (rand(4, 3), np.array([1, -2, 0.5])), (SCORES[:2], np.array([1, 2, 3])))
 
 
-def test_complex_arguments_are_refused():
-    with pytest.raises(rlx.Error, match="erf` is not compiled with complex"):
-        compiled(special.erf)(rand(3) + 1j)
+def test_complex_arguments_are_left_to_scipy():
+    assert (compiled(special.erf)(rand(3) + 1j) == special.erf(rand(3) + 1j)).all()
 
 
 SLOPES = {
