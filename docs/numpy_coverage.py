@@ -12,9 +12,7 @@ import numpy.fft
 import numpy.linalg
 from numpy.testing import overrides
 
-from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.arrays import tracer
-from rlx.trace.core import coverage
 from rlx.trace.numpy import load_families, registry, ufuncs
 from rlx.trace.python import numpy_callbacks  # noqa: F401 (registers some functions)
 
@@ -51,6 +49,7 @@ that names it. Any other function works if its arguments are known when compilin
 raises an `rlx.Error`.
 
 `python docs/numpy_coverage.py` generates this page from the registered functions.
+SciPy has [a page of its own](scipy.md).
 """
 
 
@@ -61,8 +60,6 @@ def is_covered(function):
 def overridable():
     """For each section, the name of each function that NumPy can override, and if it is covered."""
     load_families()
-    for family in coverage.FAMILIES:
-        coverage.load_family(family)
     left_out = {name for names in OUT_OF_SCOPE.values() for name in names.split()}
     sections = {module: {} for module in (*MODULES, "ufuncs")}
     for listed in overrides.get_overridable_numpy_array_functions():
@@ -100,7 +97,8 @@ def others():
         module, _, name = dotted.rpartition(".")
         if module == "numpy.lib":
             module = "numpy.emath" if hasattr(np.emath, name) else "numpy.lib.stride_tricks"
-        if module and dotted not in listed:  # A private ufunc has no module.
+        is_scipys = module.startswith("scipy")
+        if module and dotted not in listed and not is_scipys:  # A private ufunc has no module.
             modules[module][name] = True
     return dict(sorted(modules.items()))
 

@@ -59,6 +59,7 @@ def test_the_readme_lists_every_lesson_in_order():
         ("07_vmap", "60 times as fast"),
         ("14_debugging", r"shares \* surprises.*log2.*float64.*running"),
         ("15_saving", "26 years"),
+        ("17_solve_ivp", r"took \d+ gradients"),
     ],
 )
 def test_a_lesson_without_options(run, lesson, expected, device):

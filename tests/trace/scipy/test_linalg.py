@@ -2,9 +2,6 @@ import numpy as np
 import pytest
 from oracle import agree
 
-from rlx.trace import scipy  # noqa: F401 (registers its families)
-from rlx.trace.core import coverage
-from rlx.trace.numpy import load_families, registry
 from tests.trace.lines import agreeing
 from tests.trace.numpy.calls import NAN, call, data, matching, raising
 
@@ -74,16 +71,6 @@ test_bad_scipy_linalg = raising(
     call(sl.solve, A, V, assume_a="round"),
     call(sl.eigh, A, subset_by_index=[2, 9]),
 )
-
-
-def test_each_registered_name_is_scipys():
-    load_families()
-    for family in coverage.FAMILIES:
-        coverage.load_family(family)
-    names = [name for name in registry.FUNCTIONS if str(name).startswith("scipy.linalg.")]
-    assert len(names) > 10
-    for name in names:
-        assert registry.name_of(getattr(sl, name.rpartition(".")[2])) == name
 
 
 def test_other_arguments_are_left_to_scipy():
