@@ -15,6 +15,10 @@ FAMILIES: dict[str, list[str]] = {}
 #: By a library's exact class, the implementations of its methods and properties. Each takes the
 #: instance first.
 MEMBERS: dict[type, dict[str, Callable[..., Any]]] = {}
+#: By class and name, the implementations of methods of objects that stay on the host.
+HANDLE_METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
+#: For a class of rlx's that stands in for a library's, the class that the program sees.
+STANDS_FOR: dict[type, type] = {}
 #: An instance with this attribute was made of traced values. It holds the call that will make the
 #: real one, and none of the attributes that the library would have given it.
 RECIPE = "_rlx_recipe"

@@ -38,6 +38,7 @@ from rlx.trace.numpy import registry, ufuncs
 from rlx.trace.numpy.vectorize import map_elements
 from rlx.trace.python import cached_functions, dataclass_bodies, list_methods, stdlib_bodies, text
 from rlx.trace.python.operators import is_generated, natively
+from rlx.trace.scipy import dense_matrices
 from rlx.trace.syntax.source import in_python
 from rlx.trace.world import bars, draws, folding, libraries, objects
 from rlx.trace.world.calls import HostFunction
@@ -353,6 +354,7 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def has_axes(x: Either) -> bool:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
 
+    args = dense_matrices.unwrapped(function, args)
     if any(map(GrowingList.of, (*args, *kwargs.values()))):
         return with_arrays(_library(function), *args, **kwargs)
     if function in _WARN_IF_EMPTY and args and type(args[0]) is list and not args[0]:

@@ -24,7 +24,7 @@ import numpy as np
 from rlx.errors import TraceError, user_source
 from rlx.ir.types import kind
 from rlx.trace.arrays.tracer import Kind, Tracer, number
-from rlx.trace.core import containers
+from rlx.trace.core import containers, coverage
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
@@ -101,7 +101,7 @@ def _len(function: Any, x: Any) -> Any:
 def _type(x: Any, *args: Any, **kwargs: Any) -> Any:
     if args:
         return natively(type, x, *args, **kwargs)
-    stands_for = {indexed_iterables.RangeSeries: range, containers.Text: str}
+    stands_for = {indexed_iterables.RangeSeries: range, containers.Text: str, **coverage.STANDS_FOR}
     if isinstance(x, Handle):
         return x.cls
     return class_of_array(x) if isinstance(x, Tracer) else stands_for.get(type(x), type(x))

@@ -9,7 +9,7 @@ _MODULES = {
     **{part: part for part in ("fft", "integrate", "interpolate", "ndimage", "signal", "spatial")},
     "issparse": "sparse_makers",
     "linalg": "linalg banded matrix_equations",
-    "sparse": "sparse_makers sparse_solvers",
+    "sparse": "sparse_makers sparse_solvers superlu",
     "special": "special gamma incomplete bessel",
     "stats": "stats multivariate",
 }
@@ -17,3 +17,4 @@ FAMILIES.update(
     (f"scipy.{part}", [f"{__name__}.{name}" for name in names.split()])
     for part, names in _MODULES.items()
 )
+FAMILIES["builtins.SuperLU"] = FAMILIES["scipy.sparse"]  # This class does not say where it is from.

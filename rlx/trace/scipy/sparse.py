@@ -17,6 +17,7 @@ import scipy.sparse
 
 from rlx import ir
 from rlx.ir import Value, ops
+from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, number, result
@@ -24,7 +25,9 @@ from rlx.trace.core.coverage import RECIPE, NotCovered
 from rlx.trace.core.state import current
 from rlx.trace.numpy.registry import Array
 from rlx.trace.scipy import objects, sparse_parts
+from rlx.trace.scipy.dense_matrices import dense_matrix
 from rlx.trace.scipy.objects import Recipe
+from rlx.trace.scipy.routines import assume, fixed_shape
 from rlx.trace.scipy.sparse_parts import Part
 
 Matrix = Any
@@ -305,7 +308,7 @@ def diagonal(a: Matrix, k: int = 0) -> Tracer:
     return new_array(sparse_parts.diagonal(numeric_parts(a, dtype_of(a)), operator.index(k)))
 
 
-def total(a: Matrix, axis: int | None = None) -> Tracer:
+def total(a: Matrix, axis: int | None = None) -> Any:
     if axis not in (None, 0, 1, -1, -2):
         raise _not_covered(a, "sum", "this `axis`")
     dtype, along = sample(a).sum().dtype, 1 if axis is None else axis % 2
@@ -313,9 +316,43 @@ def total(a: Matrix, axis: int | None = None) -> Tracer:
     sums = sparse_parts.product(parts, ir.full(ir.Type(dtype, parts[0].outer_shape[1:]), 1))
     if axis is None:
         return result(ops.reduce(sums, combine=ops.add, axes=(0,)))
-    if isinstance(a, scipy.sparse.spmatrix):
-        raise _not_covered(a, "sum", "an `axis`")
-    return new_array(sums)
+    return _as_its_kind(a, new_array(sums), (-1, 1) if along else (1, -1))
+
+
+def _as_its_kind(a: Matrix, x: Tracer, shape: Any) -> Any:
+    """What a sparse array gives as an array, a sparse matrix gives as an `np.matrix` of `shape`."""
+    return dense_matrix(x.reshape(shape)) if isinstance(a, scipy.sparse.spmatrix) else x
+
+
+def _parts_at(a: Matrix, rows: Tracer, columns: Tracer) -> list[Part]:
+    down, across = (_moves(x, side).value for x, side in zip((rows, columns), shape_of(a)))
+    return [sparse_parts.selected(x, down, across, (len(rows), len(columns))) for x in parts_of(a)]
+
+
+def _moves(places: Tracer, side: int) -> Tracer:
+    """For each row or column, its position among `places` counting from one, or else zero."""
+    zeros, numbers = ir.zeros(ir.Type(INT64, (side,))), ops.iota(size=len(places)) + 1
+    return new_array(ops.scatter(zeros, numbers, places.value, combine=ops.maximum, unique=False))
+
+
+_SELECT = Operation(lambda a, rows, columns: a[rows][:, columns], _parts_at)
+
+
+def submatrix(a: Matrix, key: Any) -> Matrix:
+    """Slices, or one vector of distinct indices and a slice."""
+    key = key if type(key) is tuple else (key, slice(None))
+    is_plain = len(key) == 2 and slice in map(type, key) and a.format in ("csr", "csc")
+    if not is_plain or any(type(x) is not slice and np.ndim(x) != 1 for x in key):
+        raise _not_covered(a, "__getitem__", "this index")
+    places = [operations.arange(side)[x] for x, side in zip(key, shape_of(a))]
+    if 0 in (fixed_shape(x, "a sparse matrix's index")[0] for x in places):
+        raise _not_covered(a, "__getitem__", "an empty index")
+    for x, side in zip(places, shape_of(a)):
+        is_distinct = (_moves(x, side) > 0).sum() == len(x)
+        if not assume(is_distinct.value, "the index of a sparse matrix"):
+            raise _not_covered(a, "__getitem__", "an index that repeats")
+    args = snapshot(a), *places
+    return objects.from_recipe(type(a), Recipe(_SELECT, args))
 
 
 def _own_property(name: str) -> Callable[[Matrix], Any]:
@@ -329,7 +366,7 @@ def _own_property(name: str) -> Callable[[Matrix], Any]:
         if a.format == "dia":
             raise _not_covered(a, name, "any arguments")
         count: Value | None = None if a.format == "coo" else operations.asarray(a.indptr)[-1].value
-        return a.data.size if count is None else number(ir.astype(count, np.dtype(np.int64)))
+        return a.data.size if count is None else number(ir.astype(count, INT64))
 
     return read
 
@@ -360,11 +397,12 @@ _MEMBERS: dict[str, Callable[..., Any]] = {
     "asformat": asformat,
     "astype": astype,
     "copy": snapshot,
+    "__getitem__": submatrix,
     "toarray": toarray,
+    "todense": lambda a: _as_its_kind(a, toarray(a), shape_of(a)),
     "diagonal": diagonal,
     "trace": lambda a, offset=0: diagonal(a, offset).sum(),
     "sum": total,
 }
 for _class in CLASSES:
-    _is_array = issubclass(_class, scipy.sparse.sparray)
-    objects.cover(_class, _MEMBERS | ({"todense": toarray} if _is_array else {}))
+    objects.cover(_class, _MEMBERS)

@@ -83,6 +83,8 @@ def _construct(
         raise NotCovered(name, "a dense array, or no `shape`")
     data, shape = operations.asarray(arg1[0], dtype), _sides(shape)
     places = [operations.asarray(x) for x in (arg1[1:] if is_compressed else arg1[1])]
+    if is_listed:  # SciPy takes floats for indices, which is what `np.kron` makes of them.
+        places = [operations.asarray(x, INT64) if x.dtype.kind == "f" else x for x in places]
     is_plain = all(x.ndim == 1 and x.dtype.kind == "i" and x.dtype.itemsize > 2 for x in places)
     if len(places) != 2 or data.ndim != 1 or not is_plain or data.dtype.char in "e?":
         raise NotCovered(name, "arrays of these shapes or dtypes")

@@ -214,6 +214,27 @@ def diagonal(parts: Sequence[Part], offset: int) -> Value:
     return functools.reduce(ops.add, (_diagonal(part, offset) for part in parts))
 
 
+def elements(parts: Sequence[Part]) -> list[Value]:
+    """The values, the rows and the columns of all the parts. What is no element becomes a zero."""
+    columns = [
+        [
+            ir.reshape_to(ops.where(x.is_element(), y, 0), [y.type.size])
+            for y in (x.data, *x.coordinates())
+        ]
+        for x in parts
+    ]
+    return [ops.concatenate(*x, axis=0) if len(x) > 1 else x[0] for x in zip(*columns)]
+
+
+def selected(part: Part, rows: Value, columns: Value, shape: tuple[int, int]) -> Part:
+    """`rows` and `columns` say where each row and column goes, counting from one; zero drops it."""
+    found = [ops.gather(*pair) - 1 for pair in zip((rows, columns), part.coordinates())]
+    is_kept = (found[0] >= 0) & (found[1] >= 0)
+    arrays = part.data, *(ops.where(is_kept, x, -1) for x in found)
+    data, *places = (ir.reshape_to(x, [x.type.size]) for x in arrays)
+    return Part("coo", shape, data, tuple(places))
+
+
 def times_elements(part: Part, factors: Value) -> Part:
     """Multiply element by element with a dense matrix, either of whose sides may be one."""
     places = (

@@ -14,7 +14,8 @@ from rlx import generators, journal
 from rlx.errors import Error, TraceError, user_source
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import METHODS, Tracer
-from rlx.trace.core import containers
+from rlx.trace.core import containers, coverage
+from rlx.trace.core.coverage import NotCovered
 from rlx.trace.core.handles import END, Handle, MethodCaller
 from rlx.trace.core.runtime_errors import refuse_failures
 from rlx.trace.core.state import current
@@ -63,7 +64,20 @@ def method(x: Any, name: str) -> Callable[..., Any]:
         return draws.Draw(x, cls, name)
     if name == "acquire":
         _note_lock(cls)
-    return HostFunction(MethodCaller(name), _nature(x, name), f"{cls.__name__}.{name}", (x,))
+    host = HostFunction(MethodCaller(name), _nature(x, name), f"{cls.__name__}.{name}", (x,))
+    coverage.load_family(f"{cls.__module__}.{cls.__name__}")
+    if isinstance(x, Handle) and (implementation := coverage.HANDLE_METHODS.get((cls, name))):
+        return functools.partial(_if_covered, functools.partial(implementation, x), host)
+    return host
+
+
+def _if_covered(
+    traced: Callable[..., Any], host: HostFunction, /, *args: Any, **kwargs: Any
+) -> Any:
+    try:
+        return traced(*args, **kwargs)
+    except NotCovered:
+        return host(*args, **kwargs)
 
 
 def _statement(function: Callable[..., Any], x: Any) -> HostFunction:
