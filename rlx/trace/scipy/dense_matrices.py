@@ -19,7 +19,7 @@ from rlx.trace.core.world import is_noted, start_again
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor".split()
 _OTHER_USES = """
-    array array_function array_ufunc bool len iter getitem setitem contains eq ne lt le gt ge neg
+    array_function array_ufunc bool len iter getitem setitem contains eq ne lt le gt ge neg
     pos abs invert int float complex index str repr format copy deepcopy
 """.split()
 

@@ -371,4 +371,8 @@ def _evaluate_grid(interpolator: Any, xi: Array, method: str | None = None) -> A
     return np.where(is_outside, operations.asarray(fill, values.dtype), found)
 
 
-objects.cover(RegularGridInterpolator, {"__call__": _evaluate_grid}, _grid_recipe)
+objects.cover(
+    RegularGridInterpolator,
+    {"__call__": _evaluate_grid, "values": lambda grid: objects.covered_recipe(grid).args[1]},
+    _grid_recipe,
+)

@@ -1,7 +1,7 @@
 """`scipy.sparse`: the methods of CSR, CSC, COO and diagonal matrices.
 
-A matrix that was given has its arrays traced. One that is made here is a recipe, whose function is
-an `Operation`: SciPy's own for the host, together with the parts that it comes to in the graph.
+A matrix that was given has its arrays traced. One that is made here is a recipe, for an
+`Operation`: SciPy's own for the host, together with the parts that it comes to in the graph.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -21,7 +21,9 @@ from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, number, result
+from rlx.trace.core import containers
 from rlx.trace.core.coverage import RECIPE, NotCovered
+from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.state import current
 from rlx.trace.numpy.registry import Array
 from rlx.trace.scipy import objects, sparse_parts
@@ -33,17 +35,38 @@ from rlx.trace.scipy.sparse_parts import Part
 Matrix = Any
 FORMATS = "csr", "csc", "coo", "dia"
 CLASSES = [getattr(scipy.sparse, f"{x}_{y}") for x in FORMATS for y in ("array", "matrix")]
+#: Each use of a recipe traces all its steps again, so a longer one is left to the host.
+_MOST_STEPS = 64
 
 
-@dataclass(frozen=True)
-class Operation:
+class Operation(NamedTuple):
     """Both of these take the arguments of a recipe."""
 
     on_host: Callable[..., Matrix]
     parts: Callable[..., list[Part]]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Matrix:
-        return self.on_host(*args, **kwargs)
+
+@dataclass(frozen=True)
+class _Step:
+    """The function of a recipe, with what is fixed about the matrix that it makes."""
+
+    operation: Operation
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    #: How many operations it takes, with those that make its operands.
+    count: int
+
+    def __call__(self, *args: Any) -> Matrix:
+        return self.operation.on_host(*args)
+
+
+def made(cls: type, operation: Operation, *args: Any) -> Matrix:
+    steps = (vars(x)[RECIPE].function.count for x in args if is_sparse(x) and RECIPE in vars(x))
+    if (count := 1 + sum(steps)) > _MOST_STEPS:
+        raise NotCovered("scipy.sparse", f"a matrix that takes over {_MOST_STEPS} steps to make")
+    first, *_ = operation.parts(*args)
+    step = _Step(operation, first.outer_shape, first.data.dtype, count)
+    return objects.from_recipe(cls, Recipe(step, args))
 
 
 def is_sparse(x: Any) -> bool:
@@ -68,8 +91,10 @@ def stored(format: str, shape: Any, data: Array, *places: Array) -> Part:
 
 
 def parts_of(a: Matrix) -> list[Part]:
+    if any(isinstance(x, Either) for x in containers.leaves(a)):
+        raise NotCovered("scipy.sparse", "a matrix whose making depends on the path")
     if recipe := vars(a).get(RECIPE):
-        return recipe.function.parts(*recipe.args, **recipe.kwargs)
+        return recipe.function.operation.parts(*recipe.args)
     if a.ndim != 2:
         raise _not_covered(a, "ndim", "other than two axes")
     names = {"dia": ["offsets"], "coo": []}.get(a.format, ["indices", "indptr"])
@@ -78,11 +103,11 @@ def parts_of(a: Matrix) -> list[Part]:
 
 
 def shape_of(a: Matrix) -> tuple[int, ...]:
-    return parts_of(a)[0].outer_shape if RECIPE in vars(a) else a.shape
+    return vars(a)[RECIPE].function.shape if RECIPE in vars(a) else a.shape
 
 
 def dtype_of(a: Matrix) -> np.dtype:
-    return parts_of(a)[0].data.dtype if RECIPE in vars(a) else a.data.dtype
+    return vars(a)[RECIPE].function.dtype if RECIPE in vars(a) else a.data.dtype
 
 
 def numeric_parts(a: Matrix, dtype: np.dtype) -> list[Part]:
@@ -115,18 +140,17 @@ def snapshot(x: Any) -> Any:
 
 
 def _with_attributes(a: Matrix, attributes: dict[str, Any], cls: Any = None) -> Matrix:
-    made: Any = current().made(object.__new__(cls or type(a)))
-    vars(made).update(vars(a) | attributes)
-    return made
+    twin: Any = current().made(object.__new__(cls or type(a)))
+    vars(twin).update(vars(a) | attributes)
+    return twin
 
 
 def derived(operation: Operation, *args: Any, shares: bool = False) -> Matrix:
     """The matrix that `operation` makes. With `shares`, it sees later writes to its operands."""
-    cls = type(operation(*map(sample, args)))
+    cls = type(operation.on_host(*map(sample, args)))
     if cls not in CLASSES:
         raise NotCovered(f"scipy.sparse.{cls.__name__}", "any arguments")
-    operation.parts(*args)  # This raises now what it would raise later.
-    return objects.from_recipe(cls, Recipe(operation, args if shares else snapshot(args)))
+    return made(cls, operation, *(args if shares else snapshot(args)))
 
 
 def _mapping_values(on_host: Callable[..., Matrix], compute: Callable[..., Array]) -> Any:
@@ -254,9 +278,9 @@ def _divide(a: Matrix, x: Any) -> Matrix:
     return _divided(a, x)
 
 
-def _in_place(combine: Callable[[Any, Any], Any], a: Matrix, x: Any) -> Any:
+def _in_place(plain: Any, combine: Callable[[Any, Any], Any], a: Matrix, x: Any) -> Any:
     if not _is_scalar(x):
-        return NotImplemented
+        return objects.call(plain, a, x)
     if RECIPE in vars(a):
         raise _not_covered(a, "__imul__", "a matrix that was made in compiled code")
     combine(operations.asarray(a.data), x)
@@ -351,8 +375,7 @@ def submatrix(a: Matrix, key: Any) -> Matrix:
         is_distinct = (_moves(x, side) > 0).sum() == len(x)
         if not assume(is_distinct.value, "the index of a sparse matrix"):
             raise _not_covered(a, "__getitem__", "an index that repeats")
-    args = snapshot(a), *places
-    return objects.from_recipe(type(a), Recipe(_SELECT, args))
+    return made(type(a), _SELECT, snapshot(a), *places)
 
 
 def _own_property(name: str) -> Callable[[Matrix], Any]:
@@ -390,9 +413,12 @@ _MEMBERS: dict[str, Callable[..., Any]] = {
     "__sub__": functools.partial(_sum_with, operator.sub),
     "__radd__": functools.partial(_sum_with, operator.add, reflected=True),
     "__rsub__": functools.partial(_sum_with, operator.sub, reflected=True),
-    **dict.fromkeys(("__iadd__", "__isub__"), lambda a, x: NotImplemented),
-    "__imul__": functools.partial(_in_place, operator.imul),
-    "__itruediv__": functools.partial(_in_place, lambda data, x: operator.imul(data, 1.0 / x)),
+    "__iadd__": functools.partial(_sum_with, operator.add),
+    "__isub__": functools.partial(_sum_with, operator.sub),
+    "__imul__": functools.partial(_in_place, operator.mul, operator.imul),
+    "__itruediv__": functools.partial(
+        _in_place, operator.truediv, lambda data, x: operator.imul(data, 1.0 / x)
+    ),
     **{f"to{x}": lambda a, copy=False, x=x: asformat(a, x, copy) for x in FORMATS[:3]},
     "asformat": asformat,
     "astype": astype,

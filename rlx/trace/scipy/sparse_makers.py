@@ -17,8 +17,7 @@ from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.registry import Array, implements
-from rlx.trace.scipy import objects, sparse
-from rlx.trace.scipy.objects import Recipe
+from rlx.trace.scipy import sparse
 from rlx.trace.scipy.routines import fixed_shape
 from rlx.trace.scipy.sparse import Matrix, Operation
 from rlx.trace.scipy.sparse_parts import Part
@@ -95,7 +94,7 @@ def _construct(
     shares = not copy and (is_compressed or format == "coo")
     arrays = data if shares else sparse.snapshot(data), *sparse.snapshot(places)
     operation = _FROM_COMPRESSED if is_compressed else _FROM_COORDINATES
-    return objects.from_recipe(cls, Recipe(operation, (cls, shape, *arrays)))
+    return sparse.made(cls, operation, cls, shape, *arrays)
 
 
 for _class in (x for x in sparse.CLASSES if not x.__name__.startswith("dia")):
@@ -146,8 +145,8 @@ def _diags(
     if dtype.char not in "fdFD" or not fits or any(x.ndim != 1 for x in given):
         raise NotCovered("scipy.sparse.diags", "integers, or diagonals that do not fit")
     arrays = (operations.copy(operations.asarray(x, dtype)) for x in given)
-    recipe = Recipe(_FROM_DIAGONALS, (make, shape, offsets, *arrays))
-    return sparse.asformat(objects.from_recipe(type(make([1.0])), recipe), format)
+    matrix = sparse.made(type(make([1.0])), _FROM_DIAGONALS, make, shape, offsets, *arrays)
+    return sparse.asformat(matrix, format)
 
 
 def _eye(
