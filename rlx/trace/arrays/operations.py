@@ -23,7 +23,7 @@ from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, result, supported_dtype
 from rlx.trace.core.containers import refuse_array_like, refuse_growing_list
-from rlx.trace.core.coverage import Uncovered
+from rlx.trace.core.coverage import Uncovered, members_of
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.runtime_errors import check, refuse_unless
@@ -68,6 +68,8 @@ def asarray(x: Any, dtype: Any = None) -> Tracer:
         return Handle.as_array(x, dtype)
     if not has_tracer(x):
         refuse_array_like(x)
+        if members_of(x) is not None:
+            raise Uncovered(f"A `{type(x).__name__}` is not an array.", hint="Use its methods.")
         if isinstance(x, np.ma.MaskedArray | np.matrix):
             raise TraceError(f"`{type(x).__name__}` is not supported.", hint="Use plain arrays.")
         array = np.asarray(x, dtype)

@@ -13,8 +13,8 @@ from rlx.errors import TraceError
 #: For a part of a library, such as "scipy.stats", the modules of rlx's that implement it.
 FAMILIES: dict[str, list[str]] = {}
 #: By a library's exact class, the implementations of its methods and properties. Each takes the
-#: instance first.
-MEMBERS: dict[type, dict[str, Callable[..., Any]]] = {}
+#: instance first. None is for an attribute of instances that only the host can read.
+MEMBERS: dict[type, dict[str, Callable[..., Any] | None]] = {}
 #: By class and name, the implementations of methods of objects that stay on the host.
 HANDLE_METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
 #: For a class of rlx's that stands in for a library's, the class that the program sees.
@@ -31,7 +31,7 @@ def load_family(name: str) -> None:
         importlib.import_module(module)
 
 
-def members_of(x: Any) -> dict[str, Callable[..., Any]] | None:
+def members_of(x: Any) -> dict[str, Any] | None:
     """None unless rlx covers the class of `x`, which may then hold traced values."""
     load_family(str(type(x).__module__))
     return MEMBERS.get(type(x))
@@ -39,10 +39,10 @@ def members_of(x: Any) -> dict[str, Callable[..., Any]] | None:
 
 def getter(x: Any, name: str) -> Callable[[], Any] | None:
     """A method that reads `x.name`, if that would run the code of a class that rlx covers."""
-    if members_of(x) is None or name in vars(x) or name.startswith("__"):
+    if (members := members_of(x)) is None or name in vars(x) or name.startswith("__"):
         return None
     found = getattr(type(x), name, None)
-    is_missing = RECIPE in vars(x) and (found is None or type(found) is types.MemberDescriptorType)
+    is_missing = RECIPE in vars(x) and name in members and not callable(found)
     return types.MethodType(_reader(name), x) if isinstance(found, property) or is_missing else None
 
 
@@ -71,3 +71,4 @@ class NotCovered(Uncovered):
             f"`{function}` is not compiled with {argument}.",
             hint="Call it outside the compiled function, or in a way that docs/scipy.md lists.",
         )
+        self.function = function

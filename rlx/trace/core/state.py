@@ -352,10 +352,14 @@ def inputs_of(value: ir.Value) -> set[ir.Value]:
     return value.cache["inputs"]
 
 
+class NotKnown(TraceError):
+    """The refusal of a value that is needed while tracing, and that the data decides."""
+
+
 def require(value: ir.Value, purpose: str, hint: str = "") -> np.ndarray:
     """The contents of `value`, or a refusal that says what they were needed for."""
     if (array := insist(value)) is None:
-        raise TraceError(
+        raise NotKnown(
             f"A value that depends on the data is used {purpose}, which is fixed when compiling.",
             hint=hint or "Compute it from shapes and Python numbers, or pass it as an argument.",
         )

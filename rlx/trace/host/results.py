@@ -152,7 +152,9 @@ def _is_plain(token: Token, known: int) -> bool:
     """Whether `_nested` can make it, which keeps no list of the objects that it has made."""
     if token[0] == "again":
         return token[1] < known
-    return token[1] in (list, tuple) if token[0] == "tree" else token[0] != "resident"
+    if token[0] == "tree":
+        return token[1] in (list, tuple)
+    return token[0] not in ("resident", "function")
 
 
 def _nested(tokens: Iterator[Token], recipes: Iterator[Recipe]) -> Recipe:

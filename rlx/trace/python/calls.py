@@ -397,10 +397,11 @@ def _numerical(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             )
             outcome = containers.map_data(_lifted, traced(implementation, *args, **kwargs))
             return subclasses.inherit(outcome, args) if is_ufunc else outcome
-        except Uncovered:
+        except Uncovered as refusal:
             # The refusal may be that of the user's own function, which has run in part.
             is_stuck = current().world.closed_to or function in _ON_RAW_MEMORY
-            if is_stuck or any(map(is_user_function, given)):
+            is_own = getattr(refusal, "function", None) == host.name
+            if is_stuck or (not is_own and any(map(is_user_function, given))):
                 raise
             folding.fix_sizes(given)
     if function in _ON_RAW_MEMORY:

@@ -298,6 +298,7 @@ def _evaluate_line(line: Any, x: Array) -> Tracer:
 objects.cover(
     scipy.interpolate.interp1d,
     {
+        **dict.fromkeys(("axis", "bounds_error", "copy", "dtype")),
         "__call__": _evaluate_line,
         "x": lambda line: objects.covered_recipe(line).args[0],
         "y": lambda line: objects.covered_recipe(line).args[1],
@@ -373,6 +374,10 @@ def _evaluate_grid(interpolator: Any, xi: Array, method: str | None = None) -> A
 
 objects.cover(
     RegularGridInterpolator,
-    {"__call__": _evaluate_grid, "values": lambda grid: objects.covered_recipe(grid).args[1]},
+    {
+        **dict.fromkeys(("method", "bounds_error", "fill_value")),
+        "__call__": _evaluate_grid,
+        "values": lambda grid: objects.covered_recipe(grid).args[1],
+    },
     _grid_recipe,
 )

@@ -188,6 +188,7 @@ def _cover(
         "logpdf": lambda frozen, x: logpdf(x, *parameters(frozen)),
         "pdf": lambda frozen, x: np.exp(logpdf(x, *parameters(frozen))),
         "rvs": draw,
+        **dict.fromkeys(vars(sample)),
         **{name: lambda frozen, i=i: parameters(frozen)[i] for i, name in enumerate(names)},
     }
     objects.cover(type(sample), members, find_recipe)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ that would make it, with traced arguments. Wherever it reaches the host, that ca
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from rlx.trace.core import containers, coverage
 from rlx.trace.core.containers import ByIdentity, Container, Split
 from rlx.trace.core.coverage import RECIPE, NotCovered
 from rlx.trace.core.state import current
+from rlx.trace.core.world import start_again
 from rlx.trace.host.arguments import Resident
 
 
@@ -58,9 +59,19 @@ def covered_recipe(x: Any) -> Recipe:
     return recipe
 
 
+def make_on_host(x: Any, name: str) -> NoReturn:
+    """Trace again, with a host call to make `x`, which then has the real attribute `name`."""
+    if maker := current().world.makers.get(id(x)):
+        start_again(maker[1])
+    raise TraceError(
+        f"`{name}` is not available of a `{type(x).__name__}` that a branch or a loop has made.",
+        hint="Use it where the matrix is made.",
+    )
+
+
 def cover(
     cls: type,
-    members: Mapping[str, Callable[..., Any]],
+    members: Mapping[str, Callable[..., Any] | None],
     find_recipe: Callable[[Any], Recipe | None] | None = None,
 ) -> None:
     """Make `cls` a container, with these methods and properties.
@@ -93,7 +104,9 @@ def cover(
         return plain.fill(x, *plain.split(description.function(*args, **kwargs)))
 
     def set_attribute(x: Any, name: str, value: Any) -> None:
-        if find_recipe or RECIPE in vars(x) or hasattr(cls, name):
+        if RECIPE in vars(x) and not find_recipe:
+            make_on_host(x, name)
+        if find_recipe or hasattr(cls, name):
             raise TraceError(
                 f"`{name}` of this `{cls.__name__}` cannot be set in compiled code.",
                 hint="Make a new one, or set it outside the function.",

@@ -11,12 +11,11 @@ import scipy.special
 from numpy.lib.stride_tricks import sliding_window_view
 
 from rlx import ir
-from rlx.errors import Error, TraceError, user_source
+from rlx.errors import Error, user_source
 from rlx.ir import Graph, Value, ops
 from rlx.ir.types import FLOAT64, Shape
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer, new_array, result
-from rlx.trace.core.coverage import NotCovered
 from rlx.trace.core.guesses import Site
 from rlx.transforms import custom_jvp, forward
 from rlx.transforms.common import dense, held, plus, types_of
@@ -39,10 +38,7 @@ def writing(function: Callable[..., np.ndarray]) -> Callable[..., None]:
 
 def fixed_shape(x: Tracer, function: str) -> Shape:
     """The shape of an array. If only the data can tell it, the call is left to SciPy."""
-    try:
-        return operations.static(x, function).shape
-    except TraceError:
-        raise NotCovered(function, "an array whose size depends on the data") from None
+    return operations.static(x, function).shape
 
 
 def by_scipy(routine: Callable[..., Any], compute: Callable[..., Any], *operands: Any) -> Tracer:

@@ -16,12 +16,11 @@ import numpy as np
 import scipy.sparse
 
 from rlx import ir
-from rlx.ir import Value, ops
+from rlx.ir import ops
 from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, number, result
-from rlx.trace.core import containers
 from rlx.trace.core.coverage import RECIPE, NotCovered
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.state import current
@@ -36,7 +35,7 @@ Matrix = Any
 FORMATS = "csr", "csc", "coo", "dia"
 CLASSES = [getattr(scipy.sparse, f"{x}_{y}") for x in FORMATS for y in ("array", "matrix")]
 #: Each use of a recipe traces all its steps again, so a longer one is left to the host.
-_MOST_STEPS = 64
+_MOST_STEPS = 32
 
 
 class Operation(NamedTuple):
@@ -91,9 +90,10 @@ def stored(format: str, shape: Any, data: Array, *places: Array) -> Part:
 
 
 def parts_of(a: Matrix) -> list[Part]:
-    if any(isinstance(x, Either) for x in containers.leaves(a)):
+    recipe = vars(a).get(RECIPE)
+    if Either in map(type, recipe.args if recipe else vars(a).values()):
         raise NotCovered("scipy.sparse", "a matrix whose making depends on the path")
-    if recipe := vars(a).get(RECIPE):
+    if recipe:
         return recipe.function.operation.parts(*recipe.args)
     if a.ndim != 2:
         raise _not_covered(a, "ndim", "other than two axes")
@@ -118,10 +118,15 @@ def numeric_parts(a: Matrix, dtype: np.dtype) -> list[Part]:
     return [part.cast(dtype) for part in parts]
 
 
+@functools.cache
+def _sample_matrix(name: str, dtype: np.dtype) -> Matrix:
+    return getattr(scipy.sparse, name)(np.eye(2, dtype=dtype))
+
+
 def sample(x: Any) -> Any:
     """A small real operand, on which SciPy shows the class and the dtype of a result."""
     if is_sparse(x):
-        return type(x)(np.eye(2, dtype=dtype_of(x)))
+        return _sample_matrix(type(x).__name__, dtype_of(x))
     if isinstance(x, Tracer | np.ndarray):
         ones = np.ones((2,) * x.ndim, x.dtype)
         return x.host(ones) if isinstance(x, Tracer) else ones
@@ -378,20 +383,17 @@ def submatrix(a: Matrix, key: Any) -> Matrix:
     return made(type(a), _SELECT, snapshot(a), *places)
 
 
-def _own_property(name: str) -> Callable[[Matrix], Any]:
-    """A property that SciPy's own code reads off the attributes, which a recipe does not have."""
+def _stored_array(name: str, a: Matrix) -> Any:
+    """The program may write to it, so a recipe will not do."""
+    return objects.make_on_host(a, name) if RECIPE in vars(a) else getattr(a, name)
 
-    def read(a: Matrix) -> Any:
-        if RECIPE in vars(a):
-            raise _not_covered(a, name, "a matrix that was made in compiled code")
-        if name in ("row", "col"):
-            return getattr(a, name)
-        if a.format == "dia":
-            raise _not_covered(a, name, "any arguments")
-        count: Value | None = None if a.format == "coo" else operations.asarray(a.indptr)[-1].value
-        return a.data.size if count is None else number(ir.astype(count, INT64))
 
-    return read
+def _count(a: Matrix) -> Any:
+    if RECIPE in vars(a) or a.format == "dia":
+        raise _not_covered(a, "nnz", "a diagonal matrix, or one that was made in compiled code")
+    if a.format == "coo":
+        return a.data.size
+    return number(ir.astype(operations.asarray(a.indptr)[-1].value, INT64))
 
 
 _MEMBERS: dict[str, Callable[..., Any]] = {
@@ -399,7 +401,7 @@ _MEMBERS: dict[str, Callable[..., Any]] = {
     "ndim": lambda a: len(shape_of(a)),
     "dtype": dtype_of,
     "format": lambda a: a.format,
-    **{name: _own_property(name) for name in ("nnz", "size", "row", "col")},
+    **dict.fromkeys(("nnz", "size"), _count),
     **dict.fromkeys(("T", "transpose"), transpose),
     "__matmul__": matmul,
     "__rmatmul__": _reflected_matmul,
@@ -430,5 +432,7 @@ _MEMBERS: dict[str, Callable[..., Any]] = {
     "trace": lambda a, offset=0: diagonal(a, offset).sum(),
     "sum": total,
 }
+_ARRAYS = {"coo": "data coords row col", "dia": "data offsets"}
 for _class in CLASSES:
-    objects.cover(_class, _MEMBERS)
+    _names = _ARRAYS.get(_class.__name__[:3], "data indices indptr").split()
+    objects.cover(_class, _MEMBERS | {x: functools.partial(_stored_array, x) for x in _names})

@@ -167,6 +167,7 @@ for _frozen in _FROZEN.values():
         _frozen,
         {
             **{x: functools.partial(_unfrozen, x) for x in _names},
+            **dict.fromkeys(("a", "b")),
             "dist": lambda frozen: objects.covered_recipe(frozen).function,
             "args": lambda frozen: tuple(objects.covered_recipe(frozen).args),
             "kwds": lambda frozen: dict(objects.covered_recipe(frozen).kwargs),

@@ -19,7 +19,7 @@ from rlx.trace.core.coverage import Uncovered
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either
-from rlx.trace.core.state import Unroll, current, inputs_of, insist
+from rlx.trace.core.state import NotKnown, Unroll, current, inputs_of, insist
 from rlx.trace.core.world import is_noted, start_again
 from rlx.trace.flow import branches
 from rlx.trace.flow.signals import NO_VARIABLES
@@ -104,7 +104,11 @@ def remade(
     """A traced call that may give an object which only SciPy can change, and must then make."""
     if is_noted(site := Site("made while tracing", host.name).key):
         return host(*args, **kwargs)
-    if coverage.members_of(outcome := implementation(*args, **kwargs)) is not None:
+    try:
+        outcome = implementation(*args, **kwargs)
+    except NotKnown as refusal:  # An option, which SciPy itself can be given at run time.
+        raise Uncovered(refusal.what, hint=refusal.hint, where=refusal.where) from None
+    if coverage.members_of(outcome) is not None:
         current().world.makers.setdefault(id(outcome), (outcome, site))
     return outcome
 
