@@ -17,7 +17,8 @@ from rlx.lower.nests.terms import Term, walk
 from rlx.lower.parallel.forms import stop_of
 from rlx.lower.parallel.lanes import Lanes
 
-#: Asking whether any lane is left takes as long as a short trip, so it is done after this many.
+#: Asking whether any lane is left takes as long as a trip of a little arithmetic, so such a loop
+#: asks after this many trips.
 TRIPS_BETWEEN_TESTS, MAX_SHORT_TRIP = 4, 96
 
 
@@ -30,9 +31,10 @@ class _Threads(Lanes):
 
     def trips_between_tests(self, loop: Repeat) -> int:
         steps = list(flatten(loop.blocks[0]))
-        size = len(walk(term for step in steps for term in own_terms(step)))
+        terms = walk(term for step in steps for term in own_terms(step))
+        waits = any(isinstance(x, Load) and x.offset.weights for x in terms)
         has_loops = any(isinstance(x, Repeat | Count) for x in steps)
-        return 1 if has_loops or size > MAX_SHORT_TRIP else TRIPS_BETWEEN_TESTS
+        return 1 if waits or has_loops or len(terms) > MAX_SHORT_TRIP else TRIPS_BETWEEN_TESTS
 
     def any(self, test: Term) -> Term:
         if self.lane not in test.free:

@@ -14,7 +14,7 @@ from rlx.lower.gpu.loops import Spread
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import local, read
 from rlx.lower.nests.index import Variable, of
-from rlx.lower.nests.plan import Count, Nest, Step, Store, each_step, rename, uses
+from rlx.lower.nests.plan import Count, Nest, Step, Store, each_step, flatten, rename, uses
 from rlx.lower.nests.spaces import Elements
 from rlx.lower.nests.terms import Buffer
 from rlx.lower.parallel import parts
@@ -47,7 +47,11 @@ def write_parallel(writer: Writer, given: Count, spread: Spread) -> list[Nest]:
     else:
         loop, private = _with_atomics(loop), {*loop.private, *own.values()}
         serial.take_registers([*begin, loop], private)
-        for buffer in (x for x in uses([loop]) if x in private and x not in writer.registers):
+        private -= {
+            *writer.registers,
+            *(x.variable for x in flatten([loop]) if isinstance(x, Count)),
+        }
+        for buffer in (x for x in uses([loop]) if x in private):
             writer.share_out(buffer)
         serial.steps(begin)
         serial.count(loop, writer.names[program], spread.programs)

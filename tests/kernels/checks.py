@@ -1,6 +1,7 @@
 """What the tests of generated kernels share."""
 
 import dataclasses
+import importlib
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from rlx.kernels import assembly, products, tiling
 from rlx.kernels import sorting as sort_kernels
 from rlx.lower.gpu import loops, merge_sort, prepare, sorting, target
 from rlx.lower.gpu.schedule import Branch, Launch, Loop
-from rlx.runtime.registry import get_device
+from rlx.runtime.registry import get_device, is_available
 
 #: Thresholds under which arrays of a hundred elements split, tile and loop as large ones do.
 MINIATURE = {
@@ -76,6 +77,8 @@ MINIATURE = {
 
 
 def shrink_thresholds(monkeypatch):
+    if is_available("emulator"):
+        importlib.import_module("kernels.races").check_parallel_loops(monkeypatch)
     monkeypatch.setenv("RLX_CACHE_MB", "0")  # Its schedules were made with the real thresholds.
     for module, values in MINIATURE.items():
         for name, value in values.items():

@@ -24,6 +24,10 @@ from rlx.trace.host.arguments import Flat
 from rlx.trace.program import Program
 
 
+def _operand(leaf: Any, dtype: np.dtype) -> Any:
+    return leaf.buffer if isinstance(leaf, Array) else np.asarray(leaf, dtype)
+
+
 class Compiled:
     #: How often it has been looked up the slow way, and the quick way that it then gets.
     uses = 0
@@ -49,6 +53,7 @@ class Compiled:
         self.on_device = [isinstance(x, Array) for x in leaves]
         self.resident = any(self.on_device)
         self.on_host = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray)]
+        self.converts = len(self.on_host) < len(leaves) or self.dtypes != [x.dtype for x in leaves]
         self.host_writes = {out: i for out, i in program.writes.items() if i in self.on_host}
         kept = (write_back.keeps_parts(program.graph.outputs[out]) for out in self.host_writes)
         self.partial_writes = list(itertools.compress(self.host_writes.values(), kept))
@@ -81,20 +86,13 @@ class Compiled:
         program, leaves = self.program, flat.leaves
         if program.needs_journal:
             program.begin_run(flat)
-        operands = [
-            leaves[position].buffer if on_device else np.asarray(leaves[position], dtype)
-            for position, on_device, dtype in zip(program.feeds, self.on_device, self.dtypes)
-        ]
+        # A small call is over in a few microseconds, so it does no more than it must.
+        operands = [*map(leaves.__getitem__, program.feeds)]
+        if self.converts:
+            operands = [*map(_operand if self.resident else np.asarray, operands, self.dtypes)]
         if self.exposed_writes:
             self._refuse_overlap([leaves[position] for position in program.feeds])
-        contested = [i for i in self.partial_writes if write_back.has_other_writers(operands[i])]
-        # A call that loses a race for a list or a dict starts again, so it must not have written.
-        lendable = () if program.can_conflict and threading.active_count() > 1 else self.lendable
-        for i in self.host_writes.values():
-            if i in lendable and self.executable.can_write(i, contested=i in contested):
-                operands[i] = Lent(operands[i])
-            elif i in contested:
-                operands[i] = operands[i].copy()
+        contested = self._lend(operands) if self.host_writes else []
         outputs: Any
         if self.resident:
             outputs = self._run_resident(operands)
@@ -114,6 +112,19 @@ class Compiled:
         """Whether a run leaves no mark until its results are written back."""
         only_on_host = len(self.host_writes) == len(self.program.writes)
         return only_on_host and not self.program.graph.has_effects
+
+    def _lend(self, operands: list[Any]) -> list[int]:
+        """Prepare the NumPy operands that are written. Returns those that others may write too."""
+        contested = [i for i in self.partial_writes if write_back.has_other_writers(operands[i])]
+        # A call that loses a race for a list or a dict starts again, so it must not have written.
+        may_restart = self.program.can_conflict and threading.active_count() > 1
+        for i in self.host_writes.values():
+            is_lendable = i in self.lendable and not may_restart
+            if is_lendable and self.executable.can_write(i, contested=i in contested):
+                operands[i] = Lent(operands[i])
+            elif i in contested:
+                operands[i] = operands[i].copy()
+        return contested
 
     def _write_arrays(
         self, leaves: list[Any], operands: list[Any], outputs: list[Any], contested: list[int]

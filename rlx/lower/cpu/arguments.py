@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from rlx.ir import Type
 from rlx.ir.types import INT64, Shape, kind
+from rlx.lower.cpu import loops
+from rlx.lower.cpu.trips import trip_work
 from rlx.lower.nests import bounds, scalars
 from rlx.lower.nests.block import assign, read
 from rlx.lower.nests.index import Index, linear, of, ravel, unravel
@@ -33,6 +35,8 @@ from rlx.lower.nests.terms import Buffer, Term
 MAX_COPIED_BYTES = 1 << 16
 #: So is one of which more than this share is written.
 MAX_JOURNALED_SHARE = 1 / 16
+#: A journal makes a parallel loop serial, so each of its writes counts as this many.
+PARALLEL_WEIGHT = 256
 
 
 class Journal(NamedTuple):
@@ -67,10 +71,11 @@ def is_written_slightly(steps: Sequence[Step], buffer: Buffer) -> bool:
                 ragged = bounds.stops(step.stores)
                 lanes = (x.lanes - ragged.keys() for x in step.stores if x.buffer is buffer)
                 yield sum(math.prod(x.size for x in each) for each in lanes)
-            elif isinstance(step, Count) and step.totals is not None and _checks([step]):
-                yield math.inf  # A journal would tie its trips together.
             elif isinstance(step, Choice | Repeat | Count):
-                yield _least_trips(step) * sum(x for block in step.blocks for x in least(block))
+                is_parallel = isinstance(step, Count) and step.totals is not None
+                is_parallel &= trip_work([step]) >= loops.MIN_SHARED_WORK
+                each = sum(x for block in step.blocks for x in least(block))
+                yield _least_trips(step) * each * (PARALLEL_WEIGHT if is_parallel else 1)
             else:
                 yield math.inf
 
@@ -82,6 +87,12 @@ def _least_trips(step: Choice | Repeat | Count) -> int:
     if isinstance(step, Count) and (stop := scalars.as_index(step.stop)):
         return max((stop.low + stop.high) // 2, 1)
     return (step.trips if isinstance(step, Repeat) else None) or 1
+
+
+def with_copy(steps: Sequence[Step], buffer: Buffer) -> tuple[tuple[Step, ...], Buffer]:
+    """`steps`, after one that keeps the contents of an input."""
+    copy, shape = Buffer(buffer.type), buffer.type.shape
+    return (assign(copy, shape, read(buffer, shape)), *steps), copy
 
 
 def with_journal(steps: Sequence[Step], buffer: Buffer) -> tuple[tuple[Step, ...], Journal]:

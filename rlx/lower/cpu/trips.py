@@ -9,7 +9,7 @@ from dataclasses import replace
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.cpu import loops
 from rlx.lower.cpu.loops import Setting, loop
-from rlx.lower.cpu.sweeps import MAX_PARTIAL_ELEMENTS, MAX_PARTIALS, sweep, work_of
+from rlx.lower.cpu.sweeps import MAX_PARTIALS, sweep, work_of
 from rlx.lower.nests import bounds, effort, scalars
 from rlx.lower.nests.block import local
 from rlx.lower.nests.index import Index, Variable, of
@@ -37,8 +37,8 @@ SCALAR_COST = 4
 USUAL_LENGTH = 32
 #: A task gets a copy of an array that it adds to only if it does this much work for each element.
 WORK_PER_COPIED_ELEMENT, MAX_COPIED_ELEMENTS = 64, 1 << 25
-#: An array whose copies would not stay in the cache has no more than this many.
-FEW_COPIES = 16
+#: An array has no more than this many copies, unless together they have no more elements than this.
+FEW_COPIES, CACHED_ELEMENTS = 16, 1 << 21
 #: Parts of a sum of Python ints that are smaller than this cannot overflow when they are added.
 MAX_CHECKED_PART = 1 << 48
 
@@ -84,9 +84,7 @@ def in_tasks(
     stop, most = stop_of(parallel), loops.MAX_TASKS
     if copied := sum(x.buffer.length for x in parallel.totals if x.buffer.length > 1):
         room = min(work * usual_trips(parallel) // WORK_PER_COPIED_ELEMENT, MAX_COPIED_ELEMENTS)
-        most = min(
-            int(room // copied), max(MAX_PARTIAL_ELEMENTS // copied, FEW_COPIES), MAX_PARTIALS
-        )
+        most = min(int(room // copied), max(CACHED_ELEMENTS // copied, FEW_COPIES), MAX_PARTIALS)
     least = math.ceil(loops.MIN_TASK_WORK / work / granule) * granule
     if stop.high * work < loops.MIN_SHARED_WORK or most < 2 or stop.high <= least:
         return []

@@ -12,6 +12,7 @@ from rlx.lower.nests.block import Block, assign, read
 from rlx.lower.nests.fusion import fuse
 from rlx.lower.nests.plan import Choice, Count, Nest, Repeat, Step, rename
 from rlx.lower.nests.results import Moves, copies, deliver, finish, gather_results
+from rlx.lower.nests.scalars import Load
 from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
 
@@ -60,6 +61,10 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     limit, go, *operands = node.inputs
     carries, captures = operands[:count], operands[count:]
     settle(block, [limit, *captures])
+    for x in (x for x in captures if target.has_counted_loops and x.type.size == 1):
+        # Under a mask, the compiler that comes after would not move a load out of the loop.
+        if isinstance(term := block.term(x), Load) and term.offset.weights:
+            block.store(x)
     homes = [claim(block, node, 2 + i) or _new_carry(block, node, i) for i in range(len(carries))]
     end, zero = block.term(limit), scalars.literal(0, INT64)
     counts = target.has_counted_loops and ir.is_counted(node)

@@ -24,6 +24,8 @@ from rlx.lower.nests.plan import (
     Repeat,
     Step,
     Store,
+    buffers_in,
+    flatten,
     map_terms,
     own_terms,
     spelled_out,
@@ -40,8 +42,8 @@ from rlx.lower.parallel.numbers import one_at_a_time
 #: An arm with this few instructions is run without asking whether any lane takes it.
 MAX_UNTESTED_ARM = 8
 
-#: Counts the uses of each buffer under the innermost mask.
-Region = Counter[Buffer]
+#: The buffers that the lanes which sit out under the innermost mask may overwrite.
+Spare = set[Buffer]
 
 
 def varying_buffers(loop: Count) -> set[Buffer]:
@@ -66,6 +68,10 @@ def varying_buffers(loop: Count) -> set[Buffer]:
     return found
 
 
+def _reads(steps: Sequence[Step]) -> Counter[Buffer]:
+    return Counter(x for step in flatten(steps) for x in buffers_in(own_terms(step)))
+
+
 class Lanes(ABC):
     """Gives the statements for as many trips as there are lanes. A subclass knows the processor."""
 
@@ -81,6 +87,7 @@ class Lanes(ABC):
         totals = self.loop.totals or ()
         self.tables = {x.buffer: x for x in totals if x.buffer.length > 1}
         self.totals = [x for x in totals if x.buffer.length == 1]
+        self.reads = _reads(self.loop.blocks[0])
         self.uses = uses(self.loop.blocks[0]) + Counter(x for y in totals for x in y.buffers)
 
     @abstractmethod
@@ -109,12 +116,21 @@ class Lanes(ABC):
     def trips(self, mask: Term = TRUE) -> list[Statement]:
         """The trips of one group, where `mask` holds."""
         body = self.loop.blocks[0]
-        return self.begin_trip(self.loop) + self._block(body, mask, uses(body))
+        return self.begin_trip(self.loop) + self._block(body, mask, self._used_only_in(body))
 
     def end(self) -> list[Statement]:
         found = {x: scalars.load(y, of(self.lane)) for x, y in self.wide.items()}
         stores = [x for total in self.totals for x in parts.folded(total, found, self.lane)]
         return [Assign(stores, self.lane)]
+
+    def _used_only_in(self, steps: Sequence[Step]) -> Spare:
+        return {x for x, count in uses(steps).items() if count == self.uses[x]}
+
+    def _carried_only_by(self, loop: Step) -> Spare:
+        """The numbers that only `loop` reads. Each run of it is given new ones."""
+        inside = _reads([loop])
+        numbers = (x for x in self.loop.private if x.length == 1 and x in inside)
+        return {x for x in numbers if inside[x] == self.reads[x]}
 
     def _terms(self, terms: Sequence[Term], mask: Term) -> list[Term]:
         def widened(x: Term) -> Term:
@@ -137,76 +153,82 @@ class Lanes(ABC):
             self.lane
         )
 
-    def _kept(self, x: Term) -> tuple[Statement, Term]:
+    def _kept(self, x: Term) -> tuple[Assign, Term]:
         """`x` as it is now, whatever is stored later."""
         buffer, at = local(x.dtype, self.lane.size), of(self.lane)
         self.vectors.add(buffer)
         return Assign([Store(buffer, at, x, at.free)], self.lane), scalars.load(buffer, at)
 
-    def _block(self, steps: Sequence[Step], mask: Term, region: Region) -> list[Statement]:
-        return [x for step in steps for x in self._step(step, mask, region)]
+    def _block(self, steps: Sequence[Step], mask: Term, spare: Spare) -> list[Statement]:
+        return [x for step in steps for x in self._step(step, mask, spare)]
 
-    def _step(self, step: Step, mask: Term, region: Region) -> list[Statement]:
+    def _step(self, step: Step, mask: Term, spare: Spare) -> list[Statement]:
         if isinstance(step, Nest):
-            return self._stores(step.stores, mask, region)
+            return self._stores(step.stores, mask, spare)
         (test,) = self._terms(own_terms(step), mask)
         if isinstance(step, Check):
             return [Abandon(self.any(scalars.both(mask, test)))]
         assert isinstance(step, Choice | Repeat | Count)
         diverges = self.lane in test.free
-        region = uses(x for block in step.blocks for x in block) if diverges else region
+        if diverges:
+            spare = self._used_only_in([x for block in step.blocks for x in block])
+            spare |= set() if isinstance(step, Choice) else self._carried_only_by(step)
         if isinstance(step, Count):
-            return self._count(step, test, mask, region)
+            return self._count(step, test, mask, spare)
         if not diverges:
-            blocks = [self._block(x, mask, region) for x in step.blocks]
+            blocks = [self._block(x, mask, spare) for x in step.blocks]
             if isinstance(step, Choice):
                 return [If(test, *blocks)]
             return [While(test, self.begin_trip(step) + blocks[0])]
         keep, taken = self._kept(scalars.both(mask, test))
         if isinstance(step, Repeat):
-            body = [*self._block(step.blocks[0], taken, region), keep]
+            going = Assign([replace(keep.stores[0], value=scalars.both(taken, test))], self.lane)
+            body = [*self._block(step.blocks[0], taken, spare), going]
             body = self.begin_trip(step) + body * self.trips_between_tests(step)
             return [keep, While(self.any(taken), body)]
         arms = zip((taken, scalars.both(mask, scalars.apply("invert", BOOL, taken))), step.blocks)
-        return [keep, *(y for x, arm in arms for y in self._arm(arm, x, region))]
+        return [keep, *(y for x, arm in arms for y in self._arm(arm, x, spare))]
 
-    def _arm(self, steps: Sequence[Step], mask: Term, region: Region) -> list[Statement]:
-        body = self._block(steps, mask, region)
+    def _arm(self, steps: Sequence[Step], mask: Term, spare: Spare) -> list[Statement]:
+        body = self._block(steps, mask, spare)
         is_flat = all(isinstance(x, Nest) for x in steps)
         work = costs.instructions(*(term for x in steps for term in own_terms(x)))
         return body if is_flat and work <= MAX_UNTESTED_ARM else [If(self.any(mask), body)]
 
-    def _count(self, step: Count, stop: Term, mask: Term, region: Region) -> list[Statement]:
+    def _count(self, step: Count, stop: Term, mask: Term, spare: Spare) -> list[Statement]:
         trip, before = Variable("trip", max(most_trips(step), 2)), []
         count = Assign([Store(step.variable, of(0), scalars.position(of(trip)), frozenset())])
         if self.lane in stop.free:
             keep, stops = self._kept(scalars.or_zero(mask, stop))
             before, stop = [keep], Reduce(ops.maximum, stops, self.lane, None)
             mask = scalars.Apply("less", BOOL, scalars.load(step.variable, of(0)), stops)
-        body = [count, *self.begin_trip(step), *self._block(step.blocks[0], mask, region)]
+        body = [count, *self.begin_trip(step), *self._block(step.blocks[0], mask, spare)]
         return [*before, For(trip, of(0), stop, body)]
 
-    def _stores(self, stores: Sequence[Store], mask: Term, region: Region) -> list[Statement]:
+    def _stores(self, stores: Sequence[Store], mask: Term, spare: Spare) -> list[Statement]:
         together: list[Store] = []
         afterwards: list[Statement] = []
         stores = [
-            parts.as_change(x, self.tables[x.buffer]) if x.buffer in self.tables else spelled_out(x)
+            parts.as_change(x, self.tables[x.buffer]) if x.buffer in self.tables else x
             for x in stores
         ]
+        stores = [spelled_out(x) if x.buffer in self.wide else x for x in stores]
         lanes = frozenset([self.lane])
         for store in map_terms(stores, lambda terms: self._terms(terms, mask)):
             buffer, offset = self._place(store.buffer, store.offset)
             wanted, old = scalars.both(mask, store.mask), Load(buffer, offset, TRUE)
-            if store.buffer in self.tables:
+            if store.combine and store.buffer not in self.loop.private:
                 first, rest = self.add_to_table(replace(store, mask=wanted, lanes=lanes))
                 together, afterwards = together + first, afterwards + rest
             elif store.buffer in self.loop.private and store.buffer not in self.wide:
-                value = scalars.where(store.mask, store.value, scalars.load(buffer, offset))
+                value = scalars.where(
+                    store.mask, spelled_out(store).value, scalars.load(buffer, offset)
+                )
                 together.append(Store(buffer, of(0), value, frozenset()))
             elif store.buffer in self.wide and (buffer in self.vectors or not self.needs_mask(old)):
-                # Lanes that sit out may overwrite a buffer that is used only under this mask.
-                is_dead_outside = region[store.buffer] == self.uses[store.buffer]
-                value = scalars.where(store.mask if is_dead_outside else wanted, store.value, old)
+                value = scalars.where(
+                    store.mask if store.buffer in spare else wanted, store.value, old
+                )
                 together.append(Store(buffer, offset, value, lanes))
             else:
                 together.append(Store(buffer, offset, store.value, lanes, wanted))

@@ -57,14 +57,14 @@ class Source:
             for i in writes.values()
             if i not in inputs or arguments.is_written_slightly(steps, inputs[i])
         }
-        self.journals, self.copied = [], []
+        self.journals, self.copies = [], dict[Buffer, Buffer]()
         for buffer in risked:
             if variant.journals and buffer.place in self.slight:
                 steps, journal = arguments.with_journal(steps, buffer)
                 self.journals.append(journal)
             else:
-                self.copied.append(buffer.place)
-        self.slight.difference_update(self.copied)
+                steps, self.copies[buffer] = arguments.with_copy(steps, buffer)
+                self.slight.discard(buffer.place)
         if strided := {inputs[i]: strides for i, strides in variant.strides if i in inputs}:
             steps = arguments.with_strides(steps, strided)
         self.fresh = [x for x in plan.outputs if x.space == "output"]
@@ -75,9 +75,8 @@ class Source:
             for x, y in strided.items()
         }
         self._outputs = {x: self.count + i for i, x in enumerate(self.fresh)}
-        self.program: Program = assemble(
-            steps, [x for each in self.journals for x in each[1:]], processor.vector_bytes
-        )
+        kept = [*self.copies.values(), *(x for each in self.journals for x in each[1:])]
+        self.program: Program = assemble(steps, kept, processor.vector_bytes)
         #: Which of a call's arrays each output is.
         self.results = [self.locate(x)[0] for x in plan.outputs]
         self.module: Module = write_module(self.program, self.locate, timed=bool(variant.log))
@@ -215,7 +214,9 @@ class Code(Source):
         )
 
     def undo(self, arrays: Sequence[np.ndarray]) -> None:
-        """Take back the writes that the journals hold."""
+        """Take back the writes to the inputs."""
+        for buffer, copy in self.copies.items():
+            arrays[buffer.place][...] = self._whole(arrays, copy)
         for written in self.journals:
             count = self._whole(arrays, written.length)
             places, contents = (self._whole(arrays, x)[:count][::-1] for x in written[2:])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -65,7 +66,7 @@ class NativeExecutable(Executable):
         return any(x.op in (ops.window, ops.gather, None) for found in chosen for x in found)
 
     def run(self, operands: Sequence[Any], *, resident: bool) -> list[Data]:
-        if not resident and not self.written and {*map(type, operands)} <= _ONLY_ARRAYS:
+        if not resident and not self.written and _ONLY_ARRAYS.issuperset(map(type, operands)):
             return self._run(operands)
         arrays: list[Any] = [x if isinstance(x, np.ndarray) else x.array for x in operands]
         for place in self.written:
@@ -92,7 +93,7 @@ class NativeExecutable(Executable):
         code = self._usual
         status, arrays = self._try(code, given)
         if not status:
-            return [*[arrays[i] for i in code.results], *self._no_error]
+            return [*map(arrays.__getitem__, code.results), *self._no_error]
         inputs, variant = (
             self._laid_out(given) if status == OTHER_ORDER else (list(given), self._variant)
         )
@@ -128,24 +129,18 @@ class NativeExecutable(Executable):
     def _try(self, code: Code, inputs: Sequence[np.ndarray]) -> tuple[int, list[Any]]:
         """Run `code`. Unless its status is zero, the inputs are then as they were."""
         try:
-            arrays: list[Any] = [*inputs, *[np.empty(shape, dtype) for shape, dtype in code.new]]
-            saved = [inputs[i].copy() for i in code.copied]
-            arena = memory.take_arena(code.needed_bytes)
+            arena = memory.take_arena(code.needed_bytes) if code.needed_bytes else _NO_ARENA
+            scratch = arena[code.scratch_start :] if code.scratch_start else arena
+            host = code.host_function() if code.islands or code.variant.log else None
+            new = itertools.starmap(np.empty, code.new)
+            arrays: list[Any] = [*inputs, *new, *code.constants, arena, scratch, host]
         except MemoryError:
             raise self._does_not_fit(code) from None
-        host = code.host_function() if code.islands or code.variant.log else None
-        arrays += (
-            *code.constants,
-            arena,
-            arena[code.scratch_start :] if code.scratch_start else arena,
-            host,
-        )
         status = code.enter(arrays)
         if status and status != OTHER_ORDER:
             code.undo(arrays)
-            for place, old in zip(code.copied, saved):
-                inputs[place][...] = old
-        memory.give_back(arena)
+        if code.needed_bytes:
+            memory.give_back(arena)
         return status, arrays
 
     def _laid_out(self, given: Sequence[np.ndarray]) -> tuple[list[np.ndarray], Variant]:
@@ -179,7 +174,7 @@ class NativeExecutable(Executable):
         return twin
 
 
-_ONLY_ARRAYS = {np.ndarray}
+_ONLY_ARRAYS, _NO_ARENA = {np.ndarray}, np.empty(0, memory.BYTE)
 
 
 def _strides(x: np.ndarray) -> Shape | None:

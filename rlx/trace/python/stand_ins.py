@@ -21,8 +21,11 @@ from typing import Any
 
 import numpy as np
 
+from rlx import ir
 from rlx.errors import TraceError, user_source
-from rlx.ir.types import kind
+from rlx.ir import ops
+from rlx.ir.types import INT64, kind
+from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import Kind, Tracer, number
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.handles import Handle
@@ -158,8 +161,20 @@ def traced(function: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: callee(function)(*args, **kwargs)
 
 
+def _is_python_int(x: Any) -> bool:
+    if isinstance(x, Tracer):
+        return x.kind is Kind.PYTHON and x.dtype == INT64
+    return type(x) is int and x.bit_length() < 64
+
+
 def _extreme(function: Any, *args: Any, key: Any = None, default: Any = UNBOUND) -> Any:
     """The first of the least or the greatest items, which keeps its own type as in Python."""
+    if len(args) > 1 and key is None and default is UNBOUND and all(map(_is_python_int, args)):
+        # Unlike a branch, these ops tell the range of the result, which may spare an index a check.
+        op = ops.minimum if function is min else ops.maximum
+        found = [*map(indexing.integer, args)]
+        is_known = all(isinstance(x, int) for x in found)
+        return function(found) if is_known else number(functools.reduce(op, map(ir.index, found)))
     beats = "lt" if function is min else "gt"
     key = key and callee(key)
 
