@@ -43,6 +43,7 @@ CPU = Target(
     min_swapped_bytes=1 << 12,
     min_recycled_bytes=1 << 14,
     has_counted_loops=True,
+    has_atomics=False,
     rules={
         **{
             op: host.lower_call

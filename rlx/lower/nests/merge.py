@@ -26,12 +26,12 @@ def merge(first: Nest, second: Nest, target: Target) -> Nest | None:
         forwarded = _forward(earlier, later)
         if forwarded is not None:
             stores = [x for x in earlier if not any(_covers(y, x) for y in forwarded)] + forwarded
-            if not has_race(stores, len(stores) - len(forwarded)):
+            if not has_race(stores, len(stores) - len(forwarded), target.has_atomics):
                 return Nest(space, tuple(stores), tuple(dict.fromkeys(first.lines + second.lines)))
     return None
 
 
-def has_race(stores: Sequence[Store], checked: int = 0) -> bool:
+def has_race(stores: Sequence[Store], checked: int = 0, has_atomics: bool = True) -> bool:
     """Whether one point of a nest may write an element that another reads or writes.
 
     The first `checked` stores are known to have no race among themselves.
@@ -39,7 +39,7 @@ def has_race(stores: Sequence[Store], checked: int = 0) -> bool:
     old, new = stores[:checked], stores[checked:]
     for writer, other in (*itertools.product(stores, new), *itertools.product(new, old)):
         if other is not writer and other.buffer is writer.buffer:
-            commute = writer.combine and writer.combine is other.combine
+            commute = has_atomics and writer.combine and writer.combine is other.combine
             if not commute and not disjoint(writer.offset, other.offset):
                 return True
         # One program makes all the stores that happen once, and it loads first.

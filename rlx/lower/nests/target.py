@@ -65,3 +65,5 @@ class Target:
     max_short_axis: int = 0
     #: How many rows run at once, each on one processor, unless a reduction is split.
     processors: int = 1
+    #: Whether a store that combines is one step. If not, a nest loads all before it stores any.
+    has_atomics: bool = True

@@ -164,3 +164,14 @@ def test_threads_lose_no_update_that_a_product_scatters():
     compiled = rlx.jit(scatter_product, device="cpu")
     for _ in range(20):
         np.testing.assert_array_equal(compiled(*arguments), 16 * 10_000)
+
+
+def test_two_scatters_into_one_array_lose_no_update():
+    def symmetric(rows, columns, values):
+        out = np.zeros((3, 3))
+        np.add.at(out, (rows, columns), values)
+        np.add.at(out, (columns, rows), values)
+        return out
+
+    found = rlx.jit(symmetric, device="cpu")(np.arange(3), np.array([0, 2, 2]), np.ones(3))
+    np.testing.assert_array_equal(found, [[2, 0, 0], [0, 0, 1], [0, 1, 2]])
