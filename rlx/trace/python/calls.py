@@ -412,6 +412,7 @@ def _numerical(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _evaluated(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function, args, kwargs = folding.with_real_objects((function, args, kwargs))
     with called_back(*(x for x in args if containers.is_user_class(type(x)))):
         return natively(registry.evaluate, function, args, kwargs)
 

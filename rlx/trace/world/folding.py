@@ -19,10 +19,11 @@ from rlx.trace.core.coverage import Uncovered
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either
-from rlx.trace.core.state import NotKnown, Unroll, current, inputs_of, insist
+from rlx.trace.core.state import NotKnown, Unroll, current, inputs_of, insist, require
 from rlx.trace.core.world import is_noted, start_again
 from rlx.trace.flow import branches
 from rlx.trace.flow.signals import NO_VARIABLES
+from rlx.trace.host.results import TreeTemplate
 from rlx.trace.world import sharing
 from rlx.trace.world.calls import HostFunction
 
@@ -96,6 +97,14 @@ def folded(host: HostFunction, evaluate: Callable[..., Any], /, *args: Any, **kw
         start_again(site)
     note_origin(outcome, site)
     return outcome
+
+
+def with_real_objects(call: Any) -> Any:
+    """A known call, with SciPy's own objects for those of which the trace has only recipes."""
+    if not any(map(sharing.is_recipe, containers.reachable(call))):
+        return call
+    template = TreeTemplate(call)
+    return template.build([np.array(require(x, "by SciPy's own code")) for x in template.values])
 
 
 def remade(

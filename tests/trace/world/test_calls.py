@@ -104,7 +104,7 @@ def librarys_own_array(x):
 
 
 def changed_in_a_loop(x):
-    a = scipy.sparse.lil_array((6, 6))
+    a = scipy.sparse.eye_array(6).tolil()
     for i in range(6):
         if x[i] > 0:
             a[i, 5 - i] = x[i]
