@@ -203,9 +203,9 @@ class LooseOutside(Outside):
 
     def _list(self, items: list[Any], slot: Slot) -> list[Any]:
         dim = self._length((*slot, "length"), f"len(leaves[{self.count - 1}])")
-        format = RowFormat(items[0], strict=False)
+        format = RowFormat(items[0], slot)
         rows = format.room.rows(2 * dim.bound)  # It may be appended to.
-        stack = self._input(ir.Type(format.leaf_types[0].dtype, (rows,)))
+        stack = self._input(ir.Type(format.leaves[0].dtype, (rows,)))
         stacks = map(new_array, (stack, ir.constant(np.zeros(rows, np.int8))))
         format.born = 0
         self._of_lists.add(dim.length)

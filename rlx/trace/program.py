@@ -21,7 +21,7 @@ from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.core.budget import Budget
 from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.handles import Handle
-from rlx.trace.core.state import UNBOUND, LoopDecision, NeedsValues, Trace, activate
+from rlx.trace.core.state import PACKINGS, UNBOUND, LoopDecision, NeedsValues, Trace, activate
 from rlx.trace.core.world import World, will_outlast_tracing
 from rlx.trace.flow import branches
 from rlx.trace.flow.untraced_callers import is_traced
@@ -181,26 +181,33 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
     """
     load_families()
     guesses, choices = call.guesses or Guesses(), choices or Choices()
+    packings, refusal = list(PACKINGS), None
     while True:
         with root_scope() as scope:
             trace = Trace(scope, guesses)
             trace.world = World(closed_to=call.closed_to, tries=call.tries)
             scope.rewriter = functools.partial(_before_each_op, trace.budget)
+            trace.packs_from = packings[0]
             outside = trace.outside = LooseOutside(trace, hooks, STAND_INS, choices)
             try:
                 with activate(trace):
                     program = _trace(call, trace, outside)
             except NeedsValues as needed:
                 outside.give(needed)
+            except Error as error:
+                # A refusal may go away if lists are kept in another way, or if more is fixed.
+                refusal = refusal or error
+                if not trace.can_repeat:
+                    raise _cleaned(error) from error.__cause__
+                if not (packings := _other_packings(trace, packings)):
+                    if not _relax(trace, outside, refusal):
+                        raise _cleaned(refusal) from refusal.__cause__
+                    packings, refusal = list(PACKINGS), None
             except Exception as error:
-                # A refusal may go away if more is fixed, and an error gets NumPy's own words.
-                if trace.guards.sizes and not isinstance(error, Error):
-                    choices.exact = True
-                elif not (
-                    isinstance(error, Error) and trace.can_repeat and _relax(trace, outside, error)
-                ):
-                    error.__traceback__ = user_frames(error.__traceback__)
+                if not trace.guards.sizes:
+                    _cleaned(error)
                     raise
+                choices.exact = True  # So that the error has NumPy's own words.
             else:
                 choices.keep(guarded=bool(program.sizes))
                 return program, outside.flat
@@ -213,6 +220,18 @@ def _relax(trace: Trace, outside: LooseOutside, refusal: Error) -> bool:
         return True
     trace.guesses.by_site.update(dict.fromkeys(sites, True))
     return bool(sites)
+
+
+def _cleaned(error: Exception) -> Exception:
+    return error.with_traceback(user_frames(error.__traceback__))
+
+
+def _other_packings(trace: Trace, packings: list[float]) -> list[float]:
+    """Those after the first, from the first on which the trace would have gone another way."""
+    later = packings[1:]
+    if later[1:] and False not in trace.packed:
+        del later[0]
+    return later if later[1:] or True in trace.packed else []
 
 
 def _before_each_op(budget: Budget, *node: Any) -> None:

@@ -36,9 +36,8 @@ def grows(x):
 
 
 def dict_grows(x):
-    found = {}
-    if x[0] > 0:  # here
-        found["x"] = x
+    found = {x[0]: x}
+    found[x[1]] = "x"  # here
     return found
 
 
@@ -84,7 +83,7 @@ def recurses(x):
         (unsupported_function, rlx.Error, "ndarray.setflags"),
         (axis_from_data, rlx.Error, "depends on the data"),
         (grows, rlx.Error, "`x` changes its size"),
-        (dict_grows, rlx.Error, "How many items a dict has"),
+        (dict_grows, rlx.Error, "differ in type"),
         (list_is_unpacked, rlx.Error, "How many items this list has"),
         (shared_iterator, rlx.Error, "iterator"),
         (text_is_taken_apart, rlx.Error, "not known until the function runs"),

@@ -3,7 +3,7 @@
 from random import Random
 
 import pytest
-from fuzz import containers, routes, signatures, sizes, transformed, trips
+from fuzz import containers, routes, signatures, sizes, tables, transformed, trips
 from fuzz.judge import check, generate, verdict
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
@@ -63,6 +63,10 @@ def test_native_code_stays_within_its_arrays(monkeypatch):
 def test_calls_of_covered_functions(device):
     functions = signatures.functions()[:: STRIDES[device]]
     assert_right([signatures.generate(Random(x), x) for x in functions], device)
+
+
+def test_dicts_sets_and_lists_of_lists():
+    assert_right([tables.generate(Random(seed)) for seed in range(20)], "reference")
 
 
 def test_one_function_at_many_sizes(device):

@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 from arena_check import check_every_schedule
-from fuzz import containers, judge, routes, signatures, sizes, transformed, trips
+from fuzz import containers, judge, routes, signatures, sizes, tables, transformed, trips
 from lower.cpu.stress import guard_every_array, shrink_thresholds
 from oracle import verify_every_graph
 
@@ -23,6 +23,7 @@ KINDS = {
     "calls": (lambda random, scale: signatures.generate(random), None),
     "transforms": (transformed.generate, transformed.compare),
     "routes": (routes.generate, routes.compare),
+    "tables": (tables.generate, None),
     "sizes": (sizes.generate, sizes.compare),
     "trips": (trips.generate, None),
 }

@@ -11,7 +11,7 @@ from rlx.errors import TraceError
 from rlx.ir import integers, ops
 from rlx.trace.core.guards import room_for
 from rlx.trace.core.guesses import Site
-from rlx.trace.core.state import current, inputs_of
+from rlx.trace.core.state import NeedsValues, current, inputs_of
 
 #: What grows step by step gets this many times its room at a miss, so that misses are few.
 _GROWTH = 8
@@ -35,12 +35,16 @@ class Room:
 
         def widen(seen: np.ndarray) -> int:
             factor = _GROWTH if grows and rows * self._row_bytes < _LARGE_BYTES else 2
+            factor *= 4 if grows and rows < room_for(0) else 1  # One of many small lists.
             np.empty((int(seen), self._row_bytes), np.uint8)  # This raises NumPy's MemoryError.
             return max(factor * rows, room_for(int(seen)))
 
         if integers.bounds(needed)[1] <= rows:
             return
         fits, guards = ir.index(needed) <= rows, current().guards
+        if isinstance(needed, int):  # There is no need to run for this miss.
+            self._site.revise(max(2 * rows, needed))
+            raise NeedsValues(set())
         if guards.example(fits):
             guards.hold(fits)
         else:

@@ -113,7 +113,9 @@ class Storage:
         """Set the contents, without passing the change on to hubs or twins."""
         current().assign(self, (contents, self._hub_contents()), self.born)
 
-    def write(self, view: View, new: ir.Value, only: ir.Value | None = None) -> None:
+    def write(
+        self, view: View, new: ir.Value, only: ir.Value | None = None, *, spares_twins: bool = False
+    ) -> None:
         """Write through `view`, where `only` holds, and on through the links to the hubs."""
         before = self._latest_with_hubs()
         after = {storage: _certain(contents) for storage, contents in before.items()}
@@ -131,7 +133,7 @@ class Storage:
             # A hub with several links to it may get another write yet, so it counts as not seen.
             seen = tuple((after if ways[x.hub] == 1 else before)[x.hub] for x in storage.links)
             current().assign(storage, (after[storage], seen), storage.born)
-        for twin in (twin for storage in before for twin in storage.twins):
+        for twin in (twin for storage in before for twin in storage.twins if not spares_twins):
             twin.replace(_doubt())
         self.replace(after[self])
         for storage in before:

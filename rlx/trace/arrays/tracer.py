@@ -168,9 +168,9 @@ class Tracer:
 
     def __bool__(self) -> bool:
         hint = (
-            "rlx compiles `if` and `while` in functions whose source it can read, but not in the "
-            "filter of a dict or a set, nor in a generator that is kept for later. There use a "
-            "loop, `np.where`, `rlx.cond` or `rlx.while_loop`."
+            "rlx compiles `if` and `while` in functions whose source it can read, but not in a "
+            "generator that is kept for later. There use a loop, `np.where`, `rlx.cond` or "
+            "`rlx.while_loop`."
         )
         return bool(self.concrete("as a plain Python condition", hint))
 

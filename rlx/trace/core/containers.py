@@ -15,7 +15,9 @@ import gc
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeGuard
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, TypeGuard
+
+import numpy as np
 
 from rlx.errors import TraceError, is_library_file
 from rlx.trace.core import coverage
@@ -24,6 +26,7 @@ from rlx.trace.core.state import UNBOUND, NeedsValues, current, is_tracing
 if TYPE_CHECKING:
     from rlx import ir
     from rlx.trace.arrays.tracer import Tracer
+    from rlx.trace.flow.indexed_iterables import Series
     from rlx.trace.flow.row_formats import RowFormat
 
 Split = tuple[Hashable, Sequence[Any]]
@@ -102,19 +105,27 @@ class Tail:
     """The last item of a list whose length the data decides. Use it through `GrowingList`.
 
     It stands for `count` items, which are rows of the `stacks`. They start at row `head`, and wrap
-    around, so that a queue can drop its first item without moving the others.
+    around, so that a queue can drop its first item without moving the others. In a boxed list
+    `head` is None, and `count` is an array that holds both.
     """
 
     __slots__ = ("count", "format", "head", "stacks")
 
     def __init__(
-        self, format: RowFormat, count: int | Tracer, head: int | Tracer, *stacks: Tracer
+        self, format: RowFormat, count: int | Tracer, head: int | Tracer | None, *stacks: Tracer
     ) -> None:
         self.format, self.count, self.head, self.stacks = format, count, head, stacks
 
     def items_on_host(self) -> list[Any]:
         """For a tail that has been built again after a run, with real numbers and arrays."""
-        return self.format.read_on_host(self.stacks, int(self.head), int(self.count))
+        count: Any = self.count
+        head: Any = self.head
+        if head is None:
+            count, head = np.asarray(count).tolist() or (self.format.length, 0)
+        rows = np.arange(int(head), int(head) + int(count))
+        return self.format.read_on_host(
+            self.stacks, rows % len(self.stacks[0]) if self.stacks else rows
+        )
 
 
 class Unread:
@@ -135,6 +146,29 @@ class Unread:
 
     def need(self) -> NoReturn:
         raise NeedsValues({self.mark})
+
+
+class Keyed:
+    """The only key of a dict or a set whose real keys the data decides. See `python/tables.py`."""
+
+    #: Gives a plain dict or set one of these, if it can, for paths that add these pairs to it.
+    let_paths_differ: ClassVar[Callable[[Any, list[tuple[Any, Any]]], None]]
+
+    #: What stands in for a special method of the container, if anything does.
+    special: Callable[[Any, str], Callable[..., Any] | None]
+    length: Callable[[], Any]
+    series: Callable[[], Series]
+    #: Raises Python's error for a loop over the keys, unless there are still this many.
+    require_length: Callable[[Any], None]
+    #: The keys with their values, for one that has been built again after a run.
+    items_on_host: Callable[[], list[tuple[Any, Any]]]
+
+    @staticmethod
+    def of(x: Any) -> Keyed | None:
+        """That of a container, or `x` itself if it is one, as a view of the keys or values is."""
+        if isinstance(x, dict | set):
+            x = next(dict.__iter__(x) if isinstance(x, dict) else set.__iter__(x), None)
+        return x if isinstance(x, Keyed) else None
 
 
 def can_grow(x: Any) -> TypeGuard[list[Any] | collections.deque[Any]]:
@@ -160,6 +194,11 @@ def is_growing(x: Any) -> bool:
 
 def refuse_growing_list(x: Any) -> None:
     """Call before giving `x` to code that would take its `Tail` for an ordinary item."""
+    if Keyed.of(x):
+        raise TraceError(
+            "The data decides this dict's or set's keys, so it cannot be used in this way.",
+            hint="Loop over it, or turn it into a list first.",
+        )
     if is_growing(x):
         raise TraceError(
             f"How many items this {type(x).__name__} has depends on the data, "

@@ -10,16 +10,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rlx import ir
-from rlx.errors import Source, TraceError, user_source
+from rlx.errors import Source, TraceError, is_library_file, user_source
 from rlx.ir import builder
 from rlx.trace.core.budget import Budget
 from rlx.trace.core.guards import Guards
@@ -29,10 +31,14 @@ if TYPE_CHECKING:
     from rlx.trace.core.guesses import Guesses
     from rlx.trace.core.runtime_errors import Failure
     from rlx.trace.core.world import World
+    from rlx.trace.flow.row_formats import RowFormat
     from rlx.trace.host.captures import Outside
 
 #: `peek` works out a value that follows from constants, if the arrays on the way are this small.
 CHEAP_EFFORT = 1 << 16
+
+#: The values of `Trace.packs_from` that are tried in turn: long lists, all lists, none.
+PACKINGS = (32, 0, math.inf)
 
 #: A clock that ticks on each call. What came from outside the function has the time zero.
 now = itertools.count(1).__next__
@@ -117,6 +123,17 @@ class Unroll(Retrace):
         self.what, self.hint, self.where = what, hint, user_source()
 
 
+class Convert(Retrace):
+    """A container is to be kept as arrays from before the branch or the loop being traced."""
+
+    def __init__(self, container: Any, change: Callable[[], None]) -> None:
+        self.container, self.change = container, change
+
+    def make(self) -> None:
+        """Call where a branch or a loop has been undone. This raises if that is not far enough."""
+        convert(self.container, self.change)
+
+
 class Mark(NamedTuple):
     """How long the trace's lists were at some moment."""
 
@@ -148,6 +165,12 @@ class Trace:
         self.scope, self.guesses, self.budget = scope, guesses, Budget()
         scope.rewriter = self.budget.count_operation
         self.guards = Guards()
+        #: A list of this many like items may be kept as arrays; and what `packs` has answered.
+        self.packs_from: float = PACKINGS[0]
+        self.packed: set[bool] = set()
+        #: The formats that containers share, and by `id` the packed copies of lists of constants.
+        self.formats: dict[Hashable, Any] = {}
+        self.copies: dict[int, tuple[list[Any], RowFormat, list[ir.Constant]]] = {}
         #: By their bounds, the rooms of the arrays that the open loops make longer.
         self.rooms: dict[int, Room] = {}
         #: Whether a refusal may be met by tracing again with more of the arguments fixed.
@@ -187,7 +210,7 @@ class Trace:
         self.last_traced_size = 0
         #: By `id`, iterators that cannot be used again, as their position depends on the data.
         self.spent: dict[int, Any] = {}
-        self._births: dict[int, tuple[int, Any]] = {}
+        self._births: dict[int, tuple[int, Any, CodeType | None, int]] = {}
         self._labels: dict[Hashable, ir.Constant] = {}
 
     def label(self, key: Hashable) -> ir.Constant:
@@ -209,12 +232,21 @@ class Trace:
     def made(self, thing: Any) -> Any:
         """Note that the program has just made a mutable Python object."""
         if id(thing) not in self._births:
-            self._births[id(thing)] = now(), thing
+            self._births[id(thing)] = now(), thing, *_user_position()
         return thing
 
     def birth(self, thing: Any) -> int:
         """When `made` was told of `thing`, or zero if it never was."""
         return self._births.get(id(thing), (0,))[0]
+
+    def origin(self, thing: Any) -> Hashable:
+        """Where in the user's code `thing` was made."""
+        return self._births.get(id(thing), ())[2:]
+
+    def packs(self, length: float) -> bool:
+        """Whether to keep a list of this length as arrays. After a refusal, the answers change."""
+        self.packed.add(answer := length >= self.packs_from != math.inf)
+        return answer
 
     @property
     def conditional(self) -> Region:
@@ -254,6 +286,13 @@ class Trace:
             yield region
         finally:
             del self.regions[depth:]
+
+
+def _user_position() -> tuple[CodeType | None, int]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return (frame.f_code, frame.f_lasti) if frame else (None, 0)
 
 
 class _Active(threading.local):
@@ -327,6 +366,13 @@ def insist(value: ir.Value) -> np.ndarray | None:
     if (inputs := inputs_of(value)) and inputs <= current().pinnable:
         raise NeedsValues(inputs)
     return None
+
+
+def convert(container: Any, change: Callable[[], None]) -> None:
+    """Call `change` on a container, at a point that every path to a use of it goes through."""
+    if current().birth(container) < current().conditional.start:
+        raise Convert(container, change)
+    change()
 
 
 def need_fixed_sizes() -> None:

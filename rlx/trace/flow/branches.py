@@ -28,10 +28,10 @@ from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import DEAD, Cell, Contents
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
-from rlx.trace.core.state import UNBOUND, Place, Region, Register, Retrace, current, peek
+from rlx.trace.core.state import UNBOUND, Convert, Place, Region, Register, Retrace, current, peek
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Path, Rebuilder, Snapshot, StateLayout
-from rlx.trace.flow.list_room import MOST_LISTS, GrowthError, make_room
+from rlx.trace.flow.list_room import MOST_LISTS, GrowthError, let_keys_differ, make_room
 from rlx.trace.flow.signals import NO_VARIABLES, Block, Signal, Variables, jumped, ran_to_end
 from rlx.trace.host.results import TreeTemplate
 from rlx.trace.syntax.source import in_python
@@ -225,8 +225,11 @@ def branch(
             outcome = _join(predicate, (then, otherwise), variables.places(), variables)
         except GrowthError as growth:
             trace.rewind(mark)
-            if attempt > MOST_LISTS or not make_room(growth):
+            if attempt > MOST_LISTS or not (let_keys_differ(growth) or make_room(growth)):
                 raise
+        except Convert as request:
+            trace.rewind(mark)
+            request.make()
         else:
             break
     return arrived(outcome, error)
@@ -290,6 +293,8 @@ def split_inside(
 
 def special(x: Any, name: str) -> Callable[..., Any] | None:
     """A special method that the user wrote for `x`, bound, and ready to be traced."""
+    if keyed := containers.Keyed.of(x):
+        return keyed.special(x, name)
     containers.refuse_growing_list(x)
     if isinstance(x, Tracer):
         return None

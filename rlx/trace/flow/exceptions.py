@@ -18,7 +18,7 @@ from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.python_state import DEAD
 from rlx.trace.core.runtime_errors import Failure, may_have_failed
 from rlx.trace.core.state import Region, current
-from rlx.trace.flow import branches, row_formats
+from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.branches import Unreachable
 from rlx.trace.flow.signals import Block, Raised, Signal, Variables
 
@@ -118,7 +118,7 @@ def _stand_in(failure: Failure) -> BaseException:
     values = [register.value for register in failure.details]
     with contextlib.suppress(Error):
         exception = failure.make(*map(new_array, values))
-        row_formats.read_only([exception.args, list(vars(exception).values())])
+        row_leaves.read_only([exception.args, list(vars(exception).values())])
         return exception
     exception = failure.make(*(np.zeros(x.shape, x.dtype) for x in values))
     if values:

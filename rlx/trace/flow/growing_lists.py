@@ -12,8 +12,6 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from rlx import ir, passes
 from rlx.errors import TraceError
 from rlx.ir import integers
@@ -25,9 +23,9 @@ from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Tail
 from rlx.trace.core.python_state import will_change
-from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
-from rlx.trace.flow.row_formats import RowFormat, typical
+from rlx.trace.flow.row_formats import RowFormat, is_box
+from rlx.trace.flow.row_leaves import typical
 
 ListOrDeque = list[Any] | collections.deque[Any]
 #: How many rows to make room for, given the bytes of one.
@@ -49,12 +47,17 @@ class GrowingList:
     @staticmethod
     def of(x: Any) -> GrowingList | None:
         """The handle on `x`, or None if it is anything but a growing list."""
-        return GrowingList(x) if containers.is_growing(x) else None
+        if not containers.is_growing(x):
+            return None
+        return BoxedList(x) if is_box(x[-1]) else GrowingList(x)
 
     @staticmethod
     def start(items: ListOrDeque, like: Any, room: Rows, *, strict: bool = False) -> GrowingList:
-        """Give `items` an empty tail, for items `like` one, or like those of another `Tail`."""
-        format = like.format if isinstance(like, Tail) else RowFormat(like, strict=strict)
+        """Give `items` an empty tail, for items `like` one, or of a `Tail`'s or a given format."""
+        format = like
+        if not isinstance(like, RowFormat):
+            origin = current().origin(items)
+            format = like.format if type(like) is Tail else RowFormat(like, origin, strict=strict)
         will_change(items)
         items.append(_empty_tail(format, room))
         return GrowingList(items)
@@ -64,13 +67,19 @@ class GrowingList:
         """Move all the items into the tail, so that the data can decide their positions too."""
         growing = GrowingList.of(items) or GrowingList.start(items, typical(*items), room)
         if fixed := growing.fixed:
-            front = GrowingList.start(current().made([]), growing.tail, lambda _: len(fixed))
-            for item in fixed:
-                front.append(item)
-            growing._restack(growing.length(), _stacked(front.tail, growing.tail))
-            _share_memory(growing.tail.stacks, front.tail)
+            front = Tail(growing.format, len(fixed), 0, *growing.format.packed(fixed, len(fixed)))
+            growing._restack(growing.length(), _stacked(front, growing.tail))
+            _share_memory(growing.tail.stacks, front)
             growing._refill([growing.tail])
         return growing
+
+    @staticmethod
+    def pack(items: list[Any]) -> None:
+        """`absorb` for a plain list that a traced index is to write."""
+        format = RowFormat.shared(typical(*items), current().origin(items), boxes=True)
+        stacks = format.packed(items, format.room.rows(len(items)))
+        will_change(items)
+        items[:] = [Tail(format, len(items), 0, *stacks)]
 
     @staticmethod
     def absorb_window(window: collections.deque[Any], like: Any) -> GrowingList:
@@ -132,23 +141,10 @@ class GrowingList:
         """The item at a position in the tail, which is not checked."""
         return self.format.read(self.tail.stacks, _row_of(self.tail, position))
 
-    def columns(self) -> list[Tracer]:
-        """Each leaf of the tail's items, as a ragged array."""
+    def stacks(self) -> list[Tracer]:
+        """The rows of the tail's items, in order, as ragged arrays."""
         count = number(integers.linear((1, self.length()), (-1, self.fixed_count)))
-        return [stack[:count] for stack in _in_order(self.tail)[: len(self.format.leaf_types)]]
-
-    def require_a_float(self, count: Any) -> None:
-        """Refuse a call on which the `count` rows hold only ints, though their stacks are floats.
-
-        NumPy would make an array of ints of such a list, and the dtype is fixed when compiling.
-        """
-        if codes := self.format.int_codes(_in_order(self.tail)):
-            is_float = np.stack([stack[:count] != int_code for stack, int_code in codes])
-            refuse_unless(
-                operations.asarray(is_float.any()).value,
-                "This array is of floats on some paths, but here its items are all ints.",
-                "Append `0.0` rather than `0`.",
-            )
+        return [stack[:count] for stack in _in_order(self.tail)]
 
     def copy(self, copy_fixed: Callable[[Any], Any]) -> ListOrDeque:
         """A list that shares this one's tail, with `copy_fixed` of each of the other items."""
@@ -157,21 +153,18 @@ class GrowingList:
         return copied
 
     def append(self, item: Any) -> None:
-        will_change(self.items)
         if containers.is_window(self.items):
             excess = integers.linear((1, self.length()), (1, 1 - self.items.maxlen))
             self.trim(integers.clamp(excess, 0, 1), 0)
-        tail, position = self.tail, self.row_count()
-        self.write(position, item)
-        count = number(integers.linear((1, position), (1, 1)))
-        self.items[-1] = Tail(tail.format, count, tail.head, *tail.stacks)
-        if not (tail.format.strict or containers.is_window(self.items)):
-            tail.format.room.check(indexing.integer(count), self.capacity)
+        self.write(position := self.row_count(), item)
+        self.recount(count := integers.linear((1, position), (1, 1)))
+        if not (self.format.strict or containers.is_window(self.items)):
+            self.format.room.check(count, self.capacity)
 
     def prepend(self, item: Any) -> None:
         """The rows form a ring, so this moves no other item. There must be no fixed items."""
         self.append(item)  # This makes room.
-        stacks = [new_array(stack.value) for stack in self.tail.stacks]
+        stacks = [new_array(stack.value, stack.dims) for stack in self.tail.stacks]
         self._restack(self.row_count(), stacks, _row_of(self.tail, self.capacity - 1))
         self.write(0, item)
 
@@ -182,15 +175,32 @@ class GrowingList:
     def trim(self, front: Start, back: Start) -> None:
         """Drop some items at each end. There must be no fixed items."""
         count = integers.linear((1, self.length()), (-1, front), (-1, back))
-        stacks = [new_array(stack.value) for stack in self.tail.stacks]
+        stacks = [new_array(stack.value, stack.dims) for stack in self.tail.stacks]
         self._restack(integers.clamp(count, 0, None), stacks, _row_of(self.tail, front))
 
     def rearrange(self, sources: ir.Value, change: int = 0) -> None:
         """Make item `i` the one that is at `sources[i]`, and add `change` to the length."""
         rows = _row_of(self.tail, sources)
-        moved = [new_array(ir.ops.gather(stack.value, rows)) for stack in self.tail.stacks]
+        moved = [
+            new_array(ir.ops.gather(stack.value, rows), stack.dims) for stack in self.tail.stacks
+        ]
         count = integers.linear((1, self.length()), (1, change))
         self._restack(integers.clamp(count, 0, None), moved)
+
+    def store(self, position: Start, item: Any) -> None:
+        """Replace an item. There must be no fixed items."""
+        stacks = [new_array(x.value, x.dims) for x in self.tail.stacks]  # Items read keep theirs.
+        self._restack(self.row_count(), stacks, indexing.integer(self.tail.head))
+        self.write(position, item)
+
+    def recount(self, count: Start) -> None:
+        """Put in place of `row_count` what it is known to be."""
+        will_change(self.items)
+        self.items[-1] = Tail(self.format, number(count), self.tail.head, *self.tail.stacks)
+
+    def version(self) -> object:
+        """What stays equal for as long as an iterator over it can go on as it began."""
+        return integers.affine(self.row_count()) if type(self.items) is list else self.tail
 
     def enlarge(self, room: Rows) -> None:
         """Add `room` to the capacity."""
@@ -213,6 +223,59 @@ class GrowingList:
         _share_memory(stacks, self.tail)
         will_change(self.items)
         self.items[-1] = Tail(self.format, number(count), number(head), *stacks)
+
+
+class BoxedList(GrowingList):
+    """A list that is, or was put in, an item of another. Every change is a write to its arrays."""
+
+    __slots__ = ()
+
+    @property
+    def tail(self) -> Tail:
+        box = self.items[-1]
+        numbers = box.count.value  # This refuses if a write to a twin may have changed the list.
+        if box.format.length is not None:
+            return Tail(box.format, box.format.length, 0, *box.stacks)
+        count, head = (number(new_array(numbers)[i].value) for i in range(2))
+        return Tail(box.format, count, head, *box.stacks)
+
+    def version(self) -> object:
+        return self.format.length is None and self.items[-1].count.storage.read()
+
+    def read(self, position: Start) -> Any:
+        return super().read(ir.index(position))  # So that a number is no view of the stack.
+
+    def write(self, position: Start, item: Any) -> None:
+        tail, numbers = self.tail, self.items[-1].count
+        self.format.write(tail.stacks, _row_of(tail, position), item, is_box=True)
+        numbers.store(numbers.value)
+
+    def append(self, item: Any) -> None:
+        self.format.vary_length()
+        super().append(item)
+
+    def recount(self, count: Start) -> None:
+        self.items[-1].count[0] = number(count)
+
+    def enlarge(self, room: Rows) -> None:
+        """Its room is that of every list of its format."""
+
+    def _restack(self, count: Start, stacks: Sequence[Tracer], head: Start = 0) -> None:
+        tail = self.tail
+        if tail.format.arrays:
+            raise TraceError(
+                "Arrays or lists are moved or replaced in a list that is in another container.",
+                hint="Write into them, as in `item[:] = new`, or keep them in one array.",
+            )
+        if not all(
+            map(integers.same, (count, head), (self.row_count(), indexing.integer(tail.head)))
+        ):
+            self.format.vary_length()
+            self.items[-1].count[:] = [number(count), number(head)]
+        for old, new in zip(tail.stacks, stacks):
+            if new.value is not old.value:
+                old.storage.write(old.map, new.value, spares_twins=True)
+        (numbers := self.items[-1].count).store(numbers.value)
 
 
 def append(items: ListOrDeque, item: Any) -> None:
@@ -249,7 +312,7 @@ def _in_order(tail: Tail) -> Sequence[Tracer]:
     if isinstance(tail.head, int) and not tail.head:
         return tail.stacks
     rows = _row_of(tail, ir.ops.iota(size=capacity(tail)))
-    return [new_array(ir.ops.gather(stack.value, rows)) for stack in tail.stacks]
+    return [new_array(ir.ops.gather(stack.value, rows), stack.dims) for stack in tail.stacks]
 
 
 def _stacked(*tails: Tail) -> list[Tracer]:

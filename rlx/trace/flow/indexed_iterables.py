@@ -13,7 +13,7 @@ import numpy as np
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import integers, ops
-from rlx.trace.arrays import dtypes, indexing, operations
+from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.dims import length
 from rlx.trace.arrays.tracer import Tracer, as_dim, number
 from rlx.trace.arrays.views import Start
@@ -21,13 +21,14 @@ from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, require
-from rlx.trace.flow import list_reads, untraced_callers
+from rlx.trace.flow import list_reads, packed_lists, untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.signatures import ScalarSignature, signature_of
+from rlx.trace.flow.row_formats import are_alike
+from rlx.trace.flow.row_leaves import is_stored
 from rlx.trace.host.unrewritten import called_back
 
-#: A loop over a list of this many numbers of one type is a loop over an array of them.
-FEWEST_NUMBERS = 32
+#: The most combinations or permutations whose positions are listed when compiling.
+_MOST_SELECTIONS = 1 << 22
 
 
 class Changed(TraceError):
@@ -110,42 +111,39 @@ def as_series(x: Any) -> Series | None:
         return Series(length(x.dims[0]), lambda i: x[number(i)])
     if growing := GrowingList.of(x):
         return _of_growing_list(growing)
-    if type(x) in (list, tuple) and len(x) >= FEWEST_NUMBERS and _are_alike(x):
-        return _of_numbers(x)
+    if keyed := containers.Keyed.of(x):
+        return keyed.series()
+    if packed_lists.is_worth_packing(x):
+        return of_items(x)
     if isinstance(x, SeriesIterator):
         return None if x.position else x.series
     return x if isinstance(x, Series) else None
 
 
-def _are_alike(items: Sequence[Any]) -> bool:
-    """Whether all are scalars of one type, but not Python's ints, which may outgrow 64 bits."""
-    first = signature_of(items[0])
-    return isinstance(first, ScalarSignature) and all(
-        signature_of(x) == first and type(x) is not int for x in items
-    )
-
-
-def _of_numbers(items: Sequence[Any]) -> Series:
-    numbers = list(items)
+def of_items(items: Sequence[Any]) -> Series:
+    """The series of a list of like items. A traced position gets a copy of the item."""
+    first = list(items)
 
     def item(i: Start) -> Any:
-        if len(items) != len(numbers):
+        growing = GrowingList.of(items)  # The loop's body may have had it packed.
+        if not integers.same(growing.length() if growing else len(items), len(first)):
             raise Changed
+        if growing:
+            return list_reads.item_at(growing, number(i))
         if isinstance(i, int):
             return items[i]
-        if not all(map(operator.is_, items, numbers)):
+        if not all(map(operator.is_, items, first)):
             raise TraceError("The list that it runs over changes.")
-        found = operations.asarray(numbers)[number(i)]
-        return number(found.value) if dtypes.is_python(numbers[0]) else found
+        return packed_lists.copied_item(items, i)
 
     return Series(len(items), item)
 
 
 def _of_growing_list(growing: GrowingList) -> Series:
-    tail = growing.tail
+    version = growing.version()
 
     def item(i: Start) -> Any:
-        if growing.tail is not tail:
+        if growing.version() != version:
             raise Changed
         return list_reads.item_at(growing, number(i))
 
@@ -196,7 +194,10 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
         if handles := [x for x in args if isinstance(x, Handle)]:
             return handles[0].combined(native, function, args, kwargs)
         args = tuple(
-            as_series(x) if GrowingList.of(x) else untraced_callers.with_position(x) for x in args
+            as_series(x)
+            if GrowingList.of(x) or containers.Keyed.of(x)
+            else untraced_callers.with_position(x)
+            for x in args
         )
         found = list(map(as_series, args))
         for arg in args:
@@ -252,6 +253,70 @@ def make_count(start: Any = 0, step: Any = 1) -> Any:
     return SeriesIterator(Series(ops.NO_LIMIT, lambda i: start + number(i) * step))
 
 
+def make_repeat(object: Any, times: Any = ops.NO_LIMIT) -> SeriesIterator:
+    return SeriesIterator(
+        Series(integers.clamp(indexing.integer(times), 0, None), lambda _: object)
+    )
+
+
+def _pairwise(series: Series) -> Series:
+    count = integers.clamp(integers.linear((1, series.count), (1, -1)), 0, None)
+    return Series(count, lambda i: (series.item(i), series.item(integers.linear((1, i), (1, 1)))))
+
+
+def make_pairwise(iterable: Any, /) -> Any:
+    # Each item is read once, so a later write to a vector shows only in the second of a pair.
+    if isinstance(iterable, Tracer) and iterable.ndim == 1:
+        contents, series = iterable.storage.read(), as_series(iterable)
+        assert series is not None
+
+        def item(i: Start) -> Any:
+            if iterable.storage.read() is not contents:
+                raise TraceError("The array that `pairwise` runs over changes.")
+            return series.item(i)
+
+        return SeriesIterator(_pairwise(Series(series.count, item)))
+    return _combining(itertools.pairwise, _pairwise)(iterable)
+
+
+def make_islice(iterable: Any, /, *ends: Any) -> Any:
+    series = None if hasattr(type(iterable), "__next__") else as_series(iterable)
+    key = slice(*ends)
+    if series is None or any(type(x) is not int or x < 0 for x in ends if x is not None):
+        return current().made(itertools.islice(untraced_callers.iterable(iterable), *ends))
+    stop = series.count if key.stop is None else integers.clamp(series.count, None, key.stop)
+    places = range_series(key.start or 0, stop, 1 if key.step is None else key.step)
+    return SeriesIterator(
+        Series(places.count, lambda i: series.item(indexing.integer(places.item(i))))
+    )
+
+
+def make_selections(native: Any, /, iterable: Any, *args: Any, **kwargs: Any) -> Any:
+    """`combinations` and its kin. A table of positions, made when compiling, picks the items."""
+    series = _frozen_series(iterable)
+    size = 0 if series is None else len(series)
+    places = list(itertools.islice(native(range(size), *args, **kwargs), _MOST_SELECTIONS))
+    if series is None or len(places) == _MOST_SELECTIONS or not current().packs(len(places)):
+        return current().made(native(untraced_callers.iterable(iterable), *args, **kwargs))
+    table = operations.asarray(np.array(places, np.int64))
+
+    def item(i: Start) -> tuple[Any, ...]:
+        chosen = places[i] if isinstance(i, int) else table[number(i)]
+        return tuple(series.item(indexing.integer(x)) for x in chosen)
+
+    return SeriesIterator(Series(len(places), item))
+
+
+def _frozen_series(x: Any) -> Series | None:
+    """The series of the items that `x` has now, which `itertools` would read at the start."""
+    if type(x) in (list, tuple) and x and not containers.is_growing(x):
+        is_alike = all(map(is_stored, containers.leaves(x))) and are_alike(x)
+        is_numbers = not any(getattr(part, "ndim", 0) for part in containers.leaves(x))
+        return of_items(tuple(x)) if is_alike and is_numbers else None
+    is_vector = isinstance(x, Tracer) and x.ndim == 1
+    return None if isinstance(x, SeriesIterator) else as_series(x.copy() if is_vector else x)
+
+
 def make_ndindex(*shape: Any) -> Any:
     sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
     return make_product(*map(make_range, sizes))
@@ -260,7 +325,14 @@ def make_ndindex(*shape: Any) -> Any:
 def make_product(*iterables: Any, repeat: int = 1) -> Any:
     # `itertools.product` reads all its items at the start, so it misses later writes to a vector.
     frozen = (x.copy() if isinstance(x, Tracer) and x.ndim == 1 else x for x in iterables)
-    return _combining(itertools.product, _product)(*frozen, repeat=repeat)
+    factors = list(frozen)
+    sizes = [len(x) for x in factors if type(x) in (list, tuple, range)]
+    if current().packs(math.prod(sizes) ** repeat):
+        factors = [
+            x if type(x) not in (list, tuple) or (y := _frozen_series(x)) is None else y
+            for x in factors
+        ]
+    return _combining(itertools.product, _product)(*factors, repeat=repeat)
 
 
 make_zip = _combining(zip, _zip)

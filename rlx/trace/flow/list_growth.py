@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from typing import Any
 
 from rlx import ir
@@ -18,11 +19,14 @@ from rlx.trace.flow import branches, list_room
 from rlx.trace.flow.growing_lists import GrowingList, Uneven
 from rlx.trace.flow.list_room import UNLIMITED_TRIPS, Extension, loop_room
 from rlx.trace.flow.loop_passes import Diagnosis, PendingLoop, Retry, Rolled, TripEnd
+from rlx.trace.flow.row_formats import RowFormat, are_alike
 from rlx.trace.flow.signals import Signal
 from rlx.trace.flow.signatures import signature_of
 
 #: A list of fewer items is better built by unrolling, which keeps known values known.
 FEWEST_ROWS = 16
+#: A list of this many items stays in its arrays, as making each a value takes time to compile.
+FEWEST_PACKED = 256
 
 
 class _TooMuchRoom(Retrace):
@@ -49,30 +53,45 @@ def collect_appends(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
 
 
 def _collect_evenly(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Signal:
-    """Each list gets exactly its rows, and is plain again afterwards, with views as its items."""
+    """Each list gets exactly its rows. If short, it is then plain again, with views as items."""
     trips, added = loop.most_trips, [x for _, new in extensions for x in new]
+    has_lists = any(
+        type(x) is list and (not x or GrowingList.of(x) or len(x) >= FEWEST_ROWS) for x in added
+    )
+    packs = trips >= (FEWEST_ROWS if has_lists else FEWEST_PACKED) and current().packs(math.inf)
     # A list of Python ints is usually a table of sizes or indices, which have to stay known.
     is_table = all(type(x) is int or getattr(x, "python_type", None) is int for x in added)
-    if trips < FEWEST_ROWS or is_table:
+    if trips < FEWEST_ROWS or (is_table and not packs):
         raise Unroll("A list grows in this loop.", hint="Assign into an array instead.")
 
     def start(items: Any, new: list[Any]) -> tuple[GrowingList, int]:
-        return GrowingList.start(items, new[0], lambda _: trips * len(new), strict=True), len(new)
+        like = (
+            RowFormat.shared(new[0], current().origin(items), boxes=has_lists) if packs else new[0]
+        )
+        return GrowingList.start(items, like, lambda _: trips * len(new), strict=not packs), len(
+            new
+        )
 
     lists = [start(*extension) for extension in extensions]
 
     def even_trip(i: Start) -> TripEnd:
-        before = [growing.row_count() for growing, _ in lists]
+        for growing, each in lists:
+            growing.recount(integers.linear((each, i), (-each, loop.first)))
         end = loop.trip(i)
-        for (growing, each), count in zip(lists, before):
-            expected = integers.linear((1, count), (1, each))
+        for growing, each in lists:
+            expected = integers.linear((each, i), (each, 1 - loop.first))
             if end.going is not True or not integers.same(growing.row_count(), expected):
                 raise Uneven("How many items a trip appends depends on the path taken.")
         return end
 
-    signal = retry(loop._replace(trip=even_trip))
+    signal = retry(loop._replace(trip=even_trip, packs=loop.packs or (packs and is_table)))
     for growing, each in lists:
-        growing.close(trips * each)
+        if not packs:
+            growing.close(trips * each)
+            continue
+        growing.recount(trips * each)
+        if growing.fixed_count == each * loop.first and are_alike([*growing.fixed, *added]):
+            GrowingList.absorb(growing.items)
     return signal
 
 
@@ -97,7 +116,8 @@ def _collect(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Si
     signal = retry(loop)
     for growing, count in zip(lists, counts):
         if count is not None:
-            growing.close(count)
+            packs = count >= FEWEST_PACKED and current().packs(math.inf)
+            (growing.recount if packs else growing.close)(count)
     return signal
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from rlx import ir
 from rlx.ir import integers
 from rlx.ir.types import FLOAT64
@@ -14,7 +12,7 @@ from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import number
 from rlx.trace.core import containers
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.flow import branches, row_formats
+from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.growing_lists import GrowingList
 
 
@@ -31,7 +29,7 @@ def item_at(growing: GrowingList, key: Any) -> Any:
     def among(first: int) -> Any:
         if first == len(fixed):
             in_tail = integers.linear((1, position), (-1, len(fixed)))
-            return row_formats.freeze(growing.read(in_tail))
+            return row_leaves.freeze(growing.read(in_tail))
         here = ir.ops.equal(ir.index(position), first)
         return branches.branch(here, lambda: fixed[first], lambda: among(first + 1))
 
@@ -41,7 +39,7 @@ def item_at(growing: GrowingList, key: Any) -> Any:
 def with_arrays(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function`, with a ragged array in place of each argument that is a growing list."""
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    key = next((key for key, x in given.items() if GrowingList.of(x)), None)
+    key = next((key for key, x in given.items() if has_growing(x)), None)
     if key is None:
         return function(*args, **kwargs)
 
@@ -50,7 +48,14 @@ def with_arrays(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         positional = (new[i] for i in range(len(args)))
         return with_arrays(function, *positional, **{name: new[name] for name in kwargs})
 
-    return _as_array(GrowingList(given[key]), proceed)
+    if growing := GrowingList.of(given[key]):
+        return _as_array(growing, proceed)
+    return with_arrays(lambda *rows: proceed(type(given[key])(rows)), *given[key])
+
+
+def has_growing(x: Any) -> bool:
+    """Whether `x` is a growing list, or a list or a tuple with one among its items."""
+    return bool(GrowingList.of(x)) or (type(x) in (list, tuple) and any(map(GrowingList.of, x)))
 
 
 def _as_array(growing: GrowingList, function: Callable[[Any], Any]) -> Any:
@@ -60,15 +65,15 @@ def _as_array(growing: GrowingList, function: Callable[[Any], Any]) -> Any:
     `function` gets a plain list of the fixed items.
     """
     fixed, format = growing.fixed, growing.format
-    if not format.leaf_types or not row_formats.is_flat(format.item):
+    if format.item is None and not growing.tail.stacks and growing.length() == 0:
+        return function([])
+    if not format.leaves or not (format.inner or row_leaves.is_flat(format.item)):
         containers.refuse_growing_list(growing.items)
 
     def with_tail() -> Any:
-        parts, leaves = [operations.asarray(fixed)] if fixed else [], growing.columns()
-        added: Any = leaves[0] if row_formats.is_numeric(format.item) else np.stack(leaves, 1)
-        if not any(x.dtype == FLOAT64 for x in parts):
-            growing.require_a_float(leaves[0].shape[0])
+        parts = [with_arrays(operations.asarray, fixed)] if fixed else []
+        added = format.as_array(growing.stacks(), has_floats=any(x.dtype == FLOAT64 for x in parts))
         return function(operations.concatenate([*parts, added], 0))
 
     has_rows = ir.index(growing.length()) > len(fixed)
-    return branches.branch(has_rows, with_tail, lambda: function(fixed))
+    return branches.branch(has_rows, with_tail, lambda: with_arrays(function, fixed))

@@ -76,6 +76,18 @@ class GrowthError(TraceError):
         return found[0] if found and not GrowingList.of(self.container) else None
 
 
+def let_keys_differ(growth: GrowthError) -> bool:
+    """Let paths give a dict or a set different keys. False if it is neither, or if they cannot."""
+    x, place = growth.container, growth.place
+    if not isinstance(x, dict | set) or containers.Keyed.of(x):
+        return False
+    longest = place.container.build(type(x), *growth.longest)
+    if not containers.Keyed.of(longest):
+        pairs = [(key, None) for key in longest] if isinstance(x, set) else [*longest.items()]
+        containers.Keyed.let_paths_differ(x, pairs)
+    return bool(containers.Keyed.of(x))
+
+
 def make_room(growth: GrowthError) -> bool:
     """Let a branch change a list's length. False if that is impossible, or is up to a loop."""
     if current().is_carried(growth.container):

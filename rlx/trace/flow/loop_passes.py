@@ -7,6 +7,7 @@ has not, a `Diagnosis` says what went wrong, and a `Strategy` may know what to d
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +59,8 @@ class PendingLoop(NamedTuple):
     first: int = 0
     #: Whether it can be unrolled instead, at little cost.
     is_short: bool = False
+    #: Whether a container has become arrays for its sake.
+    packs: bool = False
     #: The strategies that have been applied to it, in order.
     applied: tuple[Strategy, ...] = ()
 
@@ -159,6 +162,12 @@ def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pa
     with body.scope:
         outputs = [body.going, *body.end.outputs(layout)]
     carries, count, go = entry.outputs(layout), ir.index(loop.trips), loop.go
+    if loop.packs and go is ir.TRUE and (loop.is_short or loop.most_trips <= PYTHON_TRIPS):
+        given = [count, *carries, *body.scope.captures(outputs)]
+        if all(x.effort < math.inf for x in given) and not any(
+            x.has_effects for x in body.scope.nodes
+        ):
+            raise Unroll("It involves no data.", hint="Compute it outside the function.")
     if loop.is_static:
         if loop.most_trips <= PYTHON_TRIPS and _has_no_arrays(body.scope, carries, outputs):
             raise Unroll("It involves no arrays.", hint="Compute it outside the function.")

@@ -17,17 +17,29 @@ from rlx import ir
 from rlx.errors import Error, TraceError
 from rlx.ir import ops
 from rlx.ir.builder import current_scope
+from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import number
 from rlx.trace.arrays.views import Start
-from rlx.trace.core import cpython
+from rlx.trace.core import containers, cpython
 from rlx.trace.core.handles import END, Handle
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import DEAD, Entry
-from rlx.trace.core.state import UNBOUND, Region, Unroll, current, insist, is_tracing, now, peek
+from rlx.trace.core.state import (
+    UNBOUND,
+    Convert,
+    Region,
+    Unroll,
+    current,
+    insist,
+    is_tracing,
+    now,
+    peek,
+)
 from rlx.trace.flow import branches, growing_lists, indexed_iterables, list_reads, untraced_callers
 from rlx.trace.flow.branches import Thunk
 from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
 from rlx.trace.flow.loop_passes import PADDED_TRIPS, PYTHON_TRIPS, PendingLoop, TripEnd
+from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.signals import (
     BREAK,
     NO_VARIABLES,
@@ -94,6 +106,14 @@ def extend(items: ListOrDeque, more: Any, function: Callable[[Any], Any] = lambd
     each(source, lambda x: growing_lists.append(items, function(x)))
 
 
+def _visit_items(items: list[Any], visit: Callable[[Start, Any], None]) -> None:
+    each(indexed_iterables.make_enumerate(items), lambda x: visit(indexing.integer(x[0]), x[1]))
+
+
+RowFormat.visit = _visit_items
+RowFormat.length_of = lambda x: growing.length() if (growing := GrowingList.of(x)) else len(x)
+
+
 def concatenated(*iterables: Any) -> list[Any]:
     """A new list of all their items."""
     items = current().made([])
@@ -156,6 +176,10 @@ def iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
         with contextlib.suppress(indexed_iterables.Changed), branches.tentatively(variables):
             return iterate(indexed_iterables.as_series(iterable), body, variables)
         return _follow(growing, 0, body, variables)
+    if keyed := containers.Keyed.of(iterable):
+        series = keyed.series()
+        signal = iterate(series, body, variables)
+        return branches.then(signal, lambda: keyed.require_length(number(series.count)), variables)
     if (method := branches.special(iterable, "__iter__")) and inspect.isgeneratorfunction(method):
         iterable = temporary(trace.made(method()))
     if isinstance(iterable, Comprehension):
@@ -269,8 +293,12 @@ def _advance(iterator: Iterator[Any], running: ir.Value) -> Any:
     """
     trace, nodes = current(), current_scope().nodes
     before = len(nodes)
-    with trace.region(Region(conditional=True)) as region:
-        item = branches.run_path(lambda: next(iterator, UNBOUND))
+    try:
+        with trace.region(Region(conditional=True)) as region:
+            item = branches.run_path(lambda: next(iterator, UNBOUND))
+    except Convert:
+        what = "This iterator changes a container where the data decides how far it gets."
+        raise TraceError(what, hint="Change it in the loop.") from None
     trace.conditional.frozen |= region.frozen
     if any(node.has_effects for node in nodes[before:]):
         raise TraceError(

@@ -1,4 +1,4 @@
-"""How the items of a growing list are kept in arrays.
+"""How the items of a growing list, or the keys or values of a table, are kept in arrays.
 
 All the items have one structure, such as a pair of a float and a vector. Each leaf of that
 structure gets a *stack*: an array with one row for each item. A leaf is a number, an array, or a
@@ -6,215 +6,384 @@ structure gets a *stack*: an array with one row for each item. A leaf is a numbe
 
 A leaf may have several *variants*: `0` in one row and `0.5` in the next, or different labels. A
 further stack, of small integer *codes*, then says which variant each row has.
+
+A list in an item is *boxed*: its length and its own stacks become arrays, and so leaves. It is then
+changed only by writing those, so a list that was read from a row is a view of that row.
+
+The stacks are made for the first item. If a later one needs more, the format keeps that as a
+*lesson* among the function's guesses, and the trace starts again.
 """
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Sequence
-from typing import Any, TypeVar
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
 from rlx import ir
-from rlx.errors import TraceError
-from rlx.ir.types import FLOAT64
+from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
+from rlx.trace.arrays.dims import Dims
 from rlx.trace.arrays.rooms import Room
 from rlx.trace.arrays.storage import Storage, entangle, with_hubs
-from rlx.trace.arrays.tracer import PYTHON_TYPES, Kind, Tracer, new_array
-from rlx.trace.arrays.views import Start, Strides
+from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number
+from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.containers import ByIdentity
+from rlx.trace.core.containers import ByIdentity, Tail
+from rlx.trace.core.guesses import Site
 from rlx.trace.core.path_dependent import Either, either, options_of
+from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
-from rlx.trace.core.state import current, now
-from rlx.trace.flow.signatures import (
-    PYTHON_INT,
-    ArraySignature,
-    EqualSignature,
-    ScalarSignature,
-    Signature,
-    signature_of,
-)
+from rlx.trace.core.state import NeedsValues, current, now
+from rlx.trace.flow import row_leaves
+from rlx.trace.flow.row_leaves import CODE, Leaf, freeze, is_stored, mismatch, row_of, typical
+from rlx.trace.flow.signatures import signature_of
 from rlx.trace.host.results import TreeTemplate
 
-_CODE = np.dtype(np.int8)
-#: How many variants one leaf may have.
-_MOST_VARIANTS = 64
-_Stack = TypeVar("_Stack")
+#: The first room of a boxed list whose length varies.
+_BOXED_ROWS = 16
+
+
+class _Lesson(NamedTuple):
+    #: What the items are like, if the first was None or there was none. It holds nothing traced.
+    item: Any = None
+    #: The dtype of each leaf's stack.
+    dtypes: tuple[np.dtype, ...] = ()
+    has_none: bool = False
+    #: If the boxed lists of this format differ in length, their least room.
+    rows: int = 0
 
 
 class RowFormat:
     """The structure of one list's items. It learns their variants as items are written."""
 
-    def __init__(self, item: Any, *, strict: bool) -> None:
-        """A `strict` format allows no variants, and so needs no codes."""
-        self.item, self.strict, self.born = containers.map_tree(typical, item), strict, now()
+    #: The length of a list, and a loop over its positions and items. The layer above sets them.
+    length_of: ClassVar[Callable[[list[Any]], Start]]
+    visit: ClassVar[Callable[[list[Any], Callable[[Start, Any], None]], None]]
+
+    def __init__(
+        self, item: Any, origin: Hashable, *, strict: bool = False, boxes: bool = False
+    ) -> None:
+        """`origin` tells it from others of its line. A `strict` format allows no variants.
+
+        With `boxes`, even the short lists in its items are boxed.
+        """
+        trace, item = current(), typical(item)
+        self.strict, self.born, self._origin, self._boxes = strict, now(), origin, boxes
+        self._site = Site("the type of these items", origin, outline(item), trace.packs_from)
+        self.lesson: _Lesson = self._site.guess or _Lesson()
+        #: The formats of the boxed lists in an item, and the length of each list that has this one.
+        self.inner: list[RowFormat] = []
+        self.length: int | None = None
+        self.item = self._model(self.lesson.item if item is None else item)
         self._nodes = list(map(signature_of, containers.nodes(self.item)))
-        #: For each leaf, the signatures that it has had so far.
-        self._variants = [[signature_of(x)] for x in _stored_leaves(self.item)]
-        self.leaf_types = list(map(_type_of, _stored_leaves(self.item)))
-        #: The leaves that are arrays.
-        self.arrays = [i for i, (x,) in enumerate(self._variants) if isinstance(x, ArraySignature)]
-        #: The leaves that have a stack of codes. Those stacks follow the leaves' own.
-        self._coded = [i for i in range(len(self._variants)) if i not in self.arrays and not strict]
-        #: Each array's memory order in NumPy, or None once two rows have differed in it.
-        self._strides = list(map(_strides, _stored_leaves(self.item)))
+        stored = _stored_leaves(self.item)
+        self.leaves = list(map(Leaf, stored, self.lesson.dtypes or [None] * len(stored)))
+        #: The leaves that are arrays. Each of the others has a stack of codes, after all the rest.
+        self.arrays = [i for i, x in enumerate(self.leaves) if x.is_array]
+        self._coded = [i for i, x in enumerate(self.leaves) if not x.is_array]
         #: The storages of the arrays that have been written, and whether one may have come twice.
         self._sources: set[Storage] = set()
-        self.repeats = False
+        self.repeats = self._has_had_none = False
         #: Whether the stacks must keep their size, rather than be enlarged for a later loop.
         self.is_sized = strict
         # The rows may be ragged, if all have a length that no branch or loop has computed.
-        lengths = (axes.length(dim) for x in self.leaf_types for dim in x.shape)
-        scopes = {x.scope for x in lengths if isinstance(x, ir.Value)}
-        if not scopes <= {current().scope} or not self._fits(item):
-            raise _mismatch()
-        dtypes = (x.dtype for x in self.leaf_types)
-        self.room = Room("the length of this list", self.row_bytes, *dtypes, len(self.arrays))
+        lengths = (axes.length(dim) for x in self.leaves for dim in x.dims)
+        if not {x.scope for x in lengths if isinstance(x, ir.Value)} <= {trace.scope}:
+            raise mismatch()
+        self.row_bytes = sum(math.prod(axes.padded(x.dims)) * x.dtype.itemsize for x in self.leaves)
+        self.room = Room("the length of this container", self.row_bytes, origin, outline(item))
+
+    @staticmethod
+    def shared(item: Any, origin: Hashable, *, boxes: bool) -> RowFormat:
+        """The one format for all that is made at `origin`, so that a loop can carry any of it."""
+        formats, key = current().formats, (origin, outline(typical(item)), boxes)
+        if key not in formats:
+            formats[key] = RowFormat(item, origin, boxes=boxes)
+            formats[key].born, formats[key].is_sized = 0, True
+        return formats[key]
+
+    def _model(self, x: Any) -> Any:
+        """What stands for all items: `x` with typical leaves, and empty boxes for its lists."""
+        if type(x := typical(x)) is np.ndarray:
+            return lift(x)
+        if type(x) is list and self._is_to_be_boxed(x):
+            is_plain = not containers.is_growing(x)
+            first = typical(*x) if is_plain else x[-1].format.item
+            inner = RowFormat(first, (self._origin, len(self.inner)), boxes=self._boxes)
+            inner.born, inner.is_sized = self.born, True
+            inner.length = None if inner.lesson.rows else _known_length(x)
+            self.inner.append(inner)
+            return [inner.box(inner.length or 0, inner.empty_stacks(inner.boxed_rows))]
+        if container := containers.container_of(x):
+            containers.refuse_growing_list(x)
+            description, children = container.split(x)
+            return container.build(type(x), description, list(map(self._model, children)))
+        return x
+
+    def _is_to_be_boxed(self, items: list[Any]) -> bool:
+        if containers.is_growing(items) or not items:
+            return current().packs(math.inf)
+        return are_alike(items) and current().packs(math.inf if self._boxes else len(items))
+
+    @functools.cached_property
+    def boxed_rows(self) -> int:
+        if self.length is not None:
+            return max(self.length, 1)
+        return self.room.rows(max(self.lesson.rows, _BOXED_ROWS))
+
+    def box(self, length: Start, stacks: Sequence[Tracer]) -> Tail:
+        """Its `count` is an array of the length and the head, or is empty if those are fixed."""
+        numbers = [number(length), 0] if self.length is None else []
+        return Tail(self, operations.asarray(numbers, INT64), None, *stacks)
+
+    def vary_length(self, least: int = 0) -> None:
+        """Call before a boxed list of this format gets another length."""
+        if self.length is not None or least > self.boxed_rows:
+            rows = max(2 * least, 2 * (self.length or 0), _BOXED_ROWS)
+            self._learn(rows=rows)
+
+    def _learn(self, **lesson: Any) -> NoReturn:
+        if self.strict or not current().packs(math.inf):
+            raise mismatch()
+        self._site.revise(self.lesson._replace(**lesson))
+        raise NeedsValues(set())
 
     @property
-    def row_bytes(self) -> int:
-        return sum(x._replace(shape=axes.padded(x.shape)).nbytes for x in self.leaf_types)
+    def _types(self) -> list[tuple[np.dtype, Dims]]:
+        codes = len(self._coded) + self.lesson.has_none
+        return [(x.dtype, x.dims) for x in self.leaves] + [(CODE, ())] * codes
 
     def empty_stacks(self, rows: int) -> list[Tracer]:
-        shapes = [(x.dtype, (rows, *x.shape)) for x in self.leaf_types]
-        stacks = [new_array(ir.unspecified(ir.Type(x, axes.padded(y))), y) for x, y in shapes]
-        return stacks + [operations.full((rows,), 0, _CODE) for _ in self._coded]
+        """Codes start as zero, since none is written while a leaf has but one variant."""
+        stacks = []
+        for i, (dtype, dims) in enumerate(self._types):
+            make = ir.unspecified if i < len(self.leaves) else ir.zeros
+            stacks.append(
+                new_array(make(ir.Type(dtype, (rows, *axes.padded(dims)))), (rows, *dims))
+            )
+        return stacks
 
-    def write(self, stacks: Sequence[Tracer], row: Start, item: Any) -> None:
-        """Copy `item` into a row that nothing has been read from."""
-        trace = current()
+    def _codes(self, stacks: Sequence[Any]) -> dict[int, Any]:
+        """The stack of codes of each leaf that has more than one variant."""
+        pairs = zip(self._coded, stacks[len(self.leaves) :])
+        return {i: stack for i, stack in pairs if len(self.leaves[i].variants) > 1}
+
+    def write(
+        self, stacks: Sequence[Tracer], row: Start, item: Any, *, is_box: bool = False
+    ) -> None:
+        """Copy `item` into a row from which no array has been read."""
+
+        def store(stack: Tracer, value: ir.Value) -> None:
+            # The arrays that were appended before are twins of the stack, and must stay readable.
+            view = row_of(stack, row).map
+            if is_box:
+                stack.storage.write(view, value, spares_twins=True)
+            else:
+                stack.storage.replace(view.write(stack.storage.read(), value))
+
+        is_none, leaves = self._taken_apart(item)
+        if self.lesson.has_none:
+            store(stacks[-1], ir.astype(is_none, CODE))
+        for i, codes in self._codes(stacks).items() if leaves else ():
+            store(codes, self.leaves[i].code(leaves[i]))
+        for leaf, stack, x in zip(self.leaves, stacks, leaves):
+            if leaf.is_array or leaf.is_number:
+                store(stack, operations.asarray(x, leaf.dtype).value)
+            if leaf.is_array:
+                self._note_source(x.storage, stack.storage)
+                # Python's list holds the array itself, and would see a later write to it.
+                entangle(stack.storage, x.storage)
+
+    def packed(self, items: Sequence[Any], rows: int, *, copy: bool = False) -> list[Tracer]:
+        """Stacks whose first rows hold `items`. With `copy`, their lists are frozen, not boxed."""
+        distinct = {id(x): x for x in items}
+        if self.inner and len(distinct) < len(items) - sum(x is None for x in items) and not copy:
+            raise mismatch()  # As in `[[0] * m] * n`, whose rows are all one list.
+        parts = {key: self._taken_apart(x, copy=copy) for key, x in distinct.items()}
+        usual = [operations.full(x.dims, 0, x.dtype) if x.is_array else 0 for x in self.leaves]
+
+        def column(dtype: np.dtype, of: Callable[[ir.Value, list[Any]], Any]) -> Tracer:
+            cells = {key: of(is_none, leaves) for key, (is_none, leaves) in parts.items()}
+            if len(cells) == 1:
+                cell = operations.asarray(cells[id(items[0])], dtype)
+                return operations.broadcast_to(cell, (len(items), *cell.dims))
+            return operations.asarray([cells[id(x)] for x in items], dtype)
+
+        def code(i: int, leaves: list[Any]) -> Any:
+            value = self.leaves[i].code(leaves[i]) if leaves else ir.constant(0, CODE)
+            return value.array[()] if isinstance(value, ir.Constant) else new_array(value)
+
+        stacks = self.empty_stacks(rows)
+        makers: dict[int, Callable[..., Any]] = {
+            i: lambda _, leaves, i=i: (leaves or usual)[i]
+            for i, x in enumerate(self.leaves)
+            if x.is_array or x.is_number
+        }
+        for position, i in enumerate(self._coded, len(self.leaves)):
+            if len(self.leaves[i].variants) > 1:
+                makers[position] = lambda _, leaves, i=i: code(i, leaves)
+        if self.lesson.has_none:
+            makers[len(stacks) - 1] = lambda is_none, _: number(is_none)
+        for i, make in makers.items() if items else ():
+            value = column(stacks[i].dtype, make).value
+            if len(parts) > 1 and (known := ir.known(value, 1 << 24)) is not None:
+                value = ir.constant(known)
+            stacks[i].storage.contents = ir.update_axis(stacks[i].value, value, 0, 0)
+        for _, leaves in parts.values():
+            for i in self.arrays if leaves else ():
+                self._note_source(leaves[i].storage, stacks[i].storage)
+                for source in with_hubs(leaves[i].storage):
+                    source.twins.append(stacks[i].storage)
+                    stacks[i].storage.twins.append(source)
+        self.repeats |= bool(self.arrays) and len(distinct) < len(items) and not self.inner
+        return stacks
+
+    def _taken_apart(self, item: Any, *, copy: bool = False) -> tuple[ir.Value, list[Any]]:
+        """Whether an item is None, and else its leaves, which the format now allows for."""
+        trace, present = current(), [x for x in options_of(item) if x is not None]
+        is_none: ir.Value = ir.constant(item is None)
+        if self.item is None:
+            self._has_had_none |= len(present) < len(options_of(item))
+            if present:
+                self._learn(item=_untraced(typical(item)), has_none=self._has_had_none)
+        elif len(present) < len(options_of(item)):
+            # A None that may be in place of a number has most often been tested for already.
+            is_likely = self._boxes or not (present and row_leaves.is_numeric(self.item))
+            if is_likely and not self.lesson.has_none:
+                self._learn(has_none=True)
+            if present and self.lesson.has_none:
+                is_none = item.holds(lambda x: x is None)
+                item = item.only(lambda x: x is not None)
+        if not present:
+            return is_none, []
         # The row is a copy, so it cannot stand for a container that other paths can still reach.
-        older = (
-            trace.birth(x) <= trace.conditional.start
-            for x in containers.nodes(item)
-            if containers.is_mutable(x)
-        )
-        if not self._fits(item) or any(older):
-            raise _mismatch()
-        leaves = list(map(without_none, _stored_leaves(freeze(item))))
-        self._learn_variants(leaves)
-        for i, codes in self._codes(stacks).items():
-            _set_row(codes, row, _code(leaves[i], self._variants[i]))
-        for stack, x in zip(stacks, leaves):
-            if is_numeric(x):
-                _set_row(stack, row, _converted(x, stack.dtype))
-            for array in options_of(x):
-                if isinstance(array, Tracer) and array.kind is Kind.ARRAY:
-                    self._note_source(array.storage, stack.storage)
-                    # Python's list holds the array itself, and would see a later write to it.
-                    entangle(stack.storage, array.storage)
+        mutable = filter(containers.is_mutable, containers.nodes(item))
+        if not copy and any(trace.birth(x) <= trace.conditional.start for x in mutable):
+            raise mismatch()
+        if self.inner:
+            item = _boxed(self.item, freeze(item) if copy else item, copy=copy)
+        nodes = list(containers.nodes(item))
+        leaves = list(filter(is_stored, nodes))
+        if len(nodes) != len(self._nodes) or len(leaves) != len(self.leaves):
+            raise mismatch()
+        for node, usual in zip(nodes, self._nodes):
+            if (self.strict or not is_stored(node)) and signature_of(node) != usual:
+                raise mismatch()
+        dtypes: Any = tuple(map(Leaf.holding, self.leaves, leaves))
+        if any(dtype is None for dtype in dtypes):
+            raise mismatch()
+        if dtypes != tuple(x.dtype for x in self.leaves):
+            self._learn(dtypes=dtypes)
+        freeze(item)
+        leaves = list(map(row_leaves.without_none, leaves))
+        for leaf, x in zip(self.leaves, leaves):
+            leaf.require_exact(x)
+            if leaf.learn(x):
+                trace.revised_formats.append(self.born)
+        return is_none, leaves
+
+    def boxed(self, items: Any, *, copy: bool) -> list[Any]:
+        """A list as a boxed one of this format. Without `copy`, the list itself becomes that."""
+        if type(items) is not list:
+            raise mismatch()
+        is_plain, length = not containers.is_growing(items), RowFormat.length_of(items)
+        if not is_plain and items[-1].format is self and len(items) == 1 and is_box(items[-1]):
+            return items
+        if not isinstance(length, int) or length != self.length:
+            self.vary_length(length if isinstance(length, int) else 0)
+        if is_plain:
+            stacks = self.packed(items, self.boxed_rows, copy=copy)
+        elif is_box(items[-1]):
+            raise mismatch()  # It is a row of another list, and would have to stay one.
+        else:
+            stacks = self.empty_stacks(self.boxed_rows)
+            length = self.room.fitted(length, self.boxed_rows)
+            RowFormat.visit(items, functools.partial(self.write, stacks))
+        if copy:
+            return [self.box(length, stacks)]
+        will_change(items)
+        items[:] = [self.box(length, stacks)]
+        return items
 
     def read(self, stacks: Sequence[Tracer], row: Start) -> Any:
         """The item in a row. Its arrays are views of the stacks."""
         codes = self._codes(stacks)
+        for storage in (stacks[i].storage for i in self.arrays if self.repeats):
+            if storage not in storage.twins:  # Then it refuses writes, which might reach two rows.
+                storage.twins.append(storage)
+        leaves = [x.read(stacks[i], codes.get(i), row) for i, x in enumerate(self.leaves)]
+        item = _refilled(self.item, iter(leaves))
+        if not self.lesson.has_none:
+            return item
+        label, is_none = current().label, ir.ops.not_equal(row_of(stacks[-1], row).value, 0)
+        if not isinstance(item, Either):
+            item = Either(label(signature_of(item)), {signature_of(item): item})
+        selector = ir.select(is_none, label(ByIdentity(None)), item.selector)
+        return either(selector, item.options | {ByIdentity(None): None})
 
-        def variant(leaf: int, signature: Signature) -> Any:
-            if not isinstance(signature, ArraySignature | ScalarSignature):
-                return _label(signature)
-            view = _row(stacks[leaf], row)
-            if isinstance(signature, ArraySignature):
-                # A storage that is its own twin refuses writes, which might reach two rows.
-                if self.repeats and view.storage not in view.storage.twins:
-                    view.storage.twins.append(view.storage)
-                return Tracer(view.storage, view.map._replace(strides=self._strides[leaf]))
-            # A number at a known row stays a view, so that `np.array` of many is one slice. Any
-            # other is copied out now, so that later writes to the stack can be done in place.
-            if signature.dtype != view.dtype or not isinstance(row, int):
-                view = new_array(ir.astype(view.value, signature.dtype))
-            return Tracer(view.storage, view.map, signature.kind)
-
-        def leaf(position: int, signatures: list[Signature]) -> Any:
-            options = {x: variant(position, x) for x in signatures}
-            selector: ir.Value = current().label(signatures[0])
-            for code, signature in enumerate(signatures[1:], 1):
-                taken = ir.ops.equal(_row(codes[position], row).value, code)
-                selector = ir.select(taken, current().label(signature), selector)
-            return either(selector, options)
-
-        return self._item_of([leaf(*pair) for pair in enumerate(self._variants)])
-
-    def read_on_host(self, stacks: Sequence[Any], head: int, count: int) -> list[Any]:
-        """The real items in `count` rows from `head` on, once the program has run."""
+    def read_on_host(self, stacks: Sequence[Any], rows: np.ndarray) -> list[Any]:
+        """The real items in some rows, once the program has run."""
+        present = rows[np.asarray(stacks[-1])[rows] == 0] if self.lesson.has_none else rows
+        codes = self._codes(stacks)
+        # A boxed list is read element by element, which is best done on the host.
+        stacks = list(map(np.asarray, stacks)) if self.inner else stacks
         columns = [
-            np.asarray(x) if isinstance(variants[0], ScalarSignature) else x
-            for x, variants in zip(stacks, self._variants)
+            x.read_on_host(stacks[i], codes.get(i), present) for i, x in enumerate(self.leaves)
         ]
-        codes = {i: np.asarray(x) for i, x in self._codes(stacks).items()}
+        if is_stored(self.item):
+            (items,) = columns
+        else:
+            parts = zip(*columns) if columns else [()] * len(present)
+            items = [_refilled(self.item, iter(x), on_host=True) for x in parts]
+        if any(isinstance(x, containers.Text) for x in containers.nodes(self.item)):
+            items = TreeTemplate(items)()
+        found = dict(zip(present.tolist(), items)) if len(present) < len(rows) else None
+        return items if found is None else list(map(found.get, rows.tolist()))
 
-        if (
-            not codes
-            and self._nodes == [first := self._nodes[0]]
-            and type(first) is ScalarSignature
-        ):
-            numbers = columns[0].take(np.arange(head, head + count), mode="wrap")
-            return numbers.tolist() if first.kind is Kind.PYTHON else list(numbers)
+    def columns(self, stacks: Sequence[Tracer], *, has_floats: bool = False) -> list[Tracer]:
+        """Each leaf of flat items, in the dtype that `np.array` gives it. `stacks` are cut short.
 
-        def leaf(row: int, i: int) -> Any:
-            row = (head + row) % len(columns[i])
-            signature = self._variants[i][codes[i][row] if i in codes else 0]
-            if isinstance(signature, ArraySignature):
-                return columns[i][row, ...]
-            if not isinstance(signature, ScalarSignature):
-                return _label(signature)
-            x = columns[i][row]
-            return PYTHON_TYPES[signature.dtype](x) if signature.kind is Kind.PYTHON else x
+        The dtype is fixed when compiling, so a call on which floats are all ints is refused,
+        unless the array `has_floats` from elsewhere.
+        """
+        if not self.leaves or not row_leaves.is_flat(self.item):
+            raise mismatch()
+        if self.lesson.has_none:
+            what = "A list of numbers has None in it on this path."
+            refuse_unless(_truth(~stacks[-1].any()), what, "Use NaN in place of None.")
+        codes = self._codes(stacks)
+        found = [x.column(stacks[i], codes.get(i)) for i, x in enumerate(self.leaves)]
+        floats = [is_float for x, is_float in found if x.dtype == np.float64]
+        if floats and not has_floats and not any(x is True for x in floats):
+            refuse_unless(
+                functools.reduce(ir.ops.bitwise_or, map(_truth, floats)),
+                "This array is of floats on some paths, but here its items are all ints.",
+                "Append `0.0` rather than `0`.",
+            )
+        return [x for x, _ in found]
 
-        items = [self._item_of([leaf(row, i) for i in range(len(columns))]) for row in range(count)]
-        has_text = any(isinstance(x, containers.Text) for x in containers.nodes(self.item))
-        return TreeTemplate(items)() if has_text else items
-
-    def int_codes(self, stacks: Sequence[Tracer]) -> list[tuple[Tracer, int]]:
-        """If every float64 leaf may hold Python ints: its stack of codes, and the ints' code."""
-        floats = [i for i, x in enumerate(self.leaf_types) if x.dtype == FLOAT64]
-        if not all(PYTHON_INT in self._variants[i] for i in floats):
-            return []
-        return [(self._codes(stacks)[i], self._variants[i].index(PYTHON_INT)) for i in floats]
-
-    def _fits(self, item: Any) -> bool:
-        found = [options_of(node) for node in containers.nodes(item)]
-        if len(found) != len(self._nodes) or not all(map(self._node_fits, self._nodes, found)):
-            return False
-        leaves = _stored_leaves(item)
-        shapes = (
-            (x.dims, self.leaf_types[i].shape) for i in self.arrays for x in options_of(leaves[i])
-        )
-        return all(dims == usual for dims, usual in shapes)
-
-    def _node_fits(self, usual: Signature, options: list[Any]) -> bool:
-        if not self.strict and _is_label(usual):
-            return all(_is_label(signature_of(x)) for x in options)
-        if self.strict or not isinstance(usual, ScalarSignature):
-            return all(signature_of(x) == usual for x in options)
-        allowed = [ScalarSignature(kind, usual.dtype) for kind in (Kind.PYTHON, Kind.SCALAR)]
-        allowed += [PYTHON_INT] * (usual.dtype == FLOAT64)
-        present = [x for x in options if x is not None]  # `without_none` checks the rest.
-        return bool(present) and all(signature_of(x) in allowed for x in present)
-
-    def _item_of(self, leaves: list[Any]) -> Any:
-        rest = iter(leaves)
-        return containers.map_tree(lambda x: next(rest) if _is_stored(x) else x, self.item)
-
-    def _codes(self, stacks: Sequence[_Stack]) -> dict[int, _Stack]:
-        """The stack of codes of each leaf that has more than one variant."""
-        pairs = zip(self._coded, stacks[len(self.leaf_types) :])
-        return {i: stack for i, stack in pairs if len(self._variants[i]) > 1}
-
-    def _learn_variants(self, leaves: list[Any]) -> None:
-        before = self._strides, self._variants
-        pairs = zip(self._strides, map(_strides, leaves))
-        self._strides = [old if old == new else None for old, new in pairs]
-        self._variants = [
-            list(dict.fromkeys([*known, *map(signature_of, options_of(x))]))
-            for known, x in zip(self._variants, leaves)
-        ]
-        if any(len(found) > _MOST_VARIANTS for found in self._variants):
-            raise _mismatch()
-        if (self._strides, self._variants) != before:
-            current().revised_formats.append(self.born)
+    def as_array(self, stacks: Sequence[Tracer], rank: int = 1, *, has_floats: bool) -> Tracer:
+        """`np.array` of the items. The first `rank` axes of `stacks` number them."""
+        if not containers.has_tail(self.item) or self.lesson.has_none:
+            columns: Any = self.columns(stacks, has_floats=has_floats)
+            return (
+                columns[0] if is_stored(self.item) else operations.asarray(np.stack(columns, rank))
+            )
+        (inner,), (numbers, *rest) = self.inner, stacks[: len(self.leaves)]
+        length: Any = inner.length
+        if length is None:
+            length, lengths = numbers[..., 0].max(), numbers[..., 0]
+            message = "setting an array element with a sequence: the shape is inhomogeneous"
+            operations.check_all(lengths == length, lambda: ValueError(message))
+            what = "These lists are empty, or have lost items from their fronts."
+            refuse_unless(_truth((length > 0) & ~numbers[..., 1].any()), what, "Use arrays.")
+        cut = [x[(*[slice(None)] * rank, slice(length))] for x in rest]
+        return inner.as_array(cut, rank + 1, has_floats=has_floats)
 
     def _note_source(self, storage: Storage, stack: Storage) -> None:
         """An array may be in two rows if it was written before, or is older than the loop."""
@@ -228,115 +397,73 @@ class RowFormat:
             trace.revised_formats.append(self.born)
 
 
-def typical(*items: Any) -> Any:
-    """Of the things that `items` may be, the one whose stack can best hold the others."""
-
-    def width(x: Any) -> tuple[bool, ...]:
-        signature = signature_of(x)
-        return x is not None, isinstance(signature, ScalarSignature) and signature.dtype == FLOAT64
-
-    return max((option for x in items for option in options_of(x)), key=width)
+def _known_length(items: list[Any]) -> int | None:
+    """This emits nothing, as the list may come from a pass that has been undone."""
+    if not containers.is_growing(items):
+        return len(items)
+    count = items[-1].format.length if is_box(items[-1]) else items[-1].count
+    return len(items) - 1 + count if isinstance(count, int) else None
 
 
-def is_numeric(x: Any) -> bool:
-    return isinstance(signature_of(typical(x)), ArraySignature | ScalarSignature)
+def is_box(tail: Tail) -> bool:
+    return tail.head is None
 
 
-def is_flat(item: Any) -> bool:
-    """Whether `item` is a number or an array, or a tuple or a list of those."""
-    return all(map(is_numeric, item if isinstance(item, tuple | list) else [item]))
+def outline(item: Any, *, loosely: bool = False) -> Hashable:
+    """What an item is like, but for the lengths of its lists; `loosely`, and its numbers' types."""
+    if type(item := typical(item)) is list:
+        return "list"
+    if container := containers.container_of(item):
+        return type(item), *(outline(x, loosely=loosely) for x in container.split(item)[1])
+    if row_leaves.is_numeric(item):
+        is_number = getattr(item, "kind", None) is not Kind.ARRAY
+        return "number" if loosely and is_number else signature_of(item)
+    return "label" if is_stored(item) else repr(type(item))
 
 
-def without_none(x: Any) -> Any:
-    """`x`, with a run-time check that it is not None.
+def are_alike(items: Sequence[Any]) -> bool:
+    """Whether one format seems able to hold them all. Only a few are looked at."""
+    sample = (x for x in (*items[:2], *items[-2:]) if x is not None)
+    return len({outline(x, loosely=True) for x in sample}) <= 1
 
-    `if x is not None:` does not narrow an `Either`, so None is still among its options there.
-    """
-    if not isinstance(x, Either):
+
+def _boxed(model: Any, x: Any, *, copy: bool) -> Any:
+    """`x` with its lists boxed as those of `model` are."""
+    if containers.has_tail(model):
+        return model[-1].format.boxed(x, copy=copy)
+    if not (container := containers.container_of(model)) or type(x) is not type(model):
         return x
-    what = "A list of numbers has None in it on this path."
-    refuse_unless(x.holds(lambda option: option is not None), what, "Use NaN in place of None.")
-    return x.only(lambda option: option is not None)
+    description, children = container.split(x)
+    parts = [_boxed(*pair, copy=copy) for pair in zip(container.split(model)[1], children)]
+    is_same = all(a is b for a, b in zip(parts, children))
+    return x if is_same else container.build(type(x), description, parts)
 
 
-def freeze(item: Any) -> Any:
-    """Refuse later changes to the containers in `item`, which a copy of it would not follow."""
-    current().doubles |= {id(x): (x,) for x in containers.nodes(item) if containers.is_mutable(x)}
-    return item
+def _refilled(model: Any, leaves: Any, *, on_host: bool = False) -> Any:
+    if not (container := containers.container_of(model)):
+        return next(leaves) if is_stored(model) else model
+    description, children = container.split(model)
+    parts = [_refilled(x, leaves, on_host=on_host) for x in children]
+    if on_host and containers.has_tail(parts):
+        parts = parts[-1].items_on_host()
+    return container.build(type(model), description, parts)
 
 
-def read_only(copy: Any) -> Any:
-    """`freeze`, which also refuses writes to the arrays in `copy`."""
-    for x in (option for part in containers.nodes(copy) for option in options_of(part)):
-        if isinstance(x, Tracer) and x.kind is Kind.ARRAY:
-            x.writeable = None
-    return freeze(copy)
-
-
-def _strides(x: Any) -> Strides:
-    found = {option.map.strides if isinstance(option, Tracer) else () for option in options_of(x)}
-    return found.pop() if len(found) == 1 else None
-
-
-def _label(signature: Signature) -> Any:
-    """The one object that has this signature, or None if there are many."""
-    if isinstance(signature, ByIdentity):
-        return signature.thing
-    return signature.value if isinstance(signature, EqualSignature) else None
-
-
-def _is_label(signature: Signature) -> bool:
-    return isinstance(_label(signature), str | enum.Enum)
-
-
-def _is_stored(x: Any) -> bool:
-    """Whether a leaf has a stack. Any other, such as a function, is the same in every item."""
-    return is_numeric(x) or _is_label(signature_of(typical(x)))
+def _untraced(x: Any) -> Any:
+    """Something of the same structure that can outlive the trace. Its lists are empty."""
+    if type(x := typical(x)) is list:
+        return []
+    if container := containers.container_of(x):
+        description, children = container.split(x)
+        return container.build(type(x), description, list(map(_untraced, children)))
+    if isinstance(x, Tracer) and x.kind is Kind.ARRAY:
+        return np.empty(operations.static(x, "A list in a list").shape, x.dtype)
+    return row_leaves.blank(signature_of(x)) if is_stored(x) else x
 
 
 def _stored_leaves(item: Any) -> list[Any]:
-    return list(filter(_is_stored, containers.leaves(item)))
+    return list(filter(is_stored, containers.leaves(item)))
 
 
-def _type_of(leaf: Any) -> ir.Type:
-    if isinstance(signature := signature_of(leaf), ArraySignature):
-        return ir.Type(leaf.dtype, leaf.dims)
-    return ir.Type(signature.dtype if isinstance(signature, ScalarSignature) else _CODE)
-
-
-def _code(x: Any, variants: list[Signature]) -> ir.Value:
-    def code(option: Any) -> ir.Value:
-        return ir.constant(variants.index(signature_of(option)), _CODE)
-
-    return x.select(code) if isinstance(x, Either) else code(x)
-
-
-def _converted(x: Any, dtype: np.dtype) -> ir.Value:
-    """A leaf in its stack's dtype. A Python int among floats has to survive the round trip."""
-    value = operations.asarray(x, dtype).value
-    if dtype == FLOAT64 and PYTHON_INT in map(signature_of, options_of(x)):
-        whole = (
-            x.holds(lambda y: signature_of(y) == PYTHON_INT) if isinstance(x, Either) else ir.TRUE
-        )
-        what = "A list whose length depends on the data gets floats, and an int past 2**53."
-        refuse_unless(~whole | (ir.ops.absolute(value) < 2.0**53), what, "Make it a float.")
-    return value
-
-
-def _mismatch() -> TraceError:
-    return TraceError(
-        "The items of a list whose length or order depends on the data differ in type or in shape.",
-        hint="Allocate an array at its full size, fill it in, and slice it at the end.",
-    )
-
-
-def _row(stack: Tracer, i: Start) -> Tracer:
-    """`stack[i, ...]`, with no bounds check."""
-    rank = stack.ndim - 1
-    steps = ([int(axis == source - 1) for axis in range(rank)] for source in range(rank + 1))
-    return Tracer(stack.storage, stack.map.mapped([i, *[0] * rank], steps, stack.dims[1:]))
-
-
-def _set_row(stack: Tracer, i: Start, value: ir.Value) -> None:
-    # Bypass `Storage.write`, which would make the arrays that were appended before unreadable.
-    stack.storage.replace(_row(stack, i).map.write(stack.storage.read(), value))
+def _truth(x: Any) -> ir.Value:
+    return operations.asarray(x).value

@@ -13,7 +13,7 @@ from rlx.errors import TraceError
 from rlx.ir.types import DTYPES
 from rlx.trace.arrays import dims as axes
 from rlx.trace.core.python_state import Contents
-from rlx.trace.core.state import UNBOUND, Place, Region, current, now
+from rlx.trace.core.state import UNBOUND, Convert, Place, Region, current, now
 from rlx.trace.flow import array_growth, branches, buffer_swaps, list_growth, list_room
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Form, Snapshot, StateLayout
@@ -63,9 +63,15 @@ def _roll(loop: PendingLoop) -> Signal:
         revisions = len(trace.revised_formats)
         try:
             body = trace_pass(loop, layout, region)
+        except Convert as request:
+            trace.rewind(mark)
+            request.make()
+            return _roll(loop._replace(packs=True))
         except GrowthError as growth:
             trace.rewind(mark)
             if trace.birth(growth.container) < start:
+                if list_room.let_keys_differ(growth):
+                    return _roll(loop._replace(packs=True))
                 extension = growth.extension()
                 if rolled := _treat(Diagnosis(loop, [extension] if extension else [], growth)):
                     return rolled.signal

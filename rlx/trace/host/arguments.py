@@ -174,6 +174,8 @@ class Flat:
         elif type(x) is types.BuiltinMethodType and self._is_data(x.__self__):
             self.tokens.append(("tree", containers.Method, x.__name__, 1))
             self.add(x.__self__)
+        elif isinstance(x, containers.Keyed):  # A view of the keys or the values.
+            containers.refuse_growing_list(x)
         elif type(x) is containers.Unread:
             x.need()
         elif isinstance(x, _UNFOLLOWED):
@@ -228,6 +230,10 @@ class Builder:
     def children(self, tokens: Iterator[Token], count: int) -> list[Any]:
         return [self.build(tokens) for _ in range(count)]
 
+    def filling(self, cls: type, children: list[Any]) -> list[Any]:
+        """What a mutable container is filled with."""
+        return children
+
     def build(self, tokens: Iterator[Token]) -> Any:
         token = next(tokens)
         tag = token[0]
@@ -238,7 +244,7 @@ class Builder:
             if container.fill is None:
                 return self.tree(cls, description, self.children(tokens, count))
             self.objects.append(made := container.make(cls, description, ()))
-            container.fill(made, description, self.children(tokens, count))
+            container.fill(made, description, self.filling(cls, self.children(tokens, count)))
             return made
         if tag in ("number", "scalar"):
             return self.leaf(token)

@@ -64,6 +64,8 @@ def save(x: Any) -> Saved:
 
 def between(x: Any, before: Saved) -> list[Edit]:
     """The edits that take a container from how it was `before` to how it is now."""
+    if keyed := containers.Keyed.of(x):
+        return [(ByIdentity(_refill), x, {keyed} if isinstance(x, set) else {keyed: None})]
     after = save(x)
     gone, moved, assigned = _difference(*(_paired(saved.attributes) for saved in (before, after)))
     pairs = [*((name, UNBOUND) for name, _ in gone), *assigned, *moved]
@@ -155,6 +157,11 @@ def _set_key(x: Any, key: Any, value: Any) -> None:
 def _add_key(x: Any, key: Any, value: Any) -> None:
     """As `_set_key`, for a key that must still be absent."""
     _set_key(x, key, value)
+
+
+def _refill(x: Any, contents: Any) -> None:
+    (cls := builtin_class(x)).clear(x)
+    cls.update(x, contents)
 
 
 def _set_item(x: Any, position: int, value: Any) -> None:

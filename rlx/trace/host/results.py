@@ -21,7 +21,7 @@ from rlx.trace.arrays import views
 from rlx.trace.arrays.storage import Link, Storage, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.arrays.views import View
-from rlx.trace.core.containers import Text, has_tail
+from rlx.trace.core.containers import Keyed, Text, has_tail
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.state import current, need_fixed_sizes
 from rlx.trace.host.arguments import Builder, Flat, Resident, Token, borrowed
@@ -184,6 +184,14 @@ class HostBuilder(Builder):
         if has_tail(found):
             found[-1:] = found[-1].items_on_host()
         return found
+
+    def filling(self, cls: type, children: list[Any]) -> list[Any]:
+        is_set = issubclass(cls, set)
+        at = len(children) - (1 if is_set else 2)
+        if at < 0 or not issubclass(cls, dict | set) or not isinstance(children[at], Keyed):
+            return children
+        pairs = children[at].items_on_host()
+        return children[:at] + [x for pair in pairs for x in pair[: 1 if is_set else 2]]
 
     def tree(self, cls: type, description: Any, children: list[Any]) -> Any:
         return description(*children) if cls is Text else super().tree(cls, description, children)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, number, size_of
 from rlx.trace.core.state import current, peek
 from rlx.trace.flow import loops
+from rlx.trace.flow.list_growth import FEWEST_PACKED
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.registry import Array, attribute, implements
 from rlx.trace.numpy.sizes import check_device
@@ -101,7 +103,8 @@ def item(a: Tracer, *args: Any) -> Any:
 def tolist(a: Tracer) -> Any:
     if not axes.is_ragged(a.dims) and (known := peek(a.value)) is not None:
         return known.tolist()
-    if a.ndim == 1 and axes.is_ragged(a.dims):
-        loops.extend(items := current().made([]), a, item)
+    is_long = a.ndim and axes.bound(a.dims[0]) >= FEWEST_PACKED and current().packs(math.inf)
+    if is_long or axes.is_ragged(a.dims[:1]):
+        loops.extend(items := current().made([]), a, tolist)
         return items
-    return list(map(tolist, a)) if a.ndim else item(a)
+    return current().made(list(map(tolist, a))) if a.ndim else item(a)

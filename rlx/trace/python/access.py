@@ -32,20 +32,19 @@ from rlx.trace.core.path_dependent import Either, either
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import check, record
 from rlx.trace.core.state import UNBOUND, current, peek
-from rlx.trace.flow import branches, untraced_callers
+from rlx.trace.flow import branches, packed_lists, untraced_callers
 from rlx.trace.flow.branches import special, split, split_inside, splitting
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.list_reads import item_at, with_arrays
+from rlx.trace.flow.packed_lists import LARGEST_CHOICE
 from rlx.trace.flow.signatures import Signature
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry
-from rlx.trace.python import list_methods, stdlib_bodies
+from rlx.trace.python import list_methods, stdlib_bodies, tables
 from rlx.trace.python.calls import callee
 from rlx.trace.python.operators import natively, on_library_objects, operate, operate_in_place
 from rlx.trace.world import folding, objects
 
-#: A traced key picks among the items of a Python container by branches, up to this many.
-LARGEST_CHOICE = 64
 _DELETED = "<deleted>"
 
 
@@ -430,8 +429,19 @@ def _item(x: Any, key: Any) -> Any:
     if isinstance(key, Tracer) and _is_table(x) and peek(key.value) is None:
         position = ir.index(indexing.integer(_list_index(x, key)))
         return number(ops.gather(ir.constant(x), position))
+    if packed_lists.is_packed_for(x, key):
+        if not packed_lists.holds_own_lists(x):
+            return packed_lists.copied_item(x, indexing.integer(_list_index(x, key)))
+        packed_lists.pack(x)
+        return _item(x, key)
     if type(x) is list and type(key) is slice and any(map(depends_on_data, containers.leaves(key))):
         return list_methods.sliced(x, key, item)
+    if getattr(x, "default_factory", None) and tables.is_computed(x, key):
+        tables.tabulate(x, (key, callee(x.default_factory)()))
+        return _item(x, key)
+    is_closed = type(x) in (dict, collections.OrderedDict, collections.Counter)
+    if is_closed and (position := tables.position_of(x, key)) is not None:
+        return tables.traced("value_at")(x, key, list(x.values()), position)
     if isinstance(x, dict) and type(key) is tuple and any(map(depends_on_data, key)):
         return _choose(x, key, x.__getitem__)
     if isinstance(x, list | tuple | dict | str | collections.deque) and depends_on_data(key):
@@ -477,7 +487,12 @@ def owner(x: Any, key: Any) -> Any:
     If the data picks among containers, merging them would give a copy. So the result is an `Either`
     of the very objects, and the change is made in a branch for each.
     """
-    if type(x) not in (list, tuple, dict) or GrowingList.of(x) or not depends_on_data(key):
+    if packed_lists.is_packed_for(x, key) and packed_lists.can_change(x):
+        packed_lists.pack(x)
+    if type(x) is dict and len(x) > LARGEST_CHOICE and tables.is_computed(x, key):
+        tables.tabulate(x)
+    is_arrays = GrowingList.of(x) or containers.Keyed.of(x)
+    if type(x) not in (list, tuple, dict) or is_arrays or not depends_on_data(key):
         return item(x, key)
     keys = list(x if isinstance(x, dict) else range(len(x)))
     if not keys or not all(containers.is_mutable(x[k]) for k in keys):
@@ -521,6 +536,8 @@ def _delete_item(x: Any, key: Any) -> None:
         callee(stdlib_bodies.splice)(x, key, ())
     elif type(x) is list and (depends_on_data(key) or GrowingList.of(x)) and type(key) is not slice:
         method(x, "pop")(key)
+    elif isinstance(x, dict) and tables.is_computed(x, key):
+        tables.remove(x, key)
     else:
         will_change(x)
         (special(x, "__delitem__") or functools.partial(operator.delitem, x))(key)
@@ -543,8 +560,14 @@ def _store_item(x: Any, key: Any, value: Any) -> None:
         list_methods.store(x, key, value)
     elif method := special(x, "__setitem__"):
         method(key, value)
+    elif isinstance(x, dict) and tables.is_computed(x, key):
+        tables.tabulate(x, (key, value))
+        _store_item(x, key, value)
     elif isinstance(x, np.ndarray):
         raise registry.unsupported("Writing to an array that was made by code without source")
+    elif packed_lists.is_packed_for(x, key) and packed_lists.can_change(x):
+        packed_lists.pack(x)
+        list_methods.store(x, key, value)
     elif isinstance(x, list | collections.deque) and depends_on_data(key):
         _choose(x, key, lambda k: _store_item(x, k, value))
     else:
@@ -574,7 +597,11 @@ def updating(target: Item | Attribute, name: str) -> Callable[[Any], None]:
             and old.kind is Kind.ARRAY
             and old.storage is target.x.storage
         )
-        if not through_view:  # Otherwise the operator has written the target already.
+        is_arrays = GrowingList.of(target.x) or containers.Keyed.of(target.x)
+        is_row = new is old and (GrowingList.of(old) or getattr(old, "kind", None) is Kind.ARRAY)
+        if not (
+            through_view or (is_row and is_arrays)
+        ):  # Otherwise the operator has written the target already.
             target.value = new
 
     return update

@@ -27,7 +27,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.python_state import Entry, cells_of
 from rlx.trace.core.state import UNBOUND, Region, Register, activate, current
-from rlx.trace.flow import branches, row_formats
+from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.branches import Thunk, split_inside
 from rlx.trace.host.arguments import is_user_function
 from rlx.trace.syntax.source import nested_code
@@ -195,7 +195,7 @@ def _afresh(cached: Any, compute: Thunk) -> Any:
         outcome = branches.run_path(compute)
     if not all(isinstance(place, Register) for place in region.journal):
         _refuse(cached, "the data, and the function changes other state")
-    return row_formats.read_only(branches.arrived(outcome, error))
+    return row_leaves.read_only(branches.arrived(outcome, error))
 
 
 def _refuse(cached: Any, what: str) -> None:

@@ -30,13 +30,20 @@ from rlx.trace.core.state import current, insist
 from rlx.trace.flow import growing_lists, loops, untraced_callers
 from rlx.trace.flow.branches import special, split_inside, splitting
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.list_reads import with_arrays
-from rlx.trace.flow.row_formats import without_none
+from rlx.trace.flow.list_reads import has_growing, with_arrays
+from rlx.trace.flow.row_leaves import without_none
 from rlx.trace.host.arguments import is_user_function
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry, ufuncs
 from rlx.trace.numpy.vectorize import map_elements
-from rlx.trace.python import cached_functions, dataclass_bodies, list_methods, stdlib_bodies, text
+from rlx.trace.python import (
+    cached_functions,
+    dataclass_bodies,
+    list_methods,
+    stdlib_bodies,
+    tables,
+    text,
+)
 from rlx.trace.python.operators import is_generated, natively
 from rlx.trace.scipy import dense_matrices
 from rlx.trace.syntax.source import in_python
@@ -52,9 +59,8 @@ _READING_METHODS = {"get", "keys", "values", "items", "copy", "index", "count", 
 _COMPARING_METHODS = {"sort", "index", "count", "remove"}
 #: Functions that iterate over their arguments, with the position of the one that they call.
 _CONSUMERS: dict[Any, int | None] = {
-    **dict.fromkeys((list, tuple, set, frozenset, itertools.chain, itertools.islice)),
-    **dict.fromkeys((map, filter, functools.reduce, itertools.starmap), 0),
-    itertools.accumulate: 1,
+    **dict.fromkeys((list, tuple, set, frozenset, itertools.chain)),
+    functools.reduce: 0,
 }
 #: The code of every function that these decorators return.
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__  # type: ignore[var-annotated, arg-type]
@@ -251,14 +257,9 @@ def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__self__, method.__name__
     if name == "sort" and type(owner) is list:
         return sort_list(owner, *args, **kwargs)
+    if tables.takes_part(owner, args) and (body := tables.method(owner, name)):
+        return body(*args, **kwargs)
     containers.refuse_growing_list(owner)
-    if (
-        name == "get"
-        and type(owner) is dict
-        and args
-        and any(map(_is_unknown, containers.leaves(args[0])))
-    ):
-        return callee(stdlib_bodies.get)(owner, *args)
     if name not in _READING_METHODS:
         will_change(owner)
     return (call_native if name in _COMPARING_METHODS else _on_items)(method, *args, **kwargs)
@@ -355,7 +356,7 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
 
     args = dense_matrices.unwrapped(function, args)
-    if any(map(GrowingList.of, (*args, *kwargs.values()))):
+    if any(map(has_growing, (*args, *kwargs.values()))):
         return with_arrays(_library(function), *args, **kwargs)
     if function in _WARN_IF_EMPTY and args and type(args[0]) is list and not args[0]:
         args = (operations.asarray([]), *args[1:])

@@ -60,6 +60,9 @@ _SELF_MATCHING = (bytearray, bytes, dict, float, frozenset, int, list, set, str,
 def made(x: Any) -> Any:
     """Note that the program has just made `x`, as with a list or dict display."""
     if isinstance(x, dict | set):
+        for part in x:  # `{**table}` would take the table for a key.
+            if isinstance(part, containers.Keyed):
+                containers.refuse_growing_list(part)
         untraced_callers.use_keys(x, *x)
     return current().made(x)
 
@@ -187,6 +190,20 @@ def collected(run: Any) -> list[Any]:
     items = made([])
     run(lambda x: method(items, "append")(x))
     return items
+
+
+def keyed(is_set: bool, items: Any) -> Any:
+    """The value of a display or a comprehension that makes a set, or a dict of pairs."""
+    found = made(set() if is_set else {})
+
+    def put(item: Any) -> None:
+        if is_set:
+            method(found, "add")(item)
+        else:
+            Item(found, item[0]).value = item[1]
+
+    each(items, put)
+    return found
 
 
 def folding(function: Any, run: Any, generator: Thunk) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,20 +13,21 @@ import numpy as np
 
 from rlx import ir
 from rlx.errors import TraceError
-from rlx.ir import ops
+from rlx.ir import integers, ops
 from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, depends_on_data
-from rlx.trace.core.containers import can_grow
+from rlx.trace.core.containers import Keyed, can_grow
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current, insist
-from rlx.trace.flow import branches, list_reads, loops, row_formats
+from rlx.trace.flow import branches, list_reads, loops, row_leaves
 from rlx.trace.flow.branches import boolean
 from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
-from rlx.trace.flow.indexed_iterables import as_series
+from rlx.trace.flow.indexed_iterables import SeriesIterator, as_series
+from rlx.trace.flow.list_growth import FEWEST_PACKED
 from rlx.trace.flow.signals import Return
 from rlx.trace.flow.untraced_callers import is_traced
 from rlx.trace.python.operators import find, operate
@@ -33,6 +35,8 @@ from rlx.trace.python.operators import find, operate
 
 def is_ragged(iterable: Any) -> bool:
     """Whether the data may decide how many items there are."""
+    if Keyed.of(iterable):
+        return True
     size = getattr(as_series(iterable), "count", None)
     unknown = isinstance(size, ir.Value) and (
         current().guards.example(size) is not None or insist(size) is None
@@ -42,6 +46,13 @@ def is_ragged(iterable: Any) -> bool:
         or bool(GrowingList.of(iterable))
         or isinstance(iterable, loops.Comprehension | Handle)
     )
+
+
+def is_long(iterable: Any) -> bool:
+    """Whether a list of an array's or an iterator's items is best made by a loop."""
+    series = as_series(iterable) if isinstance(iterable, Tracer | SeriesIterator) else None
+    is_many = series is not None and integers.bounds(series.count)[0] >= FEWEST_PACKED
+    return is_many and current().packs(math.inf)
 
 
 def sliced(items: list[Any], key: slice, item: Callable[[list[Any], Any], Any]) -> list[Any]:
@@ -73,9 +84,10 @@ def index(items: Any, wanted: Any) -> Any:
     return branches.split(find(items, wanted), checked)
 
 
+@branches.splitting
 def _refuse_nan(x: Any) -> None:
     """Python finds a NaN by identity and sorts it unpredictably, which cannot be reproduced."""
-    if row_formats.is_flat(x) and (array := operations.asarray(x)).dtype.kind == "f":
+    if row_leaves.is_flat(x) and (array := operations.asarray(x)).dtype.kind == "f":
         what = "A NaN is looked up or sorted in a Python list."
         refuse_unless(
             ~operations.asarray(np.isnan(array).any()).value, what, "Use `np.argmin` or `np.sort`."
@@ -95,7 +107,7 @@ def _absorbed(items: ListOrDeque) -> Iterator[tuple[GrowingList, ir.Value]]:
         count = growing.row_count()
         assert isinstance(count, int)
         growing.close(count)
-        row_formats.freeze(tuple(items))
+        row_leaves.freeze(tuple(items))
 
 
 def _position(growing: GrowingList, key: Any) -> ir.Value:
@@ -122,8 +134,7 @@ def clear(items: ListOrDeque) -> None:
 def store(items: ListOrDeque, key: Any, item: Any) -> None:
     with _absorbed(items) as (growing, _):
         list_reads.item_at(growing, key)  # This raises IndexError if the key is out of range.
-        growing.trim(0, 0)  # This makes new stacks, so items that were read keep their values.
-        growing.write(_position(growing, key), item)
+        growing.store(_position(growing, key), item)
 
 
 def count(items: Any, wanted: Any) -> Any:
@@ -150,8 +161,8 @@ def reverse(items: ListOrDeque) -> None:
 def sort(items: list[Any], keys: list[Any], descending: bool) -> None:
     """For items of one type and shape, whose keys are numbers or tuples of numbers."""
     absorbed_keys = GrowingList.absorb(keys)
-    columns = absorbed_keys.columns()
-    if not row_formats.is_flat(absorbed_keys.format.item) or any(
+    columns = absorbed_keys.stacks()[: len(absorbed_keys.format.leaves)]
+    if not row_leaves.is_flat(absorbed_keys.format.item) or any(
         x.ndim > 1 or x.dtype.kind == "c" for x in columns
     ):
         raise TraceError(
@@ -180,7 +191,8 @@ def call_method(name: str, plain: Callable[..., Any], items: list[Any], *args: A
         case "count", [wanted] if is_traced(items, wanted):
             return count(items, wanted)
         case "remove", [wanted] if is_traced(items, wanted):
-            will_change(items)
+            if not growing:
+                will_change(items)
             position = index(items, wanted)
             (pop if growing or _is_unknown(position) else operator.delitem)(items, position)
             return None

@@ -19,7 +19,7 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations, subclasses
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
 from rlx.trace.core import cpython
-from rlx.trace.core.containers import Text
+from rlx.trace.core.containers import Keyed, Text
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import will_change
@@ -32,7 +32,7 @@ from rlx.trace.flow.list_reads import with_arrays
 from rlx.trace.flow.signals import NO_VARIABLES, Return, Signal, Variables
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry
-from rlx.trace.python import text
+from rlx.trace.python import tables, text
 from rlx.trace.syntax.source import is_from_dataclass
 from rlx.trace.world import folding, objects
 from rlx.trace.world.calls import HostFunction
@@ -107,6 +107,8 @@ def operate(name: str, *operands: Any) -> Any:
 
 @splitting
 def _operate(name: str, a: Any, *others: Any) -> Any:
+    if others and (Keyed.of(a) or Keyed.of(*others)):
+        return tables.operate(name, a, *others)
     is_growing = any(map(GrowingList.of, (a, *others)))
     if is_growing and name == "add" and type(a) is type(others[0]) is list:
         return loops.concatenated(a, *others)
@@ -172,6 +174,8 @@ def operate_in_place(name: str, a: Any, b: Any) -> Any:
 
 @splitting
 def _operate_in_place(name: str, a: Any, b: Any) -> Any:
+    if Keyed.of(a) or Keyed.of(b):
+        return tables.operate(f"i{name}", a, b)
     # For `list += array`, Python asks the array first, so it adds and does not extend.
     if GrowingList.of(a) and isinstance(b, Tracer):
         return _operate(name, a, b)
@@ -256,6 +260,11 @@ def _contains(item: Any, collection: Any) -> Any:
         return objects.apply(operator.contains, collection, item)
     if isinstance(collection, Tracer):
         return boolean(np.any(collection == item))
+    if (
+        type(collection) in tables.CLASSES
+        and (at := tables.position_of(collection, item)) is not None
+    ):
+        return at >= 0
     untraced_callers.use_iterator(collection)
     untraced_callers.use_keys(collection, item)
     listed = isinstance(collection, list | tuple | deque) and untraced_callers.is_traced(

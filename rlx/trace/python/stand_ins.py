@@ -36,13 +36,14 @@ from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.loops import fold
 from rlx.trace.host.traps import refuse_traps
 from rlx.trace.host.unrewritten import called_back
-from rlx.trace.python import dataclass_bodies, list_methods, stdlib_bodies, text
+from rlx.trace.python import dataclass_bodies, list_methods, stdlib_bodies, tables, text
 from rlx.trace.python.access import (
     Attribute,
     Item,
     attribute,
     class_of_array,
     item,
+    method,
     usual_attribute,
 )
 from rlx.trace.python.calls import STAND_INS, call_native, callee, sort_list
@@ -50,6 +51,11 @@ from rlx.trace.python.operators import if_, natively, not_, operate, operate_in_
 from rlx.trace.syntax.expressions import OPERATORS
 from rlx.trace.world import folding, objects
 
+_SELECTIONS = (
+    itertools.combinations,
+    itertools.combinations_with_replacement,
+    itertools.permutations,
+)
 #: The stand-ins that other modules define.
 _ELSEWHERE: dict[Any, Callable[..., Any]] = {
     range: splitting(indexed_iterables.make_range),
@@ -58,6 +64,10 @@ _ELSEWHERE: dict[Any, Callable[..., Any]] = {
     reversed: splitting(indexed_iterables.make_reversed),
     itertools.product: splitting(indexed_iterables.make_product),
     itertools.count: splitting(indexed_iterables.make_count),
+    itertools.repeat: indexed_iterables.make_repeat,
+    itertools.pairwise: splitting(indexed_iterables.make_pairwise),
+    itertools.islice: splitting(indexed_iterables.make_islice),
+    **{x: splitting(functools.partial(indexed_iterables.make_selections, x)) for x in _SELECTIONS},
     np.ndindex: splitting(indexed_iterables.make_ndindex),
     print: text.print_,
     warnings.warn: text.warn,
@@ -135,7 +145,7 @@ def _sorted(iterable: Any, /, **options: Any) -> list[Any]:
 def as_list(iterable: Any = (), /) -> list[Any]:
     return (
         loops.concatenated(iterable)
-        if list_methods.is_ragged(iterable)
+        if list_methods.is_ragged(iterable) or list_methods.is_long(iterable)
         else call_native(list, iterable)
     )
 
@@ -145,6 +155,14 @@ def _deque(iterable: Any = (), maxlen: Any = None) -> Any:
         return call_native(collections.deque, as_list(iterable), maxlen)
     loops.extend(queue := current().made(collections.deque()), iterable)
     return queue
+
+
+def _collection(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """`dict`, `set` or `Counter`."""
+    if len(args) != 1 or not tables.takes_part(made := current().made(cls()), args):
+        return call_native(cls, *args, **kwargs)
+    method(made, "update")(*args, **kwargs)
+    return made
 
 
 def _deepcopy(x: Any, memo: Any = None) -> Any:
@@ -330,6 +348,10 @@ STAND_INS |= {
 }
 STAND_INS |= {sorted: splitting(_sorted), list: splitting(as_list)}
 STAND_INS |= {collections.deque: splitting(_deque), copy.deepcopy: splitting(_deepcopy)}
+STAND_INS |= {
+    x: splitting(functools.partial(_collection, x)) for x in (dict, set, collections.Counter)
+}
 STAND_INS[dataclasses.replace] = splitting(functools.partial(dataclass_bodies.replace, callee))
-for _function in (filter, itertools.takewhile, heapq.nsmallest, heapq.nlargest):
+_BODIES = (filter, map, heapq.nsmallest, heapq.nlargest, itertools.takewhile, itertools.starmap)
+for _function in (*_BODIES, itertools.accumulate):
     STAND_INS[_function] = traced(getattr(stdlib_bodies, _function.__name__))

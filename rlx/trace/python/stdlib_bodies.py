@@ -24,6 +24,26 @@ def filter(function: Any, items: Iterable[Any], /) -> Iterator[Any]:
             yield item
 
 
+def map(function: Any, items: Iterable[Any], /, *more: Iterable[Any]) -> Iterator[Any]:
+    for item in zip(items, *more) if more else items:
+        yield function(*item) if more else function(item)
+
+
+def starmap(function: Any, items: Iterable[Any], /) -> Iterator[Any]:
+    for item in items:
+        yield function(*item)
+
+
+def accumulate(iterable: Iterable[Any], func: Any = None, *, initial: Any = None) -> Iterator[Any]:
+    total, has_begun = initial, initial is not None
+    if has_begun:
+        yield total
+    for item in iterable:
+        total = (func or operator.add)(total, item) if has_begun else item
+        has_begun = True
+        yield total
+
+
 def takewhile(function: Any, items: Iterable[Any], /) -> Iterator[Any]:
     for item in items:
         if not function(item):
@@ -37,10 +57,6 @@ def nsmallest(n: int, iterable: Iterable[Any], key: Any = None) -> list[Any]:
 
 def nlargest(n: int, iterable: Iterable[Any], key: Any = None) -> list[Any]:
     return sorted(iterable, key=key, reverse=True)[: max(n, 0)]
-
-
-def get(table: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
-    return table[key] if key in table else default  # noqa: SIM401 (this is `dict.get`)
 
 
 def splice(items: list[Any], key: slice, new: Iterable[Any]) -> None:

@@ -25,7 +25,22 @@ OPERATORS: dict[type, str] = {
 }
 #: The functions that use up a generator at once, so that its loops can roll. The rewriter spots
 #: their calls by name, and the hook checks that the name does mean one of them.
-FOLDS = (sum, min, max, any, all, list, sorted, next, math.prod, math.fsum, collections.deque)
+FOLDS = (
+    sum,
+    min,
+    max,
+    any,
+    all,
+    list,
+    sorted,
+    next,
+    math.prod,
+    math.fsum,
+    collections.deque,
+    dict,
+    set,
+    collections.Counter,
+)
 _FOLD_NAMES = {f.__name__ for f in FOLDS} | {"extend"}
 
 
@@ -55,6 +70,10 @@ def thunk(body: ast.expr) -> ast.Lambda:
 def _is_fold(node: ast.AST) -> bool:
     function = node.func if isinstance(node, ast.Call) and node.args else None
     return getattr(function, "id", getattr(function, "attr", "")) in _FOLD_NAMES
+
+
+def _pair(key: ast.expr, value: ast.expr) -> ast.expr:
+    return ast.copy_location(ast.Tuple([key, value], ast.Load()), key)
 
 
 def _nested(target: ast.expr) -> bool:
@@ -242,7 +261,28 @@ class ExpressionRewriter(ast.NodeTransformer):
             call("made", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
         )
 
-    visit_Dict = visit_Set = visit_DictComp = visit_SetComp = visit_GeneratorExp = visit_List
+    visit_GeneratorExp = visit_List
+
+    def visit_Dict(self, node: ast.Dict | ast.Set) -> Any:
+        """A display whose keys may be traced is filled in key by key."""
+        is_set = isinstance(node, ast.Set)
+        keys: list[Any] = node.elts if isinstance(node, ast.Set) else node.keys
+        is_spread = any(key is None or isinstance(key, ast.Starred) for key in keys)
+        if is_spread or all(isinstance(key, ast.Constant) for key in keys):
+            return self.visit_List(node)
+        items = keys if is_set else [_pair(*x) for x in zip(keys, node.values)]  # type: ignore[union-attr]
+        return call("keyed", is_set, ast.Tuple(list(map(self.visit, items)), ast.Load()))
+
+    visit_Set = visit_Dict
+
+    def visit_DictComp(self, node: ast.DictComp | ast.SetComp) -> Any:
+        item = node.elt if isinstance(node, ast.SetComp) else _pair(node.key, node.value)
+        items = ast.copy_location(ast.GeneratorExp(item, node.generators), node)
+        if not self.is_simple(items):
+            return self.visit_List(node)
+        return call("keyed", isinstance(node, ast.SetComp), self.looped(items))
+
+    visit_SetComp = visit_DictComp
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
         return (

@@ -18,7 +18,7 @@ def test_memory_order_of_appended_arrays(x):
     return squares[3]
 
 
-@refused("How many items")
+@agrees
 def test_ragged_list_inside_a_list(x):
     return np.array([[value for value in x if value > 0]])
 

@@ -9,7 +9,7 @@ import itertools
 
 import numpy as np
 
-from tests.trace.vectors import agrees, refused
+from tests.trace.vectors import agrees
 
 
 @dataclasses.dataclass(order=True)
@@ -64,6 +64,6 @@ def test_missing_keys(x):
     return collections.Counter({1: 5})[int(x[0])]
 
 
-@refused("new key")
+@agrees
 def test_new_key_of_a_defaultdict(x):
     return collections.defaultdict(int)[int(x[0])]

@@ -1,0 +1,223 @@
+"""A hash table in arrays, from keys that are not known when compiling to the numbers of rows.
+
+Rows count from one, so that zero means none. Those of one bucket form a chain, and all form a ring
+in the order in which they were added, through row zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlx import ir
+from rlx.ir import ops
+from rlx.ir.types import FLOAT64, INT64, kind
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.tracer import Tracer, lift, new_array
+from rlx.trace.arrays.views import Start
+from rlx.trace.core.guards import room_for
+from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.runtime_errors import refuse_unless
+from rlx.trace.core.state import current
+from rlx.trace.flow.row_leaves import is_label, row_of
+from rlx.trace.flow.signatures import ScalarSignature, signature_of
+
+#: An odd number whose bits look random, by which a key's words are mixed.
+_MIXER = -0x61C8864680B583EB
+#: A key's last word has two bits for each of its parts, which say what that is.
+_WHOLE, _FRACTION, _LABEL = range(3)
+_MOST_PARTS = 31
+
+
+def pattern_of(key: Any) -> Any:
+    """How a key nests its tuples; None if it is not made of real numbers and labels alone."""
+    if isinstance(key, tuple):
+        parts = tuple(map(pattern_of, key))
+        return None if None in parts or len(_parts(key)) > _MOST_PARTS else parts
+    for signature in map(signature_of, options_of(key)):
+        is_real = isinstance(signature, ScalarSignature) and kind(signature.dtype) != "c"
+        if not (is_real or is_label(signature)):
+            return None
+    return "part"
+
+
+def _parts(key: Any) -> list[Any]:
+    return [x for part in key for x in _parts(part)] if isinstance(key, tuple) else [key]
+
+
+def _spelled(part: Any) -> tuple[Start, Start]:
+    """What a part of a key is, and its word. Equal numbers of any types have the same."""
+    if isinstance(part, Either):
+        pairs = {id(x): _spelled(x) for x in options_of(part)}
+        what, word = (part.select(lambda x, i=i: ir.index(pairs[id(x)][i])) for i in range(2))  # type: ignore[misc]
+        return what, word
+    if isinstance(part, int | np.integer):
+        return _WHOLE, int(part)
+    if is_label(signature := signature_of(part)):
+        return _LABEL, int(current().label(signature).array)
+    if kind((value := operations.asarray(part).value).dtype) != "f":
+        return _WHOLE, operations.to_integer(value)
+    value = ir.astype(value, FLOAT64)
+    is_whole = ops.equal(ops.floor(value), value) & (ops.absolute(value) < 2.0**63)
+    word = ops.where(is_whole, ir.astype(value, INT64), ops.bitcast(value, dtype=INT64))
+    return ir.astype(~is_whole, INT64) * _FRACTION, word
+
+
+def words_of(key: Any) -> list[Start]:
+    """The integers that stand for a key."""
+    pairs = list(map(_spelled, _parts(key)))
+    return [*(word for _, word in pairs), sum(what * 4**i for i, (what, _) in enumerate(pairs))]
+
+
+def refuse_nan(key: Any) -> None:
+    """Python finds a NaN by its identity, which a traced number does not have."""
+    for part in _parts(key):
+        if all(isinstance(signature_of(x), ScalarSignature) for x in options_of(part)):
+            value = operations.asarray(part, FLOAT64).value
+            what = "A NaN is added to a set, or as a key to a dict."
+            refuse_unless(ops.equal(value, value), what, "Test for it with `np.isnan` first.")
+
+
+def _bucket(words: Sequence[ir.Value], buckets: int) -> ir.Value:
+    mixed = ir.zeros(words[0].type)
+    for word in words:
+        mixed = (mixed ^ (mixed >> 29) ^ word) * _MIXER
+    return (mixed ^ (mixed >> 32)) & (buckets - 1)
+
+
+def _get(array: Tracer, position: Start) -> ir.Value:
+    return row_of(array, position).value
+
+
+def _put(array: Tracer, position: Start, value: Start) -> None:
+    row_of(array, position).store(ir.index(value))
+
+
+class KeyIndex(NamedTuple):
+    """Its arrays are changed in place."""
+
+    #: For each bucket its first row, and for each row the next of its bucket, or the next free one.
+    heads: Tracer
+    chain: Tracer
+    #: For each row, those before and after it in the ring.
+    before: Tracer
+    after: Tracer
+    #: How many keys there are, how many rows have ever had one, and the first free row.
+    counts: Tracer
+    #: For each of a key's words, that of each row.
+    words: tuple[Tracer, ...]
+
+    @staticmethod
+    def of(keys: Sequence[Any], width: int, rows: int) -> KeyIndex:
+        """An index with room for `rows` keys of `width` words, of which these are known."""
+        count, buckets = len(keys), room_for(rows)
+        spelled = [[0] * width, *([_known(x) for x in words_of(key)] for key in keys)]
+        columns = np.array(spelled, INT64).T
+        heads, chain = np.zeros(buckets, INT64), np.zeros(count + 1, INT64)
+        chosen: Any = ir.known(_bucket(list(map(ir.constant, columns)), buckets))
+        for row, bucket in enumerate(chosen.tolist()[1:], 1):
+            heads[bucket], chain[row] = row, heads[bucket]
+
+        def padded(start: np.ndarray) -> Tracer:
+            blank = ir.unspecified(ir.Type(INT64, (rows + 1,)))
+            return new_array(ir.update_axis(blank, ir.constant(start), 0, 0))
+
+        ring = np.arange(count + 1)
+        return KeyIndex(
+            lift(heads) if count else operations.full((buckets,), 0, INT64),
+            padded(chain),
+            padded(np.roll(ring, 1)),
+            padded(np.roll(ring, -1)),
+            lift(np.array([count, count, 0])),
+            tuple(map(padded, columns)),
+        )
+
+    @property
+    def rows(self) -> int:
+        return axes.bound(self.chain.dims[0]) - 1
+
+    def length(self) -> ir.Value:
+        return _get(self.counts, 0)
+
+    def used(self) -> ir.Value:
+        return _get(self.counts, 1)
+
+    def _bucket_of(self, words: Sequence[Start]) -> ir.Value:
+        return _bucket(list(map(ir.index, words)), axes.bound(self.heads.dims[0]))
+
+    def _follow(self, row: ir.Value, goes_on: Callable[[ir.Value], ir.Value]) -> ir.Value:
+        """The first row of a chain at which `goes_on` fails. After a miss it may be a cycle."""
+
+        def step(trip: ir.Value, row: ir.Value) -> list[ir.Value]:
+            return [goes_on(row := _get(self.chain, row)), row]
+
+        return ir.loop(step, [row], limit=self.rows, go=goes_on(row))[0]
+
+    def find(self, words: Sequence[Start]) -> ir.Value:
+        """The row of a key, or zero."""
+
+        def is_another(row: ir.Value) -> ir.Value:
+            differs: ir.Value = ir.FALSE
+            for column, word in zip(self.words, words):
+                differs = differs | ops.not_equal(_get(column, row), ir.index(word))
+            return differs & ops.not_equal(row, 0)
+
+        return self._follow(_get(self.heads, self._bucket_of(words)), is_another)
+
+    def add(self, words: Sequence[Start]) -> ir.Value:
+        """A row for a key that has none. It lies past the room if there was no free one."""
+        free, used, bucket = _get(self.counts, 2), self.used(), self._bucket_of(words)
+        is_new, last = ops.equal(free, 0), _get(self.before, 0)
+        row = ops.where(is_new, used + 1, free)
+        _put(self.counts, 0, self.length() + 1)
+        _put(self.counts, 1, ops.maximum(used, row))
+        _put(self.counts, 2, ops.where(is_new, 0, _get(self.chain, free)))
+        _put(self.chain, row, _get(self.heads, bucket))
+        _put(self.heads, bucket, row)
+        for column, word in zip(self.words, words):
+            _put(column, row, word)
+        self._join(last, row)
+        self._join(row, 0)
+        return row
+
+    def remove(self, row: ir.Value, words: Sequence[Start]) -> None:
+        bucket, following = self._bucket_of(words), _get(self.chain, row)
+        first = _get(self.heads, bucket)
+        is_first = ops.equal(first, row)
+        earlier = self._follow(first, lambda x: ~is_first & ops.not_equal(_get(self.chain, x), row))
+        _put(self.heads, bucket, ops.where(is_first, following, first))
+        _put(self.chain, earlier, following)
+        _put(self.chain, row, _get(self.counts, 2))
+        _put(self.counts, 2, row)
+        _put(self.counts, 0, self.length() - 1)
+        self._join(_get(self.before, row), _get(self.after, row))
+
+    def _join(self, first: Start, second: Start) -> None:
+        _put(self.after, first, second)
+        _put(self.before, second, first)
+
+    def end(self, *, last: bool) -> ir.Value:
+        return _get(self.before if last else self.after, 0)
+
+    def in_order(self) -> ir.Value:
+        """The rows that have keys, oldest first, and then padding."""
+
+        def step(trip: ir.Value, row: ir.Value, found: ir.Value) -> list[ir.Value]:
+            row = _get(self.after, row)
+            return [row, ir.update_axis(found, ir.reshape_to(row, (1,)), 0, trip)]
+
+        blank = ir.unspecified(ir.Type(INT64, (self.rows,)))
+        return ir.repeat(ops.minimum(self.length(), self.rows), step, [ir.index(0), blank])[1]
+
+    def in_order_on_host(self) -> list[int]:
+        after, rows = np.asarray(self.after).tolist(), [0]
+        for _ in range(np.asarray(self.counts)[0]):
+            rows.append(after[rows[-1]])
+        return rows[1:]
+
+
+def _known(word: Start) -> Any:
+    return word if isinstance(word, int) else ir.known(word)

@@ -1,0 +1,90 @@
+"""Long lists of like items, which are kept as arrays so that a traced index can pick among them.
+
+A list that is only read stays as it is, and each read packs a copy. One that is written, or that
+holds lists which may be, becomes a growing list.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from rlx import ir
+from rlx.trace.arrays.tracer import Kind, Tracer, depends_on_data, new_array
+from rlx.trace.arrays.views import Start
+from rlx.trace.core import containers
+from rlx.trace.core.state import convert, current, inputs_of, peek
+from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.row_formats import RowFormat, are_alike
+from rlx.trace.flow.row_leaves import is_stored, read_only, typical
+
+#: Packing arrays copies them on every call, so it takes this many to be worth the shorter program.
+FEWEST_ARRAYS = 256
+#: A traced key picks among the items of a Python container by branches, up to this many.
+LARGEST_CHOICE = 64
+
+
+def is_worth_packing(items: Any, *, by_data: bool = False) -> bool:
+    """`by_data` says that the data picks the item, so that unrolling is no way out."""
+    if type(items) not in (list, tuple) or not items or containers.is_growing(items):
+        return False
+    first = typical(*items[:2], items[-1])
+    leaves = [] if containers.has_tail(first) else containers.leaves(first)
+    if not all(map(is_stored, leaves)) or not are_alike(items):
+        return False
+    if any(getattr(x, "kind", None) is Kind.ARRAY for x in leaves):
+        is_long = len(items) > LARGEST_CHOICE if by_data else len(items) >= FEWEST_ARRAYS
+        return is_long and current().packs(math.inf)
+    return current().packs(max(len(items), len(items) * len(leaves) // 2 * (type(first) is list)))
+
+
+def is_packed_for(items: Any, key: Any) -> bool:
+    """Whether `items[key]` is best done on arrays."""
+    if not isinstance(key, Tracer) or key.ndim or peek(key.value) is not None:
+        return False
+    is_pinnable = inputs_of(key.value) <= current().pinnable
+    return not is_pinnable and is_worth_packing(items, by_data=depends_on_data(key))
+
+
+def holds_own_lists(items: Sequence[Any]) -> bool:
+    """Whether it has lists that the function has made, and so is likely to change."""
+    return type(items) is list and type(first := typical(*items[:2])) is list and _is_own(first)
+
+
+def can_change(items: Any) -> bool:
+    """The caller's arrays and containers could not be put back, once they had been packed."""
+    parts = (x for item in {id(x): x for x in items}.values() for x in containers.nodes(item))
+    return type(items) is list and all(map(_is_own, parts))
+
+
+def _is_own(x: Any) -> bool:
+    if isinstance(x, Tracer):
+        return x.kind is not Kind.ARRAY or bool(x.storage.born)
+    return not containers.is_mutable(x) or bool(current().birth(x))
+
+
+def pack(items: list[Any]) -> None:
+    """Make a growing list of `items`, outside the branches and loops that it is older than."""
+    convert(items, functools.partial(GrowingList.pack, items))
+
+
+def copied_item(items: Sequence[Any], position: Start) -> Any:
+    """A read-only copy of the item at a position, which is not checked."""
+    trace = current()
+    if (known := trace.copies.get(id(items))) and _are_same(known[0], items):
+        _, format, values = known
+        stacks = list(map(new_array, values))
+    else:
+        format = RowFormat(typical(*items), (trace.origin(items), len(items)), boxes=True)
+        stacks = format.packed(items, len(items), copy=True)
+        if not any(isinstance(x, Tracer) for x in containers.reachable([items])):
+            values = [ir.constant(ir.known(x.value)) for x in stacks]
+            trace.copies[id(items)] = [*items], format, values
+    return read_only(format.read(stacks, ir.index(position)))
+
+
+def _are_same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))

@@ -1,0 +1,190 @@
+"""The methods of dicts and sets, as Python that needs only `in`, subscripts, `add` and loops."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+__traced__ = True
+
+_NOTHING: Any = ...
+
+
+def fill_in(table: Any, key: Any) -> None:
+    if key not in table:
+        table[key] = table.default_factory()
+
+
+def value_at(table: Any, key: Any, values: list[Any], position: int) -> Any:
+    if position >= 0:
+        return values[position]
+    if isinstance(table, collections.Counter):
+        return 0
+    raise KeyError(key)
+
+
+def positions_in_order(times: list[int]) -> Any:
+    """The positions of the times that are not negative, earliest first."""
+    array = np.array(times, np.int64)
+    return np.argsort(array)[np.count_nonzero(array < 0) :]
+
+
+def is_among(items: Iterable[Any], wanted: Any) -> bool:
+    return any(item == wanted for item in items)
+
+
+def get(table: Any, key: Any, default: Any = None, /) -> Any:
+    return table[key] if key in table else default  # noqa: SIM401 (this is `dict.get`)
+
+
+def setdefault(table: Any, key: Any, default: Callable[[], Any]) -> Any:
+    if key not in table:
+        table[key] = default()
+    return table[key]
+
+
+def pop(table: Any, key: Any, default: Any = _NOTHING, /) -> Any:
+    if key in table:
+        value = table[key]
+        del table[key]
+        return value
+    if default is _NOTHING:
+        raise KeyError(key)
+    return default
+
+
+def popitem(table: Any, end: Callable[[], Any]) -> tuple[Any, Any]:
+    if not table:
+        raise KeyError("popitem(): dictionary is empty")
+    key = end()
+    return key, pop(table, key)
+
+
+def move_to_end(table: Any, key: Any) -> None:
+    table[key] = pop(table, key)
+
+
+def update(table: Any, other: Any = (), /, **more: Any) -> None:
+    pairs: Any
+    for pairs in other, more:
+        for key, value in pairs.items() if hasattr(pairs, "keys") else pairs:
+            table[key] = value
+
+
+def copy(table: Any) -> Any:
+    is_default = isinstance(table, collections.defaultdict)
+    new = type(table)(table.default_factory) if is_default else type(table)()
+    (add_all if isinstance(table, set) else update)(new, table)
+    return new
+
+
+def clear(table: Any) -> None:
+    while table:
+        table.pop() if isinstance(table, set) else table.popitem()
+
+
+def is_equal(a: Any, b: Any) -> bool:
+    if not isinstance(b, set | frozenset if isinstance(a, set) else dict):
+        return False
+    if isinstance(b, dict):
+        return len(a) == len(b) and all(key in b and a[key] == b[key] for key in a)
+    return len(a) == len(b) and issubset(a, b)
+
+
+def count(counter: Any, items: Any = (), /) -> None:
+    if isinstance(items, dict):
+        for key, number in items.items():
+            counter[key] += number
+    else:
+        for item in items:
+            counter[item] += 1
+
+
+def most_common(counter: Any, n: int | None = None) -> list[tuple[Any, Any]]:
+    pairs = sorted(counter.items(), key=operator.itemgetter(1), reverse=True)
+    return pairs if n is None else pairs[: max(n, 0)]
+
+
+def pop_any(items: Any, end: Callable[[], Any]) -> Any:
+    if not items:
+        raise KeyError("pop from an empty set")
+    items.remove(item := end())
+    return item
+
+
+def discard(items: Any, item: Any, /) -> None:
+    if item in items:
+        items.remove(item)
+
+
+def add_all(items: Any, *others: Iterable[Any]) -> None:
+    for other in others:
+        for item in other:
+            items.add(item)
+
+
+def discard_all(items: Any, other: Iterable[Any], /) -> None:
+    for item in list(other):
+        discard(items, item)
+
+
+def union(items: Any, *others: Iterable[Any]) -> Any:
+    new: set[Any] = set()
+    add_all(new, items, *others)
+    return new
+
+
+def _as_set(items: Any) -> Any:
+    return items if isinstance(items, set | frozenset) else set(items)
+
+
+def intersection(items: Any, other: Iterable[Any], /) -> Any:
+    other = _as_set(other)
+    return {item for item in items if item in other}
+
+
+def difference(items: Any, other: Iterable[Any], /) -> Any:
+    other = _as_set(other)
+    return {item for item in items if item not in other}
+
+
+def symmetric_difference(items: Any, other: Iterable[Any], /) -> Any:
+    other = _as_set(other)
+    return union(difference(items, other), difference(other, items))
+
+
+def issubset(items: Any, other: Iterable[Any], /) -> bool:
+    other = _as_set(other)
+    return all(item in other for item in items)
+
+
+def issuperset(items: Any, other: Iterable[Any], /) -> bool:
+    return all(item in items for item in other)
+
+
+def isdisjoint(items: Any, other: Iterable[Any], /) -> bool:
+    return not any(item in items for item in other)
+
+
+def is_unequal(a: Any, b: Any) -> bool:
+    return not is_equal(a, b)
+
+
+#: Of two sets, by their names in `operator`. Those that work in place return nothing.
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{"or": union, "and": intersection, "sub": difference, "xor": symmetric_difference},
+    **{"le": issubset, "ge": issuperset, "ior": add_all, "isub": discard_all},
+    **{"eq": is_equal, "ne": is_unequal},
+}
+_OF_DICTS = {"get": get, "pop": pop, "update": update, "copy": copy, "clear": clear}
+METHODS: dict[type, dict[str, Any]] = {
+    dict: _OF_DICTS,
+    collections.OrderedDict: _OF_DICTS | {"move_to_end": move_to_end},
+    collections.Counter: _OF_DICTS | {"update": count, "most_common": most_common},
+    set: {"update": add_all, "difference_update": discard_all}
+    | {f.__name__: f for f in (discard, copy, clear, *OPERATORS.values(), isdisjoint)},
+}

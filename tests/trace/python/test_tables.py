@@ -1,0 +1,176 @@
+"""Dicts and sets whose keys the data decides."""
+
+import collections
+import heapq
+
+import numpy as np
+import pytest
+from oracle import agree
+
+import rlx
+
+
+def digits(n, seed=0):
+    return np.random.default_rng([seed, n]).integers(0, 10, n)
+
+
+def counts(x):
+    found, totals = {}, collections.defaultdict(int)
+    for value in x:
+        found[value] = found.get(value, 0) + 1
+        totals[value % 3, value > 4] += value / 2
+    return found, totals, max(found, key=found.get), sorted(found.items()), sum(totals.values())
+
+
+def counter(x):
+    found = collections.Counter(x.tolist())
+    found.update(x[:5] + 100)
+    return found.most_common(3), found[77], found
+
+
+def equal_numbers_are_one_key(x):
+    found = {0: -1.0}
+    for value in x:
+        found[value / 2] = float(value)
+        found[int(value)] = 0.5
+    return found, 1 in found, 0.5 in found, "a" in found, None in found
+
+
+def groups(x):
+    members, sums = collections.defaultdict(list), {}
+    for i, value in enumerate(x):
+        members[value % 4].append(i)
+        sums.setdefault(value, []).append(i * 0.5)
+    return members, {key: sum(items) for key, items in sums.items()}
+
+
+def arrays_as_values(x):
+    table, last = {}, {}
+    for i, value in enumerate(x):
+        if value not in table:
+            table[value] = np.zeros(3)
+        table[value][i % 3] += 1
+        table[value] *= 0.5
+        last[value % 2] = last.get(value % 2, np.zeros(2)) + [i, 1]
+    return table, last
+
+
+def shortest_path(x):
+    walls, start, goal = x.reshape(8, -1) > 7, (0, 0), (7, int(x[0]) % 5)
+    came_from, cost, frontier, done = {start: None}, {start: 0}, [(0, start)], set()
+    while frontier:
+        _, here = heapq.heappop(frontier)
+        if here in done:
+            continue
+        done.add(here)
+        for row, column in ((0, 1), (1, 0), (0, -1), (-1, 0)):
+            there = here[0] + row, here[1] + column
+            if not (0 <= there[0] < 8 and 0 <= there[1] < walls.shape[1]) or walls[there]:
+                continue
+            if there not in cost or cost[here] + 1 < cost[there]:
+                cost[there], came_from[there] = cost[here] + 1, here
+                heapq.heappush(frontier, (cost[there], there))
+    path, node = [], goal if goal in came_from else None
+    while node is not None:
+        path.append(node)
+        node = came_from[node]
+    return path, len(done)
+
+
+def least_recently_used(x):
+    cache, hits = collections.OrderedDict(), 0
+    for i, value in enumerate(x):
+        if value in cache:
+            cache.move_to_end(value)
+            hits += 1
+        else:
+            cache[value] = i
+            if len(cache) > 4:
+                cache.popitem(last=False)
+    return hits, cache, cache.pop(x[-1]), cache.pop(99, None), cache.popitem()
+
+
+def sets(x):
+    a, b = set(x[:6]), {int(v) + 3 for v in x[6:12] if v != 4}
+    a.discard(x[0])
+    b |= {1, 2}
+    return a | b, a & b, a - b, a ^ b, a <= b, a == b, {1, 2} - a, sorted(a), len(set(x)), bool(a)
+
+
+def replaced_on_each_trip(x):
+    reachable = {0}
+    for value in x[:70]:
+        reachable = {(total + step) % 50 for total in reachable for step in (value * 5, 10)}
+    return reachable
+
+
+def some_keys(x):
+    report = {"total": x.sum()}
+    for name, value in zip(["a", "b", "c", "a"], x):
+        if value > 3:
+            report[name] = x[:2] * value
+    if x[5] > 5:
+        del report["total"]
+    return report, list(report), len(report), "b" in report, report.get("c")
+
+
+SQUARES = {(i, i % 3): i * i * 0.5 for i in range(100)}
+
+
+def long_lookup(x):
+    return sum(SQUARES.get((value * 7, value % 3), -1.0) for value in x)
+
+
+def missing_key(x):
+    return dict(zip(x, x * 2))[x[0] + 5]
+
+
+def grows_under_a_loop(x):
+    found = set(x[:3])
+    for value in found:
+        if x[0] > 4:
+            found.add(value + 10)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(counts, counter, equal_numbers_are_one_key, groups, arrays_as_values, shortest_path),
+        *(least_recently_used, sets, replaced_on_each_trip, some_keys, long_lookup, missing_key),
+        grows_under_a_loop,
+    ],
+)
+def test_programs(function):
+    calls = [(digits(40, seed),) for seed in range(2)] + [(np.full(40, 9),)]
+    assert agree(function, *calls).compilations <= 3
+
+
+def test_each_device(device):
+    agree(lambda x: collections.Counter(x), (digits(6),), device=device)
+
+
+def test_a_table_outgrows_its_room():
+    agree(lambda x: len({v: 1 for v in x}), (np.arange(3000) % 2500,), device="cpu")
+
+
+def test_the_callers_own_dict_and_set_get_the_keys():
+    def f(seen, totals, x):
+        for value in x:
+            seen.add(value)
+            totals[value] += 1
+
+    agree(f, ({3, 77}, collections.Counter({5: 2}), digits(9)))
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: {x[0] * np.nan}, "NaN"),
+        (lambda x: {**{x[0]: 1}}, "cannot be used in this way"),
+        (lambda x: {x[0]: 1}.keys(), "cannot be used in this way"),
+        (lambda x: {x[0]: 1, (x[1], 2): 3}, "not like the others"),
+    ],
+)
+def test_refusals(function, words):
+    with pytest.raises(rlx.Error, match=words):
+        rlx.jit(function, device="reference")(digits(4))
