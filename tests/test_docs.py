@@ -12,16 +12,21 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_code_runs(page, tmp_path, monkeypatch):
+def test_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page)))
     assert runpy.run_path(str(script))["rlx"] is rlx
+    printed = re.sub(r"  # page.py:\d+", "", capsys.readouterr().out)
+    for listing in blocks(page, "text") if page.name == "walkthrough.md" else ():
+        assert re.search(".*?".join(map(re.escape, listing.split("..."))), printed, re.DOTALL), (
+            listing
+        )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

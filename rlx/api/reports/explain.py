@@ -51,7 +51,7 @@ class Explanation:
     arena_bytes: int
     #: How many steps need the host while a call runs.
     host_steps: int
-    #: The schedule, or the program given to LLVM or to XLA.
+    #: The plan of loop nests, the schedule, or the program given to XLA.
     lowered: str
     advice: tuple[str, ...] = ()
     decisions: tuple[Decision, ...] = ()

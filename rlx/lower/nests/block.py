@@ -172,11 +172,9 @@ class Block:
     def add(self, nest: Nest, *origins: Value) -> None:
         """Append a nest that computes `origins`, or else the current node."""
         if nest.space.size:
-            lines = self.sources(*origins)
-            stores = (
-                tuple(replace(x, source=lines[-1]) for x in nest.stores) if lines else nest.stores
-            )
-            self.steps.append(Nest(nest.space, stores, lines))
+            node = origins[-1].node if origins else self.node
+            stores = tuple(replace(x, source=node and node.source) for x in nest.stores)
+            self.steps.append(Nest(nest.space, stores, self.sources(*origins)))
 
     def sources(self, *origins: Value) -> tuple[Source, ...]:
         """The user's lines behind `origins`, or behind the current node, since they were stored."""

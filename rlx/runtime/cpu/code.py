@@ -21,6 +21,7 @@ from rlx.lower.cpu.host import View
 from rlx.lower.cpu.prepare import plan_for_cpu
 from rlx.lower.nests import statements
 from rlx.lower.nests.plan import touched
+from rlx.lower.nests.printer import format_plan
 from rlx.lower.nests.statements import Invoke
 from rlx.lower.nests.terms import Buffer
 from rlx.lower.parallel.marking import mark_loops
@@ -67,6 +68,7 @@ class Source:
                 self.slight.discard(buffer.place)
         if strided := {inputs[i]: strides for i, strides in variant.strides if i in inputs}:
             steps = arguments.with_strides(steps, strided)
+        self.steps = steps
         self.fresh = [x for x in plan.outputs if x.space == "output"]
         self.constants, self.count = list(plan.constants), len(plan.inputs)
         self.arena = self.count + len(self.fresh) + len(self.constants)
@@ -142,7 +144,7 @@ class Code(Source):
     def report(self) -> Report:
         program = self.program
         return Report(
-            self.module.text,
+            format_plan(self.steps),
             tuple(self.kernels),
             program.arena_bytes,
             len(self.islands),

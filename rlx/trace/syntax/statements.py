@@ -62,8 +62,12 @@ def rewritten(code: types.CodeType, scope: dict[str, Any]) -> types.CodeType:
         if definition is None or _reads_frame(definition, code):
             return code
         weakref.finalize(code, _cache.pop, id(code), None)
-        _cache[id(code)] = _compile(_Rewriter().definition(copy.deepcopy(definition)), code)
+        _cache[id(code)] = _compile(rewritten_definition(definition), code)
     return _cache[id(code)]
+
+
+def rewritten_definition(definition: Definition) -> Definition:
+    return _Rewriter().definition(copy.deepcopy(definition))
 
 
 def _reads_frame(definition: Definition, code: types.CodeType) -> bool:
