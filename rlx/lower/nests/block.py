@@ -173,7 +173,7 @@ class Block:
         """Append a nest that computes `origins`, or else the current node."""
         if nest.space.size:
             node = origins[-1].node if origins else self.node
-            stores = tuple(replace(x, source=node and node.source) for x in nest.stores)
+            stores = tuple(replace(x, source=node.source if node else None) for x in nest.stores)
             self.steps.append(Nest(nest.space, stores, self.sources(*origins)))
 
     def sources(self, *origins: Value) -> tuple[Source, ...]:
