@@ -4,7 +4,7 @@
 gradient. Lesson 4 does the same with a solver of its own.
 """
 
-import time
+import timeit
 
 import numpy as np
 from scipy import integrate, optimize, stats
@@ -39,9 +39,7 @@ def surprise(log_parameters, counts):
 
 
 def timed(function, *args):
-    start = time.perf_counter()
-    function(*args)
-    return 1000 * (time.perf_counter() - start)
+    return 1000 * min(timeit.repeat(lambda: function(*args), number=1))
 
 
 def main():

@@ -28,6 +28,7 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Text
+from rlx.trace.core.guesses import Miss
 from rlx.trace.core.state import current, is_tracing
 from rlx.trace.flow import branches
 from rlx.trace.host.arguments import Builder, Token
@@ -235,6 +236,8 @@ def describe_maker(make: Callable[..., Any], count: int) -> Any:
         return describe_template(make)
     # One of rlx's own errors, which can only put the values into its message.
     error = make(*(f"\0{i}\0" for i in range(count)))
+    if isinstance(error, Miss):  # A file cannot be traced again, so there is nothing to learn.
+        return describe(Error(error.what, hint=error.hint, where=error.where))
     if count:
         pieces = error.args[0].split("\0")
         pieces[1::2] = (

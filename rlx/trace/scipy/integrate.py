@@ -19,14 +19,14 @@ from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.shapes import moveaxis
 from rlx.trace.scipy import runge_kutta
 from rlx.trace.scipy.objects import call
-from rlx.trace.scipy.routines import assume, fixed_shape
+from rlx.trace.scipy.routines import assume, fixed_shape, require
 
 #: A result from SciPy itself, for its class, its keys and the message of success.
 _SOLVED = scipy.integrate.solve_ivp(lambda t, y: y, (0, 0), [0])
 _FAILURE = "Required step size is less than spacing between numbers."
 _LEAST_RTOL = 100 * float(np.finfo(FLOAT64).eps)
 #: Until a run needs more, there is room for this many steps, or numbers if those are fewer.
-_FIRST_STEPS, _FIRST_ELEMENTS = 1 << 9, 1 << 18
+_FIRST_STEPS, _FIRST_ELEMENTS, _SAVED_SPARE = 1 << 9, 1 << 18, 64
 
 containers.CONTAINERS[type(_SOLVED)] = containers.CONTAINERS[dict]
 
@@ -42,7 +42,7 @@ def _samples(name: str, y: Array, x: Array, dx: Array, axis: int) -> tuple[Array
         return y, dx
     x = given if given.ndim == 1 else moveaxis(given, axis, -1)
     message = "If given, length of x along axis must be the same as y."
-    operations.check_all(x.shape[-1] == y.shape[-1], lambda: ValueError(message))
+    require(x.shape[-1] == y.shape[-1], message)
     return y, np.diff(x)
 
 
@@ -95,10 +95,6 @@ def simpson(y: Array, x: Array = None, *, dx: Array = 1.0, axis: int = -1) -> Ar
     return total + (last - _over(b**3, a * (a + b)) * y[..., -3]) / 6
 
 
-def _require(ok: Array, message: str) -> None:
-    operations.check_all(ok, lambda: ValueError(message))
-
-
 def _real(x: Array) -> Array:
     return operations.asarray(x, FLOAT64)
 
@@ -135,21 +131,23 @@ def solve_ivp(
     start, end = (_real(t)[()] for t in t_span)
     if times is not None:
         is_inside = (times >= np.minimum(start, end)) & (times <= np.maximum(start, end))
-        _require(is_inside, "Values in `t_eval` are not within `t_span`.")
+        require(is_inside, "Values in `t_eval` are not within `t_span`.")
         is_sorted = (np.diff(_real(times)) * np.sign(end - start) > 0) | (start == end)
-        _require(is_sorted, "Values in `t_eval` are not properly sorted.")
-    _require(np.isfinite(y), "All components of the initial state `y0` must be finite.")
-    _require(~(_real(max_step) <= 0), "`max_step` must be positive.")
-    _require(~(atol < 0), "`atol` must be positive.")
+        require(is_sorted, "Values in `t_eval` are not properly sorted.")
+    require(np.isfinite(y), "All components of the initial state `y0` must be finite.")
+    require(~(_real(max_step) <= 0), "`max_step` must be positive.")
+    require(~(atol < 0), "`atol` must be positive.")
     if first_step is not None:
-        _require((first_step := _real(first_step)) > 0, "`first_step` must be positive.")
-        _require(first_step <= abs(end - start), "`first_step` exceeds bounds.")
+        require((first_step := _real(first_step)) > 0, "`first_step` must be positive.")
+        require(first_step <= abs(end - start), "`first_step` exceeds bounds.")
     extra = () if args is None else tuple(args)
     tolerances = np.maximum(_real(rtol), _LEAST_RTOL), atol, _real(max_step), first_step
     state = call(runge_kutta.stepper, fun, extra, (start, end), y, *tolerances)
     if times is None:
         site = Site("the number of steps of `solve_ivp`")
-        room = site.guess or min(max(_FIRST_ELEMENTS // y.size, 16), _FIRST_STEPS)
+        # A saved function gets no second try.
+        spare = _SAVED_SPARE if current().world.closed_to else 1
+        room = site.guess or spare * min(max(_FIRST_ELEMENTS // y.size, 16), _FIRST_STEPS)
         times, states, count = call(runge_kutta.every_step, state, room)
         needed = operations.asarray(count).value
         site.check(needed <= room, lambda seen: 2 * int(seen), needed)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import operator
+import weakref
 from typing import Any
 
 import numpy as np
@@ -25,16 +26,12 @@ from rlx.trace.numpy.registry import FUNCTIONS, Array, implements
 from rlx.trace.numpy.sorting import pick, searchsorted
 from rlx.trace.scipy import banded, objects
 from rlx.trace.scipy.objects import Recipe
-from rlx.trace.scipy.routines import fixed_shape
+from rlx.trace.scipy.routines import fixed_shape, require
 
 #: Among this many points, a binary search is quick whatever the order of what it looks for.
 _FEW_POINTS = 8
 #: The order of the derivative that a named end fixes at zero.
 _ENDS = {"clamped": 1, "natural": 2}
-
-
-def _require(ok: Array, message: str) -> None:
-    operations.check_all(ok, lambda: ValueError(message))
 
 
 def _wide(name: str, x: Array, kinds: str = "dl") -> Array:
@@ -150,9 +147,9 @@ def cubic_spline(
             else end[0] in (1, 2) and _wide("CubicSpline", end[1]).dims == y.dims[1:]
         ):
             raise NotCovered("scipy.interpolate.CubicSpline", "this `bc_type`")
-    _require(np.isfinite(x), "`x` must contain only finite values.")
-    _require(np.isfinite(y), "`y` must contain only finite values.")
-    _require(np.diff(x) > 0, "`x` must be strictly increasing sequence.")
+    require(np.isfinite(x), "`x` must contain only finite values.")
+    require(np.isfinite(y), "`y` must contain only finite values.")
+    require(np.diff(x) > 0, "`x` must be strictly increasing sequence.")
     outside = (
         True
         if extrapolate is None
@@ -244,12 +241,16 @@ def interp1d(
         x, values = operations.copy(x), operations.copy(values)
     coefficients = None
     if kind == "cubic":
-        _require(~(np.diff(x) <= 0), "Expect x to not have duplicates")
+        require(~(np.diff(x) <= 0), "Expect x to not have duplicates")
         coefficients = _spline(operations.asarray(x, FLOAT64), values)
     raises = bool(fills) if bounds_error is None else bounds_error
     options = {"kind": kind, "axis": axis, "bounds_error": raises, "fill_value": fill_value}
     recipe = Recipe(_make_line, (x, np.moveaxis(values, 0, axis), coefficients), options)
     return objects.from_recipe(scipy.interpolate.interp1d, recipe)
+
+
+#: The coefficients of SciPy's own cubic lines, which it fixes when it makes them.
+_PIECES = weakref.WeakKeyDictionary[Any, np.ndarray]()
 
 
 def _line_recipe(line: Any) -> Recipe | None:
@@ -260,7 +261,10 @@ def _line_recipe(line: Any) -> Recipe | None:
     ):
         return None
     options = {name: getattr(line, name) for name in ("axis", "bounds_error", "fill_value")}
-    return Recipe(_make_line, (line.x, line.y, None), {"kind": kind, **options})
+    if kind == "cubic" and line not in _PIECES:
+        pieces = [line._spline(line.x[:-1], k) / math.factorial(k) for k in (3, 2, 1, 0)]
+        _PIECES[line] = np.reshape(pieces, (4, -1, *np.delete(line.y.shape, line.axis)))
+    return Recipe(_make_line, (line.x, line.y, _PIECES.get(line)), {"kind": kind, **options})
 
 
 def _evaluate_line(line: Any, x: Array) -> Tracer:
@@ -268,9 +272,7 @@ def _evaluate_line(line: Any, x: Array) -> Tracer:
     points, values, axis = _samples("interp1d", points, values, options["axis"])
     x, fills = _wide("interp1d", x, "fdli"), _fills(options["fill_value"])
     if options["kind"] == "cubic":
-        found = _piecewise(
-            _spline(points, values) if coefficients is None else coefficients, points, x
-        )
+        found = _piecewise(operations.asarray(coefficients), points, x)
     elif options["kind"] == "nearest":
         found = pick(values, np.searchsorted(points[1:] / 2 + points[:-1] / 2, x))
     else:
@@ -287,7 +289,7 @@ def _evaluate_line(line: Any, x: Array) -> Tracer:
     sides = ("below", x < points[0]), ("above", x > points[-1])
     for (side, is_outside), fill in zip(sides, fills or ()):
         if options["bounds_error"]:
-            _require(~is_outside, f"A value in x_new is {side} the interpolation range.")
+            require(~is_outside, f"A value in x_new is {side} the interpolation range.")
         else:
             found = np.where(
                 _before(is_outside, values), operations.asarray(fill, found.dtype), found
@@ -323,7 +325,7 @@ def grid_interpolator(
         raise NotCovered(f"scipy.interpolate.{name}", "a method but 'linear', or these shapes")
     for axis, steps in enumerate(map(np.diff, grid)):
         message = f"The points in dimension {axis} must be strictly ascending or descending"
-        _require((steps > 0).all() | (steps < 0).all(), message)
+        require((steps > 0).all() | (steps < 0).all(), message)
     recipe = Recipe(RegularGridInterpolator, (grid, values, method, bounds_error, fill_value))
     return objects.from_recipe(RegularGridInterpolator, recipe)
 
@@ -357,7 +359,7 @@ def _evaluate_grid(interpolator: Any, xi: Array, method: str | None = None) -> A
         points, x = sign * points, sign * x
         if raises:
             message = f"One of the requested xi is out of bounds in dimension {axis}"
-            _require((x >= points[0]) & (x <= points[-1]), message)
+            require((x >= points[0]) & (x <= points[-1]), message)
         is_outside = is_outside | (x < points[0]) | (x > points[-1])
         low, high = (pick(points, (interval := _interval(points, x)) + i) for i in range(2))
         share = (x - low) / (high - low)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +22,7 @@ from rlx.trace.numpy import matrices
 from rlx.trace.numpy.registry import Array
 from rlx.trace.scipy import objects
 from rlx.trace.scipy.objects import Recipe
-from rlx.trace.scipy.routines import along_all
+from rlx.trace.scipy.routines import along_all, require
 from rlx.trace.scipy.special import xlogy
 
 _NORMAL, _DIRICHLET = scipy.stats.multivariate_normal, scipy.stats.dirichlet
@@ -151,7 +150,7 @@ def _dirichlet_logpdf(x: Array, alpha: Array) -> Array:
             "The input vector 'x' must lie within the normal simplex.",
         ),
     ):
-        operations.check_all(~is_bad, functools.partial(ValueError, message))
+        require(~is_bad, message)
     logs, total = (operations.pointwise(ops.lgamma, y) for y in (alpha, alpha.sum()))
     return _squeezed(operations.pointwise(xlogy, alpha - 1, points).sum(-1) + total - logs.sum())
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from rlx.errors import TraceError
-from rlx.trace.arrays import operations
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.containers import ByIdentity, Container, Split
 from rlx.trace.core.coverage import RECIPE, NotCovered
@@ -99,7 +98,7 @@ def cover(
         children = containers.map_data(_on_host, list(children))
         count = len(children) - len(description.names)
         args, kwargs = children[:count], dict(zip(description.names, children[count:]))
-        if operations.has_tracer(containers.leaves(children)):
+        if any(type(x).__module__.startswith("rlx.") for x in containers.leaves(children)):
             return plain.fill(x, [RECIPE], [Recipe(description.function, args, kwargs)])
         return plain.fill(x, *plain.split(description.function(*args, **kwargs)))
 

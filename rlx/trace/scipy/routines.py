@@ -139,6 +139,11 @@ def stop_gradient(x: Any) -> Any:
     return operations.pointwise(held, x)
 
 
+def require(ok: Any, message: str) -> None:
+    """Raise a ValueError when the program runs, unless all of `ok` is true."""
+    operations.check_all(ok, lambda: ValueError(message))
+
+
 def assume(ok: Value, what: str) -> bool:
     """Whether the code that follows may count on `ok`, as it may until a call finds it false."""
     site = Site(what)

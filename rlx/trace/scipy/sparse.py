@@ -78,15 +78,17 @@ def _not_covered(a: Matrix, method: str, argument: str) -> NotCovered:
 
 def stored(format: str, shape: Any, data: Array, *places: Array) -> Part:
     """The part that SciPy's arrays describe. Their padding, if they are ragged, is no element."""
-    data, *places = map(operations.asarray, (data, *places))  # type: ignore[assignment]
+    data, arrays = operations.asarray(data), [*map(operations.asarray, places)]
     height, width = map(operator.index, shape[:: -1 if format == "csc" else 1])
-    values = [operations.masked(x, -1 if format == "coo" else 0) for x in places]
+    values = [operations.masked(x, -1 if format == "coo" else 0) for x in arrays]
     if format == "dia":
         return Part(format, (height, width), operations.static(data, "dia_array"), (*values,))
     lengths = [data.dims, data.dims if format == "coo" else (height + 1,)]
-    values = [axes.fit(*triple) for triple in zip(values, (x.dims for x in places), lengths)]
-    own = "coo" if format == "coo" else "csr"
-    return Part(own, (height, width), operations.masked(data, 0), (*values,), format == "csc")
+    values = [axes.fit(*triple) for triple in zip(values, (x.dims for x in arrays), lengths)]
+    contents = operations.masked(data, 0)
+    if format == "coo":
+        return Part(format, (height, width), contents, (*values,))
+    return Part("csr", (height, width), contents, (*values,), is_transposed=format == "csc")
 
 
 def parts_of(a: Matrix) -> list[Part]:
@@ -99,7 +101,9 @@ def parts_of(a: Matrix) -> list[Part]:
         raise _not_covered(a, "ndim", "other than two axes")
     names = {"dia": ["offsets"], "coo": []}.get(a.format, ["indices", "indptr"])
     part = stored(a.format, a.shape, a.data, *([getattr(a, x) for x in names] or a.coords))
-    return [part._replace(is_safe=not axes.is_ragged(operations.asarray(a.data).dims))]
+    # What the program has computed may be anything at all, once it has failed.
+    is_given = all(isinstance(x, ir.Constant) or x in current().outside.feeds for x in part.places)
+    return [part._replace(is_safe=True) if is_given else part.made_safe()]
 
 
 def shape_of(a: Matrix) -> tuple[int, ...]:

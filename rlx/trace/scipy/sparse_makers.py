@@ -18,7 +18,7 @@ from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.scipy import sparse
-from rlx.trace.scipy.routines import fixed_shape
+from rlx.trace.scipy.routines import fixed_shape, require
 from rlx.trace.scipy.sparse import Matrix, Operation
 from rlx.trace.scipy.sparse_parts import Part
 
@@ -29,19 +29,14 @@ def _sides(shape: Any) -> tuple[int, int]:
     return sides[0], sides[1]
 
 
-def _compressed_parts(cls: Any, shape: Any, data: Tracer, *places: Tracer) -> list[Part]:
-    """SciPy's own loop may run on these, so no place may lead outside, even after a failure."""
-    part = sparse.stored(cls.__name__[:3], shape, data, *places)
-    ends = part.shape[1] - 1, part.data.shape[0]
-    safe = (ops.minimum(ops.maximum(x, 0), end) for x, end in zip(part.places, ends))
-    return [part._replace(places=tuple(safe), is_safe=True)]
-
-
 _FROM_COORDINATES = Operation(
     lambda cls, shape, data, *places: cls((data, places), shape),
     lambda cls, shape, *arrays: [sparse.stored("coo", shape, *arrays)],
 )
-_FROM_COMPRESSED = Operation(lambda cls, shape, *arrays: cls(arrays, shape), _compressed_parts)
+_FROM_COMPRESSED = Operation(
+    lambda cls, shape, *arrays: cls(arrays, shape),
+    lambda cls, *given: [sparse.stored(cls.__name__[:3], *given).made_safe()],
+)
 _FROM_SPARSE = Operation(lambda cls, a: cls(a), lambda cls, a: sparse.parts_of(a))
 
 
@@ -52,7 +47,7 @@ def _check_coordinates(shape: tuple[int, int], data: Tracer, *places: Array) -> 
             (x < side, f"an axis {axis} index exceeds matrix dimension {side}"),
             (x >= 0, f"negative axis {axis} index"),
         ):
-            operations.check_all(ok, functools.partial(ValueError, message))
+            require(ok, message)
 
 
 def _check_compressed(rows: int, data: Tracer, indices: Tracer, indptr: Tracer) -> None:
@@ -65,7 +60,7 @@ def _check_compressed(rows: int, data: Tracer, indices: Tracer, indptr: Tracer) 
             "Last value of index pointer should be less than the size of data",
         ),
     ):
-        operations.check_all(ok, functools.partial(ValueError, message))
+        require(ok, message)
 
 
 def _construct(

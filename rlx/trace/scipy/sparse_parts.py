@@ -50,6 +50,14 @@ class Part(NamedTuple):
     def holding(self, data: Value, *places: Value) -> Part:
         return self._replace(data=data, places=places)
 
+    def made_safe(self) -> Part:
+        """Compressed places can be clamped. Coordinates use -1 for what is no element."""
+        if self.format != "csr":
+            return self
+        ends = max(self.shape[1] - 1, 0), self.data.shape[0]
+        places = (ops.minimum(ops.maximum(x, 0), end) for x, end in zip(self.places, ends))
+        return self._replace(places=tuple(places), is_safe=self.shape[1] > 0)
+
     def cast(self, dtype: np.dtype) -> Part:
         return self._replace(data=ir.astype(self.data, dtype))
 

@@ -22,7 +22,7 @@ from rlx.ir import Value, ops
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core import containers, coverage
-from rlx.trace.core.coverage import NotCovered
+from rlx.trace.core.coverage import NotCovered, Uncovered
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.runtime_errors import check
@@ -185,7 +185,8 @@ def _factors(name: str, a: Any, dtype: np.dtype | None = None, **options: Any) -
     place, shape = Site("the factors", name).key, sparse.shape_of(a) if sparse.is_sparse(a) else ()
     is_plain = all(x is None or isinstance(x, str | int | float) for x in options.values())
     if not _is_wanted() or is_noted(place) or not is_plain or shape != shape[:1] * 2 or not shape:
-        raise NotCovered(name, "any arguments")
+        hint = "Use `scipy.sparse.linalg.cg`, or solve outside the function."
+        raise Uncovered(f"`{name}` runs in Python, which is not possible here.", hint=hint)
     dtype = dtypes.promote(sparse.dtype_of(a), dtype or sparse.dtype_of(a), np.dtype(np.float32))
     factorise = _FACTORISERS.setdefault(current(), _Factoriser())
     factorise.places.add(place)

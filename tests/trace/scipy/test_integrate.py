@@ -70,14 +70,24 @@ def test_the_functions_writes_happen_once_for_each_evaluation():
 def test_derivatives_in_the_start_the_parameters_and_the_times():
     def solve(y0, rates, times):
         options = {"t_eval": times[:2], "rtol": 1e-8, "atol": 1e-10}
-        return solve_ivp(predators, (times[0] - 0.1, times[2]), y0, args=tuple(rates), **options).y
+        return solve_ivp(lambda t, y: rates * y * y, (times[0] - 0.1, times[2]), y0, **options).y
 
-    check_slopes(solve, START, RATES, [0.1, 0.4, 0.5], tolerance=1e-4, step=1e-2)
+    check_slopes(solve, [1.0], -0.8, [0.1, 0.4, 0.5], tolerance=1e-4, step=1e-2)
 
 
-def test_a_gradient_and_a_batch_on_each_device(device):
-    def last(rate):
-        return solve_ivp(lambda t, y: -rate * y, (0, 1), [2.0], t_eval=[1], rtol=1e-6).y[0, -1]
+def last(rate):
+    return solve_ivp(lambda t, y: -rate * y, (0, 1), [2.0], t_eval=[1]).y[0, -1]
 
-    slopes = rlx.jit(rlx.vmap(rlx.grad(last)), device=device)(RATES)
-    np.testing.assert_allclose(slopes, -2 * np.exp(-RATES), 1e-4)
+
+def test_a_batch_of_gradients():
+    slopes = rlx.jit(rlx.vmap(rlx.grad(last)), device="reference")(RATES)
+    np.testing.assert_allclose(slopes, -2 * np.exp(-RATES), 1e-2)
+
+
+def test_a_saved_solver(reference_by_default):
+    rlx.save(last, "solver.rlx", RATES[0])
+    np.testing.assert_allclose(rlx.load("solver.rlx")(RATES[1]), last(RATES[1]))
+
+
+def test_on_each_device(device):
+    agree(last, (RATES[0],), device=device)

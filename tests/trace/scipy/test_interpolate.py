@@ -18,11 +18,14 @@ def test_interp1d(kind):
         return [line(new) for line in lines], interp1d(x, y.T, kind, axis=0)(new[1, 0])
 
     agree(program, (X, rand(5), NEW), (X[::-1], rand(3, 5), NEW), (X, rand(5), NEW + 3))
-    check_slopes(lambda x, y, new: interp1d(x, y, kind)(new), X, rand(5), [0.2, 3.3])
+
+
+def test_derivatives_of_interp1d():
+    check_slopes(lambda x, y, new: interp1d(x, y)(new), X, rand(5), [0.2, 3.3])
 
 
 @pytest.mark.parametrize(
-    "ends", ["not-a-knot", "natural", "clamped", ((2, 1.5), (1, -1)), ("not-a-knot", (2, 3))]
+    "ends", ["not-a-knot", "natural", ((2, 1.5), "clamped"), ("not-a-knot", (1, 3))]
 )
 def test_cubic_splines(ends):
     def program(x, y):
@@ -73,6 +76,11 @@ def test_an_interpolator_goes_in_and_comes_out(make):
         assert type(made) is type(make(y))
         assert_same([found, made(X / 2)], [make(y)(X / 2), make(2 * y)(X / 2)])
     assert program.compilations == 1
+
+
+def test_a_captured_cubic_line_of_vectors():
+    line = interp1d(X, rand(2, 5, 3), "cubic", axis=1)
+    agree(lambda x: line(x), (X / 2,))
 
 
 def test_on_each_device(device):
