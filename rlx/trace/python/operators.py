@@ -18,7 +18,7 @@ from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations, subclasses
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
-from rlx.trace.core import cpython
+from rlx.trace.core import coverage, cpython
 from rlx.trace.core.containers import Keyed, Text
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
@@ -130,7 +130,7 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
         return outcome
     if name == "mod" and isinstance(a, str):
         return _format(a, *others)
-    if any(map(_is_library_object, (a, *others))):
+    if any(_is_library_object(x) or coverage.members_of(x) for x in (a, *others)):
         return on_library_objects(getattr(operator, f"__{name}__"), a, *others)
     if name not in _MIRRORED or isinstance(a, Tracer):
         return natively(getattr(operator, f"__{name}__"), a, *others)
@@ -183,7 +183,7 @@ def _operate_in_place(name: str, a: Any, b: Any) -> Any:
         loops.extend(a, b)
         return a
     if method := special(a, f"__i{name}__"):
-        return method(b)
+        return _operate(name, a, b) if (outcome := method(b)) is NotImplemented else outcome
     if folding.needs_the_host(a):
         return objects.apply(getattr(operator, f"__i{name}__"), a, b)
     if folding.needs_the_host(b) and isinstance(a, Tracer) and a.kind is Kind.ARRAY:

@@ -10,6 +10,7 @@ import scipy.integrate
 
 from rlx.ir.types import COMPLEX128, FLOAT64
 from rlx.trace.arrays import operations
+from rlx.trace.arrays.dims import is_ragged
 from rlx.trace.core import containers
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.core.guesses import Site
@@ -124,8 +125,8 @@ def solve_ivp(
         raise NotCovered(name, "`dense_output`, `events`, `vectorized` or an unknown option")
     y, atol = operations.asarray(y0), _real(atol)
     times = None if t_eval is None else operations.asarray(t_eval)
-    shapes = [fixed_shape(x, name) for x in (y, times) if x is not None]
-    if any(len(shape) != 1 or 0 in shape for shape in shapes) or atol.dims not in ((), y.dims):
+    shapes = [x.dims for x in (y, times) if x is not None]
+    if any(len(x) != 1 or 0 in x or is_ragged(x) for x in shapes) or atol.dims not in ((), y.dims):
         raise NotCovered(name, "arrays of these shapes")
     y = operations.copy(operations.asarray(y, COMPLEX128 if y.dtype.kind == "c" else FLOAT64))
     start, end = (_real(t)[()] for t in t_span)

@@ -19,7 +19,7 @@ from rlx.ir import integers, ops
 from rlx.ir.types import DTYPES, INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.tracer import PYTHON_DTYPES, Tracer, new_array, number, result
-from rlx.trace.core import containers
+from rlx.trace.core import containers, coverage
 from rlx.trace.core.containers import ByIdentity
 from rlx.trace.core.handles import HANDLE, Handle
 from rlx.trace.core.state import Marker
@@ -30,7 +30,18 @@ MOST_ITEMS = 64
 #: Where something lies in what a host call is given.
 Path = tuple[Hashable, ...]
 
-_CONSTANTS = (type(None), str, bytes, type, np.dtype, enum.Enum, Marker, ByIdentity, type(...))
+_CONSTANTS = (
+    type(NotImplemented),
+    type(None),
+    str,
+    bytes,
+    type,
+    np.dtype,
+    enum.Enum,
+    Marker,
+    ByIdentity,
+    type(...),
+)
 #: Results of these classes are noted as they are.
 ATOMS = {type(None), str, *PYTHON_DTYPES, *(x.type for x in DTYPES)} - {int}
 
@@ -305,11 +316,17 @@ def _is_memory_shared(x: np.ndarray) -> bool:
 
 
 def observe(
-    holder: Sequence[Any], position: int, given: Mapping[int, tuple[Any, Path]], extra: int = 0
+    holder: Sequence[Any],
+    position: int,
+    given: Mapping[int, tuple[Any, Path]],
+    extra: int = 0,
+    *,
+    opens_sparse: bool = False,
 ) -> Any:
     """Note `holder[position]`. `given` has by `id` what the call was given, with its path.
 
-    If more than `extra` others refer to the thing, the library may still change it.
+    If more than `extra` others refer to the thing, the library may still change it. With
+    `opens_sparse`, a sparse matrix comes as its arrays, so that its products have derivatives.
     """
     is_shared = _count(holder, position) > _ALONE + extra
     x = holder[position]
@@ -326,7 +343,8 @@ def observe(
         outline = Array(x.dtype, x.shape, (), order, is_shared, is_view, x.flags.writeable)
         return Seen(outline, x, x.copy() if is_shared or is_view else x)
     container = containers.container_of(x)
-    if container and _can_open(x) and not (is_shared and container.fill):
+    is_sparse = opens_sparse and coverage.members_of(x) is not None and hasattr(x, "toarray")
+    if container and (is_sparse or _can_open(x)) and not (is_shared and container.fill):
         description, children = container.split(x)
         if len(children) <= MOST_ITEMS:
             others = -_ALONE if is_shared else int(children is not x)

@@ -263,7 +263,9 @@ class HostCall:
             return Seen(Raised(type(error)), error)
         if not self.is_used:
             return None
-        return outcome[0] if type(outcome[0]) in outlines.ATOMS else observe(outcome, 0, given)
+        if type(outcome[0]) in outlines.ATOMS:
+            return outcome[0]
+        return observe(outcome, 0, given, opens_sparse=self.recording is not None)
 
     def _watched(self, opened: Journal, built: list[Any], operands: Sequence[Any]) -> Any:
         """Call the function, and find what it did to all that it was given."""

@@ -36,6 +36,8 @@ PROGRAMS = {
         MATRIX[[0, 0]],
         sparse.diags(x).nnz,
     ),
+    "other formats": lambda x: sparse.lil_matrix(np.diag(x)) - sparse.diags(x),
+    "comparisons": lambda x: MATRIX * x[0] == None,  # noqa: E711 (SciPy leaves it to Python)
     "operators": lambda x: linalg.cg(linalg.LinearOperator((3, 3), lambda v: 2 * v), x)[0],
     "matrices": lambda x: (np.asarray(1 / MATRIX.sum(1)), type(MATRIX.todense()) is np.matrix),
     "stiff": lambda x: integrate.solve_ivp(decay, (0, 1), x, "Radau").y[:, -1],
@@ -66,6 +68,10 @@ def test_row_sums_of_a_sparse_matrix_have_derivatives():
         return sparse.diags(1 / np.asarray(a.sum(axis=0)).ravel()) @ a @ a.sum(1).A1
 
     check_slopes(normalised, X)
+
+
+def test_a_matrix_that_the_host_makes_passes_derivatives_on():
+    check_slopes(lambda x: sparse.vstack([MATRIX.T @ MATRIX, MATRIX]) @ x**2, X)
 
 
 def test_assembly_in_a_long_loop_has_derivatives():
