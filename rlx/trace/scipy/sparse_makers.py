@@ -96,6 +96,35 @@ for _class in (x for x in sparse.CLASSES if not x.__name__.startswith("dia")):
     implements(f"scipy.sparse.{_class.__name__}")(functools.partial(_construct, _class))
 
 
+_FROM_BANDS = Operation(
+    lambda cls, shape, *arrays: cls(arrays, shape),
+    lambda cls, *given: [sparse.stored("dia", *given)],
+)
+
+
+def _banded(cls: Any, arg1: Any, shape: Any = None) -> Matrix:
+    name = f"scipy.sparse.{cls.__name__}"
+    if type(arg1) is not tuple or len(arg1) != 2 or shape is None:
+        raise NotCovered(name, "other than values, offsets and a `shape`")
+    data: Array = np.atleast_2d(operations.asarray(arg1[0]))
+    offsets: Array = np.atleast_1d(operations.asarray(arg1[1]))
+    fits = data.ndim == 2 and fixed_shape(data, name)[:1] == offsets.dims and data.size
+    if not fits or offsets.dtype.kind != "i" or data.dtype.char in "e?":
+        raise NotCovered(name, "arrays of these shapes or dtypes")
+    require(np.diff(np.sort(offsets)) != 0, "offset array contains duplicates")
+    return sparse.made(cls, _FROM_BANDS, cls, _sides(shape), data, operations.copy(offsets))
+
+
+for _class in (scipy.sparse.dia_array, scipy.sparse.dia_matrix):
+    implements(f"scipy.sparse.{_class.__name__}")(functools.partial(_banded, _class))
+
+
+@implements("scipy.sparse.spdiags")
+def spdiags(data: Array, diags: Array, m: Any = None, n: Any = None, format: Any = None) -> Matrix:
+    shape = m if n is None else (m, n)
+    return sparse.asformat(_banded(scipy.sparse.dia_matrix, (data, diags), shape), format)
+
+
 def _length(shape: tuple[int, int], offset: int) -> int:
     return min(shape[0] + offset, shape[1] - offset, *shape)
 

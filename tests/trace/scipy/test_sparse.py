@@ -64,6 +64,7 @@ def test_making_matrices_of_traced_values():
         ]
         made.append(sparse.csr_array((values, COLUMNS, [0, 2, 2, 6]), shape=(3, 3)))
         made.append(sparse.diags([values[:2], 1.5, values[3:5]], [-1, 0, 1], format="csr"))
+        made.append(sparse.spdiags(values.reshape(2, 3), [-1, 2], 3, 3))
         return [*made, sparse.eye(3) - sparse.diags_array(values[:1], offsets=1, shape=(3, 3))]
 
     calls = [(rand(6), rows) for rows in (ROWS, ROWS + 1, ROWS - 1)]
