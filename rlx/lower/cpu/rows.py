@@ -110,7 +110,9 @@ def _passes(
     lanes = frozenset([column, *beside])
     statements: list[Statement] = []
     end = bounds.stops(stores).get(column)  # No running total is read from there on.
-    scanned = scalars.both(wanted, scalars.negative(of(column) - end)) if end else wanted
+    scanned = wanted
+    if end and not any(isinstance(x, Reduce) for x in walk([end])):
+        scanned = scalars.both(wanted, scalars.negative(of(column) - end))
 
     def one_pass(made: list[Store]) -> None:
         while scan := next((x for x in walk(axes.terms_of(made)) if isinstance(x, Scan)), None):

@@ -13,9 +13,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlx import ir
-from rlx.trace.arrays.tracer import Kind, Tracer, depends_on_data, new_array
+from rlx.ir import integers
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import indexing
+from rlx.trace.arrays.tracer import (
+    Kind,
+    Tracer,
+    as_dim,
+    depends_on_data,
+    new_array,
+    number,
+    size_of,
+)
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
+from rlx.trace.core.containers import Tail
 from rlx.trace.core.state import convert, current, inputs_of, peek
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.row_formats import RowFormat, are_alike
@@ -69,6 +81,26 @@ def _is_own(x: Any) -> bool:
 def pack(items: list[Any]) -> None:
     """Make a growing list of `items`, outside the branches and loops that it is older than."""
     convert(items, functools.partial(GrowingList.pack, items))
+
+
+def repeated(items: Any, times: Any) -> list[Any] | None:
+    """`items * times`, if that is a list of one number, label or None, and `times` is traced."""
+    if type(items) is not list or len(items) != 1 or containers.is_growing(items):
+        return None
+    is_traced = (
+        isinstance(times, Tracer) and times.kind is not Kind.ARRAY and times.dtype.kind in "iu"
+    )
+    parts = containers.nodes(items[0])
+    is_shared = any(
+        containers.is_mutable(x) or getattr(x, "kind", None) is Kind.ARRAY for x in parts
+    )
+    if not is_traced or is_shared or peek(times.value) is not None or not current().packs(math.inf):
+        return None
+    dim, made = as_dim(number(integers.clamp(indexing.integer(times), 0, None))), current().made([])
+    format = RowFormat.shared(items[0], current().origin(made), boxes=True)
+    stacks = format.packed(items * (rows := format.room.rows(max(axes.bound(dim), 1))), rows)
+    made.append(Tail(format, size_of(dim), 0, *stacks))
+    return made
 
 
 def copied_item(items: Sequence[Any], position: Start) -> Any:

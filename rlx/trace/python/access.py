@@ -436,6 +436,9 @@ def _item(x: Any, key: Any) -> Any:
         return _item(x, key)
     if type(x) is list and type(key) is slice and any(map(depends_on_data, containers.leaves(key))):
         return list_methods.sliced(x, key, item)
+    if tables.has_many_lists(x, key):
+        tables.tabulate(x)
+        return _item(x, key)
     if getattr(x, "default_factory", None) and tables.is_computed(x, key):
         tables.tabulate(x, (key, callee(x.default_factory)()))
         return _item(x, key)
@@ -489,7 +492,7 @@ def owner(x: Any, key: Any) -> Any:
     """
     if packed_lists.is_packed_for(x, key) and packed_lists.can_change(x):
         packed_lists.pack(x)
-    if type(x) is dict and len(x) > LARGEST_CHOICE and tables.is_computed(x, key):
+    if tables.has_many_lists(x, key):
         tables.tabulate(x)
     is_arrays = GrowingList.of(x) or containers.Keyed.of(x)
     if type(x) not in (list, tuple, dict) or is_arrays or not depends_on_data(key):

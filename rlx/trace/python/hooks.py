@@ -169,10 +169,19 @@ def unpacked_items(x: Any, nested: bool) -> Any:
     return map(unpacked if nested else iterable, iterable(x))
 
 
-def unpacked(x: Any) -> Any:
-    """`x`, about to be unpacked into a target that unpacks its items as well."""
-    for part in containers.nodes(x):
+def unpacked(x: Any, pattern: tuple[Any, ...] = ()) -> Any:
+    """`x`, about to be unpacked into a target that unpacks its items as `pattern` says."""
+
+    def refuse(part: Any, inner: tuple[Any, ...]) -> None:
         containers.refuse_growing_list(part)
+        if not inner or type(part) not in (list, tuple):
+            for node in containers.nodes(part):
+                containers.refuse_growing_list(node)
+        for child, target in zip(part, inner) if type(part) in (list, tuple) else ():
+            if target is not None:
+                refuse(child, target)
+
+    refuse(x, pattern)
     return iterable(x)
 
 

@@ -24,7 +24,7 @@ from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import current
-from rlx.trace.flow import branches, loops, untraced_callers
+from rlx.trace.flow import branches, loops, packed_lists, untraced_callers
 from rlx.trace.flow.branches import Thunk, boolean, special, split, splitting, truth
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.indexed_iterables import make_enumerate
@@ -109,6 +109,10 @@ def operate(name: str, *operands: Any) -> Any:
 def _operate(name: str, a: Any, *others: Any) -> Any:
     if others and (Keyed.of(a) or Keyed.of(*others)):
         return tables.operate(name, a, *others)
+    if name == "mul" and (
+        made := packed_lists.repeated(a, *others) or packed_lists.repeated(others[0], a)
+    ):
+        return made
     is_growing = any(map(GrowingList.of, (a, *others)))
     if is_growing and name == "add" and type(a) is type(others[0]) is list:
         return loops.concatenated(a, *others)

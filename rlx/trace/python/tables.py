@@ -344,6 +344,15 @@ def is_computed(x: Any, key: Any) -> bool:
     return bool(trace.birth(x)) and not (by_trips and trace.can_unroll) and trace.packs(math.inf)
 
 
+def has_many_lists(x: Any, key: Any) -> bool:
+    """Whether `key` picks among the function's own lists or arrays in a long plain dict."""
+    if type(x) is not dict or not is_computed(x, key) or not x:
+        return False
+    values = list(x.values())
+    is_changeable = type(values[0]) is list or bool(getattr(values[0], "ndim", 0))
+    return is_changeable and packed_lists.can_change(values) and current().packs(len(x))
+
+
 def _pairs(x: Any) -> list[tuple[Any, Any]]:
     return [(key, None) for key in x] if isinstance(x, set) else list(x.items())
 

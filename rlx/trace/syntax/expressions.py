@@ -80,6 +80,14 @@ def _nested(target: ast.expr) -> bool:
     return any(isinstance(x, ast.Tuple | ast.List) for x in getattr(target, "elts", ()))
 
 
+def _pattern(target: ast.expr) -> tuple[Any, ...] | None:
+    """How a target nests, with None for a name. One with a star is empty."""
+    if not isinstance(target, ast.Tuple | ast.List):
+        return None
+    has_star = any(isinstance(x, ast.Starred) for x in target.elts)
+    return () if has_star else tuple(map(_pattern, target.elts))
+
+
 class ExpressionRewriter(ast.NodeTransformer):
     def __init__(self) -> None:
         #: The variables that hold `UNBOUND` while they have no value. Each read checks for it.
@@ -122,7 +130,11 @@ class ExpressionRewriter(ast.NodeTransformer):
             return value
         if not any(isinstance(x, ast.Starred) for x in target.elts):
             value = call("of_length", value, len(target.elts))
-        return call("unpacked" if _nested(target) else "iterable", value)
+        return (
+            call("unpacked", value, _pattern(target))
+            if _nested(target)
+            else call("iterable", value)
+        )
 
     def owner(self, node: ast.expr) -> ast.expr:
         """Rewrite an expression whose value is about to be changed, as `a[i]` in `a[i].x = 0`."""

@@ -102,6 +102,17 @@ def test_loops_that_change_a_shape_stay_loops(function):
     assert len(list(f.trace(rand(*shape)).walk())) < 2000
 
 
+def test_a_scan_that_stops_at_a_count_of_its_own_row():
+    def suppress(x):
+        order, kept = x.argsort(), []
+        while order.size:
+            kept.append(order[0])
+            order = order[np.where(x[order[1:]] - x[order[0]] > 0.3)[0] + 1]
+        return kept
+
+    agree(suppress, (rand(30),), device="cpu")
+
+
 def test_gradient_through_a_growing_array():
     def loss(x):
         kept = x[:1]

@@ -96,6 +96,15 @@ def with_itertools(x):
     return total + sum(map(min, x, x[::-1])), sum(map(max, x, x[1:]))
 
 
+def as_long_as_the_data_says(x):
+    seen = [False] * (x.max() + 1)
+    rows = [[0] * int(x[0] + 2) for _ in range(x[1] + 1)]
+    for value in x:
+        seen[value] = True
+        rows[value % len(rows)][-1] += 1
+    return seen, rows
+
+
 def distances(x):
     return np.array([[abs(a - b) / 2 for b in x] for a in x])
 
@@ -121,7 +130,14 @@ def reads_the_callers_lists(x):
 
 
 PROGRAMS = [best_totals, edit_distance, two_rows, buckets, breadth_first, rows_by_name]
-PROGRAMS += [in_place_under_a_loop, with_itertools, distances, triangle, reads_the_callers_lists]
+PROGRAMS += [
+    as_long_as_the_data_says,
+    in_place_under_a_loop,
+    with_itertools,
+    distances,
+    triangle,
+    reads_the_callers_lists,
+]
 
 
 @pytest.mark.parametrize("function", PROGRAMS)

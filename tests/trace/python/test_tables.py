@@ -44,6 +44,13 @@ def groups(x):
     return members, {key: sum(items) for key, items in sums.items()}
 
 
+def known_keys_with_lists(x):
+    links = {(i, i % 2): [] for i in range(50)}
+    for i, value in enumerate(x):
+        links[value * 4, 0].append(i)
+    return [a + b + len(items) for (a, b), items in links.items()]
+
+
 def arrays_as_values(x):
     table, last = {}, {}
     for i, value in enumerate(x):
@@ -137,7 +144,7 @@ def grows_under_a_loop(x):
     [
         *(counts, counter, equal_numbers_are_one_key, groups, arrays_as_values, shortest_path),
         *(least_recently_used, sets, replaced_on_each_trip, some_keys, long_lookup, missing_key),
-        grows_under_a_loop,
+        *(grows_under_a_loop, known_keys_with_lists),
     ],
 )
 def test_programs(function):
