@@ -187,7 +187,7 @@ def against_cupy(name, matrix):
 
     x, compiled = random.random(matrix.shape[0]), rlx.jit(products, device="cuda")
     ours = rlx.device_put((matrix, x), "cuda")
-    theirs = cupyx.scipy.sparse.csr_matrix(matrix), cupy.asarray(x)
+    theirs = cupyx.scipy.sparse.csr_matrix(sparse.csr_matrix(matrix)), cupy.asarray(x)
     report(name, lambda: products(*theirs).get(), lambda: np.asarray(compiled(*ours)))
 
 

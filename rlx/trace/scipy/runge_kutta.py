@@ -129,10 +129,11 @@ def every_step(state: State, room: int) -> tuple[Any, Any, Any]:
 
 def at_times(state: State, times: Any) -> tuple[Any, Any]:
     """The states at these times, and how many of them were reached."""
-    targets, reached = np.append(times, state.end), 0
+    targets, start, reached = np.append(times, state.end), state.t, 0
     states = np.zeros((len(targets), len(state.y)), state.y.dtype)
     for i in range(len(targets)):
-        while _is_short_of(state, targets[i]):
+        # Even the start is interpolated within a step, which gives it its derivatives in time.
+        while _is_short_of(state, targets[i] if state.t != start else state.end):
             _attempt(state)
         states[i] = _at(state, targets[i])
         reached += not state.has_failed

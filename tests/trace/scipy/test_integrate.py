@@ -75,6 +75,14 @@ def test_derivatives_in_the_start_the_parameters_and_the_times():
     check_slopes(solve, [1.0], -0.8, [0.1, 0.4, 0.5], tolerance=1e-4, step=1e-2)
 
 
+def test_the_first_time_has_a_derivative():
+    def solve(times):
+        return solve_ivp(lambda t, y: -y, (0, 1), [2.0], t_eval=times).y.sum()
+
+    slopes = rlx.jit(rlx.grad(solve), device="reference")(np.array([0, 0.5]))
+    np.testing.assert_allclose(slopes, [-2, -2 * np.exp(-0.5)], 1e-2)
+
+
 def last(rate):
     return solve_ivp(lambda t, y: -rate * y, (0, 1), [2.0], t_eval=[1]).y[0, -1]
 
