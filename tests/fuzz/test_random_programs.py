@@ -3,7 +3,7 @@
 from random import Random
 
 import pytest
-from fuzz import containers, routes, signatures, sizes, tables, transformed, trips
+from fuzz import containers, effects, routes, signatures, sizes, tables, transformed, trips
 from fuzz.judge import check, generate, verdict
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
@@ -72,6 +72,11 @@ def test_dicts_sets_and_lists_of_lists():
 def test_one_function_at_many_sizes(device):
     cases = [sizes.generate(Random(seed)) for seed in range(VARIANTS[device] // 4)]
     assert_right(cases, device, sizes.compare)
+
+
+def test_the_order_of_effects_and_draws(device):
+    cases = [effects.generate(Random(seed)) for seed in range(VARIANTS[device] // 4)]
+    assert_right(cases, device, effects.compare)
 
 
 @pytest.mark.parametrize("kind", [transformed, routes], ids=["transforms", "routes"])

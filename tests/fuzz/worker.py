@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 from arena_check import check_every_schedule
-from fuzz import containers, judge, routes, signatures, sizes, tables, transformed, trips
+from fuzz import containers, effects, judge, routes, signatures, sizes, tables, transformed, trips
 from lower.cpu.stress import guard_every_array, shrink_thresholds
 from oracle import verify_every_graph
 
@@ -26,6 +26,7 @@ KINDS = {
     "tables": (tables.generate, None),
     "sizes": (sizes.generate, sizes.compare),
     "trips": (trips.generate, None),
+    "effects": (effects.generate, effects.compare),
 }
 
 
