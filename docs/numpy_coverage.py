@@ -44,9 +44,8 @@ assert np.allclose(smooth(np.array([0.0, 3.0, 0.0, 3.0])), [1, 1, 2, 2])
 ```
 
 Compiled code can call the functions on this page with traced arrays. They give NumPy's values,
-dtypes, views and exceptions. An argument that a function does not support raises an `rlx.Error`
-that names it. Any other function works if its arguments are known when compiling, and otherwise
-raises an `rlx.Error`.
+dtypes, views and exceptions. Any other function, or an argument that one of these does not support,
+makes a [host call](guide.md#libraries-files-and-your-own-python).
 
 `python docs/numpy_coverage.py` generates this page from the registered functions.
 SciPy has [a page of its own](scipy.md).

@@ -61,6 +61,7 @@ def test_the_readme_lists_every_lesson_in_order():
         ("14_debugging", r"shares \* surprises.*log2.*float64.*running"),
         ("15_saving", "26 years"),
         ("17_solve_ivp", r"took \d+ gradients"),
+        ("18_open_world", r"sweep 40.*the same.*savetxt"),
     ],
 )
 def test_a_lesson_without_options(run, lesson, expected, device):

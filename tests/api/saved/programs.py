@@ -86,11 +86,18 @@ def format_1(state, counts, limit, mode):
     return results, Pair(x.min(), None if limit < 1 else x), state
 
 
+def format_2(state, counts, limit, mode):
+    if limit > 10:
+        raise Diverged(f"{mode}: {limit:.1f} is too high")
+    print(mode, f"{limit:.2f}", counts)
+    return state["x"][counts], None, state
+
+
 def arguments(limit=0.5, count=2):
     return {"x": TABLE[::-1] ** 2, "steps": 0}, np.array([1, count, 1]), limit, "fast"
 
 
-FILES = {Path(__file__).with_name(f"{f.__name__}.rlx"): f for f in [format_1]}
+FILES = {Path(__file__).with_name(f"{f.__name__}.rlx"): f for f in [format_1, format_2]}
 
 if __name__ == "__main__":
     for path, function in FILES.items():

@@ -486,3 +486,17 @@ def changes_a_kept_variable(x, lock):
 def test_what_could_not_be_kept_right_is_refused(f, words):
     with pytest.raises(rlx.Error, match=words):
         rlx.jit(f, device="reference")(rand(2), threading.Lock())
+
+
+def test_code_for_numba_is_compiled_as_it_is():
+    numba = pytest.importorskip("numba")
+
+    @numba.njit(parallel=True)
+    def squares(x):
+        out = np.empty_like(x)
+        for i in numba.prange(len(x)):
+            out[i] = x[i] ** 2
+        return out
+
+    assert rlx.grad(lambda x: squares(x).sum())(np.arange(6.0)).tolist() == [0, 2, 4, 6, 8, 10]
+    assert not squares.signatures
