@@ -23,6 +23,9 @@ from rlx.samplers import Sampler
 DRAW = "draw"
 #: A product goes to BLAS if it has this many multiplications, and no side shorter than this.
 MIN_BLAS_PRODUCT, MIN_BLAS_SIDE = 1 << 26, 128
+#: BLAS's threads spin for milliseconds after a product, on the cores that a loop's own threads
+#: wait for at every trip. A function with a loop leaves it only products that outlast that.
+MIN_BLAS_PRODUCT_BESIDE_LOOP = 1 << 29
 
 
 class View(NamedTuple):
@@ -51,13 +54,14 @@ def lower_effect(block: Block, node: Node) -> list[Term]:
     return []
 
 
-def lower_product(block: Block, node: Node) -> list[Term]:
+def lower_product(block: Block, node: Node, least: int = MIN_BLAS_PRODUCT) -> list[Term]:
     """Generated code takes the products that it can shorten, or that BLAS is slow to start on."""
     a, b = node.inputs
     sides = a.shape[-2], *b.shape[-2:]
     # Generated code shares out only the rows and the columns, of which a deep product has few.
     is_deep = max(sides[::2]) < MIN_BLAS_SIDE and a.ndim == 2
-    is_large = math.prod(sides) >= MIN_BLAS_PRODUCT and (min(sides) >= MIN_BLAS_SIDE or is_deep)
+    is_large = math.prod(sides) >= (MIN_BLAS_PRODUCT if is_deep else least)
+    is_large &= is_deep or min(sides) >= MIN_BLAS_SIDE
     parts = walk(map(block.term, node.inputs))
     is_plain = not any(
         isinstance(x, Quotient) or (isinstance(x, Negative) and x.buffers) for x in parts

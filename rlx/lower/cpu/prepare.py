@@ -10,7 +10,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Node, Op, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, INT64
-from rlx.lower.cpu.target import CPU
+from rlx.lower.cpu.target import CPU, CPU_WITH_LOOPS
 from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan
@@ -32,8 +32,9 @@ HIGHEST_POWER = 4
 def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
     graph = inline_calls(graph, frozenset({ops.ROUTINE}))
     used = {node.op for node in graph.walk()}
+    target = CPU
     if {ops.while_, ops.matmul} <= used:
-        graph = rewrite(graph, [move_products])
+        graph, target = rewrite(graph, [move_products]), CPU_WITH_LOOPS
     if not used.isdisjoint(_VALUES_ONLY):
         graph = _without_vectors(graph)
     graph = split_complex(with_transforms(graph), keeps_spectra=True)
@@ -41,7 +42,7 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
     for rules in (_sort_directly,), (_multiply_and_add, _rank, _small_power, *factorisations.RULES):
         if any(rule.applies(op) for rule in rules for op in used):
             graph = rewrite(graph, rules)
-    return lower(graph, replaced, CPU)
+    return lower(graph, replaced, target)
 
 
 @rewrites(ops.matmul)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from rlx.ir import OPS, Node, ops
 from rlx.lower.cpu import host
@@ -55,3 +57,6 @@ CPU = Target(
     },
     streamed=lambda node: (),
 )
+_lower_product = partial(host.lower_product, least=host.MIN_BLAS_PRODUCT_BESIDE_LOOP)
+#: For a function that has both loops and products.
+CPU_WITH_LOOPS = replace(CPU, rules={**CPU.rules, ops.matmul: _lower_product})
