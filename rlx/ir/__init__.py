@@ -24,6 +24,7 @@ from rlx.ir.compose import (
     uniform,
     unspecified,
     update_axis,
+    with_loops,
     with_routine,
     zeros,
 )
@@ -75,6 +76,7 @@ __all__ = [
     "unspecified",
     "update_axis",
     "verify",
+    "with_loops",
     "with_routine",
     "zeros",
 ]

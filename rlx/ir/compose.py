@@ -164,6 +164,14 @@ def is_counted(node: Node) -> bool:
     return all(uniform(go) for go in (node.inputs[1], node.attrs["body"].outputs[0]))
 
 
+def with_loops(
+    loops: Callable[..., Value], compute: Callable[..., Value], *operands: Value
+) -> Value:
+    """`compute(*operands)`, in whose place a CPU compiles `loops(*operands)`."""
+    body = build(lambda *inputs: [compute(*inputs)], [x.type for x in operands])
+    return ops.call(*operands, body=body, tag=ops.LOOPS, loops=loops)
+
+
 def with_routine(
     routine: Callable[..., Any],
     compute: Callable[..., Value],

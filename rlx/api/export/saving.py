@@ -17,7 +17,7 @@ from rlx.api.graphs.standalone import closed_over, with_placeholders
 from rlx.api.jit import refuse_if_tracing, settings_of
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
-from rlx.ir import serial
+from rlx.ir import ops, serial
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import budget
 from rlx.trace.core.state import current
@@ -63,9 +63,9 @@ def _names(call: Call) -> list[str]:
 
 
 def _portable(graph: ir.Graph) -> ir.Graph:
-    """A file holds no code, so the body of a call stands in for a library's routine."""
-    has_routine = any("routine" in node.attrs for node in graph.walk())
-    return passes.inline_calls(graph, serial.TAGS) if has_routine else graph
+    """A file holds no code, so the body of a call stands in for what a CPU would run."""
+    has_code = any(node.attrs.get("tag") in ops.CPU_TAGS for node in graph.walk())
+    return passes.inline_calls(graph, serial.TAGS) if has_code else graph
 
 
 class _Recorder:

@@ -17,6 +17,10 @@ NO_LIMIT = int(np.iinfo(INT64).max)
 #: The tag of a call whose one result a library also computes, as `routine(result, *operands)` on
 #: NumPy's arrays. A CPU runs that. If it is `pointwise`, it takes operands of any one shape.
 ROUTINE = "routine"
+#: The tag of a call whose one result `loops(*operands)` also emits. A CPU compiles that.
+LOOPS = "loops"
+#: Such calls hold Python functions, which only native code has a use for.
+CPU_TAGS = frozenset({ROUTINE, LOOPS})
 
 
 def _if(predicate: Any, *operands: Any, then: Graph, otherwise: Graph) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,9 @@ HIGHEST_POWER = 4
 
 
 def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
-    graph = inline_calls(graph, frozenset({ops.ROUTINE}))
+    graph = inline_calls(graph, ops.CPU_TAGS)
+    if any("loops" in node.attrs for node in graph.walk()):
+        graph = rewrite(graph, [_as_loops])
     used = {node.op for node in graph.walk()}
     target = CPU
     if {ops.while_, ops.matmul} <= used:
@@ -43,6 +46,11 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
         if any(rule.applies(op) for rule in rules for op in used):
             graph = rewrite(graph, rules)
     return lower(graph, replaced, target)
+
+
+@rewrites(ops.call)
+def _as_loops(*operands: Value, tag: str, **details: Any) -> Replacement:
+    return details["loops"](*operands) if tag == ops.LOOPS else None
 
 
 @rewrites(ops.matmul)

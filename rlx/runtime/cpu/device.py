@@ -43,7 +43,7 @@ class CpuDevice(Device):
     def __init__(self, backend: str | None = None, owner: Device | None = None) -> None:
         self.backend, self._owner = backend, owner
         self.has_cheap_branches = backend != "xla"
-        self.fused_tags = frozenset(() if backend == "xla" else [ops.ROUTINE])
+        self.fused_tags = frozenset() if backend == "xla" else ops.CPU_TAGS
 
     @property
     def owner(self) -> Device:

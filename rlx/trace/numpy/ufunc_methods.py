@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,6 @@ from rlx.trace.numpy import folds, ufuncs
 from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, since, store_result, unsupported, with_usual_order
 from rlx.trace.numpy.ufuncs import UFUNC_METHODS
-
-#: From this many elements on, a CPU has NumPy reduce the segments.
-MIN_LIBRARY_SIZE = 1 << 12
 
 
 def _require_binary(function: np.ufunc, method: str) -> None:
@@ -66,27 +64,46 @@ def reduceat(
     edges = ops.where(ops.iota(size=edges.shape[0]) < axes.length(starts.dims[0]), edges, size)
     first, stop = (ir.slice_axis(edges, 0, shift, edges.shape[0] - 1) for shift in (0, 1))
 
-    def compute(rows: Value, first: Value, stop: Value, size: Value) -> Value:
-        def by_steps() -> list[Value]:
-            return [_segments_in_order(function, rows, first, stop)]
-
-        if (combine := folds.combiner(function, x.dtype)) is None:
-            return by_steps()[0]
-        ascending = ops.reduce(first <= stop, combine=ops.bitwise_and, axes=(0,))
-        return ir.cond(
-            ascending, lambda: [_segments_at_once(combine, rows, first, size)], by_steps
-        )[0]
-
-    def routine(totals: np.ndarray, rows: np.ndarray, first: np.ndarray, *_: np.ndarray) -> None:
-        function.reduceat(rows, first.clip(0, len(rows) - 1), 0, rows.dtype, totals)
-
-    is_plain = not axes.is_ragged((*x.dims, *starts.dims)) and x.dtype not in HALVES
-    if is_plain and rows.type.size >= MIN_LIBRARY_SIZE and folds.combiner(function, x.dtype):
-        totals = ir.with_routine(routine, compute, rows, first, stop, size)
+    if (combine := folds.combiner(function, x.dtype)) is None:
+        totals = _segments_in_order(function, rows, first, stop)
     else:
-        totals = compute(rows, first, stop, size)
+        totals = ir.with_loops(
+            partial(_segment_by_segment, combine),
+            partial(_segments_together, function, combine),
+            *(rows, first, stop, size),
+        )
     dims = (*x.dims[1 : axis + 1], starts.dims[0], *x.dims[axis + 1 :])
     return folds.for_out(new_array(ir.move_axis(totals, 0, axis), dims), out)
+
+
+def _segment_by_segment(combine: ir.Op, rows: Value, first: Value, stop: Value, _: Value) -> Value:
+    """Each trip reduces a slice, at the cost of its length."""
+    if not rows.type.size or not first.type.size:
+        return ops.gather(rows, first)
+    steps, corner = (1,) * rows.ndim, [ir.index(0)] * (rows.ndim - 1)
+    nothing = ir.full(rows.type, ops.identity(combine, rows.dtype))
+
+    def step(trip: Value, totals: Value) -> list[Value]:
+        start, end = ops.gather(first, trip), ops.gather(stop, trip)
+        start = ops.minimum(ops.maximum(start, 0), rows.shape[0])
+        inside = ir.positions(rows.shape, 0) < ops.maximum(end - start, 1)
+        segment = ops.window(rows, start, *corner, shape=rows.shape, steps=steps, overhang=True)
+        total = ops.reduce(ops.where(inside, segment, nothing), combine=combine, axes=(0,))
+        total = ir.reshape_to(total, (1, *total.shape))
+        return [ops.update(totals, total, trip, *corner, steps=steps, overhang=False)]
+
+    empty = ir.zeros(ir.Type(rows.dtype, (*first.shape, *rows.shape[1:])))
+    return ir.repeat(first.shape[0], step, [empty])[0]
+
+
+def _segments_together(
+    function: np.ufunc, combine: ir.Op, rows: Value, first: Value, stop: Value, size: Value
+) -> Value:
+    return ir.cond(
+        ops.reduce(first <= stop, combine=ops.bitwise_and, axes=(0,)),
+        lambda: [_segments_at_once(combine, rows, first, size)],
+        lambda: [_segments_in_order(function, rows, first, stop)],
+    )[0]
 
 
 def _segments_in_order(function: np.ufunc, rows: Value, first: Value, stop: Value) -> Value:

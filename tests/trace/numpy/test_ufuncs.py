@@ -138,6 +138,13 @@ def test_reduceat(ufunc):
     agree(lambda x, s: ufunc.reduceat(x[x < 4], s[s < 4]), (TABLES[1], np.array([1, 2, 9])))
 
 
+@pytest.mark.parametrize("dtype", ["?", "i1", "f2", "f8", "c16"])
+def test_reduceat_of_many_uneven_segments(dtype):
+    rng = np.random.default_rng(0)
+    x, starts = rng.integers(0, 3, (900, 2)).astype(dtype), rng.integers(0, 900, 70)
+    agree(np.add.reduceat, (x, starts), (x, np.sort(starts)), (x, starts[:0]), (x[:, :0], starts))
+
+
 @pytest.mark.parametrize("name", ["add", "subtract", "multiply", "maximum", "divide", "logaddexp"])
 def test_at(name):
     ufunc = getattr(np, name)
