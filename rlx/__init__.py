@@ -45,6 +45,7 @@ __all__ = [
     "to_jax",
     "to_torch",
     "tree",
+    "up_to",
     "value_and_grad",
     "vjp",
     "vmap",

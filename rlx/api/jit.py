@@ -34,7 +34,7 @@ from rlx.journal import Journal
 from rlx.runtime.device import Device
 from rlx.runtime.registry import get_device
 from rlx.trace.core import budget, containers
-from rlx.trace.core.guesses import Miss
+from rlx.trace.core.guesses import Guesses, Miss
 from rlx.trace.core.state import abandon, is_tracing
 from rlx.trace.flow import subgraphs
 from rlx.trace.host.arguments import Flat, flattened
@@ -342,6 +342,12 @@ def settings_of(function: Any) -> Settings:
         frozenset(x for x in y if isinstance(x, str)) for y in (own.params, own.static)
     )
     return dataclasses.replace(own, params=params, static=static)
+
+
+def guesses_of(function: Any) -> Guesses | None:
+    """What the runs of a compiled function have shown."""
+    function = function.func if isinstance(function, BoundJitted) else function
+    return function._forms.guesses if isinstance(function, Jitted) else None
 
 
 def refuse_if_tracing(name: str) -> None:

@@ -6,7 +6,7 @@ from rlx.api.debugging.checking import check
 from rlx.api.debugging.nans import debug_nans
 from rlx.api.export.jax_bridge import to_jax
 from rlx.api.export.loading import load
-from rlx.api.export.saving import save
+from rlx.api.export.saving import save, up_to
 from rlx.api.export.stablehlo import export_stablehlo
 from rlx.api.export.torch_bridge import to_torch
 from rlx.api.graphs.builder import GraphBuilder

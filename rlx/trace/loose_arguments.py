@@ -15,6 +15,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.errors import Source
+from rlx.ir import integers
 from rlx.ir.types import INT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
@@ -27,7 +28,7 @@ from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.host import loose_tokens
 from rlx.trace.host.arguments import Resident, Token
 from rlx.trace.host.captures import Outside
-from rlx.trace.host.loose_tokens import UNREAD, LooseFlat
+from rlx.trace.host.loose_tokens import LooseFlat
 from rlx.trace.host.variation import Choices, Slot
 
 #: An axis that is shorter than this has a form of its own, as it broadcasts or is empty.
@@ -65,7 +66,8 @@ class _Chosen(LooseFlat):
         for position, x in enumerate(items):
             self.path.append(position)
             slot, tokens = tuple(self.path), len(self.tokens)
-            if token := self.is_new(x) and not self.is_static and self._loose_token(x, slot):
+            is_free = not self.is_static or id(x) in self.choices.bounds
+            if token := self.is_new(x) and is_free and self._loose_token(x, slot):
                 self.add_loose(x, token)
                 self.slots.append(slot)
             else:
@@ -85,13 +87,14 @@ class _Chosen(LooseFlat):
             self.traced.add(position)
 
     def _loose_token(self, x: Any, slot: Slot) -> Token | None:
-        if type(x) is list:
+        if unread := loose_tokens.unread_token(x):
             is_open = self._is_open((*slot, "length"), len(x))
             if (*slot, "length") not in self.choices.used:
-                return UNREAD if self.choices.varies((*slot, "length")) else None
-            return loose_tokens.numbers_token(x) if is_open else None
+                return unread if self.choices.varies((*slot, "length")) and unread[2] != 0 else None
+            return loose_tokens.numbers_token(x) if is_open and type(x) is list else None
         shape = x.shape if isinstance(x, np.ndarray | Resident) else ()  # type: ignore[union-attr]
         chosen = [i for i, size in enumerate(shape) if self._is_open((*slot, f"axis {i}"), size)]
+        chosen += self.choices.bounds.get(id(x), ())
         return loose_tokens.array_token(x, chosen) if chosen else None
 
     def _is_open(self, slot: Slot, length: int) -> bool:
@@ -137,8 +140,8 @@ class LooseOutside(Outside):
             return super().leaf(token)
         slot = self.flat.slots[self._copied_slots]
         self._copied_slots += 1
-        if token == UNREAD:
-            return self._unread_list((*slot, "length"))
+        if token[0] == "unread":
+            return self._unread_list((*slot, "length"), *token[1:])
         if token[0] in ("number", "scalar"):
             return self._number(super().leaf(token), slot)
         self._padded_leaves.add(self.count)
@@ -166,14 +169,17 @@ class LooseOutside(Outside):
         bound = room_for(int(max(size, *near, 0)), least)
         return bound // _WIDEST_RANGE if bound > _SMALL_BOUND else _SHORTEST, bound
 
+    def _length_input(self) -> ir.Value:
+        length = self.trace.scope.input(ir.Type(INT64), f"{self.label}.length")
+        self.feeds[length] = -1 - len(self._lengths)
+        return length
+
     def _length(self, slot: Slot, expression: str, least: int | None = None) -> Extent:
         guards, history = self.trace.guards, self.choices.history(slot)
         if shared := self._lengths.get(history):
             guards.also_is(shared.length, expression)
         else:
-            length = self.trace.scope.input(ir.Type(INT64), f"{self.label}.length")
-            self.feeds[length] = -1 - len(self._lengths)
-            self.trace.pinnable.add(length)
+            self.trace.pinnable.add(length := self._length_input())
             guards.add_size(length, expression, history[-1])
             low, bound = self._range(slot, least)
             guards.limit(length, low, bound)
@@ -184,11 +190,15 @@ class LooseOutside(Outside):
     def _ragged(self, x: Any, token: Token, slot: Slot) -> Tracer:
         _, dtype, shape, order, writeable = token
         least = _LEAST_OF_MANY if shape.count(None) > 2 else None
-        dims = tuple(
-            size
-            or self._length((*slot, f"axis {i}"), f"leaves[{self.count - 1}].shape[{i}]", least)
-            for i, size in enumerate(shape)
-        )
+        stated = self.choices.bounds.get(id(x), {})
+
+        def dim(axis: int) -> Extent:
+            if axis in stated:  # There is no host to test guards, so it is like any ragged axis.
+                return Extent(stated[axis], integers.assume(self._length_input(), 0, stated[axis]))
+            expression = f"leaves[{self.count - 1}].shape[{axis}]"
+            return self._length((*slot, f"axis {axis}"), expression, least)
+
+        dims = tuple(size or dim(axis) for axis, size in enumerate(shape))
         padded = axes.padded(dims)
         strides: views.Strides
         if isinstance(order, tuple):
@@ -198,7 +208,8 @@ class LooseOutside(Outside):
         array = new_array(self._input(ir.Type(dtype, padded)), dims, strides)
         array.writeable, storage = writeable, array.storage
         self.arguments[storage], self.inputs[storage] = len(self.objects), storage.read()
-        self.ragged[storage] = {dim.length for dim in dims if isinstance(dim, Extent)}
+        if not stated:
+            self.ragged[storage] = {dim.length for dim in dims if isinstance(dim, Extent)}
         return self._old(array)
 
     def _list(self, items: list[Any], slot: Slot) -> list[Any]:
@@ -211,11 +222,12 @@ class LooseOutside(Outside):
         self._of_lists.add(dim.length)
         return [Tail(format, self._old(number(dim.length)), 0, *map(self._old, stacks))]
 
-    def _unread_list(self, slot: Slot) -> list[Any]:
+    def _unread_list(self, slot: Slot, cls: type, maxlen: int | None) -> Any:
         unread = Unread(ir.Input(ir.Type(INT64)))
         self._slots[unread.mark] = [slot]
         self._of_lists.add(unread.mark)
-        self._unread.append((copy := [unread], unread))
+        copy = [unread] if cls is list else cls([unread], maxlen)
+        self._unread.append((copy, unread))
         self.objects.append(unread.appended)
         return copy
 

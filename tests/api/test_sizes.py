@@ -1,5 +1,6 @@
 """One compilation serves many sizes, and gives what a compilation for each would."""
 
+import collections
 import math
 import types
 
@@ -127,15 +128,19 @@ def test_numbers_that_serve_as_sizes():
 def test_a_log_grows_without_being_read():
     def step(model, x):
         model.log.append({"loss": x.sum()})
+        model.recent.extend([x * 2, None])
         if x[0] > 0:
             model.best.append(x[0])
         return model.log
 
     f = rlx.jit(step, device="reference")
-    plain, traced = (types.SimpleNamespace(log=[], best=[]) for _ in range(2))
+    plain, traced = (
+        types.SimpleNamespace(log=[], best=[], recent=collections.deque(maxlen=9)) for _ in range(2)
+    )
     for seed in range(30):
         step(plain, rand(3, seed=seed))
         assert f(traced, rand(3, seed=seed)) is traced.log
+    plain.recent, traced.recent = list(plain.recent), list(traced.recent)
     assert_same(traced, plain)
     assert f.compilations <= 3
 
@@ -217,3 +222,32 @@ def test_decoding(step, rows, resident, device):
         plain, traced = step(*plain, position), f(*traced, position)
     assert_same(tuple(map(np.asarray, traced)), plain)
     assert f.compilations == 3
+
+
+def centre(x, table):
+    table["seen"] += 1
+    x -= x.sum(0) / max(len(x), 1)
+    return x, x @ table["seen"], len(x)
+
+
+def test_a_saved_axis_takes_any_length_up_to_its_bound(tmp_path, device):
+    example = rlx.up_to(9, np.ones((0, 2))), {"seen": rlx.up_to(4, np.ones((2, 3)), axis=-1)}
+    rlx.save(centre, tmp_path / "f.rlx", *example)
+    loaded = rlx.load(tmp_path / "f.rlx", device=device)
+    for rows, columns in (5, 3), (9, 4), (0, 2), (1, 1), (3, 2):
+        plain, traced = ((rand(rows, 2), {"seen": rand(2, columns)}) for _ in range(2))
+        assert_same(loaded(*traced), centre(*plain))
+        assert_same(traced, plain)
+    for shape in (10, 2), (4, 3):
+        with pytest.raises(rlx.Error, match=r"`x` is .* saved for .*f64\[<=9,2\]"):
+            loaded(rand(*shape), {"seen": rand(2, 2)})
+
+
+def test_a_saved_function_keeps_the_bounds_that_its_runs_have_shown(tmp_path):
+    f = rlx.jit(lambda n: np.ones(n[0]).sum(), device="reference")
+    for name in "before", "after":
+        rlx.save(f, tmp_path / name, np.array([1]))
+        f(np.array([100]))
+    assert rlx.load(tmp_path / "after", device="reference")(np.array([90])) == 90
+    with pytest.raises(rlx.Error, match="compiled for"):
+        rlx.load(tmp_path / "before", device="reference")(np.array([90]))

@@ -20,14 +20,16 @@ from rlx.api.export.saved_trees import Outline, Parts, TracingReader
 from rlx.api.jit import Jitted, Settings
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error, Source
-from rlx.ir import ops, serial
+from rlx.ir import integers, ops, serial
 from rlx.ir.op import require
+from rlx.ir.types import DTYPES, Shape
+from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.storage import with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.python_state import will_change
-from rlx.trace.core.runtime_errors import Failure, may_have_failed, no_error, record
+from rlx.trace.core.runtime_errors import Failure, may_have_failed, no_error, record, refuse_unless
 from rlx.trace.core.state import current
 from rlx.trace.flow import subgraphs
 
@@ -102,11 +104,12 @@ class _Saved:
         for (name, outline), x in zip(self.outlines.items(), args):
             given.match(outline, x, name)
         reader = given.reader
-        reader.values = outputs = self._inline([x.value for _, x in given.inputs])
+        reader.values = outputs = self._inline(given.operands)
         if self.error is not None:
             self._pass_failures_on(outputs)
         for fed, output in self.writes.items():
-            given.writable(fed).store(outputs[output])
+            target = given.writable(fed)
+            target.store(_refitted(outputs[output], axes.padded(target.dims)))
         outcome, changes = reader.read(self.outcome)
         for number, new in changes:
             given.refill(number, new)
@@ -142,15 +145,16 @@ class _Arguments:
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph, self.reader = graph, TracingReader()
-        #: Each input of the graph: where it is among the arguments, and what it is.
-        self.inputs: list[tuple[str, Tracer]] = []
+        self.operands: list[ir.Value] = []
+        #: By the input that it is fed to: where an argument is among the others, and what it is.
+        self.inputs: dict[int, tuple[str, Tracer]] = {}
 
     def match(self, outline: Any, x: Any, path: str) -> None:
         tag = outline[0] if isinstance(outline, list) else None
         if tag in saved_trees.CONTAINERS:
             self._match_container(Parts(*outline), x, path)
         elif tag in saved_trees.HOLES:
-            self._match_input(saved_trees.HOLES[tag], x, path)
+            self._match_input(saved_trees.HOLES[tag], outline[2], x, path)
         else:
             fixed = self.reader.read(outline)
             if isinstance(x, Tracer) and x.kind is not Kind.ARRAY:
@@ -158,14 +162,28 @@ class _Arguments:
             if type(x) is not type(fixed) or repr(x) != repr(fixed):
                 raise self._mismatch(path, _shown(x), f"the value {fixed!r}")
 
-    def _match_input(self, kind: Kind, x: Any, path: str) -> None:
-        type = self.graph.inputs[len(self.inputs)].type
+    def _match_input(self, kind: Kind, lengths: list[int | None], x: Any, path: str) -> None:
+        """`lengths` has a position for each axis that may be shorter than the input's."""
+        type = self.graph.inputs[len(self.operands)].type
+        bounded = [axis for axis, position in enumerate(lengths) if position is not None]
+        sizes = (f"<={n}" if axis in bounded else str(n) for axis, n in enumerate(type.shape))
+        wanted = f"{kind.value} of type {DTYPES[type.dtype]}[{','.join(sizes)}]"
         tracer = operations.asarray(x) if subgraphs.is_numeric(x) else None
-        if tracer is None or (tracer.dtype, tracer.dims) != type:
-            raise self._mismatch(path, _shown(x), f"{kind.value} of type {type}")
+        if tracer is None or (tracer.dtype, tracer.ndim) != (type.dtype, len(type.shape)):
+            raise self._mismatch(path, _shown(x), wanted)
+        for axis, (dim, size) in enumerate(zip(tracer.dims, type.shape)):
+            if dim != size and (axis not in bounded or (isinstance(dim, int) and dim > size)):
+                raise self._mismatch(path, _shown(x), wanted)
+            if axes.bound(dim) > size:
+                too_long = self._mismatch(path, "longer", wanted)
+                refuse_unless(ir.index(axes.length(dim)) <= size, too_long.what, too_long.hint)
         if isinstance(x, np.ndarray):  # Only a copy would be written.
             tracer.writeable = False
-        self.inputs.append((path, tracer))
+        self.inputs[len(self.operands)] = path, tracer
+        self.operands.append(_refitted(tracer.value, type.shape))
+        for axis in bounded:
+            length = integers.clamp(axes.length(tracer.dims[axis]), 0, type.shape[axis])
+            self.operands.append(ir.index(length))
         if kind is Kind.ARRAY:
             self.reader.arguments.append(x)
 
@@ -202,7 +220,7 @@ class _Arguments:
         """The graph has each input apart, so it would miss a write's effect on another."""
         path, x = self.inputs[position]
         memory = {*with_hubs(x.storage), *x.storage.twins}
-        for i, (other, y) in enumerate(self.inputs):
+        for i, (other, y) in self.inputs.items():
             if i != position and not memory.isdisjoint(with_hubs(y.storage)):
                 raise self._shared(f"writes to `{path}`, which shares memory with `{other}`")
         return x
@@ -217,6 +235,16 @@ class _Arguments:
 
     def _shared(self, what: str) -> Error:
         return Error(f"The loaded `{self.graph.name}` {what}.", hint="Pass a copy.")
+
+
+def _refitted(value: ir.Value, shape: Shape) -> ir.Value:
+    """`value`, cut or padded to `shape`."""
+    if value.shape == shape:
+        return value
+    if not value.type.size or 0 in shape:
+        return ir.zeros(ir.Type(value.dtype, shape))
+    starts, steps = [ir.index(0)] * len(shape), (1,) * len(shape)
+    return ops.window(value, *starts, shape=shape, steps=steps, overhang=True)
 
 
 def _shown(x: Any) -> str:

@@ -3,30 +3,60 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import keyword
+import operator
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from rlx import ir, passes
 from rlx.api.export import archive, saved_trees
 from rlx.api.export.loading import DERIVATIVE_ORDERS, RULES
 from rlx.api.graphs.standalone import closed_over, with_placeholders
-from rlx.api.jit import refuse_if_tracing, settings_of
+from rlx.api.jit import guesses_of, refuse_if_tracing, settings_of
 from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error
 from rlx.ir import ops, serial
-from rlx.trace.arrays.tracer import Tracer
-from rlx.trace.core import budget
+from rlx.trace.arrays.dims import Extent, is_ragged
+from rlx.trace.arrays.tracer import Tracer, supported_dtype
+from rlx.trace.core import budget, containers
 from rlx.trace.core.state import current
-from rlx.trace.host.arguments import Flat
+from rlx.trace.host.arguments import Flat, borrowed
 from rlx.trace.host.results import Hole, TreeTemplate
 from rlx.trace.host.variation import Choices
 from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.python.calls import callee
 from rlx.trace.world.running import HostCall
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bounded:
+    example: np.ndarray
+    bounds: dict[int, int]
+
+
+@hides_frames
+def up_to(bound: int, example: Any, axis: int | Sequence[int] = 0) -> Any:
+    """An example for `rlx.save`, whose `axis` may have any length up to `bound` once it is loaded.
+
+    Give it the result of another call for axes with different bounds.
+    """
+    inner = (
+        example if isinstance(example, _Bounded) else _Bounded(np.asarray(borrowed(example)), {})
+    )
+    chosen = normalize_axis_tuple(axis, inner.example.ndim)
+    if operator.index(bound) < 1:
+        raise ValueError(f"The bound of an axis must be at least 1, not {bound}.")
+    # Its own length does not count, and may be zero.
+    shape = [1 if i in chosen else size for i, size in enumerate(inner.example.shape)]
+    blank = np.empty(shape, supported_dtype(inner.example.dtype))
+    return _Bounded(blank, inner.bounds | dict.fromkeys(chosen, int(bound)))
 
 
 @hides_frames
@@ -44,11 +74,23 @@ def save(f: Callable[..., Any], path: str | os.PathLike[str], /, *args: Any, **k
     functools.update_wrapper(function, f, updated=())
     params, static = settings_of(f).params, settings_of(f).static
     call = with_placeholders(Call(function, args, kwargs, params, static, recorder.finish))
-    call = call._replace(closed_to="a saved function")
+    bounds: dict[int, dict[int, int]] = {}
+
+    def unwrapped(x: Any) -> Any:
+        if isinstance(x, _Bounded):
+            bounds[id(example := x.example.view())] = x.bounds
+            return example
+        return x
+
+    args, kwargs = containers.map_tree(unwrapped, (call.args, call.kwargs))
+    call = call._replace(
+        args=args, kwargs=kwargs, closed_to="a saved function", guesses=guesses_of(f)
+    )
     # The numbers among the arguments become inputs, unless the trace turns out to need them.
     recorder.names = _names(call)
     archive.write(
-        target, *recorder.document(call, *trace_call(call, Choices(inputs=recorder.names)))
+        target,
+        *recorder.document(call, *trace_call(call, Choices(inputs=recorder.names, bounds=bounds))),
     )
 
 
@@ -89,8 +131,13 @@ class _Recorder:
             self.objects.append(x)
         if not isinstance(x, Tracer):
             return None
-        self.inputs.append(x.storage.read())
-        return saved_trees.describe(Hole(x.kind, len(self.inputs) - 1))
+        position = self._input(x.storage.read())
+        lengths = [self._input(dim.length) if isinstance(dim, Extent) else None for dim in x.dims]
+        return saved_trees.describe(Hole(x.kind, position, (*lengths,) * is_ragged(x.dims)))
+
+    def _input(self, value: ir.Value) -> int:
+        self.inputs.append(value)
+        return len(self.inputs) - 1
 
     def finish(self, outcome: Any) -> None:
         outside, numbers = current().outside, self.numbers

@@ -142,7 +142,8 @@ class Unread:
 
     @staticmethod
     def of(x: Any) -> Unread | None:
-        return x[0] if type(x) is list and x and type(x[0]) is Unread else None
+        is_sequence = type(x) is list or type(x) is collections.deque
+        return x[0] if is_sequence and x and type(x[0]) is Unread else None
 
     def need(self) -> NoReturn:
         raise NeedsValues({self.mark})

@@ -22,6 +22,7 @@ from rlx.trace.core.guards import room_for
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
+from rlx.trace.flow import set_order
 from rlx.trace.flow.row_leaves import is_label, row_of
 from rlx.trace.flow.signatures import ScalarSignature, signature_of
 
@@ -211,6 +212,16 @@ class KeyIndex(NamedTuple):
 
         blank = ir.unspecified(ir.Type(INT64, (self.rows,)))
         return ir.repeat(ops.minimum(self.length(), self.rows), step, [ir.index(0), blank])[1]
+
+    def in_set_order(self, pattern: Any) -> ir.Value:
+        """As `in_order`, but as a set would have keys of this pattern."""
+
+        def hashed(row: ir.Value) -> ir.Value:
+            *words, kinds = (_get(column, row) for column in self.words)
+            fractions = (ops.equal(kinds >> 2 * i & 3, _FRACTION) for i in range(len(words)))
+            return set_order.hash_of(pattern, zip(words, fractions))
+
+        return set_order.reordered(self.in_order(), ops.minimum(self.length(), self.rows), hashed)
 
     def in_order_on_host(self) -> list[int]:
         after, rows = np.asarray(self.after).tolist(), [0]

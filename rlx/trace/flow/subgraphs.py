@@ -46,6 +46,8 @@ def refill(tree: Any, leaves: Sequence[Any]) -> Any:
 
 
 def numeric_leaves(tree: Any) -> list[Tracer]:
+    for node in containers.nodes(tree):
+        containers.refuse_growing_list(node)
     return [operations.asarray(x) for x in containers.leaves(tree) if is_numeric(x)]
 
 

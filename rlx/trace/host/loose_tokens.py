@@ -2,11 +2,13 @@
 
 `("ragged", dtype, shape, order, writeable)` is a NumPy array with None for each open axis, and
 `("ragged resident", dtype, shape, device, writeable)` is one on a device. `("numbers", cls)` is a
-list of numbers of one class. `("unread",)` is a list that the function at most appends to.
+list of numbers of one class. `("unread", cls, maxlen)` is a list or a deque that the function at
+most adds to.
 """
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -18,7 +20,6 @@ from rlx.trace.arrays.tracer import PYTHON_DTYPES
 from rlx.trace.host.arguments import Flat, Resident, Token
 
 LOOSE_TAGS = ("ragged", "ragged resident", "numbers", "unread")
-UNREAD: Token = ("unread",)
 
 
 def is_loose(tokens: Sequence[Token]) -> bool:
@@ -59,10 +60,17 @@ def numbers_token(x: list[Any]) -> Token | None:
     return ("numbers", cls) if is_number else None
 
 
+def unread_token(x: Any) -> Token | None:
+    is_sequence = type(x) in (list, collections.deque)
+    return ("unread", type(x), getattr(x, "maxlen", None)) if is_sequence else None
+
+
 def fits(token: Token, x: Any) -> bool:
     """Whether `x` can have this loose token."""
-    if token[0] in ("numbers", "unread"):
-        return type(x) is list and (token == UNREAD or numbers_token(x) == token)
+    if token[0] == "unread":
+        return unread_token(x) == token
+    if token[0] == "numbers":
+        return type(x) is list and numbers_token(x) == token
     return array_token(x, [axis for axis, size in enumerate(token[2]) if size is None]) == token
 
 
@@ -79,7 +87,7 @@ class LooseFlat(Flat):
         self.tokens.append(token)
         if isinstance(x, Resident):
             self.seen[id(x.buffer)] = len(self.objects)
-        if token == UNREAD:  # The list of what is appended to it stands for it too.
+        if token[0] == "unread":  # The list of what is appended to it stands for it too.
             self.objects.append(x)
         else:
             self.leaves.append(x)

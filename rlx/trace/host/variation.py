@@ -5,7 +5,8 @@ A *slot* names one of them: the label of an argument, the way down to a leaf, an
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+import collections
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,11 +39,19 @@ class Choices:
     """How the traces of one call treat each slot. A trace that fails narrows them for the next."""
 
     def __init__(
-        self, past: Variation | None = None, *, exact: bool = False, inputs: Collection[str] = ()
+        self,
+        past: Variation | None = None,
+        *,
+        exact: bool = False,
+        inputs: Collection[str] = (),
+        bounds: Mapping[int, Mapping[int, int]] | None = None,
     ) -> None:
-        """With `exact`, no size is left open. The numbers in the arguments `inputs` all are."""
+        """With `exact`, no size is left open. The numbers in the arguments `inputs` all are.
+
+        `bounds` has, by the `id` of an array, the axes that the user has given a bound.
+        """
         self.past = past = past or Variation()
-        self.exact, self.inputs = exact, inputs
+        self.exact, self.inputs, self.bounds = exact, inputs, bounds or {}
         self.decides = past.guarded_traces < _MOST_DECIDING_TRACES
         self.needed, self.used = dict(past.needed), set(past.used)
         #: The slots that are fixed for this call only, and what each slot holds in it.
@@ -96,7 +105,7 @@ def without_lengths(tokens: Sequence[Token]) -> tuple[Token, ...]:
         match token:
             case "tree", cls, _, count:
                 inner = [x for _ in range(count) for x in kept(rest, next(rest))]
-                yield from [("list",)] if cls is list else [token, *inner]
+                yield from [("list", cls)] if cls in (list, collections.deque) else [token, *inner]
             case "function", _, _, cells:
                 yield from [token, *(x for _ in range(cells + 3) for x in kept(rest, next(rest)))]
             case "array", dtype, shape, *_:

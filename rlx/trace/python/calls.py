@@ -217,6 +217,8 @@ def _method_of_program_object(function: Any, owner: Any, name: str) -> Callable[
     if name in ("__setattr__", "__delattr__"):
         return functools.partial(_changing_attribute, function)
     if issubclass(type(owner), CONTAINER_KINDS):
+        if name == "extend" and (unread := containers.Unread.of(owner)):
+            return _library(unread.appended.extend)
         if name == "append" and type(owner) in (list, collections.deque):
             return functools.partial(growing_lists.append, owner)
         plain = functools.partial(_container_method, function)

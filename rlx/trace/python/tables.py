@@ -172,7 +172,8 @@ class Table(_Collection):
         return self._key(self.index.end(last=last))
 
     def listed(self, what: str) -> Series:
-        rows, count = new_array(self.index.in_order()), self.length()
+        is_set, index, count = self.values is None, self.index, self.length()
+        rows = new_array(index.in_set_order(self.formats.pattern) if is_set else index.in_order())
 
         def item(i: Start) -> Any:
             self.require_length(count)

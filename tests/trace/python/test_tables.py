@@ -152,6 +152,14 @@ def test_programs(function):
     assert agree(function, *calls).compilations <= 3
 
 
+def test_a_set_that_has_only_been_added_to_has_cpythons_order():
+    def f(x):
+        return list(set(x)), [v for v in {v / 8 for v in x}], list({(v, (v % 5, 0.5)) for v in x})
+
+    calls = [(np.random.default_rng(n).integers(-n, 9 * n, 400),) for n in (1, 2, 9, 50, 10**12)]
+    agree(f, *calls, (np.arange(400) % 5 * 8,), device="cpu")
+
+
 def test_each_device(device):
     agree(lambda x: collections.Counter(x), (digits(6),), device=device)
 
