@@ -42,7 +42,8 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
         graph = _without_vectors(graph)
     graph = split_complex(with_transforms(graph), keeps_spectra=True)
     used = {node.op for node in graph.walk()}
-    for rules in (_sort_directly,), (_multiply_and_add, _rank, _small_power, *factorisations.RULES):
+    later = _multiply_and_add, _rank, _order_unstably, _small_power, *factorisations.RULES
+    for rules in (_sort_directly,), later:
         if any(rule.applies(op) for rule in rules for op in used):
             graph = rewrite(graph, rules)
     return lower(graph, replaced, target)
@@ -129,6 +130,21 @@ def _rank(x: Value) -> Replacement:
     row, column = (ir.positions(rows.shape, axis) for axis in range(2))
     order = ops.scatter(ir.zeros(column.type), column, row, ranks, combine=None, unique=True)
     return ir.reshape_to(order, x.shape)
+
+
+@rewrites(ops.argsort)
+def _order_unstably(x: Value) -> Replacement:
+    """NumPy's unstable sort is much the faster, and gives the same order if there are no ties."""
+    if x.dtype.itemsize <= 2 or not x.type.size:
+        return None
+    last, length = x.ndim - 1, x.shape[-1]
+    order = ir.with_routine(lambda result, x: np.copyto(result, np.argsort(x)), ops.argsort, x)
+    ordered = ops.gather(x, *(ir.positions(x.shape, axis) for axis in range(last)), order)
+    rises = ir.slice_axis(ordered, last, 0, length - 1) < ir.slice_axis(
+        ordered, last, 1, length - 1
+    )
+    has_no_ties = ops.reduce(rises, combine=ops.bitwise_and, axes=tuple(range(x.ndim)))
+    return ir.cond(has_no_ties, lambda: [order], lambda: [ops.argsort(x)])
 
 
 @rewrites(ops.gather)

@@ -32,16 +32,6 @@ def _sort(result: np.ndarray, x: np.ndarray, *, axis: int, **_: object) -> None:
     result.sort(axis)
 
 
-def _argsort(result: np.ndarray, x: np.ndarray) -> None:
-    """The unstable sort is much the faster, and gives the same order if there are no ties."""
-    if x.itemsize > 2:
-        result[...] = np.argsort(x := np.ascontiguousarray(x))
-        ordered = np.take_along_axis(x, result, -1)
-        if (ordered[..., :-1] < ordered[..., 1:]).all():
-            return
-    result[...] = ops.argsort.reference(x)
-
-
 def _transform(
     result: np.ndarray, x: np.ndarray, *, axes: Shape, inverse: bool, length: int
 ) -> None:
@@ -78,7 +68,6 @@ def _triangular_solve(x: np.ndarray, a: np.ndarray, b: np.ndarray, *, lower: boo
 _ROUTINES: dict[Op, Callable[..., object]] = {
     ops.matmul: lambda result, a, b, **_: np.matmul(a, b, out=result),
     ops.call: _sort,
-    ops.argsort: _argsort,
     transform: _transform,
     ops.lu: _lu,
     ops.triangular_solve: _triangular_solve,
