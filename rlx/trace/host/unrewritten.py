@@ -22,6 +22,7 @@ import numpy as np
 
 from rlx.errors import Source, TraceError
 from rlx.trace.core import containers
+from rlx.trace.core.coverage import RECIPE
 from rlx.trace.core.handles import has_state
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.python_state import Contents, Entry, cells_of, will_change
@@ -51,8 +52,15 @@ def globals_of(code: types.CodeType, action: str = "") -> list[str]:
 
 def run(function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     """Call the trace's copy of a function that could not be rewritten."""
-    with _following(_Reach(current().outside, function.__code__), function, args, kwargs):
-        return function(*args, **kwargs)
+    reach = _Reach(current().outside, function.__code__)
+    try:
+        with _following(reach, function, args, kwargs):
+            return function(*args, **kwargs)
+    except AttributeError as error:
+        # The copy of a SciPy object holds only its recipe, which SciPy's own methods cannot use.
+        if RECIPE in getattr(error.obj, "__dict__", ()):
+            reach.refuse(f"uses a `{type(error.obj).__name__}`")
+        raise
 
 
 def called_back(*arguments: Any) -> contextlib.AbstractContextManager[None]:
@@ -208,14 +216,14 @@ class _Reach:
             return ()
         self._add_names(code)
         if deleted := globals_of(code, "DELETE"):
-            self._refuse(f"deletes the global `{deleted[0]}`")
+            self.refuse(f"deletes the global `{deleted[0]}`")
         self.places += [*cells_of(copy), *(Entry(namespace, x) for x in globals_of(code, "STORE"))]
         return [*_held_by(copy), *(Entry(namespace, name).get() for name in globals_of(code))]
 
     def _real_function(self, function: types.FunctionType) -> Iterable[Any]:
         names = self._add_names(function.__code__)
         if self.code and names & {"isinstance", "type"} and names & _TYPES:
-            self._refuse(f"may call `{function.__qualname__}`, which tests the type of a number")
+            self.refuse(f"may call `{function.__qualname__}`, which tests the type of a number")
         self._watch(_function_state, function, f"the closure of `{function.__qualname__}`")
         for name in globals_of(function.__code__):
             self._watch_name(function.__globals__, name)
@@ -245,7 +253,7 @@ class _Reach:
                 named = [vars(x)[name] for name in self.names & vars(x).keys()]
                 found += [y for y in named if not any(y is other for other in found)]
             elif callable(x) and self.outside.hooks.has_effects(x):
-                self._refuse(f"calls `{getattr(x, '__name__', type(x).__name__)}`")
+                self.refuse(f"calls `{getattr(x, '__name__', type(x).__name__)}`")
 
     def check(self) -> None:
         """Call afterwards. The real things must be as they were, and as their copies are."""
@@ -254,17 +262,17 @@ class _Reach:
             self.follow(x for token in outside.flat.tokens for x in _things_in(token))
         for question, subject, before, label in self.states:
             if question(subject) != before:
-                self._refuse(f"changes {label}")
+                self.refuse(f"changes {label}")
         for holder in self.holders.values():
             if outside.lookups.answers[attribute_names, id(holder)][2] != attribute_names(holder):
-                self._refuse(f"gives `{holder.__name__}` another attribute")
+                self.refuse(f"gives `{holder.__name__}` another attribute")
         for (_, name), owner in self.real_names.items():
             if outside.has_rebound(owner, name):
-                self._refuse(f"would not see this call's change to `{name}`")
+                self.refuse(f"would not see this call's change to `{name}`")
         for x in filter(outside.has_changed, self.real.values()):
-            self._refuse(f"would not see this call's change to a `{type(x).__name__}`")
+            self.refuse(f"would not see this call's change to a `{type(x).__name__}`")
 
-    def _refuse(self, what: str) -> NoReturn:
+    def refuse(self, what: str) -> NoReturn:
         if not (code := self.code):
             raise TraceError(
                 f"A built-in calls the methods of these objects as they are, and one {what}.",

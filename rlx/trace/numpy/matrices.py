@@ -16,7 +16,7 @@ from rlx.trace.arrays import operations
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import current
+from rlx.trace.core.state import current, need_fixed_sizes
 from rlx.trace.numpy.products import conjugate, swap
 from rlx.trace.numpy.registry import Array
 from rlx.trace.numpy.sorting import reordered
@@ -183,6 +183,9 @@ def eigh(a: Tracer, *, lower: bool) -> tuple[Tracer, Tracer]:
 
 def svd(a: Tracer, *, full: bool = False) -> tuple[Tracer, Tracer, Tracer]:
     """Ragged matrices are padded with zeros. Only vectors of non-zero values are then right."""
+    if axes.is_ragged(a.dims) and current().world.recording is not None:
+        # A derivative needs the vectors, which a zero value would share with the padding's.
+        need_fixed_sizes()
     operations.check_all(~np.isnan(a), lambda: LinAlgError("SVD did not converge"))
     u, s, vh = ops.svd.bind(operations.masked(a, 0), full=full)
     if not axes.is_ragged(a.dims):

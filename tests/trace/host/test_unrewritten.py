@@ -18,7 +18,8 @@ rate, table, log, calls = 2.0, np.arange(3.0), [], 0
 rng = np.random.default_rng(0)
 config = types.ModuleType("config")
 config.gain = 2.0
-spline = scipy.interpolate.CubicSpline([0, 1, 2], [0, 1, 4])
+spline = scipy.interpolate.make_interp_spline([0, 1, 2], [0, 1, 4], k=2)
+cubic = scipy.interpolate.CubicSpline([0, 1, 2], [0, 1, 4])
 
 class Settings:
     rate, sizes, weights = 2.0, [1, 2], np.ones(3)
@@ -117,6 +118,11 @@ def test_a_change_between_calls_is_seen(expression, change, monkeypatch):
     exec(change, scope)
     assert not np.array_equal(scope["f"](X), before)
     assert_same(compiled(X), scope["f"](X))
+
+
+def test_a_scipy_object_that_rlx_compiles_needs_source():
+    with pytest.raises(rlx.TraceError, match=r"has no source.*uses a `CubicSpline`"):
+        rlx.jit(session("f = lambda x: x * cubic(0.5)")["f"])(X)
 
 
 def test_under_a_caller_that_has_source():
