@@ -193,6 +193,8 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
     def function(*args: Any, **kwargs: Any) -> Any:
         if handles := [x for x in args if isinstance(x, Handle)]:
             return handles[0].combined(native, function, args, kwargs)
+        if native is reversed and args and isinstance(args[0], set):
+            return native(*args)  # A set has no order to reverse, so this raises.
         args = tuple(
             as_series(x)
             if GrowingList.of(x) or containers.Keyed.of(x)

@@ -126,6 +126,16 @@ def callee(function: Any) -> Callable[..., Any]:
     return _library(function)
 
 
+def if_ragged(function: Any, body: Any) -> Callable[..., Any]:
+    """A stand-in that traces `body` if the data decides how many items an argument has."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        is_ragged = any(containers.Keyed.of(x) or GrowingList.of(x) for x in args)
+        return (callee(body) if is_ragged else _library(function))(*args, **kwargs)
+
+    return stand_in
+
+
 def _spelled_out(getter: Any) -> Callable[..., Any]:
     """An `attrgetter` or a `methodcaller` in Python, where its lookups are seen."""
     make, given = getter.__reduce__()

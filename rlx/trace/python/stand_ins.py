@@ -28,6 +28,7 @@ from rlx.ir.types import INT64, kind
 from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import Kind, Tracer, number
 from rlx.trace.core import containers, coverage
+from rlx.trace.core.containers import Keyed
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
@@ -46,7 +47,7 @@ from rlx.trace.python.access import (
     method,
     usual_attribute,
 )
-from rlx.trace.python.calls import STAND_INS, call_native, callee, sort_list
+from rlx.trace.python.calls import STAND_INS, call_native, callee, if_ragged, sort_list
 from rlx.trace.python.operators import if_, natively, not_, operate, operate_in_place
 from rlx.trace.syntax.expressions import OPERATORS
 from rlx.trace.world import folding, objects
@@ -117,6 +118,8 @@ def _type(x: Any, *args: Any, **kwargs: Any) -> Any:
     stands_for = {indexed_iterables.RangeSeries: range, containers.Text: str, **coverage.STANDS_FOR}
     if isinstance(x, Handle):
         return x.cls
+    if isinstance(x, tables.View):
+        return type(getattr(type(x.x)(), x.what)())
     return class_of_array(x) if isinstance(x, Tracer) else stands_for.get(type(x), type(x))
 
 
@@ -158,11 +161,18 @@ def _deque(iterable: Any = (), maxlen: Any = None) -> Any:
 
 
 def _collection(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    """`dict`, `set` or `Counter`."""
+    """`dict`, `OrderedDict`, `set` or `Counter`."""
     if len(args) != 1 or not tables.takes_part(made := current().made(cls()), args):
         return call_native(cls, *args, **kwargs)
     method(made, "update")(*args, **kwargs)
     return made
+
+
+def _iter(x: Any, *end: Any) -> Any:
+    if isinstance(x, Handle):
+        return objects.apply(iter, x)
+    keyed = Keyed.of(x)
+    return tables.Cursor(keyed.series()) if keyed and not end else call_native(iter, x, *end)
 
 
 def _deepcopy(x: Any, memo: Any = None) -> Any:
@@ -233,6 +243,8 @@ def _next(iterator: Any, *default: Any) -> Any:
         return list_methods.first(iterator, *default)
     if isinstance(iterator, Handle):
         return objects.next_item(iterator, *default)
+    if isinstance(iterator, tables.Cursor):
+        return iterator.advance(*default)
     return next(untraced_callers.iterator(iterator), *default)
 
 
@@ -256,6 +268,8 @@ def _hasattr(x: Any, name: str) -> Any:
         return hasattr(x.python_type, name)
     if isinstance(x, Handle):
         return objects.has_attribute(x, name)
+    if isinstance(x, tables.View) or GrowingList.of(x):
+        return hasattr(_type(x), name)
     return branches.split(_attribute_or(x, name, UNBOUND), lambda found: found is not UNBOUND)
 
 
@@ -325,9 +339,7 @@ STAND_INS |= {
     any: lambda items: fold(items, lambda _, x: boolean(x), False, boolean),
     all: lambda items: fold(items, lambda _, x: boolean(x), True, not_),
     next: _next,
-    iter: lambda x, *end: (
-        objects.apply(iter, x) if isinstance(x, Handle) else call_native(iter, x, *end)
-    ),
+    iter: _iter,
     type: splitting(_type),
     isinstance: splitting(_isinstance),
     operator.iconcat: functools.partial(operate_in_place, "add"),
@@ -349,8 +361,11 @@ STAND_INS |= {
 STAND_INS |= {sorted: splitting(_sorted), list: splitting(as_list)}
 STAND_INS |= {collections.deque: splitting(_deque), copy.deepcopy: splitting(_deepcopy)}
 STAND_INS |= {
-    x: splitting(functools.partial(_collection, x)) for x in (dict, set, collections.Counter)
+    x: splitting(functools.partial(_collection, x))
+    for x in (dict, set, collections.Counter, collections.OrderedDict)
 }
+_IF_RAGGED = (functools.reduce, itertools.chain, copy.copy, collections.defaultdict, np.fromiter)
+STAND_INS |= {x: if_ragged(x, getattr(stdlib_bodies, x.__name__)) for x in _IF_RAGGED}
 STAND_INS[dataclasses.replace] = splitting(functools.partial(dataclass_bodies.replace, callee))
 _BODIES = (filter, map, heapq.nsmallest, heapq.nlargest, itertools.takewhile, itertools.starmap)
 for _function in (*_BODIES, itertools.accumulate):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import operator
@@ -42,6 +43,41 @@ def accumulate(iterable: Iterable[Any], func: Any = None, *, initial: Any = None
         total = (func or operator.add)(total, item) if has_begun else item
         has_begun = True
         yield total
+
+
+def chain(*iterables: Iterable[Any]) -> Iterator[Any]:
+    for items in iterables:
+        for item in items:  # noqa: UP028 (a loop can roll)
+            yield item
+
+
+def reduce(function: Any, items: Iterable[Any], /, *initial: Any) -> Any:
+    items = list(items)
+    if not initial and not items:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    total = initial[0] if initial else items[0]
+    for i in range(0 if initial else 1, len(items)):
+        total = function(total, items[i])
+    return total
+
+
+def copy(x: Any) -> Any:
+    return x.copy()
+
+
+def defaultdict(factory: Any, items: Any, /, **more: Any) -> Any:
+    made: Any = collections.defaultdict(factory)
+    made.update(items, **more)
+    return made
+
+
+def fromiter(items: Iterable[Any], dtype: Any, count: int = -1) -> Any:
+    items = list(items)
+    if len(items) < count:
+        raise ValueError("iterator too short")
+    if (x := np.array(items if count < 0 else items[:count], dtype)).ndim > 1:
+        raise ValueError("setting an array element with a sequence.")
+    return x
 
 
 def takewhile(function: Any, items: Iterable[Any], /) -> Iterator[Any]:

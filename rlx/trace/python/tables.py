@@ -27,10 +27,11 @@ from rlx.trace.core import containers
 from rlx.trace.core.containers import Keyed, Tail
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import Entry, will_change
+from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import UNBOUND, convert, current, inputs_of, peek
 from rlx.trace.flow import branches, key_indexes, packed_lists, row_leaves, untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.indexed_iterables import Series, as_series
+from rlx.trace.flow.indexed_iterables import Series, SeriesIterator, as_series
 from rlx.trace.flow.key_indexes import KeyIndex, pattern_of, words_of
 from rlx.trace.flow.loops import Comprehension
 from rlx.trace.flow.row_formats import RowFormat, are_alike
@@ -315,6 +316,20 @@ class View(_Counted):
         return None
 
 
+class Cursor(SeriesIterator):
+    """What `iter` gives."""
+
+    def advance(self, *default: Any) -> Any:
+        untraced_callers.use_iterator(self)
+        series, position = self.series, self.position
+        self.position += 1
+        has_more = ir.index(series.count) > position
+        if default:
+            return branches.branch(has_more, lambda: series.item(position), lambda: default[0])
+        refuse_unless(has_more, "`next` finds no more keys.", "Give it a default.")
+        return series.item(position)
+
+
 def _of(x: Any) -> _Collection:
     keyed = Keyed.of(x)
     assert isinstance(keyed, _Collection)
@@ -415,7 +430,7 @@ def takes_part(x: Any, args: Sequence[Any]) -> bool:
     """Whether a call of a method of `x` may have to do with keys that the data decides."""
 
     def is_open(arg: Any) -> bool:
-        is_lazy = isinstance(arg, Series | Comprehension) or hasattr(type(arg), "__next__")
+        is_lazy = isinstance(arg, Series | Comprehension | View) or hasattr(type(arg), "__next__")
         return is_lazy or untraced_callers.is_traced(list(arg) if isinstance(arg, dict) else arg)
 
     return type(x) in CLASSES and (bool(Keyed.of(x)) or any(map(is_open, args[:1])))

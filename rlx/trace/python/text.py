@@ -27,7 +27,8 @@ def deferring(render: Callable[..., str]) -> Callable[..., Any]:
     """`render`, put off until run time if what it is given is not known yet."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        if any(map(folding.needs_the_host, containers.reachable([args, kwargs]))):
+        parts = containers.reachable([args, kwargs])
+        if any(folding.needs_the_host(x) or containers.Keyed.of(x) for x in parts):
             return objects.text(render, *args, **kwargs)
         leaves = containers.leaves((args, kwargs))
         if not any(isinstance(x, Tracer | Either) for x in leaves):

@@ -1,7 +1,10 @@
 """Dicts and sets whose keys the data decides."""
 
 import collections
+import copy
+import functools
 import heapq
+import itertools
 
 import numpy as np
 import pytest
@@ -158,6 +161,22 @@ def test_a_set_that_has_only_been_added_to_has_cpythons_order():
 
     calls = [(np.random.default_rng(n).integers(-n, 9 * n, 400),) for n in (1, 2, 9, 50, 10**12)]
     agree(f, *calls, (np.arange(400) % 5 * 8,), device="cpu")
+
+
+def test_the_standard_library_takes_a_table():
+    def f(x):
+        found = collections.Counter(x.tolist())
+        keys, more = iter(found), collections.defaultdict(int, found)
+        more[77] += 1
+        return (
+            (next(keys), next(keys, None), f"{found}"),
+            (dict(sorted(found.items())), collections.OrderedDict(found), copy.copy(found), more),
+            functools.reduce(lambda a, b: 2 * a + b, found),
+            list(itertools.chain(found, more.values())),
+            np.fromiter(found.values(), float),
+        )
+
+    assert agree(f, (digits(7),), (np.full(7, 3),)).compilations == 1
 
 
 def test_each_device(device):
