@@ -35,10 +35,43 @@ def multiply_and_add(a: Value, b: Value, dtype: np.dtype) -> Value:
     """A matrix product as a reduction, which fuses more freely."""
     *batch, rows, depth = a.shape
     wide = FLOAT32 if a.dtype in HALVES else a.dtype
+    # With the mask outermost the sum is seen to end there, even if an operand has to be stored.
+    length = end if (end := _masked_from(a, -1)) is _masked_from(b, -2) else None
+    if length is not None:
+        a, b = a.inputs[1], b.inputs[1]
     left = ir.reshape_to(a, (*batch, rows, 1, depth))
     right = ir.reshape_to(ir.move_axis(b, -1, -2), (*batch, 1, b.shape[-1], depth))
     products = ir.astype(left, wide) * ir.astype(right, wide)
+    if length is not None:
+        is_inside = ir.positions(products.shape, a.ndim) < ir.reshape_to(length, ())
+        products = ops.where(is_inside, products, ir.zeros(products.type))
     return ir.astype(ops.reduce(products, combine=ops.add, axes=(a.ndim,)), dtype)
+
+
+def _masked_from(x: Value, axis: int) -> Value | None:
+    """The position along a negative `axis` from which on a `where` has made `x` zero, if any."""
+    if x.op is not ops.where or ir.uniform(x.inputs[2]) != 0:
+        return None
+    test, axis = _before_views(x.inputs[0], axis)
+    if test.op is not ops.less or _before_views(test.inputs[0], axis)[0].op is not ops.iota:
+        return None
+    length = test.inputs[1]
+    while length.op in (ops.broadcast, ops.reshape):
+        length = length.inputs[0]
+    return length if length.type.size == 1 else None
+
+
+def _before_views(x: Value, axis: int) -> tuple[Value, int]:
+    """`x` before it was given axes beside a negative `axis`, and where that axis was then."""
+    size = x.shape[axis]
+    while x.op in (ops.broadcast, ops.reshape):
+        inner = x.inputs[0]
+        if x.op is ops.reshape and x.type.size == size and size in inner.shape:
+            axis = inner.shape.index(size) - inner.ndim
+        elif x.op is ops.reshape or inner.ndim < -axis or inner.shape[axis] != size:
+            break
+        x = inner
+    return x, axis
 
 
 def flat_places(shape: Shape, indices: Sequence[Value]) -> Value:

@@ -224,6 +224,14 @@ def test_decoding(step, rows, resident, device):
     assert f.compilations == 3
 
 
+def test_a_thin_product_ignores_what_lies_past_the_length(device):
+    def f(weights, cache, n, m):
+        return np.exp(weights[:, :n]) @ cache[:n], cache[:m, 0] @ cache[:m], cache[:m].T @ cache[:m]
+
+    cache = np.concatenate([rand(7, 3), np.full((5, 3), np.nan)])
+    agree(f, *[(rand(1, 12), cache, n, 9 - n) for n in range(2, 8)], device=device)
+
+
 def centre(x, table):
     table["seen"] += 1
     x -= x.sum(0) / max(len(x), 1)
