@@ -54,14 +54,13 @@ def numeric_leaves(tree: Any) -> list[Tracer]:
 class Unguessed(branches.Unreachable):
     """A function cannot be traced to its end until a run has shown what a host call gives."""
 
-    def __init__(self, scope: ir.Scope) -> None:
-        self.scope = scope
+    def __init__(self, staged: Staged) -> None:
+        self.staged = staged
 
     def emit(self, operands: Sequence[ir.Value]) -> None:
-        """Emit the function as far as it was traced, for that run."""
-        captures = self.scope.captures([])
-        ir.inline(self.scope.close([], captures), [*operands, *captures])
-        end_path()
+        """Emit the function as far as it was traced, for that run, which may fail sooner."""
+        graph = self.staged.close()
+        self.staged.resume(ir.inline(graph, [*operands, *self.staged.captures]))
 
 
 class Staged:
@@ -101,6 +100,8 @@ class Staged:
                 self.state = snapshot.outputs(self.layout)
             finally:
                 region.undo()
+        if self.has_failed and not resumed:
+            raise Unguessed(self)
 
     def _value(self, x: Tracer, ragged: bool) -> ir.Value:
         scopes = {dim.length.scope for dim in x.dims if isinstance(dim, Extent)}
@@ -112,9 +113,7 @@ class Staged:
         try:
             return function(*inputs)
         except branches.Unreachable:
-            if not resumed and has_ended_a_path(earlier):
-                raise Unguessed(self.scope) from None
-            if not resumed:
+            if not (resumed or has_ended_a_path(earlier)):
                 last = trace.failures[-1]
                 blanks = (np.zeros(x.value.shape, x.value.dtype) for x in last.details)
                 raise last.make(*blanks) from None

@@ -23,6 +23,7 @@ from rlx.trace.core.state import NotKnown, Unroll, current, inputs_of, insist, r
 from rlx.trace.core.world import is_noted, start_again
 from rlx.trace.flow import branches
 from rlx.trace.flow.signals import NO_VARIABLES
+from rlx.trace.host.arguments import is_foreign
 from rlx.trace.host.results import TreeTemplate
 from rlx.trace.world import sharing
 from rlx.trace.world.calls import HostFunction
@@ -127,7 +128,7 @@ def note_origin(outcome: Any, site: Any) -> None:
     for x in containers.reachable([outcome]):
         if coverage.members_of(x) is not None:
             current().world.makers.setdefault(id(x), (current().made(x), site))
-        is_data = containers.container_of(x) or isinstance(x, np.ndarray)
+        is_data = containers.container_of(x) or (isinstance(x, np.ndarray) and not is_foreign(x))
         if not is_data and has_state(x) and not hasattr(type(x), "__next__"):
             current().world.origins.setdefault(id(x), (current().made(x), site))
 

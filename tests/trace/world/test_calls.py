@@ -500,3 +500,24 @@ def test_code_for_numba_is_compiled_as_it_is():
 
     assert rlx.grad(lambda x: squares(x).sum())(np.arange(6.0)).tolist() == [0, 2, 4, 6, 8, 10]
     assert not squares.signatures
+
+
+def test_a_gradient_may_fail_before_its_first_host_call():
+    def loss(x):
+        if x < 0:
+            raise ValueError("negative")
+        return x * rlx.host(len)([1, 2]) * rlx.host(lambda: 1.5)()
+
+    gradient = rlx.grad(loss)
+    with pytest.raises(ValueError, match="negative"):
+        gradient(np.float64(-1))
+    assert gradient(np.float64(1)) == 3
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_keeps_its_own_rules():
+    def turned(x):
+        turn = np.matrix([[0.0, 1.0], [-1.0, 0.0]])
+        return np.asarray(turn * x * turn.T), turn**2
+
+    agree_on_effects(turned, lambda: (np.arange(4.0).reshape(2, 2),))
