@@ -61,6 +61,18 @@ def is_packed_for(items: Any, key: Any) -> bool:
     return not is_pinnable and is_worth_packing(items, by_data=depends_on_data(key))
 
 
+def is_picked_at_run_time(items: Any, key: Any) -> bool:
+    """Whether the data gives `key`, or loops do that are too long to be worth unrolling."""
+    if not isinstance(key, Tracer) or key.ndim or peek(key.value) is not None:
+        return False
+    if depends_on_data(key):
+        return True
+    trips = inputs_of(key.value) & current().trips
+    count = math.prod(integers.bounds(trip)[1] + 1 for trip in trips)
+    has_arrays = any(getattr(x, "ndim", 0) for x in containers.leaves(items))
+    return count > (FEWEST_ARRAYS if has_arrays else LARGEST_CHOICE)
+
+
 def holds_own_lists(items: Sequence[Any]) -> bool:
     """Whether it has lists that the function has made, and so is likely to change."""
     return type(items) is list and type(first := typical(*items[:2])) is list and _is_own(first)

@@ -47,10 +47,16 @@ def concatenate(
 ) -> Tracer:
     if out is not None and dtype is not None:
         raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but not both.")
-    if axis == 0 and _is_ragged_list(arrays) and arrays.ndim > 1:
-        arrays = [
-            core.reshape(core.copy(arrays), (axes.product(arrays.dims[:2]), *arrays.dims[2:]))
-        ]
+    if _is_ragged_list(arrays):
+        rows = core.copy(arrays)
+        if axis is not None:
+            if arrays.ndim == 1:
+                raise ValueError("zero-dimensional arrays cannot be concatenated")
+            axis = normalize_axis_index(axis, arrays.ndim - 1)
+            rows = shapes.moveaxis(rows, 0, axis)
+            merged = axes.product(rows.dims[axis : axis + 2])
+            rows = core.reshape(rows, (*rows.dims[:axis], merged, *rows.dims[axis + 2 :]))
+        arrays = [rows]
     parts = _parts(arrays)
     dtype = dtype if out is None else out.dtype
     if axis is None:
@@ -102,12 +108,18 @@ def vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Tracer
 
 @implements(np.hstack, exact_order=True)
 def hstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Tracer:
+    if _is_ragged_list(tup):
+        rows = tup if tup.ndim > 1 else tup[:, None]
+        return concatenate(rows, int(rows.ndim > 2), dtype=dtype, casting=casting)
     parts = _parts(tup, lambda x: with_axes(x, 1))
     return concatenate(parts, int(parts[0].ndim > 1), dtype=dtype, casting=casting)
 
 
 @implements(np.dstack, exact_order=True)
 def dstack(tup: Any) -> Tracer:
+    if _is_ragged_list(tup):
+        rows = tup if tup.ndim > 2 else tup[:, *[None] * (3 - tup.ndim)]
+        return concatenate(rows if rows.ndim > 3 else rows[..., None], 2)
     return concatenate(_parts(tup, shapes.at_least_3d), 2)
 
 
@@ -117,6 +129,8 @@ def as_column(x: Tracer) -> Tracer:
 
 @implements(np.column_stack, exact_order=True)
 def column_stack(tup: Any) -> Tracer:
+    if _is_ragged_list(tup):
+        return concatenate(tup[..., *[None] * (3 - tup.ndim)], 1)
     return concatenate(_parts(tup, as_column), 1)
 
 

@@ -434,7 +434,7 @@ def _item(x: Any, key: Any) -> Any:
             return packed_lists.copied_item(x, indexing.integer(_list_index(x, key)))
         packed_lists.pack(x)
         return _item(x, key)
-    if type(x) is list and type(key) is slice and any(map(depends_on_data, containers.leaves(key))):
+    if type(x) is list and type(key) is slice and _has_late_ends(x, key):
         return list_methods.sliced(x, key, item)
     if tables.has_many_lists(x, key):
         tables.tabulate(x)
@@ -447,7 +447,8 @@ def _item(x: Any, key: Any) -> Any:
         return tables.traced("value_at")(x, key, list(x.values()), position)
     if isinstance(x, dict) and type(key) is tuple and any(map(depends_on_data, key)):
         return _choose(x, key, x.__getitem__)
-    if isinstance(x, list | tuple | dict | str | collections.deque) and depends_on_data(key):
+    is_python = isinstance(x, list | tuple | dict | str | collections.deque)
+    if is_python and packed_lists.is_picked_at_run_time(x, key):
         return _choose(x, key, x.__getitem__)
     own = isinstance(x, type) and current().outside.class_attribute(x, "__class_getitem__")
     if isinstance(own, classmethod):
@@ -495,7 +496,8 @@ def owner(x: Any, key: Any) -> Any:
     if tables.has_many_lists(x, key):
         tables.tabulate(x)
     is_arrays = GrowingList.of(x) or containers.Keyed.of(x)
-    if type(x) not in (list, tuple, dict) or is_arrays or not depends_on_data(key):
+    is_python = type(x) in (list, tuple, dict) and not is_arrays
+    if not (is_python and packed_lists.is_picked_at_run_time(x, key)):
         return item(x, key)
     keys = list(x if isinstance(x, dict) else range(len(x)))
     if not keys or not all(containers.is_mutable(x[k]) for k in keys):
@@ -528,10 +530,11 @@ class Item:
 def _is_ragged_splice(x: Any, key: Any, value: Any) -> bool:
     if type(x) is not list or type(key) is not slice or key.step is not None:
         return False
-    ends = (key.start, key.stop)
-    return (
-        bool(GrowingList.of(x)) or list_methods.is_ragged(value) or any(map(depends_on_data, ends))
-    )
+    return bool(GrowingList.of(x)) or list_methods.is_ragged(value) or _has_late_ends(x, key)
+
+
+def _has_late_ends(x: list[Any], key: slice) -> bool:
+    return any(packed_lists.is_picked_at_run_time(x, end) for end in containers.leaves(key))
 
 
 def _delete_item(x: Any, key: Any) -> None:
@@ -571,7 +574,7 @@ def _store_item(x: Any, key: Any, value: Any) -> None:
     elif packed_lists.is_packed_for(x, key) and packed_lists.can_change(x):
         packed_lists.pack(x)
         list_methods.store(x, key, value)
-    elif isinstance(x, list | collections.deque) and depends_on_data(key):
+    elif isinstance(x, list | collections.deque) and packed_lists.is_picked_at_run_time(x, key):
         _choose(x, key, lambda k: _store_item(x, k, value))
     else:
         will_change(x)

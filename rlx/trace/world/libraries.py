@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import inspect
 import random
 import types
+from collections.abc import Iterator, MappingView
 from typing import Any
 
 import numpy as np
@@ -66,6 +68,7 @@ _CHANGING = """
     set add insert extend resize sort eliminate sum_dup prune close update clear pop check_format
     fill put reset fast_forward integers __i __set __del
 """.split()
+_PYTHONS_OWN = {id(x) for module in (builtins, types) for x in vars(module).values()}
 _RANDOM_PARAMETERS = {"rng", "random_state", "seed"}
 _RANDOM_NAMES = {"rvs", "random", "resample", "sample"}
 
@@ -80,8 +83,17 @@ def module_of(function: Any) -> str:
         function = getattr(function, "__func__", library) if is_inherited else cls
     if type(function).__name__ == "fortran":
         return "scipy.linalg"
-    module = getattr(getattr(function, "__objclass__", function), "__module__", None)
-    return _public(module or "")
+    return _home(getattr(function, "__objclass__", function))
+
+
+def _home(x: Any) -> str:
+    """The module of a function or a class, or "" if it is not known."""
+    module = getattr(x, "__module__", None) or ""
+    # A class written in C that gives no module, as SciPy's `SuperLU`, is said to be a built-in.
+    if module == "builtins" and isinstance(x, type) and not containers.is_user_class(x):
+        is_pythons = id(x) in _PYTHONS_OWN or issubclass(x, Iterator | MappingView)
+        return module if is_pythons else ""
+    return _public(module)
 
 
 def _public(module: str) -> str:
@@ -109,7 +121,7 @@ def nature_of(function: Any) -> Nature | None:
 
 
 def _is_builtin(x: Any) -> bool:
-    return _NATURES.get(_public(type(x).__module__).partition(".")[0], ANYTHING) is None
+    return _NATURES.get(_home(type(x)).partition(".")[0], ANYTHING) is None
 
 
 def name_of(function: Any) -> str:

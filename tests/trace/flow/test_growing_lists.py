@@ -352,3 +352,12 @@ def test_batched(function):
     rows = np.stack([x for (x,) in CALLS])
     batched = rlx.jit(rlx.vmap(function), device="reference")
     assert_same(batched(rows), np.array(list(map(function, rows))))
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (2, 3, 2)])
+def test_joining_the_items_along_any_axis(shape):
+    x = np.random.default_rng(0).normal(size=(5, *shape))
+    joins = [np.hstack, np.dstack, np.column_stack, np.vstack, np.stack, np.concatenate]
+    joins += [lambda rows: np.concatenate(rows, -1), lambda rows: np.concatenate(rows, None)]
+    for join in joins:
+        agree(lambda x, join=join: join([row for row in x if row.sum() > 0]), (x,), (x - 9,))

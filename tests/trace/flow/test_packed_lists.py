@@ -129,7 +129,25 @@ def reads_the_callers_lists(x):
     return total
 
 
-PROGRAMS = [best_totals, edit_distance, two_rows, buckets, breadth_first, rows_by_name]
+def short_lists_under_long_loops(x):
+    route, sums, rows = list(range(14)), [0.0] * 3, [x[:2], x[2:4] * 2]
+    for i, j in itertools.combinations(range(1, 14), 2):
+        if x[route[i - 1]] < x[route[j]]:
+            route[i : j + 1] = reversed(route[i : j + 1])
+    for i in range(1000):
+        sums[i % 3] += rows[i % 2][0] * x[i % 70]
+    return route, sums
+
+
+PROGRAMS = [
+    short_lists_under_long_loops,
+    best_totals,
+    edit_distance,
+    two_rows,
+    buckets,
+    breadth_first,
+    rows_by_name,
+]
 PROGRAMS += [
     as_long_as_the_data_says,
     in_place_under_a_loop,

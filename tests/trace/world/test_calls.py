@@ -74,6 +74,13 @@ def factorised(x):
     return x
 
 
+def factorised_from_constants(x):
+    factors = scipy.sparse.linalg.splu(scipy.sparse.eye_array(len(x), format="csc") * 2)
+    for _ in range(7):
+        x = factors.solve(x)
+    return x
+
+
 def neighbours(x):
     points = np.stack([x, x**2], 1)
     for _ in range(6):
@@ -197,6 +204,7 @@ def under_other_settings(x):
 @pytest.mark.parametrize(
     "f",
     [
+        factorised_from_constants,
         *(factorised, neighbours, kept_by_the_library, librarys_own_array, changed_in_a_loop),
         *(best_so_far, calls_back, lambdas_on_one_line, writes_its_argument, caught, raised_again),
         *(written_through_a_librarys_view, texts, uncovered, under_other_settings),
