@@ -21,7 +21,15 @@ from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.core.budget import Budget
 from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.handles import Handle
-from rlx.trace.core.state import PACKINGS, UNBOUND, LoopDecision, NeedsValues, Trace, activate
+from rlx.trace.core.state import (
+    PACK_ALL,
+    PACKINGS,
+    UNBOUND,
+    LoopDecision,
+    NeedsValues,
+    Trace,
+    activate,
+)
 from rlx.trace.core.world import World, will_outlast_tracing
 from rlx.trace.flow import branches
 from rlx.trace.flow.untraced_callers import is_traced
@@ -187,6 +195,8 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
             trace = Trace(scope, guesses)
             trace.world = World(closed_to=call.closed_to, tries=call.tries)
             scope.rewriter = functools.partial(_before_each_op, trace.budget)
+            if PACK_ALL in guesses.by_site and packings[0] == PACKINGS[0]:
+                del packings[0]
             trace.packs_from = packings[0]
             outside = trace.outside = LooseOutside(trace, hooks, STAND_INS, choices)
             try:

@@ -39,6 +39,8 @@ CHEAP_EFFORT = 1 << 16
 
 #: The values of `Trace.packs_from` that are tried in turn: long lists, all lists, none.
 PACKINGS = (32, 0, math.inf)
+#: A note for later traces, that they are to pass over the first of those.
+PACK_ALL = "all lists are kept as arrays"
 
 #: A clock that ticks on each call. What came from outside the function has the time zero.
 now = itertools.count(1).__next__

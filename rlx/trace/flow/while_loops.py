@@ -13,7 +13,8 @@ from rlx.errors import TraceError
 from rlx.ir.types import DTYPES
 from rlx.trace.arrays import dims as axes
 from rlx.trace.core.python_state import Contents
-from rlx.trace.core.state import UNBOUND, Convert, Place, Region, current, now
+from rlx.trace.core.state import PACK_ALL, PACKINGS, UNBOUND, Convert, Place, Region, current, now
+from rlx.trace.core.world import start_again
 from rlx.trace.flow import array_growth, branches, buffer_swaps, list_growth, list_room
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Form, Snapshot, StateLayout
@@ -85,7 +86,7 @@ def _roll(loop: PendingLoop) -> Signal:
             return rolled.signal
         written |= dict.fromkeys(body.changes)
         layout = wider
-        _refuse_endless_widening(layout)
+        _refuse_endless_widening(layout, loop)
     raise TraceError(
         "What this loop's variables hold keeps changing in kind from trip to trip.",
         hint="Keep numbers and arrays in the variables that one trip passes to the next.",
@@ -170,12 +171,17 @@ def _entry_differs(entry: StateLayout, end: StateLayout) -> bool:
     )
 
 
-def _refuse_endless_widening(layout: StateLayout) -> None:
+def _refuse_endless_widening(layout: StateLayout, loop: PendingLoop) -> None:
     """Name the variable that takes a new shape, or holds a new object, on every pass."""
 
     def visit(form: Form, name: str) -> None:
         arrays = [x for x in form if isinstance(x, ArraySignature)]
         if len(arrays) > SHAPES or sum(isinstance(x, TreeSignature) for x in form) > SHAPES:
+            trace = current()
+            has_plain_lists = trace.packs_from == PACKINGS[0] and False in trace.packed
+            if has_plain_lists and not arrays and loop.most_trips > list_growth.FEWEST_ROWS:
+                # Packed lists have one format on every pass, which spares a long unrolling.
+                start_again(PACK_ALL)
             shapes = ", ".join(f"{DTYPES[x.dtype]}{axes.describe(x.dims)}" for x in arrays)
             raise TraceError(
                 f"`{name}` changes its size from trip to trip of this loop"

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import types
 from collections.abc import (
     Callable,
@@ -42,6 +43,10 @@ from rlx.trace.host.results import Hole, HostBuilder, TreeTemplate
 from rlx.trace.host.unrewritten import WRAPPED, globals_of
 from rlx.trace.syntax.source import nested_code
 from rlx.trace.world.outlines import Path
+
+#: How far into a library's object to look for arrays, and what leads out of it.
+_HELD_DEPTH, _MOST_HELD = 5, 10_000
+_CODE = (type, types.ModuleType, types.FunctionType)
 
 
 def is_function(x: Any) -> bool:
@@ -287,6 +292,26 @@ def bits_differ(a: np.ndarray, b: np.ndarray) -> bool:
     if a.size < 1024 or a.itemsize > 8:
         return a.tobytes() != b.tobytes()
     return not np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
+
+
+def refuse_stale_arrays(things: Iterable[Any]) -> None:
+    """The caller's arrays are written when the call ends, too late for a library that holds one."""
+    outside = current().outside
+    objects, inputs = outside.flat.objects, outside.inputs
+    written = [objects[i] for x, i in outside.arguments.items() if x.latest() is not inputs[x]]
+    written = [x for x in written if isinstance(x, np.ndarray)]
+    for thing in things if written else ():
+        if type(thing) is not Handle or thing.position is None:
+            continue
+        held = [owner := objects[thing.position]]
+        for _ in range(_HELD_DEPTH):
+            held = gc.get_referents(*(x for x in held if not isinstance(x, _CODE)))[:_MOST_HELD]
+            arrays = (x for x in held if isinstance(x, np.ndarray))
+            if any(np.may_share_memory(x, y) for x in arrays for y in written):
+                raise TraceError(
+                    f"This `{type(owner).__name__}` holds an array that the function has written.",
+                    hint="Make the object from a copy, or make it again after the write.",
+                )
 
 
 def watch_kept(opened: Journal, key: Hashable, function: Any, site: Site | None) -> None:

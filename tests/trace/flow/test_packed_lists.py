@@ -129,6 +129,18 @@ def reads_the_callers_lists(x):
     return total
 
 
+def groups_made_anew_on_each_trip(x):
+    middles = np.array([1.0, 5.0, 8.0])
+    for _ in range(300):
+        groups = [[] for _ in range(3)]
+        for i, value in enumerate(x):
+            groups[np.argmin(abs(middles - value))].append(i)
+        middles, before = np.array([x[group].mean() for group in groups]), middles
+        if (middles == before).all():
+            break
+    return groups
+
+
 def short_lists_under_long_loops(x):
     route, sums, rows = list(range(14)), [0.0] * 3, [x[:2], x[2:4] * 2]
     for i, j in itertools.combinations(range(1, 14), 2):
@@ -149,6 +161,7 @@ PROGRAMS = [
     rows_by_name,
 ]
 PROGRAMS += [
+    groups_made_anew_on_each_trip,
     as_long_as_the_data_says,
     in_place_under_a_loop,
     with_itertools,

@@ -529,3 +529,19 @@ def test_a_matrix_keeps_its_own_rules():
         return np.asarray(turn * x * turn.T), turn**2
 
     agree_on_effects(turned, lambda: (np.arange(4.0).reshape(2, 2),))
+
+
+def test_an_object_that_holds_a_written_argument():
+    def read_then_write(tree, points):
+        nearest = tree.query([0.0, 0.0])[0]
+        points += 1
+        return nearest
+
+    def repeatedly(tree, points):
+        return sum(read_then_write(tree, points) for _ in range(20))
+
+    tree = scipy.spatial.cKDTree(points := np.array([[3.0, 4], [6, 8]]))
+    assert rlx.jit(read_then_write)(tree, points) == 5
+    with pytest.raises(rlx.TraceError, match="`cKDTree` holds an array that the function has"):
+        rlx.jit(repeatedly)(tree, points)
+    assert rlx.jit(repeatedly)(tree, points.copy()) == 20 * tree.query([0.0, 0.0])[0]
