@@ -47,12 +47,11 @@ assert record_highs(prices, 20).tolist() == [3, 4, 5, 9]
 
 
 @rlx.jit
-def countdown(n):
-    return np.arange(n[0], 0, -1)
+def countdown(x):
+    return 0 if x[0] < 1 else 1 + countdown(x - 1)
 
 
-# But a size needs a bound, as a list in a `for` has. What rlx cannot compile, it refuses and
-# explains. It never falls back to plain Python.
+# What rlx cannot compile, such as recursion whose end the data decides, it refuses and explains.
 try:
     countdown(np.array([3]))
 except rlx.Error as error:

@@ -11,7 +11,7 @@ from runtime.schedules import launch, slot
 import rlx
 from rlx import ir
 from rlx.ir import Type, ops
-from rlx.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32
+from rlx.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32
 from rlx.kernels import compile_schedule
 from rlx.kernels.binary import GFX942, SM_90, Target, compile_kernels
 
@@ -50,6 +50,15 @@ def assert_compiles(graph, targets=(SM_90, GFX942), may_fail=False):
 def test_large_programs(name):
     function, dtype, shapes = LARGE[name]
     assert_compiles(graph_of(function, *(Type(dtype, shape) for shape in shapes)))
+
+
+def test_a_double_product_reads_no_bytes():
+    """Triton 3.6 cannot compile one that does."""
+    types = Type(BOOL, (100, 100)), Type(FLOAT64, (100, 100))
+    graph = graph_of(lambda x, w: ir.astype(x, FLOAT64) @ w, *types)
+    sources = [x.kernel.source for x in launches(compile_schedule(graph, {}).steps)]
+    assert ["tl.dot" in source for source in sources] == [False, True]
+    assert_compiles(graph)
 
 
 @pytest.mark.parametrize(

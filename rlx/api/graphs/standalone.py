@@ -20,6 +20,7 @@ from rlx.trace.arrays.tracer import Tracer, supported_dtype
 from rlx.trace.core import budget, containers
 from rlx.trace.core.state import current
 from rlx.trace.flow import subgraphs
+from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.host.arguments import Flat, borrowed
 from rlx.trace.program import Call, Program, trace_call
 
@@ -47,6 +48,9 @@ def graph_of(call: Call) -> Graph:
     outputs: list[Value] = []
 
     def export(outcome: Any) -> None:
+        for growing in filter(None, map(GrowingList.of, containers.nodes(outcome))):
+            if (count := growing.constant_row_count()) is not None:
+                growing.close(count)
         outputs[:] = outputs_of(subgraphs.numeric_leaves(outcome))
         emit_checks(current())
         clear_checks(current())

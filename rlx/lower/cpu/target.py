@@ -41,6 +41,7 @@ CPU = Target(
     chunk=lambda space, *_: space.columns,
     # A product copies its operands a block at a time in any case.
     is_streamed=lambda *_: False,
+    min_load_of_double_factor=1,
     vector_bytes=16,
     min_swapped_bytes=1 << 12,
     min_recycled_bytes=1 << 14,

@@ -113,6 +113,8 @@ GPU = Target(
     max_accumulated_row=8192,
     chunk=_chunk,
     is_streamed=_is_streamed,
+    # Triton 3.6 packs an operand as the narrowest load behind it, which float64 cores cannot take.
+    min_load_of_double_factor=4,
     vector_bytes=VECTOR_BYTES,
     min_swapped_bytes=1 << 14,
     # Writing in place takes a barrier, which only a large array is worth.

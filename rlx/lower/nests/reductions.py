@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlx.ir import Op, Type, Value, ops
-from rlx.ir.types import BOOL, INT32, Shape, kind
+from rlx.ir.types import BOOL, FLOAT64, INT32, Shape, kind
 from rlx.lower.nests import costs, expansions, scalars
 from rlx.lower.nests.block import Block, at, read
 from rlx.lower.nests.index import Index, Variable, axes, axis_variables, of, ravel, unravel
@@ -137,6 +137,9 @@ def matmul(block: Block, a: Value, b: Value, *, dtype: np.dtype, precision: str 
         can_align = x.shape[-1] * x.dtype.itemsize % target.vector_bytes == 0
         is_aligned = costs.is_aligned(block.term(x), target.vector_bytes)
         if target.is_streamed(x, other_side) and can_align and not is_aligned:
+            block.buffer(x)
+        loaded = (load.dtype.itemsize for load in costs.loads(block.term(x)))
+        if x.dtype == FLOAT64 and min(loaded, default=8) < target.min_load_of_double_factor:
             block.buffer(x)
     space = Tiles(math.prod(batch), rows, b.shape[-1])
     outer = unravel(of(space.batch), tuple(batch))

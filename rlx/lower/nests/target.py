@@ -46,6 +46,8 @@ class Target:
     #: Whether a product with this many rows or columns on its other side reads an operand so
     #: often that the operand must come straight from memory.
     is_streamed: Callable[[Value, int], bool]
+    #: A float64 factor of a product goes to memory if it is computed from narrower elements.
+    min_load_of_double_factor: int
     #: Such an operand is copied, unless it can be loaded in aligned vectors of this many bytes.
     vector_bytes: int
 

@@ -14,6 +14,7 @@ from rlx.errors import Error
 from rlx.ir import ops
 from rlx.trace.arrays.tracer import new_array
 from rlx.trace.core.containers import Text
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.python_state import DEAD
 from rlx.trace.core.runtime_errors import Failure, may_have_failed
@@ -92,10 +93,17 @@ def attempt(
 def throwable(error: Any) -> Any:
     """`error`, about to be raised. If the path decides what it is, each path raises its own."""
 
-    def throw(option: BaseException) -> None:
+    def throw(option: Any) -> None:
+        if type(option) is Handle:
+            Handle.apply(_raise, option)
+            raise branches.Unreachable
         raise option
 
-    return branches.split(error, throw) if isinstance(error, Either) else error
+    return branches.split(error, throw) if isinstance(error, Either | Handle) else error
+
+
+def _raise(error: BaseException) -> None:
+    raise error
 
 
 def conclude(body: Block, final: Block, variables: Variables) -> Signal:

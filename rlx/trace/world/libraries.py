@@ -102,6 +102,8 @@ def _public(module: str) -> str:
 
 def nature_of(function: Any) -> Nature | None:
     """None for a function that runs while tracing, whatever it is given."""
+    if isinstance(function, type) and issubclass(function, BaseException):
+        return None
     module, name = module_of(function), getattr(function, "__name__", "")
     owner = getattr(function, "__self__", None) if name else function
     is_object = not containers.container_of(owner) or coverage.members_of(owner) is not None

@@ -545,3 +545,18 @@ def test_an_object_that_holds_a_written_argument():
     with pytest.raises(rlx.TraceError, match="`cKDTree` holds an array that the function has"):
         rlx.jit(repeatedly)(tree, points)
     assert rlx.jit(repeatedly)(tree, points.copy()) == 20 * tree.query([0.0, 0.0])[0]
+
+
+def test_raising_what_a_host_call_has_made():
+    complaint = rlx.host(lambda value: np.linalg.LinAlgError(f"pivot {value}"))
+
+    def checked(x):
+        if x[0] < 0:
+            raise complaint(x[0])
+        return x
+
+    f = rlx.jit(checked)
+    assert f(np.ones(2)).tolist() == [1, 1]
+    for value in (-1.0, -2.0):
+        with pytest.raises(np.linalg.LinAlgError, match=f"pivot {value}"):
+            f(np.full(2, value))
