@@ -24,7 +24,9 @@ from rlx.transforms.dependence import is_inexact
 #: With this many products to add up, SciPy's loop repays the cost of calling it.
 _LEAST_FOR_SCIPY = 1 << 12
 #: The most passes that a product makes over all the rows.
-_MOST_PASSES = 4
+_MOST_PASSES = 2
+#: If rows differ in length, a pass takes this many times their average.
+_WIDENING = 3
 #: More diagonals than this are added up in a loop, and not in one kernel.
 _MOST_FUSED_DIAGONALS = 9
 
@@ -119,16 +121,17 @@ def _by_diagonals(part: Part, x: Value) -> Value:
 
 
 def _by_rows(part: Part, x: Value) -> Value:
-    """A pass sums as many values of each row as rows have on average, with no atomic addition.
+    """A pass sums a fixed number of each row's values, with no atomic addition.
 
     What a few passes leave of the longest rows is scattered (Bell and Garland, 2009).
     """
     (indices, indptr), height = part.places, part.shape[0]
-    width = math.ceil(indices.shape[0] / height)
+    average = math.ceil(indices.shape[0] / height)
+    width = _WIDENING * average
     starts, ends = (ir.astype(ir.slice_axis(indptr, 0, i, height), INT64) for i in (0, 1))
     longest = along_all(ops.maximum, ends - starts)
 
-    def one_pass(number: Value | int) -> Value:
+    def one_pass(number: Value | int, width: int = width) -> Value:
         places = align_left(starts, 2) + ir.positions((height, width), 1) + number * width
         is_there = places < align_left(ends, 2)
         places = ops.where(is_there, places, -1)
@@ -141,8 +144,8 @@ def _by_rows(part: Part, x: Value) -> Value:
         is_late = ops.iota(size=indices.shape[0]) - ops.gather(starts, rows) >= _MOST_PASSES * width
         return [_added(total, _terms(part.data, x, columns), ops.where(is_late, rows, -1))]
 
-    def add_the_rest() -> Sequence[Value]:
-        passes = ops.minimum((longest - 1) // width, _MOST_PASSES - 1)
+    def uneven_rows() -> Sequence[Value]:
+        first, passes = one_pass(0), ops.minimum((longest - 1) // width, _MOST_PASSES - 1)
         (total,) = ir.repeat(passes, lambda trip, total: [total + one_pass(trip + 1)], [first])
         return ir.cond(
             longest > _MOST_PASSES * width,
@@ -150,8 +153,7 @@ def _by_rows(part: Part, x: Value) -> Value:
             lambda: [total],
         )
 
-    first = one_pass(0)
-    return ir.cond(longest > width, add_the_rest, lambda: [first])[0]
+    return ir.cond(longest > average, uneven_rows, lambda: [one_pass(0, average)])[0]
 
 
 def _is_for_scipy(part: Part, work: int = 1) -> bool:
