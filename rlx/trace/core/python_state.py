@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import io
 from collections.abc import Callable, Hashable, MutableMapping, MutableSequence, MutableSet
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from rlx.trace.core.world import will_outlast_tracing
 DEAD = Marker("dead")
 
 CONTAINER_KINDS = (MutableSequence, MutableMapping, MutableSet)
+BUFFERS = (bytearray, io.BytesIO, io.StringIO)
 #: The containers whose items a place can hold.
 _FOLLOWED = (list, dict, set, collections.deque)
 
@@ -87,6 +89,25 @@ class Contents(_Place):
         self.container.fill(self.owner, *value)
 
 
+class _Buffer(_Place):
+    """The bytes or the text of one of the `BUFFERS`, and where a stream stands."""
+
+    def get(self) -> Any:
+        owner = self.owner
+        return bytes(owner) if type(owner) is bytearray else owner.__getstate__()
+
+    def set(self, value: Any) -> None:
+        if type(self.owner) is bytearray:
+            self.owner[:] = value
+        else:
+            self.owner.__setstate__(value)
+
+
+def is_own_buffer(x: Any) -> bool:
+    """Whether `x` was made from constants, and so can be read and changed while tracing."""
+    return type(x) in BUFFERS and id(x) in current().world.origins
+
+
 def cells_of(function: Callable[..., object]) -> list[Cell]:
     return list(map(Cell, function.__closure__ or (), function.__code__.co_freevars))
 
@@ -97,6 +118,8 @@ def will_change(thing: Any, attribute: str | None = None) -> None:
     This journals what is about to be overwritten, and refuses a change that could not be undone.
     """
     trace = current()
+    if is_own_buffer(thing) and trace.birth(thing) >= trace.conditional.start:
+        return trace.touch(_Buffer(thing), trace.birth(thing))
     will_outlast_tracing(thing)
     foreign = isinstance(thing, CONTAINER_KINDS) and not isinstance(thing, _FOLLOWED)
     if foreign and not attribute and trace.birth(thing) <= trace.conditional.start:

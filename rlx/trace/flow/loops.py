@@ -21,6 +21,7 @@ from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers, cpython
+from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import END, Handle
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import DEAD, Entry
@@ -57,6 +58,8 @@ from rlx.trace.flow.while_loops import roll
 UNROLLED_TRIPS = 4
 #: A `while` whose condition is known runs in Python until it has emitted this many nodes.
 UNROLLED_NODES = 48
+#: How far a `while` with host calls is unrolled at first.
+GUESSED_TRIPS = 128
 
 #: The rewritten body of a `for` loop, which takes the item.
 Body = Callable[[Any], Signal]
@@ -335,6 +338,17 @@ def while_(
     return _finish(_repeat(test, body, inside), otherwise, outside)
 
 
+def _stop_until_reached(trips: int) -> None:
+    """If a host call is guessed always to give one word, a loop that waits for another never ends.
+
+    So the trace stops, until a run has shown that the loop really makes this many trips.
+    """
+    site = Site("the length of this loop")
+    if trips >= (site.guess or 0):
+        site.check(ir.FALSE, lambda: 2 * trips)
+        raise branches.Unreachable
+
+
 def _repeat(test: Thunk, body: Block, inside: Variables) -> Signal:
     """Run trips in Python while the condition is known and that is cheap, and roll the rest."""
     endless = True  # As `while True`, which only a jump or an error ends.
@@ -369,8 +383,11 @@ def _repeat(test: Thunk, body: Block, inside: Variables) -> Signal:
                 why = "It is long." if go is True else "The data decides when it ends."
                 current().decide(rolled=True, reason=why)
                 break
+        calls = current().world.calls
         signal, go = trip(trips)
         trips += 1
+        if go is True and trips >= GUESSED_TRIPS and current().world.calls > calls:
+            _stop_until_reached(trips)
         current().budget.check_unrolling(start, trips, trips + 1, reason)
     else:
         current().decide(rolled=False, reason=reason.what if reason else _describe_length(trips, 1))

@@ -25,7 +25,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.coverage import Uncovered
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.python_state import CONTAINER_KINDS, will_change
+from rlx.trace.core.python_state import CONTAINER_KINDS, is_own_buffer, will_change
 from rlx.trace.core.state import current, insist
 from rlx.trace.flow import growing_lists, loops, untraced_callers
 from rlx.trace.flow.branches import special, split_inside, splitting
@@ -49,7 +49,7 @@ from rlx.trace.scipy import dense_matrices
 from rlx.trace.syntax.source import in_python
 from rlx.trace.world import bars, draws, folding, libraries, objects
 from rlx.trace.world.calls import HostFunction
-from rlx.trace.world.natures import COMPUTES
+from rlx.trace.world.natures import ANYTHING, COMPUTES
 
 #: What is called in place of a built-in or a library's function. The modules of stand-ins fill it.
 STAND_INS: dict[Any, Callable[..., Any]] = {}
@@ -188,6 +188,10 @@ def _library(function: Any) -> Callable[..., Any]:
         return objects.method(owner, name)
     if type(function).__module__.startswith("rlx") or module.startswith("rlx"):
         return function
+    if is_own_buffer(owner) and name not in ("close", "detach", "getbuffer"):
+        host = HostFunction(function, ANYTHING, libraries.name_of(function))
+        change = functools.partial(_container_method, function)
+        return splitting(functools.partial(folding.folded, host, change))
     if special_case := _method_of_program_object(function, owner, name):
         return special_case
     if type(owner) in generators.CLASSES:

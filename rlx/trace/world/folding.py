@@ -19,6 +19,7 @@ from rlx.trace.core.coverage import Uncovered
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.python_state import BUFFERS
 from rlx.trace.core.state import NotKnown, Unroll, current, inputs_of, insist, require
 from rlx.trace.core.world import is_noted, start_again
 from rlx.trace.flow import branches
@@ -129,7 +130,8 @@ def note_origin(outcome: Any, site: Any) -> None:
         if coverage.members_of(x) is not None:
             current().world.makers.setdefault(id(x), (current().made(x), site))
         is_data = containers.container_of(x) or (isinstance(x, np.ndarray) and not is_foreign(x))
-        if not is_data and has_state(x) and not hasattr(type(x), "__next__"):
+        is_iterator = hasattr(type(x), "__next__") and type(x) not in BUFFERS
+        if not is_data and has_state(x) and not is_iterator:
             current().world.origins.setdefault(id(x), (current().made(x), site))
 
 

@@ -29,11 +29,12 @@ _STRUCTURAL = """
 _PURE = """
     ast base64 binascii calendar cmath colorsys datetime decimal difflib fnmatch fractions
     json.dumps json.loads keyword math numbers os.fspath pprint.pformat re shlex sre statistics
-    string struct textwrap unicodedata urllib.parse zlib numpy scipy ml_dtypes
+    string struct textwrap tomllib unicodedata urllib.parse zlib numpy scipy ml_dtypes
     path.basename path.commonprefix path.dirname path.isabs path.join path.normpath path.split
     path.splitext pathlib.Path pathlib.PurePath pathlib.PurePosixPath pathlib.PureWindowsPath
     pathlib.as_posix pathlib.is_absolute pathlib.joinpath pathlib.match pathlib.relative_to
     pathlib.with_name pathlib.with_stem pathlib.with_suffix
+    builtins.bytearray io.BytesIO io.StringIO
 """
 _READS = """
     numpy.load numpy.loadtxt numpy.genfromtxt numpy.fromfile numpy.fromregex scipy.load_npz
@@ -52,7 +53,7 @@ _EFFECTS = """
     contextlib.redirect_stdout decimal.getcontext decimal.localcontext decimal.setcontext
     numpy.info numpy.memmap numpy.open_memmap numpy.save numpy.savetxt numpy.savez
     numpy.savez_compressed numpy.show_config numpy.random scipy.datasets scipy.io scipy.save_npz
-    builtins.bytearray statistics.samples
+    statistics.samples struct.pack_into
 """
 _LISTS = ((_STRUCTURAL, None), (_PURE, COMPUTES), (_READS, READS), (_REPORTS, REPORTS))
 _NATURES: dict[str, Nature | None] = {
@@ -62,11 +63,11 @@ _NATURES: dict[str, Nature | None] = {
 #: The modules whose objects are values, which a method changes only if its name starts so.
 _VALUES = """
     re sre numpy.poly numpy.lib._poly numpy.lib.npyio numpy.lib._npyio numpy.ma scipy.interpolate
-    scipy.signal scipy.sparse scipy.spatial scipy.special scipy.stats
+    scipy.signal scipy.sparse scipy.spatial scipy.special scipy.stats struct
 """.split()
 _CHANGING = """
     set add insert extend resize sort eliminate sum_dup prune close update clear pop check_format
-    fill put reset fast_forward integers __i __set __del
+    fill put reset fast_forward integers pack_into __i __set __del
 """.split()
 _PYTHONS_OWN = {id(x) for module in (builtins, types) for x in vars(module).values()}
 _RANDOM_PARAMETERS = {"rng", "random_state", "seed"}

@@ -560,3 +560,42 @@ def test_raising_what_a_host_call_has_made():
     for value in (-1.0, -2.0):
         with pytest.raises(np.linalg.LinAlgError, match=f"pivot {value}"):
             f(np.full(2, value))
+
+
+def in_memory(x):
+    data, text = bytearray(b"ab"), io.StringIO("12 34")
+    data += text.read(2).encode()
+    for value in x:
+        if value > 0:
+            data.append(65)
+            text.read(1)
+    log = io.StringIO()
+    for i in range(40):
+        log.write(str(i))
+    log.write(f"{x[0]}")
+    return x * len(data), text.tell(), len(log.getvalue())
+
+
+def in_memory_from_constants(x):
+    data, log = bytearray(), io.StringIO()
+    for i in range(40):
+        x = x + len(data) + log.write(str(i))
+        data.append(i)
+    return x, bytes(data), log.getvalue()
+
+
+@pytest.mark.parametrize("f", [in_memory, in_memory_from_constants])
+def test_bytes_and_text_in_memory(f):
+    agree_on_effects(f, lambda: (np.arange(-2.0, 5),), lambda: (np.arange(-5.0, 2) / 8,))
+
+
+@pytest.mark.parametrize("length", [3, 300])
+def test_a_loop_that_waits_for_another_word_is_not_unrolled_for_ever(length):
+    def count(x, stream):
+        word = ""
+        while stream.read(1) == "a":
+            word += "b"
+        return x * len(word)
+
+    with pytest.raises(rlx.TraceError, match="keeps changing in kind"):
+        rlx.jit(count)(np.ones(1), io.StringIO("a" * length))
