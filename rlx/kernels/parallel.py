@@ -43,9 +43,7 @@ def write_parallel(writer: Writer, given: Count, spread: Spread) -> list[Nest]:
     if spread.in_lanes:
         serial.take_registers(begin, own.values())
         serial.steps(begin)
-        write_lanes(
-            writer, loop, spread.each * spread.threads, writer.names[program], spread.programs
-        )
+        write_lanes(writer, loop, spread.threads, writer.names[program], spread.programs)
     else:
         loop, private = _with_atomics(loop), {*loop.private, *own.values()}
         serial.take_registers([*begin, loop], private)

@@ -33,7 +33,6 @@ MANY_TRIPS = 1 << 15
 MIN_BLOCK_WIDTH = 2 * WARP
 #: The most programs for one loop, whose parts of a total one program can then combine.
 MAX_PROGRAMS = 4096
-TRIPS_PER_THREAD = 2
 #: The most memory for the arrays that the trips under way have to themselves.
 MAX_PRIVATE_BYTES = 1 << 29
 #: One block gets through this many elements in the time of a launch.
@@ -50,33 +49,25 @@ class Spread(NamedTuple):
 
     programs: int
     threads: int
-    #: How many trips of a share each thread has, or zero if a share is one trip for them all.
-    each: int
-
-    @property
-    def in_lanes(self) -> bool:
-        return self.each > 0
+    #: Whether a share has a trip for each thread, rather than one trip for them all.
+    in_lanes: bool
 
 
 def spread(loop: Count) -> Spread:
     trips = max(most_trips(loop), 1)
     private = sum(x.type.nbytes for x in loop.private if x.length > 1)
     room = MAX_PRIVATE_BYTES // max(private, 1)
-    each = 0
-    if suits_lanes(loop, is_alone=True) and room >= min(trips, MANY_TRIPS):
+    if in_lanes := suits_lanes(loop, is_alone=True) and room >= min(trips, MANY_TRIPS):
         # The lanes of a block wait for each other in a loop, so there a block is a single warp.
         has_loops = any(isinstance(x, Repeat | Count) for x in flatten(loop.blocks[0]))
         threads = WARP if has_loops or trips < MANY_TRIPS else 8 * WARP
-        # Such blocks fill only half of a GPU, so a thread takes more trips to hide its waits.
-        is_full = has_loops and min(trips, room) >= TRIPS_PER_THREAD * MAX_PROGRAMS * WARP
-        each = TRIPS_PER_THREAD if is_full else 1
-        trips, room = ceiling_divide(trips, each * threads), room // (each * threads)
+        trips, room = ceiling_divide(trips, threads), room // threads
     else:
         widest = max((usual for usual, _ in _widths(loop)), default=1)
         most = 8 * WARP if trips > 2 * PROCESSORS else 32 * WARP
         threads = min(max(power_of_two(widest) // 4, WARP), most)
     programs = min(power_of_two(trips), MAX_PROGRAMS, max(power_of_two(room + 1) // 2, 1))
-    return Spread(programs, threads, each)
+    return Spread(programs, threads, in_lanes)
 
 
 def suits_lanes(loop: Count, *, is_alone: bool) -> bool:
