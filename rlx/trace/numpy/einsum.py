@@ -173,10 +173,11 @@ def einsum(
         dtype = promoted(*tracers, out)[0].dtype
     tracers = promoted(*tracers, dtype=dtype, casting=casting)
     dtype = tracers[0].dtype
-    if len(tracers) > 2:  # Partial products must not round, or overflow, in half precision.
-        tracers = [operations.widened(x) for x in tracers]
-    terms = [term._replace(array=x) for term, x in zip(terms, tracers)]
-    found = _contracted([_simplified(term, sizes) for term in terms], output, sizes)
+    terms = [_simplified(term._replace(array=x), sizes) for term, x in zip(terms, tracers)]
+    # Partial products, and sums over one operand alone, must not round or overflow as halves.
+    if len(terms) > 2 or (set(terms[0].labels) ^ set(terms[-1].labels)) - set(output):
+        terms = [term._replace(array=operations.widened(term.array)) for term in terms]
+    found = _contracted(terms, output, sizes)
     found = result(operations.convert(found, dtype), found.dims, "C" if found.ndim < 2 else None)
     return check_out(out, operations.copy(found, order) if order in "CF" and output else found)
 

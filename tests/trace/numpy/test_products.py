@@ -182,3 +182,9 @@ np.linalg.multi_dot([m, m], out=m.T)
 test_unusual_calls_that_are_refused = refusing("""
 np.cross(x[:k - 1], h)
 """)
+
+
+def test_einsum_does_not_overflow_a_sum_over_one_half_precision_operand():
+    weights, x = np.float16([0, 2**-10]), np.full(1000, 200, np.float16)
+    found = rlx.jit(lambda weights, x: np.einsum("i,j->i", weights, x))(weights, x)
+    np.testing.assert_array_equal(found, np.float16([0, 200_000 / 1024]))
