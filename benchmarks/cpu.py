@@ -170,19 +170,6 @@ def call_overhead():
         print(f"A call with {count} small weights: rlx {times[0]:.0f} us, jax {times[1]:.0f} us")
 
 
-def tracing_time():
-    def chain(x, factors):
-        for factor in factors:
-            x = np.sin(x) * factor
-        return x
-
-    for count in (1_000, 10_000):
-        factors = [np.ones(4) for _ in range(count // 2)]
-        start = time.perf_counter()
-        rlx.passes.optimize(on_cpu(chain).trace(np.ones(4), factors))
-        print(f"Tracing and passes for {count:,} ops: {time.perf_counter() - start:.2f} s")
-
-
 def import_time():
     code = "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
     with tempfile.TemporaryDirectory() as bytecode:  # Installed packages have theirs compiled.
@@ -193,7 +180,7 @@ def import_time():
             print(f"import {module}: {min(runs) * 1e3:.0f} ms")
 
 
-PARTS = resident_weights, scaling, thread_scaling, call_overhead, tracing_time, import_time
+PARTS = resident_weights, scaling, thread_scaling, call_overhead, import_time
 
 
 def main():

@@ -57,7 +57,7 @@ def test_the_readme_lists_every_lesson_in_order():
         ("04_fit_ode", r"and [1-9]\d* rejected"),
         ("05_training", "Held-out accuracy"),
         ("07_vmap", "60 times as fast"),
-        ("18_parallel_loops", r"line 22 is parallel.*line 38 is serial.*py:39 writes.*`signal`"),
+        ("19_parallel_loops", r"line 22 is parallel.*line 38 is serial.*py:39 writes.*`signal`"),
         ("14_debugging", r"shares \* surprises.*log2.*float64.*running"),
         ("15_saving", "26 years"),
         ("17_solve_ivp", r"took \d+ gradients"),

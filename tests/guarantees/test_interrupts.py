@@ -179,12 +179,23 @@ USES = [
 @pytest.mark.parametrize("use", USES)
 def test_a_leaked_tracer_is_refused(use):
     def fail(x):
-        raise ValueError(x * 2)
+        error = ValueError()
+        error.value = x * 2
+        raise error
 
     with pytest.raises(ValueError) as caught:
         rlx.jit(rlx.checkpoint(fail), device="reference").trace(np.ones(3))
     with pytest.raises(rlx.Error, match="used outside the function"):
-        eval(use, {"np": np, "rlx": rlx, "leaked": caught.value.args[0]})
+        eval(use, {"np": np, "rlx": rlx, "leaked": caught.value.value})
+
+
+@pytest.mark.parametrize("transform", [rlx.checkpoint, rlx.grad, rlx.vmap, rlx.hessian])
+def test_an_exception_carries_real_values_out_of_a_transform(transform):
+    def fail(x):
+        raise ValueError(f"the sum is {x.sum()}")
+
+    with pytest.raises(ValueError, match=r"the sum is 3\.0"):
+        rlx.jit(transform(fail), device="reference")(np.ones((1, 3)))
 
 
 FORKING = """

@@ -19,6 +19,7 @@ from rlx.trace.core.python_state import DEAD
 from rlx.trace.core.state import Region, current
 from rlx.trace.flow import branches
 from rlx.trace.flow.joins import Snapshot
+from rlx.trace.flow.untraced_callers import is_traced
 
 
 def is_numeric(x: Any) -> bool:
@@ -113,15 +114,14 @@ class Staged:
         try:
             return function(*inputs)
         except branches.Unreachable:
-            if not (resumed or has_ended_a_path(earlier)):
-                last = trace.failures[-1]
-                blanks = (np.zeros(x.value.shape, x.value.dtype) for x in last.details)
-                raise last.make(*blanks) from None
+            if not (resumed or has_ended_a_path(earlier) or trace.failures[-1].details):
+                raise trace.failures[-1].make() from None
         except (Error, RecursionError):
             raise
         except Exception as error:
             is_first = trace.error.value is self.error and not trace.catching
-            if not resumed or (is_first and not any(x.has_effects for x in self.scope.nodes)):
+            is_early = is_first and not any(x.has_effects for x in self.scope.nodes)
+            if (is_early or not resumed) and not is_traced(error.args):
                 raise
             branches.fail(error)
         self.has_failed = True

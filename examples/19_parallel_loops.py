@@ -1,4 +1,4 @@
-"""Lesson 18. A plain `for` loop uses every core, or the whole GPU, and still has a gradient.
+"""Lesson 19. A plain `for` loop uses every core, or the whole GPU, and still has a gradient.
 
 Nothing here mentions threads. Run it with RLX_DEVICE=cuda to give each pixel a GPU thread.
 """
