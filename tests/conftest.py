@@ -22,8 +22,15 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if backend := config.getoption("backend"):
-        get_device("cpu").__init__(backend)
+    config.addinivalue_line(
+        "markers", "native: checks how the CPU's default backend runs a program"
+    )
+
+
+@pytest.fixture(autouse=True)
+def chosen_backend(request):
+    if backend := request.config.getoption("backend"):
+        get_device("cpu").__init__(None if request.node.get_closest_marker("native") else backend)
 
 
 @pytest.fixture(params=DEVICES)

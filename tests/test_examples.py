@@ -64,6 +64,7 @@ def test_the_readme_lists_every_lesson_in_order():
         ("18_open_world", r"sweep 40.*the same.*savetxt"),
     ],
 )
+@pytest.mark.native
 def test_a_lesson_without_options(run, lesson, expected, device):
     assert re.search(expected, run(lesson, device=device), re.DOTALL)
 

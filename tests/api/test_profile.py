@@ -23,6 +23,7 @@ def halve(x, w, totals):
 
 
 @pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.native
 def test_a_profile_changes_nothing(resident, device, monkeypatch):
     monkeypatch.setattr("rlx.api.reports.profile._RUNS", 2)
     given = np.full((2, 3), 8.0), rand(3, 3), np.zeros(2)

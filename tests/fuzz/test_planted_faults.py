@@ -71,6 +71,7 @@ def test_fault_is_found(device, plant):
     assert not fails(smallest)
 
 
+@pytest.mark.native
 def test_a_fault_in_the_proof_of_independence_is_found(monkeypatch):
     """This proof overlooks neighbouring trips."""
     may_cancel = independence._may_cancel

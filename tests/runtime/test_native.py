@@ -146,6 +146,7 @@ def test_an_error_takes_back_the_writes_to_a_large_argument(count):
     agree(bump, (rand(80_000), bad), (rand(80_000), good), (rand(80_000), bad), device="cpu")
 
 
+@pytest.mark.native
 def test_the_rule_that_picks_a_backend(monkeypatch):
     def formula(x):
         return np.tanh(x * 2 + 1) * x - 3
@@ -180,6 +181,7 @@ def test_threads_follow_the_quota_of_a_container(tmp_path):
     assert quota("1:cpu:/a\n", old | {"cpu/a/cpu.cfs_quota_us": "-1"}) == np.inf
 
 
+@pytest.mark.native
 def test_a_bad_number_of_threads_is_refused(monkeypatch):
     monkeypatch.setenv("RLX_NUM_THREADS", "many")
     with pytest.raises(rlx.Error, match="RLX_NUM_THREADS is 'many'"):

@@ -180,6 +180,7 @@ def in_a_branch(a, i):
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
 @pytest.mark.parametrize("write", [*WRITES.values(), in_a_branch], ids=[*WRITES, "branch"])
+@pytest.mark.native
 def test_a_write_in_a_loop_needs_no_second_array(write, dtype):
     def fill(a):
         for i in range(200):

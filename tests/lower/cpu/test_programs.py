@@ -87,6 +87,7 @@ def sparse_product(starts, columns, values, x):
     return y
 
 
+@pytest.mark.native
 def test_a_row_of_a_sparse_product_costs_its_length():
     generator = np.random.default_rng(0)
     starts = np.cumsum([0, *generator.integers(0, 40, SIZE)])

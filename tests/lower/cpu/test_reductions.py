@@ -50,6 +50,7 @@ def test_transposed_arrays():
         np.testing.assert_array_equal(got, want, strict=True)
 
 
+@pytest.mark.native
 def test_long_scans():
     def function(x, n):
         parity = np.logical_xor.accumulate(n > 0)
@@ -73,6 +74,7 @@ def test_long_sums_stay_accurate():
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8])
+@pytest.mark.native
 def test_a_computed_matrix_is_never_stored(dtype):
     def function(w, left, right):
         return left @ w, w @ right, w.T @ left, (2 * w).astype(np.float32) @ right
@@ -96,6 +98,7 @@ def test_products_with_a_ragged_block_of_columns():
     np.testing.assert_allclose(on_cpu(function)(a), function(a), rtol=1e-13)
 
 
+@pytest.mark.native
 def test_a_loop_reads_an_unaligned_array_where_it_lies():
     rows = np.array([7, 0, 199])
 
@@ -113,6 +116,7 @@ def test_a_loop_reads_an_unaligned_array_where_it_lies():
 
 @pytest.mark.parametrize("offset", [0, 1, 8])
 @pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.native
 def test_one_matrix_serves_a_library_a_gather_and_a_loop(offset, order):
     def function(w, rows):
         x = (w[rows] @ w.T)[0] % 3

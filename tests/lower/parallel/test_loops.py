@@ -135,6 +135,7 @@ PARALLEL = {
 
 
 @pytest.mark.parametrize("function", PARALLEL)
+@pytest.mark.native
 def test_independent_trips(function, threaded):
     arguments = PARALLEL[function]
     assert verdict(agree(function, arguments, device=threaded), *arguments).what == "parallel"
@@ -174,11 +175,13 @@ def running_best(x, _):
 @pytest.mark.parametrize(
     "function", [reads_the_last, reads_the_next, places_may_repeat, compensated_sum, running_best]
 )
+@pytest.mark.native
 def test_trips_that_depend_on_each_other(function, threaded):
     arguments = rand(N), picks(N)
     assert verdict(agree(function, arguments, device=threaded), *arguments).what == "serial"
 
 
+@pytest.mark.native
 def test_the_reason_names_the_write_and_the_read(threaded):
     why = verdict(rlx.jit(reads_the_last, device=threaded), rand(N), 0).why
     line = f"test_loops.py:{reads_the_last.__code__.co_firstlineno + 2}"
@@ -196,6 +199,7 @@ def test_arguments_that_overlap(threaded):
     assert_same(got, want)
 
 
+@pytest.mark.native
 def test_the_earliest_error_is_raised(threaded):
     def look_up(table, places):
         out = np.zeros(len(places))
@@ -239,6 +243,7 @@ def test_a_python_int_still_cannot_overflow(threaded):
         compiled(np.full(N, 1 << 58))
 
 
+@pytest.mark.native
 def test_time_steps_stay_on_the_device(threaded):
     def diffuse(u, steps):
         new = u.copy()
@@ -254,6 +259,7 @@ def test_time_steps_stay_on_the_device(threaded):
         assert not rlx.jit(diffuse, device=threaded).explain(*arguments).host_steps
 
 
+@pytest.mark.native
 def test_a_gradient_is_parallel_and_stores_no_trips(threaded):
     def energy(x):
         total = 0.0

@@ -86,6 +86,7 @@ def test_on_each_device(device):
     assert_close(special.gammaincc, A, B, device=device)
 
 
+@pytest.mark.native
 def test_a_cpu_calls_scipy_even_for_a_batch():
     compiled = rlx.jit(rlx.vmap(lambda a: special.betainc(a, B, X)), device="cpu")
     np.testing.assert_array_equal(compiled(A), special.betainc(A[:, None], B, X))

@@ -59,6 +59,7 @@ def test_scalar_draws_have_the_same_bits_and_types(laws, make, device):
     assert agree_on_effects(f, *[lambda: (make(), xs)] * 2, device=device).compilations == 1
 
 
+@pytest.mark.native
 def test_common_draws_in_a_native_loop_need_no_python():
     def walk(x, rng):
         for _ in range(100):
@@ -140,6 +141,7 @@ def test_a_seeded_generator_of_its_own_gives_constants(tmp_path):
     assert_same(rlx.load(tmp_path / "f.rlx", device="reference")(P), f(P))
 
 
+@pytest.mark.native
 def test_threads_share_out_one_stream():
     @rlx.jit(device="cpu")
     def draws(out):
