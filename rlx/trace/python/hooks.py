@@ -35,18 +35,9 @@ from rlx.trace.python import (
     stand_ins,
     stdlib_bodies,
 )  # These fill in `calls.STAND_INS`.
-from rlx.trace.python.access import (
-    Attribute,
-    Item,
-    attribute,
-    bound,
-    item,
-    method,
-    owner,
-    updating,
-    will_rebind,
-)
+from rlx.trace.python.access import Attribute, attribute, bound, method, updating, will_rebind
 from rlx.trace.python.calls import callee, dropping, has_effects
+from rlx.trace.python.items import Item, item, owner
 from rlx.trace.python.operators import and_, compare, if_, not_, operate, operate_in_place, or_
 from rlx.trace.python.text import formatted, joined
 from rlx.trace.syntax.expressions import FOLDS

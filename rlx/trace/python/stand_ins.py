@@ -38,16 +38,9 @@ from rlx.trace.flow.loops import fold
 from rlx.trace.host.traps import refuse_traps
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.python import dataclass_bodies, list_methods, stdlib_bodies, tables, text
-from rlx.trace.python.access import (
-    Attribute,
-    Item,
-    attribute,
-    class_of_array,
-    item,
-    method,
-    usual_attribute,
-)
+from rlx.trace.python.access import Attribute, attribute, class_of_array, method, usual_attribute
 from rlx.trace.python.calls import STAND_INS, call_native, callee, if_ragged, sort_list
+from rlx.trace.python.items import Item, item
 from rlx.trace.python.operators import if_, natively, not_, operate, operate_in_place
 from rlx.trace.syntax.expressions import OPERATORS
 from rlx.trace.world import folding, objects
