@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rlx.ir import ops
 from rlx.ir.types import BOOL, INT32
 from rlx.kernels import spelling
 from rlx.kernels.writer import Writer
+from rlx.lower.gpu.target import WARP
 from rlx.lower.nests import scalars, statements
 from rlx.lower.nests.index import Variable
 from rlx.lower.nests.plan import Count, Repeat, Store, flatten, own_terms
 from rlx.lower.nests.scalars import Load, Reduce
 from rlx.lower.nests.statements import Assign, For, If, Statement, While
 from rlx.lower.nests.terms import Term, walk
+from rlx.lower.parallel import idling
 from rlx.lower.parallel.forms import stop_of
 from rlx.lower.parallel.lanes import Lanes
 
 #: Asking whether any lane is left takes as long as a trip of a little arithmetic, so such a loop
 #: asks after this many trips.
 TRIPS_BETWEEN_TESTS, MAX_SHORT_TRIP = 4, 96
+#: Several warps vote through shared memory, which takes as long as this many instructions.
+BLOCK_VOTE = 256
 
 
 class _Threads(Lanes):
     def add_to_table(self, store: Store) -> tuple[list[Store], list[Statement]]:
-        return [store], []
+        """An atomic is dear, so none is made that would add nothing."""
+        mask = scalars.both(store.mask, idling.all_of(idling.needed_for_change(store)))
+        return [replace(store, mask=mask)], []
 
     def needs_mask(self, load: Load) -> bool:
         return True
@@ -35,6 +42,9 @@ class _Threads(Lanes):
         waits = any(isinstance(x, Load) and x.offset.weights for x in terms)
         has_loops = any(isinstance(x, Repeat | Count) for x in steps)
         return 1 if waits or has_loops or len(terms) > MAX_SHORT_TRIP else TRIPS_BETWEEN_TESTS
+
+    def cost_of_asking(self) -> int:
+        return BLOCK_VOTE if self.lane.size > WARP else 0
 
     def any(self, test: Term) -> Term:
         if self.lane not in test.free:
@@ -88,6 +98,10 @@ def _write(writer: Writer, body: Sequence[Statement]) -> None:
                 writer.store(x.stores, after_barrier=False)
         elif isinstance(x, For):
             _for(writer, x.variable, writer.now(x.start), x.stop, 1, x.body)
+        elif isinstance(x, If) and [*map(type, x.body)] == [Assign] and not x.otherwise:
+            # Nothing is stored in between, so the arm can use what the test has computed.
+            with writer.scope(), writer.scope(f"if {spelling.unforeseen(writer.value(x.test))}:"):
+                _write(writer, x.body)
         elif isinstance(x, If):
             headers = f"if {spelling.unforeseen(writer.now(x.test))}:", "else:"
             for header, arm in zip(headers, (x.body, x.otherwise)):

@@ -224,10 +224,12 @@ def _bounds(
     totals: Sequence[Reduce],
     stores: Sequence[Store],
 ) -> str:
-    end = farthest(
-        [*map(extent_of_total, totals), *(extent(x.mask, variable, FALSE) for x in stores)]
-    )
+    rows = frozenset({tiling.space.row} - {variable})
+    ends = [extent_of_total(x, rows) for x in totals]
+    end = farthest([*ends, *(extent(x.mask, variable, FALSE, rows) for x in stores)])
     stop = writer.value(end) if end else str(variable.size)
+    if end and writer.shape(end.free):  # Each row has its own end.
+        stop = writer.let(f"tl.max({stop})", "longest")
     first, chunk = _chunk_start(writer, tiling), tiling.space.chunk
     if first == "0":
         return f"0, {stop}"

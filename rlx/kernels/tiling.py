@@ -40,6 +40,10 @@ MAX_UNROLLED_PROGRAMS, MAX_UNROLLED_WARPS, MAX_BYTES_PER_THREAD = 160, 8, 512
 MAX_RESIDENT_BYTES = 1 << 16
 #: A masked reduction takes steps this short, so that it can stop near its extent.
 RAGGED_STEP = 512
+#: Rows whose lengths differ take steps of this share of the longest possible, within these bounds.
+UNEVEN_STEPS, LEAST_UNEVEN_STEP = 16, 4
+#: A tile of such rows has this many elements. More rows would mostly wait for their longest.
+UNEVEN_TILE, UNEVEN_WARPS = 512, 4
 #: Triton loads vectors only from rows whose length it knows to be a multiple of this.
 VECTOR_ALIGNMENT = 16
 #: Memory comes in sectors, and fastest in runs of several.
@@ -254,6 +258,10 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
     has_totals_only = not any(space.column in x.lanes for x in nest.stores)
     if is_busy and has_totals_only and is_row_to_a_thread(space, loads):
         return _tile_pairs(nest, space, along, loads)
+    if is_one_pass and along and all(_is_uneven(x, space) for x in along):
+        widest = min(_alignment(space), UNEVEN_TILE)
+        width = min(max(_alignment(space) // UNEVEN_STEPS, LEAST_UNEVEN_STEP), widest)
+        return Tiling(nest, space, _height(space, UNEVEN_TILE // width, 1), width, UNEVEN_WARPS)
     if costs.is_contiguous_across(loads, space.row, space.column):
         itemsize = min(x.dtype.itemsize for x in loads if abs(stride(x.offset, space.row)) == 1)
         tiling = _tile_across(nest, space, itemsize)
@@ -277,6 +285,12 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
     # A thread keeps a running total of each reduction for each of its elements.
     crowding = min(power_of_two(len(along) // 2), 4) if is_one_pass else 1
     return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD // crowding))
+
+
+def _is_uneven(total: Reduce | Scan, space: Rows) -> bool:
+    """Whether the data gives each row its own length."""
+    end = extent_of_total(total, frozenset([space.row])) if isinstance(total, Reduce) else None
+    return end is not None and any(isinstance(x, Load) and x.free for x in walk([end]))
 
 
 def _tile_pairs(

@@ -120,7 +120,7 @@ def in_tasks(
         before += sweep(starts, [place], inside)
         after += sweep(ends, [place], inside)
         found = {x: scalars.load(y, offset) for x, y in parts.items()}
-        combine = sweep(_combined(total, found, at), [place], inside)
+        combine = sweep(_combined(total, found, at), [place], setting.inside(task))
         if isinstance(total, Sum) and total.is_checked:
             combine.insert(0, overflow_check(total, lambda x: x, found[total.buffer]))
         finish += loop(task, of(0), count, combine)

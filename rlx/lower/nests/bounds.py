@@ -86,9 +86,11 @@ def end_of(found: Sequence[Mapping[Term, Edge]], variable: Variable) -> Index | 
     return within_range(extreme("minimum", ends), variable) if ends else None
 
 
-def extent(x: Term, variable: Variable, neutral: Term) -> Index | None:
-    """A value of `variable` from which on `x` is `neutral`, at every point of the nest."""
-    return end_of(cutoffs(x, variable, neutral), variable)
+def extent(
+    x: Term, variable: Variable, neutral: Term, outer: frozenset[Variable] = frozenset()
+) -> Index | None:
+    """A value of `variable` from which on `x` is `neutral`, in terms of the `outer` variables."""
+    return end_of(cutoffs(x, variable, neutral, outer), variable)
 
 
 def _constant(x: Term) -> object:
@@ -103,8 +105,8 @@ def _constant(x: Term) -> object:
     return x.dtype.type(values[0] if x.name == "cast" else OPS[x.name].reference(*values))
 
 
-def extent_of_total(total: Reduce) -> Index | None:
-    return extent(total.body, total.variable, scalars.identity(total.combine, total.dtype))
+def extent_of_total(total: Reduce, outer: frozenset[Variable] = frozenset()) -> Index | None:
+    return extent(total.body, total.variable, scalars.identity(total.combine, total.dtype), outer)
 
 
 def extent_of_product(dot: Dot) -> Index | None:

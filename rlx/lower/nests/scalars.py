@@ -258,8 +258,8 @@ def _fold_indices(name: str, *operands: Term) -> Term | None:
 
 
 def _beside(x: Term, index: Index | None) -> Index | None:
-    """An index that compares with `index` as `x` does, if `x` is one number for a whole nest."""
-    is_bound = index and index.free and not x.free and x.dtype == INT64
+    """An index that compares with `index` as `x` does, if `x` is steady while `index` moves."""
+    is_bound = index and index.free and x.free.isdisjoint(index.free) and x.dtype == INT64
     return clamp(x, index.low - 1, index.high + 1) if index and is_bound else None
 
 

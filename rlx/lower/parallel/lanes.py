@@ -35,12 +35,13 @@ from rlx.lower.nests.scalars import TRUE, Load, Reduce
 from rlx.lower.nests.statements import Abandon, Assign, For, If, Statement, While
 from rlx.lower.nests.substitute import rewrite_terms
 from rlx.lower.nests.terms import Buffer, Term
-from rlx.lower.parallel import parts
+from rlx.lower.parallel import idling, parts
 from rlx.lower.parallel.forms import most_trips
 from rlx.lower.parallel.numbers import one_at_a_time
 
-#: An arm with this few instructions is run without asking whether any lane takes it.
-MAX_UNTESTED_ARM = 8
+#: An arm with this few instructions is run without asking whether any lane takes it. So is
+#: arithmetic with this many, which needs no mask if it is not skipped.
+MAX_UNTESTED_ARM, MAX_UNTESTED_WASTE = 8, 32
 
 #: The buffers that the lanes which sit out under the innermost mask may overwrite.
 Spare = set[Buffer]
@@ -104,6 +105,10 @@ class Lanes(ABC):
     def trips_between_tests(self, loop: Repeat) -> int:
         return 1
 
+    def cost_of_asking(self) -> int:
+        """How many instructions `any` takes, beyond a few."""
+        return 0
+
     def any(self, test: Term) -> Term:
         return Reduce(ops.bitwise_or, test, self.lane, None) if self.lane in test.free else test
 
@@ -164,10 +169,10 @@ class Lanes(ABC):
 
     def _step(self, step: Step, mask: Term, spare: Spare) -> list[Statement]:
         if isinstance(step, Nest):
-            return self._stores(step.stores, mask, spare)
+            return self._nest(step.stores, mask, spare)
         (test,) = self._terms(own_terms(step), mask)
         if isinstance(step, Check):
-            return [Abandon(self.any(scalars.both(mask, test)))]
+            return self._check(step.failed, Abandon(self.any(scalars.both(mask, test))), mask)
         assert isinstance(step, Choice | Repeat | Count)
         diverges = self.lane in test.free
         if diverges:
@@ -189,11 +194,32 @@ class Lanes(ABC):
         arms = zip((taken, scalars.both(mask, scalars.apply("invert", BOOL, taken))), step.blocks)
         return [keep, *(y for x, arm in arms for y in self._arm(arm, x, spare))]
 
+    def _nest(self, stores: Sequence[Store], mask: Term, spare: Spare) -> list[Statement]:
+        idler = idling.most_wasteful(stores)
+        if not idler or not self._pays_to_ask(idler.waste):
+            return self._stores(stores, mask, spare)
+        rest = [x for x in stores if x not in idler.stores]
+        skipped = self._if_any(idler.test, self._stores(idler.stores, mask, spare), mask)
+        return [skipped, *(self._nest(rest, mask, spare) if rest else ())]
+
+    def _check(self, failed: Term, leave: Abandon, mask: Term) -> list[Statement]:
+        needed = idling.needed_by(failed)
+        tests = (idling.all_of(needed[:count]) for count in range(len(needed), 0, -1))
+        test = next((x for x in tests if self._pays_to_ask(idling.waste(x, [failed]))), None)
+        return [self._if_any(test, [leave], mask) if test else leave]
+
+    def _pays_to_ask(self, waste: float) -> bool:
+        return waste > MAX_UNTESTED_WASTE + self.cost_of_asking()
+
+    def _if_any(self, test: Term, body: list[Statement], mask: Term) -> Statement:
+        return If(self.any(scalars.both(mask, *self._terms([test], mask))), body)
+
     def _arm(self, steps: Sequence[Step], mask: Term, spare: Spare) -> list[Statement]:
         body = self._block(steps, mask, spare)
         is_flat = all(isinstance(x, Nest) for x in steps)
         work = costs.instructions(*(term for x in steps for term in own_terms(x)))
-        return body if is_flat and work <= MAX_UNTESTED_ARM else [If(self.any(mask), body)]
+        is_slight = is_flat and work <= MAX_UNTESTED_ARM + self.cost_of_asking()
+        return body if is_slight else [If(self.any(mask), body)]
 
     def _count(self, step: Count, stop: Term, mask: Term, spare: Spare) -> list[Statement]:
         trip, before = Variable("trip", max(most_trips(step), 2)), []

@@ -23,10 +23,8 @@ from rlx.transforms.dependence import is_inexact
 
 #: With this many products to add up, SciPy's loop repays the cost of calling it.
 _LEAST_FOR_SCIPY = 1 << 12
-#: The most passes that a product makes over all the rows.
-_MOST_PASSES = 2
-#: If rows differ in length, a pass takes this many times their average.
-_WIDENING = 3
+#: A row is summed in one place up to about this many times the average length.
+_WIDENING = 8
 #: More diagonals than this are added up in a loop, and not in one kernel.
 _MOST_FUSED_DIAGONALS = 9
 
@@ -121,39 +119,27 @@ def _by_diagonals(part: Part, x: Value) -> Value:
 
 
 def _by_rows(part: Part, x: Value) -> Value:
-    """A pass sums a fixed number of each row's values, with no atomic addition.
+    """Each row is summed up to a fixed width, with no atomic addition.
 
-    What a few passes leave of the longest rows is scattered (Bell and Garland, 2009).
+    What that leaves of the longest rows is scattered (Bell and Garland, 2009).
     """
     (indices, indptr), height = part.places, part.shape[0]
-    average = math.ceil(indices.shape[0] / height)
-    width = _WIDENING * average
+    width = _WIDENING << math.ceil(math.log2(max(indices.shape[0] / height, 1)))
     starts, ends = (ir.astype(ir.slice_axis(indptr, 0, i, height), INT64) for i in (0, 1))
-    longest = along_all(ops.maximum, ends - starts)
+    steps = ir.positions((height, width), 1)
+    is_there = steps < align_left(ends - starts, 2)
+    places = ops.where(is_there, align_left(starts, 2) + steps, -1)
+    columns = ir.astype(ops.gather(indices, places), INT64)
+    terms = _terms(ops.gather(part.data, places), x, columns)
+    total = sum_over(ops.where(align_left(is_there, terms.ndim), terms, 0), [1])
 
-    def one_pass(number: Value | int, width: int = width) -> Value:
-        places = align_left(starts, 2) + ir.positions((height, width), 1) + number * width
-        is_there = places < align_left(ends, 2)
-        places = ops.where(is_there, places, -1)
-        columns = ir.astype(ops.gather(indices, places), INT64)
-        terms = _terms(ops.gather(part.data, places), x, columns)
-        return sum_over(ops.where(align_left(is_there, terms.ndim), terms, 0), [1])
-
-    def add_longest_rows(total: Value) -> list[Value]:
+    def add_longest_rows() -> list[Value]:
         rows, columns = part.coordinates()
-        is_late = ops.iota(size=indices.shape[0]) - ops.gather(starts, rows) >= _MOST_PASSES * width
+        is_late = ops.iota(size=indices.shape[0]) - ops.gather(starts, rows) >= width
         return [_added(total, _terms(part.data, x, columns), ops.where(is_late, rows, -1))]
 
-    def uneven_rows() -> Sequence[Value]:
-        first, passes = one_pass(0), ops.minimum((longest - 1) // width, _MOST_PASSES - 1)
-        (total,) = ir.repeat(passes, lambda trip, total: [total + one_pass(trip + 1)], [first])
-        return ir.cond(
-            longest > _MOST_PASSES * width,
-            lambda: add_longest_rows(total),
-            lambda: [total],
-        )
-
-    return ir.cond(longest > average, uneven_rows, lambda: [one_pass(0, average)])[0]
+    has_long_rows = along_all(ops.maximum, ends - starts) > width
+    return ir.cond(has_long_rows, add_longest_rows, lambda: [total])[0]
 
 
 def _is_for_scipy(part: Part, work: int = 1) -> bool:
