@@ -50,6 +50,13 @@ def scattered(rows, per_row):
     return sparse.csr_array((random.random(rows * per_row), places), shape=(rows, rows))
 
 
+def linked(rows, per_row):
+    """A few rows hold much of the matrix, as in a graph of links."""
+    places = (rows * random.random((2, rows * per_row)) ** [[3], [1]]).astype(np.int32)
+    places[0] = random.permutation(rows)[places[0]]
+    return sparse.csr_array((random.random(rows * per_row), places), shape=(rows, rows))
+
+
 def lorenz(t, state):
     x, y, z = state
     return [10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]

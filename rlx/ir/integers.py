@@ -135,13 +135,19 @@ def _bounds_of_sum(form: Affine, depth: int, cases: int) -> Bounds:
 
 
 def _derive_bounds(x: Value, depth: int) -> Bounds | None:
-    def of(operand: int) -> Bounds:
-        return bounds(x.inputs[operand], depth)
-
     if isinstance(x, Constant):
         return int(x.array.min()), int(x.array.max())
     if x.type == Type(INT64) and x not in (form := affine(x)).terms:
         return _bounds_of_sum(form, depth, _CASES)
+    return from_operands(x, lambda operand: bounds(operand, depth))
+
+
+def from_operands(x: Value, range_of: Callable[[Value], Bounds]) -> Bounds | None:
+    """The range of `x` from those of its operands, had integers no limit."""
+
+    def of(operand: int) -> Bounds:
+        return range_of(x.inputs[operand])
+
     if x.op in _MONOTONE:
         return exact_bounds(x.op, of(0), of(1))
     if x.op is ops.floor_divide and of(1)[0] > 0:

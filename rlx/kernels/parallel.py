@@ -15,7 +15,7 @@ from rlx.lower.nests import scalars
 from rlx.lower.nests.block import local, read
 from rlx.lower.nests.index import Variable, of
 from rlx.lower.nests.plan import Count, Nest, Step, Store, each_step, flatten, rename, uses
-from rlx.lower.nests.spaces import Elements
+from rlx.lower.nests.spaces import Elements, Rows
 from rlx.lower.nests.terms import Buffer
 from rlx.lower.parallel import parts
 
@@ -58,11 +58,12 @@ def write_parallel(writer: Writer, given: Count, spread: Spread) -> list[Nest]:
     homes = {x: Buffer(Type(x.element, (spread.programs,))) for x in own}
     ends = [Store(y, of(program), read(own[x], ()), frozenset()) for x, y in homes.items()]
     writer.store(ends, after_barrier=False)
-    item = Variable("item", spread.programs)
+    space = Rows(1, spread.programs, of(0))
+    item = space.column
     found = {x: scalars.load(y, of(item)) for x, y in homes.items()}
     stores = (x for total in totals for x in parts.folded(total, found, item))
     wanted = tuple(x for x in stores if x.buffer.space != "local")
-    return [Nest(Elements(()), wanted, (given.source,) if given.source else ())] * bool(wanted)
+    return [Nest(space, wanted, (given.source,) if given.source else ())] * bool(wanted)
 
 
 def _with_atomics(loop: Count) -> Count:

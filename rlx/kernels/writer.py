@@ -81,6 +81,16 @@ def _wraps_around(offset: Index) -> bool:
     return any(stride(x.dividend, y) == stride(offset, y) == 1 for x, y in columns)
 
 
+def _is_picked_along_rows(offset: Index) -> bool:
+    """Whether the data picks a place for each point, and nothing says to walk down the columns."""
+    axes = {x.name: x for x in offset.free}
+    if not {"row", "column"} <= axes.keys():
+        return False
+    row, column = axes["row"], axes["column"]
+    is_picked = any(isinstance(x, Dynamic) and {row, column} <= x.free for x in offset.weights)
+    return is_picked and not costs.is_contiguous_across(costs.loads(offset), row, column)
+
+
 class Writer:
     """The body of one kernel. A tile has two axes: rows, then columns."""
 
@@ -305,7 +315,8 @@ class Writer:
     ) -> tuple[str, str]:
         """The pointers and the mask argument of a load or a store that varies with `lanes`."""
         place = self.value(offset)
-        if self.shape(offset.free)[1:] > [1] and _wraps_around(offset):
+        is_wide = self.shape(offset.free)[1:] > [1]
+        if is_wide and (_wraps_around(offset) or _is_picked_along_rows(offset)):
             # Triton would give this access a layout of its own, and convert through shared memory.
             # Told that nothing is aligned, it still moves single elements.
             place = self.let(f"tl.max_contiguous(tl.multiple_of({place}, [1, 1]), [1, 2])", "i")

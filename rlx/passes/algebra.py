@@ -92,7 +92,7 @@ def _difference(a: Value, b: Value) -> tuple[int, int]:
     return (0, 0) if a is b else integers.exact_bounds(ops.subtract, *map(integers.bounds, (a, b)))
 
 
-_COMPARISONS: dict[Op, Callable[[int, int], bool]] = {
+COMPARISONS: dict[Op, Callable[[int, int], bool]] = {
     ops.less: operator.lt,
     ops.less_equal: operator.le,
     ops.equal: operator.eq,
@@ -100,13 +100,17 @@ _COMPARISONS: dict[Op, Callable[[int, int], bool]] = {
 }
 
 
-@rewrites_any(lambda op: op in _COMPARISONS)
+def sure_answer(op: Op, gap: integers.Bounds) -> bool | None:
+    """What a comparison gives for any integers whose difference is in `gap`."""
+    low, high = gap
+    answers = {COMPARISONS[op](x, 0) for x in (low, high, min(max(0, low), high))}
+    return answers.pop() if len(answers) == 1 else None
+
+
+@rewrites_any(lambda op: op in COMPARISONS)
 def decide_comparison(op: Op, a: Value, b: Value) -> Replacement:
-    if kind(a.dtype) not in "iu":
-        return None
-    low, high = _difference(a, b)
-    answers = {_COMPARISONS[op](gap, 0) for gap in (low, high, min(max(0, low), high))}
-    return ir.full(Type(BOOL, a.shape), answers.pop()) if len(answers) == 1 else None
+    answer = sure_answer(op, _difference(a, b)) if kind(a.dtype) in "iu" else None
+    return None if answer is None else ir.full(Type(BOOL, a.shape), answer)
 
 
 @rewrites_any(lambda op: op in (ops.maximum, ops.minimum))

@@ -9,6 +9,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Constant, Graph, Op, Type, Value, ops
 from rlx.passes import algebra, control, masks, views
+from rlx.passes.carried_ranges import without_idle_comparisons
 from rlx.passes.counters import without_counter_checks
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import Replacement, rewrite, rewrites_any
@@ -33,7 +34,8 @@ def optimize(graph: Graph, *, cheap_branches: bool = False) -> Graph:
         before, graph = _size(graph), rewrite(graph, rules, repeat=True)
         if _size(graph) == before or not any(node.subgraphs for node in graph.nodes):
             break
-    return graph
+    shorter = without_idle_comparisons(graph)
+    return graph if shorter is graph else rewrite(shorter, rules, repeat=True)
 
 
 def _size(graph: Graph) -> int:

@@ -31,8 +31,9 @@ MIN_TRIPS, MAX_INNER_LOOPS, MAX_NESTS = 8, 8, 192
 MANY_TRIPS = 1 << 15
 #: Work on this many elements at a time can keep a block busy.
 MIN_BLOCK_WIDTH = 2 * WARP
-#: The most programs for one loop, whose parts of a total one program can then combine.
-MAX_PROGRAMS = 4096
+#: The most programs for one loop. A GPU holds a few thousand at once, and is partly idle while the
+#: last of them finish, so there should be several times as many.
+MAX_PROGRAMS = 1 << 14
 #: The most memory for the arrays that the trips under way have to themselves.
 MAX_PRIVATE_BYTES = 1 << 29
 #: One block gets through this many elements in the time of a launch.

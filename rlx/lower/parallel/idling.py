@@ -54,6 +54,8 @@ def _needs(x: Apply, needs: Sequence[Tests]) -> Tests:
             return [*parts(test, "bitwise_and"), *needs[1]]
         case "where", (test, Literal(value=0), _):
             return [scalars.apply("invert", BOOL, test), *needs[2]]
+        case "add" | "subtract", (Literal(value=0), _):
+            return needs[1]
         case "where" | "add" | "subtract" | "bitwise_or", _:
             return _common(*needs[-2:])
         case "bitwise_and", _ if x.dtype == BOOL:

@@ -165,7 +165,7 @@ def _check_finite(finite: Any, outcome: Any, overflows: Any) -> None:
     """Where `finite` operands give an infinity, raise as `math` does."""
     infinite = finite & np.isinf(outcome)
     check((~(infinite & overflows)).value, lambda: OverflowError("math range error"))
-    check((~infinite).value, lambda: ValueError("math domain error"))
+    check((~(infinite & np.logical_not(overflows))).value, lambda: ValueError("math domain error"))
 
 
 @stands_in(math.isclose)

@@ -17,7 +17,7 @@ from scipy.sparse import _sparsetools
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import INT64
-from rlx.trace.scipy.routines import along_all, with_rule
+from rlx.trace.scipy.routines import any_of, with_rule
 from rlx.transforms.common import align_left, get_row, sum_over
 from rlx.transforms.dependence import is_inexact
 
@@ -121,25 +121,33 @@ def _by_diagonals(part: Part, x: Value) -> Value:
 def _by_rows(part: Part, x: Value) -> Value:
     """Each row is summed up to a fixed width, with no atomic addition.
 
-    What that leaves of the longest rows is scattered (Bell and Garland, 2009).
+    For the rest, the stored values are cut into blocks of that width. Only the row in which a block
+    starts can have any left in it, so each block is one more sum.
     """
     (indices, indptr), height = part.places, part.shape[0]
     width = _WIDENING << math.ceil(math.log2(max(indices.shape[0] / height, 1)))
     starts, ends = (ir.astype(ir.slice_axis(indptr, 0, i, height), INT64) for i in (0, 1))
-    steps = ir.positions((height, width), 1)
-    is_there = steps < align_left(ends - starts, 2)
-    places = ops.where(is_there, align_left(starts, 2) + steps, -1)
-    columns = ir.astype(ops.gather(indices, places), INT64)
-    terms = _terms(ops.gather(part.data, places), x, columns)
-    total = sum_over(ops.where(align_left(is_there, terms.ndim), terms, 0), [1])
 
-    def add_longest_rows() -> list[Value]:
-        rows, columns = part.coordinates()
-        is_late = ops.iota(size=indices.shape[0]) - ops.gather(starts, rows) >= width
-        return [_added(total, _terms(part.data, x, columns), ops.where(is_late, rows, -1))]
+    def sums(starts: Value, ends: Value) -> Value:
+        steps = ir.positions((starts.shape[0], width), 1)
+        is_there = steps < align_left(ends - starts, 2)
+        places = ops.where(is_there, align_left(starts, 2) + steps, -1)
+        columns = ir.astype(ops.gather(indices, places), INT64)
+        terms = _terms(ops.gather(part.data, places), x, columns)
+        return sum_over(ops.where(align_left(is_there, terms.ndim), terms, 0), [1])
 
-    has_long_rows = along_all(ops.maximum, ends - starts) > width
-    return ir.cond(has_long_rows, add_longest_rows, lambda: [total])[0]
+    def add_the_rest() -> list[Value]:
+        firsts = ops.iota(size=indices.shape[0] // width + 1) * width
+        blocks = ops.where(is_long, starts // width + 1, -1)
+        numbers, zeros = ops.iota(size=height), ir.zeros(firsts.type)
+        marks = ops.scatter(zeros, numbers, blocks, combine=ops.maximum, unique=False)
+        rows = ops.scan(marks, combine=ops.maximum, axis=0)
+        start = ops.maximum(firsts, ops.gather(starts, rows) + width)
+        end = ops.minimum(firsts + width, ops.gather(ends, rows))
+        return [_added(total, sums(start, end), ops.where(start < end, rows, -1))]
+
+    total, is_long = sums(starts, ends), ends - starts > width
+    return ir.cond(any_of(is_long), add_the_rest, lambda: [total])[0]
 
 
 def _is_for_scipy(part: Part, work: int = 1) -> bool:
