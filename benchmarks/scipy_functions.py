@@ -211,6 +211,7 @@ def main():
     if options.gpu:
         against_cupy("five-point stencil, 4 million rows", laplacian(2000))
         against_cupy("16 at random in each of a million rows", scattered(1_000_000, 16))
+        against_cupy("the same, with lengths by a power law", linked(1_000_000, 16))
         return
     for name, (function, *args) in workloads().items():
         if is_wanted(name):

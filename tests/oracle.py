@@ -76,6 +76,7 @@ def agree(function, *calls, device="reference"):
 
     Every call goes through one compiled function, which is returned.
     """
+    assert calls and all(isinstance(call, tuple | list) for call in calls)
     compiled = rlx.jit(function, device=device)
     for call in calls:
         plain, traced = copy.deepcopy(call), copy.deepcopy(call)

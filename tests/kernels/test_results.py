@@ -61,6 +61,18 @@ def test_dependent_reductions(device, thresholds, shape):
     assert_close(device, lambda x: [softmax(x), softmax(x, 0), gelu(layer_norm(x))], normal(*shape))
 
 
+@pytest.mark.parametrize("shape", [(70, 40), (3, 700), (1, 90)])
+def test_rows_with_lengths_of_their_own(device, thresholds, shape):
+    def sums(x, lengths):
+        columns = np.arange(x.shape[1])
+        is_there, is_below = columns < lengths[:, None], columns <= np.arange(len(x))[:, None]
+        most = np.where(is_there, x, -np.inf).max(1)
+        return np.where(is_there, x, 0).sum(1), most, np.where(is_below, x, 1).prod(1)
+
+    lengths = np.arange(shape[0]) * 37 % (shape[1] + 9) - 3
+    agree(sums, (normal(*shape).astype(FLOAT64), lengths), device=device)
+
+
 @pytest.mark.parametrize("shape", [(40_000,), (2, 20_001), (5000, 3), (4200, 64)])
 def test_long_axes(device, shape):
     def along_each(x):

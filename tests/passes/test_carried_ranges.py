@@ -65,7 +65,7 @@ def doubling(keys, wanted):
 @pytest.mark.parametrize("function", [bisect, find, walk, ring])
 def test_no_check_is_left(function):
     for wanted in np.array([-1, 0, 0.3, 1, 2]):
-        agree(function, KEYS, wanted)
+        agree(function, (KEYS, wanted), device="cpu")
     graph = rlx.jit(function, device="reference").explain(KEYS, np.float64(0.3)).graph
     bodies = [x.attrs["body"] for x in graph.nodes if x.op is ops.while_]
     assert bodies and not any(x.dtype == np.int32 for body in bodies for x in body.outputs)

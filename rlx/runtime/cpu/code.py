@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from rlx.lower.nests.printer import format_plan
 from rlx.lower.nests.statements import Invoke
 from rlx.lower.nests.terms import Buffer
 from rlx.lower.parallel.marking import mark_loops
-from rlx.runtime.cpu import library, support
+from rlx.runtime.cpu import library, support, views
 from rlx.runtime.device import KernelReport, Report, TimeLog
 
 
@@ -39,6 +40,15 @@ class Variant(NamedTuple):
     #: Whether loops may assume more than their checks demand: see `lower/parallel/ranges.py`.
     guesses: bool = True
     log: TimeLog | None = None
+
+
+class _HostStep(NamedTuple):
+    node: Node
+    #: For its operands, and then its results.
+    finders: Sequence[views.Finder]
+    operands: int
+    #: Whether an operand lies elsewhere each time.
+    moves: bool
 
 
 class Source:
@@ -120,6 +130,7 @@ class Code(Source):
         self.islands = [
             KernelReport(_name(x.node), _described(x.node), x.lines) for x in program.host_steps
         ]
+        self._host_steps = [*map(self._host_step, program.host_steps)]
 
     def _enter_with_locks(self, arrays: list[Any]) -> int:
         """Native code has the caller's generators to itself, but for while Python runs."""
@@ -162,9 +173,10 @@ class Code(Source):
             (actions.get(number) or prepare(number, arrays))()
 
         def prepare(number: int, arrays: list[Any]) -> Callable[[], None]:
-            step = self.program.host_steps[number]
-            action = self._action(step, arrays)
-            if not any(x.start.weights for x in step.operands):
+            node, finders, count, moves = self._host_steps[number]
+            found = [find(arrays) for find in finders]
+            action = _action(node, found[:count], found[count:])
+            if not moves:
                 actions[number] = action
             return action
 
@@ -181,55 +193,46 @@ class Code(Source):
 
         return timed if log else run
 
-    def _action(self, step: HostStep, arrays: list[Any]) -> Callable[[], None]:
-        """Runs `step` on the memory where its operands lie now."""
-        starts = self._whole(arrays, step.starts)
-        operands = [
-            self._view(arrays, x, starts[i] if x.start.weights else x.start.offset)
-            for i, x in enumerate(step.operands)
-        ]
-        results = [self._view(arrays, x, 0) for x in step.results]
-        if step.node.op is not ops.host:
-            return functools.partial(library.run, step.node, operands, results)
-        call = functools.partial(step.node.attrs["call"], *operands[1:])
+    def _host_step(self, step: HostStep) -> _HostStep:
+        starts, strided = self._whole(step.starts), dict(self.variant.strides)
 
-        def store() -> None:
-            for result, found in zip(results, call()):
-                result[...] = found
+        def finder(i: int, view: View) -> views.Finder:
+            number, offset = self.locate(view.buffer)
+            # A host call runs the user's code, which must not be handed the caller's own object.
+            is_plain = step.node.op is not ops.host and number not in strided
+            own = views.as_it_is(view, number) if is_plain else None
+            return own or views.part(view, number, offset, lambda arrays: int(starts(arrays)[i]))
 
-        return store if results else call
+        finders = [*itertools.starmap(finder, enumerate([*step.operands, *step.results]))]
+        moves = any(x.start.weights for x in step.operands)
+        return _HostStep(step.node, finders, len(step.operands), moves)
 
-    def _whole(self, arrays: Sequence[np.ndarray], buffer: Buffer) -> np.ndarray:
-        number, start = self.locate(buffer)
-        return np.ndarray(buffer.type.shape, buffer.type.dtype, arrays[number], start)
-
-    def _view(self, arrays: Sequence[np.ndarray], view: View, start: int) -> np.ndarray:
-        if not view.type.size:
-            return np.empty(view.type.shape, view.type.dtype)
-        (number, offset), itemsize = self.locate(view.buffer), view.buffer.element.itemsize
-        memory = arrays[number]
-        if not memory.flags.c_contiguous:
-            memory, offset = _spanned(memory, view.buffer.type.nbytes), 0
-        strides = [x * itemsize for x in view.strides]
-        return np.ndarray(
-            view.type.shape, view.type.dtype, memory, offset + int(start) * itemsize, strides
-        )
+    def _whole(self, buffer: Buffer) -> views.Finder:
+        return views.whole(buffer, *self.locate(buffer))
 
     def undo(self, arrays: Sequence[np.ndarray]) -> None:
         """Take back the writes to the inputs."""
         for buffer, copy in self.copies.items():
-            arrays[buffer.place][...] = self._whole(arrays, copy)
+            arrays[buffer.place][...] = self._whole(copy)(arrays)
         for written in self.journals:
-            count = self._whole(arrays, written.length)
-            places, contents = (self._whole(arrays, x)[:count][::-1] for x in written[2:])
+            count = self._whole(written.length)(arrays)
+            places, contents = (self._whole(x)(arrays)[:count][::-1] for x in written[2:])
             # The earliest entry for a place is assigned last, and so wins.
             arrays[written.input.place].flat[places[places >= 0]] = contents[places >= 0]
 
 
-def _spanned(x: np.ndarray, nbytes: int) -> np.ndarray:
-    """The bytes from the lowest element of `x` to its highest."""
-    lowest = x[tuple(slice(-1, None) if step < 0 else slice(1) for step in x.strides)]
-    return np.lib.stride_tricks.as_strided(lowest.reshape(1).view(np.uint8), (nbytes,), (1,))
+def _action(
+    node: Node, operands: list[np.ndarray], results: list[np.ndarray]
+) -> Callable[[], None]:
+    if node.op is not ops.host:
+        return functools.partial(library.run, node, operands, results)
+    call = functools.partial(node.attrs["call"], *operands[1:])
+
+    def store() -> None:
+        for result, found in zip(results, call()):
+            result[...] = found
+
+    return store if results else call
 
 
 def _name(node: Node) -> str:

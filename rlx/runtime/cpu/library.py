@@ -13,18 +13,18 @@ from rlx.ir.types import Shape
 from rlx.passes.fourier import transform
 
 
+@np.errstate(all="ignore")
 def run(node: Node, operands: list[np.ndarray], results: list[np.ndarray]) -> None:
     """Fill in `results`, which are in C order."""
     # BLAS and LAPACK may assume that a number's address is a multiple of its size.
     operands = [x if x.flags.aligned else x.copy() for x in operands]
-    with np.errstate(all="ignore"):
-        if "routine" in node.attrs:
-            node.attrs["routine"](*results, *operands)
-        elif node.op in _ROUTINES:
-            _ROUTINES[node.op](*results, *operands, **node.attrs)
-        else:
-            for result, found in zip(results, evaluate_node(node, operands)):
-                result[...] = found
+    if "routine" in node.attrs:
+        node.attrs["routine"](*results, *operands)
+    elif node.op in _ROUTINES:
+        _ROUTINES[node.op](*results, *operands, **node.attrs)
+    else:
+        for result, found in zip(results, evaluate_node(node, operands)):
+            result[...] = found
 
 
 def _sort(result: np.ndarray, x: np.ndarray, *, axis: int, **_: object) -> None:

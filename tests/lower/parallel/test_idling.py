@@ -28,7 +28,7 @@ def energies_at_once(where, cutoff):
 @pytest.mark.parametrize("cutoff", [0.0, 0.05, 100.0], ids=["none", "few", "all"])
 def test_a_cut_off_and_its_gradient(threaded, cutoff):
     where, cutoff = rand(40, 2), np.float64(cutoff)
-    agree(energies, where, cutoff, device=threaded)
+    agree(energies, (where, cutoff), device=threaded)
 
     def gradient(function, device):
         return rlx.jit(rlx.grad(lambda *x: (function(*x)[0] ** 2).sum()), device=device)

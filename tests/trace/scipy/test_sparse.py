@@ -86,8 +86,8 @@ def test_a_sum_keeps_the_derivative_of_an_element_that_is_zero():
 
 
 def uneven(rows=300):
-    """Most rows are short, and a few are far longer than any pass."""
-    lengths = np.r_[np.arange(rows - 2) % 29, 250, 0]
+    """Most rows are short, and a few are far longer, of which two are neighbours."""
+    lengths = np.r_[270, np.arange(rows - 5) % 25, 129, 128, 280, 0]
     indptr = np.r_[0, lengths.cumsum()]
     return sparse.csr_array((rand(indptr[-1]), np.arange(indptr[-1]) % 280, indptr), (rows, 280))
 
