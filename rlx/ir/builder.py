@@ -77,6 +77,9 @@ class Scope:
     ) -> Graph:
         """The finished graph. Its inputs are the scope's own, then one for each of `captures`."""
         inner: dict[Value, Value] = {x: self.input(x.type) for x in captures}
+        for outer, x in inner.items():
+            if "bounds" in outer.cache:  # An inner loop's count stays known when it is hoisted.
+                x.cache["bounds"] = outer.cache["bounds"]
         if inner:
             for node in self.nodes:
                 node.inputs = tuple(inner.get(x, x) for x in node.inputs)

@@ -24,7 +24,7 @@ from rlx.transforms.dependence import is_inexact
 #: With this many products to add up, SciPy's loop repays the cost of calling it.
 _LEAST_FOR_SCIPY = 1 << 12
 #: A row is summed in one place up to about this many times the average length.
-_WIDENING = 8
+_WIDENING = 4
 #: More diagonals than this are added up in a loop, and not in one kernel.
 _MOST_FUSED_DIAGONALS = 9
 
@@ -136,17 +136,21 @@ def _by_rows(part: Part, x: Value) -> Value:
         terms = _terms(ops.gather(part.data, places), x, columns)
         return sum_over(ops.where(align_left(is_there, terms.ndim), terms, 0), [1])
 
-    def add_the_rest() -> list[Value]:
-        firsts = ops.iota(size=indices.shape[0] // width + 1) * width
+    def rows_of_blocks() -> list[Value]:
         blocks = ops.where(is_long, starts // width + 1, -1)
-        numbers, zeros = ops.iota(size=height), ir.zeros(firsts.type)
-        marks = ops.scatter(zeros, numbers, blocks, combine=ops.maximum, unique=False)
-        rows = ops.scan(marks, combine=ops.maximum, axis=0)
+        marks = ops.scatter(zeros, ops.iota(size=height), blocks, combine=ops.maximum, unique=False)
+        return [ops.scan(marks, combine=ops.maximum, axis=0)]
+
+    def add_the_rest() -> list[Value]:
+        firsts = ops.iota(size=zeros.shape[0]) * width
         start = ops.maximum(firsts, ops.gather(starts, rows) + width)
         end = ops.minimum(firsts + width, ops.gather(ends, rows))
         return [_added(total, sums(start, end), ops.where(start < end, rows, -1))]
 
     total, is_long = sums(starts, ends), ends - starts > width
+    zeros = ir.zeros(ir.Type(INT64, (indices.shape[0] // width + 1,)))
+    # In a branch of its own, what depends on the matrix alone can be hoisted out of a loop.
+    (rows,) = ir.cond(any_of(is_long), rows_of_blocks, lambda: [zeros])
     return ir.cond(any_of(is_long), add_the_rest, lambda: [total])[0]
 
 
