@@ -8,12 +8,19 @@ from rlx.ir import Graph
 from rlx.kernels.assembly import assemble
 from rlx.lower.gpu.prepare import plan_for_gpu
 from rlx.lower.gpu.schedule import Schedule
+from rlx.lower.nests.unpadded import Ragged
 
 __all__ = ["compile_schedule"]
 
 
 def compile_schedule(
-    graph: Graph, writes: Mapping[int, int], *, may_fail: bool = False, has_libraries: bool = False
+    graph: Graph,
+    writes: Mapping[int, int],
+    ragged: Ragged | None = None,
+    *,
+    may_fail: bool = False,
+    has_libraries: bool = False,
 ) -> Schedule:
     """The GPU program for `graph`. `writes` maps an output to the input that it replaces."""
-    return assemble(plan_for_gpu(graph, writes, may_fail=may_fail, has_libraries=has_libraries))
+    plan = plan_for_gpu(graph, writes, ragged, may_fail=may_fail, has_libraries=has_libraries)
+    return assemble(plan)

@@ -42,7 +42,7 @@ MAX_RESIDENT_BYTES = 1 << 16
 RAGGED_STEP = 512
 #: Rows whose lengths differ take steps of this share of the longest possible, within these bounds.
 UNEVEN_STEPS, LEAST_UNEVEN_STEP = 8, 4
-#: A tile of such rows has this many elements and warps. More rows would mostly wait for their longest.
+#: The elements and the warps of such a tile. More rows would mostly wait for their longest.
 UNEVEN_TILE, UNEVEN_WARPS = 128, 2
 #: Triton loads vectors only from rows whose length it knows to be a multiple of this.
 VECTOR_ALIGNMENT = 16

@@ -13,6 +13,7 @@ from rlx.errors import Source
 from rlx.ir import Graph, Type
 from rlx.lower.nests.arena import Tenancy
 from rlx.lower.nests.plan import Verdict
+from rlx.lower.nests.unpadded import Ragged
 
 
 class DeviceBuffer(ABC):
@@ -42,7 +43,7 @@ class Lent(NamedTuple):
     array: np.ndarray
 
 
-#: An operand or a result. A NumPy operand has the input's type exactly, but any strides.
+#: An operand or a result. A NumPy operand has any strides, and the input's type unless `Ragged`.
 Data = np.ndarray | DeviceBuffer
 
 
@@ -121,6 +122,8 @@ class Device(ABC):
 
     #: Whether taking a branch costs less than a few divisions.
     has_cheap_branches = False
+    #: Whether `compile_checked` may be told of inputs that come without their padding.
+    takes_unpadded = False
 
     @property
     def owner(self) -> Device:
@@ -135,7 +138,9 @@ class Device(ABC):
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
         """Compile an optimised graph. `writes` maps an output to the input that it replaces."""
 
-    def compile_checked(self, graph: Graph, writes: Mapping[int, int], errors: int) -> Executable:
+    def compile_checked(
+        self, graph: Graph, writes: Mapping[int, int], errors: int, ragged: Ragged
+    ) -> Executable:
         """Likewise, where the last `errors` outputs describe a run-time error.
 
         The very last is its code. If that is zero the others do not matter, and if it is not, only

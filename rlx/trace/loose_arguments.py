@@ -45,8 +45,8 @@ class Sizes(NamedTuple):
     measure: Measure
     #: Which of the measured sizes are lengths. They are fed as the leaves -1, -2 and so on.
     lengths: tuple[int, ...]
-    #: The leaves that are to be padded to the shapes of their inputs.
-    padded: frozenset[int]
+    #: The leaves that are smaller than their inputs, with the leaf of each ragged axis's length.
+    padded: Mapping[int, tuple[int | None, ...]]
 
 
 class _Chosen(LooseFlat):
@@ -124,7 +124,7 @@ class LooseOutside(Outside):
         self._copied_slots, self._admitted = 0, Counter[str]()
         #: The inputs for lengths. Slots that have always been equal share one.
         self._lengths: dict[tuple[Any, ...], Extent] = {}
-        self._padded_leaves: set[int] = set()
+        self._padded_leaves: dict[int, tuple[int | None, ...]] = {}
         self._unread: list[tuple[list[Any], Unread]] = []
         self._of_lists: set[ir.Value] = set()
 
@@ -144,7 +144,7 @@ class LooseOutside(Outside):
             return self._unread_list((*slot, "length"), *token[1:])
         if token[0] in ("number", "scalar"):
             return self._number(super().leaf(token), slot)
-        self._padded_leaves.add(self.count)
+        self._padded_leaves[self.count] = ()
         x, self.count = self.flat.leaves[self.count], self.count + 1
         return self._list(x, slot) if type(x) is list else self._ragged(x, token, slot)
 
@@ -199,6 +199,8 @@ class LooseOutside(Outside):
             return self._length((*slot, f"axis {axis}"), expression, least)
 
         dims = tuple(size or dim(axis) for axis, size in enumerate(shape))
+        lengths = (self.feeds[x.length] if isinstance(x, Extent) else None for x in dims)
+        self._padded_leaves[self.count - 1] = tuple(lengths)
         padded = axes.padded(dims)
         strides: views.Strides
         if isinstance(order, tuple):
@@ -250,7 +252,7 @@ class LooseOutside(Outside):
             return None
         positions = {size: position for position, size in enumerate(guards.sizes)}
         lengths = tuple(positions[dim.length] for dim in self._lengths.values())
-        return Sizes(guards.measure(), lengths, frozenset(self._padded_leaves))
+        return Sizes(guards.measure(), lengths, self._padded_leaves)
 
     def give(self, needed: NeedsValues) -> None:
         """Arrange that the next trace has what this one needed: as sizes first, then as values."""

@@ -16,6 +16,7 @@ from rlx.api.calls.backups import Backups
 from rlx.api.calls.pending import Pending
 from rlx.api.calls.pipeline import Options, compile_graph
 from rlx.api.calls.rehearsal import Rehearsal
+from rlx.lower.nests.unpadded import Ragged
 from rlx.runtime.device import Device, Executable, Lent
 from rlx.runtime.sharing import Sharing
 from rlx.trace.call_matchers import Recogniser
@@ -45,6 +46,7 @@ class Compiled:
         flat: Flat,
         *,
         rehearses: bool = False,
+        ragged: Ragged | None = None,
     ) -> None:
         """One that `rehearses` is not compiled at all."""
         self.program, self.device, self.options = program, device, options
@@ -75,7 +77,7 @@ class Compiled:
         weights = [i for i in self.params if self.on_device[i] and i not in self.shared]
         errors = len(program.graph.outputs) - len(program.template.values) - len(program.writes)
         self.graph, self.executable = compile_graph(
-            program.graph, program.writes, device, options, weights, errors
+            program.graph, program.writes, device, options, weights, errors, ragged
         )
         if self.shared:
             self.executable = Sharing(self.executable, self.shared, program.writes)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from rlx.api.calls import overlap, write_back
 from rlx.api.calls.compiled import Compiled
 from rlx.api.calls.pipeline import Options
 from rlx.errors import Error
-from rlx.ir.types import Shape
+from rlx.ir.types import INT64, Shape
 from rlx.runtime.device import Device, Executable
 from rlx.trace.arrays import dims as axes
 from rlx.trace.core.guesses import Miss
@@ -42,16 +44,28 @@ class Flexible(Compiled):
     ) -> None:
         assert program.sizes
         self.sizes = program.sizes
-        types = dict(zip(program.feeds, program.graph.input_types))
-        self._types = {position: types[position] for position in self.sizes.padded}
+        places = {leaf: place for place, leaf in enumerate(program.feeds)}
+        inputs = {leaf: program.graph.inputs[places[leaf]] for leaf in self.sizes.padded}
+        ragged = {
+            places[leaf]: tuple(x if x is None else places[x] for x in lengths)
+            for leaf, lengths in self.sizes.padded.items()
+            if device.takes_unpadded
+            and not rehearses
+            and _needs_no_padding(flat.leaves[leaf], lengths, inputs[leaf])
+        }
+        #: The leaves that are padded here, and the arrays on the device that seldom need to be.
+        self._types = {leaf: x.type for leaf, x in inputs.items() if places[leaf] not in ragged}
+        self._resident = {
+            leaf: x.type.shape
+            for leaf, x in inputs.items()
+            if places[leaf] in ragged and isinstance(flat.leaves[leaf], Array)
+        }
         self._written = self._types.keys() & {program.feeds[i] for i in program.writes.values()}
-        self._borrows = not program.writes
         self._recent, self._calls = Counter[tuple[Any, ...]](), 0
         #: The sizes that it leaves to exact forms.
         self._declined: set[tuple[Any, ...]] = set()
-        super().__init__(
-            program, device, options, self._padded(flat, self._measure(flat)), rehearses=rehearses
-        )
+        padded = self._padded(flat, self._measure(flat))
+        super().__init__(program, device, options, padded, rehearses=rehearses, ragged=ragged)
 
     def __call__(self, flat: Flat) -> Any:
         sizes, given = self._measure(flat), flat.leaves
@@ -60,7 +74,7 @@ class Flexible(Compiled):
             raise NeedsExact
         try:
             padded = self._padded(flat, sizes)
-            if not self._written:
+            if not (self._types and self.exposed_writes):
                 return super().__call__(padded)
             return self._call_and_write(given, padded)
         except (Error, MemoryError) as error:
@@ -91,10 +105,11 @@ class Flexible(Compiled):
             x = leaves[position]
             if isinstance(x, Array):
                 leaves[position] = _padded_on_device(x, type.shape)
-            elif (whole := self._borrows and _with_its_padding(x, type.shape)) is not False:
-                leaves[position] = whole
             else:
                 leaves[position] = _padded_copy(np.asarray(x, type.dtype), type.shape)
+        for position, shape in self._resident.items():
+            if leaves[position].buffer.type.shape[1:] != shape[1:]:
+                leaves[position] = _padded_on_device(leaves[position], shape)
         return padded
 
     def _call_and_write(self, given: list[Any], padded: Flat) -> Any:
@@ -125,25 +140,35 @@ def _padded_copy(x: np.ndarray, shape: Shape) -> np.ndarray:
     return padded
 
 
-def _with_its_padding(x: Any, shape: Shape) -> Any:
-    """The array of `shape` whose first rows `x` is, as a ragged result is; or else False."""
-    base = getattr(x, "base", None)
-    if type(base) is not np.ndarray or (base.dtype, base.strides) != (x.dtype, x.strides):
-        return False
-    fits = base.shape[1:] == x.shape[1:] == shape[1:] and len(base) >= shape[0]
-    return base[: shape[0]] if fits and base.ctypes.data == x.ctypes.data else False
+def _needs_no_padding(x: Any, lengths: Sequence[int | None], input: ir.Input) -> bool:
+    """Whether a device can take `x` as it is, and any array that has its token."""
+    if isinstance(x, Array):  # One that is a ragged result has padding along any axis.
+        return not any(lengths[1:]) and not isinstance(input, ir.Param)
+    return isinstance(x, np.ndarray) and x.flags.c_contiguous
 
 
 def _padded_on_device(x: Array, shape: Shape) -> Array:
-    """A size that comes once is not worth a kernel, so a whole buffer goes by way of the host."""
-    buffer = x.buffer
+    """A ragged result has padding already, if perhaps to another bound. Other arrays have none."""
+    buffer, device = x.buffer, x.buffer.device
     if buffer.type.shape == shape:
         return Array(buffer)
-    if x.map is None:
-        return Array(buffer.device.put(_padded_copy(np.asarray(x), shape)))
-    copy: Any = _resizer(buffer.device, buffer.type, shape).run([buffer], resident=True)[0]
+    if device.takes_unpadded and all(map(operator.le, buffer.type.shape, shape)):
+        lengths = [np.asarray(size, INT64) for size in buffer.type.shape]
+        copy: Any = _padder(device, buffer.type._replace(shape=shape)).run(
+            [buffer, *lengths], resident=True
+        )[0]
+    elif x.map is None:  # A size that comes once is not worth a compilation.
+        return Array(device.put(_padded_copy(np.asarray(x), shape)))
+    else:
+        copy = _resizer(device, buffer.type, shape).run([buffer], resident=True)[0]
     copy.pending = buffer.pending
     return Array(copy)
+
+
+@functools.lru_cache(256)
+def _padder(device: Device, type: ir.Type) -> Executable:
+    graph = ir.build(lambda x, *lengths: [x], [type, *[ir.Type(INT64)] * type.ndim], "pad")
+    return device.compile_checked(graph, {}, 0, {0: tuple(range(1, type.ndim + 1))})
 
 
 @functools.lru_cache(256)
@@ -152,4 +177,5 @@ def _resizer(device: Device, type: ir.Type, shape: Shape) -> Executable:
     return device.compile(ir.build(lambda x: [axes.fit(x, dims, shape)], [type], "pad"), {})
 
 
+cache.on_clear(_padder.cache_clear)
 cache.on_clear(_resizer.cache_clear)

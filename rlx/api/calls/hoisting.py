@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rlx.lower.nests.unpadded import Ragged
 from rlx.passes import ParamSplit
 from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report, TimeLog
 
@@ -23,12 +24,21 @@ class Hoisted(Executable):
     """Both parts of a split graph, as one executable. What `prepare` reads must be buffers."""
 
     def __init__(
-        self, split: ParamSplit, writes: Mapping[int, int], device: Device, errors: int
+        self,
+        split: ParamSplit,
+        writes: Mapping[int, int],
+        device: Device,
+        errors: int,
+        ragged: Ragged,
     ) -> None:
         self.split = split
-        moved = {output: split.main_positions.index(place) for output, place in writes.items()}
+        new = {old: place for place, old in enumerate(split.main_positions)}
+        moved = {output: new[place] for output, place in writes.items()}
+        ragged = {
+            new[i]: tuple(x if x is None else new[x] for x in axes) for i, axes in ragged.items()
+        }
         self.prepare = device.compile(split.prepare, {})
-        self.main = device.compile_checked(split.main, moved, errors)
+        self.main = device.compile_checked(split.main, moved, errors, ragged)
         self._prepared: _Prepared | None = None
         self._lock = threading.Lock()
 

@@ -9,6 +9,7 @@ from rlx import ir, passes
 from rlx.api.calls.constants import WithConstants, constants_as_inputs
 from rlx.api.calls.hoisting import Hoisted
 from rlx.ir import attention
+from rlx.lower.nests.unpadded import Ragged
 from rlx.runtime.device import Device, Executable
 
 
@@ -36,6 +37,7 @@ def compile_graph(
     options: Options,
     weights: Collection[int] = (),
     errors: int = 0,
+    ragged: Ragged | None = None,
 ) -> tuple[ir.Graph, Executable]:
     """The optimised graph that each call runs, and the executable.
 
@@ -46,11 +48,12 @@ def compile_graph(
     graph, constants = constants_as_inputs(graph)
     fixed = {*weights, *range(len(graph.inputs) - len(constants), len(graph.inputs))}
     fixed -= {*writes.values()}
+    ragged = ragged or {}
     executable: Executable
     if fixed and (split := passes.split_param_invariant(graph, fixed)):
-        graph, executable = split.main, Hoisted(split, writes, device, errors)
+        graph, executable = split.main, Hoisted(split, writes, device, errors, ragged)
     else:
-        executable = device.compile_checked(graph, writes, errors)
+        executable = device.compile_checked(graph, writes, errors, ragged)
     if constants:
         executable = WithConstants(executable, [device.put(x.array) for x in constants])
     return graph, executable

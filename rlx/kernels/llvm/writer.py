@@ -258,9 +258,7 @@ class Writer:
     def _load(self, load: Load, width: int) -> str:
         buffer, offset, mask = load.buffer, load.offset, load.mask
         if mask is not TRUE and load.is_inside:
-            everywhere = self._lanes(Load(buffer, offset, TRUE), width)
-            names = self._lanes(mask, width), everywhere, "zeroinitializer"
-            return self.let(spelling.pointwise("where", BOOL, load.dtype, width, *names))
+            return self._lanes(scalars.or_zero(mask, Load(buffer, offset, TRUE)), width)
         type, found = (
             stored_name(load.dtype, width),
             self._in_step(offset) if width > 1 else (offset, 1),
@@ -287,7 +285,7 @@ class Writer:
             safe = scalars.bounded(
                 scalars.or_zero(mask, scalars.Position(offset)), 0, buffer.length - 1
             )
-            return self._lanes(Load(buffer, safe, mask), width)
+            return self._lanes(scalars.or_zero(mask, Load(buffer, safe, TRUE)), width)
         else:
             how, place = self._masked(buffer, offset, mask, width)
             value = self.let(f"call {type} @llvm.masked.{how[0]}({place}, {type} zeroinitializer)")

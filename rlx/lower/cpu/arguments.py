@@ -80,6 +80,7 @@ def is_written_slightly(steps: Sequence[Step], buffer: Buffer) -> bool:
                 yield math.inf
 
     is_large = buffer.type.nbytes > MAX_COPIED_BYTES and kind(buffer.type.dtype) != "c"
+    is_large &= not buffer.is_unpadded  # It may have been copied, and then is written whole.
     return is_large and sum(least(steps)) <= MAX_JOURNALED_SHARE * buffer.length
 
 

@@ -51,7 +51,8 @@ class Load(Term):
     @property
     def is_inside(self) -> bool:
         """Whether it would stay within its buffer even without its mask."""
-        return self.offset.low >= 0 and self.offset.high < self.buffer.length
+        is_in_range = self.offset.low >= 0 and self.offset.high < self.buffer.length
+        return is_in_range and not self.buffer.is_unpadded
 
 
 class Apply(Term):

@@ -24,6 +24,8 @@ class Buffer:
     space: Literal["input", "output", "constant", "arena", "local"] = "arena"
     #: The number of the input, output or constant.
     place: int = 0
+    #: Whether only those elements exist that the masks of its loads and stores let through.
+    is_unpadded: bool = False
 
     @functools.cached_property
     def element(self) -> np.dtype:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rlx.ir import Graph, Type, ops
 from rlx.ir.types import FLOAT32, FLOAT64, kind
+from rlx.lower.nests.unpadded import Ragged
 from rlx.runtime.cpu import memory, through_xla
 from rlx.runtime.cpu.executable import NativeExecutable
 from rlx.runtime.device import Device, DeviceBuffer, Executable
@@ -42,7 +43,7 @@ class CpuDevice(Device):
 
     def __init__(self, backend: str | None = None, owner: Device | None = None) -> None:
         self.backend, self._owner = backend, owner
-        self.has_cheap_branches = backend != "xla"
+        self.has_cheap_branches = self.takes_unpadded = backend != "xla"
         self.fused_tags = frozenset() if backend == "xla" else ops.CPU_TAGS
 
     @property
@@ -55,13 +56,15 @@ class CpuDevice(Device):
         return memory.HostBuffer(self.owner, copy)
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
-        return self.compile_checked(graph, writes, 0)
+        return self.compile_checked(graph, writes, 0, {})
 
-    def compile_checked(self, graph: Graph, writes: Mapping[int, int], errors: int) -> Executable:
+    def compile_checked(
+        self, graph: Graph, writes: Mapping[int, int], errors: int, ragged: Ragged
+    ) -> Executable:
         def native() -> Executable:
-            return NativeExecutable(self.owner, graph, writes, errors)
+            return NativeExecutable(self.owner, graph, writes, errors, ragged)
 
-        if self.backend == "native" or not (self.backend or suits_xla(graph, writes)):
+        if ragged or self.backend == "native" or not (self.backend or suits_xla(graph, writes)):
             return native()
         return through_xla.ThroughXla(self.owner, graph, writes, native)
 

@@ -15,6 +15,7 @@ from rlx import journal
 from rlx.ir import Graph, Value, ops
 from rlx.ir.types import Shape, real_dtype
 from rlx.lower.cpu.checks import assuming_no_error
+from rlx.lower.nests.unpadded import Ragged
 from rlx.runtime.cpu import memory
 from rlx.runtime.cpu.code import Code, Variant
 from rlx.runtime.cpu.memory import HostBuffer
@@ -32,7 +33,7 @@ class NativeExecutable(Executable):
     """The last `errors` outputs of the graph describe a run-time error, the very last by a code."""
 
     def __init__(
-        self, device: Device, graph: Graph, writes: Mapping[int, int], errors: int
+        self, device: Device, graph: Graph, writes: Mapping[int, int], errors: int, ragged: Ragged
     ) -> None:
         self.device, self.graph, self.writes, self.errors = device, graph, dict(writes), errors
         self.written = sorted(self.writes.values())
@@ -40,7 +41,7 @@ class NativeExecutable(Executable):
         self._no_error = [
             np.zeros(x.shape, x.dtype) for x in graph.outputs[len(graph.outputs) - errors :]
         ]
-        self._variant = Variant()
+        self._variant = Variant(ragged=tuple(ragged.items()))
         self._codes: dict[tuple[Graph, Variant], Code] = {}
         self._usual = self._code(self._hopeful, self._variant)
 

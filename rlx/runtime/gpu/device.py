@@ -13,6 +13,7 @@ import numpy as np
 from rlx.ir import Graph, Type, attention
 from rlx.kernels import compile_schedule
 from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot, Step
+from rlx.lower.nests.unpadded import Ragged
 from rlx.passes.repeatable import scatter_in_order
 from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report, TimeLog
 from rlx.runtime.faults import OutOfMemory, call_does_not_fit
@@ -42,6 +43,7 @@ class GpuBuffer(Block, DeviceBuffer):
 
 class GpuDevice(Device):
     fused_tags = frozenset(attention.CALLS)
+    takes_unpadded = True
 
     def __init__(self, name: str, driver: Driver) -> None:
         self.name, self.driver, self.pool = name, driver, Pool(driver)
@@ -51,14 +53,17 @@ class GpuDevice(Device):
             return self.stage(array)
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
-        return self.compile_checked(graph, writes, 0)
+        return self.compile_checked(graph, writes, 0, {})
 
-    def compile_checked(self, graph: Graph, writes: Mapping[int, int], errors: int) -> Executable:
+    def compile_checked(
+        self, graph: Graph, writes: Mapping[int, int], errors: int, ragged: Ragged
+    ) -> Executable:
         if os.environ.get("RLX_DETERMINISTIC") != "1":
-            return GpuExecutable(self, tuned_schedule(graph, writes, self.pool, errors > 0))
+            return GpuExecutable(self, tuned_schedule(graph, writes, self.pool, errors > 0, ragged))
         # Timings vary, and with them the kernels that tuning picks and the order of their sums.
         options = {"may_fail": errors > 0, "has_libraries": self.driver.has_libraries}
-        return GpuExecutable(self, compile_schedule(scatter_in_order(graph), writes, **options))
+        schedule = compile_schedule(scatter_in_order(graph), writes, ragged, **options)
+        return GpuExecutable(self, schedule)
 
     def clear_caches(self) -> None:
         with self.driver.lock, self.driver:

@@ -19,6 +19,7 @@ from rlx.lower.gpu.prepare import plan_for_gpu
 from rlx.lower.gpu.schedule import Island, Kernel, Launch, Schedule
 from rlx.lower.nests.plan import Plan, Step, rename, touched
 from rlx.lower.nests.terms import Buffer
+from rlx.lower.nests.unpadded import Ragged
 from rlx.runtime.gpu.driver import Driver, Layout, walk
 from rlx.runtime.gpu.pool import Block, Pool, block_size
 
@@ -32,25 +33,31 @@ MARGIN = 1.02
 NOISE_ELEMENTS = 1 << 16
 
 
-def tuned_schedule(graph: Graph, writes: Mapping[int, int], pool: Pool, may_fail: bool) -> Schedule:
+def tuned_schedule(
+    graph: Graph, writes: Mapping[int, int], pool: Pool, may_fail: bool, ragged: Ragged
+) -> Schedule:
     """The schedule of `graph` on this kind of GPU: from the disk cache, if it is there."""
     if not pool.driver.target:
-        return _schedule(graph, writes, pool, may_fail)
-    setting = repr([pool.driver.model, pool.driver.target, sorted(writes.items()), may_fail])
+        return _schedule(graph, writes, pool, may_fail, ragged)
+    setting = repr(
+        [pool.driver.model, pool.driver.target, sorted(writes.items()), may_fail, ragged]
+    )
     key = "schedule", setting, ir.digest(graph, names=True)
     if stored := cache.load(*key):
         return pickle.loads(stored)
-    schedule = _schedule(graph, writes, pool, may_fail)
+    schedule = _schedule(graph, writes, pool, may_fail, ragged)
     # An island holds a graph, and perhaps the Python function of a print.
     if not any(isinstance(step, Island) for step in walk(schedule.steps)):
         cache.store(pickle.dumps(schedule), *key)
     return schedule
 
 
-def _schedule(graph: Graph, writes: Mapping[int, int], pool: Pool, may_fail: bool) -> Schedule:
+def _schedule(
+    graph: Graph, writes: Mapping[int, int], pool: Pool, may_fail: bool, ragged: Ragged
+) -> Schedule:
     driver = pool.driver
     plan = plan_for_gpu(
-        graph, writes, may_fail=may_fail, has_libraries=driver.has_libraries, tunes=True
+        graph, writes, ragged, may_fail=may_fail, has_libraries=driver.has_libraries, tunes=True
     )
     nests = products.large_products(plan) if driver.has_libraries else []
     has_copy_engine = bool(driver.target and driver.target.has_copy_engine)

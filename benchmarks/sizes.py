@@ -1,0 +1,104 @@
+"""What a form with run-time lengths costs, against one that is compiled for the very size.
+
+python benchmarks/sizes.py [--device cuda] [NAME ...]
+
+Each program is called at a size a little over half of its form's bound, where padding is worst.
+"""
+
+import argparse
+import statistics
+import time
+
+import numpy as np
+
+import rlx
+
+SECONDS, LEAST_CALLS = 0.3, 5
+random = np.random.default_rng(0)
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(1, keepdims=True))
+    return powers / powers.sum(1, keepdims=True)
+
+
+def scale_in_place(x):
+    x *= 1.0001
+    return x[0]
+
+
+def smooth(image):
+    return (image[:-2, 1:-1] + image[2:, 1:-1] + image[1:-1, :-2] + image[1:-1, 2:]) / 4
+
+
+def running_mean(x):
+    out, mean = np.empty_like(x), 0.0
+    for i in range(len(x)):
+        out[i] = mean = 0.9 * mean + 0.1 * x[i]
+    return out
+
+
+def layer_gradient(w, x):
+    return rlx.grad(lambda w: np.tanh(x @ w).sum())(w)
+
+
+def attention(q, k, v):
+    return softmax(q @ k.T / 8) @ v
+
+
+#: A function, the size `n`, and the shapes of its arguments, in which None stands for `n`.
+PROGRAMS = {
+    "sum": (lambda x: x.sum(), 1_100_000, [None]),
+    "arithmetic": (lambda x, y: 2 * x + y, 1_100_000, [None], [None]),
+    "in_place": (scale_in_place, 1_100_000, [None]),
+    "selection": (lambda x: x[x > 0.5].mean(), 1_100_000, [None]),
+    "running_sum": (np.cumsum, 1_100_000, [None]),
+    "serial_loop": (running_mean, 1_100_000, [None]),
+    "standardise": (lambda x: (x - x.mean(0)) / x.std(0), 70_000, [None, 16]),
+    "softmax": (softmax, 1100, [500, None]),
+    "stencil": (smooth, 1100, [None, None]),
+    "matrix_vector": (lambda a, x: a @ x, 9000, [None, 200], [200]),
+    "product": (lambda a, b: a @ b, 4500, [None, 256], [256, 256]),
+    "gram": (lambda a: a.T @ a, 9000, [None, 100]),
+    "layer_gradient": (layer_gradient, 4500, [128, 128], [None, 128]),
+    "attention": (attention, 600, [None, 64], [None, 64], [None, 64]),
+    "distances": (lambda x: ((x[:, None] - x) ** 2).sum(2).max(), 1100, [None, 3]),
+    "sort": (np.sort, 280_000, [None]),
+    "median": (np.median, 280_000, [None]),
+    "solve": (lambda a, b: np.linalg.solve(a, b), 300, [None, None], [None]),
+}
+
+
+def ratio(function, n, *shapes, device):
+    def arguments(n):
+        arrays = [random.random([size or n for size in shape]) for shape in shapes]
+        return arrays if device == "cpu" else rlx.device_put(arrays, device)
+
+    exact, flexible = (rlx.jit(function, device=device) for _ in range(2))
+    for earlier in (n + 1, n + 2):
+        flexible(*arguments(earlier))
+    given, times, compiled = arguments(n), ([], []), flexible.compilations
+    np.testing.assert_allclose(*(f(*(x.copy() for x in given)) for f in (flexible, exact)), 1e-6)
+    # After some thirty calls, a size would get a form of its own.
+    while len(times[0]) < LEAST_CALLS or (sum(times[0]) < SECONDS and len(times[0]) < 25):
+        for form, own in zip((exact, flexible), times):
+            start = time.perf_counter()
+            rlx.block_until_ready(form(*given))
+            own.append(time.perf_counter() - start)
+    fixed, loose = map(statistics.median, times)
+    return fixed, loose / fixed, flexible.compilations > compiled
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PROGRAMS))
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    for name in options.names or PROGRAMS:
+        seconds, cost, recompiles = ratio(*PROGRAMS[name], device=options.device)
+        note = "  (compiled for each size)" * recompiles
+        print(f"{name:16}{seconds * 1e3:9.3f} ms {cost:6.2f} times as long{note}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
