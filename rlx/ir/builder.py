@@ -78,8 +78,7 @@ class Scope:
         """The finished graph. Its inputs are the scope's own, then one for each of `captures`."""
         inner: dict[Value, Value] = {x: self.input(x.type) for x in captures}
         for outer, x in inner.items():
-            if "bounds" in outer.cache:  # An inner loop's count stays known when it is hoisted.
-                x.cache["bounds"] = outer.cache["bounds"]
+            _pass_on_range(outer, x)
         if inner:
             for node in self.nodes:
                 node.inputs = tuple(inner.get(x, x) for x in node.inputs)
@@ -88,6 +87,12 @@ class Scope:
         self._emitted.clear()
         results = tuple(inner.get(x, x) for x in outputs)
         return Graph(tuple(self.inputs), tuple(self.nodes), results, name)
+
+
+def _pass_on_range(old: Type | Value, new: Value) -> None:
+    """What `integers` knows of a length or a count stays known in the input that stands for it."""
+    if isinstance(old, Value) and "bounds" in old.cache:
+        new.cache["bounds"] = old.cache["bounds"]
 
 
 def current_scope() -> Scope:
@@ -170,17 +175,19 @@ def root_scope() -> Scope:
 
 
 def build(
-    function: Callable[..., Sequence[Value]], inputs: Iterable[Type | Input], name: str = ""
+    function: Callable[..., Sequence[Value]], inputs: Sequence[Type | Input], name: str = ""
 ) -> Graph:
     """The graph of `function`, which may use only its arguments and constants.
 
-    An `Input` among `inputs` passes on its name, and whether it is a `Param`.
+    An `Input` among `inputs` passes on its name, its range, and whether it is a `Param`.
     """
     with root_scope() as scope:
         arguments = [
             scope.input(x.type, x.name, type(x)) if isinstance(x, Input) else scope.input(x)
             for x in inputs
         ]
+        for old, new in zip(inputs, arguments):
+            _pass_on_range(old, new)
         outputs = function(*arguments)
     if scope.captures(outputs):
         raise leak_error()

@@ -8,7 +8,7 @@ from rlx.ir import Graph
 from rlx.kernels.assembly import assemble
 from rlx.lower.gpu.prepare import plan_for_gpu
 from rlx.lower.gpu.schedule import Schedule
-from rlx.lower.nests.unpadded import Ragged
+from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged
 
 __all__ = ["compile_schedule"]
 
@@ -16,7 +16,7 @@ __all__ = ["compile_schedule"]
 def compile_schedule(
     graph: Graph,
     writes: Mapping[int, int],
-    ragged: Ragged | None = None,
+    ragged: Ragged = NOT_RAGGED,
     *,
     may_fail: bool = False,
     has_libraries: bool = False,

@@ -122,7 +122,7 @@ class Device(ABC):
 
     #: Whether taking a branch costs less than a few divisions.
     has_cheap_branches = False
-    #: Whether `compile_checked` may be told of inputs that come without their padding.
+    #: Whether `compile_checked` may be told of inputs and outputs that have no padding.
     takes_unpadded = False
 
     @property

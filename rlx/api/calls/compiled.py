@@ -16,7 +16,7 @@ from rlx.api.calls.backups import Backups
 from rlx.api.calls.pending import Pending
 from rlx.api.calls.pipeline import Options, compile_graph
 from rlx.api.calls.rehearsal import Rehearsal
-from rlx.lower.nests.unpadded import Ragged
+from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged
 from rlx.runtime.device import Device, Executable, Lent
 from rlx.runtime.sharing import Sharing
 from rlx.trace.call_matchers import Recogniser
@@ -46,7 +46,7 @@ class Compiled:
         flat: Flat,
         *,
         rehearses: bool = False,
-        ragged: Ragged | None = None,
+        ragged: Ragged = NOT_RAGGED,
     ) -> None:
         """One that `rehearses` is not compiled at all."""
         self.program, self.device, self.options = program, device, options

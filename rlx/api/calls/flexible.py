@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -17,11 +19,13 @@ from rlx.api.calls.compiled import Compiled
 from rlx.api.calls.pipeline import Options
 from rlx.errors import Error
 from rlx.ir.types import INT64, Shape
-from rlx.runtime.device import Device, Executable
+from rlx.lower.nests.unpadded import Lengths, Ragged
+from rlx.runtime.device import Data, Device, Executable, Report
 from rlx.trace.arrays import dims as axes
 from rlx.trace.core.guesses import Miss
 from rlx.trace.host.arguments import Flat
 from rlx.trace.host.edits import Conflict
+from rlx.trace.host.results import MOST_PADDING
 from rlx.trace.program import Program
 
 #: Sizes that come this often, among this many calls of a form, earn a form of their own.
@@ -44,14 +48,13 @@ class Flexible(Compiled):
     ) -> None:
         assert program.sizes
         self.sizes = program.sizes
+        unpads = device.takes_unpadded and not rehearses
         places = {leaf: place for place, leaf in enumerate(program.feeds)}
         inputs = {leaf: program.graph.inputs[places[leaf]] for leaf in self.sizes.padded}
         ragged = {
             places[leaf]: tuple(x if x is None else places[x] for x in lengths)
             for leaf, lengths in self.sizes.padded.items()
-            if device.takes_unpadded
-            and not rehearses
-            and _needs_no_padding(flat.leaves[leaf], lengths, inputs[leaf])
+            if unpads and _needs_no_padding(flat.leaves[leaf], lengths, inputs[leaf])
         }
         #: The leaves that are padded here, and the arrays on the device that seldom need to be.
         self._types = {leaf: x.type for leaf, x in inputs.items() if places[leaf] not in ragged}
@@ -65,7 +68,13 @@ class Flexible(Compiled):
         #: The sizes that it leaves to exact forms.
         self._declined: set[tuple[Any, ...]] = set()
         padded = self._padded(flat, self._measure(flat))
-        super().__init__(program, device, options, padded, rehearses=rehearses, ragged=ragged)
+        is_resident = any(isinstance(padded.leaves[i], Array) for i in program.feeds)
+        gapped = program.template.gapped if unpads and not is_resident else ()
+        results = tuple((x.position, x.lengths) for x in gapped)
+        both = Ragged(tuple(ragged.items()), results)
+        super().__init__(program, device, options, padded, rehearses=rehearses, ragged=both)
+        if results:
+            self.executable = _Reshaped(self.executable, results)
 
     def __call__(self, flat: Flat) -> Any:
         sizes, given = self._measure(flat), flat.leaves
@@ -130,6 +139,32 @@ class Flexible(Compiled):
         return outcome
 
 
+@dataclasses.dataclass(frozen=True)
+class _Reshaped(Executable):
+    """Gives their shapes to the NumPy results that lie at the start of larger arrays."""
+
+    executable: Executable
+    results: Sequence[tuple[int, Lengths]]
+
+    def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
+        outputs: list[Any] = self.executable.run(operands, resident=resident)
+        for position, lengths in self.results:
+            room = outputs[position]
+            shape = [
+                size if i is None else min(max(int(outputs[i]), 0), size)
+                for i, size in zip(lengths, room.shape)
+            ]
+            x = room.ravel()[: math.prod(shape)].reshape(shape)
+            outputs[position] = x if MOST_PADDING * x.size >= room.size else x.copy()
+        return outputs
+
+    def can_write(self, position: int, *, contested: bool) -> bool:
+        return self.executable.can_write(position, contested=contested)
+
+    def report(self) -> Report:
+        return self.executable.report()
+
+
 def _corner(shape: Shape) -> tuple[slice, ...]:
     return tuple(map(slice, shape))
 
@@ -140,7 +175,7 @@ def _padded_copy(x: np.ndarray, shape: Shape) -> np.ndarray:
     return padded
 
 
-def _needs_no_padding(x: Any, lengths: Sequence[int | None], input: ir.Input) -> bool:
+def _needs_no_padding(x: Any, lengths: Lengths, input: ir.Input) -> bool:
     """Whether a device can take `x` as it is, and any array that has its token."""
     if isinstance(x, Array):  # One that is a ragged result has padding along any axis.
         return not any(lengths[1:]) and not isinstance(input, ir.Param)
@@ -168,7 +203,9 @@ def _padded_on_device(x: Array, shape: Shape) -> Array:
 @functools.lru_cache(256)
 def _padder(device: Device, type: ir.Type) -> Executable:
     graph = ir.build(lambda x, *lengths: [x], [type, *[ir.Type(INT64)] * type.ndim], "pad")
-    return device.compile_checked(graph, {}, 0, {0: tuple(range(1, type.ndim + 1))})
+    return device.compile_checked(
+        graph, {}, 0, Ragged(inputs=((0, tuple(range(1, type.ndim + 1))),))
+    )
 
 
 @functools.lru_cache(256)

@@ -9,7 +9,7 @@ from rlx import ir, passes
 from rlx.api.calls.constants import WithConstants, constants_as_inputs
 from rlx.api.calls.hoisting import Hoisted
 from rlx.ir import attention
-from rlx.lower.nests.unpadded import Ragged
+from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged
 from rlx.runtime.device import Device, Executable
 
 
@@ -37,7 +37,7 @@ def compile_graph(
     options: Options,
     weights: Collection[int] = (),
     errors: int = 0,
-    ragged: Ragged | None = None,
+    ragged: Ragged = NOT_RAGGED,
 ) -> tuple[ir.Graph, Executable]:
     """The optimised graph that each call runs, and the executable.
 
@@ -48,7 +48,6 @@ def compile_graph(
     graph, constants = constants_as_inputs(graph)
     fixed = {*weights, *range(len(graph.inputs) - len(constants), len(graph.inputs))}
     fixed -= {*writes.values()}
-    ragged = ragged or {}
     executable: Executable
     if fixed and (split := passes.split_param_invariant(graph, fixed)):
         graph, executable = split.main, Hoisted(split, writes, device, errors, ragged)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from rlx.lower.cpu.loops import MIN_SHARED_WORK, Setting
 from rlx.lower.cpu.trips import usual_trips
 from rlx.lower.nests import arena, bounds, effort, scalars
 from rlx.lower.nests.arena import Tenancy
+from rlx.lower.nests.block import assign, local, read
 from rlx.lower.nests.index import of
 from rlx.lower.nests.plan import (
     Check,
@@ -94,7 +95,7 @@ def _nests(steps: Sequence[Step]) -> list[Nest]:
 class _Assembler:
     def __init__(self, steps: Sequence[Step], kept: Sequence[Buffer], setting: Setting) -> None:
         self.setting, self.uses = setting, uses(steps) + Counter(kept)
-        self.lifetimes = arena.Lifetimes()
+        self.kept, self.lifetimes = kept, arena.Lifetimes()
         self.host_steps: list[HostStep] = []
         self.kernels: dict[Hashable, Kernel] = {}
         #: Equal nests over different arrays become equal over these, and so share one kernel.
@@ -161,7 +162,8 @@ class _Assembler:
         renamed = rename(steps, names)
         key = tuple((x.space, x.stores) if isinstance(x, Nest) else x for x in renamed)
         if key not in self.kernels:
-            body = kernel_body(renamed, self.setting)
+            kept = {names[x] for x in self.kept if x in names}
+            body = kernel_body(_with_carries_local(renamed, kept), self.setting)
             self.kernels[key] = Kernel(_kind(steps), [names[x] for x in arguments], body)
         self.lifetimes.use(arguments)
         nests = _nests(steps)
@@ -190,6 +192,19 @@ class _Assembler:
         statements.append(Host(len(self.host_steps)))
         self.host_steps.append(HostStep(node, views, results, starts, step.lines))
         return [If(terms[0], statements)] if node.op is ops.host else statements
+
+
+def _with_carries_local(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+    """LLVM keeps a number in a register through a loop with ways out only if no caller sees it."""
+    loops = [x for x in steps if isinstance(x, Repeat | Count)]
+    written = frozenset().union(*(x.writes for x in loops)).difference(kept)
+    carries = [x for x in uses(loops) if x in written and x.length == 1 and x.space != "local"]
+    if not carries:
+        return [*steps]
+    own = {x: local(x.element) for x in carries}
+    before = [assign(y, (), read(x, ())) for x, y in own.items()]
+    after = [assign(x, (), read(y, ())) for x, y in own.items()]
+    return [*before, *rename(steps, own), *after]
 
 
 def _kind(steps: Sequence[Step]) -> str:

@@ -70,14 +70,16 @@ def span_of(
     found = [bounds.cutoffs(*_effect(x, variable), setting.outer) for x in stores]
     end = bounds.farthest([bounds.end_of(each, variable) for each in found])
     start, stop, _ = setting.spans.get(variable) or (of(0), of(variable.size), 0)
+    stop = extreme("minimum", [stop, end]) if end else stop
     alone = [x for each in found for x in each if len(x) == 1]
     answers = {
         test: other_answer(edge.beyond)
         for edges in alone
         for test, edge in edges.items()
-        if edge.is_sharp and all(edges in each for each in found)
+        if edge.is_sharp
+        and (all(edges in each for each in found) or bounds.end_of([edges], variable) is stop)
     }
-    return (start, extreme("minimum", [stop, end]) if end else stop), answers
+    return (start, stop), answers
 
 
 def _effect(store: Store, variable: Variable) -> tuple[Term, Variable, Term]:

@@ -15,6 +15,7 @@ from rlx.lower.cpu.target import CPU, CPU_WITH_LOOPS
 from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan
+from rlx.lower.nests.unpadded import Ragged, without_padding
 from rlx.passes import inline_calls, split_complex
 from rlx.passes.axes import sorted_axis
 from rlx.passes.expand import multiply_and_add
@@ -30,7 +31,7 @@ MAX_COUNTED_ROW = 16
 HIGHEST_POWER = 4
 
 
-def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
+def plan_for_cpu(graph: Graph, replaced: Mapping[int, int], ragged: Ragged) -> Plan:
     graph = inline_calls(graph, ops.CPU_TAGS)
     if any("loops" in node.attrs for node in graph.walk()):
         graph = rewrite(graph, [_as_loops])
@@ -46,7 +47,7 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
     for rules in (_sort_directly,), later:
         if any(rule.applies(op) for rule in rules for op in used):
             graph = rewrite(graph, rules)
-    return lower(graph, replaced, target)
+    return without_padding(lower(graph, replaced, target), ragged, target)
 
 
 @rewrites(ops.call)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 from rlx.ir import ops
 from rlx.ir.types import FLOAT32, FLOAT64
 from rlx.lower.cpu import axes, loops
-from rlx.lower.cpu.loops import Setting, around, in_blocks
+from rlx.lower.cpu.loops import Setting, Span, around, in_blocks
 from rlx.lower.cpu.sweeps import fill, sweep, work_of
 from rlx.lower.cpu.target import CPU
 from rlx.lower.cpu.vectors import MAX_LANES
@@ -110,19 +111,22 @@ def _passes(
     lanes = frozenset([column, *beside])
     statements: list[Statement] = []
     end = bounds.stops(stores).get(column)  # No running total is read from there on.
-    scanned = wanted
-    if end and not any(isinstance(x, Reduce) for x in walk([end])):
-        scanned = scalars.both(wanted, scalars.negative(of(column) - end))
+    end = None if end and any(isinstance(x, Reduce) for x in walk([end])) else end
+    is_read = scalars.negative(of(column) - end) if end else TRUE
 
     def one_pass(made: list[Store]) -> None:
+        inside = setting
         while scan := next((x for x in walk(axes.terms_of(made)) if isinstance(x, Scan)), None):
             running = local(scan.dtype, size)
             statements.extend(fill(running, scalars.identity(scan.combine, scan.dtype), setting))
             new = scalars.apply(
                 scan.combine.name, scan.dtype, scalars.load(running, place), scan.body
             )
-            made = _replaced([*made, Store(running, place, new, lanes, scanned)], {scan: new})
-        statements.extend(sweep(made, [column, *beside], setting))
+            made = _replaced([*made, Store(running, place, new, lanes, wanted)], {scan: new})
+            # A mask would keep the running total out of a register, so the loop is cut short.
+            spans = {column: Span(of(0), end, column.size)} if end else {}
+            inside = replace(setting, spans={**setting.spans, **spans})
+        statements.extend(sweep(made, [column, *beside], inside))
 
     while due := _first_totals(stores, column):
         made, found = [], dict[Term, Term]()
@@ -139,9 +143,9 @@ def _passes(
         is_last = not _first_totals(stores, column)
         if is_last and not any(x.buffers & totals for x in axes.terms_of(each)):
             made, stores = made + each, [x for x in stores if column not in x.lanes]
-        elif not side and column.size <= MAX_KEPT_ROW:
+        elif not side and column.size <= MAX_KEPT_ROW and (end or not _is_ragged(made)):
             kept = {x: local(x.dtype, column.size) for x in _dear_and_shared(made, stores, column)}
-            made += [Store(y, of(column), x, lanes) for x, y in kept.items()]
+            made += [Store(y, of(column), x, lanes, is_read) for x, y in kept.items()]
             stores = _replaced(stores, {x: scalars.load(y, of(column)) for x, y in kept.items()})
         one_pass(made)
     if each := [x for x in stores if column in x.lanes]:
@@ -160,11 +164,14 @@ def _first_totals(stores: Sequence[Store], column: Variable) -> list[Reduce]:
     return [x for x in totals if not any(isinstance(y, Reduce) for y in walk([x.body]))]
 
 
+def _is_ragged(stores: Sequence[Store]) -> bool:
+    """Whether a pass may stop at a run-time bound, which keeping whole rows would undo."""
+    return any(isinstance(x, Negative) and x.buffers for x in walk(x.value for x in stores))
+
+
 def _dear_and_shared(now: Sequence[Store], later: Sequence[Store], column: Variable) -> list[Term]:
     """The largest terms of this pass that later ones need, if they are worth keeping."""
     computed = {*walk(x.value for x in now)}
-    if any(isinstance(x, Negative) and x.buffers for x in computed):
-        return []  # The pass stops at a run-time bound, which keeping whole rows would undo.
     rest = walk(axes.terms_of(later), computed.__contains__)
     used = dict.fromkeys([*(x for term in rest for x in term.operands), *axes.terms_of(later)])
     shared = (x for x in used if x in computed and isinstance(x, Apply) and column in x.free)

@@ -24,7 +24,7 @@ from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan
 from rlx.lower.nests.spaces import Tiles, ceiling_divide
-from rlx.lower.nests.unpadded import Ragged, without_padding
+from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged, without_padding
 from rlx.lower.parallel.failures import error_carries
 from rlx.passes import rolls
 from rlx.passes.complex import split_complex
@@ -55,7 +55,7 @@ MIN_COPIES, MIN_UPDATES = 8, 1 << 14
 def plan_for_gpu(
     graph: Graph,
     replaced: Mapping[int, int],
-    ragged: Ragged | None = None,
+    ragged: Ragged = NOT_RAGGED,
     *,
     may_fail: bool = False,
     has_libraries: bool = False,
@@ -71,7 +71,7 @@ def plan_for_gpu(
     errors = error_carries(graph, graph.outputs[-1]) if may_fail else {}
     loops = Loops([x.name for x in graph.inputs], errors, is_repeatable=not tunes)
     plan = lower(graph, replaced, replace(GPU, rules={**GPU.rules, ops.while_: loops.lower}))
-    plan = without_padding(plan, ragged or {}, in_products=False)
+    plan = without_padding(plan, ragged, GPU)
     return replace(plan, loops=tuple(loops.verdicts.values()))
 
 

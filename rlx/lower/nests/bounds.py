@@ -7,18 +7,20 @@ run-time bounds, so that every backend's work follows the length.
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from rlx.ir import OPS
 from rlx.ir.types import INT64
 from rlx.lower.nests import scalars
 from rlx.lower.nests.index import Index, Variable, linear, of, unravel
-from rlx.lower.nests.plan import Nest, Step, Store
+from rlx.lower.nests.plan import Nest, Step, Store, with_terms
 from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Dot, Literal, Load, Negative, Reduce
-from rlx.lower.nests.substitute import replace_terms
+from rlx.lower.nests.substitute import replace_loads, replace_terms
 from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: For some variables of a nest, a value from which on its points have no effect.
@@ -97,11 +99,15 @@ def _constant(x: Term) -> object:
     """The number that `x` is, or None. Zero times an unknown is not zero: that may be infinite."""
     if isinstance(x, Literal):
         return x.value
-    if not isinstance(x, Apply) or x.name not in ("cast", "multiply", "scale"):
+    if not isinstance(x, Apply) or x.name not in ("bitcast", "cast", "multiply", "scale"):
         return None
     values = [_constant(operand) for operand in x.operands]
+    if x.name == "scale" and 0 in values:  # Only in a derivative's product does zero always win.
+        return x.dtype.type(0)
     if any(value is None for value in values):
         return None
+    if x.name == "bitcast":
+        return np.asarray(values[0], x.operands[0].dtype).view(x.dtype)[()]
     return x.dtype.type(values[0] if x.name == "cast" else OPS[x.name].reference(*values))
 
 
@@ -138,6 +144,48 @@ def stops(stores: Sequence[Store]) -> Stops:
     return {x: end for x, found in ends.items() if (end := farthest(found)) and end.buffers}
 
 
+def with_zeros_as_masks(steps: Sequence[Step], temporary: Collection[Buffer]) -> list[Step]:
+    """`steps`, where a `temporary` array that ends in zeros is masked there when it is loaded.
+
+    Those who read it then see how far their work goes, and `shorten` spares storing the rest.
+    """
+    writers = Counter(x for step in steps if not isinstance(step, Nest) for x in step.writes)
+    writers.update(x.buffer for step in steps if isinstance(step, Nest) for x in step.stores)
+    unmasked = {x for step in steps if not isinstance(step, Nest) for x in step.reads}
+    ends: dict[Buffer, list[Index | None]] = {}
+
+    def masked(load: Load) -> Term:
+        mask = _before(load.buffer, load.offset, ends[load.buffer])
+        return scalars.load(load.buffer, load.offset, scalars.both(load.mask, mask))
+
+    found = []
+    for time, step in enumerate(steps):
+        if not step.reads.isdisjoint(ends):
+            step = with_terms(step, lambda terms: replace_loads(terms, ends, masked))
+        found.append(step)
+        for store in step.stores if isinstance(step, Nest) else ():
+            is_only = writers[store.buffer] == 1 and store.buffer not in unmasked
+            if is_only and store.buffer in temporary and any(zeros := _zeros_from(store)):
+                changed = frozenset().union(*(x.writes for x in steps[time:]))
+                ends[store.buffer] = [
+                    x if x and x.buffers.isdisjoint(changed) else None for x in zeros
+                ]
+    return found
+
+
+def _zeros_from(store: Store) -> list[Index | None]:
+    """For each axis of the array, a run-time position from which on `store` gives zeros."""
+    terms = walk([store.value], lambda x: not (x.buffers and x.free))
+    if store.combine or not any(isinstance(x, Negative) for x in terms):
+        return []
+    # A masked load gives plus zero, and it is the bits that tell that from minus zero.
+    bits = Apply("bitcast", np.dtype(f"u{store.value.dtype.itemsize}"), store.value)
+    zero, axes = scalars.literal(0, bits.dtype), {of(x): x for x in store.lanes}
+    position = _position(store.buffer, store.offset)
+    ends = (extent(bits, axes[x], zero) if x in axes else None for x in position)
+    return [x if x and x.buffers else None for x in ends]
+
+
 def shorten(steps: Sequence[Step], temporary: Collection[Buffer]) -> list[Step]:
     """`steps`, storing only as much of each `temporary` array as the steps after it read."""
     #: For each array, how far along each of its axes later steps read, where that is known.
@@ -166,10 +214,15 @@ def shorten(steps: Sequence[Step], temporary: Collection[Buffer]) -> list[Step]:
 
 
 def _cut(store: Store, needs: Mapping[Buffer, Sequence[Index | None]]) -> Store:
-    mask = store.mask
-    for index, end in zip(_position(store.buffer, store.offset), needs.get(store.buffer, ())):
-        mask = scalars.both(mask, scalars.negative(index - end)) if end and index.free else mask
-    return replace(store, mask=mask)
+    is_needed = _before(store.buffer, store.offset, needs.get(store.buffer, ()))
+    return replace(store, mask=scalars.both(store.mask, is_needed))
+
+
+def _before(buffer: Buffer, offset: Index, ends: Sequence[Index | None]) -> Term:
+    """Whether an element lies before the end of each axis that has one."""
+    pairs = zip(_position(buffer, offset), ends)
+    tests = (scalars.negative(index - end) for index, end in pairs if end and index.free)
+    return functools.reduce(scalars.both, tests, TRUE)
 
 
 def _position(buffer: Buffer, offset: Index) -> list[Index]:

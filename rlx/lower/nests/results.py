@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from rlx.lower.nests.block import Block, assign, read
-from rlx.lower.nests.bounds import shorten
+from rlx.lower.nests.bounds import shorten, with_zeros_as_masks
 from rlx.lower.nests.fusion import drop_unread, fuse
 from rlx.lower.nests.merge import has_race
 from rlx.lower.nests.plan import Nest, Step, rename, touched
@@ -35,6 +35,8 @@ def finish(
     made = block.owned - block.given
     temporary = made - set(arrays.values())
     steps = drop_unread(fuse(block.steps, block.target), temporary)
+    if block.target.masks_are_free:
+        steps = with_zeros_as_masks(steps, temporary)
     steps = _recycle(shorten(steps, temporary), temporary, block.target.min_recycled_bytes)
     return _redirect(steps, moves, made)
 

@@ -1,10 +1,11 @@
-"""Using a ragged argument as the caller has it, without the padding that its type includes."""
+"""Ragged arguments and results as the caller has them, without the padding of their types."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import scalars
@@ -27,55 +28,93 @@ from rlx.lower.nests.plan import (
 from rlx.lower.nests.scalars import TRUE, Load
 from rlx.lower.nests.spaces import Tiles
 from rlx.lower.nests.substitute import replace_loads
+from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
 
-#: For some inputs, by position: for each axis that is ragged, the input that has its length. Such
-#: an operand is in C order, and has just those lengths, or along its first axis perhaps more.
-Ragged = Mapping[int, tuple[int | None, ...]]
+#: For each axis of an array, None or the position of the input or the output that is its length.
+Lengths = tuple[int | None, ...]
 
 
-def without_padding(plan: Plan, ragged: Ragged, *, in_products: bool) -> Plan:
-    """`plan` for `ragged` inputs. Some targets can mask the loads `in_products` too."""
-    steps = plan.steps
+class Ragged(NamedTuple):
+    """The inputs and the outputs that have no padding, by their positions.
+
+    Each is in C order, with just its lengths. An input may be longer along its first axis, and an
+    output lies at the start of an array of its type.
+    """
+
+    inputs: tuple[tuple[int, Lengths], ...] = ()
+    outputs: tuple[tuple[int, Lengths], ...] = ()
+
+
+NOT_RAGGED = Ragged()
+
+
+def without_padding(plan: Plan, ragged: Ragged, target: Target) -> Plan:
+    """`plan`, with masks where it uses what is `ragged`, or else with padded copies of that."""
+    steps, outputs = plan.steps, [*plan.outputs]
     inputs = {x.place: x for step in steps for x in touched(step) if x.space == "input"}
 
-    def length(place: int | None) -> Term | None:
-        if place is None:
-            return None
+    def given(place: int) -> Term:
         return read(inputs.setdefault(place, Buffer(plan.inputs[place], "input", place)), ())
 
-    for place in sorted(ragged.keys() & inputs.keys()):
-        old = inputs[place]
-        layout = _Layout(old, [*map(length, ragged[place])])
-        if _can_be_masked(steps, old, in_products):
-            steps = each_step(steps, layout.step)
-        else:
-            copy = Buffer(old.type)
-            back = [layout.copy(copy, old)] * any(old in x.writes for x in steps)
-            steps = (layout.copy(old, copy), *rename(steps, {old: copy}), *back)
-    return replace(plan, steps=steps)
+    for place, lengths in (x for x in ragged.inputs if x[0] in inputs):
+        layout = _Layout(inputs[place], [None if i is None else given(i) for i in lengths])
+        steps = layout.applied(steps, _can_be_masked(steps, layout.padded, target))
+    for place, lengths in ragged.outputs:
+        homes = [None if i is None else outputs[i] for i in lengths]
+        early = [x and _known_at_once(steps, x) for x in homes]
+        is_direct = early.count(None) == homes.count(None)
+        is_direct = is_direct and _can_be_masked(steps, outputs[place], target)
+        layout = _Layout(outputs[place], early if is_direct else [x and read(x, ()) for x in homes])
+        steps, outputs[place] = layout.applied(steps, is_direct), layout.given
+    return replace(plan, steps=steps, outputs=tuple(outputs))
 
 
-def _can_be_masked(steps: Sequence[Step], buffer: Buffer, in_products: bool) -> bool:
+def _known_at_once(steps: Sequence[Step], output: Buffer) -> Term | None:
+    """What the number `output` will be, if the inputs alone tell."""
+    written = frozenset().union(*(x.writes for x in steps))
+    step, *others = (x for x in steps if output in x.writes)
+    if others or not isinstance(step, Nest):
+        return None
+    (store,) = (x for x in step.stores if x.buffer is output)
+    is_given = all(x.length == 1 and x not in written for x in store.value.buffers)
+    return store.value if is_given and store.mask is TRUE else None
+
+
+def _can_be_masked(steps: Sequence[Step], buffer: Buffer, target: Target) -> bool:
     for step in (x for x in flatten(steps) if buffer in touched(x)):
         is_product = isinstance(step, Nest) and isinstance(step.space, Tiles)
-        if isinstance(step, Template | Opaque) or (is_product and not in_products):
+        if isinstance(step, Template | Opaque) or (is_product and not target.masks_are_free):
             return False
-    # Between two writes it may hold another array, which needs the room. And a write that comes
-    # before a check may have to be undone.
+    # Between two writes it may hold another array, which needs the room. And a write to an input
+    # that comes before a check may have to be undone.
     writers = [i for i, x in enumerate(steps) if buffer in x.writes]
     if not writers:
         return True
-    has_checks = any(isinstance(x, Check) for x in flatten(steps[writers[0] :]))
+    later = flatten(steps[writers[0] :]) if buffer.space == "input" else ()
+    has_checks = any(isinstance(x, Check) for x in later)
     return len(writers) == 1 and isinstance(steps[writers[0]], Nest) and not has_checks
 
 
 class _Layout:
     def __init__(self, padded: Buffer, lengths: Sequence[Term | None]) -> None:
-        self.padded, self.lengths = padded, lengths
+        self.padded = padded
+        # After an error, a length that the program has computed may be anything.
+        self.lengths = [
+            x and (x if padded.space == "input" else scalars.position(scalars.clamp(x, 0, size)))
+            for x, size in zip(lengths, padded.type.shape)
+        ]
         self.given = replace(padded, is_unpadded=True)
         #: A complex number is two elements.
         self.parts = padded.length // padded.type.size
+
+    def applied(self, steps: Sequence[Step], is_direct: bool) -> tuple[Step, ...]:
+        if is_direct:
+            return each_step(steps, self.step)
+        old, copy = self.padded, Buffer(self.padded.type)
+        before = [self.copy(old, copy)] * (old.space == "input")
+        after = [self.copy(copy, old)] * any(old in x.writes for x in steps)
+        return *before, *rename(steps, {old: copy}), *after
 
     def place(self, offset: Index) -> tuple[Index, Term]:
         """Where an element of the padded array is in the caller's, and whether that has it."""

@@ -25,7 +25,7 @@ from rlx.lower.nests.plan import touched
 from rlx.lower.nests.printer import format_plan
 from rlx.lower.nests.statements import Invoke
 from rlx.lower.nests.terms import Buffer
-from rlx.lower.nests.unpadded import without_padding
+from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged
 from rlx.lower.parallel.marking import mark_loops
 from rlx.runtime.cpu import library, support, views
 from rlx.runtime.device import KernelReport, Report, TimeLog
@@ -36,8 +36,7 @@ class Variant(NamedTuple):
 
     #: For each input that is not in C order, its position and its strides in elements.
     strides: tuple[tuple[int, Shape], ...] = ()
-    #: The items of a `Ragged`.
-    ragged: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
+    ragged: Ragged = NOT_RAGGED
     #: Whether large inputs may keep a journal of their writes, in place of being copied first.
     journals: bool = True
     #: Whether loops may assume more than their checks demand: see `lower/parallel/ranges.py`.
@@ -60,8 +59,7 @@ class Source:
     def __init__(
         self, graph: Graph, writes: Mapping[int, int], variant: Variant, processor: Processor
     ) -> None:
-        self.variant, plan = variant, plan_for_cpu(graph, writes)
-        plan = without_padding(plan, dict(variant.ragged), in_products=True)
+        self.variant, plan = variant, plan_for_cpu(graph, writes, variant.ragged)
         names = [x.name for x in graph.inputs]
         steps, self.verdicts = mark_loops(plan.steps, names, guesses=variant.guesses)
         risked = arguments.at_risk(steps)

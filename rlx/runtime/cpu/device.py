@@ -8,7 +8,7 @@ import numpy as np
 
 from rlx.ir import Graph, Type, ops
 from rlx.ir.types import FLOAT32, FLOAT64, kind
-from rlx.lower.nests.unpadded import Ragged
+from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged
 from rlx.runtime.cpu import memory, through_xla
 from rlx.runtime.cpu.executable import NativeExecutable
 from rlx.runtime.device import Device, DeviceBuffer, Executable
@@ -56,7 +56,7 @@ class CpuDevice(Device):
         return memory.HostBuffer(self.owner, copy)
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
-        return self.compile_checked(graph, writes, 0, {})
+        return self.compile_checked(graph, writes, 0, NOT_RAGGED)
 
     def compile_checked(
         self, graph: Graph, writes: Mapping[int, int], errors: int, ragged: Ragged
@@ -64,7 +64,8 @@ class CpuDevice(Device):
         def native() -> Executable:
             return NativeExecutable(self.owner, graph, writes, errors, ragged)
 
-        if ragged or self.backend == "native" or not (self.backend or suits_xla(graph, writes)):
+        is_xlas = not any(ragged) and suits_xla(graph, writes)
+        if self.backend == "native" or not (self.backend or is_xlas):
             return native()
         return through_xla.ThroughXla(self.owner, graph, writes, native)
 

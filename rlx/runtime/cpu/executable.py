@@ -41,7 +41,7 @@ class NativeExecutable(Executable):
         self._no_error = [
             np.zeros(x.shape, x.dtype) for x in graph.outputs[len(graph.outputs) - errors :]
         ]
-        self._variant = Variant(ragged=tuple(ragged.items()))
+        self._variant = Variant(ragged=ragged)
         self._codes: dict[tuple[Graph, Variant], Code] = {}
         self._usual = self._code(self._hopeful, self._variant)
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from rlx import lapack
 from rlx.ir import Node, Op, ops
 from rlx.ir.evaluate import evaluate_node
 from rlx.ir.types import Shape
@@ -42,33 +42,10 @@ def _transform(
         (np.fft.rfftn if length else np.fft.fftn)(x, axes=axes, out=result)
 
 
-def _lapack(name: str, like: np.ndarray) -> Any:
-    import scipy.linalg  # It takes a fifth of a second, which most programs never need.
-
-    return scipy.linalg.get_lapack_funcs(name, dtype=like.dtype)
-
-
-def _lu(factors: np.ndarray, rows: np.ndarray, a: np.ndarray) -> None:
-    factorise, swap = _lapack("getrf", a), _lapack("laswp", np.empty(0))
-    order = np.arange(a.shape[-1], dtype=float)[:, None]
-    for index in np.ndindex(a.shape[:-2]) if a.size else ():
-        factors[index], pivots, _ = factorise(a[index])
-        rows[index] = swap(order, pivots)[:, 0]
-
-
-def _triangular_solve(x: np.ndarray, a: np.ndarray, b: np.ndarray, *, lower: bool) -> None:
-    import scipy.linalg
-
-    solve = scipy.linalg.get_blas_funcs("trsm", dtype=a.dtype)
-    for index in np.ndindex(a.shape[:-2]) if b.size else ():
-        # Transposed, arrays in C order are in the order that BLAS takes.
-        x[index] = solve(1, a[index].T, b[index].T, side=1, lower=not lower).T
-
-
 _ROUTINES: dict[Op, Callable[..., object]] = {
     ops.matmul: lambda result, a, b, **_: np.matmul(a, b, out=result),
     ops.call: _sort,
     transform: _transform,
-    ops.lu: _lu,
-    ops.triangular_solve: _triangular_solve,
+    ops.lu: lapack.lu,
+    ops.triangular_solve: lapack.triangular_solve,
 }

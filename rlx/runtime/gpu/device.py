@@ -13,7 +13,7 @@ import numpy as np
 from rlx.ir import Graph, Type, attention
 from rlx.kernels import compile_schedule
 from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot, Step
-from rlx.lower.nests.unpadded import Ragged
+from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged
 from rlx.passes.repeatable import scatter_in_order
 from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report, TimeLog
 from rlx.runtime.faults import OutOfMemory, call_does_not_fit
@@ -53,7 +53,7 @@ class GpuDevice(Device):
             return self.stage(array)
 
     def compile(self, graph: Graph, writes: Mapping[int, int]) -> Executable:
-        return self.compile_checked(graph, writes, 0, {})
+        return self.compile_checked(graph, writes, 0, NOT_RAGGED)
 
     def compile_checked(
         self, graph: Graph, writes: Mapping[int, int], errors: int, ragged: Ragged

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from rlx import ir
 from rlx.errors import TraceError, user_source
+from rlx.trace.arrays.dims import Dims
 from rlx.trace.arrays.views import View
 from rlx.trace.core.state import current, now
 
@@ -43,11 +44,13 @@ class Storage:
     """
 
     __slots__ = (
-        *("born", "checked", "contents", "is_hub", "links"),
+        *("born", "checked", "contents", "dims", "is_hub", "links"),
         *("on_write", "own", "seen", "twins", "type"),
     )
 
-    def __init__(self, value: ir.Value, links: tuple[Link, ...] = ()) -> None:
+    def __init__(self, value: ir.Value, links: tuple[Link, ...] = (), dims: Dims = ()) -> None:
+        #: If they are given, nothing past these is ever used.
+        self.dims = dims
         self.type, self.links, self.born = value.type, links, now()
         #: Whether it has memory of its own on some path, where none of its links holds.
         self.own = True

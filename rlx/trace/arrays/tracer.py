@@ -256,7 +256,8 @@ class Tracer:
 def new_array(value: ir.Value, dims: Dims | None = None, strides: Strides | str = "C") -> Tracer:
     """A new array. `dims` is needed only if it is ragged."""
     order = views.dense_strides(value.shape) if isinstance(strides, str) else strides
-    return Tracer(Storage(value), views.whole(value.shape if dims is None else dims, order))
+    dims = value.shape if dims is None else dims
+    return Tracer(Storage(value, dims=dims), views.whole(dims, order))
 
 
 def result(value: ir.Value, dims: Dims | None = None, strides: Strides | str = "C") -> Tracer:

@@ -252,6 +252,7 @@ class Snapshot:
         match signature:
             case ValueSignature():
                 self._put(path, x.latest() if isinstance(x, Storage) else x)
+                self._dims[path] = x.dims if isinstance(x, Storage) else ()
             case ContentsSignature():
                 return Option(children=self._children(x.children, path))
             case TreeSignature():

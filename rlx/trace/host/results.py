@@ -31,7 +31,7 @@ Recipe = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
 #: A ragged result is copied out of an array that is more than this many times as large.
-_MOST_PADDING = 4
+MOST_PADDING = 4
 #: In a view of an argument that was padded, this stands for the argument's own shape.
 _AS_GIVEN = (-1,)
 
@@ -100,7 +100,7 @@ def _compact(part: Any, padded: Any) -> Any:
     if isinstance(part, Resident):
         return part
     is_dense = part.flags.c_contiguous or part.flags.f_contiguous
-    return part if is_dense and _MOST_PADDING * part.size >= padded.size else part.copy("K")
+    return part if is_dense and MOST_PADDING * part.size >= padded.size else part.copy("K")
 
 
 class TreeTemplate:
@@ -124,6 +124,7 @@ class TreeTemplate:
         exporter = exporter or _Exporter(known, arguments, flat)
         self.tokens, self.values = flat.tokens, exporter.values
         self.recipes = list(map(exporter.recipe, flat.leaves))
+        self.gapped = exporter.gapped
         plain = all(_is_plain(token, len(known)) for token in flat.tokens)
         self._quick = _nested(iter(self.tokens), iter(self.recipes)) if plain else None
 
@@ -228,6 +229,8 @@ class _Exporter:
         self.uses = self.count_uses(flat) if self.shares else Counter()
         #: The position among the values of each storage that has been exported whole.
         self.bases: dict[Storage, int] = {}
+        #: The arrays with padding between their rows, which may as well come without.
+        self.gapped: list[Hole] = []
 
     def count_uses(self, flat: Flat) -> Counter[Storage]:
         uses: Counter[Storage] = Counter()
@@ -301,6 +304,7 @@ class _Exporter:
             own: View | None = self.view(stored.picked([*map(order.index, range(x.ndim))], x.dims))
         else:
             position = (hole := self.hole(x)).position
+            self.gapped += [hole] * any(i is not None for i in hole.lengths[1:])
             lengths = (_Position(i) for i in hole.lengths if i is not None)
             own = (
                 views.whole(x.dims, None).filled([*[0] * x.ndim, *lengths])

@@ -5,15 +5,19 @@ A ragged square matrix is padded with the identity, which leaves its factors as 
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from rlx import ir
+from rlx import ir, lapack
 from rlx.ir import Value, ops
 from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.routines import MAX_SHORT_BOUND, at_their_lengths
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, need_fixed_sizes
@@ -69,10 +73,24 @@ def _padded(a: Tracer) -> Value:
     return ops.where(inside, a.value, identity(a).value)
 
 
+def _with_library(
+    routine: Callable[..., None], compute: Callable[..., list[Tracer]], a: Tracer, *others: Tracer
+) -> Sequence[Tracer]:
+    """Padding a matrix to twice its order would make its factors eight times as dear."""
+    if axes.bound(a.dims[-1]) <= MAX_SHORT_BOUND:
+        return compute(a, *others)
+    return at_their_lengths(routine, compute, a, *others)
+
+
 def lu(a: Tracer) -> tuple[Tracer, Tracer]:
     """Both factors in one matrix, and the order that the rows of `a` have in their product."""
-    packed, rows = ops.lu.bind(_padded(a))
-    return new_array(packed, a.dims), new_array(rows, a.dims[:-1])
+
+    def compute(a: Tracer) -> list[Tracer]:
+        packed, rows = ops.lu.bind(_padded(a))
+        return [new_array(packed, a.dims), new_array(rows, a.dims[:-1])]
+
+    packed, rows = _with_library(lapack.lu, compute, a)
+    return packed, rows
 
 
 def check_pivots(factor: Tracer) -> None:
@@ -84,15 +102,22 @@ def _harmless(a: Tracer, ok: Array) -> Array:
     return np.where(ok.all(axis=-1)[..., None, None], a, identity(a))
 
 
+def _cholesky(a: Tracer) -> Tracer:
+    def routine(factor: np.ndarray, a: np.ndarray) -> None:
+        factor[...] = ops.cholesky.reference(a)
+
+    return _with_library(routine, lambda a: [new_array(ops.cholesky(_padded(a)), a.dims)], a)[0]
+
+
 def cholesky(a: Tracer, *, lower: bool) -> Tracer:
     """One factor, from the same triangle of `a`. A NaN there spreads and is no error."""
     a = a if lower else swap(a)
-    factor = new_array(ops.cholesky(_padded(a)), a.dims)
+    factor = _cholesky(a)
     spread = (np.isnan(a) & (height(a) <= 0)).any(axis=(-2, -1))
     ok = spread[..., None] | ~np.isnan(diagonal(factor))
     operations.check_all(ok, lambda: LinAlgError("Matrix is not positive definite"))
     if current().catching:
-        factor = new_array(ops.cholesky(_padded(_harmless(a, ok))), a.dims)
+        factor = _cholesky(_harmless(a, ok))
     return factor if lower else swap(factor)
 
 
@@ -106,8 +131,19 @@ def _fitted(b: Tracer, a: Tracer) -> Tracer:
 
 def solve_triangular(a: Array, b: Tracer, *, lower: bool, unit: bool = False) -> Tracer:
     a, b = np.where(height(a) == 0, 1, a) if unit else a, _fitted(b, a)
-    factor = axes.fit(_padded(a), a.dims, (*b.dims[:-2], *a.dims[-2:]))
-    return new_array(ops.triangular_solve(factor, operations.masked(b, 0), lower=lower), b.dims)
+
+    def compute(a: Tracer, b: Tracer) -> list[Tracer]:
+        x = ops.triangular_solve(_padded(a), operations.masked(b, 0), lower=lower)
+        return [new_array(x, b.dims)]
+
+    routine = functools.partial(lapack.triangular_solve, lower=lower)
+    return _with_library(routine, compute, _stacked_like(a, b), b)[0]
+
+
+def _stacked_like(a: Tracer, b: Tracer, own: int = 2) -> Tracer:
+    """`a`, with the stacking axes of `b` before its `own` last axes."""
+    dims = (*b.dims[:-2], *a.dims[-own:])
+    return new_array(axes.fit(a.value, a.dims, dims), dims)
 
 
 def take_rows(b: Tracer, rows: Tracer) -> Tracer:
@@ -120,16 +156,25 @@ def solve_factored(packed: Tracer, rows: Tracer, b: Tracer) -> Tracer:
 
 
 def solve(a: Tracer, b: Tracer) -> Tracer:
-    packed, _ = lu(a)
-    usable = _harmless(a, diagonal(packed) != 0) if current().catching else a
-    (factors, rows), b = lu(usable), _fitted(b, packed)
+    (packed, rows), b = lu(a), _fitted(b, a)
+    factors = packed
+    if current().catching:
+        a = _harmless(a, diagonal(packed) != 0)
+        factors, rows = lu(a)
     check_pivots(packed)
-    dims = (*b.dims[:-2], *a.dims[-2:])
-    whole, factored = (
-        _padded(new_array(axes.fit(x.value, x.dims, dims), dims)) for x in (usable, factors)
-    )
-    order = axes.fit(rows.value, rows.dims, dims[:-1])
-    return new_array(solution(whole, operations.masked(b, 0), factored, order), b.dims)
+
+    def compute(a: Tracer, b: Tracer, factors: Tracer, rows: Tracer) -> list[Tracer]:
+        x = solution(_padded(a), operations.masked(b, 0), _padded(factors), rows.value)
+        return [new_array(x, b.dims)]
+
+    def routine(x: np.ndarray, _: np.ndarray, b: np.ndarray, *factors: np.ndarray) -> None:
+        packed, rows = factors
+        ordered = np.take_along_axis(b, rows[..., None], -2)
+        lapack.triangular_solve(x, packed, ordered, lower=True, unit=True)
+        lapack.triangular_solve(x, packed, x, lower=False)
+
+    given = _stacked_like(a, b), b, _stacked_like(factors, b), _stacked_like(rows, b, 1)
+    return _with_library(routine, compute, *given)[0]
 
 
 def _signed_pivots(a: Tracer) -> tuple[Tracer, Tracer]:

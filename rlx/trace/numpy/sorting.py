@@ -13,6 +13,7 @@ from rlx import ir
 from rlx.ir import integers, ops, types
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
+from rlx.trace.arrays.routines import MAX_SHORT_BOUND, at_their_lengths
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.core.state import peek
 from rlx.trace.numpy.calculus import neighbours
@@ -88,7 +89,23 @@ def argsort(
     a, axis = _along(with_axes(operations.asarray(a), 1), axis)
     if descending:
         a = -a if types.kind(a.dtype) in "fc" else ~a
-    return _refined(None, [a], axis)
+
+    def routine(order: np.ndarray, x: np.ndarray) -> None:
+        """The unstable sort is much the faster, and gives the same order if there are no ties."""
+        order[...] = np.argsort(x, axis)
+        ordered = np.moveaxis(np.take_along_axis(x, order, axis), axis, 0)
+        if not (ordered[:-1] < ordered[1:]).all():
+            order[...] = np.argsort(x, axis, stable=True)
+
+    return _along_ragged(routine, lambda a: _refined(None, [a], axis), a, axis)
+
+
+def _along_ragged(
+    routine: Callable[..., None], compute: Callable[[Tracer], Tracer], a: Tracer, axis: int
+) -> Tracer:
+    if types.kind(a.dtype) == "c" or axes.bound(a.dims[axis]) <= MAX_SHORT_BOUND:
+        return compute(a)
+    return at_their_lengths(routine, lambda a: [compute(a)], a)[0]
 
 
 @implements(np.sort)
@@ -102,7 +119,16 @@ def sort(
     descending: bool | None = None,
 ) -> Tracer:
     a, axis = _along(a, axis)
-    return reordered(a, argsort(a, axis, kind, order, stable=stable, descending=descending), axis)
+
+    def compute(a: Tracer) -> Tracer:
+        places = argsort(a, axis, kind, order, stable=stable, descending=descending)
+        return reordered(a, places, axis)
+
+    def routine(result: np.ndarray, x: np.ndarray) -> None:
+        result[...] = x
+        result.sort(axis)
+
+    return compute(a) if descending else _along_ragged(routine, compute, a, axis)
 
 
 @implements(method="sort")
