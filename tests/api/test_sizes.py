@@ -6,7 +6,9 @@ import types
 
 import numpy as np
 import pytest
+import scipy.linalg
 from fuzz.sizes import small_bounds
+from lower.cpu.stress import guarded
 from oracle import agree, assert_same, rand
 
 import rlx
@@ -78,6 +80,93 @@ def test_writes_reach_just_the_callers_elements(device):
     shift(x[:6], x[1:7])
     want[1:6] += want[1:6]
     assert_same(x, want)
+
+
+def test_a_write_to_a_fixed_part_of_a_ragged_argument_is_seen(device):
+    def twice_the_head(whole, head):
+        head *= 2
+        return whole.sum()
+
+    compiled = rlx.jit(twice_the_head, device=device)
+    for n, shares in (5, False), (6, False), (7, True), (4, True):
+        for x in rand(2 * n)[::2], rand(n):
+            head = x[:3] if shares else rand(3)
+            assert_same(compiled(x, head), x.sum())
+
+
+def smooth(m):
+    return m[1:-1, 2:] + m[2:, 1:-1] - np.roll(m, 1, 1)[:-2, :-2]
+
+
+def scale_rows(m):
+    m *= m[:, :1]
+
+
+def fill_in_a_loop(m):
+    for i in range(1, len(m)):
+        m[i, i % m.shape[1]] += m[i - 1, 0]
+    return m.T @ m
+
+
+def recur(m):
+    out = np.zeros(m.shape)
+    for i in range(len(m)):
+        for j in range(m.shape[1]):
+            out[i, j] = out[i - 1, j] / 2 + m[i, -1 - j].real
+    return out
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(smooth, scale_rows, fill_in_a_loop, recur),
+        lambda m: (m.cumsum(0), m.cumsum(1), np.exp(m) / np.exp(m).sum(1, keepdims=True)),
+        lambda m: (m[:, m[0].real > 0], m[np.argsort(m[:, 0].real)], m.max(0), m[-1, -1]),
+    ],
+)
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_nothing_past_an_unpadded_argument_is_touched(function, dtype, device):
+    compiled = rlx.jit(function, device=device)
+    for shape in (5, 4), (3, 6), (8, 3), (4, 8), (7, 5):
+        plain = rand(*shape).astype(dtype) * (1 + 2j if dtype is complex else 1)
+        given = guarded(plain, at_end=True)
+        assert_same(compiled(given), function(plain))
+        assert_same(given, plain)
+    assert compiled.compilations <= 3
+
+
+def test_part_of_an_array_on_a_device_keeps_its_own_columns(device):
+    compiled = rlx.jit(lambda m: m.sum(0), device=device)
+    for rows, columns in (5, 3), (6, 3), (7, 3), (4, 5), (8, 4):
+        m = rand(rows, columns)
+        assert_same(np.asarray(compiled(rlx.device_put(m, device)[:, :3])), m[:, :3].sum(0))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m: (np.sort(m, 0), np.sort(m), np.argsort(m.round(), 0, stable=True), np.median(m)),
+        lambda m: (np.argsort(m), np.sort(np.where(m > 1, np.nan, m).astype(np.float32))),
+        lambda m: (np.linalg.solve(m, m[0]), np.linalg.inv(m), np.linalg.slogdet(m)),
+        lambda m: np.linalg.solve(m, np.stack([m.T, m + 1])[..., :3]),
+        lambda m: scipy.linalg.cho_solve((np.linalg.cholesky(m @ m.T), True), m[0]),
+        lambda m: np.linalg.solve(np.triu(m, 1), m[0]),
+        lambda m: np.linalg.cholesky(-m @ m.T),
+    ],
+)
+def test_libraries_work_on_just_what_exists(function):
+    calls = [(rand(n, n) + 9 * np.eye(n),) for n in (20, 27, 17, 32, 21)]
+    agree(function, *calls, device="cpu")
+
+
+def test_a_gradient_through_ragged_library_calls():
+    def loss(m):
+        return np.linalg.solve(m, np.sort(m[0])).sum() + np.linalg.cholesky(m @ m.T).sum()
+
+    gradient = rlx.jit(rlx.grad(loss), device="cpu")
+    for n in 20, 27, 17:
+        m = rand(n, n) + 9 * np.eye(n)
+        assert_same(gradient(m), rlx.jit(lambda m: rlx.grad(loss)(m), device="reference")(m))
 
 
 def test_lengths_that_do_not_fit_raise_numpys_error_and_one_broadcasts():

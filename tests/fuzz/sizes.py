@@ -9,6 +9,8 @@ from oracle import assert_same
 
 import rlx
 from rlx.api.calls import flexible
+from rlx.runtime.gpu import emulator
+from rlx.runtime.gpu.device import GpuBuffer
 from rlx.trace.core import guards
 
 #: With this least bound, the sizes lie on both sides of one.
@@ -23,14 +25,24 @@ def generate(random, scale=1):
 
 @contextlib.contextmanager
 def small_bounds():
-    """Bounds that small arrays outgrow, and padding that shows if it is used."""
+    """Bounds that small arrays outgrow, and padding that shows if it is used, or is not there."""
 
     def poisoned(x, shape):
         padded = np.full(shape, np.nan if x.dtype.kind in "fc" else 77).astype(x.dtype)
         padded[tuple(map(slice, x.shape))] = x
         return padded
 
+    def noting(buffer, device, type, size, address):
+        initialise(buffer, device, type, size, address)
+        sizes[address] = type.nbytes
+
+    def snug(address, nbytes, writable):
+        return region(address, min(nbytes, sizes.get(address, nbytes)), writable)
+
+    sizes, initialise, region = {}, GpuBuffer.__init__, emulator.Region
     with (
+        mock.patch.object(GpuBuffer, "__init__", noting),
+        mock.patch.object(emulator, "Region", snug),
         mock.patch.object(guards, "LEAST_BOUND", BOUND),
         mock.patch.object(flexible, "_padded_copy", poisoned),
     ):

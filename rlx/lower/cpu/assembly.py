@@ -99,7 +99,7 @@ class _Assembler:
         self.host_steps: list[HostStep] = []
         self.kernels: dict[Hashable, Kernel] = {}
         #: Equal nests over different arrays become equal over these, and so share one kernel.
-        self.parameter = functools.cache(lambda place, type, space: Buffer(type, space, place))
+        self.parameter = functools.cache(Buffer)
         self.is_tight = functools.cache(self._is_tight)
 
     def block(self, steps: Sequence[Step]) -> list[Statement]:
@@ -157,7 +157,7 @@ class _Assembler:
         for buffer, count in uses(steps).items():
             is_own = buffer.space == "arena" and count == self.uses[buffer]
             space = "local" if is_own and buffer.type.nbytes <= MAX_LOCAL_BYTES else "arena"
-            names[buffer] = self.parameter(len(names), buffer.type, space)
+            names[buffer] = self.parameter(buffer.type, space, len(names), buffer.is_unpadded)
         arguments = [x for x, name in names.items() if name.space != "local"]
         renamed = rename(steps, names)
         key = tuple((x.space, x.stores) if isinstance(x, Nest) else x for x in renamed)

@@ -60,12 +60,13 @@ def without_padding(plan: Plan, ragged: Ragged, target: Target) -> Plan:
     for place, lengths in (x for x in ragged.inputs if x[0] in inputs):
         layout = _Layout(inputs[place], [None if i is None else given(i) for i in lengths])
         steps = layout.applied(steps, _can_be_masked(steps, layout.padded, target))
-    for place, lengths in ragged.outputs:
+    for place, lengths in (x for x in ragged.outputs if outputs[x[0]].length):
         homes = [None if i is None else outputs[i] for i in lengths]
-        early = [x and _known_at_once(steps, x) for x in homes]
+        early = [_known_at_once(steps, x) if x else None for x in homes]
         is_direct = early.count(None) == homes.count(None)
         is_direct = is_direct and _can_be_masked(steps, outputs[place], target)
-        layout = _Layout(outputs[place], early if is_direct else [x and read(x, ()) for x in homes])
+        late = [read(x, ()) if x else None for x in homes]
+        layout = _Layout(outputs[place], early if is_direct else late)
         steps, outputs[place] = layout.applied(steps, is_direct), layout.given
     return replace(plan, steps=steps, outputs=tuple(outputs))
 

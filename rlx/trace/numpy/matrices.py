@@ -104,7 +104,7 @@ def _harmless(a: Tracer, ok: Array) -> Array:
 
 def _cholesky(a: Tracer) -> Tracer:
     def routine(factor: np.ndarray, a: np.ndarray) -> None:
-        factor[...] = ops.cholesky.reference(a)
+        (factor[...],) = ops.cholesky.reference(a)
 
     return _with_library(routine, lambda a: [new_array(ops.cholesky(_padded(a)), a.dims)], a)[0]
 
@@ -168,7 +168,7 @@ def solve(a: Tracer, b: Tracer) -> Tracer:
         return [new_array(x, b.dims)]
 
     def routine(x: np.ndarray, _: np.ndarray, b: np.ndarray, *factors: np.ndarray) -> None:
-        packed, rows = factors
+        packed, rows = map(np.ascontiguousarray, factors)  # Each solve would copy them.
         ordered = np.take_along_axis(b, rows[..., None], -2)
         lapack.triangular_solve(x, packed, ordered, lower=True, unit=True)
         lapack.triangular_solve(x, packed, x, lower=False)
