@@ -177,10 +177,12 @@ def with_routine(
     compute: Callable[..., Value],
     *operands: Value,
     pointwise: bool = False,
+    slices: bool = False,
 ) -> Value:
     """`compute(*operands)`, in whose place a CPU runs `routine(result, *operands)`.
 
     The formula serves the other devices, saved files and derivatives.
     """
     body = build(lambda *inputs: [compute(*inputs)], [x.type for x in operands])
-    return ops.call(*operands, body=body, tag=ops.ROUTINE, routine=routine, pointwise=pointwise)
+    details = {"routine": routine, "pointwise": pointwise, "slices": slices}
+    return ops.call(*operands, body=body, tag=ops.ROUTINE, **details)

@@ -36,7 +36,7 @@ def multiply_and_add(a: Value, b: Value, dtype: np.dtype) -> Value:
     *batch, rows, depth = a.shape
     wide = FLOAT32 if a.dtype in HALVES else a.dtype
     # With the mask outermost the sum is seen to end there, even if an operand has to be stored.
-    length = end if (end := _masked_from(a, -1)) is _masked_from(b, -2) else None
+    length = ragged_depth(a, b)
     if length is not None:
         a, b = a.inputs[1], b.inputs[1]
     left = ir.reshape_to(a, (*batch, rows, 1, depth))
@@ -46,6 +46,11 @@ def multiply_and_add(a: Value, b: Value, dtype: np.dtype) -> Value:
         is_inside = ir.positions(products.shape, a.ndim) < ir.reshape_to(length, ())
         products = ops.where(is_inside, products, ir.zeros(products.type))
     return ir.astype(ops.reduce(products, combine=ops.add, axes=(a.ndim,)), dtype)
+
+
+def ragged_depth(a: Value, b: Value) -> Value | None:
+    """The length, if a `where` has made both operands of a product zero from there on."""
+    return end if (end := _masked_from(a, -1)) is _masked_from(b, -2) else None
 
 
 def _masked_from(x: Value, axis: int) -> Value | None:

@@ -13,6 +13,7 @@ from oracle import agree, assert_same, rand
 
 import rlx
 from rlx.api.calls.flexible import STEADY_CALLS
+from rlx.lower.cpu import host
 
 SIZES = (5, 3, 8, 2, 7)
 
@@ -157,6 +158,13 @@ def test_part_of_an_array_on_a_device_keeps_its_own_columns(device):
 def test_libraries_work_on_just_what_exists(function):
     calls = [(rand(n, n) + 9 * np.eye(n),) for n in (20, 27, 17, 32, 21)]
     agree(function, *calls, device="cpu")
+
+
+def test_a_deep_product_goes_to_blas(monkeypatch):
+    monkeypatch.setattr(host, "MIN_BLAS_PRODUCT", 1 << 10)
+    calls = [(rand(n, 9), rand(n, 6), rand(7, n)) for n in (40, 50, 33, 64)]
+    compiled = agree(lambda a, b, c: (a.T @ a, a.T @ b, c @ b[:, 1:]), *calls, device="cpu")
+    assert compiled.compilations == 2
 
 
 def test_a_gradient_through_ragged_library_calls():

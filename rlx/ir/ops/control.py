@@ -14,8 +14,9 @@ from rlx.ir.types import BOOL, INT64, Type
 
 #: The `limit` of a loop that only its condition ends.
 NO_LIMIT = int(np.iinfo(INT64).max)
-#: The tag of a call whose one result a library also computes, as `routine(result, *operands)` on
-#: NumPy's arrays. A CPU runs that. If it is `pointwise`, it takes operands of any one shape.
+#: The tag of a call whose results a library also computes, as `routine(*results, *operands)` on
+#: NumPy's arrays. A CPU runs that. If it is `pointwise`, it takes operands of any one shape. If it
+#: `slices`, it cuts ragged operands to their lengths itself, and so needs no padding.
 ROUTINE = "routine"
 #: The tag of a call whose one result `loops(*operands)` also emits. A CPU compiles that.
 LOOPS = "loops"

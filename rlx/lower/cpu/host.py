@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from rlx.ir import Node, Type
+from rlx.ir import Node, Type, Value
 from rlx.ir.types import FLOAT32, FLOAT64, Shape, kind
 from rlx.lower.cpu.checks import assumption_failed
 from rlx.lower.nests import reductions
@@ -58,10 +58,7 @@ def lower_product(block: Block, node: Node, least: int = MIN_BLAS_PRODUCT) -> li
     """Generated code takes the products that it can shorten, or that BLAS is slow to start on."""
     a, b = node.inputs
     sides = a.shape[-2], *b.shape[-2:]
-    # Generated code shares out only the rows and the columns, of which a deep product has few.
-    is_deep = max(sides[::2]) < MIN_BLAS_SIDE and a.ndim == 2
-    is_large = math.prod(sides) >= (MIN_BLAS_PRODUCT if is_deep else least)
-    is_large &= is_deep or min(sides) >= MIN_BLAS_SIDE
+    is_large = is_deep(a, b) or (math.prod(sides) >= least and min(sides) >= MIN_BLAS_SIDE)
     parts = walk(map(block.term, node.inputs))
     is_plain = not any(
         isinstance(x, Quotient) or (isinstance(x, Negative) and x.buffers) for x in parts
@@ -69,6 +66,14 @@ def lower_product(block: Block, node: Node, least: int = MIN_BLAS_PRODUCT) -> li
     if is_large and is_plain and a.dtype in (FLOAT32, FLOAT64):
         return lower_call(block, node)
     return [reductions.matmul(block, a, b, **node.attrs)]
+
+
+def is_deep(a: Value, b: Value) -> bool:
+    """Generated code shares out only the rows and the columns, of which such a product has few."""
+    is_large = a.ndim == 2 and a.type.size * b.shape[-1] >= MIN_BLAS_PRODUCT
+    return (
+        is_large and max(a.shape[0], b.shape[1]) < MIN_BLAS_SIDE and a.dtype in (FLOAT32, FLOAT64)
+    )
 
 
 def in_memory(x: Term, type: Type) -> tuple[list[Nest], View]:

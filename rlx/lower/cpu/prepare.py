@@ -11,6 +11,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Node, Op, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, INT64
+from rlx.lower.cpu import host
 from rlx.lower.cpu.target import CPU, CPU_WITH_LOOPS
 from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
@@ -18,7 +19,7 @@ from rlx.lower.nests.plan import Plan
 from rlx.lower.nests.unpadded import Ragged, without_padding
 from rlx.passes import inline_calls, split_complex
 from rlx.passes.axes import sorted_axis
-from rlx.passes.expand import multiply_and_add
+from rlx.passes.expand import multiply_and_add, ragged_depth
 from rlx.passes.fourier import with_transforms
 from rlx.passes.recurrences import move_products
 from rlx.passes.rewrite import Replacement, reemit, rewrite, rewrites
@@ -43,7 +44,14 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int], ragged: Ragged) -> P
         graph = _without_vectors(graph)
     graph = split_complex(with_transforms(graph), keeps_spectra=True)
     used = {node.op for node in graph.walk()}
-    later = _multiply_and_add, _rank, _order_unstably, _small_power, *factorisations.RULES
+    later = (
+        _multiply_and_add,
+        _deep_ragged_product,
+        _rank,
+        _order_unstably,
+        _small_power,
+        *factorisations.RULES,
+    )
     for rules in (_sort_directly,), later:
         if any(rule.applies(op) for rule in rules for op in used):
             graph = rewrite(graph, rules)
@@ -62,6 +70,28 @@ def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | N
     if not is_thin and rows * columns * depth > MAX_TINY_PRODUCT:
         return None
     return multiply_and_add(a, b, dtype)
+
+
+@rewrites(ops.matmul)
+def _deep_ragged_product(a: Value, b: Value, **attrs: Any) -> Replacement:
+    """Generated code could stop at the length too, but has few tasks for its threads."""
+    if not host.is_deep(a, b) or (length := ragged_depth(a, b)) is None:
+        return None
+    # NumPy does half the work if it sees that one operand is the other transposed.
+    left, right = a.inputs[1], b.inputs[1]
+    is_turned = left.op is ops.permute
+
+    def routine(result: np.ndarray, a: np.ndarray, b: np.ndarray, length: np.ndarray) -> None:
+        end = max(length.item(), 0)
+        np.matmul((a.T if is_turned else a)[:, :end], b[:end], out=result)
+
+    def compute(a: Value, b: Value, length: Value) -> Value:
+        a = ir.transpose(a, (1, 0)) if is_turned else a
+        a, b = (ops.where(ir.positions(x.shape, i) < length, x, 0) for x, i in ((a, 1), (b, 0)))
+        return ops.matmul(a, b, **attrs)
+
+    operands = left.inputs[0] if is_turned else left, right, ir.reshape_to(length, ())
+    return ir.with_routine(routine, compute, *operands, slices=True)
 
 
 @rewrites(ops.power)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from rlx.ir import Node
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
@@ -83,7 +84,7 @@ def _known_at_once(steps: Sequence[Step], output: Buffer) -> Term | None:
 
 
 def _can_be_masked(steps: Sequence[Step], buffer: Buffer, target: Target) -> bool:
-    for step in (x for x in flatten(steps) if buffer in touched(x)):
+    for step in (x for x in flatten(steps) if buffer in touched(x) and not _slices(x, buffer)):
         is_product = isinstance(step, Nest) and isinstance(step.space, Tiles)
         if isinstance(step, Template | Opaque) or (is_product and not target.masks_are_free):
             return False
@@ -95,6 +96,17 @@ def _can_be_masked(steps: Sequence[Step], buffer: Buffer, target: Target) -> boo
     later = flatten(steps[writers[0] :]) if buffer.space == "input" else ()
     has_checks = any(isinstance(x, Check) for x in later)
     return len(writers) == 1 and isinstance(steps[writers[0]], Nest) and not has_checks
+
+
+def _slices(step: Step, buffer: Buffer) -> bool:
+    """Whether `step` is a routine that may simply be given the caller's own array."""
+    if not (isinstance(step, Template) and isinstance(node := step.details, Node)):
+        return False
+    whole = read(buffer, buffer.type.shape), buffer.type
+    operands = [(x, y.type) for x, y in zip(step.operands.values(), node.inputs)]
+    is_whole = all(x == whole for x in operands if buffer in x[0].buffers)
+    is_given = buffer.space == "input" and buffer not in step.writes
+    return bool(node.attrs.get("slices")) and is_whole and is_given
 
 
 class _Layout:
@@ -136,6 +148,8 @@ class _Layout:
         return moved * self.parts + offset % self.parts, exists
 
     def step(self, step: Step) -> list[Step]:
+        if isinstance(step, Template):
+            return rename([step], {self.padded: self.given})
         step = with_terms(step, lambda terms: replace_loads(terms, [self.padded], self._load))
         if isinstance(step, Nest) and self.padded in step.writes:
             step = replace(step, stores=tuple(map(self._store, step.stores)))

@@ -42,6 +42,7 @@ def as_it_is(view: View, number: int) -> Finder | None:
     """If `view` is all of an array of the call's own, in the order of that."""
     type = view.buffer.type
     is_whole = view.type == type and view.start is of(0) and view.strides == row_major(type.shape)
+    is_whole |= view.buffer.is_unpadded  # Nothing else of such an array reaches a host step.
     return operator.itemgetter(number) if is_whole and view.buffer.space != "arena" else None
 
 

@@ -54,5 +54,6 @@ def at_their_lengths(
 
     values = [*(x.value for x in operands), *(x.length for x in extents)]
     graph = ir.build(body, [x.type for x in values])
-    found = ops.call.bind(*values, body=graph, tag=ops.ROUTINE, routine=on_parts, pointwise=False)
+    details = {"routine": on_parts, "pointwise": False, "slices": True}
+    found = ops.call.bind(*values, body=graph, tag=ops.ROUTINE, **details)
     return [new_array(x, dims_of(shape, extents)) for x, shape in zip(found, shapes)]
