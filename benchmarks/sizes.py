@@ -1,11 +1,12 @@
 """What a form with run-time lengths costs, against one that is compiled for the very size.
 
-python benchmarks/sizes.py [--device cuda] [NAME ...]
+python benchmarks/sizes.py [--device cuda] [--scale 16] [NAME ...]
 
 Each program is called at a size a little over half of its form's bound, where padding is worst.
 """
 
 import argparse
+import math
 import statistics
 import time
 
@@ -93,9 +94,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PROGRAMS))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--scale", type=int, default=1, help="a power of four, for the elements")
     options = parser.parse_args()
     for name in options.names or PROGRAMS:
-        seconds, cost, recompiles = ratio(*PROGRAMS[name], device=options.device)
+        function, n, *shapes = PROGRAMS[name]
+        is_square = name in ("stencil", "attention", "distances", "solve")
+        n *= math.isqrt(options.scale) if is_square else options.scale
+        seconds, cost, recompiles = ratio(function, n, *shapes, device=options.device)
         note = "  (compiled for each size)" * recompiles
         print(f"{name:16}{seconds * 1e3:9.3f} ms {cost:6.2f} times as long{note}", flush=True)
 

@@ -41,7 +41,7 @@ MAX_RESIDENT_BYTES = 1 << 16
 #: A masked reduction takes steps this short, so that it can stop near its extent.
 RAGGED_STEP = 512
 #: Rows whose lengths differ take steps of this share of the longest possible, within these bounds.
-UNEVEN_STEPS, LEAST_UNEVEN_STEP = 8, 4
+UNEVEN_STEPS, LEAST_UNEVEN_STEP = 4, 4
 #: The elements and the warps of such a tile. More rows would mostly wait for their longest.
 UNEVEN_TILE, UNEVEN_WARPS = 128, 2
 #: Triton loads vectors only from rows whose length it knows to be a multiple of this.

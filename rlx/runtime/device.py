@@ -11,6 +11,7 @@ import numpy as np
 
 from rlx.errors import Source
 from rlx.ir import Graph, Type
+from rlx.ir.types import Shape
 from rlx.lower.nests.arena import Tenancy
 from rlx.lower.nests.plan import Verdict
 from rlx.lower.nests.unpadded import Ragged
@@ -35,6 +36,10 @@ class DeviceBuffer(ABC):
     @abstractmethod
     def wait(self) -> None:
         """Wait until the contents have been computed."""
+
+    def shrink(self, shape: Shape) -> None:
+        """Become the array of `shape` that lies at the start, if the device `takes_unpadded`."""
+        self.type = self.type._replace(shape=shape)
 
 
 class Lent(NamedTuple):

@@ -29,6 +29,7 @@ from rlx.trace.host import loose_tokens
 from rlx.trace.host.arguments import Resident, Token
 from rlx.trace.host.captures import Outside
 from rlx.trace.host.loose_tokens import LooseFlat
+from rlx.trace.host.results import TreeTemplate
 from rlx.trace.host.variation import Choices, Slot
 
 #: An axis that is shorter than this has a form of its own, as it broadcasts or is empty.
@@ -47,6 +48,8 @@ class Sizes(NamedTuple):
     lengths: tuple[int, ...]
     #: The leaves that are smaller than their inputs, with the leaf of each ragged axis's length.
     padded: Mapping[int, tuple[int | None, ...]]
+    #: Which of the measured sizes each output is that is the length of a result, and is among them.
+    results: Mapping[int, int]
 
 
 class _Chosen(LooseFlat):
@@ -233,7 +236,7 @@ class LooseOutside(Outside):
         self.objects.append(unread.appended)
         return copy
 
-    def sizes(self) -> Sizes | None:
+    def sizes(self, results: TreeTemplate) -> Sizes | None:
         """Call when the function has returned. It finds out what the trace has got wrong."""
         for copy, unread in self._unread:
             if len(copy) != 1 or copy[0] is not unread:
@@ -252,7 +255,10 @@ class LooseOutside(Outside):
             return None
         positions = {size: position for position, size in enumerate(guards.sizes)}
         lengths = tuple(positions[dim.length] for dim in self._lengths.values())
-        return Sizes(guards.measure(), lengths, self._padded_leaves)
+        ends = (i for hole in results.ragged for i in hole.lengths if i is not None)
+        known = {i: x for i in ends if guards.example(x := results.values[i]) is not None}
+        numbers = {i: len(positions) + number for number, i in enumerate(known)}
+        return Sizes(guards.measure([*known.values()]), lengths, self._padded_leaves, numbers)
 
     def give(self, needed: NeedsValues) -> None:
         """Arrange that the next trace has what this one needed: as sizes first, then as values."""

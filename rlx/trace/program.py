@@ -303,7 +303,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
         lookups=outside.lookups,
         feeds=tuple(outside.feeds.values()),
         constants=outside.constants,
-        sizes=outside.sizes(),
+        sizes=outside.sizes(template),
         needed_at=outside.choices.needed_at(),
         writes=writes,
         error=error_output,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from rlx.runtime.sharing import Sharing
 from rlx.trace.call_matchers import Recogniser
 from rlx.trace.core.guesses import Miss
 from rlx.trace.host.arguments import Flat
+from rlx.trace.host.results import Hole
 from rlx.trace.program import Program
 
 
@@ -35,6 +37,8 @@ class Compiled:
     recogniser: Recogniser
     #: Whether a run has missed one of its guesses, so that no call is to use it again.
     has_missed = False
+    #: The ragged results that come without their padding, at the start of larger arrays.
+    unpadded_results: Sequence[Hole] = ()
     #: The tracing and the compiling that went into it.
     stages: tuple[progress.Stage, progress.Stage]
 
@@ -102,12 +106,17 @@ class Compiled:
             outputs = self.executable.run(operands, resident=False)
             if program.error is not None and (code := int(outputs[program.error])):
                 program.raise_failure(code, outputs.__getitem__)
+        if self.unpadded_results:
+            self._trim(outputs, leaves)
         if program.has_changes:
             write = functools.partial(self._write_arrays, leaves, operands, outputs, contested)
             return program.finish_with_changes(outputs, flat, write)
         if self.host_writes:
             self._write_arrays(leaves, operands, outputs, contested)
         return program.template.build(outputs, flat.objects)
+
+    def _trim(self, outputs: list[Any], leaves: list[Any]) -> None:
+        """Give the `unpadded_results` their shapes."""
 
     @property
     def can_repeat(self) -> bool:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-import operator
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +15,14 @@ from rlx.api.calls import overlap, write_back
 from rlx.api.calls.compiled import Compiled
 from rlx.api.calls.pipeline import Options
 from rlx.errors import Error
-from rlx.ir.types import INT64, Shape
+from rlx.ir.types import Shape
 from rlx.lower.nests.unpadded import Lengths, Ragged
-from rlx.runtime.device import Data, Device, Executable, Report
+from rlx.runtime.device import Device, Executable
 from rlx.trace.arrays import dims as axes
 from rlx.trace.core.guesses import Miss
 from rlx.trace.host.arguments import Flat
 from rlx.trace.host.edits import Conflict
+from rlx.trace.host.loose_tokens import is_dense
 from rlx.trace.host.results import MOST_PADDING
 from rlx.trace.program import Program
 
@@ -54,27 +52,19 @@ class Flexible(Compiled):
         ragged = {
             places[leaf]: tuple(x if x is None else places[x] for x in lengths)
             for leaf, lengths in self.sizes.padded.items()
-            if unpads and _needs_no_padding(flat.leaves[leaf], lengths, inputs[leaf])
+            if unpads and _needs_no_padding(flat.leaves[leaf], inputs[leaf])
         }
-        #: The leaves that are padded here, and the arrays on the device that seldom need to be.
+        #: The leaves that are padded here.
         self._types = {leaf: x.type for leaf, x in inputs.items() if places[leaf] not in ragged}
-        self._resident = {
-            leaf: x.type.shape
-            for leaf, x in inputs.items()
-            if places[leaf] in ragged and isinstance(flat.leaves[leaf], Array)
-        }
         self._written = self._types.keys() & {program.feeds[i] for i in program.writes.values()}
         self._recent, self._calls = Counter[tuple[Any, ...]](), 0
         #: The sizes that it leaves to exact forms.
         self._declined: set[tuple[Any, ...]] = set()
         padded = self._padded(flat, self._measure(flat))
-        is_resident = any(isinstance(padded.leaves[i], Array) for i in program.feeds)
-        gapped = program.template.gapped if unpads and not is_resident else ()
-        results = tuple((x.position, x.lengths) for x in gapped)
-        both = Ragged(tuple(ragged.items()), results)
+        self.unpadded_results = program.template.ragged if unpads else []
+        results = ((x.position, x.lengths) for x in self.unpadded_results)
+        both = Ragged(tuple(ragged.items()), tuple(x for x in results if _has_gaps(x[1])))
         super().__init__(program, device, options, padded, rehearses=rehearses, ragged=both)
-        if results:
-            self.executable = _Reshaped(self.executable, results)
 
     def __call__(self, flat: Flat) -> Any:
         sizes, given = self._measure(flat), flat.leaves
@@ -109,17 +99,30 @@ class Flexible(Compiled):
     def _padded(self, flat: Flat, sizes: tuple[Any, ...]) -> Flat:
         padded = object.__new__(Flat)
         padded.objects = flat.objects
-        padded.leaves = leaves = [*flat.leaves, *[sizes[i] for i in self.sizes.lengths[::-1]]]
+        # Lengths are the leaves -1, -2 and so on. Before them lie all the sizes, for `_trim`.
+        lengths = [sizes[i] for i in self.sizes.lengths[::-1]]
+        padded.leaves = leaves = [*flat.leaves, sizes, *lengths]
         for position, type in self._types.items():
             x = leaves[position]
             if isinstance(x, Array):
                 leaves[position] = _padded_on_device(x, type.shape)
             else:
                 leaves[position] = _padded_copy(np.asarray(x, type.dtype), type.shape)
-        for position, shape in self._resident.items():
-            if leaves[position].buffer.type.shape[1:] != shape[1:]:
-                leaves[position] = _padded_on_device(leaves[position], shape)
         return padded
+
+    def _trim(self, outputs: list[Any], leaves: list[Any]) -> None:
+        sizes = leaves[-1 - len(self.sizes.lengths)]
+        # Reading a length from a device would wait for all its work.
+        for position, number in self.sizes.results.items():
+            outputs[position] = sizes[number]
+        for hole in self.unpadded_results:
+            room = outputs[hole.position]
+            shape = hole.shape(outputs, room.shape)
+            if isinstance(room, Array):
+                room.buffer.shrink(shape)
+            else:
+                x = room.ravel()[: math.prod(shape)].reshape(shape)
+                outputs[hole.position] = x if MOST_PADDING * x.size >= room.size else x.copy()
 
     def _call_and_write(self, given: list[Any], padded: Flat) -> Any:
         program = self.program
@@ -139,32 +142,6 @@ class Flexible(Compiled):
         return outcome
 
 
-@dataclasses.dataclass(frozen=True)
-class _Reshaped(Executable):
-    """Gives their shapes to the NumPy results that lie at the start of larger arrays."""
-
-    executable: Executable
-    results: Sequence[tuple[int, Lengths]]
-
-    def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
-        outputs: list[Any] = self.executable.run(operands, resident=resident)
-        for position, lengths in self.results:
-            room = outputs[position]
-            shape = [
-                size if i is None else min(max(int(outputs[i]), 0), size)
-                for i, size in zip(lengths, room.shape)
-            ]
-            x = room.ravel()[: math.prod(shape)].reshape(shape)
-            outputs[position] = x if MOST_PADDING * x.size >= room.size else x.copy()
-        return outputs
-
-    def can_write(self, position: int, *, contested: bool) -> bool:
-        return self.executable.can_write(position, contested=contested)
-
-    def report(self) -> Report:
-        return self.executable.report()
-
-
 def _corner(shape: Shape) -> tuple[slice, ...]:
     return tuple(map(slice, shape))
 
@@ -175,37 +152,27 @@ def _padded_copy(x: np.ndarray, shape: Shape) -> np.ndarray:
     return padded
 
 
-def _needs_no_padding(x: Any, lengths: Lengths, input: ir.Input) -> bool:
-    """Whether a device can take `x` as it is, and any array that has its token."""
-    if isinstance(x, Array):  # One that is a ragged result has padding along any axis.
-        return not any(lengths[1:]) and not isinstance(input, ir.Param)
+def _has_gaps(lengths: Lengths) -> bool:
+    return any(x is not None for x in lengths[1:])
+
+
+def _needs_no_padding(x: Any, input: ir.Input) -> bool:
+    """Whether a device can take `x` as it is, and so any array that has its token."""
+    if isinstance(x, Array):  # What is hoisted from a weight is not given the lengths.
+        return is_dense(x) and not isinstance(input, ir.Param)
     return isinstance(x, np.ndarray) and x.flags.c_contiguous
 
 
 def _padded_on_device(x: Array, shape: Shape) -> Array:
-    """A ragged result has padding already, if perhaps to another bound. Other arrays have none."""
-    buffer, device = x.buffer, x.buffer.device
+    """A size that comes once is not worth a kernel, so a whole buffer goes by way of the host."""
+    buffer = x.buffer
     if buffer.type.shape == shape:
         return Array(buffer)
-    if device.takes_unpadded and all(map(operator.le, buffer.type.shape, shape)):
-        lengths = [np.asarray(size, INT64) for size in buffer.type.shape]
-        copy: Any = _padder(device, buffer.type._replace(shape=shape)).run(
-            [buffer, *lengths], resident=True
-        )[0]
-    elif x.map is None:  # A size that comes once is not worth a compilation.
-        return Array(device.put(_padded_copy(np.asarray(x), shape)))
-    else:
-        copy = _resizer(device, buffer.type, shape).run([buffer], resident=True)[0]
+    if x.map is None:
+        return Array(buffer.device.put(_padded_copy(np.asarray(x), shape)))
+    copy: Any = _resizer(buffer.device, buffer.type, shape).run([buffer], resident=True)[0]
     copy.pending = buffer.pending
     return Array(copy)
-
-
-@functools.lru_cache(256)
-def _padder(device: Device, type: ir.Type) -> Executable:
-    graph = ir.build(lambda x, *lengths: [x], [type, *[ir.Type(INT64)] * type.ndim], "pad")
-    return device.compile_checked(
-        graph, {}, 0, Ragged(inputs=((0, tuple(range(1, type.ndim + 1))),))
-    )
 
 
 @functools.lru_cache(256)
@@ -214,5 +181,4 @@ def _resizer(device: Device, type: ir.Type, shape: Shape) -> Executable:
     return device.compile(ir.build(lambda x: [axes.fit(x, dims, shape)], [type], "pad"), {})
 
 
-cache.on_clear(_padder.cache_clear)
 cache.on_clear(_resizer.cache_clear)

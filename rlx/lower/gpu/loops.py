@@ -33,7 +33,7 @@ MANY_TRIPS = 1 << 15
 MIN_BLOCK_WIDTH = 2 * WARP
 #: The most programs for one loop. A GPU holds a few thousand at once, and is partly idle while the
 #: last of them finish, so there should be several times as many.
-MAX_PROGRAMS = 1 << 14
+MAX_PROGRAMS = 1 << 15
 #: The most memory for the arrays that the trips under way have to themselves.
 MAX_PRIVATE_BYTES = 1 << 29
 #: One block gets through this many elements in the time of a launch.

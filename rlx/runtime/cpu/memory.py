@@ -8,6 +8,7 @@ import threading
 import numpy as np
 
 from rlx.ir import Type
+from rlx.ir.types import Shape
 from rlx.lower.nests.arena import ALIGNMENT
 from rlx.runtime.device import Device, DeviceBuffer
 
@@ -31,6 +32,10 @@ class HostBuffer(DeviceBuffer):
     def read(self) -> np.ndarray:
         with turns:
             return self.array.copy()
+
+    def shrink(self, shape: Shape) -> None:
+        super().shrink(shape)
+        self.array = self.array.ravel()[: self.type.size].reshape(shape)
 
     def wait(self) -> None:
         """A call returns only when it is done, so the contents are always there."""

@@ -126,9 +126,15 @@ class Guards:
         with scope:
             return ir.copy_node(x.node, operands)[x.node.outputs.index(x)]
 
-    def measure(self) -> Measure:
-        """The test of all the guards so far. No text of the user's goes into its source."""
-        sizes = "".join(f"{step.name}, " for step in self.sizes.values())
+    def measure(self, more: Sequence[ir.Value]) -> Measure:
+        """The test of all the guards so far. No text of the user's goes into its source.
+
+        After the sizes it gives `more` values, each of which must have an `example`.
+        """
+        steps = [*self.sizes.values(), *filter(None, (self._follow(x, _DEPTH) for x in more))]
+        for step in steps:
+            self._define(step)
+        sizes = "".join(f"{step.name}, " for step in steps)
         names = dict(self._names)
         exec("\n ".join(["def measure(leaves):", *self._lines, f"return {sizes}"]), names)
         return names.pop("measure")

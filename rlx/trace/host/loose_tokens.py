@@ -1,7 +1,7 @@
 """Tokens that leave a length open, so that one trace serves arguments of many sizes.
 
 `("ragged", dtype, shape, order, writeable)` is a NumPy array with None for each open axis, and
-`("ragged resident", dtype, shape, device, writeable)` is one on a device. `("numbers", cls)` is a
+`("ragged resident", dtype, shape, place, writeable)` is one on a device. `("numbers", cls)` is a
 list of numbers of one class. `("unread", cls, maxlen)` is a list or a deque that the function at
 most adds to.
 """
@@ -9,7 +9,8 @@ most adds to.
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,18 +23,32 @@ from rlx.trace.host.arguments import Flat, Resident, Token
 LOOSE_TAGS = ("ragged", "ragged resident", "numbers", "unread")
 
 
+@dataclass(frozen=True)
+class _Place:
+    device: Any
+    #: Whether the array is used as it is, and is not first padded.
+    is_taken_unpadded: bool
+
+
+def is_dense(x: Any) -> bool:
+    """Whether an array on a device, which starts its buffer, has no gaps between its rows."""
+    return x.shape[1:] == x.buffer.type.shape[1:]
+
+
 def is_loose(tokens: Sequence[Token]) -> bool:
     return any(token[0] in LOOSE_TAGS for token in tokens)
 
 
 def array_token(x: Any, axes: Collection[int]) -> Token | None:
     """The token that leaves these `axes` of `x` open, if `x` is an array that can be padded."""
+    place: Hashable
     if type(x) is np.ndarray:
         tag, flags = "ragged", x.flags
         place = "C" if flags.c_contiguous else "F" if flags.f_contiguous else x.strides
         writeable = flags.writeable
     elif isinstance(x, Resident) and _starts_its_buffer(x):
-        tag, place, writeable = "ragged resident", x.buffer.device, x.writeable
+        tag, writeable = "ragged resident", x.writeable
+        place = _Place(x.buffer.device, x.buffer.device.takes_unpadded and is_dense(x))
     else:
         return None
     shape = tuple([None if axis in axes else size for axis, size in enumerate(x.shape)])  # type: ignore[union-attr]

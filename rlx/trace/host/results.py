@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlx import ir
+from rlx.ir.types import Shape
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
 from rlx.trace.arrays.storage import Link, Storage, with_hubs
@@ -60,6 +61,13 @@ class Hole:
     position: int
     #: If the array is ragged: for each axis, None or the position of its length.
     lengths: tuple[int | None, ...] = ()
+
+    def shape(self, values: Sequence[Any], padded: Shape) -> Shape:
+        """That of a ragged array. An option that was not taken may have any lengths."""
+        pairs = zip(self.lengths, padded)
+        return tuple(
+            [size if i is None else min(max(int(values[i]), 0), size) for i, size in pairs]
+        )
 
     def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
         value = values[self.position]
@@ -124,7 +132,7 @@ class TreeTemplate:
         exporter = exporter or _Exporter(known, arguments, flat)
         self.tokens, self.values = flat.tokens, exporter.values
         self.recipes = list(map(exporter.recipe, flat.leaves))
-        self.gapped = exporter.gapped
+        self.ragged = exporter.ragged
         plain = all(_is_plain(token, len(known)) for token in flat.tokens)
         self._quick = _nested(iter(self.tokens), iter(self.recipes)) if plain else None
 
@@ -229,8 +237,8 @@ class _Exporter:
         self.uses = self.count_uses(flat) if self.shares else Counter()
         #: The position among the values of each storage that has been exported whole.
         self.bases: dict[Storage, int] = {}
-        #: The arrays with padding between their rows, which may as well come without.
-        self.gapped: list[Hole] = []
+        #: The ragged arrays that may as well come without their padding.
+        self.ragged: list[Hole] = []
 
     def count_uses(self, flat: Flat) -> Counter[Storage]:
         uses: Counter[Storage] = Counter()
@@ -304,7 +312,7 @@ class _Exporter:
             own: View | None = self.view(stored.picked([*map(order.index, range(x.ndim))], x.dims))
         else:
             position = (hole := self.hole(x)).position
-            self.gapped += [hole] * any(i is not None for i in hole.lengths[1:])
+            self.ragged += [hole] * bool(hole.lengths)
             lengths = (_Position(i) for i in hole.lengths if i is not None)
             own = (
                 views.whole(x.dims, None).filled([*[0] * x.ndim, *lengths])
@@ -320,7 +328,7 @@ class _Exporter:
                 if viewable and (holds is None or values[holds]):
                     return _viewed(given, view, values)
             value = values[position]
-            if own is None:
+            if own is None or (hole and value.shape == hole.shape(values, value.shape)):
                 return value
             is_slice = hole and not isinstance(value, Resident)  # Slicing is much the quicker.
             return _compact(hole(values, ()) if is_slice else _viewed(value, own, values), value)  # type: ignore[misc]

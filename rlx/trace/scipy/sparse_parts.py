@@ -125,7 +125,7 @@ def _by_rows(part: Part, x: Value) -> Value:
     starts can have any left in it, so each block is one more sum.
     """
     (indices, indptr), height = part.places, part.shape[0]
-    width = _WIDENING << math.ceil(math.log2(max(indices.shape[0] / height, 1)))
+    width = _WIDENING << round(math.log2(max(indices.shape[0] / height, 1)))
     starts, ends = (ir.astype(ir.slice_axis(indptr, 0, i, height), INT64) for i in (0, 1))
 
     def sums(starts: Value, ends: Value) -> Value:
