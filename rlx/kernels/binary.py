@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import functools
 import gc
 import itertools
 import linecache
@@ -36,6 +37,8 @@ SCRATCH_POINTERS = (0, 0)
 #: for each of this many programs.
 SCRATCH_SHARE, SCRATCH_PROGRAMS = 512, 512
 SCRATCH_BYTES = SCRATCH_SHARE * SCRATCH_PROGRAMS
+#: A kernel that has won its tuning is asked for again at once, and the disk cache may be off.
+RECENT_BINARIES = 64
 
 
 class Target(NamedTuple):
@@ -155,6 +158,7 @@ def _waiting(kernel: Kernel) -> str:
     return ast.unparse(module) + "\n"
 
 
+@functools.lru_cache(RECENT_BINARIES)
 def _compile(kernel: Kernel, target: Target) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
@@ -187,3 +191,6 @@ def _compile(kernel: Kernel, target: Target) -> Binary:
         backend = triton.compiler.make_backend(GPUTarget(*target[:3]))
         image = backend.make_cubin(safe, {}, backend.parse_options(options), target.arch)
     return Binary(facts.name, image, threads, facts.shared, waits)
+
+
+cache.on_clear(_compile.cache_clear)

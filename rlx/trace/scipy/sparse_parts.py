@@ -136,22 +136,19 @@ def _by_rows(part: Part, x: Value) -> Value:
         terms = _terms(ops.gather(part.data, places), x, columns)
         return sum_over(ops.where(align_left(is_there, terms.ndim), terms, 0), [1])
 
+    firsts, is_long = ops.iota(size=indices.shape[0] // width + 1) * width, ends - starts > width
+    zeros = ir.zeros(firsts.type)
+
     def rows_of_blocks() -> list[Value]:
         blocks = ops.where(is_long, starts // width + 1, -1)
         marks = ops.scatter(zeros, ops.iota(size=height), blocks, combine=ops.maximum, unique=False)
         return [ops.scan(marks, combine=ops.maximum, axis=0)]
 
-    def add_the_rest() -> list[Value]:
-        firsts = ops.iota(size=zeros.shape[0]) * width
-        start = ops.maximum(firsts, ops.gather(starts, rows) + width)
-        end = ops.minimum(firsts + width, ops.gather(ends, rows))
-        return [_added(total, sums(start, end), ops.where(start < end, rows, -1))]
-
-    total, is_long = sums(starts, ends), ends - starts > width
-    zeros = ir.zeros(ir.Type(INT64, (indices.shape[0] // width + 1,)))
-    # In a branch of its own, what depends on the matrix alone can be hoisted out of a loop.
+    # Summing empty blocks costs little more than a branch around that would.
     (rows,) = ir.cond(any_of(is_long), rows_of_blocks, lambda: [zeros])
-    return ir.cond(any_of(is_long), add_the_rest, lambda: [total])[0]
+    start = ops.maximum(firsts, ops.gather(starts, rows) + width)
+    end = ops.minimum(firsts + width, ops.gather(ends, rows))
+    return _added(sums(starts, ends), sums(start, end), ops.where(start < end, rows, -1))
 
 
 def _is_for_scipy(part: Part, work: int = 1) -> bool:
