@@ -7,19 +7,23 @@ EXPRESSIONS = {
         "s; t; 0.5; 1; a[0]; b[-1]",
         """<S> + <S>; a[<I> % n]; d.get(<K>, <S>); d[<K>]; sum(d.values()); long[<I>]; <I>;
         grid[<X>][<X>]; sum(<L>); row[<X>]; c[<K>]; d.pop(<K>, 2.5); max(<L>, default=0.5);
-        named.get(<N>, 1.5); d.setdefault(<K>, <S>); <L>[-1]""",
+        named.get(<N>, 1.5); d.setdefault(<K>, <S>); <L>[-1]; <D>.get(<K>, <S>); <D>[<K>]""",
     ),
     "I": (
         "i; j; k; 0; 1; p[0]; p[-1]",
-        "<I> + <I>; <I> % 3; len(d); len(u); len(<L>); int(<S>); len(named); c[<K>]; p[<I> % n]",
+        """<I> + <I>; <I> % 3; len(d); len(u); len(<L>); int(<S>); len(named); len(<U>); c[<K>];
+        p[<I> % n]""",
     ),
     "X": ("0; -1; i; k; p[0]", "<I> % 8; <I>"),
     "K": ("0; 1; i; k; p[0]; p[-1]; a[0]", "<I>; <I> % 3; <S>"),
     "N": ("'x'; 'y'; 'z'", ""),
     "L": ("row; bins[p[0]]; bins[0]; lists[k]", "grid[<X>]; bins[<I> % 3]; lists[<K>]"),
+    "D": ("rows[k]; rows[p[0]]", "rows[<K>]"),
+    "U": ("near[k]; near[p[0]]", "near[<K>]"),
     "B": (
         "a[0] > 0; b[-1] > 0; k > 1; s > t",
-        "<K> in d; <K> not in u; (<I>, <I>) in pairs; <N> in named; <L>; d; <S> > <S>; <S> in <L>",
+        """<K> in d; <K> not in u; (<I>, <I>) in pairs; <N> in named; <L>; d; <S> > <S>; <S> in <L>;
+        <K> in <U>; <K> in <D>; <D>; <K> in rows""",
     ),
     "range": ("range(n); range(2); range(6); range(k)", "range(<I> % 7)"),
     "error": ("ValueError; KeyError", ""),
@@ -33,8 +37,11 @@ STATEMENTS = """d[<K>] = <S>; d[<K>] = <S>; d[<K>] += 1; del d[<K>]; u.add(<K>);
     grid[<X>] = [<S>] * 8; grid[0], grid[<X>] = grid[<X>], grid[0]; grid.append([s] * 8);
     named[<N>] = <S>; named.pop(<N>, None); u = {e + 1 for e in u}; u |= {<K>}; d.clear();
     lists[<K>] = [<S>]; lists[<K>] += [s]; d.update({<K>: <S>}); long.append(<S>); <L>.sort();
-    d = {key: e * 2 for key, e in d.items() if e > 0}; long = [e + 1 for e in long]"""
-RESULTS = "s t i d u c pairs named long grid row bins lists".split()
+    d = {key: e * 2 for key, e in d.items() if e > 0}; long = [e + 1 for e in long];
+    <D>[<K>] = <S>; <D>[<K>] = <S>; <D>.pop(<K>, None); <D>.clear(); rows[<K>] = {**<D>, <K>: <S>};
+    rows[<K>] = <D>; rows.pop(<K>, None); <U>.add(<K>); <U>.add(<K>); <U>.discard(<K>);
+    near[<K>] |= <U>; near[<K>] = <U> - u; long = [*long, <S>]"""
+RESULTS = "s t i d u c pairs named long grid row bins lists rows near".split()
 
 SETTING = """import collections
 import numpy as np
@@ -44,6 +51,7 @@ def f(a, b, m, p, k):
     d, u, c, pairs, named = {0: 0.5}, set(), collections.Counter(), {}, {'x': 1.0}
     long, grid, row = [0] * 40, [[0.0] * 8 for _ in range(8)], [0.5] * 8
     bins, lists = [[] for _ in range(40)], collections.defaultdict(list)
+    rows, near = collections.defaultdict(dict), collections.defaultdict(set)
 """
 
 

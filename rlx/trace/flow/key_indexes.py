@@ -1,7 +1,8 @@
 """A hash table in arrays, from keys that are not known when compiling to the numbers of rows.
 
 Rows count from one, so that zero means none. Those of one bucket form a chain, and all form a ring
-in the order in which they were added, through row zero.
+in the order in which they were added, through a *home* row. That is row zero, unless several
+containers share the table. Each then has a home and a ring of its own.
 """
 
 from __future__ import annotations
@@ -140,8 +141,12 @@ class KeyIndex(NamedTuple):
     def rows(self) -> int:
         return axes.bound(self.chain.dims[0]) - 1
 
-    def length(self) -> ir.Value:
-        return _get(self.counts, 0)
+    def _length_place(self, home: Start) -> tuple[Tracer, Start]:
+        """A home is in no bucket, so its link is free to count its keys."""
+        return (self.chain, home) if isinstance(home, ir.Value) or home else (self.counts, 0)
+
+    def length(self, home: Start) -> ir.Value:
+        return _get(*self._length_place(home))
 
     def used(self) -> ir.Value:
         return _get(self.counts, 1)
@@ -168,23 +173,33 @@ class KeyIndex(NamedTuple):
 
         return self._follow(_get(self.heads, self._bucket_of(words)), is_another)
 
-    def add(self, words: Sequence[Start]) -> ir.Value:
-        """A row for a key that has none. It lies past the room if there was no free one."""
-        free, used, bucket = _get(self.counts, 2), self.used(), self._bucket_of(words)
-        is_new, last = ops.equal(free, 0), _get(self.before, 0)
+    def _free_row(self) -> ir.Value:
+        """It lies past the room if there was none."""
+        free, used = _get(self.counts, 2), self.used()
+        is_new = ops.equal(free, 0)
         row = ops.where(is_new, used + 1, free)
-        _put(self.counts, 0, self.length() + 1)
         _put(self.counts, 1, ops.maximum(used, row))
         _put(self.counts, 2, ops.where(is_new, 0, _get(self.chain, free)))
+        return row
+
+    def new_home(self) -> ir.Value:
+        _put(self.chain, home := self._free_row(), 0)
+        self._join(home, home)
+        return home
+
+    def add(self, words: Sequence[Start], home: Start) -> ir.Value:
+        """A row for a key that has none."""
+        bucket, last, row = self._bucket_of(words), _get(self.before, home), self._free_row()
+        _put(*self._length_place(home), self.length(home) + 1)
         _put(self.chain, row, _get(self.heads, bucket))
         _put(self.heads, bucket, row)
         for column, word in zip(self.words, words):
             _put(column, row, word)
         self._join(last, row)
-        self._join(row, 0)
+        self._join(row, home)
         return row
 
-    def remove(self, row: ir.Value, words: Sequence[Start]) -> None:
+    def remove(self, row: ir.Value, words: Sequence[Start], home: Start) -> None:
         bucket, following = self._bucket_of(words), _get(self.chain, row)
         first = _get(self.heads, bucket)
         is_first = ops.equal(first, row)
@@ -193,17 +208,17 @@ class KeyIndex(NamedTuple):
         _put(self.chain, earlier, following)
         _put(self.chain, row, _get(self.counts, 2))
         _put(self.counts, 2, row)
-        _put(self.counts, 0, self.length() - 1)
+        _put(*self._length_place(home), self.length(home) - 1)
         self._join(_get(self.before, row), _get(self.after, row))
 
     def _join(self, first: Start, second: Start) -> None:
         _put(self.after, first, second)
         _put(self.before, second, first)
 
-    def end(self, *, last: bool) -> ir.Value:
-        return _get(self.before if last else self.after, 0)
+    def end(self, home: Start, *, last: bool) -> ir.Value:
+        return _get(self.before if last else self.after, home)
 
-    def in_order(self) -> ir.Value:
+    def in_order(self, home: Start) -> ir.Value:
         """The rows that have keys, oldest first, and then padding."""
 
         def step(trip: ir.Value, row: ir.Value, found: ir.Value) -> list[ir.Value]:
@@ -211,23 +226,19 @@ class KeyIndex(NamedTuple):
             return [row, ir.update_axis(found, ir.reshape_to(row, (1,)), 0, trip)]
 
         blank = ir.unspecified(ir.Type(INT64, (self.rows,)))
-        return ir.repeat(ops.minimum(self.length(), self.rows), step, [ir.index(0), blank])[1]
+        return ir.repeat(ops.minimum(self.length(home), self.rows), step, [ir.index(home), blank])[
+            1
+        ]
 
-    def in_set_order(self, pattern: Any) -> ir.Value:
-        """As `in_order`, but as a set would have keys of this pattern."""
+    def in_set_order(self, rows: ir.Value, home: Start, pattern: Any, width: int) -> ir.Value:
+        """What `in_order` gave, as a set would have keys of this pattern and this many words."""
 
         def hashed(row: ir.Value) -> ir.Value:
-            *words, kinds = (_get(column, row) for column in self.words)
+            *words, kinds = (_get(column, row) for column in self.words[:width])
             fractions = (ops.equal(kinds >> 2 * i & 3, _FRACTION) for i in range(len(words)))
             return set_order.hash_of(pattern, zip(words, fractions))
 
-        return set_order.reordered(self.in_order(), ops.minimum(self.length(), self.rows), hashed)
-
-    def in_order_on_host(self) -> list[int]:
-        after, rows = np.asarray(self.after).tolist(), [0]
-        for _ in range(np.asarray(self.counts)[0]):
-            rows.append(after[rows[-1]])
-        return rows[1:]
+        return set_order.reordered(rows, ops.minimum(self.length(home), self.rows), hashed)
 
 
 def _known(word: Start) -> Any:

@@ -250,7 +250,7 @@ class RowFormat:
         if self.item is None:
             self._has_had_none |= len(present) < len(options_of(item))
             if present:
-                self._learn(item=_untraced(typical(item)), has_none=self._has_had_none)
+                self._learn(item=untraced(typical(item)), has_none=self._has_had_none)
         elif len(present) < len(options_of(item)):
             # A None that may be in place of a number has most often been tested for already.
             is_likely = self._boxes or not (present and row_leaves.is_numeric(self.item))
@@ -449,13 +449,13 @@ def _refilled(model: Any, leaves: Any, *, on_host: bool = False) -> Any:
     return container.build(type(model), description, parts)
 
 
-def _untraced(x: Any) -> Any:
+def untraced(x: Any) -> Any:
     """Something of the same structure that can outlive the trace. Its lists are empty."""
     if type(x := typical(x)) is list:
         return []
     if container := containers.container_of(x):
         description, children = container.split(x)
-        return container.build(type(x), description, list(map(_untraced, children)))
+        return container.build(type(x), description, list(map(untraced, children)))
     if isinstance(x, Tracer) and x.kind is Kind.ARRAY:
         return np.empty(operations.static(x, "A list in a list").shape, x.dtype)
     return row_leaves.blank(signature_of(x)) if is_stored(x) else x

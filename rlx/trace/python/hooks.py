@@ -19,6 +19,7 @@ from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import ops
 from rlx.trace.core import containers
+from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.python_state import Entry, cells_of
 from rlx.trace.core.runtime_errors import check
@@ -51,9 +52,6 @@ _SELF_MATCHING = (bytearray, bytes, dict, float, frozenset, int, list, set, str,
 def made(x: Any) -> Any:
     """Note that the program has just made `x`, as with a list or dict display."""
     if isinstance(x, dict | set):
-        for part in x:  # `{**table}` would take the table for a key.
-            if isinstance(part, containers.Keyed):
-                containers.refuse_growing_list(part)
         untraced_callers.use_keys(x, *x)
     return current().made(x)
 
@@ -204,6 +202,19 @@ def keyed(is_set: bool, items: Any) -> Any:
 
     each(items, put)
     return found
+
+
+def spread(whole: Any, part: Any) -> Any:
+    """A display so far, having taken in `*part` or `**part`."""
+    if isinstance(whole, dict):
+        branches.split(part, _require_mapping)
+    method(whole, "extend" if isinstance(whole, list) else "update")(part)
+    return whole
+
+
+def _require_mapping(x: Any) -> None:
+    if not (isinstance(x, Handle) or hasattr(x, "keys")):
+        raise TypeError(f"{type(x).__name__!r} object is not a mapping")
 
 
 def folding(function: Any, run: Any, generator: Thunk) -> Any:

@@ -232,7 +232,8 @@ def _delete_item(x: Any, key: Any) -> None:
     elif isinstance(x, dict) and tables.is_computed(x, key):
         tables.remove(x, key)
     else:
-        will_change(x)
+        if not containers.Keyed.of(x):  # A table changes only what is inside it.
+            will_change(x)
         (special(x, "__delitem__") or functools.partial(operator.delitem, x))(key)
 
 

@@ -10,221 +10,42 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import integers, ops
-from rlx.ir.types import INT64
 from rlx.trace.arrays import indexing
-from rlx.trace.arrays.rooms import Room
-from rlx.trace.arrays.tracer import KEY_HINT, Tracer, depends_on_data, new_array, number
+from rlx.trace.arrays.tracer import KEY_HINT, Tracer, depends_on_data, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.containers import Keyed, Tail
+from rlx.trace.core.containers import Keyed
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import UNBOUND, convert, current, inputs_of, peek
-from rlx.trace.flow import branches, key_indexes, packed_lists, row_leaves, untraced_callers
-from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow import branches, packed_lists, row_leaves, untraced_callers
 from rlx.trace.flow.indexed_iterables import Series, SeriesIterator, as_series
 from rlx.trace.flow.key_indexes import KeyIndex, pattern_of, words_of
 from rlx.trace.flow.loops import Comprehension
-from rlx.trace.flow.row_formats import RowFormat, are_alike
-from rlx.trace.flow.row_leaves import row_of, typical
+from rlx.trace.flow.row_formats import are_alike
 from rlx.trace.python import table_bodies
-
-#: The classes whose instances can get a `Keyed`.
-CLASSES = (dict, set, collections.defaultdict, collections.Counter, collections.OrderedDict)
-#: The first room of a table, in keys.
-_FIRST_ROWS = 1024
-
-
-def traced(name: str) -> Callable[..., Any]:
-    return current().outside.converted(getattr(table_bodies, name))
-
-
-class _Counted(Keyed):
-    def require_length(self, length: Any) -> None:
-        is_same = branches.truth(self.length() == length)
-        branches.branch(is_same, lambda: None, _changed_size)
+from rlx.trace.python.hash_tables import Formats, Table
+from rlx.trace.python.keyed import (
+    CLASSES,
+    Collection,
+    Counted,
+    absent,
+    changed_size,
+    picked,
+    put_keyed,
+    traced,
+    unfit,
+)
 
 
-def _changed_size() -> None:
-    raise RuntimeError("dictionary or set changed size during iteration")
-
-
-def _absent(key: Any) -> None:
-    raise KeyError(key)
-
-
-class _Collection(_Counted):
-    """What the special methods of a dict or a set do, in terms of a few that subclasses have."""
-
-    has: Callable[[Any], Any]
-    read: Callable[[Any, Callable[[], Any]], Any]
-    write: Callable[[Any, Any], None]
-    delete: Callable[[Any], None]
-    length: Callable[[], Any]
-    #: A series of keys, of values, or of both, as "keys", "values" or "items" says.
-    listed: Callable[[str], Series]
-
-    def series(self) -> Series:
-        return self.listed("keys")
-
-    def _subscript(self, x: Any, key: Any) -> Any:
-        if getattr(x, "default_factory", None):
-            traced("fill_in")(x, key)
-        return self.read(key, lambda: 0 if isinstance(x, collections.Counter) else _absent(key))
-
-    def special(self, x: Any, name: str) -> Callable[..., Any] | None:
-        own: dict[str, Callable[..., Any] | None] = {
-            **dict.fromkeys(("__bool__", "__getattr__", "__call__")),
-            "__contains__": self.has,
-            "__len__": self.length,
-        }
-        if isinstance(x, dict):
-            own["__getitem__"] = functools.partial(self._subscript, x)
-            own |= {"__setitem__": self.write, "__delitem__": self.delete}
-        if name not in own:
-            containers.refuse_growing_list(x)
-        return own[name]
-
-
-class Table(_Collection):
-    """Row `r` of its index has the key at `r - 1` in `keys`, and the value at `places[r]`."""
-
-    def __init__(self, pairs: Sequence[tuple[Any, Any]], formats: _Formats) -> None:
-        keys, values = ([pair[side] for pair in pairs] for side in range(2))
-        rows = formats.room.rows(max(_FIRST_ROWS, 2 * len(pairs)))
-        self.formats = formats
-        self.index = KeyIndex.of(keys, formats.width, rows)
-        self.keys = _filled(formats.keys, keys, rows)
-        self.values = self.places = None
-        if formats.values:
-            self.values = _filled(formats.values, values, formats.values.room.rows(rows))
-            self.places = new_array(ops.iota(size=rows + 1) - 1)
-
-    def _find(self, key: Any) -> ir.Value:
-        if pattern_of(key) != self.formats.pattern:
-            hash(containers.map_tree(lambda x: 0 if row_leaves.is_stored(x) else x, key))
-            if isinstance(key, Tracer) and key.ndim:
-                hash(key)
-            if pattern_of(key) is None and key is not None:
-                raise _unfit(key)
-            return ir.index(0)
-        return self.index.find(words_of(key))
-
-    def has(self, key: Any) -> Any:
-        return branches.split(key, lambda x: number(ops.not_equal(self._find(x), 0)))
-
-    def length(self) -> Any:
-        return number(integers.clamp(self.index.length(), 0, self.index.rows))
-
-    def _key(self, row: ir.Value) -> Any:
-        return GrowingList(self.keys).read(row - 1)
-
-    def _value(self, row: ir.Value) -> Any:
-        if self.values is None or self.places is None:
-            return None
-        values = GrowingList(self.values)
-        place = row_of(self.places, row).value if values.format.arrays else row - 1
-        return row_leaves.freeze(values.read(place))
-
-    def read(self, key: Any, otherwise: Callable[[], Any]) -> Any:
-        row = self._find(key)
-        return branches.branch(ops.not_equal(row, 0), lambda: self._value(row), otherwise)
-
-    def write(self, key: Any, value: Any) -> None:
-        if pattern_of(key) != self.formats.pattern:
-            raise _unfit(key)
-        found = self._find(key)
-        row = branches.branch(ops.equal(found, 0), lambda: self._add(key), lambda: number(found))
-        if self.values is None or self.places is None:
-            return
-        row, values = ir.index(indexing.integer(row)), GrowingList(self.values)
-        if values.format.arrays:  # The value that it had may still be in use, so that stays.
-            row_of(self.places, row).store(ir.index(values.row_count()))
-            values.append(value)
-        else:
-            values.write(row - 1, value)
-            values.recount(self.index.used())
-
-    def _add(self, key: Any) -> Any:
-        key_indexes.refuse_nan(key)
-        row, keys = self.index.add(words_of(key)), GrowingList(self.keys)
-        self.formats.room.check(row, self.index.rows)
-        keys.write(row - 1, key)
-        keys.recount(self.index.used())
-        return number(row)
-
-    def delete(self, key: Any) -> None:
-        row = self._find(key)
-        branches.branch(ops.equal(row, 0), lambda: _absent(key), lambda: None)
-        will_change(self.keys)
-        self.index.remove(row, words_of(key))
-
-    def end(self, *, last: bool) -> Any:
-        """The newest key or the oldest, of which there must be one."""
-        return self._key(self.index.end(last=last))
-
-    def listed(self, what: str) -> Series:
-        is_set, index, count = self.values is None, self.index, self.length()
-        rows = new_array(index.in_set_order(self.formats.pattern) if is_set else index.in_order())
-
-        def item(i: Start) -> Any:
-            self.require_length(count)
-            row = row_of(rows, i).value
-            return _picked(what, lambda: self._key(row), lambda: self._value(row))
-
-        return Series(indexing.integer(count), item)
-
-    def items_on_host(self) -> list[tuple[Any, Any]]:
-        rows = self.index.in_order_on_host()
-        if self.values is None:
-            return [(self.keys[row - 1], None) for row in rows]
-        places = np.asarray(self.places).tolist()
-        return [(self.keys[row - 1], self.values[places[row]]) for row in rows]
-
-
-class _Formats:
-    """What the tables that are made at one place have in common, so that a loop can carry any."""
-
-    def __init__(self, origin: Hashable, key: Any, values: list[Any] | None) -> None:
-        self.pattern, self.width = pattern_of(key), len(words_of(_blank(key)))
-        self.keys = RowFormat.shared(key, (origin, "keys"), boxes=False)
-        self.values = (
-            None
-            if values is None
-            else RowFormat.shared(typical(*values), (origin, "values"), boxes=True)
-        )
-        self.room = Room("the number of these keys", INT64.itemsize * (self.width + 5), origin)
-
-
-def _blank(key: Any) -> Any:
-    return containers.map_tree(lambda _: 0, key)
-
-
-def _filled(format: RowFormat, items: list[Any], rows: int) -> list[Any]:
-    return current().made([Tail(format, len(items), 0, *format.packed(items, rows))])
-
-
-def _picked(what: str, key: Callable[[], Any], value: Callable[[], Any]) -> Any:
-    return key() if what == "keys" else value() if what == "values" else (key(), value())
-
-
-def _unfit(key: Any) -> TraceError:
-    return TraceError(
-        f"The data decides this container's keys, and {key!r:.60} is not like the others.",
-        hint="Use numbers, strings or tuples of one length as all its keys.",
-    )
-
-
-class Sparse(_Collection):
+class Sparse(Collection):
     """Each of its `entries` is unset on the paths that lack it, or else says when it was added."""
 
     def __init__(self, pairs: Sequence[tuple[Any, Any]]) -> None:
@@ -233,7 +54,7 @@ class Sparse(_Collection):
 
     def _entry(self, key: Any) -> Any:
         if is_unknown(key):
-            raise _unfit(key)
+            raise unfit(key)
         return self.entries.get(key, UNBOUND)
 
     def _assign(self, key: Any, entry: Any) -> None:
@@ -261,7 +82,7 @@ class Sparse(_Collection):
         self.clock = self.clock + 1
 
     def delete(self, key: Any) -> None:
-        self.read(key, lambda: _absent(key))
+        self.read(key, lambda: absent(key))
         self._assign(key, UNBOUND)
 
     def listed(self, what: str) -> Series:
@@ -275,7 +96,7 @@ class Sparse(_Collection):
         def item(i: Start) -> Any:
             def of(position: int) -> Any:
                 key = keys[position]
-                return _picked(what, lambda: key, lambda: self.read(key, _changed_size))
+                return picked(what, lambda: key, lambda: self.read(key, changed_size))
 
             self.require_length(number(order.count))
             chosen = ir.index(indexing.integer(order.item(i)))
@@ -293,7 +114,7 @@ class Sparse(_Collection):
         return [(key, value) for _, key, value in sorted(present, key=lambda x: x[0])]
 
 
-class View(_Counted):
+class View(Counted):
     """What `keys`, `values` or `items` gives."""
 
     def __init__(self, x: Any, what: str) -> None:
@@ -330,14 +151,13 @@ class Cursor(SeriesIterator):
         return series.item(position)
 
 
-def _of(x: Any) -> _Collection:
+def _of(x: Any) -> Collection:
     keyed = Keyed.of(x)
-    assert isinstance(keyed, _Collection)
+    assert isinstance(keyed, Collection)
     return keyed
 
 
-for _class in Table, Sparse:
-    containers.CONTAINERS[_class] = containers.by_attributes(_class)
+containers.CONTAINERS[Sparse] = containers.by_attributes(Sparse)
 
 
 def is_unknown(key: Any) -> bool:
@@ -361,11 +181,11 @@ def is_computed(x: Any, key: Any) -> bool:
 
 
 def has_many_lists(x: Any, key: Any) -> bool:
-    """Whether `key` picks among the function's own lists or arrays in a long plain dict."""
+    """Whether `key` picks among the function's own containers or arrays in a long plain dict."""
     if type(x) is not dict or not is_computed(x, key) or not x:
         return False
     values = list(x.values())
-    is_changeable = type(values[0]) is list or bool(getattr(values[0], "ndim", 0))
+    is_changeable = type(values[0]) in (list, *CLASSES) or bool(getattr(values[0], "ndim", 0))
     return is_changeable and packed_lists.can_change(values) and current().packs(len(x))
 
 
@@ -377,8 +197,7 @@ def _install(x: Any, make: Callable[[], Keyed]) -> None:
     def change() -> None:
         keyed = current().made(make())
         will_change(x)
-        x.clear()
-        x.add(keyed) if isinstance(x, set) else x.__setitem__(keyed, None)
+        put_keyed(x, keyed)
 
     convert(x, change)
 
@@ -392,11 +211,11 @@ def tabulate(x: Any, *new: tuple[Any, Any]) -> None:
             hint=KEY_HINT,
         )
     for key in (key for key in keys if pattern_of(key) != (pattern_of(keys[-1]) or "none")):
-        raise _unfit(key)
+        raise unfit(key)
     trace = current()
-    formats = _Formats(trace.origin(x), keys[0], None if isinstance(x, set) else list(values))
+    formats = Formats(trace.origin(x), keys[0], None if isinstance(x, set) else list(values))
     formats = trace.formats.setdefault((formats.keys, formats.values), formats)
-    _install(x, lambda: Table(_pairs(x), formats))
+    _install(x, lambda: Table.holding(_pairs(x), formats, values[-1]))
 
 
 def _let_paths_differ(x: Any, pairs: list[tuple[Any, Any]]) -> None:
@@ -500,7 +319,7 @@ def end(x: Any, last: bool) -> Any:
 
 
 def fresh(default: Any) -> Any:
-    """A list that a branch can put in a table, in place of one that was made before the branch."""
-    if type(default) is not list or containers.is_growing(default):
+    """A container that a branch can put in a table, in place of one made before the branch."""
+    if type(default) not in (list, *CLASSES) or containers.is_growing(default) or Keyed.of(default):
         return default
-    return current().made(list(row_leaves.freeze(default)))
+    return current().made(row_leaves.freeze(default).copy())

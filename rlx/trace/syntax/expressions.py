@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import collections
 import copy
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rlx.trace.syntax.liveness import own_nodes
@@ -267,23 +268,43 @@ class ExpressionRewriter(ast.NodeTransformer):
         node.ifs = [call("boolean", test) for test in node.ifs]
         return node
 
-    def visit_List(self, node: Any) -> Any:
-        self.generic_visit(node)
-        return (
-            call("made", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
-        )
+    def _made(self, node: ast.expr) -> ast.expr:
+        return call("made", self.generic_visit(node))
 
-    visit_GeneratorExp = visit_List
+    visit_GeneratorExp = _made
+
+    def visit_List(self, node: ast.List) -> Any:
+        if not isinstance(node.ctx, ast.Load):
+            return self.generic_visit(node)
+        if any(isinstance(x, ast.Starred) for x in node.elts):
+            return self._spread(node.elts, lambda items: ast.List(items, ast.Load()))
+        return self._made(node)
 
     def visit_Dict(self, node: ast.Dict | ast.Set) -> Any:
         """A display whose keys may be traced is filled in key by key."""
         is_set = isinstance(node, ast.Set)
         keys: list[Any] = node.elts if isinstance(node, ast.Set) else node.keys
-        is_spread = any(key is None or isinstance(key, ast.Starred) for key in keys)
-        if is_spread or all(isinstance(key, ast.Constant) for key in keys):
-            return self.visit_List(node)
-        items = keys if is_set else [_pair(*x) for x in zip(keys, node.values)]  # type: ignore[union-attr]
-        return call("keyed", is_set, ast.Tuple(list(map(self.visit, items)), ast.Load()))
+        if all(isinstance(key, ast.Constant) for key in keys):
+            return self._made(node)
+        items = keys
+        if isinstance(node, ast.Dict):
+            pairs = zip(keys, node.values)
+            items = [_pair(key, x) if key else ast.Starred(x, ast.Load()) for key, x in pairs]
+        if not any(isinstance(x, ast.Starred) for x in items):
+            return call("keyed", is_set, ast.Tuple(list(map(self.visit, items)), ast.Load()))
+        if is_set:
+            return self._spread(items, ast.Set)
+        return self._spread(
+            items, lambda pairs: ast.Dict(*([x.elts[i] for x in pairs] for i in (0, 1)))
+        )
+
+    def _spread(self, items: list[ast.expr], display: Callable[[list[Any]], ast.expr]) -> Any:
+        """A display with `*` or `**`, as an empty one that takes in each part in turn."""
+        whole = self.visit(display([]))
+        for is_starred, run in itertools.groupby(items, lambda x: isinstance(x, ast.Starred)):
+            for part in [x.value for x in run] if is_starred else [display([*run])]:  # type: ignore[attr-defined]
+                whole = call("spread", whole, self.visit(part))
+        return whole
 
     visit_Set = visit_Dict
 
@@ -291,17 +312,13 @@ class ExpressionRewriter(ast.NodeTransformer):
         item = node.elt if isinstance(node, ast.SetComp) else _pair(node.key, node.value)
         items = ast.copy_location(ast.GeneratorExp(item, node.generators), node)
         if not self.is_simple(items):
-            return self.visit_List(node)
+            return self._made(node)
         return call("keyed", isinstance(node, ast.SetComp), self.looped(items))
 
     visit_SetComp = visit_DictComp
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
-        return (
-            call("collected", self.as_loops(node))
-            if self.is_simple(node)
-            else self.visit_List(node)
-        )
+        return call("collected", self.as_loops(node)) if self.is_simple(node) else self._made(node)
 
     def as_loops(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
         """A function that calls its argument on each item of a comprehension."""

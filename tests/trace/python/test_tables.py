@@ -142,12 +142,62 @@ def grows_under_a_loop(x):
             found.add(value + 10)
 
 
+def spread(x):
+    found, large = {value: 1 for value in x}, [value for value in x if value > 4]
+    return {**found, x[0] + 10: 2, **{x[1]: 3}}, sorted({*large, -1}), [x[0], *large, *found]
+
+
+def neighbours(x):
+    near = collections.defaultdict(set)
+    for a, b in itertools.pairwise(x):
+        near[a].add(b)
+        near[b] |= {a}
+    near[x[0]].discard(x[1])
+    return near, sum(len(near[a] & near[b]) for a in near for b in near[a]), x[2] in near[x[3]]
+
+
+def transitions(x):
+    counts, values = collections.defaultdict(collections.Counter), {}
+    for a, b, c in zip(x, x[1:], x[2:]):
+        counts[a, b % 2][c] += 1
+        values.setdefault(a, {}).setdefault(b, []).append(c / 2)
+    del values[x[0]][x[1]]
+    best = {key: max(row, key=row.get) for key, row in counts.items()}
+    return counts, values, best, [list(row) for row in values.values()], counts[x[0], x[1] % 2]
+
+
+def values_are_shared(x):
+    found = {}
+    for value in x:
+        if value not in found:
+            found[value] = row = {value: 0.5}
+            row[value + 1] = 1.0
+        found[value % 3 + 20] = found[value]
+        found[value % 3 + 20][value] += 1
+    return found, [found[key] == found[x[-1]] for key in found]
+
+
+def made_empty_first(x):
+    near = {node: set() for node in range(10)}
+    scores = collections.defaultdict(lambda: collections.defaultdict(lambda: np.zeros(2)))
+    for a, b in itertools.pairwise(x):
+        near[a].add(b)
+        scores[a][b][a % 2] += b
+    return near, sum(row[key] for row in scores.values() for key in row)
+
+
+def rows_that_stay_empty(x):
+    found = {value: {} for value in x}
+    return found, len(found[x[0]]), found[x[1]].get(3), [key for key in found[x[2]]]
+
+
 @pytest.mark.parametrize(
     "function",
     [
         *(counts, counter, equal_numbers_are_one_key, groups, arrays_as_values, shortest_path),
         *(least_recently_used, sets, replaced_on_each_trip, some_keys, long_lookup, missing_key),
-        *(grows_under_a_loop, known_keys_with_lists),
+        *(grows_under_a_loop, known_keys_with_lists, spread),
+        *(neighbours, transitions, values_are_shared, made_empty_first, rows_that_stay_empty),
     ],
 )
 def test_programs(function):
@@ -200,7 +250,10 @@ def test_the_callers_own_dict_and_set_get_the_keys():
     ("function", "words"),
     [
         (lambda x: {x[0] * np.nan}, "NaN"),
-        (lambda x: {**{x[0]: 1}}, "cannot be used in this way"),
+        (lambda x: {x[0]: {x[1]: {x[2]: 1}}}, "holds dicts or sets itself"),
+        (lambda x: {x[0]: {x[1]}, x[2]: {x[1]: 1}}, "of another kind"),
+        (lambda x: {x[1]: {x[0]: {x[1]}}[x[0]]}, "in another dict already"),
+        (lambda x: (d := {x[0]: {x[1]}})[x[0]] is d[x[0]], "`is`"),
         (lambda x: {x[0]: 1}.keys(), "cannot be used in this way"),
         (lambda x: {x[0]: 1, (x[1], 2): 3}, "not like the others"),
     ],

@@ -1,0 +1,88 @@
+"""What the stand-ins for the contents of dicts and sets have in common. See `tables.py`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from rlx.errors import TraceError
+from rlx.trace.core import containers
+from rlx.trace.core.containers import Keyed
+from rlx.trace.core.state import current
+from rlx.trace.flow import branches
+from rlx.trace.flow.indexed_iterables import Series
+from rlx.trace.python import table_bodies
+
+#: The classes whose instances can get a `Keyed`.
+CLASSES = (dict, set, collections.defaultdict, collections.Counter, collections.OrderedDict)
+
+
+def traced(name: str) -> Callable[..., Any]:
+    return current().outside.converted(getattr(table_bodies, name))
+
+
+class Counted(Keyed):
+    def require_length(self, length: Any) -> None:
+        is_same = branches.truth(self.length() == length)
+        branches.branch(is_same, lambda: None, changed_size)
+
+
+def changed_size() -> None:
+    raise RuntimeError("dictionary or set changed size during iteration")
+
+
+def absent(key: Any) -> None:
+    raise KeyError(key)
+
+
+class Collection(Counted):
+    """What the special methods of a dict or a set do, in terms of a few that subclasses have."""
+
+    has: Callable[[Any], Any]
+    read: Callable[[Any, Callable[[], Any]], Any]
+    write: Callable[[Any, Any], None]
+    delete: Callable[[Any], None]
+    length: Callable[[], Any]
+    #: A series of keys, of values, or of both, as "keys", "values" or "items" says.
+    listed: Callable[[str], Series]
+
+    def series(self) -> Series:
+        return self.listed("keys")
+
+    def _subscript(self, x: Any, key: Any) -> Any:
+        if getattr(x, "default_factory", None):
+            traced("fill_in")(x, key)
+        return self.read(key, lambda: 0 if isinstance(x, collections.Counter) else absent(key))
+
+    def special(self, x: Any, name: str) -> Callable[..., Any] | None:
+        own: dict[str, Callable[..., Any] | None] = {
+            **dict.fromkeys(("__bool__", "__getattr__", "__call__")),
+            "__contains__": self.has,
+            "__len__": self.length,
+        }
+        if isinstance(x, dict):
+            own["__getitem__"] = functools.partial(self._subscript, x)
+            own |= {"__setitem__": self.write, "__delitem__": self.delete}
+        if name not in own:
+            containers.refuse_growing_list(x)
+        return own[name]
+
+
+def picked(what: str, key: Callable[[], Any], value: Callable[[], Any]) -> Any:
+    return key() if what == "keys" else value() if what == "values" else (key(), value())
+
+
+def unfit(key: Any) -> TraceError:
+    return TraceError(
+        f"The data decides this container's keys, and {key!r:.60} is not like the others.",
+        hint="Use numbers, strings or tuples of one length as all its keys.",
+    )
+
+
+def put_keyed(x: Any, keyed: Keyed) -> Any:
+    """Make `keyed` all that the dict or the set `x` holds."""
+    x.clear()
+    x.add(keyed) if isinstance(x, set) else x.__setitem__(keyed, None)
+    return x
