@@ -30,7 +30,7 @@ from rlx.trace.core.state import (
     Trace,
     activate,
 )
-from rlx.trace.core.world import World, will_outlast_tracing
+from rlx.trace.core.world import Exposed, World, will_outlast_tracing
 from rlx.trace.flow import branches
 from rlx.trace.flow.untraced_callers import is_traced
 from rlx.trace.host import edits
@@ -45,7 +45,7 @@ from rlx.trace.loose_arguments import LooseOutside, Sizes
 from rlx.trace.numpy import load_families
 from rlx.trace.python import hooks
 from rlx.trace.python.calls import STAND_INS, callee
-from rlx.trace.world import objects
+from rlx.trace.world import objects, sharing
 
 
 class Call(NamedTuple):
@@ -100,6 +100,7 @@ class Program:
     calls_host: bool
     is_unsure: bool
     needs_journal: bool
+    exposed: Exposed
     #: The result, or with `has_changes` also the edits to containers and the rebound roots.
     template: TreeTemplate
     has_changes: bool
@@ -134,6 +135,7 @@ class Program:
     def begin_run(self, flat: Flat) -> None:
         """Make the open journal ready for a run on `flat`."""
         opened: Any = journal.current()
+        sharing.refuse_stale_arrays(self.exposed, flat.objects)
         opened.given = flat.objects
         opened.start_over()
         for root in self._addresses:
@@ -314,6 +316,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
         calls_host=trace.world.calls > 0,
         needs_journal=any(x.has_effects for x in trace.scope.nodes)
         or (can_fail and Handle in map(type, outside.objects)),
+        exposed=trace.world.exposed,
         is_unsure=trace.world.is_unsure,
         template=template,
         has_changes=has_changes,

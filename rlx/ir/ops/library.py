@@ -5,6 +5,7 @@ Matrices are the last two axes of an operand. A factorisation that fails gives N
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -19,18 +20,23 @@ def _check_matrix(a: Type, *, square: bool = False) -> None:
     require(not square or a.shape[-1] == a.shape[-2], "not square")
 
 
-def _per_matrix(function: Callable[..., Any]) -> Callable[..., Any]:
+def _per_matrix(function: Callable[..., Any], *, takes_stacks: bool = True) -> Callable[..., Any]:
     """Apply `function` to each matrix of a stack, with NaNs for those that it rejects."""
+
+    def parts(a: np.ndarray, attrs: dict[str, Any]) -> tuple[np.ndarray, ...]:
+        results = function(a, **attrs)
+        return tuple(results) if isinstance(results, tuple) else (results,)
 
     def one(a: np.ndarray, attrs: dict[str, Any]) -> tuple[np.ndarray, ...]:
         try:
-            results = function(a, **attrs)
-            return results if isinstance(results, tuple) else (results,)
+            return parts(a, attrs)
         except np.linalg.LinAlgError:
             return tuple(part * np.nan for part in one(np.eye(*a.shape), attrs))
 
     def reference(a: np.ndarray, **attrs: Any) -> tuple[np.ndarray, ...]:
-        batch = a.shape[:-2]
+        if (batch := a.shape[:-2]) and a.size and takes_stacks:
+            with contextlib.suppress(np.linalg.LinAlgError):
+                return parts(a, attrs)
         each = [one(a[index], attrs) for index in np.ndindex(batch)]
         like = each[0] if each else one(np.eye(*a.shape[-2:]), attrs)
         return tuple(
@@ -82,7 +88,7 @@ def _lu(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return a, rows
 
 
-@op(_per_matrix(_lu), library=True)
+@op(_per_matrix(_lu, takes_stacks=False), library=True)
 def lu(a: Type) -> tuple[Type, Type]:
     """Unit-lower `l` and upper `u` in one matrix, and the `rows` for which `a[rows] = l @ u`."""
     _check_matrix(a, square=True)

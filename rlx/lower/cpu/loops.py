@@ -14,7 +14,7 @@ from rlx.lower.nests.index import Index, Variable, of, unravel
 from rlx.lower.nests.plan import Store, map_terms
 from rlx.lower.nests.scalars import FALSE, TRUE
 from rlx.lower.nests.spaces import ceiling_divide
-from rlx.lower.nests.statements import For, Share, Statement
+from rlx.lower.nests.statements import Assign, For, Share, Statement, every
 from rlx.lower.nests.substitute import replace_terms
 from rlx.lower.nests.terms import Term
 
@@ -128,6 +128,9 @@ class Tasks:
     setting: Setting
 
     def run(self, body: list[Statement]) -> list[Statement]:
+        # A race shows too seldom for tests to find it.
+        stores = (y for x in every(body) if isinstance(x, Assign) for y in x.stores)
+        assert all(self.variable in x.offset.free for x in stores if x.is_ordered)
         return [Share(self.variable, self.count, self.pays, body)]
 
 

@@ -68,6 +68,8 @@ def row_loops(space: Rows, stores: Sequence[Store], setting: Setting) -> list[St
     blocks = ceiling_divide(space.rows, size)
     has_long_passes = work * size >= 4 * loops.MIN_SHARED_WORK and not _has_scan(stores)
     shares_rows = setting.threads and not (blocks < MIN_ROW_TASKS and has_long_passes)
+    # Two tasks would lose each other's updates if their rows were scattered to one place.
+    shares_rows &= not any(x.repeats for x in stores)
     if shares_rows and (tasks := loops.tasks(variables, stores, setting, work=work, granule=size)):
         return tasks.run(rows(stores, tasks.setting))
     return rows(stores, setting)

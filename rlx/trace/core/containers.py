@@ -164,6 +164,10 @@ class Keyed:
     #: The keys with their values, for one that has been built again after a run.
     items_on_host: Callable[[], list[tuple[Any, Any]]]
 
+    def layout(self) -> Hashable:
+        """What two of these must have in common to be merged."""
+        return type(self).__name__
+
     @staticmethod
     def of(x: Any) -> Keyed | None:
         """That of a container, or `x` itself if it is one, as a view of the keys or values is."""

@@ -41,6 +41,11 @@ def surroundings() -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
     return dict(np.get_printoptions()), dict(np.geterr()), list(warnings.filters)
 
 
+#: By their positions among a call's objects: each library object that is used after a write to the
+#: caller's arrays, with the first line that does so, and those arrays.
+Exposed = dict[int, tuple[Source | None, set[int]]]
+
+
 class World:
     def __init__(self, *, closed_to: str = "", tries: bool = False) -> None:
         #: What is being made, such as "a saved function", if that can hold no host call.
@@ -62,6 +67,7 @@ class World:
         self.origins: dict[int, tuple[Any, Hashable]] = {}
         #: Likewise those that the trace can take apart, which the host makes only to change them.
         self.makers: dict[int, tuple[Any, Hashable]] = {}
+        self.exposed: Exposed = {}
         #: The arrays that are copies of ones that libraries hold.
         self.mirrors: dict[Hashable, Any] = {}
         #: Of the functions that libraries have kept: their variables, and their shared globals.

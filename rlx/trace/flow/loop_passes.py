@@ -174,7 +174,13 @@ def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pa
         is_padded = loop.most_trips <= PADDED_TRIPS and current().last_traced_size > entry.start
         if is_padded and _is_inflated(body.scope, carries, outputs):
             raise Unroll("Its shapes change too much from trip to trip to be padded.")
-    runs_once = go is ir.TRUE and integers.bounds(count)[0] > 0 and not body.fails
+    starts = go is ir.TRUE and integers.bounds(count)[0] > 0
+    runs_once = starts and not body.fails
+    if starts and not current().catching:
+        # A number that the first trip replaces unread must not tie it to the code before.
+        read = {*outputs, *(x for node in body.scope.nodes for x in node.inputs)}
+        pairs = zip(carries, body.scope.inputs[1:], strict=True)
+        carries = [x if x.shape or inner in read else ir.zeros(x.type) for x, inner in pairs]
     # Skip the loop after an earlier error: its data may then be garbage, on which it never ends.
     if body.going is not ir.TRUE or go is not ir.TRUE:
         go = ir.both(go, no_error())

@@ -104,7 +104,9 @@ def signature_of(x: Any) -> Signature:
 
 
 def _size(children: Sequence[Any]) -> Hashable:
-    """Growing lists merge only if their rows have one format, and equal room."""
+    """Growing lists merge only if their rows have one format, and equal room. So do tables."""
+    if tables := [x for x in children[:2] if isinstance(x, containers.Keyed)]:
+        return len(children), tables[0].layout()
     last = children[-1] if children else None
     rows = (last.format, *(x.dims for x in last.stacks)) if type(last) is Tail else None
     return len(children), rows

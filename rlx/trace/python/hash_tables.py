@@ -77,6 +77,9 @@ class Table(Collection):
             table.write(key, value)
         return table
 
+    def layout(self) -> Hashable:
+        return self.formats, self.index.rows
+
     @property
     def _home(self) -> Start:
         return indexing.integer(self.home)
@@ -241,6 +244,9 @@ class _Empty(Collection):
 
     def __init__(self, lesson: Site) -> None:
         self.lesson = lesson
+
+    def layout(self) -> Hashable:
+        return self.lesson.key
 
     def has(self, key: Any) -> bool:
         return False

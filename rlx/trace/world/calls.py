@@ -196,7 +196,7 @@ class _Emitter:
             if is_real and sharing.is_shared(Root(function, None)):
                 function = outside.converted(function)
         if self.takes_objects and not self.nature.is_draw:
-            sharing.refuse_stale_arrays(things)
+            sharing.note_exposed_arrays(things)
             self.aged = sharing.aged_functions()
             self.roots = world.kept_roots | self.roots
             world.uses_objects = True

@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import logging
 import types
 from collections.abc import (
     Callable,
@@ -26,7 +27,7 @@ from typing import Any
 import numpy as np
 
 from rlx import journal
-from rlx.errors import Error, TraceError
+from rlx.errors import Error, TraceError, user_source
 from rlx.journal import Journal
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers, coverage
@@ -34,7 +35,7 @@ from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.python_state import Cell, Entry
 from rlx.trace.core.state import UNBOUND, current
-from rlx.trace.core.world import is_noted, start_again
+from rlx.trace.core.world import Exposed, is_noted, start_again
 from rlx.trace.host import edits
 from rlx.trace.host.arguments import Flat, Token, is_user_function
 from rlx.trace.host.captures import Namespace, Root
@@ -46,7 +47,7 @@ from rlx.trace.world.outlines import Path
 
 #: How far into a library's object to look for arrays, and what leads out of it.
 _HELD_DEPTH, _MOST_HELD = 5, 10_000
-_CODE = (type, types.ModuleType, types.FunctionType)
+_HOLD_NO_DATA = (type, types.ModuleType, types.FunctionType, logging.Logger)
 
 
 def is_function(x: Any) -> bool:
@@ -294,23 +295,31 @@ def bits_differ(a: np.ndarray, b: np.ndarray) -> bool:
     return not np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
 
 
-def refuse_stale_arrays(things: Iterable[Any]) -> None:
+def note_exposed_arrays(things: Iterable[Any]) -> None:
     """The caller's arrays are written when the call ends, too late for a library that holds one."""
-    outside = current().outside
-    objects, inputs = outside.flat.objects, outside.inputs
-    written = [objects[i] for x, i in outside.arguments.items() if x.latest() is not inputs[x]]
-    written = [x for x in written if isinstance(x, np.ndarray)]
-    for thing in things if written else ():
-        if type(thing) is not Handle or thing.position is None:
-            continue
-        held = [owner := objects[thing.position]]
+    outside, world = current().outside, current().world
+    written = [i for x, i in outside.arguments.items() if x.latest() is not outside.inputs[x]]
+    arrays = {i for i in written if isinstance(outside.flat.objects[i], np.ndarray)}
+    for thing in things if arrays else ():
+        if type(thing) is Handle and thing.position is not None:
+            world.exposed.setdefault(thing.position, (user_source(), set()))[1].update(arrays)
+
+
+def refuse_stale_arrays(exposed: Exposed, objects: Sequence[Any]) -> None:
+    """Call before each run, as any library object may have been given an array since the last."""
+    for position, (source, arrays) in exposed.items():
+        held, seen = [objects[position]], set[int]()
         for _ in range(_HELD_DEPTH):
-            held = gc.get_referents(*(x for x in held if not isinstance(x, _CODE)))[:_MOST_HELD]
-            arrays = (x for x in held if isinstance(x, np.ndarray))
-            if any(np.may_share_memory(x, y) for x in arrays for y in written):
+            inside = gc.get_referents(*[x for x in held if not isinstance(x, _HOLD_NO_DATA)])
+            held = [x for x in inside[:_MOST_HELD] if id(x) not in seen]
+            seen.update(map(id, held))
+            found = (x for x in held if isinstance(x, np.ndarray))
+            if any(np.may_share_memory(x, objects[i]) for x in found for i in arrays):
+                name = type(objects[position]).__name__
                 raise TraceError(
-                    f"This `{type(owner).__name__}` holds an array that the function has written.",
+                    f"This `{name}` holds an array that the function has written.",
                     hint="Make the object from a copy, or make it again after the write.",
+                    where=source,
                 )
 
 

@@ -167,6 +167,22 @@ def test_threads_lose_no_update_that_a_product_scatters():
         np.testing.assert_array_equal(compiled(*arguments), 16 * 10_000)
 
 
+@pytest.mark.parametrize("whole_rows", [False, True])
+def test_threads_lose_no_update_that_a_reduction_scatters(whole_rows):
+    def spread(x, places):
+        out, sums = np.zeros(7), x.sum(1)
+        if whole_rows:
+            np.add.at(out, places, x * sums[:, None])
+        else:
+            np.add.at(out, places[:, 0], sums)
+        return out
+
+    places = np.arange(13 << 16).reshape(-1, 13) % 7
+    x, compiled = places % 3.0, rlx.jit(spread, device="cpu")
+    for _ in range(5):
+        np.testing.assert_array_equal(compiled(x, places), spread(x, places))
+
+
 def test_two_scatters_into_one_array_lose_no_update():
     def symmetric(rows, columns, values):
         out = np.zeros((3, 3))

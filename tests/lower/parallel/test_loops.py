@@ -38,6 +38,19 @@ def with_a_helper(x):
     return out
 
 
+def most_steps(x):
+    roots, most = np.zeros(len(x)), 0
+    for i in range(len(x)):
+        root = 1.0
+        for step in range(30):
+            change = (root * root - math.exp(x[i])) / (2 * root)
+            root -= change
+            if abs(change) < 1e-6:
+                break
+        roots[i], most = root, max(most, step)
+    return roots, most
+
+
 def window_means(image):
     out = np.empty_like(image)
     for i in range(image.shape[0]):

@@ -186,6 +186,17 @@ def made_empty_first(x):
     return near, sum(row[key] for row in scores.values() for key in row)
 
 
+def one_of_two(x):
+    odd, even, first = {}, {}, {x[0]: 1}
+    for a, b in itertools.pairwise(x):
+        if a % 2:
+            odd.setdefault(a, set()).add(b)
+        else:
+            even.setdefault(a, set()).add(b)
+        first = first.copy() if a > b else {**first, a: b}
+    return len(odd.get(x[0], ()) if x[1] > 4 else even.get(x[0], ())), first
+
+
 def rows_that_stay_empty(x):
     found = {value: {} for value in x}
     return found, len(found[x[0]]), found[x[1]].get(3), [key for key in found[x[2]]]
@@ -196,7 +207,7 @@ def rows_that_stay_empty(x):
     [
         *(counts, counter, equal_numbers_are_one_key, groups, arrays_as_values, shortest_path),
         *(least_recently_used, sets, replaced_on_each_trip, some_keys, long_lookup, missing_key),
-        *(grows_under_a_loop, known_keys_with_lists, spread),
+        *(grows_under_a_loop, known_keys_with_lists, spread, one_of_two),
         *(neighbours, transitions, values_are_shared, made_empty_first, rows_that_stay_empty),
     ],
 )

@@ -542,9 +542,11 @@ def test_an_object_that_holds_a_written_argument():
 
     tree = scipy.spatial.cKDTree(points := np.array([[3.0, 4], [6, 8]]))
     assert rlx.jit(read_then_write)(tree, points) == 5
-    with pytest.raises(rlx.TraceError, match="`cKDTree` holds an array that the function has"):
-        rlx.jit(repeatedly)(tree, points)
-    assert rlx.jit(repeatedly)(tree, points.copy()) == 20 * tree.query([0.0, 0.0])[0]
+    compiled = rlx.jit(repeatedly)
+    for _ in range(3):  # Each call is checked, whichever came first.
+        with pytest.raises(rlx.TraceError, match="`cKDTree` holds an array that the function has"):
+            compiled(tree, points)
+        assert compiled(tree, points.copy()) == 20 * tree.query([0.0, 0.0])[0]
 
 
 def test_raising_what_a_host_call_has_made():
