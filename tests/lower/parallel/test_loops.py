@@ -125,6 +125,7 @@ def scratch_arrays(m):
 PARALLEL = {
     with_a_helper: (rand(N),),
     window_means: (rand(9, 20),),
+    most_steps: (rand(N),),
     totals: (rand(N),),
     first_best: (picks(2, (N, 3)) + 1.0,),
     histogram: (rand(N), picks(7)),
