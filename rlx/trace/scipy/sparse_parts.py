@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +18,10 @@ from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import INT64
 from rlx.trace.scipy.routines import any_of, with_rule
-from rlx.transforms.common import align_left, get_row, sum_over
+from rlx.transforms.common import align_left, get_row, set_row, sum_over
 from rlx.transforms.dependence import is_inexact
 
-#: With this many products to add up, SciPy's loop repays the cost of calling it.
+#: With this many products to add up, a loop over rows, or SciPy's, beats scattering them.
 _LEAST_FOR_SCIPY = 1 << 12
 #: A row is summed in one place up to about this many times the average length.
 _WIDENING = 4
@@ -151,6 +151,28 @@ def _by_rows(part: Part, x: Value) -> Value:
     return _added(sums(starts, ends), sums(start, end), ops.where(start < end, rows, -1))
 
 
+def _row_by_row(part: Part, x: Value) -> Value:
+    """A plain loop, whose trips a CPU shares among its threads."""
+    (indices, indptr), row_type = part.places, ir.Type(x.dtype, x.shape[1:])
+
+    def at_most(place: Value, last: int) -> Value:
+        """Without its sign, one comparison keeps a place inside its array."""
+        unsigned = ops.bitcast(place, dtype=np.dtype(f"u{place.dtype.itemsize}"))
+        return ir.astype(ops.minimum(unsigned, last), INT64)
+
+    def one_row(row: Value, out: Value) -> list[Value]:
+        start, end = (at_most(get_row(indptr, i), indices.shape[0]) for i in (row, row + 1))
+
+        def one_term(step: Value, total: Value) -> list[Value]:
+            column = at_most(get_row(indices, start + step), x.shape[0] - 1)
+            return [total + get_row(part.data, start + step) * get_row(x, column)]
+
+        return [set_row(out, row, *ir.repeat(end - start, one_term, [ir.zeros(row_type)]))]
+
+    zeros = ir.zeros(row_type._replace(shape=(part.shape[0], *x.shape[1:])))
+    return ir.repeat(part.shape[0], one_row, [zeros])[0]
+
+
 def _is_for_scipy(part: Part, work: int = 1) -> bool:
     return part.is_safe and part.data.type.size * work >= _LEAST_FOR_SCIPY
 
@@ -162,8 +184,8 @@ def _product_on_host(part: Part, out: np.ndarray, *arrays: np.ndarray) -> None:
     if part.format == "coo":
         places = (second, first) if part.is_transposed else (first, second)
         return _sparsetools.coo_matvec(len(data), *places, data, x, out)
-    name = ("csc" if part.is_transposed else "csr") + ("_matvec" if x.ndim == 1 else "_matvecs")
-    getattr(_sparsetools, name)(*sides, *x.shape[1:], second, first, data, x.ravel(), out.ravel())
+    by_columns = _sparsetools.csc_matvec if x.ndim == 1 else _sparsetools.csc_matvecs
+    by_columns(*sides, *x.shape[1:], second, first, data, x.ravel(), out.ravel())
 
 
 def _product(part: Part, x: Value) -> Value:
@@ -172,16 +194,19 @@ def _product(part: Part, x: Value) -> Value:
     if not _is_for_scipy(part, math.prod(x.shape[1:])) or (part.format == "coo" and x.ndim > 1):
         return _by_scattering(part, x)
 
-    def compute(data: Value, first: Value, second: Value, x: Value) -> Value:
-        is_by_rows = part.format == "csr" and not part.is_transposed
-        return (_by_rows if is_by_rows else _by_scattering)(part.holding(data, first, second), x)
+    def on_arrays(form: Callable[[Part, Value], Value]) -> Callable[..., Value]:
+        return lambda data, first, second, x: form(part.holding(data, first, second), x)
 
     def tangent(tangents: Sequence[Value], _: Value, operands: Sequence[Value]) -> Value:
         (ddata, dx), (data, *places, x) = tangents, operands
         terms = (part.holding(data, *places), dx), (part.holding(ddata, *places), x)
         return _by_scattering(*terms[0]) + _by_scattering(*terms[1])
 
-    value = functools.partial(ir.with_routine, functools.partial(_product_on_host, part), compute)
+    if part.format == "csr" and not part.is_transposed:
+        value = functools.partial(ir.with_loops, on_arrays(_row_by_row), on_arrays(_by_rows))
+    else:
+        on_host = functools.partial(_product_on_host, part)
+        value = functools.partial(ir.with_routine, on_host, on_arrays(_by_scattering))
     return (with_rule(value, tangent) if is_inexact(x) else value)(part.data, *part.places, x)
 
 

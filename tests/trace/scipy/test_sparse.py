@@ -104,6 +104,15 @@ def test_large_products_of_other_formats_on_the_cpu(format):
     agree(program, (uneven().asformat(format), rand(280, 2)), device="cpu")
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, complex])
+def test_a_large_product_by_rows(dtype, device):
+    a = (uneven() * 9).astype(dtype)
+    a.indices, a.indptr = a.indices.astype(np.int64), a.indptr.astype(np.int64)
+    x = (rand(280, 3) * 3).round().astype(dtype)
+    a.data = a.data.round()
+    agree(lambda a, x: (a @ x, a @ x[:, 0]), (a, x), device=device)
+
+
 def test_a_matrix_can_be_kept_on_a_device():
     kept = rlx.device_put(STIFFNESS, "reference")
     assert isinstance(kept.data, rlx.Array)
