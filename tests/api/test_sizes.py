@@ -83,6 +83,21 @@ def test_writes_reach_just_the_callers_elements(device):
     assert_same(x, want)
 
 
+def test_a_write_is_undone_when_a_later_loop_has_guessed_wrong(device):
+    def wraps_round(x, y):
+        x *= 2
+        out = np.zeros(len(y))
+        for i in range(len(y)):
+            for j in range(len(y)):
+                out[i] += y[j] * y[i - j]
+        return out
+
+    compiled, y = rlx.jit(wraps_round, device=device), rand(500)
+    for n in 700, 900:
+        x, want = np.ones(n), np.ones(n)
+        assert_same((compiled(x, y), x), (wraps_round(want, y), want))
+
+
 def test_a_write_to_a_fixed_part_of_a_ragged_argument_is_seen(device):
     def twice_the_head(whole, head):
         head *= 2

@@ -92,6 +92,7 @@ def _least_trips(step: Choice | Repeat | Count) -> int:
 
 def with_copy(steps: Sequence[Step], buffer: Buffer) -> tuple[tuple[Step, ...], Buffer]:
     """`steps`, after one that keeps the contents of an input."""
+    assert not buffer.is_unpadded
     copy, shape = Buffer(buffer.type), buffer.type.shape
     return (assign(copy, shape, read(buffer, shape)), *steps), copy
 
@@ -198,4 +199,5 @@ def _span(buffer: Buffer, strides: Shape) -> Buffer:
     """The memory from an input's lowest element to its highest."""
     reach = sum(abs(step) * (size - 1) for size, step in zip(buffer.type.shape, strides))
     length = reach + buffer.length // buffer.type.size
-    return Buffer(Type(buffer.element, (length,)), "input", buffer.place)
+    type = Type(buffer.element, (length,))
+    return Buffer(type, "input", buffer.place, has_gaps=length > buffer.length)

@@ -157,7 +157,8 @@ class _Assembler:
         for buffer, count in uses(steps).items():
             is_own = buffer.space == "arena" and count == self.uses[buffer]
             space = "local" if is_own and buffer.type.nbytes <= MAX_LOCAL_BYTES else "arena"
-            names[buffer] = self.parameter(buffer.type, space, len(names), buffer.is_unpadded)
+            flags = buffer.is_unpadded, buffer.has_gaps
+            names[buffer] = self.parameter(buffer.type, space, len(names), *flags)
         arguments = [x for x, name in names.items() if name.space != "local"]
         renamed = rename(steps, names)
         key = tuple((x.space, x.stores) if isinstance(x, Nest) else x for x in renamed)

@@ -12,7 +12,18 @@ from rlx.lower.cpu.vectors import REGISTERS
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import local
 from rlx.lower.nests.index import Index, of
-from rlx.lower.nests.plan import Choice, Count, Nest, Repeat, Step, Store, Sum, flatten, own_terms
+from rlx.lower.nests.plan import (
+    Choice,
+    Count,
+    Nest,
+    Repeat,
+    Step,
+    Store,
+    Sum,
+    flatten,
+    own_terms,
+    spelled_out,
+)
 from rlx.lower.nests.scalars import TRUE, Load, Reduce
 from rlx.lower.nests.spaces import Elements, Tiles
 from rlx.lower.nests.statements import Assign, For, Statement
@@ -106,6 +117,8 @@ class _Vectors(Lanes):
     def add_to_table(self, store: Store) -> tuple[list[Store], list[Statement]]:
         """Lanes may add to one element, so they set their changes aside and then take turns."""
         assert store.combine
+        if store.buffer not in self.tables:  # Each trip has its own places, which no other touches.
+            return [spelled_out(store)], []
         lane, at, mask = self.lane, of(self.lane), store.mask
         neutral = scalars.identity(store.combine, store.value.dtype)
         changes, places = local(neutral.dtype, lane.size), local(INT64, lane.size)

@@ -18,10 +18,11 @@ from rlx.lower.cpu.vectors import MAX_LANES, in_vectors, width_for
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import local
 from rlx.lower.nests.index import Index, Variable, of, stride
-from rlx.lower.nests.plan import Store
+from rlx.lower.nests.plan import Store, Sum
 from rlx.lower.nests.scalars import Reduce
 from rlx.lower.nests.statements import Assign, Statement
 from rlx.lower.nests.terms import Buffer, Term
+from rlx.lower.parallel.parts import first_value
 
 #: The instructions that a load or a store of one element counts as.
 ACCESS_WORK = 2
@@ -76,6 +77,8 @@ def _in_tasks(stores: list[Store], variables: list[Variable], setting: Setting) 
     if not setting.threads or any(_is_in_order(x, y) for x in stores for y in variables):
         return []
     totals = [x for x in stores if x.combine and (x.repeats or not {*free} <= x.offset.free)]
+    if any(x.buffer.has_gaps or x.buffer.is_unpadded for x in totals):
+        return []  # The tasks' partial totals would be combined into every element.
     lengths = (setting.spans[x].most if x in setting.spans else x.size for x in variables)
     points, most = math.prod(lengths), loops.MAX_TASKS
     if totals:
@@ -93,7 +96,7 @@ def _in_tasks(stores: list[Store], variables: list[Variable], setting: Setting) 
         # Whole cache lines keep the threads' totals apart.
         room = length + -length % (64 // dtype.itemsize)
         partial, start = local(dtype, tasks.variable.size * room), of(tasks.variable) * room
-        neutral = scalars.identity(total.combine, dtype)
+        neutral = first_value(Sum(total.buffer, total.combine), total.buffer, start)
         before += _fill_part(partial, start, length, neutral, tasks.setting)
         stores[stores.index(total)] = replace(total, buffer=partial, offset=start + total.offset)
         place = Variable("place", length)

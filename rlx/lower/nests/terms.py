@@ -26,6 +26,8 @@ class Buffer:
     place: int = 0
     #: Whether only those elements exist that the masks of its loads and stores let through.
     is_unpadded: bool = False
+    #: Whether elements of other arrays lie between those that its loads and stores reach.
+    has_gaps: bool = False
 
     @functools.cached_property
     def element(self) -> np.dtype:

@@ -14,6 +14,7 @@ from rlx.lower.nests.block import assign, read
 from rlx.lower.nests.index import Index, of, unravel
 from rlx.lower.nests.plan import (
     Check,
+    Count,
     Nest,
     Opaque,
     Plan,
@@ -89,12 +90,12 @@ def _can_be_masked(steps: Sequence[Step], buffer: Buffer, target: Target) -> boo
         if isinstance(step, Template | Opaque) or (is_product and not target.masks_are_free):
             return False
     # Between two writes it may hold another array, which needs the room. And a write to an input
-    # that comes before a check may have to be undone.
+    # that comes before a check may have to be undone. A loop may yet be given a check.
     writers = [i for i, x in enumerate(steps) if buffer in x.writes]
     if not writers:
         return True
     later = flatten(steps[writers[0] :]) if buffer.space == "input" else ()
-    has_checks = any(isinstance(x, Check) for x in later)
+    has_checks = any(isinstance(x, Check | Count) for x in later)
     return len(writers) == 1 and isinstance(steps[writers[0]], Nest) and not has_checks
 
 

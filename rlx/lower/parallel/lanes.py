@@ -132,7 +132,7 @@ class Lanes(ABC):
         return {x for x, count in uses(steps).items() if count == self.uses[x]}
 
     def _carried_only_by(self, loop: Step) -> Spare:
-        """The numbers that only `loop` reads. Each run of it is given new ones."""
+        """The numbers that only `loop` reads."""
         inside = _reads([loop])
         numbers = (x for x in self.loop.private if x.length == 1 and x in inside)
         return {x for x in numbers if inside[x] == self.reads[x]}
@@ -165,9 +165,16 @@ class Lanes(ABC):
         return Assign([Store(buffer, at, x, at.free)], self.lane), scalars.load(buffer, at)
 
     def _block(self, steps: Sequence[Step], mask: Term, spare: Spare) -> list[Statement]:
-        return [x for step in steps for x in self._step(step, mask, spare)]
+        found: list[Statement] = []
+        renewed: set[Buffer] = set()
+        for step in steps:
+            found += self._step(step, mask, spare, renewed)
+            if isinstance(step, Nest):
+                renewed |= {x.buffer for x in step.stores if x.mask is TRUE and not x.combine}
+        return found
 
-    def _step(self, step: Step, mask: Term, spare: Spare) -> list[Statement]:
+    def _step(self, step: Step, mask: Term, spare: Spare, renewed: set[Buffer]) -> list[Statement]:
+        """`renewed` has the buffers that are given new contents before each run of `step`."""
         if isinstance(step, Nest):
             return self._nest(step.stores, mask, spare)
         (test,) = self._terms(own_terms(step), mask)
@@ -177,7 +184,7 @@ class Lanes(ABC):
         diverges = self.lane in test.free
         if diverges:
             spare = self._used_only_in([x for block in step.blocks for x in block])
-            spare |= set() if isinstance(step, Choice) else self._carried_only_by(step)
+            spare |= set() if isinstance(step, Choice) else self._carried_only_by(step) & renewed
         if isinstance(step, Count):
             return self._count(step, test, mask, spare)
         if not diverges:

@@ -34,10 +34,11 @@ _COMBINERS = {x.name for x in ops.COMBINERS}
 
 
 class _Choice(NamedTuple):
-    """A store gives `new` in place of the total where `test` holds."""
+    """A store gives `new` in place of `old`, which is the total, where `test` holds."""
 
     test: Term
     new: Term
+    old: Term
 
 
 #: How a store may change a total: by an op of this name, or by a choice.
@@ -79,7 +80,7 @@ class _Flow:
         elif store.combine or (store.lanes and store.repeats):
             raise _NotATotal
         elif not self.reads(store.value):
-            yield _Choice(store.mask, store.value)
+            yield _Choice(store.mask, store.value, Load(store.buffer, store.offset, TRUE))
         else:
             yield from self._of_value(store.value, store)
 
@@ -99,11 +100,11 @@ class _Flow:
             if self.reads(new) and self.reads(old) and not self.reads(test):
                 yield from self._of_value(new, store)
             elif not self.reads(new):
-                yield _Choice(test, new)
+                yield _Choice(test, new, old)
             elif self.reads(test):
                 raise _NotATotal
             else:
-                yield _Choice(Apply("invert", test.dtype, test), old)
+                yield _Choice(Apply("invert", test.dtype, test), old, new)
                 old = new
             yield from self._of_value(old, store)
             return
@@ -132,11 +133,31 @@ class _Flow:
             return None
         is_first = x.operands[0] is choice.new
         new, old = x.operands if is_first else x.operands[::-1]
-        return (
-            (x.name, is_first)
-            if new is choice.new and isinstance(old, Load) and old.buffer in self.holders
-            else None
-        )
+        is_direct = new is choice.new and old is choice.old and isinstance(old, Load)
+        return (x.name, is_first) if is_direct else None
+
+    @property
+    def route(self) -> list[object]:
+        """Where and under which tests a value that only choices change is copied and replaced."""
+        numbers = {self.buffer: 0}
+
+        def number(holder: Buffer) -> int:
+            return numbers.setdefault(holder, len(numbers))
+
+        def outline(x: Term) -> object:
+            if not self.reads(x):
+                return None
+            if isinstance(x, Load):
+                return number(x.buffer)
+            return x.operands[0], *map(outline, x.operands[1:])
+
+        return [
+            (step, x.mask, number(x.buffer), outline(x.value))
+            for step in self.steps
+            if isinstance(step, Nest)
+            for x in step.stores
+            if x.buffer in self.holders
+        ]
 
     def watchers(self, others: Sequence[_Flow] = ()) -> Iterator[tuple[object, Term]]:
         """The terms that read the value, outside its own stores and those of the `others`."""
@@ -198,7 +219,8 @@ def _best(flow: _Flow, flows: Sequence[_Flow]) -> Total | None:
         for x in flows
         if x is not flow
         and x.buffer.length == 1
-        and {y.test for y in x.choices} == tests
+        and x.choices
+        and x.route == flow.route
         and not any(flow.reads(y.new) for y in x.choices)
         and not any(x.reads(test) for test in tests)
         and not any(x.watchers())

@@ -184,6 +184,83 @@ def test_trips_that_depend_on_each_other(function, threaded):
     assert verdict(agree(function, arguments, device=threaded), *arguments).what == "serial"
 
 
+def best_of_two_arrays(x, places):
+    best, y = np.inf, places - 5.0
+    for i in range(len(x)):
+        if x[i] < best:
+            best = x[i]
+        elif y[i] < best:
+            best = y[i]
+    return best
+
+
+def position_under_a_guard(x, places):
+    best, at = np.inf, -1
+    for i in range(len(x)):
+        at = (i if x[i] < best else at) if places[i] % 2 else at
+        best = min(best, x[i])
+    return best, at
+
+
+def best_under_a_guard(x, places):
+    best, at = np.inf, -1
+    for i in range(len(x)):
+        if x[i] < best:
+            at = i
+        if places[i] % 2:
+            best = min(best, x[i])
+    return best, at
+
+
+def beats_an_older_best(x, _):
+    best = np.inf
+    for i in range(len(x)):
+        old = best
+        for j in range(len(x)):
+            if x[i] * x[j] < old:
+                best = x[i] * x[j]
+    return best
+
+
+@pytest.mark.parametrize(
+    "function",
+    [best_of_two_arrays, position_under_a_guard, best_under_a_guard, beats_an_older_best],
+)
+@pytest.mark.native
+def test_a_best_that_depends_on_the_order_of_trips(function, threaded):
+    arguments = rand(N), picks(N)
+    assert verdict(agree(function, arguments, device=threaded), *arguments).what == "serial"
+
+
+@pytest.mark.native
+def test_the_closest_pair_is_found_in_parallel(threaded):
+    def closest(x):
+        best, pair = np.inf, (-1, -1)
+        for i in range(len(x)):
+            for j in range(i):
+                if x[j] > 0 and abs(x[i] - x[j]) < best:
+                    best, pair = abs(x[i] - x[j]), (i, j)
+        return best, pair
+
+    assert verdict(agree(closest, (rand(N),), device=threaded), rand(N)).what == "parallel"
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_small_array_outlives_an_inner_loop_that_its_lane_has_left(width, threaded):
+    def iterate(x, counts):
+        out = np.zeros(len(x))
+        for i in range(len(x)):
+            p, total = x[i].copy(), 0.0
+            for _ in range(50):
+                for _ in range(counts[i]):
+                    p = p * 0.9 + 1
+                    total += p[0] * p[-1]
+            out[i] = total
+        return out
+
+    agree(iterate, (rand(200, width), picks(4, 200)), device=threaded)
+
+
 @pytest.mark.native
 def test_the_reason_names_the_write_and_the_read(threaded):
     why = verdict(rlx.jit(reads_the_last, device=threaded), rand(N), 0).why
