@@ -44,6 +44,9 @@ FOLDS = (
 )
 _FOLD_NAMES = {f.__name__ for f in FOLDS} | {"extend"}
 
+#: From some items to the syntax of a container of them.
+Display = Callable[[list[Any]], ast.expr]
+
 
 def load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
@@ -293,16 +296,19 @@ class ExpressionRewriter(ast.NodeTransformer):
         if not any(isinstance(x, ast.Starred) for x in items):
             return call("keyed", is_set, ast.Tuple(list(map(self.visit, items)), ast.Load()))
         if is_set:
-            return self._spread(items, ast.Set)
+            # Joining sets would change the order in which their items are added.
+            return self._spread(items, ast.Set, lambda run: ast.Tuple(run, ast.Load()))
         return self._spread(
             items, lambda pairs: ast.Dict(*([x.elts[i] for x in pairs] for i in (0, 1)))
         )
 
-    def _spread(self, items: list[ast.expr], display: Callable[[list[Any]], ast.expr]) -> Any:
+    def _spread(
+        self, items: list[ast.expr], display: Display, listed: Display | None = None
+    ) -> Any:
         """A display with `*` or `**`, as an empty one that takes in each part in turn."""
         whole = self.visit(display([]))
         for is_starred, run in itertools.groupby(items, lambda x: isinstance(x, ast.Starred)):
-            for part in [x.value for x in run] if is_starred else [display([*run])]:  # type: ignore[attr-defined]
+            for part in [x.value for x in run] if is_starred else [(listed or display)([*run])]:  # type: ignore[attr-defined]
                 whole = call("spread", whole, self.visit(part))
         return whole
 
