@@ -71,9 +71,7 @@ class Table(Collection):
             return Table(pairs, formats)
         table = current().made(Table((), formats))
         table.factory = getattr(like, "default_factory", None)
-        if isinstance(held := Keyed.of(like), Table) and held.formats.is_inner:
-            table.inner = held._at(0)  # As in a copy of the dict that has it.
-        elif formats.inner:
+        if formats.inner:
             table.inner = current().made(Table((), formats.inner))
         for key, value in pairs:
             table.write(key, value)
@@ -121,10 +119,9 @@ class Table(Collection):
         return cls(self.factory) if self.factory else cls()
 
     def _contents(self, home: Any) -> Keyed:
-        return self.inner._at(home) if self.inner else _Empty(self.formats.lesson)
-
-    def _at(self, home: Any) -> Table:
-        contents = current().made(copy.copy(self))
+        if self.inner is None:
+            return _Empty(self.formats.lesson)
+        contents = current().made(copy.copy(self.inner))
         contents.home = home
         return contents
 
