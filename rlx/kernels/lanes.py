@@ -30,7 +30,7 @@ BLOCK_VOTE = 256
 class _Threads(Lanes):
     def add_to_table(self, store: Store) -> tuple[list[Store], list[Statement]]:
         """An atomic is dear, so none is made that would add nothing."""
-        mask = scalars.both(store.mask, idling.all_of(idling.needed_for_change(store)))
+        mask = scalars.both(store.mask, scalars.all_of(idling.needed_for_change(store)))
         return [replace(store, mask=mask)], []
 
     def needs_mask(self, load: Load) -> bool:

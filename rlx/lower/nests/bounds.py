@@ -222,7 +222,7 @@ def _before(buffer: Buffer, offset: Index, ends: Sequence[Index | None]) -> Term
     """Whether an element lies before the end of each axis that has one."""
     pairs = zip(_position(buffer, offset), ends)
     tests = (scalars.negative(index - end) for index, end in pairs if end and index.free)
-    return functools.reduce(scalars.both, tests, TRUE)
+    return scalars.all_of(tests)
 
 
 def _position(buffer: Buffer, offset: Index) -> list[Index]:

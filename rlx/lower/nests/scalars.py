@@ -5,6 +5,8 @@ The classes are the data. The functions build them, and fold what the operands d
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -146,6 +148,10 @@ def within(index: Index, size: int) -> Term:
 
 def both(a: Term, b: Term) -> Term:
     return apply("bitwise_and", BOOL, a, b)
+
+
+def all_of(tests: Iterable[Term]) -> Term:
+    return functools.reduce(both, tests, TRUE)
 
 
 def bounded(x: Term, low: int, high: int) -> Index:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -140,7 +139,7 @@ class _Layout:
             for index, length in zip(position, self.lengths)
             if length
         )
-        exists = functools.reduce(scalars.both, tests, TRUE)
+        exists = scalars.all_of(tests)
         if not any(self.lengths[1:]):
             return offset, exists
         moved = position[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from rlx.ir import Node, Value, ops
@@ -114,7 +113,7 @@ def _shifted(position: list[Index], axis: int, distance: int) -> list[Index]:
 
 
 def all_within(position: Sequence[Index], shape: Shape) -> Term:
-    return functools.reduce(scalars.both, map(scalars.within, position, shape), TRUE)
+    return scalars.all_of(map(scalars.within, position, shape))
 
 
 def window_origin(

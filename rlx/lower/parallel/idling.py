@@ -6,7 +6,6 @@ Where few trips take it, as with a cut-off radius, a whole vector of them can mo
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,10 +28,6 @@ class Idler(NamedTuple):
     test: Term
     stores: list[Store]
     waste: float
-
-
-def all_of(tests: Tests) -> Term:
-    return functools.reduce(scalars.both, tests, TRUE)
 
 
 def waste(test: Term, skipped: Sequence[Term], others: Sequence[Term] = ()) -> float:
@@ -107,6 +102,6 @@ def most_wasteful(stores: Sequence[Store]) -> Idler | None:
         skipped, kept = ([y for x in part for y in x.terms] for part in (group, others))
         used = {x.buffer for x in others}.union(*(x.buffers for x in kept))
         if used.isdisjoint(x.buffer for x in group):
-            test = all_of([*tests])
+            test = scalars.all_of(tests)
             found.append(Idler(test, group, waste(test, skipped, kept)))
     return max(found, key=lambda x: x.waste, default=None)

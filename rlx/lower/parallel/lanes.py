@@ -211,7 +211,7 @@ class Lanes(ABC):
 
     def _check(self, failed: Term, leave: Abandon, mask: Term) -> list[Statement]:
         needed = idling.needed_by(failed)
-        tests = (idling.all_of(needed[:count]) for count in range(len(needed), 0, -1))
+        tests = (scalars.all_of(needed[:count]) for count in range(len(needed), 0, -1))
         test = next((x for x in tests if self._pays_to_ask(idling.waste(x, [failed]))), None)
         return [self._if_any(test, [leave], mask) if test else leave]
 

@@ -226,9 +226,8 @@ class KeyIndex(NamedTuple):
             return [row, ir.update_axis(found, ir.reshape_to(row, (1,)), 0, trip)]
 
         blank = ir.unspecified(ir.Type(INT64, (self.rows,)))
-        return ir.repeat(ops.minimum(self.length(home), self.rows), step, [ir.index(home), blank])[
-            1
-        ]
+        count = ops.minimum(self.length(home), self.rows)
+        return ir.repeat(count, step, [ir.index(home), blank])[1]
 
     def in_set_order(self, rows: ir.Value, home: Start, pattern: Any, width: int) -> ir.Value:
         """What `in_order` gave, as a set would have keys of this pattern and this many words."""
