@@ -177,7 +177,8 @@ def _sweep(
     def start(x: Reduce | Scan, length: int) -> str:
         shape = writer.shape(x.free - {variable}) or [1, 1]
         shape[axis] = length
-        neutral = writer.value(scalars.identity(x.combine, x.dtype))
+        first = scalars.neutral if isinstance(x, Scan) else scalars.identity
+        neutral = writer.value(first(x.combine, x.dtype))
         return writer.let(f"tl.broadcast_to({neutral}, {shape})", "total")
 
     running = [start(x, step) for x in totals]

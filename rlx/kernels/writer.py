@@ -298,7 +298,7 @@ class Writer:
         return self.let(spelling.reduction(term.combine, tile, None))
 
     def _scan(self, term: Scan) -> str:
-        start = scalars.identity(term.combine, term.dtype)
+        start = scalars.neutral(term.combine, term.dtype)
         name = self.let(spelling.scan(term.combine, self.padded(term.body, term.variable, start)))
         if carry := self.carries.get(term):
             name = self.let(self.combine(term.combine, term, carry, name))

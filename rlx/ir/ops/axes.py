@@ -32,6 +32,11 @@ def identity(combine: Op, dtype: np.dtype) -> np.ndarray:
     return np.array(combine is multiply, dtype)
 
 
+def neutral(combine: Op, dtype: np.dtype) -> np.ndarray:
+    """The identity, but minus zero for a sum, since adding zero turns `-0.0` into `0.0`."""
+    return np.array(-0.0, dtype) if combine is add else identity(combine, dtype)
+
+
 def _check_combiner(x: Type, combine: Op) -> None:
     require(combine in COMBINERS, f"{combine} is not associative")
     combine.infer(x, x)

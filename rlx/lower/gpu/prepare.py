@@ -169,7 +169,7 @@ def _split_scan(x: Value, *, combine: Op, axis: int) -> Replacement:
         ops.reduce(pieces, combine=combine, axes=(axis + 1,)), combine=combine, axis=axis
     )
     first = Type(totals.dtype, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
-    start = ir.full(first, ops.identity(combine, totals.dtype))
+    start = ir.full(first, ops.neutral(combine, totals.dtype))
     before = ops.concatenate(start, ir.slice_axis(totals, axis, 0, count - 1), axis=axis)
     before = ir.reshape_to(before, (*x.shape[:axis], count, 1, *x.shape[axis + 1 :]))
     scanned = combine(before, ops.scan(pieces, combine=combine, axis=axis + 1))
@@ -212,9 +212,14 @@ def _spread_atomics(
     if unique or not combine or copies < MIN_COPIES or new.type.size < MIN_UPDATES:
         return None
     copy = ir.reshape_to(ops.iota(size=indices[0].type.size), indices[0].shape) % copies
-    blank = ir.full(Type(x.dtype, (copies, *x.shape)), ops.identity(combine, x.dtype))
+    blank = ir.full(Type(x.dtype, (copies, *x.shape)), ops.neutral(combine, x.dtype))
     tables = ops.scatter(blank, new, copy, *indices, combine=combine, unique=False)
-    return combine(x, ops.reduce(tables, combine=combine, axes=(0,)))
+    change = ops.reduce(tables, combine=combine, axes=(0,))
+    if combine is ops.add and kind(x.dtype) == "f":  # A reduction never gives minus zero.
+        is_signed = ops.bitcast(tables, dtype=np.dtype(f"i{x.dtype.itemsize}")) < 0
+        all_signed = ops.reduce(is_signed, combine=ops.bitwise_and, axes=(0,))
+        change = ops.where(all_signed, -ops.absolute(change), change)
+    return combine(x, change)
 
 
 def _one_at_a_time(x: Value, new: Value, indices: tuple[Value, ...], combine: Op) -> Value:

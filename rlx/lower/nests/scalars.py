@@ -282,6 +282,10 @@ def identity(combine: Op, dtype: np.dtype) -> Term:
     return literal(ops.identity(combine, dtype), dtype)
 
 
+def neutral(combine: Op, dtype: np.dtype) -> Term:
+    return literal(ops.neutral(combine, dtype), dtype)
+
+
 def is_between(x: Term, start: int, stop: int) -> Term:
     """Whether `start <= x < stop`, for an int64."""
     after = apply("less_equal", BOOL, literal(start, INT64), x)
