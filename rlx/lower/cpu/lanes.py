@@ -120,7 +120,7 @@ class _Vectors(Lanes):
         if store.buffer not in self.tables:  # Each trip has its own places, which no other touches.
             return [spelled_out(store)], []
         lane, at, mask = self.lane, of(self.lane), store.mask
-        neutral = scalars.identity(store.combine, store.value.dtype)
+        neutral = scalars.neutral(store.combine, store.value.dtype)
         changes, places = local(neutral.dtype, lane.size), local(INT64, lane.size)
         aside = [Store(changes, at, scalars.where(mask, store.value, neutral), at.free)]
         change: Term = scalars.load(changes, at)

@@ -120,7 +120,7 @@ def _passes(
         inside = setting
         while scan := next((x for x in walk(axes.terms_of(made)) if isinstance(x, Scan)), None):
             running = local(scan.dtype, size)
-            statements.extend(fill(running, scalars.identity(scan.combine, scan.dtype), setting))
+            statements.extend(fill(running, scalars.neutral(scan.combine, scan.dtype), setting))
             new = scalars.apply(
                 scan.combine.name, scan.dtype, scalars.load(running, place), scan.body
             )

@@ -18,11 +18,10 @@ from rlx.lower.cpu.vectors import MAX_LANES, in_vectors, width_for
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import local
 from rlx.lower.nests.index import Index, Variable, of, stride
-from rlx.lower.nests.plan import Store, Sum
+from rlx.lower.nests.plan import Store
 from rlx.lower.nests.scalars import Reduce
 from rlx.lower.nests.statements import Assign, Statement
 from rlx.lower.nests.terms import Buffer, Term
-from rlx.lower.parallel.parts import first_value
 
 #: The instructions that a load or a store of one element counts as.
 ACCESS_WORK = 2
@@ -96,7 +95,7 @@ def _in_tasks(stores: list[Store], variables: list[Variable], setting: Setting) 
         # Whole cache lines keep the threads' totals apart.
         room = length + -length % (64 // dtype.itemsize)
         partial, start = local(dtype, tasks.variable.size * room), of(tasks.variable) * room
-        neutral = first_value(Sum(total.buffer, total.combine), total.buffer, start)
+        neutral = scalars.neutral(total.combine, dtype)
         before += _fill_part(partial, start, length, neutral, tasks.setting)
         stores[stores.index(total)] = replace(total, buffer=partial, offset=start + total.offset)
         place = Variable("place", length)
@@ -158,7 +157,7 @@ def _with_totals(
             if original in totals:
                 assert store.combine
                 vector = local(store.value.dtype, width)
-                neutral = scalars.identity(store.combine, vector.element)
+                neutral = scalars.neutral(store.combine, vector.element)
                 starts.append(Store(vector, of(lane), neutral, frozenset([lane])))
                 whole = Reduce(store.combine, scalars.load(vector, of(lane)), lane, None)
                 old = scalars.load(store.buffer, store.offset)

@@ -127,7 +127,7 @@ class _Maker:
         ]:
             scan, running = scans[0], self.number(scans[0].dtype)
             new = scalars.apply(scan.combine.name, scan.dtype, read(running, ()), scan.body)
-            steps.append(assign(running, (), scalars.identity(scan.combine, scan.dtype)))
+            steps.append(assign(running, (), scalars.neutral(scan.combine, scan.dtype)))
             update = Store(running, of(0), new, frozenset([variable]))
             stores = _replaced([*stores, update], scan, new)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlx.ir import Op, ops
-from rlx.ir.types import BOOL, INT64
+from rlx.ir.types import BOOL, INT64, kind
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, local, read
 from rlx.lower.nests.index import Index, Variable, of
@@ -25,12 +25,21 @@ NEVER = scalars.literal(ops.NO_LIMIT, INT64)
 def first_value(total: Total, buffer: Buffer, at: Index) -> Term:
     """What a part of a total starts from."""
     if isinstance(total, Sum):
-        # Unlike zero, minus zero leaves any float that it is added to as it is.
-        if total.combine is ops.add and buffer.element.kind == "f":
-            return scalars.literal(-0.0, buffer.element)
-        return scalars.identity(total.combine, buffer.element)
-    is_date = isinstance(total, Best) and total.is_dated and buffer is total.followers[0]
-    return NEVER if is_date else scalars.load(buffer, at)
+        return scalars.neutral(total.combine, buffer.element)
+    if isinstance(total, Best) and total.is_dated and buffer is total.followers[0]:
+        return NEVER
+    if isinstance(total, Best) and _last_wins(total):
+        # A part that kept the total's first value would pass it off as a later find.
+        return scalars.identity(_extreme(total), buffer.element)
+    return scalars.load(buffer, at)
+
+
+def _last_wins(total: Best) -> bool:
+    return total.test == "less_equal"
+
+
+def _extreme(total: Best) -> Op:
+    return ops.minimum if total.is_least else ops.maximum
 
 
 def beats(total: Best, new: Term, old: Term) -> Term:
@@ -38,14 +47,25 @@ def beats(total: Best, new: Term, old: Term) -> Term:
 
 
 def dated(loop: Count) -> Count:
-    """`loop`, noting which trip found each best value. Of equal ones, the earliest must win."""
+    """`loop`, noting which trip found each best value. Of equal ones, the least date wins.
+
+    That matters if the value has followers, or is a float: `0.0` and `-0.0` are equal.
+    """
     totals, body, private = list(loop.totals or ()), [*loop.blocks[0]], {*loop.private}
     for i, total in enumerate(totals):
-        if isinstance(total, Best) and total.followers and not total.is_dated:
-            before, date, best = local(total.buffer.element), local(INT64), read(total.buffer, ())
-            is_new = beats(total, best, read(before, ()))
-            new = scalars.where(is_new, read(loop.variable, ()), read(date, ()))
-            body = [assign(before, (), best), *body, assign(date, (), new)]
+        if not isinstance(total, Best) or total.is_dated:
+            continue
+        if total.followers or kind(total.buffer.element) == "f":
+            before, date = local(total.buffer.element), local(INT64)
+            old, best, trip = (read(x, ()) for x in (before, total.buffer, loop.variable))
+            is_new, end = beats(total, best, old), []
+            if _last_wins(total):
+                # Each trip starts afresh, or one that finds nothing would seem to find a tie.
+                body.insert(0, assign(total.buffer, (), first_value(total, total.buffer, of(0))))
+                end.append(assign(total.buffer, (), scalars.where(is_new, best, old)))
+                trip = scalars.apply("negative", INT64, trip)
+            new = scalars.where(is_new, trip, read(date, ()))
+            body = [assign(before, (), best), *body, assign(date, (), new), *end]
             totals[i] = replace(total, followers=(date, *total.followers), is_dated=True)
             private.add(before)
     return replace(loop, blocks=(tuple(body),), private=frozenset(private), totals=tuple(totals))
@@ -61,23 +81,34 @@ def folded(total: Total, parts: Mapping[Buffer, Term], variable: Variable) -> li
     def equal(a: Term, b: Term) -> Term:
         return scalars.apply("equal", BOOL, a, b)
 
+    def chosen(wins: Term, x: Term) -> Term:
+        return _as_bits(over(ops.bitwise_or, scalars.or_zero(wins, _bits(x))), x.dtype)
+
     old, part = read(total.buffer, ()), parts[total.buffer]
     if isinstance(total, Sum):
-        new = [scalars.apply(total.combine.name, old.dtype, old, over(total.combine, part))]
+        change = over(total.combine, part)
+        if total.combine is ops.add and kind(old.dtype) == "f":
+            # A reduction may start from zero, which would turn a sum of minus zeros into zero.
+            nothing = scalars.neutral(ops.add, old.dtype)
+            is_nothing = over(ops.bitwise_and, equal(_bits(part), _bits(nothing)))
+            change = scalars.where(is_nothing, nothing, change)
+        new = [scalars.apply(total.combine.name, old.dtype, old, change)]
     elif isinstance(total, Mark):
         new = [scalars.where(over(ops.bitwise_or, equal(part, total.value)), total.value, old)]
     else:
-        new = [over(ops.minimum if total.is_least else ops.maximum, part)]
-        for x in total.followers[:1]:
-            new.append(over(ops.minimum, scalars.where(equal(part, new[0]), parts[x], NEVER)))
-        for x in total.followers[1:]:
-            wins, bits = (
-                equal(parts[total.followers[0]], new[1]),
-                np.dtype(f"i{x.element.itemsize}"),
-            )
-            chosen = over(ops.bitwise_or, scalars.or_zero(wins, _as_bits(parts[x], bits)))
-            new.append(_as_bits(chosen, x.element))
+        new = [over(_extreme(total), part)]
+        if total.is_dated:
+            dates, *others = (parts[x] for x in total.followers)
+            date = over(ops.minimum, scalars.where(equal(part, new[0]), dates, NEVER))
+            wins = equal(dates, date)
+            new = [chosen(wins, part), date, *(chosen(wins, x) for x in others)]
+        if _last_wins(total):
+            new[0] = scalars.where(beats(total, new[0], old), new[0], old)
     return [Store(x, of(0), value, frozenset()) for x, value in zip(total.buffers, new)]
+
+
+def _bits(x: Term) -> Term:
+    return _as_bits(x, np.dtype(f"i{x.dtype.itemsize}"))
 
 
 def _as_bits(x: Term, dtype: np.dtype) -> Term:

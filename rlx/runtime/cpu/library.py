@@ -30,6 +30,10 @@ def run(node: Node, operands: list[np.ndarray], results: list[np.ndarray]) -> No
 def _sort(result: np.ndarray, x: np.ndarray, *, axis: int, **_: object) -> None:
     result[...] = x
     result.sort(axis)
+    if x.dtype.kind == "f" and (is_zero := x == 0).any():
+        # NumPy's quick sort is not stable, which shows only in the order of `0.0` and `-0.0`.
+        result, x, is_zero = (np.moveaxis(y, axis, -1) for y in (result, x, is_zero))
+        result[result == 0] = x[is_zero]
 
 
 def _transform(
