@@ -15,11 +15,10 @@ from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.bounds import edge, extreme
 from rlx.lower.nests.index import Index, Variable, of
 from rlx.lower.nests.plan import Store, move, spelled_out
-from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load, Negative
+from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load, Negative, parts
 from rlx.lower.nests.spaces import ceiling_divide, power_of_two
 from rlx.lower.nests.statements import Assign, If, Statement
 from rlx.lower.nests.terms import Term, walk
-from rlx.lower.parallel.forms import parts
 
 #: No vector has more lanes. Any other width that a long loop gets divides this one.
 MAX_LANES = 64

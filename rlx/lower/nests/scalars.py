@@ -154,6 +154,13 @@ def all_of(tests: Iterable[Term]) -> Term:
     return functools.reduce(both, tests, TRUE)
 
 
+def parts(test: Term, connective: str) -> list[Term]:
+    """The tests that "bitwise_and" or "bitwise_or" joins into `test`."""
+    if isinstance(test, Apply) and test.name == connective:
+        return [x for operand in test.operands for x in parts(operand, connective)]
+    return [test]
+
+
 def bounded(x: Term, low: int, high: int) -> Index:
     """An index for an int64 that is known to lie in a range."""
     return as_index(x) or of(Dynamic(x, low, high))

@@ -74,10 +74,3 @@ class Forms:
 
 def all_terms(steps: Sequence[Step]) -> Iterator[Term]:
     return (term for step in flatten(steps) for term in own_terms(step))
-
-
-def parts(test: Term, connective: str) -> list[Term]:
-    """The tests that "bitwise_and" or "bitwise_or" joins into `test`."""
-    if isinstance(test, Apply) and test.name == connective:
-        return [x for operand in test.operands for x in parts(operand, connective)]
-    return [test]

@@ -14,9 +14,8 @@ import numpy as np
 from rlx.ir.types import BOOL
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.plan import Store, spelled_out
-from rlx.lower.nests.scalars import TRUE, Apply, Literal, Load
+from rlx.lower.nests.scalars import TRUE, Apply, Literal, Load, parts
 from rlx.lower.nests.terms import Term, walk
-from rlx.lower.parallel.forms import parts
 
 #: Tests that must all hold. They are in a list so that every process writes the same code.
 Tests = list[Term]

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from rlx.errors import Source
 from rlx.lower.nests.index import Index, linear
 from rlx.lower.nests.plan import Check, Count, Nest, flatten, own_terms
-from rlx.lower.nests.scalars import Apply, Load, Negative
+from rlx.lower.nests.scalars import Apply, Load, Negative, parts
 from rlx.lower.nests.terms import Buffer, Term, walk
-from rlx.lower.parallel.forms import Forms, parts
+from rlx.lower.parallel.forms import Forms
 
 #: A weight, and the least and the greatest number that it multiplies.
 Part = tuple[int, int, int]

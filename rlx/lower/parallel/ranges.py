@@ -15,10 +15,10 @@ from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import scalars
 from rlx.lower.nests.index import Index, of
 from rlx.lower.nests.plan import Check, Count, Repeat, Step, each_step, with_terms
-from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Negative
+from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Negative, parts
 from rlx.lower.nests.substitute import rewrite_terms
 from rlx.lower.nests.terms import Term, walk
-from rlx.lower.parallel.forms import MAX_WEIGHT, Forms, all_terms, parts
+from rlx.lower.parallel.forms import MAX_WEIGHT, Forms, all_terms
 
 #: The least and the greatest value of each form, which is given without its constant.
 Ranges = dict[Index, tuple[int, int]]

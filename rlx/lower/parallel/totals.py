@@ -24,9 +24,8 @@ from rlx.lower.nests.plan import (
     flatten,
     own_terms,
 )
-from rlx.lower.nests.scalars import TRUE, Apply, Literal, Load
+from rlx.lower.nests.scalars import TRUE, Apply, Literal, Load, parts
 from rlx.lower.nests.terms import Buffer, Term, walk
-from rlx.lower.parallel.forms import parts
 
 #: The op whose total each op adds to, if the total is its first operand.
 _ONE_SIDED = {"subtract": "add", "divide": "multiply"}
