@@ -15,6 +15,8 @@ from rlx.trace.core import guards
 
 #: With this least bound, the sizes lie on both sides of one.
 BOUND, SIZES = 8, (5, 3, 8, 2, 9, 0, 1)
+#: How many times the last bits of the arguments are changed, to see if that changes the outcome.
+NUDGES = 3
 
 
 def generate(random, scale=1):
@@ -52,7 +54,7 @@ def small_bounds():
 @small_bounds()
 def compare(case, module, device):
     function = rlx.grad(module["f"], argnums=(0, 1, 2)) if case.smooth else module["f"]
-    compiled = rlx.jit(function, device=device)
+    compiled, verdict = rlx.jit(function, device=device), "agreed"
 
     def exact(*args):
         return rlx.jit(function, device="reference")(*args)
@@ -68,8 +70,31 @@ def compare(case, module, device):
         try:
             _assert_alike(got, want)
         except AssertionError:  # NumPy leaves some things open, and the other kinds judge those.
-            _assert_alike(got, judge.run(exact, module, inputs))
-    return "agreed"
+            want = judge.run(exact, module, inputs)
+            if case.smooth and is_ill_conditioned(exact, module, inputs, want):
+                verdict = "skipped: ill-conditioned at one size"
+            else:
+                _assert_alike(got, want)
+    return verdict
+
+
+def is_ill_conditioned(function, module, inputs, want):
+    """Whether a rounding error in the arguments already changes the outcome, as in a chaotic map.
+
+    Only random floats can be judged so. Round ones tie, and then any change is a jump.
+    """
+    (arguments, state), rng = inputs, np.random.default_rng(0)
+
+    def nudged(x):
+        is_float = isinstance(x, np.ndarray) and x.dtype.kind == "f"
+        return np.nextafter(x, rng.choice([-np.inf, np.inf], x.shape)) if is_float else x
+
+    try:
+        for _ in range(NUDGES):
+            _assert_alike(judge.run(function, module, (tuple(map(nudged, arguments)), state)), want)
+    except AssertionError:
+        return True
+    return False
 
 
 def _assert_alike(got, want):

@@ -2,9 +2,10 @@
 
 from random import Random
 
+import numpy as np
 import pytest
 from fuzz import containers, effects, routes, signatures, sizes, tables, transformed, trips
-from fuzz.judge import check, generate, verdict
+from fuzz.judge import check, generate, run, verdict
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 from kernels import checks
@@ -72,6 +73,18 @@ def test_dicts_sets_and_lists_of_lists():
 def test_one_function_at_many_sizes(device):
     cases = [sizes.generate(Random(seed)) for seed in range(VARIANTS[device] // 4)]
     assert_right(cases, device, sizes.compare)
+
+
+@pytest.mark.parametrize(("steps", "is_chaotic"), [(3, False), (60, True)])
+def test_only_chaos_excuses_a_mismatch(steps, is_chaotic):
+    def logistic(x):
+        for _ in range(steps):
+            x = 4 * x * (1 - x)
+        return x
+
+    inputs = (np.array([0.2, 0.3]),), {}
+    want = run(logistic, {}, inputs)
+    assert sizes.is_ill_conditioned(logistic, {}, inputs, want) == is_chaotic
 
 
 def test_the_order_of_effects_and_draws(device):
