@@ -15,7 +15,7 @@ from rlx.lower.nests import costs, expansions, scalars
 from rlx.lower.nests.block import Block, at, read
 from rlx.lower.nests.index import Index, Variable, axes, axis_variables, of, ravel, unravel
 from rlx.lower.nests.plan import Nest, Store
-from rlx.lower.nests.scalars import Dot, Reduce, Scan
+from rlx.lower.nests.scalars import Apply, Dot, Reduce, Scan
 from rlx.lower.nests.spaces import Rows, Tiles
 from rlx.lower.nests.terms import Term
 
@@ -26,6 +26,10 @@ def widen(x: Term, combine: Op) -> tuple[Term, Op]:
         combine = ops.minimum
     narrow = kind(x.dtype) in "biu" and x.dtype.itemsize < INT32.itemsize
     return scalars.cast(x, INT32 if narrow else scalars.wide(x.dtype)), combine
+
+
+def _is_square(x: Term) -> bool:
+    return isinstance(x, Apply) and x.name == "multiply" and x.operands[0] is x.operands[1]
 
 
 def _point(shape: Shape, along: Sequence[int], row: Sequence[Index], column: Index) -> list[Index]:
@@ -69,6 +73,9 @@ def _reduce(
         total, *terms = (
             at(x, shape, _point(shape, along, axes(result.shape), of(i))) for i in range(count)
         )
+        if combine is ops.add and kind(x.dtype) == "f" and not _is_square(total):
+            # A sum starts from zero, so it is never `-0.0`, which would turn an `arctan2` round.
+            total = scalars.apply("add", x.dtype, scalars.identity(combine, x.dtype), total)
         for term in terms:
             plain = scalars.apply(combine.name, x.dtype, total, term)
             total = scalars.accumulate(combine, total, term) if is_expansion else plain

@@ -36,6 +36,11 @@ def whole_arrays(x):
     return table, np.cumsum(-abs(x[:8]) * 0), np.sort(x.reshape(-1, 2), axis=0, stable=True)
 
 
+def short_sums(x):
+    zeros = -abs(x) * 0
+    return zeros[:1].sum(), zeros.reshape(-1, 2).sum(1), np.arctan2(zeros[:3] @ abs(x[:3]), -1)
+
+
 @pytest.mark.parametrize(
     ("function", "dtype"),
     [
@@ -43,6 +48,7 @@ def whole_arrays(x):
         (first_and_last_of_equals, np.float32),
         (totals_that_get_nothing, np.float64),
         (whole_arrays, np.float64),
+        (short_sums, np.float64),
     ],
 )
 @pytest.mark.native
