@@ -10,7 +10,7 @@ import types
 import warnings
 
 import numpy as np
-from fuzz import chains, programs, signatures, trips
+from fuzz import chains, programs, signatures
 from oracle import assert_same
 
 import rlx
@@ -76,8 +76,6 @@ def _compare_values(case, module, device):
             if not isinstance(got, public) and is_call and signatures.is_misuse(got, want):
                 return "raised: another complaint of a malformed call"
             assert isinstance(got, public), f"expected {want!r}, got {got!r:.200}"
-            if isinstance(case, trips.Trips):  # The words tell which trip's error it is.
-                assert str(got).split(" for ")[0] == str(want).split(" for ")[0], (got, want)
         elif isinstance(got, Exception):
             raise AssertionError(f"unexpected {got!r}") from got
         else:
@@ -85,7 +83,7 @@ def _compare_values(case, module, device):
     return "raised" if isinstance(want, Exception) else "agreed"
 
 
-def _compare_gradients(case, module, device):
+def compare_gradients(case, module, device):
     (*floats, p, k), state = case.inputs(0)
     directions = case.inputs(1)[0][:3]
 
@@ -111,7 +109,7 @@ def _compare_gradients(case, module, device):
 
 def check(case, device, compare=None):
     """How a case went, in a few words. A wrong answer is an AssertionError."""
-    compare = compare or (_compare_gradients if case.smooth else _compare_values)
+    compare = compare or (compare_gradients if case.smooth else _compare_values)
     with warnings.catch_warnings(action="ignore"):
         try:
             return compare(case, load(case.source), device)

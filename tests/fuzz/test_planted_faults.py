@@ -83,4 +83,4 @@ def test_a_fault_in_the_proof_of_independence_is_found(monkeypatch):
     stress.shrink_thresholds(monkeypatch)
     cases = (trips.generate(Random(seed)) for seed in range(PROGRAMS))
     near_misses = (x for x in cases if "out[i + 1] = out[i]" in x.body and x.length > 30)
-    assert any(verdict(x, "cpu")[0] == "WRONG: answer" for x in near_misses)
+    assert any(verdict(x, "cpu", trips.compare)[0] == "WRONG: answer" for x in near_misses)

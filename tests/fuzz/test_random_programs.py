@@ -52,7 +52,7 @@ def test_lists_deques_and_heaps(device):
 def test_loops_that_are_parallel_or_nearly(device, monkeypatch):
     (stress if device == "cpu" else checks).shrink_thresholds(monkeypatch)
     count = 40 if device == "cpu" else 10
-    assert_right([trips.generate(Random(seed)) for seed in range(count)], device)
+    assert_right([trips.generate(Random(seed)) for seed in range(count)], device, trips.compare)
 
 
 def test_native_code_stays_within_its_arrays(monkeypatch):

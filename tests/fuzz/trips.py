@@ -6,7 +6,11 @@ All numbers are small multiples of a quarter, so a sum is the same in any order.
 from typing import NamedTuple
 
 import numpy as np
+from fuzz import judge, sizes
 from fuzz.programs import fill_holes, options
+from oracle import assert_same
+
+import rlx
 
 SETTING = """import numpy as np
 
@@ -15,10 +19,10 @@ def halved(x):
         return 0.25
     return x / 2
 
-def f(a, b, m, p, k):
-    n = len(a)
-    out, grid, table, counts = np.zeros(n + 2), np.ones((n, 5)), np.zeros(7), np.zeros(7, int)
-    total, product, count, best, where, seen, s, t, j = 0.0, 1.0, 0, 9.0, -1, False, 0.5, 1.0, 0
+def f(a, b, m, p, k, table=None):
+    n, table = len(a), np.zeros(7) if table is None else table
+    out, grid, counts = -np.zeros(n + 2), np.ones((n, 5)), np.zeros(7, int)
+    total, product, count, best, where, seen, s, t, j = -0.0, 1.0, 0, 9.0, -1, False, 0.5, 1.0, 0
 """
 RESULTS = "out, grid, table, counts, float(total), float(product), count, float(best), where, seen"
 SMOOTH_RESULT = "np.sin(out).sum() + np.sin(grid).sum() + np.sin(table).sum() + total + best"
@@ -31,12 +35,21 @@ OWN, SHARED = "i", "i + 1; i - 1; n - 1 - i; i // 2; 2 * i % n; p[i]; k; 0; -i; 
 PARTS = {
     "j": "0; 2; 4; j; j; j % 5; i % 5; -1; k",
     "read": """a[<i>]; a[<i>]; b[<i>]; b[<any>]; m[<i>, <j>]; m[<i>, <j>]; out[<i>]; s; s; t; 0.75;
-        grid[<i>, <j>]; m[<i>].sum(); m[<i>, :j].sum(); b[i : i + 3].max(); b[p[i]]; j; i % 3""",
+        grid[<i>, <j>]; m[<i>].sum(); m[<i>, :j].sum(); b[i : i + 3].max() + 0; b[p[i]]; j;
+        i % 3""",
     "x": """<read>; <read>; <read> + <read>; <read> - <read>; -<read>; abs(<read>); halved(<read>);
         max(<read>, <read>); (<read> if <test> else <read>); b[i] * m[i, <j>]""",
     "test": "<read> > <read>; <read> > 0; b[i] < 1; i % 3 == 0; j != i; p[i] > k; i > k",
     "bin": "p[i] % 7; i % 7; j; 3; k",
     "inner": "5; 3; p[i] % 6; i % 5; k; max(0, i - 37) % 3, 4; 4, -1, -2",
+    "y": "s; s; s; s; t; m[i, j]",
+    "best": "best; best; best; best; best; old",
+    "start": "np.inf; -np.inf; 9.0; b[0]; b[0]; b[1]; np.float64(0); np.float64(np.inf); b[0] - 9",
+    "width": "1; 2; 2; 3; 5",
+    "few": "np.arange(2); np.array([0, 2, 0]); p[i] % 5; [1, j]; np.arange(j)",
+    "at": "np.add.at; np.add.at; np.subtract.at",
+    # Trips share vectors only if they compute enough for each element that they fetch alone.
+    "long": "<x>; np.rint(4 * np.sin(np.exp(np.tanh(<x>))))",
 }
 PLAIN = """out[<i>] = <x>; out[<i>] = <x>; out[<i>] += <x>; a[<i>] = <x>; s = <x>; s += <x>;
     t = <x>; grid[<i>, <j>] = <x>; m[<i>, <j>] -= <x>; grid[<i>] = m[<i>] + <x>;
@@ -60,6 +73,60 @@ BLOCKS = """if <test>:|<block>; if <test>:|<block>|else:|<block>; for j in range
 EXITS = "if b[i] > 1.5 and <test>:|    raise ValueError(i); if <test> and i > 30:|    break"
 
 
+class Family(NamedTuple):
+    """Forms that belong together. Mixed with many others, they would nearly always be serial."""
+
+    plain: str
+    blocks: str
+    #: What comes before the loop, and first and last in a trip.
+    before: str = "pass"
+    first: str = "pass"
+    last: str = "pass"
+
+
+PATHS = """if <test>:|<block>; if <test>:|<block>|else:|<block>; for j in range(<inner>):|<block>"""
+BESTS = Family(
+    """best = <pick>(best, <y>); best = <pick>(best, <y>); best = <pick>(<y>, best); s = <x>;
+    best = s if s <order> best else best; where = i if s <order> <best> else where; old = best;
+    best, where = (s, i) if s <order> best else (best, where); out[i] = s""",
+    f"""{PATHS}; if s <order> <best>:|    best, where = s, i; if s <order> best:|    best = s;
+    if s <order> best:|    best = s|elif t <order> best:|    best = t;
+    if s <order> best:|    where = i; if s <order> best:|    best, total = s, t|<block>;
+    if s <order> best and <test>:|    best, where, count = s, i, j;
+    if not best <order> s:|    best, where = s, i;
+    if s <order> best:|    best, count = s, 1|elif s == best:|    count += 1;
+    for j in range(<inner>):|    if m[i, j] <order> <best>:|        best = m[i, j];
+    for j in range(<inner>):|    if m[i, j] <order> best:|        best, where = m[i, j], i + j""",
+    before="best = <start>",
+    first="old, t = best, a[i]",
+)
+SMALL_ARRAYS = Family(
+    """own = -own + 0.25; own += <x>; own[j % len(own)] = <x>; own = own[::-1] - b[i];
+    s += own[0] - own[-1]; s += own.sum(); own[0], own[-1] = own[-1], s % 2""",
+    f"""{PATHS}; for j in range(p[i] % 4):|<block>|    s += own[0];
+    for j in range(<inner>):|<block>|    if <test>:|        break;
+    for _ in range(6):|    for j in range(p[i] % 3):|        own = 1 - own|        s += own[0];
+    fuel = 0|while fuel < p[i] % 4 and own[0] < 2:|    fuel += 1|<block>""",
+    first="own = m[i, :<width>].copy()",
+    last="out[i] = s; out[i] = s; total += s; grid[i, : len(own)] = own",
+)
+SCATTERS = Family(
+    """<at>(grid[i], <few>, <long>); <at>(grid.ravel(), 5 * i + np.arange(2), <long>);
+    <at>(m[i, ::-1], <few>, <long>); <at>(table, <few>, <long>); <at>(counts, <few>, 1);
+    <at>(table[::2], [i % 4, k % 4], <long>); <at>(out, [i], <long>); np.maximum.at(counts, j, i);
+    table[<bin>] += <long>; table[<bin>] -= <long>; table[<few>] += 0.25; grid[i, <few>] = <long>;
+    total += np.rint(4 * np.sin(m.ravel()[5 * i + np.arange(3)])).sum()""",
+    PATHS,
+    before="""pass; pass; <at>(table, (p[:, None] + np.arange(5)) % 3, m);
+    <at>(m[:, 1], p[:, None] * np.arange(40) % n // 2, 0.25);
+    <at>(a, p[:, None] * np.arange(12) % n // 2, b[:n, None])""",
+)
+MIXED = Family(PLAIN, BLOCKS)
+
+#: A signalling NaN as a float64 or as two float32s. Any arithmetic on it changes its bits.
+GAP = 0x7FF00001_7F800001
+
+
 class Trips(NamedTuple):
     body: str
     length: int
@@ -74,18 +141,27 @@ class Trips(NamedTuple):
         return f"{SETTING}{self.body}    return {SMOOTH_RESULT if self.smooth else RESULTS}\n"
 
     def inputs(self, call):
+        """Some programs meet a new length with each call."""
         rng, n = np.random.default_rng([self.seed, call]), self.length
+        n += call * 5 * (self.seed % 5 == 0 and not self.smooth)
+        numbers = np.array([-0.0, *np.arange(-8, 9) / 4])
+        if call == 1:  # The least or the greatest is a zero, of either sign.
+            numbers = np.array([0.0, -0.0, 0.25, 1, 1, 2]) * (-1) ** (self.seed // 2)
         floats = [
-            rng.uniform(-2, 2, shape) if self.smooth else rng.integers(-8, 9, shape) / 4
+            rng.uniform(-2, 2, shape) if self.smooth else rng.choice(numbers, shape)
             for shape in (n, n + 2, (n, 5))
         ]
+        if call == 2 and self.seed % 4 == 0:
+            floats[1][rng.integers(n)] = np.nan
         positions = rng.permutation(n), rng.integers(0, n, n), rng.integers(-2, n + 1, n)
         return (*floats, positions[call], rng.integers(0, 5)), {}
 
 
 def generate(random, scale=1):
     # Most programs have no index at all that ties trips together, or only one or two.
-    tangled = random.choice([0, 0, 0.05, 0.15])
+    family = random.choice([MIXED, MIXED, MIXED, BESTS, BESTS, SMALL_ARRAYS, SCATTERS])
+    tangled = random.choice([0, 0, 0.05, 0.15]) * (family is MIXED)
+    order = random.choice(["<", "<", "<=", ">", ">", ">="])
 
     def one_of(text):
         return fill_holes(random.choice(options(text)), part)
@@ -93,26 +169,68 @@ def generate(random, scale=1):
     def part(kind):
         if kind in ("i", "any"):
             return one_of(SHARED if kind == "any" or random.random() < tangled else OWN)
-        return random.choice(["<", "<", "<=", ">"]) if kind == "order" else one_of(PARTS[kind])
+        if kind in ("order", "pick"):
+            chosen = order if random.random() < 0.9 else one_of("<; <=; >")
+            return chosen if kind == "order" else "min" if "<" in chosen else "max"
+        return one_of(PARTS[kind])
 
     def block(depth, count):
         lines = []
         for _ in range(count):
-            if depth < 3 and random.random() < 0.4:
-                form = random.choice(options(EXITS if random.random() < tangled else BLOCKS))
+            if depth < 3 and random.random() < (0.4 if family is MIXED else 0.6):
+                form = random.choice(options(EXITS if random.random() < tangled else family.blocks))
                 for line in form.replace("fuel", f"fuel{depth}").split("|"):
                     is_block = line == "<block>"
                     inner = block(depth + 1, random.randint(1, 2)) if is_block else []
                     lines += inner or [fill_holes(line, part)]
             else:
-                lines.append(one_of(SPOILING if random.random() < tangled else PLAIN))
+                lines.append(one_of(SPOILING if random.random() < tangled else family.plain))
         return [f"    {x}" for x in lines]
 
-    fresh = "    s, t, j = b[i], 1.0, 0" if random.random() < 0.9 else "    pass"
-    lines = [f"for i in {one_of(HEADS)}:", fresh, *block(1, random.randint(1, 3) * scale)]
-    if random.random() < 0.25:
-        lines.insert(random.choice([2, len(lines)]), f"    {one_of(NEAR_MISSES)}")
+    fresh = "s, t, j = b[i], 1.0, 0" if random.random() < 0.9 or family is not MIXED else "pass"
+    trip = block(1, random.randint(1, 3 if family is MIXED else 2) * scale)
+    if family is MIXED and random.random() < 0.25:
+        trip.insert(random.choice([0, len(trip)]), f"    {one_of(NEAR_MISSES)}")
+    first, last = (f"    {one_of(x)}" for x in (family.first, family.last))
+    lines = [f"for i in {one_of(HEADS)}:", f"    {fresh}", first, *trip, last]
     if random.random() < 0.15:
         lines = ["for step in range(k + 1):", *(f"    {x}" for x in lines)]
-    body = "".join(f"    {x}\n" for x in lines)
+    body = "".join(f"    {x}\n" for x in (one_of(family.before), *lines) if x.strip() != "pass")
     return Trips(body, random.choice(LENGTHS), random.randint(0, 999), random.random() < 0.15)
+
+
+def _outcome(function, case, call):
+    """The results and the arguments afterwards, or the exception. Some arguments have gaps."""
+    (*floats, p, k), _ = case.inputs(call)
+    dtype, step = np.float32 if case.seed % 7 == 0 else np.float64, 1 + (case.seed % 3 == 0)
+    floats.append(-np.zeros(7))
+    bases = [np.full(x.size * step, GAP).view(dtype)[: x.size * step] for x in floats]
+    views = [x[::step].reshape(y.shape) for x, y in zip(bases, floats)]
+    for view, x in zip(views, floats):
+        view[...] = x
+    try:
+        results = function(*views[:3], p, k, views[3])
+    except rlx.Error:
+        raise
+    except Exception as error:
+        return error
+    return *results, *views, *(x[1::2].tobytes() for x in bases if step > 1)
+
+
+@sizes.small_bounds()
+def compare(case, module, device):
+    """As for any program, but zeros must have the same sign, and errors come from the same trip."""
+    if case.smooth:
+        return judge.compare_gradients(case, module, device)
+    compiled = rlx.jit(module["f"], device=device)
+    for call in case.calls:
+        want, got = (_outcome(f, case, call) for f in (module["f"], compiled))
+        if isinstance(want, Exception) or isinstance(got, Exception):
+            stories = [(type(x), str(x).split(" for ")[0]) for x in (got, want)]
+            assert stories[0] == stories[1], f"expected {want!r:.200}, got {got!r:.200}"
+            continue
+        assert_same(got, want)
+        for i, (x, y) in enumerate(zip(got, want)):
+            if np.asarray(y).dtype.kind == "f":
+                assert not np.any((x == y) & (np.signbit(x) != np.signbit(y))), f"zeros of [{i}]"
+    return "raised" if isinstance(want, Exception) else "agreed"

@@ -11,6 +11,7 @@ from random import Random
 import pytest
 from arena_check import check_every_schedule
 from fuzz import containers, effects, judge, routes, signatures, sizes, tables, transformed, trips
+from lower.cpu import races
 from lower.cpu.stress import guard_every_array, shrink_thresholds
 from oracle import verify_every_graph
 
@@ -25,7 +26,7 @@ KINDS = {
     "routes": (routes.generate, routes.compare),
     "tables": (tables.generate, None),
     "sizes": (sizes.generate, sizes.compare),
-    "trips": (trips.generate, None),
+    "trips": (trips.generate, trips.compare),
     "effects": (effects.generate, effects.compare),
 }
 
@@ -36,7 +37,9 @@ def judged(seed, device, limit, show, shrink, scale, kind):
     def verdict(case):
         signal.setitimer(signal.ITIMER_PROF, limit)
         signal.alarm(PATIENCE * limit)
-        return judge.verdict(case, device, compare)
+        races.FOUND.clear()
+        found = judge.verdict(case, device, compare)
+        return ("WRONG: race", "\n".join(races.FOUND)) if races.FOUND else found
 
     case = generate(Random(seed), scale)
     found, story = verdict(case)
@@ -59,6 +62,7 @@ def main(start, stop, stress, **options):
     elif stress:
         shrink_thresholds(pytest.MonkeyPatch())
         guard_every_array(pytest.MonkeyPatch())
+        races.watch(pytest.MonkeyPatch())
     verdicts = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # LAPACK prints its complaints.
     for seed in range(start, stop):
