@@ -48,7 +48,7 @@ class Ready(NamedTuple):
 
 def needs_wide_indices(terms: Iterable[Term]) -> bool:
     return any(
-        abs(x.offset) + sum(abs(w) * max(-atom.low, atom.high) for atom, w in x.weights.items())
+        abs(x.offset) + sum(abs(w) * max(-atom.low, atom.high, 1) for atom, w in x.weights.items())
         > MAX_NARROW_INDEX
         for x in walk(terms)
         if isinstance(x, Index)
