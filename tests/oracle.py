@@ -1,5 +1,6 @@
 """Plain NumPy as the oracle: run a function both ways and compare all that can be observed."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -69,6 +70,34 @@ def assert_same(got, want, path="result"):
             np.testing.assert_array_equal(got, want, err_msg=path)
     else:
         assert got == want, path
+
+
+def sharing(tree):
+    """For each mutable container in `tree`, the position at which that very object first occurs."""
+    firsts, found = {}, []
+
+    def visit(x):
+        is_object = hasattr(x, "__dict__") and not callable(x)
+        if is_object or isinstance(x, list | dict | set | collections.deque):
+            found.append(firsts.setdefault(id(x), len(found)))
+            if found[-1] < len(found) - 1:
+                return
+        parts = vars(x) if is_object else x
+        if isinstance(parts, dict | list | tuple | collections.deque):
+            for part in parts.values() if isinstance(parts, dict) else parts:
+                visit(part)
+
+    visit(tree)
+    return found
+
+
+def agree_on_sharing(function, *calls, device="reference"):
+    """As `agree`, and the results and the arguments have the same objects in common."""
+    compiled = agree(function, *calls, device=device)
+    for call in calls:
+        plain, traced = copy.deepcopy(call), copy.deepcopy(call)
+        assert sharing((traced, compiled(*traced))) == sharing((plain, function(*plain)))
+    return compiled
 
 
 def agree(function, *calls, device="reference"):

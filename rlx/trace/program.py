@@ -21,6 +21,7 @@ from rlx.trace import scipy  # noqa: F401 (registers its families)
 from rlx.trace.core.budget import Budget
 from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.identities import KEEP_IDENTITIES, Identities
 from rlx.trace.core.state import (
     PACK_ALL,
     PACKINGS,
@@ -30,7 +31,7 @@ from rlx.trace.core.state import (
     Trace,
     activate,
 )
-from rlx.trace.core.world import Exposed, World, will_outlast_tracing
+from rlx.trace.core.world import Exposed, World, start_again, will_outlast_tracing
 from rlx.trace.flow import branches
 from rlx.trace.flow.untraced_callers import is_traced
 from rlx.trace.host import edits
@@ -43,7 +44,7 @@ from rlx.trace.host.traps import refuse_traps
 from rlx.trace.host.variation import Choices
 from rlx.trace.loose_arguments import LooseOutside, Sizes
 from rlx.trace.numpy import load_families
-from rlx.trace.python import hooks
+from rlx.trace.python import hooks, pools
 from rlx.trace.python.calls import STAND_INS, callee
 from rlx.trace.world import objects, sharing
 
@@ -200,6 +201,7 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
             if PACK_ALL in guesses.by_site and packings[0] == PACKINGS[0]:
                 del packings[0]
             trace.packs_from = packings[0]
+            trace.identities = Identities() if KEEP_IDENTITIES in guesses.by_site else None
             outside = trace.outside = LooseOutside(trace, hooks, STAND_INS, choices)
             try:
                 with activate(trace):
@@ -262,6 +264,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
     kwargs = {name: admit(x, name, None) for name, x in call.kwargs.items()}
     visible, start = len(outside.flat.tokens), trace.error.value
     trace.first_frame = sys._getframe()
+    pools.open_lasting()
     try:
         outcome = callee(function)(*args, **kwargs)
     except branches.Unreachable:
@@ -282,8 +285,10 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
     changed, rebound = outside.changes()
     has_changes = bool(changed or rebound)
     exported = (outcome, changed, [*rebound.items()]) if has_changes else outcome
-    template = TreeTemplate(exported, outside.objects, outside.arguments)
+    template = sharing.Results(exported, outside.objects, outside.arguments)
     _refuse_escaping_code(template)
+    if template.may_part and not trace.identities:
+        start_again(KEEP_IDENTITIES)
     outputs, inputs = list(template.values), {x: i for i, x in enumerate(outside.feeds)}
 
     def export(value: ir.Value) -> int:
@@ -327,7 +332,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
 
 
 def _refuse_escaping_code(template: TreeTemplate) -> None:
-    for token in template.tokens:
+    for token in template.all_tokens:
         thing = token[1].thing if token[0] == "opaque" else None
         will_outlast_tracing(thing)
         # The tracer's own functions are the methods of its arrays.

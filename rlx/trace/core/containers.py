@@ -26,6 +26,7 @@ from rlx.trace.core.state import UNBOUND, NeedsValues, current, is_tracing
 if TYPE_CHECKING:
     from rlx import ir
     from rlx.trace.arrays.tracer import Tracer
+    from rlx.trace.core.identities import Remade
     from rlx.trace.flow.indexed_iterables import Series
     from rlx.trace.flow.row_formats import RowFormat
 
@@ -116,7 +117,7 @@ class Tail:
     ) -> None:
         self.format, self.count, self.head, self.stacks = format, count, head, stacks
 
-    def items_on_host(self) -> list[Any]:
+    def items_on_host(self, remade: Remade) -> list[Any]:
         """For a tail that has been built again after a run, with real numbers and arrays."""
         count: Any = self.count
         head: Any = self.head
@@ -124,7 +125,7 @@ class Tail:
             count, head = np.asarray(count).tolist() or (self.format.length, 0)
         rows = np.arange(int(head), int(head) + int(count))
         return self.format.read_on_host(
-            self.stacks, rows % len(self.stacks[0]) if self.stacks else rows
+            self.stacks, rows % len(self.stacks[0]) if self.stacks else rows, remade
         )
 
 
@@ -162,7 +163,13 @@ class Keyed:
     #: Raises Python's error for a loop over the keys, unless there are still this many.
     require_length: Callable[[Any], None]
     #: The keys with their values, for one that has been built again after a run.
-    items_on_host: Callable[[], list[tuple[Any, Any]]]
+    items_on_host: Callable[[Remade], list[tuple[Any, Any]]]
+
+    def refuse(self) -> NoReturn:
+        raise TraceError(
+            "The data decides this dict's or set's keys, so it cannot be used in this way.",
+            hint="Loop over it, or turn it into a list first.",
+        )
 
     def layout(self) -> Hashable:
         """What two of these must have in common to be merged."""
@@ -199,11 +206,8 @@ def is_growing(x: Any) -> bool:
 
 def refuse_growing_list(x: Any) -> None:
     """Call before giving `x` to code that would take its `Tail` for an ordinary item."""
-    if Keyed.of(x):
-        raise TraceError(
-            "The data decides this dict's or set's keys, so it cannot be used in this way.",
-            hint="Loop over it, or turn it into a list first.",
-        )
+    if keyed := Keyed.of(x):
+        keyed.refuse()
     if is_growing(x):
         raise TraceError(
             f"How many items this {type(x).__name__} has depends on the data, "
@@ -488,14 +492,14 @@ def nodes(tree: Any, ancestors: tuple[int, ...] = ()) -> Iterator[Any]:
             yield from nodes(child, (*ancestors, id(tree)))
 
 
-def reachable(roots: Iterable[Any]) -> list[Any]:
-    """`roots` and all that is in them, each once."""
+def reachable(roots: Iterable[Any], stop: Callable[[Any], bool] | None = None) -> list[Any]:
+    """`roots` and all that is in them, each once, but not what is in one at which to `stop`."""
     found: dict[int, Any] = {}
     pending = list(roots)
     while pending:
         if id(x := pending.pop()) not in found:
             found[id(x)] = x
-            if container := container_of(x):
+            if (container := container_of(x)) and not (stop and stop(x)):
                 pending += container.split(x)[1]
     return list(found.values())
 

@@ -39,10 +39,11 @@ class Site:
     and `details` tell apart the facts that one place may need.
     """
 
-    def __init__(self, what: str, *details: Hashable) -> None:
+    def __init__(self, what: str, *details: Hashable, anywhere: bool = False) -> None:
+        """With `anywhere`, only the `details` say which fact it is."""
         trace = current()
         self.what, self.source, self.guesses = what, user_source(), trace.guesses
-        self.key = what, details, _user_stack(trace.first_frame)
+        self.key = what, details, () if anywhere else _user_stack(trace.first_frame)
         #: None until a run has missed here.
         self.guess: Any = self.guesses.by_site.get(self.key)
 

@@ -29,6 +29,7 @@ from rlx.trace.core.guards import Guards
 if TYPE_CHECKING:
     from rlx.trace.arrays.rooms import Room
     from rlx.trace.core.guesses import Guesses
+    from rlx.trace.core.identities import Identities
     from rlx.trace.core.runtime_errors import Failure
     from rlx.trace.core.world import World
     from rlx.trace.flow.row_formats import RowFormat
@@ -85,8 +86,10 @@ class Region:
     is_loop: bool = False
     #: Whether it is the body of a loop that is short enough to be unrolled instead.
     is_short: bool = False
+    is_undone: bool = False
 
     def undo(self) -> None:
+        self.is_undone = True
         # Backwards, as an attribute and the whole of its object may both be in the journal.
         for place, value in reversed(self.journal.items()):
             place.set(value)
@@ -196,6 +199,11 @@ class Trace:
         #: By `id`, containers that stand in for others, on some paths or on all. Each comes with
         #: itself and those others. They must not change, as the others would not follow.
         self.doubles: dict[int, tuple[Any, ...]] = {}
+        #: The formats with a row that may stand for the same container as another row or object.
+        self.shared_rows: set[RowFormat] = set()
+        #: Whether a branch or a loop has given a copy of a container that it put in a row.
+        self.has_copied_a_row = False
+        self.identities: Identities | None = None
         #: Arrays and containers that were made anew where paths met, and so have lost their `id`.
         self.rebuilt: dict[int, Any] = {}
         #: Counts the writes to storages that others are linked to, so that those can cache reads.

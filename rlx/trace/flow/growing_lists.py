@@ -25,7 +25,7 @@ from rlx.trace.core.containers import Tail
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import current
 from rlx.trace.flow.row_formats import RowFormat, is_box
-from rlx.trace.flow.row_leaves import typical
+from rlx.trace.flow.row_leaves import freeze, typical
 
 ListOrDeque = list[Any] | collections.deque[Any]
 #: How many rows to make room for, given the bytes of one.
@@ -210,7 +210,10 @@ class GrowingList:
         """Make it a plain list again, given that its tail holds `count` items."""
         for stack in self.tail.stacks:
             stack.storage.read()  # This refuses if an array was written after it was appended.
-        self._refill(self.fixed + [self.read(i) for i in range(count)])
+        items = [self.read(i) for i in range(count)]
+        if current().shared_rows or current().has_copied_a_row:
+            freeze(tuple(items))
+        self._refill(self.fixed + items)
 
     def _refill(self, items: list[Any]) -> None:
         self.items.clear()

@@ -23,7 +23,7 @@ from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, require
 from rlx.trace.flow import list_reads, packed_lists, untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.row_formats import are_alike
+from rlx.trace.flow.row_items import are_alike
 from rlx.trace.flow.row_leaves import is_stored
 from rlx.trace.host.unrewritten import called_back
 

@@ -30,7 +30,7 @@ from rlx.trace.arrays.dims import Extent
 from rlx.trace.arrays.storage import Doubt, Link, Storage, entangle, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number, result
 from rlx.trace.arrays.views import View
-from rlx.trace.core import containers
+from rlx.trace.core import containers, members
 from rlx.trace.core.containers import ByIdentity
 from rlx.trace.core.path_dependent import Either, either
 from rlx.trace.core.python_state import DEAD, SavedContents
@@ -270,8 +270,12 @@ class Snapshot:
         self._ancestors.add(id(x))
         children = self._children(container.split(x)[1], path)
         self._ancestors.remove(id(x))
+        for pool in members.pools_of(x):
+            pool.outlive(self.start)
         if container.fill is None:
             return Option(children=children)
+        if trace.identities:
+            self._put((*path, "identity"), trace.identities.of(x))
         first = self._firsts.setdefault(id(x), path)
         if trace.birth(x) < self.start:
             return Option(ByIdentity(x), first, children, frozenset([ByIdentity(x)]))
@@ -419,6 +423,8 @@ class Rebuilder:
                 return signature.thing
             case TreeSignature(cls, description):
                 self.built[path] = self._tree(cls, description, children, option)
+                if (identity := self.slots.get((*path, "identity"))) and self.trace.identities:
+                    self.trace.identities.give(self.built[path], identity)
             case ArraySignature(dims, dtype):
                 self.built[path] = self._array(dtype, dims, option, path)
         return self.built[path]
@@ -429,6 +435,7 @@ class Rebuilder:
         made = container.build(cls, description, children)
         if origins := [origin.thing for origin in option.origins]:
             self.trace.doubles[id(made)] = (made, *origins)
+            self.trace.has_copied_a_row |= any(x is _NEWER for x in origins)
             self.trace.conditional.frozen |= {id(origin): origin for origin in origins}
         return made
 

@@ -182,10 +182,14 @@ class KeyIndex(NamedTuple):
         _put(self.counts, 2, ops.where(is_new, 0, _get(self.chain, free)))
         return row
 
-    def new_home(self) -> ir.Value:
-        _put(self.chain, home := self._free_row(), 0)
-        self._join(home, home)
-        return home
+    def new_homes(self, count: int) -> ir.Value:
+        """The first of this many homes in a run. They lie past the room if there was none."""
+        first = self.used() + 1
+        _put(self.counts, 1, self.used() + count)
+        homes = ops.iota(size=min(count, self.rows)) + first
+        for array, value in (self.chain, homes * 0), (self.before, homes), (self.after, homes):
+            array.store(ir.update_axis(array.value, value, 0, first))
+        return first
 
     def add(self, words: Sequence[Start], home: Start) -> ir.Value:
         """A row for a key that has none."""

@@ -19,7 +19,8 @@ from rlx.trace.flow import branches, list_room
 from rlx.trace.flow.growing_lists import GrowingList, Uneven
 from rlx.trace.flow.list_room import UNLIMITED_TRIPS, Extension, loop_room
 from rlx.trace.flow.loop_passes import Diagnosis, PendingLoop, Retry, Rolled, TripEnd
-from rlx.trace.flow.row_formats import RowFormat, are_alike
+from rlx.trace.flow.row_formats import RowFormat
+from rlx.trace.flow.row_items import are_alike, is_collection
 from rlx.trace.flow.signals import Signal
 from rlx.trace.flow.signatures import signature_of
 
@@ -56,7 +57,9 @@ def _collect_evenly(loop: PendingLoop, extensions: list[Extension], retry: Retry
     """Each list gets exactly its rows. If short, it is then plain again, with views as items."""
     trips, added = loop.most_trips, [x for _, new in extensions for x in new]
     has_lists = any(
-        type(x) is list and (not x or GrowingList.of(x) or len(x) >= FEWEST_ROWS) for x in added
+        is_collection(x)
+        or (type(x) is list and (not x or GrowingList.of(x) or len(x) >= FEWEST_ROWS))
+        for x in added
     )
     packs = trips >= (FEWEST_ROWS if has_lists else FEWEST_PACKED) and current().packs(math.inf)
     # A list of Python ints is usually a table of sizes or indices, which have to stay known.
@@ -184,6 +187,8 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
         growing.format.is_sized = True
         loop.extend(new, items)
         trace.doubles |= {id(x): (x,) for x in (items, new)}
+        if trace.identities:
+            trace.identities.give(new, trace.identities.of(items))
         return new
 
     def copy_all() -> None:

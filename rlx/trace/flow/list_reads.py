@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from rlx import ir
 from rlx.ir import integers
 from rlx.ir.types import FLOAT64
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import number
 from rlx.trace.core import containers
-from rlx.trace.core.runtime_errors import check
+from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.growing_lists import GrowingList
 
@@ -34,6 +36,16 @@ def item_at(growing: GrowingList, key: Any) -> Any:
         return branches.branch(here, lambda: fixed[first], lambda: among(first + 1))
 
     return among(0)
+
+
+@branches.splitting
+def refuse_nan(x: Any) -> None:
+    """Python finds a NaN by identity and sorts it unpredictably, which cannot be reproduced."""
+    if row_leaves.is_flat(x) and (array := operations.asarray(x)).dtype.kind == "f":
+        what = "A NaN is looked up, compared or sorted in a Python list."
+        refuse_unless(
+            ~operations.asarray(np.isnan(array).any()).value, what, "Use `np.argmin` or `np.sort`."
+        )
 
 
 def with_arrays(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -131,6 +131,8 @@ def trace_pass(loop: PendingLoop, layout: StateLayout, region: Region) -> Pass:
             if loop.is_static:
                 trace.trips.add(number)
             branches.install(layout, {path: scope.input(t) for path, t in layout.varying.items()})
+            if trace.identities:
+                trace.identities.begin_trip(region, number)
             outcome, going = _trace_trip(loop, number + loop.first if loop.first else number)
             dead = loop.variables.dead(region.variables, outcome)
             end = Snapshot(branches.state_of(region.journal, outcome, dead), region.start)

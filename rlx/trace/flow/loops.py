@@ -113,7 +113,7 @@ def _visit_items(items: list[Any], visit: Callable[[Start, Any], None]) -> None:
     each(indexed_iterables.make_enumerate(items), lambda x: visit(indexing.integer(x[0]), x[1]))
 
 
-RowFormat.visit = _visit_items
+RowFormat.visit, RowFormat.split = _visit_items, branches.split
 RowFormat.length_of = lambda x: growing.length() if (growing := GrowingList.of(x)) else len(x)
 
 

@@ -27,10 +27,11 @@ from rlx.trace.arrays.tracer import (
 )
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.containers import Tail
+from rlx.trace.core.containers import Keyed, Tail
 from rlx.trace.core.state import convert, current, inputs_of, peek
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.row_formats import RowFormat, are_alike
+from rlx.trace.flow.row_formats import RowFormat
+from rlx.trace.flow.row_items import are_alike, is_collection
 from rlx.trace.flow.row_leaves import is_stored, read_only, typical
 
 #: Packing arrays copies them on every call, so it takes this many to be worth the shorter program.
@@ -44,6 +45,8 @@ def is_worth_packing(items: Any, *, by_data: bool = False) -> bool:
     if type(items) not in (list, tuple) or not items or containers.is_growing(items):
         return False
     first = typical(*items[:2], items[-1])
+    if is_collection(first) and (by_data or Keyed.of(first)):
+        return are_alike(items) and current().packs(math.inf if by_data else len(items))
     leaves = [] if containers.has_tail(first) else containers.leaves(first)
     if not all(map(is_stored, leaves)) or not are_alike(items):
         return False
@@ -74,8 +77,9 @@ def is_picked_at_run_time(items: Any, key: Any) -> bool:
 
 
 def holds_own_lists(items: Sequence[Any]) -> bool:
-    """Whether it has lists that the function has made, and so is likely to change."""
-    return type(items) is list and type(first := typical(*items[:2])) is list and _is_own(first)
+    """Whether it has lists, dicts or sets of the function's own, and so is likely to change."""
+    first = typical(*items[:2])
+    return type(items) is list and (type(first) is list or is_collection(first)) and _is_own(first)
 
 
 def can_change(items: Any) -> bool:
@@ -122,7 +126,8 @@ def copied_item(items: Sequence[Any], position: Start) -> Any:
         _, format, values = known
         stacks = list(map(new_array, values))
     else:
-        format = RowFormat(typical(*items), (trace.origin(items), len(items)), boxes=True)
+        origin, names = (trace.origin(items), len(items)), tuple(map(id, items))
+        format = RowFormat(typical(*items), origin, boxes=True, copies=names)
         stacks = format.packed(items, len(items), copy=True)
         if not any(isinstance(x, Tracer) for x in containers.reachable([items])):
             values = [ir.constant(ir.known(x.value)) for x in stacks]

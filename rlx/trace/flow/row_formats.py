@@ -8,7 +8,8 @@ A leaf may have several *variants*: `0` in one row and `0.5` in the next, or dif
 further stack, of small integer *codes*, then says which variant each row has.
 
 A list in an item is *boxed*: its length and its own stacks become arrays, and so leaves. It is then
-changed only by writing those, so a list that was read from a row is a view of that row.
+changed only by writing those, so a list that was read from a row is a view of that row. A dict or a
+set is kept in a pool, and its leaf is its home there.
 
 The stacks are made for the first item. If a later one needs more, the format keeps that as a
 *lesson* among the function's guesses, and the trace starts again.
@@ -30,19 +31,21 @@ from rlx.trace.arrays import operations
 from rlx.trace.arrays.dims import Dims
 from rlx.trace.arrays.rooms import Room
 from rlx.trace.arrays.storage import Storage, entangle, with_hubs
-from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number
+from rlx.trace.arrays.tracer import Tracer, lift, new_array, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.containers import ByIdentity, Tail
 from rlx.trace.core.guesses import Site
+from rlx.trace.core.identities import Remade
+from rlx.trace.core.members import Member, Pool
 from rlx.trace.core.path_dependent import Either, either, options_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
-from rlx.trace.core.state import NeedsValues, current, now
-from rlx.trace.flow import row_leaves
+from rlx.trace.core.state import NeedsValues, convert, current, now
+from rlx.trace.flow import row_items, row_leaves
+from rlx.trace.flow.row_items import are_alike, can_freeze, outline, untraced
 from rlx.trace.flow.row_leaves import CODE, Leaf, freeze, is_stored, mismatch, row_of, typical
 from rlx.trace.flow.signatures import signature_of
-from rlx.trace.host.results import TreeTemplate
 
 #: The first room of a boxed list whose length varies.
 _BOXED_ROWS = 16
@@ -58,19 +61,36 @@ class _Lesson(NamedTuple):
     rows: int = 0
 
 
+class _Parts(NamedTuple):
+    """What a row holds for one item."""
+
+    is_none: ir.Value
+    leaves: list[Any]
+    identities: list[ir.Value]
+
+
 class RowFormat:
     """The structure of one list's items. It learns their variants as items are written."""
 
-    #: The length of a list, and a loop over its positions and items. The layer above sets them.
+    #: The length of a list, a loop over its positions and items, and `branches.split`. The layer
+    #: above sets them.
+    split: ClassVar[Callable[[Any, Callable[[Any], None]], None]]
     length_of: ClassVar[Callable[[list[Any]], Start]]
     visit: ClassVar[Callable[[list[Any], Callable[[Start, Any], None]], None]]
 
     def __init__(
-        self, item: Any, origin: Hashable, *, strict: bool = False, boxes: bool = False
+        self,
+        item: Any,
+        origin: Hashable,
+        *,
+        strict: bool = False,
+        boxes: bool = False,
+        copies: Hashable = None,
     ) -> None:
         """`origin` tells it from others of its line. A `strict` format allows no variants.
 
-        With `boxes`, even the short lists in its items are boxed.
+        With `boxes`, even the short lists in its items are boxed. `copies` names the items, if it
+        is to hold only copies of them.
         """
         trace, item = current(), typical(item)
         self.strict, self.born, self._origin, self._boxes = strict, now(), origin, boxes
@@ -79,7 +99,13 @@ class RowFormat:
         #: The formats of the boxed lists in an item, and the length of each list that has this one.
         self.inner: list[RowFormat] = []
         self.length: int | None = None
+        #: The pools that its items, and those of its boxed lists, draw on.
+        self.pools: list[Pool] = []
+        self._copies = copies
         self.item = self._model(self.lesson.item if item is None else item)
+        #: How many mutable containers an item has, and how many stacks there are for identities.
+        self.objects = len(list(row_items.objects(self.item, self.item)))
+        self._identities = self.objects if trace.identities else 0
         self._nodes = list(map(signature_of, containers.nodes(self.item)))
         stored = _stored_leaves(self.item)
         self.leaves = list(map(Leaf, stored, self.lesson.dtypes or [None] * len(stored)))
@@ -114,11 +140,17 @@ class RowFormat:
         if type(x) is list and self._is_to_be_boxed(x):
             is_plain = not containers.is_growing(x)
             first = typical(*x) if is_plain else x[-1].format.item
-            inner = RowFormat(first, (self._origin, len(self.inner)), boxes=self._boxes)
+            origin, copies = ((name, len(self.inner)) for name in (self._origin, self._copies))
+            inner = RowFormat(first, origin, boxes=self._boxes, copies=self._copies and copies)
+            self.pools += inner.pools
             inner.born, inner.is_sized = self.born, True
             inner.length = None if inner.lesson.rows else _known_length(x)
             self.inner.append(inner)
             return [inner.box(inner.length or 0, inner.empty_stacks(inner.boxed_rows))]
+        if isinstance(x, Member) or self._is_to_be_pooled(x):
+            name = self._copies or self._origin, len(self.pools), "pool"
+            self.pools.append(pool := Pool.of(x, name, bool(self._copies)))
+            return pool.member(0)
         if container := containers.container_of(x):
             containers.refuse_growing_list(x)
             description, children = container.split(x)
@@ -129,6 +161,15 @@ class RowFormat:
         if containers.is_growing(items) or not items:
             return current().packs(math.inf)
         return are_alike(items) and current().packs(math.inf if self._boxes else len(items))
+
+    def _is_to_be_pooled(self, x: Any) -> bool:
+        if not row_items.is_collection(x):
+            return False
+        if isinstance(x, set) or containers.Keyed.of(x):
+            return True
+        has_arrays = any(getattr(value, "ndim", 0) for value in x.values())
+        is_likely = not x or (self._boxes and not (self._copies and has_arrays))
+        return is_likely and current().packs(math.inf)
 
     @functools.cached_property
     def boxed_rows(self) -> int:
@@ -155,14 +196,27 @@ class RowFormat:
 
     @property
     def _types(self) -> list[tuple[np.dtype, Dims]]:
-        codes = len(self._coded) + self.lesson.has_none
-        return [(x.dtype, x.dims) for x in self.leaves] + [(CODE, ())] * codes
+        """Those of the leaves, the codes, the identities, and the flag for None."""
+        more = (
+            [CODE] * len(self._coded) + [INT64] * self._identities + [CODE] * self.lesson.has_none
+        )
+        return [(x.dtype, x.dims) for x in self.leaves] + [(dtype, ()) for dtype in more]
+
+    @property
+    def _identity_stacks(self) -> range:
+        first = len(self.leaves) + len(self._coded)
+        return range(first, first + self._identities)
 
     def empty_stacks(self, rows: int) -> list[Tracer]:
-        """Codes start as zero, since none is written while a leaf has but one variant."""
+        """Codes start as zero, since none is written while a leaf has but one variant.
+
+        So do homes, which the host follows even in a table's unused rows.
+        """
         stacks = []
+        for pool in self.pools:
+            pool.open()
         for i, (dtype, dims) in enumerate(self._types):
-            make = ir.unspecified if i < len(self.leaves) else ir.zeros
+            make = ir.unspecified if i < len(self.leaves) and not self.pools else ir.zeros
             stacks.append(
                 new_array(make(ir.Type(dtype, (rows, *axes.padded(dims)))), (rows, *dims))
             )
@@ -186,7 +240,14 @@ class RowFormat:
             else:
                 stack.storage.replace(view.write(stack.storage.read(), value))
 
-        is_none, leaves = self._taken_apart(item)
+        if self.objects and (part := row_items.undecided(item)) is not None:
+            return RowFormat.split(
+                part,
+                lambda x: self.write(stacks, row, row_items.decided(item, part, x), is_box=is_box),
+            )
+        is_none, leaves, identities = self._taken_apart(item)
+        for i, identity in zip(self._identity_stacks, identities):
+            store(stacks[i], identity)
         if self.lesson.has_none:
             store(stacks[-1], ir.astype(is_none, CODE))
         for i, codes in self._codes(stacks).items() if leaves else ():
@@ -195,7 +256,7 @@ class RowFormat:
             if leaf.is_array or leaf.is_number:
                 store(stack, operations.asarray(x, leaf.dtype).value)
             if leaf.is_array:
-                self._note_source(x.storage, stack.storage)
+                self._note_source(x, stack.storage)
                 # Python's list holds the array itself, and would see a later write to it.
                 entangle(stack.storage, x.storage)
 
@@ -204,47 +265,58 @@ class RowFormat:
         distinct = {id(x): x for x in items}
         if self.inner and len(distinct) < len(items) - sum(x is None for x in items) and not copy:
             raise mismatch()  # As in `[[0] * m] * n`, whose rows are all one list.
+        if self.objects and len(distinct) < len(items):
+            current().shared_rows.add(self)
+        if isinstance(self.item, Member):
+            self.item.pool.adopt([x for x in distinct.values() if row_items.is_collection(x)])
         parts = {key: self._taken_apart(x, copy=copy) for key, x in distinct.items()}
         usual = [operations.full(x.dims, 0, x.dtype) if x.is_array else 0 for x in self.leaves]
 
-        def column(dtype: np.dtype, of: Callable[[ir.Value, list[Any]], Any]) -> Tracer:
-            cells = {key: of(is_none, leaves) for key, (is_none, leaves) in parts.items()}
+        def column(dtype: np.dtype, of: Callable[[_Parts], Any]) -> Tracer:
+            cells = {key: of(x) for key, x in parts.items()}
             if len(cells) == 1:
                 cell = operations.asarray(cells[id(items[0])], dtype)
                 return operations.broadcast_to(cell, (len(items), *cell.dims))
             return operations.asarray([cells[id(x)] for x in items], dtype)
 
-        def code(i: int, leaves: list[Any]) -> Any:
-            value = self.leaves[i].code(leaves[i]) if leaves else ir.constant(0, CODE)
+        def cell(value: ir.Value) -> Any:
             return value.array[()] if isinstance(value, ir.Constant) else new_array(value)
+
+        def code(i: int, x: _Parts) -> Any:
+            return cell(self.leaves[i].code(x.leaves[i])) if x.leaves else CODE.type(0)
+
+        def identity(i: int, x: _Parts) -> Any:
+            return cell(x.identities[i]) if x.identities else 0
 
         stacks = self.empty_stacks(rows)
         makers: dict[int, Callable[..., Any]] = {
-            i: lambda _, leaves, i=i: (leaves or usual)[i]
+            i: lambda x, i=i: (x.leaves or usual)[i]
             for i, x in enumerate(self.leaves)
             if x.is_array or x.is_number
         }
         for position, i in enumerate(self._coded, len(self.leaves)):
             if len(self.leaves[i].variants) > 1:
-                makers[position] = lambda _, leaves, i=i: code(i, leaves)
+                makers[position] = functools.partial(code, i)
+        for i, position in enumerate(self._identity_stacks):
+            makers[position] = functools.partial(identity, i)
         if self.lesson.has_none:
-            makers[len(stacks) - 1] = lambda is_none, _: number(is_none)
+            makers[len(stacks) - 1] = lambda x: number(x.is_none)
         for i, make in makers.items() if items else ():
             value = column(stacks[i].dtype, make).value
             if len(parts) > 1 and (known := ir.known(value, 1 << 24)) is not None:
                 value = ir.constant(known)
             stacks[i].storage.contents = ir.update_axis(stacks[i].value, value, 0, 0)
-        for _, leaves in parts.values():
+        for _, leaves, _ in parts.values():
             for i in self.arrays if leaves else ():
-                self._note_source(leaves[i].storage, stacks[i].storage)
+                self._note_source(leaves[i], stacks[i].storage)
                 for source in with_hubs(leaves[i].storage):
                     source.twins.append(stacks[i].storage)
                     stacks[i].storage.twins.append(source)
         self.repeats |= bool(self.arrays) and len(distinct) < len(items) and not self.inner
         return stacks
 
-    def _taken_apart(self, item: Any, *, copy: bool = False) -> tuple[ir.Value, list[Any]]:
-        """Whether an item is None, and else its leaves, which the format now allows for."""
+    def _taken_apart(self, item: Any, *, copy: bool = False) -> _Parts:
+        """The parts of an item, which the format now allows for."""
         trace, present = current(), [x for x in options_of(item) if x is not None]
         is_none: ir.Value = ir.constant(item is None)
         if self.item is None:
@@ -260,13 +332,13 @@ class RowFormat:
                 is_none = item.holds(lambda x: x is None)
                 item = item.only(lambda x: x is not None)
         if not present:
-            return is_none, []
-        # The row is a copy, so it cannot stand for a container that other paths can still reach.
-        mutable = filter(containers.is_mutable, containers.nodes(item))
-        if not copy and any(trace.birth(x) <= trace.conditional.start for x in mutable):
-            raise mismatch()
-        if self.inner:
-            item = _boxed(self.item, freeze(item) if copy else item, copy=copy)
+            return _Parts(is_none, [], [])
+        objects = list(row_items.objects(self.item, item)) if self.objects else []
+        self._note_objects(objects, copy=copy)
+        identities = [trace.identities.of(x) for _, x in objects] if trace.identities else []
+        original = item
+        if self.inner or self.pools:
+            item = row_items.as_modelled(self.item, item, copy=copy)
         nodes = list(containers.nodes(item))
         leaves = list(filter(is_stored, nodes))
         if len(nodes) != len(self._nodes) or len(leaves) != len(self.leaves):
@@ -279,36 +351,61 @@ class RowFormat:
             raise mismatch()
         if dtypes != tuple(x.dtype for x in self.leaves):
             self._learn(dtypes=dtypes)
-        freeze(item)
+        freeze(original)
         leaves = list(map(row_leaves.without_none, leaves))
         for leaf, x in zip(self.leaves, leaves):
             leaf.require_exact(x)
             if leaf.learn(x):
                 trace.revised_formats.append(self.born)
-        return is_none, leaves
+        return _Parts(is_none, leaves, identities)
+
+    def _note_objects(self, objects: list[tuple[Any, Any]], *, copy: bool) -> None:
+        """Call before a row is made to stand for these containers, each after its model."""
+        trace = current()
+        for model, x in objects:
+            is_older = trace.is_carried(x) or not trace.birth(x)
+            if not copy and (is_older or id(x) in trace.doubles):
+                trace.shared_rows.add(self)
+            is_record = not (containers.has_tail(model) or isinstance(model, Member))
+            is_new = trace.birth(x) > trace.conditional.start
+            if is_record and not (copy or is_new or (can_freeze(x) and trace.packs(math.inf))):
+                raise mismatch()
 
     def boxed(self, items: Any, *, copy: bool) -> list[Any]:
-        """A list as a boxed one of this format. Without `copy`, the list itself becomes that."""
+        """A list as a boxed one of this format. If it can, the list itself becomes that."""
+        trace = current()
         if type(items) is not list:
             raise mismatch()
-        is_plain, length = not containers.is_growing(items), RowFormat.length_of(items)
-        if not is_plain and items[-1].format is self and len(items) == 1 and is_box(items[-1]):
+        is_boxed = containers.is_growing(items) and is_box(items[-1])
+        if is_boxed and items[-1].format is self and len(items) == 1:
             return items
+        if not (copy or is_boxed or id(items) in trace.doubles or not trace.birth(items)):
+            convert(items, functools.partial(self._box_in_place, items))
+            return items
+        if not (copy or is_boxed or can_freeze(items)):
+            raise mismatch()
+        box = self._box_of(items, copy=True)
+        assert isinstance(box.count, Tracer)
+        box.count.writeable = None  # Every change to a boxed list writes this.
+        if is_boxed:
+            entangle(box.count.storage, items[-1].count.storage)
+        return [box]
+
+    def _box_in_place(self, items: list[Any]) -> None:
+        box = self._box_of(items, copy=False)
+        will_change(items)
+        items[:] = [box]
+
+    def _box_of(self, items: list[Any], *, copy: bool) -> Tail:
+        length = RowFormat.length_of(items)
         if not isinstance(length, int) or length != self.length:
             self.vary_length(length if isinstance(length, int) else 0)
-        if is_plain:
-            stacks = self.packed(items, self.boxed_rows, copy=copy)
-        elif is_box(items[-1]):
-            raise mismatch()  # It is a row of another list, and would have to stay one.
-        else:
-            stacks = self.empty_stacks(self.boxed_rows)
-            length = self.room.fitted(length, self.boxed_rows)
-            RowFormat.visit(items, functools.partial(self.write, stacks))
-        if copy:
-            return [self.box(length, stacks)]
-        will_change(items)
-        items[:] = [self.box(length, stacks)]
-        return items
+        if not containers.is_growing(items):
+            return self.box(length, self.packed(items, self.boxed_rows, copy=copy))
+        stacks = self.empty_stacks(self.boxed_rows)
+        length = self.room.fitted(length, self.boxed_rows)
+        RowFormat.visit(items, functools.partial(self.write, stacks))
+        return self.box(length, stacks)
 
     def read(self, stacks: Sequence[Tracer], row: Start) -> Any:
         """The item in a row. Its arrays are views of the stacks."""
@@ -317,7 +414,8 @@ class RowFormat:
             if storage not in storage.twins:  # Then it refuses writes, which might reach two rows.
                 storage.twins.append(storage)
         leaves = [x.read(stacks[i], codes.get(i), row) for i, x in enumerate(self.leaves)]
-        item = _refilled(self.item, iter(leaves))
+        identities = (row_of(stacks[i], row).value for i in self._identity_stacks)
+        item = row_items.refilled(self.item, iter(leaves), identities)
         if not self.lesson.has_none:
             return item
         label, is_none = current().label, ir.ops.not_equal(row_of(stacks[-1], row).value, 0)
@@ -326,7 +424,7 @@ class RowFormat:
         selector = ir.select(is_none, label(ByIdentity(None)), item.selector)
         return either(selector, item.options | {ByIdentity(None): None})
 
-    def read_on_host(self, stacks: Sequence[Any], rows: np.ndarray) -> list[Any]:
+    def read_on_host(self, stacks: Sequence[Any], rows: np.ndarray, remade: Remade) -> list[Any]:
         """The real items in some rows, once the program has run."""
         present = rows[np.asarray(stacks[-1])[rows] == 0] if self.lesson.has_none else rows
         codes = self._codes(stacks)
@@ -338,10 +436,13 @@ class RowFormat:
         if is_stored(self.item):
             (items,) = columns
         else:
-            parts = zip(*columns) if columns else [()] * len(present)
-            items = [_refilled(self.item, iter(x), on_host=True) for x in parts]
-        if any(isinstance(x, containers.Text) for x in containers.nodes(self.item)):
-            items = TreeTemplate(items)()
+            numbers = [np.asarray(stacks[i])[present].tolist() for i in self._identity_stacks]
+            items = [
+                row_items.on_host(
+                    self.item, iter(x[: len(columns)]), iter(x[len(columns) :]), remade
+                )
+                for x in zip(*columns, *numbers, [0] * len(present))
+            ]
         found = dict(zip(present.tolist(), items)) if len(present) < len(rows) else None
         return items if found is None else list(map(found.get, rows.tolist()))
 
@@ -385,12 +486,13 @@ class RowFormat:
         cut = [x[(*[slice(None)] * rank, slice(length))] for x in rest]
         return inner.as_array(cut, rank + 1, has_floats=has_floats)
 
-    def _note_source(self, storage: Storage, stack: Storage) -> None:
-        """An array may be in two rows if it was written before, or is older than the loop."""
+    def _note_source(self, array: Tracer, stack: Storage) -> None:
+        """An array may be in two rows if it was written before, predates the loop, or is a copy."""
+        storage = array.storage
         trace, sources = current(), {y for x in with_hubs(storage) for y in (x, *x.twins)}
         start = max((region.start for region in trace.regions if region.is_loop), default=0)
         is_older = any(x.born < start for x in with_hubs(storage))
-        again = is_older or stack in sources or sources & self._sources
+        again = is_older or array.writeable is None or stack in sources or sources & self._sources
         self._sources.update(with_hubs(storage))
         if again and not self.repeats:
             self.repeats = True
@@ -407,58 +509,6 @@ def _known_length(items: list[Any]) -> int | None:
 
 def is_box(tail: Tail) -> bool:
     return tail.head is None
-
-
-def outline(item: Any, *, loosely: bool = False) -> Hashable:
-    """What an item is like, but for the lengths of its lists; `loosely`, and its numbers' types."""
-    if type(item := typical(item)) is list:
-        return "list"
-    if container := containers.container_of(item):
-        return type(item), *(outline(x, loosely=loosely) for x in container.split(item)[1])
-    if row_leaves.is_numeric(item):
-        is_number = getattr(item, "kind", None) is not Kind.ARRAY
-        return "number" if loosely and is_number else signature_of(item)
-    return "label" if is_stored(item) else repr(type(item))
-
-
-def are_alike(items: Sequence[Any]) -> bool:
-    """Whether one format seems able to hold them all. Only a few are looked at."""
-    sample = (x for x in (*items[:2], *items[-2:]) if x is not None)
-    return len({outline(x, loosely=True) for x in sample}) <= 1
-
-
-def _boxed(model: Any, x: Any, *, copy: bool) -> Any:
-    """`x` with its lists boxed as those of `model` are."""
-    if containers.has_tail(model):
-        return model[-1].format.boxed(x, copy=copy)
-    if not (container := containers.container_of(model)) or type(x) is not type(model):
-        return x
-    description, children = container.split(x)
-    parts = [_boxed(*pair, copy=copy) for pair in zip(container.split(model)[1], children)]
-    is_same = all(a is b for a, b in zip(parts, children))
-    return x if is_same else container.build(type(x), description, parts)
-
-
-def _refilled(model: Any, leaves: Any, *, on_host: bool = False) -> Any:
-    if not (container := containers.container_of(model)):
-        return next(leaves) if is_stored(model) else model
-    description, children = container.split(model)
-    parts = [_refilled(x, leaves, on_host=on_host) for x in children]
-    if on_host and containers.has_tail(parts):
-        parts = parts[-1].items_on_host()
-    return container.build(type(model), description, parts)
-
-
-def untraced(x: Any) -> Any:
-    """Something of the same structure that can outlive the trace. Its lists are empty."""
-    if type(x := typical(x)) is list:
-        return []
-    if container := containers.container_of(x):
-        description, children = container.split(x)
-        return container.build(type(x), description, list(map(untraced, children)))
-    if isinstance(x, Tracer) and x.kind is Kind.ARRAY:
-        return np.empty(operations.static(x, "A list in a list").shape, x.dtype)
-    return row_leaves.blank(signature_of(x)) if is_stored(x) else x
 
 
 def _stored_leaves(item: Any) -> list[Any]:

@@ -194,7 +194,10 @@ def without_none(x: Any) -> Any:
 
 def freeze(item: Any) -> Any:
     """Refuse later changes to the containers in `item`, which a copy of it would not follow."""
-    current().doubles |= {id(x): (x,) for x in containers.nodes(item) if containers.is_mutable(x)}
+    doubles = current().doubles
+    for x in filter(containers.is_mutable, containers.nodes(item)):
+        for same in doubles.get(id(x), (x,)):
+            doubles.setdefault(id(same), (same,))
     return item
 
 

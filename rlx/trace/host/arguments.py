@@ -230,6 +230,10 @@ class Builder:
     def children(self, tokens: Iterator[Token], count: int) -> list[Any]:
         return [self.build(tokens) for _ in range(count)]
 
+    def kept(self, made: Any) -> Any:
+        """What stands for the next of the objects, which is a container about to be filled."""
+        return made
+
     def filling(self, cls: type, children: list[Any]) -> list[Any]:
         """What a mutable container is filled with."""
         return children
@@ -243,9 +247,9 @@ class Builder:
             assert container
             if container.fill is None:
                 return self.tree(cls, description, self.children(tokens, count))
-            self.objects.append(made := container.make(cls, description, ()))
+            self.objects.append(kept := self.kept(made := container.make(cls, description, ())))
             container.fill(made, description, self.filling(cls, self.children(tokens, count)))
-            return made
+            return kept
         if tag in ("number", "scalar"):
             return self.leaf(token)
         if tag == "atom":

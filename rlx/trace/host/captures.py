@@ -171,6 +171,8 @@ class Outside(Builder):
         self._namespaces: dict[int, Namespace] = {}
         #: The copies of mutable containers as they came in, by their position among the objects.
         self._entered: dict[int, edits.Saved] = {}
+        #: By `id`, the position of each of those.
+        self.positions: dict[int, int] = {}
         self._opaque: set[int] = set()
         self._labels: dict[str, int] = {}
 
@@ -186,7 +188,7 @@ class Outside(Builder):
         self.summary[label] = added, [*itertools.islice(self.constants.values(), constants, None)]
         for position, thing in enumerate(self.objects[objects:], objects):
             if containers.is_mutable(thing):
-                self._entered[position] = edits.save(thing)
+                self._entered[position], self.positions[id(thing)] = edits.save(thing), position
         return copy
 
     def read(self, root: Root) -> Any:

@@ -22,7 +22,9 @@ from rlx.trace.arrays import views
 from rlx.trace.arrays.storage import Link, Storage, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.arrays.views import View
-from rlx.trace.core.containers import Keyed, Text, has_tail
+from rlx.trace.core.containers import Keyed, Text, has_tail, is_mutable
+from rlx.trace.core.identities import Remade
+from rlx.trace.core.members import Pool, pools_of
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.state import current, need_fixed_sizes
 from rlx.trace.host.arguments import Builder, Flat, Resident, Token, borrowed
@@ -87,10 +89,12 @@ class OneOf:
     #: How many of the objects are the caller's own. An option numbers its new ones from there.
     known: int
 
-    def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
+    def __call__(
+        self, values: Sequence[Any], objects: Sequence[Any], remade: Remade | None = None
+    ) -> Any:
         # After a failure the selector may be garbage, and then any option will do.
         option = self.options.get(int(values[self.selector])) or next(iter(self.options.values()))
-        return option.build(values, objects[: self.known])
+        return option.build(values, objects[: self.known], remade)
 
 
 def _viewed(base: Any, view: View, values: Sequence[Any]) -> Any:
@@ -129,21 +133,32 @@ class TreeTemplate:
         exporter: _Exporter | None = None,
     ) -> None:
         flat = _flat(tree, known, self.flat_class)
-        exporter = exporter or _Exporter(known, arguments, flat)
+        exporter = exporter or _Exporter(known, arguments, flat, type(self))
         self.tokens, self.values = flat.tokens, exporter.values
+        #: Those of the whole tree, with its options and pools.
+        self.all_tokens = exporter.tokens
+        self.all_tokens += flat.tokens
         self.recipes = list(map(exporter.recipe, flat.leaves))
-        self.ragged = exporter.ragged
-        plain = all(_is_plain(token, len(known)) for token in flat.tokens)
+        self.ragged, self.may_part = exporter.ragged, exporter.may_part
+        self._pools = exporter.export_pools(flat)
+        #: By its position among the objects, the identity of each container, if those are kept.
+        self.identities = exporter.identities(flat)
+        plain = not self.identities and all(_is_plain(token, len(known)) for token in flat.tokens)
         self._quick = _nested(iter(self.tokens), iter(self.recipes)) if plain else None
 
     @property
     def builder_class(self) -> type[HostBuilder]:
         return HostBuilder
 
-    def build(self, values: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
+    def build(
+        self, values: Sequence[Any], objects: Sequence[Any] = (), remade: Remade | None = None
+    ) -> Any:
         if self._quick:
             return self._quick(values, objects)
-        return self.builder_class(self.recipes, values, list(objects)).build(iter(self.tokens))
+        remade = remade or Remade(
+            objects, lambda pool, own: self._pools[pool].build(values, objects, own)
+        )
+        return self.builder_class(self, values, list(objects), remade).build(iter(self.tokens))
 
     def __call__(self, *values: Any) -> Any:
         return self.build(values)
@@ -155,6 +170,11 @@ def _flat(tree: Any, known: Sequence[Any], cls: type[Flat] = Flat) -> Flat:
         flat.remember(thing)
     flat.add(tree)
     return flat
+
+
+def _pools_in(flat: Flat) -> Iterator[Pool]:
+    for x in flat.objects:
+        yield from pools_of(x[-1] if has_tail(x) else Keyed.of(x))
 
 
 def _is_plain(token: Token, known: int) -> bool:
@@ -182,16 +202,25 @@ def _nested(tokens: Iterator[Token], recipes: Iterator[Recipe]) -> Recipe:
 
 
 class HostBuilder(Builder):
-    def __init__(self, recipes: list[Recipe], values: Sequence[Any], objects: list[Any]) -> None:
-        self.objects, self.recipes, self.values = objects, iter(recipes), values
+    def __init__(
+        self, template: TreeTemplate, values: Sequence[Any], objects: list[Any], remade: Remade
+    ) -> None:
+        self.objects, self.recipes, self.values = objects, iter(template.recipes), values
+        self.identities, self.remade = template.identities, remade
 
     def leaf(self, token: Token) -> Any:
-        return next(self.recipes)(self.values, self.objects)
+        if isinstance(recipe := next(self.recipes), OneOf):
+            return recipe(self.values, self.objects, self.remade)
+        return recipe(self.values, self.objects)
+
+    def kept(self, made: Any) -> Any:
+        identity = self.identities.get(len(self.objects))
+        return self.remade.first(int(identity(self.values, ())), made) if identity else made
 
     def children(self, tokens: Iterator[Token], count: int) -> list[Any]:
         found = super().children(tokens, count)
         if has_tail(found):
-            found[-1:] = found[-1].items_on_host()
+            found[-1:] = found[-1].items_on_host(self.remade)
         return found
 
     def filling(self, cls: type, children: list[Any]) -> list[Any]:
@@ -199,7 +228,7 @@ class HostBuilder(Builder):
         at = len(children) - (1 if is_set else 2)
         if at < 0 or not issubclass(cls, dict | set) or not isinstance(children[at], Keyed):
             return children
-        pairs = children[at].items_on_host()
+        pairs = children[at].items_on_host(self.remade)
         return children[:at] + [x for pair in pairs for x in pair[: 1 if is_set else 2]]
 
     def tree(self, cls: type, description: Any, children: list[Any]) -> Any:
@@ -224,8 +253,13 @@ class _Exporter:
     """Makes the recipes. Arrays that share a storage come out as views of one real array."""
 
     def __init__(
-        self, known: Sequence[Any], arguments: Mapping[Storage, int] | None, flat: Flat
+        self,
+        known: Sequence[Any],
+        arguments: Mapping[Storage, int] | None,
+        flat: Flat,
+        template_class: type[TreeTemplate],
     ) -> None:
+        self.template_class, self.tokens = template_class, list[Token]()
         self.values: list[ir.Value] = []
         self.known, self.arguments = known, arguments or {}
         self.shares = arguments is not None
@@ -233,26 +267,69 @@ class _Exporter:
         self.wholes: set[Storage] = set()
         #: Those whose rows are the items of a list, and whether two items may be one array.
         self.stacks: dict[Storage, bool] = {}
+        #: The templates of the pools, and the new containers in the tree, its options and those.
+        self.pools: dict[Pool, TreeTemplate] = {}
+        self._counted: set[Pool] = set()
+        self._containers: list[Any] = []
         #: How many of the arrays can be in each storage at once.
         self.uses = self.count_uses(flat) if self.shares else Counter()
+        #: Whether one container may come out as two, unless the trace keeps identities.
+        self.may_part = self.shares and self._may_part()
         #: The position among the values of each storage that has been exported whole.
         self.bases: dict[Storage, int] = {}
         #: The ragged arrays that may as well come without their padding.
         self.ragged: list[Hole] = []
 
+    def _flat(self, tree: Any) -> Flat:
+        return _flat(tree, self.known, self.template_class.flat_class)
+
     def count_uses(self, flat: Flat) -> Counter[Storage]:
         uses: Counter[Storage] = Counter()
         for tail in (x[-1] for x in flat.objects if has_tail(x)):
             self.stacks |= dict.fromkeys((x.storage for x in tail.stacks), tail.format.repeats)
+        self._containers += filter(is_mutable, flat.objects[len(self.known) :])
+        for pool in _pools_in(flat):
+            if pool not in self._counted:
+                self._counted.add(pool)
+                uses.update(self.count_uses(self._flat(pool.exported())))
         for x in flat.leaves:
             if isinstance(x, Tracer):
                 uses.update(with_hubs(x.storage))
                 if x.dims == x.storage.type.shape and x.storage not in self.stacks:
                     self.wholes.update(with_hubs(x.storage))
             elif isinstance(x, Either):
-                options = (_flat(option, self.known) for option in x.options.values())
+                options = map(self._flat, x.options.values())
                 uses.update(functools.reduce(operator.or_, map(self.count_uses, options)))
         return uses
+
+    def _may_part(self) -> bool:
+        trace, found = current(), self._containers
+        has_rows = any(has_tail(x) and x[-1].format.objects for x in found)
+        if (has_rows and trace.shared_rows) or len(set(map(id, found))) < len(found):
+            return True
+        copied = {*trace.doubles, *trace.conditional.frozen}
+        has_callers = not copied.isdisjoint(map(id, self.known))
+        has_company = has_rows or len(found) > 1 or has_callers
+        return has_company and not trace.doubles.keys().isdisjoint(map(id, found))
+
+    def export_pools(self, flat: Flat) -> dict[Pool, TreeTemplate]:
+        for pool in _pools_in(flat):
+            if pool not in self.pools:
+                self.pools[pool] = self.template_class(
+                    (pool.filled(pool.factory), pool.exported()), self.known, exporter=self
+                )
+        return self.pools
+
+    def identities(self, flat: Flat) -> dict[int, Recipe]:
+        def recipe(value: ir.Value) -> Recipe:
+            if isinstance(value, ir.Constant):
+                return Fixed(int(value.array))
+            return Hole(Kind.ARRAY, self.export(value))
+
+        if not self.shares or not (kept := current().identities):
+            return {}
+        new = enumerate(flat.objects[len(self.known) :], len(self.known))
+        return {position: recipe(kept.of(x)) for position, x in new if is_mutable(x)}
 
     def export(self, value: ir.Value) -> int:
         self.values.append(value)
@@ -281,7 +358,7 @@ class _Exporter:
     def either(self, x: Either) -> Recipe:
         selector = self.export(x.selector)
         options = {
-            int(current().label(key).array): TreeTemplate(option, self.known, exporter=self)
+            int(current().label(key).array): self.template_class(option, self.known, exporter=self)
             for key, option in x.options.items()
         }
         return OneOf(selector, options, len(self.known))

@@ -44,6 +44,7 @@ from rlx.trace.python import (
     tables,
     text,
 )
+from rlx.trace.python.growing_tuples import unwrapped
 from rlx.trace.python.operators import is_generated, natively
 from rlx.trace.scipy import dense_matrices
 from rlx.trace.syntax.source import in_python
@@ -372,6 +373,8 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
 
     args = dense_matrices.unwrapped(function, args)
+    if function in (np.array, np.asarray):
+        args = tuple(map(unwrapped, args))
     if any(map(has_growing, (*args, *kwargs.values()))):
         return with_arrays(_library(function), *args, **kwargs)
     if function in _WARN_IF_EMPTY and args and type(args[0]) is list and not args[0]:

@@ -183,7 +183,7 @@ def owner(x: Any, key: Any) -> Any:
     if tables.has_many_lists(x, key):
         tables.tabulate(x)
     is_arrays = GrowingList.of(x) or containers.Keyed.of(x)
-    is_python = type(x) in (list, tuple, dict) and not is_arrays
+    is_python = type(x) in (list, tuple, dict) and not is_arrays and len(x) <= LARGEST_CHOICE
     if not (is_python and packed_lists.is_picked_at_run_time(x, key)):
         return item(x, key)
     keys = list(x if isinstance(x, dict) else range(len(x)))

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from rlx.errors import TraceError
+from rlx.ir import integers
+from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Keyed
 from rlx.trace.core.state import current
-from rlx.trace.flow import branches
+from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.indexed_iterables import Series
+from rlx.trace.flow.key_indexes import pattern_of
 from rlx.trace.python import table_bodies
-
-#: The classes whose instances can get a `Keyed`.
-CLASSES = (dict, set, collections.defaultdict, collections.Counter, collections.OrderedDict)
 
 
 def traced(name: str) -> Callable[..., Any]:
@@ -51,6 +51,11 @@ class Collection(Counted):
     def series(self) -> Series:
         return self.listed("keys")
 
+    def end(self, *, last: bool) -> Any:
+        """The newest key or the oldest, of which there must be one."""
+        series = self.series()
+        return series.item(integers.linear((1, series.count), (1, -1)) if last else 0)
+
     def _subscript(self, x: Any, key: Any) -> Any:
         if getattr(x, "default_factory", None):
             traced("fill_in")(x, key)
@@ -72,6 +77,23 @@ class Collection(Counted):
 
 def picked(what: str, key: Callable[[], Any], value: Callable[[], Any]) -> Any:
     return key() if what == "keys" else value() if what == "values" else (key(), value())
+
+
+def pairs_of(x: Any) -> list[tuple[Any, Any]]:
+    """Those of a plain dict or set."""
+    return [(key, None) for key in x] if isinstance(x, set) else list(x.items())
+
+
+def can_equal(key: Any, pattern: Any) -> bool:
+    """Whether `key` may be among keys of this pattern. It raises if Python could not hash it."""
+    if pattern_of(key) == pattern:
+        return True
+    hash(containers.map_tree(lambda x: 0 if row_leaves.is_stored(x) else x, key))
+    if isinstance(key, Tracer) and key.ndim:
+        hash(key)
+    if pattern_of(key) is None and key is not None:
+        raise unfit(key)
+    return False
 
 
 def unfit(key: Any) -> TraceError:

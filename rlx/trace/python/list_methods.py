@@ -21,7 +21,6 @@ from rlx.trace.arrays.tracer import Tracer, depends_on_data
 from rlx.trace.core.containers import Keyed, can_grow
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.python_state import will_change
-from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current, insist
 from rlx.trace.flow import branches, list_reads, loops, row_leaves
 from rlx.trace.flow.branches import boolean
@@ -80,18 +79,8 @@ def index(items: Any, wanted: Any) -> Any:
             raise ValueError("x is not in list")
         return position
 
-    _refuse_nan(wanted)
+    list_reads.refuse_nan(wanted)
     return branches.split(find(items, wanted), checked)
-
-
-@branches.splitting
-def _refuse_nan(x: Any) -> None:
-    """Python finds a NaN by identity and sorts it unpredictably, which cannot be reproduced."""
-    if row_leaves.is_flat(x) and (array := operations.asarray(x)).dtype.kind == "f":
-        what = "A NaN is looked up or sorted in a Python list."
-        refuse_unless(
-            ~operations.asarray(np.isnan(array).any()).value, what, "Use `np.argmin` or `np.sort`."
-        )
 
 
 @contextlib.contextmanager
@@ -138,7 +127,7 @@ def store(items: ListOrDeque, key: Any, item: Any) -> None:
 
 
 def count(items: Any, wanted: Any) -> Any:
-    _refuse_nan(wanted)
+    list_reads.refuse_nan(wanted)
     return loops.fold(items, lambda n, x: operate("add", n, boolean(operate("eq", x, wanted))), 0)
 
 
@@ -170,7 +159,7 @@ def sort(items: list[Any], keys: list[Any], descending: bool) -> None:
             hint="Give a `key` that picks the numbers, or use `np.argsort`.",
         )
     for column in columns:
-        _refuse_nan(column)
+        list_reads.refuse_nan(column)
     # Reversing before and after keeps equal items in their order, as Python does.
     order: Any = np.lexsort(tuple(x[:: -1 if descending else 1] for x in reversed(columns)))
     order = order.size - 1 - order[::-1] if descending else order

@@ -14,9 +14,10 @@ import numpy as np
 
 from rlx import ir
 from rlx.errors import TraceError
+from rlx.ir import integers
 from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations, subclasses
+from rlx.trace.arrays import dtypes, indexing, operations, subclasses
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
 from rlx.trace.core import coverage, cpython
 from rlx.trace.core.containers import Keyed, Text
@@ -24,15 +25,16 @@ from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import current
-from rlx.trace.flow import branches, loops, packed_lists, untraced_callers
+from rlx.trace.flow import branches, list_reads, loops, packed_lists, untraced_callers
 from rlx.trace.flow.branches import Thunk, boolean, special, split, splitting, truth
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.indexed_iterables import make_enumerate
+from rlx.trace.flow.indexed_iterables import make_enumerate, make_range
 from rlx.trace.flow.list_reads import with_arrays
 from rlx.trace.flow.signals import NO_VARIABLES, Return, Signal, Variables
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry
 from rlx.trace.python import tables, text
+from rlx.trace.python.growing_tuples import GrowingTuple, tuple_of, unwrapped
 from rlx.trace.syntax.source import is_from_dataclass
 from rlx.trace.world import folding, objects
 from rlx.trace.world.calls import HostFunction
@@ -107,6 +109,13 @@ def operate(name: str, *operands: Any) -> Any:
 
 @splitting
 def _operate(name: str, a: Any, *others: Any) -> Any:
+    if _are_tuples(a, *others) and (name == "add" or name in _MIRRORED):
+        is_sum = name == "add"
+        return (
+            tuple_of(loops.concatenated(a, *others))
+            if is_sum
+            else _compare_growing(name, a, *others)
+        )
     if others and (Keyed.of(a) or Keyed.of(*others)):
         return tables.operate(name, a, *others)
     if name == "mul" and (
@@ -119,6 +128,8 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
     if name in ("eq", "ne") and type(a) is type(others[0]) is list and not (a and others[0]):
         filled = boolean(a or others[0])
         return filled if name == "ne" else not_(filled)
+    if is_growing and name in _MIRRORED and type(a) is type(others[0]) is list:
+        return _compare_growing(name, a, *others)
     if is_growing and any(getattr(x, "ndim", 0) for x in (a, *others)):
         return with_arrays(functools.partial(_operate, name), a, *others)
     if name == "ne" and special(a, "__eq__") and type(a).__ne__ is object.__ne__:
@@ -172,12 +183,36 @@ def _compare_sequences(name: str, a: Any, b: Any) -> Any:
     return if_(equal, lambda: _compare_sequences(name, a[1:], b[1:]), decided)
 
 
+def _are_tuples(*operands: Any) -> bool:
+    """Whether they all are, and the data decides the length of one."""
+    classes = set(map(type, operands))
+    return len(operands) == 2 and GrowingTuple in classes and classes <= {tuple, GrowingTuple}
+
+
+def _compare_growing(name: str, a: Any, b: Any) -> Any:
+    """`_compare_sequences` as a loop, for those whose length the data decides."""
+    a, b = unwrapped(a), unwrapped(b)
+    sizes = [number(y.length()) if (y := GrowingList.of(x)) else len(x) for x in (a, b)]
+
+    def look(i: Any) -> Signal:
+        x, y = (current().outside.hooks.item(items, i) for items in (a, b))
+        list_reads.refuse_nan(x)
+        decided = (lambda: name == "ne") if name in ("eq", "ne") else lambda: operate(name, x, y)
+        return if_(operate("eq", x, y), lambda: None, lambda: Return(decided()))
+
+    shorter = integers.clamp(indexing.integer(sizes[0]), None, indexing.integer(sizes[1]))
+    signal = loops.each(make_range(number(shorter)), look) if a and b else None
+    return split(signal, lambda x: operate(name, *sizes) if x is None else x.value)
+
+
 def operate_in_place(name: str, a: Any, b: Any) -> Any:
     return _operate_in_place(name, _promoted(a, b), _promoted(b, a))
 
 
 @splitting
 def _operate_in_place(name: str, a: Any, b: Any) -> Any:
+    if _are_tuples(a, b):
+        return _operate(name, a, b)
     if Keyed.of(a) or Keyed.of(b):
         return tables.operate(f"i{name}", a, b)
     # For `list += array`, Python asks the array first, so it adds and does not extend.

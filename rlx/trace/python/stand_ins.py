@@ -40,6 +40,7 @@ from rlx.trace.host.unrewritten import called_back
 from rlx.trace.python import dataclass_bodies, list_methods, stdlib_bodies, tables, text
 from rlx.trace.python.access import Attribute, attribute, class_of_array, method, usual_attribute
 from rlx.trace.python.calls import STAND_INS, call_native, callee, if_ragged, sort_list
+from rlx.trace.python.growing_tuples import GrowingTuple, tuple_of
 from rlx.trace.python.items import Item, item
 from rlx.trace.python.operators import if_, natively, not_, operate, operate_in_place
 from rlx.trace.syntax.expressions import OPERATORS
@@ -108,7 +109,12 @@ def _len(function: Any, x: Any) -> Any:
 def _type(x: Any, *args: Any, **kwargs: Any) -> Any:
     if args:
         return natively(type, x, *args, **kwargs)
-    stands_for = {indexed_iterables.RangeSeries: range, containers.Text: str, **coverage.STANDS_FOR}
+    stands_for = {
+        indexed_iterables.RangeSeries: range,
+        containers.Text: str,
+        GrowingTuple: tuple,
+        **coverage.STANDS_FOR,
+    }
     if isinstance(x, Handle):
         return x.cls
     if isinstance(x, tables.View):
@@ -146,6 +152,11 @@ def as_list(iterable: Any = (), /) -> list[Any]:
     )
 
 
+def _tuple(iterable: Any = (), /) -> Any:
+    is_ragged = list_methods.is_ragged(iterable) and not isinstance(iterable, Handle)
+    return tuple_of(iterable) if is_ragged else call_native(tuple, iterable)
+
+
 def _deque(iterable: Any = (), maxlen: Any = None) -> Any:
     if maxlen is not None or not list_methods.is_ragged(iterable):
         return call_native(collections.deque, as_list(iterable), maxlen)
@@ -168,9 +179,22 @@ def _iter(x: Any, *end: Any) -> Any:
     return tables.Cursor(keyed.series()) if keyed and not end else call_native(iter, x, *end)
 
 
+def _is_in_rows(x: Any) -> bool:
+    return bool(Keyed.of(x)) or containers.is_growing(x)
+
+
 def _deepcopy(x: Any, memo: Any = None) -> Any:
-    older = set(map(id, containers.reachable([x, memo])))
-    copied = call_native(copy.deepcopy, x, memo)
+    older, memo = set(map(id, containers.reachable([x, memo]))), {} if memo is None else memo
+    for part in containers.reachable([x], stop=_is_in_rows):
+        if _is_in_rows(part) and id(part) not in memo:
+            rows: Any = getattr(Keyed.of(part), "values", part)
+            if containers.has_tail(rows) and rows[-1].format in current().shared_rows:
+                raise TraceError(
+                    "This container may hold one object twice, and its copy would not.",
+                    hint="Copy its items in a comprehension.",
+                )
+            memo[id(part)] = callee(stdlib_bodies.deepcopy)(part)
+    copied = memo[id(x)] if id(x) in memo else call_native(copy.deepcopy, x, memo)
     for part in containers.reachable([copied]):
         if id(part) not in older and containers.is_mutable(part):
             current().made(part)
@@ -261,7 +285,7 @@ def _hasattr(x: Any, name: str) -> Any:
         return hasattr(x.python_type, name)
     if isinstance(x, Handle):
         return objects.has_attribute(x, name)
-    if isinstance(x, tables.View) or GrowingList.of(x):
+    if isinstance(x, tables.View | GrowingTuple) or GrowingList.of(x):
         return hasattr(_type(x), name)
     return branches.split(_attribute_or(x, name, UNBOUND), lambda found: found is not UNBOUND)
 
@@ -351,7 +375,7 @@ STAND_INS |= {
     operator.setitem: lambda x, key, value: setattr(Item(x, key), "value", value),
     operator.delitem: lambda x, key: delattr(Item(x, key), "value"),
 }
-STAND_INS |= {sorted: splitting(_sorted), list: splitting(as_list)}
+STAND_INS |= {sorted: splitting(_sorted), list: splitting(as_list), tuple: splitting(_tuple)}
 STAND_INS |= {collections.deque: splitting(_deque), copy.deepcopy: splitting(_deepcopy)}
 STAND_INS |= {
     x: splitting(functools.partial(_collection, x))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy as copying
 import functools
 import math
 import operator
@@ -63,6 +64,16 @@ def reduce(function: Any, items: Iterable[Any], /, *initial: Any) -> Any:
 
 def copy(x: Any) -> Any:
     return x.copy()
+
+
+def deepcopy(x: Any) -> Any:
+    """For a dict, a set, a list or a deque that holds no object twice."""
+    if not isinstance(x, dict):
+        return type(x)([copying.deepcopy(item) for item in x])
+    made = type(x)(x.default_factory) if isinstance(x, collections.defaultdict) else type(x)()
+    for key, value in x.items():
+        made[key] = copying.deepcopy(value)
+    return made
 
 
 def defaultdict(factory: Any, items: Any, /, **more: Any) -> Any:

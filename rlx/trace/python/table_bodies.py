@@ -75,6 +75,11 @@ def update(table: Any, other: Any = (), /, **more: Any) -> None:
             table[key] = value
 
 
+def assign(table: Any, other: Any) -> None:
+    for key, value in other.items():
+        table[key] = value
+
+
 def copy(table: Any) -> Any:
     is_default = isinstance(table, collections.defaultdict)
     new = type(table)(table.default_factory) if is_default else type(table)()

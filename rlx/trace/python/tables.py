@@ -11,33 +11,35 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from rlx import ir
 from rlx.errors import TraceError
-from rlx.ir import integers, ops
+from rlx.ir import ops
 from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import KEY_HINT, Tracer, depends_on_data, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Keyed
+from rlx.trace.core.identities import Remade
+from rlx.trace.core.members import CLASSES
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import UNBOUND, convert, current, inputs_of, peek
-from rlx.trace.flow import branches, packed_lists, row_leaves, untraced_callers
+from rlx.trace.flow import branches, packed_lists, untraced_callers
 from rlx.trace.flow.indexed_iterables import Series, SeriesIterator, as_series
 from rlx.trace.flow.key_indexes import KeyIndex, pattern_of, words_of
 from rlx.trace.flow.loops import Comprehension
-from rlx.trace.flow.row_formats import are_alike
+from rlx.trace.flow.row_items import are_alike, is_collection
 from rlx.trace.python import table_bodies
 from rlx.trace.python.hash_tables import Formats, Table
 from rlx.trace.python.keyed import (
-    CLASSES,
     Collection,
     Counted,
     absent,
     changed_size,
+    pairs_of,
     picked,
     put_keyed,
     traced,
@@ -109,7 +111,7 @@ class Sparse(Collection):
 
         return Series(order.count, item)
 
-    def items_on_host(self) -> list[tuple[Any, Any]]:
+    def items_on_host(self, remade: Remade) -> list[tuple[Any, Any]]:
         present = [(x[0], key, x[1]) for key, x in self.entries.items() if x is not UNBOUND]
         return [(key, value) for _, key, value in sorted(present, key=lambda x: x[0])]
 
@@ -186,11 +188,11 @@ def has_many_lists(x: Any, key: Any) -> bool:
         return False
     values = list(x.values())
     is_changeable = type(values[0]) in (list, *CLASSES) or bool(getattr(values[0], "ndim", 0))
-    return is_changeable and packed_lists.can_change(values) and current().packs(len(x))
-
-
-def _pairs(x: Any) -> list[tuple[Any, Any]]:
-    return [(key, None) for key in x] if isinstance(x, set) else list(x.items())
+    return (
+        is_changeable
+        and packed_lists.can_change(values)
+        and current().packs(math.inf if is_collection(values[0]) else len(x))
+    )
 
 
 def _install(x: Any, make: Callable[[], Keyed]) -> None:
@@ -204,7 +206,7 @@ def _install(x: Any, make: Callable[[], Keyed]) -> None:
 
 def tabulate(x: Any, *new: tuple[Any, Any]) -> None:
     """Give a plain dict or set a table, for pairs like its own and the `new` ones."""
-    keys, values = zip(*_pairs(x), *new)
+    keys, values = zip(*pairs_of(x), *new)
     if not packed_lists.can_change(list(x.values()) if isinstance(x, dict) else []):
         raise TraceError(
             "This dict holds the caller's arrays or containers, and gets a key from the data.",
@@ -215,20 +217,20 @@ def tabulate(x: Any, *new: tuple[Any, Any]) -> None:
     trace = current()
     formats = Formats(trace.origin(x), keys[0], None if isinstance(x, set) else list(values))
     formats = trace.formats.setdefault((formats.keys, formats.values), formats)
-    _install(x, lambda: Table.holding(_pairs(x), formats, values[-1]))
+    _install(x, lambda: Table(pairs_of(x), formats))
 
 
 def _let_paths_differ(x: Any, pairs: list[tuple[Any, Any]]) -> None:
     """Paths have left `x` with different keys, and one of them with these `pairs`."""
     if type(x) not in CLASSES or Keyed.of(x) or not current().packs(math.inf):
         return
-    keys, values = ([pair[side] for pair in (*_pairs(x), *pairs)] for side in range(2))
+    keys, values = ([pair[side] for pair in (*pairs_of(x), *pairs)] for side in range(2))
     patterns = set(map(pattern_of, keys))
     is_numeric = not any(isinstance(key, str) for key in keys) and None not in patterns
     if is_numeric and len(patterns) == 1 and are_alike(values) and packed_lists.can_change(values):
         tabulate(x, *pairs)
     else:
-        _install(x, lambda: Sparse(_pairs(x)))
+        _install(x, lambda: Sparse(pairs_of(x)))
 
 
 Keyed.let_paths_differ = _let_paths_differ
@@ -236,7 +238,14 @@ Keyed.let_paths_differ = _let_paths_differ
 
 def position_of(x: Any, key: Any) -> Any:
     """Where `key` comes among those of a long plain dict or set, or -1; None if they are unfit."""
-    if len(x) <= packed_lists.LARGEST_CHOICE or not is_unknown(key) or not pattern_of(key):
+    if not is_unknown(key) or not pattern_of(key):
+        return None
+    is_nested = isinstance(x, dict) and is_collection(next(iter(x.values()), None))
+    if len(x) <= packed_lists.LARGEST_CHOICE and not (
+        is_nested
+        and any(map(depends_on_data, containers.leaves(key)))
+        and current().packs(math.inf)
+    ):
         return None
     keys = [other for other in x if pattern_of(other) == pattern_of(key)]
     if len(keys) < len(x):
@@ -263,11 +272,11 @@ def method(x: Any, name: str) -> Callable[..., Any] | None:
     if isinstance(x, set) and name in ("add", "remove"):
         return branches.splitting(functools.partial(add if name == "add" else remove, x))
     if keyed and name == "popitem" and isinstance(x, dict):
-        return lambda last=True: traced("popitem")(x, functools.partial(end, x, last))
+        return lambda last=True: traced("popitem")(x, lambda: _of(x).end(last=last))
     if keyed and name == "pop" and isinstance(x, set):
-        return lambda: traced("pop_any")(x, functools.partial(end, x, False))
+        return lambda: traced("pop_any")(x, lambda: _of(x).end(last=False))
     if isinstance(x, dict) and name == "setdefault":
-        return lambda key, default=None: traced(name)(x, key, lambda: fresh(default))
+        return functools.partial(_setdefault, x)
     bodies = next(
         table_bodies.METHODS[cls] for cls in type(x).__mro__ if cls in table_bodies.METHODS
     )
@@ -310,16 +319,27 @@ def remove(x: Any, key: Any) -> None:
         (x.remove if isinstance(x, set) else x.__delitem__)(key)
 
 
-def end(x: Any, last: bool) -> Any:
-    """The newest or the oldest key of a dict or a set that has some."""
-    if isinstance(keyed := Keyed.of(x), Table):
-        return keyed.end(last=last)
-    series = _of(x).series()
-    return series.item(integers.linear((1, series.count), (1, -1)) if last else 0)
+class _GivenAway(Keyed):
+    def special(self, x: Any, name: str) -> NoReturn:
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
+        raise TraceError(
+            "This dict or set is used after `setdefault` may have stored it.",
+            hint="Use what `setdefault` returns.",
+        )
 
 
-def fresh(default: Any) -> Any:
-    """A container that a branch can put in a table, in place of one made before the branch."""
-    if type(default) not in (list, *CLASSES) or containers.is_growing(default) or Keyed.of(default):
-        return default
-    return current().made(row_leaves.freeze(default).copy())
+_GIVEN_AWAY = _GivenAway()
+
+
+def _setdefault(x: Any, key: Any, default: Any = None) -> Any:
+    """A new, empty dict or set is made again on the path that stores it, so that no other pays."""
+    trace = current()
+    is_new = trace.birth(default) > trace.conditional.start and id(default) not in trace.doubles
+    if not (is_new and type(default) in CLASSES and not default and is_unknown(key)):
+        return traced("setdefault")(x, key, lambda: default)
+    empty = default.copy()
+    will_change(default)
+    put_keyed(default, _GIVEN_AWAY)
+    return traced("setdefault")(x, key, lambda: trace.made(empty.copy()))

@@ -28,7 +28,7 @@ def deferring(render: Callable[..., str]) -> Callable[..., Any]:
 
     def function(*args: Any, **kwargs: Any) -> Any:
         parts = containers.reachable([args, kwargs])
-        if any(folding.needs_the_host(x) or containers.Keyed.of(x) for x in parts):
+        if any(folding.needs_the_host(x) or _changes_in_place(x) for x in parts):
             return objects.text(render, *args, **kwargs)
         leaves = containers.leaves((args, kwargs))
         if not any(isinstance(x, Tracer | Either) for x in leaves):
@@ -69,6 +69,11 @@ def _styled(render: Callable[..., str]) -> Callable[..., str]:
             return render(*args, **kwargs)
 
     return function
+
+
+def _changes_in_place(x: Any) -> bool:
+    """Whether no copy of `x` can be kept for later, so that its text has to be made at once."""
+    return bool(containers.Keyed.of(x) or (containers.has_tail(x) and x[-1].format.objects))
 
 
 def _is_known(x: Tracer) -> bool:

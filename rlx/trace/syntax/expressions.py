@@ -33,6 +33,7 @@ FOLDS = (
     any,
     all,
     list,
+    tuple,
     sorted,
     next,
     math.prod,

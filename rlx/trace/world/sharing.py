@@ -8,6 +8,7 @@ All other state is left to the host.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import gc
@@ -145,13 +146,29 @@ class _FunctionBuilder(HostBuilder):
         return function
 
 
+class _WithFactories(_WithFunctions):
+    def _add_other(self, x: Any) -> None:
+        is_factory = (
+            self.objects
+            and type(last := self.objects[-1]) is collections.defaultdict
+            and x is last.default_factory
+        )
+        (_WithFunctions if is_factory else Flat)._add_other(self, x)
+
+
+class Results(TreeTemplate):
+    """What a call hands back. The only new functions in it are those of a `defaultdict`."""
+
+    flat_class, builder_class = _WithFactories, _FunctionBuilder
+
+
 class Arguments(TreeTemplate):
     """What a host call is given, with real functions for the trace's copies."""
 
     flat_class, builder_class = _WithFunctions, _FunctionBuilder
 
-    def __init__(self, tree: Any) -> None:
-        super().__init__(tree)
+    def __init__(self, tree: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(tree, *args, **kwargs)
         (flat := _WithFunctions(open_functions=False)).add(tree)
         pairs = zip(flat.leaves, self.recipes)
         #: By the `id` of each traced array or number, its position among the values.

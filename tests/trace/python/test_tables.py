@@ -224,6 +224,14 @@ def test_a_set_that_has_only_been_added_to_has_cpythons_order():
     agree(f, *calls, (np.arange(400) % 5 * 8,), device="cpu")
 
 
+def test_a_set_display_adds_its_items_in_order():
+    def f(x):
+        return list({x[0], *x[1:4]}), list({*x[:2], x[2], *[v for v in x[3:] if v > 8]})
+
+    # Multiples of eight want the same slot, so their order is that in which they came.
+    agree(f, (np.array([8, 0, 16, 24]),), (np.array([16, 24, 0, 8]),))
+
+
 def test_the_standard_library_takes_a_table():
     def f(x):
         found = collections.Counter(x.tolist())
@@ -261,9 +269,7 @@ def test_the_callers_own_dict_and_set_get_the_keys():
     ("function", "words"),
     [
         (lambda x: {x[0] * np.nan}, "NaN"),
-        (lambda x: {x[0]: {x[1]: {x[2]: 1}}}, "holds dicts or sets itself"),
         (lambda x: {x[0]: {x[1]}, x[2]: {x[1]: 1}}, "of another kind"),
-        (lambda x: {x[1]: {x[0]: {x[1]}}[x[0]]}, "in another dict already"),
         (lambda x: (d := {x[0]: {x[1]}})[x[0]] is d[x[0]], "`is`"),
         (lambda x: {x[0]: 1}.keys(), "cannot be used in this way"),
         (lambda x: {x[0]: 1, (x[1], 2): 3}, "not like the others"),

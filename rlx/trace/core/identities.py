@@ -1,0 +1,82 @@
+"""Numbers that tell containers apart at run time, so that a call hands back each of them once.
+
+What a branch gives, or what is read from a row, is a copy of a container. If a trace finds that it
+may hand back both, or two copies of one, it starts again with a number going along with each.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rlx import ir
+from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.state import Region, Register, current
+
+if TYPE_CHECKING:
+    from rlx.trace.core.members import Pool
+
+#: A note for later traces, that they are to keep identities.
+KEEP_IDENTITIES = "containers have identities"
+#: More containers than any trace makes.
+_MOST_CONTAINERS = 1 << 24
+
+
+class Identities:
+    """The caller's objects count up from one, and the function's own down. Zero is no object."""
+
+    def __init__(self) -> None:
+        #: By `id`, the copies, each with the identity of what it stands for.
+        self._given: dict[int, tuple[Any, ir.Value]] = {}
+        #: By `id`, the other containers, each with its place in the order of first use.
+        self._places: dict[int, tuple[Any, int]] = {}
+        self._trips: dict[Region, ir.Value] = {}
+        #: How many trips have begun, of all the loops that are this deep in others.
+        self._counters = collections.defaultdict[int, Register](lambda: Register(ir.index(0)))
+
+    def begin_trip(self, region: Region, number: ir.Value) -> None:
+        """Each trip makes its own containers, so it gets a number that no other of its loop has."""
+        trace = current()
+        if depth := sum(x in self._trips for x in trace.regions):
+            counter = self._counters[depth]
+            trace.assign(counter, number := counter.value + 1)
+        self._trips[region] = number
+
+    def of(self, x: Any) -> ir.Value:
+        trace = current()
+        if isinstance(x, Either):
+            return x.select(self.of)
+        if id(x) in self._given:
+            return self._given[id(x)][1]
+        if id(x) in trace.outside.positions:
+            return ir.index(trace.outside.positions[id(x)] + 1)
+        _, place = self._places.setdefault(id(x), (x, len(self._places) + 1))
+        loops = [y for y in trace.regions if y in self._trips and y.start < trace.birth(x)]
+        return self._trips[loops[-1]] * -_MOST_CONTAINERS - place if loops else ir.index(-place)
+
+    def give(self, copy: Any, identity: ir.Value) -> None:
+        self._given[id(copy)] = copy, identity
+
+
+class Remade:
+    """What has been made on the host so far, of the values that one run gave."""
+
+    def __init__(self, callers: Sequence[Any], build_pool: Callable[[Pool, Remade], Any]) -> None:
+        self._objects = dict(enumerate(callers, 1))
+        self._build_pool = build_pool
+        self._readers: dict[Pool, tuple[Any, Callable[[int], list[tuple[Any, Any]]]]] = {}
+
+    def first(self, identity: int, made: Any) -> Any:
+        """The one object that has this identity, which is `made` unless there is an earlier."""
+        return self._objects.setdefault(identity, made) if identity else made
+
+    def pairs(self, pool: Pool, home: int) -> list[tuple[Any, Any]]:
+        if pool not in self._readers:
+            empty, contents = self._build_pool(pool, self)
+            self._readers[pool] = getattr(empty, "default_factory", None), pool.reader(contents)
+        return self._readers[pool][1](home)
+
+    def member(self, pool: Pool, home: int) -> Any:
+        pairs = self.pairs(pool, home)
+        return pool.filled(self._readers[pool][0], pairs)

@@ -1,0 +1,154 @@
+"""The structure of the items that a `RowFormat` keeps.
+
+A format's *model* stands for all its items. It has a box in place of each boxed list, and a bare
+`Member` in place of each dict or set that is kept in a pool.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx import ir
+from rlx.trace.arrays import operations
+from rlx.trace.arrays.tracer import Kind, Tracer
+from rlx.trace.core import containers
+from rlx.trace.core.containers import Keyed
+from rlx.trace.core.identities import Remade
+from rlx.trace.core.members import CLASSES, Member
+from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.python_state import Contents, Entry
+from rlx.trace.core.state import current
+from rlx.trace.flow import row_leaves
+from rlx.trace.flow.row_leaves import is_stored, typical
+from rlx.trace.flow.signatures import signature_of
+
+
+def is_collection(x: Any) -> bool:
+    """Whether `x` is a set, or a dict other than a *record*, whose fields have names."""
+    if type(x) not in CLASSES or isinstance(x, set) or not x or Keyed.of(x):
+        return type(x) in CLASSES
+    is_plain = type(x) in (dict, collections.OrderedDict)
+    is_record = is_plain and all(isinstance(key, str) for key in x)
+    return not is_record and are_alike(list(x.values()))
+
+
+def outline(item: Any, *, loosely: bool = False) -> Hashable:
+    """What an item is like, but for its collections' sizes; `loosely`, and its numbers' types."""
+    if type(item := typical(item)) is list or is_collection(item):
+        return type(item).__name__
+    if isinstance(item, Member):
+        return item.pool.cls.__name__
+    if container := containers.container_of(item):
+        return type(item), *(outline(x, loosely=loosely) for x in container.split(item)[1])
+    if row_leaves.is_numeric(item):
+        is_number = getattr(item, "kind", None) is not Kind.ARRAY
+        return "number" if loosely and is_number else signature_of(item)
+    return "label" if is_stored(item) else repr(type(item))
+
+
+def are_alike(items: Sequence[Any]) -> bool:
+    """Whether one format seems able to hold them all. Only a few are looked at."""
+    sample = (x for x in (*items[:2], *items[-2:]) if x is not None)
+    return len({outline(x, loosely=True) for x in sample}) <= 1
+
+
+def untraced(x: Any) -> Any:
+    """Something of the same structure that can outlive the trace. Its collections are empty."""
+    if type(x := typical(x)) is list or is_collection(x):
+        return type(x)()
+    if container := containers.container_of(x):
+        description, children = container.split(x)
+        return container.build(type(x), description, list(map(untraced, children)))
+    if isinstance(x, Tracer) and x.kind is Kind.ARRAY:
+        return np.empty(operations.static(x, "A list in a list").shape, x.dtype)
+    return row_leaves.blank(signature_of(x)) if is_stored(x) else x
+
+
+def objects(model: Any, x: Any) -> Iterator[tuple[Any, Any]]:
+    """The mutable containers of an item, outermost first, each after its part of the model."""
+    if containers.has_tail(model) or isinstance(model, Member):
+        yield model, x
+    elif (container := containers.container_of(model)) and type(x) is type(model):
+        if container.fill:
+            yield model, x
+        for pair in zip(container.split(model)[1], container.split(x)[1]):
+            yield from objects(*pair)
+
+
+def undecided(item: Any) -> Either | None:
+    """The first part of an item, or of its tuples, that is one of several containers."""
+    if isinstance(item, tuple):
+        return next((x for x in map(undecided, item) if x is not None), None)
+    return item if sum(bool(containers.container_of(x)) for x in options_of(item)) > 1 else None
+
+
+def decided(item: Any, part: Either, option: Any) -> Any:
+    if isinstance(item, tuple):
+        return tuple.__new__(type(item), [decided(x, part, option) for x in item])
+    return option if item is part else item
+
+
+def can_freeze(x: Any) -> bool:
+    """Whether a copy can stand for `x` from now on. A later trip must not change it either."""
+    trace = current()
+    if trace.birth(x) > trace.conditional.start:
+        return True
+    places = (place for region in trace.regions if region.is_loop for place in region.journal)
+    owners = {id(place.owner) for place in places if isinstance(place, Contents | Entry)}
+    # What a library has made may seem old, and yet be another object on each trip.
+    is_known = trace.birth(x) or id(x) in trace.outside.positions
+    return bool(is_known) and owners.isdisjoint((id(x), id(getattr(x, "__dict__", x))))
+
+
+def as_modelled(model: Any, x: Any, *, copy: bool) -> Any:
+    """`x` with its lists boxed, and its dicts and sets in pools, as the `model` has them."""
+    if containers.has_tail(model):
+        return model[-1].format.boxed(x, copy=copy)
+    if isinstance(model, Member):
+        return model.pool.member(model.pool.home_of(x))
+    if not (container := containers.container_of(model)) or type(x) is not type(model):
+        return x
+    description, children = container.split(x)
+    pairs = itertools.zip_longest(container.split(model)[1], children)
+    parts = [as_modelled(*pair, copy=copy) for pair in pairs][: len(children)]
+    is_same = all(a is b for a, b in zip(parts, children))
+    return x if is_same else container.build(type(x), description, parts)
+
+
+def refilled(model: Any, leaves: Iterator[Any], identities: Iterator[ir.Value]) -> Any:
+    """The traced item that has these leaves, and whose containers have these identities, if any."""
+    if not (container := containers.container_of(model)):
+        return next(leaves) if is_stored(model) else model
+    identity = next(identities, None) if container.fill or isinstance(model, Member) else None
+    description, children = container.split(model)
+    parts = [refilled(x, leaves, identities) for x in children]
+    is_member = isinstance(model, Member)
+    made = (
+        model.pool.container(*parts)
+        if is_member
+        else container.build(type(model), description, parts)
+    )
+    if identity is not None and (kept := current().identities):
+        kept.give(made, identity)
+    return made
+
+
+def on_host(model: Any, leaves: Iterator[Any], identities: Iterator[int], remade: Remade) -> Any:
+    """As `refilled`, but the real item."""
+    if not (container := containers.container_of(model)):
+        return next(leaves) if is_stored(model) else model
+    identity = next(identities, 0) if container.fill or isinstance(model, Member) else 0
+    description, children = container.split(model)
+    parts = [on_host(x, leaves, identities, remade) for x in children]
+    if isinstance(model, containers.Text):
+        return model.render(*parts)
+    if isinstance(model, Member):
+        return remade.first(identity, remade.member(model.pool, *parts))
+    if containers.has_tail(parts):
+        parts = parts[-1].items_on_host(remade)
+    return remade.first(identity, container.build(type(model), description, parts))
