@@ -67,21 +67,24 @@ def between(x: Any, before: Saved) -> list[Edit]:
     if keyed := containers.Keyed.of(x):
         return [(ByIdentity(_refill), x, {keyed} if isinstance(x, set) else {keyed: None})]
     after = save(x)
-    gone, moved, assigned = _difference(*(_paired(saved.attributes) for saved in (before, after)))
-    pairs = [*((name, UNBOUND) for name, _ in gone), *assigned, *moved]
+    slots, old, new = _slots(type(x)), before.attributes, after.attributes
+    # Slots have no order, so setting one for the first time moves none of the others.
     found: list[Edit] = [
-        (_set_slot if name in _slots(type(x)) else set_attribute, name, value)
-        for name, value in pairs
+        (_set_slot, name, new.get(name, UNBOUND))
+        for name in slots
+        if new.get(name, UNBOUND) is not old.get(name, UNBOUND)
     ]
+    others = (
+        {name: (name, y) for name, y in own.items() if name not in slots} for own in (old, new)
+    )
+    gone, moved, assigned = _difference(*others)
+    pairs = [*((name, UNBOUND) for name, _ in gone), *assigned, *moved]
+    found += [(set_attribute, *pair) for pair in pairs]
     if isinstance(before.items, dict) and isinstance(after.items, dict):
         found += _keyed_edits(before.items, after.items)
     else:
         found += _sequence_edits([*before.items], [*after.items])
     return [(ByIdentity(function), x, *rest) for function, *rest in found]
-
-
-def _paired(attributes: dict[str, Any]) -> dict[Hashable, tuple[Any, Any]]:
-    return {name: (name, value) for name, value in attributes.items()}
 
 
 def _difference(before: dict[Any, Any], after: dict[Any, Any]) -> tuple[list[Any], ...]:

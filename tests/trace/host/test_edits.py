@@ -94,6 +94,13 @@ def test_threads_that_each_keep_their_own_total(make, in_threads):
     assert [totals[k] for k in range(4)] == [600] * 4
 
 
+def test_setting_a_slot_for_the_first_time_writes_no_other():
+    x = Slots()
+    x.c = 1
+    before, x.a = edits.save(x), 2
+    assert [edit[2:] for edit in edits.between(x, before)] == [("a", 2)]
+
+
 def test_threads_that_each_keep_their_own_attribute(in_threads):
     @rlx.jit(device="reference")
     def add(name, x):
