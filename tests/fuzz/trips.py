@@ -27,6 +27,8 @@ def f(a, b, m, p, k, table=None):
 RESULTS = "out, grid, table, counts, float(total), float(product), count, float(best), where, seen"
 SMOOTH_RESULT = "np.sin(out).sum() + np.sin(grid).sum() + np.sin(table).sum() + total + best"
 LENGTHS = [1, 2, 7, 16, 19, 40, 40, 67, 150]
+#: The floats of the first calls. They seldom tie, then have zeros as their extreme, then tie.
+NUMBERS = np.arange(-200, 201) / 4, np.array([0.0, -0.0, 0.25, 1, 1, 2]), np.arange(-8, 9) / 4
 
 HEADS = """range(n); range(n); range(n); range(1, n - 1); range(k, n); range(n - 1, -1, -1);
     range(0, n, 2); range(min(k * 9, n)); range(n - 2, 0, -3)"""
@@ -44,7 +46,7 @@ PARTS = {
     "inner": "5; 3; p[i] % 6; i % 5; k; max(0, i - 37) % 3, 4; 4, -1, -2",
     "y": "s; s; s; s; t; m[i, j]",
     "best": "best; best; best; best; best; old",
-    "start": "np.inf; -np.inf; 9.0; b[0]; b[0]; b[1]; np.float64(0); np.float64(np.inf); b[0] - 9",
+    "start": "<worst>; <worst>; np.float64(<worst>); b[0]; b[0]; np.float64(0)",
     "width": "1; 2; 2; 3; 5",
     "few": "np.arange(2); np.array([0, 2, 0]); p[i] % 5; [1, j]; np.arange(j)",
     "at": "np.add.at; np.add.at; np.subtract.at",
@@ -87,15 +89,18 @@ class Family(NamedTuple):
 PATHS = """if <test>:|<block>; if <test>:|<block>|else:|<block>; for j in range(<inner>):|<block>"""
 BESTS = Family(
     """best = <pick>(best, <y>); best = <pick>(best, <y>); best = <pick>(<y>, best); s = <x>;
-    best = s if s <order> best else best; where = i if s <order> <best> else where; old = best;
-    best, where = (s, i) if s <order> best else (best, where); out[i] = s""",
-    f"""{PATHS}; if s <order> <best>:|    best, where = s, i; if s <order> best:|    best = s;
+    where = i if s <order> <best> else where; where = i if s <order> best else where; old = best;
+    best, where = (s, i) if s <order> best else (best, where)""",
+    f"""{PATHS}; if s <order> <best>:|    best, where = s, i;
     if s <order> best:|    best = s|elif t <order> best:|    best = t;
-    if s <order> best:|    where = i; if s <order> best:|    best, total = s, t|<block>;
+    if s <order> best:|    best = s|elif <test> and t <order> best:|    best = t;
+    if s <order> best:|    where = i|if <test>:|    best = <pick>(best, s);
+    where = (i if s <order> best else where) if <test> else where|best = <pick>(best, s);
+    if s <order> best:|    best, total = s, t|<block>;
     if s <order> best and <test>:|    best, where, count = s, i, j;
     if not best <order> s:|    best, where = s, i;
     if s <order> best:|    best, count = s, 1|elif s == best:|    count += 1;
-    for j in range(<inner>):|    if m[i, j] <order> <best>:|        best = m[i, j];
+    for j in range(<inner>):|    if m[i, j] <order> old:|        best = m[i, j];
     for j in range(<inner>):|    if m[i, j] <order> best:|        best, where = m[i, j], i + j""",
     before="best = <start>",
     first="old, t = best, a[i]",
@@ -106,6 +111,7 @@ SMALL_ARRAYS = Family(
     f"""{PATHS}; for j in range(p[i] % 4):|<block>|    s += own[0];
     for j in range(<inner>):|<block>|    if <test>:|        break;
     for _ in range(6):|    for j in range(p[i] % 3):|        own = 1 - own|        s += own[0];
+    for _ in range(50):|    for j in range(p[i] % 3):|        own = -own|        t += own[-1]|s += t;
     fuel = 0|while fuel < p[i] % 4 and own[0] < 2:|    fuel += 1|<block>""",
     first="own = m[i, :<width>].copy()",
     last="out[i] = s; out[i] = s; total += s; grid[i, : len(own)] = own",
@@ -134,7 +140,7 @@ class Trips(NamedTuple):
     smooth: bool
 
     #: The positions in `p` are distinct, then repeat, then may be out of range.
-    calls = (0, 1, 2)
+    calls = range(6)
 
     @property
     def source(self):
@@ -144,9 +150,7 @@ class Trips(NamedTuple):
         """Some programs meet a new length with each call."""
         rng, n = np.random.default_rng([self.seed, call]), self.length
         n += call * 5 * (self.seed % 5 == 0 and not self.smooth)
-        numbers = np.array([-0.0, *np.arange(-8, 9) / 4])
-        if call == 1:  # The least or the greatest is a zero, of either sign.
-            numbers = np.array([0.0, -0.0, 0.25, 1, 1, 2]) * (-1) ** (self.seed // 2)
+        numbers = NUMBERS[call if call < 3 else 0] * (-1) ** (self.seed // 2)
         floats = [
             rng.uniform(-2, 2, shape) if self.smooth else rng.choice(numbers, shape)
             for shape in (n, n + 2, (n, 5))
@@ -154,7 +158,7 @@ class Trips(NamedTuple):
         if call == 2 and self.seed % 4 == 0:
             floats[1][rng.integers(n)] = np.nan
         positions = rng.permutation(n), rng.integers(0, n, n), rng.integers(-2, n + 1, n)
-        return (*floats, positions[call], rng.integers(0, 5)), {}
+        return (*floats, positions[call % 3], rng.integers(0, 5)), {}
 
 
 def generate(random, scale=1):
@@ -169,6 +173,8 @@ def generate(random, scale=1):
     def part(kind):
         if kind in ("i", "any"):
             return one_of(SHARED if kind == "any" or random.random() < tangled else OWN)
+        if kind == "worst":
+            return "np.inf" if "<" in order else "-np.inf"
         if kind in ("order", "pick"):
             chosen = order if random.random() < 0.9 else one_of("<; <=; >")
             return chosen if kind == "order" else "min" if "<" in chosen else "max"
@@ -177,7 +183,7 @@ def generate(random, scale=1):
     def block(depth, count):
         lines = []
         for _ in range(count):
-            if depth < 3 and random.random() < (0.4 if family is MIXED else 0.6):
+            if depth < 3 and random.random() < (0.4 if family is MIXED else 0.7 / depth):
                 form = random.choice(options(EXITS if random.random() < tangled else family.blocks))
                 for line in form.replace("fuel", f"fuel{depth}").split("|"):
                     is_block = line == "<block>"
@@ -188,7 +194,7 @@ def generate(random, scale=1):
         return [f"    {x}" for x in lines]
 
     fresh = "s, t, j = b[i], 1.0, 0" if random.random() < 0.9 or family is not MIXED else "pass"
-    trip = block(1, random.randint(1, 3 if family is MIXED else 2) * scale)
+    trip = block(1, random.choice([1, 2, 3] if family is MIXED else [1, 1, 2]) * scale)
     if family is MIXED and random.random() < 0.25:
         trip.insert(random.choice([0, len(trip)]), f"    {one_of(NEAR_MISSES)}")
     first, last = (f"    {one_of(x)}" for x in (family.first, family.last))
@@ -196,7 +202,8 @@ def generate(random, scale=1):
     if random.random() < 0.15:
         lines = ["for step in range(k + 1):", *(f"    {x}" for x in lines)]
     body = "".join(f"    {x}\n" for x in (one_of(family.before), *lines) if x.strip() != "pass")
-    return Trips(body, random.choice(LENGTHS), random.randint(0, 999), random.random() < 0.15)
+    length = random.choice(LENGTHS if family is MIXED else LENGTHS[-3:])
+    return Trips(body, length, random.randint(0, 999), random.random() < 0.15)
 
 
 def _outcome(function, case, call):
