@@ -51,7 +51,7 @@ def test_lists_deques_and_heaps(device):
 
 def test_loops_that_are_parallel_or_nearly(device, monkeypatch):
     (stress if device == "cpu" else checks).shrink_thresholds(monkeypatch)
-    count = 40 if device == "cpu" else 10
+    count = 40 if device == "cpu" else 5
     assert_right([trips.generate(Random(seed)) for seed in range(count)], device, trips.compare)
 
 

@@ -111,7 +111,7 @@ SMALL_ARRAYS = Family(
     f"""{PATHS}; for j in range(p[i] % 4):|<block>|    s += own[0];
     for j in range(<inner>):|<block>|    if <test>:|        break;
     for _ in range(6):|    for j in range(p[i] % 3):|        own = 1 - own|        s += own[0];
-    for _ in range(50):|    for j in range(p[i] % 3):|        own = -own|        t += own[-1]|s += t;
+    for _ in range(50):|    for j in range(p[i] % 3):|        own = -own|        s += own[-1];
     fuel = 0|while fuel < p[i] % 4 and own[0] < 2:|    fuel += 1|<block>""",
     first="own = m[i, :<width>].copy()",
     last="out[i] = s; out[i] = s; total += s; grid[i, : len(own)] = own",
