@@ -67,6 +67,32 @@ def test_results_lie_in_memory_as_numpys_do(function, order):
             assert np.asarray(x).flags.writeable == np.asarray(z).flags.writeable
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda m: m[:, :4].reshape(-1),
+        lambda m: np.ascontiguousarray(m[:, :4]),
+        lambda m: m[0, ::4].ravel(),
+        lambda m: m[3:, 0].ravel(),
+        lambda m: m[:, :4].T.copy("A").ravel("K"),
+    ],
+)
+def test_a_slice_has_no_gaps_at_some_sizes_and_is_then_not_copied(part):
+    def double(m):
+        y = part(m)
+        y *= 2
+        return y.cumsum()
+
+    agree(double, *((rand(n, n),) for n in (5, 6, 7, 4)))
+
+
+@pytest.mark.parametrize(
+    "part", [lambda m: m[:3, :3], lambda m: (m * 2 if m[0, 0] > 0 else m + 1)[:, 0]]
+)
+def test_strides_count_lengths_and_not_bounds(part):
+    agree(lambda m: part(m).strides, *((rand(n, n),) for n in (5, 6, 7)))
+
+
 def test_writes_reach_just_the_callers_elements(device):
     @rlx.jit(device=device)
     def shift(x, y):

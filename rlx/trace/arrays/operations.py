@@ -20,7 +20,7 @@ from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, limits
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
-from rlx.trace.arrays.storage import entangle
+from rlx.trace.arrays.storage import entangle, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, result, supported_dtype
 from rlx.trace.core.containers import refuse_array_like, refuse_growing_list
 from rlx.trace.core.coverage import Uncovered, members_of
@@ -227,15 +227,39 @@ def strides_like(x: Tracer, order: str, dims: Dims) -> views.Strides:
         return views.dense_strides(shape, reversed(ranks))
     if strides is None:
         return None
-    if is_contiguous(x, "C"):
+    if _is_dense(x, "C"):
         return views.dense_strides(shape)
-    if (fortran := is_contiguous(x, "F")) or order == "A":
-        return strides_like(x, "F" if fortran else "C", dims)
+    if order == "A":
+        fortran = not views.is_row_major(x.map) and is_contiguous(x, "F")
+        return None if fortran is None else strides_like(x, "F" if fortran else "C", dims)
+    if _is_dense(x, "F"):
+        return strides_like(x, "F", dims)
     return views.dense_strides(shape, sorted(ranks, key=lambda axis: -abs(strides[axis])))
 
 
 def is_contiguous(x: Tracer, order: str = "C") -> bool | None:
     """NumPy's contiguity flag, or None if the memory order is not known."""
+    found = _is_dense(x, order)
+    return None if found is False and _may_lose_gaps(x) else found
+
+
+def padded_strides(x: Tracer) -> int:
+    """The `View.padded_strides` of the array that `x` is part of."""
+    return max(storage.padded_strides for storage in with_hubs(x.storage))
+
+
+def _may_lose_gaps(x: Tracer) -> bool:
+    """Whether a view that has gaps at the bounds of ragged axes may have none at their lengths.
+
+    `m[:, :6]` has none if `m` is six wide, and neither has an axis with one element.
+    """
+    lengths = (dim.length for dim in x.dims if isinstance(dim, Extent))
+    is_cut = x.map.padded_strides < padded_strides(x)
+    return is_cut or any(current().guards.decide(length <= 1) for length in lengths)
+
+
+def _is_dense(x: Tracer, order: str) -> bool | None:
+    """`is_contiguous`, if each ragged axis were as long as its bound."""
     shape = axes.padded(x.dims)
     if math.prod(shape) <= 1:
         return True
@@ -323,7 +347,10 @@ def reshape(x: Tracer, dims: Dims) -> Tracer:
         return x.viewed(x.map.through(views.whole(dims, None)))
     strides = views.reshaped_strides(x.map, shape)
     if strides is None:
-        return new_array(ir.reshape_to(x.value, shape), dims)
+        copied = new_array(ir.reshape_to(x.value, shape), dims)
+        if _may_lose_gaps(x):
+            entangle(copied.storage, x.storage)
+        return copied
     return x.viewed(x.map.through(views.whole(dims, strides)))
 
 

@@ -45,12 +45,14 @@ class Storage:
 
     __slots__ = (
         *("born", "checked", "contents", "dims", "is_hub", "links"),
-        *("on_write", "own", "seen", "twins", "type"),
+        *("on_write", "own", "padded_strides", "seen", "twins", "type"),
     )
 
     def __init__(self, value: ir.Value, links: tuple[Link, ...] = (), dims: Dims = ()) -> None:
         #: If they are given, nothing past these is ever used.
         self.dims = dims
+        #: The `padded_strides` of the whole array. A view may have cut those axes to fixed sizes.
+        self.padded_strides = 0
         self.type, self.links, self.born = value.type, links, now()
         #: Whether it has memory of its own on some path, where none of its links holds.
         self.own = True

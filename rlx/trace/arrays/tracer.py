@@ -257,7 +257,9 @@ def new_array(value: ir.Value, dims: Dims | None = None, strides: Strides | str 
     """A new array. `dims` is needed only if it is ragged."""
     order = views.dense_strides(value.shape) if isinstance(strides, str) else strides
     dims = value.shape if dims is None else dims
-    return Tracer(Storage(value, dims=dims), views.whole(dims, order))
+    storage, view = Storage(value, dims=dims), views.whole(dims, order)
+    storage.padded_strides = view.padded_strides
+    return Tracer(storage, view)
 
 
 def result(value: ir.Value, dims: Dims | None = None, strides: Strides | str = "C") -> Tracer:

@@ -258,6 +258,12 @@ class View(NamedTuple):
         moving = (axis for axis, dim in enumerate(self.dims) if dim != 1 and strides[axis])
         return tuple(sorted(moving, key=lambda axis: -abs(strides[axis])))
 
+    @property
+    def padded_strides(self) -> int:
+        """How many ragged axes are stepped over, by their bounds instead of their lengths."""
+        inner = (self.order or ())[1:] if axes.is_ragged(self.dims) else ()
+        return sum(isinstance(self.dims[axis], axes.Extent) for axis in inner)
+
 
 def dense_strides(shape: Shape, order: Iterable[int] | None = None) -> tuple[int, ...]:
     """The strides of a new array whose axes lie in `order`, which by default is row-major."""

@@ -465,6 +465,7 @@ class Rebuilder:
         array = new_array(value, dims, option.strides)
         array.storage, array.writeable = Storage(value, tuple(links)), option.writeable
         array.storage.contents, array.storage.own = contents, option.fresh
+        array.storage.padded_strides = array.map.padded_strides
         return array
 
 

@@ -23,7 +23,7 @@ from rlx.trace.numpy.sizes import check_not_negative, checked_dims, listed
 
 @attribute("strides")
 def strides(x: Tracer) -> tuple[int, ...]:
-    if x.map.strides is None or axes.is_ragged(x.dims[1:]):
+    if x.map.strides is None or x.map.padded_strides or operations.padded_strides(x):
         raise unsupported("Reading the strides of an array whose memory order is not known")
     return tuple(stride * x.dtype.itemsize for stride in x.map.strides)
 
