@@ -79,9 +79,11 @@ def ratio(function, n, *shapes, device):
     for earlier in (n + 1, n + 2):
         flexible(*arguments(earlier))
     given, times, compiled = arguments(n), ([], []), flexible.compilations
+    other = arguments(n + 1)
     np.testing.assert_allclose(*(f(*(x.copy() for x in given)) for f in (flexible, exact)), 1e-6)
     # After some thirty calls, a size would get a form of its own.
     while len(times[0]) < LEAST_CALLS or (sum(times[0]) < SECONDS and len(times[0]) < 25):
+        rlx.block_until_ready(flexible(*other))  # So that the length is a new one each time.
         for form, own in zip((exact, flexible), times):
             start = time.perf_counter()
             rlx.block_until_ready(form(*given))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from rlx import ir
 from rlx.api import eager, exchange
 from rlx.api.calls.pending import raise_pending
 from rlx.api.tracebacks import hides_frames, methods_hide_frames
@@ -62,7 +62,7 @@ class Array(Resident, NDArrayOperatorsMixin):
 
     @property
     def size(self) -> int:
-        return ir.Type(self.dtype, self.shape).size
+        return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:

@@ -16,7 +16,7 @@ from rlx.kernels.rows import write_rows, write_share
 from rlx.kernels.serial import Serial
 from rlx.kernels.sorting import write_sort
 from rlx.kernels.streaming import write_streaming
-from rlx.kernels.tiling import reduces_in_one_pass, tile
+from rlx.kernels.tiling import reduces_in_one_pass, taking_turns, tapes, tile
 from rlx.kernels.writer import MAX_NARROW_INDEX, Ready, Writer, needs_wide_indices
 from rlx.lower.gpu import loops, schedule
 from rlx.lower.gpu.effort import flops
@@ -32,7 +32,7 @@ from rlx.lower.gpu.schedule import (
     Schedule,
     Slot,
 )
-from rlx.lower.gpu.target import PROCESSORS, WARP
+from rlx.lower.gpu.target import WARP
 from rlx.lower.nests import arena
 from rlx.lower.nests.effort import traffic
 from rlx.lower.nests.plan import (
@@ -60,8 +60,6 @@ PROGRAMS_PER_LAUNCH = 2
 TRIPS_PER_PROGRAM = 256
 #: Bounds on a serial kernel, which keep it quick to compile and its arguments few enough.
 MAX_SERIAL_STORES, MAX_SERIAL_BUFFERS = 192, 256
-#: A nest with run-time bounds starts no more programs than fill the GPU, and each takes turns.
-MAX_RAGGED_PROGRAMS = 8 * PROCESSORS
 #: An input this large, read once, should not push other arrays out of the cache.
 MIN_STREAMED_BYTES = 1 << 20
 
@@ -209,10 +207,12 @@ class _Assembler:
         steady = nest.reads - self.written
         if reduces_in_one_pass(nest):
             writer.streamed = {x for x in steady if x.type.nbytes >= MIN_STREAMED_BYTES}
+        writer.tapes = tapes(nest)
         ready = Ready(steady, nest.reads - steady - busy)
         grid = tiling.grid
-        if grid > MAX_RAGGED_PROGRAMS and any(x.weights for x in tiling.reach):
-            grid = MAX_RAGGED_PROGRAMS
+        is_long = taking_turns(grid) < grid or tiling.steps > 1
+        if is_long and any(x.weights for x in tiling.reach):
+            grid = taking_turns(grid)
             write_share(writer, tiling, program, grid)
         else:
             write_rows(writer, tiling, program, barrier=barrier, ready=ready)

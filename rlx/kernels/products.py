@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from rlx.ir.types import FLOAT32
 from rlx.kernels import spelling
 from rlx.kernels.rows import write_once
+from rlx.kernels.tiling import taking_turns, tiles_within
 from rlx.kernels.writer import Writer
 from rlx.lower.gpu.blocking import Blocking, best_blocking
 from rlx.lower.gpu.products import dot_of
 from rlx.lower.gpu.target import GPU
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.bounds import extent_of_product
-from rlx.lower.nests.index import Variable, stride
+from rlx.lower.nests.bounds import extent_of_product, stops
+from rlx.lower.nests.index import Index, Variable, of, stride
 from rlx.lower.nests.plan import Nest, Store
 from rlx.lower.nests.scalars import Dot, Load
-from rlx.lower.nests.spaces import Tiles, ceiling_divide, power_of_two
+from rlx.lower.nests.spaces import Tiles, power_of_two
 from rlx.lower.nests.terms import Term, walk
 
 #: The shortest side that `tl.dot` takes.
@@ -39,9 +41,17 @@ class Product:
     dot: Dot
     shape: Blocking
 
+    @functools.cached_property
+    def reach(self) -> tuple[Index, ...]:
+        """How many batches, and how many tiles down and across each, hold points that exist."""
+        space, ends = self.space, stops(self.nest.stores)
+        sides = (space.batch, 1), (space.row, self.shape.height), (space.column, self.shape.width)
+        return tuple(tiles_within(ends, *side) for side in sides)
+
     @property
     def grid(self) -> int:
-        return self.shape.programs(self.space)
+        count = self.shape.programs(self.space)
+        return taking_turns(count) if any(x.weights for x in self.reach) else count
 
 
 def tile_product(nest: Nest, space: Tiles) -> Product:
@@ -76,10 +86,19 @@ def _loaded_bytes(operand: Term) -> int:
 
 
 def write_product(writer: Writer, product: Product, program: str, *, barrier: bool) -> None:
+    """Write what one `program` does. It takes no tile that lies past a run-time bound."""
+    if not any(x.weights for x in product.reach):
+        return _write_tile(writer, product, program, barrier=barrier)
+    count, turn = " * ".join(map(writer.value, product.reach)), writer.fresh("turn")
+    with writer.scope(f"for {turn} in range({program}, {count}, {product.grid}):"):
+        _write_tile(writer, product, turn, barrier=barrier)
+
+
+def _write_tile(writer: Writer, product: Product, program: str, *, barrier: bool) -> None:
     space, dot, shape = product.space, product.dot, product.shape
     _place_tile(writer, product, program)
     writer.hoist(dot.operands, *dot.depths)
-    end, length = extent_of_product(dot), dot.depths[0].size
+    end, length = extent_of_product(dot, frozenset([space.batch])), dot.depths[0].size
     stop = writer.value(end) if end else length
     is_dear = costs.work(GPU, *(x.value for x in product.nest.stores)) > MAX_UNROLLED_EPILOGUE
     if is_dear and not end and length <= MAX_UNROLLED_STEPS * shape.depth:
@@ -102,24 +121,25 @@ def write_product(writer: Writer, product: Product, program: str, *, barrier: bo
 
 def _place_tile(writer: Writer, product: Product, program: str) -> None:
     space, shape, tile = product.space, product.shape, program
+    _, down, across = product.reach
     if space.batches > 1:
-        each = product.grid // space.batches
+        each = f"({writer.value(down)} * {writer.value(across)})"
         writer.bind(space.batch, f"{program} // {each}")
         tile = writer.let(f"{program} % {each}", "tile")
-    top, left = corner(writer, space, shape, tile)
+    top, left = corner(writer, down, across, shape, tile)
     writer.spread(space.row, top, shape.height, 0)
     writer.spread(space.column, left, shape.width, 1)
 
 
-def corner(writer: Writer, space: Tiles, shape: Blocking, tile: str) -> tuple[str, str]:
-    """The first row and the first column of a numbered tile of one product."""
-    down = ceiling_divide(space.rows, shape.height)
-    across = ceiling_divide(space.columns, shape.width)
-    first = writer.let(f"{tile} // {BAND * across} * {BAND}", "first")
-    band = writer.let(f"tl.minimum({down} - {first}, {BAND})", "band") if down % BAND else BAND
-    inside = writer.let(f"{tile} % {BAND * across}", "tile")
+def corner(writer: Writer, down: Index, across: Index, shape: Blocking, tile: str) -> list[str]:
+    """The first row and the first column of a numbered tile, of those of one product."""
+    each, band = writer.value(across * BAND), str(BAND)
+    first = writer.let(f"{tile} // {each} * {BAND}", "first")
+    if down % BAND is not of(0):
+        band = writer.let(f"tl.minimum({writer.value(down)} - {first}, {BAND})", "band")
+    inside = writer.let(f"{tile} % {each}", "tile")
     top = writer.let(f"({first} + {inside} % {band}) * {shape.height}", "top")
-    return top, writer.let(f"{inside} // {band} * {shape.width}", "left")
+    return [top, writer.let(f"{inside} // {band} * {shape.width}", "left")]
 
 
 def _operand(writer: Writer, x: Term, depth: Variable, side: Variable) -> str:

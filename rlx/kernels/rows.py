@@ -184,7 +184,7 @@ def _sweep(
     running = [start(x, step) for x in totals]
     scans = (x for x in walk(terms, writer.names.__contains__) if isinstance(x, Scan))
     writer.carries = {x: start(x, 1) for x in scans if x.variable is variable}
-    bounds = f"{_bounds(writer, tiling, variable, totals, stores)}, {step}"
+    bounds = f"{_bounds(writer, tiling, variable, step, totals, stores)}, {step}"
     loop, counter = f"range({bounds})", writer.fresh("start")
     if step == 1 == axis and len(walk(terms)) <= MAX_UNROLLED_TERMS:
         loop = f"tl.range({bounds}, loop_unroll_factor={UNROLLED_STEPS})"
@@ -222,6 +222,7 @@ def _bounds(
     writer: Writer,
     tiling: Tiling,
     variable: Variable,
+    step: int,
     totals: Sequence[Reduce],
     stores: Sequence[Store],
 ) -> str:
@@ -231,10 +232,16 @@ def _bounds(
     stop = writer.value(end) if end else str(variable.size)
     if end and writer.shape(end.free):  # Each row has its own end.
         stop = writer.let(f"tl.max({stop})", "longest")
-    first, chunk = _chunk_start(writer, tiling), tiling.space.chunk
-    if first == "0":
+    space = tiling.space
+    if space.part.size == 1:
         return f"0, {stop}"
-    is_whole = not end and variable.size % chunk == 0
+    if end and not end.free:  # The parts share what exists, so that none is idle.
+        all_parts = space.part.size * step
+        chunk = writer.value((end + all_parts - 1) // all_parts * step)
+        first = writer.let(f"{writer.value(space.part)} * {chunk}", "first")
+    else:
+        first, chunk = _chunk_start(writer, tiling), str(space.chunk)
+    is_whole = not end and variable.size % space.chunk == 0
     return f"{first}, " + (
         f"{first} + {chunk}" if is_whole else f"tl.minimum({first} + {chunk}, {stop})"
     )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 from rlx.ir.types import limits
+from rlx.kernels.tiling import taking_turns
 from rlx.kernels.writer import MAX_NARROW_INDEX, Span, Writer
 from rlx.lower.gpu.merge_sort import PROBES, Pass
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import at
-from rlx.lower.nests.index import Variable, of
+from rlx.lower.nests.index import Index, Variable, of
 from rlx.lower.nests.plan import Store, Template
 from rlx.lower.nests.scalars import Load
 from rlx.lower.nests.spaces import ceiling_divide
@@ -24,7 +27,8 @@ MIN_SPELLED_OUT = 1 << 19
 def write_sort(step: Template) -> tuple[Writer, int, int]:
     """The kernel, its grid and its warps."""
     kernel = _Kernel(step)
-    (kernel.merge_runs if "run" in step.operands else kernel.sort_tile)()
+    with kernel.each_tile():
+        (kernel.merge_runs if "run" in step.operands else kernel.sort_tile)()
     return kernel.writer, kernel.grid, min(max(kernel.size // PER_WARP, 1), MAX_WARPS)
 
 
@@ -38,18 +42,33 @@ class _Kernel:
         self.row, self.column = Variable("row", rows), Variable("column", self.length)
         self.words, self.size = range(len(step.results)), self.height * self.width
         self.levels = self.width.bit_length() - 1
-        self.tiles = ceiling_divide(self.length, self.width)
-        self.grid = ceiling_divide(rows, self.height) * self.tiles
+        self.down = ceiling_divide(rows, self.height)
+        self.grid = self.down * ceiling_divide(self.length, self.width)
         sizes = (2 * math.prod(self.shape), *(x.length for x in step.reads))
         self.writer = Writer(wide=max(sizes) > MAX_NARROW_INDEX)
         self.line = self.writer.line
-        self.line(f"program = tl.program_id(0).to({self.writer.index_type})")
-        self.line(f"first = program % {self.tiles} * {self.width}")
-        self.writer.spread(self.row, f"program // {self.tiles} * {self.height}", self.height, 0)
-        self.line(f"across = tl.arange(0, {self.width})[None, :]")
+        end = step.operands["end"]
+        assert isinstance(end, Index)
+        self.end = end
+        if end.weights:
+            self.grid = taking_turns(self.grid)
+
+    @contextlib.contextmanager
+    def each_tile(self) -> Iterator[None]:
+        """Go through this program's tiles. None lies past a run-time end."""
+        writer = self.writer
+        tiles = writer.value((self.end + self.width - 1) // self.width)
+        self.line(f"program = tl.program_id(0).to({writer.index_type})")
+        turns = f"for turn in range(program, {self.down} * {tiles}, {self.grid}):"
+        with writer.scope(turns if self.end.weights else ""):
+            tile = "turn" if self.end.weights else "program"
+            self.line(f"first = {tile} % {tiles} * {self.width}")
+            writer.spread(self.row, f"{tile} // {tiles} * {self.height}", self.height, 0)
+            self.line(f"across = tl.arange(0, {self.width})[None, :]")
+            yield
 
     def sort_tile(self) -> None:
-        self._load("own", "first + across", self.length)
+        self._load("own", "first + across", self.writer.value(self.end))
         self.line(f"place = tl.arange(0, {self.size})")
         if math.prod(self.shape) >= MIN_SPELLED_OUT:
             self._sort_in_registers()
@@ -97,8 +116,8 @@ class _Kernel:
         run, step = (f"{writer.value(operands[x])}.to(first.dtype)" for x in ("run", "step"))
         self.line(f"run = {run}")
         self.line("left = first // (2 * run) * (2 * run)")
-        self.line(f"middle = tl.minimum(left + run, {self.length})")
-        self.line(f"right = tl.minimum(middle + run, {self.length})")
+        self.line(f"middle = tl.minimum(left + run, {writer.value(self.end)})")
+        self.line(f"right = tl.minimum(middle + run, {writer.value(self.end)})")
         # The tile takes the left run from `start` on, and the right from `both - start`.
         self.line("both = first + middle")
         self.line("start = tl.maximum(left, both - right)")
@@ -138,7 +157,7 @@ class _Kernel:
         first = f"({a}0 < {b}0)"
         return first if len(self.words) == 1 else f"({first} | ({a}0 == {b}0) & ({a}1 < {b}1))"
 
-    def _load(self, name: str, columns: str, end: str | int) -> None:
+    def _load(self, name: str, columns: str, end: str) -> None:
         """Load the elements at `columns`. From `end` on, they are the greatest there can be."""
         writer = self.writer
         with writer.scope():

@@ -12,6 +12,7 @@ from rlx.kernels.writer import Writer
 from rlx.lower.gpu.blocking import STREAMING, Blocking
 from rlx.lower.gpu.products import Axes, dot_of, operands, strides_of
 from rlx.lower.gpu.target import PROCESSORS
+from rlx.lower.nests.index import of
 from rlx.lower.nests.plan import Nest
 from rlx.lower.nests.scalars import Load
 from rlx.lower.nests.spaces import Tiles, ceiling_divide
@@ -29,6 +30,9 @@ def write_streaming(
     """Write the kernel, and return its grid and its blocking."""
     dot, shape = dot_of(nest), STREAMING[space.streaming]
     tiles = shape.programs(space)
+    down, across = (
+        of(ceiling_divide(*x)) for x in ((space.rows, shape.height), (space.columns, shape.width))
+    )
     # The fewest programs that need no more turns: they stay in step, and share cached operands.
     turns = ceiling_divide(tiles, PROCESSORS * HELD // (shape.height * shape.width))
     grid = ceiling_divide(tiles, turns)
@@ -38,13 +42,13 @@ def write_streaming(
     # The epilogue has its own count, or the compiler would hold it back with the loads.
     writer.line(f"finished = tl.program_id(0) - {grid}")
     with writer.scope(f"for tile in tl.range(tl.program_id(0), {tiles}, {grid}, flatten=True):"):
-        row, column = corner(writer, space, shape, "tile")
+        row, column = corner(writer, down, across, shape, "tile")
         writer.line(f"total = tl.zeros([{shape.height}, {shape.width}], tl.float32)")
         with writer.scope(f"for start in range(0, {dot.depths[0].size}, {shape.depth}):"):
             factors = f"{left.format(row, 'start')}, {right.format('start', column)}"
             writer.line(f"total = tl.dot({factors}, total)")
         writer.line(f"finished += {grid}")
-        row, column = corner(writer, space, shape, "finished")
+        row, column = corner(writer, down, across, shape, "finished")
         writer.spread(space.row, row, shape.height, 0)
         pieces = _cut(writer, "total", shape.height, shape.width)
         for number, piece in enumerate(pieces):

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from rlx.lower.gpu.target import GPU, PROCESSORS, WARP, is_pairwise, is_row_to_a_thread
+from rlx.lower.gpu.target import (
+    GPU,
+    PROCESSORS,
+    VECTOR_ALIGNMENT,
+    WARP,
+    is_pairwise,
+    is_row_to_a_thread,
+)
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import MAX_CACHED_SIZE
 from rlx.lower.nests.bounds import Stops, extent_of_total, extreme, stops
@@ -24,9 +32,11 @@ from rlx.lower.nests.plan import Nest, map_terms, move
 from rlx.lower.nests.scalars import TRUE, Load, Reduce, Scan
 from rlx.lower.nests.spaces import Elements, Rows, ceiling_divide, power_of_two
 from rlx.lower.nests.substitute import replace_terms, substitute
-from rlx.lower.nests.terms import Term, walk
+from rlx.lower.nests.terms import Buffer, Term, walk
 
 MAX_WARPS = 16
+#: A kernel with run-time bounds starts no more programs than this, and each takes turns.
+MAX_RAGGED_PROGRAMS = 32 * PROCESSORS
 #: The elements in a tile of a pointwise kernel, and in one whose loads are transposed.
 POINTWISE_TILE, TRANSPOSING_TILE = 1024, 4096
 #: The elements in a tile of a reduction, at most and, while that keeps the GPU busy, at least.
@@ -38,14 +48,12 @@ MAX_UNROLLED_STEPS, MAX_UNROLLED_TERMS = 32, 2048
 MAX_UNROLLED_PROGRAMS, MAX_UNROLLED_WARPS, MAX_BYTES_PER_THREAD = 160, 8, 512
 #: The bytes of a row that stay in registers between dependent reductions.
 MAX_RESIDENT_BYTES = 1 << 16
-#: A masked reduction takes steps this short, so that it can stop near its extent.
-RAGGED_STEP = 512
+#: A masked reduction takes this many steps, to stop near its extent, if none is shorter than this.
+RAGGED_STEPS, LEAST_RAGGED_STEP = 16, 512
 #: Rows whose lengths differ take steps of this share of the longest possible, within these bounds.
 UNEVEN_STEPS, LEAST_UNEVEN_STEP = 4, 4
 #: The elements and the warps of such a tile. More rows would mostly wait for their longest.
 UNEVEN_TILE, UNEVEN_WARPS = 128, 2
-#: Triton loads vectors only from rows whose length it knows to be a multiple of this.
-VECTOR_ALIGNMENT = 16
 #: Memory comes in sectors, and fastest in runs of several.
 SECTOR_BYTES, RUN_BYTES = 32, 256
 #: A thread that walks the columns holds up to this many rows, and this many bytes of their data.
@@ -97,17 +105,10 @@ class Tiling:
         space = self.space
         if space.shared == "rows":
             return of(1), of(self.grid)
-
-        def tiles(variable: Variable, length: int, all: int) -> Index:
-            if variable not in self.stops:
-                return of(all)
-            # The first program also stores the scalars.
-            return extreme("maximum", [(self.stops[variable] + length - 1) // length, of(1)])
-
-        parts = space.part.size
-        return tiles(space.row, self.height, self.grid // parts), tiles(
-            space.column, self.width, parts
-        )
+        down = tiles_within(self.stops, space.row, self.height)
+        if space.column not in self.stops:
+            return down, of(space.part.size)
+        return down, tiles_within(self.stops, space.column, self.width)
 
     @property
     def steps(self) -> int:
@@ -116,6 +117,18 @@ class Tiling:
         if space.shared == "rows":
             return space.chunk // self.height
         return ceiling_divide(space.chunk or space.columns, self.width)
+
+
+def taking_turns(tiles: int) -> int:
+    """How many programs share up to that many `tiles`, of which a run decides how many exist."""
+    return min(tiles, MAX_RAGGED_PROGRAMS)
+
+
+def tiles_within(ends: Stops, variable: Variable, length: int) -> Index:
+    """How many tiles reach the end of `variable`. There is always one, which stores the scalars."""
+    if variable not in ends:
+        return of(ceiling_divide(variable.size, length))
+    return extreme("maximum", [(ends[variable] + length - 1) // length, of(1)])
 
 
 def tile(nest: Nest) -> Tiling:
@@ -152,6 +165,20 @@ def _snug(length: int, most: int) -> int:
 def _accesses(nest: Nest) -> list[Load]:
     """The loads, and the stores as if they were loads."""
     return costs.loads(*nest.terms) + [Load(x.buffer, x.offset, TRUE) for x in nest.stores]
+
+
+def tapes(nest: Nest) -> set[Buffer]:
+    """The arrays beyond the cache's size of which `nest` passes once over a part that moves."""
+    accesses = _accesses(nest)
+    counts = Counter(x.buffer for x in accesses)
+    return {
+        x.buffer
+        for x in accesses
+        if counts[x.buffer] == 1 and x.buffer.type.nbytes > CACHED_BYTES
+        if x.offset.buffers and not costs.loads(x.offset)
+        if 2 * costs.footprint(x) <= x.buffer.type.nbytes
+        if costs.footprint(x) == nest.space.size * x.dtype.itemsize
+    }
 
 
 def _as_rows(nest: Nest, space: Elements, columns: int) -> tuple[Nest, Rows]:
@@ -275,11 +302,12 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
             width = MAX_RESIDENT_BYTES * widest // row_bytes
             return Tiling(nest, space, 1, width, 2 * _warps(width, PER_THREAD))
         width = widest
-    elif all(isinstance(x, Reduce) and extent_of_total(x) for x in along):
-        width = min(widest, RAGGED_STEP)
     else:
         # Given enough rows, several in a tile share the loads that vary only along the row.
         width = min(widest, MIN_REDUCTION_TILE if space.rows >= 8 * PROCESSORS else REDUCTION_TILE)
+        if all(isinstance(x, Reduce) and extent_of_total(x) for x in along):
+            share = power_of_two((space.chunk or space.columns) // RAGGED_STEPS)
+            width = min(width, max(share, LEAST_RAGGED_STEP))
     most = REDUCTION_TILE if is_one_pass else REDUCTION_TILE // 2
     height = _height(space, max(most // width, 1), max(MIN_REDUCTION_TILE // width, 1))
     # A thread keeps a running total of each reduction for each of its elements.

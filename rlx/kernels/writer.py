@@ -25,6 +25,7 @@ from rlx.lower.nests.terms import Buffer, Term, walk
 MAX_NARROW_INDEX = (1 << 31) - (1 << 20)
 #: This share of an array is better loaded and thrown away than masked element by element.
 THIN_BORDER = 1 / 8
+EVICT_FIRST = 'eviction_policy="evict_first"'
 
 
 class Span(NamedTuple):
@@ -107,6 +108,8 @@ class Writer:
         self.programs, self.shares = 1, dict[Buffer, str]()
         #: Buffers that the cache need not keep.
         self.streamed: set[Buffer] = set()
+        #: Buffers too large for the cache, of which each launch takes another small part.
+        self.tapes: set[Buffer] = set()
         #: Buffers of which a processor's own cache may hold stale lines.
         self.uncached: frozenset[Buffer] = frozenset()
         #: For a scan that takes several tiles, the variable with the total of the earlier ones.
@@ -336,8 +339,8 @@ class Writer:
         arguments = [address, mask, "0"] if mask else [address]
         if load.buffer in self.uncached:
             arguments.append('cache_modifier=".cg"')
-        if load.buffer in self.streamed and len(load.free) > 1:
-            arguments.append('eviction_policy="evict_first"')
+        if load.buffer in self.tapes or (load.buffer in self.streamed and len(load.free) > 1):
+            arguments.append(EVICT_FIRST)
         return self.let(f"tl.load({', '.join(arguments)})", "x")
 
     def store(self, stores: Sequence[Store], *, after_barrier: bool) -> None:
@@ -356,6 +359,7 @@ class Writer:
             if store.combine:
                 texts.append(f'{spelling.atomic(store.combine)}({arguments}, sem="relaxed")')
             else:
-                texts.append(f"tl.store({arguments})")
+                hint = f", {EVICT_FIRST}" * (store.buffer in self.tapes)
+                texts.append(f"tl.store({arguments}{hint})")
         for text in ["tl.debug_barrier()"] * (after_barrier and bool(texts)) + texts:
             self.line(text)

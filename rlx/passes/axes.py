@@ -41,6 +41,18 @@ def prefix_length(mask: Value, axis: int) -> Value | None:
     return length.inputs[0] if is_prefix and not length.inputs[0].shape else None
 
 
+def cut_length(x: Value, axis: int) -> Value | None:
+    """The run-time length along `axis` from which on a `where` has replaced the elements of `x`."""
+    x, axis = underneath(x, axis)
+    masks = [(x.inputs[0], axis)] if x.op is ops.where else []
+    for mask, along in masks:
+        if (length := prefix_length(mask, along)) and not isinstance(length, ir.Constant):
+            return length
+        mask, along = underneath(mask, along)
+        masks += [(y, along) for y in mask.inputs] if mask.op is ops.bitwise_and else []
+    return None
+
+
 def sorted_axis(x: Value, indices: Sequence[Value]) -> int | None:
     """The axis along which `x[*indices]` is `x` in the order of its own `argsort`."""
     if len(indices) != x.ndim or indices[0].shape != x.shape:

@@ -39,7 +39,7 @@ class DeviceBuffer(ABC):
 
     def shrink(self, shape: Shape) -> None:
         """Become the array of `shape` that lies at the start, if the device `takes_unpadded`."""
-        self.type = self.type._replace(shape=shape)
+        self.type = Type(self.type.dtype, shape)
 
 
 class Lent(NamedTuple):

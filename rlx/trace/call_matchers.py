@@ -18,7 +18,7 @@ from rlx.trace.core.state import UNBOUND
 from rlx.trace.host.arguments import Flat, Resident, Token, holds_numbers
 from rlx.trace.host.captures import Root
 from rlx.trace.host.lookups import Lookups, names_in
-from rlx.trace.host.loose_tokens import LOOSE_TAGS, fits, is_loose
+from rlx.trace.host.loose_tokens import LOOSE_TAGS, fits, is_loose, takes_plain_arrays
 from rlx.trace.host.traps import is_trapping, numpy_settings
 from rlx.trace.program import Program
 
@@ -159,7 +159,7 @@ class _Code:
                     self.require(f"{x}b is {self.buffers[first]}")
                 self.add_object(x, Resident)
             case tag, *_ if tag in LOOSE_TAGS:
-                self.require(f"{name(fits)}({name(token)}, {x})")
+                self.require(f"{self._plainly_fits(x, token)} or {name(fits)}({name(token)}, {x})")
                 if tag == "ragged resident":
                     self.buffers[len(self.objects)] = f"{x}.buffer"
                 self.objects += [x] * (2 if tag == "unread" else 1)
@@ -184,6 +184,23 @@ class _Code:
                 self.unpack("()", tokens, 1)
         if token[0] in ("number", "scalar", "array", "resident"):
             self.leaves.append(x)
+
+    def _plainly_fits(self, x: str, token: Token) -> str:
+        """A quicker test for a loose token, which takes only arrays in C order with no padding."""
+        if not takes_plain_arrays(token):
+            return "False"
+        _, dtype, shape, place, writeable = token
+        if token[0] == "ragged":
+            tests = [f"type({x}) is {self.name(np.ndarray)}", f"(flags := {x}.flags).c_contiguous"]
+            tests += self.has("flags", writeable=writeable)
+        else:
+            tests = [f"isinstance({x}, {self.name(Resident)})", f"{x}.map is None"]
+            tests += self.has(f"{x}.buffer", device=place.device, shared=False)
+            tests += self.has(x, writeable=writeable)
+            x = f"{x}.buffer.type"
+        tests += [*self.has(x, dtype=dtype), f"len(shape := {x}.shape) == {len(shape)}"]
+        tests += (f"shape[{i}]" + f" == {size}" * bool(size) for i, size in enumerate(shape))
+        return " and ".join(tests)
 
     def _container(
         self, x: str, cls: type, description: Any, count: int, tokens: Iterator[Token]

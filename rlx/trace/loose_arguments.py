@@ -243,14 +243,6 @@ class LooseOutside(Outside):
                 unread.need()
         if self.unrewritten and self._of_lists:  # That code may have taken a tail for an item.
             raise NeedsValues(self._of_lists)
-        for storage, position in self.arguments.items():
-            is_resident = isinstance(self.flat.objects[position], Resident)
-            if (
-                is_resident
-                and storage in self.ragged
-                and storage.read() is not self.inputs[storage]
-            ):
-                self.need_lengths(storage)  # Only a copy of its buffer would be written.
         if not (guards := self.trace.guards).sizes:
             return None
         positions = {size: position for position, size in enumerate(guards.sizes)}

@@ -109,6 +109,23 @@ def test_writes_reach_just_the_callers_elements(device):
     assert_same(x, want)
 
 
+@pytest.mark.parametrize("options", [{}, {"params": 0}])
+def test_an_array_on_a_device_is_written_at_any_length(device, options):
+    @rlx.jit(**options)
+    def advance(x, step):
+        x[1:] += step * x[:-1]
+        return x[-1]
+
+    for n in SIZES:
+        want = rand(n + 2, 3)
+        whole = rlx.device_put(want, device)
+        for x, part in (whole, want), (whole[:n], want[:n]):
+            assert_same(np.asarray(advance(x, 0.5)), advance.__wrapped__(part, 0.5))
+        assert_same(np.asarray(whole), want)
+    if device != "reference" and not options:
+        assert advance.compilations <= 4
+
+
 def test_a_write_is_undone_when_a_later_loop_has_guessed_wrong(device):
     def wraps_round(x, y):
         x *= 2

@@ -9,7 +9,9 @@ from rlx import ir
 from rlx.kernels import assembly, products, tiling
 from rlx.kernels import sorting as sort_kernels
 from rlx.lower.gpu import loops, merge_sort, prepare, sorting, target
+from rlx.lower.gpu.libraries import solvers
 from rlx.lower.gpu.schedule import Branch, Launch, Loop
+from rlx.passes import delays
 from rlx.runtime.registry import get_device, is_available
 
 #: Thresholds under which arrays of a hundred elements split, tile and loop as large ones do.
@@ -20,7 +22,8 @@ MINIATURE = {
         REDUCTION_TILE=32,
         MIN_REDUCTION_TILE=8,
         MAX_RESIDENT_BYTES=128,
-        RAGGED_STEP=4,
+        LEAST_RAGGED_STEP=4,
+        MAX_RAGGED_PROGRAMS=2,
         PAIRS_TILE=(4, 8),
         MIN_PAIRS_THREADS=2,
         CACHED_BYTES=64,
@@ -69,9 +72,11 @@ MINIATURE = {
         MIN_SELECTION=8,
     ),
     merge_sort: dict(MAX_TILE=8, MIN_TILE=16, MANY_KEYS=70),
-    assembly: dict(MAX_SERIAL_PROGRAMS=2, MAX_RAGGED_PROGRAMS=2, TRIPS_PER_PROGRAM=4),
+    assembly: dict(MAX_SERIAL_PROGRAMS=2, TRIPS_PER_PROGRAM=4),
     loops: dict(MIN_TRIPS=3, MANY_TRIPS=60, MIN_BLOCK_WIDTH=4, MAX_PROGRAMS=2),
     products: dict(BAND=2),
+    solvers: dict(MIN_CUT_ORDER=32),
+    delays: dict(MIN_DELAYED_SIZE=2),
     sort_kernels: dict(MIN_SPELLED_OUT=70),
 }
 

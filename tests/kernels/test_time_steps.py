@@ -102,3 +102,14 @@ def test_rows_picked_in_strips(device, monkeypatch):
     rng = np.random.default_rng(0)
     x = rng.integers(-9, 9, (rows, columns)).astype(np.float32)
     agreed(device, gather_and_add, x, *rng.integers(0, rows, (2, 3 * rows)))
+
+
+@pytest.mark.parametrize("steps", [2, 31, 32])
+def test_a_carry_that_is_another_scaled_is_not_stored(device, steps, monkeypatch):
+    def leapfrog(a, b, c, damping):
+        for _ in range(np.int64(steps)):
+            a, b, c = np.roll(a, 1) / 2 + b - c, -damping * a, -b
+        return a, b, c
+
+    shrink_thresholds(monkeypatch)
+    agreed(device, leapfrog, *rand(3, 40), np.float64(0.3))

@@ -56,7 +56,13 @@ class Flexible(Compiled):
         }
         #: The leaves that are padded here.
         self._types = {leaf: x.type for leaf, x in inputs.items() if places[leaf] not in ragged}
-        self._written = self._types.keys() & {program.feeds[i] for i in program.writes.values()}
+        written = inputs.keys() & {program.feeds[i] for i in program.writes.values()}
+        self._written = written & self._types.keys()
+        #: Whether a write to a device's array would reach only a padded copy, or need a backup.
+        self._declines_all = any(
+            isinstance(flat.leaves[i], Array) and (i in self._types or program.can_miss)
+            for i in written
+        )
         self._recent, self._calls = Counter[tuple[Any, ...]](), 0
         #: The sizes that it leaves to exact forms.
         self._declined: set[tuple[Any, ...]] = set()
@@ -64,12 +70,13 @@ class Flexible(Compiled):
         self.unpadded_results = program.template.ragged if unpads else []
         results = ((x.position, x.lengths) for x in self.unpadded_results)
         both = Ragged(tuple(ragged.items()), tuple(x for x in results if _has_gaps(x[1])))
+        rehearses |= self._declines_all  # It is not worth compiling.
         super().__init__(program, device, options, padded, rehearses=rehearses, ragged=both)
 
     def __call__(self, flat: Flat) -> Any:
         sizes, given = self._measure(flat), flat.leaves
         self._count(sizes)
-        if sizes in self._declined:
+        if self._declines_all or sizes in self._declined:
             raise NeedsExact
         try:
             padded = self._padded(flat, sizes)

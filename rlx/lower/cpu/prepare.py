@@ -55,7 +55,7 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int], ragged: Ragged) -> P
     for rules in (_sort_directly,), later:
         if any(rule.applies(op) for rule in rules for op in used):
             graph = rewrite(graph, rules)
-    return without_padding(lower(graph, replaced, target), ragged, target)
+    return without_padding(lower(graph, replaced, target), ragged)
 
 
 @rewrites(ops.call)

@@ -47,7 +47,6 @@ CPU = Target(
     min_recycled_bytes=1 << 14,
     has_counted_loops=True,
     has_atomics=False,
-    masks_are_free=True,
     rules={
         **{
             op: host.lower_call

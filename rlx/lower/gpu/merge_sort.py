@@ -8,10 +8,10 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Node, Op, Type
-from rlx.ir.types import INT32, INT64
+from rlx.ir.types import BOOL, INT32, INT64
 from rlx.lower.nests import scalars
-from rlx.lower.nests.block import Block, read
-from rlx.lower.nests.index import of
+from rlx.lower.nests.block import Block, at, read
+from rlx.lower.nests.index import axes, of
 from rlx.lower.nests.plan import Template
 from rlx.lower.nests.spaces import power_of_two
 from rlx.lower.nests.terms import Term
@@ -31,12 +31,15 @@ class Pass(NamedTuple):
     width: int
 
 
-def _sort_rows(*words: np.ndarray) -> tuple[np.ndarray, ...]:
+def _sort_rows(end: np.ndarray, *words: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(np.take_along_axis(x, np.lexsort(words[::-1]), -1) for x in words)
 
 
-def _types(*words: Type) -> tuple[Type, ...]:
-    """Sort the rows of one matrix of signed integers, or of two, of which the first counts most."""
+def _types(end: Type, *words: Type) -> tuple[Type, ...]:
+    """Sort the rows of one matrix of signed integers, or of two, of which the first counts most.
+
+    From column `end` on, they already hold their greatest elements, in order.
+    """
     return words
 
 
@@ -44,11 +47,12 @@ sort_rows = Op("sort_rows", _types, _sort_rows, is_listed=False)
 
 
 def lower_sort(block: Block, node: Node) -> list[Term]:
-    shape = rows, length = node.inputs[0].shape
-    words = [block.term(x) for x in node.inputs]
+    shape = rows, length = node.inputs[1].shape
+    end = block.scalar_index(node.inputs[0], 0, length)
+    words = [*(given := [block.term(x) for x in node.inputs[1:]])]
 
     def add(name: str, form: Pass, **settings: Term) -> None:
-        operands = {str(i): x for i, x in enumerate(words)} | settings
+        operands = {str(i): x for i, x in enumerate(words)} | settings | {"end": end}
         words[:] = (read(block.allocate(x.type), shape) for x in node.outputs)
         results: dict = {str(i): x for i, x in enumerate(words)}
         block.steps.append(
@@ -70,4 +74,9 @@ def lower_sort(block: Block, node: Node) -> list[Term]:
             step=scalars.load(numbers, of(1)),
         )
         run *= 2
-    return words
+    is_sorted = scalars.negative(axes(shape)[1] - end)
+    guards = is_sorted, scalars.apply("invert", BOOL, is_sorted)
+    pairs = (
+        [at(x, shape, axes(shape), y) for x, y in zip(both, guards)] for both in zip(words, given)
+    )
+    return [scalars.where(is_sorted, *pair) for pair in pairs]

@@ -27,7 +27,9 @@ from rlx.lower.nests.spaces import Tiles, ceiling_divide
 from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged, without_padding
 from rlx.lower.parallel.failures import error_carries
 from rlx.passes import rolls
+from rlx.passes.axes import cut_length
 from rlx.passes.complex import split_complex
+from rlx.passes.delays import delay_scalings
 from rlx.passes.expand import inline_calls, multiply_and_add, resolve_duplicates
 from rlx.passes.fourier import with_transforms
 from rlx.passes.recurrences import move_products
@@ -71,7 +73,7 @@ def plan_for_gpu(
     errors = error_carries(graph, graph.outputs[-1]) if may_fail else {}
     loops = Loops([x.name for x in graph.inputs], errors, is_repeatable=not tunes)
     plan = lower(graph, replaced, replace(GPU, rules={**GPU.rules, ops.while_: loops.lower}))
-    plan = without_padding(plan, ragged, GPU)
+    plan = without_padding(plan, ragged)
     return replace(plan, loops=tuple(loops.verdicts.values()))
 
 
@@ -80,6 +82,8 @@ def _prepare(graph: Graph, has_libraries: bool, has_blas: bool) -> Graph:
     used = {node.op for node in graph.walk()}
     if {ops.while_, ops.matmul} <= used:
         graph = rewrite(graph, [move_products])
+    if ops.while_ in used:
+        graph = rewrite(graph, [delay_scalings])
     if ops.window in used:
         graph = rewrite(graph, rolls.RULES, repeat=True)
     if has_blas:
@@ -147,8 +151,12 @@ def _split_depth(
     has_blas: bool, a: Value, b: Value, *, dtype: np.dtype, precision: str | None
 ) -> Replacement:
     space, depth = _tiles(a, b), a.shape[-1]
-    parts = best_split(space, depth, a.dtype, precision)
-    if parts == 1 or (has_blas and is_large(space, depth)):
+    # A ragged axis may be only half full, and the GPU must be busy even then.
+    sides = (a, a.ndim - 2), (b, b.ndim - 1), (a, a.ndim - 1)
+    down, across, deep = (1 + (cut_length(*side) is not None) for side in sides)
+    least = Tiles(space.batches, space.rows // down, space.columns // across)
+    parts = best_split(least, depth // deep, a.dtype, precision) * deep
+    if parts == deep or (has_blas and is_large(space, depth) and down == across == deep == 1):
         return None
     length = ceiling_divide(depth, parts * SPLIT_GRANULE) * SPLIT_GRANULE
     left = ir.move_axis(_in_pieces(a, a.ndim - 1, length), -2, -3)

@@ -12,6 +12,7 @@ from rlx.lower.gpu.schedule import Gemm, Strides
 from rlx.lower.gpu.target import GPU, VECTOR_BYTES, is_large
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign
+from rlx.lower.nests.bounds import stops
 from rlx.lower.nests.fusion import drop_unread, fuse, without_idle_tiles
 from rlx.lower.nests.index import Variable, axes, of, ravel, stride
 from rlx.lower.nests.plan import Choice, Nest, Plan, Repeat, Step, Template, flatten, map_terms
@@ -56,12 +57,16 @@ def strides_of(x: Term, variables: Axes) -> Strides | None:
 def large_products(plan: Plan) -> list[Nest]:
     """Those for which cuBLAS may be the quickest."""
 
-    def is_worthwhile(space: Tiles, dot: Dot) -> bool:
+    def is_worthwhile(nest: Nest, space: Tiles) -> bool:
+        dot = dot_of(nest)
         depth, is_half = dot.depths[0].size, dot.left.dtype in HALVES
+        # A generated kernel stops at run-time lengths. cuBLAS would multiply the padding too.
+        if stops(nest.stores) and best_split(space, depth, dot.left.dtype, dot.precision) == 1:
+            return False
         return is_large(space, depth) or (not is_half and space.size * depth > MIN_WIDE_PRODUCT)
 
     nests = (step for step in flatten(plan.steps) if isinstance(step, Nest))
-    return [x for x in nests if isinstance(x.space, Tiles) and is_worthwhile(x.space, dot_of(x))]
+    return [x for x in nests if isinstance(x.space, Tiles) and is_worthwhile(x, x.space)]
 
 
 def forms(nest: Nest, *, has_copy_engine: bool) -> Forms:

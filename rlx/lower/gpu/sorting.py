@@ -16,7 +16,7 @@ from rlx.ir import Constant, Graph, Node, Type, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, INT64, kind, limits
 from rlx.lower.gpu.merge_sort import sort_rows
 from rlx.lower.nests.spaces import ceiling_divide, power_of_two
-from rlx.passes.axes import sorted_axis, source_axes
+from rlx.passes.axes import cut_length, sorted_axis, source_axes, underneath
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import reemit
 
@@ -52,7 +52,7 @@ def with_sorts(graph: Graph) -> Graph:
         if node in bare:
             axis = sorted_axis(node.inputs[0], node.inputs[1:]) or 0
             x = ir.move_axis(inputs[0], axis, -1)
-            values = _values(_as_matrix(x), needed[bare[node]])
+            values = _values(_as_matrix(x), _sorted_from(x), needed[bare[node]])
             return [ir.move_axis(ir.reshape_to(values, x.shape), -1, axis)]
         if node.op is not ops.argsort:
             return reemit(node, inputs, visit)
@@ -60,7 +60,7 @@ def with_sorts(graph: Graph) -> Graph:
         if x.shape[-1] <= 1 or not x.type.size:
             return [ir.zeros(order.type)]
         keys = _as_matrix(_keys(x))
-        found = _order_at_end(keys, ends[order]) if order in ends else _order(keys)
+        found = _order_at_end(keys, ends[order]) if order in ends else _order(keys, _sorted_from(x))
         return [ir.reshape_to(found, x.shape)]
 
     rebuilt = ir.build(lambda *inputs: ir.inline(graph, inputs, visit), graph.inputs, graph.name)
@@ -69,6 +69,19 @@ def with_sorts(graph: Graph) -> Graph:
 
 def _as_matrix(x: Value) -> Value:
     return ir.reshape_to(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _sorted_from(x: Value) -> Value | None:
+    """The length of ragged rows, if their padding has been made to sort last."""
+    filled, _ = underneath(x, x.ndim - 1)
+    fill = ir.uniform(filled.inputs[2]) if filled.op is ops.where else None
+    if fill is None or not (fill != fill if kind(x.dtype) == "f" else fill == limits(x.dtype)[1]):
+        return None
+    return cut_length(x, x.ndim - 1)
+
+
+def _sorted(end: Value | None, *words: Value) -> Sequence[Value]:
+    return sort_rows.bind(end or ir.index(words[0].shape[1]), *words)
 
 
 # What the program needs
@@ -210,7 +223,7 @@ def _count(mask: Value) -> Value:
     return ir.astype(ir.reshape_to(count, (*count.shape, 1)), INT64)
 
 
-def _order(keys: Value) -> Value:
+def _order(keys: Value, end: Value | None = None) -> Value:
     """A key with its place is unlike any other, which makes the order stable."""
     (rows, length), column = keys.shape, ir.positions(keys.shape, 1)
     if length <= MAX_COUNTED:
@@ -220,17 +233,19 @@ def _order(keys: Value) -> Value:
         places = ir.positions(keys.shape, 0), ir.reshape_to(ranks, keys.shape)
         return ops.scatter(ir.zeros(column.type), column, *places, combine=None, unique=True)
     if length > limits(INT32)[1]:
-        return sort_rows.bind(keys, column)[1]
+        return _sorted(end, keys, column)[1]
     if keys.dtype == INT32:
-        return sort_rows((ir.astype(keys, INT64) << 32) | column) & 0xFFFFFFFF
-    return ir.astype(sort_rows.bind(keys, ir.astype(column, INT32))[1], INT64)
+        return _sorted(end, (ir.astype(keys, INT64) << 32) | column)[0] & 0xFFFFFFFF
+    return ir.astype(_sorted(end, keys, ir.astype(column, INT32))[1], INT64)
 
 
-def _values(x: Value, needed: Sequence[range]) -> Value:
+def _values(x: Value, end: Value | None, needed: Sequence[range]) -> Value:
     """The sorted rows, at least where they are `needed`."""
     is_large = x.shape[1] >= MIN_SELECTED_ROW and x.type.size >= MIN_SELECTION
     if not is_large or sum(map(len, set(needed))) > MAX_SELECTED:
-        return _restored(_from_keys(sort_rows(_keys(x)), x.dtype), x, lambda places: places)
+        (keys,) = _sorted(end, _keys(x))
+        values = _before(end, _from_keys(keys, x.dtype), ir.unspecified(x.type))
+        return _before(end, _restored(values, x, end, lambda places: places), x)
     ranks = sorted({rank for part in needed for rank in part})
 
     def slot(places: Value) -> Value:
@@ -239,11 +254,15 @@ def _values(x: Value, needed: Sequence[range]) -> Value:
             found = ops.where(ops.equal(places, rank), i, found)
         return found
 
-    values = _restored(_from_keys(_select(_keys(x), ranks), x.dtype), x, slot)
-    return _take(values, slot(ir.positions(x.shape, 1)))
+    values = _restored(_from_keys(_select(_keys(x), ranks), x.dtype), x, end, slot)
+    return _before(end, _take(values, slot(ir.positions(x.shape, 1))), x)
 
 
-def _restored(values: Value, x: Value, slot: Callable[[Value], Value]) -> Value:
+def _before(end: Value | None, x: Value, beyond: Value) -> Value:
+    return ops.where(ir.positions(x.shape, 1) < end, x, beyond) if end else x
+
+
+def _restored(values: Value, x: Value, end: Value | None, slot: Callable[[Value], Value]) -> Value:
     """`values` with what their keys have lost: the signs of zeros, and the bits of NaNs.
 
     Few arrays have any to lose. `slot` says where `values` holds each place of the sorted `x`.
@@ -261,7 +280,8 @@ def _restored(values: Value, x: Value, slot: Callable[[Value], Value]) -> Value:
 
     bits = np.dtype(f"i{x.dtype.itemsize}")
     given, kept = (ops.bitcast(y, dtype=bits) for y in (x, _from_keys(_keys(x), x.dtype)))
-    has_lost = ops.reduce(ops.not_equal(given, kept), combine=ops.bitwise_or, axes=(0, 1))
+    is_lost = _before(end, ops.not_equal(given, kept), ir.FALSE)
+    has_lost = ops.reduce(is_lost, combine=ops.bitwise_or, axes=(0, 1))
     return ir.cond(has_lost, restore, lambda: [values])[0]
 
 
@@ -310,7 +330,7 @@ def _least(keys: Value, count: int) -> Value:
     groups = padded(ir.positions(shape, 1) * size + ir.positions(shape, 2))
     chosen = _least(ops.reduce(groups, combine=ops.minimum, axes=(2,)), count)
     # In their old order, so that ties still go to the earlier place.
-    chosen = sort_rows(chosen) if count > 1 else chosen
+    chosen = _sorted(None, chosen)[0] if count > 1 else chosen
     columns = ir.reshape_to(chosen, (rows, count, 1)) * size + ops.iota(size=size)
     columns = ir.reshape_to(columns, (rows, count * size))
     return _take(columns, ir.slice_axis(_order(padded(columns)), 1, 0, count))

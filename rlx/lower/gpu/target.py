@@ -20,6 +20,8 @@ PROCESSORS = 132
 WARP = 32
 #: The widest load that a thread makes.
 VECTOR_BYTES = 16
+#: Triton loads vectors only from rows whose length it knows to be a multiple of this.
+VECTOR_ALIGNMENT = 16
 #: One program gets through a row this long sooner than two launches get through its parts, unless
 #: an element takes many loads.
 MAX_UNSPLIT_ROW = 16384
@@ -122,6 +124,7 @@ GPU = Target(
     has_counted_loops=False,
     max_short_axis=32,
     processors=PROCESSORS,
+    mask_granule=VECTOR_ALIGNMENT,
     rules={
         ops.call: attention.lower_call,
         ops.power: powers.lower_power,

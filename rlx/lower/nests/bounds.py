@@ -16,8 +16,8 @@ import numpy as np
 
 from rlx.ir import OPS
 from rlx.ir.types import INT64
-from rlx.lower.nests import scalars
-from rlx.lower.nests.index import Index, Variable, linear, of, unravel
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.index import Index, Quotient, Variable, linear, of, unravel
 from rlx.lower.nests.plan import Nest, Step, Store, with_terms
 from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Dot, Literal, Load, Negative, Reduce
 from rlx.lower.nests.substitute import replace_loads, replace_terms
@@ -36,17 +36,35 @@ class Edge(NamedTuple):
     is_sharp: bool
 
 
+def is_by_lengths(mask: Term) -> bool:
+    """Whether `mask` tests positions against numbers that only a run knows, and nothing else."""
+    tests = scalars.parts(mask, "bitwise_and")
+    are_plain = all(isinstance(x, Negative) and x.free and not costs.loads(x) for x in tests)
+    return are_plain and bool(mask.buffers)
+
+
 def edge(test: Term, variable: Variable, outer: frozenset[Variable]) -> Edge | None:
     """The edge of `test`, in terms of the `outer` variables and for any value of the others."""
-    if not isinstance(test, Negative) or not (weight := test.index.weights.get(variable)):
+    if not isinstance(test, Negative):
         return None
-    rest = test.index - of(variable) * weight
+    index = _without_division(test.index, variable)
+    if not (weight := index.weights.get(variable)):
+        return None
+    rest = index - of(variable) * weight
     inner = linear(item for item in rest.weights.items() if not item[0].free <= outer)
     if weight > 0:
         at, beyond = ((inner - rest) - inner.low + weight - 1) // weight, FALSE
     else:
         at, beyond = (rest - inner + inner.high) // -weight + 1, TRUE
     return Edge(at, beyond, not inner.weights)
+
+
+def _without_division(index: Index, variable: Variable) -> Index:
+    """An index of the same sign, as `x // d < n` just if `x < n * d`."""
+    moving = [x for x in index.weights if variable in x.free]
+    if len(moving) == 1 and isinstance(x := moving[0], Quotient) and index.weights[x] == 1:
+        return x.dividend + (index - of(x)) * x.divisor
+    return index
 
 
 def extreme(name: str, indices: Iterable[Index]) -> Index:
@@ -115,9 +133,9 @@ def extent_of_total(total: Reduce, outer: frozenset[Variable] = frozenset()) -> 
     return extent(total.body, total.variable, scalars.identity(total.combine, total.dtype), outer)
 
 
-def extent_of_product(dot: Dot) -> Index | None:
+def extent_of_product(dot: Dot, outer: frozenset[Variable] = frozenset()) -> Index | None:
     zero = scalars.literal(0, dot.left.dtype)
-    return farthest([extent(x, depth, zero) for x, depth in zip(dot.operands, dot.depths)])
+    return farthest([extent(x, depth, zero, outer) for x, depth in zip(dot.operands, dot.depths)])
 
 
 def farthest(ends: Sequence[Index | None]) -> Index | None:
@@ -144,10 +162,13 @@ def stops(stores: Sequence[Store]) -> Stops:
     return {x: end for x, found in ends.items() if (end := farthest(found)) and end.buffers}
 
 
-def with_zeros_as_masks(steps: Sequence[Step], temporary: Collection[Buffer]) -> list[Step]:
+def with_zeros_as_masks(
+    steps: Sequence[Step], temporary: Collection[Buffer], granule: int
+) -> list[Step]:
     """`steps`, where a `temporary` array that ends in zeros is masked there when it is loaded.
 
-    Those who read it then see how far their work goes, and `shorten` spares storing the rest.
+    Those who read it then see how far their work goes, and `shorten` spares storing the rest. A
+    row ends at a multiple of `granule`.
     """
     writers = Counter(x for step in steps if not isinstance(step, Nest) for x in step.writes)
     writers.update(x.buffer for step in steps if isinstance(step, Nest) for x in step.stores)
@@ -155,7 +176,9 @@ def with_zeros_as_masks(steps: Sequence[Step], temporary: Collection[Buffer]) ->
     ends: dict[Buffer, list[Index | None]] = {}
 
     def masked(load: Load) -> Term:
-        mask = _before(load.buffer, load.offset, ends[load.buffer])
+        *outer, row = ends[load.buffer]
+        row = row and (row + granule - 1) // granule * granule
+        mask = _before(load.buffer, load.offset, [*outer, row])
         return scalars.load(load.buffer, load.offset, scalars.both(load.mask, mask))
 
     found = []
@@ -181,7 +204,7 @@ def _zeros_from(store: Store) -> list[Index | None]:
     # A masked load gives plus zero, and it is the bits that tell that from minus zero.
     bits = Apply("bitcast", np.dtype(f"u{store.value.dtype.itemsize}"), store.value)
     zero, axes = scalars.literal(0, bits.dtype), {of(x): x for x in store.lanes}
-    position = _position(store.buffer, store.offset)
+    position = position_in(store.buffer, store.offset)
     ends = (extent(bits, axes[x], zero) if x in axes else None for x in position)
     return [x if x and x.buffers else None for x in ends]
 
@@ -220,25 +243,41 @@ def _cut(store: Store, needs: Mapping[Buffer, Sequence[Index | None]]) -> Store:
 
 def _before(buffer: Buffer, offset: Index, ends: Sequence[Index | None]) -> Term:
     """Whether an element lies before the end of each axis that has one."""
-    pairs = zip(_position(buffer, offset), ends)
+    pairs = zip(position_in(buffer, offset), ends)
     tests = (scalars.negative(index - end) for index, end in pairs if end and index.free)
     return scalars.all_of(tests)
 
 
-def _position(buffer: Buffer, offset: Index) -> list[Index]:
-    return unravel(offset // (buffer.length // max(buffer.type.size, 1)), buffer.type.shape)
+def position_in(buffer: Buffer, offset: Index) -> list[Index]:
+    """The element at `offset`. One that is masked off may lie outside along the first axis."""
+    shape = buffer.type.shape
+    if not (shape and buffer.length):
+        return [of(0)] * len(shape)
+    _, *inner = unravel(offset // (buffer.length // buffer.type.size), shape)
+    return [offset // (buffer.length // shape[0]), *inner]
 
 
 def _reach(load: Load, known: Stops) -> list[Index | None]:
     """For each axis of the array, a position from which on `load` does not read it."""
 
-    def end(index: Index) -> Index | None:
-        if not any(weight > 0 and atom in known for atom, weight in index.weights.items()):
-            return None
-        last = (
-            (known[x] - 1 if x in known else x.high if x.free else x, w) if w > 0 else (x.low, w)
+    def last(index: Index) -> Index | None:
+        """Its greatest value, if the stops bear on that."""
+        cut = {x: y for x, weight in index.weights.items() if weight > 0 and (y := last_of(x))}
+        terms = (
+            (cut.get(x) or (x.high if x.free else x), w) if w > 0 else (x.low, w)
             for x, w in index.weights.items()
         )
-        return linear([*last, (index.offset + 1, 1)])
+        return linear([*terms, (index.offset, 1)]) if cut else None
 
-    return [end(index) for index in _position(load.buffer, load.offset)]
+    def last_of(atom: Term) -> Index | None:
+        if isinstance(atom, Quotient):
+            dividend = last(atom.dividend)
+            return dividend and extreme("maximum", [dividend, of(0)]) // atom.divisor
+        return known[atom] - 1 if isinstance(atom, Variable) and atom in known else None
+
+    def end(index: Index) -> Index | None:
+        tests = (x for x in scalars.parts(load.mask, "bitwise_and") if isinstance(x, Negative))
+        masked = (x for test in tests if (x := index - test.index).buffers and not x.free)
+        return next(masked, (greatest := last(index)) and greatest + 1)
+
+    return [end(index) for index in position_in(load.buffer, load.offset)]

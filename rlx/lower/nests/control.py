@@ -11,7 +11,15 @@ from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import Block, assign, read
 from rlx.lower.nests.fusion import fuse
 from rlx.lower.nests.plan import Choice, Count, Nest, Repeat, Step, rename
-from rlx.lower.nests.results import Moves, copies, deliver, finish, gather_results
+from rlx.lower.nests.results import (
+    Moves,
+    chain_ends,
+    copies,
+    deliver,
+    finish,
+    gather_results,
+    in_cycles,
+)
 from rlx.lower.nests.scalars import Load
 from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
@@ -92,7 +100,11 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     steps, moves = finish(body, arrays, numbers if counts else numbers | ticks)
     is_known = ir.is_counted(node) and bound and not bound.weights
     trips = max(bound.offset, 0) if bound and is_known else None
-    turns = _turns(moves, body.owned - body.given, target)
+    turns = _turns(moves, made := body.owned - body.given, target)
+    if len(turns) > 2:  # Fewer buffers stay in a cache, and take fewer copies of the body.
+        fewer = in_cycles(steps, moves, made)
+        if 1 < len(shorter := _turns(fewer[1], made, target)) < len(turns):
+            (steps, moves), turns = fewer, shorter
     if counts and len(turns) > 1:  # Copies of the body take turns, so each must count itself.
         steps += [assign(x, (), ticks[x]) for x in (flag, counter)]
         block.steps.append(assign(counter, (), zero))
@@ -112,7 +124,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
         # The odd trips come first, so that the flag still marks the end of the rest.
         rounds, odd = divmod(trips, len(turns))
         # With temporary scalars of its own, each copy can also do the counting for the one before.
-        passing = [x for x in body.owned - body.given if x.type.size == 1 and aside]
+        passing = [x for x in made if x.type.size == 1 and aside]
         spares = ({x: block.allocate(x.type) for x in passing} for _ in turns)
         bodies = [rename(steps, names | spare) for names, spare in zip(turns, spares)]
         block.steps += [step for each in bodies[:odd] for step in each]
@@ -165,12 +177,7 @@ def _turns(moves: Moves, spare: set[Buffer], target: Target) -> list[dict[Buffer
     is_permutation = len(sources) == len(moves) and sources <= spare | moves.keys()
     if not is_permutation or sum(home.type.nbytes for home in moves) < target.min_swapped_bytes:
         return [{}]
-    turn = dict(moves)
-    for freed in moves.keys() - sources:
-        end = freed
-        while end in moves:
-            end = moves[end]
-        turn[end] = freed
+    turn = moves | {end: freed for freed, end in chain_ends(moves).items()}
     turns: list[dict[Buffer, Buffer]] = [{}]
     names = turn
     while any(old is not new for old, new in names.items()):

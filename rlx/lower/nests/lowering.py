@@ -109,7 +109,7 @@ def _store_if_needed(block: Block, x: Value, products: Mapping[Value, bool]) -> 
     if x.op in (ops.less, ops.less_equal) and not x.shape and block.target.has_counted_loops:
         return  # A best value so far is recognised by the comparison beside it.
     is_result = x.type.size > 1 and block.last_use.get(x) == math.inf
-    is_view = isinstance(term, Load) and not term.offset.buffers and not term.mask.buffers
+    is_view = isinstance(term, Load) and not term.offset.buffers and not costs.loads(term.mask)
     is_streamed = (
         x in products
         and not is_view

@@ -35,8 +35,7 @@ def finish(
     made = block.owned - block.given
     temporary = made - set(arrays.values())
     steps = drop_unread(fuse(block.steps, block.target), temporary)
-    if block.target.masks_are_free:
-        steps = with_zeros_as_masks(steps, temporary)
+    steps = with_zeros_as_masks(steps, temporary, block.target.mask_granule)
     steps = _recycle(shorten(steps, temporary), temporary, block.target.min_recycled_bytes)
     return _redirect(steps, moves, made)
 
@@ -75,12 +74,39 @@ def _redirect(steps: list[Step], moves: Moves, made: set[Buffer]) -> tuple[list[
     names: dict[Buffer, Buffer] = {}
     sources = set(moves.values())
     for home, source in moves.items():
-        if source in made and source not in names and home not in sources:
-            born, died = first[source], last.get(home, -1)
-            if died < born or (died == born and _overwrites(steps[born], names | {source: home})):
-                names[source] = home
+        is_free = source in made and source not in names and home not in sources
+        more = names | {source: home}
+        if is_free and _can_follow(steps, first[source], last.get(home, -1), more):
+            names = more
     left = {home: names.get(x, x) for home, x in moves.items() if names.get(x) is not home}
     return rename(steps, names), left
+
+
+def in_cycles(steps: list[Step], moves: Moves, made: set[Buffer]) -> tuple[list[Step], Moves]:
+    """Where arrays move along a chain, write the newest over the one that drops out of it."""
+    first, last = _spans(steps)
+    names: dict[Buffer, Buffer] = {}
+    for freed, newest in chain_ends(moves).items():
+        more = names | {newest: freed}
+        if newest in made and _can_follow(steps, first[newest], last.get(freed, -1), more):
+            names = more
+    return rename(steps, names), {home: names.get(x, x) for home, x in moves.items()}
+
+
+def chain_ends(moves: Moves) -> Moves:
+    """For each array that is dropped, the one that enters at the other end of its chain."""
+    sources, ends = set(moves.values()), {}
+    for freed in (x for x in moves if x not in sources):
+        end = freed
+        while end in moves:
+            end = moves[end]
+        ends[freed] = end
+    return ends
+
+
+def _can_follow(steps: Sequence[Step], born: int, died: int, names: Moves) -> bool:
+    """Whether an array that step `born` makes may lie where one lay until step `died`."""
+    return died < born or (died == born and _overwrites(steps[born], names))
 
 
 def _overwrites(step: Step, names: Mapping[Buffer, Buffer]) -> bool:

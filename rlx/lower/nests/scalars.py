@@ -161,6 +161,10 @@ def parts(test: Term, connective: str) -> list[Term]:
     return [test]
 
 
+def implies(mask: Term, test: Term) -> bool:
+    return {*parts(test, "bitwise_and")} <= {*parts(mask, "bitwise_and")}
+
+
 def bounded(x: Term, low: int, high: int) -> Index:
     """An index for an int64 that is known to lie in a range."""
     return as_index(x) or of(Dynamic(x, low, high))
@@ -222,7 +226,7 @@ def _fold_selection(name: str, *operands: Term) -> Term | None:
         case "where", (condition, a, b):
             if condition is FALSE:
                 return b
-            masked = isinstance(a, Load) and a.mask is condition and b is literal(0, b.dtype)
+            masked = isinstance(a, Load) and b is literal(0, b.dtype) and implies(a.mask, condition)
             return a if condition is TRUE or a is b or masked else None
         case (("bitwise_and" | "bitwise_or"), (a, b)):
             neutral, decisive = (TRUE, FALSE) if name == "bitwise_and" else (FALSE, TRUE)

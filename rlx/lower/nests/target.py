@@ -69,5 +69,5 @@ class Target:
     processors: int = 1
     #: Whether a store that combines is one step. If not, a nest loads all before it stores any.
     has_atomics: bool = True
-    #: Whether a masked load costs no more than a plain one, even in a product.
-    masks_are_free: bool = False
+    #: A masked row is loaded in whole vectors if it is known to end at a multiple of this.
+    mask_granule: int = 1

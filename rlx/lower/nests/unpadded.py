@@ -10,7 +10,8 @@ from rlx.ir import Node
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
-from rlx.lower.nests.index import Index, of, unravel
+from rlx.lower.nests.bounds import position_in
+from rlx.lower.nests.index import Index, of
 from rlx.lower.nests.plan import (
     Check,
     Count,
@@ -27,9 +28,7 @@ from rlx.lower.nests.plan import (
     with_terms,
 )
 from rlx.lower.nests.scalars import TRUE, Load
-from rlx.lower.nests.spaces import Tiles
 from rlx.lower.nests.substitute import replace_loads
-from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
 
 #: For each axis of an array, None or the position of the input or the output that is its length.
@@ -50,7 +49,7 @@ class Ragged(NamedTuple):
 NOT_RAGGED = Ragged()
 
 
-def without_padding(plan: Plan, ragged: Ragged, target: Target) -> Plan:
+def without_padding(plan: Plan, ragged: Ragged) -> Plan:
     """`plan`, with masks where it uses what is `ragged`, or else with padded copies of that."""
     steps, outputs = plan.steps, [*plan.outputs]
     inputs = {x.place: x for step in steps for x in touched(step) if x.space == "input"}
@@ -60,12 +59,12 @@ def without_padding(plan: Plan, ragged: Ragged, target: Target) -> Plan:
 
     for place, lengths in (x for x in ragged.inputs if x[0] in inputs):
         layout = _Layout(inputs[place], [None if i is None else given(i) for i in lengths])
-        steps = layout.applied(steps, _can_be_masked(steps, layout.padded, target))
+        steps = layout.applied(steps, _can_be_masked(steps, layout.padded))
     for place, lengths in (x for x in ragged.outputs if outputs[x[0]].length):
         homes = [None if i is None else outputs[i] for i in lengths]
         early = [_known_at_once(steps, x) if x else None for x in homes]
         is_direct = early.count(None) == homes.count(None)
-        is_direct = is_direct and _can_be_masked(steps, outputs[place], target)
+        is_direct = is_direct and _can_be_masked(steps, outputs[place])
         late = [read(x, ()) if x else None for x in homes]
         layout = _Layout(outputs[place], early if is_direct else late)
         steps, outputs[place] = layout.applied(steps, is_direct), layout.given
@@ -83,11 +82,10 @@ def _known_at_once(steps: Sequence[Step], output: Buffer) -> Term | None:
     return store.value if is_given and store.mask is TRUE else None
 
 
-def _can_be_masked(steps: Sequence[Step], buffer: Buffer, target: Target) -> bool:
-    for step in (x for x in flatten(steps) if buffer in touched(x) and not _slices(x, buffer)):
-        is_product = isinstance(step, Nest) and isinstance(step.space, Tiles)
-        if isinstance(step, Template | Opaque) or (is_product and not target.masks_are_free):
-            return False
+def _can_be_masked(steps: Sequence[Step], buffer: Buffer) -> bool:
+    users = (x for x in flatten(steps) if buffer in touched(x))
+    if any(isinstance(x, Template | Opaque) and not _slices(x, buffer) for x in users):
+        return False
     # Between two writes it may hold another array, which needs the room. And a write to an input
     # that comes before a check may have to be undone. A loop may yet be given a check.
     writers = [i for i, x in enumerate(steps) if buffer in x.writes]
@@ -132,8 +130,7 @@ class _Layout:
     def place(self, offset: Index) -> tuple[Index, Term]:
         """Where an element of the padded array is in the caller's, and whether that has it."""
         shape = self.padded.type.shape
-        _, *inner = unravel(offset // self.parts, shape)
-        position = [offset // (self.padded.length // shape[0]), *inner]
+        _, *inner = position = position_in(self.padded, offset)
         tests = (
             scalars.apply("less", BOOL, scalars.position(index), length)
             for index, length in zip(position, self.lengths)

@@ -10,7 +10,7 @@ from rlx.ir import Op, Type, Value
 from rlx.ir.types import BOOL, Shape
 from rlx.lower.nests import scalars, views
 from rlx.lower.nests.block import Block, assign, at, read
-from rlx.lower.nests.bounds import stops
+from rlx.lower.nests.bounds import is_by_lengths, stops
 from rlx.lower.nests.index import Index, axes, axis_variables, of
 from rlx.lower.nests.merge import racing_loads
 from rlx.lower.nests.plan import Nest, Store, map_terms
@@ -76,7 +76,10 @@ def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
     if is_ragged and (place := block.claim(x)):
         _write(block, in_place(place))
         return place
-    return scalars.where(block.term(mask), block.term(new), old)
+    test, kept = block.term(mask), block.term(new)
+    if isinstance(kept, Load) and old is scalars.literal(0, x.dtype) and is_by_lengths(test):
+        return Load(kept.buffer, kept.offset, scalars.both(kept.mask, test))
+    return scalars.where(test, kept, old)
 
 
 def update(

@@ -15,7 +15,7 @@ from rlx.kernels import compile_schedule
 from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot, Step
 from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged
 from rlx.passes.repeatable import scatter_in_order
-from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report, TimeLog
+from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report, TimeLog, on_host
 from rlx.runtime.faults import OutOfMemory, call_does_not_fit
 from rlx.runtime.gpu.driver import Action, Driver, Frame, Layout, walk
 from rlx.runtime.gpu.pool import Block, Pool, block_size
@@ -101,10 +101,18 @@ class GpuExecutable(Executable):
         ]
         self._fresh = [(type, block_size(type.nbytes)) for type in fresh]
         self._written = [x.place for x in outputs if x.space == "input"]
+        # The host's code may call the same function again, while this run still needs its numbers.
+        calls_host = any(isinstance(x, Island) for x in walk(schedule.steps))
         with self._driver.lock, self._driver:
             kernels = [x.kernel for x in self._launches if isinstance(x.kernel, Kernel)]
             self._loaded = self._driver.load(kernels)
             self._constants = [device.stage(array) for array in schedule.constants]
+            #: The memory of each number that is only read, such as a length, and what it holds.
+            self._numbers = {
+                place: (device.empty(type), b"")
+                for place, type in enumerate(schedule.inputs)
+                if not (type.shape or place in self._written or calls_host)
+            }
             constants = [buffer.address for buffer in self._constants]
             self._layout = Layout(count, outputs, constants)
             self._actions = list(_prepare(schedule.steps, self._driver, self._layout))
@@ -133,7 +141,9 @@ class GpuExecutable(Executable):
     def _allocate(self, operands: Sequence[Data]) -> list[Any]:
         """The buffers of a call's frame."""
         device, take = self.device, self.device.pool.take
-        buffers: list[Any] = [x if x.device is device else self._stage(x) for x in operands]
+        buffers: list[Any] = [
+            x if x.device is device else self._stage(place, x) for place, x in enumerate(operands)
+        ]
         for place in self._written:
             self._claim(buffers, place)
         return buffers + [GpuBuffer(device, type, size, take(size)) for type, size in self._fresh]
@@ -150,8 +160,15 @@ class GpuExecutable(Executable):
         made = ((type, lines[-1] if lines else None) for type, lines in arrays)
         return call_does_not_fit(self.device.name, needed, made)
 
-    def _stage(self, operand: Data) -> GpuBuffer:
-        return self.device.stage(operand.read() if isinstance(operand, DeviceBuffer) else operand)
+    def _stage(self, place: int, operand: Data) -> GpuBuffer:
+        if place not in self._numbers or type(operand) is not np.ndarray:
+            return self.device.stage(on_host(operand))
+        buffer, old = self._numbers[place]
+        if (new := operand.tobytes()) != old:
+            self._numbers[place] = buffer, b""  # Ctrl-C may come in between.
+            self._driver.upload(buffer.address, operand)
+            self._numbers[place] = buffer, new
+        return buffer
 
     def _claim(self, buffers: list[GpuBuffer], place: int) -> None:
         """Prepare to write an input. Other inputs that are the same buffer keep the old values."""

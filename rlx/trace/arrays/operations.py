@@ -481,10 +481,14 @@ def scan(x: Tracer, combine: ir.Op, axis: int) -> Tracer:
     return new_array(ops.scan(value, combine=combine, axis=axis), x.dims)
 
 
+def padded_to_sort(x: Tracer, axis: int) -> ir.Value:
+    """The contents of a real array, with padding that comes last along `axis`."""
+    return masked(x, math.nan if kind(x.dtype) == "f" else limits(x.dtype)[1], [axis])
+
+
 def argsort(x: Tracer, axis: int) -> Tracer:
     """The stable order along an axis of a real array."""
-    last = math.nan if kind(x.dtype) == "f" else limits(x.dtype)[1]
-    order = ops.argsort(ir.move_axis(masked(x, last, [axis]), axis, -1))
+    order = ops.argsort(ir.move_axis(padded_to_sort(x, axis), axis, -1))
     return new_array(ir.move_axis(order, -1, axis), x.dims)
 
 

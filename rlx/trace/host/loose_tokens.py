@@ -55,6 +55,13 @@ def array_token(x: Any, axes: Collection[int]) -> Token | None:
     return (tag, x.dtype, shape, place, writeable) if x.dtype in DTYPES and x.size else None  # type: ignore[union-attr]
 
 
+def takes_plain_arrays(token: Token) -> bool:
+    """Whether a token is of arrays in C order that need no padding."""
+    if token[0] == "ragged resident":
+        return token[3].is_taken_unpadded
+    return token[0] == "ragged" and token[3] == "C"
+
+
 def _starts_its_buffer(x: Resident) -> bool:
     """Whether `x` is its buffer, but for any padding, as a ragged result is."""
     buffer, view = x.buffer, x.map

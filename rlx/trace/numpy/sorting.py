@@ -122,6 +122,8 @@ def sort(
 
     def compute(a: Tracer) -> Tracer:
         places = argsort(a, axis, kind, order, stable=stable, descending=descending)
+        if types.kind(a.dtype) != "c":  # An array in its own order is sorted without the order.
+            a = new_array(operations.padded_to_sort(a, axis), a.dims)
         return reordered(a, places, axis)
 
     def routine(result: np.ndarray, x: np.ndarray) -> None:

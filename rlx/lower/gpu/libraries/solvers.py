@@ -1,55 +1,95 @@
 """Cholesky and LU factors, and triangular solves, as cuSOLVER and cuBLAS take them.
 
-The libraries' matrices are column-major, so the routines take and give transposes.
+The libraries' matrices are column-major, so the routines take and give transposes. Each works on
+the corner of some `order`, and leaves the rest as it is.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rlx import ir
-from rlx.ir import Type, Value, ops
+from rlx.ir import Op, Type, Value, ops
 from rlx.ir.types import INT32, INT64
 from rlx.lower.gpu.libraries.routines import routine
+from rlx.passes.axes import cut_length
 from rlx.passes.rewrite import Replacement, rewrites
 from rlx.passes.windows import affine
 
 #: The libraries count in 32 bits.
 MAX_ELEMENTS = (1 << 31) - 1
+#: A ragged matrix of at least this bound is cut to the least of these shares that holds it.
+MIN_CUT_ORDER, CORNERS = 256, (1, 2, 4, 6, 8, 11, 14, 16, 18, 20, 22, 24, 26, 28, 30, 32)
 
 
-def _cholesky(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    (lower,) = ops.cholesky.reference(a.mT)
+def _cholesky(a: np.ndarray, *, order: int) -> tuple[np.ndarray, np.ndarray]:
+    factor = a.mT.copy()
+    (lower,) = ops.cholesky.reference(corner := factor[..., :order, :order])
     has_failed = np.isnan(lower[..., -1, -1])
-    is_written = np.tri(a.shape[-1], dtype=bool) & ~has_failed[..., None, None]
-    return np.where(is_written, lower, a.mT).mT, has_failed
+    np.copyto(corner, lower, where=np.tri(order, dtype=bool) & ~has_failed[..., None, None])
+    return factor.mT, has_failed
 
 
 @routine(_cholesky)
-def cusolver_cholesky(a: Type) -> tuple[Type, Type]:
+def cusolver_cholesky(a: Type, *, order: int) -> tuple[Type, Type]:
     """The factor in place of one triangle, and for each matrix a status, which is zero if it is."""
     return a, Type(INT32, a.shape[:-2])
 
 
-def _lu(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    packed, rows = ops.lu.reference(a.mT)
+def _lu(a: np.ndarray, *, order: int) -> tuple[np.ndarray, np.ndarray]:
+    packed, rows = a.mT.copy(), np.full(a.shape[:-1], -1)
+    corner = packed[..., :order, :order]
+    corner[...], rows[..., :order] = ops.lu.reference(corner)
     return packed.mT, rows
 
 
 @routine(_lu)
-def cusolver_lu(a: Type) -> tuple[Type, Type]:
+def cusolver_lu(a: Type, *, order: int) -> tuple[Type, Type]:
+    """The order of the rows is undefined from `order` on."""
     return a, Type(INT64, a.shape[:-1])
 
 
-def _solve(a: np.ndarray, b: np.ndarray, *, lower: bool, unit: bool, flip: bool) -> np.ndarray:
+def _solve(
+    a: np.ndarray, b: np.ndarray, *, lower: bool, unit: bool, flip: bool, order: int
+) -> np.ndarray:
     a = np.where(np.eye(a.shape[-1], dtype=bool) & unit, 1, a.mT if not flip else a)
-    return ops.triangular_solve.reference(a, b.mT, lower=lower).mT
+    top = (x := b.mT.copy())[..., :order, :]
+    top[...] = ops.triangular_solve.reference(a[..., :order, :order], top, lower=lower)
+    return x.mT
 
 
 @routine(_solve)
-def cublas_solve(a: Type, b: Type, *, lower: bool, unit: bool, flip: bool) -> Type:
+def cublas_solve(a: Type, b: Type, *, lower: bool, unit: bool, flip: bool, order: int) -> Type:
     """With `unit`, the diagonal counts as ones. With `flip`, `a` is row-major after all."""
     return b
+
+
+def _on_corner(length: Value | None, op: Op, *operands: Value, **settings: bool) -> Sequence[Value]:
+    """Call a routine on a corner of the matrix that holds the first `length` rows.
+
+    The size of a call is fixed when it is captured, so the GPU chooses among several.
+    """
+    size = operands[0].shape[-1]
+
+    def choose(orders: Sequence[int]) -> Sequence[Value]:
+        if len(orders) == 1:
+            return op.bind(*operands, **settings, order=orders[0])
+        less, more = orders[: len(orders) // 2], orders[len(orders) // 2 :]
+        return ir.cond(ops.less_equal(length, less[-1]), lambda: choose(less), lambda: choose(more))
+
+    return choose([size * x // CORNERS[-1] for x in CORNERS] if length else [size])
+
+
+def _length(a: Value) -> Value | None:
+    """The order of one large ragged matrix, if it is the identity from there on."""
+    if a.shape[-1] < MIN_CUT_ORDER or a.type.size > a.shape[-1] ** 2:
+        return None
+    if a.op is not ops.where or not _is_identity(a.inputs[2]):
+        return None
+    rows, columns = (cut_length(a, axis) for axis in (a.ndim - 2, a.ndim - 1))
+    return rows if rows is columns else None
 
 
 def _swap(x: Value) -> Value:
@@ -64,7 +104,7 @@ def _fits(*arrays: Value) -> bool:
 def _call_cholesky(a: Value) -> Replacement:
     if not _fits(a):
         return None
-    factor, status = cusolver_cholesky.bind(_swap(a))
+    factor, status = _on_corner(_length(a), cusolver_cholesky, _swap(a))
     row, column = (ir.positions(a.shape, axis) for axis in (a.ndim - 2, a.ndim - 1))
     has_factor = ops.equal(ir.reshape_to(status, (*status.shape, 1, 1)), 0)
     return ops.where(has_factor, ops.where(column <= row, _swap(factor), 0), np.nan)
@@ -74,7 +114,10 @@ def _call_cholesky(a: Value) -> Replacement:
 def _call_lu(a: Value) -> Replacement:
     if not _fits(a):
         return None
-    packed, rows = cusolver_lu.bind(_swap(a))
+    packed, rows = _on_corner(length := _length(a), cusolver_lu, _swap(a))
+    if length:
+        place = ir.positions(rows.shape, rows.ndim - 1)
+        rows = ops.where(place < length, rows, place)
     return _swap(packed), rows
 
 
@@ -84,13 +127,16 @@ def _call_solve(a: Value, b: Value, *, lower: bool) -> Replacement:
     if not _fits(a, b):
         return None
     unit, flip, order = False, True, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
+    length = None
     while True:
+        length = length or _length(a)
         if a.op is ops.permute and a.attrs["axes"] == order:
             a, flip = a.inputs[0], not flip
         elif a.op is ops.where and _is_diagonal(a.inputs[0]) and ir.uniform(a.inputs[1]) == 1:
             a, unit = a.inputs[2], True
         else:
-            return _swap(cublas_solve(a, _swap(b), lower=lower, unit=unit, flip=flip))
+            settings = {"lower": lower, "unit": unit, "flip": flip}
+            return _swap(_on_corner(length, cublas_solve, a, _swap(b), **settings)[0])
 
 
 def _is_diagonal(mask: Value) -> bool:
@@ -99,6 +145,11 @@ def _is_diagonal(mask: Value) -> bool:
         return False
     gap = affine(ops.subtract(*mask.inputs)) if mask.inputs[0].dtype == INT64 else None
     return gap is not None and gap[-2] == -gap[-3] != 0 and np.count_nonzero(gap) == 2
+
+
+def _is_identity(x: Value) -> bool:
+    x = x.inputs[0] if x.op is ops.broadcast else x
+    return x.op is ops.cast and _is_diagonal(x.inputs[0])
 
 
 RULES = _call_cholesky, _call_lu, _call_solve

@@ -53,7 +53,9 @@ class _OnMatrices(Plan):
     def __init__(self, context: Context, routine: Routine) -> None:
         super().__init__(context, routine)
         self.type = type = routine.operands[0]
-        self.letter, self.order = _LETTERS[type.dtype], type.shape[-1]
+        self.letter, self.order = _LETTERS[type.dtype], self.settings["order"]
+        #: How far apart the columns lie. Only in a single matrix is that more than the order.
+        self.pitch = type.shape[-1]
         self.count = math.prod(type.shape[:-2])
         self.is_batched = self.count > 1 and self.order <= MAX_BATCHED_ORDER * self.count
 
@@ -91,7 +93,7 @@ class Cholesky(_OnMatrices):
     def __init__(self, context: Context, routine: Routine) -> None:
         super().__init__(context, routine)
         self._needed, n = c_int(), self.order
-        self.call_cusolver("potrf_bufferSize", _LOWER, n, None, n, byref(self._needed))
+        self.call_cusolver("potrf_bufferSize", _LOWER, n, None, self.pitch, byref(self._needed))
         sizes = self._needed.value * self.type.dtype.itemsize, self.count * ADDRESS_BYTES
         self._work, self._table = self.reserve(*sizes)
 
@@ -104,7 +106,9 @@ class Cholesky(_OnMatrices):
             )
             return
         for x, status in zip(self.each(a, self.type), self.each(statuses, self.routine.results[1])):
-            self.call_cusolver("potrf", _LOWER, n, x, n, c_void_p(self._work), self._needed, status)
+            self.call_cusolver(
+                "potrf", _LOWER, n, x, self.pitch, c_void_p(self._work), self._needed, status
+            )
 
 
 class Lu(_OnMatrices):
@@ -114,7 +118,7 @@ class Lu(_OnMatrices):
         if self.is_batched:
             blas(context)
         else:
-            self.call_cusolver("getrf_bufferSize", n, n, None, n, byref(needed))
+            self.call_cusolver("getrf_bufferSize", n, n, None, self.pitch, byref(needed))
         self._swaps_type = Type(INT32, (self.count, n))
         self._work, self._table, self._swaps, self._statuses = self.reserve(
             needed.value * self.type.dtype.itemsize,
@@ -130,7 +134,9 @@ class Lu(_OnMatrices):
             self.call_cublas("getrfBatched", n, matrices, n, swaps, status, self.count)
         else:
             for x, swaps in zip(self.each(a, self.type), self.each(self._swaps, self._swaps_type)):
-                self.call_cusolver("getrf", n, n, x, n, c_void_p(self._work), swaps, status)
+                self.call_cusolver(
+                    "getrf", n, n, x, self.pitch, c_void_p(self._work), swaps, status
+                )
         self.launch("follow_swaps", self.count * n, rows, self._swaps, n)
 
 
@@ -152,4 +158,4 @@ class Solve(_OnMatrices):
             self.call_cublas("trsmBatched", *form, one.ctypes, a, n, b, n, self.count)
             return
         for a, b in zip(*map(self.each, addresses, types)):
-            self.call_cublas("trsm_v2", *form, one.ctypes, a, n, b, n)
+            self.call_cublas("trsm_v2", *form, one.ctypes, a, self.pitch, b, self.pitch)

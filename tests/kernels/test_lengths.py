@@ -1,0 +1,85 @@
+"""Kernels and library calls stop at lengths that only a run knows."""
+
+import numpy as np
+import pytest
+from kernels.checks import shrink_thresholds
+from oracle import assert_same, rand
+from runtime.schedules import GPUS
+
+import rlx
+from rlx.lower.gpu import blocking, prepare
+
+pytestmark = pytest.mark.parametrize("device", GPUS)
+
+
+@pytest.fixture
+def lengths(device, monkeypatch):
+    """Lengths under one bound. The emulator's are small, and so are its tiles."""
+    if device != "emulator":
+        return 1500, 2048, 1025, 1600, 130
+    shrink_thresholds(monkeypatch)
+    monkeypatch.setattr(blocking, "MIN_SPLIT_DEPTH", 8)
+    monkeypatch.setattr(blocking, "LAUNCH_NANOSECONDS", 0)
+    monkeypatch.setattr(prepare, "SPLIT_GRANULE", 4)
+    return 50, 64, 33, 3
+
+
+def agreed(device, function, arguments, lengths):
+    compiled, plain = (rlx.jit(function, device=x) for x in (device, "reference"))
+    for n in lengths:
+        assert_same(compiled(*(given := arguments(n))), plain(*given))
+    assert compiled.compilations == 2
+
+
+def attention(x, w):
+    powers = np.exp(x @ x.T / 20)
+    return powers / powers.sum(1, keepdims=True) @ x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: x @ w,
+        lambda x, w: x.T @ x,
+        lambda x, w: x[x[:, 0] > 0] @ w,
+        lambda x, w: rlx.grad(lambda w: np.tanh(x @ w / 9).sum())(w),
+        lambda x, w: (x.sum(), x.std(0), x.argmax(), x.cumsum()),
+        attention,
+    ],
+)
+def test_products_and_reductions(device, lengths, function):
+    width = 20 if device == "emulator" else 200
+    agreed(device, function, lambda n: (rand(n, width), rand(width, width)), lengths)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
+def test_sorts(device, lengths, dtype):
+    def sorts(x):
+        kept = x[0, x[0] > 0]
+        return np.sort(x), np.argsort(x, stable=True), np.sort(kept), np.median(x[1])
+
+    def arguments(n):
+        x = (rand(2, n * (1 if device == "emulator" else 64)) * 9).astype(dtype)
+        x[0, 1] = np.iinfo(dtype).max if dtype == "i4" else np.nan if n % 2 else -0.0
+        return [x]
+
+    agreed(device, sorts, arguments, lengths)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.linalg.solve,
+        lambda a, b: np.linalg.cholesky(a @ a.T),
+        rlx.grad(lambda a, b: np.linalg.solve(a, b).sum()),
+    ],
+)
+def test_factorisations(device, lengths, function):
+    agreed(device, function, lambda n: (rand(n, n) + n * np.eye(n)[::-1], rand(n)), lengths)
+
+
+def test_a_ragged_product_copies_no_operand(device):
+    compiled = rlx.jit(lambda x, w, n: x[:n] @ w, device=device)
+    report = compiled.explain(np.zeros((100_000, 256)), np.zeros((256, 256)), np.int64(3))
+    assert [x.name for x in report.kernels if x.flops] == ["matmul"]
+    assert report.arena_bytes < 1000
