@@ -213,7 +213,7 @@ class _Assembler:
         is_long = taking_turns(grid) < grid or tiling.steps > 1
         if is_long and any(x.weights for x in tiling.reach):
             grid = taking_turns(grid)
-            write_share(writer, tiling, program, grid)
+            write_share(writer, tiling, program, grid, barrier=barrier)
         else:
             write_rows(writer, tiling, program, barrier=barrier, ready=ready)
         kinds = {type(term) for term in walk(nest.terms)}

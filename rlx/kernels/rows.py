@@ -11,14 +11,16 @@ from collections.abc import Sequence
 
 from rlx.ir import ops
 from rlx.kernels import extremes
+from rlx.kernels.interiors import interior_of
 from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Ready, Span, Writer
 from rlx.lower.gpu.target import PROCESSORS, VECTOR_BYTES
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.bounds import extent, extent_of_total, farthest
-from rlx.lower.nests.index import Variable, of
+from rlx.lower.nests.index import Index, Variable, of
 from rlx.lower.nests.plan import Store
 from rlx.lower.nests.scalars import FALSE, Apply, Reduce, Scan
+from rlx.lower.nests.spaces import Rows
 from rlx.lower.nests.terms import Term, walk
 
 #: Loading ahead helps a kernel whose programs all start at once, and costs others registers.
@@ -72,11 +74,21 @@ def write_rows(
             writer.spread(space.column, _chunk_start(writer, tiling), tiling.width, 1)
             if ready is not None and tiling.grid <= MAX_EARLY_PROGRAMS:
                 writer.wait((term for store in stores for term in store.terms), ready)
+            elif interior := interior_of(
+                tiling, [term for x in stores for term in x.terms], stores
+            ):
+                last = of(space.part) * space.chunk + tiling.width
+                with writer.scope(f"if {writer.value(last)} <= {writer.value(interior.end)}:"):
+                    writer.assume(space.column, interior.tests)
+                    writer.store(stores, after_barrier=barrier)
+                with writer.scope("else:"):
+                    writer.store(stores, after_barrier=barrier)
+                stores = []
     writer.store(stores, after_barrier=barrier)
     write_once(writer, once, program, barrier=barrier)
 
 
-def write_share(writer: Writer, tiling: Tiling, first: str, step: int) -> None:
+def write_share(writer: Writer, tiling: Tiling, first: str, step: int, *, barrier: bool) -> None:
     """Write every `step`th program from the `first` on, but none past a run-time bound."""
     parts = tiling.space.part.size
     down, across = tiling.reach
@@ -84,9 +96,11 @@ def write_share(writer: Writer, tiling: Tiling, first: str, step: int) -> None:
     columns = writer.value(across)
     with writer.scope(f"for {turn} in range({first}, {count} * {columns}, {step}):"):
         program = (
-            turn if columns == str(parts) else f"{turn} // {columns} * {parts} + {turn} % {columns}"
+            turn
+            if columns == str(parts) or count == "1"
+            else f"{turn} // {columns} * {parts} + {turn} % {columns}"
         )
-        write_rows(writer, tiling, writer.let(program, "program"), barrier=True)
+        write_rows(writer, tiling, writer.let(program, "program"), barrier=barrier)
 
 
 def write_once(writer: Writer, stores: Sequence[Store], program: str, *, barrier: bool) -> None:
@@ -184,29 +198,42 @@ def _sweep(
     running = [start(x, step) for x in totals]
     scans = (x for x in walk(terms, writer.names.__contains__) if isinstance(x, Scan))
     writer.carries = {x: start(x, 1) for x in scans if x.variable is variable}
-    bounds = f"{_bounds(writer, tiling, variable, step, totals, stores)}, {step}"
-    loop, counter = f"range({bounds})", writer.fresh("start")
+    steps = [
+        extremes.next_place(x, places[x])
+        if x in places
+        else scalars.accumulate(x.combine, x, x.body)
+        for x in totals
+    ]
+
+    def go_through(loop: str, inside: Sequence[Term] | None = None) -> Span:
+        counter = writer.fresh("start")
+        with writer.scope(f"for {counter} in {loop}:"):
+            writer.spread(variable, counter, step, axis)
+            if inside is not None:
+                writer.assume(variable, inside)
+            span = writer.spans[variable]
+            # Inside the loop, a reduction stands for its running tile.
+            writer.names.update(zip(totals, running))
+            for name, new in zip(running, list(map(writer.value, steps))):
+                new = f"tl.where({span.limit}, {new}, {name})" if span.limit else new
+                writer.line(f"{name} = {new}")
+            writer.store(stores, after_barrier=barrier)
+        return span
+
+    first, stop = _bounds(writer, tiling, variable, step, totals, stores)
+    hint = ""
     if step == 1 == axis and len(walk(terms)) <= MAX_UNROLLED_TERMS:
-        loop = f"tl.range({bounds}, loop_unroll_factor={UNROLLED_STEPS})"
+        hint = f", loop_unroll_factor={UNROLLED_STEPS}"
     elif 1 < tiling.grid <= MAX_EARLY_PROGRAMS and not barrier and (step > 1 or not axis):
         # Many programs hide each other's waits. A few must fetch ahead, where that is safe.
         writer.spans[variable] = Span(axis, step, None)
-        loop = f"tl.range({bounds}, num_stages={_stages(writer, terms, variable)})"
-    with writer.scope(f"for {counter} in {loop}:"):
-        writer.spread(variable, counter, step, axis)
-        span = writer.spans[variable]
-        # Inside the loop, a reduction stands for its running tile.
-        writer.names.update(zip(totals, running))
-        steps = [
-            extremes.next_place(x, places[x])
-            if x in places
-            else scalars.accumulate(x.combine, x, x.body)
-            for x in totals
-        ]
-        for name, new in zip(running, list(map(writer.value, steps))):
-            new = f"tl.where({span.limit}, {new}, {name})" if span.limit else new
-            writer.line(f"{name} = {new}")
-        writer.store(stores, after_barrier=barrier)
+        hint = f", num_stages={_stages(writer, terms, variable)}"
+    if axis and (interior := interior_of(tiling, terms, stores)):
+        whole = writer.value(interior.end // step * step)
+        middle = writer.let(f"tl.maximum(tl.minimum({whole}, {stop}), {first})", "middle")
+        go_through(f"tl.range({first}, {middle}, {step}{hint})", interior.tests)
+        first, hint = middle, ""
+    span = go_through(f"{'tl.' * bool(hint)}range({first}, {stop}, {step}{hint})")
     writer.carries = {}
     writer.spans[variable] = span
     tiles = dict(zip(totals, running))
@@ -225,7 +252,7 @@ def _bounds(
     step: int,
     totals: Sequence[Reduce],
     stores: Sequence[Store],
-) -> str:
+) -> tuple[str, str]:
     rows = frozenset({tiling.space.row} - {variable})
     ends = [extent_of_total(x, rows) for x in totals]
     end = farthest([*ends, *(extent(x.mask, variable, FALSE, rows) for x in stores)])
@@ -233,18 +260,25 @@ def _bounds(
     if end and writer.shape(end.free):  # Each row has its own end.
         stop = writer.let(f"tl.max({stop})", "longest")
     space = tiling.space
+    if variable is space.column and not stores and (last := _last_busy_row(space, totals)):
+        first_row = f"tl.min({writer.value(space.row)})"
+        stop = writer.let(f"tl.where({first_row} < {writer.value(last)}, {stop}, 0)", "stop")
     if space.part.size == 1:
-        return f"0, {stop}"
+        return "0", stop
     if end and not end.free:  # The parts share what exists, so that none is idle.
         all_parts = space.part.size * step
         chunk = writer.value((end + all_parts - 1) // all_parts * step)
         first = writer.let(f"{writer.value(space.part)} * {chunk}", "first")
     else:
         first, chunk = _chunk_start(writer, tiling), str(space.chunk)
-    is_whole = not end and variable.size % space.chunk == 0
-    return f"{first}, " + (
-        f"{first} + {chunk}" if is_whole else f"tl.minimum({first} + {chunk}, {stop})"
-    )
+    is_whole = stop == str(variable.size) and variable.size % space.chunk == 0
+    return first, f"{first} + {chunk}" if is_whole else f"tl.minimum({first} + {chunk}, {stop})"
+
+
+def _last_busy_row(space: Rows, totals: Sequence[Reduce]) -> Index | None:
+    """The run-time row from which on all `totals` have nothing to combine."""
+    ends = [extent(x.body, space.row, scalars.identity(x.combine, x.dtype)) for x in totals]
+    return last if (last := farthest(ends)) and last.buffers else None
 
 
 def _stages(writer: Writer, terms: Sequence[Term], variable: Variable) -> int:

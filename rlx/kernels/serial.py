@@ -71,7 +71,7 @@ class Serial:
         writer = self.writer
         with writer.scope():
             if tiling.grid > 1:
-                write_share(writer, tiling, "0", 1)
+                write_share(writer, tiling, "0", 1, barrier=True)
             else:
                 write_rows(writer, tiling, "0", barrier=True)
         if not tiling.nest.writes <= writer.registers.keys():

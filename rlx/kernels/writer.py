@@ -191,6 +191,12 @@ class Writer:
         limit = self.let(f"{self.names[variable]} < {variable.size}", "m") if is_padded else None
         self.spans[variable] = Span(axis, length, limit)
 
+    def assume(self, variable: Variable, tests: Iterable[Term]) -> None:
+        """In this scope, the tile lies wholly within the range of `variable`, and `tests` hold."""
+        self.spans[variable] = self.spans[variable]._replace(limit=None)
+        for test in tests:
+            self.names[test] = self.let(f"tl.full({self.shape(test.free)}, 1, tl.int1)", "m")
+
     def shape(self, variables: Collection[Variable]) -> list[int]:
         """The shape of a value that varies with `variables`."""
         lengths = {self.spans[x].axis: self.spans[x].length for x in variables if x in self.spans}

@@ -114,7 +114,7 @@ def test_an_array_on_a_device_is_written_at_any_length(device, options):
     @rlx.jit(**options)
     def advance(x, step):
         x[1:] += step * x[:-1]
-        return x[-1]
+        return x.sum(0)
 
     for n in SIZES:
         want = rand(n + 2, 3)

@@ -6,7 +6,7 @@ import importlib
 import numpy as np
 
 from rlx import ir
-from rlx.kernels import assembly, products, tiling
+from rlx.kernels import assembly, interiors, products, tiling
 from rlx.kernels import sorting as sort_kernels
 from rlx.lower.gpu import loops, merge_sort, prepare, sorting, target
 from rlx.lower.gpu.libraries import solvers
@@ -74,6 +74,7 @@ MINIATURE = {
     merge_sort: dict(MAX_TILE=8, MIN_TILE=16, MANY_KEYS=70),
     assembly: dict(MAX_SERIAL_PROGRAMS=2, TRIPS_PER_PROGRAM=4),
     loops: dict(MIN_TRIPS=3, MANY_TRIPS=60, MIN_BLOCK_WIDTH=4, MAX_PROGRAMS=2),
+    interiors: dict(MIN_POINTS=40),
     products: dict(BAND=2),
     solvers: dict(MIN_CUT_ORDER=32),
     delays: dict(MIN_DELAYED_SIZE=2),

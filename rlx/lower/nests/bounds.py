@@ -7,9 +7,8 @@ run-time bounds, so that every backend's work follows the length.
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +16,11 @@ import numpy as np
 from rlx.ir import OPS
 from rlx.ir.types import INT64
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.index import Index, Quotient, Variable, linear, of, unravel
-from rlx.lower.nests.plan import Nest, Step, Store, with_terms
-from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Dot, Literal, Load, Negative, Reduce
-from rlx.lower.nests.substitute import replace_loads, replace_terms
-from rlx.lower.nests.terms import Buffer, Term, walk
+from rlx.lower.nests.index import Index, Quotient, Variable, linear, of
+from rlx.lower.nests.plan import Store
+from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Dot, Literal, Negative, Reduce
+from rlx.lower.nests.substitute import replace_terms
+from rlx.lower.nests.terms import Term, walk
 
 #: For some variables of a nest, a value from which on its points have no effect.
 Stops = dict[Variable, Index]
@@ -160,124 +159,3 @@ def stops(stores: Sequence[Store]) -> Stops:
             for depth in x.depths:
                 ends[depth].append(extent_of_product(x))
     return {x: end for x, found in ends.items() if (end := farthest(found)) and end.buffers}
-
-
-def with_zeros_as_masks(
-    steps: Sequence[Step], temporary: Collection[Buffer], granule: int
-) -> list[Step]:
-    """`steps`, where a `temporary` array that ends in zeros is masked there when it is loaded.
-
-    Those who read it then see how far their work goes, and `shorten` spares storing the rest. A
-    row ends at a multiple of `granule`.
-    """
-    writers = Counter(x for step in steps if not isinstance(step, Nest) for x in step.writes)
-    writers.update(x.buffer for step in steps if isinstance(step, Nest) for x in step.stores)
-    unmasked = {x for step in steps if not isinstance(step, Nest) for x in step.reads}
-    ends: dict[Buffer, list[Index | None]] = {}
-
-    def masked(load: Load) -> Term:
-        *outer, row = ends[load.buffer]
-        row = row and (row + granule - 1) // granule * granule
-        mask = _before(load.buffer, load.offset, [*outer, row])
-        return scalars.load(load.buffer, load.offset, scalars.both(load.mask, mask))
-
-    found = []
-    for time, step in enumerate(steps):
-        if not step.reads.isdisjoint(ends):
-            step = with_terms(step, lambda terms: replace_loads(terms, ends, masked))
-        found.append(step)
-        for store in step.stores if isinstance(step, Nest) else ():
-            is_only = writers[store.buffer] == 1 and store.buffer not in unmasked
-            if is_only and store.buffer in temporary and any(zeros := _zeros_from(store)):
-                changed = frozenset().union(*(x.writes for x in steps[time:]))
-                ends[store.buffer] = [
-                    x if x and x.buffers.isdisjoint(changed) else None for x in zeros
-                ]
-    return found
-
-
-def _zeros_from(store: Store) -> list[Index | None]:
-    """For each axis of the array, a run-time position from which on `store` gives zeros."""
-    terms = walk([store.value], lambda x: not (x.buffers and x.free))
-    if store.combine or not any(isinstance(x, Negative) for x in terms):
-        return []
-    # A masked load gives plus zero, and it is the bits that tell that from minus zero.
-    bits = Apply("bitcast", np.dtype(f"u{store.value.dtype.itemsize}"), store.value)
-    zero, axes = scalars.literal(0, bits.dtype), {of(x): x for x in store.lanes}
-    position = position_in(store.buffer, store.offset)
-    ends = (extent(bits, axes[x], zero) if x in axes else None for x in position)
-    return [x if x and x.buffers else None for x in ends]
-
-
-def shorten(steps: Sequence[Step], temporary: Collection[Buffer]) -> list[Step]:
-    """`steps`, storing only as much of each `temporary` array as the steps after it read."""
-    #: For each array, how far along each of its axes later steps read, where that is known.
-    needs: dict[Buffer, list[Index | None]] = {}
-    #: The arrays that they may read all of.
-    whole: set[Buffer] = set()
-    shortened = []
-    for step in reversed(steps):
-        # A bound is of no use before the step that computes it.
-        needs = {
-            buffer: [x if x and x.buffers.isdisjoint(step.writes) else None for x in ends]
-            for buffer, ends in needs.items()
-            if buffer not in whole
-        }
-        if isinstance(step, Nest) and not step.writes.isdisjoint(needs):
-            step = replace(step, stores=tuple(_cut(x, needs) for x in step.stores))
-        if isinstance(step, Nest) and (found := stops(step.stores)):
-            for load in (x for store in step.stores for x in store.loads if x.buffer in temporary):
-                ends = _reach(load, found)
-                pairs = zip(ends, needs.get(load.buffer, ends))
-                needs[load.buffer] = [farthest(pair) for pair in pairs]
-        else:
-            whole |= step.reads
-        shortened.append(step)
-    return shortened[::-1]
-
-
-def _cut(store: Store, needs: Mapping[Buffer, Sequence[Index | None]]) -> Store:
-    is_needed = _before(store.buffer, store.offset, needs.get(store.buffer, ()))
-    return replace(store, mask=scalars.both(store.mask, is_needed))
-
-
-def _before(buffer: Buffer, offset: Index, ends: Sequence[Index | None]) -> Term:
-    """Whether an element lies before the end of each axis that has one."""
-    pairs = zip(position_in(buffer, offset), ends)
-    tests = (scalars.negative(index - end) for index, end in pairs if end and index.free)
-    return scalars.all_of(tests)
-
-
-def position_in(buffer: Buffer, offset: Index) -> list[Index]:
-    """The element at `offset`. One that is masked off may lie outside along the first axis."""
-    shape = buffer.type.shape
-    if not (shape and buffer.length):
-        return [of(0)] * len(shape)
-    _, *inner = unravel(offset // (buffer.length // buffer.type.size), shape)
-    return [offset // (buffer.length // shape[0]), *inner]
-
-
-def _reach(load: Load, known: Stops) -> list[Index | None]:
-    """For each axis of the array, a position from which on `load` does not read it."""
-
-    def last(index: Index) -> Index | None:
-        """Its greatest value, if the stops bear on that."""
-        cut = {x: y for x, weight in index.weights.items() if weight > 0 and (y := last_of(x))}
-        terms = (
-            (cut.get(x) or (x.high if x.free else x), w) if w > 0 else (x.low, w)
-            for x, w in index.weights.items()
-        )
-        return linear([*terms, (index.offset, 1)]) if cut else None
-
-    def last_of(atom: Term) -> Index | None:
-        if isinstance(atom, Quotient):
-            dividend = last(atom.dividend)
-            return dividend and extreme("maximum", [dividend, of(0)]) // atom.divisor
-        return known[atom] - 1 if isinstance(atom, Variable) and atom in known else None
-
-    def end(index: Index) -> Index | None:
-        tests = (x for x in scalars.parts(load.mask, "bitwise_and") if isinstance(x, Negative))
-        masked = (x for test in tests if (x := index - test.index).buffers and not x.free)
-        return next(masked, (greatest := last(index)) and greatest + 1)
-
-    return [end(index) for index in position_in(load.buffer, load.offset)]

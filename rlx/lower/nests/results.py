@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from rlx.lower.nests.block import Block, assign, read
-from rlx.lower.nests.bounds import shorten, with_zeros_as_masks
 from rlx.lower.nests.fusion import drop_unread, fuse
 from rlx.lower.nests.merge import has_race
 from rlx.lower.nests.plan import Nest, Step, rename, touched
+from rlx.lower.nests.shortening import shorten, with_zeros_as_masks
 from rlx.lower.nests.spaces import Elements
 from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
@@ -35,8 +35,9 @@ def finish(
     made = block.owned - block.given
     temporary = made - set(arrays.values())
     steps = drop_unread(fuse(block.steps, block.target), temporary)
-    steps = with_zeros_as_masks(steps, temporary, block.target.mask_granule)
-    steps = _recycle(shorten(steps, temporary), temporary, block.target.min_recycled_bytes)
+    for shortened in with_zeros_as_masks, shorten:
+        steps = shortened(steps, temporary, block.target.mask_granule)
+    steps = _recycle(steps, temporary, block.target.min_recycled_bytes)
     return _redirect(steps, moves, made)
 
 

@@ -10,7 +10,6 @@ from rlx.ir import Node
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
-from rlx.lower.nests.bounds import position_in
 from rlx.lower.nests.index import Index, of
 from rlx.lower.nests.plan import (
     Check,
@@ -28,6 +27,7 @@ from rlx.lower.nests.plan import (
     with_terms,
 )
 from rlx.lower.nests.scalars import TRUE, Load
+from rlx.lower.nests.shortening import position_in
 from rlx.lower.nests.substitute import replace_loads
 from rlx.lower.nests.terms import Buffer, Term
 

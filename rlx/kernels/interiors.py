@@ -1,0 +1,55 @@
+"""The tiles of a long row that no end crosses, which get a copy of the code with no masks.
+
+Triton moves whole vectors only under a mask that it knows to end at a multiple of 16. One element
+at a time, an array of two-byte numbers takes nearly three times as long.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rlx.kernels.tiling import Tiling
+from rlx.lower.gpu.target import VECTOR_ALIGNMENT
+from rlx.lower.nests import costs
+from rlx.lower.nests.bounds import edge, extreme, is_by_lengths
+from rlx.lower.nests.index import Index, Variable, of
+from rlx.lower.nests.plan import Store
+from rlx.lower.nests.scalars import FALSE, Load, Negative
+from rlx.lower.nests.terms import Term, walk
+
+#: A second copy is worth compiling for at least this many points, and at most this many terms.
+MIN_POINTS, MAX_TERMS = 1 << 21, 256
+#: Wider elements move as fast one at a time.
+MAX_ITEMSIZE = 4
+
+
+class Interior(NamedTuple):
+    """All the `tests` hold in the columns before `end`."""
+
+    end: Index
+    tests: list[Term]
+
+
+def interior_of(tiling: Tiling, terms: Sequence[Term], stores: Sequence[Store]) -> Interior | None:
+    """That of `terms` and `stores`, if they would be the quicker for having no masks."""
+    column, parts = tiling.space.column, walk(terms)
+    if tiling.space.size < MIN_POINTS or len(parts) > MAX_TERMS:
+        return None
+    tests = (x for x in parts if isinstance(x, Negative) and is_by_lengths(x))
+    found = ((x, edge(x, column, frozenset())) for x in tests)
+    ends = {x: y.at for x, y in found if y and y.is_sharp and y.beyond is FALSE}
+    edges = [of(column.size), *ends.values()]
+    if tiling.width == 1:  # A thread that walks the columns would test each of them.
+        is_quicker = bool(ends)
+    else:
+        accesses: list[Load | Store] = [*costs.loads(*terms), *stores]
+        is_quicker = any(x % VECTOR_ALIGNMENT is not of(0) for x in edges) and any(
+            x.buffer.element.itemsize <= MAX_ITEMSIZE and _starts_vectors(x.offset, column)
+            for x in accesses
+        )
+    return Interior(extreme("minimum", edges), [*ends]) if is_quicker else None
+
+
+def _starts_vectors(offset: Index, column: Variable) -> bool:
+    return column in offset.weights and (offset - of(column)) % VECTOR_ALIGNMENT is of(0)

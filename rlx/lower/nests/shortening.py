@@ -1,0 +1,183 @@
+"""Storing and loading only as much of a temporary array as a run-time length calls for."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.bounds import Stops, extent, extreme, farthest, is_by_lengths, stops
+from rlx.lower.nests.index import Index, Quotient, Variable, linear, of, unravel
+from rlx.lower.nests.plan import Nest, Step, Store, with_terms
+from rlx.lower.nests.scalars import Apply, Load, Negative, Reduce, Scan
+from rlx.lower.nests.substitute import replace_loads, replace_terms
+from rlx.lower.nests.terms import Buffer, Term, walk
+
+#: For each axis of an array, a run-time position from which on it does not matter, if there is one.
+Ends = Sequence[Index | None]
+
+
+def with_zeros_as_masks(
+    steps: Sequence[Step], temporary: Collection[Buffer], granule: int
+) -> list[Step]:
+    """`steps`, where a `temporary` array that ends in zeros is masked there when it is loaded.
+
+    Those who read it then see how far their work goes, and `shorten` spares storing the rest.
+    """
+    writers = Counter(x for step in steps if not isinstance(step, Nest) for x in step.writes)
+    writers.update(x.buffer for step in steps if isinstance(step, Nest) for x in step.stores)
+    unmasked = {x for step in steps if not isinstance(step, Nest) for x in step.reads}
+    ends: dict[Buffer, list[Index | None]] = {}
+
+    def masked(load: Load) -> Term:
+        return _masked(load, ends[load.buffer], granule)
+
+    found = []
+    for time, step in enumerate(steps):
+        if not step.reads.isdisjoint(ends):
+            step = with_terms(step, lambda terms: replace_loads(terms, ends, masked))
+        found.append(step)
+        for store in step.stores if isinstance(step, Nest) else ():
+            is_only = writers[store.buffer] == 1 and store.buffer not in unmasked
+            if is_only and store.buffer in temporary and any(zeros := _zeros_from(store)):
+                changed = frozenset().union(*(x.writes for x in steps[time:]))
+                ends[store.buffer] = [
+                    x if x and x.buffers.isdisjoint(changed) else None for x in zeros
+                ]
+    return found
+
+
+def _zeros_from(store: Store) -> list[Index | None]:
+    """For each axis of the array, a run-time position from which on `store` gives zeros."""
+    terms = walk([store.value], lambda x: not (x.buffers and x.free))
+    if store.combine or not any(isinstance(x, Negative) for x in terms):
+        return []
+    # A masked load gives plus zero, and it is the bits that tell that from minus zero.
+    bits = Apply("bitcast", np.dtype(f"u{store.value.dtype.itemsize}"), store.value)
+    zero, axes = scalars.literal(0, bits.dtype), {of(x): x for x in store.lanes}
+    position = position_in(store.buffer, store.offset)
+    ends = (extent(bits, axes[x], zero) if x in axes else None for x in position)
+    return [x if x and x.buffers else None for x in ends]
+
+
+def shorten(steps: Sequence[Step], temporary: Collection[Buffer], granule: int) -> list[Step]:
+    """`steps`, storing only as much of each `temporary` array as the steps after it read."""
+    #: For each array, how far along each of its axes later steps read, where that is known.
+    needs: dict[Buffer, list[Index | None]] = {}
+    #: The arrays that they may read all of.
+    whole: set[Buffer] = set()
+    shortened = []
+    for step in reversed(steps):
+        # A bound is of no use before the step that computes it.
+        needs = {
+            buffer: [x if x and x.buffers.isdisjoint(step.writes) else None for x in ends]
+            for buffer, ends in needs.items()
+            if buffer not in whole
+        }
+        if isinstance(step, Nest) and not step.writes.isdisjoint(needs):
+            step = replace(step, stores=tuple(_cut(x, needs, granule) for x in step.stores))
+        if isinstance(step, Nest) and (found := stops(step.stores)):
+            masked: dict[Term, Term] = {}
+            for load, tests in _conditions(step.stores, temporary).items():
+                tested = _tested_ends(load, tests)
+                ends = [x or y for x, y in zip(tested, _reach(load, found))]
+                pairs = zip(ends, needs.get(load.buffer, ends))
+                needs[load.buffer] = [farthest(pair) for pair in pairs]
+                if load.mask is scalars.TRUE and not costs.loads(load.offset):
+                    masked[load] = _masked(load, tested, granule)
+            step = with_terms(step, functools.partial(replace_terms, new=masked))
+        else:
+            whole |= step.reads
+        shortened.append(step)
+    return shortened[::-1]
+
+
+def _conditions(stores: Sequence[Store], buffers: Collection[Buffer]) -> dict[Load, list[Negative]]:
+    """For each load from `buffers`, the tests of lengths that hold wherever its value is used."""
+    found: dict[Term, list[Negative]] = {}
+
+    def use(x: Term, tests: list[Negative], mask: Term = scalars.TRUE) -> None:
+        tests = [*tests, *_tests_of(mask)]
+        found[x] = [test for test in found.get(x, tests) if test in tests]
+
+    for store in stores:
+        use(store.mask, [])
+        use(store.offset, [])
+        use(store.value, [], store.mask)
+    for x in reversed(walk(term for store in stores for term in store.terms)):
+        tests = found[x]
+        if isinstance(x, Reduce | Scan):  # Inside, its variable stands for other points.
+            tests = [test for test in tests if x.variable not in test.free]
+        is_choice = isinstance(x, Apply) and x.name == "where"
+        for place, operand in enumerate(x.operands):
+            use(operand, tests, x.operands[0] if is_choice and place == 1 else scalars.TRUE)
+    loads = (x for x in found if isinstance(x, Load) and x.buffer in buffers)
+    return {x: _tests_of(x.mask) + found[x] for x in loads}
+
+
+def _tests_of(mask: Term) -> list[Negative]:
+    tests = scalars.parts(mask, "bitwise_and")
+    return [x for x in tests if isinstance(x, Negative) and is_by_lengths(x)]
+
+
+def _tested_ends(load: Load, tests: Sequence[Negative]) -> Ends:
+    """Those that some of the `tests` compare the position of `load` with."""
+
+    def end(index: Index) -> Index | None:
+        gaps = (index - test.index for test in tests)
+        return next((x for x in gaps if x.buffers and not x.free), None)
+
+    return [*map(end, position_in(load.buffer, load.offset))]
+
+
+def _cut(store: Store, needs: Mapping[Buffer, Ends], granule: int) -> Store:
+    is_needed = _before(store.buffer, store.offset, needs.get(store.buffer, ()), granule)
+    return replace(store, mask=scalars.both(store.mask, is_needed))
+
+
+def _masked(load: Load, ends: Ends, granule: int) -> Term:
+    mask = _before(load.buffer, load.offset, ends, granule)
+    return scalars.load(load.buffer, load.offset, scalars.both(load.mask, mask))
+
+
+def _before(buffer: Buffer, offset: Index, ends: Ends, granule: int) -> Term:
+    """Whether an element lies before all `ends`, that of a row rounded up to a `granule`."""
+    if ends and (row := ends[-1]):
+        ends = [*ends[:-1], (row + granule - 1) // granule * granule]
+    pairs = zip(position_in(buffer, offset), ends)
+    tests = (scalars.negative(index - end) for index, end in pairs if end and index.free)
+    return scalars.all_of(tests)
+
+
+def position_in(buffer: Buffer, offset: Index) -> list[Index]:
+    """The element at `offset`. One that is masked off may lie outside along the first axis."""
+    shape = buffer.type.shape
+    if not (shape and buffer.length):
+        return [of(0)] * len(shape)
+    _, *inner = unravel(offset // (buffer.length // buffer.type.size), shape)
+    return [offset // (buffer.length // shape[0]), *inner]
+
+
+def _reach(load: Load, known: Stops) -> list[Index | None]:
+    """For each axis of the array, a position from which on `load` does not read it."""
+
+    def last(index: Index) -> Index | None:
+        """Its greatest value, if the stops bear on that."""
+        cut = {x: y for x, weight in index.weights.items() if weight > 0 and (y := last_of(x))}
+        terms = (
+            (cut.get(x) or (x.high if x.free else x), w) if w > 0 else (x.low, w)
+            for x, w in index.weights.items()
+        )
+        return linear([*terms, (index.offset, 1)]) if cut else None
+
+    def last_of(atom: Term) -> Index | None:
+        if isinstance(atom, Quotient):
+            dividend = last(atom.dividend)
+            return dividend and extreme("maximum", [dividend, of(0)]) // atom.divisor
+        return known[atom] - 1 if isinstance(atom, Variable) and atom in known else None
+
+    return [x and x + 1 for x in map(last, position_in(load.buffer, load.offset))]
