@@ -12,7 +12,7 @@ from rlx.kernels.attention import write_attention
 from rlx.kernels.binary import MAX_THREADS
 from rlx.kernels.parallel import write_parallel
 from rlx.kernels.products import tile_product, write_product
-from rlx.kernels.rows import write_rows, write_share
+from rlx.kernels.rows import MAX_EARLY_PROGRAMS, write_rows, write_share
 from rlx.kernels.serial import Serial
 from rlx.kernels.sorting import write_sort
 from rlx.kernels.streaming import write_streaming
@@ -210,7 +210,7 @@ class _Assembler:
         writer.tapes = tapes(nest)
         ready = Ready(steady, nest.reads - steady - busy)
         grid = tiling.grid
-        is_long = taking_turns(grid) < grid or tiling.steps > 1
+        is_long = min(taking_turns(grid), MAX_EARLY_PROGRAMS) < grid or tiling.steps > 1
         if is_long and any(x.weights for x in tiling.reach):
             grid = taking_turns(grid)
             write_share(writer, tiling, program, grid, barrier=barrier)

@@ -72,11 +72,10 @@ def write_rows(
             stores = [x for x in stores if space.column not in x.lanes]
         elif space.columns > 1:
             writer.spread(space.column, _chunk_start(writer, tiling), tiling.width, 1)
+            terms = [term for store in stores for term in store.terms]
             if ready is not None and tiling.grid <= MAX_EARLY_PROGRAMS:
-                writer.wait((term for store in stores for term in store.terms), ready)
-            elif interior := interior_of(
-                tiling, [term for x in stores for term in x.terms], stores
-            ):
+                writer.wait(terms, ready)
+            elif space.shared and (interior := interior_of(tiling, terms, stores)):
                 last = of(space.part) * space.chunk + tiling.width
                 with writer.scope(f"if {writer.value(last)} <= {writer.value(interior.end)}:"):
                     writer.assume(space.column, interior.tests)

@@ -8,7 +8,7 @@ import numpy as np
 from rlx import ir
 from rlx.kernels import assembly, interiors, products, tiling
 from rlx.kernels import sorting as sort_kernels
-from rlx.lower.gpu import loops, merge_sort, prepare, sorting, target
+from rlx.lower.gpu import loops, merge_sort, prepare, sort_needs, sorting, target
 from rlx.lower.gpu.libraries import solvers
 from rlx.lower.gpu.schedule import Branch, Launch, Loop
 from rlx.passes import delays
@@ -66,11 +66,10 @@ MINIATURE = {
     sorting: dict(
         MAX_COUNTED=4,
         MIN_BARE_SORT=8,
-        MIN_PRUNED_ROW=16,
-        MIN_PRUNING=8,
         MIN_SELECTED_ROW=8,
         MIN_SELECTION=8,
     ),
+    sort_needs: dict(MIN_PRUNED_ROW=16, MIN_PRUNING=8),
     merge_sort: dict(MAX_TILE=8, MIN_TILE=16, MANY_KEYS=70),
     assembly: dict(MAX_SERIAL_PROGRAMS=2, TRIPS_PER_PROGRAM=4),
     loops: dict(MIN_TRIPS=3, MANY_TRIPS=60, MIN_BLOCK_WIDTH=4, MAX_PROGRAMS=2),

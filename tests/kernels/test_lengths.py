@@ -56,7 +56,13 @@ def test_products_and_reductions(device, lengths, function):
 def test_sorts(device, lengths, dtype):
     def sorts(x):
         kept = x[0, x[0] > 0]
-        return np.sort(x), np.argsort(x, stable=True), np.sort(kept), np.median(x[1])
+        return (
+            np.sort(x),
+            np.argsort(x, stable=True),
+            np.sort(kept),
+            np.median(x[1]),
+            np.quantile(x[:, 1:], [0.3, 1], axis=1),
+        )
 
     def arguments(n):
         x = (rand(2, n * (1 if device == "emulator" else 64)) * 9).astype(dtype)

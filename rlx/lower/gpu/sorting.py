@@ -5,9 +5,10 @@ A graph has only `argsort`. Its keys become integers here, for `merge_sort.sort_
 
 from __future__ import annotations
 
+import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +16,17 @@ from rlx import ir
 from rlx.ir import Constant, Graph, Node, Type, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, INT64, kind, limits
 from rlx.lower.gpu.merge_sort import sort_rows
+from rlx.lower.gpu.sort_needs import (
+    MAX_SELECTED,
+    Needed,
+    bare_gathers,
+    can_prune,
+    end_needed,
+    places_needed,
+    users_in,
+)
 from rlx.lower.nests.spaces import ceiling_divide, power_of_two
-from rlx.passes.axes import cut_length, sorted_axis, source_axes, underneath
+from rlx.passes.axes import prefix_length, sorted_axis, underneath
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import reemit
 
@@ -24,18 +34,13 @@ from rlx.passes.rewrite import reemit
 MAX_COUNTED = 32
 #: From this many elements on, it pays to sort values without their places.
 MIN_BARE_SORT = 1 << 16
-#: One end of a row is found without sorting the row, if that is this long, and this much longer.
-MIN_PRUNED_ROW, MIN_PRUNING = 1024, 64
-#: This many places of the sorted rows are found by selection, in rows and arrays this large.
-MAX_SELECTED, MIN_SELECTED_ROW, MIN_SELECTION = (
-    6,
-    4096,
-    1 << 21,
-)
+#: Places are found by selection only in rows and arrays this large.
+MIN_SELECTED_ROW, MIN_SELECTION = 4096, 1 << 21
 #: The bits of a key that each pass of a selection finds.
 DIGIT_BITS = 2
-
-Users = Mapping[Value, Sequence[Node | None]]
+#: How many ops may lie between a run-time place and what is known when its sort begins.
+MAX_LOOKAHEAD = 32
+_BEFORE_SORTS = (ops.broadcast, ops.reshape, ops.reduce)
 
 
 def with_sorts(graph: Graph) -> Graph:
@@ -43,126 +48,88 @@ def with_sorts(graph: Graph) -> Graph:
     sorts = [node.outputs[0] for node in graph.walk() if node.op is ops.argsort]
     if not sorts:
         return graph
-    users = _users(graph)
-    needed = {order: _needed(order, order.ndim - 1, users) for order in sorts}
-    ends = {order: end for order in sorts if (end := _end(needed[order], order.shape[-1]))}
-    bare = {node: order for order in sorts if order not in ends for node in _bare(order, users)}
+    users = users_in(graph)
+    needed = {order: places_needed(order, order.ndim - 1, users) for order in sorts}
+    ends = {order: end for order in sorts if (end := end_needed(needed[order], order.shape[-1]))}
+    large = (x for x in sorts if x.type.size >= MIN_BARE_SORT and x.shape[-1] > MAX_COUNTED)
+    bare = {node: x for x in large if x not in ends for node in bare_gathers(x, users)}
 
-    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    def visit(known: dict[Value, Value], node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        """`known` has what the values of the same graph have become so far."""
+        known.update(zip(node.inputs, inputs))
         if node in bare:
             axis = sorted_axis(node.inputs[0], node.inputs[1:]) or 0
             x = ir.move_axis(inputs[0], axis, -1)
-            values = _values(_as_matrix(x), _sorted_from(x), needed[bare[node]])
+            values = _values(_rows(inputs[0], axis), _ranks(needed[bare[node]], known))
             return [ir.move_axis(ir.reshape_to(values, x.shape), -1, axis)]
         if node.op is not ops.argsort:
-            return reemit(node, inputs, visit)
+            return reemit(node, inputs, functools.partial(visit, {}))
         (x,), (order,) = inputs, node.outputs
         if x.shape[-1] <= 1 or not x.type.size:
             return [ir.zeros(order.type)]
-        keys = _as_matrix(_keys(x))
-        found = _order_at_end(keys, ends[order]) if order in ends else _order(keys, _sorted_from(x))
+        keys, end = _as_matrix(_keys(x)), _rows(*underneath(x, x.ndim - 1)).end
+        found = _order_at_end(keys, ends[order]) if order in ends else _order(keys, end)
         return [ir.reshape_to(found, x.shape)]
 
-    rebuilt = ir.build(lambda *inputs: ir.inline(graph, inputs, visit), graph.inputs, graph.name)
-    return eliminate_dead_code(rebuilt)
+    def rebuilt(*inputs: Value) -> list[Value]:
+        return ir.inline(graph, inputs, functools.partial(visit, {}))
+
+    return eliminate_dead_code(ir.build(rebuilt, graph.inputs, graph.name))
+
+
+class _Rows(NamedTuple):
+    """A matrix. If its rows are ragged, `fill`, which sorts last, takes over from their `end`."""
+
+    given: Value
+    end: Value | None = None
+    fill: Value = ir.FALSE
+
+    def then(self, x: Value, beyond: Value) -> Value:
+        return ops.where(ir.positions(x.shape, 1) < self.end, x, beyond) if self.end else x
+
+
+def _rows(x: Value, axis: int) -> _Rows:
+    fill = ir.uniform(x.inputs[2]) if x.op is ops.where else None
+    is_last = fill is not None and (
+        fill != fill if kind(x.dtype) == "f" else fill == limits(x.dtype)[1]
+    )
+    if is_last and (end := prefix_length(x.inputs[0], axis)):
+        return _Rows(_as_matrix(ir.move_axis(x.inputs[1], axis, -1)), end, ir.constant(fill))
+    return _Rows(_as_matrix(ir.move_axis(x, axis, -1)))
 
 
 def _as_matrix(x: Value) -> Value:
     return ir.reshape_to(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _sorted_from(x: Value) -> Value | None:
-    """The length of ragged rows, if their padding has been made to sort last."""
-    filled, _ = underneath(x, x.ndim - 1)
-    fill = ir.uniform(filled.inputs[2]) if filled.op is ops.where else None
-    if fill is None or not (fill != fill if kind(x.dtype) == "f" else fill == limits(x.dtype)[1]):
+def _ranks(needed: Needed, known: Mapping[Value, Value]) -> list[Value] | None:
+    """The places that are `needed`, if they are few, and can be worked out before the sort."""
+
+    @functools.cache
+    def early(x: Value, depth: int) -> Value | None:
+        if x in known or isinstance(x, Constant):
+            return known.get(x, x)
+        if not (x.node and depth and (x.node.op.pointwise or x.op in _BEFORE_SORTS)):
+            return None
+        inputs = [*filter(None, (early(y, depth - 1) for y in x.inputs))]
+        return ir.copy_node(x.node, inputs)[0] if len(inputs) == len(x.inputs) else None
+
+    if sum(len(x) if isinstance(x, range) else x.type.size for x in {*needed}) > MAX_SELECTED:
         return None
-    return cut_length(x, x.ndim - 1)
+    ranks: list[Value] = []
+    for part in dict.fromkeys(needed):
+        if isinstance(part, range):
+            ranks += map(ir.index, part)
+        elif places := early(part, MAX_LOOKAHEAD):
+            places = ir.reshape_to(places, (places.type.size,))
+            ranks += (ops.gather(places, ir.index(i)) for i in range(places.type.size))
+        else:
+            return None
+    return ranks
 
 
 def _sorted(end: Value | None, *words: Value) -> Sequence[Value]:
     return sort_rows.bind(end or ir.index(words[0].shape[1]), *words)
-
-
-# What the program needs
-
-
-def _users(graph: Graph) -> Users:
-    """The nodes that use each value. None stands for the end of its graph."""
-    users: defaultdict[Value, list[Node | None]] = defaultdict(list)
-    for inner in (graph, *(x for node in graph.walk() for x in node.subgraphs.values())):
-        for node in (*inner.nodes, None):
-            for x in dict.fromkeys(node.inputs if node else inner.outputs):
-                users[x].append(node)
-    return users
-
-
-def _rearranges(node: Node) -> bool:
-    return node.op in (ops.permute, ops.reshape) and source_axes(node.outputs[0]) is not None
-
-
-def _sorts(node: Node, order: Value) -> bool:
-    """Whether `node` gives the sorted values from their `order`."""
-    axis = sorted_axis(node.inputs[0], node.inputs[1:]) if node.op is ops.gather else None
-    return axis is not None and node.inputs[1 + axis] is order is not node.inputs[0]
-
-
-def _needed(x: Value, axis: int, users: Users) -> list[range]:
-    """The places along an axis of `x` that reach any result."""
-    found, whole = [], range(x.shape[axis])
-    for node in users[x] if len(whole) > 1 else [None]:
-        if node and _sorts(node, x):
-            found += _needed(node.outputs[0], axis, users)
-        elif node and _rearranges(node):
-            (y,) = node.outputs
-            found += _needed(y, (source_axes(y) or []).index(axis), users)
-        else:
-            found += (node and x not in node.inputs[1:] and _read(node, axis)) or [whole]
-    return found
-
-
-def _read(node: Node, axis: int) -> list[range] | None:
-    """The places along an axis that a window or a gather reads, if they are fixed."""
-    if node.op not in (ops.window, ops.gather) or axis >= len(node.inputs) - 1:
-        return None
-    length, index = node.inputs[0].shape[axis], node.inputs[1 + axis]
-    index = index.inputs[0] if index.op is ops.broadcast else index
-    if not isinstance(index, Constant) or node.attrs.get("overhang") or 0 in node.outputs[0].shape:
-        return None
-    if node.op is ops.gather:
-        return [range(i, i + 1) for i in np.unique(np.clip(index.array, 0, length - 1)).tolist()]
-    size, step = node.attrs["shape"][axis], node.attrs["steps"][axis]
-    first = int(np.clip(index.array, *ops.start_limits(length, size, step)))
-    low, high = sorted((first, first + (size - 1) * step))
-    return [range(low, high + 1)]
-
-
-def _end(needed: Sequence[range], length: int) -> range | None:
-    """A short end of a row that holds all that is needed, if there is one."""
-    first = range(max((x.stop for x in needed), default=length))
-    last = range(min((x.start for x in needed), default=0), length)
-    end = min(first, last, key=len)
-    return end if _can_prune(length, len(end)) else None
-
-
-def _can_prune(length: int, count: int) -> bool:
-    return length >= max(MIN_PRUNED_ROW, MIN_PRUNING * count)
-
-
-def _bare(order: Value, users: Users) -> list[Node]:
-    """The gathers that give the sorted values, if nothing else uses their `order`."""
-    if order.type.size < MIN_BARE_SORT or order.shape[-1] <= MAX_COUNTED:
-        return []
-    pending, found = [order], []
-    for x in pending:
-        for node in users[x]:
-            if node and _rearranges(node):
-                pending += node.outputs
-            elif node and _sorts(node, x):
-                found.append(node)
-            else:
-                return []
-    return found
 
 
 # Keys
@@ -239,55 +206,52 @@ def _order(keys: Value, end: Value | None = None) -> Value:
     return ir.astype(_sorted(end, keys, ir.astype(column, INT32))[1], INT64)
 
 
-def _values(x: Value, end: Value | None, needed: Sequence[range]) -> Value:
-    """The sorted rows, at least where they are `needed`."""
-    is_large = x.shape[1] >= MIN_SELECTED_ROW and x.type.size >= MIN_SELECTION
-    if not is_large or sum(map(len, set(needed))) > MAX_SELECTED:
-        (keys,) = _sorted(end, _keys(x))
-        values = _before(end, _from_keys(keys, x.dtype), ir.unspecified(x.type))
-        return _before(end, _restored(values, x, end, lambda places: places), x)
-    ranks = sorted({rank for part in needed for rank in part})
+def _values(rows: _Rows, ranks: Sequence[Value] | None) -> Value:
+    """The sorted rows, at least at their `ranks` if those are given."""
+    x = rows.given
+    if not ranks or x.shape[1] < MIN_SELECTED_ROW or x.type.size < MIN_SELECTION:
+        (keys,) = _sorted(rows.end, _keys(rows.then(x, rows.fill)))
+        values = rows.then(_from_keys(keys, x.dtype), ir.unspecified(x.type))
+        return rows.then(_restored(values, rows, lambda places: places), rows.fill)
+    inside = [ops.minimum(ops.maximum(rank, 0), x.shape[1] - 1) for rank in ranks]
 
     def slot(places: Value) -> Value:
         found: Value = ir.index(-1)
-        for i, rank in enumerate(ranks):
+        for i, rank in enumerate(inside):
             found = ops.where(ops.equal(places, rank), i, found)
         return found
 
-    values = _restored(_from_keys(_select(_keys(x), ranks), x.dtype), x, end, slot)
-    return _before(end, _take(values, slot(ir.positions(x.shape, 1))), x)
+    values = _restored(_from_keys(_select(rows, inside), x.dtype), rows, slot)
+    return rows.then(_take(values, slot(ir.positions(x.shape, 1))), rows.fill)
 
 
-def _before(end: Value | None, x: Value, beyond: Value) -> Value:
-    return ops.where(ir.positions(x.shape, 1) < end, x, beyond) if end else x
-
-
-def _restored(values: Value, x: Value, end: Value | None, slot: Callable[[Value], Value]) -> Value:
+def _restored(values: Value, rows: _Rows, slot: Callable[[Value], Value]) -> Value:
     """`values` with what their keys have lost: the signs of zeros, and the bits of NaNs.
 
-    Few arrays have any to lose. `slot` says where `values` holds each place of the sorted `x`.
+    Few arrays have any to lose. `slot` says where `values` holds each place of the sorted `rows`.
     """
-    if kind(x.dtype) != "f":
+    if kind(values.dtype) != "f":
         return values
 
     def restore() -> list[Value]:
-        places = ir.zeros(Type(INT64, x.shape))
+        x, places = rows.then(rows.given, rows.fill), ir.zeros(Type(INT64, rows.given.shape))
         for is_alike, before in ((ops.equal(x, 0), x < 0), (ops.not_equal(x, x), ops.equal(x, x))):
             turn = ops.scan(_ones(is_alike), combine=ops.add, axis=1)
             places = ops.where(is_alike, _count(before) + ir.astype(turn, INT64), places)
         where = ir.positions(x.shape, 0), slot(places - 1)
         return [ops.scatter(values, x, *where, combine=None, unique=True)]
 
-    bits = np.dtype(f"i{x.dtype.itemsize}")
+    x, bits = rows.given, np.dtype(f"i{values.dtype.itemsize}")
     given, kept = (ops.bitcast(y, dtype=bits) for y in (x, _from_keys(_keys(x), x.dtype)))
-    is_lost = _before(end, ops.not_equal(given, kept), ir.FALSE)
+    is_lost = rows.then(ops.not_equal(given, kept), ir.FALSE)
     has_lost = ops.reduce(is_lost, combine=ops.bitwise_or, axes=(0, 1))
     return ir.cond(has_lost, restore, lambda: [values])[0]
 
 
-def _select(keys: Value, ranks: Sequence[int]) -> Value:
+def _select(rows: _Rows, ranks: Sequence[Value]) -> Value:
     """The keys that would be at some places of the sorted rows, found a digit at a time."""
-    bits = 8 * keys.dtype.itemsize
+    keys = _keys(rows.given)
+    keys, bits = rows.then(keys, ir.unspecified(keys.type)), 8 * keys.dtype.itemsize
 
     def find_digit(trip: Value, *floors: Value) -> list[Value]:
         unit = ops.left_shift(1, ir.astype(bits - DIGIT_BITS * (trip + 1), keys.dtype))
@@ -295,7 +259,8 @@ def _select(keys: Value, ranks: Sequence[int]) -> Value:
         for digit in range(1, 1 << DIGIT_BITS):
             for i, rank in enumerate(ranks):
                 guess = floors[i] + unit * digit
-                found[i] = ops.where(_count(keys < guess) <= rank, guess, found[i])
+                count = _count(rows.then(keys < guess, ir.FALSE))
+                found[i] = ops.where(count <= rank, guess, found[i])
         return found
 
     least = ir.full(Type(keys.dtype, (keys.shape[0], 1)), limits(keys.dtype)[0])
@@ -319,7 +284,7 @@ def _order_at_end(keys: Value, end: range) -> Value:
 def _least(keys: Value, count: int) -> Value:
     """The first `count` of the order. They lie in as many groups: those with the least minima."""
     rows, length = keys.shape
-    if not _can_prune(length, count):
+    if not can_prune(length, count):
         return ir.slice_axis(_order(keys), 1, 0, count)
     size = power_of_two(math.isqrt(length // count))
 
