@@ -13,7 +13,7 @@ from rlx.ir.builder import build
 from rlx.ir.compose import astype, move_axis, positions, reshape_to
 from rlx.ir.graph import Value
 from rlx.ir.op import Op
-from rlx.ir.types import BOOL, FLOAT32
+from rlx.ir.types import BOOL, FLOAT32, INT64
 
 FORWARD, BACKWARD = "attention", "attention_backward"
 
@@ -35,7 +35,9 @@ def forward(*operands: Value, form: Form) -> tuple[Value, ...]:
 
     The operands are `q`, `k` and `v`, as `[..., position, feature]` with equal leading axes, and
     up to two masks that broadcast to the scores. Where a boolean one is false, the product of
-    query and key counts as zero. A float32 one is then added.
+    query and key counts as zero. A float32 one is then added. Any integers after those are the
+    lengths of the axes of the scores, from the last backwards. Keys past theirs are hidden, and
+    the results are zero past any other.
     """
     return _call(_forward, FORWARD, operands, form)
 
@@ -77,6 +79,17 @@ def _along_rows(combine: Op, x: Value) -> Value:
     return ops.reduce(x, combine=combine, axes=(x.ndim - 1,))
 
 
+def masks_and_lengths(operands: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+    return [x for x in operands if x.dtype != INT64], [x for x in operands if x.dtype == INT64]
+
+
+def _within(x: Value, lengths: Sequence[Value], fill: float, last: int = -1) -> Value:
+    """`x`, with `fill` past the `lengths` of its axes from the `last` backwards."""
+    for back, length in enumerate(lengths):
+        x = ops.where(positions(x.shape, last - back) < reshape_to(length, ()), x, fill)
+    return x
+
+
 def _scores(form: Form, q: Value, k: Value, masks: Sequence[Value]) -> Value:
     scores = _product(form, q, _swap(k)) * form.scale
     for mask in masks:
@@ -87,20 +100,23 @@ def _scores(form: Form, q: Value, k: Value, masks: Sequence[Value]) -> Value:
     return ops.where(key <= query + form.diagonal, scores, -np.inf)
 
 
-def _forward(form: Form, q: Value, k: Value, v: Value, *masks: Value) -> list[Value]:
-    scores = _scores(form, q, k, masks)
+def _forward(form: Form, q: Value, k: Value, v: Value, *rest: Value) -> list[Value]:
+    masks, lengths = masks_and_lengths(rest)
+    scores = _within(_scores(form, q, k, masks), lengths[:1], -np.inf)
     peak = ops.stop_gradient(_along_rows(ops.maximum, scores))
     weights = ops.exp(scores - _column(peak))
     total = _along_rows(ops.add, weights)
     # In a row that a mask of -1e9 hides altogether, the peak leaves no bits for the logarithm.
     log_sum = peak + ops.log(total)
     lost = (peak - log_sum) + ops.log(total)
-    return [astype(_product(form, weights / _column(total), v), form.dtype), log_sum, lost]
+    out = _product(form, _within(weights / _column(total), lengths[1:], 0, -2), v)
+    return [astype(out, form.dtype), *(_within(x, lengths[1:], 0) for x in (log_sum, lost))]
 
 
 def _backward(form: Form, q: Value, k: Value, v: Value, *rest: Value) -> list[Value]:
-    out, log_sum, lost, d_out, *masks = rest
-    scores = _scores(form, q, k, masks)
+    (out, log_sum, lost, d_out), (masks, lengths) = rest[:4], masks_and_lengths(rest[4:])
+    scores = _within(_scores(form, q, k, masks), lengths, -np.inf)
+    d_out = _within(d_out, lengths[1:], 0, -2)
     mean = _along_rows(ops.add, ops.scale(astype(d_out, FLOAT32), astype(out, FLOAT32)))
     if masks or (form.diagonal or 0) < 0:
         # A row that sees no key has NaN for statistics. If it has no cotangent either, any finite

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlx.ir.attention import Form
 from rlx.ir.types import HALVES, Shape
@@ -17,7 +17,7 @@ from rlx.kernels.writer import Writer, needs_wide_indices
 from rlx.lower.gpu.target import PROCESSORS
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import at
-from rlx.lower.nests.index import Variable, of, unravel
+from rlx.lower.nests.index import Index, Variable, of, unravel
 from rlx.lower.nests.plan import Store, Template
 from rlx.lower.nests.scalars import Load
 from rlx.lower.nests.spaces import ceiling_divide, power_of_two
@@ -61,9 +61,9 @@ class Written(NamedTuple):
 
 def write_attention(step: Template) -> Written:
     kernel = _Kernel(step)
-    {"attention": _forward, "attention_queries": _queries, "attention_keys": _keys}[step.name](
-        kernel
-    )
+    bodies = {"attention": _forward, "attention_queries": _queries, "attention_keys": _keys}
+    with kernel.writer.scope(kernel.if_it_exists()):
+        bodies[step.name](kernel)
     return Written(kernel.writer, kernel.grid, kernel.blocks)
 
 
@@ -79,6 +79,10 @@ class _Kernel:
         self.batch = Variable("batch", math.prod(batch))
         self.query, self.key = Variable("query", queries), Variable("key", keys)
         self.depth, self.feature = Variable("depth", depth), Variable("feature", features)
+        ends: list[Any] = [step.operands[f"end{axis}"] for axis in range(len(batch) + 2)]
+        #: How much exists of each batch axis, and of the queries and the keys.
+        self.batch_ends: list[Index] = ends[:-2]
+        self.ends: dict[Variable, Index] = {self.query: ends[-2], self.key: ends[-1]}
         self.holds_keys = step.name == "attention_keys"
         self.held, self.walked = (self.query, self.key)[:: -1 if self.holds_keys else 1]
         self.is_half = all(self.arrays[name].dtype in HALVES for name in "qv")
@@ -116,7 +120,23 @@ class _Kernel:
         block = block if self.holds_keys else f"{count - 1} - {block}"
         self.line(f"first = ({block}) * {self.blocks.held}")
 
+    def if_it_exists(self) -> str:
+        """The header that lets a program work only if it lies within the run-time lengths."""
+        value = self.writer.value
+        places = [*map(value, unravel(of(self.batch), self.batch_shape)), "first"]
+        pairs = zip(places, [*self.batch_ends, self.ends[self.held]])
+        sizes = [*self.batch_shape, self.held.size]
+        tests = [f"({x} < {value(end)})" for (x, end), n in zip(pairs, sizes) if end is not of(n)]
+        return f"if {' & '.join(tests)}:" if tests else ""
+
     # Memory
+
+    def _spread(self, variable: Variable, axis: int | None) -> None:
+        writer, end = self.writer, self.ends.get(variable, of(variable.size))
+        writer.spread(variable, *self._span(variable), axis)
+        if end is not of(variable.size):
+            limit = writer.let(f"{writer.names[variable]} < {writer.value(end)}", "m")
+            writer.spans[variable] = writer.spans[variable]._replace(limit=limit)
 
     def _span(self, variable: Variable) -> tuple[str, int]:
         """Where the current tile starts along an axis, and its length."""
@@ -129,7 +149,7 @@ class _Kernel:
     def _element(self, name: str, axes: tuple[Variable, ...], across: tuple[Variable, ...]) -> Term:
         """An element of an array with the last `axes`, in a tile that has the axes `across`."""
         for axis, variable in enumerate(across):
-            self.writer.spread(variable, *self._span(variable), axis if len(across) > 1 else None)
+            self._spread(variable, axis if len(across) > 1 else None)
         position = [*unravel(of(self.batch), self.batch_shape), *map(of, axes)]
         return at(self.arrays[name], self.shapes[name], position)
 
@@ -196,7 +216,7 @@ class _Kernel:
         """The conditions for a position in a tile to count."""
         writer, diagonal = self.writer, self.form.diagonal
         for axis, variable in enumerate((self.held, self.walked)):
-            writer.spread(variable, *self._span(variable), axis)
+            self._spread(variable, axis)
         tests = [limit] if (limit := writer.spans[self.walked].limit) else []
         if diagonal is not None:
             tests.append(f"({writer.names[self.key]} <= {writer.names[self.query]} + {diagonal})")
@@ -236,20 +256,21 @@ class _Kernel:
                 body(is_edge)
 
     def _stretches(self) -> list[tuple[str, str, bool]]:
-        (held, step, *_), length, diagonal = self.blocks, self.walked.size, self.form.diagonal
+        (held, step, *_), end, diagonal = self.blocks, self.ends[self.walked], self.form.diagonal
+        length = self.writer.value(end)
 
         def bound(distance: int) -> str:
             return f"tl.minimum(tl.maximum(first + {distance}, 0), {length})"
 
         if diagonal is None:
             # A query past the end has no cotangent, so it adds nothing and needs no test.
-            whole = length if self.holds_keys else length // step * step
-            stretches = (0, whole, False), (whole, length, True)
-            return [(str(low), str(high), edge) for low, high, edge in stretches if low < high]
+            whole = length if self.holds_keys else self.writer.value(end // step * step)
+            stretches = ("0", whole, False), (whole, length, True)
+            return [(low, high, edge) for low, high, edge in stretches if low != high]
         if self.holds_keys:
             self.line(f"clear = tl.cdiv({bound(held - 1 - diagonal)}, {step}) * {step}")
             start = f"{bound(-diagonal)} // {step} * {step}"
-            return [(start, "clear", True), ("clear", str(length), False)]
+            return [(start, "clear", True), ("clear", length, False)]
         self.line(f"clear = {bound(diagonal + 1)} // {step} * {step}")
         return [("0", "clear", False), ("clear", bound(held + diagonal), True)]
 

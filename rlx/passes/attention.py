@@ -15,10 +15,12 @@ from typing import NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlx import ir
 from rlx.ir import Graph, Node, Op, Value, attention, ops
-from rlx.ir.types import BOOL, FLOAT32, FLOAT64, HALVES, kind
+from rlx.ir.types import BOOL, FLOAT32, FLOAT64, HALVES, INT64, kind
+from rlx.passes.axes import prefix_length
 from rlx.passes.frames import View, row_major, triangle
 from rlx.passes.pipeline import optimize
 from rlx.passes.rewrite import reemit
@@ -87,6 +89,8 @@ def _paths(x: Value, *needed: tuple[Op, ...]) -> Iterator[list[Value]]:
     rest = [choice for choice in needed if x.op not in choice]
     if x.op is ops.exp and not needed:
         yield [x]
+    elif x.op is ops.where:  # It may hide the padding of ragged weights.
+        yield from ([*path, x] for path in _paths(x.inputs[1], *needed))
     elif x.op in _PASSED or len(rest) < len(needed):
         for operand in x.inputs[:1] if x.op is ops.divide else x.inputs:
             yield from ([*path, x] for path in _paths(operand, *rest))
@@ -129,6 +133,9 @@ class _Match:
         self.scale = 1.0
         #: Last first.
         self.steps: list[_Step] = []
+        #: The run-time length of each ragged axis, and that of the keys in each statistic.
+        self.lengths: dict[int, Value] = {}
+        self.key_lengths: set[Value | None] = set()
         self.mixing = next(x for x in path if x.op is ops.matmul)
         scores = self._unshift(self._operand(self.frame))
         self._follow_weights(path[1:])
@@ -177,7 +184,11 @@ class _Match:
         expected = row_major((*shape[:key], 1, *shape[key + 1 :]))
         _need(view.strides[: len(shape)] == expected and not any(view.strides[len(shape) :]))
         self.uses.add((x.inputs[0], x))
-        _need(self._bare(self.frame.of(x.inputs[0])) == self._bare(of))
+        combined, lengths = self._bare(self.frame.of(x.inputs[0])), {}
+        if combined != self._bare(of):
+            lengths = _lengths(combined, ops.identity(combine, combined.value.dtype))
+            _need(self._bare(self._operand(combined, 1)) == self._bare(of) and [*lengths] == [key])
+        self.key_lengths.add(lengths.get(key))
 
     def _follow_weights(self, path: Sequence[Value]) -> None:
         view = self.frame
@@ -190,10 +201,14 @@ class _Match:
             else:
                 if x.op is ops.cast:
                     self.weight_roundings.add(x.dtype)
+                elif x.op is ops.where:
+                    _need(not self.lengths and view.shape == self.frame.shape)
+                    self.lengths = _lengths(view.of(x), 0)
                 elif x.op in _SCALING:
                     self._check_normalisation(view.of(x), x.inputs.index(view.value))
                 view = view.of(x)
         self.out = view
+        _need(self.key_lengths == {self.lengths.get(self.key)})
 
     def _check_normalisation(self, view: View, position: int) -> None:
         total = self._bare(self._operand(view, 1 - position))
@@ -312,9 +327,17 @@ class _Match:
         diagonal = self._take_diagonal()
         form = attention.Form(self.scale, diagonal, self.mixing.dtype, precision)
         k, v = operand(self.k, self.key), operand(self.v, self.key)
-        out = attention.forward(q, k, v, *self._masks(), form=form)[0]
+        out = attention.forward(q, k, v, *self._masks(), *self._ends(), form=form)[0]
         out = ir.transpose(out, self.out.order([*self.batch, self.query, feature]))
         return ir.astype(ir.reshape_to(out, self.result.shape), self.result.dtype)
+
+    def _ends(self) -> list[Value]:
+        """The lengths that the call takes."""
+        axes = [self.key, self.query, *reversed(self.batch)] if self.lengths else []
+        ends = [self.lengths.get(axis) or ir.index(self.frame.shape[axis]) for axis in axes]
+        if self.key in self.lengths and self.result is self.mixing:  # No weights at all give zero.
+            ends[1] = ops.where(ends[0] > 0, ends[1], 0)
+        return ends
 
     def _spread(self, view: View) -> Value:
         return view.emit([*self.batch, self.query, self.key])
@@ -406,6 +429,18 @@ def _holds_product(result: Value) -> bool:
         if x.op.pointwise or x.op in (*_PASSED, ops.scatter):
             found += [y for y in x.inputs if y not in found and len(found) < _SEARCHED]
     return False
+
+
+def _lengths(view: View, fill: ArrayLike) -> dict[int, Value]:
+    """By axis of the frame, the lengths past which a `where` puts `fill`, if it does no more."""
+    x, found = view.value, dict[int, Value]()
+    _need(x.op is ops.where and ir.uniform(x.inputs[2]) == fill)
+    for mask, wanted in _conditions(view.of(x.inputs[0]), True):
+        axes = [axis for axis, stride in enumerate(mask.strides) if stride]
+        _need(wanted and len(axes) == 1 and (size := mask.value.type.size) in mask.value.shape)
+        length = _need(prefix_length(mask.value, mask.value.shape.index(size)))
+        _need(length.dtype == INT64 and found.setdefault(axes[0], length) is length)
+    return found
 
 
 def _conditions(mask: View, wanted: bool) -> Iterator[tuple[View, bool]]:

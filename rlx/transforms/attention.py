@@ -8,6 +8,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Node, Value, attention, ops
+from rlx.ir.types import INT64
 from rlx.transforms.batch_rules import Operand
 from rlx.transforms.batching import Batch
 from rlx.transforms.common import Tangent, insert_axes, plus
@@ -37,11 +38,13 @@ def record_attention(node: Node, operands: Sequence[Value], flow: Flow) -> Recor
 
 def batch_attention(batch: Batch, node: Node, operands: Sequence[Operand]) -> Sequence[Value]:
     """The batch is one more leading axis, unless idle elements must be kept out of gradients."""
-    if batch.active:
+    lengths = [x for x in operands if x.value.dtype == INT64]
+    if batch.active or any(batched for _, batched in lengths):
         return batch.run(node.attrs["body"], [x.value for x in operands])
     tag = node.attrs["tag"]
     values = [x.spread(batch.size) for x in operands[: attention.FIRST_MASK[tag]]]
-    masks = [x if batched else insert_axes(x, [0]) for x, batched in operands[len(values) :]]
+    rest = operands[len(values) :]
+    masks = [x if batched or x.dtype == INT64 else insert_axes(x, [0]) for x, batched in rest]
     return attention.CALLS[tag](*values, *masks, form=node.attrs["form"])
 
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from fuzz.sizes import small_bounds
 from kernels.checks import launches
 
 import rlx
@@ -246,6 +247,36 @@ def test_lookalikes_are_left_alone(name):
 )
 def test_kernels(name, gpu):
     assert_unchanged(with_gradients(SPELLINGS[name][0]), arrays(), gpu)
+
+
+@pytest.mark.parametrize("name", ["plain", "finite fill", "einsum and addition", "window"])
+def test_one_form_serves_many_lengths(name, gpu):
+    function = with_gradients(SPELLINGS[name][0])
+    compiled = rlx.jit(function, device=gpu)
+    for batch, queries, keys in (2, 35, 41), (3, 33, 64), (2, 9, 20):
+        arguments = arrays(queries, keys, batch=(batch, 1))
+        if name == "finite fill":
+            arguments[0] = arguments[1] / 2
+        with small_bounds():
+            results = compiled(*arguments)
+        for got, want in zip(results, rlx.jit(function, device="reference")(*arguments)):
+            assert np.linalg.norm(got - want) <= TOLERANCES[FLOAT32] * np.linalg.norm(want)
+    assert compiled.compilations == 2
+    kernels = compiled._forms.history[-1][1].executable.report().kernels
+    assert sum(x.name.startswith("attention") for x in kernels) == 3
+
+
+def test_weights_that_are_all_past_a_length_give_zero(device):
+    def attend(q, k, v, n):
+        s, exists = product(q, k), np.arange(41) < n
+        e = np.exp(s - np.where(exists, s, -np.inf).max(-1, keepdims=True))
+        return np.where(exists, e / np.where(exists, e, 0).sum(-1, keepdims=True), 0) @ v
+
+    assert calls(for_gpu(attend, *arrays(), np.int64(1)))
+    for n in map(np.int64, (-1, 0, 7, 99)):
+        with np.errstate(all="ignore"):
+            want = attend(*arrays(), n)
+        np.testing.assert_allclose(rlx.jit(attend, device=device)(*arrays(), n), want, atol=1e-5)
 
 
 def test_every_device(device):

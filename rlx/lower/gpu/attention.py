@@ -6,14 +6,17 @@ from collections.abc import Sequence
 
 from rlx.ir import Node, Type, Value, attention
 from rlx.ir.types import BOOL, FLOAT32, Shape
+from rlx.lower.nests import scalars
 from rlx.lower.nests.block import Block, at, read
-from rlx.lower.nests.index import axes, axis_variables, ravel, stride
+from rlx.lower.nests.index import axes, axis_variables, of, ravel, stride
 from rlx.lower.nests.plan import Template
 from rlx.lower.nests.scalars import TRUE, Load
 from rlx.lower.nests.terms import Term
 
 TAGS = frozenset(attention.CALLS)
 _NAMES = ("q", "k", "v", "out", "log_sum", "lost", "d_out")
+#: The arrays that have a row for each key. The others have one for each query.
+_BY_KEY = ("k", "v", "dk", "dv")
 
 
 def streamed(node: Node) -> Sequence[Value]:
@@ -23,9 +26,23 @@ def streamed(node: Node) -> Sequence[Value]:
 
 def lower_call(block: Block, node: Node) -> list[Term]:
     form, operands = node.attrs["form"], dict(zip(_NAMES, streamed(node)))
-    operands |= {"keep" if x.dtype == BOOL else "bias": x for x in node.inputs[len(operands) :]}
+    masks, lengths = attention.masks_and_lengths(node.inputs[len(operands) :])
+    operands |= {"keep" if x.dtype == BOOL else "bias": x for x in masks}
     given = {name: block.term(x) for name, x in operands.items()}
     shapes = {name: x.shape for name, x in operands.items()}
+    sizes = (*shapes["q"][:-1], shapes["k"][-2])
+    ends = [*map(of, sizes)]
+    for axis, length in zip(reversed(range(len(sizes))), lengths):
+        ends[axis] = block.scalar_index(length, 0, sizes[axis])
+
+    def existing(name: str, x: Term) -> Term:
+        """`x`, of which nothing is read past a length."""
+        *batch, query, key = ends
+        shape, own = shapes[name], [*batch, key if name in _BY_KEY else query]
+        tests = (scalars.negative(index - end) for index, end in zip(axes(shape), own))
+        return scalars.only_where(scalars.all_of(tests), x)
+
+    given |= {name: existing(name, given[name]) for name in _NAMES if name in given}
 
     def result(name: str, type: Type, like: str) -> dict[str, Load]:
         shapes[name] = type.shape
@@ -42,21 +59,23 @@ def lower_call(block: Block, node: Node) -> list[Term]:
         return copies
 
     def add(name: str, reads: dict[str, Term], writes: dict[str, Load]) -> None:
-        block.steps.append(Template(name, form, shapes, reads, writes, block.sources()))
+        reads = reads | {f"end{axis}": end for axis, end in enumerate(ends)}
+        step = Template(name, form, shapes, reads, writes, block.sources(), is_generated=True)
+        block.steps.append(step)
 
     first, second, third = (x.type for x in node.outputs)
     if node.attrs["tag"] == attention.FORWARD:
         results = result("out", first, "q") | result("log_sum", second, "q")
         results |= result("lost", third, "q")
         add("attention", given | transposes("k"), results)
-        return [*results.values()]
+        return [existing(*item) for item in results.items()]
     # Each kernel sums along one axis of the scores, so neither needs atomics.
     dq, mean = result("dq", first, "q"), result("mean", operands["lost"].type, "q")
     others = result("dk", second, "k") | result("dv", third, "v")
     add("attention_queries", given | transposes("k", "v"), dq | mean)
     del given["out"]
     add("attention_keys", given | mean | transposes("q", "d_out"), others)
-    return [*dq.values(), *others.values()]
+    return [existing(*item) for item in (dq | others).items()]
 
 
 def _transposed_copy(block: Block, x: Value) -> tuple[Shape, Term]:

@@ -55,9 +55,8 @@ def lower_sort(block: Block, node: Node) -> list[Term]:
         operands = {str(i): x for i, x in enumerate(words)} | settings | {"end": end}
         words[:] = (read(block.allocate(x.type), shape) for x in node.outputs)
         results: dict = {str(i): x for i, x in enumerate(words)}
-        block.steps.append(
-            Template(name, form, {"words": shape}, operands, results, block.sources())
-        )
+        parts = {"words": shape}, operands, results, block.sources()
+        block.steps.append(Template(name, form, *parts, is_generated=True))
 
     run = min(power_of_two(length), MAX_TILE)
     add("sort", Pass(min(max(MIN_TILE // run, 1), power_of_two(rows)), run))

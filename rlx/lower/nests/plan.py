@@ -245,6 +245,8 @@ class Template:
     #: Where each result is to be found afterwards.
     results: Mapping[str, Load]
     lines: tuple[Source, ...] = ()
+    #: Whether it reads its operands as they are written, masks and all. A library reads arrays.
+    is_generated: bool = False
 
     @functools.cached_property
     def reads(self) -> frozenset[Buffer]:

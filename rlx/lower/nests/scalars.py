@@ -190,6 +190,13 @@ def or_zero(condition: Term, x: Term) -> Term:
     return where(condition, x, literal(0, x.dtype))
 
 
+def only_where(condition: Term, x: Term) -> Term:
+    """`or_zero`, as a mask if `x` is a load."""
+    if isinstance(x, Load) and not implies(x.mask, condition):
+        return load(x.buffer, x.offset, both(x.mask, condition))
+    return or_zero(condition, x)
+
+
 def cast(x: Term, dtype: np.dtype) -> Term:
     if x.dtype == dtype:
         return x

@@ -12,13 +12,15 @@ import numpy as np
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.bounds import Stops, extent, extreme, farthest, is_by_lengths, stops
 from rlx.lower.nests.index import Index, Quotient, Variable, linear, of, unravel
-from rlx.lower.nests.plan import Nest, Step, Store, with_terms
+from rlx.lower.nests.plan import Nest, Step, Store, Template, with_terms
 from rlx.lower.nests.scalars import Apply, Load, Negative, Reduce, Scan
 from rlx.lower.nests.substitute import replace_loads, replace_terms
 from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: For each axis of an array, a run-time position from which on it does not matter, if there is one.
 Ends = Sequence[Index | None]
+#: Terms, each with the mask under which its value is wanted.
+Uses = list[tuple[Term, Term]]
 
 
 def with_zeros_as_masks(
@@ -71,6 +73,10 @@ def shorten(steps: Sequence[Step], temporary: Collection[Buffer], granule: int) 
     #: The arrays that they may read all of.
     whole: set[Buffer] = set()
     shortened = []
+
+    def need(buffer: Buffer, ends: Ends) -> None:
+        needs[buffer] = [farthest(pair) for pair in zip(ends, needs.get(buffer, ends))]
+
     for step in reversed(steps):
         # A bound is of no use before the step that computes it.
         needs = {
@@ -82,33 +88,39 @@ def shorten(steps: Sequence[Step], temporary: Collection[Buffer], granule: int) 
             step = replace(step, stores=tuple(_cut(x, needs, granule) for x in step.stores))
         if isinstance(step, Nest) and (found := stops(step.stores)):
             masked: dict[Term, Term] = {}
-            for load, tests in _conditions(step.stores, temporary).items():
+            for load, tests in _conditions(_uses(step.stores), temporary).items():
                 tested = _tested_ends(load, tests)
                 ends = [x or y for x, y in zip(tested, _reach(load, found))]
-                pairs = zip(ends, needs.get(load.buffer, ends))
-                needs[load.buffer] = [farthest(pair) for pair in pairs]
+                need(load.buffer, ends)
                 if load.mask is scalars.TRUE and not costs.loads(load.offset):
                     masked[load] = _masked(load, tested, granule)
             step = with_terms(step, functools.partial(replace_terms, new=masked))
+        elif isinstance(step, Template) and step.is_generated:
+            uses = [(x, scalars.TRUE) for x in step.operands.values()]
+            for load, tests in _conditions(uses, temporary).items():
+                need(load.buffer, _tested_ends(load, tests))
         else:
             whole |= step.reads
         shortened.append(step)
     return shortened[::-1]
 
 
-def _conditions(stores: Sequence[Store], buffers: Collection[Buffer]) -> dict[Load, list[Negative]]:
+def _uses(stores: Sequence[Store]) -> Uses:
+    always = [(x, scalars.TRUE) for store in stores for x in (store.mask, store.offset)]
+    return always + [(store.value, store.mask) for store in stores]
+
+
+def _conditions(uses: Uses, buffers: Collection[Buffer]) -> dict[Load, list[Negative]]:
     """For each load from `buffers`, the tests of lengths that hold wherever its value is used."""
     found: dict[Term, list[Negative]] = {}
 
-    def use(x: Term, tests: list[Negative], mask: Term = scalars.TRUE) -> None:
+    def use(x: Term, tests: list[Negative], mask: Term) -> None:
         tests = [*tests, *_tests_of(mask)]
         found[x] = [test for test in found.get(x, tests) if test in tests]
 
-    for store in stores:
-        use(store.mask, [])
-        use(store.offset, [])
-        use(store.value, [], store.mask)
-    for x in reversed(walk(term for store in stores for term in store.terms)):
+    for root, mask in uses:
+        use(root, [], mask)
+    for x in reversed(walk(root for root, _ in uses)):
         tests = found[x]
         if isinstance(x, Reduce | Scan):  # Inside, its variable stands for other points.
             tests = [test for test in tests if x.variable not in test.free]

@@ -84,7 +84,7 @@ def _known_at_once(steps: Sequence[Step], output: Buffer) -> Term | None:
 
 def _can_be_masked(steps: Sequence[Step], buffer: Buffer) -> bool:
     users = (x for x in flatten(steps) if buffer in touched(x))
-    if any(isinstance(x, Template | Opaque) and not _slices(x, buffer) for x in users):
+    if any(_takes_arrays(x) and not _slices(x, buffer) for x in users):
         return False
     # Between two writes it may hold another array, which needs the room. And a write to an input
     # that comes before a check may have to be undone. A loop may yet be given a check.
@@ -94,6 +94,10 @@ def _can_be_masked(steps: Sequence[Step], buffer: Buffer) -> bool:
     later = flatten(steps[writers[0] :]) if buffer.space == "input" else ()
     has_checks = any(isinstance(x, Check | Count) for x in later)
     return len(writers) == 1 and isinstance(steps[writers[0]], Nest) and not has_checks
+
+
+def _takes_arrays(step: Step) -> bool:
+    return isinstance(step, Opaque) or (isinstance(step, Template) and not step.is_generated)
 
 
 def _slices(step: Step, buffer: Buffer) -> bool:
@@ -145,7 +149,7 @@ class _Layout:
         return moved * self.parts + offset % self.parts, exists
 
     def step(self, step: Step) -> list[Step]:
-        if isinstance(step, Template):
+        if _takes_arrays(step):
             return rename([step], {self.padded: self.given})
         step = with_terms(step, lambda terms: replace_loads(terms, [self.padded], self._load))
         if isinstance(step, Nest) and self.padded in step.writes:

@@ -77,8 +77,8 @@ def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
         _write(block, in_place(place))
         return place
     test, kept = block.term(mask), block.term(new)
-    if isinstance(kept, Load) and old is scalars.literal(0, x.dtype) and is_by_lengths(test):
-        return Load(kept.buffer, kept.offset, scalars.both(kept.mask, test))
+    if old is scalars.literal(0, x.dtype) and is_by_lengths(test):
+        return scalars.only_where(test, kept)
     return scalars.where(test, kept, old)
 
 
