@@ -36,7 +36,7 @@ from rlx.lower.nests.terms import Buffer, Term, walk
 
 MAX_WARPS = 16
 #: A kernel with run-time bounds starts no more programs than this, and each takes turns.
-MAX_RAGGED_PROGRAMS = 32 * PROCESSORS
+MAX_RAGGED_PROGRAMS = 64 * PROCESSORS
 #: The elements in a tile of a pointwise kernel, and in one whose loads are transposed.
 POINTWISE_TILE, TRANSPOSING_TILE = 1024, 4096
 #: The elements in a tile of a reduction, at most and, while that keeps the GPU busy, at least.

@@ -41,6 +41,8 @@ MAX_TINY_PRODUCT = 1 << 16
 MIN_BATCHED_SIDE = 16
 #: The parts of a split product are multiples of this deep, so that tiles divide them.
 SPLIT_GRANULE = 64
+#: Outside half precision, a processor needs this many parts at once to keep up with cuBLAS.
+WIDE_PROGRAMS_EACH = 3
 #: Rows that straddle sectors of memory are padded to whole cache lines. On an H100 that takes a
 #: product of 6000 x 3000 x 3000 from 360 to 305 us, and one of 8000 x 1000 x 1000 from 56 to 45.
 #: cuBLAS needs only whole vectors.
@@ -155,9 +157,14 @@ def _split_depth(
     sides = (a, a.ndim - 2), (b, b.ndim - 1), (a, a.ndim - 1)
     down, across, deep = (1 + (cut_length(*side) is not None) for side in sides)
     least = Tiles(space.batches, space.rows // down, space.columns // across)
-    parts = best_split(least, depth // deep, a.dtype, precision) * deep
-    if parts == deep or (has_blas and is_large(space, depth) and down == across == deep == 1):
+    parts, is_ragged = (
+        best_split(least, depth // deep, a.dtype, precision),
+        down * across * deep > 1,
+    )
+    if parts == 1 or (has_blas and is_large(space, depth) and not is_ragged):
         return None
+    if is_ragged:
+        parts *= deep * (1 if a.dtype in HALVES else WIDE_PROGRAMS_EACH)
     length = ceiling_divide(depth, parts * SPLIT_GRANULE) * SPLIT_GRANULE
     left = ir.move_axis(_in_pieces(a, a.ndim - 1, length), -2, -3)
     wide = FLOAT32 if a.dtype in HALVES else a.dtype

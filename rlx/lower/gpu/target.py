@@ -86,6 +86,8 @@ def _column_chunk(space: Rows, is_crossed: bool) -> int:
         parts = ceiling_divide(8 * PROCESSORS, ceiling_divide(space.rows, ROWS_PER_PROGRAM))
         # The second stage takes longer for each part, which only a large array makes up for.
         parts = min(parts, max(space.size // ELEMENTS_PER_PART, 2 * PROCESSORS))
+        if space.rows <= WARP:  # These are quickest if all start at once, and so load ahead.
+            parts = min(parts, 4 * PROCESSORS)
     least = max(ceiling_divide(space.columns, min(parts, MAX_UNSPLIT_COLUMN)), MIN_CHUNK_OF_COLUMN)
     granule = max(COLUMN_GRANULE, 2 * MIN_CHUNK // power_of_two(space.rows))
     granule = max(granule, power_of_two(least) // COLUMN_GRANULE)
