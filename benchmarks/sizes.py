@@ -43,6 +43,14 @@ def layer_gradient(w, x):
     return rlx.grad(lambda w: np.tanh(x @ w).sum())(w)
 
 
+def sequences(x, w, v):
+    return x + np.maximum(x @ w, 0) @ v
+
+
+def sequences_gradient(x, w, v):
+    return rlx.grad(lambda w: (sequences(x, w, v) ** 2).sum())(w)
+
+
 def attention(q, k, v):
     return softmax(q @ k.T / 8) @ v
 
@@ -62,6 +70,8 @@ PROGRAMS = {
     "product": (lambda a, b: a @ b, 4500, [None, 256], [256, 256]),
     "gram": (lambda a: a.T @ a, 9000, [None, 100]),
     "layer_gradient": (layer_gradient, 4500, [128, 128], [None, 128]),
+    "sequences": (sequences, 140, [8, None, 128], [128, 512], [512, 128]),
+    "sequences_gradient": (sequences_gradient, 140, [8, None, 128], [128, 512], [512, 128]),
     "attention": (attention, 600, [None, 64], [None, 64], [None, 64]),
     "distances": (lambda x: ((x[:, None] - x) ** 2).sum(2).max(), 1100, [None, 3]),
     "sort": (np.sort, 280_000, [None]),
@@ -104,7 +114,7 @@ def main():
         n *= math.isqrt(options.scale) if is_square else options.scale
         seconds, cost, recompiles = ratio(function, n, *shapes, device=options.device)
         note = "  (compiled for each size)" * recompiles
-        print(f"{name:16}{seconds * 1e3:9.3f} ms {cost:6.2f} times as long{note}", flush=True)
+        print(f"{name:20}{seconds * 1e3:9.3f} ms {cost:6.2f} times as long{note}", flush=True)
 
 
 if __name__ == "__main__":

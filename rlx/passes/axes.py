@@ -41,16 +41,20 @@ def prefix_length(mask: Value, axis: int) -> Value | None:
     return length.inputs[0] if is_prefix and not length.inputs[0].shape else None
 
 
+def masked_length(mask: Value, axis: int) -> Value | None:
+    """A run-time length along `axis` from which on `mask` is false, whatever else it tests."""
+    mask, axis = underneath(mask, axis)
+    if mask.op is ops.bitwise_and:
+        return next(filter(None, (masked_length(x, axis) for x in mask.inputs)), None)
+    length = prefix_length(mask, axis)
+    return None if isinstance(length, ir.Constant) else length
+
+
 def cut_length(x: Value, axis: int) -> Value | None:
-    """The run-time length along `axis` from which on a `where` has replaced the elements of `x`."""
+    """The run-time length along `axis` from which on a `where` has made `x` zero."""
     x, axis = underneath(x, axis)
-    masks = [(x.inputs[0], axis)] if x.op is ops.where else []
-    for mask, along in masks:
-        if (length := prefix_length(mask, along)) and not isinstance(length, ir.Constant):
-            return length
-        mask, along = underneath(mask, along)
-        masks += [(y, along) for y in mask.inputs] if mask.op is ops.bitwise_and else []
-    return None
+    is_zeroed = x.op is ops.where and ir.uniform(x.inputs[2]) == 0
+    return masked_length(x.inputs[0], axis) if is_zeroed else None
 
 
 def sorted_axis(x: Value, indices: Sequence[Value]) -> int | None:

@@ -11,6 +11,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, Shape
+from rlx.passes.axes import prefix_length
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
 from rlx.passes.windows import add_windows_by_taps
 
@@ -54,29 +55,8 @@ def ragged_depth(a: Value, b: Value) -> Value | None:
 
 
 def _masked_from(x: Value, axis: int) -> Value | None:
-    """The position along a negative `axis` from which on a `where` has made `x` zero, if any."""
-    if x.op is not ops.where or ir.uniform(x.inputs[2]) != 0:
-        return None
-    test, axis = _before_views(x.inputs[0], axis)
-    if test.op is not ops.less or _before_views(test.inputs[0], axis)[0].op is not ops.iota:
-        return None
-    length = test.inputs[1]
-    while length.op in (ops.broadcast, ops.reshape):
-        length = length.inputs[0]
-    return length if length.type.size == 1 else None
-
-
-def _before_views(x: Value, axis: int) -> tuple[Value, int]:
-    """`x` before it was given axes beside a negative `axis`, and where that axis was then."""
-    size = x.shape[axis]
-    while x.op in (ops.broadcast, ops.reshape):
-        inner = x.inputs[0]
-        if x.op is ops.reshape and x.type.size == size and size in inner.shape:
-            axis = inner.shape.index(size) - inner.ndim
-        elif x.op is ops.reshape or inner.ndim < -axis or inner.shape[axis] != size:
-            break
-        x = inner
-    return x, axis
+    is_zeroed = x.op is ops.where and ir.uniform(x.inputs[2]) == 0
+    return prefix_length(x.inputs[0], x.ndim + axis) if is_zeroed else None
 
 
 def flat_places(shape: Shape, indices: Sequence[Value]) -> Value:

@@ -15,6 +15,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Constant, Op, Scope, Type, Value, ops
+from rlx.passes.axes import cut_length
 from rlx.passes.expand import last_occurrences
 from rlx.transforms.common import Tangent, flip, insert_axes, plus, sum_over, swap
 from rlx.transforms.sums import FEW_TERMS, wide
@@ -126,9 +127,17 @@ def _concatenate(cotangent: Value, *parts: Operand, axis: int) -> list[Value]:
 
 def _matmul(cotangent: Value, a: Any, b: Any, *, dtype: np.dtype, precision: Any) -> list[Tangent]:
     cotangent = ir.astype(cotangent, a.dtype)
+
+    def cut_like(x: Value, axis: int) -> Value:
+        """The cotangent, with zeros where `x` has them past a length, so that sums end there."""
+        if not (length := cut_length(x, axis)):
+            return cotangent
+        return ops.where(ir.positions(cotangent.shape, axis) < length, cotangent, 0)
+
     if isinstance(a, Type):
-        return [ops.matmul(cotangent, swap(b), dtype=a.dtype, precision=precision), None]
-    return [None, ops.matmul(swap(a), cotangent, dtype=a.dtype, precision=precision)]
+        product = ops.matmul(cut_like(b, b.ndim - 1), swap(b), dtype=a.dtype, precision=precision)
+        return [product, None]
+    return [None, ops.matmul(swap(a), cut_like(a, a.ndim - 2), dtype=a.dtype, precision=precision)]
 
 
 TRANSPOSES: dict[Op, Callable[..., Sequence[Tangent]]] = {

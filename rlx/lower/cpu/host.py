@@ -17,6 +17,7 @@ from rlx.lower.nests.index import Index, Quotient, axis_variables, linear, of
 from rlx.lower.nests.plan import Check, Nest, Template
 from rlx.lower.nests.scalars import TRUE, Load, Negative
 from rlx.lower.nests.terms import Buffer, Term, walk
+from rlx.passes.axes import cut_length
 from rlx.samplers import Sampler
 
 #: The name of a step that draws a number without Python.
@@ -63,9 +64,17 @@ def lower_product(block: Block, node: Node, least: int = MIN_BLAS_PRODUCT) -> li
     is_plain = not any(
         isinstance(x, Quotient) or (isinstance(x, Negative) and x.buffers) for x in parts
     )
-    if is_large and is_plain and a.dtype in (FLOAT32, FLOAT64):
+    if is_large and is_plain and not _is_ragged(block, node) and a.dtype in (FLOAT32, FLOAT64):
         return lower_call(block, node)
     return [reductions.matmul(block, a, b, **node.attrs)]
+
+
+def _is_ragged(block: Block, product: Node) -> bool:
+    """Whether an operand, or what is kept of the result, ends at a run-time length."""
+    last = block.last_use[product.outputs[0]]
+    kept = block.nodes[int(last)].outputs[:1] if math.isfinite(last) else ()
+    matrices = (x for x in (*product.inputs, *kept) if x.ndim > 1)
+    return any(cut_length(x, x.ndim - back) for x in matrices for back in (1, 2))
 
 
 def is_deep(a: Value, b: Value) -> bool:

@@ -502,12 +502,26 @@ def matmul(a: Tracer, b: Tracer) -> Tracer:
     )
     batch = axes.broadcast_dims(a.dims[:-2], b.dims[:-2])
     dims = (*batch, a.dims[-2], b.dims[-1])
+    if a.ndim > b.ndim == 2 and axes.is_ragged(a.dims[:-1]):
+        return _as_one_product(a, b)
     # Zeros in all the padding, so that none of it can reach a gradient either.
     left = axes.fit(masked(a, 0), a.dims, (*batch, dims[-2], inner))
     if b.ndim == 2:  # One tall product instead of many that share their right operand.
         left, batch = ir.reshape_to(left, (math.prod(left.shape[:-1]), left.shape[-1])), ()
     right = axes.fit(masked(b, 0), b.dims, (*batch, inner, dims[-1]))
     return new_array(ir.reshape_to(left @ right, axes.padded(dims)), dims)
+
+
+def _as_one_product(a: Tracer, b: Tracer) -> Tracer:
+    """A ragged stack times a matrix. With a ragged axis first, the rows that exist come first."""
+    axis = next(i for i, dim in enumerate(a.dims) if axes.is_ragged([dim]))
+    value = ir.move_axis(masked(a, 0, range(axis + 1, a.ndim - 1)), axis, 0)
+    *stacked, depth = value.shape
+    rows = axes.product([a.dims[axis], math.prod(stacked[1:])])
+    left = new_array(ir.reshape_to(value, (math.prod(stacked), depth)), (rows, a.dims[-1]))
+    product = matmul(left, b).value
+    product = ir.move_axis(ir.reshape_to(product, (*stacked, product.shape[1])), 0, axis)
+    return new_array(product, (*a.dims[:-1], b.dims[-1]))
 
 
 def widened(x: Tracer) -> Tracer:

@@ -14,7 +14,7 @@ from rlx import ir
 from rlx.ir import Op, Type, Value, ops
 from rlx.ir.types import INT32, INT64
 from rlx.lower.gpu.libraries.routines import routine
-from rlx.passes.axes import cut_length
+from rlx.passes.axes import masked_length
 from rlx.passes.rewrite import Replacement, rewrites
 from rlx.passes.windows import affine
 
@@ -88,7 +88,7 @@ def _length(a: Value) -> Value | None:
         return None
     if a.op is not ops.where or not _is_identity(a.inputs[2]):
         return None
-    rows, columns = (cut_length(a, axis) for axis in (a.ndim - 2, a.ndim - 1))
+    rows, columns = (masked_length(a.inputs[0], axis) for axis in (a.ndim - 2, a.ndim - 1))
     return rows if rows is columns else None
 
 
