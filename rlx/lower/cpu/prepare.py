@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -78,20 +79,31 @@ def _deep_ragged_product(a: Value, b: Value, **attrs: Any) -> Replacement:
     if not host.is_deep(a, b) or (length := ragged_depth(a, b)) is None:
         return None
     # NumPy does half the work if it sees that one operand is the other transposed.
-    left, right = a.inputs[1], b.inputs[1]
-    is_turned = left.op is ops.permute
+    turned = [x.inputs[1].op is ops.permute for x in (a, b)]
+    given = [x.inputs[1].inputs[0] if y else x.inputs[1] for x, y in zip((a, b), turned)]
+    distinct = dict(zip(given, (int(not turned[0]), int(turned[1]))))
+    if given[0] is given[1] and turned[0] == turned[1]:
+        return None
 
-    def routine(result: np.ndarray, a: np.ndarray, b: np.ndarray, length: np.ndarray) -> None:
+    def routine(result: np.ndarray, length: np.ndarray, *arrays: np.ndarray) -> None:
+        a, b = (x.T if y else x for x, y in zip((arrays[0], arrays[-1]), turned))
         end = max(length.item(), 0)
-        np.matmul((a.T if is_turned else a)[:, :end], b[:end], out=result)
+        np.matmul(a[:, :end], b[:end], out=result)
 
-    def compute(a: Value, b: Value, length: Value) -> Value:
-        a = ir.transpose(a, (1, 0)) if is_turned else a
+    def compute(length: Value, *arrays: Value) -> Value:
+        a, b = (
+            ir.transpose(x, (1, 0)) if y else x for x, y in zip((arrays[0], arrays[-1]), turned)
+        )
         a, b = (ops.where(ir.positions(x.shape, i) < length, x, 0) for x, i in ((a, 1), (b, 0)))
         return ops.matmul(a, b, **attrs)
 
-    operands = left.inputs[0] if is_turned else left, right, ir.reshape_to(length, ())
-    return ir.with_routine(routine, compute, *operands, slices=True)
+    def stored(x: Value, axis: int) -> Value:
+        if not (x.op and x.op.pointwise):
+            return x
+        return ops.where(ir.positions(x.shape, axis) < length, x, ir.unspecified(x.type))
+
+    operands = itertools.starmap(stored, distinct.items())
+    return ir.with_routine(routine, compute, length, *operands, slices=True)
 
 
 @rewrites(ops.power)

@@ -337,8 +337,9 @@ def reshape(x: Tracer, dims: Dims) -> Tracer:
     message = f"cannot reshape array of shape {axes.describe(x.dims)} into {axes.describe(dims)}"
     axes.agree(axes.product(x.dims), axes.product(dims), message)
     shape = axes.padded(dims)
-    # If only the first axes are ragged, all the padding is at the end, and a reshape leaves it so.
-    trailing = not axes.is_ragged(x.dims[1:] + dims[1:])
+    # If only the first axes that change are ragged, a reshape leaves their padding at the end.
+    kept = next((i for i, (a, b) in enumerate(zip(x.dims, dims)) if a != b), 0)
+    trailing = not axes.is_ragged(x.dims[kept + 1 :] + dims[kept + 1 :])
     same_room = math.prod(axes.padded(x.dims)) == math.prod(shape)
     if _runs(x.dims) != _runs(dims) and not (trailing and same_room):
         return _reshape_ragged(x, dims)
@@ -362,17 +363,26 @@ def _runs(dims: Dims) -> list[Dim]:
     return runs
 
 
+def _in_rows(dims: Dims, row: int) -> Dims:
+    """The fewest axes that go through an array's rows of `row` elements."""
+    *outer, last = _runs(dims)
+    return tuple(x for x in (*outer, axes.bound(last) // row) if x != 1) or (1,)
+
+
 def _reshape_ragged(x: Tracer, dims: Dims) -> Tracer:
-    """A reshape that moves the padding, and so takes a gather."""
-    shape = axes.padded(dims)
+    """A reshape that moves the padding, and so takes a gather: of the rows that stay whole."""
+    row = math.gcd(*(axes.bound(_runs(y)[-1]) for y in (x.dims, dims))) or 1
+    old, new = (_in_rows(y, row) for y in (x.dims, dims))
+    shape = axes.padded(new)
     flat = ir.zeros(ir.Type(INT64, shape))
-    for axis, dim in enumerate(dims):
+    for axis, dim in enumerate(new):
         flat = flat * axes.length(dim) + ir.positions(shape, axis)
     indices: list[ir.Value] = []
-    for dim in reversed(x.dims):
+    for dim in reversed(old[1:]):
         indices.insert(0, flat % axes.length(dim))
         flat = flat // axes.length(dim)
-    value = ops.gather(x.value, *indices) if indices else ir.broadcast_to(x.value, shape)
+    rows = ops.gather(ir.reshape_to(x.value, (*axes.padded(old), row)), flat, *indices)
+    value = ir.reshape_to(rows, axes.padded(dims))
     twin = new_array(value, dims, None if len(dims) > 1 else "C")
     entangle(twin.storage, x.storage)
     return twin
@@ -502,26 +512,12 @@ def matmul(a: Tracer, b: Tracer) -> Tracer:
     )
     batch = axes.broadcast_dims(a.dims[:-2], b.dims[:-2])
     dims = (*batch, a.dims[-2], b.dims[-1])
-    if a.ndim > b.ndim == 2 and axes.is_ragged(a.dims[:-1]):
-        return _as_one_product(a, b)
     # Zeros in all the padding, so that none of it can reach a gradient either.
     left = axes.fit(masked(a, 0), a.dims, (*batch, dims[-2], inner))
     if b.ndim == 2:  # One tall product instead of many that share their right operand.
         left, batch = ir.reshape_to(left, (math.prod(left.shape[:-1]), left.shape[-1])), ()
     right = axes.fit(masked(b, 0), b.dims, (*batch, inner, dims[-1]))
     return new_array(ir.reshape_to(left @ right, axes.padded(dims)), dims)
-
-
-def _as_one_product(a: Tracer, b: Tracer) -> Tracer:
-    """A ragged stack times a matrix. With a ragged axis first, the rows that exist come first."""
-    axis = next(i for i, dim in enumerate(a.dims) if axes.is_ragged([dim]))
-    value = ir.move_axis(masked(a, 0, range(axis + 1, a.ndim - 1)), axis, 0)
-    *stacked, depth = value.shape
-    rows = axes.product([a.dims[axis], math.prod(stacked[1:])])
-    left = new_array(ir.reshape_to(value, (math.prod(stacked), depth)), (rows, a.dims[-1]))
-    product = matmul(left, b).value
-    product = ir.move_axis(ir.reshape_to(product, (*stacked, product.shape[1])), 0, axis)
-    return new_array(product, (*a.dims[:-1], b.dims[-1]))
 
 
 def widened(x: Tracer) -> Tracer:

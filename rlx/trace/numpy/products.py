@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations, views
+from rlx.trace.arrays.dims import Dim, Dims
 from rlx.trace.arrays.tracer import Tracer, new_array, result, supported_dtype
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.numpy.conversion import flat
@@ -68,14 +71,53 @@ def contract(a: Tracer, b: Tracer, inner: int, batch: int = 0) -> Tracer:
     if not inner:
         left = operations.reshape(a, (*a.dims, *[1] * len(columns)))
         return left * operations.reshape(b, (*b.dims[:batch], *[1] * len(rows), *columns))
-    left = operations.reshape(
-        a, (*a.dims[:batch], axes.product(rows), axes.product(a.dims[split:]))
-    )
-    depth = axes.product(b.dims[batch : batch + inner])
-    product = operations.matmul(
-        left, operations.reshape(b, (*b.dims[:batch], depth, axes.product(columns)))
-    )
-    return operations.reshape(product, (*product.dims[:batch], *rows, *columns))
+    if _is_better_stacked(rows, a.dims[split:], columns):
+        return contract(a, b[(slice(None),) * batch + (None,)], inner, batch + 1)
+    common = tuple(map(_lesser, a.dims[split:], b.dims[batch : batch + inner]))
+    product = operations.matmul(_as_matrices(a, rows, common), _as_matrices(b, common, columns))
+    stacks, order = product.dims[:batch], _merging_order(batch, rows, columns)
+    dims = (*stacks, *rows, *columns)
+    value = ir.reshape_to(product.value, axes.padded(dims[axis] for axis in order))
+    return new_array(ir.transpose(value, map(order.index, range(len(dims)))), dims)
+
+
+def _lesser(a: Dim, b: Dim) -> Dim:
+    return axes.agree(a, b, "the axes that are summed over differ")
+
+
+def _is_better_stacked(rows: Dims, inner: Dims, columns: Dims) -> bool:
+    """Whether the first of two ragged `rows` had best be a stacking axis, so that both end early.
+
+    A gradient then has a matrix of `inner` by `columns` for each, which must not dwarf the rest.
+    """
+    if not (axes.is_ragged(rows[:1]) and axes.is_ragged(rows[1:])):
+        return False
+    tall, deep, wide = (math.prod(axes.padded(x)) for x in (rows[1:], inner, columns))
+    return min(deep, wide) <= tall
+
+
+def _merging_order(start: int, *groups: Dims) -> list[int]:
+    """The axes, with the first ragged one of each group leading it, so its padding comes last."""
+    order = [*range(start)]
+    for dims in groups:
+        first = next((axis for axis, dim in enumerate(dims) if axes.is_ragged([dim])), 0)
+        order += [len(order) + axis for axis in sorted(range(len(dims)), key=first.__ne__)]
+    return order
+
+
+def _as_matrices(x: Tracer, rows: Dims, columns: Dims) -> Tracer:
+    """`x`, with its last axes merged into two. What padding is left inside them holds zeros."""
+    batch = x.ndim - len(rows) - len(columns)
+    dims, order = (*x.dims[:batch], *rows, *columns), _merging_order(batch, rows, columns)
+    groups = order[batch : batch + len(rows)], order[batch + len(rows) :]
+    merged = [
+        axes.product([*(dims[i] for i in y[:1]), math.prod(axes.padded(dims[i] for i in y[1:]))])
+        for y in groups
+    ]
+    fitted = new_array(axes.fit(x.value, x.dims, dims), dims)
+    value = ir.transpose(operations.masked(fitted, 0, groups[0][1:] + groups[1][1:]), order)
+    matrices = (*dims[:batch], *merged)
+    return new_array(ir.reshape_to(value, axes.padded(matrices)), matrices)
 
 
 def _require_axes(name: str, *operands: tuple[Tracer, int]) -> None:
@@ -95,7 +137,10 @@ def matmul(
     _require_axes("matmul", (a, 1), (b, 1))
     if a.ndim == b.ndim == 1:
         return contract(a, b, 1)
-    product = operations.matmul(a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None])
+    if a.ndim > b.ndim == 2 and axes.is_ragged(a.dims[:-1]):
+        product = contract(a, b, 1)
+    else:
+        product = operations.matmul(a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None])
     product = product[..., 0] if b.ndim == 1 else product[..., 0, :] if a.ndim == 1 else product
     if isinstance(out, Tracer):  # Only the stacking axes may broadcast into it.
         core = (a.ndim > 1) + (b.ndim > 1)

@@ -176,13 +176,16 @@ def _selected(
 ) -> Tracer:
     """A sorted array is partitioned. A CPU leaves long rows to NumPy, which does less."""
     ranks = peek(operations.asarray(kth).value)
-    is_plain = not axes.is_ragged(a.dims) and a.dtype not in types.HALVES
-    if ranks is None or not is_plain or a.shape[axis] < MIN_SELECTED_ROW or not a.size:
+    is_short = axes.bound(a.dims[axis]) < MIN_SELECTED_ROW or 0 in a.dims
+    if ranks is None or a.dtype in types.HALVES or is_short:
         return sort(a, axis)
 
     def routine(result: np.ndarray, x: np.ndarray) -> None:
-        result[...] = select(x, ranks, axis)
+        if length := x.shape[axis]:  # A rank past a ragged end has been reported already.
+            result[...] = select(x, np.clip(ranks.astype(int), -length, length - 1), axis)
 
+    if axes.is_ragged(a.dims):
+        return _along_ragged(routine, lambda a: sort(a, axis), a, axis)
     found = ir.with_routine(routine, lambda x: sort(new_array(x), axis).value, a.value)
     return new_array(found)
 
