@@ -143,11 +143,17 @@ def farthest(ends: Sequence[Index | None]) -> Index | None:
     return extreme("maximum", known) if ends and len(known) == len(ends) else None
 
 
+def has_lengths(stores: Sequence[Store]) -> bool:
+    """Whether `stores` compare any position with a number that only a run knows."""
+    terms = walk(term for store in stores for term in store.terms)
+    return any(isinstance(x, Negative) and x.buffers and x.free for x in terms)
+
+
 def stops(stores: Sequence[Store]) -> Stops:
     """The bounds that only a run can know, for the variables of a nest with these `stores`."""
-    terms = walk(term for store in stores for term in store.terms)
-    if not any(isinstance(x, Negative) and x.buffers and x.free for x in terms):
+    if not has_lengths(stores):
         return {}
+    terms = walk(term for store in stores for term in store.terms)
     ends: dict[Variable, list[Index | None]] = defaultdict(list)
     for store in stores:
         for variable in store.lanes:

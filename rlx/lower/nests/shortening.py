@@ -10,7 +10,16 @@ from dataclasses import replace
 import numpy as np
 
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.bounds import Stops, extent, extreme, farthest, is_by_lengths, stops
+from rlx.lower.nests.bounds import (
+    Stops,
+    edge,
+    extent,
+    extreme,
+    farthest,
+    has_lengths,
+    is_by_lengths,
+    stops,
+)
 from rlx.lower.nests.index import Index, Quotient, Variable, linear, of, unravel
 from rlx.lower.nests.plan import Nest, Step, Store, Template, with_terms
 from rlx.lower.nests.scalars import Apply, Load, Negative, Reduce, Scan
@@ -63,7 +72,13 @@ def _zeros_from(store: Store) -> list[Index | None]:
     zero, axes = scalars.literal(0, bits.dtype), {of(x): x for x in store.lanes}
     position = position_in(store.buffer, store.offset)
     ends = (extent(bits, axes[x], zero) if x in axes else None for x in position)
-    return [x if x and x.buffers else None for x in ends]
+    found = [x if x and x.buffers else None for x in ends]
+    match store.value:
+        case Apply(name="where", operands=(mask, _, fill)) if fill is scalars.literal(
+            0, fill.dtype
+        ):
+            return [x or y for x, y in zip(found, _tested_ends(store, _tests_of(mask)))]
+    return found
 
 
 def shorten(steps: Sequence[Step], temporary: Collection[Buffer], granule: int) -> list[Step]:
@@ -86,11 +101,12 @@ def shorten(steps: Sequence[Step], temporary: Collection[Buffer], granule: int) 
         }
         if isinstance(step, Nest) and not step.writes.isdisjoint(needs):
             step = replace(step, stores=tuple(_cut(x, needs, granule) for x in step.stores))
-        if isinstance(step, Nest) and (found := stops(step.stores)):
+        if isinstance(step, Nest) and has_lengths(step.stores):
+            found = stops(step.stores)
             masked: dict[Term, Term] = {}
             for load, tests in _conditions(_uses(step.stores), temporary).items():
                 tested = _tested_ends(load, tests)
-                ends = [x or y for x, y in zip(tested, _reach(load, found))]
+                ends = [x or y for x, y in zip(tested, _reach(load, found | _stops_of(tests)))]
                 need(load.buffer, ends)
                 if load.mask is scalars.TRUE and not costs.loads(load.offset):
                     masked[load] = _masked(load, tested, granule)
@@ -136,7 +152,12 @@ def _tests_of(mask: Term) -> list[Negative]:
     return [x for x in tests if isinstance(x, Negative) and is_by_lengths(x)]
 
 
-def _tested_ends(load: Load, tests: Sequence[Negative]) -> Ends:
+def _stops_of(tests: Sequence[Negative]) -> Stops:
+    edges = ((x, edge(test, x, frozenset())) for test in tests for x in test.free)
+    return {x: y.at for x, y in edges if y and y.is_sharp and y.beyond is scalars.FALSE}
+
+
+def _tested_ends(load: Load | Store, tests: Sequence[Negative]) -> Ends:
     """Those that some of the `tests` compare the position of `load` with."""
 
     def end(index: Index) -> Index | None:
