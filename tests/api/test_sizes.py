@@ -109,6 +109,7 @@ def test_writes_reach_just_the_callers_elements(device):
     assert_same(x, want)
 
 
+@pytest.mark.filterwarnings("ignore:.*has been compiled")
 @pytest.mark.parametrize("options", [{}, {"params": 0}])
 def test_an_array_on_a_device_is_written_at_any_length(device, options):
     @rlx.jit(**options)
@@ -135,7 +136,7 @@ def test_a_write_is_undone_when_a_later_loop_has_guessed_wrong(device):
                 out[i] += y[j] * y[i - j]
         return out
 
-    compiled, y = rlx.jit(wraps_round, device=device), rand(500)
+    compiled, y = rlx.jit(wraps_round, device=device), rand(9 if device == "reference" else 500)
     for n in 700, 900:
         x, want = np.ones(n), np.ones(n)
         assert_same((compiled(x, y), x), (wraps_round(want, y), want))

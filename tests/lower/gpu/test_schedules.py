@@ -150,7 +150,8 @@ def test_a_masked_reduction_stops_at_its_extent():
         return total(ops.where(ir.positions(x.shape, 1) < n, x, 0), 1)
 
     (launch,) = schedule_of(ragged, f32(1000, 8000), Type(INT64)).steps
-    assert "range(0, i" in launch.kernel.source
+    loops = [x for x in launch.kernel.source.splitlines() if x.lstrip().startswith("for ")]
+    assert loops and not any("8000" in x for x in loops)
 
 
 def test_the_arena_reuses_dead_buffers():
