@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from rlx import ir
 from rlx.errors import TraceError, user_source
+from rlx.ir.builder import current_scope
 from rlx.trace.arrays.dims import Dims
 from rlx.trace.arrays.views import View
 from rlx.trace.core.state import current, now
@@ -45,7 +46,7 @@ class Storage:
 
     __slots__ = (
         *("born", "checked", "contents", "dims", "is_hub", "links"),
-        *("on_write", "own", "padded_strides", "seen", "twins", "type"),
+        *("on_write", "own", "padded_strides", "scope", "seen", "twins", "type"),
     )
 
     def __init__(self, value: ir.Value, links: tuple[Link, ...] = (), dims: Dims = ()) -> None:
@@ -54,6 +55,7 @@ class Storage:
         #: The `padded_strides` of the whole array. A view may have cut those axes to fixed sizes.
         self.padded_strides = 0
         self.type, self.links, self.born = value.type, links, now()
+        self.scope = current_scope()
         #: Whether it has memory of its own on some path, where none of its links holds.
         self.own = True
         self.twins: list[Storage] = []
@@ -164,10 +166,14 @@ def _doubt() -> Doubt:
 
 def entangle(a: Storage, b: Storage) -> None:
     """Make twins of two storages that may be the same memory, and of all that those may be."""
-    for x in (*with_hubs(a), *a.twins):
-        for y in (*with_hubs(b), *b.twins):
+    for storage in (a, b):  # What was made in a branch or a pass that has ended is of no more use.
+        storage.twins[:] = [x for x in storage.twins if x.scope.is_open]
+    firsts, seconds = ({x: {*with_hubs(x)} for x in (*with_hubs(y), *y.twins)} for y in (a, b))
+    for x, hubs in firsts.items():
+        known = {*x.twins}
+        for y, others in seconds.items():
             # Between a storage and its hubs, the links say all that there is to know.
-            if y not in x.twins and y not in with_hubs(x) and x not in with_hubs(y):
+            if y not in known and y not in hubs and x not in others:
                 x.twins.append(y)
                 y.twins.append(x)
 
