@@ -198,8 +198,8 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
             trace = Trace(scope, guesses)
             trace.world = World(closed_to=call.closed_to, tries=call.tries)
             scope.rewriter = functools.partial(_before_each_op, trace.budget)
-            if PACK_ALL in guesses.by_site and packings[0] == PACKINGS[0]:
-                del packings[0]
+            if PACK_ALL in guesses.by_site:
+                packings.sort()
             trace.packs_from = packings[0]
             trace.identities = Identities() if KEEP_IDENTITIES in guesses.by_site else None
             outside = trace.outside = LooseOutside(trace, hooks, STAND_INS, choices)
@@ -243,7 +243,7 @@ def _cleaned(error: Exception) -> Exception:
 def _other_packings(trace: Trace, packings: list[float]) -> list[float]:
     """Those after the first, from the first on which the trace would have gone another way."""
     later = packings[1:]
-    if later[1:] and False not in trace.packed:
+    if later and later[0] < packings[0] and False not in trace.packed:
         del later[0]
     return later if later[1:] or True in trace.packed else []
 

@@ -40,7 +40,7 @@ CHEAP_EFFORT = 1 << 16
 
 #: The values of `Trace.packs_from` that are tried in turn: long lists, all lists, none.
 PACKINGS = (32, 0, math.inf)
-#: A note for later traces, that they are to pass over the first of those.
+#: A note for later traces, that they are to begin with the second of those.
 PACK_ALL = "all lists are kept as arrays"
 
 #: A clock that ticks on each call. What came from outside the function has the time zero.
@@ -173,6 +173,8 @@ class Trace:
         #: A list of this many like items may be kept as arrays; and what `packs` has answered.
         self.packs_from: float = PACKINGS[0]
         self.packed: set[bool] = set()
+        #: How many lookups in tables have been traced.
+        self.lookups = 0
         #: The formats that containers share, and by `id` the packed copies of lists of constants.
         self.formats: dict[Hashable, Any] = {}
         self.copies: dict[int, tuple[list[Any], RowFormat, list[ir.Constant]]] = {}
@@ -257,6 +259,16 @@ class Trace:
         """Whether to keep a list of this length as arrays. After a refusal, the answers change."""
         self.packed.add(answer := length >= self.packs_from != math.inf)
         return answer
+
+    def try_packing_all(self) -> None:
+        """Start again with all lists kept as arrays, if that is untried and would differ."""
+        if (
+            False in self.packed
+            and self.packs_from == PACKINGS[0]
+            and PACK_ALL not in self.guesses.by_site
+        ):
+            self.guesses.by_site[PACK_ALL] = True
+            raise NeedsValues(set())
 
     @property
     def conditional(self) -> Region:

@@ -19,9 +19,10 @@ from rlx.trace.arrays.tracer import Tracer, as_dim, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, require
-from rlx.trace.flow import list_reads, packed_lists, untraced_callers
+from rlx.trace.flow import branches, list_reads, packed_lists, untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.row_items import are_alike
 from rlx.trace.flow.row_leaves import is_stored
@@ -187,10 +188,28 @@ def make_range(*args: Any) -> range | Series:
     return range_series(*([0, *ends, 1] if len(ends) == 1 else [*ends, 1][:3]))
 
 
+def _merged(x: Any) -> Any:
+    """One series for all the lists that `x` may be, as an iterator could not leave a branch."""
+
+    def series_of(items: list[Any]) -> Series:
+        return of_items(items) if (found := as_series(items)) is None else found
+
+    options = options_of(x)
+    are_lists = len(options) > 1 and all(type(y) is list for y in options)
+    if not are_lists or not any(map(GrowingList.of, options)):
+        return x
+    count = x.select(lambda y: ir.index(series_of(y).count))
+    filled = x.only(lambda y: len(y) > 0)
+    return Series(count, lambda i: branches.split(filled, lambda y: series_of(y).item(i)))
+
+
 def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Callable[..., Any]:
     """`native`, but with a series for its result where all its arguments are series."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(_merged, args))
+        if any(isinstance(x, Either) for x in (*args, *kwargs.values())):
+            return branches.splitting(function)(*args, **kwargs)
         if handles := [x for x in args if isinstance(x, Handle)]:
             return handles[0].combined(native, function, args, kwargs)
         if native is reversed and args and isinstance(args[0], set):

@@ -164,6 +164,7 @@ class KeyIndex(NamedTuple):
 
     def find(self, words: Sequence[Start]) -> ir.Value:
         """The row of a key, or zero."""
+        current().lookups += 1
 
         def is_another(row: ir.Value) -> ir.Value:
             differs: ir.Value = ir.FALSE

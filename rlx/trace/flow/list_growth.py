@@ -14,7 +14,7 @@ from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.python_state import Cell, Contents, Entry
-from rlx.trace.core.state import Place, Retrace, Unroll, current, insist
+from rlx.trace.core.state import UNBOUND, Place, Retrace, Unroll, current, insist
 from rlx.trace.flow import branches, list_room
 from rlx.trace.flow.growing_lists import GrowingList, Uneven
 from rlx.trace.flow.list_room import UNLIMITED_TRIPS, Extension, loop_room
@@ -61,10 +61,15 @@ def _collect_evenly(loop: PendingLoop, extensions: list[Extension], retry: Retry
         or (type(x) is list and (not x or GrowingList.of(x) or len(x) >= FEWEST_ROWS))
         for x in added
     )
-    packs = trips >= (FEWEST_ROWS if has_lists else FEWEST_PACKED) and current().packs(math.inf)
+    is_long = trips >= (FEWEST_ROWS if has_lists else FEWEST_PACKED)
+    packs = (
+        current().packs(math.inf)
+        if is_long
+        else (has_lists or current().lookups > 0) and current().packs(0)
+    )
     # A list of Python ints is usually a table of sizes or indices, which have to stay known.
     is_table = all(type(x) is int or getattr(x, "python_type", None) is int for x in added)
-    if trips < FEWEST_ROWS or (is_table and not packs):
+    if not packs and (trips < FEWEST_ROWS or is_table):
         raise Unroll("A list grows in this loop.", hint="Assign into an array instead.")
 
     def start(items: Any, new: list[Any]) -> tuple[GrowingList, int]:
@@ -176,10 +181,12 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     examples = {} if copy_replaced_lists in loop.applied else _replaced_lists(diagnosis)
     if not examples:
         return None
-    if loop.go is ir.TRUE and insist(ir.index(loop.limit)) is not None:
+    if loop.go is ir.TRUE and insist(ir.index(loop.limit)) is not None and not trace.packs(0):
         return None  # The loop can unroll, which is better, as the lengths then stay known.
 
-    def copy(place: Place, items: list[Any]) -> list[Any]:
+    def copy(place: Place, items: Any) -> Any:
+        if type(items) is not list:
+            return items
         new = trace.made([])
         room = functools.partial(loop_room, UNLIMITED_TRIPS, 1)
         growing = GrowingList.start(new, examples[place], room)
@@ -211,7 +218,11 @@ def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
     variables, found = diagnosis.loop.variables, dict[Place, Any]()
     dead = variables.dead(variables.places(), None)
     for place, (before, after) in diagnosis.changes.items():
-        options = [*options_of(before), *options_of(after)]
+        options = [
+            x
+            for x in (*options_of(before), *options_of(after))
+            if x is not UNBOUND and x is not None
+        ]
         are_lists = isinstance(place, Cell | Entry) and all(type(x) is list for x in options)
         if are_lists and place not in dead and len(set(map(signature_of, options))) > 1:
             found[place] = next(x[-1] for x in reversed(options) if x)

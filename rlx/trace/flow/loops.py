@@ -58,6 +58,8 @@ from rlx.trace.flow.while_loops import roll
 UNROLLED_TRIPS = 4
 #: A `while` whose condition is known runs in Python until it has emitted this many nodes.
 UNROLLED_NODES = 48
+#: Each lookup in a table is a loop to compile, so rolling is tried harder if there are this many.
+UNROLLED_LOOKUPS = 24
 #: How far a `while` with host calls is unrolled at first.
 GUESSED_TRIPS = 128
 
@@ -261,7 +263,7 @@ def _unroll(
     iterator: Iterator[Any] = iter(iterable)
     trace = current()
     signal: Signal = None
-    start, done = trace.budget.operations, 0
+    start, done, lookups = trace.budget.operations, 0, trace.lookups
 
     def trip(item: Any) -> Signal:
         if item is DEAD:
@@ -284,6 +286,8 @@ def _unroll(
             break
         signal = branches.then(signal, functools.partial(trip, item), variables)
         done += 1
+        if trips > UNROLLED_TRIPS and (trace.lookups - lookups) * trips > UNROLLED_LOOKUPS * done:
+            trace.try_packing_all()
         trace.budget.check_unrolling(start, done, max(trips, done + 1), reason)
     return signal
 

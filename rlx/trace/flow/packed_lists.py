@@ -44,6 +44,8 @@ def is_worth_packing(items: Any, *, by_data: bool = False) -> bool:
     """`by_data` says that the data picks the item, so that unrolling is no way out."""
     if type(items) not in (list, tuple) or not items or containers.is_growing(items):
         return False
+    if len(items) == 1 and not by_data:
+        return False
     first = typical(*items[:2], items[-1])
     if is_collection(first) and (by_data or Keyed.of(first)):
         return are_alike(items) and current().packs(math.inf if by_data else len(items))

@@ -346,6 +346,7 @@ class RowFormat:
         for node, usual in zip(nodes, self._nodes):
             if (self.strict or not is_stored(node)) and signature_of(node) != usual:
                 raise mismatch()
+        leaves = list(map(Leaf.fitting, self.leaves, leaves))
         dtypes: Any = tuple(map(Leaf.holding, self.leaves, leaves))
         if any(dtype is None for dtype in dtypes):
             raise mismatch()

@@ -65,6 +65,17 @@ class Leaf:
                 break
         return dtype
 
+    def fitting(self, x: Any) -> Any:
+        """`x` without the options of other shapes, such as the mean of a list that may be empty."""
+
+        def fits(option: Any) -> bool:
+            return option is None or self.holding(option) is not None
+
+        if not self.is_array or len({*map(fits, options_of(x))}) == 1:
+            return x
+        refuse_unless(x.holds(fits), (error := mismatch()).what, error.hint)
+        return x.only(fits)
+
     def learn(self, x: Any) -> bool:
         """Note that a row holds `x`. True if rows have to be read in another way from now on."""
         before = self.strides, self.variants
@@ -155,7 +166,8 @@ def typical(*items: Any) -> Any:
 
     def width(x: Any) -> tuple[bool, ...]:
         signature = signature_of(x)
-        return x is not None, isinstance(signature, ScalarSignature) and signature.dtype == FLOAT64
+        is_float = isinstance(signature, ScalarSignature) and signature.dtype == FLOAT64
+        return x is not None, isinstance(signature, ArraySignature), is_float
 
     distinct = {id(x): x for x in items}.values()
     return max((option for x in distinct for option in options_of(x)), key=width, default=None)

@@ -13,8 +13,7 @@ from rlx.errors import TraceError
 from rlx.ir.types import DTYPES
 from rlx.trace.arrays import dims as axes
 from rlx.trace.core.python_state import Contents
-from rlx.trace.core.state import PACK_ALL, PACKINGS, UNBOUND, Convert, Place, Region, current, now
-from rlx.trace.core.world import start_again
+from rlx.trace.core.state import UNBOUND, Convert, Place, Region, current, now
 from rlx.trace.flow import array_growth, branches, buffer_swaps, list_growth, list_room
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Form, Snapshot, StateLayout
@@ -177,11 +176,9 @@ def _refuse_endless_widening(layout: StateLayout, loop: PendingLoop) -> None:
     def visit(form: Form, name: str) -> None:
         arrays = [x for x in form if isinstance(x, ArraySignature)]
         if len(arrays) > SHAPES or sum(isinstance(x, TreeSignature) for x in form) > SHAPES:
-            trace = current()
-            has_plain_lists = trace.packs_from == PACKINGS[0] and False in trace.packed
-            if has_plain_lists and not arrays and loop.most_trips > list_growth.FEWEST_ROWS:
+            if not arrays and loop.most_trips > list_growth.FEWEST_ROWS:
                 # Packed lists have one format on every pass, which spares a long unrolling.
-                start_again(PACK_ALL)
+                current().try_packing_all()
             shapes = ", ".join(f"{DTYPES[x.dtype]}{axes.describe(x.dims)}" for x in arrays)
             raise TraceError(
                 f"`{name}` changes its size from trip to trip of this loop"

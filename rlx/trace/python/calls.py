@@ -240,6 +240,9 @@ def _method_of_program_object(function: Any, owner: Any, name: str) -> Callable[
         if list_methods.has_method(owner, name):
             return functools.partial(list_methods.call_method, name, plain, owner)
         return plain
+    if isinstance(owner, tuple) and name in ("index", "count"):
+        plain = functools.partial(call_native, function)
+        return functools.partial(list_methods.call_method, name, plain, owner)
     if isinstance(owner, str) and name in ("format", "join"):
         render = text.deferring(getattr(str, name))
         return lambda *args, **kwargs: render(

@@ -171,7 +171,7 @@ def _is_unknown(key: Any) -> bool:
     return isinstance(key, Tracer) and insist(key.value) is None
 
 
-def call_method(name: str, plain: Callable[..., Any], items: list[Any], *args: Any) -> Any:
+def call_method(name: str, plain: Callable[..., Any], items: Any, *args: Any) -> Any:
     """A method for which `has_method` holds. `plain` calls Python's own."""
     growing = GrowingList.of(items)
     match name, args:

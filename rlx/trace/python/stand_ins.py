@@ -51,18 +51,28 @@ _SELECTIONS = (
     itertools.combinations_with_replacement,
     itertools.permutations,
 )
+
+
+def _selections(native: Any, /, iterable: Any, *args: Any, **kwargs: Any) -> Any:
+    if not list_methods.is_ragged(iterable) or isinstance(iterable, Handle) or len(args) != 1:
+        return indexed_iterables.make_selections(native, iterable, *args, **kwargs)
+    if (size := operator.index(*args)) < 0:
+        raise ValueError("r must be non-negative")
+    return callee(stdlib_bodies.selections)(native.__name__, as_list(iterable), size, ())
+
+
 #: The stand-ins that other modules define.
 _ELSEWHERE: dict[Any, Callable[..., Any]] = {
     range: splitting(indexed_iterables.make_range),
-    enumerate: splitting(indexed_iterables.make_enumerate),
-    zip: splitting(indexed_iterables.make_zip),
-    reversed: splitting(indexed_iterables.make_reversed),
+    enumerate: indexed_iterables.make_enumerate,
+    zip: indexed_iterables.make_zip,
+    reversed: indexed_iterables.make_reversed,
     itertools.product: splitting(indexed_iterables.make_product),
     itertools.count: splitting(indexed_iterables.make_count),
     itertools.repeat: indexed_iterables.make_repeat,
     itertools.pairwise: splitting(indexed_iterables.make_pairwise),
     itertools.islice: splitting(indexed_iterables.make_islice),
-    **{x: splitting(functools.partial(indexed_iterables.make_selections, x)) for x in _SELECTIONS},
+    **{x: splitting(functools.partial(_selections, x)) for x in _SELECTIONS},
     np.ndindex: splitting(indexed_iterables.make_ndindex),
     print: text.print_,
     warnings.warn: text.warn,
@@ -169,6 +179,13 @@ def _collection(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or not tables.takes_part(made := current().made(cls()), args):
         return call_native(cls, *args, **kwargs)
     method(made, "update")(*args, **kwargs)
+    return made
+
+
+def _from_keys(cls: Any, keys: Any, value: Any = None, /) -> Any:
+    if not tables.takes_part(made := current().made(cls()), [keys]):
+        return call_native(cls.fromkeys, keys, value)
+    loops.each(keys, lambda key: setattr(Item(made, key), "value", value))
     return made
 
 
@@ -381,6 +398,8 @@ STAND_INS |= {
     x: splitting(functools.partial(_collection, x))
     for x in (dict, set, collections.Counter, collections.OrderedDict)
 }
+for _class in (dict, collections.OrderedDict, collections.defaultdict):
+    STAND_INS[_class.fromkeys] = splitting(functools.partial(_from_keys, _class))
 _IF_RAGGED = (functools.reduce, itertools.chain, copy.copy, collections.defaultdict, np.fromiter)
 STAND_INS |= {x: if_ragged(x, getattr(stdlib_bodies, x.__name__)) for x in _IF_RAGGED}
 STAND_INS[dataclasses.replace] = splitting(functools.partial(dataclass_bodies.replace, callee))

@@ -52,6 +52,18 @@ def chain(*iterables: Iterable[Any]) -> Iterator[Any]:
             yield item
 
 
+def selections(name: str, items: list[Any], size: int, chosen: tuple[int, ...]) -> Iterator[Any]:
+    """What the function of `itertools` with this name gives, of those that begin at `chosen`."""
+    if len(chosen) == size:
+        yield tuple([items[i] for i in chosen])
+    else:
+        is_ordered = chosen and name != "permutations"
+        for i in range(chosen[-1] + (name == "combinations") if is_ordered else 0, len(items)):
+            if name != "permutations" or i not in chosen:
+                for found in selections(name, items, size, (*chosen, i)):  # noqa: UP028
+                    yield found
+
+
 def reduce(function: Any, items: Iterable[Any], /, *initial: Any) -> Any:
     items = list(items)
     if not initial and not items:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -80,10 +81,14 @@ def assign(table: Any, other: Any) -> None:
         table[key] = value
 
 
-def copy(table: Any) -> Any:
+def _empty_like(table: Any) -> Any:
     is_default = isinstance(table, collections.defaultdict)
-    new = type(table)(table.default_factory) if is_default else type(table)()
-    (add_all if isinstance(table, set) else update)(new, table)
+    return type(table)(table.default_factory) if is_default else type(table)()
+
+
+def copy(table: Any) -> Any:
+    new = _empty_like(table)
+    (add_all if isinstance(table, set) else assign)(new, table)
     return new
 
 
@@ -101,12 +106,16 @@ def is_equal(a: Any, b: Any) -> bool:
 
 
 def count(counter: Any, items: Any = (), /) -> None:
+    _tally(counter, items, operator.add)
+
+
+def _tally(counter: Any, items: Any, function: Callable[[Any, Any], Any]) -> None:
     if isinstance(items, dict):
         for key, number in items.items():
-            counter[key] += number
+            counter[key] = function(counter[key], number)
     else:
         for item in items:
-            counter[item] += 1
+            counter[item] = function(counter[item], 1)
 
 
 def most_common(counter: Any, n: int | None = None) -> list[tuple[Any, Any]]:
@@ -147,14 +156,28 @@ def _as_set(items: Any) -> Any:
     return items if isinstance(items, set | frozenset) else set(items)
 
 
-def intersection(items: Any, other: Iterable[Any], /) -> Any:
-    other = _as_set(other)
-    return {item for item in items if item in other}
+def intersection(items: Any, *others: Iterable[Any]) -> Any:
+    return _filtered(items, others, wanted=True)
 
 
-def difference(items: Any, other: Iterable[Any], /) -> Any:
-    other = _as_set(other)
-    return {item for item in items if item not in other}
+def difference(items: Any, *others: Iterable[Any]) -> Any:
+    return _filtered(items, others, wanted=False)
+
+
+def _filtered(items: Any, others: tuple[Iterable[Any], ...], *, wanted: bool) -> Any:
+    for other in others:
+        members = _as_set(other)
+        items = {item for item in items if (item in members) == wanted}
+    return items if others else copy(items)
+
+
+def intersection_update(items: Any, *others: Iterable[Any]) -> None:
+    discard_all(items, difference(items, intersection(items, *others)))
+
+
+def symmetric_difference_update(items: Any, other: Iterable[Any], /) -> None:
+    for item in list(set(other)):
+        items.remove(item) if item in items else items.add(item)
 
 
 def symmetric_difference(items: Any, other: Iterable[Any], /) -> Any:
@@ -175,21 +198,77 @@ def isdisjoint(items: Any, other: Iterable[Any], /) -> bool:
     return not any(item in items for item in other)
 
 
-def is_unequal(a: Any, b: Any) -> bool:
-    return not is_equal(a, b)
+def is_proper_subset(a: Any, b: Any) -> bool:
+    return len(a) < len(b) and issubset(a, b)
 
 
-#: Of two sets, by their names in `operator`. Those that work in place return nothing.
-OPERATORS: dict[str, Callable[..., Any]] = {
-    **{"or": union, "and": intersection, "sub": difference, "xor": symmetric_difference},
-    **{"le": issubset, "ge": issuperset, "ior": add_all, "isub": discard_all},
-    **{"eq": is_equal, "ne": is_unequal},
+def is_proper_superset(a: Any, b: Any) -> bool:
+    return is_proper_subset(b, a)
+
+
+def merged(a: Any, b: Any) -> Any:
+    new = _empty_like(b if type(a) is dict and type(b) is not collections.Counter else a)
+    assign(new, a)
+    assign(new, b)
+    return new
+
+
+def subtract(counter: Any, items: Any = (), /) -> None:
+    _tally(counter, items, operator.sub)
+
+
+def total(counter: Any) -> Any:
+    return sum(counter.values())
+
+
+def elements(counter: Any) -> Iterator[Any]:
+    for key, number in counter.items():
+        for _ in range(number):
+            yield key
+
+
+def combined(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """A counter of what `function` gives for the two counts of each key, where that is positive."""
+    new: Any = collections.Counter()
+    for key in merged(a, b):
+        if (number := function(a[key], b[key])) > 0:
+            new[key] = number
+    return new
+
+
+def combine(function: Callable[[Any, Any], Any], a: Any, b: Any) -> None:
+    new = combined(function, a, b)
+    clear(a)
+    assign(a, new)
+
+
+def have_equal_counts(a: Any, b: Any) -> bool:
+    return all(a[key] == b[key] for key in merged(a, b))
+
+
+_COUNTING: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "or": max, "and": min}
+#: By the class of both operands, and by their names in `operator`. One that works in place returns
+#: nothing.
+OPERATORS: dict[type, dict[str, Callable[..., Any]]] = {
+    set: {"or": union, "and": intersection, "sub": difference, "xor": symmetric_difference}
+    | {"ior": add_all, "iand": intersection_update, "isub": discard_all}
+    | {"ixor": symmetric_difference_update, "eq": is_equal}
+    | {"le": issubset, "ge": issuperset, "lt": is_proper_subset, "gt": is_proper_superset},
+    collections.Counter: {"eq": have_equal_counts}
+    | {name: functools.partial(combined, f) for name, f in _COUNTING.items()}
+    | {f"i{name}": functools.partial(combine, f) for name, f in _COUNTING.items()},
+    dict: {"eq": is_equal, "or": merged, "ior": assign},
 }
 _OF_DICTS = {"get": get, "pop": pop, "update": update, "copy": copy, "clear": clear}
+_OF_SETS = (
+    *(discard, copy, clear, isdisjoint, issubset, issuperset, union, intersection, difference),
+    *(symmetric_difference, intersection_update, symmetric_difference_update),
+)
 METHODS: dict[type, dict[str, Any]] = {
     dict: _OF_DICTS,
     collections.OrderedDict: _OF_DICTS | {"move_to_end": move_to_end},
-    collections.Counter: _OF_DICTS | {"update": count, "most_common": most_common},
-    set: {"update": add_all, "difference_update": discard_all}
-    | {f.__name__: f for f in (discard, copy, clear, *OPERATORS.values(), isdisjoint)},
+    collections.Counter: _OF_DICTS
+    | {"update": count}
+    | {f.__name__: f for f in (most_common, subtract, total, elements)},
+    set: {"update": add_all, "difference_update": discard_all} | {f.__name__: f for f in _OF_SETS},
 }

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+from collections import abc
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -45,6 +46,9 @@ from rlx.trace.python.keyed import (
     traced,
     unfit,
 )
+
+#: Those that compare without regard to order.
+_PLAIN_DICTS = {dict, collections.defaultdict, collections.Counter}
 
 
 class Sparse(Collection):
@@ -179,7 +183,7 @@ def is_computed(x: Any, key: Any) -> bool:
         return True
     # Unrolling a short loop, or compiling a number in, keeps the container plain.
     by_trips = any(inputs_of(part.value) & trace.trips for part in parts)
-    return bool(trace.birth(x)) and not (by_trips and trace.can_unroll) and trace.packs(math.inf)
+    return bool(trace.birth(x)) and trace.packs(0 if by_trips and trace.can_unroll else math.inf)
 
 
 def has_many_lists(x: Any, key: Any) -> bool:
@@ -280,19 +284,32 @@ def method(x: Any, name: str) -> Callable[..., Any] | None:
     bodies = next(
         table_bodies.METHODS[cls] for cls in type(x).__mro__ if cls in table_bodies.METHODS
     )
-    return (
-        functools.partial(current().outside.converted(bodies[name]), x) if name in bodies else None
-    )
+    return functools.partial(_callee(bodies[name]), x) if name in bodies else None
+
+
+def _callee(body: Callable[..., Any]) -> Callable[..., Any]:
+    return current().outside.hooks.callee(body)
 
 
 def operate(name: str, a: Any, b: Any) -> Any:
     """An operator, one of whose operands has keys that the data decides."""
-    are_sets = isinstance(a, set) and isinstance(b, set | frozenset)
-    is_plain = all(type(x) in (dict, collections.defaultdict) for x in (a, b))
-    if name not in table_bodies.OPERATORS or not (are_sets or (is_plain and name in ("eq", "ne"))):
-        containers.refuse_growing_list(a if Keyed.of(a) else b)
-    outcome = current().outside.converted(table_bodies.OPERATORS[name])(a, b)
-    return a if outcome is None else outcome
+    if name == "ne":
+        return current().outside.hooks.not_(operate("eq", a, b))
+    operands = [_callee(set)(x) if _is_like_a_set(x) else x for x in (a, b)]
+    classes = {set if type(x) is frozenset else type(x) for x in operands}
+    cls = dict if classes - {collections.Counter} and classes <= _PLAIN_DICTS else type(operands[0])
+    body = table_bodies.OPERATORS.get(cls, {}).get(name)
+    is_counted = name == "ior" and type(a) is collections.Counter and cls is dict
+    if not body or is_counted or not (classes <= _PLAIN_DICTS or classes == {set}):
+        (Keyed.of(a) or Keyed.of(b) or Keyed()).refuse()
+    outcome = _callee(body)(*operands)
+    return operands[0] if outcome is None else outcome
+
+
+def _is_like_a_set(x: Any) -> bool:
+    return (
+        x.what != "values" if isinstance(x, View) else isinstance(x, abc.KeysView | abc.ItemsView)
+    )
 
 
 def add(x: Any, key: Any) -> None:
