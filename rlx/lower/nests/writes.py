@@ -14,10 +14,10 @@ from rlx.lower.nests.bounds import is_by_lengths, stops
 from rlx.lower.nests.index import Index, axes, axis_variables, of
 from rlx.lower.nests.merge import racing_loads
 from rlx.lower.nests.plan import Nest, Store, map_terms
-from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load
+from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load, Reduce
 from rlx.lower.nests.spaces import Elements
 from rlx.lower.nests.substitute import replace_terms
-from rlx.lower.nests.terms import Buffer, Term
+from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: A write of at least this fraction of an array is not worth two passes just to stay in place.
 MOST_OF_AN_ARRAY = 0.5
@@ -41,6 +41,10 @@ def _write(block: Block, nest: Nest) -> None:
         store = set_aside(racing_loads(store))
     elif store.buffer in store.value.buffers:
         store = set_aside([store.value])
+    # A load within a reduction, as in `x[[0, x.argmax()]] = y`, cannot be copied by itself.
+    if racing := {x for x in racing_loads(store) if not x.free <= store.lanes}:
+        totals = (x for x in walk(store.terms) if isinstance(x, Reduce))
+        store = set_aside([x for x in totals if not racing.isdisjoint(walk([x]))])
     block.add(replace(nest, stores=(set_aside(racing_loads(store)),)))
 
 

@@ -1,7 +1,7 @@
 """The value that an assignment to elements stores, and the error that comes first."""
 
 import numpy as np
-from oracle import agree
+from oracle import agree, rand
 
 from tests.trace.lines import agreeing, failing
 from tests.trace.vectors import agrees
@@ -29,6 +29,16 @@ def test_negative_zero_plus_padding(x):
     padded = np.zeros(7)
     padded[:1] = x[0]
     return np.signbit(x * 0 + padded)
+
+
+def test_an_index_that_a_reduction_finds_in_the_same_array(device):
+    def pivot(m):
+        best = np.argmax(abs(m[:, 0]))
+        m[[0, best]] = m[[best, 0]]
+        m[m[:, 1].argmin(), :2] = 7
+        m[np.array([0, 1]) + (m.sum() > 0), 2] += 1
+
+    agree(pivot, (rand(5, 5),), device=device)
 
 
 def test_an_array_of_one_element_as_a_number():
