@@ -33,6 +33,16 @@ def chain(x, steps):
     return x
 
 
+def network(layers, x):
+    for w, b in layers:
+        x = x + np.tanh(x @ w + b)
+    return x
+
+
+def layers(count):
+    return [(np.ones((64, 64)), np.ones(64)) for _ in range(count)]
+
+
 def compile_seconds(function, device, *args):
     """The quickest of three compilations. `explain` compiles a call without running it."""
     seconds = []
@@ -54,6 +64,8 @@ def main():
         "a triple nest, 125 and 8,000,000 trips": [
             (nest, device, np.ones((n, n)), n) for n in (5, 200)
         ],
+        "20 and 200 layers, unrolled": [(network, device, layers(n), x) for n in (20, 200)],
+        "260 and 2,600 layers, as a loop": [(network, device, layers(n), x) for n in (260, 2600)],
         "tracing and passes, 1,000 and 10,000 ops": [
             (chain, "reference", x, [np.sin, np.exp] * n) for n in (500, 5000)
         ],

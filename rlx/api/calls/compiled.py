@@ -81,7 +81,14 @@ class Compiled:
         weights = [i for i in self.params if self.on_device[i] and i not in self.shared]
         errors = len(program.graph.outputs) - len(program.template.values) - len(program.writes)
         self.graph, self.executable = compile_graph(
-            program.graph, program.writes, device, options, weights, errors, ragged
+            program.graph,
+            program.writes,
+            device,
+            options,
+            weights,
+            errors,
+            ragged,
+            is_on_host=not self.resident,
         )
         if self.shared:
             self.executable = Sharing(self.executable, self.shared, program.writes)

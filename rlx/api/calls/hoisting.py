@@ -34,8 +34,7 @@ class Hoisted(Executable):
         self.split = split
         new = {old: place for place, old in enumerate(split.main_positions)}
         moved = {output: new[place] for output, place in writes.items()}
-        inputs = ((new[i], tuple(x if x is None else new[x] for x in y)) for i, y in ragged.inputs)
-        ragged = ragged._replace(inputs=tuple(inputs))
+        ragged = ragged.renumbered(new, range(len(split.main.outputs)))
         self.prepare = device.compile(split.prepare, {})
         self.main = device.compile_checked(split.main, moved, errors, ragged)
         self._prepared: _Prepared | None = None

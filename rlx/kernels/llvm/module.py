@@ -62,15 +62,13 @@ class Module(NamedTuple):
 
 def write_module(program: Program, locate: Locate, *, timed: bool = False) -> Module:
     """If it is `timed`, Python is called before the nth `Invoke` with `-1 - n`, and again after."""
-    printer = _Printer(timed)
+    printer = _Printer(locate, timed)
     writer = Writer(printer.declarations)
-    buffers = dict.fromkeys(statements.mentions(program.main))
-    arrays = {}
-    for buffer in buffers:
-        number, start = locate(buffer)
-        if number not in arrays:
-            arrays[number] = writer.let(f"load ptr, ptr {_field(writer, '%arrays', number)}")
-        writer.pointers[buffer] = writer.let(f"getelementptr i8, ptr {arrays[number]}, i64 {start}")
+    # A kernel's arrays are looked up when it is called. Thousands of addresses that were all live
+    # at once would take LLVM quadratic time.
+    own = (x for x in statements.every(program.main) if not isinstance(x, Invoke))
+    for buffer in dict.fromkeys(x for statement in own for x in statements.own_buffers(statement)):
+        writer.pointers[buffer] = printer.address(writer, buffer)
     _Function(printer, writer, 0).block(program.main)
     main = _definition("i32 @main(ptr %call, ptr %scratch, ptr %arrays)", writer)
     parts = _PREAMBLE, *printer.declarations, *printer.sources.values(), main
@@ -93,13 +91,19 @@ def _field(writer: Writer, record: str, number: int) -> str:
 
 
 class _Printer:
-    def __init__(self, timed: bool) -> None:
-        self.timed = timed
+    def __init__(self, locate: Locate, timed: bool) -> None:
+        self.locate, self.timed = locate, timed
         self.declarations: dict[str, None] = {}
         self.sources: dict[Kernel, str] = {}
         self.names: dict[Kernel, str] = {}
         self.scratch_bytes = 0
         self.numbers, self.invocations = itertools.count(1), itertools.count()
+
+    def address(self, writer: Writer, buffer: Buffer) -> str:
+        """That of a buffer, in the main function."""
+        number, start = self.locate(buffer)
+        array = writer.let(f"load ptr, ptr {_field(writer, '%arrays', number)}")
+        return writer.let(f"getelementptr i8, ptr {array}, i64 {start}")
 
     def kernel(self, kernel: Kernel) -> str:
         """The name of the function for `kernel`, which is written the first time."""
@@ -206,7 +210,7 @@ class _Function:
             case Invoke():
                 marks = [Host(-1 - next(self.printer.invocations))] * self.printer.timed
                 self.block(marks)
-                pointers = (f"ptr {writer.pointers[buffer]}" for buffer in x.arguments)
+                pointers = [f"ptr {self.printer.address(writer, y)}" for y in x.arguments]
                 self._call(self.printer.kernel(x.kernel), "ptr %scratch", *pointers)
                 self.block(marks)
 

@@ -134,16 +134,19 @@ def own_terms(statement: Statement) -> list[Term]:
     return []
 
 
+def own_buffers(statement: Statement) -> Iterator[Buffer]:
+    yield from buffers_in(own_terms(statement))
+    if isinstance(statement, Assign):
+        yield from (store.buffer for store in statement.stores)
+    elif isinstance(statement, Invoke):
+        yield from statement.arguments
+    elif isinstance(statement, Draw):
+        yield statement.result
+
+
 def mentions(statements: Iterable[Statement]) -> Iterator[Buffer]:
     """The buffers of each statement in turn, in an order that is the same in every process."""
-    for statement in every(statements):
-        yield from buffers_in(own_terms(statement))
-        if isinstance(statement, Assign):
-            yield from (store.buffer for store in statement.stores)
-        elif isinstance(statement, Invoke):
-            yield from statement.arguments
-        elif isinstance(statement, Draw):
-            yield statement.result
+    return (x for statement in every(statements) for x in own_buffers(statement))
 
 
 def written(statements: Iterable[Statement]) -> set[Buffer]:

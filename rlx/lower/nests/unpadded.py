@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ from rlx.lower.nests.terms import Buffer, Term
 
 #: For each axis of an array, None or the position of the input or the output that is its length.
 Lengths = tuple[int | None, ...]
+Numbers = Mapping[int, int] | Sequence[int]
 
 
 class Ragged(NamedTuple):
@@ -44,6 +45,17 @@ class Ragged(NamedTuple):
 
     inputs: tuple[tuple[int, Lengths], ...] = ()
     outputs: tuple[tuple[int, Lengths], ...] = ()
+
+    def renumbered(self, inputs: Numbers, outputs: Numbers) -> Ragged:
+        """For a graph in which the inputs and the outputs have these new positions."""
+
+        def moved(place: int, lengths: Lengths, new: Numbers) -> tuple[int, Lengths]:
+            return new[place], tuple(x if x is None else new[x] for x in lengths)
+
+        return Ragged(
+            tuple(moved(*x, inputs) for x in self.inputs),
+            tuple(moved(*x, outputs) for x in self.outputs),
+        )
 
 
 NOT_RAGGED = Ragged()
