@@ -79,6 +79,16 @@ def argsort(x: Type) -> Type:
     return Type(INT64, x.shape)
 
 
+def sort_into(result: np.ndarray, x: np.ndarray, axis: int) -> None:
+    """Fill `result` with `x` in the order of `argsort`, which is much quicker than finding that."""
+    result[...] = x
+    result.sort(axis)
+    if x.dtype.kind == "f" and (is_zero := x == 0).any():
+        # NumPy's quick sort is not stable, which shows only in the order of `0.0` and `-0.0`.
+        result, x, is_zero = (np.moveaxis(y, axis, -1) for y in (result, x, is_zero))
+        result[result == 0] = x[is_zero]
+
+
 @op(lambda a, b, *, dtype, precision: widened(a) @ widened(b))
 def matmul(a: Type, b: Type, *, dtype: np.dtype, precision: str | None) -> Type:
     """`[..., m, k] @ [..., k, n]` with equal leading axes.

@@ -9,6 +9,7 @@ import numpy as np
 from rlx import lapack
 from rlx.ir import Node, Op, ops
 from rlx.ir.evaluate import evaluate_node
+from rlx.ir.ops.axes import sort_into
 from rlx.ir.types import Shape
 from rlx.passes.fourier import transform
 
@@ -27,15 +28,6 @@ def run(node: Node, operands: list[np.ndarray], results: list[np.ndarray]) -> No
             result[...] = found
 
 
-def _sort(result: np.ndarray, x: np.ndarray, *, axis: int, **_: object) -> None:
-    result[...] = x
-    result.sort(axis)
-    if x.dtype.kind == "f" and (is_zero := x == 0).any():
-        # NumPy's quick sort is not stable, which shows only in the order of `0.0` and `-0.0`.
-        result, x, is_zero = (np.moveaxis(y, axis, -1) for y in (result, x, is_zero))
-        result[result == 0] = x[is_zero]
-
-
 def _transform(
     result: np.ndarray, x: np.ndarray, *, axes: Shape, inverse: bool, length: int
 ) -> None:
@@ -48,7 +40,7 @@ def _transform(
 
 _ROUTINES: dict[Op, Callable[..., object]] = {
     ops.matmul: lambda result, a, b, **_: np.matmul(a, b, out=result),
-    ops.call: _sort,
+    ops.call: lambda result, x, *, axis, **_: sort_into(result, x, axis),
     transform: _transform,
     ops.lu: lapack.lu,
     ops.triangular_solve: lapack.triangular_solve,

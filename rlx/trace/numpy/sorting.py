@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rlx import ir
 from rlx.ir import integers, ops, types
+from rlx.ir.ops.axes import sort_into
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.routines import MAX_SHORT_BOUND, at_their_lengths
@@ -126,10 +128,7 @@ def sort(
             a = new_array(operations.padded_to_sort(a, axis), a.dims)
         return reordered(a, places, axis)
 
-    def routine(result: np.ndarray, x: np.ndarray) -> None:
-        result[...] = x
-        result.sort(axis)
-
+    routine = functools.partial(sort_into, axis=axis)
     return compute(a) if descending else _along_ragged(routine, compute, a, axis)
 
 

@@ -33,7 +33,8 @@ def totals_that_get_nothing(x):
 def whole_arrays(x):
     table = -np.zeros(7)
     np.add.at(table, np.arange(len(x)) % 3, np.where(np.arange(len(x)) == 4, 0, -abs(x) * 0))
-    return table, np.cumsum(-abs(x[:8]) * 0), np.sort(x.reshape(-1, 2), axis=0, stable=True)
+    columns, ragged = np.sort(x.reshape(-1, 2), axis=0, stable=True), np.sort(x[x < 1], stable=True)
+    return table, np.cumsum(-abs(x[:8]) * 0), columns, ragged
 
 
 def short_sums(x):
