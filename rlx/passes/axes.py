@@ -41,11 +41,28 @@ def prefix_length(mask: Value, axis: int) -> Value | None:
     return length.inputs[0] if is_prefix and not length.inputs[0].shape else None
 
 
-def masked_length(mask: Value, axis: int) -> Value | None:
+def prefix_lengths(mask: Value) -> dict[int, Value]:
+    """The run-time length of each axis that `mask` cuts short. Empty if it tests anything else."""
+
+    def lengths(x: Value, axes: Sequence[int | None]) -> list[tuple[int, Value] | None]:
+        """`axes` says which axis of `x` each of the mask's is."""
+        if sources := source_axes(x):
+            return lengths(x.inputs[0], [axis if axis is None else sources[axis] for axis in axes])
+        if x.op is ops.bitwise_and:
+            return [found for part in x.inputs for found in lengths(part, axes)]
+        tried = ((i, axis is not None and prefix_length(x, axis)) for i, axis in enumerate(axes))
+        return [next(((i, length) for i, length in tried if length), None)]
+
+    found = lengths(mask, range(mask.ndim))
+    by_axis = dict(filter(None, found))
+    return by_axis if {*by_axis.items()} == {*found} else {}
+
+
+def _masked_length(mask: Value, axis: int) -> Value | None:
     """A run-time length along `axis` from which on `mask` is false, whatever else it tests."""
     mask, axis = underneath(mask, axis)
     if mask.op is ops.bitwise_and:
-        return next(filter(None, (masked_length(x, axis) for x in mask.inputs)), None)
+        return next(filter(None, (_masked_length(x, axis) for x in mask.inputs)), None)
     length = prefix_length(mask, axis)
     return None if isinstance(length, ir.Constant) else length
 
@@ -54,7 +71,7 @@ def cut_length(x: Value, axis: int) -> Value | None:
     """The run-time length along `axis` from which on a `where` has made `x` zero."""
     x, axis = underneath(x, axis)
     is_zeroed = x.op is ops.where and ir.uniform(x.inputs[2]) == 0
-    return masked_length(x.inputs[0], axis) if is_zeroed else None
+    return _masked_length(x.inputs[0], axis) if is_zeroed else None
 
 
 def sorted_axis(x: Value, indices: Sequence[Value]) -> int | None:

@@ -12,6 +12,7 @@ from rlx import ir
 from rlx.ir import Op, Value, ops
 from rlx.ir.ops import scale, where
 from rlx.ir.types import kind, real_dtype
+from rlx.passes.corners import corner_of, within
 from rlx.transforms.common import (
     Tangent,
     conjugate,
@@ -99,13 +100,17 @@ def _solve(a: Value, b: Value, *, lower: bool) -> Value:
     return ops.triangular_solve(a, b, lower=lower)
 
 
+def with_unit_diagonal(a: Value) -> Value:
+    return where(_on_diagonal(a), 1, a)
+
+
 def unit_lower(packed: Value) -> Value:
-    return where(_on_diagonal(packed), 1, _lower(packed))
+    return with_unit_diagonal(_lower(packed))
 
 
 def solve_factored(packed: Value, rows: Value, b: Value) -> Value:
     """Solve with the results of `lu`."""
-    half = _solve(unit_lower(packed), take_along(b, rows, b.ndim - 2), lower=True)
+    half = _solve(with_unit_diagonal(packed), take_along(b, rows, b.ndim - 2), lower=True)
     return _solve(packed, half, lower=False)
 
 
@@ -135,9 +140,15 @@ def _complete(basis: Value, dfirst: Value) -> Value:
 
 
 def _cholesky(tangents: Sequence[Value], factor: Value, a: Value) -> Value:
-    half = _solve(factor, _hermitian(tangents[0]), lower=True)
-    inner = _solve(factor, adjoint(half), lower=True)
-    return factor @ where(_on_diagonal(inner), scale(inner, 0.5), _lower(inner))
+    corner = corner_of(a)
+
+    def cut(x: Value) -> Value:
+        """A ragged matrix's padding has no tangent. Saying so keeps the work to what exists."""
+        return within(corner, x, 0)
+
+    half = cut(_solve(factor, cut(_hermitian(tangents[0])), lower=True))
+    inner = cut(_solve(factor, cut(adjoint(half)), lower=True))
+    return cut(cut(factor) @ cut(where(_on_diagonal(inner), scale(inner, 0.5), _lower(inner))))
 
 
 def _triangular_solve(

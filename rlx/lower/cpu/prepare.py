@@ -12,7 +12,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Node, Op, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, INT64
-from rlx.lower.cpu import host
+from rlx.lower.cpu import corners, host
 from rlx.lower.cpu.target import CPU, CPU_WITH_LOOPS
 from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
@@ -43,6 +43,8 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int], ragged: Ragged) -> P
         graph, target = rewrite(graph, [move_products]), CPU_WITH_LOOPS
     if not used.isdisjoint(_VALUES_ONLY):
         graph = _without_vectors(graph)
+    if any(op.library for op in used):
+        graph = rewrite(graph, corners.RULES)
     graph = split_complex(with_transforms(graph), keeps_spectra=True)
     used = {node.op for node in graph.walk()}
     later = (

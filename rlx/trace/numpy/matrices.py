@@ -5,25 +5,22 @@ A ragged square matrix is padded with the identity, which leaves its factors as 
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from rlx import ir, lapack
+from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.dims import Dim
-from rlx.trace.arrays.routines import MAX_SHORT_BOUND, at_their_lengths
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, need_fixed_sizes
 from rlx.trace.numpy.products import conjugate, swap
 from rlx.trace.numpy.registry import Array
 from rlx.trace.numpy.sorting import reordered
+from rlx.transforms.factorisations import with_unit_diagonal
 from rlx.transforms.matrix_functions import as_determinant, as_pseudo_inverse, solution
 
 
@@ -73,24 +70,10 @@ def _padded(a: Tracer) -> Value:
     return ops.where(inside, a.value, identity(a).value)
 
 
-def _with_library(
-    routine: Callable[..., None], compute: Callable[..., list[Tracer]], a: Tracer, *others: Tracer
-) -> Sequence[Tracer]:
-    """Padding a matrix to twice its order would make its factors eight times as dear."""
-    if axes.bound(a.dims[-1]) <= MAX_SHORT_BOUND:
-        return compute(a, *others)
-    return at_their_lengths(routine, compute, a, *others)
-
-
 def lu(a: Tracer) -> tuple[Tracer, Tracer]:
     """Both factors in one matrix, and the order that the rows of `a` have in their product."""
-
-    def compute(a: Tracer) -> list[Tracer]:
-        packed, rows = ops.lu.bind(_padded(a))
-        return [new_array(packed, a.dims), new_array(rows, a.dims[:-1])]
-
-    packed, rows = _with_library(lapack.lu, compute, a)
-    return packed, rows
+    packed, rows = ops.lu.bind(_padded(a))
+    return new_array(packed, a.dims), new_array(rows, a.dims[:-1])
 
 
 def check_pivots(factor: Tracer) -> None:
@@ -103,10 +86,7 @@ def _harmless(a: Tracer, ok: Array) -> Array:
 
 
 def _cholesky(a: Tracer) -> Tracer:
-    def routine(factor: np.ndarray, a: np.ndarray) -> None:
-        (factor[...],) = ops.cholesky.reference(a)
-
-    return _with_library(routine, lambda a: [new_array(ops.cholesky(_padded(a)), a.dims)], a)[0]
+    return new_array(ops.cholesky(_padded(a)), a.dims)
 
 
 def cholesky(a: Tracer, *, lower: bool) -> Tracer:
@@ -130,14 +110,10 @@ def _fitted(b: Tracer, a: Tracer) -> Tracer:
 
 
 def solve_triangular(a: Array, b: Tracer, *, lower: bool, unit: bool = False) -> Tracer:
-    a, b = np.where(height(a) == 0, 1, a) if unit else a, _fitted(b, a)
-
-    def compute(a: Tracer, b: Tracer) -> list[Tracer]:
-        x = ops.triangular_solve(_padded(a), operations.masked(b, 0), lower=lower)
-        return [new_array(x, b.dims)]
-
-    routine = functools.partial(lapack.triangular_solve, lower=lower)
-    return _with_library(routine, compute, _stacked_like(a, b), b)[0]
+    b = _fitted(b, a)
+    matrix = _padded(_stacked_like(a, b))
+    matrix = with_unit_diagonal(matrix) if unit else matrix
+    return new_array(ops.triangular_solve(matrix, operations.masked(b, 0), lower=lower), b.dims)
 
 
 def _stacked_like(a: Tracer, b: Tracer, own: int = 2) -> Tracer:
@@ -162,19 +138,9 @@ def solve(a: Tracer, b: Tracer) -> Tracer:
         a = _harmless(a, diagonal(packed) != 0)
         factors, rows = lu(a)
     check_pivots(packed)
-
-    def compute(a: Tracer, b: Tracer, factors: Tracer, rows: Tracer) -> list[Tracer]:
-        x = solution(_padded(a), operations.masked(b, 0), _padded(factors), rows.value)
-        return [new_array(x, b.dims)]
-
-    def routine(x: np.ndarray, _: np.ndarray, b: np.ndarray, *factors: np.ndarray) -> None:
-        packed, rows = map(np.ascontiguousarray, factors)  # Each solve would copy them.
-        ordered = np.take_along_axis(b, rows[..., None], -2)
-        lapack.triangular_solve(x, packed, ordered, lower=True, unit=True)
-        lapack.triangular_solve(x, packed, x, lower=False)
-
-    given = _stacked_like(a, b), b, _stacked_like(factors, b), _stacked_like(rows, b, 1)
-    return _with_library(routine, compute, *given)[0]
+    matrix, both = (_padded(_stacked_like(x, b)) for x in (a, factors))
+    x = solution(matrix, operations.masked(b, 0), both, _stacked_like(rows, b, 1).value)
+    return new_array(x, b.dims)
 
 
 def _signed_pivots(a: Tracer) -> tuple[Tracer, Tracer]:

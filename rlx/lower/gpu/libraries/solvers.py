@@ -14,9 +14,8 @@ from rlx import ir
 from rlx.ir import Op, Type, Value, ops
 from rlx.ir.types import INT32, INT64
 from rlx.lower.gpu.libraries.routines import routine
-from rlx.passes.axes import masked_length
+from rlx.passes.corners import Lengths, corner_of, padded, row_order, seen_through
 from rlx.passes.rewrite import Replacement, rewrites
-from rlx.passes.windows import affine
 
 #: The libraries count in 32 bits.
 MAX_ELEMENTS = (1 << 31) - 1
@@ -66,12 +65,12 @@ def cublas_solve(a: Type, b: Type, *, lower: bool, unit: bool, flip: bool, order
     return b
 
 
-def _on_corner(length: Value | None, op: Op, *operands: Value, **settings: bool) -> Sequence[Value]:
-    """Call a routine on a corner of the matrix that holds the first `length` rows.
+def _on_corner(corner: Lengths, op: Op, *operands: Value, **settings: bool) -> Sequence[Value]:
+    """Call a routine on a part of the matrix that holds its `corner`.
 
     The size of a call is fixed when it is captured, so the GPU chooses among several.
     """
-    size = operands[0].shape[-1]
+    size, length = operands[0].shape[-1], corner.get(operands[0].ndim - 1)
 
     def choose(orders: Sequence[int]) -> Sequence[Value]:
         if len(orders) == 1:
@@ -82,14 +81,10 @@ def _on_corner(length: Value | None, op: Op, *operands: Value, **settings: bool)
     return choose([size * x // CORNERS[-1] for x in CORNERS] if length else [size])
 
 
-def _length(a: Value) -> Value | None:
-    """The order of one large ragged matrix, if it is the identity from there on."""
-    if a.shape[-1] < MIN_CUT_ORDER or a.type.size > a.shape[-1] ** 2:
-        return None
-    if a.op is not ops.where or not _is_identity(a.inputs[2]):
-        return None
-    rows, columns = (masked_length(a.inputs[0], axis) for axis in (a.ndim - 2, a.ndim - 1))
-    return rows if rows is columns else None
+def _corner(a: Value) -> Lengths:
+    """That of one large ragged matrix."""
+    is_one = a.shape[-1] >= MIN_CUT_ORDER and a.type.size == a.shape[-1] ** 2
+    return corner_of(a) if is_one else {}
 
 
 def _swap(x: Value) -> Value:
@@ -104,21 +99,19 @@ def _fits(*arrays: Value) -> bool:
 def _call_cholesky(a: Value) -> Replacement:
     if not _fits(a):
         return None
-    factor, status = _on_corner(_length(a), cusolver_cholesky, _swap(a))
+    factor, status = _on_corner(corner := _corner(a), cusolver_cholesky, _swap(a))
     row, column = (ir.positions(a.shape, axis) for axis in (a.ndim - 2, a.ndim - 1))
     has_factor = ops.equal(ir.reshape_to(status, (*status.shape, 1, 1)), 0)
-    return ops.where(has_factor, ops.where(column <= row, _swap(factor), 0), np.nan)
+    lower = ops.where(has_factor, ops.where(column <= row, _swap(factor), 0), np.nan)
+    return padded(corner, lower)
 
 
 @rewrites(ops.lu)
 def _call_lu(a: Value) -> Replacement:
     if not _fits(a):
         return None
-    packed, rows = _on_corner(length := _length(a), cusolver_lu, _swap(a))
-    if length:
-        place = ir.positions(rows.shape, rows.ndim - 1)
-        rows = ops.where(place < length, rows, place)
-    return _swap(packed), rows
+    packed, rows = _on_corner(corner := _corner(a), cusolver_lu, _swap(a))
+    return padded(corner, _swap(packed)), row_order(corner, rows)
 
 
 @rewrites(ops.triangular_solve)
@@ -126,30 +119,9 @@ def _call_solve(a: Value, b: Value, *, lower: bool) -> Replacement:
     """The matrix is read where it lies, even if it is transposed or given a diagonal of ones."""
     if not _fits(a, b):
         return None
-    unit, flip, order = False, True, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
-    length = None
-    while True:
-        length = length or _length(a)
-        if a.op is ops.permute and a.attrs["axes"] == order:
-            a, flip = a.inputs[0], not flip
-        elif a.op is ops.where and _is_diagonal(a.inputs[0]) and ir.uniform(a.inputs[1]) == 1:
-            a, unit = a.inputs[2], True
-        else:
-            settings = {"lower": lower, "unit": unit, "flip": flip}
-            return _swap(_on_corner(length, cublas_solve, a, _swap(b), **settings)[0])
-
-
-def _is_diagonal(mask: Value) -> bool:
-    mask = mask.inputs[0] if mask.op is ops.broadcast else mask
-    if mask.op is not ops.equal or mask.ndim < 2 or mask.shape[-1] != mask.shape[-2]:
-        return False
-    gap = affine(ops.subtract(*mask.inputs)) if mask.inputs[0].dtype == INT64 else None
-    return gap is not None and gap[-2] == -gap[-3] != 0 and np.count_nonzero(gap) == 2
-
-
-def _is_identity(x: Value) -> bool:
-    x = x.inputs[0] if x.op is ops.broadcast else x
-    return x.op is ops.cast and _is_diagonal(x.inputs[0])
+    source, is_transposed, is_unit = seen_through(a)
+    settings = {"lower": lower, "unit": is_unit, "flip": not is_transposed}
+    return _swap(_on_corner(_corner(source), cublas_solve, source, _swap(b), **settings)[0])
 
 
 RULES = _call_cholesky, _call_lu, _call_solve
