@@ -177,12 +177,11 @@ def with_routine(
     compute: Callable[..., Value],
     *operands: Value,
     pointwise: bool = False,
-    slices: bool = False,
 ) -> Value:
     """`compute(*operands)`, in whose place a CPU runs `routine(result, *operands)`.
 
     The formula serves the other devices, saved files and derivatives.
     """
     body = build(lambda *inputs: [compute(*inputs)], [x.type for x in operands])
-    details = {"routine": routine, "pointwise": pointwise, "slices": slices}
+    details = {"routine": routine, "pointwise": pointwise, "slices": False}
     return ops.call(*operands, body=body, tag=ops.ROUTINE, **details)

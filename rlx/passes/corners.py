@@ -1,4 +1,4 @@
-"""Ragged matrices, which fill a corner of their arrays, as the operands of factorisations.
+"""Ragged matrices, which fill a corner of their arrays, as the operands of library routines.
 
 The tracer pads a square one with the identity, and a right-hand side with zeros. Padding a matrix
 to twice its order makes its factors eight times as dear, so backends work on the corner alone.
@@ -7,7 +7,7 @@ to twice its order makes its factors eight times as dear, so backends work on th
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +70,33 @@ def row_order(lengths: Lengths, rows: Value) -> Value:
     """The order of the `rows` of an LU factorisation, in which those past `lengths` stay put."""
     own = {axis: x for axis, x in lengths.items() if axis < rows.ndim}
     return within(own, rows, ir.positions(rows.shape, rows.ndim - 1))
+
+
+def on_corners(
+    routine: Callable[..., object],
+    compute: Callable[..., Sequence[Value]],
+    operands: Sequence[Value],
+    corners: Sequence[Lengths],
+) -> Sequence[Value]:
+    """`compute(*operands, *lengths)`, in whose place a CPU runs `routine(*results, *operands)`.
+
+    The routine gets each array cut to its own of the `corners`. The lengths are those of all the
+    corners, each once. Past them, the results may hold anything.
+    """
+    lengths = [*dict.fromkeys(x for corner in corners for x in corner.values())]
+    # The routine outlives the trace, so it holds none of its values.
+    numbers = [{axis: lengths.index(x) for axis, x in corner.items()} for corner in corners]
+
+    def cut(x: np.ndarray, own: Mapping[int, int], ends: Sequence[np.ndarray]) -> np.ndarray:
+        return x[*(slice(max(int(ends[own[i]]), 0) if i in own else None) for i in range(x.ndim))]
+
+    def on_parts(*arrays: np.ndarray) -> None:
+        routine(*(cut(x, own, arrays[len(numbers) :]) for x, own in zip(arrays, numbers)))
+
+    given = [*operands, *lengths]
+    details = {"routine": on_parts, "pointwise": False, "slices": True}
+    body = ir.build(compute, [x.type for x in given])
+    return ops.call.bind(*given, body=body, tag=ops.ROUTINE, **details)
 
 
 def _is_diagonal(mask: Value) -> bool:

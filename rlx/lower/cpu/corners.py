@@ -1,53 +1,45 @@
-"""Giving LAPACK only those parts of ragged matrices that exist."""
+"""Giving BLAS and LAPACK only those parts of ragged matrices that exist."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from rlx import ir, lapack
 from rlx.ir import Value, ops
+from rlx.lower.cpu import host
 from rlx.lower.nests.factorisations import MAX_COLUMNS
 from rlx.passes.corners import (
     Lengths,
     corner_of,
+    on_corners,
     padded,
     row_order,
     seen_through,
     within,
     zeros_from,
 )
+from rlx.passes.expand import ragged_depth
 from rlx.passes.rewrite import Replacement, rewrites
 
 
-def _on_corners(
+def _call(
     routine: Callable[..., object],
     compute: Callable[..., Sequence[Value]],
     operands: Sequence[Value],
     corners: Sequence[Lengths],
 ) -> Sequence[Value]:
-    """`routine(*results, *operands)`, each cut to its `corners`. `compute` gives the same there."""
-    lengths = [*dict.fromkeys(x for corner in corners for x in corner.values())]
-    numbers = [{axis: lengths.index(x) for axis, x in corner.items()} for corner in corners]
-
-    def on_parts(*arrays: np.ndarray) -> None:
-        ends = [max(int(x), 0) for x in arrays[len(numbers) :]]
-        routine(
-            *(
-                x[tuple(slice(ends[own[i]] if i in own else None) for i in range(x.ndim))]
-                for x, own in zip(arrays, numbers)
-            )
-        )
+    """`on_corners`, for which no more of an operand is stored than its corner."""
 
     def stored(x: Value, corner: Lengths) -> Value:
         is_computed = x.op and x.op not in (ops.call, ops.reshape, ops.permute)
         return within(corner, x, ir.unspecified(x.type)) if is_computed else x
 
-    given = [*map(stored, operands, corners[-len(operands) :]), *lengths]
-    body = ir.build(lambda *xs: compute(*xs[: len(operands)]), [x.type for x in given])
-    details = {"routine": on_parts, "pointwise": False, "slices": True}
-    return ops.call.bind(*given, body=body, tag=ops.ROUTINE, **details)
+    return on_corners(
+        routine, compute, [*map(stored, operands, corners[-len(operands) :])], corners
+    )
 
 
 def _large_corner(a: Value) -> Lengths:
@@ -66,14 +58,16 @@ def _cholesky(a: Value) -> Replacement:
 
     if not (corner := _large_corner(a)):
         return None
-    return padded(corner, _on_corners(routine, ops.cholesky.bind, [_unpadded(a)], [corner] * 2)[0])
+    return padded(
+        corner, _call(routine, lambda a, *_: ops.cholesky.bind(a), [_unpadded(a)], [corner] * 2)[0]
+    )
 
 
 @rewrites(ops.lu)
 def _lu(a: Value) -> Replacement:
     if not (corner := _large_corner(a)):
         return None
-    packed, rows = _on_corners(lapack.lu, ops.lu.bind, [_unpadded(a)], [corner] * 3)
+    packed, rows = _call(lapack.lu, lambda a, *_: ops.lu.bind(a), [_unpadded(a)], [corner] * 3)
     return padded(corner, packed), row_order(corner, rows)
 
 
@@ -89,11 +83,35 @@ def _triangular_solve(a: Value, b: Value, *, lower: bool) -> Replacement:
     def routine(x: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
         lapack.triangular_solve(x, a.mT if is_transposed else a, b, lower=lower, unit=is_unit)
 
-    def compute(a: Value, b: Value) -> Sequence[Value]:
+    def compute(a: Value, b: Value, *_: Value) -> Sequence[Value]:
+        a = ir.move_axis(a, -1, -2) if is_transposed else a
         return ops.triangular_solve.bind(a, b, lower=lower)
 
-    (x,) = _on_corners(routine, compute, (_unpadded(source), b), (sides, corner, sides))
+    (x,) = _call(routine, compute, (_unpadded(source), b), (sides, corner, sides))
     return within(sides, x, 0 if zeros_from(b) == sides else b)
 
 
-RULES = _cholesky, _lu, _triangular_solve
+@rewrites(ops.matmul)
+def deep_product(a: Value, b: Value, **attrs: Any) -> Replacement:
+    """Generated code could stop at the length too, but has few tasks for its threads."""
+    if not host.is_deep(a, b) or (length := ragged_depth(a, b)) is None:
+        return None
+    # NumPy does half the work if it sees that one operand is the other transposed.
+    turned = [x.inputs[1].op is ops.permute for x in (a, b)]
+    left, right = (x.inputs[1].inputs[0] if y else x.inputs[1] for x, y in zip((a, b), turned))
+    corners = [{int(not turned[0]): length}, {int(turned[1]): length}]
+    operands = [left] if left is right and corners[0] == corners[1] else [left, right]
+
+    def routine(result: np.ndarray, *arrays: np.ndarray) -> None:
+        a, b = (x.T if y else x for x, y in zip((arrays[0], arrays[-1]), turned))
+        np.matmul(a, b, out=result)
+
+    def compute(*given: Value) -> Sequence[Value]:
+        pairs = zip((given[0], given[-2]), turned)
+        a, b = (ir.transpose(x, (1, 0)) if y else x for x, y in pairs)
+        return ops.matmul.bind(within({1: given[-1]}, a, 0), within({0: given[-1]}, b, 0), **attrs)
+
+    return _call(routine, compute, operands, [{}, *corners[: len(operands)]])
+
+
+FACTORISATIONS = _cholesky, _lu, _triangular_solve

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Node, Op, Value, ops
 from rlx.ir.types import FLOAT32, HALVES, INT32, INT64
-from rlx.lower.cpu import corners, host
+from rlx.lower.cpu import corners
 from rlx.lower.cpu.target import CPU, CPU_WITH_LOOPS
 from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
@@ -20,7 +19,7 @@ from rlx.lower.nests.plan import Plan
 from rlx.lower.nests.unpadded import Ragged, without_padding
 from rlx.passes import inline_calls, split_complex
 from rlx.passes.axes import sorted_axis
-from rlx.passes.expand import multiply_and_add, ragged_depth
+from rlx.passes.expand import multiply_and_add
 from rlx.passes.fourier import with_transforms
 from rlx.passes.recurrences import move_products
 from rlx.passes.rewrite import Replacement, reemit, rewrite, rewrites
@@ -44,12 +43,12 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int], ragged: Ragged) -> P
     if not used.isdisjoint(_VALUES_ONLY):
         graph = _without_vectors(graph)
     if any(op.library for op in used):
-        graph = rewrite(graph, corners.RULES)
+        graph = rewrite(graph, corners.FACTORISATIONS)
     graph = split_complex(with_transforms(graph), keeps_spectra=True)
     used = {node.op for node in graph.walk()}
     later = (
         _multiply_and_add,
-        _deep_ragged_product,
+        corners.deep_product,
         _rank,
         _order_unstably,
         _small_power,
@@ -73,39 +72,6 @@ def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | N
     if not is_thin and rows * columns * depth > MAX_TINY_PRODUCT:
         return None
     return multiply_and_add(a, b, dtype)
-
-
-@rewrites(ops.matmul)
-def _deep_ragged_product(a: Value, b: Value, **attrs: Any) -> Replacement:
-    """Generated code could stop at the length too, but has few tasks for its threads."""
-    if not host.is_deep(a, b) or (length := ragged_depth(a, b)) is None:
-        return None
-    # NumPy does half the work if it sees that one operand is the other transposed.
-    turned = [x.inputs[1].op is ops.permute for x in (a, b)]
-    given = [x.inputs[1].inputs[0] if y else x.inputs[1] for x, y in zip((a, b), turned)]
-    distinct = dict(zip(given, (int(not turned[0]), int(turned[1]))))
-    if given[0] is given[1] and turned[0] == turned[1]:
-        return None
-
-    def routine(result: np.ndarray, length: np.ndarray, *arrays: np.ndarray) -> None:
-        a, b = (x.T if y else x for x, y in zip((arrays[0], arrays[-1]), turned))
-        end = max(length.item(), 0)
-        np.matmul(a[:, :end], b[:end], out=result)
-
-    def compute(length: Value, *arrays: Value) -> Value:
-        a, b = (
-            ir.transpose(x, (1, 0)) if y else x for x, y in zip((arrays[0], arrays[-1]), turned)
-        )
-        a, b = (ops.where(ir.positions(x.shape, i) < length, x, 0) for x, i in ((a, 1), (b, 0)))
-        return ops.matmul(a, b, **attrs)
-
-    def stored(x: Value, axis: int) -> Value:
-        if not (x.op and x.op.pointwise):
-            return x
-        return ops.where(ir.positions(x.shape, axis) < length, x, ir.unspecified(x.type))
-
-    operands = itertools.starmap(stored, distinct.items())
-    return ir.with_routine(routine, compute, length, *operands, slices=True)
 
 
 @rewrites(ops.power)

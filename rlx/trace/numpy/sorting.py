@@ -13,9 +13,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from rlx import ir
 from rlx.ir import integers, ops, types
 from rlx.ir.ops.axes import sort_into
+from rlx.passes.corners import on_corners
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
-from rlx.trace.arrays.routines import MAX_SHORT_BOUND, at_their_lengths
+from rlx.trace.arrays.dims import Extent
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.core.state import peek
 from rlx.trace.numpy.calculus import neighbours
@@ -25,6 +26,8 @@ from rlx.trace.numpy.registry import Array, implements, since
 
 #: Selecting from a shorter row is no quicker than sorting it.
 MIN_SELECTED_ROW = 256
+#: A ragged row with no more room than this is sorted in generated code, padding and all.
+MAX_SHORT_BOUND = 16
 
 
 def pick(x: Tracer, index: Array) -> Array:
@@ -105,9 +108,23 @@ def argsort(
 def _along_ragged(
     routine: Callable[..., None], compute: Callable[[Tracer], Tracer], a: Tracer, axis: int
 ) -> Tracer:
-    if types.kind(a.dtype) == "c" or axes.bound(a.dims[axis]) <= MAX_SHORT_BOUND:
+    """`compute(a)`, for which a CPU runs `routine` on the elements that exist, if `a` is ragged."""
+    corner = {i: x.length for i, x in enumerate(a.dims) if isinstance(x, Extent)}
+    is_short = axes.bound(a.dims[axis]) <= MAX_SHORT_BOUND
+    if not corner or is_short or types.kind(a.dtype) == "c" or a.dtype in types.HALVES:
         return compute(a)
-    return at_their_lengths(routine, lambda a: [compute(a)], a)[0]
+
+    def body(x: ir.Value, *lengths: ir.Value) -> list[ir.Value]:
+        inner = dict(zip(dict.fromkeys(corner.values()), lengths))
+        dims = (
+            Extent(y.bound, integers.assume(inner[y.length], 0, y.bound))
+            if isinstance(y, Extent)
+            else y
+            for y in a.dims
+        )
+        return [compute(new_array(x, tuple(dims))).value]
+
+    return new_array(on_corners(routine, body, [a.value], [corner] * 2)[0], a.dims)
 
 
 @implements(np.sort)
