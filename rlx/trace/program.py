@@ -44,7 +44,7 @@ from rlx.trace.host.traps import refuse_traps
 from rlx.trace.host.variation import Choices
 from rlx.trace.loose_arguments import LooseOutside, Sizes
 from rlx.trace.numpy import load_families
-from rlx.trace.python import hooks, pools
+from rlx.trace.python import hooks, pools, records
 from rlx.trace.python.calls import STAND_INS, callee
 from rlx.trace.world import objects, sharing
 
@@ -192,7 +192,7 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
     """
     load_families()
     guesses, choices = call.guesses or Guesses(), choices or Choices()
-    packings, refusal = list(PACKINGS), None
+    packings, refusal, suspects = list(PACKINGS), None, list[Any]()
     while True:
         with root_scope() as scope:
             trace = Trace(scope, guesses)
@@ -200,7 +200,7 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
             scope.rewriter = functools.partial(_before_each_op, trace.budget)
             if PACK_ALL in guesses.by_site:
                 packings.sort()
-            trace.packs_from = packings[0]
+            trace.packs_from, trace.suspect_records = packings[0], suspects
             trace.identities = Identities() if KEEP_IDENTITIES in guesses.by_site else None
             outside = trace.outside = LooseOutside(trace, hooks, STAND_INS, choices)
             try:
@@ -214,10 +214,17 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
                 if not trace.can_repeat:
                     raise _cleaned(error) from error.__cause__
                 if not (packings := _other_packings(trace, packings)):
-                    if not _relax(trace, outside, refusal):
+                    packings = list(PACKINGS)
+                    if _relax(trace, outside, refusal):
+                        refusal = None
+                    elif not records.keep_in_pools(guesses, suspects):
                         raise _cleaned(refusal) from refusal.__cause__
-                    packings, refusal = list(PACKINGS), None
+                    elif any(id(x) in trace.doubles for x in suspects):
+                        refusal = None  # It was about a record, so the next will say more.
             except Exception as error:
+                # Records that refer to each other are followed without end, unless they are pooled.
+                if isinstance(error, RecursionError) and records.keep_in_pools(guesses, suspects):
+                    continue
                 if not trace.guards.sizes:
                     _cleaned(error)
                     raise
@@ -264,6 +271,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
     kwargs = {name: admit(x, name, None) for name, x in call.kwargs.items()}
     visible, start = len(outside.flat.tokens), trace.error.value
     trace.first_frame = sys._getframe()
+    records.open_pools()
     pools.open_lasting()
     try:
         outcome = callee(function)(*args, **kwargs)

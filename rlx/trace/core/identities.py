@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlx import ir
+from rlx.trace.core.members import Pool, state_of
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.state import Region, Register, current
-
-if TYPE_CHECKING:
-    from rlx.trace.core.members import Pool
 
 #: A note for later traces, that they are to keep identities.
 KEEP_IDENTITIES = "containers have identities"
@@ -65,7 +63,14 @@ class Remade:
     def __init__(self, callers: Sequence[Any], build_pool: Callable[[Pool, Remade], Any]) -> None:
         self._objects = dict(enumerate(callers, 1))
         self._build_pool = build_pool
+        self._records: dict[tuple[Pool, int], Any] = {}
+        self._unfilled: list[tuple[Pool, int]] = []
         self._readers: dict[Pool, tuple[Any, Callable[[int], list[tuple[Any, Any]]]]] = {}
+
+    def finish(self) -> None:
+        while self._unfilled:
+            key = self._unfilled.pop()
+            state_of(self._records[key]).update(self.pairs(*key))
 
     def first(self, identity: int, made: Any) -> Any:
         """The one object that has this identity, which is `made` unless there is an earlier."""
@@ -78,5 +83,10 @@ class Remade:
         return self._readers[pool][1](home)
 
     def member(self, pool: Pool, home: int) -> Any:
+        if pool.fields:  # A record may lead back to itself, so it gets its fields last.
+            if (pool, home) not in self._records:
+                self._records[pool, home] = pool.filled(None)
+                self._unfilled.append((pool, home))
+            return self._records[pool, home]
         pairs = self.pairs(pool, home)
         return pool.filled(self._readers[pool][0], pairs)

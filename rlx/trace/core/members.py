@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from rlx.trace.core.containers import Keyed, Tail
+from rlx.errors import TraceError
+from rlx.trace.core.containers import Keyed, Tail, is_mutable, is_user_class
 
 if TYPE_CHECKING:
     from rlx.trace.core.identities import Remade
@@ -15,14 +16,22 @@ if TYPE_CHECKING:
 CLASSES = (dict, set, collections.defaultdict, collections.Counter, collections.OrderedDict)
 
 
+#: The only attribute of an object whose fields are in a pool.
+CONTENTS = "<contents>"
+
+
 class Pool:
     """Holds the contents of many dicts or sets of one class, each under a number: its *home*."""
 
     #: The pool for containers like one, given a name for it, and whether it holds only copies.
     of: ClassVar[Callable[[Any, Hashable, bool], Pool]]
 
-    #: The class of its members, and their `default_factory`.
+    #: The pool that records of this one's kind are kept in, if any.
+    for_record: ClassVar[Callable[[Any], Pool | None]]
+
+    #: The class of its members, their fields if they are records, and their `default_factory`.
     cls: type
+    fields: tuple[str, ...] = ()
     factory: Any
 
     #: The contents at a home, and a new dict or set that stands for them.
@@ -54,16 +63,50 @@ class Pool:
 
 
 class Member(Keyed):
-    """The only key of a dict or a set whose contents are in a pool."""
+    """The only key of a dict or a set whose contents are in a pool, or an object's `CONTENTS`."""
+
+    read: Callable[[Any, Callable[[], Any]], Any]
+    write: Callable[[Any, Any], None]
 
     def __init__(self, pool: Pool, home: Any) -> None:
         self.pool, self.home = pool, home
+
+    def refuse(self) -> NoReturn:
+        if not self.pool.fields:
+            super().refuse()
+        raise TraceError(
+            f"This `{self.pool.cls.__name__}` is in a container that the data indexes, so it "
+            "cannot be used in this way.",
+            hint="Read and assign its fields one by one.",
+        )
 
     def layout(self) -> Hashable:
         return self.pool
 
     def items_on_host(self, remade: Remade) -> list[tuple[Any, Any]]:
-        return remade.pairs(self.pool, int(self.home))
+        return [(self, None)] if self.pool.fields else remade.pairs(self.pool, int(self.home))
+
+
+def state_of(record: Any) -> dict[Any, Any]:
+    return record if type(record) is dict else vars(record)
+
+
+def fields_of(x: Any) -> dict[str, Any]:
+    """Those of a plain *record*: a dict whose keys are strings, or an object with attributes."""
+    if type(x) is dict:
+        return x if all(type(key) is str for key in x) else {}
+    is_plain = is_user_class(type(x)) and is_mutable(x) and not isinstance(x, dict | list)
+    has_slots = any(vars(base).get("__slots__") for base in type(x).__mro__)
+    state = getattr(x, "__dict__", {}) if is_plain and not has_slots else {}
+    return {} if CONTENTS in state else state
+
+
+def record_member(x: Any) -> Member | None:
+    """What stands for the fields of a record that is in a pool."""
+    if type(x) is dict:
+        found = Keyed.of(x)
+        return found if isinstance(found, Member) and found.pool.fields else None
+    return vars(x).get(CONTENTS) if is_mutable(x) and type(x).__dictoffset__ else None
 
 
 def pools_of(x: Any) -> Sequence[Pool]:

@@ -146,6 +146,7 @@ def will_change(thing: Any, attribute: str | None = None) -> None:
             )
         return
     if id(thing) in trace.doubles or any(id(thing) in region.frozen for region in trace.regions):
+        trace.suspect_records.append(thing)
         raise TraceError(
             f"This {type(thing).__name__} is changed, but whether another variable refers to it "
             "too depends on the path taken.",

@@ -173,6 +173,9 @@ class Trace:
         #: A list of this many like items may be kept as arrays; and what `packs` has answered.
         self.packs_from: float = PACKINGS[0]
         self.packed: set[bool] = set()
+        #: By kind, the pools of records; and the records whose kinds may need one.
+        self.record_pools: dict[Hashable, Any] = {}
+        self.suspect_records: list[Any] = []
         #: How many lookups in tables have been traced.
         self.lookups = 0
         #: The formats that containers share, and by `id` the packed copies of lists of constants.

@@ -37,7 +37,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.containers import ByIdentity, Tail
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.identities import Remade
-from rlx.trace.core.members import Member, Pool
+from rlx.trace.core.members import Member, Pool, record_member
 from rlx.trace.core.path_dependent import Either, either, options_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
@@ -147,6 +147,9 @@ class RowFormat:
             inner.length = None if inner.lesson.rows else _known_length(x)
             self.inner.append(inner)
             return [inner.box(inner.length or 0, inner.empty_stacks(inner.boxed_rows))]
+        if (records := Pool.for_record(x)) and (record_member(x) or not self._copies):
+            self.pools.append(records)
+            return records.member(0)
         if isinstance(x, Member) or self._is_to_be_pooled(x):
             name = self._copies or self._origin, len(self.pools), "pool"
             self.pools.append(pool := Pool.of(x, name, bool(self._copies)))

@@ -19,7 +19,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Keyed
 from rlx.trace.core.identities import Remade
-from rlx.trace.core.members import CLASSES, Member
+from rlx.trace.core.members import CLASSES, Member, Pool
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import Contents, Entry
 from rlx.trace.core.state import current
@@ -39,7 +39,7 @@ def is_collection(x: Any) -> bool:
 
 def outline(item: Any, *, loosely: bool = False) -> Hashable:
     """What an item is like, but for its collections' sizes; `loosely`, and its numbers' types."""
-    if type(item := typical(item)) is list or is_collection(item):
+    if type(item := typical(item)) is list or is_collection(item) or Pool.for_record(item):
         return type(item).__name__
     if isinstance(item, Member):
         return item.pool.cls.__name__
@@ -59,7 +59,9 @@ def are_alike(items: Sequence[Any]) -> bool:
 
 def untraced(x: Any) -> Any:
     """Something of the same structure that can outlive the trace. Its collections are empty."""
-    if type(x := typical(x)) is list or is_collection(x):
+    if pool := Pool.for_record(x := typical(x)):
+        return pool.filled(None)
+    if type(x) is list or is_collection(x):
         return type(x)()
     if container := containers.container_of(x):
         description, children = container.split(x)
@@ -148,7 +150,7 @@ def on_host(model: Any, leaves: Iterator[Any], identities: Iterator[int], remade
     if isinstance(model, containers.Text):
         return model.render(*parts)
     if isinstance(model, Member):
-        return remade.first(identity, remade.member(model.pool, *parts))
+        return remade.first(0 if model.pool.fields else identity, remade.member(model.pool, *parts))
     if containers.has_tail(parts):
         parts = parts[-1].items_on_host(remade)
     return remade.first(identity, container.build(type(model), description, parts))

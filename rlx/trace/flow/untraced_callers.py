@@ -22,6 +22,7 @@ from rlx.errors import Error, TraceError
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.runtime_errors import refuse_failures
 from rlx.trace.core.state import UNBOUND, NeedsValues, Retrace, current
@@ -153,6 +154,11 @@ def use_keys(container: Any, *keys: Any) -> None:
     """Call before a dict or a set looks `keys` up, which runs their methods as they are."""
     if isinstance(container, dict | set | frozenset):
         for key in containers.reachable(keys):
+            if type(key).__hash__ is object.__hash__ and id(key) in current().doubles:
+                raise TraceError(
+                    f"This `{type(key).__name__}` is a key, and the data decides which it is.",
+                    hint="Use its number or its position as the key.",
+                )
             if special(key, "__hash__"):
                 with called_back(key):
                     hash(key), key == key
@@ -168,9 +174,14 @@ def is_partly_set(x: Any) -> bool:
     return isinstance(x, Either) and any(option is UNBOUND for option in x.options.values())
 
 
-def refuse_partly_set(*things: Any) -> None:
-    """Call before code that would take an attribute to be there on every path."""
+def refuse_partly_set(*things: Any, is_remade: bool = False) -> None:
+    """Call before code that would take an attribute to be there on every path.
+
+    A record in a pool has none, unless it `is_remade` on the host first.
+    """
     for x in filter(containers.is_mutable, things):
+        if not is_remade and (member := record_member(x)):
+            member.refuse()
         if any(map(is_partly_set, getattr(x, "__dict__", {}).values())):
             raise TraceError(
                 "Which attributes this object has depends on the data.",

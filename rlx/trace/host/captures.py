@@ -102,7 +102,7 @@ class Namespace(dict[str, Any]):
             self.update(
                 {
                     k: owner[k]
-                    for k in ("__name__", "__package__", "__spec__", "__builtins__")
+                    for k in ("__name__", "__package__", "__spec__", "__builtins__", "__traced__")
                     if k in owner
                 }
             )

@@ -24,7 +24,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.arrays.views import View
 from rlx.trace.core.containers import Keyed, Text, has_tail, is_mutable
 from rlx.trace.core.identities import Remade
-from rlx.trace.core.members import Pool, pools_of
+from rlx.trace.core.members import Pool, pools_of, record_member
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.state import current, need_fixed_sizes
 from rlx.trace.host.arguments import Builder, Flat, Resident, Token, borrowed
@@ -140,7 +140,7 @@ class TreeTemplate:
         self.all_tokens += flat.tokens
         self.recipes = list(map(exporter.recipe, flat.leaves))
         self.ragged, self.may_part = exporter.ragged, exporter.may_part
-        self._pools = exporter.export_pools(flat)
+        self.pools = exporter.export_pools(flat)
         #: By its position among the objects, the identity of each container, if those are kept.
         self.identities = exporter.identities(flat)
         plain = not self.identities and all(_is_plain(token, len(known)) for token in flat.tokens)
@@ -155,10 +155,11 @@ class TreeTemplate:
     ) -> Any:
         if self._quick:
             return self._quick(values, objects)
-        remade = remade or Remade(
-            objects, lambda pool, own: self._pools[pool].build(values, objects, own)
-        )
-        return self.builder_class(self, values, list(objects), remade).build(iter(self.tokens))
+        own = remade or Remade(objects, lambda pool, x: self.pools[pool].build(values, objects, x))
+        built = self.builder_class(self, values, list(objects), own).build(iter(self.tokens))
+        if not remade:
+            own.finish()
+        return built
 
     def __call__(self, *values: Any) -> Any:
         return self.build(values)
@@ -174,7 +175,7 @@ def _flat(tree: Any, known: Sequence[Any], cls: type[Flat] = Flat) -> Flat:
 
 def _pools_in(flat: Flat) -> Iterator[Pool]:
     for x in flat.objects:
-        yield from pools_of(x[-1] if has_tail(x) else Keyed.of(x))
+        yield from pools_of(x[-1] if has_tail(x) else record_member(x) or Keyed.of(x))
 
 
 def _is_plain(token: Token, known: int) -> bool:
@@ -207,6 +208,13 @@ class HostBuilder(Builder):
     ) -> None:
         self.objects, self.recipes, self.values = objects, iter(template.recipes), values
         self.identities, self.remade = template.identities, remade
+        self.has_records = any(pool.fields for pool in template.pools)
+
+    def build(self, tokens: Iterator[Token]) -> Any:
+        position, made = len(self.objects), super().build(tokens)
+        if self.has_records and (member := record_member(made)):
+            made = self.objects[position] = self.remade.member(member.pool, int(member.home))
+        return made
 
     def leaf(self, token: Token) -> Any:
         if isinstance(recipe := next(self.recipes), OneOf):
@@ -269,7 +277,7 @@ class _Exporter:
         self.stacks: dict[Storage, bool] = {}
         #: The templates of the pools, and the new containers in the tree, its options and those.
         self.pools: dict[Pool, TreeTemplate] = {}
-        self._counted: set[Pool] = set()
+        self._counted, self._exported = set[Pool](), set[Pool]()
         self._containers: list[Any] = []
         #: How many of the arrays can be in each storage at once.
         self.uses = self.count_uses(flat) if self.shares else Counter()
@@ -314,7 +322,8 @@ class _Exporter:
 
     def export_pools(self, flat: Flat) -> dict[Pool, TreeTemplate]:
         for pool in _pools_in(flat):
-            if pool not in self.pools:
+            if pool not in self._exported:
+                self._exported.add(pool)
                 self.pools[pool] = self.template_class(
                     (pool.filled(pool.factory), pool.exported()), self.known, exporter=self
                 )

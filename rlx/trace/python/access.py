@@ -21,6 +21,7 @@ from rlx.trace.arrays.tracer import (
 )
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.handles import Handle, real_error
+from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import check
@@ -165,6 +166,9 @@ def usual_attribute(x: Any, name: str, *, is_unset: bool = False) -> Any:
         inherited = UNBOUND  # The slot is the real object's, and is read as its other data is.
     state = {} if is_class or is_unset else getattr(x, "__dict__", {})
     own = name in state
+    member = record_member(x) if type(x) is not dict else None
+    if member and name in member.pool.fields and not hasattr(type(inherited), "__set__"):
+        return member.read(name, lambda: None)
     if own and untraced_callers.is_partly_set(state[name]):
         return split(
             state[name], lambda y: usual_attribute(x, name, is_unset=True) if y is UNBOUND else y
@@ -336,6 +340,8 @@ class Attribute:
             if any(x is y for y in containers.reachable(current().outside.copies())):
                 raise registry.unsupported("Setting an attribute of a compiled or partial function")
             setattr(x, name, value)
+        elif (member := record_member(x)) and not special(x, "__setattr__"):
+            member.write(name, value)
         else:
             will_change(x, name)
             state = getattr(x, "__dict__", {})
@@ -356,7 +362,9 @@ def updating(target: Item | Attribute, name: str) -> Callable[[Any], None]:
             and old.kind is Kind.ARRAY
             and old.storage is target.x.storage
         )
-        is_arrays = GrowingList.of(target.x) or containers.Keyed.of(target.x)
+        is_arrays = (
+            GrowingList.of(target.x) or containers.Keyed.of(target.x) or record_member(target.x)
+        )
         is_row = new is old and (GrowingList.of(old) or getattr(old, "kind", None) is Kind.ARRAY)
         if not (
             through_view or (is_row and is_arrays)

@@ -24,6 +24,7 @@ from rlx.trace.arrays.tracer import Tracer, lift
 from rlx.trace.core import containers
 from rlx.trace.core.coverage import Uncovered
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.members import Pool
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import CONTAINER_KINDS, is_own_buffer, will_change
 from rlx.trace.core.state import current, insist
@@ -167,6 +168,10 @@ def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
     elif isinstance(made, cls):
         with called_back(*[made] if special(made, "__setattr__") else ()):
             (initialise or made.__init__)(*args, **kwargs)
+    if pool := Pool.for_record(made):
+        pool.home_of(made)
+    elif any(region.is_loop for region in current().regions):  # It may be one link of many.
+        current().suspect_records.append(made)
     return made
 
 

@@ -152,6 +152,8 @@ class Table(Collection):
         def read(home: int) -> list[tuple[Any, Any]]:
             rows = [after[home]]
             while rows[-1] != home:
+                if len(rows) > len(after):  # A trial's made-up numbers form no ring.
+                    return []
                 rows.append(after[rows[-1]])
             return [
                 (self.keys[row - 1], None if self.values is None else self.values[places[row]])

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
-from rlx.errors import Error, TraceError, user_source
+from rlx.errors import TraceError
 from rlx.ir import integers, ops
 from rlx.trace.arrays import indexing, operations, subclasses
 from rlx.trace.arrays.tracer import (
-    KEY_HINT,
     UNTRACED_KINDS,
     Tracer,
     depends_on_data,
@@ -26,7 +25,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, either
 from rlx.trace.core.python_state import will_change
-from rlx.trace.core.runtime_errors import check, record
+from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, peek
 from rlx.trace.flow import branches, packed_lists, untraced_callers
 from rlx.trace.flow.branches import special, split, split_inside, splitting
@@ -38,6 +37,7 @@ from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry
 from rlx.trace.python import list_methods, stdlib_bodies, tables
 from rlx.trace.python.calls import callee
+from rlx.trace.python.keyed import absent, refuse_new_key
 from rlx.trace.python.operators import natively, on_library_objects, operate
 
 
@@ -55,14 +55,7 @@ def _choose(x: Any, key: Any, function: Callable[[Any], Any]) -> Any:
         if not keys and isinstance(x, collections.Counter):
             return 0
         if not keys and hasattr(x, "__missing__"):
-            what = "A dict gets a new key that depends on the data."
-            record(
-                ir.TRUE,
-                functools.partial(Error, what, hint=KEY_HINT, where=user_source()),
-                (),
-                None,
-            )
-            raise branches.Unreachable
+            refuse_new_key()
         if not keys:
             raise KeyError(key) if isinstance(x, dict) else IndexError("list index out of range")
         if len(keys) == 1 and not isinstance(x, dict):
@@ -74,6 +67,10 @@ def _choose(x: Any, key: Any, function: Callable[[Any], Any]) -> Any:
         )
 
     return among(untraced_callers.like(key, x) if isinstance(x, dict) else list(range(len(x))))
+
+
+def _missing(x: Any, key: Any) -> Any:
+    return 0 if isinstance(x, collections.Counter) else absent(key)
 
 
 def _list_index(x: Any, key: Tracer) -> Any:
@@ -126,12 +123,17 @@ def _item(x: Any, key: Any) -> Any:
     if tables.has_many_lists(x, key):
         tables.tabulate(x)
         return _item(x, key)
-    if getattr(x, "default_factory", None) and tables.is_computed(x, key):
+    fills_in = getattr(x, "default_factory", None) and tables.is_computed(x, key)
+    if fills_in and packed_lists.can_change(list(x.values())):
         tables.tabulate(x, (key, callee(x.default_factory)()))
         return _item(x, key)
     is_closed = type(x) in (dict, collections.OrderedDict, collections.Counter)
-    if is_closed and (position := tables.position_of(x, key)) is not None:
-        return tables.traced("value_at")(x, key, list(x.values()), position)
+    if (is_closed or fills_in) and (position := tables.position_of(x, key)) is not None:
+        otherwise = refuse_new_key if fills_in else functools.partial(_missing, x, key)
+        values = list(x.values())
+        return branches.branch(
+            branches.truth(position >= 0), lambda: item(values, position), otherwise
+        )
     if isinstance(x, dict) and type(key) is tuple and any(map(depends_on_data, key)):
         return _choose(x, key, x.__getitem__)
     is_python = isinstance(x, list | tuple | dict | str | collections.deque)

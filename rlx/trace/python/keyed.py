@@ -5,13 +5,15 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-from rlx.errors import TraceError
+from rlx import ir
+from rlx.errors import Error, TraceError, user_source
 from rlx.ir import integers
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Keyed
+from rlx.trace.core.runtime_errors import record
 from rlx.trace.core.state import current
 from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.indexed_iterables import Series
@@ -35,6 +37,14 @@ def changed_size() -> None:
 
 def absent(key: Any) -> None:
     raise KeyError(key)
+
+
+def refuse_new_key() -> NoReturn:
+    """For the path on which a dict that fills in missing keys lacks one, and cannot get it."""
+    what = "A key that depends on the data is missing from a dict that cannot gain it here."
+    hint = "Read it with `get`, or give it all its keys beforehand."
+    record(ir.TRUE, functools.partial(Error, what, hint=hint, where=user_source()), (), None)
+    raise branches.Unreachable
 
 
 class Collection(Counted):

@@ -29,6 +29,7 @@ from rlx.trace.flow.indexed_iterables import SeriesIterator, as_series
 from rlx.trace.flow.list_growth import FEWEST_PACKED
 from rlx.trace.flow.signals import Return
 from rlx.trace.flow.untraced_callers import is_traced
+from rlx.trace.python import stdlib_bodies
 from rlx.trace.python.operators import find, operate
 
 
@@ -148,21 +149,27 @@ def reverse(items: ListOrDeque) -> None:
 
 
 def sort(items: list[Any], keys: list[Any], descending: bool) -> None:
-    """For items of one type and shape, whose keys are numbers or tuples of numbers."""
+    """For items of one type and shape."""
     absorbed_keys = GrowingList.absorb(keys)
-    columns = absorbed_keys.stacks()[: len(absorbed_keys.format.leaves)]
-    if not row_leaves.is_flat(absorbed_keys.format.item) or any(
-        x.ndim > 1 or x.dtype.kind == "c" for x in columns
-    ):
-        raise TraceError(
-            "These items are sorted by more than real numbers.",
-            hint="Give a `key` that picks the numbers, or use `np.argsort`.",
-        )
+    format, stacks = absorbed_keys.format, absorbed_keys.stacks()
+    columns = [x for x, leaf in zip(stacks, format.leaves) if leaf.is_number]
     for column in columns:
         list_reads.refuse_nan(column)
-    # Reversing before and after keeps equal items in their order, as Python does.
-    order: Any = np.lexsort(tuple(x[:: -1 if descending else 1] for x in reversed(columns)))
-    order = order.size - 1 - order[::-1] if descending else order
+    is_real = len(columns) == len(format.leaves) and all(x.dtype.kind != "c" for x in columns)
+    order: Any
+    if is_real and row_leaves.is_flat(format.item):
+        # Reversing before and after keeps equal items in their order, as Python does.
+        order = np.lexsort(tuple(x[:: -1 if descending else 1] for x in reversed(columns)))
+        order = order.size - 1 - order[::-1] if descending else order
+    elif format.pools:
+        raise TraceError(
+            "These items are sorted by more than numbers, and tuples or lists of them.",
+            hint="Give a `key` that picks the numbers, or use `np.argsort`.",
+        )
+    else:
+        size = axes.extent(absorbed_keys.length(), absorbed_keys.capacity)
+        merge_sort = current().outside.converted(stdlib_bodies.sorted_order)
+        order = merge_sort(keys, operations.arange(size), descending)
     with _absorbed(items) as (growing, positions):
         growing.rearrange(ops.gather(order.value, positions))
 

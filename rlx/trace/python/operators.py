@@ -19,12 +19,15 @@ from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, indexing, operations, subclasses
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
-from rlx.trace.core import coverage, cpython
+from rlx.trace.core import containers, coverage, cpython
 from rlx.trace.core.containers import Keyed, Text
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.identities import KEEP_IDENTITIES
+from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import current
+from rlx.trace.core.world import start_again
 from rlx.trace.flow import branches, list_reads, loops, packed_lists, untraced_callers
 from rlx.trace.flow.branches import Thunk, boolean, special, split, splitting, truth
 from rlx.trace.flow.growing_lists import GrowingList
@@ -137,7 +140,9 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
     method = special(a, f"__{name}__")
     if method and name in _MIRRORED and type(others[0]) is type(a) and is_generated(method):
         names = [field.name for field in dataclasses.fields(a) if field.compare]
-        return _compare_sequences(name, *([getattr(x, n) for n in names] for x in (a, *others)))
+        return _compare_sequences(
+            name, *([current().outside.hooks.attribute(x, n) for n in names] for x in (a, *others))
+        )
     if method and (outcome := method(*others)) is not NotImplemented:
         return outcome
     reflected = others and special(others[0], f"__{_MIRRORED.get(name, 'r' + name)}__")
@@ -152,9 +157,15 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
     alike = any(isinstance(a, cls) and isinstance(others[0], cls) for cls in (tuple, list))
     if alike and untraced_callers.is_traced(a, *others):
         return _compare_sequences(name, a, others[0])
+    if name in ("eq", "ne") and all(map(_is_equal_only_to_itself, (a, *others))):
+        return _identical(a, *others) if name == "eq" else not_(_identical(a, *others))
     untraced_callers.refuse_partly_set(a, *others)
     with called_back(a, *others):
         return natively(getattr(operator, f"__{name}__"), a, *others)
+
+
+def _is_equal_only_to_itself(x: Any) -> bool:
+    return x is None or (containers.is_mutable(x) and type(x).__eq__ is object.__eq__)
 
 
 def _is_library_object(x: Any) -> bool:
@@ -238,7 +249,7 @@ def _operate_in_place(name: str, a: Any, b: Any) -> Any:
 
 
 def _identical(a: Any, b: Any) -> Any:
-    """`a is b`. Merging paths makes new objects, so this is refused where it could mislead."""
+    """`a is b`. Merging paths makes new arrays, so this is refused where it could mislead."""
     if isinstance(a, Either) or isinstance(b, Either):
         return splitting(_identical)(a, b)
     if a is b:
@@ -256,12 +267,23 @@ def _identical(a: Any, b: Any) -> Any:
         merged = isinstance(x, Tracer) and isinstance(y, Tracer) and _may_be(x, y)
         doubles = current().doubles
         copies = type(x) is type(y) and id(x) in doubles and id(y) in doubles
-        if merged or copies or any(y is other for other in doubles.get(id(x), ())):
+        if copies or any(y is other for other in doubles.get(id(x), ())):
+            return _have_one_identity(a, b)
+        if merged:
             raise TraceError(
                 "Whether these two are the same object depends on the path taken.",
                 hint="Keep a flag that says so, and test that.",
             )
     return False
+
+
+def _have_one_identity(a: Any, b: Any) -> Any:
+    first, second = map(record_member, (a, b))
+    if first and second:
+        return first.pool is second.pool and first.home == second.home
+    if not (identities := current().identities):
+        start_again(KEEP_IDENTITIES)
+    return number(ir.ops.equal(identities.of(a), identities.of(b)))
 
 
 def _are_callers(a: Any, b: Any) -> bool:
@@ -306,8 +328,8 @@ def _contains(item: Any, collection: Any) -> Any:
         return at >= 0
     untraced_callers.use_iterator(collection)
     untraced_callers.use_keys(collection, item)
-    listed = isinstance(collection, list | tuple | deque) and untraced_callers.is_traced(
-        item, collection
+    listed = isinstance(collection, list | tuple | deque) and (
+        untraced_callers.is_traced(item, collection) or id(item) in current().doubles
     )
     if isinstance(collection, str):
         return (str(item) if isinstance(item, Text) else item) in collection

@@ -38,6 +38,7 @@ from rlx.trace.python.keyed import (
     pairs_of,
     picked,
     put_keyed,
+    refuse_new_key,
     traced,
     unfit,
 )
@@ -49,7 +50,7 @@ _DEEPEST = 6
 class Member(members.Member, Collection):
     """It leaves all to the contents that its pool has at its home."""
 
-    pool: _Pool
+    pool: BasePool
 
     def has(self, key: Any) -> Any:
         return self.pool.contents(self.home).has(key)
@@ -59,6 +60,11 @@ class Member(members.Member, Collection):
 
     def read(self, key: Any, otherwise: Callable[[], Any]) -> Any:
         return self.pool.contents(self.home).read(key, otherwise)
+
+    def _subscript(self, x: Any, key: Any) -> Any:
+        if isinstance(self.pool, FixedPool) and self.pool.factory:
+            return self.read(key, refuse_new_key)
+        return super()._subscript(x, key)
 
     def write(self, key: Any, value: Any) -> None:
         self.pool.changed(self.home, (key, value)).write(key, value)
@@ -78,7 +84,7 @@ containers.CONTAINERS[Member] = containers.Container(
 )
 
 
-class _Pool(Pool):
+class BasePool(Pool):
     #: What is at a home; and the same for a change, with the pair that is to be stored, if any.
     contents: Callable[[Any], Collection]
     changed: Callable[..., Collection]
@@ -116,7 +122,7 @@ class _Lesson(NamedTuple):
     heir: Hashable = None
 
 
-class SharedPool(_Pool):
+class SharedPool(BasePool):
     """One table for all its members. A home is a row there, and is part of the member's keys."""
 
     #: How many pools are being opened, each for the values of the one before.
@@ -247,7 +253,7 @@ class _Listing(NamedTuple):
     lookup: KeyIndex | None
 
 
-class FixedPool(_Pool):
+class FixedPool(BasePool):
     """Copies of plain dicts or sets that are only read, such as those of a caller's graph."""
 
     def __init__(self, cls: type) -> None:

@@ -30,6 +30,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer, number
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.containers import Keyed
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.members import record_member
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.branches import boolean, special, splitting
@@ -189,11 +190,27 @@ def _from_keys(cls: Any, keys: Any, value: Any = None, /) -> Any:
     return made
 
 
+def _groupby(iterable: Any, key: Any = None) -> Any:
+    is_traced = untraced_callers.is_traced(iterable) or list_methods.is_ragged(iterable)
+    if is_traced and not isinstance(iterable, Handle) and current().packs(0):
+        return callee(stdlib_bodies.groupby)(iterable, key)
+    return call_native(itertools.groupby, iterable, key)
+
+
 def _iter(x: Any, *end: Any) -> Any:
     if isinstance(x, Handle):
         return objects.apply(iter, x)
     keyed = Keyed.of(x)
     return tables.Cursor(keyed.series()) if keyed and not end else call_native(iter, x, *end)
+
+
+def _copy(x: Any) -> Any:
+    if not (member := record_member(x)):
+        return if_ragged(copy.copy, stdlib_bodies.copy)(x)
+    if hasattr(x, "__copy__"):
+        return method(x, "__copy__")()
+    pairs = [(name, member.read(name, lambda: None)) for name in member.pool.fields]
+    return current().made(member.pool.filled(None, pairs))
 
 
 def _is_in_rows(x: Any) -> bool:
@@ -203,6 +220,8 @@ def _is_in_rows(x: Any) -> bool:
 def _deepcopy(x: Any, memo: Any = None) -> Any:
     older, memo = set(map(id, containers.reachable([x, memo]))), {} if memo is None else memo
     for part in containers.reachable([x], stop=_is_in_rows):
+        if isinstance(part, Keyed):
+            part.refuse()
         if _is_in_rows(part) and id(part) not in memo:
             rows: Any = getattr(Keyed.of(part), "values", part)
             if containers.has_tail(rows) and rows[-1].format in current().shared_rows:
@@ -374,6 +393,7 @@ STAND_INS |= {
     all: lambda items: fold(items, lambda _, x: boolean(x), True, not_),
     next: _next,
     iter: _iter,
+    itertools.groupby: _groupby,
     type: splitting(_type),
     isinstance: splitting(_isinstance),
     operator.iconcat: functools.partial(operate_in_place, "add"),
@@ -393,14 +413,18 @@ STAND_INS |= {
     operator.delitem: lambda x, key: delattr(Item(x, key), "value"),
 }
 STAND_INS |= {sorted: splitting(_sorted), list: splitting(as_list), tuple: splitting(_tuple)}
-STAND_INS |= {collections.deque: splitting(_deque), copy.deepcopy: splitting(_deepcopy)}
+STAND_INS |= {
+    collections.deque: splitting(_deque),
+    copy.deepcopy: splitting(_deepcopy),
+    copy.copy: splitting(_copy),
+}
 STAND_INS |= {
     x: splitting(functools.partial(_collection, x))
     for x in (dict, set, collections.Counter, collections.OrderedDict)
 }
 for _class in (dict, collections.OrderedDict, collections.defaultdict):
     STAND_INS[_class.fromkeys] = splitting(functools.partial(_from_keys, _class))
-_IF_RAGGED = (functools.reduce, itertools.chain, copy.copy, collections.defaultdict, np.fromiter)
+_IF_RAGGED = (functools.reduce, itertools.chain, collections.defaultdict, np.fromiter)
 STAND_INS |= {x: if_ragged(x, getattr(stdlib_bodies, x.__name__)) for x in _IF_RAGGED}
 STAND_INS[dataclasses.replace] = splitting(functools.partial(dataclass_bodies.replace, callee))
 _BODIES = (filter, map, heapq.nsmallest, heapq.nlargest, itertools.takewhile, itertools.starmap)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy as copying
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -116,6 +117,34 @@ def nsmallest(n: int, iterable: Iterable[Any], key: Any = None) -> list[Any]:
 
 def nlargest(n: int, iterable: Iterable[Any], key: Any = None) -> list[Any]:
     return sorted(iterable, key=key, reverse=True)[: max(n, 0)]
+
+
+def sorted_order(keys: list[Any], order: Any, descending: bool) -> Any:
+    """A stable merge sort of the positions in `order`, which needs only `<` of the keys."""
+    count, width = len(order), 1
+    while width < count:
+        runs = order.copy()
+        for start in range(0, count, 2 * width):
+            middle, end = min(start + width, count), min(start + 2 * width, count)
+            left, right = start, middle
+            for place in range(start, end):
+                takes_right = left == middle
+                if left < middle and right < end:
+                    first, second = (left, right) if descending else (right, left)
+                    takes_right = bool(keys[runs[first]] < keys[runs[second]])
+                order[place] = runs[right if takes_right else left]
+                left, right = left + (not takes_right), right + takes_right
+        width *= 2
+    return order
+
+
+def groupby(iterable: Iterable[Any], key: Any = None) -> Iterator[Any]:
+    items = list(iterable)
+    labels, start = items if key is None else [key(item) for item in items], 0
+    for end in range(1, len(items) + 1):
+        if end == len(items) or labels[end] != labels[start]:
+            yield labels[start], itertools.islice(items[start:end], None)
+            start = end
 
 
 def splice(items: list[Any], key: slice, new: Iterable[Any]) -> None:

@@ -20,14 +20,6 @@ def fill_in(table: Any, key: Any) -> None:
         table[key] = table.default_factory()
 
 
-def value_at(table: Any, key: Any, values: list[Any], position: int) -> Any:
-    if position >= 0:
-        return values[position]
-    if isinstance(table, collections.Counter):
-        return 0
-    raise KeyError(key)
-
-
 def positions_in_order(times: list[int]) -> Any:
     """The positions of the times that are not negative, earliest first."""
     array = np.array(times, np.int64)

@@ -158,7 +158,7 @@ class _Emitter:
                 hint="Call it beforehand and pass its result in. For noise, use `rlx.random`.",
             )
         will_outlast_tracing(*things, getattr(function, "__self__", None))
-        untraced_callers.refuse_partly_set(*self.arguments)
+        untraced_callers.refuse_partly_set(*self.arguments, is_remade=True)
         if self.nature is not REPORTS:
             function = self._share_state(function, things)
         is_built = sharing.is_copy(function) or untraced_callers.is_traced(function)

@@ -91,6 +91,20 @@ def test_attributes_and_results():
     agree_on_sharing(f, (types.SimpleNamespace(), digits(0)))
 
 
+def test_is_and_the_equality_of_plain_objects():
+    class Item:
+        def __init__(self, value):
+            self.value = value
+
+    def f(x):
+        items, rows = [Item(v) for v in x if v > 2], [[v] for v in x if v > 2]
+        best = max(items, key=lambda item: item.value)
+        items.remove(best)
+        return best in items, items[1] in items, [rows[v] is rows[x[0]] for v in x]
+
+    agree(f, (digits(0),))
+
+
 def test_text_shows_a_list_of_lists_as_it_was():
     def f(x):
         grid = a_grid_and_its_rows(x)[0]

@@ -292,12 +292,6 @@ def writes_what_was_sorted(x):
     return parts
 
 
-def changes_what_was_sorted(x):
-    records = [{"key": x[0]}, {"key": x[1]}]
-    sorted(records, key=lambda record: record["key"])[0]["key"] = 9
-    return records
-
-
 def writes_a_repeated_row(x):
     found, y = [], x * 2
     for v in x:
@@ -317,7 +311,6 @@ def sorts_a_nan(x):
         (grows_under_its_loop, "changes while"),
         (sorts_a_nan, "NaN"),
         (writes_what_was_sorted, "may or may not"),
-        (changes_what_was_sorted, "is changed"),
         (writes_a_repeated_row, "may or may not"),
         (only_ints_among_floats, "all ints"),
     ],

@@ -3,6 +3,7 @@
 import collections
 import copy
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -119,6 +120,23 @@ def test_the_callers_graph(size):
 
     graph = {i: {(i * 7 + j) % size: j / 4 for j in range(i % 4)} for i in range(size)}
     assert agree_on_sharing(f, (graph, digits(0)), (graph, digits(1))).compilations == 1
+
+
+def test_the_callers_defaultdict_is_read_while_it_has_the_keys():
+    graph = collections.defaultdict(list, {i: list(range(i % 4)) for i in range(99)})
+    f = agree(lambda graph, x: [sum(graph[v]) for v in x], (graph, digits(0)))
+    with pytest.raises(rlx.Error, match="cannot gain it"):
+        f(graph, digits(0) + 95)
+
+
+def test_a_host_call_gets_real_dicts():
+    def f(x):
+        found = collections.defaultdict(dict)
+        for a, b in itertools.pairwise(x):
+            found[int(a)][int(b)] = 1
+        return json.dumps(found)
+
+    agree(f, (digits(0),))
 
 
 def test_sets_that_last_one_trip_take_no_more_room_on_the_next():

@@ -8,6 +8,7 @@ import heapq
 import itertools
 
 import numpy as np
+from oracle import agree
 
 from tests.trace.vectors import agrees
 
@@ -67,3 +68,21 @@ def test_missing_keys(x):
 @agrees
 def test_new_key_of_a_defaultdict(x):
     return collections.defaultdict(int)[int(x[0])]
+
+
+def test_itertools_on_a_list_whose_length_the_data_decides():
+    def f(x):
+        large = [v for v in x if v > 6]
+        pairs = [*itertools.combinations(range(3), 2)], list(itertools.combinations(large, 2))
+        runs = [(key, len(list(run))) for key, run in itertools.groupby(large)]
+        return pairs, sum(a * b - c for a, b, c in itertools.permutations(large, 3)), runs
+
+    agree(f, (np.array([7, 7, 1, 9, 8, 8, 2]),), (np.arange(7),))
+
+
+def test_sorting_by_labels_and_by_lists():
+    def f(x):
+        labelled = sorted((v % 2, "b" if v > 4 else "a") for v in x if v)
+        return labelled, sorted([[u for u in x[:v] if u > 1] for v in x if v < 9], reverse=True)
+
+    agree(f, (np.array([3, 7, 1, 9, 0, 8, 2]),))

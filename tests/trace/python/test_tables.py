@@ -197,6 +197,15 @@ def one_of_two(x):
     return len(odd.get(x[0], ()) if x[1] > 4 else even.get(x[0], ())), first
 
 
+def operators(x):
+    a, b = collections.Counter(x[:6]), collections.Counter(x[3:9])
+    both, first, second = a & b, set(a), dict.fromkeys(b, 0.5)
+    a.subtract(x[:2])
+    b += both
+    first &= second.keys()
+    return both, a | b, a.total(), a == b, second | {x[0]: 1.0}, first < a.keys() - {x[0]}
+
+
 def rows_that_stay_empty(x):
     found = {value: {} for value in x}
     return found, len(found[x[0]]), found[x[1]].get(3), [key for key in found[x[2]]]
@@ -207,7 +216,7 @@ def rows_that_stay_empty(x):
     [
         *(counts, counter, equal_numbers_are_one_key, groups, arrays_as_values, shortest_path),
         *(least_recently_used, sets, replaced_on_each_trip, some_keys, long_lookup, missing_key),
-        *(grows_under_a_loop, known_keys_with_lists, spread, one_of_two),
+        *(grows_under_a_loop, known_keys_with_lists, spread, one_of_two, operators),
         *(neighbours, transitions, values_are_shared, made_empty_first, rows_that_stay_empty),
     ],
 )
@@ -248,6 +257,18 @@ def test_the_standard_library_takes_a_table():
     assert agree(f, (digits(7),), (np.full(7, 3),)).compilations == 1
 
 
+def test_a_short_loop_of_lookups_is_not_unrolled():
+    def f(x):
+        seen = set()
+        for node in range(40):
+            if node not in seen:
+                seen.add(node)
+                seen.update(x[x > node][:2] + node)
+        return len(seen)
+
+    assert agree(f, (digits(40),)).trace(digits(40)).op_counts()["while"] < 20
+
+
 def test_each_device(device):
     agree(lambda x: collections.Counter(x), (digits(6),), device=device)
 
@@ -270,7 +291,6 @@ def test_the_callers_own_dict_and_set_get_the_keys():
     [
         (lambda x: {x[0] * np.nan}, "NaN"),
         (lambda x: {x[0]: {x[1]}, x[2]: {x[1]: 1}}, "of another kind"),
-        (lambda x: (d := {x[0]: {x[1]}})[x[0]] is d[x[0]], "`is`"),
         (lambda x: {x[0]: 1}.keys(), "cannot be used in this way"),
         (lambda x: {x[0]: 1, (x[1], 2): 3}, "not like the others"),
     ],

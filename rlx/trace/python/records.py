@@ -1,0 +1,191 @@
+"""Objects, and dicts with named fields, that are changed while they are in other containers.
+
+A row holds a copy of such a *record*, which is quickest, but cannot follow a change. So a function
+that is refused is tried once more, with all the records of those kinds in pools. A record is then
+only its home, and each field is a growing list that the home indexes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rlx import ir
+from rlx.errors import TraceError
+from rlx.ir import integers
+from rlx.trace.arrays import indexing
+from rlx.trace.arrays.tracer import number
+from rlx.trace.core.containers import Tail
+from rlx.trace.core.guesses import Guesses
+from rlx.trace.core.members import CONTENTS, Pool, fields_of, record_member, state_of
+from rlx.trace.core.python_state import will_change
+from rlx.trace.core.state import NeedsValues, convert, current, require
+from rlx.trace.flow import branches
+from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.indexed_iterables import Series
+from rlx.trace.flow.row_formats import RowFormat
+from rlx.trace.flow.row_items import outline, untraced
+from rlx.trace.flow.row_leaves import freeze, mismatch
+from rlx.trace.python.keyed import Collection, picked, put_keyed
+from rlx.trace.python.pools import BasePool
+
+#: The first room of a pool, in records.
+_FIRST_ROWS = 256
+
+
+class _Kind(NamedTuple):
+    cls: type
+    fields: tuple[str, ...]
+
+
+class _Sample(NamedTuple):
+    """What the fields of a kind are like, or None before one has been seen. Nothing is traced."""
+
+    values: tuple[Any, ...] | None = None
+
+
+def _kind_of(x: Any) -> _Kind | None:
+    return _Kind(type(x), tuple(fields)) if (fields := fields_of(x)) else None
+
+
+class RecordPool(BasePool):
+    """It lasts for the whole call."""
+
+    def __init__(self, kind: _Kind, sample: _Sample) -> None:
+        super().__init__(kind.cls)
+        self.fields = kind.fields
+        self._kind, self._sample, self._is_proven = kind, sample, False
+        self.columns: dict[str, list[Any]] = {}
+
+    def make_columns(self) -> None:
+        for name, value in zip(self.fields, self._sample.values or ()):
+            format = RowFormat.shared(value, (self._kind, name), boxes=True)
+            if self.columns:  # They outgrow their room together.
+                format.room = self.columns[self.fields[0]][-1].format.room
+            stacks = format.empty_stacks(format.room.rows(_FIRST_ROWS))
+            self.columns[name] = current().made([Tail(format, 0, 0, *stacks)])
+
+    def _attach(self, x: Any, home: Any) -> Any:
+        current().doubles[id(x)] = (x,)
+        if type(x) is dict:
+            return put_keyed(x, self.member(home))
+        vars(x).clear()
+        vars(x)[CONTENTS] = self.member(home)
+        return x
+
+    def home_of(self, x: Any) -> Any:
+        return branches.split(x, self._home_of)
+
+    def _home_of(self, x: Any) -> Any:
+        if _kind_of(x) == self._kind and current().birth(x):
+            convert(x, functools.partial(self._move_in, x))
+        if not (member := record_member(x)) or member.pool is not self:
+            raise mismatch()
+        return member.home
+
+    def _move_in(self, x: Any) -> None:
+        values = dict(fields_of(x))
+        self._check_sample(tuple(values.values()))
+        columns = list(map(GrowingList, self.columns.values()))
+        home = ir.index(columns[0].row_count())
+        for column in columns:
+            column.recount(count := integers.linear((1, home), (1, 1)))
+            column.format.room.check(count, column.capacity)
+        will_change(x)
+        self._attach(x, number(home))  # First, as a field may lead back to it.
+        for column, value in zip(columns, values.values()):
+            column.write(home, value)
+
+    def _check_sample(self, values: Sequence[Any]) -> None:
+        """The sample is the first record of a trace. It may be from a call with other types."""
+        if self._is_proven:
+            return
+        sample, old = _Sample(tuple(map(untraced, values))), self._sample.values
+        if old is None or outline(old, loosely=True) != outline(sample.values, loosely=True):
+            current().guesses.by_site[self._kind] = sample
+            raise NeedsValues(set())
+        self._is_proven = True
+
+    def contents(self, home: Any) -> Collection:
+        return _Fields(self, ir.index(indexing.integer(home)))
+
+    def changed(self, home: Any, pair: Any = None) -> Collection:
+        return self.contents(home)
+
+    def exported(self) -> dict[str, list[Any]]:
+        return self.columns
+
+    def filled(self, factory: Any, pairs: Sequence[tuple[Any, Any]] = ()) -> Any:
+        made: Any = {} if self.cls is dict else object.__new__(self.cls)
+        state_of(made).update(pairs or dict.fromkeys(self.fields))
+        return made
+
+    def reader(self, columns: dict[str, list[Any]]) -> Callable[[int], list[tuple[Any, Any]]]:
+        return lambda home: [(name, x[home]) for name, x in columns.items() if 0 <= home < len(x)]
+
+
+class _Fields(Collection):
+    def __init__(self, pool: RecordPool, home: ir.Value) -> None:
+        self._pool, self._home = pool, home
+
+    def has(self, key: Any) -> Any:
+        return branches.split(key, lambda x: type(x) is str and x in self._pool.fields)
+
+    def length(self) -> int:
+        return len(self._pool.fields)
+
+    def read(self, key: Any, otherwise: Callable[[], Any]) -> Any:
+        if not self.has(key):
+            return otherwise()
+        return freeze(GrowingList(self._pool.columns[key]).read(self._home))
+
+    def write(self, key: Any, value: Any) -> None:
+        if not self.has(key):
+            self.delete(key)
+        column = GrowingList(self._pool.columns[key])
+        (column.store if column.format.arrays else column.write)(self._home, value)
+
+    def delete(self, key: Any) -> None:
+        raise TraceError(
+            f"A `{self._pool.cls.__name__}` in a container that the data indexes gains or loses "
+            f"the field {key!r}.",
+            hint="Give it all its fields at the start, with None for those that have no value.",
+        )
+
+    def listed(self, what: str) -> Series:
+        def item(i: Any) -> Any:
+            name = self._pool.fields[int(require(ir.index(i), "to pick a field"))]
+            return picked(what, lambda: name, lambda: self.read(name, mismatch))
+
+        return Series(self.length(), item)
+
+
+def pool_for(x: Any) -> Pool | None:
+    """That of a record which is in one, or would be if it were put in a row."""
+    if member := record_member(x):
+        return member.pool
+    return current().record_pools.get(_kind_of(x))
+
+
+def open_pools() -> None:
+    """Call at the start of a trace."""
+    trace = current()
+    for kind, sample in list(trace.guesses.by_site.items()):
+        if isinstance(kind, _Kind):
+            trace.record_pools[kind] = RecordPool(kind, sample)
+    for pool in trace.record_pools.values():
+        pool.make_columns()
+
+
+def keep_in_pools(guesses: Guesses, suspects: Sequence[Any]) -> bool:
+    """Have later traces pool records like these. If all are already, that has failed, and ends."""
+    notes = guesses.by_site
+    kinds = [kind for kind in map(_kind_of, suspects) if kind and kind not in notes]
+    notes.update(dict.fromkeys(kinds, _Sample()))
+    for kind in [] if kinds else [x for x in list(notes) if isinstance(x, _Kind)]:
+        notes.pop(kind, None)
+    return bool(kinds)
+
+
+Pool.for_record = pool_for
