@@ -55,6 +55,26 @@ def attention(q, k, v):
     return softmax(q @ k.T / 8) @ v
 
 
+def convolution(image, filters):
+    windows = np.lib.stride_tricks.sliding_window_view(image, (3, 3), (0, 1))
+    return np.einsum("hwcij,cijo->hwo", windows, filters)
+
+
+def diffuse(u):
+    u = u.copy()
+    for _ in range(20):
+        u[1:-1, 1:-1] = smooth(u)
+    return u
+
+
+def process_gradient(x, y):
+    def evidence(x):
+        kernel = np.exp(-((x[:, None] - x) ** 2).sum(-1)) + np.eye(len(x))
+        return y @ np.linalg.solve(kernel, y) + np.log(np.diag(np.linalg.cholesky(kernel))).sum()
+
+    return rlx.grad(evidence)(x)
+
+
 #: A function, the size `n`, and the shapes of its arguments, in which None stands for `n`.
 PROGRAMS = {
     "sum": (lambda x: x.sum(), 1_100_000, [None]),
@@ -66,6 +86,8 @@ PROGRAMS = {
     "standardise": (lambda x: (x - x.mean(0)) / x.std(0), 70_000, [None, 16]),
     "softmax": (softmax, 1100, [500, None]),
     "stencil": (smooth, 1100, [None, None]),
+    "diffuse": (diffuse, 300, [None, None]),
+    "convolution": (convolution, 70, [None, None, 16], [16, 3, 3, 32]),
     "matrix_vector": (lambda a, x: a @ x, 9000, [None, 200], [200]),
     "product": (lambda a, b: a @ b, 4500, [None, 256], [256, 256]),
     "gram": (lambda a: a.T @ a, 9000, [None, 100]),
@@ -77,7 +99,18 @@ PROGRAMS = {
     "sort": (np.sort, 280_000, [None]),
     "median": (np.median, 280_000, [None]),
     "solve": (lambda a, b: np.linalg.solve(a, b), 300, [None, None], [None]),
+    "process_gradient": (process_gradient, 300, [None, 3], [None]),
 }
+#: Those whose work or memory goes as the square of `n`.
+SQUARE = (
+    "stencil",
+    "diffuse",
+    "convolution",
+    "attention",
+    "distances",
+    "solve",
+    "process_gradient",
+)
 
 
 def ratio(function, n, *shapes, device):
@@ -110,8 +143,7 @@ def main():
     options = parser.parse_args()
     for name in options.names or PROGRAMS:
         function, n, *shapes = PROGRAMS[name]
-        is_square = name in ("stencil", "attention", "distances", "solve")
-        n *= math.isqrt(options.scale) if is_square else options.scale
+        n *= math.isqrt(options.scale) if name in SQUARE else options.scale
         seconds, cost, recompiles = ratio(function, n, *shapes, device=options.device)
         note = "  (compiled for each size)" * recompiles
         print(f"{name:20}{seconds * 1e3:9.3f} ms {cost:6.2f} times as long{note}", flush=True)

@@ -158,6 +158,14 @@ def smooth(m):
     return m[1:-1, 2:] + m[2:, 1:-1] - np.roll(m, 1, 1)[:-2, :-2]
 
 
+def diffuse(m):
+    for _ in range(40):
+        m[1:] += (m[:-1] - m[1:]) / 4
+        m[:-1] = m[:-1] * 0.9
+        m[0, 0] = 1
+    return m.sum(0)
+
+
 def scale_rows(m):
     m *= m[:, :1]
 
@@ -179,7 +187,7 @@ def recur(m):
 @pytest.mark.parametrize(
     "function",
     [
-        *(smooth, scale_rows, fill_in_a_loop, recur),
+        *(smooth, diffuse, scale_rows, fill_in_a_loop, recur),
         lambda m: (m.cumsum(0), m.cumsum(1), np.exp(m) / np.exp(m).sum(1, keepdims=True)),
         lambda m: (m[:, m[0].real > 0], m[np.argsort(m[:, 0].real)], m.max(0), m[-1, -1]),
     ],

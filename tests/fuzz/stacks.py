@@ -5,6 +5,18 @@ from fuzz import programs
 
 #: The labels of the axes of the three arguments.
 ARGUMENTS = {"a": "pqr", "b": "qr", "m": "rs"}
+SETTING = """import numpy as np
+
+def smoothed(x, axis, steps):
+    x = x.copy()
+    rows = np.moveaxis(x, axis, 0)
+    for _ in range(steps):
+        rows[1:] += (rows[:-1] - rows[1:]) / 3
+        x[:-1] = np.sin(x[:-1])
+    return x
+
+def f(a, b, m, p, k):
+"""
 STEPS = (
     "np.tanh({x})",
     "{x} * np.cos({x})",
@@ -19,12 +31,14 @@ STEPS = (
     "np.sin({x}.reshape(-1, {x}.shape[-1])).reshape({x}.shape)",
     "np.cumsum({x}.reshape(len({x}), -1), 1).reshape({x}.shape) / 9",
     "np.cumsum({x}).reshape({x}.shape) / 9",
+    "smoothed({x}, {axis}, k)",
+    "np.linalg.solve(np.cos(m @ m.T) + 20 * np.eye(len(m)), m).sum() * {x}",
     "np.where(np.arange({x}.shape[-1]) < k, {x}, 0)",
 )
 
 
 class Case(programs.Case):
-    setting = "import numpy as np\n\ndef f(a, b, m, p, k):\n"
+    setting = SETTING
 
     def inputs(self, call):
         """Each axis keeps one size, follows the size of the call, or goes its own way."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -72,6 +73,8 @@ def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
     def in_place(place: Load) -> Nest:
         return assign(place.buffer, x.shape, block.term(new), place.offset, block.term(mask))
 
+    if _is_blank(x) and new.op is ir.ops.update and block.home(new):
+        return block.term(new)  # It has been written in place.
     if _is_blank(x) and stops(in_place(_whole(Buffer(x.type))).stores):
         block.add(in_place(blank := _whole(block.allocate(x.type))))
         return blank
@@ -105,7 +108,8 @@ def update(
     place = block.claim(x) if new.type.size < x.type.size or overhang else None
     if place:
         nest = in_place(place)
-        is_most = new.type.size >= MOST_OF_AN_ARRAY * x.type.size and not stops(nest.stores)
+        is_whole = not stops(nest.stores) or _is_cut_next(block)
+        is_most = new.type.size >= MOST_OF_AN_ARRAY * x.type.size and is_whole
         if not (
             is_most and any(x.free == nest.stores[0].lanes for x in racing_loads(*nest.stores))
         ):
@@ -119,6 +123,14 @@ def update(
         inside = scalars.both(inside, scalars.negative(distance % abs(step) - 1))
     term = views.repeated(block, new, x.type.size - new.type.size)
     return scalars.where(inside, at(term, new.shape, position, inside), block.term(x))
+
+
+def _is_cut_next(block: Block) -> bool:
+    """Whether all that uses the current node is a `where` that drops its padding."""
+    (x,) = block.nodes[block.now].outputs
+    last = block.last_use.get(x, math.inf)
+    user = block.nodes[int(last)] if block.users[x] == 1 and last < math.inf else None
+    return bool(user and user.op is ir.ops.where and _is_blank(user.inputs[2]))
 
 
 def _changes(value: Term, old: Term) -> tuple[Term, Term]:

@@ -17,6 +17,9 @@ from rlx.ir.types import Shape, kind
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.core.state import current, peek
 
+#: The share of an axis that a write may leave out, and still count as a write to all of it.
+THIN_BORDER = 1 / 8
+
 
 class Extent(NamedTuple):
     """A ragged axis: room for `bound` elements, of which the first `length` exist."""
@@ -79,8 +82,22 @@ def mask(dims: Dims, axes: Iterable[int] | None = None) -> ir.Value | None:
 def without_padding(value: ir.Value, dims: Dims) -> ir.Value:
     """`value`, about to be stored: its padding is left unspecified, so that it takes no work."""
     is_computed = value.op and value.op not in (ops.update, ops.scatter, ops.if_, ops.while_)
-    exists = mask(dims) if is_computed and kind(value.dtype) != "c" else None
+    return cut_to(value, dims) if is_computed else value
+
+
+def cut_to(value: ir.Value, dims: Dims) -> ir.Value:
+    exists = mask(dims) if kind(value.dtype) != "c" else None
     return value if exists is None else ops.where(exists, value, ir.unspecified(value.type))
+
+
+def is_nearly_all(part: Dims, whole: Dims) -> bool:
+    """Whether a `part` of a ragged array lacks only a thin border, whatever the lengths are."""
+
+    def is_close(a: Dim, b: Dim) -> bool:
+        gap = integers.affine(integers.linear((1, length(b)), (-1, length(a))))
+        return not gap.terms and gap.offset <= THIN_BORDER * bound(b)
+
+    return is_ragged(whole) and len(part) == len(whole) and all(map(is_close, part, whole))
 
 
 def describe(dims: Iterable[Dim]) -> str:

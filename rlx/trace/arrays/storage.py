@@ -18,6 +18,7 @@ from typing import NamedTuple
 from rlx import ir
 from rlx.errors import TraceError, user_source
 from rlx.ir.builder import current_scope
+from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dims
 from rlx.trace.arrays.views import View
 from rlx.trace.core.state import current, now
@@ -129,6 +130,9 @@ class Storage:
         if any(storage in storage.twins for storage in before):  # It may overlap itself.
             raise _doubt().error
         after[self] = view.write(after[self], new, only)
+        if axes.is_nearly_all(view.dims, self.dims) and after[self].op is ir.ops.update:
+            # With its own length, a stencil's result can go to a new array in one pass.
+            after[self] = axes.cut_to(after[self], self.dims)
         # On which paths the write gets to each hub.
         reached: dict[Storage, ir.Value] = {self: ir.TRUE}
         ways = Counter(link.hub for storage in before for link in storage.links)
