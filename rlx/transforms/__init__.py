@@ -97,13 +97,18 @@ def vjp(
 
 
 def batch(
-    graph: Graph, operands: Sequence[Value], batched: Sequence[bool], size: int
+    graph: Graph,
+    operands: Sequence[Value],
+    batched: Sequence[bool],
+    size: int,
+    exists: Value | None = None,
 ) -> tuple[list[Value], list[bool]]:
     """The outputs of `graph` for `size` elements, and which of them differ between elements.
 
     Those outputs, like the `batched` operands, have the elements along a new first axis.
+    If only some elements exist, as in a ragged batch, at least one does.
     """
-    elements = batching.Batch(size)
+    elements = batching.Batch(size, exists)
     if [x.type for x in operands] != list(map(elements.type_of, graph.input_types, batched)):
         raise TypeError(f"{operands} are not a batch of {size} for {graph.input_types}")
     outputs = elements.run(graph, operands)

@@ -39,13 +39,17 @@ def record_attention(node: Node, operands: Sequence[Value], flow: Flow) -> Recor
 def batch_attention(batch: Batch, node: Node, operands: Sequence[Operand]) -> Sequence[Value]:
     """The batch is one more leading axis, unless idle elements must be kept out of gradients."""
     lengths = [x for x in operands if x.value.dtype == INT64]
-    if batch.active or any(batched for _, batched in lengths):
+    if (batch.active and not batch.length) or any(batched for _, batched in lengths):
         return batch.run(node.attrs["body"], [x.value for x in operands])
     tag = node.attrs["tag"]
     values = [x.spread(batch.size) for x in operands[: attention.FIRST_MASK[tag]]]
-    rest = operands[len(values) :]
-    masks = [x if batched or x.dtype == INT64 else insert_axes(x, [0]) for x, batched in rest]
-    return attention.CALLS[tag](*values, *masks, form=node.attrs["form"])
+    rest = operands[len(values) : len(operands) - len(lengths)]
+    masks = [x if batched else insert_axes(x, [0]) for x, batched in rest]
+    ends = [x.value for x in lengths]
+    if batch.length:
+        sizes = values[1].shape[-2], *reversed(values[0].shape[1:-1])
+        ends += [*map(ir.index, sizes[len(ends) :]), batch.length]
+    return attention.CALLS[tag](*values, *masks, *ends, form=node.attrs["form"])
 
 
 def record_product(node: Node, operands: Sequence[Value], flow: Flow) -> Recorded:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rlx import ir
 from rlx.ir import Node, Op, Value, ops
 from rlx.ir.types import Shape
+from rlx.passes import corners
 from rlx.transforms.common import align_left, insert_axes, swap
 
 
@@ -48,7 +49,11 @@ def _broadcast(size: int, x: Operand, *, shape: Shape) -> Value:
 def _as_rows(product: Callable[[Value], Value], a: Value) -> Value:
     """Apply a map of rows to a batch of matrices, by making one tall matrix of them."""
     size, *leading, rows, columns = a.shape
-    tall = product(ir.reshape_to(ir.move_axis(a, 0, -3), [*leading, size * rows, columns]))
+    shape, cut = (*leading, size * rows, columns), corners.zeros_from(a)
+    tall = ir.reshape_to(ir.move_axis(a.inputs[1] if [*cut] == [0] else a, 0, -3), shape)
+    if 0 in cut:  # The rows of a ragged batch still end at one length.
+        tall = corners.within({len(leading): cut[0] * rows}, tall, 0)
+    tall = product(tall)
     return ir.move_axis(ir.reshape_to(tall, [*leading, size, rows, tall.shape[-1]]), -3, 0)
 
 

@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 from rlx import ir
 from rlx.ir import Graph, Node, Op, Type, Value, ops
+from rlx.passes import corners
+from rlx.passes.axes import prefix_length
 from rlx.transforms import dependence
 from rlx.transforms.batch_rules import Operand, batch_primitive
 from rlx.transforms.common import align_left, find_rule, get_row, pick, set_row
 from rlx.transforms.dependence import is_inexact
 
 Values = Sequence[Value]
+
+_SHORTENED = (ops.matmul, ops.cholesky, ops.lu, ops.triangular_solve)
 
 
 class Batch(NamedTuple):
@@ -34,8 +38,29 @@ class Batch(NamedTuple):
             return rule(self, node, operands)
         if self.active and (node.op is ops.matmul or node.op.library):
             # A NaN in an idle element would cross these ops into the gradient of a shared operand.
-            operands = [self._blank_idle(x, self.active, node.op.library) for x in operands]
+            operands = self._blanked(node, operands, self.active)
         return batch_primitive(node, self.size, operands)
+
+    @property
+    def length(self) -> Value | None:
+        """How many are active, if those are the first ones, as in a ragged batch."""
+        return prefix_length(self.active, 0) if self.active else None
+
+    def _blanked(self, node: Node, operands: Sequence[Operand], active: Value) -> list[Operand]:
+        if not (length := self.length) or node.op not in _SHORTENED:
+            return [self._blank_idle(x, active, node.op.library) for x in operands]
+
+        def cut(x: Value, is_square: bool) -> Value:
+            """`x`, padded as a ragged array would be, so that backends skip the idle ones."""
+            own = corners.corner_of(x) if is_square else corners.zeros_from(x)
+            own = own if own.get(0, length) is length else {}
+            x, lengths = x.inputs[1] if own else x, {**own, 0: length}
+            return corners.padded(lengths, x) if is_square else corners.within(lengths, x, 0)
+
+        return [
+            Operand(cut(x, node.op.library and not place), True) if batched else Operand(x, False)
+            for place, (x, batched) in enumerate(operands)
+        ]
 
     def _blank_idle(self, x: Operand, active: Value, even_shared: bool) -> Operand:
         if not is_inexact(x.value) or not (x.batched or even_shared):

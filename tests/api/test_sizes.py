@@ -364,6 +364,41 @@ def test_transforms(device):
     assert f.compilations == 2
 
 
+@pytest.mark.parametrize("rows", [(20, 20, 20), (20, 27, 17)])
+def test_a_ragged_batch_of_products_and_solves(rows, device):
+    def fit(x, w):
+        gram = x @ x.T + np.eye(len(x))
+        while gram[0, 0] > 3:
+            gram = gram / 2
+        return np.linalg.solve(np.linalg.cholesky(gram), np.tanh(x @ w)).sum()
+
+    def fits(xs, w):
+        return rlx.value_and_grad(lambda w: rlx.vmap(fit, (0, None))(xs, w).sum())(w)
+
+    compiled = rlx.jit(fits, device=device)
+    for count, n in zip((2, 3, 5), rows):
+        given = rand(count, n, 4), rand(4, 2)
+        assert_same(compiled(*given), rlx.jit(fits, device="reference")(*given))
+    assert compiled.compilations == 2
+
+
+def test_the_padding_of_a_ragged_batch_neither_fails_nor_loops(device):
+    def climb(x, place):
+        while not x[place] > 1:
+            x = x + 1
+        return np.sqrt(x - x.min() + 1) @ x
+
+    def climbs(xs, places):
+        return rlx.vmap(climb)(xs, places)
+
+    compiled = rlx.jit(climbs, device=device)
+    for count in 2, 3, 5:
+        xs, places = rand(count, 6), np.arange(count)
+        assert_same(compiled(xs, places), np.array([*map(climb, xs, places)]))
+    with pytest.raises(IndexError, match="index 7"):
+        compiled(rand(3, 6), np.array([0, 7, 9]))
+
+
 def attend(q, keys):
     scores = np.einsum("hd,thd->ht", q.reshape(2, 2), keys) / math.sqrt(2)
     weights = np.exp(scores - scores.max(-1, keepdims=True))

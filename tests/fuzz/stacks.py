@@ -6,6 +6,10 @@ from fuzz import programs
 #: The labels of the axes of the three arguments.
 ARGUMENTS = {"a": "pqr", "b": "qr", "m": "rs"}
 SETTING = """import numpy as np
+import rlx
+
+def each(function, x):
+    return rlx.vmap(function)(x) if len(x) else x
 
 def smoothed(x, axis, steps):
     x = x.copy()
@@ -31,6 +35,8 @@ STEPS = (
     "np.sin({x}.reshape(-1, {x}.shape[-1])).reshape({x}.shape)",
     "np.cumsum({x}.reshape(len({x}), -1), 1).reshape({x}.shape) / 9",
     "np.cumsum({x}).reshape({x}.shape) / 9",
+    "each(lambda y: np.tanh(y * y.sum()), {x})",
+    "each(lambda y: y * np.sqrt(np.tanh(m @ m.T * y.max()) @ m + 99).mean(), {x})",
     "smoothed({x}, {axis}, k)",
     "np.linalg.solve(np.cos(m @ m.T) + 20 * np.eye(len(m)), m).sum() * {x}",
     "np.where(np.arange({x}.shape[-1]) < k, {x}, 0)",

@@ -249,7 +249,7 @@ def test_kernels(name, gpu):
     assert_unchanged(with_gradients(SPELLINGS[name][0]), arrays(), gpu)
 
 
-@pytest.mark.parametrize("name", ["plain", "finite fill", "einsum and addition", "window"])
+@pytest.mark.parametrize("name", ["plain", "finite fill", "einsum and addition", "window", "vmap"])
 def test_one_form_serves_many_lengths(name, gpu):
     function = with_gradients(SPELLINGS[name][0])
     compiled = rlx.jit(function, device=gpu)

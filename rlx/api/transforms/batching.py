@@ -13,7 +13,7 @@ from rlx import ir, transforms
 from rlx.api.debugging import paths
 from rlx.api.jit import transformed
 from rlx.errors import Error
-from rlx.ir import integers, ops
+from rlx.ir import integers
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.dims import Dim, agree, bound, fit, is_ragged, length, mask
 from rlx.trace.arrays.storage import Storage
@@ -62,14 +62,9 @@ def _element(batch: Tracer, value: ir.Value) -> Tracer:
 
 
 def _operand(batch: Tracer, size: Dim) -> ir.Value:
-    """The padding of a ragged batch repeats its first element, so it fails only if that does."""
-    dims = (size, *batch.dims[1:])
-    value = fit(batch.value, batch.dims, dims)
-    if (exists := mask(dims, [0])) is None:
-        return value
-    if integers.bounds(length(size))[0] < 1:
+    if is_ragged([size]) and integers.bounds(length(size))[0] < 1:
         operations.static(batch, "rlx.vmap")
-    return ops.where(exists, value, ir.broadcast_to(ir.slice_axis(value, 0, 0, 1), value.shape))
+    return fit(batch.value, batch.dims, (size, *batch.dims[1:]))
 
 
 def _with_shared(axes: Any, tree: Any, copy: Any) -> Any:
@@ -179,9 +174,11 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
                 hint="Make that other one a `.copy()` beforehand.",
             )
     flags = [True] * len(operands) + [False] * len(staged.captures)
-    outputs, batched = transforms.batch(graph, [*operands, *staged.captures], flags, size)
+    outputs, batched = transforms.batch(
+        graph, [*operands, *staged.captures], flags, size, mask((dim,))
+    )
     count, outcome = len(staged.values), staged.tree[0]
-    staged.resume([*outputs[:count], *_shared_state(staged, outputs[count:], batched[count:])])
+    staged.resume([*outputs[:count], *_shared_state(staged, outputs[count:], batched[count:], dim)])
 
     def placed(position: int, axis: Any) -> Tracer:
         value, dims = outputs[position], staged.results[position].dims
@@ -219,7 +216,9 @@ def _in_turn(element: Callable[[Any], Any], dim: Dim, models: Any, out_axes: Any
     return refill(models, [operations.copy(_moved(x, 0, axis)) for x, axis in zip(stacks, axes)])
 
 
-def _shared_state(staged: Staged, values: list[ir.Value], batched: list[bool]) -> list[ir.Value]:
+def _shared_state(
+    staged: Staged, values: list[ir.Value], batched: list[bool], dim: Dim
+) -> list[ir.Value]:
     """The state after all elements. Only their errors may differ, and the first one counts."""
     places = [path[0] for path in staged.layout.varying]
     if any(differs and not isinstance(place, Register) for place, differs in zip(places, batched)):
@@ -237,5 +236,5 @@ def _shared_state(staged: Staged, values: list[ir.Value], batched: list[bool]) -
             ir.zeros(ir.Type(x.dtype, x.shape[1:])) if differs else x
             for x, differs in zip(values, batched)
         ]
-    first = np.argmax(new_array(codes[0]) != 0) if codes else 0
+    first = np.argmax(new_array(codes[0], (dim,)) != 0) if codes else 0
     return [new_array(x)[first].value if differs else x for x, differs in zip(values, batched)]
