@@ -203,6 +203,17 @@ def test_nothing_past_an_unpadded_argument_is_touched(function, dtype, device):
     assert compiled.compilations <= 3
 
 
+def test_what_a_row_keeps_between_passes_ends_at_its_length(monkeypatch):
+    monkeypatch.setattr("rlx.lower.cpu.rows.MIN_KEPT_WORK", 2)
+    monkeypatch.setenv("RLX_CACHE_MB", "0")
+    waves = rlx.grad(lambda a: np.sin(a * a.sum((1, 2), keepdims=True)).sum())
+    compiled = rlx.jit(waves, device="cpu")
+    for shape in (8, 4, 7), (6, 4, 6), (3, 8, 8), (5, 8, 5), (2, 6, 3), (7, 2, 8):
+        total = (a := rand(*shape)).sum((1, 2), keepdims=True)
+        slopes = np.cos(a * total)
+        assert_same(compiled(a), slopes * total + (slopes * a).sum((1, 2), keepdims=True))
+
+
 def test_part_of_an_array_on_a_device_keeps_its_own_columns(device):
     compiled = rlx.jit(lambda m: m.sum(0), device=device)
     for rows, columns in (5, 3), (6, 3), (7, 3), (4, 5), (8, 4):

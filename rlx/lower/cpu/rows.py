@@ -130,6 +130,7 @@ def _passes(
             inside = replace(setting, spans={**setting.spans, **spans})
         statements.extend(sweep(made, [column, *beside], inside))
 
+    counts = wanted
     while due := _first_totals(stores, column):
         made, found = [], dict[Term, Term]()
         for total in due:
@@ -137,7 +138,7 @@ def _passes(
             dtype = FLOAT64 if rounds and column.size > MAX_ROUNDED_SUM else total.dtype
             buffer, body = local(dtype, size), scalars.cast(total.body, dtype)
             statements += fill(buffer, scalars.identity(total.combine, dtype), setting)
-            made.append(Store(buffer, place, body, lanes, wanted, total.combine))
+            made.append(Store(buffer, place, body, lanes, counts, total.combine))
             found[total] = scalars.cast(scalars.load(buffer, place), total.dtype)
         stores = _replaced(stores, found)
         totals = {x.buffer for x in made}
@@ -149,11 +150,18 @@ def _passes(
             kept = {x: local(x.dtype, column.size) for x in _dear_and_shared(made, stores, column)}
             made += [Store(y, of(column), x, lanes, is_read) for x, y in kept.items()]
             stores = _replaced(stores, {x: scalars.load(y, of(column)) for x, y in kept.items()})
+            if kept:  # What is kept ends early, and may have been all that said so.
+                counts = scalars.both(wanted, is_read)
+                stores = [_only_where(is_read, x) if column in x.lanes else x for x in stores]
         one_pass(made)
     if each := [x for x in stores if column in x.lanes]:
         one_pass(each)
     last = [x for x in stores if column not in x.lanes]
     return statements + (sweep(last, beside, setting) if last else [])
+
+
+def _only_where(test: Term, store: Store) -> Store:
+    return replace(store, mask=scalars.both(store.mask, test))
 
 
 def _replaced(stores: Sequence[Store], new: dict[Term, Term]) -> list[Store]:
