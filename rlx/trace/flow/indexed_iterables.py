@@ -190,17 +190,13 @@ def make_range(*args: Any) -> range | Series:
 
 def _merged(x: Any) -> Any:
     """One series for all the lists that `x` may be, as an iterator could not leave a branch."""
-
-    def series_of(items: list[Any]) -> Series:
-        return of_items(items) if (found := as_series(items)) is None else found
-
     options = options_of(x)
     are_lists = len(options) > 1 and all(type(y) is list for y in options)
     if not are_lists or not any(map(GrowingList.of, options)):
         return x
-    count = x.select(lambda y: ir.index(series_of(y).count))
-    filled = x.only(lambda y: len(y) > 0)
-    return Series(count, lambda i: branches.split(filled, lambda y: series_of(y).item(i)))
+    own = {id(y): of_items(y) if (found := as_series(y)) is None else found for y in options}
+    count, filled = x.select(lambda y: ir.index(own[id(y)].count)), x.only(lambda y: len(y) > 0)
+    return Series(count, lambda i: branches.split(filled, lambda y: own[id(y)].item(i)))
 
 
 def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Callable[..., Any]:

@@ -155,7 +155,7 @@ class KeyIndex(NamedTuple):
         return _bucket(list(map(ir.index, words)), axes.bound(self.heads.dims[0]))
 
     def _follow(self, row: ir.Value, goes_on: Callable[[ir.Value], ir.Value]) -> ir.Value:
-        """The first row of a chain at which `goes_on` fails. After a miss it may be a cycle."""
+        """The first row of a chain at which `goes_on` fails."""
 
         def step(trip: ir.Value, row: ir.Value) -> list[ir.Value]:
             return [goes_on(row := _get(self.chain, row)), row]
@@ -175,7 +175,6 @@ class KeyIndex(NamedTuple):
         return self._follow(_get(self.heads, self._bucket_of(words)), is_another)
 
     def _free_row(self) -> ir.Value:
-        """It lies past the room if there was none."""
         free, used = _get(self.counts, 2), self.used()
         is_new = ops.equal(free, 0)
         row = ops.where(is_new, used + 1, free)
@@ -183,14 +182,17 @@ class KeyIndex(NamedTuple):
         _put(self.counts, 2, ops.where(is_new, 0, _get(self.chain, free)))
         return row
 
-    def new_homes(self, count: int) -> ir.Value:
-        """The first of this many homes in a run. They lie past the room if there was none."""
+    def rows_needed(self) -> ir.Value:
+        """How many there must be room for, if a key is to be added."""
+        return self.used() + ir.astype(ops.equal(_get(self.counts, 2), 0), INT64)
+
+    def add_homes(self, count: int) -> None:
+        """They are the rows after those that have been used."""
         first = self.used() + 1
         _put(self.counts, 1, self.used() + count)
         homes = ops.iota(size=min(count, self.rows)) + first
         for array, value in (self.chain, homes * 0), (self.before, homes), (self.after, homes):
             array.store(ir.update_axis(array.value, value, 0, first))
-        return first
 
     def add(self, words: Sequence[Start], home: Start) -> ir.Value:
         """A row for a key that has none."""

@@ -38,6 +38,8 @@ from rlx.trace.flow.row_leaves import is_stored, read_only, typical
 FEWEST_ARRAYS = 256
 #: A traced key picks among the items of a Python container by branches, up to this many.
 LARGEST_CHOICE = 64
+#: A list of this many numbers is packed if the data decides which of them is replaced.
+_FEWEST_WRITTEN = 12
 
 
 def is_worth_packing(items: Any, *, by_data: bool = False) -> bool:
@@ -64,6 +66,14 @@ def is_packed_for(items: Any, key: Any) -> bool:
         return False
     is_pinnable = inputs_of(key.value) <= current().pinnable
     return not is_pinnable and is_worth_packing(items, by_data=depends_on_data(key))
+
+
+def is_packed_to_write(items: Any, key: Any) -> bool:
+    """Whether `items[key] = x` is best done on arrays. By branches, each would give every item."""
+    is_short = type(items) is list and len(items) >= _FEWEST_WRITTEN and depends_on_data(key)
+    if is_short and all(getattr(x, "ndim", 0) == 0 and is_stored(x) for x in items):
+        return are_alike(items) and current().packs(math.inf)
+    return is_packed_for(items, key) and can_change(items)
 
 
 def is_picked_at_run_time(items: Any, key: Any) -> bool:

@@ -71,7 +71,8 @@ class Leaf:
         def fits(option: Any) -> bool:
             return option is None or self.holding(option) is not None
 
-        if not self.is_array or len({*map(fits, options_of(x))}) == 1:
+        # A short loop is better unrolled, so this waits until the first way has been refused.
+        if not self.is_array or len({*map(fits, options_of(x))}) == 1 or not current().packs(0):
             return x
         refuse_unless(x.holds(fits), (error := mismatch()).what, error.hint)
         return x.only(fits)

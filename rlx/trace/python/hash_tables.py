@@ -22,7 +22,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.containers import Tail
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.python_state import will_change
-from rlx.trace.core.state import current
+from rlx.trace.core.state import current, peek
 from rlx.trace.flow import branches, key_indexes, row_leaves
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.indexed_iterables import Series
@@ -87,10 +87,19 @@ class Table(Collection):
         place = row_of(self.places, row).value if values.format.arrays else row - 1
         return row_leaves.freeze(values.read(place))
 
-    def new_homes(self, count: int) -> ir.Value:
-        first = self.index.new_homes(count)
-        self.formats.room.check(self.index.used(), self.index.rows)
-        return first
+    def _has_room(self, rows: ir.Value) -> ir.Value:
+        """Without room nothing may be added: the run goes on for a while, and follows the links."""
+        self.formats.room.check(
+            rows if (known := peek(rows)) is None else int(known), self.index.rows
+        )
+        return rows <= self.index.rows
+
+    def new_homes(self, count: int) -> tuple[ir.Value, ir.Value]:
+        """The first of them, and the step to the next. After a miss both are zero."""
+        used = self.index.used()
+        fits = self._has_room(used + count)
+        branches.branch(fits, lambda: self.index.add_homes(count), lambda: None)
+        return (step := ir.astype(fits, INT64)) * (used + 1), step
 
     def read(self, key: Any, otherwise: Callable[[], Any]) -> Any:
         row = self._find(key)
@@ -113,8 +122,11 @@ class Table(Collection):
 
     def _add(self, key: Any) -> Any:
         key_indexes.refuse_nan(key)
+        fits = self._has_room(self.index.rows_needed())
+        return branches.branch(fits, lambda: self._link(key), lambda: 0)
+
+    def _link(self, key: Any) -> Any:
         row, keys = self.index.add(self._words(key), self._home), GrowingList(self.keys)
-        self.formats.room.check(row, self.index.rows)
         keys.write(row - 1, key)
         keys.recount(self.index.used())
         return number(row)

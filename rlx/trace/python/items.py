@@ -261,7 +261,7 @@ def store_item(x: Any, key: Any, value: Any) -> None:
         store_item(x, key, value)
     elif isinstance(x, np.ndarray):
         raise registry.unsupported("Writing to an array that was made by code without source")
-    elif packed_lists.is_packed_for(x, key) and packed_lists.can_change(x):
+    elif packed_lists.is_packed_to_write(x, key):
         packed_lists.pack(x)
         list_methods.store(x, key, value)
     elif isinstance(x, list | collections.deque) and packed_lists.is_picked_at_run_time(x, key):

@@ -221,16 +221,16 @@ class SharedPool(BasePool):
     def _move_in(self, things: Sequence[Any]) -> None:
         self.open()
         table = self.exported()
-        first: Any = table.new_homes(len(things)) if table else ir.index(0)
-        first = number(first) if (known := peek(first)) is None else int(known)
-        homes = [first + i * bool(table) for i in range(len(things))]
+        numbers = table.new_homes(len(things)) if table else [ir.index(0)] * 2
+        first, step = (number(x) if (known := peek(x)) is None else int(known) for x in numbers)
+        homes = [first + i * step for i in range(len(things))]
         plain = []
         for i, x in enumerate(things):
             if Keyed.of(x) or not all(map(_is_immutable, containers.nodes(tuple(pairs_of(x))))):
                 traced("add_all" if self.cls is set else "assign")(self.container(homes[i]), x)
             else:
                 plain += [(i, *pair) for pair in pairs_of(x)]
-        loops.each(plain, lambda row: self.member(first + row[0]).write(*row[1:]))
+        loops.each(plain, lambda row: self.member(first + row[0] * step).write(*row[1:]))
         for x, home in zip(things, homes):
             will_change(x)
             self._attach(x, home)

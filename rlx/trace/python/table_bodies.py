@@ -199,7 +199,8 @@ def is_proper_superset(a: Any, b: Any) -> bool:
 
 
 def merged(a: Any, b: Any) -> Any:
-    new = _empty_like(b if type(a) is dict and type(b) is not collections.Counter else a)
+    defaults = [x for x in (a, b) if isinstance(x, collections.defaultdict)]
+    new = _empty_like(defaults[0]) if defaults else {}
     assign(new, a)
     assign(new, b)
     return new

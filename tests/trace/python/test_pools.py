@@ -139,6 +139,16 @@ def test_a_host_call_gets_real_dicts():
     agree(f, (digits(0),))
 
 
+def test_a_run_that_outgrows_a_pool_soon_ends():
+    def f(edges):
+        near = [set() for _ in range(5000)]
+        for a, b in edges:
+            near[a].add(b)
+        return sum(len(near[a] - near[b]) for a, b in edges)
+
+    agree(f, (np.random.default_rng(0).integers(0, 5000, (40_000, 2)),), device="cpu")
+
+
 def test_sets_that_last_one_trip_take_no_more_room_on_the_next():
     def f(x):
         return sum(len(successors((x + k) % 9)[k % 9]) for k in range(2000))

@@ -206,6 +206,13 @@ def operators(x):
     return both, a | b, a.total(), a == b, second | {x[0]: 1.0}, first < a.keys() - {x[0]}
 
 
+def means_of_groups(x):
+    groups = {}
+    for value in x:
+        groups.setdefault(value % 3, []).append(np.array([value, 0.5]))
+    return np.array([np.mean(rows, axis=0) for rows in groups.values()])
+
+
 def rows_that_stay_empty(x):
     found = {value: {} for value in x}
     return found, len(found[x[0]]), found[x[1]].get(3), [key for key in found[x[2]]]
@@ -216,7 +223,14 @@ def rows_that_stay_empty(x):
     [
         *(counts, counter, equal_numbers_are_one_key, groups, arrays_as_values, shortest_path),
         *(least_recently_used, sets, replaced_on_each_trip, some_keys, long_lookup, missing_key),
-        *(grows_under_a_loop, known_keys_with_lists, spread, one_of_two, operators),
+        *(
+            grows_under_a_loop,
+            known_keys_with_lists,
+            spread,
+            one_of_two,
+            operators,
+            means_of_groups,
+        ),
         *(neighbours, transitions, values_are_shared, made_empty_first, rows_that_stay_empty),
     ],
 )
