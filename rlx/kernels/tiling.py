@@ -295,7 +295,9 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         is_short = is_one_pass and not space.shared and tiling.grid <= 2 * PROCESSORS
         return (is_short and _unrolled(tiling, along, itemsize)) or tiling
     widest = _alignment(space)
-    if not is_one_pass:
+    if not is_one_pass and space.shared and widest > REDUCTION_TILE:
+        width = REDUCTION_TILE // 2  # Nothing waits for a partial result, so no row need stay.
+    elif not is_one_pass:
         row_bytes = widest * max((x.dtype.itemsize for x in along), default=1)
         if row_bytes > MAX_RESIDENT_BYTES:
             # Few rows are under way at once in programs this large, so later passes hit the cache.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from rlx import ir
 from rlx.ir import Node, Value, ops
-from rlx.ir.types import HALVES, Shape, kind
+from rlx.ir.types import BOOL, HALVES, Shape, kind
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import Block, assign, at, read
 from rlx.lower.nests.index import Index, axes, of, ravel, unravel
@@ -84,6 +85,11 @@ def permute(block: Block, x: Value, **attrs: tuple[int, ...]) -> Term:
     return _rearrange(block, x, [new[order.index(axis)] for axis in range(x.ndim)])
 
 
+def is_blank(x: Value) -> bool:
+    """Whether new memory, left as it is, will do for `x`."""
+    return ir.is_unspecified(x) and x.type.size > 1 and x.dtype != BOOL
+
+
 def concatenate(block: Block, *parts: Value, axis: int) -> Term:
     assert block.node
     type = block.node.outputs[0].type
@@ -94,7 +100,7 @@ def concatenate(block: Block, *parts: Value, axis: int) -> Term:
         end += part.shape[axis]
     if len(placed) > block.target.max_selected_parts:
         buffer = block.allocate(type)
-        for part, start in placed:
+        for part, start in (x for x in placed if not is_blank(x[0])):
             offset = ravel(_shifted(axes(part.shape), axis, start), type.shape)
             block.add(assign(buffer, part.shape, block.term(part), offset), part)
         return read(buffer, type.shape)

@@ -49,11 +49,6 @@ def _write(block: Block, nest: Nest) -> None:
     block.add(replace(nest, stores=(set_aside(racing_loads(store)),)))
 
 
-def _is_blank(x: Value) -> bool:
-    """Whether new memory, left as it is, will do for `x`."""
-    return ir.is_unspecified(x) and x.type.size > 1 and x.dtype != BOOL
-
-
 def _whole(buffer: Buffer) -> Load:
     place = read(buffer, buffer.type.shape)
     assert isinstance(place, Load)
@@ -73,9 +68,9 @@ def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
     def in_place(place: Load) -> Nest:
         return assign(place.buffer, x.shape, block.term(new), place.offset, block.term(mask))
 
-    if _is_blank(x) and new.op is ir.ops.update and block.home(new):
+    if views.is_blank(x) and new.op is ir.ops.update and block.home(new):
         return block.term(new)  # It has been written in place.
-    if _is_blank(x) and stops(in_place(_whole(Buffer(x.type))).stores):
+    if views.is_blank(x) and stops(in_place(_whole(Buffer(x.type))).stores):
         block.add(in_place(blank := _whole(block.allocate(x.type))))
         return blank
     old = block.term(x)
@@ -130,7 +125,7 @@ def _is_cut_next(block: Block) -> bool:
     (x,) = block.nodes[block.now].outputs
     last = block.last_use.get(x, math.inf)
     user = block.nodes[int(last)] if block.users[x] == 1 and last < math.inf else None
-    return bool(user and user.op is ir.ops.where and _is_blank(user.inputs[2]))
+    return bool(user and user.op is ir.ops.where and views.is_blank(user.inputs[2]))
 
 
 def _changes(value: Term, old: Term) -> tuple[Term, Term]:
@@ -166,7 +161,7 @@ def scatter(
         value, wanted = _changes(combined(old, value), scalars.or_zero(inside, old))
         return assign(place.buffer, new.shape, value, offset, scalars.both(inside, wanted))
 
-    place = _whole(block.allocate(x.type)) if _is_blank(x) else block.claim(x)
+    place = _whole(block.allocate(x.type)) if views.is_blank(x) else block.claim(x)
     if not place:
         if found := _one_per_element(block, x, new, indices):
             hit, term = found

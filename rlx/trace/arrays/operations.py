@@ -445,12 +445,16 @@ def concatenate(parts: Sequence[Tracer], axis: int, dtype: np.dtype | None = Non
         values.append(axes.fit(ir.astype(part.value, dtype), part.dims, tuple(dims)))
     lengths = [axes.length(part.dims[axis]) for part in parts]
     total, first = integers.linear(*((1, length) for length in lengths)), parts[0].dims[axis]
+    parts_move = axes.is_ragged(part.dims[axis] for part in parts[:-1])
     # An array that a loop makes longer has room for the rest, so that takes no copy of it.
     if room := isinstance(first, Extent) and current().rooms.get(first.bound):
         joined, total = values[0], room.fitted(total, axes.bound(first))
     else:
-        joined = ops.concatenate(*values, axis=axis) if len(values) > 1 else values[0]
-    if axes.is_ragged(part.dims[axis] for part in parts[:-1]):
+        placed = (
+            [values[0], *(ir.unspecified(x.type) for x in values[1:])] if parts_move else values
+        )
+        joined = ops.concatenate(*placed, axis=axis) if len(values) > 1 else values[0]
+    if parts_move:
         starts = [ir.index(0)] * joined.ndim
         for count, value in enumerate(values[1:], 1):
             starts[axis] = ir.index(integers.linear(*((1, length) for length in lengths[:count])))
