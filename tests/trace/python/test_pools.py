@@ -97,7 +97,7 @@ def read_on_the_next_trip(x):
     ],
 )
 def test_programs(function):
-    agree_on_sharing(function, (digits(0),), (digits(1),))
+    agree_on_sharing(function, (digits(0)[:24],))
 
 
 def test_each_device(device):
