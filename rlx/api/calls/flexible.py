@@ -69,7 +69,7 @@ class Flexible(Compiled):
         padded = self._padded(flat, self._measure(flat))
         self.unpadded_results = program.template.ragged if unpads else []
         results = ((x.position, x.lengths) for x in self.unpadded_results)
-        both = Ragged(tuple(ragged.items()), tuple(x for x in results if _has_gaps(x[1])))
+        both = Ragged(tuple(ragged.items()), tuple(x for x in results if _has_inner_padding(x[1])))
         rehearses |= self._declines_all  # It is not worth compiling.
         super().__init__(program, device, options, padded, rehearses=rehearses, ragged=both)
 
@@ -159,7 +159,7 @@ def _padded_copy(x: np.ndarray, shape: Shape) -> np.ndarray:
     return padded
 
 
-def _has_gaps(lengths: Lengths) -> bool:
+def _has_inner_padding(lengths: Lengths) -> bool:
     return any(x is not None for x in lengths[1:])
 
 

@@ -73,10 +73,9 @@ def _zeros_from(store: Store) -> list[Index | None]:
     position = position_in(store.buffer, store.offset)
     ends = (extent(bits, axes[x], zero) if x in axes else None for x in position)
     found = [x if x and x.buffers else None for x in ends]
+    plain_zero = scalars.literal(0, store.value.dtype)
     match store.value:
-        case Apply(name="where", operands=(mask, _, fill)) if fill is scalars.literal(
-            0, fill.dtype
-        ):
+        case Apply(name="where", operands=(mask, _, fill)) if fill is plain_zero:
             return [x or y for x, y in zip(found, _tested_ends(store, _tests_of(mask)))]
     return found
 

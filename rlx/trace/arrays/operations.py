@@ -18,7 +18,7 @@ from rlx.errors import TraceError
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, limits
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, views
+from rlx.trace.arrays import dtypes, repacking, views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.storage import entangle, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, result, supported_dtype
@@ -337,12 +337,8 @@ def reshape(x: Tracer, dims: Dims) -> Tracer:
     message = f"cannot reshape array of shape {axes.describe(x.dims)} into {axes.describe(dims)}"
     axes.agree(axes.product(x.dims), axes.product(dims), message)
     shape = axes.padded(dims)
-    # If only the first axes that change are ragged, a reshape leaves their padding at the end.
-    kept = next((i for i, (a, b) in enumerate(zip(x.dims, dims)) if a != b), 0)
-    trailing = not axes.is_ragged(x.dims[kept + 1 :] + dims[kept + 1 :])
-    same_room = math.prod(axes.padded(x.dims)) == math.prod(shape)
-    if _runs(x.dims) != _runs(dims) and not (trailing and same_room):
-        return _reshape_ragged(x, dims)
+    if repacking.moves_padding(x.dims, dims):
+        return repacking.reshaped(x, dims)
     if x.map.strides is None:
         x = x if len(old) < 2 else maybe_copy(x)  # One axis can always be split in place.
         return x.viewed(x.map.through(views.whole(dims, None)))
@@ -353,39 +349,6 @@ def reshape(x: Tracer, dims: Dims) -> Tracer:
             entangle(copied.storage, x.storage)
         return copied
     return x.viewed(x.map.through(views.whole(dims, strides)))
-
-
-def _runs(dims: Dims) -> list[Dim]:
-    """The ragged axes, with the number of elements in the static axes around them."""
-    runs: list[Any] = [1]
-    for dim in dims:
-        runs[-1:] = [runs[-1], dim, 1] if isinstance(dim, Extent) else [runs[-1] * dim]
-    return runs
-
-
-def _in_rows(dims: Dims, row: int) -> Dims:
-    """The fewest axes that go through an array's rows of `row` elements."""
-    *outer, last = _runs(dims)
-    return tuple(x for x in (*outer, axes.bound(last) // row) if x != 1) or (1,)
-
-
-def _reshape_ragged(x: Tracer, dims: Dims) -> Tracer:
-    """A reshape that moves the padding, and so takes a gather: of the rows that stay whole."""
-    row = math.gcd(*(axes.bound(_runs(y)[-1]) for y in (x.dims, dims))) or 1
-    old, new = (_in_rows(y, row) for y in (x.dims, dims))
-    shape = axes.padded(new)
-    flat = ir.zeros(ir.Type(INT64, shape))
-    for axis, dim in enumerate(new):
-        flat = flat * axes.length(dim) + ir.positions(shape, axis)
-    indices: list[ir.Value] = []
-    for dim in reversed(old[1:]):
-        indices.insert(0, flat % axes.length(dim))
-        flat = flat // axes.length(dim)
-    rows = ops.gather(ir.reshape_to(x.value, (*axes.padded(old), row)), flat, *indices)
-    value = ir.reshape_to(rows, axes.padded(dims))
-    twin = new_array(value, dims, None if len(dims) > 1 else "C")
-    entangle(twin.storage, x.storage)
-    return twin
 
 
 def _join_rows(parts: Sequence[Tracer], axis: int) -> list[Tracer]:

@@ -1,0 +1,55 @@
+"""Reshapes of a ragged array after which its padding lies elsewhere."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from rlx import ir
+from rlx.ir import ops
+from rlx.ir.types import INT64
+from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays.dims import Dim, Dims, Extent
+from rlx.trace.arrays.storage import entangle
+from rlx.trace.arrays.tracer import Tracer, new_array
+
+
+def moves_padding(old: Dims, new: Dims) -> bool:
+    # If only the first axes that change are ragged, a reshape leaves their padding at the end.
+    kept = next((i for i, (a, b) in enumerate(zip(old, new)) if a != b), 0)
+    trailing = not axes.is_ragged(old[kept + 1 :] + new[kept + 1 :])
+    same_room = math.prod(axes.padded(old)) == math.prod(axes.padded(new))
+    return _runs(old) != _runs(new) and not (trailing and same_room)
+
+
+def _runs(dims: Dims) -> list[Dim]:
+    """The ragged axes, with the number of elements in the static axes around them."""
+    runs: list[Any] = [1]
+    for dim in dims:
+        runs[-1:] = [runs[-1], dim, 1] if isinstance(dim, Extent) else [runs[-1] * dim]
+    return runs
+
+
+def _in_rows(dims: Dims, row: int) -> Dims:
+    """The fewest axes that go through an array's rows of `row` elements."""
+    *outer, last = _runs(dims)
+    return tuple(x for x in (*outer, axes.bound(last) // row) if x != 1) or (1,)
+
+
+def reshaped(x: Tracer, dims: Dims) -> Tracer:
+    """A gather, of the longest rows that stay whole."""
+    row = math.gcd(*(axes.bound(_runs(y)[-1]) for y in (x.dims, dims))) or 1
+    old, new = (_in_rows(y, row) for y in (x.dims, dims))
+    shape = axes.padded(new)
+    flat = ir.zeros(ir.Type(INT64, shape))
+    for axis, dim in enumerate(new):
+        flat = flat * axes.length(dim) + ir.positions(shape, axis)
+    indices: list[ir.Value] = []
+    for dim in reversed(old[1:]):
+        indices.insert(0, flat % axes.length(dim))
+        flat = flat // axes.length(dim)
+    rows = ops.gather(ir.reshape_to(x.value, (*axes.padded(old), row)), flat, *indices)
+    value = ir.reshape_to(rows, axes.padded(dims))
+    twin = new_array(value, dims, None if len(dims) > 1 else "C")
+    entangle(twin.storage, x.storage)
+    return twin
