@@ -52,7 +52,8 @@ def _as_rows(product: Callable[[Value], Value], a: Value) -> Value:
     shape, cut = (*leading, size * rows, columns), corners.zeros_from(a)
     tall = ir.reshape_to(ir.move_axis(a.inputs[1] if [*cut] == [0] else a, 0, -3), shape)
     if 0 in cut:  # The rows of a ragged batch still end at one length.
-        tall = corners.within({len(leading): cut[0] * rows}, tall, 0)
+        count = ops.minimum(ops.maximum(cut[0], 0), size)  # A user's own limit may be huge.
+        tall = corners.within({len(leading): count * rows}, tall, 0)
     tall = product(tall)
     return ir.move_axis(ir.reshape_to(tall, [*leading, size, rows, tall.shape[-1]]), -3, 0)
 

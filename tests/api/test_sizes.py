@@ -393,6 +393,16 @@ def test_a_ragged_batch_of_products_and_solves(rows, device):
     assert compiled.compilations == 2
 
 
+def test_a_limit_on_a_batch_may_lie_far_outside_it():
+    def first(xs, w, limit):
+        return rlx.vmap(lambda i, x: x @ w if i < limit else x)(np.arange(5), xs)
+
+    compiled, xs, w = rlx.jit(first, device="reference"), rand(5, 4, 3), rand(3, 3)
+    for limit in map(np.int64, (2, -1, 2**63 - 1, -(2**62))):
+        want = np.where(np.arange(5)[:, None, None] < limit, xs @ w, xs)
+        assert_same(compiled(xs, w, limit), want)
+
+
 def test_the_padding_of_a_ragged_batch_neither_fails_nor_loops(device):
     def climb(x, place):
         while not x[place] > 1:
