@@ -90,6 +90,12 @@ def _within(x: Value, lengths: Sequence[Value], fill: float, last: int = -1) -> 
     return x
 
 
+def _existing(q: Value, k: Value, v: Value, lengths: Sequence[Value]) -> list[Value]:
+    """The operands with zeros for padding, since a weight of zero would not hide a NaN there."""
+    by_key = [*lengths[:1], *lengths[2:]]
+    return [_within(q, lengths[1:], 0, -2), *(_within(x, by_key, 0, -2) for x in (k, v))]
+
+
 def _scores(form: Form, q: Value, k: Value, masks: Sequence[Value]) -> Value:
     scores = _product(form, q, _swap(k)) * form.scale
     for mask in masks:
@@ -102,6 +108,7 @@ def _scores(form: Form, q: Value, k: Value, masks: Sequence[Value]) -> Value:
 
 def _forward(form: Form, q: Value, k: Value, v: Value, *rest: Value) -> list[Value]:
     masks, lengths = masks_and_lengths(rest)
+    q, k, v = _existing(q, k, v, lengths)
     scores = _within(_scores(form, q, k, masks), lengths[:1], -np.inf)
     peak = ops.stop_gradient(_along_rows(ops.maximum, scores))
     weights = ops.exp(scores - _column(peak))
@@ -115,6 +122,7 @@ def _forward(form: Form, q: Value, k: Value, v: Value, *rest: Value) -> list[Val
 
 def _backward(form: Form, q: Value, k: Value, v: Value, *rest: Value) -> list[Value]:
     (out, log_sum, lost, d_out), (masks, lengths) = rest[:4], masks_and_lengths(rest[4:])
+    q, k, v = _existing(q, k, v, lengths)
     scores = _within(_scores(form, q, k, masks), lengths, -np.inf)
     d_out = _within(d_out, lengths[1:], 0, -2)
     mean = _along_rows(ops.add, ops.scale(astype(d_out, FLOAT32), astype(out, FLOAT32)))

@@ -136,6 +136,8 @@ class _Match:
         #: The run-time length of each ragged axis, and that of the keys in each statistic.
         self.lengths: dict[int, Value] = {}
         self.key_lengths: set[Value | None] = set()
+        #: Whether the weights are cut to those lengths after they are divided by their sum.
+        self.is_cut_last = False
         self.mixing = next(x for x in path if x.op is ops.matmul)
         scores = self._unshift(self._operand(self.frame))
         self._follow_weights(path[1:])
@@ -203,9 +205,10 @@ class _Match:
                     self.weight_roundings.add(x.dtype)
                 elif x.op is ops.where:
                     _need(not self.lengths and view.shape == self.frame.shape)
-                    self.lengths = _lengths(view.of(x), 0)
+                    self.lengths, self.is_cut_last = _lengths(view.of(x), 0), True
                 elif x.op in _SCALING:
                     self._check_normalisation(view.of(x), x.inputs.index(view.value))
+                    self.is_cut_last = False
                 view = view.of(x)
         self.out = view
         _need(self.key_lengths == {self.lengths.get(self.key)})
@@ -335,7 +338,7 @@ class _Match:
         """The lengths that the call takes."""
         axes = [self.key, self.query, *reversed(self.batch)] if self.lengths else []
         ends = [self.lengths.get(axis) or ir.index(self.frame.shape[axis]) for axis in axes]
-        if self.key in self.lengths and self.result is self.mixing:  # No weights at all give zero.
+        if self.key in self.lengths and self.is_cut_last:  # No weights at all give zero.
             ends[1] = ops.where(ends[0] > 0, ends[1], 0)
         return ends
 

@@ -266,11 +266,37 @@ def test_one_form_serves_many_lengths(name, gpu):
     assert sum(x.name.startswith("attention") for x in kernels) == 3
 
 
-def test_weights_that_are_all_past_a_length_give_zero(device):
+def cosine(q, k, v):
+    return softmax(product(q, k) / np.sqrt((q * q).sum(-1, keepdims=True))) @ v
+
+
+def each_gradient(q, k, v):
+    return rlx.vmap(rlx.grad(lambda q: np.sin(softmax(product(q, k)) @ v).sum()))(q)
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("attend", [cosine, each_gradient])
+def test_padding_stays_out_of_the_gradients_of_keys(attend, device):
+    def gradients(q, k, v):
+        return rlx.grad(lambda both: np.sin(attend(q, *both)).sum())((k, v))
+
+    compiled = rlx.jit(gradients, device=device)
+    for count, queries in (2, 35), (3, 37):
+        q, k, v = arrays(queries, batch=(count,))
+        with small_bounds():
+            results = compiled(q, k[0], v[0])
+        for got, want in zip(results, rlx.jit(gradients, device="reference")(q, k[0], v[0])):
+            assert np.linalg.norm(got - want) <= TOLERANCES[FLOAT32] * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("is_cut_last", [True, False])
+def test_weights_that_are_all_past_a_length_give_zero_or_nan(is_cut_last, device):
     def attend(q, k, v, n):
         s, exists = product(q, k), np.arange(41) < n
         e = np.exp(s - np.where(exists, s, -np.inf).max(-1, keepdims=True))
-        return np.where(exists, e / np.where(exists, e, 0).sum(-1, keepdims=True), 0) @ v
+        kept = np.where(exists, e, 0)
+        total = kept.sum(-1, keepdims=True)
+        return (np.where(exists, e / total, 0) if is_cut_last else kept / total) @ v
 
     assert calls(for_gpu(attend, *arrays(), np.int64(1)))
     for n in map(np.int64, (-1, 0, 7, 99)):
