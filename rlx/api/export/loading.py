@@ -87,6 +87,7 @@ class _Saved:
             [inspect.Parameter(x, either_way) for x in self.outlines]
         )
         self.outcome, self.error = document["outcome"], document["error"]
+        self.identities = [(number, x) for number, x in document.get("identities", ())]
         self.writes = {fed: output for output, fed in document["writes"]}
         self.failures = [
             (Outline(outline), details, decoder.source(source))
@@ -110,9 +111,13 @@ class _Saved:
         for fed, output in self.writes.items():
             target = given.writable(fed)
             target.store(_refitted(outputs[output], axes.padded(target.dims)))
+        for number, identity in self.identities:
+            reader.note_argument(number, identity)
         outcome, changes = reader.read(self.outcome)
         for number, new in changes:
             given.refill(number, new)
+        # A result may be a copy of one of these, and would not see a later change to it.
+        current().conditional.frozen |= {id(x): x for x in reader.identified}
         return outcome
 
     def _inline(self, operands: list[ir.Value]) -> Sequence[ir.Value]:

@@ -164,9 +164,17 @@ def describe(x: Any, special: Callable[[Any], Any] = lambda x: None) -> Any:
         return None
     if x is sys.stdout or x is sys.stderr:
         return ["stdout" if x is sys.stdout else "stderr"]
+    return _describe_container(x, special)
+
+
+def _describe_container(x: Any, special: Callable[[Any], Any]) -> Any:
     if (parts := parts_of(x)) is None:
         raise _unsavable(x)
-    if parts.tag == "error" and parts.names[1:] and cls.__str__ is not _plain_str(parts):
+    if (
+        parts.tag == "error"
+        and parts.names[1:]
+        and (cls := type(x)).__str__ is not _plain_str(parts)
+    ):
         raise Error(
             f"`{cls.__name__}` cannot be saved, as it makes its message with its own `__str__`.",
             hint="Raise an exception whose argument is the message.",
@@ -194,6 +202,9 @@ def _unsavable(x: Any) -> Error:
     if isinstance(x, containers.Tail):
         what = "A list whose length depends on the data cannot be saved."
         return Error(what, hint="Turn it into an array with `np.array`.")
+    if isinstance(x, containers.Keyed):
+        what = "A dict whose keys depend on the data cannot be saved."
+        return Error(what, hint="Turn its keys and its values into arrays.")
     name = getattr(x, "__name__", None)
     return Error(
         f"`{name}` cannot be saved." if name else f"A `{type(x).__name__}` cannot be saved.",
@@ -201,6 +212,12 @@ def _unsavable(x: Any) -> Error:
         "None, in tuples, lists, dicts and plain objects. Bind other arguments beforehand, with "
         "`functools.partial`.",
     )
+
+
+class Outcome(TreeTemplate):
+    """What a saved function hands back, in which one container may be in several places."""
+
+    has_identities = True
 
 
 class _Argument(NamedTuple):
@@ -219,13 +236,31 @@ class _WithHoles(Builder):
 def describe_template(template: TreeTemplate, known: int = 0) -> Any:
     """The outline of a template that has no `arguments`, and this many `known` objects."""
 
+    builder = _WithHoles(template, known)
+    tree = builder.build(iter(template.tokens))
+    positions = {id(x): i for i, x in enumerate(builder.objects) if has_identity(x)}
+    repeated = {token[1] for token in template.tokens if token[0] == "again"}
+    seen: set[int] = set()
+
     def special(x: Any) -> Any:
         if isinstance(x, OneOf):
             options = [[key, describe_template(option, known)] for key, option in x.options.items()]
             return ["choice", x.selector, options]
-        return ["argument", x.number] if isinstance(x, _Argument) else None
+        if isinstance(x, _Argument):
+            return ["argument", x.number]
+        if not template.has_identities or (position := positions.get(id(x))) is None:
+            return None
+        if position in seen:
+            return ["again", position]
+        outline = _describe_container(x, special)
+        seen.add(position)
+        if type(x) in template.doubtful:
+            identity = template.identities[position]
+            fixed = identity.value if isinstance(identity, Fixed) else identity
+            outline = ["identity", describe(fixed), outline]
+        return ["first", position, outline] if position in repeated else outline
 
-    return describe(_WithHoles(template, known).build(iter(template.tokens)), special)
+    return describe(tree, special)
 
 
 def describe_maker(make: Callable[..., Any], count: int) -> Any:
@@ -307,6 +342,49 @@ class TracingReader(Reader):
     def __init__(self) -> None:
         super().__init__(())
         self._tracers: dict[tuple[Hole, ir.Scope], Any] = {}
+        #: By its number, each container that occurs again in the outline or the option being read.
+        self._firsts: dict[int, Any] = {}
+        #: By class, the identities in the file, each with an object whose own stands for it here.
+        self._identities = collections.defaultdict[type, list[tuple[ir.Value, Any]]](list)
+        self.identified: list[Any] = []
+
+    def read(self, data: Any) -> Any:
+        match data:
+            case ["first", number, outline]:
+                self._firsts[number] = made = self.read(outline)
+                return made
+            case ["again", number]:
+                return self._firsts[number]
+            case ["identity", identity, outline]:
+                return self._identified(self.read(outline), identity)
+        return super().read(data)
+
+    def note_argument(self, number: int, identity: int) -> None:
+        """Call for each argument that a result may be, with its identity in the file."""
+        self.identified.append(x := self.arguments[number])
+        self._identities[type(x)].append((ir.index(identity), x))
+
+    def _identified(self, made: Any, identity: Any) -> Any:
+        """`made` is a copy, as what a branch gives is. Only a run can tell of what."""
+        trace, earlier = current(), self._identities[type(made)]
+        callers = [x for x in self.identified if type(x) is type(made)]
+        trace.doubles[id(made)] = (made, *callers)
+        if kept := trace.identities:
+            saved = self.values[identity[1]] if isinstance(identity, list) else ir.index(identity)
+            own = kept.of(marker := trace.made([]))
+            for other, x in reversed(earlier):
+                own = ir.select(ops.equal(saved, other), kept.of(x), own)
+            kept.give(made, own)
+            earlier.append((saved, marker))
+        return made
+
+    def _option(self, data: Any) -> Any:
+        """Each option numbers its own containers."""
+        outer, self._firsts = self._firsts, {}
+        try:
+            return self.read(data)
+        finally:
+            self._firsts = outer
 
     def hole(self, hole: Hole) -> Any:
         """A hole that occurs twice is one array."""
@@ -324,10 +402,10 @@ class TracingReader(Reader):
     def choice(self, selector: Any, options: list[Any]) -> Any:
         (key, first), *rest = options
         if not rest:
-            return self.read(first)
+            return self._option(first)
         chosen = ops.equal(selector, serial.checked(key, int))
         return branches.branch(
-            chosen, lambda: self.read(first), lambda: self.choice(selector, rest)
+            chosen, lambda: self._option(first), lambda: self.choice(selector, rest)
         )
 
     def text(self, render: text.Calling, args: Any, kwargs: Any) -> Any:

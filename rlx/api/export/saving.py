@@ -26,9 +26,11 @@ from rlx.ir import ops, serial
 from rlx.trace.arrays.dims import Extent, is_ragged
 from rlx.trace.arrays.tracer import Tracer, supported_dtype
 from rlx.trace.core import budget, containers
+from rlx.trace.core.identities import KEEP_IDENTITIES, Identities
 from rlx.trace.core.state import current
+from rlx.trace.core.world import start_again
 from rlx.trace.host.arguments import Flat, borrowed
-from rlx.trace.host.results import Hole, TreeTemplate
+from rlx.trace.host.results import Hole
 from rlx.trace.host.variation import Choices
 from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.python.calls import callee
@@ -153,7 +155,14 @@ class _Recorder:
             what = f"A function that changes {outer[0]} cannot be saved."
             raise Error(what, hint="Pass what it changes as an argument.")
         changes = [(numbers[id(x)], saved_trees.shallow_copy(x)) for x in changed]
-        template = TreeTemplate((outcome, changes), self.objects)
+        template = saved_trees.Outcome((outcome, changes), self.objects)
+        if template.may_part and not current().identities:
+            start_again(KEEP_IDENTITIES)
+        self.identities = [
+            [number, Identities.of_callers(x)]
+            for number, x in enumerate(self.objects)
+            if type(x) in template.doubtful
+        ]
         self.outputs = template.values
         self.outcome = saved_trees.describe_template(template, len(self.objects))
         self.rules: dict[Any, ir.Graph] = {}
@@ -211,6 +220,7 @@ class _Recorder:
                 for position, (name, outline) in enumerate(zip(self.names, self.arguments))
             ],
             "outcome": self.outcome,
+            "identities": self.identities,
             "writes": writes,
             "error": error,
             "failures": failures,

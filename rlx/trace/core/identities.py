@@ -41,6 +41,10 @@ class Identities:
             trace.assign(counter, number := counter.value + 1)
         self._trips[region] = number
 
+    @staticmethod
+    def of_callers(x: Any) -> int:
+        return current().outside.positions[id(x)] + 1
+
     def of(self, x: Any) -> ir.Value:
         trace = current()
         if isinstance(x, Either):
@@ -48,7 +52,7 @@ class Identities:
         if id(x) in self._given:
             return self._given[id(x)][1]
         if id(x) in trace.outside.positions:
-            return ir.index(trace.outside.positions[id(x)] + 1)
+            return ir.index(self.of_callers(x))
         _, place = self._places.setdefault(id(x), (x, len(self._places) + 1))
         loops = [y for y in trace.regions if y in self._trips and y.start < trace.birth(x)]
         return self._trips[loops[-1]] * -_MOST_CONTAINERS - place if loops else ir.index(-place)

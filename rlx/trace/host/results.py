@@ -124,6 +124,8 @@ class TreeTemplate:
     """
 
     flat_class = Flat
+    #: Whether it tells containers apart by their identities, even without `arguments`.
+    has_identities = False
 
     def __init__(
         self,
@@ -140,7 +142,7 @@ class TreeTemplate:
         self.all_tokens += flat.tokens
         self.recipes = list(map(exporter.recipe, flat.leaves))
         self.ragged, self.may_part = exporter.ragged, exporter.may_part
-        self.pools = exporter.export_pools(flat)
+        self.doubtful, self.pools = exporter.doubtful, exporter.export_pools(flat)
         #: By its position among the objects, the identity of each container, if those are kept.
         self.identities = exporter.identities(flat)
         plain = not self.identities and all(_is_plain(token, len(known)) for token in flat.tokens)
@@ -279,10 +281,13 @@ class _Exporter:
         self.pools: dict[Pool, TreeTemplate] = {}
         self._counted, self._exported = set[Pool](), set[Pool]()
         self._containers: list[Any] = []
+        self._has_identities = self.shares or template_class.has_identities
         #: How many of the arrays can be in each storage at once.
-        self.uses = self.count_uses(flat) if self.shares else Counter()
+        self.uses = self.count_uses(flat) if self._has_identities else Counter()
         #: Whether one container may come out as two, unless the trace keeps identities.
-        self.may_part = self.shares and self._may_part()
+        self.may_part = self._has_identities and self._may_part()
+        #: The classes of the containers that may then do so, unless they are in rows.
+        self.doubtful = self._doubtful() if self.may_part else set()
         #: The position among the values of each storage that has been exported whole.
         self.bases: dict[Storage, int] = {}
         #: The ragged arrays that may as well come without their padding.
@@ -320,6 +325,10 @@ class _Exporter:
         has_company = has_rows or len(found) > 1 or has_callers
         return has_company and not trace.doubles.keys().isdisjoint(map(id, found))
 
+    def _doubtful(self) -> set[type]:
+        counts, doubles = Counter(map(id, self._containers)), current().doubles
+        return {type(x) for x in self._containers if id(x) in doubles or counts[id(x)] > 1}
+
     def export_pools(self, flat: Flat) -> dict[Pool, TreeTemplate]:
         for pool in _pools_in(flat):
             if pool not in self._exported:
@@ -335,7 +344,7 @@ class _Exporter:
                 return Fixed(int(value.array))
             return Hole(Kind.ARRAY, self.export(value))
 
-        if not self.shares or not (kept := current().identities):
+        if not self._has_identities or not (kept := current().identities):
             return {}
         new = enumerate(flat.objects[len(self.known) :], len(self.known))
         return {position: recipe(kept.of(x)) for position, x in new if is_mutable(x)}
