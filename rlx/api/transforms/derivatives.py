@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,7 +23,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer, new_array
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.python_state import Contents, will_change
-from rlx.trace.core.state import current, is_tracing
+from rlx.trace.core.state import current, derivative_order, is_tracing
 from rlx.trace.flow import branches
 from rlx.trace.flow.subgraphs import Staged, Unguessed, is_numeric, like, numeric_leaves, refill
 from rlx.trace.python.calls import callee
@@ -35,18 +34,15 @@ Argnums = int | Sequence[int]
 #: It runs the function again in a later call, when the host's answers are gone.
 _LATER_PULLBACK = "a pullback that is called outside compiled code"
 
-#: The order of a derivative that is taken now: one more for each that is being traced around it.
-_order = contextvars.ContextVar("order", default=1)
-
 
 @contextlib.contextmanager
 def differentiated() -> Iterator[None]:
     """What is traced inside will be differentiated."""
-    token = _order.set(_order.get() + 1)
+    token = derivative_order.set(derivative_order.get() + 1)
     try:
         yield
     finally:
-        _order.reset(token)
+        derivative_order.reset(token)
 
 
 def _varies(leaf: Any) -> bool:
@@ -153,7 +149,7 @@ def _vjp(
     wrt = [True] * len(leaves) + [False] * len(staged.captures)
     differentiable = [kind(x.dtype) in "fc" for x in staged.values] + [False] * len(staged.state)
     operands += staged.captures
-    outputs, pull = transforms.vjp(graph, operands, wrt, differentiable, _order.get())
+    outputs, pull = transforms.vjp(graph, operands, wrt, differentiable, derivative_order.get())
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         seeds = _matching(cotangent, staged.results, "cotangents")
@@ -264,7 +260,9 @@ def jvp(
     staged = _stage(callee(fn), primals, leaves, has_aux)
     graph = staged.close()
     seeds += [None] * len(staged.captures)
-    outputs, derivatives = transforms.jvp(graph, [*operands, *staged.captures], seeds, _order.get())
+    outputs, derivatives = transforms.jvp(
+        graph, [*operands, *staged.captures], seeds, derivative_order.get()
+    )
     pair = (
         staged.tree_of(outputs),
         refill(staged.tree, _or_zeros(derivatives, list(map(like, staged.results, outputs)))),

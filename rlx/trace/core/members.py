@@ -10,7 +10,9 @@ from rlx.errors import TraceError
 from rlx.trace.core.containers import Keyed, Tail, is_mutable, is_user_class
 
 if TYPE_CHECKING:
+    from rlx import ir
     from rlx.trace.core.identities import Remade
+    from rlx.trace.flow.joins import Snapshot
 
 #: The classes whose instances can get a `Keyed`.
 CLASSES = (dict, set, collections.defaultdict, collections.Counter, collections.OrderedDict)
@@ -57,6 +59,16 @@ class Pool:
 
     def open(self) -> None:
         """Call on making a container that may get members."""
+
+    def clock(self) -> ir.Value | None:
+        """A count that grows as it fills, if it can free its members."""
+        return None
+
+    def sweep(self, start: int, state: Callable[[], Snapshot], *began: ir.Value) -> None:
+        """Free members that a loop, which began at the time `start`, has made and dropped.
+
+        Call at the end of a trip, with what the `clock` said before the loop and before the trip.
+        """
 
     def outlive(self, start: int) -> None:
         """Call if a member may leave the region that began at the time `start`."""

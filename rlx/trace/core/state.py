@@ -9,6 +9,7 @@ region need no journal, so each object has a time of birth, from the clock `now`
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import itertools
 import math
 import sys
@@ -45,6 +46,8 @@ PACK_ALL = "all lists are kept as arrays"
 
 #: A clock that ticks on each call. What came from outside the function has the time zero.
 now = itertools.count(1).__next__
+#: The order of a derivative that is taken now: one more for each that is being traced around it.
+derivative_order = contextvars.ContextVar("order", default=1)
 
 
 class Marker:

@@ -191,8 +191,30 @@ class KeyIndex(NamedTuple):
         first = self.used() + 1
         _put(self.counts, 1, self.used() + count)
         homes = ops.iota(size=min(count, self.rows)) + first
-        for array, value in (self.chain, homes * 0), (self.before, homes), (self.after, homes):
-            array.store(ir.update_axis(array.value, value, 0, first))
+        for arrays, value in (
+            ((self.chain, self.owners), homes * 0),
+            ((self.before, self.after), homes),
+        ):
+            for array in arrays:
+                array.store(ir.update_axis(array.value, value, 0, first))
+
+    @property
+    def owners(self) -> Tracer:
+        """In a shared table: a key's home, itself for a home that may be freed, and else zero."""
+        return self.words[-1]
+
+    @property
+    def births(self) -> Tracer:
+        """When each home that may be freed was added. A home has no key, so this word is spare."""
+        return self.words[0]
+
+    def add_home(self, birth: ir.Value) -> ir.Value:
+        """One that may be freed."""
+        row = self._free_row()
+        for array, value in (self.chain, 0), (self.owners, row), (self.births, birth):
+            _put(array, row, value)
+        self._join(row, row)
+        return row
 
     def add(self, words: Sequence[Start], home: Start) -> ir.Value:
         """A row for a key that has none."""
@@ -206,17 +228,25 @@ class KeyIndex(NamedTuple):
         self._join(row, home)
         return row
 
-    def remove(self, row: ir.Value, words: Sequence[Start], home: Start) -> None:
+    def remove(self, row: ir.Value, home: Start) -> None:
+        self.leave_bucket(row)
+        self.free(row)
+        _put(*self._length_place(home), self.length(home) - 1)
+        self._join(_get(self.before, row), _get(self.after, row))
+
+    def leave_bucket(self, row: ir.Value) -> None:
+        words = [_get(column, row) for column in self.words]
         bucket, following = self._bucket_of(words), _get(self.chain, row)
         first = _get(self.heads, bucket)
         is_first = ops.equal(first, row)
         earlier = self._follow(first, lambda x: ~is_first & ops.not_equal(_get(self.chain, x), row))
         _put(self.heads, bucket, ops.where(is_first, following, first))
         _put(self.chain, earlier, following)
+
+    def free(self, row: ir.Value) -> None:
         _put(self.chain, row, _get(self.counts, 2))
         _put(self.counts, 2, row)
-        _put(*self._length_place(home), self.length(home) - 1)
-        self._join(_get(self.before, row), _get(self.after, row))
+        _put(self.owners, row, 0)
 
     def _join(self, first: Start, second: Start) -> None:
         _put(self.after, first, second)

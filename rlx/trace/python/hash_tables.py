@@ -14,7 +14,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import INT64
-from rlx.trace.arrays import indexing
+from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.rooms import Room
 from rlx.trace.arrays.tracer import new_array, number
 from rlx.trace.arrays.views import Start
@@ -55,6 +55,8 @@ class Table(Collection):
             self.values = _filled(formats.values, values, formats.values.room.rows(rows))
             self.places = new_array(ops.iota(size=rows + 1) - 1)
         self.home: Any = 0
+        #: In a shared table, how many rows have been handed out. It is the clock for their births.
+        self.taken = operations.full((), 0, INT64) if formats.has_homes else None
 
     def layout(self) -> Hashable:
         return self.formats, self.index.rows
@@ -87,7 +89,7 @@ class Table(Collection):
         place = row_of(self.places, row).value if values.format.arrays else row - 1
         return row_leaves.freeze(values.read(place))
 
-    def _has_room(self, rows: ir.Value) -> ir.Value:
+    def has_room(self, rows: ir.Value) -> ir.Value:
         """Without room nothing may be added: the run goes on for a while, and follows the links."""
         self.formats.room.check(
             rows if (known := peek(rows)) is None else int(known), self.index.rows
@@ -97,9 +99,13 @@ class Table(Collection):
     def new_homes(self, count: int) -> tuple[ir.Value, ir.Value]:
         """The first of them, and the step to the next. After a miss both are zero."""
         used = self.index.used()
-        fits = self._has_room(used + count)
+        fits = self.has_room(used + count)
         branches.branch(fits, lambda: self.index.add_homes(count), lambda: None)
         return (step := ir.astype(fits, INT64)) * (used + 1), step
+
+    def count_taken(self, rows: int) -> None:
+        if self.taken is not None:
+            self.taken.store(self.taken.value + rows)
 
     def read(self, key: Any, otherwise: Callable[[], Any]) -> Any:
         row = self._find(key)
@@ -122,11 +128,12 @@ class Table(Collection):
 
     def _add(self, key: Any) -> Any:
         key_indexes.refuse_nan(key)
-        fits = self._has_room(self.index.rows_needed())
+        fits = self.has_room(self.index.rows_needed())
         return branches.branch(fits, lambda: self._link(key), lambda: 0)
 
     def _link(self, key: Any) -> Any:
         row, keys = self.index.add(self._words(key), self._home), GrowingList(self.keys)
+        self.count_taken(1)
         keys.write(row - 1, key)
         keys.recount(self.index.used())
         return number(row)
@@ -135,7 +142,7 @@ class Table(Collection):
         row = self._find(key)
         branches.branch(ops.equal(row, 0), lambda: absent(key), lambda: None)
         will_change(self.keys)
-        self.index.remove(row, self._words(key), self._home)
+        self.index.remove(row, self._home)
 
     def end(self, *, last: bool) -> Any:
         return self._key(self.index.end(self._home, last=last))

@@ -27,9 +27,11 @@ from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import UNBOUND, NeedsValues, Region, convert, current, now, peek
 from rlx.trace.flow import branches, loops, packed_lists
 from rlx.trace.flow.indexed_iterables import Series
+from rlx.trace.flow.joins import Snapshot
 from rlx.trace.flow.key_indexes import KeyIndex, pattern_of, words_of
 from rlx.trace.flow.row_items import outline, untraced
 from rlx.trace.flow.row_leaves import row_of
+from rlx.trace.python import sweeping
 from rlx.trace.python.hash_tables import Formats, Table
 from rlx.trace.python.keyed import (
     Collection,
@@ -138,6 +140,8 @@ class SharedPool(BasePool):
         #: When the table was made, and in which regions and scope.
         self._born, self._scope = 0, current_scope()
         self._regions: list[Region] = []
+        #: When a loop last added members that may be freed.
+        self._last_added = 0
 
     @staticmethod
     def named(cls: type, name: Hashable) -> SharedPool:
@@ -177,17 +181,25 @@ class SharedPool(BasePool):
         if self._lesson.sample and (not self._is_open or self._born > start):
             self._learn(lasts=True)
 
+    def clock(self) -> ir.Value | None:
+        return sweeping.clock(self._table) if self._table and self._is_open else None
+
+    def sweep(self, start: int, state: Callable[[], Snapshot], *began: ir.Value) -> None:
+        if self._table and self._last_added > start:
+            sweeping.sweep(self._table, state(), *began)
+
     def exported(self) -> Table | None:
         self.outlive(np.inf)
         return self._table
 
     def reader(self, table: Table | None) -> Callable[[int], list[tuple[Any, Any]]]:
-        return table.reader() if table else lambda home: []
+        read = table.reader() if table else lambda row: []
+        return lambda home: read(sweeping.row_of_home(home))
 
     def contents(self, home: Any) -> Collection:
         if (table := self.exported()) is None:
             return _Slice(FixedPool(self.cls), 0)
-        (own := copy.copy(table)).home = home
+        (own := copy.copy(table)).home = sweeping.row_of_home(home)
         return own
 
     def changed(self, home: Any, pair: tuple[Any, Any] | None = None) -> Collection:
@@ -218,19 +230,27 @@ class SharedPool(BasePool):
         if new := [x for x in things if not isinstance(Keyed.of(x), Member)]:
             convert(min(new, key=current().birth), lambda: self._move_in(new))
 
-    def _move_in(self, things: Sequence[Any]) -> None:
+    def _new_homes(self, count: int) -> Callable[[Any], Any]:
+        """From a position to its home."""
         self.open()
-        table = self.exported()
-        numbers = table.new_homes(len(things)) if table else [ir.index(0)] * 2
+        table, younger = self.exported(), (x for x in current().regions if x.start > self._born)
+        if table and any(x.is_loop for x in younger) and sweeping.is_safe(table):
+            self._last_added = now()
+            return sweeping.new_homes(table, count)
+        numbers = table.new_homes(count) if table else [ir.index(0)] * 2
         first, step = (number(x) if (known := peek(x)) is None else int(known) for x in numbers)
-        homes = [first + i * step for i in range(len(things))]
+        return lambda i: first + i * step
+
+    def _move_in(self, things: Sequence[Any]) -> None:
+        home_at = self._new_homes(len(things))
+        homes = list(map(home_at, range(len(things))))
         plain = []
         for i, x in enumerate(things):
             if Keyed.of(x) or not all(map(_is_immutable, containers.nodes(tuple(pairs_of(x))))):
                 traced("add_all" if self.cls is set else "assign")(self.container(homes[i]), x)
             else:
                 plain += [(i, *pair) for pair in pairs_of(x)]
-        loops.each(plain, lambda row: self.member(first + row[0] * step).write(*row[1:]))
+        loops.each(plain, lambda row: self.member(home_at(row[0])).write(*row[1:]))
         for x, home in zip(things, homes):
             will_change(x)
             self._attach(x, home)
