@@ -67,11 +67,15 @@ def _masked_length(mask: Value, axis: int) -> Value | None:
     return None if isinstance(length, ir.Constant) else length
 
 
+def is_zeroed(x: Value) -> bool:
+    """Whether `x` is a `where` that gives zero outside its mask."""
+    return x.op is ops.where and ir.uniform(x.inputs[2]) == 0
+
+
 def cut_length(x: Value, axis: int) -> Value | None:
     """The run-time length along `axis` from which on a `where` has made `x` zero."""
     x, axis = underneath(x, axis)
-    is_zeroed = x.op is ops.where and ir.uniform(x.inputs[2]) == 0
-    return _masked_length(x.inputs[0], axis) if is_zeroed else None
+    return _masked_length(x.inputs[0], axis) if is_zeroed(x) else None
 
 
 def sorted_axis(x: Value, indices: Sequence[Value]) -> int | None:

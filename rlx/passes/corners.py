@@ -15,7 +15,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import INT64
-from rlx.passes.axes import prefix_lengths
+from rlx.passes.axes import is_zeroed, prefix_lengths
 from rlx.passes.windows import affine
 
 #: The run-time lengths of some axes.
@@ -50,7 +50,7 @@ def corner_of(a: Value) -> Lengths:
 
 def zeros_from(x: Value) -> Lengths:
     """The lengths past which a `where` has made `x` zero, if it does no more."""
-    return prefix_lengths(x.inputs[0]) if x.op is ops.where and ir.uniform(x.inputs[2]) == 0 else {}
+    return prefix_lengths(x.inputs[0]) if is_zeroed(x) else {}
 
 
 def within(lengths: Lengths, x: Value, beyond: Value | int) -> Value:

@@ -11,7 +11,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, Shape
-from rlx.passes.axes import prefix_length
+from rlx.passes.axes import is_zeroed, prefix_length
 from rlx.passes.rewrite import Replacement, rewrite, rewrites
 from rlx.passes.windows import add_windows_by_taps
 
@@ -55,8 +55,7 @@ def ragged_depth(a: Value, b: Value) -> Value | None:
 
 
 def _masked_from(x: Value, axis: int) -> Value | None:
-    is_zeroed = x.op is ops.where and ir.uniform(x.inputs[2]) == 0
-    return prefix_length(x.inputs[0], x.ndim + axis) if is_zeroed else None
+    return prefix_length(x.inputs[0], x.ndim + axis) if is_zeroed(x) else None
 
 
 def flat_places(shape: Shape, indices: Sequence[Value]) -> Value:

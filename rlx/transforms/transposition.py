@@ -16,6 +16,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Constant, Op, Scope, Type, Value, ops
 from rlx.passes.axes import cut_length
+from rlx.passes.corners import within
 from rlx.passes.expand import last_occurrences
 from rlx.transforms.common import Tangent, flip, insert_axes, plus, sum_over, swap
 from rlx.transforms.sums import FEW_TERMS, wide
@@ -130,9 +131,8 @@ def _matmul(cotangent: Value, a: Any, b: Any, *, dtype: np.dtype, precision: Any
 
     def cut_like(x: Value, axis: int) -> Value:
         """The cotangent, with zeros where `x` has them past a length, so that sums end there."""
-        if not (length := cut_length(x, axis)):
-            return cotangent
-        return ops.where(ir.positions(cotangent.shape, axis) < length, cotangent, 0)
+        length = cut_length(x, axis)
+        return within({axis: length}, cotangent, 0) if length else cotangent
 
     if isinstance(a, Type):
         product = ops.matmul(cut_like(b, b.ndim - 1), swap(b), dtype=a.dtype, precision=precision)

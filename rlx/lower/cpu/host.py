@@ -71,8 +71,8 @@ def lower_product(block: Block, node: Node, least: int = MIN_BLAS_PRODUCT) -> li
 
 def _is_ragged(block: Block, product: Node) -> bool:
     """Whether an operand, or what is kept of the result, ends at a run-time length."""
-    last = block.last_use[product.outputs[0]]
-    kept = block.nodes[int(last)].outputs[:1] if math.isfinite(last) else ()
+    user = block.last_user(product.outputs[0])
+    kept = user.outputs[:1] if user else ()
     matrices = (x for x in (*product.inputs, *kept) if x.ndim > 1)
     return any(cut_length(x, x.ndim - back) for x in matrices for back in (1, 2))
 

@@ -27,6 +27,7 @@ from rlx.lower.gpu.sort_needs import (
 )
 from rlx.lower.nests.spaces import ceiling_divide, power_of_two
 from rlx.passes.axes import prefix_length, sorted_axis, underneath
+from rlx.passes.corners import within
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import reemit
 
@@ -85,7 +86,7 @@ class _Rows(NamedTuple):
     fill: Value = ir.FALSE
 
     def then(self, x: Value, beyond: Value) -> Value:
-        return ops.where(ir.positions(x.shape, 1) < self.end, x, beyond) if self.end else x
+        return within({1: self.end}, x, beyond) if self.end else x
 
 
 def _rows(x: Value, axis: int) -> _Rows:

@@ -153,6 +153,11 @@ class Block:
         self.constants |= fork.constants
         vars(self).update(vars(fork), target=self.target, constants=self.constants)
 
+    def last_user(self, x: Value) -> Node | None:
+        """The last node to use `x`, unless the graph gives it as a result."""
+        last = self.last_use.get(x, math.inf)
+        return self.nodes[int(last)] if last < math.inf else None
+
     def term(self, x: Value) -> Term:
         if not x.type.size:
             return scalars.literal(0, x.dtype)

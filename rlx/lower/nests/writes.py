@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -123,8 +122,7 @@ def update(
 def _is_cut_next(block: Block) -> bool:
     """Whether all that uses the current node is a `where` that drops its padding."""
     (x,) = block.nodes[block.now].outputs
-    last = block.last_use.get(x, math.inf)
-    user = block.nodes[int(last)] if block.users[x] == 1 and last < math.inf else None
+    user = block.last_user(x) if block.users[x] == 1 else None
     return bool(user and user.op is ir.ops.where and views.is_blank(user.inputs[2]))
 
 
