@@ -11,6 +11,7 @@ import numpy as np
 from rlx.ir import ops
 from rlx.ir.builder import Scope, build
 from rlx.ir.graph import Constant, Node, Unspecified, Value, constant
+from rlx.ir.op import Op
 from rlx.ir.ops.layout import broadcast_to
 from rlx.ir.types import BOOL, INT64, Shape, Type, kind
 
@@ -98,6 +99,19 @@ def update_axis(x: Value, new: Value, axis: int, start: Value | int) -> Value:
     starts = [index(0)] * x.ndim
     starts[axis] = index(start)
     return ops.update(x, new, *starts, steps=(1,) * x.ndim, overhang=False)
+
+
+def continued(x: Value, combine: Op, axes: tuple[int, ...]) -> Value:
+    """A reduction that starts from its first term. A sum from zero makes `0.0` of `-0.0`."""
+    if combine is ops.add and kind(x.dtype) == "c":
+        return ops.complex_(*(continued(part(x), combine, axes) for part in (ops.real, ops.imag)))
+    total = ops.reduce(x, combine=combine, axes=axes)
+    if combine is not ops.add or kind(x.dtype) != "f":
+        return total
+    bits = np.dtype(f"i{x.dtype.itemsize}")
+    is_minus_zero = ops.equal(ops.bitcast(x, dtype=bits), np.iinfo(bits).min)
+    all_are = ops.reduce(is_minus_zero, combine=ops.bitwise_and, axes=axes)
+    return ops.where(all_are, -(0 - total), total)  # Unlike a constant, this keeps the derivative.
 
 
 def both(a: Value, b: Value) -> Value:

@@ -314,7 +314,8 @@ class Writer:
             length = self.spans[term.variable].length
             is_last = f"tl.arange(0, {length})[None, :] == {length - 1}"
             last = f"tl.where({is_last}, {name}, {self.value(start)})"
-            self.line(f"{carry} = {spelling.reduction(term.combine, last, 1, keep=True)}")
+            # The emulator's `tl.sum` starts from zero, and would lose the sign of `-0.0`.
+            self.line(f"{carry} = tl.reduce({last}, 1, {term.combine.name}, keep_dims=True)")
         return name
 
     # Memory

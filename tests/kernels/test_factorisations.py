@@ -39,3 +39,9 @@ def newton(x):
 def test_a_loop_of_small_solves_is_one_kernel(device):
     agree(newton, (np.array([2.0, 3.0]),), device=device)
     assert len(rlx.jit(newton, device=device).explain(np.ones(2)).kernels) == 1
+
+
+def test_a_nan_spreads_through_cholesky_as_far_as_in_numpy(device):
+    matrices = np.tile(np.eye(3) * 3 + 1, (4, 1, 1))
+    matrices[range(4), (0, 1, 2, 1), (0, 1, 0, 1)] = np.nan, np.nan, np.nan, np.inf
+    agree(np.linalg.cholesky, (matrices,), device=device)

@@ -85,7 +85,7 @@ def promoted(tree: Any) -> Any:
             return x
         return operations.asarray(x, dtypes.promote(*map(dtypes.operand_type, options)))
 
-    return containers.map_tree(promote, tree)
+    return refill(tree, [promote(x) for x in containers.leaves(tree) if is_numeric(x)])
 
 
 @contextlib.contextmanager
@@ -112,9 +112,10 @@ def _overlap(a: Tracer, b: Tracer) -> bool:
 def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any) -> Any:
     leaves = [x for x in containers.leaves((args, kwargs)) if is_numeric(x)]
     axes = _axes_of((in_axes, 0), (args, kwargs), "in_axes")
-    given = {
-        i: (operations.asarray(x), a) for i, (x, a) in enumerate(zip(leaves, axes)) if a is not None
-    }
+    # An array that is mapped twice along one axis gives each element one array, by two names.
+    seen: dict[tuple[int, Any], int] = {}
+    firsts = [seen.setdefault((id(x), a), i) for i, (x, a) in enumerate(zip(leaves, axes))]
+    given = {i: (operations.asarray(leaves[i]), axes[i]) for i in firsts if axes[i] is not None}
 
     def name(i: int) -> str:
         named = [*zip(Call(fn, args, kwargs).names(), args), *kwargs.items()]
@@ -139,16 +140,15 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
 
     def run(*values: ir.Value) -> tuple[Any, None]:
         elements = dict(zip(mapped, map(_element, mapped.values(), values)))
-        copies = refill((args, kwargs), [elements.get(i, x) for i, x in enumerate(leaves)])
+        copies = refill((args, kwargs), [*map(elements.get, firsts, leaves)])
         positional, named = _with_shared((per_argument, 0), (args, kwargs), copies)
         outcome = promoted(callee(fn)(*positional, **named))
         written.extend(i for i, value in zip(mapped, values) if elements[i].value is not value)
         return (outcome, [elements[i] for i in written]), None
 
     def element(i: Any) -> Any:
-        copies = refill(
-            (args, kwargs), [mapped[j][i] if j in mapped else x for j, x in enumerate(leaves)]
-        )
+        elements = {j: x[i] for j, x in mapped.items()}
+        copies = refill((args, kwargs), [*map(elements.get, firsts, leaves)])
         positional, named = _with_shared((per_argument, 0), (args, kwargs), copies)
         return promoted(callee(fn)(*positional, **named))
 
@@ -201,7 +201,9 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
 
 def _in_turn(element: Callable[[Any], Any], dim: Dim, models: Any, out_axes: Any) -> Any:
     """The elements one after another, as their host calls must come in that order."""
-    stacks = [operations.full((dim, *x.dims), 0, x.dtype) for x in numeric_leaves(models)]
+    rows = numeric_leaves(models)
+    made = {id(x): operations.full((dim, *x.dims), 0, x.dtype) for x in rows}
+    stacks = [made[id(x)] for x in rows]
 
     def store(i: Any) -> None:
         for stack, x in zip(stacks, numeric_leaves(element(i))):

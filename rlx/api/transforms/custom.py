@@ -14,7 +14,7 @@ from rlx.api.jit import transformed
 from rlx.errors import Error
 from rlx.ir.types import kind
 from rlx.trace.arrays import operations
-from rlx.trace.arrays.storage import entangle
+from rlx.trace.arrays.storage import Storage, entangle
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.guesses import end_path, has_ended_a_path
@@ -188,9 +188,12 @@ class _Custom(Decorated):
         graph, start = closed(lambda: body), now()
         plain = function(*bound.args)  # For its writes, effects and errors, and what it shares.
         results = body.tree_of(self.emit(graph, *thunks, operands, len(captures)))
+        firsts: dict[Storage, Storage] = {}
         for new, old in zip(containers.leaves(results), containers.leaves(plain)):
-            if isinstance(old, Tracer) and old.kind is Kind.ARRAY and old.storage.born < start:
-                entangle(new.storage, old.storage)
+            if isinstance(old, Tracer) and old.kind is Kind.ARRAY:
+                if old.storage.born < start:
+                    entangle(new.storage, old.storage)
+                entangle(new.storage, firsts.setdefault(old.storage, new.storage))
         return results
 
     definer: str

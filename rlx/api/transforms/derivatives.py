@@ -22,7 +22,7 @@ from rlx.trace.arrays.storage import Link, Storage
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
-from rlx.trace.core.python_state import Contents, will_change
+from rlx.trace.core.python_state import Contents, SavedContents, will_change
 from rlx.trace.core.state import current, derivative_order, is_tracing
 from rlx.trace.flow import branches
 from rlx.trace.flow.subgraphs import Staged, Unguessed, is_numeric, like, numeric_leaves, refill
@@ -80,9 +80,30 @@ def _stand_in(x: Any, value: ir.Value) -> Tracer:
     return tracer
 
 
+def _outdated(
+    x: Any, old: SavedContents, new: SavedContents, others: list[SavedContents]
+) -> Iterator[Any]:
+    """What other names for `x` still show, after one copy of it has gone from `old` to `new`.
+
+    Each place in the arguments has a copy, and a global or a closure may have `x` itself. Of an
+    array this gives the value, whose uses show in the graph.
+    """
+    kept = {*map(id, new.children)}
+    gone = [i for i, child in enumerate(old.children) if id(child) not in kept]
+    for contents in Contents(x).get(), *others:
+        parts = [child for i, child in enumerate(contents.children) if i in gone]
+        for leaf in containers.leaves(parts):
+            if isinstance(leaf, Tracer) and (others or _varies(leaf)):
+                yield leaf.storage.read()
+            elif others:
+                yield leaf
+
+
 def _stage(
     function: Callable[..., Any], primals: Sequence[Any], leaves: list[Tracer], has_aux: bool
 ) -> Staged:
+    stale: list[Any] = []
+
     def run(*values: ir.Value) -> tuple[Any, Any]:
         rest = iter(values)
         copies = containers.map_tree(
@@ -95,6 +116,8 @@ def _stage(
         originals = {id(copy): x for x, copy in pairs}
         for (x, place), old in zip(mutable, before):
             if not (new := place.get()).are(old):
+                others = [y for (z, _), y in zip(mutable, before) if z is x and y is not old]
+                stale.extend(_outdated(x, old, new, others))
                 will_change(x)
                 children = tuple(originals.get(id(child), child) for child in new.children)
                 Contents(x).set(new._replace(children=children))
@@ -107,10 +130,19 @@ def _stage(
 
     with differentiated():
         try:
-            return Staged(run, [x.value.type for x in leaves], ragged=True)
+            staged = Staged(run, [x.value.type for x in leaves], ragged=True)
         except Unguessed as unguessed:
             unguessed.emit([x.value for x in leaves])
             raise
+    used = (
+        {*staged.values, *(x for node in staged.scope.nodes for x in node.inputs)} if stale else ()
+    )
+    if any(not isinstance(x, ir.Value) or x in used for x in stale):
+        raise Error(
+            "A differentiated function changes a container that it also reads by another name.",
+            hint="Use one name for it. Each place in the arguments has its own derivative.",
+        )
+    return staged
 
 
 def _matching(tree: Any, models: list[Tracer], what: str) -> list[ir.Value | None]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
+from rlx.ir.compose import continued
 from rlx.ir.types import FLOAT32, HALVES, INT32, kind
 from rlx.lower.gpu import attention
 from rlx.lower.gpu.blocking import best_split
@@ -180,9 +181,7 @@ def _split_scan(x: Value, *, combine: Op, axis: int) -> Replacement:
     # The padding comes last, so it reaches no result that is kept.
     pieces = _in_pieces(ir.astype(x, FLOAT32) if x.dtype in HALVES else x, axis, SCAN_PIECE)
     count = pieces.shape[axis]
-    totals = ops.scan(
-        ops.reduce(pieces, combine=combine, axes=(axis + 1,)), combine=combine, axis=axis
-    )
+    totals = ops.scan(continued(pieces, combine, (axis + 1,)), combine=combine, axis=axis)
     first = Type(totals.dtype, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
     start = ir.full(first, ops.neutral(combine, totals.dtype))
     before = ops.concatenate(start, ir.slice_axis(totals, axis, 0, count - 1), axis=axis)

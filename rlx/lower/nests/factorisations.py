@@ -12,6 +12,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Value, ops
+from rlx.ir.types import BOOL
 from rlx.passes.rewrite import Replacement, rewrites
 
 #: Each column takes a pass over the matrices. A few passes always beat the library, and more do
@@ -70,18 +71,20 @@ def _lu(given: Value) -> Replacement:
 
 @rewrites(ops.cholesky)
 def _cholesky(given: Value) -> Replacement:
-    def eliminate(k: Value, a: Value) -> Sequence[Value]:
-        (_, j), corner = _grid(a), _row(_column(a, k), k)
-        factors = _column(a, k) / ops.sqrt(ops.where(corner > 0, corner, np.nan))
+    def eliminate(k: Value, a: Value, has_failed: Value) -> Sequence[Value]:
+        (i, j), corner = _grid(a), _row(_column(a, k), k)
+        factors = _column(a, k) / (root := ops.sqrt(corner))
         rest = _less(a, factors * ir.move_axis(factors, -1, -2), j > k)
-        return [ops.where(ops.equal(j, k), factors, rest)]
+        column = ops.where(ops.equal(i, k), root, factors)
+        # As in NumPy's LAPACK, a NaN is no failure, and only spreads to what follows it.
+        return ops.where(ops.equal(j, k), column, rest), has_failed | (corner <= 0)
 
     if not _is_small(given):
         return None
-    (lower,), last = ir.repeat(given.shape[-1], eliminate, [given]), ir.index(given.shape[-1] - 1)
-    (i, j), corner = _grid(lower), _row(_column(lower, last), last)
-    # A failure anywhere has spread to the last corner.
-    return ops.where(ops.equal(corner, corner), ops.where(i >= j, lower, 0), corner)
+    no_failure = ir.zeros(ir.Type(BOOL, (*given.shape[:-2], 1, 1)))
+    lower, has_failed = ir.repeat(given.shape[-1], eliminate, [given, no_failure])
+    i, j = _grid(lower)
+    return ops.where(has_failed, np.nan, ops.where(i >= j, lower, 0))
 
 
 @rewrites(ops.triangular_solve)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from rlx.ir import Op, ops
-from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64
+from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind
 from rlx.lower.xla.pointwise import POINTWISE, widen
 
 _SCANS = {
@@ -39,9 +39,25 @@ def reduce(x: Array, *, combine: Op, axes: tuple[int, ...]) -> Array:
 
 
 def scan(x: Array, *, combine: Op, axis: int) -> Array:
-    if combine in _SCANS and x.dtype != BOOL:
-        return lax.convert_element_type(_SCANS[combine](widen(x), axis), x.dtype)
-    return lax.associative_scan(POINTWISE[combine], x, axis=axis)
+    if combine not in _SCANS or x.dtype == BOOL:
+        return lax.associative_scan(POINTWISE[combine], x, axis=axis)
+    totals = lax.convert_element_type(_SCANS[combine](widen(x), axis), x.dtype)
+    if combine is not ops.add or not x.size or kind(x.dtype) not in "fc":
+        return totals
+    if kind(x.dtype) == "f":
+        return _with_minus_zeros(x, totals, axis)
+    return lax.complex(
+        *(_with_minus_zeros(part(x), part(totals), axis) for part in (lax.real, lax.imag))
+    )
+
+
+def _with_minus_zeros(x: Array, totals: Array, axis: int) -> Array:
+    """XLA's running sum starts from zero, which makes `0.0` of the leading `-0.0`s."""
+    places = lax.broadcasted_iota(INT64, x.shape, axis)
+    first_other = jnp.where((x == 0) & jnp.signbit(x), x.shape[axis], places).min(
+        axis, keepdims=True
+    )
+    return jnp.where(places < first_other, x, totals)
 
 
 def argsort(x: Array) -> Array:
@@ -65,8 +81,10 @@ def _fft(x: Array, *, inverse: bool) -> Array:
 
 
 def _cholesky(a: Array) -> Array:
+    """A failure leaves NaN even in the first corner, whereas a NaN in `a` only spreads on."""
     factor = lax.linalg.cholesky(a, symmetrize_input=False)
-    return jnp.where(jnp.isnan(factor).any((-2, -1), keepdims=True), np.nan, factor)
+    has_failed = jnp.isnan(factor[..., :1, :1]) & ~jnp.isnan(a[..., :1, :1])
+    return jnp.where(has_failed, np.nan, factor)
 
 
 def _lu(a: Array) -> Sequence[Array]:

@@ -20,7 +20,7 @@ from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, limits
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, repacking, views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
-from rlx.trace.arrays.storage import entangle, with_hubs
+from rlx.trace.arrays.storage import Link, Storage, entangle, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, result, supported_dtype
 from rlx.trace.core.containers import refuse_array_like, refuse_growing_list
 from rlx.trace.core.coverage import Uncovered, members_of
@@ -347,8 +347,38 @@ def reshape(x: Tracer, dims: Dims) -> Tracer:
         copied = new_array(ir.reshape_to(x.value, shape), dims)
         if _may_lose_gaps(x):
             entangle(copied.storage, x.storage)
-        return copied
+            return copied
+        return unless_one_row(x, copied, functools.partial(_reshaped_row, dims))
     return x.viewed(x.map.through(views.whole(dims, strides)))
+
+
+def _reshaped_row(dims: Dims, row: Tracer) -> Tracer | None:
+    """NumPy's view of `row` under `dims`, whose ragged axis takes up what the others leave."""
+    shape = [-1 if isinstance(dim, Extent) else dim for dim in dims]
+    size, others = math.prod(axes.padded(row.dims)), -math.prod(shape)
+    if shape.count(-1) != 1 or axes.is_ragged(row.dims) or not others or size % others:
+        return None
+    shape[shape.index(-1)] = size // others
+    return reshape(row, (*shape,)) if views.reshaped_strides(row.map, (*shape,)) else None
+
+
+def unless_one_row(x: Tracer, copied: Tracer, view_of: Callable[[Tracer], Tracer | None]) -> Tracer:
+    """`copied`, linked to `x` on the calls where a ragged axis has one element, and so no gaps.
+
+    `view_of` gives the view that NumPy would make instead of a copy, of an `x` that is cut down so.
+    """
+    links = []
+    for axis, dim in enumerate(x.dims if x.writeable else ()):
+        if isinstance(dim, Extent) and current().guards.decide(dim.length <= 1) is None:
+            row = x.viewed(x.map.picked(range(x.ndim), (*x.dims[:axis], 1, *x.dims[axis + 1 :])))
+            if (view := view_of(row)) is not None:
+                # A stage of its own makes the padding lie outside the row, where no write goes.
+                stages = (*view.map.stages, views.identity(axes.padded(view.dims)))
+                whole = view.map._replace(stages=stages).picked(range(view.ndim), copied.dims)
+                links.append(Link(ops.equal(dim.length, 1), x.storage, whole))
+    if links:
+        copied.storage = Storage(copied.value, tuple(links))
+    return copied
 
 
 def _join_rows(parts: Sequence[Tracer], axis: int) -> list[Tracer]:

@@ -41,9 +41,32 @@ def like(model: Any, value: ir.Value) -> Tracer:
 
 
 def refill(tree: Any, leaves: Sequence[Any]) -> Any:
-    """`tree` with other numeric leaves."""
+    """`tree` with other numeric leaves. What it has twice stays one object, if its leaves agree."""
     rest = iter(leaves)
-    return containers.map_tree(lambda x: next(rest) if is_numeric(x) else x, tree)
+    copy = containers.map_tree(lambda x: next(rest) if is_numeric(x) else x, tree)
+    changeable = [id(x) for x in containers.nodes(tree) if _can_change(x)]
+    return copy if len({*changeable}) == len(changeable) else _reunited(tree, copy, {}, ())
+
+
+def _can_change(x: Any) -> bool:
+    return x.kind is Kind.ARRAY if isinstance(x, Tracer) else containers.is_mutable(x)
+
+
+def _reunited(x: Any, copy: Any, firsts: dict[Any, Any], above: tuple[int, ...]) -> Any:
+    """`copy`, in which equal copies of any one part of `x` have given way to the first of them."""
+    if id(x) in above:
+        return copy
+    if container := containers.container_of(x):
+        description, children = container.split(copy)
+        pairs = zip(container.split(x)[1], children)
+        parts = [_reunited(*pair, firsts, (*above, id(x))) for pair in pairs]
+        if not container.fill:
+            return container.make(type(copy), description, parts)
+        container.fill(copy, description, parts)
+    leaves = (
+        (y.value, y.dims) if isinstance(y, Tracer) else id(y) for y in containers.leaves(copy)
+    )
+    return firsts.setdefault((id(x), *leaves), copy) if _can_change(x) else copy
 
 
 def numeric_leaves(tree: Any) -> list[Tracer]:

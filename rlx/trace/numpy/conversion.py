@@ -37,7 +37,13 @@ def in_order(x: Tracer, order: str) -> Tracer:
     contiguous = order in "AK" or operations.is_contiguous(x, order)
     if contiguous is None:
         return operations.maybe_copy(x, order)
-    return x if contiguous else operations.copy(x, order)
+    if contiguous:
+        return x
+    return operations.unless_one_row(
+        x,
+        operations.copy(x, order),
+        lambda row: row if operations.is_contiguous(row, order) else None,
+    )
 
 
 @implements(np.array, exact_order=True)

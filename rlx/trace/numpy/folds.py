@@ -10,11 +10,13 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from rlx import ir
 from rlx.ir import Value, integers, ops
+from rlx.ir.compose import continued
 from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, result, supported_dtype
 from rlx.trace.core.runtime_errors import check
+from rlx.trace.core.state import peek
 from rlx.trace.numpy import ufuncs
 from rlx.trace.numpy.registry import Array, as_mask
 
@@ -90,7 +92,7 @@ def fold(
     name = function.__name__
     if len(along) > 1 and function.identity is None and function not in _EXTREMES:
         raise ValueError(f"reduction operation {name!r} is not reorderable: give it one axis")
-    if initial is None or (initial is MISSING and function.identity is None):
+    if starts_with_first := initial is None or (initial is MISSING and function.identity is None):
         if where is not True:
             raise ValueError(f"reduction operation {name!r} needs `initial` to use a `where` mask")
         message = f"zero-size array to reduction operation {name} which has no identity"
@@ -100,13 +102,31 @@ def fold(
         None if initial is MISSING else operations.reshape(operations.asarray(initial, x.dtype), ())
     )
     mask = None if mask is None else operations.broadcast_to(mask, x.dims)
-    total = _in_parallel(function, x, along, mask)
+    is_continued = function is np.add and kind(x.dtype) in "fc" and along
+    if is_continued and (starts_with_first or (start is not None and may_be_minus_zero(start))):
+        total = _continued_sum(x, along, mask)
+    else:
+        total = _in_parallel(function, x, along, mask)
     if total is None:
         total = _in_order(function, x, along, mask, start)
     elif start is not None:
         total = function(total, start)
     dims = tuple(1 if a in along else d for a, d in enumerate(x.dims) if keepdims or a not in along)
     return for_out(result(ir.reshape_to(total.value, axes.padded(dims)), dims), out)
+
+
+def may_be_minus_zero(x: Tracer) -> bool:
+    if kind(x.dtype) not in "fc" or (known := peek(x.value)) is None:
+        return kind(x.dtype) in "fc"
+    return bool(np.signbit([known.real, known.imag]).any())
+
+
+def _continued_sum(x: Array, along: tuple[int, ...], mask: Array) -> Tracer:
+    """A sum without the zero that NumPy starts from by default."""
+    nothing = -np.zeros((), x.dtype)
+    x = x if mask is None else np.where(mask, x, nothing)
+    dims = tuple(dim for axis, dim in enumerate(x.dims) if axis not in along)
+    return result(continued(operations.masked(x, nothing, along), ops.add, along), dims)
 
 
 def _in_parallel(function: np.ufunc, x: Array, along: Sequence[int], mask: Array) -> Array:

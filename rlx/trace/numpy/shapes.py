@@ -15,7 +15,7 @@ from rlx.trace.arrays import operations, views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.tracer import Kind, Tracer, as_dim, size_of
 from rlx.trace.core.runtime_errors import check, refuse_unless
-from rlx.trace.numpy.conversion import as_ndarray, in_order, with_axes
+from rlx.trace.numpy.conversion import as_ndarray, flat, in_order, with_axes
 from rlx.trace.numpy.registry import Array, attribute, implements, unsupported
 from rlx.trace.numpy.sizes import check_not_negative, checked_dims, listed, memory_order
 
@@ -145,8 +145,12 @@ def _in_reading_order(x: Tracer, order: Any) -> Tracer:
 
 @implements(np.ravel, method="ravel", exact_order=True)
 def ravel(a: Array, order: Any = "C") -> Tracer:
-    x = in_order(_in_reading_order(as_ndarray(a), order), "C")
-    return operations.reshape(x, (axes.product(x.dims),))
+    x = _in_reading_order(as_ndarray(a), order)
+    if operations.is_contiguous(x) is not False:
+        return flat(in_order(x, "C"))
+    return operations.unless_one_row(
+        x, flatten(x), lambda row: flat(row) if operations.is_contiguous(row) else None
+    )
 
 
 @implements(method="flatten", exact_order=True)

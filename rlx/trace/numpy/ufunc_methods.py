@@ -10,6 +10,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Value, ops
+from rlx.ir.compose import continued
 from rlx.ir.types import FLOAT32, HALVES, INT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, indexing, operations
@@ -81,14 +82,14 @@ def _segment_by_segment(combine: ir.Op, rows: Value, first: Value, stop: Value, 
     if not rows.type.size or not first.type.size:
         return ops.gather(rows, first)
     steps, corner = (1,) * rows.ndim, [ir.index(0)] * (rows.ndim - 1)
-    nothing = ir.full(rows.type, ops.identity(combine, rows.dtype))
+    nothing = ir.full(rows.type, ops.neutral(combine, rows.dtype))
 
     def step(trip: Value, totals: Value) -> list[Value]:
         start, end = ops.gather(first, trip), ops.gather(stop, trip)
         start = ops.minimum(ops.maximum(start, 0), rows.shape[0])
         inside = ir.positions(rows.shape, 0) < ops.maximum(end - start, 1)
         segment = ops.window(rows, start, *corner, shape=rows.shape, steps=steps, overhang=True)
-        total = ops.reduce(ops.where(inside, segment, nothing), combine=combine, axes=(0,))
+        total = continued(ops.where(inside, segment, nothing), combine, (0,))
         total = ir.reshape_to(total, (1, *total.shape))
         return [ops.update(totals, total, trip, *corner, steps=steps, overhang=False)]
 

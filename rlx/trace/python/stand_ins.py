@@ -285,7 +285,9 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
         and isinstance(iterable.dims[0], int)
         and iterable.dims[0]
     ):
-        return operate("add", start, iterable.sum(axis=0))
+        return operate(
+            "add", start, iterable.sum(0, **{} if type(start) is int else {"initial": None})
+        )
     if type(iterable) in (list, tuple) and all(type(x) in (int, float) for x in (start, *iterable)):
         return sum(iterable, start)
     return fold(iterable, functools.partial(operate, "add"), start)

@@ -65,3 +65,16 @@ def test_zeros_keep_their_signs(function, dtype, threaded):
         np.testing.assert_array_equal(np.signbit(got), np.signbit(want))
     if function is first_and_last_of_equals:
         assert "parallel" in {x.what for x in compiled.explain(x).decisions}
+
+
+def sums_that_do_not_start_from_zero(x):
+    with_start = sum(x, -0.0), x.sum(initial=x[0]), x[x < 1].sum(initial=-0.0), sum(x, 0.0)
+    from_first = np.add.reduce(x, initial=None), *np.add.reduceat(x, [0, 3])
+    return np.array([*with_start, *from_first, *np.cumsum(x)[[0, -1]], x.sum()])
+
+
+def test_a_sum_of_minus_zeros_that_does_not_start_from_zero(device):
+    function, x = sums_that_do_not_start_from_zero, -np.zeros(5000)
+    compiled = rlx.jit(function, device=device)
+    for x[-2] in -0.0, 0.0:
+        np.testing.assert_array_equal(np.signbit(compiled(x)), np.signbit(function(x)))

@@ -1,7 +1,10 @@
 """Arrays that share memory on some paths only."""
 
 import numpy as np
+import pytest
+from oracle import agree, rand
 
+import rlx
 from tests.trace.vectors import agrees, refused
 
 
@@ -46,3 +49,26 @@ def test_new_arrays_that_are_one_on_some_paths(x):
     current[0] = 9
     best[1] = 8
     return best, current
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda m, n: m[:n, :2].ravel(),
+        lambda m, n: m[:n, 0].ravel(),
+        lambda m, n: m[:n, ::2].ravel(),
+        lambda m, n: m[:n, ::2].reshape(-1),
+        lambda m, n: np.ascontiguousarray(m[:n, 1:]),
+    ],
+)
+def test_a_slice_has_no_gaps_when_the_data_gives_it_one_row(part):
+    def double(m, count):
+        y = part(m, count[0])
+        m[0, :2] += 1
+        y *= 2
+        return y.sum()
+
+    agree(double, *((rand(3, 5), np.array([n])) for n in range(4)))
+    returned, m = rlx.jit(lambda m, count: part(m, count[0]), device="reference"), rand(3, 5)
+    for n in 1, 2:
+        assert np.shares_memory(returned(m, np.array([n])), m) == np.shares_memory(part(m, n), m)
