@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 MOST_OPERATIONS = 500_000
 #: Once an unrolled loop has emitted this many, its total is estimated, to refuse it early.
 SAMPLED_OPERATIONS = 20_000
-#: How many branches and loops may be open at once. Each loop doubles the time that tracing takes.
+#: How many branches and loops may be open at once.
 DEEPEST_NESTING, DEEPEST_LOOPS = 100, 12
 #: The recursion limit while compiling. One call in the user's code takes several of rlx's frames.
 STACK_FRAMES = 5000

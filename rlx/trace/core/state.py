@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from rlx.trace.core.identities import Identities
     from rlx.trace.core.runtime_errors import Failure
     from rlx.trace.core.world import World
+    from rlx.trace.flow.loop_passes import Draft
     from rlx.trace.flow.row_formats import RowFormat
     from rlx.trace.host.captures import Outside
 
@@ -90,6 +91,8 @@ class Region:
     #: Whether it is the body of a loop that is short enough to be unrolled instead.
     is_short: bool = False
     is_undone: bool = False
+    #: Set for the first pass over a loop's body, in which inner loops may be only sketched.
+    draft: Draft | None = None
 
     def undo(self) -> None:
         self.is_undone = True

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlx import ir
@@ -23,7 +23,7 @@ from rlx.trace.core.python_state import DEAD
 from rlx.trace.core.runtime_errors import no_error
 from rlx.trace.core.state import CHEAP_EFFORT, Place, Region, Unroll, current
 from rlx.trace.flow import branches
-from rlx.trace.flow.joins import Snapshot, StateLayout
+from rlx.trace.flow.joins import Path, Snapshot, StateLayout
 from rlx.trace.flow.list_room import Extension, GrowthError
 from rlx.trace.flow.signals import Signal, Variables
 
@@ -75,6 +75,10 @@ class PendingLoop(NamedTuple):
         return integers.bounds(self.trips)[1]
 
     @property
+    def surely_starts(self) -> bool:
+        return self.go is ir.TRUE and integers.bounds(self.trips)[0] > 0
+
+    @property
     def is_static(self) -> bool:
         """Whether it surely starts and has a known limit, so that unrolling it is possible."""
         return isinstance(self.limit, int) and self.limit != ops.NO_LIMIT and self.go is ir.TRUE
@@ -122,11 +126,23 @@ class Pass(NamedTuple):
     fails: bool
 
 
+@dataclasses.dataclass
+class Draft:
+    """A first pass, which is made only to find what the loop writes.
+
+    Were the loops in it to settle, each would double the time of those around it. So they are
+    *sketched*: after one pass of their own, all that they write becomes unknown.
+    """
+
+    scope: ir.Scope = dataclasses.field(default_factory=ir.Scope)
+    has_sketches: bool = False
+
+
 def trace_pass(loop: PendingLoop, layout: StateLayout, region: Region) -> Pass:
     """Trace the body from a state of this layout, and undo its writes."""
     trace = current()
     before_loop = _clocks()
-    with ir.Scope() as scope, trace.region(region):
+    with region.draft.scope if region.draft else ir.Scope() as scope, trace.region(region):
         try:
             number = scope.input(ir.Type(INT64))
             integers.assume(number, 0, max(loop.most_trips - 1, 0))
@@ -190,9 +206,7 @@ def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pa
         is_padded = loop.most_trips <= PADDED_TRIPS and current().last_traced_size > entry.start
         if is_padded and _is_inflated(body.scope, carries, outputs):
             raise Unroll("Its shapes change too much from trip to trip to be padded.")
-    starts = go is ir.TRUE and integers.bounds(count)[0] > 0
-    runs_once = starts and not body.fails
-    if starts and not current().catching:
+    if loop.surely_starts and not current().catching:
         # A number that the first trip replaces unread must not tie it to the code before.
         read = {*outputs, *(x for node in body.scope.nodes for x in node.inputs)}
         pairs = zip(carries, body.scope.inputs[1:], strict=True)
@@ -204,11 +218,24 @@ def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pa
         count = ir.select(no_error(), count, ir.index(0))
     release_after_each_trip(body.scope, outputs)
     results = dict(zip(layout.varying, close_while(count, go, carries, body.scope, outputs)))
-    if runs_once:  # So drop the types that variables had only before the loop.
+    return _leave(loop, layout, body, results)
+
+
+def sketch(loop: PendingLoop, layout: StateLayout, body: Pass, draft: Draft) -> Any:
+    """In place of `emit_while`, for a pass that has not settled."""
+    draft.has_sketches = True
+    results = {path: draft.scope.input(type) for path, type in layout.varying.items()}
+    return _leave(loop, layout, body, results)
+
+
+def _leave(
+    loop: PendingLoop, layout: StateLayout, body: Pass, results: Mapping[Path, ir.Value]
+) -> Any:
+    if loop.surely_starts and not body.fails:  # So drop the types that only came before the loop.
         end = body.end.layout
         results = {path: results[path] for path in end.varying if path in results}
         layout = dataclasses.replace(end, slots=layout.slots | end.slots)
-    return branches.install(layout, results)
+    return branches.install(layout, dict(results))
 
 
 def _follows_from_trips(count: ir.Value) -> bool:

@@ -8,33 +8,39 @@ give slow code, one of the `STRATEGIES` changes the loop instead.
 
 from __future__ import annotations
 
+import math
+
 from rlx import ir
-from rlx.errors import TraceError
+from rlx.errors import Error, TraceError
 from rlx.ir.types import DTYPES
 from rlx.trace.arrays import dims as axes
 from rlx.trace.core.python_state import Contents
-from rlx.trace.core.state import UNBOUND, Convert, Place, Region, current, now
+from rlx.trace.core.state import UNBOUND, Convert, Place, Region, Unroll, current, now
 from rlx.trace.flow import array_growth, branches, buffer_swaps, list_growth, list_room
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Form, Snapshot, StateLayout
 from rlx.trace.flow.list_room import GrowthError
 from rlx.trace.flow.loop_passes import (
     Diagnosis,
+    Draft,
     Pass,
     PendingLoop,
     Retry,
     Rolled,
     Strategy,
     emit_while,
+    sketch,
     trace_pass,
 )
 from rlx.trace.flow.signals import Signal
-from rlx.trace.flow.signatures import ArraySignature, TreeSignature, signature_of
+from rlx.trace.flow.signatures import ArraySignature, ContentsSignature, TreeSignature, signature_of
 
 #: The most passes that a body gets, before or after any one strategy.
 PASSES = 12
 #: The most shapes that one variable may have, and the most things of any kind that it may be.
 SHAPES, VARIANTS = 3, 40
+#: A body of fewer operations costs too little to be worth a sketch.
+SKETCHED_OPERATIONS = 100
 
 
 def roll(loop: PendingLoop) -> Signal:
@@ -47,20 +53,25 @@ def roll(loop: PendingLoop) -> Signal:
         return _roll(loop)
 
 
-def _roll(loop: PendingLoop) -> Signal:
+def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
     trace, own = current(), loop.variables.places()
     error, mark = trace.error.value, trace.mark()
     written: dict[Place, None] = dict.fromkeys(own)
     layout: StateLayout | None = None
     # All passes share one start. Otherwise objects from an earlier pass would seem to predate it.
     start = now()
+
+    def snapshot() -> Snapshot:
+        roots = branches.state_of(written, loop.signal, loop.variables.dead(own, None))
+        return Snapshot(roots, start, inside=False)
+
     for attempt in range(PASSES):
         region = Region(start, {p: p.get() for p in written}, own, conditional=True, is_loop=True)
         region.is_short = loop.is_short
-        roots = branches.state_of(written, loop.signal, loop.variables.dead(own, None))
-        entry = Snapshot(roots, start, inside=False)
+        draft = region.draft = Draft() if drafts and not attempt else None
+        entry = snapshot()
         layout = entry.layout.unify(layout) if layout else entry.layout
-        revisions = len(trace.revised_formats)
+        revisions, operations = len(trace.revised_formats), trace.budget.operations
         try:
             body = trace_pass(loop, layout, region)
         except Convert as request:
@@ -76,9 +87,15 @@ def _roll(loop: PendingLoop) -> Signal:
                 if rolled := _treat(Diagnosis(loop, [extension] if extension else [], growth)):
                     return rolled.signal
             raise
+        except (Error, Unroll):
+            if not (draft and draft.has_sketches):
+                raise
+            trace.rewind(mark)  # It may be about a value that only a sketch made unknown.
+            return _roll(loop, drafts=False)
         wider = layout.unify(body.end.layout)
         # If an older list's format has learnt a variant, the pass may have read its rows wrongly.
-        if wider == layout and all(born > start for born in trace.revised_formats[revisions:]):
+        is_sound = all(born > start for born in trace.revised_formats[revisions:])
+        if wider == layout and is_sound and not (draft and draft.has_sketches):
             return branches.arrived(emit_while(loop, layout, entry, body), error)
         trace.rewind(mark)
         if rolled := _treat(_diagnose(loop, entry, body, is_first_pass=not attempt)):
@@ -86,10 +103,29 @@ def _roll(loop: PendingLoop) -> Signal:
         written |= dict.fromkeys(body.changes)
         layout = wider
         _refuse_endless_widening(layout, loop)
+        around = next((x.draft for x in reversed(trace.regions) if x.is_loop), None)
+        is_long = trace.budget.operations - operations > SKETCHED_OPERATIONS
+        if around and is_long and _will_stay_as_it_is(loop, layout, body, start):
+            layout = snapshot().layout.unify(layout)
+            return branches.arrived(sketch(loop, layout, body, around), error)
     raise TraceError(
         "What this loop's variables hold keeps changing in kind from trip to trip.",
         hint="Keep numbers and arrays in the variables that one trip passes to the next.",
     )
+
+
+def _will_stay_as_it_is(loop: PendingLoop, layout: StateLayout, body: Pass, start: int) -> bool:
+    """Whether later passes seem sure to give a While, and no shapes that a sketch would lack."""
+
+    def has_one_shape(form: Form) -> bool:
+        shapes = sum(
+            isinstance(x, ArraySignature | TreeSignature | ContentsSignature) for x in form
+        )
+        return shapes < 2 and all(has_one_shape(y) for x in form.values() for y in x.children)
+
+    has_data = any(x.effort == math.inf for x in body.scope.captures(()))
+    may_unroll = loop.is_static and (loop.applied or current().last_traced_size > start)
+    return has_data and not may_unroll and all(map(has_one_shape, layout.forms.values()))
 
 
 def _diagnose(loop: PendingLoop, entry: Snapshot, body: Pass, *, is_first_pass: bool) -> Diagnosis:

@@ -77,6 +77,23 @@ def _is_fold(node: ast.AST) -> bool:
     return getattr(function, "id", getattr(function, "attr", "")) in _FOLD_NAMES
 
 
+def _after(first: ast.expr, then: ast.expr) -> ast.expr:
+    return ast.Subscript(ast.Tuple([first, then], ast.Load()), ast.Constant(1), ast.Load())
+
+
+def _names(node: ast.AST, context: type[ast.expr_context]) -> list[ast.Name]:
+    return [x for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, context)]
+
+
+def _captured_targets(node: ast.ListComp | ast.GeneratorExp) -> list[str]:
+    """The variables of a comprehension that a closure in it may read after their trip."""
+    inner: list[Any] = [part for part in ast.walk(node) if part is not node]
+    folded = [part.args[0] for part in inner if _is_fold(part)]
+    closures = (x for x in inner if isinstance(x, ast.Lambda | ast.GeneratorExp))
+    read = {name.id for x in closures if x not in folded for name in _names(x, ast.Load)}
+    return sorted(read & {name.id for x in node.generators for name in _names(x.target, ast.Store)})
+
+
 def _pair(key: ast.expr, value: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Tuple([key, value], ast.Load()), key)
 
@@ -111,14 +128,10 @@ class ExpressionRewriter(ast.NodeTransformer):
         return any(isinstance(n, self._binding()) for n in own_nodes(nodes))
 
     def is_simple(self, node: ast.expr) -> bool:
-        """Whether `node` is a comprehension that can roll: no closure in it outlives its trip."""
-        inner: list[Any] = [part for part in ast.walk(node) if part is not node]
-        folded = [part.args[0] for part in inner if _is_fold(part)]
+        """Whether `node` is a comprehension whose parts can be moved into lambdas, and so roll."""
         return isinstance(node, ast.ListComp | ast.GeneratorExp) and not any(
-            isinstance(part, (ast.Lambda, *self._binding()))
-            or getattr(part, "is_async", 0)
-            or (isinstance(part, ast.GeneratorExp) and part not in folded)
-            for part in inner
+            isinstance(part, self._binding()) or getattr(part, "is_async", 0)
+            for part in ast.walk(node)
         )
 
     def looped(self, node: ast.expr) -> ast.expr:
@@ -330,17 +343,28 @@ class ExpressionRewriter(ast.NodeTransformer):
     def as_loops(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
         """A function that calls its argument on each item of a comprehension."""
         visit, item = f"{HOOKS}visit", f"{HOOKS}item"
+        shared, first = _captured_targets(node), node.generators[0]
+        outermost = self.looped(first.iter)
         body: ast.expr = ast.Call(load(visit), [self.visit(node.elt)], [])
         for clause in reversed(node.generators):
             for test in reversed(clause.ifs):
                 body = call("if_", self.condition(test), thunk(body), thunk(ast.Constant(None)))
+            for name in (x for x in _names(clause.target, ast.Store) if x.id in shared):
+                variable, name.id = thunk(load(name.id)), f"{HOOKS}new_{name.id}"
+                body = _after(call("assign", variable, load(name.id)), body)
             # A lambda cannot unpack its argument, but a comprehension of one item can.
             unpacked = self.unpacked(clause.target, load(item))
             once = ast.comprehension(
                 self.visit(clause.target), ast.Tuple([unpacked], ast.Load()), [], 0
             )
             bound = ast.Subscript(ast.ListComp(body, [once]), ast.Constant(0), ast.Load())
-            body = call("each", self.looped(clause.iter), ast.Lambda(parameters(item), bound))
+            items = load(item) if shared else outermost
+            items = items if clause is first else self.looped(clause.iter)
+            body = call("each", items, ast.Lambda(parameters(item), bound))
+        if shared:  # As in Python, the closures of all trips see one variable.
+            cells = call("new_variables", thunk(ast.Tuple([*map(load, shared)], ast.Load())))
+            scope = ast.Lambda(parameters(item, *shared), _after(cells, body))
+            body = ast.Call(scope, [outermost, *(hook("UNBOUND") for _ in shared)], [])
         return ast.Lambda(parameters(visit), body)
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:

@@ -111,3 +111,31 @@ def test_a_chain_of_50_000_operations():
 def test_gradient_of_a_chain_longer_than_the_stack():
     gradient = rlx.jit(rlx.grad(chain), device="reference")
     assert gradient(np.zeros(1), budget.STACK_FRAMES + 4) == 1
+
+
+def long_nested_loops(x, depth, total):
+    for i in range(x.size):
+        total[i] += np.sin(x * i).cumsum().std() if x[i] > 1 else x[:i].sum()
+        if depth and i == x[depth % 5]:
+            long_nested_loops(x, depth - 1, total)
+
+
+def test_a_loop_does_not_double_the_tracing_of_those_in_it(monkeypatch):
+    monkeypatch.setattr(budget, "MOST_OPERATIONS", 10_000)
+    agree(long_nested_loops, (np.arange(5.0), 9, np.zeros(5)))
+
+
+def test_a_size_that_a_long_inner_loop_computes_from_constants():
+    def f(x):
+        x, sizes = x.copy(), [1, 2, 3]
+        for _ in range(6):
+            k = 0
+            for i in range(5):
+                for function in (np.sin, np.cos, np.tanh) * 20:
+                    x[i] = function(x[i])
+                x[k] += len("ab" * sizes[k % 3])
+                k += 1
+            x[0] += len("a" * k)
+        return x
+
+    agree(f, (np.arange(5.0),))

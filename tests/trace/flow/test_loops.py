@@ -116,3 +116,21 @@ def test_a_loop_unrolls_for_the_sake_of_one_inside_it_that_cannot(x):
     for i in range(8):
         for _ in range(int(abs(x[i % 7])) % 3):
             x[0] += 1 / 7 ** (5 * i)
+
+
+def test_a_comprehension_with_a_closure_rolls():
+    def f(x):
+        return [max(range(8), key=lambda j: np.sin(row[j] * i)) for i, row in enumerate(x)]
+
+    x = np.random.default_rng(0).random((300, 8))
+    assert str(agree(f, (x,)).explain(x).graph).count("sin(") < 10
+
+
+def test_closures_that_leave_a_comprehension_see_its_last_trip():
+    def f(x):
+        late = [lambda: v + w for v in x for w in (1, 2)]  # noqa: B023
+        lazy = [(v * k for k in (1, 2)) for v in x]
+        x = [lambda x=x: x for x in x]
+        return late[0](), sum(lazy[0]), x[3]()
+
+    agree(f, (np.arange(20.0),))
