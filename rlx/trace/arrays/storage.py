@@ -127,7 +127,7 @@ class Storage:
         """Write through `view`, where `only` holds, and on through the links to the hubs."""
         before = self._latest_with_hubs()
         after = {storage: _certain(contents) for storage, contents in before.items()}
-        if any(storage in storage.twins for storage in before):  # It may overlap itself.
+        if not spares_twins and any(x in x.twins for x in before):  # It may overlap itself.
             raise _doubt().error
         after[self] = view.write(after[self], new, only)
         if axes.is_nearly_all(view.dims, self.dims) and after[self].op is ir.ops.update:
