@@ -45,7 +45,8 @@ class Either:
 
     def only(self, test: Callable[[Any], bool]) -> Any:
         """This value, on a path where it is known to pass `test`."""
-        return either(self.selector, {k: x for k, x in self.options.items() if test(x)})
+        options = {key: x for key, x in self.options.items() if test(x)}
+        return either(self.selector, options, self.merged)
 
     def select(self, value_of: Callable[[Any], ir.Value]) -> ir.Value:
         """`value_of(the option that holds)`, by computing it for every option and selecting."""

@@ -249,9 +249,8 @@ class BoxedList(GrowingList):
         return super().read(ir.index(position))  # So that a number is no view of the stack.
 
     def write(self, position: Start, item: Any) -> None:
-        tail, numbers = self.tail, self.items[-1].count
-        self.format.write(tail.stacks, _row_of(tail, position), item, is_box=True)
-        numbers.store(numbers.value)
+        super().write(position, item)
+        (numbers := self.items[-1].count).store(numbers.value)
 
     def append(self, item: Any) -> None:
         self.format.vary_length()

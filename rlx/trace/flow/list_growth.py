@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 from rlx import ir
@@ -19,7 +20,7 @@ from rlx.trace.flow import branches, list_room
 from rlx.trace.flow.growing_lists import GrowingList, Uneven
 from rlx.trace.flow.list_room import UNLIMITED_TRIPS, Extension, loop_room
 from rlx.trace.flow.loop_passes import Diagnosis, PendingLoop, Retry, Rolled, TripEnd
-from rlx.trace.flow.row_formats import RowFormat
+from rlx.trace.flow.row_formats import RowFormat, is_box
 from rlx.trace.flow.row_items import are_alike, is_collection
 from rlx.trace.flow.signals import Signal
 from rlx.trace.flow.signatures import signature_of
@@ -174,8 +175,8 @@ def enlarge_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
 def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     """For `frontier = new_frontier`, where each trip binds a variable to a list of another size.
 
-    Before the loop and after each trip, that list is copied into a growing list of one format and
-    capacity, which a While can carry. Neither the list nor its copy may change after that.
+    Before the loop and after each trip, that list becomes a boxed one of one format, which a While
+    can carry. If it has to be copied for that, neither it nor its copy may change afterwards.
     """
     trace, loop = current(), diagnosis.loop
     examples = {} if copy_replaced_lists in loop.applied else _replaced_lists(diagnosis)
@@ -184,18 +185,18 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     if loop.go is ir.TRUE and insist(ir.index(loop.limit)) is not None and not trace.packs(0):
         return None  # The loop can unroll, which is better, as the lengths then stay known.
 
+    formats = {place: _carried_format(like, place) for place, like in examples.items()}
+
     def copy(place: Place, items: Any) -> Any:
         if type(items) is not list:
             return items
-        new = trace.made([])
-        room = functools.partial(loop_room, UNLIMITED_TRIPS, 1)
-        growing = GrowingList.start(new, examples[place], room)
-        examples[place] = growing.tail  # Later copies take their format from this one.
-        growing.format.is_sized = True
-        loop.extend(new, items)
-        trace.doubles |= {id(x): (x,) for x in (items, new)}
-        if trace.identities:
-            trace.identities.give(new, trace.identities.of(items))
+        is_own = trace.birth(items) >= trace.conditional.start and id(items) not in trace.doubles
+        format = formats[place]
+        new = format.boxed(items, copy=bool(format.arrays) or not (is_own and trace.birth(items)))
+        if new is not items:
+            trace.doubles |= {id(x): (x,) for x in (items, trace.made(new))}
+            if trace.identities:
+                trace.identities.give(new, trace.identities.of(items))
         return new
 
     def copy_all() -> None:
@@ -213,6 +214,17 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     return Rolled(retry(loop._replace(trip=copying_trip)))
 
 
+def _carried_format(like: Any, place: Any) -> RowFormat:
+    """For lists whose last item is `like`."""
+    if type(like) is containers.Tail and not is_box(like):
+        format = like.format
+    else:
+        format = RowFormat(like.format.item if type(like) is containers.Tail else like, place.name)
+    format.is_sized = True
+    format.boxed_rows = format.room.rows(loop_room(UNLIMITED_TRIPS, 1, format.row_bytes))
+    return format
+
+
 def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
     """The live variables whose list a trip replaces by one of another size, each with an item."""
     variables, found = diagnosis.loop.variables, dict[Place, Any]()
@@ -224,6 +236,12 @@ def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
             if x is not UNBOUND and x is not None
         ]
         are_lists = isinstance(place, Cell | Entry) and all(type(x) is list for x in options)
-        if are_lists and place not in dead and len(set(map(signature_of, options))) > 1:
+        if are_lists and place not in dead and len(set(map(_sizes, options))) > 1:
             found[place] = next(x[-1] for x in reversed(options) if x)
     return found
+
+
+def _sizes(items: list[Any]) -> Hashable:
+    """Those of a list, and of the lists in its items, if one format may hold them all."""
+    parts = containers.nodes(items) if are_alike(items) else [items]
+    return tuple(signature_of(x) for x in parts if type(x) is list)

@@ -60,6 +60,8 @@ UNROLLED_TRIPS = 4
 UNROLLED_NODES = 48
 #: Each lookup in a table is a loop to compile, so rolling is tried harder if there are this many.
 UNROLLED_LOOKUPS = 24
+#: So it is if a loop has been refused, and would unroll to this many operations.
+UNROLLED_OPERATIONS = 3000
 #: How far a `while` with host calls is unrolled at first.
 GUESSED_TRIPS = 128
 
@@ -286,7 +288,9 @@ def _unroll(
             break
         signal = branches.then(signal, functools.partial(trip, item), variables)
         done += 1
-        if trips > UNROLLED_TRIPS and (trace.lookups - lookups) * trips > UNROLLED_LOOKUPS * done:
+        has_lookups = (trace.lookups - lookups) * trips > UNROLLED_LOOKUPS * done
+        is_long = (trace.budget.operations - start) * trips > UNROLLED_OPERATIONS * done
+        if trips > UNROLLED_TRIPS and (has_lookups or (is_long and isinstance(reason, Error))):
             trace.try_packing_all()
         trace.budget.check_unrolling(start, done, max(trips, done + 1), reason)
     return signal

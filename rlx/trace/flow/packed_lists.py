@@ -40,6 +40,8 @@ FEWEST_ARRAYS = 256
 LARGEST_CHOICE = 64
 #: A list of this many numbers is packed if the data decides which of them is replaced.
 _FEWEST_WRITTEN = 12
+#: The code that uses one of several growing lists is traced for each, up to this many.
+_MOST_BUCKETS = 4
 
 
 def is_worth_packing(items: Any, *, by_data: bool = False) -> bool:
@@ -51,6 +53,9 @@ def is_worth_packing(items: Any, *, by_data: bool = False) -> bool:
     first = typical(*items[:2], items[-1])
     if is_collection(first) and (by_data or Keyed.of(first)):
         return are_alike(items) and current().packs(math.inf if by_data else len(items))
+    is_bucket = type(first) is list and (not first or containers.is_growing(first))
+    if is_bucket and by_data and len(items) > _MOST_BUCKETS:
+        return are_alike(items) and current().packs(math.inf)
     leaves = [] if containers.has_tail(first) else containers.leaves(first)
     if not all(map(is_stored, leaves)) or not are_alike(items):
         return False

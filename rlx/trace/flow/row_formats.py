@@ -230,23 +230,16 @@ class RowFormat:
         pairs = zip(self._coded, stacks[len(self.leaves) :])
         return {i: stack for i, stack in pairs if len(self.leaves[i].variants) > 1}
 
-    def write(
-        self, stacks: Sequence[Tracer], row: Start, item: Any, *, is_box: bool = False
-    ) -> None:
+    def write(self, stacks: Sequence[Tracer], row: Start, item: Any) -> None:
         """Copy `item` into a row from which no array has been read."""
 
         def store(stack: Tracer, value: ir.Value) -> None:
             # The arrays that were appended before are twins of the stack, and must stay readable.
-            view = row_of(stack, row).map
-            if is_box:
-                stack.storage.write(view, value, spares_twins=True)
-            else:
-                stack.storage.replace(view.write(stack.storage.read(), value))
+            stack.storage.write(row_of(stack, row).map, value, spares_twins=True)
 
         if self.objects and (part := row_items.undecided(item)) is not None:
             return RowFormat.split(
-                part,
-                lambda x: self.write(stacks, row, row_items.decided(item, part, x), is_box=is_box),
+                part, lambda x: self.write(stacks, row, row_items.decided(item, part, x))
             )
         is_none, leaves, identities = self._taken_apart(item)
         for i, identity in zip(self._identity_stacks, identities):

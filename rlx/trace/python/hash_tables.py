@@ -2,6 +2,9 @@
 
 The members of a pool share one table. Each has a row there as its *home*, which is part of each of
 its keys.
+
+All of a table is in arrays that are changed in place. So one that is another on some paths only can
+still be changed, as those arrays are linked.
 """
 
 from __future__ import annotations
@@ -19,12 +22,10 @@ from rlx.trace.arrays.rooms import Room
 from rlx.trace.arrays.tracer import new_array, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.containers import Tail
 from rlx.trace.core.identities import Remade
-from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import current, peek
 from rlx.trace.flow import branches, key_indexes, row_leaves
-from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.growing_lists import BoxedList
 from rlx.trace.flow.indexed_iterables import Series
 from rlx.trace.flow.key_indexes import KeyIndex, pattern_of, words_of
 from rlx.trace.flow.row_formats import RowFormat
@@ -80,12 +81,12 @@ class Table(Collection):
         return number(integers.clamp(self.index.length(self._home), 0, self.index.rows))
 
     def _key(self, row: ir.Value) -> Any:
-        return GrowingList(self.keys).read(row - 1)
+        return BoxedList(self.keys).read(row - 1)
 
     def _value(self, row: ir.Value) -> Any:
         if self.values is None or self.places is None:
             return None
-        values = GrowingList(self.values)
+        values = BoxedList(self.values)
         place = row_of(self.places, row).value if values.format.arrays else row - 1
         return row_leaves.freeze(values.read(place))
 
@@ -118,7 +119,7 @@ class Table(Collection):
         row = branches.branch(ops.equal(found, 0), lambda: self._add(key), lambda: number(found))
         if self.values is None or self.places is None:
             return
-        row, values = ir.index(indexing.integer(row)), GrowingList(self.values)
+        row, values = ir.index(indexing.integer(row)), BoxedList(self.values)
         if values.format.arrays:  # The value that it had may still be in use, so that stays.
             row_of(self.places, row).store(ir.index(values.row_count()))
             values.append(value)
@@ -132,7 +133,7 @@ class Table(Collection):
         return branches.branch(fits, lambda: self._link(key), lambda: 0)
 
     def _link(self, key: Any) -> Any:
-        row, keys = self.index.add(self._words(key), self._home), GrowingList(self.keys)
+        row, keys = self.index.add(self._words(key), self._home), BoxedList(self.keys)
         self.count_taken(1)
         keys.write(row - 1, key)
         keys.recount(self.index.used())
@@ -141,7 +142,6 @@ class Table(Collection):
     def delete(self, key: Any) -> None:
         row = self._find(key)
         branches.branch(ops.equal(row, 0), lambda: absent(key), lambda: None)
-        will_change(self.keys)
         self.index.remove(row, self._home)
 
     def end(self, *, last: bool) -> Any:
@@ -201,7 +201,7 @@ def _blank(key: Any) -> Any:
 
 
 def _filled(format: RowFormat, items: list[Any], rows: int) -> list[Any]:
-    return current().made([Tail(format, len(items), 0, *format.packed(items, rows))])
+    return current().made([format.box(len(items), format.packed(items, rows))])
 
 
 containers.CONTAINERS[Table] = containers.by_attributes(Table)

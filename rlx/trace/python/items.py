@@ -23,7 +23,7 @@ from rlx.trace.arrays.tracer import (
 )
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
-from rlx.trace.core.path_dependent import Either, either
+from rlx.trace.core.path_dependent import Either, either, options_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, peek
@@ -163,15 +163,17 @@ def _indices(key: Any) -> Any:
     return operations.asarray(key, np.intp if key.cls is list else None)
 
 
-def _with_key(key: Any, function: Callable[[Any], Any]) -> Any:
+def _with_key(x: Any, key: Any, function: Callable[[Any], Any]) -> Any:
     """`function(key)`, with growing lists in the key as arrays, for each thing that it may be."""
+    if all(tables.takes_whole(option, key) for option in options_of(x)):
+        return function(key)
     if any(map(GrowingList.of, parts := key if type(key) is tuple else (key,))):
         return with_arrays(lambda *arrays: split_inside(arrays, function), *parts)
     return split_inside(key, function)
 
 
 def item(x: Any, key: Any) -> Any:
-    return _with_key(key, lambda plain: _item(x, plain))
+    return _with_key(x, key, lambda plain: _item(x, plain))
 
 
 def owner(x: Any, key: Any) -> Any:
@@ -209,7 +211,7 @@ class Item:
 
     @value.setter
     def value(self, value: Any) -> None:
-        _with_key(self.key, lambda key: split(self.x, lambda x: store_item(x, key, value)))
+        _with_key(self.x, self.key, lambda key: split(self.x, lambda x: store_item(x, key, value)))
 
     @value.deleter
     def value(self) -> None:

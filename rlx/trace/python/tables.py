@@ -23,7 +23,7 @@ from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Keyed
 from rlx.trace.core.identities import Remade
-from rlx.trace.core.members import CLASSES
+from rlx.trace.core.members import CLASSES, Member
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import refuse_unless
@@ -184,6 +184,13 @@ def is_computed(x: Any, key: Any) -> bool:
     # Unrolling a short loop, or compiling a number in, keeps the container plain.
     by_trips = any(inputs_of(part.value) & trace.trips for part in parts)
     return bool(trace.birth(x)) and trace.packs(0 if by_trips and trace.can_unroll else math.inf)
+
+
+def takes_whole(x: Any, key: Any) -> bool:
+    """Whether one lookup in `x` serves for all that the parts of `key` may be."""
+    keyed = Keyed.of(x)
+    is_table = isinstance(keyed, Table) or (isinstance(keyed, Member) and not keyed.pool.fields)
+    return is_table and pattern_of(key) is not None
 
 
 def has_many_lists(x: Any, key: Any) -> bool:

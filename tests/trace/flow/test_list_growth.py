@@ -3,6 +3,7 @@
 import collections
 
 import numpy as np
+from oracle import agree
 
 import rlx
 from tests.trace.vectors import CALLS, agrees
@@ -59,3 +60,34 @@ def test_a_loop_that_collects_prints_once(capsys):
 
     assert descend(*CALLS[0]) == [0, 1, 2, 3, 4]
     assert capsys.readouterr().out == "0 1 2 3 4 "
+
+
+def test_a_list_that_each_trip_replaces_and_uses_up():
+    def f(x):
+        first = level = [x[0], x[1]]
+        sizes = []
+        while level and x[2]:
+            sizes.append(len(level))
+            below = []
+            while level:
+                if (n := level.pop()) > 2:
+                    below += [n // 2, n // 3]
+            level = below
+        level.append(7)
+        return sizes, first, level
+
+    agree(f, (np.array([40, 9, 1]),), (np.array([40, 9, 0]),))
+
+
+def test_lists_in_a_replaced_list_get_longer():
+    def beam_search(scores):
+        beams = [([], 0.0)]
+        for row in scores:
+            longer = [([*path, j], total + row[j]) for path, total in beams for j in range(5)]
+            beams = sorted(longer, key=lambda beam: -beam[1])[:3]
+        return beams
+
+    scores = np.random.default_rng(0).random((12, 5))
+    assert (
+        len(list(agree(beam_search, (scores,), device="cpu").explain(scores).graph.walk())) < 1500
+    )

@@ -134,3 +134,15 @@ def test_closures_that_leave_a_comprehension_see_its_last_trip():
         return late[0](), sum(lazy[0]), x[3]()
 
     agree(f, (np.arange(20.0),))
+
+
+def test_a_least_value_that_starts_as_a_python_float_is_compared_directly():
+    def f(x):
+        best = np.inf
+        for value in x:
+            if value < best:
+                best = value
+        return best
+
+    x = np.arange(50, 0, -1, dtype=np.float32)
+    assert "equal(" not in str(agree(f, (x,), (x * np.inf,)).explain(x).graph)

@@ -312,3 +312,32 @@ def test_the_callers_own_dict_and_set_get_the_keys():
 def test_refusals(function, words):
     with pytest.raises(rlx.Error, match=words):
         rlx.jit(function, device="reference")(digits(4))
+
+
+def test_a_table_that_each_trip_replaces_and_changes():
+    def f(x):
+        ways = collections.defaultdict(int)
+        for value in x:
+            ways[value] += 1
+        first = ways
+        for value in x[x > 6]:
+            later = collections.defaultdict(int)
+            for total in list(ways):
+                later[(total + value) % 7] += ways[total] + ways[total + 20]
+            del ways[total]
+            ways = later
+        ways[-1] = 5
+        return first, ways
+
+    agree(f, (digits(12),), (digits(12, 1) % 6,))
+
+
+def test_a_table_that_is_another_on_some_paths():
+    def f(x):
+        a, b = (collections.Counter(part) for part in (x[:6], x[6:]))
+        picked = a if x[0] > 4 else b
+        picked[x[1] + 50] = 3
+        a[x[2] + 70] += len(picked)
+        return sorted(picked.items()), a, b
+
+    agree(f, (digits(12) | 8,), (digits(12) % 4,))
