@@ -163,7 +163,7 @@ class Keyed:
     #: Raises Python's error for a loop over the keys, unless there are still this many.
     require_length: Callable[[Any], None]
     #: The keys with their values, for one that has been built again after a run.
-    items_on_host: Callable[[Remade], list[tuple[Any, Any]]]
+    items_on_host: Callable[[Remade], Iterable[tuple[Any, Any]]]
 
     def refuse(self) -> NoReturn:
         raise TraceError(
@@ -266,8 +266,10 @@ def _split_dict(x: dict[Any, Any]) -> Split:
 def _fill_dict(x: dict[Any, Any], keys: Any, children: Sequence[Any]) -> None:
     keys, values = (children[::2], children[1::2]) if keys is None else (keys, children)
     # Clear it only if the keys differ, since that would derail a loop that is running over it.
-    if list(map(id, x)) != list(map(id, keys)):
+    if builtin_class(x).__len__(x) and list(map(id, x)) != list(map(id, keys)):
         builtin_class(x).clear(x)
+    if type(x) in (dict, collections.defaultdict, collections.Counter):
+        return dict.update(x, zip(keys, values))
     store = builtin_class(x).__setitem__
     for key, value in zip(keys, values):
         store(x, key, value)
@@ -333,12 +335,14 @@ def by_attributes(cls: type) -> Container:
         return tuple(state), list(state.values())
 
     def fill(x: Any, names: Any, children: Sequence[Any]) -> None:
-        getattr(x, "__dict__", {}).clear()
-        for name, child in _attributes(zip(names, children)):
+        (state := getattr(x, "__dict__", {})).clear()
+        for name, child in zip(names, children):
+            if child is UNBOUND:
+                continue
             if name in slots:
                 object.__setattr__(x, name, child)
             else:
-                vars(x)[name] = child
+                state[name] = child
 
     return Container(split, lambda cls, *_: object.__new__(cls), fill)
 

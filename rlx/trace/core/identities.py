@@ -7,11 +7,12 @@ may hand back both, or two copies of one, it starts again with a number going al
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rlx import ir
-from rlx.trace.core.members import Pool, state_of
+from rlx.trace.core.members import Pairs, Pool, Reader, state_of
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.state import Region, Register, current
 
@@ -67,30 +68,32 @@ class Remade:
     def __init__(self, callers: Sequence[Any], build_pool: Callable[[Pool, Remade], Any]) -> None:
         self._objects = dict(enumerate(callers, 1))
         self._build_pool = build_pool
-        self._records: dict[tuple[Pool, int], Any] = {}
-        self._unfilled: list[tuple[Pool, int]] = []
-        self._readers: dict[Pool, tuple[Any, Callable[[int], list[tuple[Any, Any]]]]] = {}
+        self._records: dict[Pool, dict[int, Any]] = {}
+        self._unfilled: list[tuple[Pool, list[int]]] = []
+        self._readers: dict[Pool, tuple[Any, Reader]] = {}
 
     def finish(self) -> None:
         while self._unfilled:
-            key = self._unfilled.pop()
-            state_of(self._records[key]).update(self.pairs(*key))
+            pool, homes = self._unfilled.pop()
+            for home, pairs in zip(homes, self.pairs(pool, homes)):
+                state_of(self._records[pool][home]).update(pairs)
 
     def first(self, identity: int, made: Any) -> Any:
         """The one object that has this identity, which is `made` unless there is an earlier."""
         return self._objects.setdefault(identity, made) if identity else made
 
-    def pairs(self, pool: Pool, home: int) -> list[tuple[Any, Any]]:
+    def pairs(self, pool: Pool, homes: list[int]) -> Iterator[Pairs]:
         if pool not in self._readers:
             empty, contents = self._build_pool(pool, self)
             self._readers[pool] = getattr(empty, "default_factory", None), pool.reader(contents)
-        return self._readers[pool][1](home)
+        return self._readers[pool][1](homes)
 
-    def member(self, pool: Pool, home: int) -> Any:
+    def members(self, pool: Pool, homes: list[int]) -> list[Any]:
         if pool.fields:  # A record may lead back to itself, so it gets its fields last.
-            if (pool, home) not in self._records:
-                self._records[pool, home] = pool.filled(None)
-                self._unfilled.append((pool, home))
-            return self._records[pool, home]
-        pairs = self.pairs(pool, home)
-        return pool.filled(self._readers[pool][0], pairs)
+            records = self._records.setdefault(pool, {})
+            new = [home for home in dict.fromkeys(homes) if home not in records]
+            records.update((home, pool.filled(None)) for home in new)
+            self._unfilled += [(pool, new)] * bool(new)
+            return list(map(records.__getitem__, homes))
+        pairs = self.pairs(pool, homes)
+        return list(map(pool.filled, itertools.repeat(self._readers[pool][0]), pairs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from rlx.errors import TraceError
@@ -20,6 +20,11 @@ CLASSES = (dict, set, collections.defaultdict, collections.Counter, collections.
 
 #: The only attribute of an object whose fields are in a pool.
 CONTENTS = "<contents>"
+
+#: Keys with their values, which in a set are None.
+Pairs = Iterable[tuple[Any, Any]]
+#: On the host, the function from some homes to the pairs of each.
+Reader = Callable[[list[int]], Iterator[Pairs]]
 
 
 class Pool:
@@ -41,17 +46,16 @@ class Pool:
     container: Callable[[Any], Any]
     #: The home of a container, which gets one if it has none.
     home_of: Callable[[Any], Any]
-    #: The tree that the host needs; and given that, the function from a home to its pairs.
+    #: The tree that the host needs, and what reads that there.
     exported: Callable[[], Any]
-    reader: Callable[[Any], Callable[[int], list[tuple[Any, Any]]]]
+    reader: Callable[[Any], Reader]
 
-    def filled(self, factory: Any, pairs: Sequence[tuple[Any, Any]] = ()) -> Any:
+    def filled(self, factory: Any, pairs: Pairs = ()) -> Any:
         """A plain dict or set of its class."""
         if self.cls is set:
             return {key for key, _ in pairs}
         made = self.cls(factory) if callable(factory) else self.cls()
-        for key, value in pairs:
-            made[key] = value
+        (dict if self.cls is collections.Counter else self.cls).update(made, pairs)  # type: ignore[attr-defined]
         return made
 
     def adopt(self, things: Sequence[Any]) -> None:
@@ -95,8 +99,9 @@ class Member(Keyed):
     def layout(self) -> Hashable:
         return self.pool
 
-    def items_on_host(self, remade: Remade) -> list[tuple[Any, Any]]:
-        return [(self, None)] if self.pool.fields else remade.pairs(self.pool, int(self.home))
+    def items_on_host(self, remade: Remade) -> Pairs:
+        homes = [int(self.home)]
+        return [(self, None)] if self.pool.fields else next(remade.pairs(self.pool, homes))
 
 
 def state_of(record: Any) -> dict[Any, Any]:

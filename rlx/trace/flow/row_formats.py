@@ -42,7 +42,7 @@ from rlx.trace.core.path_dependent import Either, either, options_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import NeedsValues, convert, current, now
-from rlx.trace.flow import row_items, row_leaves
+from rlx.trace.flow import host_rows, row_items, row_leaves
 from rlx.trace.flow.row_items import are_alike, can_freeze, outline, untraced
 from rlx.trace.flow.row_leaves import CODE, Leaf, freeze, is_stored, mismatch, row_of, typical
 from rlx.trace.flow.signatures import signature_of
@@ -206,7 +206,7 @@ class RowFormat:
         return [(x.dtype, x.dims) for x in self.leaves] + [(dtype, ()) for dtype in more]
 
     @property
-    def _identity_stacks(self) -> range:
+    def identity_stacks(self) -> range:
         first = len(self.leaves) + len(self._coded)
         return range(first, first + self._identities)
 
@@ -225,7 +225,7 @@ class RowFormat:
             )
         return stacks
 
-    def _codes(self, stacks: Sequence[Any]) -> dict[int, Any]:
+    def codes(self, stacks: Sequence[Any]) -> dict[int, Any]:
         """The stack of codes of each leaf that has more than one variant."""
         pairs = zip(self._coded, stacks[len(self.leaves) :])
         return {i: stack for i, stack in pairs if len(self.leaves[i].variants) > 1}
@@ -242,11 +242,11 @@ class RowFormat:
                 part, lambda x: self.write(stacks, row, row_items.decided(item, part, x))
             )
         is_none, leaves, identities = self._taken_apart(item)
-        for i, identity in zip(self._identity_stacks, identities):
+        for i, identity in zip(self.identity_stacks, identities):
             store(stacks[i], identity)
         if self.lesson.has_none:
             store(stacks[-1], ir.astype(is_none, CODE))
-        for i, codes in self._codes(stacks).items() if leaves else ():
+        for i, codes in self.codes(stacks).items() if leaves else ():
             store(codes, self.leaves[i].code(leaves[i]))
         for leaf, stack, x in zip(self.leaves, stacks, leaves):
             if leaf.is_array or leaf.is_number:
@@ -293,7 +293,7 @@ class RowFormat:
         for position, i in enumerate(self._coded, len(self.leaves)):
             if len(self.leaves[i].variants) > 1:
                 makers[position] = functools.partial(code, i)
-        for i, position in enumerate(self._identity_stacks):
+        for i, position in enumerate(self.identity_stacks):
             makers[position] = functools.partial(identity, i)
         if self.lesson.has_none:
             makers[len(stacks) - 1] = lambda x: number(x.is_none)
@@ -406,12 +406,12 @@ class RowFormat:
 
     def read(self, stacks: Sequence[Tracer], row: Start) -> Any:
         """The item in a row. Its arrays are views of the stacks."""
-        codes = self._codes(stacks)
+        codes = self.codes(stacks)
         for storage in (stacks[i].storage for i in self.arrays if self.repeats):
             if storage not in storage.twins:  # Then it refuses writes, which might reach two rows.
                 storage.twins.append(storage)
         leaves = [x.read(stacks[i], codes.get(i), row) for i, x in enumerate(self.leaves)]
-        identities = (row_of(stacks[i], row).value for i in self._identity_stacks)
+        identities = (row_of(stacks[i], row).value for i in self.identity_stacks)
         item = row_items.refilled(self.item, iter(leaves), identities)
         if not self.lesson.has_none:
             return item
@@ -423,25 +423,7 @@ class RowFormat:
 
     def read_on_host(self, stacks: Sequence[Any], rows: np.ndarray, remade: Remade) -> list[Any]:
         """The real items in some rows, once the program has run."""
-        present = rows[np.asarray(stacks[-1])[rows] == 0] if self.lesson.has_none else rows
-        codes = self._codes(stacks)
-        # A boxed list is read element by element, which is best done on the host.
-        stacks = list(map(np.asarray, stacks)) if self.inner else stacks
-        columns = [
-            x.read_on_host(stacks[i], codes.get(i), present) for i, x in enumerate(self.leaves)
-        ]
-        if is_stored(self.item):
-            (items,) = columns
-        else:
-            numbers = [np.asarray(stacks[i])[present].tolist() for i in self._identity_stacks]
-            items = [
-                row_items.on_host(
-                    self.item, iter(x[: len(columns)]), iter(x[len(columns) :]), remade
-                )
-                for x in zip(*columns, *numbers, [0] * len(present))
-            ]
-        found = dict(zip(present.tolist(), items)) if len(present) < len(rows) else None
-        return items if found is None else list(map(found.get, rows.tolist()))
+        return host_rows.items(self, stacks, (rows,), remade)
 
     def columns(self, stacks: Sequence[Tracer], *, has_floats: bool = False) -> list[Tracer]:
         """Each leaf of flat items, in the dtype that `np.array` gives it. `stacks` are cut short.
@@ -454,7 +436,7 @@ class RowFormat:
         if self.lesson.has_none:
             what = "A list of numbers has None in it on this path."
             refuse_unless(_truth(~stacks[-1].any()), what, "Use NaN in place of None.")
-        codes = self._codes(stacks)
+        codes = self.codes(stacks)
         found = [x.column(stacks[i], codes.get(i)) for i, x in enumerate(self.leaves)]
         floats = [is_float for x, is_float in found if x.dtype == np.float64]
         if floats and not has_floats and not any(x is True for x in floats):

@@ -18,7 +18,6 @@ from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Keyed
-from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import CLASSES, Member, Pool
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import Contents, Entry
@@ -138,19 +137,3 @@ def refilled(model: Any, leaves: Iterator[Any], identities: Iterator[ir.Value]) 
     if identity is not None and (kept := current().identities):
         kept.give(made, identity)
     return made
-
-
-def on_host(model: Any, leaves: Iterator[Any], identities: Iterator[int], remade: Remade) -> Any:
-    """As `refilled`, but the real item."""
-    if not (container := containers.container_of(model)):
-        return next(leaves) if is_stored(model) else model
-    identity = next(identities, 0) if container.fill or isinstance(model, Member) else 0
-    description, children = container.split(model)
-    parts = [on_host(x, leaves, identities, remade) for x in children]
-    if isinstance(model, containers.Text):
-        return model.render(*parts)
-    if isinstance(model, Member):
-        return remade.first(0 if model.pool.fields else identity, remade.member(model.pool, *parts))
-    if containers.has_tail(parts):
-        parts = parts[-1].items_on_host(remade)
-    return remade.first(identity, container.build(type(model), description, parts))

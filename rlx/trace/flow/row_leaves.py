@@ -126,20 +126,6 @@ class Leaf:
             selector = ir.select(taken, current().label(signature), selector)
         return either(selector, {x: variant(x) for x in self.variants})
 
-    def read_on_host(self, stack: Any, codes: Any, rows: np.ndarray) -> list[Any]:
-        def variant(signature: Signature) -> list[Any]:
-            if isinstance(signature, ArraySignature):
-                return [stack[row, ...] for row in rows.tolist()]
-            if not isinstance(signature, ScalarSignature):
-                return [_label(signature)] * len(rows)
-            with np.errstate(all="ignore"):  # Rows of other variants may not fit.
-                numbers = np.asarray(stack)[rows].astype(signature.dtype)
-            return numbers.tolist() if signature.kind is Kind.PYTHON else list(numbers)
-
-        first, *others = found = list(map(variant, self.variants))
-        chosen = np.asarray(codes)[rows].tolist() if others else ()
-        return [found[code][i] for i, code in enumerate(chosen)] if others else first
-
     def column(self, stack: Tracer, codes: Tracer | None) -> tuple[Tracer, Any]:
         """The rows in the dtype that `np.array` gives them, and whether any of them has that."""
         numbers = [x for x in self.variants if isinstance(x, ScalarSignature)]

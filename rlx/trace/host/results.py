@@ -7,6 +7,7 @@ need, and keeps a *recipe* for making each leaf of them after every run.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -215,7 +216,8 @@ class HostBuilder(Builder):
     def build(self, tokens: Iterator[Token]) -> Any:
         position, made = len(self.objects), super().build(tokens)
         if self.has_records and (member := record_member(made)):
-            made = self.objects[position] = self.remade.member(member.pool, int(member.home))
+            (made,) = self.remade.members(member.pool, [int(member.home)])
+            self.objects[position] = made
         return made
 
     def leaf(self, token: Token) -> Any:
@@ -239,7 +241,10 @@ class HostBuilder(Builder):
         if at < 0 or not issubclass(cls, dict | set) or not isinstance(children[at], Keyed):
             return children
         pairs = children[at].items_on_host(self.remade)
-        return children[:at] + [x for pair in pairs for x in pair[: 1 if is_set else 2]]
+        parts = (
+            map(operator.itemgetter(0), pairs) if is_set else itertools.chain.from_iterable(pairs)
+        )
+        return [*children[:at], *parts]
 
     def tree(self, cls: type, description: Any, children: list[Any]) -> Any:
         return description(*children) if cls is Text else super().tree(cls, description, children)

@@ -9,6 +9,7 @@ still be changed, as those arrays are linked.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from rlx.trace.arrays.tracer import new_array, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.identities import Remade
+from rlx.trace.core.members import Pairs, Reader
 from rlx.trace.core.state import current, peek
 from rlx.trace.flow import branches, key_indexes, row_leaves
 from rlx.trace.flow.growing_lists import BoxedList
@@ -161,25 +163,30 @@ class Table(Collection):
 
         return Series(indexing.integer(count), item)
 
-    def items_on_host(self, remade: Remade) -> list[tuple[Any, Any]]:
-        return self.reader()(0)
+    def items_on_host(self, remade: Remade) -> Pairs:
+        return next(self.reader()([0]))
 
-    def reader(self) -> Callable[[int], list[tuple[Any, Any]]]:
-        """From a home to its pairs, on the host."""
-        after, places = (np.asarray(x).tolist() for x in (self.index.after, self.places))
+    def reader(self) -> Reader:
+        """What it gives for one home has to be used up before the next."""
+        counts, after = np.asarray(self.index.counts), np.asarray(self.index.after)
+        used = len(self.keys)  # A trial's numbers are made up, so all are kept in range.
+        lengths = counts[:1].clip(0, used).tolist()
+        if self.formats.has_homes:
+            owners = np.asarray(self.index.owners)[: used + 1].clip(0, used)
+            is_key = (owners != np.arange(used + 1)) & (owners > 0)
+            lengths = np.bincount(owners[is_key], minlength=used + 1).tolist()
+        following, keys = after[: used + 1].clip(0, used).tolist(), [None, *self.keys]
+        values: list[Any] = [None] * (used + 1)
+        if self.values:
+            places = np.asarray(self.places)[: used + 1].clip(0, len(self.values) - 1)
+            values = list(map(self.values.__getitem__, places.tolist()))
 
-        def read(home: int) -> list[tuple[Any, Any]]:
-            rows = [after[home]]
-            while rows[-1] != home:
-                if len(rows) > len(after):  # A trial's made-up numbers form no ring.
-                    return []
-                rows.append(after[rows[-1]])
-            return [
-                (self.keys[row - 1], None if self.values is None else self.values[places[row]])
-                for row in rows[:-1]
-            ]
+        def ring(row: int) -> Pairs:
+            for _ in range(lengths[row] if 0 <= row < len(lengths) else 0):
+                row = following[row]
+                yield keys[row], values[row]
 
-        return read
+        return functools.partial(map, ring)
 
 
 class Formats:

@@ -7,6 +7,7 @@ those of its like. So it can be in many rows and lists at once, and a change sho
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -22,7 +23,7 @@ from rlx.trace.arrays.tracer import lift, new_array, number
 from rlx.trace.core import containers, members
 from rlx.trace.core.containers import Keyed
 from rlx.trace.core.guesses import Site
-from rlx.trace.core.members import Pool
+from rlx.trace.core.members import Pool, Reader
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import UNBOUND, NeedsValues, Region, convert, current, now, peek
 from rlx.trace.flow import branches, loops, packed_lists
@@ -192,9 +193,9 @@ class SharedPool(BasePool):
         self.outlive(np.inf)
         return self._table
 
-    def reader(self, table: Table | None) -> Callable[[int], list[tuple[Any, Any]]]:
-        read = table.reader() if table else lambda row: []
-        return lambda home: read(sweeping.row_of_home(home))
+    def reader(self, table: Table | None) -> Reader:
+        read = table.reader() if table else functools.partial(map, lambda row: ())
+        return lambda homes: read(list(map(sweeping.row_of_home, homes)))
 
     def contents(self, home: Any) -> Collection:
         if (table := self.exported()) is None:
@@ -319,8 +320,8 @@ class FixedPool(BasePool):
     def exported(self) -> list[Any]:
         return self._members
 
-    def reader(self, things: list[Any]) -> Callable[[int], list[tuple[Any, Any]]]:
-        return lambda home: pairs_of(things[home]) if 0 <= home < len(things) else []
+    def reader(self, things: list[Any]) -> Reader:
+        return lambda homes: (pairs_of(things[x]) if 0 <= x < len(things) else () for x in homes)
 
 
 class _Slice(Collection):

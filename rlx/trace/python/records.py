@@ -18,7 +18,7 @@ from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import number
 from rlx.trace.core.containers import Tail
 from rlx.trace.core.guesses import Guesses
-from rlx.trace.core.members import CONTENTS, Pool, fields_of, record_member, state_of
+from rlx.trace.core.members import CONTENTS, Pairs, Pool, Reader, fields_of, record_member, state_of
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import NeedsValues, convert, current, require
 from rlx.trace.flow import branches
@@ -116,13 +116,14 @@ class RecordPool(BasePool):
     def exported(self) -> dict[str, list[Any]]:
         return self.columns
 
-    def filled(self, factory: Any, pairs: Sequence[tuple[Any, Any]] = ()) -> Any:
+    def filled(self, factory: Any, pairs: Pairs = ()) -> Any:
         made: Any = {} if self.cls is dict else object.__new__(self.cls)
-        state_of(made).update(pairs or dict.fromkeys(self.fields))
+        state_of(made).update(pairs or [(name, None) for name in self.fields])
         return made
 
-    def reader(self, columns: dict[str, list[Any]]) -> Callable[[int], list[tuple[Any, Any]]]:
-        return lambda home: [(name, x[home]) for name, x in columns.items() if 0 <= home < len(x)]
+    def reader(self, columns: dict[str, list[Any]]) -> Reader:
+        rows = list(zip(*columns.values()))
+        return lambda homes: (zip(columns, rows[x] if 0 <= x < len(rows) else ()) for x in homes)
 
 
 class _Fields(Collection):

@@ -23,7 +23,7 @@ from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Keyed
 from rlx.trace.core.identities import Remade
-from rlx.trace.core.members import CLASSES, Member
+from rlx.trace.core.members import CLASSES, Member, Pairs
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import refuse_unless
@@ -115,7 +115,7 @@ class Sparse(Collection):
 
         return Series(order.count, item)
 
-    def items_on_host(self, remade: Remade) -> list[tuple[Any, Any]]:
+    def items_on_host(self, remade: Remade) -> Pairs:
         present = [(x[0], key, x[1]) for key, x in self.entries.items() if x is not UNBOUND]
         return [(key, value) for _, key, value in sorted(present, key=lambda x: x[0])]
 
