@@ -7,6 +7,7 @@ from typing import Any
 
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.placeholders import refuse_growing_list
 from rlx.trace.core.state import UNBOUND, is_tracing
 from rlx.trace.flow.branches import split
 from rlx.trace.python.calls import callee
@@ -30,7 +31,7 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 def leaves(tree: Any) -> list[Any]:
     """The leaves in order. None is not one."""
     for part in containers.nodes(tree):
-        containers.refuse_growing_list(part)
+        refuse_growing_list(part)
         if _hides_structure(part):
             part.refuse()
     return containers.leaves(tree)

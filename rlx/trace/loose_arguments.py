@@ -21,8 +21,8 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
 from rlx.trace.arrays.dims import Extent
 from rlx.trace.arrays.tracer import Tracer, new_array, number, strides_of
-from rlx.trace.core.containers import Tail, Unread
 from rlx.trace.core.guards import Measure, room_for
+from rlx.trace.core.placeholders import Tail, Unread
 from rlx.trace.core.state import NeedsValues, Trace
 from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.host import loose_tokens

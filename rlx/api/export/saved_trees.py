@@ -29,6 +29,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer, new_array
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Text
 from rlx.trace.core.guesses import Miss
+from rlx.trace.core.placeholders import Keyed, Tail
 from rlx.trace.core.state import current, is_tracing
 from rlx.trace.flow import branches
 from rlx.trace.host.arguments import Builder, Token
@@ -199,10 +200,10 @@ def _describe_text(x: Text, special: Callable[[Any], Any]) -> Any:
 
 
 def _unsavable(x: Any) -> Error:
-    if isinstance(x, containers.Tail):
+    if isinstance(x, Tail):
         what = "A list whose length depends on the data cannot be saved."
         return Error(what, hint="Turn it into an array with `np.array`.")
-    if isinstance(x, containers.Keyed):
+    if isinstance(x, Keyed):
         what = "A dict whose keys depend on the data cannot be saved."
         return Error(what, hint="Turn its keys and its values into arrays.")
     name = getattr(x, "__name__", None)

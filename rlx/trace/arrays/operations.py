@@ -22,10 +22,11 @@ from rlx.trace.arrays import dtypes, repacking, views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.storage import Link, Storage, entangle, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, result, supported_dtype
-from rlx.trace.core.containers import refuse_array_like, refuse_growing_list
+from rlx.trace.core.containers import refuse_array_like
 from rlx.trace.core.coverage import Uncovered, members_of
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.placeholders import refuse_growing_list
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.core.state import current, need_fixed_sizes
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from rlx.errors import TraceError
-from rlx.trace.core.containers import Keyed, Tail, is_mutable, is_user_class
+from rlx.trace.core.containers import is_mutable, is_user_class
+from rlx.trace.core.placeholders import Keyed, Tail
 
 if TYPE_CHECKING:
     from rlx import ir

@@ -26,6 +26,7 @@ from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.placeholders import Keyed, refuse_growing_list
 from rlx.trace.core.python_state import DEAD, Cell, Contents
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
 from rlx.trace.core.state import UNBOUND, Convert, Place, Region, Register, Retrace, current, peek
@@ -293,9 +294,9 @@ def split_inside(
 
 def special(x: Any, name: str) -> Callable[..., Any] | None:
     """A special method that the user wrote for `x`, bound, and ready to be traced."""
-    if keyed := containers.Keyed.of(x):
+    if keyed := Keyed.of(x):
         return keyed.special(x, name)
-    containers.refuse_growing_list(x)
+    refuse_growing_list(x)
     if isinstance(x, Tracer):
         return None
     if (members := coverage.members_of(x)) is not None:  # The library's code cannot take tracers.

@@ -20,8 +20,7 @@ from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Tracer, new_array, number
 from rlx.trace.arrays.views import Start
-from rlx.trace.core import containers
-from rlx.trace.core.containers import Tail
+from rlx.trace.core.placeholders import Tail, Unread, is_growing, is_window
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import current
 from rlx.trace.flow.row_formats import RowFormat, is_box
@@ -47,7 +46,7 @@ class GrowingList:
     @staticmethod
     def of(x: Any) -> GrowingList | None:
         """The handle on `x`, or None if it is anything but a growing list."""
-        if not containers.is_growing(x):
+        if not is_growing(x):
             return None
         return BoxedList(x) if is_box(x[-1]) else GrowingList(x)
 
@@ -153,12 +152,12 @@ class GrowingList:
         return copied
 
     def append(self, item: Any) -> None:
-        if containers.is_window(self.items):
+        if is_window(self.items):
             excess = integers.linear((1, self.length()), (1, 1 - self.items.maxlen))
             self.trim(integers.clamp(excess, 0, 1), 0)
         self.write(position := self.row_count(), item)
         self.recount(count := integers.linear((1, position), (1, 1)))
-        if not (self.format.strict or containers.is_window(self.items)):
+        if not (self.format.strict or is_window(self.items)):
             self.format.room.check(count, self.capacity)
 
     def prepend(self, item: Any) -> None:
@@ -282,7 +281,7 @@ class BoxedList(GrowingList):
 
 def append(items: ListOrDeque, item: Any) -> None:
     """`items.append(item)`, for a plain list or a growing one."""
-    if unread := containers.Unread.of(items):
+    if unread := Unread.of(items):
         items = unread.appended
     if growing := GrowingList.of(items):
         growing.append(item)

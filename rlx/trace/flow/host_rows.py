@@ -16,6 +16,7 @@ from rlx.trace.arrays.tracer import Kind
 from rlx.trace.core import containers
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Member, fields_of
+from rlx.trace.core.placeholders import Tail, has_tail
 from rlx.trace.flow.row_leaves import Leaf, blank, is_stored
 from rlx.trace.flow.signatures import ArraySignature, ScalarSignature, Signature
 
@@ -51,7 +52,7 @@ class _Reader:
         identities = next(self._identities, None) if container.fill or is_member else None
         if is_member:
             made = self._remade.members(model.pool, self.made(model.home))
-        elif containers.has_tail(model):
+        elif has_tail(model):
             made = self._boxes(model[-1])
         else:
             description, children = container.split(model)
@@ -79,7 +80,7 @@ class _Reader:
             any(map(store, made, itertools.repeat(name), values))
         return made
 
-    def _boxes(self, box: containers.Tail) -> list[Any]:
+    def _boxes(self, box: Tail) -> list[Any]:
         numbers, *stacks = (np.asarray(next(self._leaves)[1]) for _ in range(len(box.stacks) + 1))
         room = box.format.boxed_rows
         if box.format.length is None:

@@ -20,6 +20,7 @@ from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.placeholders import Keyed, is_growing
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, require
 from rlx.trace.flow import branches, list_reads, packed_lists, untraced_callers
@@ -112,7 +113,7 @@ def as_series(x: Any) -> Series | None:
         return Series(length(x.dims[0]), lambda i: x[number(i)])
     if growing := GrowingList.of(x):
         return _of_growing_list(growing)
-    if keyed := containers.Keyed.of(x):
+    if keyed := Keyed.of(x):
         return keyed.series()
     if packed_lists.is_worth_packing(x):
         return of_items(x)
@@ -211,9 +212,7 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
         if native is reversed and args and isinstance(args[0], set):
             return native(*args)  # A set has no order to reverse, so this raises.
         args = tuple(
-            as_series(x)
-            if GrowingList.of(x) or containers.Keyed.of(x)
-            else untraced_callers.with_position(x)
+            as_series(x) if GrowingList.of(x) or Keyed.of(x) else untraced_callers.with_position(x)
             for x in args
         )
         found = list(map(as_series, args))
@@ -326,7 +325,7 @@ def make_selections(native: Any, /, iterable: Any, *args: Any, **kwargs: Any) ->
 
 def _frozen_series(x: Any) -> Series | None:
     """The series of the items that `x` has now, which `itertools` would read at the start."""
-    if type(x) in (list, tuple) and x and not containers.is_growing(x):
+    if type(x) in (list, tuple) and x and not is_growing(x):
         is_alike = all(map(is_stored, containers.leaves(x))) and are_alike(x)
         is_numbers = not any(getattr(part, "ndim", 0) for part in containers.leaves(x))
         return of_items(tuple(x)) if is_alike and is_numbers else None

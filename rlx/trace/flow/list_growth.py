@@ -14,6 +14,7 @@ from rlx.ir import integers
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import options_of
+from rlx.trace.core.placeholders import Tail, is_window
 from rlx.trace.core.python_state import Cell, Contents, Entry
 from rlx.trace.core.state import UNBOUND, Place, Retrace, Unroll, current, insist
 from rlx.trace.flow import branches, list_room
@@ -47,7 +48,7 @@ def collect_appends(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
         return None
     if loop.applied.count(collect_appends) > list_room.MOST_LISTS:
         raise TraceError("Each trip of this loop extends another list.", hint="Make it with `[]`.")
-    nested = any(isinstance(x, containers.Tail) for _, new in extensions for x in new)
+    nested = any(isinstance(x, Tail) for _, new in extensions for x in new)
     if seems_even(diagnosis) and not nested:
         with contextlib.suppress(Uneven), branches.tentatively(loop.variables):
             return Rolled(_collect_evenly(loop, extensions, retry))
@@ -133,7 +134,7 @@ def _collect(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Si
 def slide_window(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     """Keep a deque with a `maxlen` as a ring of rows. It ends up plain if its length is known."""
     loop, growth = diagnosis.loop, diagnosis.growth
-    if not growth or not containers.is_window(growth.container) or GrowingList.of(growth.container):
+    if not growth or not is_window(growth.container) or GrowingList.of(growth.container):
         return None
     if loop.is_static and loop.most_trips < FEWEST_ROWS:
         raise Unroll(growth.what, hint=growth.hint)
@@ -216,10 +217,10 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
 
 def _carried_format(like: Any, place: Any) -> RowFormat:
     """For lists whose last item is `like`."""
-    if type(like) is containers.Tail and not is_box(like):
+    if type(like) is Tail and not is_box(like):
         format = like.format
     else:
-        format = RowFormat(like.format.item if type(like) is containers.Tail else like, place.name)
+        format = RowFormat(like.format.item if type(like) is Tail else like, place.name)
     format.is_sized = True
     format.boxed_rows = format.room.rows(loop_room(UNLIMITED_TRIPS, 1, format.row_bytes))
     return format

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from rlx import ir
 from rlx.ir import integers
 from rlx.ir.types import FLOAT64
 from rlx.trace.arrays import indexing, operations
-from rlx.trace.arrays.tracer import number
-from rlx.trace.core import containers
+from rlx.trace.arrays.tracer import Tracer, number
+from rlx.trace.core.placeholders import has_tail, refuse_growing_list
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.row_formats import RowFormat
 
 
 def item_at(growing: GrowingList, key: Any) -> Any:
@@ -80,12 +82,66 @@ def _as_array(growing: GrowingList, function: Callable[[Any], Any]) -> Any:
     if format.item is None and not growing.tail.stacks and growing.length() == 0:
         return function([])
     if not format.leaves or not (format.inner or row_leaves.is_flat(format.item)):
-        containers.refuse_growing_list(growing.items)
+        refuse_growing_list(growing.items)
 
     def with_tail() -> Any:
         parts = [with_arrays(operations.asarray, fixed)] if fixed else []
-        added = format.as_array(growing.stacks(), has_floats=any(x.dtype == FLOAT64 for x in parts))
+        added = _stacked(
+            format, growing.stacks(), has_floats=any(x.dtype == FLOAT64 for x in parts)
+        )
         return function(operations.concatenate([*parts, added], 0))
 
     has_rows = ir.index(growing.length()) > len(fixed)
     return branches.branch(has_rows, with_tail, lambda: with_arrays(function, fixed))
+
+
+def _columns(
+    format: RowFormat, stacks: Sequence[Tracer], *, has_floats: bool = False
+) -> list[Tracer]:
+    """Each leaf of flat items, in the dtype that `np.array` gives it. `stacks` are cut short.
+
+    The dtype is fixed when compiling, so a call on which floats are all ints is refused,
+    unless the array `has_floats` from elsewhere.
+    """
+    if not format.leaves or not row_leaves.is_flat(format.item):
+        raise row_leaves.mismatch()
+    if format.lesson.has_none:
+        what = "A list of numbers has None in it on this path."
+        refuse_unless(_truth(~stacks[-1].any()), what, "Use NaN in place of None.")
+    codes = format.codes(stacks)
+    found = [x.column(stacks[i], codes.get(i)) for i, x in enumerate(format.leaves)]
+    floats = [is_float for x, is_float in found if x.dtype == np.float64]
+    if floats and not has_floats and not any(x is True for x in floats):
+        refuse_unless(
+            functools.reduce(ir.ops.bitwise_or, map(_truth, floats)),
+            "This array is of floats on some paths, but here its items are all ints.",
+            "Append `0.0` rather than `0`.",
+        )
+    return [x for x, _ in found]
+
+
+def _stacked(
+    format: RowFormat, stacks: Sequence[Tracer], rank: int = 1, *, has_floats: bool
+) -> Tracer:
+    """`np.array` of the items. The first `rank` axes of `stacks` number them."""
+    if not has_tail(format.item) or format.lesson.has_none:
+        columns: Any = _columns(format, stacks, has_floats=has_floats)
+        return (
+            columns[0]
+            if row_leaves.is_stored(format.item)
+            else operations.asarray(np.stack(columns, rank))
+        )
+    (inner,), (numbers, *rest) = format.inner, stacks[: len(format.leaves)]
+    length: Any = inner.length
+    if length is None:
+        length, lengths = numbers[..., 0].max(), numbers[..., 0]
+        message = "setting an array element with a sequence: the shape is inhomogeneous"
+        operations.check_all(lengths == length, lambda: ValueError(message))
+        what = "These lists are empty, or have lost items from their fronts."
+        refuse_unless(_truth((length > 0) & ~numbers[..., 1].any()), what, "Use arrays.")
+    cut = [x[(*[slice(None)] * rank, slice(length))] for x in rest]
+    return _stacked(inner, cut, rank + 1, has_floats=has_floats)
+
+
+def _truth(x: Any) -> ir.Value:
+    return operations.asarray(x).value

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from rlx.errors import TraceError
-from rlx.trace.core import containers
+from rlx.trace.core.placeholders import Keyed, Tail, can_grow, is_window
 from rlx.trace.core.python_state import Contents, SavedContents
 from rlx.trace.core.state import Place, current
 from rlx.trace.flow import growing_lists
@@ -36,7 +36,7 @@ class Extension(NamedTuple):
 
     @property
     def most_added(self) -> int:
-        tails = (x for x in self.new if isinstance(x, containers.Tail))
+        tails = (x for x in self.new if isinstance(x, Tail))
         return len(self.new) + sum(growing_lists.capacity(tail) - 1 for tail in tails)
 
 
@@ -46,7 +46,7 @@ def extensions(changes: Iterable[tuple[Place, tuple[Any, Any]]]) -> list[Extensi
         Extension(place.owner, list(after.children[len(before.children) :]))
         for place, (before, after) in changes
         if isinstance(place, Contents)
-        and containers.can_grow(place.owner)
+        and can_grow(place.owner)
         and len(after.children) > len(before.children)
     ]
 
@@ -79,13 +79,13 @@ class GrowthError(TraceError):
 def let_keys_differ(growth: GrowthError) -> bool:
     """Let paths give a dict or a set different keys. False if it is neither, or if they cannot."""
     x, place = growth.container, growth.place
-    if not isinstance(x, dict | set) or containers.Keyed.of(x):
+    if not isinstance(x, dict | set) or Keyed.of(x):
         return False
     longest = place.container.build(type(x), *growth.longest)
-    if not containers.Keyed.of(longest):
+    if not Keyed.of(longest):
         pairs = [(key, None) for key in longest] if isinstance(x, set) else [*longest.items()]
-        containers.Keyed.let_paths_differ(x, pairs)
-    return bool(containers.Keyed.of(x))
+        Keyed.let_paths_differ(x, pairs)
+    return bool(Keyed.of(x))
 
 
 def make_room(growth: GrowthError) -> bool:
@@ -105,10 +105,10 @@ def make_room(growth: GrowthError) -> bool:
 def absorb(growth: GrowthError) -> bool:
     """Move a list's fixed items into its tail, so that paths can remove them. False if none is."""
     items, growing = growth.container, GrowingList.of(growth.container)
-    if containers.is_window(items) and not growing:
+    if is_window(items) and not growing:
         GrowingList.absorb_window(items, growth.longest.children[-1])
         return True
-    if not containers.can_grow(items) or not (growing.fixed_count if growing else items):
+    if not can_grow(items) or not (growing.fixed_count if growing else items):
         return False
     GrowingList.absorb(items, _branch_room)
     return True

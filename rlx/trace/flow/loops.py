@@ -20,10 +20,11 @@ from rlx.ir.builder import current_scope
 from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import number
 from rlx.trace.arrays.views import Start
-from rlx.trace.core import containers, cpython
+from rlx.trace.core import cpython
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import END, Handle
 from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import DEAD, Entry
 from rlx.trace.core.state import (
     UNBOUND,
@@ -183,7 +184,7 @@ def iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
         with contextlib.suppress(indexed_iterables.Changed), branches.tentatively(variables):
             return iterate(indexed_iterables.as_series(iterable), body, variables)
         return _follow(growing, 0, body, variables)
-    if keyed := containers.Keyed.of(iterable):
+    if keyed := Keyed.of(iterable):
         series = keyed.series()
         signal = iterate(series, body, variables)
         return branches.then(signal, lambda: keyed.require_length(number(series.count)), variables)

@@ -27,7 +27,7 @@ from rlx.trace.arrays.tracer import (
 )
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.containers import Keyed, Tail
+from rlx.trace.core.placeholders import Keyed, Tail, has_tail, is_growing
 from rlx.trace.core.state import convert, current, inputs_of, peek
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.row_formats import RowFormat
@@ -46,17 +46,17 @@ _MOST_BUCKETS = 4
 
 def is_worth_packing(items: Any, *, by_data: bool = False) -> bool:
     """`by_data` says that the data picks the item, so that unrolling is no way out."""
-    if type(items) not in (list, tuple) or not items or containers.is_growing(items):
+    if type(items) not in (list, tuple) or not items or is_growing(items):
         return False
     if len(items) == 1 and not by_data:
         return False
     first = typical(*items[:2], items[-1])
     if is_collection(first) and (by_data or Keyed.of(first)):
         return are_alike(items) and current().packs(math.inf if by_data else len(items))
-    is_bucket = type(first) is list and (not first or containers.is_growing(first))
+    is_bucket = type(first) is list and (not first or is_growing(first))
     if is_bucket and by_data and len(items) > _MOST_BUCKETS:
         return are_alike(items) and current().packs(math.inf)
-    leaves = [] if containers.has_tail(first) else containers.leaves(first)
+    leaves = [] if has_tail(first) else containers.leaves(first)
     if not all(map(is_stored, leaves)) or not are_alike(items):
         return False
     if any(getattr(x, "kind", None) is Kind.ARRAY for x in leaves):
@@ -118,7 +118,7 @@ def pack(items: list[Any]) -> None:
 
 def repeated(items: Any, times: Any) -> list[Any] | None:
     """`items * times`, if that is a list of one number, label or None, and `times` is traced."""
-    if type(items) is not list or len(items) != 1 or containers.is_growing(items):
+    if type(items) is not list or len(items) != 1 or is_growing(items):
         return None
     is_traced = (
         isinstance(times, Tracer) and times.kind is not Kind.ARRAY and times.dtype.kind in "iu"

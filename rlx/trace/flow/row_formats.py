@@ -34,13 +34,13 @@ from rlx.trace.arrays.storage import Storage, entangle, with_hubs
 from rlx.trace.arrays.tracer import Tracer, lift, new_array, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.containers import ByIdentity, Tail
+from rlx.trace.core.containers import ByIdentity
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Member, Pool, record_member
 from rlx.trace.core.path_dependent import Either, either, options_of
+from rlx.trace.core.placeholders import Keyed, Tail, has_tail, is_growing, refuse_growing_list
 from rlx.trace.core.python_state import will_change
-from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import NeedsValues, convert, current, now
 from rlx.trace.flow import host_rows, row_items, row_leaves
 from rlx.trace.flow.row_items import are_alike, can_freeze, outline, untraced
@@ -138,7 +138,7 @@ class RowFormat:
         if type(x := typical(x)) is np.ndarray:
             return lift(x)
         if type(x) is list and self._is_to_be_boxed(x):
-            is_plain = not containers.is_growing(x)
+            is_plain = not is_growing(x)
             first = typical(*x) if is_plain else x[-1].format.item
             origin, copies = ((name, len(self.inner)) for name in (self._origin, self._copies))
             inner = RowFormat(first, origin, boxes=self._boxes, copies=self._copies and copies)
@@ -155,20 +155,20 @@ class RowFormat:
             self.pools.append(pool := Pool.of(x, name, bool(self._copies)))
             return pool.member(0)
         if container := containers.container_of(x):
-            containers.refuse_growing_list(x)
+            refuse_growing_list(x)
             description, children = container.split(x)
             return container.build(type(x), description, list(map(self._model, children)))
         return x
 
     def _is_to_be_boxed(self, items: list[Any]) -> bool:
-        if containers.is_growing(items) or not items:
+        if is_growing(items) or not items:
             return current().packs(math.inf)
         return are_alike(items) and current().packs(math.inf if self._boxes else len(items))
 
     def _is_to_be_pooled(self, x: Any) -> bool:
         if not row_items.is_collection(x):
             return False
-        if isinstance(x, set) or containers.Keyed.of(x):
+        if isinstance(x, set) or Keyed.of(x):
             return True
         has_arrays = any(getattr(value, "ndim", 0) for value in x.values())
         is_likely = not x or (self._boxes and not (self._copies and has_arrays))
@@ -363,7 +363,7 @@ class RowFormat:
             is_older = trace.is_carried(x) or not trace.birth(x)
             if not copy and (is_older or id(x) in trace.doubles):
                 trace.shared_rows.add(self)
-            is_record = not (containers.has_tail(model) or isinstance(model, Member))
+            is_record = not (has_tail(model) or isinstance(model, Member))
             is_new = trace.birth(x) > trace.conditional.start
             if is_record and not (copy or is_new or (can_freeze(x) and trace.packs(math.inf))):
                 raise mismatch()
@@ -373,7 +373,7 @@ class RowFormat:
         trace = current()
         if type(items) is not list:
             raise mismatch()
-        is_boxed = containers.is_growing(items) and is_box(items[-1])
+        is_boxed = is_growing(items) and is_box(items[-1])
         if is_boxed and items[-1].format is self and len(items) == 1:
             return items
         if not (copy or is_boxed or id(items) in trace.doubles or not trace.birth(items)):
@@ -397,7 +397,7 @@ class RowFormat:
         length = RowFormat.length_of(items)
         if not isinstance(length, int) or length != self.length:
             self.vary_length(length if isinstance(length, int) else 0)
-        if not containers.is_growing(items):
+        if not is_growing(items):
             return self.box(length, self.packed(items, self.boxed_rows, copy=copy))
         stacks = self.empty_stacks(self.boxed_rows)
         length = self.room.fitted(length, self.boxed_rows)
@@ -425,46 +425,6 @@ class RowFormat:
         """The real items in some rows, once the program has run."""
         return host_rows.items(self, stacks, (rows,), remade)
 
-    def columns(self, stacks: Sequence[Tracer], *, has_floats: bool = False) -> list[Tracer]:
-        """Each leaf of flat items, in the dtype that `np.array` gives it. `stacks` are cut short.
-
-        The dtype is fixed when compiling, so a call on which floats are all ints is refused,
-        unless the array `has_floats` from elsewhere.
-        """
-        if not self.leaves or not row_leaves.is_flat(self.item):
-            raise mismatch()
-        if self.lesson.has_none:
-            what = "A list of numbers has None in it on this path."
-            refuse_unless(_truth(~stacks[-1].any()), what, "Use NaN in place of None.")
-        codes = self.codes(stacks)
-        found = [x.column(stacks[i], codes.get(i)) for i, x in enumerate(self.leaves)]
-        floats = [is_float for x, is_float in found if x.dtype == np.float64]
-        if floats and not has_floats and not any(x is True for x in floats):
-            refuse_unless(
-                functools.reduce(ir.ops.bitwise_or, map(_truth, floats)),
-                "This array is of floats on some paths, but here its items are all ints.",
-                "Append `0.0` rather than `0`.",
-            )
-        return [x for x, _ in found]
-
-    def as_array(self, stacks: Sequence[Tracer], rank: int = 1, *, has_floats: bool) -> Tracer:
-        """`np.array` of the items. The first `rank` axes of `stacks` number them."""
-        if not containers.has_tail(self.item) or self.lesson.has_none:
-            columns: Any = self.columns(stacks, has_floats=has_floats)
-            return (
-                columns[0] if is_stored(self.item) else operations.asarray(np.stack(columns, rank))
-            )
-        (inner,), (numbers, *rest) = self.inner, stacks[: len(self.leaves)]
-        length: Any = inner.length
-        if length is None:
-            length, lengths = numbers[..., 0].max(), numbers[..., 0]
-            message = "setting an array element with a sequence: the shape is inhomogeneous"
-            operations.check_all(lengths == length, lambda: ValueError(message))
-            what = "These lists are empty, or have lost items from their fronts."
-            refuse_unless(_truth((length > 0) & ~numbers[..., 1].any()), what, "Use arrays.")
-        cut = [x[(*[slice(None)] * rank, slice(length))] for x in rest]
-        return inner.as_array(cut, rank + 1, has_floats=has_floats)
-
     def _note_source(self, array: Tracer, stack: Storage) -> None:
         """An array may be in two rows if it was written before, predates the loop, or is a copy."""
         storage = array.storage
@@ -480,7 +440,7 @@ class RowFormat:
 
 def _known_length(items: list[Any]) -> int | None:
     """This emits nothing, as the list may come from a pass that has been undone."""
-    if not containers.is_growing(items):
+    if not is_growing(items):
         return len(items)
     count = items[-1].format.length if is_box(items[-1]) else items[-1].count
     return len(items) - 1 + count if isinstance(count, int) else None
@@ -492,7 +452,3 @@ def is_box(tail: Tail) -> bool:
 
 def _stored_leaves(item: Any) -> list[Any]:
     return list(filter(is_stored, containers.leaves(item)))
-
-
-def _truth(x: Any) -> ir.Value:
-    return operations.asarray(x).value

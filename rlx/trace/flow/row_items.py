@@ -17,9 +17,9 @@ from rlx import ir
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
-from rlx.trace.core.containers import Keyed
 from rlx.trace.core.members import CLASSES, Member, Pool
 from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.placeholders import Keyed, has_tail
 from rlx.trace.core.python_state import Contents, Entry
 from rlx.trace.core.state import current
 from rlx.trace.flow import row_leaves
@@ -72,7 +72,7 @@ def untraced(x: Any) -> Any:
 
 def objects(model: Any, x: Any) -> Iterator[tuple[Any, Any]]:
     """The mutable containers of an item, outermost first, each after its part of the model."""
-    if containers.has_tail(model) or isinstance(model, Member):
+    if has_tail(model) or isinstance(model, Member):
         yield model, x
     elif (container := containers.container_of(model)) and type(x) is type(model):
         if container.fill:
@@ -108,7 +108,7 @@ def can_freeze(x: Any) -> bool:
 
 def as_modelled(model: Any, x: Any, *, copy: bool) -> Any:
     """`x` with its lists boxed, and its dicts and sets in pools, as the `model` has them."""
-    if containers.has_tail(model):
+    if has_tail(model):
         return model[-1].format.boxed(x, copy=copy)
     if isinstance(model, Member):
         return model.pool.member(model.pool.home_of(x))

@@ -19,7 +19,8 @@ from rlx.trace.arrays.dims import Dims
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import PYTHON_DTYPES, Kind, Tracer
 from rlx.trace.core import containers
-from rlx.trace.core.containers import ByIdentity, Tail
+from rlx.trace.core.containers import ByIdentity
+from rlx.trace.core.placeholders import Keyed, Tail
 from rlx.trace.core.python_state import SavedContents
 
 
@@ -105,7 +106,7 @@ def signature_of(x: Any) -> Signature:
 
 def _size(children: Sequence[Any]) -> Hashable:
     """Growing lists merge only if their rows have one format, and equal room. So do tables."""
-    if tables := [x for x in children[:2] if isinstance(x, containers.Keyed)]:
+    if tables := [x for x in children[:2] if isinstance(x, Keyed)]:
         return len(children), tables[0].layout()
     last = children[-1] if children else None
     rows = (last.format, *(x.dims for x in last.stacks)) if type(last) is Tail else None

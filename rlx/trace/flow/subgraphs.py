@@ -15,6 +15,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer, new_array, result
 from rlx.trace.core import containers
 from rlx.trace.core.guesses import end_path, has_ended_a_path
 from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.placeholders import refuse_growing_list
 from rlx.trace.core.python_state import DEAD
 from rlx.trace.core.state import Region, current
 from rlx.trace.flow import branches
@@ -71,7 +72,7 @@ def _reunited(x: Any, copy: Any, firsts: dict[Any, Any], above: tuple[int, ...])
 
 def numeric_leaves(tree: Any) -> list[Tracer]:
     for node in containers.nodes(tree):
-        containers.refuse_growing_list(node)
+        refuse_growing_list(node)
     return [operations.asarray(x) for x in containers.leaves(tree) if is_numeric(x)]
 
 

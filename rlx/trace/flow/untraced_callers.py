@@ -24,6 +24,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.placeholders import refuse_growing_list
 from rlx.trace.core.runtime_errors import refuse_failures
 from rlx.trace.core.state import UNBOUND, NeedsValues, Retrace, current
 from rlx.trace.core.world import will_outlast_tracing
@@ -36,7 +37,7 @@ UNCATCHABLE = (Error, Unreachable, NeedsValues, Retrace)
 
 def use_iterator(x: Any) -> None:
     """Call before advancing `x`. Refuses an iterator whose position would depend on the data."""
-    containers.refuse_growing_list(x)
+    refuse_growing_list(x)
     if not hasattr(type(x), "__next__"):
         return
     trace = current()

@@ -22,6 +22,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.containers import CONTAINERS, ByIdentity
 from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.placeholders import Keyed, Unread, refuse_growing_list
 from rlx.trace.core.state import Marker
 
 Token = tuple[Any, ...]
@@ -174,9 +175,9 @@ class Flat:
         elif type(x) is types.BuiltinMethodType and self._is_data(x.__self__):
             self.tokens.append(("tree", containers.Method, x.__name__, 1))
             self.add(x.__self__)
-        elif isinstance(x, containers.Keyed):  # A view of the keys or the values.
-            containers.refuse_growing_list(x)
-        elif type(x) is containers.Unread:
+        elif isinstance(x, Keyed):  # A view of the keys or the values.
+            refuse_growing_list(x)
+        elif type(x) is Unread:
             x.need()
         elif isinstance(x, _UNFOLLOWED):
             self.add(np.asarray(memoryview(x).toreadonly()))

@@ -18,6 +18,7 @@ import numpy as np
 from rlx.errors import Error
 from rlx.trace.core import containers
 from rlx.trace.core.containers import ByIdentity, builtin_class
+from rlx.trace.core.placeholders import Keyed, has_tail
 from rlx.trace.core.state import UNBOUND
 
 #: A function of this module, wrapped so that a template leaves it alone; a container; arguments.
@@ -64,7 +65,7 @@ def save(x: Any) -> Saved:
 
 def between(x: Any, before: Saved) -> list[Edit]:
     """The edits that take a container from how it was `before` to how it is now."""
-    if keyed := containers.Keyed.of(x):
+    if keyed := Keyed.of(x):
         return [(ByIdentity(_refill), x, {keyed} if isinstance(x, set) else {keyed: None})]
     after = save(x)
     slots, old, new = _slots(type(x)), before.attributes, after.attributes
@@ -110,7 +111,7 @@ def _keyed_edits(before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[Any]
 
 def _sequence_edits(before: list[Any], after: list[Any]) -> Iterator[Any]:
     old, new = [*map(id, before)], [*map(id, after)]
-    if len(old) == len(new) and not containers.has_tail(after):
+    if len(old) == len(new) and not has_tail(after):
         changed = [i for i in range(len(old)) if old[i] != new[i]]
         if set(old).isdisjoint(new[i] for i in changed) or len(changed) == 1:
             yield from ((_set_item, i, after[i]) for i in changed)

@@ -23,10 +23,11 @@ from rlx.trace.arrays import views
 from rlx.trace.arrays.storage import Link, Storage, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.arrays.views import View
-from rlx.trace.core.containers import Keyed, Text, has_tail, is_mutable
+from rlx.trace.core.containers import Text, is_mutable
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Pool, pools_of, record_member
 from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.placeholders import Keyed, has_tail
 from rlx.trace.core.state import current, need_fixed_sizes
 from rlx.trace.host.arguments import Builder, Flat, Resident, Token, borrowed
 

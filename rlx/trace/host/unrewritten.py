@@ -25,6 +25,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.coverage import RECIPE
 from rlx.trace.core.handles import has_state
 from rlx.trace.core.path_dependent import options_of
+from rlx.trace.core.placeholders import refuse_growing_list
 from rlx.trace.core.python_state import Contents, Entry, cells_of, will_change
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.host.arguments import is_user_function
@@ -67,7 +68,7 @@ def called_back(*arguments: Any) -> contextlib.AbstractContextManager[None]:
     """A context in which a built-in has `arguments`, and may call their real special methods."""
     things = containers.reachable(arguments)
     for thing in things:
-        containers.refuse_growing_list(thing)
+        refuse_growing_list(thing)
     classes = {x if isinstance(x, type) else type(x) for x in things}
     wraps = any(type(x) is types.FunctionType and x.__closure__ for x in things)
     if not (wraps or any(map(containers.is_user_class, classes))):
@@ -178,7 +179,7 @@ class _Reach:
         if (is_real or not self.code) and type(x).__module__.startswith("rlx.api"):
             return ()  # A compiled function is traced as any other is.
         if container := containers.container_of(x):
-            containers.refuse_growing_list(x)
+            refuse_growing_list(x)
             if container.fill and not is_real:
                 self.places.append(Contents(x))
             return container.split(x)[1]

@@ -23,6 +23,7 @@ from rlx.trace.core import containers, coverage
 from rlx.trace.core.handles import Handle, real_error
 from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import UNBOUND, current
@@ -362,9 +363,7 @@ def updating(target: Item | Attribute, name: str) -> Callable[[Any], None]:
             and old.kind is Kind.ARRAY
             and old.storage is target.x.storage
         )
-        is_arrays = (
-            GrowingList.of(target.x) or containers.Keyed.of(target.x) or record_member(target.x)
-        )
+        is_arrays = GrowingList.of(target.x) or Keyed.of(target.x) or record_member(target.x)
         is_row = new is old and (GrowingList.of(old) or getattr(old, "kind", None) is Kind.ARRAY)
         if not (
             through_view or (is_row and is_arrays)

@@ -26,6 +26,7 @@ from rlx.trace.core.coverage import Uncovered
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.members import Pool
 from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.placeholders import Keyed, Unread, refuse_growing_list
 from rlx.trace.core.python_state import CONTAINER_KINDS, is_own_buffer, will_change
 from rlx.trace.core.state import current, insist
 from rlx.trace.flow import growing_lists, loops, untraced_callers
@@ -132,7 +133,7 @@ def if_ragged(function: Any, body: Any) -> Callable[..., Any]:
     """A stand-in that traces `body` if the data decides how many items an argument has."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        is_ragged = any(containers.Keyed.of(x) or GrowingList.of(x) for x in args)
+        is_ragged = any(Keyed.of(x) or GrowingList.of(x) for x in args)
         return (callee(body) if is_ragged else _library(function))(*args, **kwargs)
 
     return stand_in
@@ -237,7 +238,7 @@ def _method_of_program_object(function: Any, owner: Any, name: str) -> Callable[
     if name in ("__setattr__", "__delattr__"):
         return functools.partial(_changing_attribute, function)
     if issubclass(type(owner), CONTAINER_KINDS):
-        if name == "extend" and (unread := containers.Unread.of(owner)):
+        if name == "extend" and (unread := Unread.of(owner)):
             return _library(unread.appended.extend)
         if name == "append" and type(owner) in (list, collections.deque):
             return functools.partial(growing_lists.append, owner)
@@ -284,7 +285,7 @@ def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         return sort_list(owner, *args, **kwargs)
     if tables.takes_part(owner, args) and (body := tables.method(owner, name)):
         return body(*args, **kwargs)
-    containers.refuse_growing_list(owner)
+    refuse_growing_list(owner)
     if name not in _READING_METHODS:
         will_change(owner)
     return (call_native if name in _COMPARING_METHODS else _on_items)(method, *args, **kwargs)

@@ -16,6 +16,7 @@ from rlx.ir import integers, ops
 from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core import containers
 from rlx.trace.core.guesses import Site
+from rlx.trace.core.placeholders import has_tail
 from rlx.trace.core.state import current, insist
 from rlx.trace.flow import branches, loops
 from rlx.trace.flow.growing_lists import GrowingList
@@ -66,7 +67,7 @@ class GrowingTuple(Counted):
 
 containers.CONTAINERS[GrowingTuple] = containers.Container(
     lambda x: (None, [x.items]),
-    lambda cls, _, parts: cls(*parts) if containers.has_tail(*parts) else tuple(*parts),
+    lambda cls, _, parts: cls(*parts) if has_tail(*parts) else tuple(*parts),
 )
 
 

@@ -21,6 +21,7 @@ from rlx.ir import ops
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.placeholders import can_grow, refuse_growing_list
 from rlx.trace.core.python_state import Entry, cells_of
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import UNBOUND, current
@@ -162,10 +163,10 @@ def unpacked(x: Any, pattern: tuple[Any, ...] = ()) -> Any:
     """`x`, about to be unpacked into a target that unpacks its items as `pattern` says."""
 
     def refuse(part: Any, inner: tuple[Any, ...]) -> None:
-        containers.refuse_growing_list(part)
+        refuse_growing_list(part)
         if not inner or type(part) not in (list, tuple):
             for node in containers.nodes(part):
-                containers.refuse_growing_list(node)
+                refuse_growing_list(node)
         for child, target in zip(part, inner) if type(part) in (list, tuple) else ():
             if target is not None:
                 refuse(child, target)
@@ -241,5 +242,5 @@ def consuming(function: Any) -> Any:
 
 def _folds(function: Any) -> bool:
     target = function.__self__ if isinstance(function, types.BuiltinMethodType) else None
-    extends = containers.can_grow(target) and function.__name__ == "extend"
+    extends = can_grow(target) and function.__name__ == "extend"
     return extends or any(function is f for f in FOLDS)

@@ -24,6 +24,7 @@ from rlx.trace.arrays.tracer import (
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, either, options_of
+from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, peek
@@ -186,7 +187,7 @@ def owner(x: Any, key: Any) -> Any:
         packed_lists.pack(x)
     if tables.has_many_lists(x, key):
         tables.tabulate(x)
-    is_arrays = GrowingList.of(x) or containers.Keyed.of(x)
+    is_arrays = GrowingList.of(x) or Keyed.of(x)
     is_python = type(x) in (list, tuple, dict) and not is_arrays and len(x) <= LARGEST_CHOICE
     if not (is_python and packed_lists.is_picked_at_run_time(x, key)):
         return item(x, key)
@@ -236,7 +237,7 @@ def _delete_item(x: Any, key: Any) -> None:
     elif isinstance(x, dict) and tables.is_computed(x, key):
         tables.remove(x, key)
     else:
-        if not containers.Keyed.of(x):  # A table changes only what is inside it.
+        if not Keyed.of(x):  # A table changes only what is inside it.
             will_change(x)
         (special(x, "__delitem__") or functools.partial(operator.delitem, x))(key)
 

@@ -12,7 +12,7 @@ from rlx.errors import Error, TraceError, user_source
 from rlx.ir import integers
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import containers
-from rlx.trace.core.containers import Keyed
+from rlx.trace.core.placeholders import Keyed, refuse_growing_list
 from rlx.trace.core.runtime_errors import record
 from rlx.trace.core.state import current
 from rlx.trace.flow import branches, row_leaves
@@ -81,7 +81,7 @@ class Collection(Counted):
             own["__getitem__"] = functools.partial(self._subscript, x)
             own |= {"__setitem__": self.write, "__delitem__": self.delete}
         if name not in own:
-            containers.refuse_growing_list(x)
+            refuse_growing_list(x)
         return own[name]
 
 

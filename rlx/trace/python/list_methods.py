@@ -18,8 +18,8 @@ from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, depends_on_data
-from rlx.trace.core.containers import Keyed, can_grow
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.placeholders import Keyed, can_grow
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import current, insist
 from rlx.trace.flow import branches, list_reads, loops, row_leaves

@@ -20,11 +20,12 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, indexing, operations, subclasses
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
 from rlx.trace.core import containers, coverage, cpython
-from rlx.trace.core.containers import Keyed, Text
+from rlx.trace.core.containers import Text
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.identities import KEEP_IDENTITIES
 from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import current
 from rlx.trace.core.world import start_again

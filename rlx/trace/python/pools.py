@@ -21,9 +21,9 @@ from rlx.ir.builder import current_scope
 from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import lift, new_array, number
 from rlx.trace.core import containers, members
-from rlx.trace.core.containers import Keyed
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.members import Pool, Reader
+from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import UNBOUND, NeedsValues, Region, convert, current, now, peek
 from rlx.trace.flow import branches, loops, packed_lists

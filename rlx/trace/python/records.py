@@ -16,9 +16,9 @@ from rlx.errors import TraceError
 from rlx.ir import integers
 from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import number
-from rlx.trace.core.containers import Tail
 from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.members import CONTENTS, Pairs, Pool, Reader, fields_of, record_member, state_of
+from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import NeedsValues, convert, current, require
 from rlx.trace.flow import branches

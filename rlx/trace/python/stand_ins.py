@@ -28,9 +28,9 @@ from rlx.ir.types import INT64, kind
 from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import Kind, Tracer, number
 from rlx.trace.core import containers, coverage
-from rlx.trace.core.containers import Keyed
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.members import record_member
+from rlx.trace.core.placeholders import Keyed, has_tail, is_growing
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.branches import boolean, special, splitting
@@ -214,7 +214,7 @@ def _copy(x: Any) -> Any:
 
 
 def _is_in_rows(x: Any) -> bool:
-    return bool(Keyed.of(x)) or containers.is_growing(x)
+    return bool(Keyed.of(x)) or is_growing(x)
 
 
 def _deepcopy(x: Any, memo: Any = None) -> Any:
@@ -224,7 +224,7 @@ def _deepcopy(x: Any, memo: Any = None) -> Any:
             part.refuse()
         if _is_in_rows(part) and id(part) not in memo:
             rows: Any = getattr(Keyed.of(part), "values", part)
-            if containers.has_tail(rows) and rows[-1].format in current().shared_rows:
+            if has_tail(rows) and rows[-1].format in current().shared_rows:
                 raise TraceError(
                     "This container may hold one object twice, and its copy would not.",
                     hint="Copy its items in a comprehension.",

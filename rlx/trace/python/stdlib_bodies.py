@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from rlx.trace.python.table_bodies import empty_like
+
 __traced__ = True
 
 #: Floats whose bits do not overlap are no more than this many.
@@ -83,7 +85,7 @@ def deepcopy(x: Any) -> Any:
     """For a dict, a set, a list or a deque that holds no object twice."""
     if not isinstance(x, dict):
         return type(x)([copying.deepcopy(item) for item in x])
-    made = type(x)(x.default_factory) if isinstance(x, collections.defaultdict) else type(x)()
+    made = empty_like(x)
     for key, value in x.items():
         made[key] = copying.deepcopy(value)
     return made

@@ -73,13 +73,13 @@ def assign(table: Any, other: Any) -> None:
         table[key] = value
 
 
-def _empty_like(table: Any) -> Any:
+def empty_like(table: Any) -> Any:
     is_default = isinstance(table, collections.defaultdict)
     return type(table)(table.default_factory) if is_default else type(table)()
 
 
 def copy(table: Any) -> Any:
-    new = _empty_like(table)
+    new = empty_like(table)
     (add_all if isinstance(table, set) else assign)(new, table)
     return new
 
@@ -200,7 +200,7 @@ def is_proper_superset(a: Any, b: Any) -> bool:
 
 def merged(a: Any, b: Any) -> Any:
     defaults = [x for x in (a, b) if isinstance(x, collections.defaultdict)]
-    new = _empty_like(defaults[0]) if defaults else {}
+    new = empty_like(defaults[0]) if defaults else {}
     assign(new, a)
     assign(new, b)
     return new

@@ -21,10 +21,10 @@ from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import KEY_HINT, Tracer, depends_on_data, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.containers import Keyed
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import CLASSES, Member, Pairs
 from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.placeholders import Keyed, refuse_growing_list
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import UNBOUND, convert, current, inputs_of, peek
@@ -139,7 +139,7 @@ class View(Counted):
             )
         if name in ("__len__", "__bool__"):
             return self.length
-        containers.refuse_growing_list(x)
+        refuse_growing_list(x)
         return None
 
 

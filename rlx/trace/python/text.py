@@ -15,6 +15,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Text
 from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.placeholders import Keyed, has_tail
 from rlx.trace.core.state import current, peek
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.host.unrewritten import called_back
@@ -73,7 +74,7 @@ def _styled(render: Callable[..., str]) -> Callable[..., str]:
 
 def _changes_in_place(x: Any) -> bool:
     """Whether no copy of `x` can be kept for later, so that its text has to be made at once."""
-    return bool(containers.Keyed.of(x) or (containers.has_tail(x) and x[-1].format.objects))
+    return bool(Keyed.of(x) or (has_tail(x) and x[-1].format.objects))
 
 
 def _is_known(x: Tracer) -> bool:

@@ -23,6 +23,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.guesses import Site, end_path
 from rlx.trace.core.handles import HANDLE, Handle, has_state
 from rlx.trace.core.path_dependent import Either, options_of
+from rlx.trace.core.placeholders import refuse_growing_list
 from rlx.trace.core.python_state import Cell, will_change
 from rlx.trace.core.runtime_errors import no_error
 from rlx.trace.core.state import current, is_tracing
@@ -327,7 +328,7 @@ class _Emitter:
                     hint="Make a new one, or change it outside the function.",
                 )
             else:
-                containers.refuse_growing_list(x)
+                refuse_growing_list(x)
                 will_change(x, arguments[0] if function.thing is edits.set_attribute else None)
                 function.thing(x, *arguments)
 

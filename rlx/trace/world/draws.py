@@ -21,6 +21,7 @@ from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Kind, Tracer, number, result
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle, MethodCaller
+from rlx.trace.core.placeholders import has_tail
 from rlx.trace.core.runtime_errors import check, no_error
 from rlx.trace.core.state import current
 from rlx.trace.core.world import will_outlast_tracing
@@ -291,7 +292,7 @@ def _is_data(x: Any) -> bool:
     """Whether `x` is None, or could be an array of numbers."""
     is_plain = functools.partial(_is_number, kinds="biufc")
     return (
-        not containers.has_tail(x)
+        not has_tail(x)
         and all(isinstance(y, Tracer | range) or is_plain(y) for y in containers.leaves(x))
         and not isinstance(x, Handle)
     )

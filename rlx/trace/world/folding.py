@@ -19,6 +19,7 @@ from rlx.trace.core.coverage import Uncovered
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either
+from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.python_state import BUFFERS
 from rlx.trace.core.state import NotKnown, Unroll, current, inputs_of, insist, require
 from rlx.trace.core.world import is_noted, start_again
@@ -63,7 +64,7 @@ def needs_the_host(x: Any) -> bool:
 
 
 def _can_be_known(things: list[Any]) -> bool:
-    is_late = (isinstance(x, Either | containers.Tail | containers.Text) for x in things)
+    is_late = (isinstance(x, Either | Tail | containers.Text) for x in things)
     # A library would call such an object as it is, and not traced.
     is_callable = (callable(x) and containers.is_user_class(type(x)) for x in things)
     if any(is_late) or any(is_callable) or any(map(needs_the_host, things)):

@@ -34,6 +34,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.python_state import Cell, Entry
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.core.world import Exposed, is_noted, start_again
@@ -89,7 +90,7 @@ def parts_of(x: Any) -> Mapping[Hashable, Any]:
         names = original_code(x).co_freevars if is_copy(x) else cells
         return {name: cells[name] for name in names} | {0: x.__defaults__, 1: x.__kwdefaults__}
     container = containers.container_of(x)
-    if container is None or isinstance(x, Handle | containers.Text | containers.Tail):
+    if container is None or isinstance(x, Handle | containers.Text | Tail):
         return {}
     keys, children = container.split(x)
     return dict(zip(keys, children) if type(x) is dict and keys else enumerate(children))  # type: ignore[call-overload]
