@@ -19,7 +19,7 @@ from rlx.transforms.effects import without_effects
 from rlx.transforms.reverse_if import record_if
 from rlx.transforms.reverse_while import record_while
 from rlx.transforms.shifts import without_idle_shifts
-from rlx.transforms.singular import settled, with_repeated_values
+from rlx.transforms.singular import ready_to_batch, settled, with_repeated_values
 
 __all__ = ["batch", "checkpoint", "custom_jvp", "custom_vjp", "jvp", "vjp", "without_effects"]
 
@@ -102,14 +102,16 @@ def batch(
     batched: Sequence[bool],
     size: int,
     exists: Value | None = None,
+    order: int = 0,
 ) -> tuple[list[Value], list[bool]]:
     """The outputs of `graph` for `size` elements, and which of them differ between elements.
 
     Those outputs, like the `batched` operands, have the elements along a new first axis.
-    If only some elements exist, as in a ragged batch, at least one does.
+    If only some elements exist, as in a ragged batch, at least one does. The results will be
+    differentiated `order` times.
     """
     elements = batching.Batch(size, exists)
     if [x.type for x in operands] != list(map(elements.type_of, graph.input_types, batched)):
         raise TypeError(f"{operands} are not a batch of {size} for {graph.input_types}")
-    outputs = elements.run(graph, operands)
+    outputs = elements.run(ready_to_batch(graph, order) if order else graph, operands)
     return outputs, [new.ndim > old.ndim for new, old in zip(outputs, graph.outputs)]

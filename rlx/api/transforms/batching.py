@@ -21,7 +21,7 @@ from rlx.trace.arrays.tracer import Tracer, new_array, result, size_of
 from rlx.trace.core import containers
 from rlx.trace.core.guesses import end_path
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.state import Register, current, peek
+from rlx.trace.core.state import Register, current, derivative_order, peek
 from rlx.trace.flow import loops
 from rlx.trace.flow.indexed_iterables import make_range
 from rlx.trace.flow.subgraphs import Staged, Unguessed, is_numeric, numeric_leaves, refill
@@ -175,7 +175,7 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
             )
     flags = [True] * len(operands) + [False] * len(staged.captures)
     outputs, batched = transforms.batch(
-        graph, [*operands, *staged.captures], flags, size, mask((dim,))
+        graph, [*operands, *staged.captures], flags, size, mask((dim,)), derivative_order.get() - 1
     )
     count, outcome = len(staged.values), staged.tree[0]
     staged.resume([*outputs[:count], *_shared_state(staged, outputs[count:], batched[count:], dim)])

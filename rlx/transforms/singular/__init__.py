@@ -4,11 +4,12 @@ A formula can be smooth where its steps are not, as `sign(x) * abs(x)` and `cos(
 zero. Before a graph is differentiated, `points` finds where its steps are singular, `expansion`
 works out a formula's power series there, and `formulas` has the derivative follow that series at
 exactly those elements. `shadows` makes NaN of a slope that stays infinite and might later be
-multiplied by zero. `settling` walks the graph with those two, and `repeated` treats equal
-eigenvalues. No value of the graph changes.
+multiplied by zero. `settling` walks the graph with those two. Before that, `guarded` treats the
+guards around work on whole arrays, at its `ties` and with the series of `arrays`, and `repeated`
+treats equal eigenvalues. No value of the graph changes.
 """
 
 from rlx.transforms.singular.repeated import with_repeated_values
-from rlx.transforms.singular.settling import settled, with_own_cases
+from rlx.transforms.singular.settling import ready_to_batch, settled, with_own_cases
 
-__all__ = ["settled", "with_own_cases", "with_repeated_values"]
+__all__ = ["ready_to_batch", "settled", "with_own_cases", "with_repeated_values"]

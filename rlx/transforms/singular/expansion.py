@@ -196,7 +196,7 @@ class Expansion:
             number = self._moving(signed, level, depth)
             if number is None or not (self.overrides and number.terms):
                 return None
-            return _Rules(self.cap, signed.dtype, True).compare(ops.less, number, Series({}))
+            return Rules(self.cap, signed.dtype, True).compare(ops.less, number, Series({}))
         overrides = self.overrides
         if op in COMPARISONS and any(y.op is ops.stop_gradient for y in inputs):
             # It keeps its result at a tie, but that may well be known.
@@ -205,10 +205,10 @@ class Expansion:
         if all([self._moving(y, level, depth) is None for y in inputs]):
             return None
         operands = [self._series(y, level, depth) for y in inputs]
-        return _Rules(self.cap, inputs[-1].dtype, overrides).apply(op, operands, node.attrs)
+        return Rules(self.cap, inputs[-1].dtype, overrides).apply(op, operands, node.attrs)
 
 
-class _Rules:
+class Rules:
     """The series of each op's result, from those of operands of one dtype."""
 
     def __init__(self, cap: Fraction | float, dtype: np.dtype, overrides: bool) -> None:
@@ -296,7 +296,7 @@ class _Rules:
         if self.cap <= 0 or step == math.inf:
             # No op is steeper than a cube root.
             return start._replace(order=step / 3)
-        coarser = _Rules(min(self.cap, MOST_TERMS * step) - step, self.dtype, True)
+        coarser = Rules(min(self.cap, MOST_TERMS * step) - step, self.dtype, True)
         for position, x in enumerate(operands):
             if not x.is_constant:
                 slope = _slope(op, self.dtype, len(operands), position)
@@ -348,11 +348,11 @@ _ALGEBRAIC: dict[Op, Callable[..., Series]] = {
 }
 _SINGULAR: dict[Op, Callable[..., Series]] = {
     ops.sqrt: lambda r, x: r.root(x, Fraction(1, 2)),
-    ops.cbrt: _Rules.cube_root,
+    ops.cbrt: Rules.cube_root,
     ops.hypot: lambda r, a, b: r.root(
         r.math.add(r.math.multiply(a, a), r.math.multiply(b, b)), Fraction(1, 2)
     ),
-    ops.power: _Rules.power,
-    ops.log: _Rules.log,
-    ops.exp: _Rules.exp,
+    ops.power: Rules.power,
+    ops.log: Rules.log,
+    ops.exp: Rules.exp,
 }

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -134,13 +134,6 @@ class Formulas:
                 shadows.append(Shadow(shadow_of(t, self._points.order), is_lost))
         return out, shadows
 
-    def truths_beside(self, predicate: Value) -> Iterator[Value]:
-        """What `predicate` would be just beside each point that it ties at, if that is safe."""
-        for site in _nearest_first(self._unsettled.get(predicate, {})):
-            beside = self._series(site, predicate)
-            if beside.is_constant and not site.point.is_steep:
-                yield ops.where(self._tie(site), beside.constant.emit(BOOL), predicate)
-
     # Sites
 
     def _now(self, x: Value) -> Value:
@@ -155,7 +148,7 @@ class Formulas:
 
     def _at(self, site: Site) -> Term:
         number, value = site.point.at
-        return Term(number, value and viewed(self.new[value], site.views))
+        return Term(number, value and viewed(self._now(value), site.views))
 
     def _distance(self, site: Site) -> Value:
         """How far the atom is from the point, on the point's side. This is the `t` of a series."""

@@ -63,8 +63,6 @@ class Point(NamedTuple):
     overrides: bool
     #: Whether the program singles the point out, as with `x == 0`, to keep clear of what is there.
     is_guarded: bool
-    #: Whether a root or a pole lies there.
-    is_steep: bool
     #: If the atom is a length or its square, the values that are zero with it.
     bases: tuple[Value, ...]
     #: Where the atom comes in the graph.
@@ -282,7 +280,8 @@ class Points:
             yield from self._solve(x.inputs[0], at, test._replace(views=views), depth - 1)
         elif is_step(x.node):
             terms = [term_of(y, self._resolve) for y in x.inputs]
-            if x.op in (ops.add, ops.subtract) and at == ZERO and all(y.value for y in terms):
+            is_gap = x.op in (ops.add, ops.subtract) and not self._signs.squared(x)
+            if is_gap and at == ZERO and all(y.value for y in terms):
                 b = terms[1].times(Term(-1 if x.op is ops.add else 1))
                 yield from self._solve_pair(terms[0], b, test, depth - 1)
             if x.op in (*KINKS, ops.hypot, ops.sqrt):
@@ -384,8 +383,7 @@ class Points:
         is_guarded = singled_out or bool(bases) or any(x.passed and not x.side for x in compared)
         sides = [x.side for x in ends] if overrides else [*natural]
         side = next(filter(None, sides), 1)
-        flags = bool(overrides), is_guarded, bool(ends or bases)
-        point = Point(atom, at, side, *flags, bases, self._positions[atom])
+        point = Point(atom, at, side, bool(overrides), is_guarded, bases, self._positions[atom])
         for test in tests:
             if _is_end(test) and test.side not in (0, side):
                 yield test.node, Site(point._replace(side=test.side, overrides=False), test.views)

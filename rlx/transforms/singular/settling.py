@@ -13,12 +13,18 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Node, Scope, Value, ops
 from rlx.ir.compose import close_if, close_while
+from rlx.passes import optimize
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import bound_trip, split_operands
 from rlx.transforms.common import held, types_of
+from rlx.transforms.dependence import is_inexact
 from rlx.transforms.singular import repeated, shadows
 from rlx.transforms.singular.expansion import COMPARISONS, is_step, is_view
 from rlx.transforms.singular.formulas import Formulas, node_of
+from rlx.transforms.singular.guarded import (
+    rebuilt_checkpoint,
+    with_guards_settled,
+)
 from rlx.transforms.singular.points import Points
 from rlx.transforms.singular.shadows import Shadow
 
@@ -31,10 +37,27 @@ def settled(graph: Graph, varied: Sequence[bool], order: int) -> Graph:
     """`graph`, ready to be differentiated `order` times in its `varied` inputs."""
     with np.errstate(all="ignore"):
         points = Points(graph, varied, order)
-        if not (points.sites or points.open_powers or any(map(repeated.has_vectors, graph.walk()))):
-            return graph
-        walk = _Walk(points)
-        rebuilt = ir.build(lambda *inputs: walk.run(graph, inputs)[0], graph.inputs, graph.name)
+        if guarded := with_guards_settled(graph, varied, points, are_free=True):
+            graph, points = guarded, Points(guarded, varied, order)
+        return _with_formulas_settled(graph, points)
+
+
+def ready_to_batch(graph: Graph, order: int) -> Graph:
+    """`graph`, with its guards settled while they are still plain branches."""
+    if not any(node.op is ops.if_ for node in graph.walk()):
+        return graph
+    with np.errstate(all="ignore"):
+        simple, varied = optimize(graph), [*map(is_inexact, graph.inputs)]
+        points = Points(simple, varied, order)
+        guarded = with_guards_settled(simple, varied, points, are_free=False)
+        return _with_formulas_settled(guarded, Points(guarded, varied, order)) if guarded else graph
+
+
+def _with_formulas_settled(graph: Graph, points: Points) -> Graph:
+    if not (points.sites or points.open_powers or any(map(repeated.has_vectors, graph.walk()))):
+        return graph
+    walk = _Walk(points)
+    rebuilt = ir.build(lambda *inputs: walk.run(graph, inputs)[0], graph.inputs, graph.name)
     return eliminate_dead_code(rebuilt)
 
 
@@ -87,12 +110,14 @@ class _Walk:
         return results
 
     def _checkpoint(self, node: Node, inputs: Values) -> Values:
-        with Scope() as scope:
-            outputs, carried = self.run(node.attrs["body"], inputs)
-            outputs = shadows.pack(outputs, carried, carried)
-        captures = scope.captures(outputs)
-        attrs = node.attrs | {"body": scope.close(outputs, captures)}
-        return self._unpack(ops.call.bind(*captures, **attrs), carried)
+        carried: Shadows = {}
+
+        def run(body: Graph) -> Values:
+            outputs, found = self.run(body, inputs)
+            carried.update(found)
+            return shadows.pack(outputs, found, found)
+
+        return self._unpack(rebuilt_checkpoint(node, run), carried)
 
     def _loop(self, node: Node, inputs: Values) -> Values:
         (limit, go, *operands), body = inputs, node.attrs["body"]
@@ -119,12 +144,6 @@ class _Walk:
             both = (ir.inline(graph, operands, self._visit) for graph in graphs)
             return [self._choose(predicate, a, b) for a, b in zip(*both)]
 
-        # The branch that is taken beside the point stands in, if it gives the very same results.
-        # It is tried where the program meant it not to run, so it must be sure to end quietly.
-        if not node.has_effects and not any("while" in x.op_counts() for x in graphs):
-            for beside in self.formulas.truths_beside(predicate):
-                is_same = _agree(predicate ^ beside, graphs, operands)
-                predicate = ops.where(is_same, beside, predicate)
         scopes, arms, outputs = [Scope(), Scope()], [], []
         for scope, graph in zip(scopes, graphs):
             with scope:
@@ -163,16 +182,3 @@ class _Walk:
         if shadow:
             self.shadows[out] = shadow
         return [out]
-
-
-def _agree(is_asked: Value, graphs: Sequence[Graph], operands: Values) -> Value:
-    """Whether two graphs give the same results, if that `is_asked`."""
-
-    def compare() -> list[Value]:
-        first, second = (ir.inline(graph, [*map(held, operands)]) for graph in graphs)
-        same: Value = ir.TRUE
-        for x in map(ops.equal, first, second):
-            same &= ops.reduce(x, combine=ops.bitwise_and, axes=tuple(range(x.ndim)))
-        return [same]
-
-    return ir.cond(is_asked, compare, lambda: [ir.FALSE])[0]

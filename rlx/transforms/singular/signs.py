@@ -24,6 +24,10 @@ class Signs:
         keeps = x.node and (is_view(x.node) or x.op is ops.cast)
         if keeps or (x.op is ops.reduce and x.attrs["combine"] is ops.add):
             return [x.inputs[0]]
+        if x.op is ops.where and ir.is_unspecified(x.inputs[2]):  # The padding of a ragged array.
+            return [x.inputs[1]]
+        if x.op is ops.where and ir.uniform(x.inputs[2]) == 0:
+            return list(x.inputs[1:])
         return list(x.inputs) if x.op is ops.add else []
 
     def least_sign(self, x: Value, depth: int = _DEPTH) -> int:
@@ -72,4 +76,6 @@ class Signs:
 
     def _line(self, x: Value) -> Value:
         x = self.resolve(x)
+        if x.op is ops.where and ir.uniform(x.inputs[2]) == 0:
+            return self._line(x.inputs[1])
         return self._line(x.inputs[0]) if x.op is ops.reshape else x

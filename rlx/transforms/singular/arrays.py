@@ -1,0 +1,188 @@
+"""Power series through whole arrays: rearrangements, sums, matrix products and branches.
+
+One `t` serves all the elements of the atom, so a value keeps its series only while its leading axes
+are the atom's. Whatever does not follow from the atom stays in the coefficients, even the vector
+whose length the atom is. So `w / norm(w) * sin(norm(w))` is `w - w * t / 6 + ...`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from itertools import zip_longest
+
+from rlx import ir
+from rlx.ir import Graph, Node, Value, integers, ops
+from rlx.ir.builder import current_scope
+from rlx.ir.types import kind
+from rlx.transforms.common import align_left
+from rlx.transforms.singular.expansion import Rules, is_step, is_view
+from rlx.transforms.singular.series import (
+    ONE,
+    UNKNOWN,
+    ZERO,
+    Arithmetic,
+    Series,
+    Term,
+    constant,
+    term_of,
+)
+
+#: Values further back than this count as independent of the atom.
+DEPTH = 64
+_LINEAR = (ops.concatenate, ops.update, ops.window, ops.reduce)
+
+
+def ends_quietly(graph: Graph) -> bool:
+    """Whether a branch can be tried where the program meant it not to run."""
+    limits = (x.inputs[0] for x in graph.walk() if x.op is ops.while_)
+    has_effects = any(x.has_effects for x in graph.nodes)
+    return not has_effects and all(integers.bounds(x)[1] < ops.NO_LIMIT for x in limits)
+
+
+class ArraySeries:
+    """The series of values, as the atom moves from a point. It emits into the current scope."""
+
+    def __init__(
+        self,
+        is_atom: Callable[[Value], bool],
+        seed: Series,
+        t: Value,
+        needed: Fraction,
+        originals: Mapping[Value, Value],
+    ) -> None:
+        """The atom's series is `seed`. No derivative depends on a higher power than `needed`.
+
+        Each key of `originals` has the series of its value, if that has one.
+        """
+        self._originals = originals
+        self._is_atom, self._seed, self._t, self._needed = is_atom, seed, t, needed
+        self._leading = t.shape[: max((i + 1 for i, n in enumerate(t.shape) if n != 1), default=0)]
+        self._cap = needed + 4  # A quotient may cancel the first powers.
+        self._found: dict[Value, Series | None] = {}
+        #: Whether anything but a pointwise formula has been met; and a loop or a library's routine.
+        self.has_met_arrays = self.is_obscured = False
+
+    def of(self, x: Value, depth: int = DEPTH) -> Series:
+        found = self._moving(x, depth)
+        if found is None:
+            return constant(Term(1, x) if kind(x.dtype) == "c" else term_of(x))
+        return found
+
+    def is_regular(self, series: Series) -> bool:
+        return series.is_bounded and series.order > self._needed
+
+    def aligned(self, x: Value, like: Value) -> Value:
+        """`x`, which has the atom's shape, with that of a value that has a series."""
+        return ir.broadcast_to(align_left(ir.reshape_to(x, self._leading), like.ndim), like.shape)
+
+    def lines_up(self, x: Value) -> bool:
+        return x.shape[: len(self._leading)] == self._leading
+
+    def polynomial(self, series: Series, like: Value) -> Value:
+        """A regular series as an ordinary value."""
+        total = _dense(series.constant, like)
+        for exponent, term in series.terms.items():
+            if 0 < exponent <= self._needed:
+                t = self.aligned(ir.astype(self._t, like.dtype), like)
+                total += _dense(term, like) * (
+                    t if exponent == 1 else ops.power(t, float(exponent))
+                )
+        return total
+
+    def _moving(self, x: Value, depth: int) -> Series | None:
+        if self._is_atom(x):
+            return self._seed
+        x = self._originals.get(x, x)
+        if x not in self._found and depth and x.node and not x.node.has_effects:
+            found = self._follow(x.node, depth - 1)
+            self._found.update(zip_longest(x.node.outputs, found or ()))
+        return self._found.get(x)
+
+    def _follow(self, node: Node, depth: int) -> Sequence[Series] | None:
+        moves = [self._moving(x, depth) is not None for x in node.inputs]
+        if not any(moves):
+            return None
+        operands = [self.of(x, depth) for x in node.inputs]
+        if node.op is ops.if_ and operands[0] in (constant(ZERO), constant(ONE)):
+            return self._branch(node, node.attrs["then" if operands[0].terms else "otherwise"])
+        if is_step(node) and node.op is not ops.stop_gradient:
+            rules = Rules(self._cap, node.inputs[-1].dtype, bool(self._seed.change().terms))
+            return [rules.apply(node.op, operands, node.attrs)]
+        if self._keeps_elements_apart(node, moves) and not any(x.logs for x in operands):
+            self.has_met_arrays |= not is_view(node)
+            return [(self._product if node.op is ops.matmul else self._linear)(node, operands)]
+        if node.outputs[0].scope is not current_scope():  # It is on the path, so it has a value.
+            return None
+        self.is_obscured |= bool(node.subgraphs) or node.op.library
+        if not all(map(self.is_regular, operands)):
+            return [UNKNOWN] * len(node.outputs)
+        # Its results are then ordinary values, which the chain rule can be left to.
+        given = zip(node.inputs, operands, moves)
+        inputs = [self.polynomial(series, x) if flag else x for x, series, flag in given]
+        return [constant(Term(1, x)) for x in ir.copy_node(node, inputs)]
+
+    def _branch(self, node: Node, taken: Graph) -> list[Series]:
+        nodes = [x for graph in node.subgraphs.values() for x in graph.nodes]
+        self.has_met_arrays |= not all(is_step(x) or is_view(x) for x in nodes)
+        if not ends_quietly(taken):
+            self.is_obscured = True
+            return [UNKNOWN] * len(node.outputs)
+        return [*map(self.of, ir.inline(taken, node.inputs[1:]))]
+
+    def _keeps_elements_apart(self, node: Node, moves: Sequence[bool]) -> bool:
+        """Whether `node` is linear in each moving operand, and leaves the atom's axes alone."""
+        op, attrs, out, count = node.op, node.attrs, node.outputs[0], len(self._leading)
+        moving = [x for x, flag in zip(node.inputs, moves) if flag]
+        if op is ops.matmul:
+            return count <= out.ndim - 1 - moves[1] and kind(out.dtype) == "f"
+        if not (is_view(node) or op in _LINEAR) or attrs.get("combine", ops.add) is not ops.add:
+            return False
+        if any(x.dtype != out.dtype for x in moving) or not all(map(self.lines_up, [*moving, out])):
+            return False
+        if op in (ops.reduce, ops.concatenate):
+            return min(attrs.get("axes", [attrs.get("axis")])) >= count
+        if op is ops.permute:
+            return attrs["axes"][:count] == tuple(range(count))
+        if op in (ops.window, ops.update):
+            return not count or (attrs["steps"][:count] == (1,) * count and not attrs["overhang"])
+        return (
+            not count or op is ops.reshape or (op is ops.broadcast and out.ndim == moving[0].ndim)
+        )
+
+    def _linear(self, node: Node, operands: Sequence[Series]) -> Series:
+        is_data = [not i or x.dtype == node.outputs[0].dtype for i, x in enumerate(node.inputs)]
+        data = [series for series, flag in zip(operands, is_data) if flag]
+        order, terms = min(x.order for x in data), {}
+        for exponent in sorted({e for x in data for e in x.terms if e < order}):
+            parts = [x.terms.get(exponent, ZERO) for x in operands]
+            if is_view(node) and node.op is not ops.gather and parts[0].value is None:
+                terms[exponent] = parts[0]  # A number can still cancel another.
+            else:
+                inputs = [
+                    _dense(y, x) if flag else x for x, y, flag in zip(node.inputs, parts, is_data)
+                ]
+                terms[exponent] = Term(1, ir.copy_node(node, inputs)[0])
+        return Series(terms, order)
+
+    def _product(self, node: Node, operands: Sequence[Series]) -> Series:
+        def times(*pair: Term) -> Term:
+            return Term(1, ir.copy_node(node, [*map(_dense, pair, node.inputs)])[0])
+
+        a, b = operands
+        if UNKNOWN in operands:
+            return UNKNOWN
+        order = min(a.order + b.lead, b.order + a.lead, self._cap)
+        parts = [
+            Series({i + j: times(x, y)})
+            for i, x in a.terms.items()
+            for j, y in b.terms.items()
+            if i + j < order
+        ]
+        return functools.reduce(Arithmetic(math.inf, 0).add, parts, Series({}, order))
+
+
+def _dense(term: Term, like: Value) -> Value:
+    return ir.broadcast_to(term.emit(like.dtype), like.shape)

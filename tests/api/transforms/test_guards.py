@@ -1,0 +1,166 @@
+"""Derivatives where a guard ties exactly around work on whole arrays."""
+
+import math
+
+import numpy as np
+import pytest
+from numpy import cos, sin
+from numpy.linalg import norm
+from numpy.testing import assert_allclose
+from oracle import rand
+
+import rlx
+
+pytestmark = [
+    pytest.mark.usefixtures("reference_by_default"),
+    pytest.mark.filterwarnings("ignore:.*has been compiled"),
+]
+
+POINT, LINE = np.array([0.3, -1, 2]), np.linspace(0.5, 2, 40)
+
+
+def skew(k):
+    return np.array([[0, -k[2], k[1]], [k[2], 0, -k[0]], [-k[1], k[0], 0]])
+
+
+def turned(axis, angle):
+    return np.eye(3) + sin(angle) * skew(axis) + (1 - cos(angle)) * skew(axis) @ skew(axis)
+
+
+def rodrigues(w):
+    if norm(w) == 0:
+        return np.eye(3)
+    return turned(w / norm(w), norm(w))
+
+
+def any_axis_will_do(w):
+    angle = math.sqrt(w[0] ** 2 + w[1] ** 2 + w[2] ** 2)
+    return turned(w / angle if angle > 0 else np.array([1.0, 0, 0]), angle)
+
+
+def all_zeros(w):
+    return np.eye(3) if np.all(w == 0) else turned(w / norm(w), norm(w))
+
+
+def screw(twist):
+    w, v = twist[:3], twist[3:] + POINT
+    if (square := w @ w) == 0:
+        return v
+    angle, turn = np.sqrt(square), skew(w)
+    return (
+        v + (1 - cos(angle)) / square * turn @ v + (angle - sin(angle)) / angle**3 * turn @ turn @ v
+    )
+
+
+def cayley(w):
+    if not w.any():
+        return np.eye(3)
+    half = skew(w / norm(w) * np.tan(norm(w) / 2))
+    return np.linalg.solve(np.eye(3) - half, np.eye(3) + half)
+
+
+def two_rows(x):
+    return x.reshape(2, 3) + np.array([[0], [0.5]])
+
+
+def by_rows(x):
+    angles = norm(w := two_rows(x), axis=1, keepdims=True)
+    axes = w / np.where(angles == 0, 1, angles)
+    along = axes * (axes @ POINT)[:, None]
+    return POINT * cos(angles) + along * (1 - cos(angles)) + np.cross(axes, POINT) * sin(angles)
+
+
+def chain(x):
+    pose = np.eye(3)
+    for w in x.reshape(-1, 3):
+        pose = pose @ rlx.checkpoint(rodrigues)(w / 8)
+    return pose
+
+
+def short_chain(x):
+    pose = np.eye(3)
+    for w in x[:3], x[3:]:
+        if norm(w) > 0:
+            pose = pose @ turned(w / norm(w), norm(w))
+    return pose
+
+
+def arc(state):
+    speed, heading, rate = state + np.array([2, 0.3, 0])
+    if rate == 0:
+        return speed * np.array([cos(heading), sin(heading)])
+    end = heading + rate
+    return np.array([sin(end) - sin(heading), cos(heading) - cos(end)]) * speed / rate
+
+
+def box_cox(x):
+    return np.log(LINE).sum() if x[0] == 0 else np.expm1(x[0] * np.log(LINE)).sum() / x[0]
+
+
+def skips_zeros(x):
+    total = np.zeros(40)
+    if x[0] != 0:
+        for j in range(40):
+            total[j] += x[0] * LINE[j]
+    return total
+
+
+def all_pairs(x):
+    x = x.reshape(3, 3) + np.diag(POINT)
+    lengths = norm(gaps := x[:, None] - x, axis=-1, keepdims=True)
+    return (gaps / np.where(lengths > 0, lengths, 1) * np.tanh(lengths)) @ POINT
+
+
+@pytest.mark.parametrize(
+    ("function", "size"),
+    [
+        *((x, 3) for x in (rodrigues, any_axis_will_do, all_zeros, cayley, arc)),
+        *((x, 6) for x in (screw, by_rows, lambda x: rlx.vmap(rodrigues)(two_rows(x)))),
+        *((chain, 60), (short_chain, 6), (box_cox, 1), (skips_zeros, 1), (all_pairs, 9)),
+    ],
+)
+def test_a_function_that_is_smooth_at_its_guard_has_its_derivatives(function, size):
+    def total(x):
+        y = np.ravel(function(x))
+        return (sin(y + 0.2) * cos(np.arange(y.size))).sum()
+
+    x, v, step = np.zeros(size), rand(size), 3e-4
+    after, here, before = total(step * v), total(x), total(-step * v)
+    slopes = rlx.grad(total)(x) @ v, rlx.jvp(total, (x,), (v,))[1]
+    assert_allclose(slopes, (after - before) / (2 * step), 1e-3)
+    if function in (rodrigues, arc, by_rows, box_cox):
+        assert_allclose(rlx.hvp(total, x, v) @ v, (after - 2 * here + before) / step**2, 1e-3)
+
+
+@pytest.mark.parametrize("function", [rodrigues, all_zeros])
+def test_a_vector_whose_length_varies_between_calls(function):
+    gradient = rlx.jit(rlx.grad(lambda w: function(w)[2, 1]))
+    for size in 4, 3:
+        assert_allclose(gradient(np.zeros(size)), np.eye(size)[0])
+
+
+def test_a_jump_keeps_the_slope_of_the_path_taken():
+    def similarity(w):
+        return w.sum() if norm(w) == 0 else w @ POINT / norm(w)
+
+    assert_allclose(rlx.grad(similarity)(np.zeros(3)), 1)
+
+
+def test_branches_that_meet_by_chance_keep_their_slopes_in_other_values():
+    def pick(x):
+        return (x[1] * LINE).sum() if x[0] == 0 else sin(x[2] * LINE).sum()
+
+    assert_allclose(rlx.grad(pick)(np.zeros(3)), [0, LINE.sum(), 0])
+
+
+def test_a_slope_that_a_loop_hides_is_nan():
+    def halve(b):
+        x = np.zeros(3)
+        if norm(b) != 0:
+            while norm(b - 2 * x) > 1e-12 * norm(b):
+                x += (b - 2 * x) / 3
+        return x.sum()
+
+    assert np.isnan(rlx.grad(halve)(np.zeros(3))).all()
+    assert_allclose(rlx.grad(halve)(POINT), 0.5)
+    assert rlx.grad(lambda x: halve(x - x[::1]) + x[0])(POINT).tolist() == [1, 0, 0]
