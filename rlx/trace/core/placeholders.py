@@ -100,6 +100,23 @@ class Keyed:
         return x if isinstance(x, Keyed) else None
 
 
+class Sealed(Keyed):
+    """A tuple or a frozenset whose items the data decides. See `python/sealed.py`."""
+
+    #: The subclass that stands for each of those two, and which of them this one stands for.
+    FOR: ClassVar[dict[type, type[Sealed]]] = {}
+    cls: ClassVar[type]
+
+    def __init__(self, contents: Any) -> None:
+        #: A list or a set, which nothing changes.
+        self.contents = contents
+
+    @staticmethod
+    def for_row(x: Any) -> Sealed:
+        """One of these or a plain one, with contents that a row may take over."""
+        raise NotImplementedError
+
+
 def can_grow(x: Any) -> TypeGuard[list[Any] | collections.deque[Any]]:
     """Whether `x` is a list, or a deque with no `maxlen`."""
     return type(x) is list or (type(x) is collections.deque and x.maxlen is None)

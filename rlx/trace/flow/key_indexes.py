@@ -14,80 +14,33 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import ops
-from rlx.ir.types import FLOAT64, INT64, kind
+from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer, lift, new_array
 from rlx.trace.arrays.views import Start
 from rlx.trace.core.guards import room_for
-from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
 from rlx.trace.flow import set_order
-from rlx.trace.flow.row_leaves import is_label, row_of
-from rlx.trace.flow.signatures import ScalarSignature, signature_of
+from rlx.trace.flow.key_words import FRACTION, Spelling
+from rlx.trace.flow.row_leaves import row_of
 
 #: An odd number whose bits look random, by which a key's words are mixed.
 _MIXER = -0x61C8864680B583EB
-#: A key's last word has two bits for each of its parts, which say what that is.
-_WHOLE, _FRACTION, _LABEL = range(3)
-_MOST_PARTS = 31
-
-
-def pattern_of(key: Any) -> Any:
-    """How a key nests its tuples; None if it is not made of real numbers and labels alone."""
-    if isinstance(key, tuple):
-        parts = tuple(map(pattern_of, key))
-        return None if None in parts or len(_parts(key)) > _MOST_PARTS else parts
-    for signature in map(signature_of, options_of(key)):
-        is_real = isinstance(signature, ScalarSignature) and kind(signature.dtype) != "c"
-        if not (is_real or is_label(signature)):
-            return None
-    return "part"
-
-
-def _parts(key: Any) -> list[Any]:
-    return [x for part in key for x in _parts(part)] if isinstance(key, tuple) else [key]
-
-
-def _spelled(part: Any) -> tuple[Start, Start]:
-    """What a part of a key is, and its word. Equal numbers of any types have the same."""
-    if isinstance(part, Either):
-        pairs = {id(x): _spelled(x) for x in options_of(part)}
-        what, word = (part.select(lambda x, i=i: ir.index(pairs[id(x)][i])) for i in range(2))  # type: ignore[misc]
-        return what, word
-    if isinstance(part, int | np.integer):
-        return _WHOLE, int(part)
-    if is_label(signature := signature_of(part)):
-        return _LABEL, int(current().label(signature).array)
-    if kind((value := operations.asarray(part).value).dtype) != "f":
-        return _WHOLE, operations.to_integer(value)
-    value = ir.astype(value, FLOAT64)
-    is_whole = ops.equal(ops.floor(value), value) & (ops.absolute(value) < 2.0**63)
-    word = ops.where(is_whole, ir.astype(value, INT64), ops.bitcast(value, dtype=INT64))
-    return ir.astype(~is_whole, INT64) * _FRACTION, word
-
-
-def words_of(key: Any) -> list[Start]:
-    """The integers that stand for a key."""
-    pairs = list(map(_spelled, _parts(key)))
-    return [*(word for _, word in pairs), sum(what * 4**i for i, (what, _) in enumerate(pairs))]
-
-
-def refuse_nan(key: Any) -> None:
-    """Python finds a NaN by its identity, which a traced number does not have."""
-    for part in _parts(key):
-        if all(isinstance(signature_of(x), ScalarSignature) for x in options_of(part)):
-            value = operations.asarray(part, FLOAT64).value
-            what = "A NaN is added to a set, or as a key to a dict."
-            refuse_unless(ops.equal(value, value), what, "Test for it with `np.isnan` first.")
 
 
 def _bucket(words: Sequence[ir.Value], buckets: int) -> ir.Value:
     mixed = ir.zeros(words[0].type)
     for word in words:
-        mixed = (mixed ^ (mixed >> 29) ^ word) * _MIXER
+        mixed = (
+            mixed ^ (mixed >> 29) ^ (_folded(word) if word.ndim > mixed.ndim else word)
+        ) * _MIXER
     return (mixed ^ (mixed >> 32)) & (buckets - 1)
+
+
+def _folded(vector: ir.Value) -> ir.Value:
+    mixed = (new_array(vector) + np.arange(vector.shape[-1]) * _MIXER) * _MIXER
+    return operations.asarray(((mixed ^ mixed >> 32) * _MIXER).sum(-1)).value
 
 
 def _get(array: Tracer, position: Start) -> ir.Value:
@@ -113,18 +66,21 @@ class KeyIndex(NamedTuple):
     words: tuple[Tracer, ...]
 
     @staticmethod
-    def of(keys: Sequence[Any], width: int, rows: int) -> KeyIndex:
-        """An index with room for `rows` keys of `width` words, of which these are known."""
+    def of(keys: Sequence[Any], spelling: Spelling, rows: int, *, homes: bool = False) -> KeyIndex:
+        """An index with room for `rows` keys, of which these are known."""
         count, buckets = len(keys), room_for(rows)
-        spelled = [[0] * width, *([_known(x) for x in words_of(key)] for key in keys)]
-        columns = np.array(spelled, INT64).T
+        spelled = [[_known(x) for x in spelling.words(key)] for key in keys]
+        columns = [
+            np.array([np.zeros(shape, INT64), *(words[i] for words in spelled)], INT64)
+            for i, shape in enumerate(spelling.shapes + [()] * homes)
+        ]
         heads, chain = np.zeros(buckets, INT64), np.zeros(count + 1, INT64)
         chosen: Any = ir.known(_bucket(list(map(ir.constant, columns)), buckets))
         for row, bucket in enumerate(chosen.tolist()[1:], 1):
             heads[bucket], chain[row] = row, heads[bucket]
 
         def padded(start: np.ndarray) -> Tracer:
-            blank = ir.unspecified(ir.Type(INT64, (rows + 1,)))
+            blank = ir.unspecified(ir.Type(INT64, (rows + 1, *start.shape[1:])))
             return new_array(ir.update_axis(blank, ir.constant(start), 0, 0))
 
         ring = np.arange(count + 1)
@@ -169,7 +125,8 @@ class KeyIndex(NamedTuple):
         def is_another(row: ir.Value) -> ir.Value:
             differs: ir.Value = ir.FALSE
             for column, word in zip(self.words, words):
-                differs = differs | ops.not_equal(_get(column, row), ir.index(word))
+                unequal = ops.not_equal(_get(column, row), ir.index(word))
+                differs = differs | (new_array(unequal).any().value if unequal.shape else unequal)
             return differs & ops.not_equal(row, 0)
 
         return self._follow(_get(self.heads, self._bucket_of(words)), is_another)
@@ -246,7 +203,7 @@ class KeyIndex(NamedTuple):
     def free(self, row: ir.Value) -> None:
         _put(self.chain, row, _get(self.counts, 2))
         _put(self.counts, 2, row)
-        _put(self.owners, row, 0)
+        row_of(self.owners, row)[...] = 0
 
     def _join(self, first: Start, second: Start) -> None:
         _put(self.after, first, second)
@@ -266,13 +223,13 @@ class KeyIndex(NamedTuple):
         count = ops.minimum(self.length(home), self.rows)
         return ir.repeat(count, step, [ir.index(home), blank])[1]
 
-    def in_set_order(self, rows: ir.Value, home: Start, pattern: Any, width: int) -> ir.Value:
-        """What `in_order` gave, as a set would have keys of this pattern and this many words."""
+    def in_set_order(self, rows: ir.Value, home: Start, spelling: Spelling) -> ir.Value:
+        """What `in_order` gave, as a set would have them."""
 
         def hashed(row: ir.Value) -> ir.Value:
-            *words, kinds = (_get(column, row) for column in self.words[:width])
-            fractions = (ops.equal(kinds >> 2 * i & 3, _FRACTION) for i in range(len(words)))
-            return set_order.hash_of(pattern, zip(words, fractions))
+            *words, kinds = (_get(column, row) for column in self.words[: spelling.width])
+            fractions = (ops.equal(kinds >> 2 * i & 3, FRACTION) for i in range(len(words)))
+            return set_order.hash_of(spelling.pattern, zip(words, fractions))
 
         return set_order.reordered(rows, ops.minimum(self.length(home), self.rows), hashed)
 

@@ -14,7 +14,7 @@ from rlx.ir import integers
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import options_of
-from rlx.trace.core.placeholders import Tail, is_window
+from rlx.trace.core.placeholders import Sealed, Tail, is_window
 from rlx.trace.core.python_state import Cell, Contents, Entry
 from rlx.trace.core.state import UNBOUND, Place, Retrace, Unroll, current, insist
 from rlx.trace.flow import branches, list_room
@@ -30,6 +30,8 @@ from rlx.trace.flow.signatures import signature_of
 FEWEST_ROWS = 16
 #: A list of this many items stays in its arrays, as making each a value takes time to compile.
 FEWEST_PACKED = 256
+#: With tuples of fewer lengths than this, a variable may yet settle on being one of them.
+_FEWEST_LENGTHS = 3
 
 
 class _TooMuchRoom(Retrace):
@@ -187,15 +189,19 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
         return None  # The loop can unroll, which is better, as the lengths then stay known.
 
     formats = {place: _carried_format(like, place) for place, like in examples.items()}
+    growing_tuple = Sealed.FOR[tuple]
 
     def copy(place: Place, items: Any) -> Any:
+        if type(items) in (tuple, growing_tuple):
+            contents = growing_tuple.for_row(items).contents
+            return growing_tuple(formats[place].boxed(contents, copy=True))
         if type(items) is not list:
             return items
         is_own = trace.birth(items) >= trace.conditional.start and id(items) not in trace.doubles
         format = formats[place]
         new = format.boxed(items, copy=bool(format.arrays) or not (is_own and trace.birth(items)))
         if new is not items:
-            trace.doubles |= {id(x): (x,) for x in (items, trace.made(new))}
+            trace.doubles |= {id(x): (x,) for x in (items, new)}
             if trace.identities:
                 trace.identities.give(new, trace.identities.of(items))
         return new
@@ -216,18 +222,20 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
 
 
 def _carried_format(like: Any, place: Any) -> RowFormat:
-    """For lists whose last item is `like`."""
-    if type(like) is Tail and not is_box(like):
-        format = like.format
+    """For lists or tuples like this one. A tuple is likely to be short, and to be made often."""
+    last, is_list = like.contents[-1] if isinstance(like, Sealed) else like[-1], type(like) is list
+    if is_list and type(last) is Tail and not is_box(last):
+        format = last.format
     else:
-        format = RowFormat(like.format.item if type(like) is Tail else like, place.name)
+        format = RowFormat(last.format.item if type(last) is Tail else last, place.name)
     format.is_sized = True
-    format.boxed_rows = format.room.rows(loop_room(UNLIMITED_TRIPS, 1, format.row_bytes))
+    if is_list:
+        format.boxed_rows = format.room.rows(loop_room(UNLIMITED_TRIPS, 1, format.row_bytes))
     return format
 
 
 def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
-    """The live variables whose list a trip replaces by one of another size, each with an item."""
+    """The live variables that a trip gives a list or a tuple of another size, each with one."""
     variables, found = diagnosis.loop.variables, dict[Place, Any]()
     dead = variables.dead(variables.places(), None)
     for place, (before, after) in diagnosis.changes.items():
@@ -236,9 +244,17 @@ def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
             for x in (*options_of(before), *options_of(after))
             if x is not UNBOUND and x is not None
         ]
-        are_lists = isinstance(place, Cell | Entry) and all(type(x) is list for x in options)
-        if are_lists and place not in dead and len(set(map(_sizes, options))) > 1:
-            found[place] = next(x[-1] for x in reversed(options) if x)
+        if not isinstance(place, Cell | Entry) or place in dead:
+            continue
+        classes = set(map(type, options))
+        if classes == {list}:
+            varies = len(set(map(_sizes, options))) > 1
+        elif Sealed.FOR[tuple] in classes and classes <= {tuple, Sealed.FOR[tuple]}:
+            varies = len({_sizes(getattr(x, "contents", x)) for x in options}) > 1
+        else:
+            varies = classes == {tuple} and len(set(map(len, options))) >= _FEWEST_LENGTHS
+        if varies:
+            found[place] = next(x for x in reversed(options) if isinstance(x, Sealed) or x)
     return found
 
 

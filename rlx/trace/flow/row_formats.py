@@ -39,7 +39,14 @@ from rlx.trace.core.guesses import Site
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Member, Pool, record_member
 from rlx.trace.core.path_dependent import Either, either, options_of
-from rlx.trace.core.placeholders import Keyed, Tail, has_tail, is_growing, refuse_growing_list
+from rlx.trace.core.placeholders import (
+    Keyed,
+    Sealed,
+    Tail,
+    has_tail,
+    is_growing,
+    refuse_growing_list,
+)
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import NeedsValues, convert, current, now
 from rlx.trace.flow import host_rows, row_items, row_leaves
@@ -59,6 +66,8 @@ class _Lesson(NamedTuple):
     has_none: bool = False
     #: If the boxed lists of this format differ in length, their least room.
     rows: int = 0
+    #: Where the items have tuples that differ in length.
+    varying: tuple[row_items.Path, ...] = ()
 
 
 class _Parts(NamedTuple):
@@ -133,18 +142,23 @@ class RowFormat:
             formats[key].born, formats[key].is_sized = 0, True
         return formats[key]
 
-    def _model(self, x: Any) -> Any:
+    def _model(self, x: Any, path: row_items.Path = (), *, is_sealed: bool = False) -> Any:
         """What stands for all items: `x` with typical leaves, and empty boxes for its lists."""
         if type(x := typical(x)) is np.ndarray:
             return lift(x)
-        if type(x) is list and self._is_to_be_boxed(x):
+        is_plain = type(x) is frozenset or (type(x) is tuple and path in self.lesson.varying)
+        if isinstance(x, Sealed) or (is_plain and current().packs(math.inf)):
+            contents = x.contents if isinstance(x, Sealed) else [*x] if type(x) is tuple else set()
+            cls = type(x) if isinstance(x, Sealed) else Sealed.FOR[type(x)]
+            return cls(self._model(contents, is_sealed=True))
+        if type(x) is list and (is_sealed or self._is_to_be_boxed(x)):
             is_plain = not is_growing(x)
             first = typical(*x) if is_plain else x[-1].format.item
             origin, copies = ((name, len(self.inner)) for name in (self._origin, self._copies))
             inner = RowFormat(first, origin, boxes=self._boxes, copies=self._copies and copies)
             self.pools += inner.pools
             inner.born, inner.is_sized = self.born, True
-            inner.length = None if inner.lesson.rows else _known_length(x)
+            inner.length = None if inner.lesson.rows or is_sealed else _known_length(x)
             self.inner.append(inner)
             return [inner.box(inner.length or 0, inner.empty_stacks(inner.boxed_rows))]
         if (records := Pool.for_record(x)) and (record_member(x) or not self._copies):
@@ -157,7 +171,8 @@ class RowFormat:
         if container := containers.container_of(x):
             refuse_growing_list(x)
             description, children = container.split(x)
-            return container.build(type(x), description, list(map(self._model, children)))
+            parts = [self._model(child, (*path, i)) for i, child in enumerate(children)]
+            return container.build(type(x), description, parts)
         return x
 
     def _is_to_be_boxed(self, items: list[Any]) -> bool:
@@ -190,6 +205,14 @@ class RowFormat:
         if self.length is not None or least > self.boxed_rows:
             rows = max(2 * least, 2 * (self.length or 0), _BOXED_ROWS)
             self._learn(rows=rows)
+
+    def allow_for(self, item: Any) -> Any:
+        """`item`, sealed where a row's tuples may have any length, and where it has frozensets."""
+
+        def vary(path: row_items.Path) -> None:
+            self._learn(varying=(*self.lesson.varying, path), dtypes=())
+
+        return row_items.sealed(self.item, item, vary)
 
     def _learn(self, **lesson: Any) -> NoReturn:
         if self.strict or not current().packs(math.inf):
@@ -329,6 +352,7 @@ class RowFormat:
                 item = item.only(lambda x: x is not None)
         if not present:
             return _Parts(is_none, [], [])
+        item = self.allow_for(item)
         objects = list(row_items.objects(self.item, item)) if self.objects else []
         self._note_objects(objects, copy=copy)
         identities = [trace.identities.of(x) for _, x in objects] if trace.identities else []
@@ -386,7 +410,7 @@ class RowFormat:
         box.count.writeable = None  # Every change to a boxed list writes this.
         if is_boxed:
             entangle(box.count.storage, items[-1].count.storage)
-        return [box]
+        return trace.made([box])
 
     def _box_in_place(self, items: list[Any]) -> None:
         box = self._box_of(items, copy=False)

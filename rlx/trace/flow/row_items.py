@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,15 @@ from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.members import CLASSES, Member, Pool
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.placeholders import Keyed, has_tail
+from rlx.trace.core.placeholders import Keyed, Sealed, has_tail
 from rlx.trace.core.python_state import Contents, Entry
 from rlx.trace.core.state import current
 from rlx.trace.flow import row_leaves
 from rlx.trace.flow.row_leaves import is_stored, typical
 from rlx.trace.flow.signatures import signature_of
+
+#: The way down to a part of an item, as a child's position at each step.
+Path = tuple[int, ...]
 
 
 def is_collection(x: Any) -> bool:
@@ -42,6 +45,8 @@ def outline(item: Any, *, loosely: bool = False) -> Hashable:
         return type(item).__name__
     if isinstance(item, Member):
         return item.pool.cls.__name__
+    if type(item) in (frozenset, Sealed.FOR[frozenset]):
+        return "frozenset"
     if container := containers.container_of(item):
         return type(item), *(outline(x, loosely=loosely) for x in container.split(item)[1])
     if row_leaves.is_numeric(item):
@@ -70,6 +75,21 @@ def untraced(x: Any) -> Any:
     return row_leaves.blank(signature_of(x)) if is_stored(x) else x
 
 
+def sealed(model: Any, x: Any, vary: Callable[[Path], None], path: Path = ()) -> Any:
+    """`x`, sealed where the `model` is. `vary` is told of a tuple that has another length there."""
+    if isinstance(model, Sealed):
+        return type(model).for_row(x) if type(x) in (model.cls, type(model)) else x
+    for option in options_of(x) if type(model) is tuple else ():
+        if type(option) is Sealed.FOR[tuple] or (
+            type(option) is tuple and len(option) != len(model)
+        ):
+            vary(path)
+    if not isinstance(model, tuple) or type(x) is not type(model):
+        return x
+    parts = (sealed(*pair, vary, (*path, i)) for i, pair in enumerate(zip(model, x)))
+    return tuple.__new__(type(x), parts)
+
+
 def objects(model: Any, x: Any) -> Iterator[tuple[Any, Any]]:
     """The mutable containers of an item, outermost first, each after its part of the model."""
     if has_tail(model) or isinstance(model, Member):
@@ -85,7 +105,8 @@ def undecided(item: Any) -> Either | None:
     """The first part of an item, or of its tuples, that is one of several containers."""
     if isinstance(item, tuple):
         return next((x for x in map(undecided, item) if x is not None), None)
-    return item if sum(bool(containers.container_of(x)) for x in options_of(item)) > 1 else None
+    found = [x for x in options_of(item) if containers.container_of(x) or type(x) is frozenset]
+    return item if len(found) > 1 else None
 
 
 def decided(item: Any, part: Either, option: Any) -> Any:
@@ -116,7 +137,9 @@ def as_modelled(model: Any, x: Any, *, copy: bool) -> Any:
         return x
     description, children = container.split(x)
     pairs = itertools.zip_longest(container.split(model)[1], children)
-    parts = [as_modelled(*pair, copy=copy) for pair in pairs][: len(children)]
+    parts = [as_modelled(*pair, copy=copy or isinstance(x, Sealed)) for pair in pairs][
+        : len(children)
+    ]
     is_same = all(a is b for a, b in zip(parts, children))
     return x if is_same else container.build(type(x), description, parts)
 

@@ -20,7 +20,7 @@ from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import PYTHON_DTYPES, Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.containers import ByIdentity
-from rlx.trace.core.placeholders import Keyed, Tail
+from rlx.trace.core.placeholders import Keyed, Sealed, Tail
 from rlx.trace.core.python_state import SavedContents
 
 
@@ -64,7 +64,7 @@ class ContentsSignature(NamedTuple):
 
 
 class EqualSignature(NamedTuple):
-    """A string, bytes, a range or an int past 64 bits, which merges only with an equal one."""
+    """A string, bytes, a range, a long int or an empty frozenset, which merges with its equals."""
 
     value: Hashable
     tag: str = "equal"
@@ -100,8 +100,10 @@ def signature_of(x: Any) -> Signature:
         return ContentsSignature(x.description, _size(x.children))
     if container := containers.container_of(x):
         description, children = container.split(x)
-        return TreeSignature(type(x), description, _size(children))
-    return EqualSignature(x) if type(x) in (str, bytes, int, range) else ByIdentity(x)
+        size = signature_of(x.contents) if isinstance(x, Sealed) else _size(children)
+        return TreeSignature(type(x), description, size)
+    is_value = type(x) in (str, bytes, int, range) or (type(x) is frozenset and not x)
+    return EqualSignature(x) if is_value else ByIdentity(x)
 
 
 def _size(children: Sequence[Any]) -> Hashable:

@@ -46,8 +46,8 @@ from rlx.trace.python import (
     tables,
     text,
 )
-from rlx.trace.python.growing_tuples import unwrapped
 from rlx.trace.python.operators import is_generated, natively
+from rlx.trace.python.sealed import GrowingTuple, sealed_if_set
 from rlx.trace.scipy import dense_matrices
 from rlx.trace.syntax.source import in_python
 from rlx.trace.world import bars, draws, folding, libraries, objects
@@ -246,6 +246,8 @@ def _method_of_program_object(function: Any, owner: Any, name: str) -> Callable[
         if list_methods.has_method(owner, name):
             return functools.partial(list_methods.call_method, name, plain, owner)
         return plain
+    if type(owner) is frozenset:
+        return functools.partial(_frozenset_method, function)
     if isinstance(owner, tuple) and name in ("index", "count"):
         plain = functools.partial(call_native, function)
         return functools.partial(list_methods.call_method, name, plain, owner)
@@ -255,6 +257,12 @@ def _method_of_program_object(function: Any, owner: Any, name: str) -> Callable[
             owner, *([_listed(*args)] if name == "join" else args), **kwargs
         )
     return None
+
+
+def _frozenset_method(method: Any, *args: Any) -> Any:
+    if not tables.takes_part(set(), args) or not hasattr(set, name := method.__name__):
+        return splitting(call_native)(method, *args)
+    return sealed_if_set(callee(getattr(current().made(set(method.__self__)), name))(*args))
 
 
 def _listed(items: Any) -> Any:
@@ -383,7 +391,7 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     args = dense_matrices.unwrapped(function, args)
     if function in (np.array, np.asarray):
-        args = tuple(map(unwrapped, args))
+        args = tuple(x.contents if isinstance(x, GrowingTuple) else x for x in args)
     if any(map(has_growing, (*args, *kwargs.values()))):
         return with_arrays(_library(function), *args, **kwargs)
     if function in _WARN_IF_EMPTY and args and type(args[0]) is list and not args[0]:

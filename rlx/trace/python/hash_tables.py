@@ -10,6 +10,7 @@ still be changed, as those arrays are linked.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -26,10 +27,11 @@ from rlx.trace.core import containers
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Pairs, Reader
 from rlx.trace.core.state import current, peek
-from rlx.trace.flow import branches, key_indexes, row_leaves
+from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.growing_lists import BoxedList
 from rlx.trace.flow.indexed_iterables import Series
-from rlx.trace.flow.key_indexes import KeyIndex, pattern_of, words_of
+from rlx.trace.flow.key_indexes import KeyIndex
+from rlx.trace.flow.key_words import Spelling, has_sealed, pattern_of, refuse_nan, unfit
 from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_leaves import row_of, typical
 from rlx.trace.python.keyed import (
@@ -37,7 +39,6 @@ from rlx.trace.python.keyed import (
     absent,
     can_equal,
     picked,
-    unfit,
 )
 
 #: The first room of a table, in keys.
@@ -51,8 +52,8 @@ class Table(Collection):
         keys, values = ([pair[side] for pair in pairs] for side in range(2))
         rows = formats.room.rows(max(_FIRST_ROWS, 2 * len(pairs)))
         self.formats = formats
-        self.index = KeyIndex.of(keys, formats.width + formats.has_homes, rows)
-        self.keys = _filled(formats.keys, keys, rows)
+        self.keys = _filled(formats.keys, keys, rows)  # First, as this may change the spelling.
+        self.index = KeyIndex.of(keys, formats.spelling, rows, homes=formats.has_homes)
         self.values = self.places = None
         if formats.values:
             self.values = _filled(formats.values, values, formats.values.room.rows(rows))
@@ -69,10 +70,12 @@ class Table(Collection):
         return indexing.integer(self.home)
 
     def _words(self, key: Any) -> list[Start]:
-        return [*words_of(key), *[self._home] * self.formats.has_homes]
+        return [*self.formats.spelling.words(key), *[self._home] * self.formats.has_homes]
 
     def _find(self, key: Any) -> ir.Value:
-        if not can_equal(key, self.formats.pattern):
+        if has_sealed(key):
+            self.formats.keys.allow_for(key)
+        if not can_equal(key, self.formats.spelling):
             return ir.index(0)
         return self.index.find(self._words(key))
 
@@ -83,7 +86,11 @@ class Table(Collection):
         return number(integers.clamp(self.index.length(self._home), 0, self.index.rows))
 
     def _key(self, row: ir.Value) -> Any:
-        return BoxedList(self.keys).read(row - 1)
+        """A copy, as the row may be given to another key."""
+        rows = (row_of(x, row - 1) for x in self.keys[-1].stacks)
+        if not self.formats.keys.arrays:
+            return BoxedList(self.keys).read(row - 1)
+        return self.formats.keys.read([new_array(x[None].value) for x in rows], 0)
 
     def _value(self, row: ir.Value) -> Any:
         if self.values is None or self.places is None:
@@ -115,7 +122,8 @@ class Table(Collection):
         return branches.branch(ops.not_equal(row, 0), lambda: self._value(row), otherwise)
 
     def write(self, key: Any, value: Any) -> None:
-        if pattern_of(key) != self.formats.pattern:
+        self.formats.keys.allow_for(key)
+        if not self.formats.spelling.fits(key):
             raise unfit(key)
         found = self._find(key)
         row = branches.branch(ops.equal(found, 0), lambda: self._add(key), lambda: number(found))
@@ -130,7 +138,7 @@ class Table(Collection):
             values.recount(self.index.used())
 
     def _add(self, key: Any) -> Any:
-        key_indexes.refuse_nan(key)
+        refuse_nan(key)
         fits = self.has_room(self.index.rows_needed())
         return branches.branch(fits, lambda: self._link(key), lambda: 0)
 
@@ -153,7 +161,7 @@ class Table(Collection):
         is_set, index, count = self.values is None, self.index, self.length()
         order = index.in_order(self._home)
         if is_set:
-            order = index.in_set_order(order, self._home, self.formats.pattern, self.formats.width)
+            order = index.in_set_order(order, self._home, self.formats.spelling)
         rows = new_array(order)
 
         def item(i: Start) -> Any:
@@ -195,16 +203,14 @@ class Formats:
     def __init__(
         self, origin: Hashable, key: Any, values: list[Any] | None, *, has_homes: bool = False
     ) -> None:
-        self.pattern, self.width = pattern_of(key), len(words_of(_blank(key)))
         self.keys = RowFormat.shared(key, (origin, "keys"), boxes=False)
-        self.room = Room("the number of these keys", INT64.itemsize * (self.width + 5), origin)
+        length = Room("the length of these keys", INT64.itemsize, origin)
+        self.spelling = Spelling.growing(pattern_of(self.keys.item), length)
+        words = sum(map(math.prod, self.spelling.shapes))
+        self.room = Room("the number of these keys", INT64.itemsize * (words + 5), origin)
         self.has_homes, self.values = has_homes, None
         if values is not None:
             self.values = RowFormat.shared(typical(*values), (origin, "values"), boxes=True)
-
-
-def _blank(key: Any) -> Any:
-    return containers.map_tree(lambda _: 0, key)
 
 
 def _filled(format: RowFormat, items: list[Any], rows: int) -> list[Any]:

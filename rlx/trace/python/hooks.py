@@ -207,6 +207,8 @@ def keyed(is_set: bool, items: Any) -> Any:
 
 def spread(whole: Any, part: Any) -> Any:
     """A display so far, having taken in `*part` or `**part`."""
+    if not isinstance(whole, list | dict | set):
+        return operate("add", whole, callee(tuple)(part))
     if isinstance(whole, dict):
         branches.split(part, _require_mapping)
     method(whole, "extend" if isinstance(whole, list) else "update")(part)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from rlx import ir
-from rlx.errors import Error, TraceError, user_source
+from rlx.errors import Error, user_source
 from rlx.ir import integers
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import containers
@@ -17,7 +17,7 @@ from rlx.trace.core.runtime_errors import record
 from rlx.trace.core.state import current
 from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.indexed_iterables import Series
-from rlx.trace.flow.key_indexes import pattern_of
+from rlx.trace.flow.key_words import Spelling, pattern_of, unfit
 from rlx.trace.python import table_bodies
 
 
@@ -94,9 +94,9 @@ def pairs_of(x: Any) -> list[tuple[Any, Any]]:
     return [(key, None) for key in x] if isinstance(x, set) else list(x.items())
 
 
-def can_equal(key: Any, pattern: Any) -> bool:
-    """Whether `key` may be among keys of this pattern. It raises if Python could not hash it."""
-    if pattern_of(key) == pattern:
+def can_equal(key: Any, spelling: Spelling) -> bool:
+    """Whether `key` may be among keys so spelled. It raises if Python could not hash it."""
+    if spelling.fits(key):
         return True
     hash(containers.map_tree(lambda x: 0 if row_leaves.is_stored(x) else x, key))
     if isinstance(key, Tracer) and key.ndim:
@@ -106,11 +106,10 @@ def can_equal(key: Any, pattern: Any) -> bool:
     return False
 
 
-def unfit(key: Any) -> TraceError:
-    return TraceError(
-        f"The data decides this container's keys, and {key!r:.60} is not like the others.",
-        hint="Use numbers, strings or tuples of one length as all its keys.",
-    )
+def spelling_of(keys: Sequence[Any]) -> Spelling:
+    if not (spelling := Spelling.of(keys)):
+        raise unfit(next((x for x in keys if not Spelling.of([x, keys[-1]])), keys[-1]))
+    return spelling
 
 
 def put_keyed(x: Any, keyed: Keyed) -> Any:

@@ -38,7 +38,7 @@ from rlx.trace.flow.signals import NO_VARIABLES, Return, Signal, Variables
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry
 from rlx.trace.python import tables, text
-from rlx.trace.python.growing_tuples import GrowingTuple, tuple_of, unwrapped
+from rlx.trace.python.sealed import GrowingTuple, sealed, unwrapped
 from rlx.trace.syntax.source import is_from_dataclass
 from rlx.trace.world import folding, objects
 from rlx.trace.world.calls import HostFunction
@@ -114,12 +114,9 @@ def operate(name: str, *operands: Any) -> Any:
 @splitting
 def _operate(name: str, a: Any, *others: Any) -> Any:
     if _are_tuples(a, *others) and (name == "add" or name in _MIRRORED):
-        is_sum = name == "add"
-        return (
-            tuple_of(loops.concatenated(a, *others))
-            if is_sum
-            else _compare_growing(name, a, *others)
-        )
+        if name == "add":
+            return sealed(loops.concatenated(a, *others))
+        return _compare_growing(name, a, *others)
     if others and (Keyed.of(a) or Keyed.of(*others)):
         return tables.operate(name, a, *others)
     if name == "mul" and (
@@ -314,6 +311,12 @@ def find(items: Any, wanted: Any) -> Any:
 
 @splitting
 def _contains(item: Any, collection: Any) -> Any:
+    if type(collection) in tables.CLASSES and type(item) is tuple:
+        return tables.with_pattern(item, lambda key: _has(key, collection))
+    return _has(item, collection)
+
+
+def _has(item: Any, collection: Any) -> Any:
     if GrowingList.of(collection):
         return not_(_identical(find(collection, item), None))
     if method := special(collection, "__contains__"):

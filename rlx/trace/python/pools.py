@@ -29,7 +29,8 @@ from rlx.trace.core.state import UNBOUND, NeedsValues, Region, convert, current,
 from rlx.trace.flow import branches, loops, packed_lists
 from rlx.trace.flow.indexed_iterables import Series
 from rlx.trace.flow.joins import Snapshot
-from rlx.trace.flow.key_indexes import KeyIndex, pattern_of, words_of
+from rlx.trace.flow.key_indexes import KeyIndex
+from rlx.trace.flow.key_words import Spelling, pattern_of, unfit
 from rlx.trace.flow.row_items import outline, untraced
 from rlx.trace.flow.row_leaves import row_of
 from rlx.trace.python import sweeping
@@ -42,8 +43,8 @@ from rlx.trace.python.keyed import (
     picked,
     put_keyed,
     refuse_new_key,
+    spelling_of,
     traced,
-    unfit,
 )
 
 #: How deep dicts may nest. A tree of dicts would take a pool for each level, without end.
@@ -272,6 +273,7 @@ class _Listing(NamedTuple):
     starts: np.ndarray
     #: From a home and a key to one more than their position. Its arrays are constants.
     lookup: KeyIndex | None
+    spelling: Spelling
 
 
 class FixedPool(BasePool):
@@ -299,13 +301,12 @@ class FixedPool(BasePool):
         if self._listing is None:
             pairs = list(map(pairs_of, self._members))
             keys, values = ([pair[side] for own in pairs for pair in own] for side in range(2))
-            for key in (key for key in keys if pattern_of(key) != (pattern_of(keys[0]) or "none")):
-                raise unfit(key)
             starts = np.array([0, *itertools.accumulate(map(len, pairs)), len(keys)])
             whole = [(home, key) for home, own in enumerate(pairs) for key, _ in own]
-            lookup = KeyIndex.of(whole, len(words_of(whole[0])), len(whole)) if whole else None
+            spelling = spelling_of(whole or [(0, 0)])
+            lookup = KeyIndex.of(whole, spelling, len(whole)) if whole else None
             known = containers.map_tree(lambda x: ir.constant(ir.known(x.value)), lookup)
-            self._listing = _Listing(keys, values, starts, known)
+            self._listing = _Listing(keys, values, starts, known, spelling)
         return self._listing
 
     def contents(self, home: Any) -> Collection:
@@ -334,10 +335,10 @@ class _Slice(Collection):
         return row_of(lift(self._listing.starts), indexing.integer(self._home + ahead)).value
 
     def _position(self, key: Any) -> ir.Value:
-        keys, _, _, lookup = self._listing
-        if not lookup or not can_equal(key, pattern_of(keys[0])):
+        *_, lookup, spelling = self._listing
+        if not lookup or not can_equal(key, spelling._replace(pattern=spelling.pattern[1])):
             return ir.index(-1)
-        return containers.map_tree(new_array, lookup).find(words_of((self._home, key))) - 1
+        return containers.map_tree(new_array, lookup).find(spelling.words((self._home, key))) - 1
 
     def has(self, key: Any) -> Any:
         return branches.split(key, lambda x: number(self._position(x) >= 0))
@@ -358,7 +359,7 @@ class _Slice(Collection):
         absent(key)
 
     def listed(self, what: str) -> Series:
-        keys, values, _, _ = self._listing
+        keys, values, *_ = self._listing
 
         def item(i: Any) -> Any:
             position = self._start(0) + i
@@ -383,7 +384,7 @@ Pool.of = _pool_for
 
 
 def _kind(key: Any, value: Any) -> Hashable:
-    return pattern_of(key), outline(untraced(value), loosely=True)
+    return pattern_of(untraced(key)), outline(untraced(value), loosely=True)
 
 
 def _is_immutable(x: Any) -> bool:

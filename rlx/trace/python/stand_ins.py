@@ -30,7 +30,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer, number
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.members import record_member
-from rlx.trace.core.placeholders import Keyed, has_tail, is_growing
+from rlx.trace.core.placeholders import Keyed, Sealed, has_tail, is_growing
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.branches import boolean, special, splitting
@@ -41,9 +41,9 @@ from rlx.trace.host.unrewritten import called_back
 from rlx.trace.python import dataclass_bodies, list_methods, stdlib_bodies, tables, text
 from rlx.trace.python.access import Attribute, attribute, class_of_array, method, usual_attribute
 from rlx.trace.python.calls import STAND_INS, call_native, callee, if_ragged, sort_list
-from rlx.trace.python.growing_tuples import GrowingTuple, tuple_of
 from rlx.trace.python.items import Item, item
 from rlx.trace.python.operators import if_, natively, not_, operate, operate_in_place
+from rlx.trace.python.sealed import GrowingTuple, sealed_if_set, tuple_of
 from rlx.trace.syntax.expressions import OPERATORS
 from rlx.trace.world import folding, objects
 
@@ -123,7 +123,7 @@ def _type(x: Any, *args: Any, **kwargs: Any) -> Any:
     stands_for = {
         indexed_iterables.RangeSeries: range,
         containers.Text: str,
-        GrowingTuple: tuple,
+        **{x: x.cls for x in Sealed.FOR.values()},
         **coverage.STANDS_FOR,
     }
     if isinstance(x, Handle):
@@ -164,6 +164,8 @@ def as_list(iterable: Any = (), /) -> list[Any]:
 
 
 def _tuple(iterable: Any = (), /) -> Any:
+    if type(iterable) in (tuple, GrowingTuple):
+        return iterable
     is_ragged = list_methods.is_ragged(iterable) and not isinstance(iterable, Handle)
     return tuple_of(iterable) if is_ragged else call_native(tuple, iterable)
 
@@ -181,6 +183,12 @@ def _collection(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return call_native(cls, *args, **kwargs)
     method(made, "update")(*args, **kwargs)
     return made
+
+
+def _frozenset(*args: Any) -> Any:
+    if len(args) != 1 or not tables.takes_part(set(), args):
+        return call_native(frozenset, *args)
+    return sealed_if_set(_collection(set, *args))
 
 
 def _from_keys(cls: Any, keys: Any, value: Any = None, /) -> Any:
@@ -323,7 +331,7 @@ def _hasattr(x: Any, name: str) -> Any:
         return hasattr(x.python_type, name)
     if isinstance(x, Handle):
         return objects.has_attribute(x, name)
-    if isinstance(x, tables.View | GrowingTuple) or GrowingList.of(x):
+    if isinstance(x, tables.View | Sealed) or GrowingList.of(x):
         return hasattr(_type(x), name)
     return branches.split(_attribute_or(x, name, UNBOUND), lambda found: found is not UNBOUND)
 
@@ -416,6 +424,7 @@ STAND_INS |= {
 }
 STAND_INS |= {sorted: splitting(_sorted), list: splitting(as_list), tuple: splitting(_tuple)}
 STAND_INS |= {
+    frozenset: splitting(_frozenset),
     collections.deque: splitting(_deque),
     copy.deepcopy: splitting(_deepcopy),
     copy.copy: splitting(_copy),

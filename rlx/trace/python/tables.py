@@ -30,7 +30,8 @@ from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import UNBOUND, convert, current, inputs_of, peek
 from rlx.trace.flow import branches, packed_lists, untraced_callers
 from rlx.trace.flow.indexed_iterables import Series, SeriesIterator, as_series
-from rlx.trace.flow.key_indexes import KeyIndex, pattern_of, words_of
+from rlx.trace.flow.key_indexes import KeyIndex
+from rlx.trace.flow.key_words import Spelling, has_sealed, pattern_of, unfit
 from rlx.trace.flow.loops import Comprehension
 from rlx.trace.flow.row_items import are_alike, is_collection
 from rlx.trace.python import table_bodies
@@ -43,9 +44,10 @@ from rlx.trace.python.keyed import (
     pairs_of,
     picked,
     put_keyed,
+    spelling_of,
     traced,
-    unfit,
 )
+from rlx.trace.python.sealed import KeyedFrozenset, sealed_if_set
 
 #: Those that compare without regard to order.
 _PLAIN_DICTS = {dict, collections.defaultdict, collections.Counter}
@@ -168,7 +170,8 @@ containers.CONTAINERS[Sparse] = containers.by_attributes(Sparse)
 
 def is_unknown(key: Any) -> bool:
     parts = (x for leaf in containers.leaves(key) for x in options_of(leaf))
-    return any(isinstance(x, Tracer) and not x.ndim and peek(x.value) is None for x in parts)
+    scalars = (x for x in parts if isinstance(x, Tracer) and not x.ndim)
+    return has_sealed(key) or any(peek(x.value) is None for x in scalars)
 
 
 def is_computed(x: Any, key: Any) -> bool:
@@ -179,11 +182,16 @@ def is_computed(x: Any, key: Any) -> bool:
     parts = [
         y for leaf in containers.leaves(key) for y in options_of(leaf) if isinstance(y, Tracer)
     ]
-    if any(map(depends_on_data, parts)):
+    if has_sealed(key) or any(map(depends_on_data, parts)):
         return True
     # Unrolling a short loop, or compiling a number in, keeps the container plain.
     by_trips = any(inputs_of(part.value) & trace.trips for part in parts)
     return bool(trace.birth(x)) and trace.packs(0 if by_trips and trace.can_unroll else math.inf)
+
+
+def with_pattern(key: Any, function: Callable[[Any], Any]) -> Any:
+    """`function(key)`, traced once for each pattern that the key may have."""
+    return branches.split_inside(key, function, lambda x: x is key or pattern_of(x) is None)
 
 
 def takes_whole(x: Any, key: Any) -> bool:
@@ -223,8 +231,7 @@ def tabulate(x: Any, *new: tuple[Any, Any]) -> None:
             "This dict holds the caller's arrays or containers, and gets a key from the data.",
             hint=KEY_HINT,
         )
-    for key in (key for key in keys if pattern_of(key) != (pattern_of(keys[-1]) or "none")):
-        raise unfit(key)
+    spelling_of(keys)
     trace = current()
     formats = Formats(trace.origin(x), keys[0], None if isinstance(x, set) else list(values))
     formats = trace.formats.setdefault((formats.keys, formats.values), formats)
@@ -252,17 +259,13 @@ def position_of(x: Any, key: Any) -> Any:
     if not is_unknown(key) or not pattern_of(key):
         return None
     is_nested = isinstance(x, dict) and is_collection(next(iter(x.values()), None))
-    if len(x) <= packed_lists.LARGEST_CHOICE and not (
-        is_nested
-        and any(map(depends_on_data, containers.leaves(key)))
-        and current().packs(math.inf)
-    ):
+    is_picked = is_nested and any(map(depends_on_data, containers.leaves(key)))
+    is_long = len(x) > packed_lists.LARGEST_CHOICE or has_sealed(key)
+    if not (is_long or (is_picked and current().packs(math.inf))):
         return None
-    keys = [other for other in x if pattern_of(other) == pattern_of(key)]
-    if len(keys) < len(x):
+    if not (spelling := Spelling.of([*x, key])):
         return None
-    words = words_of(key)
-    return number(KeyIndex.of(keys, len(words), len(keys)).find(words) - 1)
+    return number(KeyIndex.of([*x], spelling, len(x)).find(spelling.words(key)) - 1) if x else -1
 
 
 def takes_part(x: Any, args: Sequence[Any]) -> bool:
@@ -281,7 +284,7 @@ def method(x: Any, name: str) -> Callable[..., Any] | None:
     if keyed and isinstance(x, dict) and name in ("keys", "values", "items"):
         return lambda: View(x, name)
     if isinstance(x, set) and name in ("add", "remove"):
-        return branches.splitting(functools.partial(add if name == "add" else remove, x))
+        return lambda key: with_pattern(key, functools.partial(add if name == "add" else remove, x))
     if keyed and name == "popitem" and isinstance(x, dict):
         return lambda last=True: traced("popitem")(x, lambda: _of(x).end(last=last))
     if keyed and name == "pop" and isinstance(x, set):
@@ -302,6 +305,10 @@ def operate(name: str, a: Any, b: Any) -> Any:
     """An operator, one of whose operands has keys that the data decides."""
     if name == "ne":
         return current().outside.hooks.not_(operate("eq", a, b))
+    if type(a) in (frozenset, KeyedFrozenset):
+        own = a.contents if isinstance(a, KeyedFrozenset) else current().made(set(a))
+        return sealed_if_set(operate(name.removeprefix("i"), own, b))
+    b = b.contents if isinstance(b, KeyedFrozenset) else b
     operands = [_callee(set)(x) if _is_like_a_set(x) else x for x in (a, b)]
     classes = {set if type(x) is frozenset else type(x) for x in operands}
     cls = dict if classes - {collections.Counter} and classes <= _PLAIN_DICTS else type(operands[0])

@@ -41,6 +41,7 @@ FOLDS = (
     collections.deque,
     dict,
     set,
+    frozenset,
     collections.Counter,
 )
 _FOLD_NAMES = {f.__name__ for f in FOLDS} | {"extend"}
@@ -296,6 +297,12 @@ class ExpressionRewriter(ast.NodeTransformer):
         if any(isinstance(x, ast.Starred) for x in node.elts):
             return self._spread(node.elts, lambda items: ast.List(items, ast.Load()))
         return self._made(node)
+
+    def visit_Tuple(self, node: ast.Tuple) -> Any:
+        kinds = set(map(type, node.elts))
+        if isinstance(node.ctx, ast.Load) and ast.Starred in kinds and ast.Slice not in kinds:
+            return self._spread(node.elts, lambda items: ast.Tuple(items, ast.Load()))
+        return self.generic_visit(node)
 
     def visit_Dict(self, node: ast.Dict | ast.Set) -> Any:
         """A display whose keys may be traced is filled in key by key."""
