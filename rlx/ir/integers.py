@@ -83,6 +83,23 @@ def assume(x: Value, low: int, high: int) -> Value:
     return x
 
 
+def narrowed(x: Value, low: int, high: int) -> Value:
+    """`x` with a range that holds only here. Equal sums share a node, so it gets a new one."""
+    same = assume(ops.maximum(x, low), low, high)
+    if max(map(abs, bounds(x))) < _NUMBER_LIMIT:
+        same.cache["same"] = affine(x)
+    return same
+
+
+def assume_trip(number: Value, trips: Value | int) -> Value:
+    """Record that `number` counts some `trips`. That shows how long `x[i : i + 3]` is."""
+    most = bounds(trips)[1]
+    if isinstance(trips, Value) and most < _NUMBER_LIMIT:
+        is_clamped = trips.op is ops.maximum and affine(trips.inputs[1]) == _ZERO
+        number.cache["last"] = affine(trips.inputs[0] if is_clamped else trips).plus(Affine({}, -1))
+    return assume(number, 0, max(most - 1, 0))
+
+
 def bounds(x: Value | int, depth: int = _DEPTH) -> Bounds:
     """The least and the greatest value that any element of an integer `x` can have."""
     if not isinstance(x, Value):
@@ -176,17 +193,33 @@ def clamp(x: Value | int, low: Value | int | None, high: Value | int | None) -> 
     """`min(max(x, low), high)`, without the steps that provably change nothing."""
     for limit, sign, limiter in ((low, 1, ops.maximum), (high, -1, ops.minimum)):
         if limit is not None:
-            least, greatest = sorted(sign * end for end in _gap(x, limit))
+            least, greatest = sorted(sign * end for end in gap(x, limit))
             if least < 0:
                 x = limit if greatest <= 0 else limiter(index(x), index(limit))
     return x
 
 
-def _gap(a: Value | int, b: Value | int) -> Bounds:
+def gap(a: Value | int, b: Value | int) -> Bounds:
     """The range of `a - b`."""
     low, high = exact_bounds(ops.subtract, bounds(a), bounds(b))
     form = affine(a).plus(affine(b), -1)
     # Terms cancel only modulo 2**64, which is exact while neither side may have wrapped.
     if not form.terms and high - low < 1 << 62:
         return form.offset, form.offset
+    if high - low < _NUMBER_LIMIT and any({"last", "same"} & x.cache.keys() for x in form.terms):
+        return max(low, -_at_last(_ZERO.plus(form, -1))), min(high, _at_last(form))
     return low, high
+
+
+def _at_last(form: Affine) -> int:
+    """A limit on a sum, from the last trips of the loops that it counts."""
+    for x, weight in form.terms.items():
+        rest = form.plus(Affine({x: 1}, 0), -weight)
+        if known := x.cache.get("same") or (weight > 0 and x.cache.get("last")):
+            return _at_last(rest.plus(known, weight))
+        divisor = affine(x.inputs[1]) if x.op is ops.floor_divide else _ZERO
+        if weight > 0 < divisor.offset and not (divisor.terms or weight % divisor.offset):
+            least, greatest = bounds(x.inputs[0])
+            if greatest - least < _NUMBER_LIMIT:
+                return _at_last(rest.plus(affine(x.inputs[0]), weight // divisor.offset))
+    return _bounds_of_sum(form, _DEPTH, _CASES)[1]

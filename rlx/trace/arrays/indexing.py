@@ -37,7 +37,8 @@ def integer(x: Any) -> Start:
 
 def _wrapped(index: Start, size: Start) -> Start:
     """A negative index counts from the end."""
-    low, high = integers.bounds(index)
+    is_scalar = isinstance(index, int) or not index.ndim
+    low, high = integers.gap(index, 0) if is_scalar else integers.bounds(index)
     if low >= 0:
         return index
     if isinstance(index, int) or (high < 0 and not index.ndim):
@@ -78,8 +79,8 @@ def _checked(index: Start, dim: Dim, axis: int, exists: ir.Value | None = None) 
 def range_length(start: Start, stop: Start, step: int) -> Start:
     """`len(range(start, stop, step))`."""
     sign = 1 if step > 0 else -1
-    span = integers.clamp(integers.linear((sign, stop), (-sign, start)), 0, None)
-    return span if step == sign else (span + (abs(step) - 1)) // abs(step)
+    span = integers.linear((sign, stop), (-sign, start))
+    return integers.clamp(span if step == sign else (span + (abs(step) - 1)) // abs(step), 0, None)
 
 
 def _sliced(key: slice, dim: Dim) -> tuple[Start, int, Dim]:
@@ -108,7 +109,10 @@ def _sliced(key: slice, dim: Dim) -> tuple[Start, int, Dim]:
 
 
 def _has_traced_step(key: slice) -> bool:
-    return isinstance(key.step, Tracer) and insist(ir.index(integer(key.step))) is None
+    if not isinstance(key.step, Tracer):
+        return False
+    step = ir.index(integer(key.step))
+    return current().guards.example(step) is not None or insist(step) is None
 
 
 def _strided(x: Tracer, axis: int, key: slice) -> Tracer:

@@ -26,6 +26,11 @@ Measure = Callable[[Sequence[Any]], tuple[Any, ...] | None]
 LEAST_BOUND = 64
 #: How many steps may lie between a size and what is worked out from it.
 _DEPTH = 40
+#: Sizes are followed through arrays of this many integers, as in `np.prod(x.shape)`.
+_SHORT = 8
+
+#: What these make of a size, or a division by at least this, is the same for many sizes.
+_FLATTENING, _COARSE_DIVISOR = (ops.log, ops.log2, ops.log10, ops.sqrt, ops.right_shift), 4
 
 #: Python's spelling of the commonest ops, which is a hundred times quicker than NumPy's meaning.
 _ON_REALS = {ops.less: "{} < {}", ops.less_equal: "{} <= {}", ops.where: "{1} if {0} else {2}"}
@@ -75,7 +80,7 @@ class Guards:
 
     def example(self, value: ir.Value) -> Any:
         """What a scalar is in the call being traced; None unless it follows from the sizes."""
-        step = self._follow(value, _DEPTH) if self.sizes else None
+        step = self._follow(value, _DEPTH) if self.sizes and not value.shape else None
         return step and step.example
 
     def hold(self, condition: ir.Value) -> bool:
@@ -89,6 +94,22 @@ class Guards:
     def decide(self, condition: ir.Value) -> bool | None:
         """Which way a branch goes, if the sizes settle that."""
         return self.hold(condition) if self._can_decide(condition) else None
+
+    def fix_if_coarse(self, x: ir.Value) -> Any:
+        """Guard that an integer stays as it is, if many sizes give the same. Otherwise None."""
+        if kind(x.dtype) not in "biu" or not self._can_decide(x) or not self._is_coarse(x):
+            return None
+        self.hold(ops.equal(x, example := self.example(x)))
+        return example
+
+    def _is_coarse(self, x: ir.Value) -> bool:
+        pending, seen = [x], {x}
+        for y in pending:
+            divisor = ir.uniform(y.inputs[1]) if y.op in (ops.floor_divide, ops.divide) else None
+            if y.op not in _FLATTENING and y.dtype != BOOL and (divisor or 0) < _COARSE_DIVISOR:
+                pending += {*y.inputs} - seen
+                seen.update(y.inputs)
+        return seen.isdisjoint(self.sizes)
 
     def simplified(self, x: ir.Value | int) -> ir.Value | int:
         """An integer, without the minima and maxima that the sizes settle."""
@@ -157,12 +178,13 @@ class Guards:
 
     def _follow(self, value: ir.Value, depth: int) -> _Step | None:
         if value not in self._steps:
-            self._steps[value] = None if value.shape or not depth else self._derive(value, depth)
+            is_short = value.type.size <= _SHORT and (not value.shape or kind(value.dtype) in "biu")
+            self._steps[value] = self._derive(value, depth) if is_short and depth else None
         return self._steps[value]
 
     def _derive(self, value: ir.Value, depth: int) -> _Step | None:
         if (known := ir.known(value, 1 << 10)) is not None:
-            return self._step("", (), known.item())
+            return self._step("", (), known.tolist())
         if not (node := value.node) or node.subgraphs or node.has_effects or node.outputs[1:]:
             return None
         operands = []
@@ -171,7 +193,7 @@ class Guards:
                 return None
             operands.append(operand)
         names = [operand.name for operand in operands]
-        if spelling := _spelling(value):
+        if spelling := not value.shape and _spelling(value):
             expression = spelling.format(*names)
         else:
             function = self._step("", (), functools.partial(_evaluated, node))
@@ -196,5 +218,7 @@ def _spelling(value: ir.Value) -> str | None:
 
 
 def _evaluated(node: ir.Node, *numbers: Any) -> Any:
-    arrays = [np.asarray(number, x.dtype) for number, x in zip(numbers, node.inputs)]
-    return evaluate_node(node, arrays)[0].item()
+    arrays = [
+        np.asarray(number, x.dtype).reshape(x.shape) for number, x in zip(numbers, node.inputs)
+    ]
+    return evaluate_node(node, arrays)[0].tolist()

@@ -390,10 +390,13 @@ def peek(value: ir.Value) -> np.ndarray | None:
 def insist(value: ir.Value) -> np.ndarray | None:
     """The contents of `value` at any cost, or None if they depend on an array argument.
 
-    If they depend only on scalar arguments, this restarts the trace with those as constants.
+    If they depend only on scalar arguments, this restarts the trace with those as constants. Of
+    sizes, that is the last resort.
     """
     if (array := ir.known(value)) is not None:
         return array
+    if (held := current().guards.fix_if_coarse(value)) is not None:
+        return np.asarray(held, value.dtype)
     if (inputs := inputs_of(value)) and inputs <= current().pinnable:
         raise NeedsValues(inputs)
     return None

@@ -167,12 +167,8 @@ def range_series(start: Start, stop: Start, step: Start) -> Series:
             value = integers.linear((1, start), (step, i))
             if isinstance(value, ir.Value) and isinstance(i, ir.Value):
                 low, high = integers.bounds(value)
-                # The tighter bounds hold only in this loop, but equal sums share one node. So they
-                # are put on a new node, a maximum that changes nothing.
                 if low < least or high > greatest:
-                    value = integers.assume(
-                        ops.maximum(value, least), max(low, least), min(high, greatest)
-                    )
+                    value = integers.narrowed(value, max(low, least), min(high, greatest))
             return number(value)
 
         return RangeSeries(start, step, count, item)

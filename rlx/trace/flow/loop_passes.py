@@ -145,7 +145,7 @@ def trace_pass(loop: PendingLoop, layout: StateLayout, region: Region) -> Pass:
     with region.draft.scope if region.draft else ir.Scope() as scope, trace.region(region):
         try:
             number = scope.input(ir.Type(INT64))
-            integers.assume(number, 0, max(loop.most_trips - 1, 0))
+            integers.assume_trip(number, loop.trips)
             if loop.is_static:
                 trace.trips.add(number)
             branches.install(layout, {path: scope.input(t) for path, t in layout.varying.items()})

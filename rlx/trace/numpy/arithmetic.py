@@ -111,6 +111,8 @@ def power(x: Value, exponent: Value) -> Value:
 
 
 def _integer_power(x: Value, exponent: Value) -> Value:
+    if ir.uniform(x) == 2:
+        return ops.left_shift(ir.full(x.type, 1), ops.maximum(exponent, 0))
     total = ir.full(x.type, 1)
     for _ in range(max(integers.bounds(exponent)[1], 0).bit_length()):
         total = ops.where(ops.equal(exponent & 1, 1), total * x, total)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from rlx.ir.types import FLOAT64, INT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, indexing, operations
 from rlx.trace.arrays.dims import Dim
+from rlx.trace.arrays.indexing import integer
 from rlx.trace.arrays.rooms import Room
 from rlx.trace.arrays.tracer import Tracer, as_dim, new_array, number
 from rlx.trace.core.state import current, insist
@@ -105,8 +105,8 @@ def _outer_edges(x: Tracer, span: Any) -> tuple[Any, Any]:
 
 def _even_edges(first: Any, last: Any, count: Any) -> Tracer:
     """`np.linspace` to the last bit, as a value on an edge must fall on NumPy's side of it."""
-    if (count := operator.index(count)) < 1:
-        raise ValueError("`bins` must be positive, when an integer")
+    message, count = "`bins` must be positive, when an integer", number(integer(count))
+    operations.check_all(count > 0, lambda: ValueError(message))
     ends = [end if dtypes.is_python(end) else operations.asarray(end) for end in (first, last)]
     dtype = dtypes.promote(*map(dtypes.operand_type, ends), float)
     first, last = (operations.asarray(end, dtype) for end in ends)
@@ -116,7 +116,7 @@ def _even_edges(first: Any, last: Any, count: Any) -> Tracer:
     )
     # The maximum changes nothing, but keeps the product from being fused with the sum.
     offsets = np.maximum(
-        operations.astype(operations.arange(count), dtype) * ((last - first) / count), 0
+        operations.astype(operations.arange(as_dim(count)), dtype) * ((last - first) / count), 0
     )
     return operations.concatenate([offsets + first, last[None]], 0)
 
@@ -152,7 +152,7 @@ def histogram_bin_edges(
     ends = _outer_edges(x, range)
     given = [type(end) if type(end) in (int, float) else dtypes.operand_type(end) for end in ends]
     edges = operations.asarray(_even_edges(*ends, bins), dtypes.promote(x.dtype, *given, float))
-    message = f"Too many bins for data range. Cannot create {int(bins)} finite-sized bins."
+    message = "Too many bins for data range. Cannot create so many finite-sized bins."
     operations.check_all(edges[:-1] < edges[1:], lambda: ValueError(message))
     return edges
 
@@ -165,7 +165,7 @@ def _bin_of(x: Tracer, edges: Tracer, *, even: bool = False) -> Array:
     if not even or kind(x.dtype) != "f":
         return np.where(inside, searchsorted(edges[1:-1], x, "right"), -1)
     # Scaling finds the bin but for rounding, which the edges on either side settle.
-    last, ends = len(edges) - 2, operations.asarray(edges, FLOAT64)
+    last, ends = edges.shape[0] - 2, operations.asarray(edges, FLOAT64)
     scaled = np.where(inside, (x - ends[0]) / (ends[-1] - ends[0]) * (last + 1), 0)
     guess: Array = np.clip(scaled.astype(INT64), 0, last)
     found = guess - (x < edges[guess]) + ((x >= edges[guess + 1]) & (guess < last))

@@ -1,20 +1,22 @@
-"""Interpolation, convolution and correlation of one-dimensional arrays."""
+"""Interpolation, convolution and correlation of one-dimensional arrays, and windows."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from rlx import ir
 from rlx.ir import integers, ops
-from rlx.ir.types import COMPLEX128, FLOAT64, kind
+from rlx.ir.types import COMPLEX128, FLOAT64, INT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.numpy.pointwise import each_part
 from rlx.trace.numpy.products import conjugate, promoted
-from rlx.trace.numpy.registry import Array, implements
+from rlx.trace.numpy.registry import Array, implements, unsupported
+from rlx.trace.numpy.sizes import dim_of
 from rlx.trace.numpy.sorting import argsort, pick, searchsorted
 
 #: The shifted products that one trip of a convolution's loop adds up. They fuse into one pass.
@@ -135,3 +137,20 @@ def correlate(a: Array, v: Array, mode: Any = "valid") -> Tracer:
     if not a.ndim or not v.ndim:
         raise ValueError("object of too small depth for desired array")
     return _convolve(a, conjugate(v[::-1]), mode, late=a.size < v.size)
+
+
+def _cosine_window(weights: tuple[float, ...], M: Array) -> Array:
+    """A sum of cosines, for a length that is known only when the program runs."""
+    if not isinstance(M, Tracer) or M.ndim or kind(M.dtype) != "i":
+        raise unsupported("A window whose length is not an integer")
+    count, places = (
+        operations.asarray(M, INT64),
+        operations.arange(dim_of((1, indexing.integer(M)))),
+    )
+    angles = np.pi * (2 * places + 1 - count) / np.maximum(count - 1, 1)
+    return np.where(count == 1, 1.0, sum(x * np.cos(i * angles) for i, x in enumerate(weights)))
+
+
+_WINDOWS = {np.hanning: (0.5, 0.5), np.hamming: (0.54, 0.46), np.blackman: (0.42, 0.5, 0.08)}
+for _function, _weights in _WINDOWS.items():
+    implements(_function)(functools.partial(_cosine_window, _weights))

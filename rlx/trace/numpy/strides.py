@@ -12,9 +12,9 @@ from rlx import ir
 from rlx.ir import integers
 from rlx.ir.types import BOOL
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations
+from rlx.trace.arrays import operations, views
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number
-from rlx.trace.core.state import current
+from rlx.trace.core.state import current, peek
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.registry import Array, attribute, implements, unsupported
@@ -96,22 +96,26 @@ def as_strided(
     x: Array, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True
 ) -> Tracer:
     x = as_ndarray(x)
-    operations.static(x, "as_strided")
-    sizes = x.shape if shape is None else tuple(range(size).stop for size in shape)
+    dims = x.dims if shape is None else checked_dims(tuple(shape))
     if strides is None and not operations.is_contiguous(x):
         strides = x.strides
-    strides = np.empty(sizes, x.dtype).strides if strides is None else listed(strides)
-    if len(sizes) != len(strides):
+    if strides is None:
+        operations.static(operations.full(dims[1:], 0, x.dtype), "as_strided")
+        strides = [step * x.dtype.itemsize for step in views.dense_strides(axes.padded(dims))]
+    if len(dims) != len(strides := listed(strides)):
         raise ValueError("mismatch in length of strides and shape")
     line = x if x.ndim == 1 else shapes.ravel(x, "K")
-    unit = (line.strides[0] if line.size > 1 else 0) or x.dtype.itemsize
+    unit = (line.strides[0] if line.dims[0] not in (0, 1) else 0) or x.dtype.itemsize
     steps = [range(stride).stop // unit for stride in strides]
-    moves = [step * (size - 1) for step, size in zip(steps, sizes)]
-    inside = 0 in sizes or (min(moves, default=0) >= 0 and sum(moves) < line.size)
+    moving = [(step, axes.length(dim)) for step, dim in zip(steps, dims) if dim != 1]
+    last = integers.linear(*moving, (-1, sum(step for step, _ in moving)))
+    is_inside = ir.index(last) < ir.index(axes.length(line.dims[0]))
+    verdict = peek(is_inside) or current().guards.decide(is_inside)
+    inside = 0 in dims or (verdict and all(step >= 0 for step, _ in moving))
     if line.storage is not x.storage or not inside or any(stride % unit for stride in strides):
         raise unsupported("An `as_strided` that may reach memory outside the array's own elements")
-    view = line.map.mapped([0], [steps], sizes)
-    return x.viewed(view, writeable=None if writeable and _overlaps(sizes, steps) else writeable)
+    is_unsure = writeable and _overlaps(axes.padded(dims), steps)
+    return x.viewed(line.map.mapped([0], [steps], dims), writeable=None if is_unsure else writeable)
 
 
 def _sharing(a: Array, b: Array, name: str) -> Any:

@@ -28,7 +28,7 @@ from rlx.trace.core.members import Pool
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, Unread, refuse_growing_list
 from rlx.trace.core.python_state import CONTAINER_KINDS, is_own_buffer, will_change
-from rlx.trace.core.state import current, insist
+from rlx.trace.core.state import NeedsValues, current, insist
 from rlx.trace.flow import growing_lists, loops, untraced_callers
 from rlx.trace.flow.branches import special, split_inside, splitting
 from rlx.trace.flow.growing_lists import GrowingList
@@ -422,7 +422,19 @@ def _numerical(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(map(folding.needs_the_host, items)):
         return host(*args, **kwargs)
     current().outside.expose(*given)
-    implementation = registry.lookup(function)
+    try:
+        return _without_the_host(host, is_ufunc, args, kwargs)
+    except NeedsValues as needed:
+        is_library_alone = function not in _ON_RAW_MEMORY and not any(map(is_user_function, given))
+        if not (is_library_alone and folding.spares_compilations(function, needed)):
+            raise
+    return host(*args, **kwargs)
+
+
+def _without_the_host(host: HostFunction, is_ufunc: bool, args: Any, kwargs: Any) -> Any:
+    """A call of NumPy or SciPy, on the host only if fixing sizes would not help."""
+    function, given, nature = host.function, [*args, *kwargs.values()], host.nature
+    implementation, owner = registry.lookup(function), getattr(function, "__self__", None)
     if is_ufunc and ufuncs.is_covered(owner or function):
         implementation = functools.partial(_ufunc, function)
     if implementation and registry.needs_tracing(function, args, kwargs):

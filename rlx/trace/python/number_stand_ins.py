@@ -17,6 +17,7 @@ from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import METHODS, Kind, Tracer, depends_on_data, number
 from rlx.trace.core import containers
 from rlx.trace.core.runtime_errors import check
+from rlx.trace.core.state import current
 from rlx.trace.flow.branches import boolean, splitting
 from rlx.trace.python import stdlib_bodies
 from rlx.trace.python.calls import STAND_INS, call_native, callee
@@ -186,9 +187,11 @@ def _divisors(function: Any, *args: Any) -> Any:
 
 
 def _on_data(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Python's own function, whose ints have no limit, unless its arguments depend on the data."""
+    """Python's own function, whose ints have no limit, unless its arguments vary at run time."""
     unknown = (
-        x.ndim or depends_on_data(x) for x in containers.reachable(args) if type(x) is Tracer
+        x.ndim or depends_on_data(x) or current().guards.example(x.value) is not None
+        for x in containers.reachable(args)
+        if type(x) is Tracer
     )
     if any(unknown) or operations.has_tracer(list(kwargs.values())):
         return callee(getattr(stdlib_bodies, function.__name__))(*args, **kwargs)

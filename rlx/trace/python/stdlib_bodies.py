@@ -277,10 +277,12 @@ def ldexp(x: float, i: int, /) -> float:
 
 
 def bit_length(n: int) -> int:
+    """With no loop to run, the result follows from a call's sizes."""
     n, length = abs(n), 0
-    while n:
-        n, length = n >> 1, length + 1
-    return length
+    for shift in 32, 16, 8, 4, 2, 1:
+        step = shift * (n >> shift > 0)
+        n, length = n >> step, length + step
+    return length + (n > 0)
 
 
 def bit_count(n: int) -> int:

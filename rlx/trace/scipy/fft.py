@@ -14,13 +14,15 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from rlx.ir.types import FLOAT32, FLOAT64, complex_dtype
 from rlx.trace.arrays import operations
+from rlx.trace.arrays.dims import is_ragged
+from rlx.trace.arrays.routines import with_routine
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy import fft  # noqa: F401 (registers NumPy's transforms)
 from rlx.trace.numpy.pointwise import each_part
 from rlx.trace.numpy.registry import FUNCTIONS, Array, implements
-from rlx.trace.scipy.routines import by_scipy, fixed_shape
+from rlx.trace.scipy.routines import fixed_shape
 
 #: Element `k` of a transform sums `2 * x[n] * cos(pi * (k + a) * (n + b) / (length + c))`, or that
 #: with a sine. By type, these are `a`, `b`, `c`, and the ends of `x` that count by half.
@@ -39,7 +41,9 @@ def _register(name: str, compute: Callable[..., Array]) -> None:
     def transform(*args: Any, **kwargs: Any) -> Array:
         given = inspect.signature(function).bind(*args, **kwargs).arguments
         x = operations.asarray(given.pop("x"))
-        options = containers.map_data(_fixed, {**given, "overwrite_x": False})
+        options = {**given, "overwrite_x": False}
+        if not (is_numpys := is_ragged(x.dims) and hasattr(np.fft, name)):
+            options = containers.map_data(_fixed, options)
         own = {key: y for key, y in options.items() if key not in ("overwrite_x", "workers")}
         along = own.get("axes")
         is_odd = along is not None and (
@@ -52,13 +56,15 @@ def _register(name: str, compute: Callable[..., Array]) -> None:
         }
         if x.dtype.char not in "fdFD":
             x = operations.asarray(x, FLOAT32 if x.dtype.char == "e" else FLOAT64)
+        if is_numpys:
+            return compute(x, **own)
         fixed_shape(x, f"scipy.fft.{name}")
 
         def on_host(out: np.ndarray, x: np.ndarray) -> None:
             out[...] = function(x, **options)
 
         try:
-            return by_scipy(on_host, functools.partial(compute, **own), x)
+            return with_routine(on_host, functools.partial(compute, **own), x)
         except ValueError as error:  # SciPy takes a few sizes that NumPy rejects.
             raise NotCovered(f"scipy.fft.{name}", f"these options ({error})") from None
 

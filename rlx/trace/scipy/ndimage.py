@@ -21,13 +21,21 @@ from rlx.ir import Value, ops
 from rlx.ir.ops import where
 from rlx.ir.types import FLOAT64, INT64
 from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.routines import with_routine
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core import guesses
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.core.state import peek
 from rlx.trace.numpy.elementary import isfinite
 from rlx.trace.numpy.registry import Array, implements
-from rlx.trace.scipy.routines import Formula, any_of, by_scipy, fixed_shape, windowed_sum
+from rlx.trace.scipy.routines import (
+    Formula,
+    any_of,
+    decided,
+    fixed_shape,
+    has_no_elements,
+    windowed_sum,
+)
 from rlx.transforms.common import held
 
 #: NumPy's name for each way of extending an image beyond its edges.
@@ -51,7 +59,7 @@ def _image(name: str, input: Array, output: Any) -> tuple[Tracer, np.dtype]:
     dtype = np.dtype(output) if is_dtype and output is not None else x.dtype
     if not is_dtype or dtype.char not in "fd" or x.dtype.char not in "fdbBhHiIlL":
         raise NotCovered(f"scipy.ndimage.{name}", "an `output` array, or a result but real floats")
-    if not x.ndim or 0 in fixed_shape(x, name):
+    if not x.ndim or has_no_elements(x):
         raise NotCovered(f"scipy.ndimage.{name}", "no axes or no elements")
     return x, dtype
 
@@ -160,7 +168,7 @@ def _filter(
     if is_convolution:
         weights, origins = np.flip(weights), [*map(_reversed_origin, sizes, origins)]
     whole = [dict(zip(along, sizes)).get(axis, 1) for axis in range(x.ndim)]
-    if any(k > 2 * n for k, n in zip(whole, x.shape)):
+    if any(decided(k > 2 * n) for k, n in zip(whole, x.shape)):
         raise NotCovered("scipy.ndimage.correlate", "weights over twice as wide as the image")
     origins = [dict(zip(along, origins)).get(axis, 0) for axis in range(x.ndim)]
     kernel = operations.pointwise(_ignoring_tiny, weights.reshape(whole))
@@ -277,11 +285,16 @@ def uniform_filter1d(
             is_late = np.moveaxis(np.cumsum(is_lost, 0) > is_lost, 0, axis)
             return [operations.asarray(np.where(is_late, math.nan, means)).value]
 
-        (found,) = ir.cond(any_of(~isfinite(means.value)), spread, lambda: [means.value])
-        return operations.asarray(new_array(found), dtype)
+        (found,) = ir.cond(
+            any_of(~isfinite(operations.masked(means, 0))), spread, lambda: [means.value]
+        )
+        return operations.asarray(new_array(found, means.dims), dtype)
 
     cval = _real("uniform_filter", cval)
-    return compute(x, cval) if size < _WIDE_WINDOW else by_scipy(on_host, compute, x, cval)
+    if size < _WIDE_WINDOW:
+        return compute(x, cval)
+    fixed_shape(x, "uniform_filter1d")
+    return with_routine(on_host, compute, x, cval)
 
 
 @implements("scipy.ndimage.uniform_filter", exact_order=True)
@@ -382,7 +395,7 @@ def map_coordinates(
     )
     if order != 1 or mode not in _INDICES or places.ndim < 2 or places.dims[0] != x.ndim:
         raise NotCovered("scipy.ndimage.map_coordinates", "an order but 1, or these coordinates")
-    image = x.value
+    image = operations.static(x, "map_coordinates")
 
     def interpolate(fill: Value, *places: Value) -> Value:
         total, is_known = ir.zeros(fill.type), ir.full(ir.Type(np.dtype(bool), fill.shape), True)

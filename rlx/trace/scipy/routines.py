@@ -15,8 +15,9 @@ from rlx.errors import Error, user_source
 from rlx.ir import Graph, Value, ops
 from rlx.ir.types import FLOAT64, Shape
 from rlx.trace.arrays import operations
-from rlx.trace.arrays.tracer import Tracer, new_array, result
+from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core.guesses import Site
+from rlx.trace.core.state import current
 from rlx.transforms import custom_jvp, forward
 from rlx.transforms.common import dense, held, plus, types_of
 from rlx.transforms.singular import with_own_cases
@@ -41,18 +42,22 @@ def fixed_shape(x: Tracer, function: str) -> Shape:
     return operations.static(x, function).shape
 
 
-def by_scipy(routine: Callable[..., Any], compute: Callable[..., Any], *operands: Any) -> Tracer:
-    """`with_routine` on arrays that are not ragged. `compute` must make no run-time check."""
+def decided(condition: Any) -> bool:
+    """A condition on lengths. If only the data can tell it, the call is left to SciPy."""
+    if not isinstance(condition, Tracer):
+        return bool(condition)
+    if (verdict := current().guards.decide(condition.value)) is None:
+        return bool(condition)
+    return verdict
 
-    def on_values(*values: Value) -> Value:
-        return operations.asarray(compute(*map(result, values))).value
 
-    return new_array(ir.with_routine(routine, on_values, *(x.value for x in operands)))
+def has_no_elements(x: Tracer) -> bool:
+    return any(decided(size == 0) for size in x.shape)
 
 
 def windowed_sum(x: Any, kernel: Any, product: Formula = ops.multiply) -> Tracer:
     """For each window of `x` that the kernel fits in, the sum of their products."""
-    long = tuple(axis for axis, size in enumerate(kernel.shape) if size > 1)
+    long = tuple(axis for axis, dim in enumerate(kernel.dims) if dim != 1)
     taps = np.reshape(kernel, [kernel.shape[axis] for axis in long])
     windows = sliding_window_view(x, taps.shape, long) if long else x
     terms = operations.pointwise(product, windows, taps)

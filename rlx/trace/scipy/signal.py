@@ -15,12 +15,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays.dims import padded
+from rlx.trace.arrays.routines import with_routine
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.products import conjugate
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.shapes import moveaxis
-from rlx.trace.scipy.routines import by_scipy, fixed_shape, windowed_sum
+from rlx.trace.scipy.routines import decided, fixed_shape, has_no_elements, windowed_sum
 from rlx.transforms.common import align_left, get_row, set_row, shift
 
 _BOUNDARIES: dict[str, Any] = {"fill": "constant", "wrap": "wrap", "symm": "symmetric"}
@@ -31,17 +33,14 @@ _LEAST_FOR_SCIPY = 256
 def _pair(name: str, in1: Array, in2: Array, mode: str, axes: Any = None) -> tuple[Tracer, Tracer]:
     """Two arrays of one rank and dtype. In "valid" mode the first is the larger along `axes`."""
     a, b = operations.asarray(in1), operations.asarray(in2)
-    dtype, shapes = (
-        dtypes.promote(a.dtype, b.dtype),
-        [fixed_shape(x, name) for x in (a, b)],
-    )
-    if a.ndim != b.ndim or not a.ndim or 0 in shapes[0] + shapes[1] or dtype.char not in "ilfdFD":
+    dtype, is_empty = dtypes.promote(a.dtype, b.dtype), has_no_elements(a) or has_no_elements(b)
+    if a.ndim != b.ndim or not a.ndim or is_empty or dtype.char not in "ilfdFD":
         raise NotCovered(f"scipy.signal.{name}", "narrow dtypes, no elements, or ranks that differ")
     if mode not in ("full", "same", "valid"):
         raise ValueError("acceptable mode flags are 'valid', 'same', or 'full'")
     excess = [a.shape[axis] - b.shape[axis] for axis in (range(a.ndim) if axes is None else axes)]
-    if mode == "valid" and excess and min(excess) < 0:
-        if max(excess) > 0:
+    if mode == "valid" and any(decided(x < 0) for x in excess):
+        if any(decided(x > 0) for x in excess):
             raise ValueError(
                 "For 'valid' mode, one must be at least as large as the other in every dimension"
             )
@@ -98,7 +97,7 @@ def _fftconvolve(name: str, in1: Array, in2: Array, mode: str = "full", axes: An
         out[...] = getattr(scipy.signal, name)(a, b, mode, along)
 
     compute = functools.partial(_by_transforms, mode=mode, along=along)
-    return by_scipy(on_host, compute, *_pair(name, a, b, mode, along))
+    return with_routine(on_host, compute, *_pair(name, a, b, mode, along))
 
 
 for _name in ("fftconvolve", "oaconvolve"):
@@ -111,11 +110,11 @@ def convolve(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -
     if method not in ("auto", "direct", "fft"):
         raise ValueError("Acceptable method flags are 'auto', 'direct', or 'fft'.")
     if method == "auto":  # Of floats it reads only the shapes.
-        blanks = (np.broadcast_to(0.0, x.shape) for x in (a, b))
+        blanks = (np.broadcast_to(0.0, padded(x.dims)) for x in (a, b))
         method = scipy.signal.choose_conv_method(*blanks, mode)
     if method == "fft" and a.dtype.kind in "fc":
         return _fftconvolve("fftconvolve", a, b, mode)
-    if a.ndim == 1 and (a.size >= b.size or mode != "same"):
+    if a.ndim == 1 and (mode != "same" or decided(a.size >= b.size)):
         return np.convolve(a, b, mode)  # type: ignore[call-overload]
     return _directly(a, b, mode)
 
@@ -141,7 +140,7 @@ def _in_a_plane(
     )
     if image.ndim != 2:
         raise ValueError("convolve2d inputs must both be 2-D arrays")
-    is_wide = boundary == "symm" and any(k > n for k, n in zip(kernel.shape, image.shape))
+    is_wide = boundary == "symm" and any(decided(k > n) for k, n in zip(kernel.shape, image.shape))
     if boundary not in _BOUNDARIES or is_wide or np.ndim(fillvalue):
         raise NotCovered("scipy.signal.convolve2d", "this boundary")
     fill: Any = {"constant_values": fillvalue} if boundary == "fill" else {}
@@ -202,6 +201,6 @@ def lfilter(b: Array, a: Array, x: Array, axis: int = -1, zi: Array = None) -> A
     elif x.size < _LEAST_FOR_SCIPY:
         found = compute(b, a, x, delays)
     else:
-        found = by_scipy(on_host, compute, b, a, x, delays)
+        found = with_routine(on_host, compute, b, a, x, delays)
     y, last = (part.copy() for part in np.split(found, [count], axis))
     return y if zi is None else (y, last)

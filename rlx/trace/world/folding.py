@@ -21,7 +21,7 @@ from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.python_state import BUFFERS
-from rlx.trace.core.state import NotKnown, Unroll, current, inputs_of, insist, require
+from rlx.trace.core.state import NeedsValues, NotKnown, Unroll, current, inputs_of, insist, require
 from rlx.trace.core.world import is_noted, start_again
 from rlx.trace.flow import branches
 from rlx.trace.flow.signals import NO_VARIABLES
@@ -56,6 +56,19 @@ def fix_sizes(given: list[Any]) -> None:
     for x in (x for x in containers.reachable(given) if isinstance(x, Tracer)):
         for size in (ir.index(axes.length(dim)) for dim in x.dims):
             _is_known(size, insists=True)
+
+
+def spares_compilations(function: Any, needed: NeedsValues) -> bool:
+    """Whether a host call is better than a compilation for each of the sizes that are `needed`.
+
+    It is not under a transform or in a loop, nor for NumPy's iterators and lists of parts.
+    """
+    trace, name = current(), getattr(function, "__name__", "")
+    is_plain = not (trace.world.closed_to or trace.world.recording)
+    is_once = not any(region.is_loop for region in trace.regions)
+    is_iterable = name.startswith("nd") or name.endswith(("split", "unstack"))
+    are_sizes = needed.always and set() < needed.inputs <= trace.guards.sizes.keys()
+    return is_plain and is_once and are_sizes and not is_iterable
 
 
 def needs_the_host(x: Any) -> bool:

@@ -1,0 +1,89 @@
+"""Library calls and idioms that once needed a compilation for each size."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.fft
+from numpy.lib.stride_tricks import as_strided
+from oracle import agree, assert_same, rand
+from scipy import interpolate, ndimage, signal, sparse, stats
+
+import rlx
+
+SIZES = (17, 20, 31, 18, 27)
+
+
+def transforms(x):
+    n, grid = len(x), np.outer(x, x[3:])
+    spectrum = np.fft.rfft(x * np.hanning(n), norm="ortho") * np.fft.rfftfreq(n)
+    others = (
+        np.fft.ifft(x + 1j, n + 2),
+        np.fft.hfft(x),
+        scipy.fft.fft(x, n - 3),
+        np.fft.fftfreq(n, 2),
+    )
+    return np.fft.irfft(spectrum, n), np.fft.irfft2(np.fft.rfft2(grid), grid.shape), others
+
+
+COMPILED = [
+    transforms,
+    lambda x: np.fft.rfft(x, 2 ** math.ceil(math.log2(len(x)))) * np.blackman(len(x)).sum(),
+    lambda x: np.fft.rfft(x, 1 << (len(x) - 1).bit_length()) * math.comb(len(x), 2),
+    lambda x: np.array([x[i : i + 3] for i in range(len(x) - 2)]),
+    lambda x: np.array([x[i - len(x) // 2 : i] for i in range(len(x) // 2, len(x))]),
+    lambda x: np.array([x[i : i + 4] for i in range(0, len(x) - 3, 3)]),
+    lambda x: np.array([x[i - 2 : i + 4].sum() for i in range(len(x) + 3)]),
+    lambda x: np.concatenate([x[i : i + 16] * 2 for i in range(0, len(x), 16)]),
+    lambda x: as_strided(x, (len(x) // 2 - 1, 4), (16, 8)) * x[:: len(x) // 3].sum(),
+    lambda x: np.histogram(x, len(x) // 2, weights=x)[0] * np.ones(np.prod(x.shape)).sum(),
+    lambda x: ndimage.gaussian_filter(np.outer(x, x), 1) + ndimage.uniform_filter(x, 3),
+    lambda x: (
+        signal.convolve2d(np.outer(x, x), np.eye(3), "same", "symm") + signal.correlate(x, x)[0]
+    ),
+]
+
+
+@pytest.mark.parametrize("function", COMPILED)
+def test_one_form_serves_many_sizes_and_makes_no_host_call(function):
+    compiled = agree(function, *((rand(n),) for n in SIZES))
+    assert compiled.compilations == 2
+    assert not compiled._forms.history[-1][1].program.calls_host
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.linalg.svd(np.c_[x, x**2], full_matrices=False)[:],
+        lambda x: signal.lfilter([1, 2], [2, 1], x) * stats.t.ppf(0.9, len(x)),
+        lambda x: interpolate.interp1d(np.arange(len(x)), x)(np.arange(len(x) - 1) + 0.5),
+        lambda x: sparse.diags([x, x[1:]], [0, 1]) @ x,
+    ],
+)
+def test_a_call_that_needs_the_size_is_left_to_the_host(function):
+    assert agree(function, *((rand(n),) for n in (*SIZES, 19, 21))).compilations <= 4
+
+
+def test_under_a_derivative_such_a_call_is_compiled_for_each_size():
+    gradient = rlx.jit(rlx.grad(lambda x: signal.lfilter([1], [1, -1], x)[-1]), device="reference")
+    for n in SIZES[:3]:
+        assert_same(gradient(rand(n)), np.ones(n))
+
+
+def test_a_transform_of_any_length_on_each_device_and_under_a_derivative(device):
+    def power(x):
+        return (abs(np.fft.fft(x)) ** 2).sum()
+
+    both = rlx.jit(lambda x: (np.fft.rfft(x), rlx.grad(power)(x)), device=device)
+    for n in 5, 7, 12:
+        assert_same(both(x := rand(n)), (np.fft.rfft(x), 2 * n * x))
+    assert both.compilations == 2
+
+
+def test_a_saved_transform_takes_any_length(tmp_path):
+    rlx.save(lambda x: np.fft.ifft(x), tmp_path / "f.rlx", rlx.up_to(9, rand(4)))
+    loaded = rlx.load(tmp_path / "f.rlx", device="reference")
+    for n in 1, 2, 9:
+        assert_same(loaded(rand(n)), np.fft.ifft(rand(n)))
+    with pytest.raises(ValueError, match="data points"):
+        loaded(rand(0))
