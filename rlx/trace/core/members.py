@@ -11,9 +11,7 @@ from rlx.trace.core.containers import is_mutable, is_user_class
 from rlx.trace.core.placeholders import Keyed, Tail
 
 if TYPE_CHECKING:
-    from rlx import ir
     from rlx.trace.core.identities import Remade
-    from rlx.trace.flow.joins import Snapshot
 
 #: The classes whose instances can get a `Keyed`.
 CLASSES = (dict, set, collections.defaultdict, collections.Counter, collections.OrderedDict)
@@ -36,6 +34,8 @@ class Pool:
 
     #: The pool that records of this one's kind are kept in, if any.
     for_record: ClassVar[Callable[[Any], Pool | None]]
+    #: Starts again with pools, if a change to a record has been refused and that is untried.
+    try_for_records: ClassVar[Callable[[], None]]
 
     #: The class of its members, their fields if they are records, and their `default_factory`.
     cls: type
@@ -64,16 +64,6 @@ class Pool:
 
     def open(self) -> None:
         """Call on making a container that may get members."""
-
-    def clock(self) -> ir.Value | None:
-        """A count that grows as it fills, if it can free its members."""
-        return None
-
-    def sweep(self, start: int, state: Callable[[], Snapshot], *began: ir.Value) -> None:
-        """Free members that a loop, which began at the time `start`, has made and dropped.
-
-        Call at the end of a trip, with what the `clock` said before the loop and before the trip.
-        """
 
     def outlive(self, start: int) -> None:
         """Call if a member may leave the region that began at the time `start`."""

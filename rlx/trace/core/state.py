@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from rlx.trace.core.identities import Identities
     from rlx.trace.core.runtime_errors import Failure
     from rlx.trace.core.world import World
-    from rlx.trace.flow.loop_passes import Draft
+    from rlx.trace.flow.loop_passes import Draft, Ending
     from rlx.trace.flow.row_formats import RowFormat
     from rlx.trace.host.captures import Outside
 
@@ -93,6 +93,8 @@ class Region:
     is_undone: bool = False
     #: Set for the first pass over a loop's body, in which inner loops may be only sketched.
     draft: Draft | None = None
+    #: In a loop's body: by its owner, what is to free unused rows at the end of the trip.
+    sweeps: dict[Hashable, Callable[[Ending], None]] = field(default_factory=dict)
 
     def undo(self) -> None:
         self.is_undone = True

@@ -18,7 +18,6 @@ from rlx.ir.types import INT64
 from rlx.trace.arrays import tracer
 from rlx.trace.arrays.views import Start
 from rlx.trace.core.handles import release_after_each_trip
-from rlx.trace.core.members import Pool
 from rlx.trace.core.python_state import DEAD
 from rlx.trace.core.runtime_errors import no_error
 from rlx.trace.core.state import CHEAP_EFFORT, Place, Region, Unroll, current
@@ -138,10 +137,17 @@ class Draft:
     has_sketches: bool = False
 
 
+class Ending(NamedTuple):
+    """All that a trip leaves behind, and what the places that it wrote held earlier."""
+
+    state: Snapshot
+    before_loop: dict[Place, Any]
+    before_trip: dict[Place, Any]
+
+
 def trace_pass(loop: PendingLoop, layout: StateLayout, region: Region) -> Pass:
     """Trace the body from a state of this layout, and undo its writes."""
     trace = current()
-    before_loop = _clocks()
     with region.draft.scope if region.draft else ir.Scope() as scope, trace.region(region):
         try:
             number = scope.input(ir.Type(INT64))
@@ -151,25 +157,20 @@ def trace_pass(loop: PendingLoop, layout: StateLayout, region: Region) -> Pass:
             branches.install(layout, {path: scope.input(t) for path, t in layout.varying.items()})
             if trace.identities:
                 trace.identities.begin_trip(region, number)
-            before_trip = _clocks()
+            began = {place: place.get() for place in region.journal}
             outcome, going = _trace_trip(loop, number + loop.first if loop.first else number)
             dead = loop.variables.dead(region.variables, outcome)
 
             def state() -> Snapshot:
                 return Snapshot(branches.state_of(region.journal, outcome, dead), region.start)
 
-            for pool in before_loop if outcome is not DEAD else ():
-                pool.sweep(region.start, state, before_loop[pool], before_trip[pool])
+            for sweep in [*region.sweeps.values()] if outcome is not DEAD else ():
+                sweep(Ending(state(), region.journal, region.journal | began))
             end = state()
             changes = {place: (old, place.get()) for place, old in region.journal.items()}
             return Pass(scope, end, going, changes, outcome is DEAD)
         finally:
             region.undo()
-
-
-def _clocks() -> dict[Pool, ir.Value]:
-    pools = [x for x in current().formats.values() if isinstance(x, Pool)]
-    return {x: clock for x in pools if (clock := x.clock()) is not None}
 
 
 def _trace_trip(loop: PendingLoop, number: ir.Value) -> tuple[Any, ir.Value]:

@@ -23,6 +23,7 @@ from rlx.trace.arrays.views import Start
 from rlx.trace.core import cpython
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import END, Handle
+from rlx.trace.core.members import Pool
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import DEAD, Entry
@@ -32,6 +33,7 @@ from rlx.trace.core.state import (
     Region,
     Unroll,
     current,
+    inputs_of,
     insist,
     is_tracing,
     now,
@@ -61,7 +63,7 @@ UNROLLED_TRIPS = 4
 UNROLLED_NODES = 48
 #: Each lookup in a table is a loop to compile, so rolling is tried harder if there are this many.
 UNROLLED_LOOKUPS = 24
-#: So it is if a loop has been refused, and would unroll to this many operations.
+#: So it is if a loop has any, or has been refused, and would unroll to this many operations.
 UNROLLED_OPERATIONS = 3000
 #: How far a `while` with host calls is unrolled at first.
 GUESSED_TRIPS = 128
@@ -211,6 +213,8 @@ def iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
         try:
             signal = roll(PendingLoop(trip, variables, extend, count, is_short=is_short))
         except (Unroll, Error) as obstacle:
+            if not is_short and inputs_of(ir.index(count)) <= trace.pinnable:
+                Pool.try_for_records()
             if (known := insist(ir.index(count))) is None:
                 raise  # It may yet help to unroll a loop around this one.
             count, reason = int(known), obstacle
@@ -291,7 +295,8 @@ def _unroll(
         done += 1
         has_lookups = (trace.lookups - lookups) * trips > UNROLLED_LOOKUPS * done
         is_long = (trace.budget.operations - start) * trips > UNROLLED_OPERATIONS * done
-        if trips > UNROLLED_TRIPS and (has_lookups or (is_long and isinstance(reason, Error))):
+        may_roll = isinstance(reason, Error) or trace.lookups > lookups
+        if trips > UNROLLED_TRIPS and (has_lookups or (is_long and may_roll)):
             trace.try_packing_all()
         trace.budget.check_unrolling(start, done, max(trips, done + 1), reason)
     return signal

@@ -278,6 +278,9 @@ class RowFormat:
                 self._note_source(x, stack.storage)
                 # Python's list holds the array itself, and would see a later write to it.
                 entangle(stack.storage, x.storage)
+        for stack in stacks[: len(self.leaves)] if self.pools and is_none is not ir.FALSE else ():
+            if stack.ndim == 1 and stack.dtype == INT64:  # A home would keep its member alive.
+                store(stack, ir.select(is_none, ir.index(0), row_of(stack, row).value))
 
     def packed(self, items: Sequence[Any], rows: int, *, copy: bool = False) -> list[Tracer]:
         """Stacks whose first rows hold `items`. With `copy`, their lists are frozen, not boxed."""

@@ -21,9 +21,10 @@ from rlx.ir import integers, ops
 from rlx.ir.types import INT64
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.rooms import Room
-from rlx.trace.arrays.tracer import new_array, number
+from rlx.trace.arrays.tracer import Tracer, new_array, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
+from rlx.trace.core.guesses import Site
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Pairs, Reader
 from rlx.trace.core.state import current, peek
@@ -32,6 +33,7 @@ from rlx.trace.flow.growing_lists import BoxedList
 from rlx.trace.flow.indexed_iterables import Series
 from rlx.trace.flow.key_indexes import KeyIndex
 from rlx.trace.flow.key_words import Spelling, has_sealed, pattern_of, refuse_nan, unfit
+from rlx.trace.flow.loop_passes import Ending
 from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_leaves import row_of, typical
 from rlx.trace.python.keyed import (
@@ -40,9 +42,12 @@ from rlx.trace.python.keyed import (
     can_equal,
     picked,
 )
+from rlx.trace.python.spare_rows import SpareRows
 
 #: The first room of a table, in keys.
 _FIRST_ROWS = 1024
+#: Rows of values are used again once they are this many times as many as the keys.
+_WASTE = 2
 
 
 class Table(Collection):
@@ -54,10 +59,12 @@ class Table(Collection):
         self.formats = formats
         self.keys = _filled(formats.keys, keys, rows)  # First, as this may change the spelling.
         self.index = KeyIndex.of(keys, formats.spelling, rows, homes=formats.has_homes)
-        self.values = self.places = None
+        self.values = self.places = self.spares = None
         if formats.values:
             self.values = _filled(formats.values, values, formats.values.room.rows(rows))
             self.places = new_array(ops.iota(size=rows + 1) - 1)
+            if formats.values.arrays and formats.waste.guess:
+                self.spares = SpareRows.among(BoxedList(self.values).capacity, len(values))
         self.home: Any = 0
         #: In a shared table, how many rows have been handed out. It is the clock for their births.
         self.taken = operations.full((), 0, INT64) if formats.has_homes else None
@@ -113,10 +120,6 @@ class Table(Collection):
         branches.branch(fits, lambda: self.index.add_homes(count), lambda: None)
         return (step := ir.astype(fits, INT64)) * (used + 1), step
 
-    def count_taken(self, rows: int) -> None:
-        if self.taken is not None:
-            self.taken.store(self.taken.value + rows)
-
     def read(self, key: Any, otherwise: Callable[[], Any]) -> Any:
         row = self._find(key)
         return branches.branch(ops.not_equal(row, 0), lambda: self._value(row), otherwise)
@@ -131,11 +134,28 @@ class Table(Collection):
             return
         row, values = ir.index(indexing.integer(row)), BoxedList(self.values)
         if values.format.arrays:  # The value that it had may still be in use, so that stays.
-            row_of(self.places, row).store(ir.index(values.row_count()))
-            values.append(value)
+            row_of(self.places, row).store(place := self._new_place(values))
+            values.write(place, value)
         else:
             values.write(row - 1, value)
             values.recount(self.index.used())
+
+    def _new_place(self, values: BoxedList) -> ir.Value:
+        place = ir.index(values.row_count())
+        if self.spares:
+            place = self.spares.take(values.tail.stacks, self._mark_values)
+        else:
+            is_needed = (place < values.capacity) | (place < _WASTE * self.index.used())
+            self.formats.waste.check(is_needed, lambda: True)
+        values.recount(count := ops.maximum(ir.index(values.row_count()), place + 1))
+        values.format.room.check(count, values.capacity)
+        return place
+
+    def _mark_values(self, marks: Tracer, _: Ending) -> None:
+        assert self.places is not None
+        rows, beyond = new_array(ops.iota(size=self.index.rows + 1)), len(marks) - 1
+        is_used = (new_array(self.index.used()) >= rows) & (rows > 0)
+        marks[np.where(is_used, np.clip(self.places, 0, beyond), beyond)] = True
 
     def _add(self, key: Any) -> Any:
         refuse_nan(key)
@@ -144,7 +164,8 @@ class Table(Collection):
 
     def _link(self, key: Any) -> Any:
         row, keys = self.index.add(self._words(key), self._home), BoxedList(self.keys)
-        self.count_taken(1)
+        if self.taken is not None:
+            self.taken.store(self.taken.value + 1)
         keys.write(row - 1, key)
         keys.recount(self.index.used())
         return number(row)
@@ -209,6 +230,8 @@ class Formats:
         words = sum(map(math.prod, self.spelling.shapes))
         self.room = Room("the number of these keys", INT64.itemsize * (words + 5), origin)
         self.has_homes, self.values = has_homes, None
+        #: Its guess is True once the rows of values that were replaced have filled a table.
+        self.waste = Site("the number of these values", origin)
         if values is not None:
             self.values = RowFormat.shared(typical(*values), (origin, "values"), boxes=True)
 

@@ -28,7 +28,6 @@ from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import UNBOUND, NeedsValues, Region, convert, current, now, peek
 from rlx.trace.flow import branches, loops, packed_lists
 from rlx.trace.flow.indexed_iterables import Series
-from rlx.trace.flow.joins import Snapshot
 from rlx.trace.flow.key_indexes import KeyIndex
 from rlx.trace.flow.key_words import Spelling, pattern_of, unfit
 from rlx.trace.flow.row_items import outline, untraced
@@ -142,8 +141,6 @@ class SharedPool(BasePool):
         #: When the table was made, and in which regions and scope.
         self._born, self._scope = 0, current_scope()
         self._regions: list[Region] = []
-        #: When a loop last added members that may be freed.
-        self._last_added = 0
 
     @staticmethod
     def named(cls: type, name: Hashable) -> SharedPool:
@@ -182,13 +179,6 @@ class SharedPool(BasePool):
     def outlive(self, start: float) -> None:
         if self._lesson.sample and (not self._is_open or self._born > start):
             self._learn(lasts=True)
-
-    def clock(self) -> ir.Value | None:
-        return sweeping.clock(self._table) if self._table and self._is_open else None
-
-    def sweep(self, start: int, state: Callable[[], Snapshot], *began: ir.Value) -> None:
-        if self._table and self._last_added > start:
-            sweeping.sweep(self._table, state(), *began)
 
     def exported(self) -> Table | None:
         self.outlive(np.inf)
@@ -236,8 +226,8 @@ class SharedPool(BasePool):
         """From a position to its home."""
         self.open()
         table, younger = self.exported(), (x for x in current().regions if x.start > self._born)
-        if table and any(x.is_loop for x in younger) and sweeping.is_safe(table):
-            self._last_added = now()
+        is_safe = table and sweeping.is_safe(filter(None, [table.formats.values]))
+        if table and any(x.is_loop for x in younger) and is_safe:
             return sweeping.new_homes(table, count)
         numbers = table.new_homes(count) if table else [ir.index(0)] * 2
         first, step = (number(x) if (known := peek(x)) is None else int(known) for x in numbers)

@@ -14,24 +14,32 @@ from typing import Any, NamedTuple
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import integers
+from rlx.ir.types import INT64
 from rlx.trace.arrays import indexing
-from rlx.trace.arrays.tracer import number
+from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.members import CONTENTS, Pairs, Pool, Reader, fields_of, record_member, state_of
 from rlx.trace.core.placeholders import Tail
-from rlx.trace.core.python_state import will_change
+from rlx.trace.core.python_state import Contents, will_change
 from rlx.trace.core.state import NeedsValues, convert, current, require
 from rlx.trace.flow import branches
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.indexed_iterables import Series
+from rlx.trace.flow.loop_passes import Ending
 from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_items import outline, untraced
 from rlx.trace.flow.row_leaves import freeze, mismatch
-from rlx.trace.python.keyed import Collection, picked, put_keyed
+from rlx.trace.python import sweeping
+from rlx.trace.python.keyed import Collection, picked, put_keyed, traced
 from rlx.trace.python.pools import BasePool
+from rlx.trace.python.spare_rows import SpareRows
 
 #: The first room of a pool, in records.
 _FIRST_ROWS = 256
+#: Once its room is this large, loops free the records that they drop.
+_SWEPT_ROWS = 1 << 13
+#: A note for later traces: whether pools are being tried only so as not to unroll a long loop.
+_OPTIONAL = "records are in pools by choice"
 
 
 class _Kind(NamedTuple):
@@ -57,6 +65,7 @@ class RecordPool(BasePool):
         self.fields = kind.fields
         self._kind, self._sample, self._is_proven = kind, sample, False
         self.columns: dict[str, list[Any]] = {}
+        self._spares: SpareRows | None = None
 
     def make_columns(self) -> None:
         for name, value in zip(self.fields, self._sample.values or ()):
@@ -65,6 +74,13 @@ class RecordPool(BasePool):
                 format.room = self.columns[self.fields[0]][-1].format.room
             stacks = format.empty_stacks(format.room.rows(_FIRST_ROWS))
             self.columns[name] = current().made([Tail(format, 0, 0, *stacks)])
+        columns = list(map(GrowingList, self.columns.values()))
+        if (
+            columns
+            and columns[0].capacity >= _SWEPT_ROWS
+            and sweeping.is_safe(x.format for x in columns)
+        ):
+            self._spares = SpareRows.among(columns[0].capacity)
 
     def _attach(self, x: Any, home: Any) -> Any:
         current().doubles[id(x)] = (x,)
@@ -88,14 +104,31 @@ class RecordPool(BasePool):
         values = dict(fields_of(x))
         self._check_sample(tuple(values.values()))
         columns = list(map(GrowingList, self.columns.values()))
-        home = ir.index(columns[0].row_count())
+        row = home = ir.index(columns[0].row_count())
+        count = integers.linear((1, row), (1, 1))
+        if self._spares:
+            row = self._spares.take([x for y in columns for x in y.tail.stacks], self._mark)
+            home, count = row + sweeping.tag_of(self), self._spares.used.value
         for column in columns:
-            column.recount(count := integers.linear((1, home), (1, 1)))
+            column.recount(count)
             column.format.room.check(count, column.capacity)
         will_change(x)
         self._attach(x, number(home))  # First, as a field may lead back to it.
         for column, value in zip(columns, values.values()):
-            column.write(home, value)
+            column.write(row, value)
+
+    def _mark(self, marks: Tracer, ending: Ending) -> None:
+        stacks = [x for y in self.columns.values() for x in y[-1].stacks]
+        own = {*map(Contents, self.columns.values()), *(x.storage for x in stacks)}
+        tag = sweeping.tag_of(self)
+        marks[sweeping.homes_in(ending.state, own, tag, len(marks) - 1)] = True
+        if self._has_links:
+            numbers = [x.reshape(len(x), -1) for x in stacks if x.dtype == INT64 and x.size]
+            traced("mark_reachable")(marks, numbers, tag)
+
+    @property
+    def _has_links(self) -> bool:
+        return any(self in x[-1].format.pools for x in self.columns.values())
 
     def _check_sample(self, values: Sequence[Any]) -> None:
         """The sample is the first record of a trace. It may be from a call with other types."""
@@ -108,7 +141,7 @@ class RecordPool(BasePool):
         self._is_proven = True
 
     def contents(self, home: Any) -> Collection:
-        return _Fields(self, ir.index(indexing.integer(home)))
+        return _Fields(self, ir.index(indexing.integer(sweeping.row_of_home(home))))
 
     def changed(self, home: Any, pair: Any = None) -> Collection:
         return self.contents(home)
@@ -123,7 +156,9 @@ class RecordPool(BasePool):
 
     def reader(self, columns: dict[str, list[Any]]) -> Reader:
         rows = list(zip(*columns.values()))
-        return lambda homes: (zip(columns, rows[x] if 0 <= x < len(rows) else ()) for x in homes)
+        return lambda homes: (
+            zip(columns, rows[x] if x < len(rows) else ()) for x in map(sweeping.row_of_home, homes)
+        )
 
 
 class _Fields(Collection):
@@ -179,14 +214,30 @@ def open_pools() -> None:
         pool.make_columns()
 
 
+def _try_pools() -> None:
+    trace = current()
+    notes, changed = (
+        trace.guesses.by_site,
+        (x for x in trace.suspect_records if id(x) in trace.doubles),
+    )
+    if _OPTIONAL not in notes and not trace.record_pools and any(map(_kind_of, changed)):
+        notes[_OPTIONAL] = keep_in_pools(trace.guesses, trace.suspect_records)
+        raise NeedsValues(set())
+
+
 def keep_in_pools(guesses: Guesses, suspects: Sequence[Any]) -> bool:
-    """Have later traces pool records like these. If all are already, that has failed, and ends."""
+    """Have later traces pool records like these. False if nothing is left to try.
+
+    If all are already, that has failed, and ends.
+    """
     notes = guesses.by_site
     kinds = [kind for kind in map(_kind_of, suspects) if kind and kind not in notes]
     notes.update(dict.fromkeys(kinds, _Sample()))
     for kind in [] if kinds else [x for x in list(notes) if isinstance(x, _Kind)]:
         notes.pop(kind, None)
-    return bool(kinds)
+    if was_optional := not kinds and notes.get(_OPTIONAL):
+        notes[_OPTIONAL] = False
+    return bool(kinds or was_optional)
 
 
-Pool.for_record = pool_for
+Pool.for_record, Pool.try_for_records = pool_for, _try_pools

@@ -7,8 +7,8 @@ the program's own numbers. One of those that looks like a home only keeps a dead
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,12 +18,16 @@ from rlx.ir.types import INT64, kind
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, number
 from rlx.trace.core import containers
-from rlx.trace.core.state import current, derivative_order
+from rlx.trace.core.state import Place, current, derivative_order
 from rlx.trace.flow import branches, loops
 from rlx.trace.flow.indexed_iterables import make_range
 from rlx.trace.flow.joins import Snapshot
+from rlx.trace.flow.loop_passes import Ending
+from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_leaves import row_of
-from rlx.trace.python.hash_tables import Table
+
+if TYPE_CHECKING:
+    from rlx.trace.python.hash_tables import Table
 
 #: The low bits of a home are its row. Above them is this number plus a label for the table.
 _ROW_BITS, _TAG = 40, 0x2B5A00
@@ -35,55 +39,65 @@ def row_of_home(home: Any) -> Any:
     return home & ((1 << _ROW_BITS) - 1)
 
 
-def _tag(table: Table) -> int:
-    return (_TAG + int(current().label(table.formats).array)) << _ROW_BITS
+def tag_of(owner: Hashable) -> int:
+    return (_TAG + int(current().label(owner).array)) << _ROW_BITS
 
 
-def clock(table: Table) -> ir.Value:
-    assert table.taken is not None
-    return table.taken.value
-
-
-def is_safe(table: Table) -> bool:
-    """Whether it may be swept. Padding may look like a home, so two runs can free different rows.
+def is_safe(formats: Iterable[RowFormat]) -> bool:
+    """Whether rows may be swept. Padding may look like a home, so two runs can free different ones.
 
     A derivative runs a loop again, and needs each float in the row that it had the first time.
     """
-    leaves = table.formats.values.leaves if table.formats.values else []
-    has_floats = any(kind(x.dtype) in "fc" for x in leaves)
+    has_floats = any(kind(x.dtype) in "fc" for format in formats for x in format.leaves)
     return not (has_floats and (derivative_order.get() > 1 or current().world.closed_to))
 
 
+def tick(clock: Tracer, taken: int, rows: int, sweep: Callable[[Ending], None]) -> None:
+    """Count some of the `rows` as taken. Each loop around will `sweep` after a few of its trips."""
+
+    def if_due(ending: Ending) -> None:
+        if clock.storage in ending.before_trip:
+            began, period = earlier(clock, ending.before_trip), max(rows // _SWEEPS, 1)
+            is_due = ops.not_equal(began // period, clock.value // period)
+            branches.branch(is_due, lambda: sweep(ending), lambda: None)
+
+    clock.store(clock.value + taken)
+    for region in current().regions if not clock.storage.links else ():
+        if region.is_loop and region.start > clock.storage.born:
+            region.sweeps[clock.storage] = if_due
+
+
+def earlier(x: Tracer, places: dict[Place, Any]) -> ir.Value:
+    return places[x.storage][0] if x.storage in places else x.value
+
+
+def homes_in(state: Snapshot, own: Collection[Any], tag: int, beyond: int) -> Any:
+    """The row of each number that is not in the `own` places, or `beyond` if it is no home."""
+    values = {x: None for path, x in state.values.items() if path[0] not in own}
+    numbers = [x for x in values if isinstance(x, ir.Value) and x.dtype == INT64 and x.type.size]
+    flat = [new_array(ir.reshape_to(x, (x.type.size,))) for x in (*numbers, ir.index(-1))]
+    rows: Any = np.concatenate(flat) - tag
+    return np.where((rows < 0) | (rows > beyond), beyond, rows)
+
+
 def new_homes(table: Table, count: int) -> Callable[[Any], Any]:
-    """From a position to its home, for homes that `sweep` may free. After a miss all are zero."""
-    homes = operations.full((count,), 0, INT64)
+    """From a position to its home, for homes that may be freed. After a miss all are zero."""
+    homes, clock, tag = operations.full((count,), 0, INT64), table.taken, tag_of(table.formats)
+    assert clock is not None
 
     def add(i: Any) -> None:
-        row_of(homes, indexing.integer(i)).store(table.index.add_home(clock(table)) + _tag(table))
+        row_of(homes, indexing.integer(i)).store(table.index.add_home(clock.value) + tag)
+
+    def sweep(ending: Ending) -> None:
+        own, beyond = {x.storage for x in containers.leaves(table.index)}, table.index.rows + 1
+        marks = operations.full((beyond + 1,), False, np.dtype(bool))
+        marks[homes_in(ending.state, own, tag, beyond)] = True
+        _free(table, marks, earlier(clock, ending.before_loop))
 
     fits = table.has_room(table.index.used() + count)
     branches.branch(fits, lambda: loops.each(make_range(count), add), lambda: None)
-    table.count_taken(count)
+    tick(clock, count, table.index.rows, sweep)
     return lambda i: number(row_of(homes, indexing.integer(i)).value)
-
-
-def sweep(table: Table, state: Snapshot, loop_began: ir.Value, trip_began: ir.Value) -> None:
-    """Call at the end of a trip, with what the `clock` said before. Most trips do nothing."""
-    period = table.index.rows // _SWEEPS
-    is_due = ops.not_equal(trip_began // period, clock(table) // period)
-    own = {x.storage for x in containers.leaves(table.index)}
-    values = {x: None for path, x in state.values.items() if path[0] not in own}
-    numbers = [x for x in values if isinstance(x, ir.Value) and x.dtype == INT64 and x.type.size]
-    branches.branch(is_due, lambda: _free(table, _marked(table, numbers), loop_began), lambda: None)
-
-
-def _marked(table: Table, numbers: Iterable[ir.Value]) -> Tracer:
-    """For each row, whether its home is among the `numbers`. The last is for all that are none."""
-    beyond = table.index.rows + 1
-    marks = operations.full((beyond + 1,), False, np.dtype(bool))
-    held = np.concatenate([new_array(ir.reshape_to(x, (x.type.size,))) for x in numbers])
-    marks[np.clip(held - _tag(table), 0, beyond)] = True
-    return marks
 
 
 def _free(table: Table, marks: Tracer, loop_began: ir.Value) -> None:

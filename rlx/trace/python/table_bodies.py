@@ -26,6 +26,19 @@ def positions_in_order(times: list[int]) -> Any:
     return np.argsort(array)[np.count_nonzero(array < 0) :]
 
 
+def mark_reachable(marks: Any, columns: list[Any], tag: int) -> None:
+    """Mark the records that marked ones lead to, by the tagged homes in their rows of `columns`."""
+    pending = np.argsort(~marks[:-1])
+    count, done = np.count_nonzero(marks[:-1]), 0
+    while done < count:
+        for column in columns:
+            for home in column[pending[done]]:
+                if 0 <= (row := home - tag) < len(pending) and not marks[row]:
+                    marks[row], pending[count] = True, row
+                    count += 1
+        done += 1
+
+
 def is_among(items: Iterable[Any], wanted: Any) -> bool:
     return any(item == wanted for item in items)
 

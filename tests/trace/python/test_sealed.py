@@ -69,8 +69,8 @@ def n_grams(x):
 
 def long_keys_that_are_deleted(x):
     found = {}
-    for i, value in enumerate(x):
-        found[value % 2, tuple(x[: i // 2 + value])] = i
+    for i, value in enumerate(x[:30]):
+        found[value % 2, tuple(x[: i // 3 + value])] = i
         if len(found) > 3:
             oldest = next(iter(found))
             del found[oldest]

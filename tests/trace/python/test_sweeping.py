@@ -76,3 +76,42 @@ def test_the_gradient_of_rebuilt_dicts_of_floats():
 
     x = np.linspace(0.9, 1.1, 30)
     np.testing.assert_allclose(rlx.jit(rlx.grad(f), device="cpu")(x), 12 * x**11)
+
+
+def replaced_arrays(x, steps):
+    totals = {value: np.zeros(3) for value in x}
+    first = held = totals[x[0]]
+    for step in range(steps):
+        if step == 77:
+            held = totals[x[1]].reshape(3, 1)[:, 0]
+        totals[x[step % 5]] = totals[x[step % 5]] + step
+    return list(totals.values()), first.copy(), held.copy()
+
+
+class Link:
+    def __init__(self, value, earlier):
+        self.value, self.earlier = value, earlier
+
+
+def dropped_chains(x, steps):
+    last = held = Link(0.0, None)
+    for step in range(steps):
+        last = Link(x[step % 5] + 0.5 * step, last if step % 300 else None)
+        if last.earlier is not None:
+            last.earlier.value += 1
+        if step == 77:
+            held = last
+    values = []
+    while held is not None:
+        values.append(held.value)
+        held = held.earlier
+    return values, last.value, last.earlier.value
+
+
+@pytest.mark.parametrize("function", [replaced_arrays, dropped_chains])
+def test_rows_of_arrays_and_of_objects_are_used_again(function):
+    x = np.arange(5)
+    compiled = agree(function, (x, np.int64(20_000)), device="cpu")
+    before = compiled.compilations
+    assert_same(compiled(x, np.int64(200_000)), function(x, 200_000))
+    assert compiled.compilations == before
