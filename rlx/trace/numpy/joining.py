@@ -181,7 +181,7 @@ def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tra
     elif (count := int(indices_or_sections)) <= 0:
         raise ValueError("number sections must be larger than 0.")
     else:
-        cuts = [i * (size // count) + np.minimum(i, size % count) for i in range(count + 1)]
+        cuts = [0, *itertools.accumulate((size + count - 1 - i) // count for i in range(count))]
     return [along(x, axis % x.ndim, slice(*ends)) for ends in itertools.pairwise(cuts)]
 
 
