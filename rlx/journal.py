@@ -2,7 +2,8 @@
 
 A call may run its program more than once: after a wrong guess, or to find out what an error was.
 The nth host call from one place is made only the first time. A later run gets the same answer from
-the journal, and draws the same random numbers, as the generators are rewound.
+the journal, and draws the same random numbers, as the generators are rewound. A pure call is made
+again, on that run's own operands.
 """
 
 from __future__ import annotations
@@ -41,6 +42,8 @@ class Journal:
         self.logs: dict[Hashable, Log] = collections.defaultdict(Log)
         #: The memory that the logs hold, roughly, and whether they still hold all that they should.
         self.weight, self.is_complete = 0, True
+        #: Whether every call so far has been harmless, and whether this run is a rehearsal.
+        self.is_harmless, self.is_rehearsing = True, False
         #: The caller's objects, and by their handles those that host calls have given in this run.
         self.given: Sequence[Any] = ()
         self.objects: dict[int, Any] = {}
@@ -145,5 +148,6 @@ class Journal:
             generators.restore(generator, state)
         for log in self.logs.values():
             log.reached = 0
+        self.is_rehearsing = False
         self.objects.clear()
         self.held_generators.clear()

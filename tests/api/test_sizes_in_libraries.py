@@ -87,3 +87,21 @@ def test_a_saved_transform_takes_any_length(tmp_path):
         assert_same(loaded(rand(n)), np.fft.ifft(rand(n)))
     with pytest.raises(ValueError, match="data points"):
         loaded(rand(0))
+
+
+def peaks(x):
+    score = x[1:] * x[:-1] - 0.3 * x[1:]
+    return np.flatnonzero(score == ndimage.maximum_filter(score, 5))
+
+
+def test_a_result_of_the_host_follows_the_lengths_that_it_is_given():
+    assert agree(peaks, *((rand(n),) for n in SIZES)).compilations == 2
+
+
+def test_a_pure_call_sees_the_rounding_of_the_compiled_run_and_not_of_the_rehearsal():
+    def through_an_object(x):
+        knots = np.cumsum(x * x + 0.1 * x + 1) * 0.3 - x * 0.01
+        return peaks(x), interpolate.interp1d(knots, knots, "nearest")(knots) == knots
+
+    for function in peaks, through_an_object:
+        agree(function, (rand(200),), device="cpu")

@@ -33,6 +33,8 @@ class Rehearsal(Executable):
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> NoReturn:
         self._end = time.perf_counter() + SECONDS
+        if opened := journal.current():
+            opened.is_rehearsing = True
         used = {x for node in self.graph.nodes for x in node.inputs}
         self._evaluate(
             self.graph,

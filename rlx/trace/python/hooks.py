@@ -147,11 +147,21 @@ def iterable(x: Any) -> Any:
 
 def of_length(x: Any, count: int) -> Any:
     """`x`, about to be unpacked into `count` targets, which settles a growing list's length."""
+    if isinstance(x, Either):  # An option of another length raises, on its own path.
+        return branches.split(
+            x, lambda option: _counted(tuple(iterable(of_length(option, count))), count)
+        )
     if not (growing := GrowingList.of(x)):
         return x
     fits = ops.equal(ir.index(growing.length()), count)
     check(fits, lambda: ValueError(f"wrong number of values to unpack (expected {count})"))
     return tuple(list_reads.item_at(growing, i) for i in range(count))
+
+
+def _counted(items: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    if len(items) != count:
+        raise ValueError(f"wrong number of values to unpack (expected {count})")
+    return items
 
 
 def unpacked_items(x: Any, nested: bool) -> Any:

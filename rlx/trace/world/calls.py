@@ -13,7 +13,7 @@ import numpy as np
 
 from rlx import ir, journal
 from rlx.errors import TraceError, is_library_file, user_source
-from rlx.ir import ops
+from rlx.ir import integers, ops
 from rlx.ir.builder import current_scope
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
@@ -222,6 +222,9 @@ class _Emitter:
         site = call.site = Site(f"the result of `{host.name}`", details)
         call.is_used, call.is_caught = host.is_used, bool(trace.catching or world.watchers)
         call.varies, call.expected = host.varies or self.nature.is_draw, host.expected
+        sizes = (x for x in self.operands if type(trace.guards.example(x)) is int)
+        call.bounds = [high for _, high in map(integers.bounds, sizes) if high < 2**31]
+        call.takes_objects = self.takes_objects
         guess, sample = self._guess(call, site)
         call.guess, call.role, call.recalls = guess, world.role, world.role is Role.BODY
         written = [path for path in guess.written if path in call.targets]
@@ -272,7 +275,7 @@ class _Emitter:
         is_sure = expected and not (call.varies or call.targets or call.others)
         world.is_unsure |= not is_sure
         kin = (x for key, x in site.guesses.by_site.items() if site.is_kin(key))
-        alike = next((x for x in kin if self._fits(x)), None)
+        alike = next((x for x in kin if self._fits(x) and not call.bounds), None)
         return alike or Guess(Options([expected] if expected else [])), None
 
     def _fits(self, guess: Guess) -> bool:

@@ -21,12 +21,15 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.tracer import PYTHON_DTYPES, Tracer, new_array, number, result
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.containers import ByIdentity
+from rlx.trace.core.guards import room_for
 from rlx.trace.core.handles import HANDLE, Handle
 from rlx.trace.core.state import Marker
 from rlx.trace.flow import branches
 
 #: A longer list stays on the host.
 MOST_ITEMS = 64
+#: An axis of a result that is no longer than this is not expected to follow the sizes of a call.
+_LONGEST_FIXED = 8
 #: Where something lies in what a host call is given.
 Path = tuple[Hashable, ...]
 
@@ -229,7 +232,10 @@ class Array(Outline):
             return None
         shape, ragged = list(self.shape), set(self.ragged)
         for axis, (old, new) in enumerate(zip(self.shape, other.shape)):
-            if new > old or (new < old and axis not in ragged):
+            if axis in other.ragged:
+                shape[axis] = max(old, new)
+                ragged.add(axis)
+            elif new > old or (new < old and axis not in ragged):
                 shape[axis] = 1 << (2 * max(old, new) - 1).bit_length()
                 ragged.add(axis)
         return replace(
@@ -296,6 +302,23 @@ def with_open_integers(outline: Outline) -> Outline:
     if isinstance(outline, Tree):
         return replace(outline, children=tuple(map(with_open_integers, outline.children)))
     return Number(int) if isinstance(outline, Constant) and outline.cls is int else outline
+
+
+def with_open_lengths(outline: Outline, bounds: Sequence[int]) -> Outline:
+    """For a call that is given sizes with these `bounds`. A fixed result would fix those too."""
+    if isinstance(outline, Tree):
+        children = (with_open_lengths(x, bounds) for x in outline.children)
+        return replace(outline, children=tuple(children))
+    if not (bounds and isinstance(outline, Array)):
+        return outline
+    ragged = tuple(axis for axis, size in enumerate(outline.shape) if size > _LONGEST_FIXED)
+    shape = (
+        min((x for x in bounds if x >= size), default=room_for(2 * size))
+        if axis in ragged
+        else size
+        for axis, size in enumerate(outline.shape)
+    )
+    return replace(outline, shape=tuple(shape), ragged=ragged)
 
 
 def _count(holder: Sequence[Any], position: int) -> int:

@@ -133,6 +133,9 @@ class HostCall:
     is_used: bool = False
     is_caught: bool = False
     varies: bool = False
+    takes_objects: bool = False
+    #: The bounds of the sizes among its operands, which the lengths of its results may follow.
+    bounds: Sequence[int] = ()
     expected: outlines.Outline | None = None
     #: Inside a transform, its last two operands are its position and a taint, which it passes on.
     recording: Recording | None = None
@@ -183,11 +186,15 @@ class HostCall:
         log.reached = number + 1
         if number < log.made and (number in log.answers or not nature.is_repeatable):
             answer = log.answers.get(number)
+            if self._is_worked_out_again(opened, answer, operands):
+                with warnings.catch_warnings(action="ignore"):
+                    answer = log.answers[number] = self.answer(opened, operands)
             for generator, state in answer.drawn if type(answer) is Answer else ():
                 generators.restore(generator, state)
             return answer
         if number >= log.made:
             log.made = number + 1
+        opened.is_harmless &= nature.is_harmless
         answer = self.answer(opened, operands)
         if answer is not None:
             weight, is_needed = _ENTRY_BYTES, not nature.is_repeatable
@@ -198,6 +205,17 @@ class HostCall:
             if not number or opened.has_room(weight, is_needed=is_needed):
                 log.answers[number] = answer
         return answer
+
+    def _is_worked_out_again(self, opened: Journal, answer: Any, operands: Sequence[Any]) -> bool:
+        """An earlier run may have rounded the operands otherwise, and `x == f(x)` would show it.
+
+        Objects are made and read again too, unless some other call may have changed them.
+        """
+        if answer is None:
+            return False
+        if self.takes_objects or _weight(answer, operands)[1]:
+            return opened.is_harmless and (self.takes_objects or self.nature.is_repeatable)
+        return self.nature.is_repeatable and not opened.is_rehearsing
 
     def _recorded(self, opened: Journal, operands: Sequence[Any]) -> Any:
         place = self.recording, int(operands[-2])
@@ -339,7 +357,7 @@ class HostCall:
         """A guess that covers `answer`, and all the answers that earlier runs have shown."""
         assert self.site
         guess = self.site.guess or Guess(Options([self.expected] if self.expected else []))
-        outline = outline_of(answer.result)
+        outline = outlines.with_open_lengths(outline_of(answer.result), self.bounds)
         guess = Guess(
             guess.results.widened(outlines.with_open_integers(outline) if self.varies else outline),
             _with_edits(guess.edits, outline_of(answer.edits)),

@@ -71,6 +71,8 @@ def _sample(x: ir.Value, position: int) -> np.ndarray:
     outside = current().outside
     if (known := peek(x)) is not None:
         return known
+    if (size := current().guards.example(x)) is not None:
+        return np.array(size, x.dtype)
     leaf = outside.flat.leaves[outside.feeds[x]] if outside.feeds.get(x, -1) >= 0 else None
     if isinstance(leaf, np.ndarray | np.generic | int | float) and np.shape(leaf) == x.shape:
         return np.asarray(leaf, x.dtype)

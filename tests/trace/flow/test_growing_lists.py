@@ -354,3 +354,12 @@ def test_joining_the_items_along_any_axis(shape):
     joins += [lambda rows: np.concatenate(rows, -1), lambda rows: np.concatenate(rows, None)]
     for join in joins:
         agree(lambda x, join=join: join([row for row in x if row.sum() > 0]), (x,), (x - 9,))
+
+
+def test_unpacking_an_array_of_a_list_that_may_be_empty():
+    def columns(points):
+        x, y = np.array([p for p in points if p[0] > 0]).T
+        return x @ y
+
+    points = abs(np.arange(12.0).reshape(6, 2))
+    agree(columns, (points,), (-points,))
