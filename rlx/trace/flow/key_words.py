@@ -33,7 +33,7 @@ from rlx.trace.flow.signatures import ScalarSignature, signature_of
 _WHOLE, FRACTION, _LABEL = range(3)
 _MOST_PARTS = 31
 #: The pattern of a number or a label. Those of the other parts are the classes themselves.
-_SINGLE = "single"
+SINGLE = "single"
 #: A vector has room for at least one item. This fills the rest of it, and sorts last.
 _LEAST_WORDS, _PADDING = _MOST_PARTS + 1, np.iinfo(INT64).max
 
@@ -53,7 +53,7 @@ def pattern_of(key: Any) -> Any:
         is_real = isinstance(signature, ScalarSignature) and kind(signature.dtype) != "c"
         if not (is_real or is_label(signature)):
             return None
-    return _SINGLE
+    return SINGLE
 
 
 def common_pattern(a: Any, b: Any) -> Any:
@@ -71,7 +71,7 @@ def has_sealed(key: Any) -> bool:
 
 
 def _is_flat(pattern: Any) -> bool:
-    return all(map(_is_flat, pattern)) if type(pattern) is tuple else pattern == _SINGLE
+    return all(map(_is_flat, pattern)) if type(pattern) is tuple else pattern == SINGLE
 
 
 def _parts(key: Any, pattern: Any) -> Iterator[tuple[Any, Any]]:
@@ -102,7 +102,7 @@ class Spelling(NamedTuple):
         if (pattern := functools.reduce(common_pattern, set(map(pattern_of, keys)))) is None:
             return None
         parts = () if _is_flat(pattern) else (x for key in keys for x in _parts(key, pattern))
-        plain = (x for x, inner in parts if inner != _SINGLE and not isinstance(x, Sealed))
+        plain = (x for x, inner in parts if inner != SINGLE and not isinstance(x, Sealed))
         sizes = (sum(Spelling(pattern_of(item)).width for item in x) for x in plain)
         return Spelling(pattern, max(_LEAST_WORDS, max(sizes, default=0)))
 
@@ -117,7 +117,7 @@ class Spelling(NamedTuple):
 
     @property
     def shapes(self) -> list[Shape]:
-        vectors = sum(x != _SINGLE for _, x in _parts(self.pattern, self.pattern))
+        vectors = sum(x != SINGLE for _, x in _parts(self.pattern, self.pattern))
         return [*[()] * self.width, *[(self.longest,)] * vectors]
 
     def fits(self, key: Any) -> bool:
@@ -126,7 +126,7 @@ class Spelling(NamedTuple):
     def words(self, key: Any) -> list[Start]:
         pairs, vectors = [], []
         for part, pattern in _parts(key, self.pattern):
-            if pattern == _SINGLE:
+            if pattern == SINGLE:
                 pairs.append(_spelled(part))
             else:
                 word, vector = self._spelled_out(part, is_set=pattern is frozenset)

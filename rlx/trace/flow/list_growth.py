@@ -11,6 +11,7 @@ from typing import Any
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import integers
+from rlx.trace.arrays.tracer import depends_on_data
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import options_of
@@ -72,7 +73,8 @@ def _collect_evenly(loop: PendingLoop, extensions: list[Extension], retry: Retry
         else (has_lists or current().lookups > 0) and current().packs(0)
     )
     # A list of Python ints is usually a table of sizes or indices, which have to stay known.
-    is_table = all(type(x) is int or getattr(x, "python_type", None) is int for x in added)
+    are_ints = all(type(x) is int or getattr(x, "python_type", None) is int for x in added)
+    is_table = are_ints and not any(map(depends_on_data, added))
     if not packs and (trips < FEWEST_ROWS or is_table):
         raise Unroll("A list grows in this loop.", hint="Assign into an array instead.")
 

@@ -87,7 +87,7 @@ class Table(Collection):
         return self.index.find(self._words(key))
 
     def has(self, key: Any) -> Any:
-        return branches.split(key, lambda x: number(ops.not_equal(self._find(x), 0)))
+        return number(ops.not_equal(self._find(key), 0))
 
     def length(self) -> Any:
         return number(integers.clamp(self.index.length(self._home), 0, self.index.rows))

@@ -91,7 +91,6 @@ def _is_table(x: Any) -> bool:
     return alike and all(isinstance(y, float) or abs(y) < 2**63 for y in x)
 
 
-@splitting
 def _item(x: Any, key: Any) -> Any:
     if isinstance(x, Tracer):
         return subclasses.inherit(x[_indices(key)], [x])
@@ -166,15 +165,15 @@ def _indices(key: Any) -> Any:
 
 def _with_key(x: Any, key: Any, function: Callable[[Any], Any]) -> Any:
     """`function(key)`, with growing lists in the key as arrays, for each thing that it may be."""
-    if all(tables.takes_whole(option, key) for option in options_of(x)):
-        return function(key)
+    if all(map(tables.is_table, options_of(x))):
+        return tables.with_pattern(options_of(x)[0], key, function)
     if any(map(GrowingList.of, parts := key if type(key) is tuple else (key,))):
         return with_arrays(lambda *arrays: split_inside(arrays, function), *parts)
     return split_inside(key, function)
 
 
 def item(x: Any, key: Any) -> Any:
-    return _with_key(x, key, lambda plain: _item(x, plain))
+    return _with_key(x, key, lambda plain: split(x, lambda option: _item(option, plain)))
 
 
 def owner(x: Any, key: Any) -> Any:

@@ -113,6 +113,8 @@ def operate(name: str, *operands: Any) -> Any:
 
 @splitting
 def _operate(name: str, a: Any, *others: Any) -> Any:
+    if name in _MIRRORED and any(x is None for x in (a, *others)):
+        a, others = _emptied(a), (_emptied(*others),)
     if _are_tuples(a, *others) and (name == "add" or name in _MIRRORED):
         if name == "add":
             return sealed(loops.concatenated(a, *others))
@@ -160,6 +162,17 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
     untraced_callers.refuse_partly_set(a, *others)
     with called_back(a, *others):
         return natively(getattr(operator, f"__{name}__"), a, *others)
+
+
+def _emptied(x: Any) -> Any:
+    """A plain container in place of one whose items the data decides, where those do not matter."""
+    return (
+        type(x)()
+        if type(x) in (list, deque, *tables.CLASSES)
+        else ()
+        if type(x) is GrowingTuple
+        else x
+    )
 
 
 def _is_equal_only_to_itself(x: Any) -> bool:
@@ -309,11 +322,13 @@ def find(items: Any, wanted: Any) -> Any:
     return branches.returned(loops.each(make_enumerate(items), look))
 
 
-@splitting
 def _contains(item: Any, collection: Any) -> Any:
-    if type(collection) in tables.CLASSES and type(item) is tuple:
-        return tables.with_pattern(item, lambda key: _has(key, collection))
-    return _has(item, collection)
+    def within(x: Any) -> Any:
+        if type(x) in tables.CLASSES:
+            return tables.with_pattern(x, item, lambda key: _has(key, x))
+        return split(item, lambda option: _has(option, x))
+
+    return split(collection, within)
 
 
 def _has(item: Any, collection: Any) -> Any:

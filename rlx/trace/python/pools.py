@@ -331,7 +331,7 @@ class _Slice(Collection):
         return containers.map_tree(new_array, lookup).find(spelling.words((self._home, key))) - 1
 
     def has(self, key: Any) -> Any:
-        return branches.split(key, lambda x: number(self._position(x) >= 0))
+        return number(self._position(key) >= 0)
 
     def length(self) -> Any:
         longest = int(np.diff(self._listing.starts).max())

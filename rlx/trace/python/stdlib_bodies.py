@@ -49,10 +49,14 @@ def accumulate(iterable: Iterable[Any], func: Any = None, *, initial: Any = None
         yield total
 
 
-def chain(*iterables: Iterable[Any]) -> Iterator[Any]:
+def chain_from_iterable(iterables: Iterable[Iterable[Any]], /) -> Iterator[Any]:
     for items in iterables:
         for item in items:  # noqa: UP028 (a loop can roll)
             yield item
+
+
+def chain(*iterables: Iterable[Any]) -> Iterator[Any]:
+    return chain_from_iterable(iterables)
 
 
 def selections(name: str, items: list[Any], size: int, chosen: tuple[int, ...]) -> Iterator[Any]:

@@ -31,7 +31,7 @@ from rlx.trace.core.state import UNBOUND, convert, current, inputs_of, peek
 from rlx.trace.flow import branches, packed_lists, untraced_callers
 from rlx.trace.flow.indexed_iterables import Series, SeriesIterator, as_series
 from rlx.trace.flow.key_indexes import KeyIndex
-from rlx.trace.flow.key_words import Spelling, has_sealed, pattern_of, unfit
+from rlx.trace.flow.key_words import SINGLE, Spelling, has_sealed, pattern_of, unfit
 from rlx.trace.flow.loops import Comprehension
 from rlx.trace.flow.row_items import are_alike, is_collection
 from rlx.trace.python import table_bodies
@@ -189,16 +189,27 @@ def is_computed(x: Any, key: Any) -> bool:
     return bool(trace.birth(x)) and trace.packs(0 if by_trips and trace.can_unroll else math.inf)
 
 
-def with_pattern(key: Any, function: Callable[[Any], Any]) -> Any:
-    """`function(key)`, traced once for each pattern that the key may have."""
-    return branches.split_inside(key, function, lambda x: x is key or pattern_of(x) is None)
-
-
-def takes_whole(x: Any, key: Any) -> bool:
-    """Whether one lookup in `x` serves for all that the parts of `key` may be."""
+def is_table(x: Any) -> bool:
     keyed = Keyed.of(x)
-    is_table = isinstance(keyed, Table) or (isinstance(keyed, Member) and not keyed.pool.fields)
-    return is_table and pattern_of(key) is not None
+    return isinstance(keyed, Table) or (isinstance(keyed, Member) and not keyed.pool.fields)
+
+
+def with_pattern(x: Any, key: Any, function: Callable[[Any], Any]) -> Any:
+    """`function(key)`, traced once for each pattern that a key of the dict or set `x` may have.
+
+    One lookup in a table serves for numbers and labels of all types.
+    """
+    if not isinstance(key, Either) or not is_table(x):
+        return branches.split_inside(key, function, lambda y: y is key or not pattern_of(y))
+
+    def is_single(option: Any) -> bool:
+        return pattern_of(option) == SINGLE
+
+    def other() -> Any:
+        rest = key.only(lambda option: not is_single(option))
+        return branches.split(rest, lambda option: with_pattern(x, option, function))
+
+    return branches.branch(key.holds(is_single), lambda: function(key.only(is_single)), other)
 
 
 def has_many_lists(x: Any, key: Any) -> bool:
@@ -284,7 +295,9 @@ def method(x: Any, name: str) -> Callable[..., Any] | None:
     if keyed and isinstance(x, dict) and name in ("keys", "values", "items"):
         return lambda: View(x, name)
     if isinstance(x, set) and name in ("add", "remove"):
-        return lambda key: with_pattern(key, functools.partial(add if name == "add" else remove, x))
+        return lambda key: with_pattern(
+            x, key, functools.partial(add if name == "add" else remove, x)
+        )
     if keyed and name == "popitem" and isinstance(x, dict):
         return lambda last=True: traced("popitem")(x, lambda: _of(x).end(last=last))
     if keyed and name == "pop" and isinstance(x, set):

@@ -1,6 +1,7 @@
 """Loops that fill, replace or slide over a list."""
 
 import collections
+import itertools
 
 import numpy as np
 from oracle import agree
@@ -91,3 +92,22 @@ def test_lists_in_a_replaced_list_get_longer():
     assert (
         len(list(agree(beam_search, (scores,), device="cpu").explain(scores).graph.walk())) < 1500
     )
+
+
+def test_counts_that_the_data_gives_are_collected_by_a_loop():
+    def f(x):
+        return [int(np.count_nonzero(np.sin(row) > 0.5)) for row in x]
+
+    x = np.random.default_rng(0).random((40, 5))
+    assert str(agree(f, (x,)).explain(x).graph).count("sin(") <= 2
+
+
+def test_buckets_are_chained_and_compared_with_none():
+    def f(x):
+        buckets = [[] for _ in range(6)]
+        for value in x:
+            buckets[value % 6].append(value)
+        flat = list(itertools.chain.from_iterable(buckets))
+        return flat, (x[0], flat) == (x[0], None)
+
+    agree(f, (np.arange(20) * 7,))
