@@ -59,8 +59,10 @@ def astype(x: Value, dtype: np.dtype) -> Value:
     """Convert as NumPy does; complex values lose their imaginary part in a real dtype."""
     if x.dtype == dtype:
         return x
+    if kind(x.dtype) in "fc" and dtype == BOOL:
+        return ops.not_equal(x, 0)
     if kind(x.dtype) == "c" and kind(dtype) != "c":
-        return ops.not_equal(x, 0) if dtype == BOOL else astype(ops.real(x), dtype)
+        return astype(ops.real(x), dtype)
     return ops.cast(x, dtype=dtype)
 
 

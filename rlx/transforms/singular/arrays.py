@@ -14,10 +14,11 @@ from fractions import Fraction
 from itertools import zip_longest
 
 from rlx import ir
-from rlx.ir import Graph, Node, Value, integers, ops
+from rlx.ir import Graph, Node, Op, Value, integers, ops
 from rlx.ir.builder import current_scope
 from rlx.ir.types import kind
 from rlx.transforms.common import align_left
+from rlx.transforms.dependence import is_inexact
 from rlx.transforms.singular.expansion import Rules, is_step, is_view
 from rlx.transforms.singular.series import (
     ONE,
@@ -33,6 +34,15 @@ from rlx.transforms.singular.series import (
 #: Values further back than this count as independent of the atom.
 DEPTH = 64
 _LINEAR = (ops.concatenate, ops.update, ops.window, ops.reduce)
+#: These are linear too, and change the dtype.
+_CONVERSIONS = (ops.cast, ops.real, ops.imag, ops.complex_)
+_COMPLEX_ALGEBRA: dict[Op, Callable[..., Series]] = {
+    ops.add: Arithmetic.add,
+    ops.subtract: Arithmetic.subtract,
+    ops.multiply: Arithmetic.multiply,
+    ops.negative: lambda _, x: x.times(Term(-1)),
+    ops.divide: lambda math, a, b: math.multiply(a, math.power(b, Fraction(-1))),
+}
 
 
 def ends_quietly(graph: Graph) -> bool:
@@ -111,6 +121,8 @@ class ArraySeries:
         if is_step(node) and node.op is not ops.stop_gradient:
             rules = Rules(self._cap, node.inputs[-1].dtype, bool(self._seed.change().terms))
             return [rules.apply(node.op, operands, node.attrs)]
+        if node.op in _COMPLEX_ALGEBRA and is_inexact(node.outputs[0]):
+            return [_COMPLEX_ALGEBRA[node.op](Arithmetic(self._cap, 0), *operands)]
         if self._keeps_elements_apart(node, moves) and not any(x.logs for x in operands):
             self.has_met_arrays |= not is_view(node)
             return [(self._product if node.op is ops.matmul else self._linear)(node, operands)]
@@ -137,8 +149,12 @@ class ArraySeries:
         op, attrs, out, count = node.op, node.attrs, node.outputs[0], len(self._leading)
         moving = [x for x, flag in zip(node.inputs, moves) if flag]
         if op is ops.matmul:
-            return count <= out.ndim - 1 - moves[1] and kind(out.dtype) == "f"
+            return count <= out.ndim - 1 - moves[1] and is_inexact(out)
+        if op in _CONVERSIONS:
+            return all(map(is_inexact, (*moving, out)))
         if not (is_view(node) or op in _LINEAR) or attrs.get("combine", ops.add) is not ops.add:
+            return False
+        if not (is_inexact(out) or is_view(node)):
             return False
         if any(x.dtype != out.dtype for x in moving) or not all(map(self.lines_up, [*moving, out])):
             return False
@@ -153,7 +169,7 @@ class ArraySeries:
         )
 
     def _linear(self, node: Node, operands: Sequence[Series]) -> Series:
-        is_data = [not i or x.dtype == node.outputs[0].dtype for i, x in enumerate(node.inputs)]
+        is_data = [not i or is_inexact(x) for i, x in enumerate(node.inputs)]
         data = [series for series, flag in zip(operands, is_data) if flag]
         order, terms = min(x.order for x in data), {}
         for exponent in sorted({e for x in data for e in x.terms if e < order}):

@@ -18,12 +18,13 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Node, Op, Scope, Value, ops
 from rlx.ir.builder import current_scope
-from rlx.ir.types import BOOL, kind
+from rlx.ir.types import kind
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import Replacement, bound_trip, reemit, rewrite, rewrites, split_operands
 from rlx.transforms import dependence
 from rlx.transforms.calls import checkpoint
 from rlx.transforms.common import held, pick, unpack
+from rlx.transforms.dependence import is_inexact
 from rlx.transforms.effects import without_effects
 from rlx.transforms.singular.arrays import ArraySeries
 from rlx.transforms.singular.expansion import COMPARISONS, viewed
@@ -86,7 +87,8 @@ def _noting_ties(graph: Graph, operands: Sequence[Value], compared: set[Node]) -
         nonlocal has_tie
         if node in compared:
             inputs = [*map(held, inputs)]
-            results, found = ir.copy_node(node, inputs), _any(ops.equal(*inputs))
+            ties = ops.not_equal if inputs[0] is inputs[1] else ops.equal  # The first finds 0 / 0.
+            results, found = ir.copy_node(node, inputs), _any(ties(*inputs))
         elif all(compared.isdisjoint(x.walk()) for x in node.subgraphs.values()):
             return ir.copy_node(node, inputs)
         else:
@@ -143,12 +145,11 @@ def _tested_for_zeros(
         exists, flags = flags.inputs
     elif not is_any and flags.op is ops.bitwise_or and flags.inputs[0].op is ops.invert:
         exists, flags = flags.inputs[0].inputs[0], flags.inputs[1]
-    tests = (ops.not_equal, ops.cast) if is_any else (ops.equal,)
-    if flags.dtype != BOOL or flags.op not in tests:
+    if flags.op is not (ops.not_equal if is_any else ops.equal):
         return None
-    w, *others = flags.inputs
+    w, other = flags.inputs
     is_vector = kind(w.dtype) == "f" and w.op is not ops.imag  # That would only choose a dtype.
-    return (w, exists) if is_vector and all(ir.uniform(x) == 0 for x in others) else None
+    return (w, exists) if is_vector and ir.uniform(other) == 0 else None
 
 
 class _Walk:
@@ -215,14 +216,14 @@ class _Walk:
             scope, beside, actual = self._trial(guard, current_scope())
             with scope:
                 series = beside.of(x)
-                is_regular = kind(x.dtype) == "f" and beside.is_regular(series)
+                is_regular = is_inexact(x) and beside.is_regular(series)
                 is_met = is_regular and not _surely_differ(series, actual.of(x))
             if not beside.lines_up(x):
                 continue
             is_lost = x.op is ops.if_ and beside.is_obscured and not is_regular
             if is_met and beside.has_met_arrays and (guard.is_guarded or x.op is ops.if_):
                 out = self._at_ties(guard, x, out, self._along_series)
-            elif is_lost and kind(x.dtype) == "f" and self._can_move(guard):
+            elif is_lost and is_inexact(x) and self._can_move(guard):
                 out = self._at_ties(guard, x, out, self._unknown)
             elif not is_met and series != UNKNOWN:
                 remaining[guard] = steps

@@ -70,6 +70,21 @@ def by_rows(x):
     return POINT * cos(angles) + along * (1 - cos(angles)) + np.cross(axes, POINT) * sin(angles)
 
 
+def without_nans(x):
+    angles = norm(w := two_rows(x), axis=1)[:, None]
+    with np.errstate(invalid="ignore"):
+        axes = np.nan_to_num(w / angles)
+    return POINT * cos(angles) + np.cross(axes, POINT) * sin(angles)
+
+
+def spin(w):
+    turn = np.eye(2, dtype=complex)
+    if angle := norm(w):
+        pauli = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
+        turn = cos(angle) * turn - 1j * sin(angle) * np.tensordot(w / angle, pauli, 1)
+    return turn.real + turn.imag
+
+
 def chain(x):
     pose = np.eye(3)
     for w in x.reshape(-1, 3):
@@ -114,8 +129,11 @@ def all_pairs(x):
 @pytest.mark.parametrize(
     ("function", "size"),
     [
-        *((x, 3) for x in (rodrigues, any_axis_will_do, all_zeros, cayley, arc)),
-        *((x, 6) for x in (screw, by_rows, lambda x: rlx.vmap(rodrigues)(two_rows(x)))),
+        *((x, 3) for x in (rodrigues, any_axis_will_do, all_zeros, cayley, arc, spin)),
+        *(
+            (x, 6)
+            for x in (screw, by_rows, without_nans, lambda x: rlx.vmap(rodrigues)(two_rows(x)))
+        ),
         *((chain, 60), (short_chain, 6), (box_cox, 1), (skips_zeros, 1), (all_pairs, 9)),
     ],
 )
