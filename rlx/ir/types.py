@@ -25,6 +25,10 @@ DTYPES: dict[np.dtype, str] = {
 }
 
 
+#: A ragged result is copied out of an array that is more than this many times as large.
+MOST_PADDING = 4
+
+
 def kind(dtype: np.dtype) -> str:
     """NumPy's `dtype.kind` ("b", "i", "u", "f" or "c"), with bfloat16 among the floats."""
     return "f" if dtype == BFLOAT16 else dtype.kind

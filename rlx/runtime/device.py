@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 
 from rlx.errors import Source
 from rlx.ir import Graph, Type
-from rlx.ir.types import Shape
+from rlx.ir.types import MOST_PADDING, Shape
 from rlx.lower.nests.arena import Tenancy
 from rlx.lower.nests.plan import Verdict
 from rlx.lower.nests.unpadded import Ragged
@@ -40,6 +41,12 @@ class DeviceBuffer(ABC):
     def shrink(self, shape: Shape) -> None:
         """Become the array of `shape` that lies at the start, if the device `takes_unpadded`."""
         self.type = Type(self.type.dtype, shape)
+
+
+def leading(room: np.ndarray, shape: Shape) -> np.ndarray:
+    """The array of `shape` that lies at the start of `room`, and keeps little else alive."""
+    x = room.ravel()[: math.prod(shape)].reshape(shape)
+    return x if MOST_PADDING * x.size >= room.size else x.copy()
 
 
 class Lent(NamedTuple):

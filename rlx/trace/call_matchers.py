@@ -42,10 +42,11 @@ def recogniser(visible: Sequence[Token], program: Program) -> Recogniser:
     code.lines += [
         f"flat = {code.name(object.__new__)}({code.name(Flat)})",
         f"flat.leaves, flat.objects = [{', '.join(code.leaves)}], [{', '.join(code.objects)}]",
-        f"return {code.name(program.sizes.measure)}(flat.leaves) and flat"
-        if program.sizes
-        else "return flat",
     ]
+    if program.sizes:
+        code.lines.append(f"flat.sizes = {code.name(program.sizes.measure)}(flat.leaves)")
+        code.require("flat.sizes")
+    code.lines.append("return flat")
     # Unpacking the wrong number of items is a ValueError, and so is reading an empty cell.
     lines = ["def recognise(function, args, kwargs):", " try:", *(f"  {x}" for x in code.lines)]
     exec("\n".join([*lines, " except (KeyError, ValueError): return"]), code.constants)

@@ -26,10 +26,9 @@ from rlx.trace.core.placeholders import Tail, Unread
 from rlx.trace.core.state import NeedsValues, Trace
 from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.host import loose_tokens
-from rlx.trace.host.arguments import Resident, Token
+from rlx.trace.host.arguments import Flat, Resident, Token
 from rlx.trace.host.captures import Outside
 from rlx.trace.host.loose_tokens import LooseFlat
-from rlx.trace.host.results import TreeTemplate
 from rlx.trace.host.variation import Choices, Slot
 
 #: An axis that is shorter than this has a form of its own, as it broadcasts or is empty.
@@ -43,13 +42,15 @@ _LEAST_OF_MANY = 8
 class Sizes(NamedTuple):
     """How to feed a program that has sizes among its inputs."""
 
+    #: What it gives follows the call's own leaves, so that lengths are the leaves -1, -2 and so on.
     measure: Measure
-    #: Which of the measured sizes are lengths. They are fed as the leaves -1, -2 and so on.
-    lengths: tuple[int, ...]
     #: The leaves that are smaller than their inputs, with the leaf of each ragged axis's length.
     padded: Mapping[int, tuple[int | None, ...]]
-    #: Which of the measured sizes each output is that is the length of a result, and is among them.
-    results: Mapping[int, int]
+
+    def fit(self, flat: Flat) -> bool:
+        """Whether a call passes the guards. It is given its sizes."""
+        flat.sizes = self.measure(flat.leaves)
+        return flat.sizes is not None
 
 
 class _Chosen(LooseFlat):
@@ -127,6 +128,8 @@ class LooseOutside(Outside):
         self._copied_slots, self._admitted = 0, Counter[str]()
         #: The inputs for lengths. Slots that have always been equal share one.
         self._lengths: dict[tuple[Any, ...], Extent] = {}
+        #: The leaf of each of those, and of each other length that the host works out.
+        self._length_leaves: dict[ir.Value, int] = {}
         self._padded_leaves: dict[int, tuple[int | None, ...]] = {}
         self._unread: list[tuple[list[Any], Unread]] = []
         self._of_lists: set[ir.Value] = set()
@@ -174,8 +177,18 @@ class LooseOutside(Outside):
 
     def _length_input(self) -> ir.Value:
         length = self.trace.scope.input(ir.Type(INT64), f"{self.label}.length")
-        self.feeds[length] = -1 - len(self._lengths)
+        self.feeds[length] = -1 - len(self._length_leaves)
         return length
+
+    def leaf_of(self, dim: Extent) -> int | None:
+        length = dim.length
+        if length in self._length_leaves and integers.bounds(length)[1] <= dim.bound:
+            return self._length_leaves[length]
+        if not self.trace.guards.keep_within(length, dim.bound):
+            return None
+        if length not in self._length_leaves:
+            self._length_leaves[length] = self.feeds[self._length_input()]
+        return self._length_leaves[length]
 
     def _length(self, slot: Slot, expression: str, least: int | None = None) -> Extent:
         guards, history = self.trace.guards, self.choices.history(slot)
@@ -183,6 +196,7 @@ class LooseOutside(Outside):
             guards.also_is(shared.length, expression)
         else:
             self.trace.pinnable.add(length := self._length_input())
+            self._length_leaves[length] = self.feeds[length]
             guards.add_size(length, expression, history[-1])
             low, bound = self._range(slot, least)
             guards.limit(length, low, bound)
@@ -236,7 +250,7 @@ class LooseOutside(Outside):
         self.objects.append(unread.appended)
         return copy
 
-    def sizes(self, results: TreeTemplate) -> Sizes | None:
+    def sizes(self) -> Sizes | None:
         """Call when the function has returned. It finds out what the trace has got wrong."""
         for copy, unread in self._unread:
             if len(copy) != 1 or copy[0] is not unread:
@@ -245,12 +259,7 @@ class LooseOutside(Outside):
             raise NeedsValues(self._of_lists)
         if not (guards := self.trace.guards).sizes:
             return None
-        positions = {size: position for position, size in enumerate(guards.sizes)}
-        lengths = tuple(positions[dim.length] for dim in self._lengths.values())
-        ends = (i for hole in results.ragged for i in hole.lengths if i is not None)
-        known = {i: x for i in ends if guards.example(x := results.values[i]) is not None}
-        numbers = {i: len(positions) + number for number, i in enumerate(known)}
-        return Sizes(guards.measure([*known.values()]), lengths, self._padded_leaves, numbers)
+        return Sizes(guards.measure([*reversed(self._length_leaves)]), self._padded_leaves)
 
     def give(self, needed: NeedsValues) -> None:
         """Arrange that the next trace has what this one needed: as sizes first, then as values."""

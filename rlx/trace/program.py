@@ -129,9 +129,7 @@ class Program:
 
     def serves(self, flat: Flat) -> bool:
         """Whether a call with this program's tokens has its constants, and passes its guards."""
-        if self.changed_constants(flat):
-            return False
-        return not self.sizes or self.sizes.measure(flat.leaves) is not None
+        return not self.changed_constants(flat) and (not self.sizes or self.sizes.fit(flat))
 
     def begin_run(self, flat: Flat) -> None:
         """Make the open journal ready for a run on `flat`."""
@@ -318,7 +316,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
         lookups=outside.lookups,
         feeds=tuple(outside.feeds.values()),
         constants=outside.constants,
-        sizes=outside.sizes(template),
+        sizes=outside.sizes(),
         needed_at=outside.choices.needed_at(),
         writes=writes,
         error=error_output,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,6 @@ from rlx.runtime.sharing import Sharing
 from rlx.trace.call_matchers import Recogniser
 from rlx.trace.core.guesses import Miss
 from rlx.trace.host.arguments import Flat
-from rlx.trace.host.results import Hole
 from rlx.trace.program import Program
 
 
@@ -37,8 +35,8 @@ class Compiled:
     recogniser: Recogniser
     #: Whether a run has missed one of its guesses, so that no call is to use it again.
     has_missed = False
-    #: The ragged results that come without their padding, at the start of larger arrays.
-    unpadded_results: Sequence[Hole] = ()
+    #: Whether it serves many sizes.
+    is_flexible = False
     #: The tracing and the compiling that went into it.
     stages: tuple[progress.Stage, progress.Stage]
 
@@ -113,8 +111,8 @@ class Compiled:
             outputs = self.executable.run(operands, resident=False)
             if program.error is not None and (code := int(outputs[program.error])):
                 program.raise_failure(code, outputs.__getitem__)
-        if self.unpadded_results:
-            self._trim(outputs, leaves)
+        if self.is_flexible:
+            self._add_sizes(outputs, flat)
         if program.has_changes:
             write = functools.partial(self._write_arrays, leaves, operands, outputs, contested)
             return program.finish_with_changes(outputs, flat, write)
@@ -122,8 +120,8 @@ class Compiled:
             self._write_arrays(leaves, operands, outputs, contested)
         return program.template.build(outputs, flat.objects)
 
-    def _trim(self, outputs: list[Any], leaves: list[Any]) -> None:
-        """Give the `unpadded_results` their shapes."""
+    def _add_sizes(self, outputs: list[Any], flat: Flat) -> None:
+        """Put a call's sizes after the outputs, and give ragged ones their shapes."""
 
     @property
     def can_repeat(self) -> bool:

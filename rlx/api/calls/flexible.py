@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -16,14 +14,13 @@ from rlx.api.calls.compiled import Compiled
 from rlx.api.calls.pipeline import Options
 from rlx.errors import Error
 from rlx.ir.types import Shape
-from rlx.lower.nests.unpadded import Lengths, Ragged
-from rlx.runtime.device import Device, Executable
+from rlx.lower.nests.unpadded import Ragged, is_foreseen
+from rlx.runtime.device import Device, Executable, leading
 from rlx.trace.arrays import dims as axes
 from rlx.trace.core.guesses import Miss
 from rlx.trace.host.arguments import Flat
 from rlx.trace.host.edits import Conflict
 from rlx.trace.host.loose_tokens import is_dense
-from rlx.trace.host.results import MOST_PADDING
 from rlx.trace.program import Program
 
 #: Sizes that come this often, among this many calls of a form, earn a form of their own.
@@ -35,6 +32,8 @@ class NeedsExact(Exception):
 
 
 class Flexible(Compiled):
+    is_flexible = True
+
     def __init__(
         self,
         program: Program,
@@ -63,26 +62,35 @@ class Flexible(Compiled):
             isinstance(flat.leaves[i], Array) and (i in self._types or program.can_miss)
             for i in written
         )
-        self._recent, self._calls = Counter[tuple[Any, ...]](), 0
+        self._recent, self._calls = dict[tuple[Any, ...], int](), 0
         #: The sizes that it leaves to exact forms.
         self._declined: set[tuple[Any, ...]] = set()
-        padded = self._padded(flat, self._measure(flat))
-        self.unpadded_results = program.template.ragged if unpads else []
-        results = ((x.position, x.lengths) for x in self.unpadded_results)
-        both = Ragged(tuple(ragged.items()), tuple(x for x in results if _has_inner_padding(x[1])))
+        self.sizes.fit(flat)
+        holes = program.template.ragged if unpads else []
+        results = [
+            (x.position, tuple(~places[i] if i and i < 0 else i for i in x.lengths)) for x in holes
+        ]
+        #: The results of which only the run can tell a length.
+        self._trimmed = [x for x in holes if not is_foreseen(x.lengths)]
+        both = Ragged(tuple(ragged.items()), tuple(results))
+        padded = self._padded(flat)
         rehearses |= self._declines_all  # It is not worth compiling.
         super().__init__(program, device, options, padded, rehearses=rehearses, ragged=both)
 
     def __call__(self, flat: Flat) -> Any:
-        sizes, given = self._measure(flat), flat.leaves
-        self._count(sizes)
+        sizes, recent = flat.sizes, self._recent
+        self._calls += 1
+        if not self._calls % COUNTED_CALLS:
+            recent.clear()
+        recent[sizes] = count = recent.get(sizes, 0) + 1
+        if count >= STEADY_CALLS:
+            self._declined.add(sizes)
         if self._declines_all or sizes in self._declined:
             raise NeedsExact
         try:
-            padded = self._padded(flat, sizes)
-            if not (self._types and self.exposed_writes):
-                return super().__call__(padded)
-            return self._call_and_write(given, padded)
+            if self._types and self.exposed_writes:
+                return self._call_and_write(flat.leaves, self._padded(flat))
+            return Compiled.__call__(self, self._padded(flat))
         except (Error, MemoryError) as error:
             if isinstance(error, Miss | Conflict | overlap.Overlap) or not self.can_repeat:
                 raise
@@ -90,25 +98,12 @@ class Flexible(Compiled):
         self._declined.add(sizes)
         raise NeedsExact
 
-    def _measure(self, flat: Flat) -> tuple[Any, ...]:
-        if (sizes := self.sizes.measure(flat.leaves)) is None:  # Another thread has changed a list.
+    def _padded(self, flat: Flat) -> Flat:
+        if not (sizes := flat.sizes):  # Another thread has changed a list since it was traced.
             raise NeedsExact
-        return sizes
-
-    def _count(self, sizes: tuple[Any, ...]) -> None:
-        self._calls += 1
-        if not self._calls % COUNTED_CALLS:
-            self._recent.clear()
-        self._recent[sizes] = count = self._recent.get(sizes, 0) + 1
-        if count >= STEADY_CALLS:
-            self._declined.add(sizes)
-
-    def _padded(self, flat: Flat, sizes: tuple[Any, ...]) -> Flat:
         padded = object.__new__(Flat)
-        padded.objects = flat.objects
-        # Lengths are the leaves -1, -2 and so on. Before them lie all the sizes, for `_trim`.
-        lengths = [sizes[i] for i in self.sizes.lengths[::-1]]
-        padded.leaves = leaves = [*flat.leaves, sizes, *lengths]
+        padded.objects, padded.sizes = flat.objects, sizes
+        padded.leaves = leaves = [*flat.leaves, *sizes]
         for position, type in self._types.items():
             x = leaves[position]
             if isinstance(x, Array):
@@ -117,19 +112,15 @@ class Flexible(Compiled):
                 leaves[position] = _padded_copy(np.asarray(x, type.dtype), type.shape)
         return padded
 
-    def _trim(self, outputs: list[Any], leaves: list[Any]) -> None:
-        sizes = leaves[-1 - len(self.sizes.lengths)]
-        # Reading a length from a device would wait for all its work.
-        for position, number in self.sizes.results.items():
-            outputs[position] = sizes[number]
-        for hole in self.unpadded_results:
+    def _add_sizes(self, outputs: list[Any], flat: Flat) -> None:
+        outputs += flat.sizes
+        for hole in self._trimmed:
             room = outputs[hole.position]
             shape = hole.shape(outputs, room.shape)
             if isinstance(room, Array):
                 room.buffer.shrink(shape)
             else:
-                x = room.ravel()[: math.prod(shape)].reshape(shape)
-                outputs[hole.position] = x if MOST_PADDING * x.size >= room.size else x.copy()
+                outputs[hole.position] = leading(room, shape)
 
     def _call_and_write(self, given: list[Any], padded: Flat) -> Any:
         program = self.program
@@ -157,10 +148,6 @@ def _padded_copy(x: np.ndarray, shape: Shape) -> np.ndarray:
     padded = np.empty(shape, x.dtype)
     padded[_corner(x.shape)] = x
     return padded
-
-
-def _has_inner_padding(lengths: Lengths) -> bool:
-    return any(x is not None for x in lengths[1:])
 
 
 def _needs_no_padding(x: Any, input: ir.Input) -> bool:

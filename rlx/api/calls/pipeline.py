@@ -61,6 +61,7 @@ def _bundling(
 ) -> Bundling | None:
     """What is written or ragged, or describes an error, keeps a place of its own."""
     own_inputs, own_outputs = ({x for i, lengths in y for x in (i, *lengths)} for y in ragged)
+    own_inputs |= {~x for x in own_outputs if x and x < 0}
     inputs = {*range(len(graph.inputs))}.difference(writes.values(), own_inputs)
     outputs = {*range(len(graph.outputs) - errors)}.difference(writes, own_outputs)
     return bundling(graph, inputs, sorted(outputs))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rlx.ir import Node
-from rlx.ir.types import BOOL, INT64
+from rlx.ir import Node, Type
+from rlx.ir.types import BOOL, INT64, Shape
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
 from rlx.lower.nests.index import Index, of
@@ -26,12 +26,13 @@ from rlx.lower.nests.plan import (
     touched,
     with_terms,
 )
-from rlx.lower.nests.scalars import TRUE, Load
+from rlx.lower.nests.scalars import Load
 from rlx.lower.nests.shortening import position_in
 from rlx.lower.nests.substitute import replace_loads
 from rlx.lower.nests.terms import Buffer, Term
 
 #: For each axis of an array, None or the position of the input or the output that is its length.
+#: Among an output's lengths, `~position` stands for an input.
 Lengths = tuple[int | None, ...]
 Numbers = Mapping[int, int] | Sequence[int]
 
@@ -39,8 +40,8 @@ Numbers = Mapping[int, int] | Sequence[int]
 class Ragged(NamedTuple):
     """The inputs and the outputs that have no padding, by their positions.
 
-    Each is in C order, with just its lengths. An input may be longer along its first axis, and an
-    output lies at the start of an array of its type.
+    Each is in C order, with just its lengths. An input may be longer along its first axis. An
+    output lies at the start of an array of its type, or has its own shape if it `is_foreseen`.
     """
 
     inputs: tuple[tuple[int, Lengths], ...] = ()
@@ -50,7 +51,8 @@ class Ragged(NamedTuple):
         """For a graph in which the inputs and the outputs have these new positions."""
 
         def moved(place: int, lengths: Lengths, new: Numbers) -> tuple[int, Lengths]:
-            return new[place], tuple(x if x is None else new[x] for x in lengths)
+            found = (x if x is None else new[x] if x >= 0 else ~inputs[~x] for x in lengths)
+            return new[place], tuple(found)
 
         return Ragged(
             tuple(moved(*x, inputs) for x in self.inputs),
@@ -61,6 +63,25 @@ class Ragged(NamedTuple):
 NOT_RAGGED = Ragged()
 
 
+def is_foreseen(lengths: Lengths) -> bool:
+    """Whether all the lengths of an output are known before the run."""
+    return all(x is None or x < 0 for x in lengths)
+
+
+def foreseen_shapes(ragged: Ragged, types: Sequence[Type]) -> dict[int, Shape]:
+    """By position, the shapes of those among outputs of these `types`, for `shape_in`."""
+    return {
+        place: tuple(x or size for x, size in zip(lengths, types[place].shape))
+        for place, lengths in ragged.outputs
+        if is_foreseen(lengths)
+    }
+
+
+def shape_in(inputs: Sequence[Any], foreseen: Shape) -> Shape:
+    """What a shape is in a call with these `inputs`."""
+    return tuple([x if x >= 0 else int(inputs[~x]) for x in foreseen])
+
+
 def without_padding(plan: Plan, ragged: Ragged) -> Plan:
     """`plan`, with masks where it uses what is `ragged`, or else with padded copies of that."""
     steps, outputs = plan.steps, [*plan.outputs]
@@ -69,29 +90,22 @@ def without_padding(plan: Plan, ragged: Ragged) -> Plan:
     def given(place: int) -> Term:
         return read(inputs.setdefault(place, Buffer(plan.inputs[place], "input", place)), ())
 
+    def length(place: int | None, bound: int) -> Term | None:
+        if place is None or place < 0:
+            return None if place is None else given(~place)
+        # After an error, a length that the program has computed may be anything.
+        return scalars.position(scalars.clamp(read(outputs[place], ()), 0, bound))
+
     for place, lengths in (x for x in ragged.inputs if x[0] in inputs):
         layout = _Layout(inputs[place], [None if i is None else given(i) for i in lengths])
         steps = layout.applied(steps, _can_be_masked(steps, layout.padded))
     for place, lengths in (x for x in ragged.outputs if outputs[x[0]].length):
-        homes = [None if i is None else outputs[i] for i in lengths]
-        early = [_known_at_once(steps, x) if x else None for x in homes]
-        is_direct = early.count(None) == homes.count(None)
-        is_direct = is_direct and _can_be_masked(steps, outputs[place])
-        late = [read(x, ()) if x else None for x in homes]
-        layout = _Layout(outputs[place], early if is_direct else late)
-        steps, outputs[place] = layout.applied(steps, is_direct), layout.given
+        output = outputs[place]
+        is_direct = is_foreseen(lengths) and _can_be_masked(steps, output)
+        if is_direct or any(i is not None for i in lengths[1:]):
+            layout = _Layout(output, [*map(length, lengths, output.type.shape)])
+            steps, outputs[place] = layout.applied(steps, is_direct), layout.given
     return replace(plan, steps=steps, outputs=tuple(outputs))
-
-
-def _known_at_once(steps: Sequence[Step], output: Buffer) -> Term | None:
-    """What the number `output` will be, if the inputs alone tell."""
-    written = frozenset().union(*(x.writes for x in steps))
-    step, *others = (x for x in steps if output in x.writes)
-    if others or not isinstance(step, Nest):
-        return None
-    (store,) = (x for x in step.stores if x.buffer is output)
-    is_given = all(x.length == 1 and x not in written for x in store.value.buffers)
-    return store.value if is_given and store.mask is TRUE else None
 
 
 def _can_be_masked(steps: Sequence[Step], buffer: Buffer) -> bool:
@@ -125,12 +139,7 @@ def _slices(step: Step, buffer: Buffer) -> bool:
 
 class _Layout:
     def __init__(self, padded: Buffer, lengths: Sequence[Term | None]) -> None:
-        self.padded = padded
-        # After an error, a length that the program has computed may be anything.
-        self.lengths = [
-            x and (x if padded.space == "input" else scalars.position(scalars.clamp(x, 0, size)))
-            for x, size in zip(lengths, padded.type.shape)
-        ]
+        self.padded, self.lengths = padded, lengths
         self.given = replace(padded, is_unpadded=True)
         #: A complex number is two elements.
         self.parts = padded.length // padded.type.size

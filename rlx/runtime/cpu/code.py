@@ -25,7 +25,7 @@ from rlx.lower.nests.plan import touched
 from rlx.lower.nests.printer import format_plan
 from rlx.lower.nests.statements import Invoke
 from rlx.lower.nests.terms import Buffer
-from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged
+from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged, foreseen_shapes
 from rlx.lower.parallel.marking import mark_loops
 from rlx.runtime.cpu import library, support, views
 from rlx.runtime.device import KernelReport, Report, TimeLog
@@ -93,6 +93,9 @@ class Source:
         self.program: Program = assemble(steps, kept, processor.vector_bytes)
         #: Which of a call's arrays each output is.
         self.results = [self.locate(x)[0] for x in plan.outputs]
+        shapes = foreseen_shapes(variant.ragged, [x.type for x in plan.outputs])
+        #: The shapes that the inputs give some outputs. Only those without padding are made so.
+        self.foreseen = {plan.outputs[place]: shape for place, shape in shapes.items()}
         self.module: Module = write_module(self.program, self.locate, timed=bool(variant.log))
 
     def locate(self, buffer: Buffer) -> tuple[int, int]:
@@ -122,7 +125,14 @@ class Code(Source):
             imports=samplers.c_functions() if self._draws else {},
         )
         self.enter = self._enter_with_locks if self._draws else self._loaded.enter
-        self.new = [(x.type.shape, x.type.dtype) for x in self.fresh]
+        self.new = [
+            (self.foreseen.get(x, x.type.shape) if x.is_unpadded else x.type.shape, x.type.dtype)
+            for x in self.fresh
+        ]
+        #: The positions among a call's arrays of those that are cut to their shapes afterwards.
+        self.trimmed = [
+            (self._outputs[x], y) for x, y in self.foreseen.items() if not x.is_unpadded
+        ]
         self.scratch_start = program.arena_bytes if module.scratch_bytes else 0
         self.needed_bytes = program.arena_bytes + threads * module.scratch_bytes
         self.kernels = [

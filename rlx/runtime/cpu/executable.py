@@ -15,12 +15,12 @@ from rlx import journal
 from rlx.ir import Graph, Value, ops
 from rlx.ir.types import Shape, real_dtype
 from rlx.lower.cpu.checks import assuming_no_error
-from rlx.lower.nests.unpadded import Ragged
+from rlx.lower.nests.unpadded import Ragged, shape_in
 from rlx.runtime.cpu import memory
 from rlx.runtime.cpu.code import Code, Variant
 from rlx.runtime.cpu.memory import HostBuffer
 from rlx.runtime.cpu.support import OTHER_ORDER
-from rlx.runtime.device import Data, Device, Executable, Lent, Report, TimeLog
+from rlx.runtime.device import Data, Device, Executable, Lent, Report, TimeLog, leading
 from rlx.runtime.faults import call_does_not_fit
 
 #: An array this small that is not in C order is copied, which spares a compilation.
@@ -133,7 +133,10 @@ class NativeExecutable(Executable):
             arena = memory.take_arena(code.needed_bytes) if code.needed_bytes else _NO_ARENA
             scratch = arena[code.scratch_start :] if code.scratch_start else arena
             host = code.host_function() if code.islands or code.variant.log else None
-            new = itertools.starmap(np.empty, code.new)
+            if code.foreseen:
+                new: Any = [np.empty(shape_in(inputs, x), dtype) for x, dtype in code.new]
+            else:
+                new = itertools.starmap(np.empty, code.new)
             arrays: list[Any] = [*inputs, *new, *code.constants, arena, scratch, host]
         except MemoryError:
             raise self._does_not_fit(code) from None
@@ -142,6 +145,8 @@ class NativeExecutable(Executable):
             code.undo(arrays)
         if code.needed_bytes:
             memory.give_back(arena)
+        for place, shape in code.trimmed:
+            arrays[place] = leading(arrays[place], shape_in(inputs, shape))
         return status, arrays
 
     def _laid_out(self, given: Sequence[np.ndarray]) -> tuple[list[np.ndarray], Variant]:

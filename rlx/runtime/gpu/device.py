@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlx.ir import Graph, Type, attention
 from rlx.kernels import compile_schedule
 from rlx.lower.gpu.schedule import Branch, Island, Kernel, Launch, Loop, Schedule, Slot, Step
-from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged
+from rlx.lower.gpu.target import VECTOR_BYTES
+from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged, foreseen_shapes, shape_in
 from rlx.passes.repeatable import scatter_in_order
 from rlx.runtime.device import Data, Device, DeviceBuffer, Executable, Report, TimeLog, on_host
 from rlx.runtime.faults import OutOfMemory, call_does_not_fit
@@ -59,11 +61,12 @@ class GpuDevice(Device):
         self, graph: Graph, writes: Mapping[int, int], errors: int, ragged: Ragged
     ) -> Executable:
         if os.environ.get("RLX_DETERMINISTIC") != "1":
-            return GpuExecutable(self, tuned_schedule(graph, writes, self.pool, errors > 0, ragged))
-        # Timings vary, and with them the kernels that tuning picks and the order of their sums.
-        options = {"may_fail": errors > 0, "has_libraries": self.driver.has_libraries}
-        schedule = compile_schedule(scatter_in_order(graph), writes, ragged, **options)
-        return GpuExecutable(self, schedule)
+            schedule = tuned_schedule(graph, writes, self.pool, errors > 0, ragged)
+        else:
+            # Timings vary, and with them the kernels that tuning picks and the order of their sums.
+            options = {"may_fail": errors > 0, "has_libraries": self.driver.has_libraries}
+            schedule = compile_schedule(scatter_in_order(graph), writes, ragged, **options)
+        return GpuExecutable(self, schedule, ragged)
 
     def clear_caches(self) -> None:
         with self.driver.lock, self.driver:
@@ -87,10 +90,32 @@ class GpuDevice(Device):
         return arrays
 
 
+class _Cell(NamedTuple):
+    start: int
+    address: int
+
+
+class _Numbers:
+    """The inputs that are single numbers, such as lengths, which are uploaded together."""
+
+    def __init__(self, device: GpuDevice, places: Sequence[int]) -> None:
+        self.given = bytearray(size := VECTOR_BYTES * len(places))
+        self._memory = memory = device.stage(array := np.frombuffer(self.given, BYTE))
+        self._upload = functools.partial(device.driver.upload, memory.address, array)
+        self.sent: bytes | None = bytes(size)
+        starts = zip(places, range(0, size, VECTOR_BYTES))
+        self.cells = {place: _Cell(start, memory.address + start) for place, start in starts}
+
+    def send(self) -> None:
+        self.sent = None  # Ctrl-C may come in between.
+        self._upload()
+        self.sent = bytes(self.given)
+
+
 class GpuExecutable(Executable):
     """A schedule, as actions: what the driver can record, joined by steps that the host drives."""
 
-    def __init__(self, device: GpuDevice, schedule: Schedule) -> None:
+    def __init__(self, device: GpuDevice, schedule: Schedule, ragged: Ragged = NOT_RAGGED) -> None:
         self.device, self.schedule, self._driver = device, schedule, device.driver
         outputs, count = schedule.outputs, len(schedule.inputs)
         self._launches = [step for step in walk(schedule.steps) if isinstance(step, Launch)]
@@ -107,16 +132,18 @@ class GpuExecutable(Executable):
             kernels = [x.kernel for x in self._launches if isinstance(x.kernel, Kernel)]
             self._loaded = self._driver.load(kernels)
             self._constants = [device.stage(array) for array in schedule.constants]
-            #: The memory of each number that is only read, such as a length, and what it holds.
-            self._numbers = {
-                place: (device.empty(type), b"")
+            numbers = [
+                place
                 for place, type in enumerate(schedule.inputs)
                 if not (type.shape or place in self._written or calls_host)
-            }
+            ]
+            self._numbers = _Numbers(device, numbers)
             constants = [buffer.address for buffer in self._constants]
             self._layout = Layout(count, outputs, constants)
             self._actions = list(_prepare(schedule.steps, self._driver, self._layout))
         self._results = [self._layout.position(slot) for slot in outputs]
+        shapes = foreseen_shapes(ragged, [x.type for x in outputs])
+        self._foreseen = [(self._results[place], shape) for place, shape in shapes.items()]
 
     def run(self, operands: Sequence[Data], *, resident: bool) -> list[Data]:
         device = self.device
@@ -131,6 +158,8 @@ class GpuExecutable(Executable):
             frame = tuple([buffer.address for buffer in buffers])
             for action in self._actions:
                 action(frame)
+            for place, shape in self._foreseen:
+                buffers[place].shrink(shape_in(operands, shape))
             if not resident:
                 kept = {i for i in self._written if buffers[i] is operands[i]}
                 wanted = [i for i in self._results if i not in kept]
@@ -140,10 +169,12 @@ class GpuExecutable(Executable):
 
     def _allocate(self, operands: Sequence[Data]) -> list[Any]:
         """The buffers of a call's frame."""
-        device, take = self.device, self.device.pool.take
+        device, take, numbers = self.device, self.device.pool.take, self._numbers
         buffers: list[Any] = [
             x if x.device is device else self._stage(place, x) for place, x in enumerate(operands)
         ]
+        if numbers.given != numbers.sent:
+            numbers.send()
         for place in self._written:
             self._claim(buffers, place)
         return buffers + [GpuBuffer(device, type, size, take(size)) for type, size in self._fresh]
@@ -160,15 +191,11 @@ class GpuExecutable(Executable):
         made = ((type, lines[-1] if lines else None) for type, lines in arrays)
         return call_does_not_fit(self.device.name, needed, made)
 
-    def _stage(self, place: int, operand: Data) -> GpuBuffer:
-        if place not in self._numbers or type(operand) is not np.ndarray:
+    def _stage(self, place: int, operand: Data) -> GpuBuffer | _Cell:
+        if not (cell := self._numbers.cells.get(place)) or type(operand) is not np.ndarray:
             return self.device.stage(on_host(operand))
-        buffer, old = self._numbers[place]
-        if (new := operand.tobytes()) != old:
-            self._numbers[place] = buffer, b""  # Ctrl-C may come in between.
-            self._driver.upload(buffer.address, operand)
-            self._numbers[place] = buffer, new
-        return buffer
+        self._numbers.given[cell.start : cell.start + operand.itemsize] = operand.tobytes()
+        return cell
 
     def _claim(self, buffers: list[GpuBuffer], place: int) -> None:
         """Prepare to write an input. Other inputs that are the same buffer keep the old values."""

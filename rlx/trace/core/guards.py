@@ -75,6 +75,15 @@ class Guards:
         integers.assume(size, low, high)
         self._require(f"{low} <= {self.sizes[size].name} <= {high}")
 
+    def keep_within(self, x: ir.Value, high: int) -> bool:
+        """Guard that an integer stays between zero and `high`, if the sizes say that it is now."""
+        if (example := self.example(x)) is None or not 0 <= example <= high:
+            return False
+        step: Any = self._steps[x]
+        self._define(step)
+        self._require(f"0 <= {step.name} <= {high}")
+        return True
+
     def also_is(self, size: ir.Value, expression: str) -> None:
         self._require(f"{self.sizes[size].name} == {expression}")
 
@@ -147,14 +156,12 @@ class Guards:
         with scope:
             return ir.copy_node(x.node, operands)[x.node.outputs.index(x)]
 
-    def measure(self, more: Sequence[ir.Value]) -> Measure:
+    def measure(self, last: Sequence[ir.Value]) -> Measure:
         """The test of all the guards so far. No text of the user's goes into its source.
 
-        After the sizes it gives `more` values, each of which must have an `example`.
+        It gives the sizes, and ends with the values `last`, each of which is a size or is guarded.
         """
-        steps = [*self.sizes.values(), *filter(None, (self._follow(x, _DEPTH) for x in more))]
-        for step in steps:
-            self._define(step)
+        steps: list[Any] = [self._steps[x] for x in (*(self.sizes.keys() - last), *last)]
         sizes = "".join(f"{step.name}, " for step in steps)
         names = dict(self._names)
         exec("\n ".join(["def measure(leaves):", *self._lines, f"return {sizes}"]), names)

@@ -88,7 +88,9 @@ class Flat:
     One trace serves two calls if their tokens are equal, and so are any numbers that it built in.
     """
 
-    __slots__ = ("leaves", "objects", "open_functions", "seen", "tokens")
+    __slots__ = ("leaves", "objects", "open_functions", "seen", "sizes", "tokens")
+    #: What the guards of a form for many sizes have measured.
+    sizes: Any
 
     def __init__(self, *, open_functions: bool = True) -> None:
         """Without `open_functions`, a function is opaque, and its closure is not looked into."""

@@ -20,6 +20,7 @@ from rlx import generators, ir
 from rlx.errors import Source, TraceError
 from rlx.ir.builder import leak_error
 from rlx.trace.arrays import views
+from rlx.trace.arrays.dims import Extent
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import (
     PYTHON_DTYPES,
@@ -207,6 +208,10 @@ class Outside(Builder):
         if id(owner) not in self._namespaces:
             self._namespaces[id(owner)] = Namespace(self, owner)
         return self._namespaces[id(owner)]
+
+    def leaf_of(self, dim: Extent) -> int | None:
+        """The leaf that holds a length, if the host knows that before the run."""
+        return None
 
     def need_lengths(self, storage: Storage) -> None:
         """Start again, if this is the storage of a padded argument, with its lengths fixed."""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlx import ir
-from rlx.ir.types import Shape
+from rlx.ir.types import MOST_PADDING, Shape
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
 from rlx.trace.arrays.storage import Link, Storage, with_hubs
@@ -35,8 +35,6 @@ from rlx.trace.host.arguments import Builder, Flat, Resident, Token, borrowed
 Recipe = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
-#: A ragged result is copied out of an array that is more than this many times as large.
-MOST_PADDING = 4
 #: In a view of an argument that was padded, this stands for the argument's own shape.
 _AS_GIVEN = (-1,)
 
@@ -72,6 +70,12 @@ class Hole:
         return tuple(
             [size if i is None else min(max(int(values[i]), 0), size) for i, size in pairs]
         )
+
+    def has_padding(self, values: Sequence[Any]) -> bool:
+        for i, size in zip(self.lengths, values[self.position].shape):  # Quicker than `any`.
+            if i is not None and int(values[i]) != size:
+                return True
+        return False
 
     def __call__(self, values: Sequence[Any], objects: Sequence[Any]) -> Any:
         value = values[self.position]
@@ -128,6 +132,8 @@ class TreeTemplate:
     flat_class = Flat
     #: Whether it tells containers apart by their identities, even without `arguments`.
     has_identities = False
+    #: Whether the call's sizes follow the values, at the positions -1, -2 and so on.
+    is_given_sizes = False
 
     def __init__(
         self,
@@ -374,8 +380,13 @@ class _Exporter:
             return self.array(x)
         return self.hole(x)
 
+    def length(self, dim: axes.Extent) -> int:
+        """Reading a length from a device would wait for all its work, so the host's comes first."""
+        leaf = current().outside.leaf_of(dim) if self.template_class.is_given_sizes else None
+        return leaf or self.export(dim.length)
+
     def hole(self, x: Tracer) -> Hole:
-        lengths = (self.export(d.length) if isinstance(d, axes.Extent) else None for d in x.dims)
+        lengths = (self.length(d) if isinstance(d, axes.Extent) else None for d in x.dims)
         value = axes.without_padding(x.value, x.dims)
         return Hole(x.kind, self.export(value), tuple(lengths) if axes.is_ragged(x.dims) else ())
 
@@ -429,7 +440,7 @@ class _Exporter:
                 if viewable and (holds is None or values[holds]):
                     return _viewed(given, view, values)
             value = values[position]
-            if own is None or (hole and value.shape == hole.shape(values, value.shape)):
+            if own is None or (hole and not hole.has_padding(values)):
                 return value
             is_slice = hole and not isinstance(value, Resident)  # Slicing is much the quicker.
             return _compact(hole(values, ()) if is_slice else _viewed(value, own, values), value)  # type: ignore[misc]

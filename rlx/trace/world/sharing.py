@@ -161,6 +161,7 @@ class Results(TreeTemplate):
     """What a call hands back. The only new functions in it are those of a `defaultdict`."""
 
     flat_class, builder_class = _WithFactories, _FunctionBuilder
+    is_given_sizes = True
 
 
 class Arguments(TreeTemplate):
