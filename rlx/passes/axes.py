@@ -72,6 +72,13 @@ def is_zeroed(x: Value) -> bool:
     return x.op is ops.where and ir.uniform(x.inputs[2]) == 0
 
 
+def is_padding_filled(x: Value) -> bool:
+    """Whether `x` is a `where` that only puts one number past some run-time lengths."""
+    if x.op is not ops.where or ir.uniform(x.inputs[2]) is None:
+        return False
+    return any(not isinstance(y, ir.Constant) for y in prefix_lengths(x.inputs[0]).values())
+
+
 def cut_length(x: Value, axis: int) -> Value | None:
     """The run-time length along `axis` from which on a `where` has made `x` zero."""
     x, axis = underneath(x, axis)

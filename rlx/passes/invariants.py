@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rlx import ir
 from rlx.ir import Constant, Graph, Input, Node, Param, Value, ops
 from rlx.ir.builder import root_scope
+from rlx.passes.axes import is_padding_filled
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import Replacement, reemit, reemit_while, rewrites, split_operands
 
@@ -36,6 +37,8 @@ class _Invariants:
     def is_worth_storing(self, node: Node, inputs: Sequence[Value]) -> bool:
         if all(x.type.size == 1 for x in node.outputs):
             return node.op not in _FREE or not node.outputs[0].shape
+        if is_padding_filled(node.outputs[0]):
+            return False  # Beside its users, it tells them where their work ends.
         size = sum(x.type.nbytes for x in node.outputs)
         # A scan fuses with nothing that reads it, so its result is stored in any case.
         return node.op is ops.scan or (node.op not in _FREE and size <= self.reading(inputs))

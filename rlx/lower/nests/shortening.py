@@ -21,7 +21,18 @@ from rlx.lower.nests.bounds import (
     stops,
 )
 from rlx.lower.nests.index import Index, Quotient, Variable, linear, of, unravel
-from rlx.lower.nests.plan import Nest, Step, Store, Template, with_terms
+from rlx.lower.nests.plan import (
+    Choice,
+    Count,
+    Nest,
+    Repeat,
+    Step,
+    Store,
+    Template,
+    each_step,
+    own_terms,
+    with_terms,
+)
 from rlx.lower.nests.scalars import Apply, Load, Negative, Reduce, Scan
 from rlx.lower.nests.substitute import replace_loads, replace_terms
 from rlx.lower.nests.terms import Buffer, Term, walk
@@ -91,29 +102,46 @@ def shorten(steps: Sequence[Step], temporary: Collection[Buffer], granule: int) 
     def need(buffer: Buffer, ends: Ends) -> None:
         needs[buffer] = [farthest(pair) for pair in zip(ends, needs.get(buffer, ends))]
 
-    for step in reversed(steps):
-        # A bound is of no use before the step that computes it.
-        needs = {
-            buffer: [x if x and x.buffers.isdisjoint(step.writes) else None for x in ends]
-            for buffer, ends in needs.items()
-            if buffer not in whole
-        }
-        if isinstance(step, Nest) and not step.writes.isdisjoint(needs):
-            step = replace(step, stores=tuple(_cut(x, needs, granule) for x in step.stores))
-        if isinstance(step, Nest) and has_lengths(step.stores):
+    def note_reads(steady: Collection[Buffer], step: Step) -> list[Step]:
+        """It gives `step`, with masks on the loads that reach past what is needed."""
+        if isinstance(step, Choice | Repeat | Count):
+            whole.update(*(x.buffers for x in own_terms(step)))
+        elif isinstance(step, Nest) and has_lengths(step.stores):
             found = stops(step.stores)
             masked: dict[Term, Term] = {}
-            for load, tests in _conditions(_uses(step.stores), temporary).items():
+            for load, tests in _conditions(_uses(step.stores), steady).items():
                 tested = _tested_ends(load, tests)
                 ends = [x or y for x, y in zip(tested, _reach(load, found | _stops_of(tests)))]
                 need(load.buffer, ends)
                 if load.mask is scalars.TRUE and not costs.loads(load.offset):
                     masked[load] = _masked(load, tested, granule)
-            step = with_terms(step, functools.partial(replace_terms, new=masked))
+            return [with_terms(step, functools.partial(replace_terms, new=masked))]
         elif isinstance(step, Template) and step.is_generated:
             uses = [(x, scalars.TRUE) for x in step.operands.values()]
-            for load, tests in _conditions(uses, temporary).items():
+            for load, tests in _conditions(uses, steady).items():
                 need(load.buffer, _tested_ends(load, tests))
+        else:
+            whole.update(step.reads)
+        return [step]
+
+    def before(step: Step) -> dict[Buffer, list[Index | None]]:
+        """The `needs`, without the bounds that `step` computes: those are of no use before it."""
+        return {
+            buffer: [x if x and x.buffers.isdisjoint(step.writes) else None for x in ends]
+            for buffer, ends in needs.items()
+            if buffer not in whole
+        }
+
+    for step in reversed(steps):
+        needs = before(step)
+        if isinstance(step, Nest) and not step.writes.isdisjoint(needs):
+            step = replace(step, stores=tuple(_cut(x, needs, granule) for x in step.stores))
+        if not isinstance(step, Choice | Repeat | Count):
+            (step,) = note_reads(temporary, step)
+        elif steady := {x for x in step.reads - step.writes if x.length > 1 and x in temporary}:
+            (step,) = each_step([step], functools.partial(note_reads, steady))
+            whole |= step.reads - steady
+            needs = before(step)
         else:
             whole |= step.reads
         shortened.append(step)
