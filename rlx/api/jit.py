@@ -250,9 +250,10 @@ class Jitted(Decorated, Generic[P, R]):
     def _compile(
         self, call: Call, visible: Flat, learning: Learning, *, exact: bool
     ) -> tuple[Compiled, Flat]:
-        self._device_for(visible)  # An absent device is reported before any work is done.
+        device = self._device_for(visible)  # An absent one is reported before any work is done.
         variation = self._forms.variation(visible)
-        before, choices = copy.deepcopy(vars(variation)), Choices(variation, exact=exact)
+        before = copy.deepcopy(vars(variation))
+        choices = Choices(variation, exact=exact, stagger=device.stagger)
         name = getattr(self, "__name__", "a function")
         with progress.stage(f"tracing {name}") as tracing:
             program, flat = trace_call(call._replace(tries=learning is Learning.BY_TRIALS), choices)

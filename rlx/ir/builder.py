@@ -61,6 +61,11 @@ class Scope:
         self.inputs.append(kind(type, name, self))
         return self.inputs[-1]
 
+    def input_like(self, x: Input) -> Input:
+        """An input with the name and the range of `x`, and a `Param` if that is one."""
+        _pass_on_range(x, new := self.input(x.type, x.name, type(x)))
+        return new
+
     def truncate(self, count: int) -> None:
         """Forget all but the first `count` nodes."""
         for node in self.nodes[count:]:
@@ -89,9 +94,9 @@ class Scope:
         return Graph(tuple(self.inputs), tuple(self.nodes), results, name)
 
 
-def _pass_on_range(old: Type | Value, new: Value) -> None:
+def _pass_on_range(old: Value, new: Value) -> None:
     """What `integers` knows of a length or a count stays known in the input that stands for it."""
-    if isinstance(old, Value) and "bounds" in old.cache:
+    if "bounds" in old.cache:
         new.cache["bounds"] = old.cache["bounds"]
 
 
@@ -183,11 +188,8 @@ def build(
     """
     with root_scope() as scope:
         arguments = [
-            scope.input(x.type, x.name, type(x)) if isinstance(x, Input) else scope.input(x)
-            for x in inputs
+            scope.input_like(x) if isinstance(x, Input) else scope.input(x) for x in inputs
         ]
-        for old, new in zip(inputs, arguments):
-            _pass_on_range(old, new)
         outputs = function(*arguments)
     if scope.captures(outputs):
         raise leak_error()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -42,8 +43,22 @@ class Affine(NamedTuple):
             total = term if total is None else total + term
         return self.offset if total is None else total + self.offset if self.offset else total
 
+    def replaced(self, x: Value, new: Affine) -> Affine:
+        return self.plus(Affine({x: 1}, 0), -self.terms[x]).plus(new, self.terms[x])
+
 
 _ZERO = Affine({}, 0)
+
+
+class _Last(NamedTuple):
+    """`step` times a trip is at most `form`, in which any other trip has a lesser `age`."""
+
+    age: int
+    step: int
+    form: Affine
+
+
+_ages = itertools.count()
 
 
 def affine(x: Value | int, depth: int = _DEPTH) -> Affine:
@@ -91,13 +106,22 @@ def narrowed(x: Value, low: int, high: int) -> Value:
     return same
 
 
-def assume_trip(number: Value, trips: Value | int) -> Value:
-    """Record that `number` counts some `trips`. That shows how long `x[i : i + 3]` is."""
-    most = bounds(trips)[1]
-    if isinstance(trips, Value) and most < _NUMBER_LIMIT:
-        is_clamped = trips.op is ops.maximum and affine(trips.inputs[1]) == _ZERO
-        number.cache["last"] = affine(trips.inputs[0] if is_clamped else trips).plus(Affine({}, -1))
-    return assume(number, 0, max(most - 1, 0))
+def assume_trip(trip: Value, limit: Value | int) -> Value:
+    """Record that `trip` counts the trips of a loop that stops at `limit`."""
+    # There is no trip at all where a limit has been replaced by zero.
+    while isinstance(limit, Value) and limit.op in (ops.maximum, ops.where):
+        if not isinstance(least := limit.inputs[-1], Constant) or least.array > 0:
+            break
+        limit = limit.inputs[-2]
+    step = 1
+    if isinstance(limit, Value) and limit.op is ops.floor_divide:
+        dividend, divisor = limit.inputs
+        if isinstance(divisor, Constant) and divisor.array > 0:
+            step = int(divisor.array)
+    span = affine(limit if step == 1 else dividend)
+    if span.terms and _is_tame(span):
+        trip.cache["last"] = _Last(next(_ages), step, span.plus(Affine({}, step), -1))
+    return assume(trip, 0, max(bounds(limit)[1] - 1, 0))
 
 
 def bounds(x: Value | int, depth: int = _DEPTH) -> Bounds:
@@ -138,17 +162,33 @@ def _bounds_of_sum(form: Affine, depth: int, cases: int) -> Bounds:
     """
     ranges = [sorted(c * end for end in bounds(v, depth)) for v, c in form.terms.items()]
     low, high = (form.offset + sum(r[end] for r in ranges) for end in (0, 1))
+    if len(form.terms) > 1 and (x := next((v for v in form.terms if "same" in v.cache), None)):
+        least, greatest = _bounds_of_sum(form.replaced(x, x.cache["same"]), depth, cases)
+        return max(low, least), min(high, greatest)
+    if trips := [v for v in form.terms if "last" in v.cache]:
+        # An inner loop's limit may cancel the other terms, as in `i - n` for `i` in `range(n)`.
+        trip = max(trips, key=lambda v: v.cache["last"].age)
+        weight, (_, step, last) = form.terms[trip], trip.cache["last"]
+        if len(form.terms) > 1 and not weight % step:
+            first = form.replaced(trip, _ZERO)
+            ends = [
+                _bounds_of_sum(x, depth, cases) for x in (first, first.plus(last, weight // step))
+            ]
+            return max(low, ends[weight < 0][0]), min(high, ends[weight > 0][1])
     extremes = (v for v in form.terms if v.op in (ops.minimum, ops.maximum))
     if cases and len(form.terms) > 1 and (x := next(extremes, None)):
         weight = form.terms[x]
-        rest = form.plus(Affine({x: 1}, 0), -weight)
-        sides = [rest.plus(affine(y), weight) for y in x.inputs]
-        reach = (end for y in x.inputs for end in _bounds_of_sum(affine(y), depth, 0))
-        if max(map(abs, reach)) < _NUMBER_LIMIT:  # Then no side has wrapped round.
+        sides = [form.replaced(x, affine(y)) for y in x.inputs]
+        if all(_is_tame(affine(y), depth) for y in x.inputs):
             pick = min if (x.op is ops.minimum) == (weight > 0) else max
             lows, highs = zip(*(_bounds_of_sum(y, depth, cases - 1) for y in sides))
             low, high = max(low, pick(lows)), min(high, pick(highs))
     return low, high
+
+
+def _is_tame(form: Affine, depth: int = _DEPTH) -> bool:
+    """Whether a sum stays so small that it cannot have wrapped round."""
+    return max(map(abs, _bounds_of_sum(form, depth, 0))) < _NUMBER_LIMIT
 
 
 def _derive_bounds(x: Value, depth: int) -> Bounds | None:
@@ -202,24 +242,13 @@ def clamp(x: Value | int, low: Value | int | None, high: Value | int | None) -> 
 def gap(a: Value | int, b: Value | int) -> Bounds:
     """The range of `a - b`."""
     low, high = exact_bounds(ops.subtract, bounds(a), bounds(b))
+    if any(isinstance(x, Value) and x.type != Type(INT64) for x in (a, b)):
+        return low, high
     form = affine(a).plus(affine(b), -1)
     # Terms cancel only modulo 2**64, which is exact while neither side may have wrapped.
     if not form.terms and high - low < 1 << 62:
         return form.offset, form.offset
-    if high - low < _NUMBER_LIMIT and any({"last", "same"} & x.cache.keys() for x in form.terms):
-        return max(low, -_at_last(_ZERO.plus(form, -1))), min(high, _at_last(form))
+    if low < high < low + _NUMBER_LIMIT and _is_tame(affine(a)) and _is_tame(affine(b)):
+        least, greatest = _bounds_of_sum(form, _DEPTH, _CASES)
+        return max(low, least), min(high, greatest)
     return low, high
-
-
-def _at_last(form: Affine) -> int:
-    """A limit on a sum, from the last trips of the loops that it counts."""
-    for x, weight in form.terms.items():
-        rest = form.plus(Affine({x: 1}, 0), -weight)
-        if known := x.cache.get("same") or (weight > 0 and x.cache.get("last")):
-            return _at_last(rest.plus(known, weight))
-        divisor = affine(x.inputs[1]) if x.op is ops.floor_divide else _ZERO
-        if weight > 0 < divisor.offset and not (divisor.terms or weight % divisor.offset):
-            least, greatest = bounds(x.inputs[0])
-            if greatest - least < _NUMBER_LIMIT:
-                return _at_last(rest.plus(affine(x.inputs[0]), weight // divisor.offset))
-    return _bounds_of_sum(form, _DEPTH, _CASES)[1]

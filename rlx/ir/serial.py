@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rlx.errors import Source
-from rlx.ir import attention, ops
+from rlx.ir import attention, integers, ops
 from rlx.ir.builder import at, build, emit
 from rlx.ir.graph import OPS, Constant, Graph, Input, Param, Value
 from rlx.ir.op import Op, require
-from rlx.ir.types import DTYPES, Type
+from rlx.ir.types import DTYPES, INT64, Type
 from rlx.ir.verify import verify
 
 T = TypeVar("T")
@@ -102,6 +102,8 @@ def digest(graph: Graph, *, names: bool = False) -> bytes:
     encoder = Encoder(lambda name, function: None, names=names)
     encoder.graph(graph)
     state = hashlib.sha256(json.dumps([encoder.graphs, list(encoder.sources)]).encode())
+    # Code relies on the ranges of lengths.
+    state.update(repr([integers.bounds(x) for x in graph.inputs if x.type == Type(INT64)]).encode())
     for x in encoder.constants:
         if "digest" not in x.cache:
             x.cache["digest"] = hashlib.sha256(bytes_of(x.array)).digest() + str(x.type).encode()

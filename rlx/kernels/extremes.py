@@ -8,6 +8,7 @@ from __future__ import annotations
 from rlx.ir import ops
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import scalars
+from rlx.lower.nests.bounds import is_by_lengths
 from rlx.lower.nests.index import of
 from rlx.lower.nests.scalars import Apply, Literal, Reduce
 from rlx.lower.nests.terms import Term
@@ -17,11 +18,17 @@ def _is(x: Term, name: str) -> bool:
     return isinstance(x, Apply) and x.name == name
 
 
+def choice_of(total: Reduce) -> Term:
+    """What `total` combines, without the mask of a ragged axis. Padding is never the first hit."""
+    body = total.body
+    return body.operands[1] if _is(body, "where") and is_by_lengths(body.operands[0]) else body
+
+
 def extreme_behind(total: Reduce) -> Reduce | None:
     """The minimum or the maximum whose place `total` is, if it is one."""
-    if total.combine is not ops.minimum or not _is(total.body, "where"):
+    if total.combine is not ops.minimum or not _is(choice_of(total), "where"):
         return None
-    is_found, place, otherwise = total.body.operands
+    is_found, place, otherwise = choice_of(total).operands
     if place is not scalars.position(of(total.variable)) or not isinstance(otherwise, Literal):
         return None
     is_equal = is_found.operands[0] if _is(is_found, "bitwise_or") else is_found
@@ -41,7 +48,7 @@ def _is_nan(x: Term) -> Term:
 
 def next_place(total: Reduce, extreme: Reduce) -> Term:
     """One step of the search. `total` and `extreme` stand for what a thread has found so far."""
-    x, place = extreme.body, total.body.operands[1]
+    x, place = extreme.body, choice_of(total).operands[1]
     pair = (extreme, x) if extreme.combine is ops.minimum else (x, extreme)
     keeps = scalars.apply("less_equal", BOOL, *pair)
     keeps = scalars.apply("bitwise_or", BOOL, keeps, _is_nan(extreme))

@@ -239,8 +239,9 @@ def _sweep(
     for total, name in tiles.items():
         if extreme := places.get(total):
             with writer.scope():
-                writer.names.update({extreme.body: tiles[extreme], total.body.operands[1]: name})
-                name = writer.value(total.body)
+                choice = extremes.choice_of(total)
+                writer.names.update({extreme.body: tiles[extreme], choice.operands[1]: name})
+                name = writer.value(choice)
         writer.names[total] = writer.finish(total, name)
 
 

@@ -89,7 +89,7 @@ def shorten_index_sum(op: Op, a: Value, b: Value) -> Replacement:
 
 
 def _difference(a: Value, b: Value) -> tuple[int, int]:
-    return (0, 0) if a is b else integers.exact_bounds(ops.subtract, *map(integers.bounds, (a, b)))
+    return (0, 0) if a is b else integers.gap(a, b)
 
 
 COMPARISONS: dict[Op, Callable[[int, int], bool]] = {

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from rlx import ir
 from rlx.ir import Value, ops
 
@@ -83,6 +85,13 @@ def cut_length(x: Value, axis: int) -> Value | None:
     """The run-time length along `axis` from which on a `where` has made `x` zero."""
     x, axis = underneath(x, axis)
     return _masked_length(x.inputs[0], axis) if is_zeroed(x) else None
+
+
+def sorted_length(x: Value, axis: int) -> Value | None:
+    """The run-time length along `axis` from which on a `where` has put what sorts last."""
+    fill = ir.uniform(x.inputs[2]) if x.op is ops.where else None
+    is_last = fill is not None and np.array_equal(fill, ops.sorts_last(x.dtype), equal_nan=True)
+    return prefix_length(x.inputs[0], axis) if is_last else None
 
 
 def sorted_axis(x: Value, indices: Sequence[Value]) -> int | None:

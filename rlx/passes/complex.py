@@ -50,6 +50,8 @@ def _parts(z: Value) -> Pair:
 
 @rewrites_any(lambda op: op in (ops.real, ops.imag))
 def _take_part(op: Op, z: Value) -> Replacement:
+    if ir.is_unspecified(z):
+        return ir.unspecified(ir.Type(real_dtype(z.dtype), z.shape))
     if isinstance(z, Constant):
         return ir.constant(op.reference(z.array))
     return z.inputs[op is ops.imag] if z.op is join else None

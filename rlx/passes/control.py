@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rlx import ir
 from rlx.ir import Graph, Node, Value, integers, ops
 from rlx.passes.invariants import hoist_invariants
-from rlx.passes.rewrite import Replacement, bound_trip, reemit_if, rewrites, split_operands
+from rlx.passes.rewrite import Replacement, reemit_if, rewrites, split_operands
 
 #: Running this many ops on this many elements costs less than branching around them.
 _TINY_NODES, _TINY_ELEMENTS = 48, 16
@@ -167,7 +167,7 @@ def shed_operands(limit: Value, go: Value, *operands: Value, body: Graph) -> Rep
     def step(trip: Value, *values: Value) -> list[Value]:
         given = dict(zip(changing, values))
         inputs = (given.get(i) or _regenerate(x) for i, x in enumerate(operands))
-        go, *results = ir.inline(body, [bound_trip(trip, limit), *inputs])
+        go, *results = ir.inline(body, [integers.assume_trip(trip, limit), *inputs])
         return [go, *(results[i] for i in changing)]
 
     last = dict(zip(changing, ir.loop(step, [carries[i] for i in changing], limit=limit, go=go)))

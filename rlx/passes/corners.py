@@ -77,6 +77,7 @@ def on_corners(
     compute: Callable[..., Sequence[Value]],
     operands: Sequence[Value],
     corners: Sequence[Lengths],
+    tag: str = ops.ROUTINE,
 ) -> Sequence[Value]:
     """`compute(*operands, *lengths)`, in whose place a CPU runs `routine(*results, *operands)`.
 
@@ -96,7 +97,7 @@ def on_corners(
     given = [*operands, *lengths]
     details = {"routine": on_parts, "pointwise": False, "slices": True}
     body = ir.build(compute, [x.type for x in given])
-    return ops.call.bind(*given, body=body, tag=ops.ROUTINE, **details)
+    return ops.call.bind(*given, body=body, tag=tag, **details)
 
 
 def _is_diagonal(mask: Value) -> bool:

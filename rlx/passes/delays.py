@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from rlx import ir
 from rlx.ir import Constant, Graph, Value, integers, ops
-from rlx.passes.rewrite import Replacement, bound_trip, rewrites, split_operands
+from rlx.passes.rewrite import Replacement, rewrites, split_operands
 
 #: A smaller array costs less to store than the loop's extra copies of its body cost to compile.
 MIN_DELAYED_SIZE = 1 << 16
@@ -38,7 +38,7 @@ def delay_scalings(limit: Value, go: Value, *operands: Value, body: Graph) -> Re
         return _copied(results[place], {**outside, inputs[sources[place]]: x})
 
     def step(trip: Value, *values: Value) -> list[Value]:
-        trip = bound_trip(trip, limit)
+        trip = integers.assume_trip(trip, limit)
         given = [
             ops.where(trip < 1, x, scaled(i, x)) if i in sources else x
             for i, x in enumerate(values)

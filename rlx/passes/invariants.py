@@ -134,11 +134,9 @@ class _Splitter:
     def __init__(self, graph: Graph, fixed: Sequence[int]) -> None:
         self.main, self.prepare = root_scope(), root_scope()
         self.top_level = set(graph.nodes)
-        self.arguments = [self.main.input(x.type, x.name, type(x)) for x in graph.inputs]
+        self.arguments = [*map(self.main.input_like, graph.inputs)]
         params: list[Input] = [self.arguments[i] for i in fixed]
-        self.twins: dict[Value, Value] = {
-            x: self.prepare.input(x.type, x.name, type(x)) for x in params
-        }
+        self.twins: dict[Value, Value] = {x: self.prepare.input_like(x) for x in params}
         self.invariants = _Invariants(params)
         self.stored: dict[Value, Value] = {}
 

@@ -75,10 +75,6 @@ def split_operands(
     return operands[:count], operands[count:]
 
 
-def bound_trip(trip: Value, limit: Value) -> Value:
-    return integers.assume(trip, 0, max(integers.bounds(limit)[1] - 1, 0))
-
-
 def reemit_while(
     limit: Value, go: Value, operands: Sequence[Value], body: Graph, visit: Visit = ir.copy_node
 ) -> tuple[Value, ...]:
@@ -86,7 +82,7 @@ def reemit_while(
     carries, captures = split_operands(operands, body)
 
     def step(trip: Value, *carries: Value) -> list[Value]:
-        return ir.inline(body, [bound_trip(trip, limit), *carries, *captures], visit)
+        return ir.inline(body, [integers.assume_trip(trip, limit), *carries, *captures], visit)
 
     return ir.loop(step, carries, limit=limit, go=go)
 

@@ -136,6 +136,8 @@ class Device(ABC):
     has_cheap_branches = False
     #: Whether `compile_checked` may be told of inputs and outputs that have no padding.
     takes_unpadded = False
+    #: The bound of an axis whose length varies is this much more than a power of two.
+    stagger = 0
 
     @property
     def owner(self) -> Device:

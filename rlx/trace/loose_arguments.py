@@ -34,7 +34,7 @@ from rlx.trace.host.variation import Choices, Slot
 #: An axis that is shorter than this has a form of its own, as it broadcasts or is empty.
 _SHORTEST = 2
 #: A form serves no length that is this many times less than its bound, unless both are small.
-_WIDEST_RANGE, _SMALL_BOUND = 16, 1024
+_WIDEST_RANGE, _LARGE_BOUND = 16, 2048
 #: The least bound in an array with three or more ragged axes, whose padding multiplies.
 _LEAST_OF_MANY = 8
 
@@ -129,7 +129,7 @@ class LooseOutside(Outside):
         #: The inputs for lengths. Slots that have always been equal share one.
         self._lengths: dict[tuple[Any, ...], Extent] = {}
         #: The leaf of each of those, and of each other length that the host works out.
-        self._length_leaves: dict[ir.Value, int] = {}
+        self._length_leaves: dict[Extent, int] = {}
         self._padded_leaves: dict[int, tuple[int | None, ...]] = {}
         self._unread: list[tuple[list[Any], Unread]] = []
         self._of_lists: set[ir.Value] = set()
@@ -172,8 +172,8 @@ class LooseOutside(Outside):
         """The sizes that this form is to serve. It makes room for recent ones that are near."""
         *earlier, size = self.choices.history(slot)
         near = (x for x in earlier if isinstance(x, int | np.integer) and x <= 4 * int(size))
-        bound = room_for(int(max(size, *near, 0)), least)
-        return bound // _WIDEST_RANGE if bound > _SMALL_BOUND else _SHORTEST, bound
+        bound = room_for(int(max(size, *near, 0)), least, self.choices.stagger)
+        return bound // _WIDEST_RANGE if bound >= _LARGE_BOUND else _SHORTEST, bound
 
     def _length_input(self) -> ir.Value:
         length = self.trace.scope.input(ir.Type(INT64), f"{self.label}.length")
@@ -181,14 +181,10 @@ class LooseOutside(Outside):
         return length
 
     def leaf_of(self, dim: Extent) -> int | None:
-        length = dim.length
-        if length in self._length_leaves and integers.bounds(length)[1] <= dim.bound:
-            return self._length_leaves[length]
-        if not self.trace.guards.keep_within(length, dim.bound):
-            return None
-        if length not in self._length_leaves:
-            self._length_leaves[length] = self.feeds[self._length_input()]
-        return self._length_leaves[length]
+        if dim not in self._length_leaves and self.trace.guards.keep_within(dim.length, dim.bound):
+            given = integers.assume(self._length_input(), 0, dim.bound)
+            self._length_leaves[dim] = self.feeds[given]
+        return self._length_leaves.get(dim)
 
     def _length(self, slot: Slot, expression: str, least: int | None = None) -> Extent:
         guards, history = self.trace.guards, self.choices.history(slot)
@@ -196,11 +192,11 @@ class LooseOutside(Outside):
             guards.also_is(shared.length, expression)
         else:
             self.trace.pinnable.add(length := self._length_input())
-            self._length_leaves[length] = self.feeds[length]
             guards.add_size(length, expression, history[-1])
             low, bound = self._range(slot, least)
             guards.limit(length, low, bound)
             shared = self._lengths[history] = Extent(bound, length)
+            self._length_leaves[shared] = self.feeds[length]
         self._slots.setdefault(shared.length, []).append(slot)
         return shared
 
@@ -259,7 +255,8 @@ class LooseOutside(Outside):
             raise NeedsValues(self._of_lists)
         if not (guards := self.trace.guards).sizes:
             return None
-        return Sizes(guards.measure([*reversed(self._length_leaves)]), self._padded_leaves)
+        lengths = [dim.length for dim in reversed(self._length_leaves)]
+        return Sizes(guards.measure(lengths), self._padded_leaves)
 
     def give(self, needed: NeedsValues) -> None:
         """Arrange that the next trace has what this one needed: as sizes first, then as values."""

@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 import numpy as np
-from fuzz import containers, judge, programs, stacks
+from fuzz import containers, grids, judge, programs, stacks
 from oracle import assert_same
 
 import rlx
@@ -20,8 +20,8 @@ NUDGES = 3
 
 
 def generate(random, scale=1):
-    if random.random() < 0.3:
-        return stacks.generate(random, scale)
+    if random.random() < 0.5:
+        return random.choice([stacks, grids]).generate(random, scale)
     if random.random() < 0.25:
         return containers.generate(random, scale)
     return programs.generate(random, random.random() < 0.2, random.choice(judge.LENGTHS) * scale)

@@ -15,9 +15,9 @@ import numpy as np
 
 from rlx import ir
 from rlx.errors import Source
-from rlx.ir import Graph, Node, Value, ops
+from rlx.ir import Graph, Node, Value, integers, ops
 from rlx.ir.compose import close_if, close_while
-from rlx.passes.rewrite import bound_trip, split_operands
+from rlx.passes.rewrite import split_operands
 from rlx.trace.core.state import Trace
 from rlx.trace.program import raise_at
 
@@ -140,7 +140,7 @@ class _Lifter:
         lifter = _Lifter(self.ok)
         with ir.Scope() as scope:
             trip, *inputs = (scope.input(x.type) for x in (limit, *carries))
-            arguments = [bound_trip(trip, limit), *inputs, *captures]
+            arguments = [integers.assume_trip(trip, limit), *inputs, *captures]
             again, *results = ir.inline(body, arguments, lifter.visit)
             again = ir.both(again, lifter.ok) if lifter.checks else again
             reports = [scope.input(x.type) for x in lifter.values]

@@ -1,7 +1,7 @@
 """The primitives."""
 
 # ruff: noqa: F401
-from rlx.ir.ops.axes import COMBINERS, argsort, identity, matmul, neutral, reduce, scan
+from rlx.ir.ops.axes import COMBINERS, argsort, identity, matmul, neutral, reduce, scan, sorts_last
 from rlx.ir.ops.control import CPU_TAGS, LOOPS, NO_LIMIT, ROUTINE, call, host, if_, while_
 from rlx.ir.ops.indexing import gather, scatter, start_limits, update, window
 from rlx.ir.ops.layout import broadcast, concatenate, iota, permute, reshape

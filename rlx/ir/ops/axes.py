@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,10 @@ def argsort(x: Type) -> Type:
     """The stable ascending order along the last axis. NaNs come last, and -0.0 equals 0.0."""
     require(x.ndim and kind(x.dtype) != "c", "needs a real array with an axis")
     return Type(INT64, x.shape)
+
+
+def sorts_last(dtype: np.dtype) -> Any:
+    return math.nan if kind(dtype) == "f" else limits(dtype)[1]
 
 
 def sort_into(result: np.ndarray, x: np.ndarray, axis: int) -> None:

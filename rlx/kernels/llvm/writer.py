@@ -300,7 +300,7 @@ class Writer:
             addresses = f"<{width} x ptr> align 1 {self._address(buffer, offset, width)}"
             return ("gather", "scatter"), f"{addresses}, {lanes}"
         address = self._address(buffer, found[0])
-        if offset.low < -width or offset.high > buffer.length + width:
+        if offset.low < -width or offset.high > buffer.length + width or buffer.is_unpadded:
             # A processor takes very long over unmapped memory, even if every lane is masked.
             is_used = self.let(f"call i1 @llvm.vector.reduce.or({lanes})")
             address = self.let(f"select i1 {is_used}, ptr {address}, ptr {self.pointers[buffer]}")

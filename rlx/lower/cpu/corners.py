@@ -25,11 +25,12 @@ from rlx.passes.expand import ragged_depth
 from rlx.passes.rewrite import Replacement, rewrites
 
 
-def _call(
+def call(
     routine: Callable[..., object],
     compute: Callable[..., Sequence[Value]],
     operands: Sequence[Value],
     corners: Sequence[Lengths],
+    tag: str = ops.ROUTINE,
 ) -> Sequence[Value]:
     """`on_corners`, for which no more of an operand is stored than its corner."""
 
@@ -37,9 +38,8 @@ def _call(
         is_computed = x.op and x.op not in (ops.call, ops.reshape, ops.permute)
         return within(corner, x, ir.unspecified(x.type)) if is_computed else x
 
-    return on_corners(
-        routine, compute, [*map(stored, operands, corners[-len(operands) :])], corners
-    )
+    given = [*map(stored, operands, corners[-len(operands) :])]
+    return on_corners(routine, compute, given, corners, tag)
 
 
 def _large_corner(a: Value) -> Lengths:
@@ -59,7 +59,7 @@ def _cholesky(a: Value) -> Replacement:
     if not (corner := _large_corner(a)):
         return None
     return padded(
-        corner, _call(routine, lambda a, *_: ops.cholesky.bind(a), [_unpadded(a)], [corner] * 2)[0]
+        corner, call(routine, lambda a, *_: ops.cholesky.bind(a), [_unpadded(a)], [corner] * 2)[0]
     )
 
 
@@ -67,7 +67,7 @@ def _cholesky(a: Value) -> Replacement:
 def _lu(a: Value) -> Replacement:
     if not (corner := _large_corner(a)):
         return None
-    packed, rows = _call(lapack.lu, lambda a, *_: ops.lu.bind(a), [_unpadded(a)], [corner] * 3)
+    packed, rows = call(lapack.lu, lambda a, *_: ops.lu.bind(a), [_unpadded(a)], [corner] * 3)
     return padded(corner, packed), row_order(corner, rows)
 
 
@@ -87,7 +87,7 @@ def _triangular_solve(a: Value, b: Value, *, lower: bool) -> Replacement:
         a = ir.move_axis(a, -1, -2) if is_transposed else a
         return ops.triangular_solve.bind(a, b, lower=lower)
 
-    (x,) = _call(routine, compute, (_unpadded(source), b), (sides, corner, sides))
+    (x,) = call(routine, compute, (_unpadded(source), b), (sides, corner, sides))
     return within(sides, x, 0 if zeros_from(b) == sides else b)
 
 
@@ -111,7 +111,7 @@ def deep_product(a: Value, b: Value, **attrs: Any) -> Replacement:
         a, b = (ir.transpose(x, (1, 0)) if y else x for x, y in pairs)
         return ops.matmul.bind(within({1: given[-1]}, a, 0), within({0: given[-1]}, b, 0), **attrs)
 
-    return _call(routine, compute, operands, [{}, *corners[: len(operands)]])
+    return call(routine, compute, operands, [{}, *corners[: len(operands)]])
 
 
 FACTORISATIONS = _cholesky, _lu, _triangular_solve

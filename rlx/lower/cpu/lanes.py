@@ -78,7 +78,8 @@ def _gain(parallel: Count) -> float:
             loads = [x for x in walk(terms) if isinstance(x, Load)]
             lone = sum(is_lone(x.buffer, x.offset, MAX_SHUFFLED_STRIDE) for x in loads)
             lone += sum(is_lone(x.buffer, x.offset, 1) for x in stores)
-            yield times * costs.instructions(*terms), times * lone
+            moving = walk(terms, lambda x: not x.free and x.buffers.isdisjoint(parallel.writes))
+            yield times * sum(map(costs.instructions_of, moving)), times * lone
             if isinstance(step, Choice | Repeat | Count):
                 each = 1 if isinstance(step, Choice) else trips.usual_trips(step)
                 yield from (x for block in step.blocks for x in count(block, times * each))

@@ -10,15 +10,13 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Graph, Node, Op, Value, ops
-from rlx.ir.types import FLOAT32, HALVES, INT32, INT64
-from rlx.lower.cpu import corners
+from rlx.ir.types import HALVES
+from rlx.lower.cpu import corners, sorting
 from rlx.lower.cpu.target import CPU, CPU_WITH_LOOPS
 from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan
-from rlx.lower.nests.unpadded import Ragged, without_padding
 from rlx.passes import inline_calls, split_complex
-from rlx.passes.axes import sorted_axis
 from rlx.passes.expand import multiply_and_add
 from rlx.passes.fourier import with_transforms
 from rlx.passes.recurrences import move_products
@@ -26,13 +24,11 @@ from rlx.passes.rewrite import Replacement, reemit, rewrite, rewrites
 
 #: A product of matrices with this few multiplications is quicker as a reduction.
 MAX_TINY_PRODUCT = 1 << 9
-#: Rows this short are sorted by counting smaller elements, which needs no call of NumPy.
-MAX_COUNTED_ROW = 16
 #: Powers up to this one, in steps of a half, are made of products and a square root.
 HIGHEST_POWER = 4
 
 
-def plan_for_cpu(graph: Graph, replaced: Mapping[int, int], ragged: Ragged) -> Plan:
+def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
     graph = inline_calls(graph, ops.CPU_TAGS)
     if any("loops" in node.attrs for node in graph.walk()):
         graph = rewrite(graph, [_as_loops])
@@ -49,15 +45,14 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int], ragged: Ragged) -> P
     later = (
         _multiply_and_add,
         corners.deep_product,
-        _rank,
-        _order_unstably,
+        *sorting.ORDERS,
         _small_power,
         *factorisations.RULES,
     )
-    for rules in (_sort_directly,), later:
+    for rules in (sorting.sort_directly,), later:
         if any(rule.applies(op) for rule in rules for op in used):
             graph = rewrite(graph, rules)
-    return without_padding(lower(graph, replaced, target), ragged)
+    return lower(graph, replaced, target)
 
 
 @rewrites(ops.call)
@@ -118,56 +113,3 @@ def _without_vectors(graph: Graph) -> Graph:
         return [values if i == place else ir.zeros(x.type) for i, x in enumerate(node.outputs)]
 
     return ir.build(lambda *inputs: ir.inline(graph, inputs, visit), graph.inputs, graph.name)
-
-
-@rewrites(ops.argsort)
-def _rank(x: Value) -> Replacement:
-    length = x.shape[-1]
-    if length > MAX_COUNTED_ROW or not x.type.size:
-        return None
-    rows = ir.reshape_to(
-        ir.astype(x, FLOAT32) if x.dtype in HALVES else x, (x.type.size // length, length)
-    )
-    shape = (*rows.shape, length)
-    mine, theirs = ir.reshape_to(rows, (*rows.shape, 1)), ir.reshape_to(rows, (shape[0], 1, length))
-    is_earlier = ir.positions(shape, 2) < ir.positions(shape, 1)
-    # A NaN comes after every number.
-    before = ops.where(
-        is_earlier,
-        (theirs <= mine) | ops.not_equal(mine, mine),
-        ~(mine <= theirs) & ops.equal(theirs, theirs),
-    )
-    ranks = ir.astype(ops.reduce(ir.astype(before, INT32), combine=ops.add, axes=(2,)), INT64)
-    row, column = (ir.positions(rows.shape, axis) for axis in range(2))
-    order = ops.scatter(ir.zeros(column.type), column, row, ranks, combine=None, unique=True)
-    return ir.reshape_to(order, x.shape)
-
-
-@rewrites(ops.argsort)
-def _order_unstably(x: Value) -> Replacement:
-    """NumPy's unstable sort is much the faster, and gives the same order if there are no ties."""
-    if x.dtype.itemsize <= 2 or not x.type.size:
-        return None
-    last, length = x.ndim - 1, x.shape[-1]
-    order = ir.with_routine(lambda result, x: np.copyto(result, np.argsort(x)), ops.argsort, x)
-    ordered = ops.gather(x, *(ir.positions(x.shape, axis) for axis in range(last)), order)
-    rises = ir.slice_axis(ordered, last, 0, length - 1) < ir.slice_axis(
-        ordered, last, 1, length - 1
-    )
-    has_no_ties = ops.reduce(rises, combine=ops.bitwise_and, axes=tuple(range(x.ndim)))
-    return ir.cond(has_no_ties, lambda: [order], lambda: [ops.argsort(x)])
-
-
-@rewrites(ops.gather)
-def _sort_directly(x: Value, *indices: Value) -> Replacement:
-    """Sorting the numbers themselves is several times quicker than finding their order."""
-    axis = None if x.dtype in HALVES else sorted_axis(x, indices)
-    if axis is None or x.shape[axis] <= MAX_COUNTED_ROW:
-        return None
-
-    def sort(x: Value) -> list[Value]:
-        order = ir.move_axis(ops.argsort(ir.move_axis(x, axis, -1)), -1, axis)
-        places = (order if a == axis else ir.positions(x.shape, a) for a in range(x.ndim))
-        return [ops.gather(x, *places)]
-
-    return ops.call(x, body=ir.build(sort, [x.type]), tag="sort", axis=axis)

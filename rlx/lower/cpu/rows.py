@@ -15,7 +15,7 @@ from rlx.lower.cpu.target import CPU
 from rlx.lower.cpu.vectors import MAX_LANES
 from rlx.lower.nests import bounds, costs, scalars
 from rlx.lower.nests.block import local
-from rlx.lower.nests.index import Variable, of
+from rlx.lower.nests.index import Dynamic, Variable, of
 from rlx.lower.nests.plan import Store, map_terms
 from rlx.lower.nests.scalars import TRUE, Apply, Negative, Reduce, Scan
 from rlx.lower.nests.spaces import Rows, ceiling_divide
@@ -77,7 +77,8 @@ def row_loops(space: Rows, stores: Sequence[Store], setting: Setting) -> list[St
 
 def _in_longer_steps(stores: list[Store], column: Variable) -> tuple[list[Store], Variable]:
     """Plain totals of rows that lie side by side take in several elements for each update."""
-    terms, totals = walk(axes.terms_of(stores)), _first_totals(stores, column)
+    terms = walk(axes.terms_of(stores), lambda x: bounds.is_by_lengths(x) or _is_stride(x))
+    totals = _first_totals(stores, column)
     is_plain = len(terms) <= MAX_STEPPED_TERMS and not any(
         isinstance(x, Scan | Negative) or (isinstance(x, Reduce) and x not in totals) for x in terms
     )
@@ -95,6 +96,10 @@ def _in_longer_steps(stores: list[Store], column: Variable) -> tuple[list[Store]
         return Reduce(total.combine, body, step, None)
 
     return _replaced(stores, {x: stepped(x) for x in totals}), step
+
+
+def _is_stride(x: Term) -> bool:
+    return isinstance(x, Dynamic) and not costs.loads(x)
 
 
 def _has_scan(stores: Sequence[Store]) -> bool:

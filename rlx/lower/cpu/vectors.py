@@ -13,6 +13,7 @@ from rlx.lower.cpu.axes import terms_of
 from rlx.lower.cpu.loops import Setting, assuming, loop, other_answer, span_of
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.bounds import edge, extreme
+from rlx.lower.nests.facts import Facts
 from rlx.lower.nests.index import Index, Variable, of
 from rlx.lower.nests.plan import Store, move, spelled_out
 from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load, Negative, parts
@@ -27,6 +28,8 @@ MAX_LANES = 64
 REGISTERS, REGISTERS_FOR_TOTALS = 2, 4
 #: A body with more terms has no registers to spare.
 MAX_DOUBLED_TERMS = 96
+#: An edge within this share of a loop from its run-time end is that of a border.
+THIN_BORDER = 1 / 8
 
 
 def width_for(variable: Variable, stores: Sequence[Store], setting: Setting, totals: int) -> int:
@@ -59,7 +62,7 @@ def in_vectors(
 
     if width == variable.size:
         return body(stores, of(0))
-    answers, low, high, steady = _interior(variable, stores, setting)
+    answers, low, high, steady = _interior(variable, stop, stores, setting)
     plain = body(assuming(stores, answers), of(Variable(block.name, whole)))
     low, high = (low + width - 1) // width, extreme("minimum", [high // width, end])
     if not answers:
@@ -87,7 +90,7 @@ def _updates(stores: Sequence[Store]) -> list[Store]:
 
 
 def _interior(
-    variable: Variable, stores: Sequence[Store], setting: Setting
+    variable: Variable, stop: Index, stores: Sequence[Store], setting: Setting
 ) -> tuple[dict[Term, Term], Index, Index, Term]:
     """The usual answers of the masks, and where they hold: from, up to, and on what condition."""
     answers: dict[Term, Term] = {}
@@ -103,11 +106,16 @@ def _interior(
                 steady, test if answer is TRUE else scalars.apply("invert", BOOL, test)
             )
         elif (found := edge(test, variable, setting.outer)) and found.is_sharp:
-            if not found.at.weights:
+            if found.at.weights and (stop - found.at).high <= THIN_BORDER * variable.size:
+                answer = other_answer(found.beyond)
+            elif not found.at.weights:
                 is_early = 2 * found.at.offset < variable.size
                 answer = found.beyond if is_early else other_answer(found.beyond)
             answers[test] = answer
             (lows if answer is found.beyond else highs).append(found.at)
+    facts = Facts().where(scalars.all_of(x for x, answer in answers.items() if answer is TRUE))
+    others = (x for x in walk(terms_of(stores)) if isinstance(x, Negative) and x not in answers)
+    answers |= dict.fromkeys(filter(facts.prove, others), TRUE)
     return answers, extreme("maximum", lows), extreme("minimum", highs), steady
 
 

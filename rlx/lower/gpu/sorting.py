@@ -26,7 +26,7 @@ from rlx.lower.gpu.sort_needs import (
     users_in,
 )
 from rlx.lower.nests.spaces import ceiling_divide, power_of_two
-from rlx.passes.axes import prefix_length, sorted_axis, underneath
+from rlx.passes.axes import sorted_axis, sorted_length, underneath
 from rlx.passes.corners import within
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import reemit
@@ -90,12 +90,9 @@ class _Rows(NamedTuple):
 
 
 def _rows(x: Value, axis: int) -> _Rows:
-    fill = ir.uniform(x.inputs[2]) if x.op is ops.where else None
-    is_last = fill is not None and (
-        fill != fill if kind(x.dtype) == "f" else fill == limits(x.dtype)[1]
-    )
-    if is_last and (end := prefix_length(x.inputs[0], axis)):
-        return _Rows(_as_matrix(ir.move_axis(x.inputs[1], axis, -1)), end, ir.constant(fill))
+    if end := sorted_length(x, axis):
+        fill = ir.constant(ops.sorts_last(x.dtype), x.dtype)
+        return _Rows(_as_matrix(ir.move_axis(x.inputs[1], axis, -1)), end, fill)
     return _Rows(_as_matrix(ir.move_axis(x, axis, -1)))
 
 

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,13 @@ from rlx.lower.nests.terms import Buffer, Term, walk
 RECENT_STEPS = 4
 #: An array of this many elements stays in the cache, so storing it costs next to nothing.
 MAX_CACHED_SIZE = 1 << 22
+
+
+class Cut(NamedTuple):
+    """The part of an array that is not padding, by lengths that stay the same for a whole call."""
+
+    shape: Shape
+    mask: Term
 
 
 def local(dtype: np.dtype, *shape: int) -> Buffer:
@@ -119,6 +127,7 @@ class Block:
         self.rearranged: set[Term] = set()
         #: The rows and columns of the reductions so far that give each program whole rows.
         self.reduced: set[tuple[int, int]] = set()
+        self.cuts: dict[Value, Cut] = {}
         self.steps: list[Step] = []
         self.lines: dict[Value, tuple[Source, ...]] = {}
         #: The node being lowered, and its number.

@@ -26,6 +26,9 @@ from rlx.lower.nests.terms import Term, walk
 Stops = dict[Variable, Index]
 
 
+_FOLDED = {"bitcast", "cast", "multiply", "scale", "fma", "add", "maximum", "minimum"}
+
+
 class Edge(NamedTuple):
     """Along a variable, a test has the answer `beyond` from `at` on."""
 
@@ -116,13 +119,18 @@ def _constant(x: Term) -> object:
     """The number that `x` is, or None. Zero times an unknown is not zero: that may be infinite."""
     if isinstance(x, Literal):
         return x.value
-    if not isinstance(x, Apply) or x.name not in ("bitcast", "cast", "multiply", "scale"):
+    if isinstance(x, Apply) and x.name == "where":
+        first, second = map(_constant, x.operands[1:])
+        return first if first == second else None
+    if not isinstance(x, Apply) or x.name not in _FOLDED:
         return None
     values = [_constant(operand) for operand in x.operands]
     if x.name == "scale" and 0 in values:  # Only in a derivative's product does zero always win.
         return x.dtype.type(0)
     if any(value is None for value in values):
         return None
+    if x.name == "fma":
+        return values[2] if values[0] == values[1] == 0 else None
     if x.name == "bitcast":
         return np.asarray(values[0], x.operands[0].dtype).view(x.dtype)[()]
     return x.dtype.type(values[0] if x.name == "cast" else OPS[x.name].reference(*values))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from rlx import ir
@@ -15,6 +16,7 @@ from rlx.lower.nests.results import (
     Moves,
     chain_ends,
     copies,
+    cuts_of,
     deliver,
     finish,
     gather_results,
@@ -95,6 +97,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
 
     again, *results = body.graph.outputs
     arrays, numbers = gather_results(body, results, homes)
+    move = functools.partial(copies, target=target, cuts=cuts_of(body, results, homes))
     following = scalars.apply("add", INT64, trip, scalars.literal(1, INT64))
     ticks = {counter: following, flag: scalars.both(body.term(again), _is_before(following, end))}
     steps, moves = finish(body, arrays, numbers if counts else numbers | ticks)
@@ -109,7 +112,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
         steps += [assign(x, (), ticks[x]) for x in (flag, counter)]
         block.steps.append(assign(counter, (), zero))
     if len(turns) == 1:
-        whole = ((*steps, *copies(moves, target)),)
+        whole = ((*steps, *move(moves)),)
         private = frozenset().union(*(x.writes for x in whole[0])).difference(homes)
         block.steps.append(
             Count(counter, end, whole, private, source)
@@ -118,7 +121,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
         )
     elif trips is None:
         block.steps.append(
-            Repeat(flag, (_alternate(steps, turns, moves, flag, target),), None, source)
+            Repeat(flag, (_alternate(steps, turns, moves, flag, move),), None, source)
         )
     else:
         # The odd trips come first, so that the flag still marks the end of the rest.
@@ -139,11 +142,12 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
 
 def _new_carry(block: Block, node: Node, place: int) -> Buffer:
     x = node.inputs[2 + place]
-    is_blank = ir.is_unspecified(x) and x.dtype != BOOL  # Not every byte is a boolean.
-    if x.type.size <= 1 or not (is_blank or _is_overwritten(node, place)):
-        return block.copy(block.term(x), x.type, x)
-    # One store makes the buffer live from before the loop, so that no trip takes it for another.
     buffer = block.allocate(x.type)
+    if x.type.size <= 1 or not (ir.is_unspecified(x) or _is_overwritten(node, place)):
+        mask = block.cuts[x].mask if x in block.cuts else scalars.TRUE
+        block.add(assign(buffer, x.shape, block.term(x), mask=mask), x)
+        return buffer
+    # One store makes the buffer live from before the loop, so that no trip takes it for another.
     block.add(assign(buffer, (), scalars.literal(0, x.dtype)), x)
     return buffer
 
@@ -193,11 +197,11 @@ def _alternate(
     turns: Sequence[dict[Buffer, Buffer]],
     moves: Moves,
     flag: Buffer,
-    target: Target,
+    move: Callable[[Moves], list[Step]],
 ) -> tuple[Step, ...]:
     """One trip for each turn. A loop that ends midway copies its carries back, once."""
     rest: tuple[Step, ...] = ()
     for names in reversed(turns[1:]):
-        back = copies({home: names[home] for home in moves if names[home] is not home}, target)
+        back = move({home: names[home] for home in moves if names[home] is not home})
         rest = (Choice(flag, ((*rename(steps, names), *rest), tuple(back))),)
     return *steps, *rest

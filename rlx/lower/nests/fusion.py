@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -102,13 +104,22 @@ def _pays(first: Nest, second: Nest, target: Target) -> bool:
     else:
         shared = (x.length for x in first.reads & second.reads)
         alike = small.space.size == size and first.reads & second.reads and _is_compute_bound(large)
-        wanted = bool(flow or size <= target.kernel_bound_size or alike or 2 * sum(shared) >= size)
+        saves = (alike or 2 * sum(shared) >= size) and _are_in_step(first, second)
+        wanted = bool(flow or size <= target.kernel_bound_size or saves)
     return (
         wanted
         and not (_holds_up(first, second, target) or _holds_up(second, first, target))
         and len(first.stores) + len(second.stores) <= MAX_STORES
         and len(touched(first) | touched(second)) <= MAX_BUFFERS
     )
+
+
+def _are_in_step(first: Nest, second: Nest) -> bool:
+    """Whether loops over elements can do both with no division, as (6, 4) and (2, 3, 4) can."""
+    spaces = (x.space for x in (first, second))
+    shapes = [x.shape[::-1] for x in spaces if isinstance(x, Elements)]
+    steps = sorted(x for shape in shapes for x in itertools.accumulate(shape, operator.mul))
+    return not any(long % short for short, long in itertools.pairwise(steps))
 
 
 def _holds_up(host: Nest, guest: Nest, target: Target) -> bool:

@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlx import ir
-from rlx.ir import Graph, Node, Op, Value, ops
-from rlx.lower.nests import control, costs, expansions, reductions, views, writes
+from rlx.ir import Graph, Node, Op, Type, Value, integers, ops
+from rlx.ir.types import INT64
+from rlx.lower.nests import control, costs, expansions, reductions, scalars, views, writes
 from rlx.lower.nests.block import Block, read
 from rlx.lower.nests.plan import Opaque, Plan
 from rlx.lower.nests.results import deliver
@@ -49,10 +50,20 @@ def lower(graph: Graph, replaced: Mapping[int, int], target: Target) -> Plan:
         inputs[replaced[place]] if place in replaced else Buffer(x.type, "output", place)
         for place, x in enumerate(graph.outputs)
     ]
-    arguments = [read(buffer, buffer.type.shape) for buffer in inputs]
+    arguments = [*map(_argument, graph.inputs, inputs)]
     block = _lowered(Block(graph, arguments, (inputs[i] for i in replaced.values()), {}, target))
     steps = deliver(block, homes)
-    return Plan(steps, graph.input_types, tuple(homes), tuple(x.array for x in block.constants))
+    constants = tuple(x.array for x in block.constants)
+    return Plan(steps, graph.input_types, tuple(homes), constants, arguments=arguments)
+
+
+def _argument(x: Value, buffer: Buffer) -> Term:
+    """The contents of an input. A length is an index, so that sums of lengths cancel."""
+    term = read(buffer, x.shape)
+    low, high = integers.bounds(x) if x.type == Type(INT64) else (0, math.inf)
+    if max(-low, high) > scalars.SMALL_INTEGER:
+        return term
+    return scalars.position(scalars.clamp(term, low, int(high)))
 
 
 def lower_inside(

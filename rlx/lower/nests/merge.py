@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from rlx.lower.nests.bounds import is_by_lengths
 from rlx.lower.nests.index import Index, axis_variables, disjoint, of, stride, unravel
 from rlx.lower.nests.plan import Nest, Store, map_terms, move
-from rlx.lower.nests.scalars import TRUE, Load, Reduce, or_zero, within
+from rlx.lower.nests.scalars import TRUE, Load, Reduce, implies, or_zero, within
 from rlx.lower.nests.spaces import Elements, Rows, Space
 from rlx.lower.nests.substitute import replace_loads, substitute
 from rlx.lower.nests.target import Target
@@ -59,7 +60,9 @@ def racing_loads(store: Store) -> list[Load]:
 def _is_safe(load: Load, reader: Store, writer: Store) -> bool:
     """Whether `load` is sure to see what was there before `writer`."""
     # A point whose store is masked off may have the offset of one whose store is not.
-    own = writer.lanes and not writer.repeats and (writer.mask is TRUE or reader is writer)
+    is_with_it = is_by_lengths(writer.mask) and implies(reader.mask, writer.mask)
+    is_with_it |= writer.mask is TRUE or reader is writer
+    own = writer.lanes and not writer.repeats and is_with_it
     return bool(own and load.offset is writer.offset) or disjoint(load.offset, writer.offset)
 
 

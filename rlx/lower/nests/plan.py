@@ -275,6 +275,8 @@ class Plan:
     outputs: tuple[Buffer, ...]
     constants: tuple[np.ndarray, ...]
     loops: tuple[Verdict, ...] = ()
+    #: The contents of each input, as the steps read them.
+    arguments: Sequence[Term] = ()
 
 
 def touched(step: Step) -> frozenset[Buffer]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from rlx.lower.nests.block import Block, assign, read
+from rlx.lower.nests.block import Block, Cut, assign, read
 from rlx.lower.nests.fusion import drop_unread, fuse
 from rlx.lower.nests.merge import has_race
 from rlx.lower.nests.plan import Nest, Step, rename, touched
+from rlx.lower.nests.scalars import TRUE
 from rlx.lower.nests.shortening import shorten, with_zeros_as_masks
 from rlx.lower.nests.spaces import Elements
 from rlx.lower.nests.target import Target
@@ -116,19 +117,27 @@ def _overwrites(step: Step, names: Mapping[Buffer, Buffer]) -> bool:
     return isinstance(renamed, Nest) and not has_race(renamed.stores)
 
 
-def copies(moves: Moves, target: Target) -> list[Step]:
-    """Steps that make `moves`."""
+def copies(moves: Moves, target: Target, cuts: Mapping[Buffer, Cut]) -> list[Step]:
+    """Steps that make `moves`. A destination that has one of the `cuts` gets no padding."""
+
+    def copy(home: Buffer, source: Buffer, cut: Cut | None) -> Nest:
+        shape, mask = cut or Cut((source.type.size,), TRUE)
+        return assign(home, shape, read(source, shape), mask=mask)
+
     saved = {source: Buffer(source.type) for source in moves.values() if source in moves}
-    pairs = [(spare, source) for source, spare in saved.items()]
-    pairs += [(home, saved.get(source, source)) for home, source in moves.items()]
-    nests = [assign(home, (x.type.size,), read(x, (x.type.size,))) for home, x in pairs]
+    nests = [copy(spare, source, None) for source, spare in saved.items()]
+    nests += [copy(home, saved.get(x, x), cuts.get(home)) for home, x in moves.items()]
     return drop_unread(fuse(nests, target), set(saved.values()))
 
 
 def deliver(block: Block, homes: Sequence[Buffer]) -> tuple[Step, ...]:
     """The steps of `block`, ending with each output of its graph in its home."""
     steps, moves = finish(block, *gather_results(block, block.graph.outputs, homes))
-    return *steps, *copies(moves, block.target)
+    return *steps, *copies(moves, block.target, cuts_of(block, block.graph.outputs, homes))
+
+
+def cuts_of(block: Block, values: Sequence, homes: Sequence[Buffer]) -> dict[Buffer, Cut]:
+    return {home: block.cuts[x] for home, x in zip(homes, values) if x in block.cuts}
 
 
 def gather_results(

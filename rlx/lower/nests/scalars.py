@@ -267,8 +267,8 @@ def _fold_indices(name: str, *operands: Term) -> Term | None:
             return negative(a - b - 1)
         case "add" | "subtract":
             result = a + b if name == "add" else a - b
-        case "multiply" if not (a.weights and b.weights):
-            result = a * b.offset if a.weights else b * a.offset
+        case "multiply":
+            result = times(a, b)
         case "floor_divide" | "remainder" if not b.weights and b.offset > 0:
             result = a // b.offset if name == "floor_divide" else a % b.offset
         case "maximum" | "minimum":
@@ -280,6 +280,13 @@ def _fold_indices(name: str, *operands: Term) -> Term | None:
         case _:
             return None
     return position(result) if max(-result.low, result.high) <= SMALL_INTEGER else None
+
+
+def times(a: Index, b: Index) -> Index:
+    if not (a.weights and b.weights):
+        return a * b.offset if a.weights else b * a.offset
+    ends = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
+    return of(Dynamic(Apply("multiply", INT64, Position(a), Position(b)), min(ends), max(ends)))
 
 
 def _beside(x: Term, index: Index | None) -> Index | None:

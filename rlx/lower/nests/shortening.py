@@ -20,7 +20,7 @@ from rlx.lower.nests.bounds import (
     is_by_lengths,
     stops,
 )
-from rlx.lower.nests.index import Index, Quotient, Variable, linear, of, unravel
+from rlx.lower.nests.index import Index, Quotient, Variable, linear, of
 from rlx.lower.nests.plan import (
     Choice,
     Count,
@@ -33,6 +33,7 @@ from rlx.lower.nests.plan import (
     own_terms,
     with_terms,
 )
+from rlx.lower.nests.positions import position_in
 from rlx.lower.nests.scalars import Apply, Load, Negative, Reduce, Scan
 from rlx.lower.nests.substitute import replace_loads, replace_terms
 from rlx.lower.nests.terms import Buffer, Term, walk
@@ -81,7 +82,7 @@ def _zeros_from(store: Store) -> list[Index | None]:
     # A masked load gives plus zero, and it is the bits that tell that from minus zero.
     bits = Apply("bitcast", np.dtype(f"u{store.value.dtype.itemsize}"), store.value)
     zero, axes = scalars.literal(0, bits.dtype), {of(x): x for x in store.lanes}
-    position = position_in(store.buffer, store.offset)
+    position = position_in(store.buffer, store.offset, store.mask)
     ends = (extent(bits, axes[x], zero) if x in axes else None for x in position)
     found = [x if x and x.buffers else None for x in ends]
     plain_zero = scalars.literal(0, store.value.dtype)
@@ -188,38 +189,30 @@ def _tested_ends(load: Load | Store, tests: Sequence[Negative]) -> Ends:
     """Those that some of the `tests` compare the position of `load` with."""
 
     def end(index: Index) -> Index | None:
-        gaps = (index - test.index for test in tests)
-        return next((x for x in gaps if x.buffers and not x.free), None)
+        gaps = dict.fromkeys(index - test.index for test in tests)
+        ends = [x for x in gaps if x.buffers and not x.free]
+        return extreme("minimum", ends) if ends else None
 
-    return [*map(end, position_in(load.buffer, load.offset))]
+    return [*map(end, position_in(load.buffer, load.offset, load.mask))]
 
 
 def _cut(store: Store, needs: Mapping[Buffer, Ends], granule: int) -> Store:
-    is_needed = _before(store.buffer, store.offset, needs.get(store.buffer, ()), granule)
+    is_needed = _before(store, needs.get(store.buffer, ()), granule)
     return replace(store, mask=scalars.both(store.mask, is_needed))
 
 
 def _masked(load: Load, ends: Ends, granule: int) -> Term:
-    mask = _before(load.buffer, load.offset, ends, granule)
+    mask = _before(load, ends, granule)
     return scalars.load(load.buffer, load.offset, scalars.both(load.mask, mask))
 
 
-def _before(buffer: Buffer, offset: Index, ends: Ends, granule: int) -> Term:
+def _before(access: Load | Store, ends: Ends, granule: int) -> Term:
     """Whether an element lies before all `ends`, that of a row rounded up to a `granule`."""
     if ends and (row := ends[-1]):
         ends = [*ends[:-1], (row + granule - 1) // granule * granule]
-    pairs = zip(position_in(buffer, offset), ends)
+    pairs = zip(position_in(access.buffer, access.offset, access.mask), ends)
     tests = (scalars.negative(index - end) for index, end in pairs if end and index.free)
     return scalars.all_of(tests)
-
-
-def position_in(buffer: Buffer, offset: Index) -> list[Index]:
-    """The element at `offset`. One that is masked off may lie outside along the first axis."""
-    shape = buffer.type.shape
-    if not (shape and buffer.length):
-        return [of(0)] * len(shape)
-    _, *inner = unravel(offset // (buffer.length // buffer.type.size), shape)
-    return [offset // (buffer.length // shape[0]), *inner]
 
 
 def _reach(load: Load, known: Stops) -> list[Index | None]:
@@ -240,4 +233,4 @@ def _reach(load: Load, known: Stops) -> list[Index | None]:
             return dividend and extreme("maximum", [dividend, of(0)]) // atom.divisor
         return known[atom] - 1 if isinstance(atom, Variable) and atom in known else None
 
-    return [x and x + 1 for x in map(last, position_in(load.buffer, load.offset))]
+    return [x and x + 1 for x in map(last, position_in(load.buffer, load.offset, load.mask))]

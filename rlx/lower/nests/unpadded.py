@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rlx.ir import Node, Type
-from rlx.ir.types import BOOL, INT64, Shape
+from rlx.ir.types import Shape
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
+from rlx.lower.nests.facts import Facts
 from rlx.lower.nests.index import Index, of
 from rlx.lower.nests.plan import (
     Check,
+    Choice,
     Count,
     Nest,
     Opaque,
     Plan,
+    Repeat,
     Step,
     Store,
     Template,
-    each_step,
     flatten,
     rename,
     touched,
     with_terms,
 )
-from rlx.lower.nests.scalars import Load
-from rlx.lower.nests.shortening import position_in
+from rlx.lower.nests.positions import position_in
+from rlx.lower.nests.scalars import TRUE, Load
 from rlx.lower.nests.substitute import replace_loads
 from rlx.lower.nests.terms import Buffer, Term
 
@@ -87,39 +91,23 @@ def without_padding(plan: Plan, ragged: Ragged) -> Plan:
     steps, outputs = plan.steps, [*plan.outputs]
     inputs = {x.place: x for step in steps for x in touched(step) if x.space == "input"}
 
-    def given(place: int) -> Term:
-        return read(inputs.setdefault(place, Buffer(plan.inputs[place], "input", place)), ())
-
-    def length(place: int | None, bound: int) -> Term | None:
-        if place is None or place < 0:
-            return None if place is None else given(~place)
+    def length(place: int | None, bound: int) -> Index | None:
+        if place is None:
+            return None
         # After an error, a length that the program has computed may be anything.
-        return scalars.position(scalars.clamp(read(outputs[place], ()), 0, bound))
+        term = plan.arguments[~place] if place < 0 else read(outputs[place], ())
+        return scalars.clamp(term, 0, bound)
 
     for place, lengths in (x for x in ragged.inputs if x[0] in inputs):
-        layout = _Layout(inputs[place], [None if i is None else given(i) for i in lengths])
-        steps = layout.applied(steps, _can_be_masked(steps, layout.padded))
+        given = [None if i is None else ~i for i in lengths]
+        layout = _Layout(inputs[place], [*map(length, given, inputs[place].type.shape)])
+        steps = layout.masked(steps) or layout.with_copy(steps)
     for place, lengths in (x for x in ragged.outputs if outputs[x[0]].length):
-        output = outputs[place]
-        is_direct = is_foreseen(lengths) and _can_be_masked(steps, output)
-        if is_direct or any(i is not None for i in lengths[1:]):
-            layout = _Layout(output, [*map(length, lengths, output.type.shape)])
-            steps, outputs[place] = layout.applied(steps, is_direct), layout.given
+        layout = _Layout(outputs[place], [*map(length, lengths, outputs[place].type.shape)])
+        masked = layout.masked(steps) if is_foreseen(lengths) else ()
+        if masked or any(layout.lengths[1:]):
+            steps, outputs[place] = masked or layout.with_copy(steps), layout.given
     return replace(plan, steps=steps, outputs=tuple(outputs))
-
-
-def _can_be_masked(steps: Sequence[Step], buffer: Buffer) -> bool:
-    users = (x for x in flatten(steps) if buffer in touched(x))
-    if any(_takes_arrays(x) and not _slices(x, buffer) for x in users):
-        return False
-    # Between two writes it may hold another array, which needs the room. And a write to an input
-    # that comes before a check may have to be undone. A loop may yet be given a check.
-    writers = [i for i, x in enumerate(steps) if buffer in x.writes]
-    if not writers:
-        return True
-    later = flatten(steps[writers[0] :]) if buffer.space == "input" else ()
-    has_checks = any(isinstance(x, Check | Count) for x in later)
-    return len(writers) == 1 and isinstance(steps[writers[0]], Nest) and not has_checks
 
 
 def _takes_arrays(step: Step) -> bool:
@@ -138,66 +126,100 @@ def _slices(step: Step, buffer: Buffer) -> bool:
 
 
 class _Layout:
-    def __init__(self, padded: Buffer, lengths: Sequence[Term | None]) -> None:
+    def __init__(self, padded: Buffer, lengths: Sequence[Index | None]) -> None:
         self.padded, self.lengths = padded, lengths
         self.given = replace(padded, is_unpadded=True)
         #: A complex number is two elements.
         self.parts = padded.length // padded.type.size
+        #: Whether any load, and any store, so far may reach past the lengths.
+        self._loads_padding = self._stores_padding = False
 
-    def applied(self, steps: Sequence[Step], is_direct: bool) -> tuple[Step, ...]:
-        if is_direct:
-            return each_step(steps, self.step)
+    def masked(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        """`steps` on the caller's own array, or none if they need its padding."""
+        buffer = self.padded
+        for step in (x for x in flatten(steps) if buffer in touched(x)):
+            # Each thread keeps a total of its own, in an array of the padded type.
+            totals = step.totals or () if isinstance(step, Count) else ()
+            if any(buffer in x.buffers for x in totals):
+                return ()
+            if _takes_arrays(step) and not _slices(step, buffer):
+                return ()
+        writers = [i for i, x in enumerate(steps) if buffer in x.writes]
+        # A write to an input that comes before a check may have to be undone.
+        later = flatten(steps[writers[0] :]) if writers and buffer.space == "input" else ()
+        if any(isinstance(x, Check) for x in later):
+            return ()
+        found = self._block(steps, Facts())
+        # Between two writes it may hold another array, which is longer.
+        is_one_array = len(writers) < 2 and all(isinstance(steps[i], Nest) for i in writers)
+        return found if is_one_array or not (self._loads_padding and self._stores_padding) else ()
+
+    def with_copy(self, steps: Sequence[Step]) -> tuple[Step, ...]:
         old, copy = self.padded, Buffer(self.padded.type)
-        before = [self.copy(old, copy)] * (old.space == "input")
-        after = [self.copy(copy, old)] * any(old in x.writes for x in steps)
+        before = [self._copy(old, copy)] * (old.space == "input")
+        after = [self._copy(copy, old)] * any(old in x.writes for x in steps)
         return *before, *rename(steps, {old: copy}), *after
 
-    def place(self, offset: Index) -> tuple[Index, Term]:
+    def _place(self, offset: Index, mask: Term) -> tuple[Index, list[Term]]:
         """Where an element of the padded array is in the caller's, and whether that has it."""
-        shape = self.padded.type.shape
-        _, *inner = position = position_in(self.padded, offset)
-        tests = (
-            scalars.apply("less", BOOL, scalars.position(index), length)
-            for index, length in zip(position, self.lengths)
-            if length
-        )
-        exists = scalars.all_of(tests)
+        position = position_in(self.padded, offset, mask)
+        tests = [scalars.negative(x - y) for x, y in zip(position, self.lengths) if y]
         if not any(self.lengths[1:]):
-            return offset, exists
+            return offset, tests
         moved = position[0]
-        for index, size, length in zip(inner, shape[1:], self.lengths[1:]):
-            moved = (_times(moved, length, size) if length else moved * size) + index
-        return moved * self.parts + offset % self.parts, exists
+        for index, size, length in [*zip(position, self.padded.type.shape, self.lengths)][1:]:
+            moved = scalars.times(moved, length or of(size)) + index
+        return moved * self.parts + offset % self.parts, tests
 
-    def step(self, step: Step) -> list[Step]:
+    def _block(self, steps: Sequence[Step], facts: Facts) -> tuple[Step, ...]:
+        return tuple(self._step(x, facts) if self.padded in touched(x) else x for x in steps)
+
+    def _step(self, step: Step, facts: Facts) -> Step:
         if _takes_arrays(step):
-            return rename([step], {self.padded: self.given})
-        step = with_terms(step, lambda terms: replace_loads(terms, [self.padded], self._load))
-        if isinstance(step, Nest) and self.padded in step.writes:
-            step = replace(step, stores=tuple(map(self._store, step.stores)))
-        return [step]
+            self._loads_padding = True
+            return rename([step], {self.padded: self.given})[0]
+        if isinstance(step, Nest) and self.padded.space == "input":
+            step = replace(step, stores=tuple(map(self._without_copied_padding, step.stores)))
+        load = functools.partial(self._load, facts)
+        step = with_terms(step, lambda terms: replace_loads(terms, [self.padded], load))
+        if isinstance(step, Choice | Repeat | Count):
+            inner = facts.inside(step) if isinstance(step, Count) else facts
+            return replace(step, blocks=tuple(self._block(x, inner) for x in step.blocks))
+        if isinstance(step, Nest):
+            return replace(step, stores=tuple(self._store(facts, x) for x in step.stores))
+        return step
 
-    def _load(self, load: Load) -> Term:
-        offset, exists = self.place(load.offset)
-        return scalars.load(self.given, offset, scalars.both(load.mask, exists))
+    def _without_copied_padding(self, store: Store) -> Store:
+        x = store.value
+        is_whole = isinstance(x, Load) and (x.offset, x.mask) == (store.offset, TRUE)
+        if not (is_whole and x.buffers == {self.padded}):
+            return store
+        return replace(
+            store, mask=scalars.all_of([store.mask, *self._place(store.offset, TRUE)[1]])
+        )
 
-    def _store(self, store: Store) -> Store:
+    def _access(self, facts: Facts, x: Load | Store) -> tuple[Index, Term]:
+        """The new offset and mask. The mask stays as it is if `x` is within the lengths."""
+        offset, tests = self._place(x.offset, x.mask)
+        unproven = itertools.filterfalse(facts.where(x.mask).prove, tests)
+        return offset, scalars.all_of([x.mask, *unproven])
+
+    def _load(self, facts: Facts, load: Load) -> Term:
+        offset, mask = self._access(facts, load)
+        self._loads_padding |= mask is not load.mask
+        return scalars.load(self.given, offset, mask)
+
+    def _store(self, facts: Facts, store: Store) -> Store:
         if store.buffer is not self.padded:
             return store
-        offset, exists = self.place(store.offset)
-        mask = scalars.both(store.mask, exists)
+        offset, mask = self._access(facts, store)
+        self._stores_padding |= mask is not store.mask
         return replace(store, buffer=self.given, offset=offset, mask=mask)
 
-    def copy(self, source: Buffer, target: Buffer) -> Step:
+    def _copy(self, source: Buffer, target: Buffer) -> Step:
         """Copy as much as the caller's array has. One of the two stands for that."""
         shape = source.type.shape
         nest = assign(target, shape, read(source, shape))
-        stores = (replace(x, mask=self.place(x.offset)[1]) for x in nest.stores)
-        return self.step(replace(nest, stores=tuple(stores)))[0]
-
-
-def _times(index: Index, length: Term, most: int) -> Index:
-    if index is of(0):
-        return index
-    product = scalars.apply("multiply", INT64, scalars.position(index), length)
-    return scalars.bounded(product, min(index.low * most, 0), max(index.high * most, 0))
+        exists = scalars.all_of(self._place(nest.stores[0].offset, TRUE)[1])
+        stores = tuple(replace(x, mask=exists) for x in nest.stores)
+        return self._step(replace(nest, stores=stores), Facts())

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from rlx import ir
 from rlx.ir import Node, Value, ops
-from rlx.ir.types import BOOL, HALVES, Shape, kind
+from rlx.ir.types import HALVES, Shape, kind
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import Block, assign, at, read
+from rlx.lower.nests.bounds import is_by_lengths
 from rlx.lower.nests.index import Index, axes, of, ravel, unravel
-from rlx.lower.nests.scalars import TRUE, Apply, Literal
+from rlx.lower.nests.scalars import TRUE, Apply, Literal, Position
 from rlx.lower.nests.terms import Term
 
 
@@ -87,7 +88,7 @@ def permute(block: Block, x: Value, **attrs: tuple[int, ...]) -> Term:
 
 def is_blank(x: Value) -> bool:
     """Whether new memory, left as it is, will do for `x`."""
-    return ir.is_unspecified(x) and x.type.size > 1 and x.dtype != BOOL
+    return ir.is_unspecified(x) and x.type.size > 1
 
 
 def concatenate(block: Block, *parts: Value, axis: int) -> Term:
@@ -152,11 +153,18 @@ def window(
 
 
 def picked(block: Block, base: Shape, indices: Sequence[Value], shape: Shape) -> tuple[list, Term]:
-    """The element of `base` that each of `shape` picks, clamped, and whether it lay inside."""
+    """The element of `base` that each of `shape` picks, and whether that lies inside.
+
+    What the data picks is clamped. A sum of positions is not, so that its steps still show.
+    """
     position, inside = [], TRUE
     for index, length in zip(indices, base):
         term = repeated(block, index, index.type._replace(shape=shape).size)
-        position.append(scalars.clamp(term, 0, length - 1) if length > 1 else of(0))
+        match term:
+            case Apply(name="where", operands=(exists, Position() as place, Literal(value=-1))):
+                term, inside = place, scalars.both(inside, exists)
+        plain = scalars.as_index(term) if term.free else None
+        position.append(plain or scalars.clamp(term, 0, length - 1) if length > 1 else of(0))
         inside = scalars.both(inside, scalars.is_between(term, 0, length))
     return position + axes(shape)[indices[0].ndim :], inside
 
@@ -168,4 +176,6 @@ def gather(block: Block, x: Value, *indices: Value) -> Term:
     result = block.node.outputs[0]
     term = repeated(block, x, result.type.size)
     position, inside = picked(block, x.shape, indices, result.shape)
-    return scalars.or_zero(inside, at(term, x.shape, position))
+    # A load whose place has been clamped needs no mask, and is quicker without one.
+    guard = inside if is_by_lengths(inside) else all_within(position, x.shape)
+    return scalars.or_zero(inside, at(term, x.shape, position, guard))

@@ -9,7 +9,7 @@ from rlx import ir
 from rlx.ir import Op, Type, Value
 from rlx.ir.types import BOOL, Shape
 from rlx.lower.nests import scalars, views
-from rlx.lower.nests.block import Block, assign, at, read
+from rlx.lower.nests.block import Block, Cut, assign, at, read
 from rlx.lower.nests.bounds import is_by_lengths, stops
 from rlx.lower.nests.index import Index, axes, axis_variables, of
 from rlx.lower.nests.merge import racing_loads
@@ -67,6 +67,10 @@ def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
     def in_place(place: Load) -> Nest:
         return assign(place.buffer, x.shape, block.term(new), place.offset, block.term(mask))
 
+    test = block.term(mask)
+    is_given = all(y.space == "input" and y not in block.owned for y in test.buffers)
+    if views.is_blank(x) and is_by_lengths(test) and is_given:
+        block.cuts[block.nodes[block.now].outputs[0]] = Cut(x.shape, test)
     if views.is_blank(x) and new.op is ir.ops.update and block.home(new):
         return block.term(new)  # It has been written in place.
     if views.is_blank(x) and stops(in_place(_whole(Buffer(x.type))).stores):
@@ -77,7 +81,7 @@ def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
     if is_ragged and (place := block.claim(x)):
         _write(block, in_place(place))
         return place
-    test, kept = block.term(mask), block.term(new)
+    kept = block.term(new)
     if old is scalars.literal(0, x.dtype) and is_by_lengths(test):
         return scalars.only_where(test, kept)
     return scalars.where(test, kept, old)
@@ -155,7 +159,7 @@ def scatter(
         if not unique:
             nest = assign(place.buffer, new.shape, value, offset, inside)
             return replace(nest, stores=(replace(*nest.stores, combine=combine, repeats=True),))
-        old = scalars.load(place.buffer, offset)
+        old = scalars.load(place.buffer, offset, views.all_within(position, x.shape))
         value, wanted = _changes(combined(old, value), scalars.or_zero(inside, old))
         return assign(place.buffer, new.shape, value, offset, scalars.both(inside, wanted))
 

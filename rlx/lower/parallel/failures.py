@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlx import ir
-from rlx.ir import Graph, Node, Type, Value, copies, ops
+from rlx.ir import Graph, Node, Type, Value, copies, integers, ops
 from rlx.ir.types import BOOL, INT32
-from rlx.passes.rewrite import bound_trip, split_operands
+from rlx.passes.rewrite import split_operands
 
 CODE, NO_ERROR = Type(INT32), ir.constant(0, INT32)
 
@@ -71,7 +71,7 @@ def with_errors_apart(loop: Node, inputs: Sequence[Value], errors: ErrorCarries)
 
     def step(trip: Value, earliest: Value, *olds: Value) -> list[Value]:
         given = (fresh.get(i, x) for i, x in enumerate(olds))
-        _, *news = ir.inline(body, [bound_trip(trip, limit), *given, *captures])
+        _, *news = ir.inline(body, [integers.assume_trip(trip, limit), *given, *captures])
         date = ops.where(ops.equal(news[errors.code], 0), ops.NO_LIMIT, trip)
         for i in places:
             news[i] = ops.where(date < earliest, news[i], olds[i])

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import scalars
-from rlx.lower.nests.index import Index, of
+from rlx.lower.nests.index import Atom, Index, linear, of
 from rlx.lower.nests.plan import Check, Count, Repeat, Step, each_step, with_terms
 from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Negative, parts
 from rlx.lower.nests.substitute import rewrite_terms
@@ -26,7 +26,8 @@ Ranges = dict[Index, tuple[int, int]]
 
 def with_checks_before(loop: Count) -> tuple[list[Check], Count]:
     """A check that fails unless the indices stay in range, and `loop` on the assumption."""
-    if not (ranges := _assumed(loop, Forms(loop))):
+    ranges, gaps = _assumed(loop, Forms(loop))
+    if not ranges:
         return [], loop
     old = Forms(loop)
     last = min(
@@ -36,7 +37,8 @@ def with_checks_before(loop: Count) -> tuple[list[Check], Count]:
     ranges = {forms.of(x): span for x, span in ranges.items()}
     stop = scalars.clamp(loop.stop, 0, last + 1)
     holds = scalars.apply("less_equal", BOOL, loop.stop, scalars.literal(last + 1, INT64))
-    for form, (low, high) in ranges.items():
+    gaps = [*map(forms.of, gaps)]
+    for form, (low, high) in [*ranges.items(), *((x, (0, 2 * MAX_WEIGHT)) for x in gaps)]:
         first = form - of(forms.trip) * (slope := forms.slope(form))
         for end in (first, first + (stop - 1) * slope):
             holds = scalars.both(holds, _is_between(end, low, high))
@@ -45,7 +47,9 @@ def with_checks_before(loop: Count) -> tuple[list[Check], Count]:
 
     def simplified(terms: list[Term]) -> list[Term]:
         return rewrite_terms(
-            terms, lambda x: loop.variable not in x.buffers, lambda x: _decided(x, forms, ranges)
+            terms,
+            lambda x: loop.variable not in x.buffers,
+            lambda x: _decided(x, forms, ranges, gaps),
         )
 
     def inside(step: Step) -> list[Step]:
@@ -61,8 +65,12 @@ def _is_between(x: Index, low: int, high: int) -> Term:
     return scalars.is_between(scalars.position(x), low, high + 1)
 
 
-def _assumed(loop: Count, forms: Forms) -> Ranges:
-    """The ranges outside which a check that every trip makes would fail, or an index wrap round."""
+def _assumed(loop: Count, forms: Forms) -> tuple[Ranges, list[Index]]:
+    """The ranges outside which a check that every trip makes would fail, or an index wrap round.
+
+    Where an index is checked against a run-time length, its range goes by the length's bound, and
+    it is listed with a form that must not be negative.
+    """
     limits: dict[Index, list[float]] = {}
 
     def require(gap: Index) -> None:
@@ -73,7 +81,8 @@ def _assumed(loop: Count, forms: Forms) -> Ranges:
 
     failures = (x for check in _checks(loop.blocks[0]) for x in parts(check.failed, "bitwise_or"))
     checked = [gap for test in failures if (gap := _gap(test, forms)) and forms.slope(gap)]
-    for gap in checked:
+    loosened = {gap: _at_bounds(gap, forms) for gap in checked}
+    for gap in loosened.values():
         require(gap)
     for x in walk(all_terms(loop.blocks[0]), lambda x: loop.variable not in x.buffers):
         gap = _gap(x.operands[0], forms) if _wraps(x) else None
@@ -88,11 +97,27 @@ def _assumed(loop: Count, forms: Forms) -> Ranges:
             require(gap)
     for form, span in limits.items():
         span[:] = max(span[0], _narrow(form.low)), min(span[1], _narrow(form.high))
-    return {
+    ranges = {
         x: (int(low), int(high))
         for x, (low, high) in limits.items()
         if 0 <= high - low < MAX_WEIGHT
     }
+    ranged = {x * sign for x in ranges for sign in (1, -1)}
+    return ranges, [x for x, y in loosened.items() if x is not y and y - y.offset in ranged]
+
+
+def _at_bounds(gap: Index, forms: Forms) -> Index:
+    """`gap` with each length at its most favourable, if it also has a term of unknown range."""
+    steady = {x: weight for x, weight in gap.weights.items() if x is not forms.trip}
+    lengths = linear(item for item in steady.items() if _is_length(item[0]))
+    is_wide = any(x.high - x.low > MAX_WEIGHT for x in steady)
+    return gap - lengths + lengths.high if is_wide else gap
+
+
+def _is_length(x: Atom) -> bool:
+    """Whether it is one of the caller's numbers, and has a range of its own."""
+    is_given = all(buffer.space == "input" and buffer.length == 1 for buffer in x.buffers)
+    return is_given and x.high - x.low <= MAX_WEIGHT
 
 
 def _narrow(end: int) -> float:
@@ -134,8 +159,8 @@ def _gap(test: Term, forms: Forms) -> Index | None:
     return None
 
 
-def _decided(x: Term, forms: Forms, ranges: Ranges) -> Term:
-    """What `x` comes to, given `ranges`."""
+def _decided(x: Term, forms: Forms, ranges: Ranges, gaps: Sequence[Index]) -> Term:
+    """What `x` comes to, given `ranges`, and that no one of `gaps` is negative."""
 
     def span(form: Index) -> tuple[float, float]:
         for sign in (1, -1):
@@ -147,6 +172,8 @@ def _decided(x: Term, forms: Forms, ranges: Ranges) -> Term:
     if isinstance(x, Index):
         return forms.of(x)
     if gap := _gap(x, forms):
+        if gap in gaps:
+            return FALSE
         low, high = span(gap)
         return (
             FALSE if low >= 0 and high < math.inf else TRUE if high < 0 and low > -math.inf else x

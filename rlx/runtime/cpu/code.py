@@ -7,6 +7,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ from rlx.lower.nests.plan import touched
 from rlx.lower.nests.printer import format_plan
 from rlx.lower.nests.statements import Invoke
 from rlx.lower.nests.terms import Buffer
-from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged, foreseen_shapes
+from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged, foreseen_shapes, without_padding
 from rlx.lower.parallel.marking import mark_loops
 from rlx.runtime.cpu import library, support, views
 from rlx.runtime.device import KernelReport, Report, TimeLog
@@ -59,10 +60,12 @@ class Source:
     def __init__(
         self, graph: Graph, writes: Mapping[int, int], variant: Variant, processor: Processor
     ) -> None:
-        self.variant, plan = variant, plan_for_cpu(graph, writes, variant.ragged)
+        self.variant, plan = variant, plan_for_cpu(graph, writes)
         names = [x.name for x in graph.inputs]
         steps, self.verdicts = mark_loops(plan.steps, names, guesses=variant.guesses)
-        risked = arguments.at_risk(steps)
+        # Only fixed strides can show that trips are independent, so the caller's come afterwards.
+        plan = without_padding(replace(plan, steps=steps), variant.ragged)
+        steps, risked = plan.steps, arguments.at_risk(plan.steps)
         inputs = {x.place: x for step in steps for x in touched(step) if x.space == "input"}
         #: The positions of the inputs of which a call may write only a little.
         self.slight = {

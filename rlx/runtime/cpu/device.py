@@ -40,6 +40,8 @@ class CpuDevice(Device):
     """With no `backend`, it picks one for each graph. All share the buffers of that one."""
 
     name = "cpu"
+    # Rows that are a power of two apart all compete for the same few lines of a cache.
+    stagger = 16
 
     def __init__(self, backend: str | None = None, owner: Device | None = None) -> None:
         self.backend, self._owner = backend, owner

@@ -9,7 +9,6 @@ import numpy as np
 from rlx import lapack
 from rlx.ir import Node, Op, ops
 from rlx.ir.evaluate import evaluate_node
-from rlx.ir.ops.axes import sort_into
 from rlx.ir.types import Shape
 from rlx.passes.fourier import transform
 
@@ -40,7 +39,6 @@ def _transform(
 
 _ROUTINES: dict[Op, Callable[..., object]] = {
     ops.matmul: lambda result, a, b, **_: np.matmul(a, b, out=result),
-    ops.call: lambda result, x, *, axis, **_: sort_into(result, x, axis),
     transform: _transform,
     ops.lu: lapack.lu,
     ops.triangular_solve: lapack.triangular_solve,

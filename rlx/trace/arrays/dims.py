@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from rlx import ir
 from rlx.ir import integers, ops
-from rlx.ir.types import Shape, kind
+from rlx.ir.types import Shape
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.core.state import current, peek
 
@@ -81,12 +81,18 @@ def mask(dims: Dims, axes: Iterable[int] | None = None) -> ir.Value | None:
 
 def without_padding(value: ir.Value, dims: Dims) -> ir.Value:
     """`value`, about to be stored: its padding is left unspecified, so that it takes no work."""
-    is_computed = value.op and value.op not in (ops.update, ops.scatter, ops.if_, ops.while_)
-    return cut_to(value, dims) if is_computed else value
+    if not is_ragged(dims):
+        return value
+    first = value
+    while first.op is ops.update:
+        first = first.inputs[0]
+    is_stored = first.op in (None, ops.scatter, ops.if_, ops.while_)
+    is_stored |= first is not value and first.op is ops.where and ir.is_unspecified(first.inputs[2])
+    return value if is_stored else cut_to(value, dims)
 
 
 def cut_to(value: ir.Value, dims: Dims) -> ir.Value:
-    exists = mask(dims) if kind(value.dtype) != "c" else None
+    exists = mask(dims)
     return value if exists is None else ops.where(exists, value, ir.unspecified(value.type))
 
 

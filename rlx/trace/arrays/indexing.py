@@ -62,9 +62,9 @@ def _checked(index: Start, dim: Dim, axis: int, exists: ir.Value | None = None) 
 
     `exists` masks out the padding of a ragged array of indices.
     """
-    size, (low, high) = axes.length(dim), integers.bounds(index)
+    size = axes.length(dim)
     least = integers.bounds(size)[0]
-    if low < -least or high >= least:
+    if integers.bounds(index)[0] < -least or integers.gap(index, size)[1] >= 0:
         value, limit = ir.index(index), ir.index(size)
         if value.ndim:
             value = _furthest(value, exists)
@@ -336,7 +336,9 @@ def setitem(x: Tracer, key: Any, value: Any, combine: ir.Op | None = None) -> No
     indices = _positions(selection, dims)  # NumPy complains of the value first.
     new = ir.transpose(new, map(order.index, range(len(order))))
     unique = selection.from_mask or _distinct(indices)
-    target.store(ops.scatter(target.value, new, *indices, combine=combine, unique=unique))
+    # A scatter needs its array in memory. One through a mask may yet become a `where`.
+    old = target.value if selection.from_mask else axes.without_padding(target.value, target.dims)
+    target.store(ops.scatter(old, new, *indices, combine=combine, unique=unique))
 
 
 def _distinct(indices: list[ir.Value]) -> bool:

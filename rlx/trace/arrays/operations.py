@@ -491,7 +491,8 @@ def scan(x: Tracer, combine: ir.Op, axis: int) -> Tracer:
 
 def padded_to_sort(x: Tracer, axis: int) -> ir.Value:
     """The contents of a real array, with padding that comes last along `axis`."""
-    return masked(x, math.nan if kind(x.dtype) == "f" else limits(x.dtype)[1], [axis])
+    rows = masked(x, 0, (i for i in range(x.ndim) if i != axis))
+    return masked(result(rows, x.dims), ops.sorts_last(x.dtype), [axis])
 
 
 def argsort(x: Tracer, axis: int) -> Tracer:

@@ -7,11 +7,13 @@ from typing import Any
 
 from rlx import ir
 from rlx.ir import ops
-from rlx.ir.types import INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Tracer, new_array
+
+#: Rows of fewer elements are not worth a division each.
+SHORT_ROW = 16
 
 
 def moves_padding(old: Dims, new: Dims) -> bool:
@@ -36,20 +38,40 @@ def _in_rows(dims: Dims, row: int) -> Dims:
     return tuple(x for x in (*outer, axes.bound(last) // row) if x != 1) or (1,)
 
 
+def flat_positions(dims: Dims) -> ir.Value:
+    """The place of each element in row-major order, if padding is not counted."""
+    shape = axes.padded(dims)
+    flat = ir.positions(shape, 0)
+    for axis, dim in enumerate(dims[1:], 1):
+        flat = flat * axes.length(dim) + ir.positions(shape, axis)
+    return flat
+
+
 def reshaped(x: Tracer, dims: Dims) -> Tracer:
     """A gather, of the longest rows that stay whole."""
     row = math.gcd(*(axes.bound(_runs(y)[-1]) for y in (x.dims, dims))) or 1
     old, new = (_in_rows(y, row) for y in (x.dims, dims))
-    shape = axes.padded(new)
-    flat = ir.zeros(ir.Type(INT64, shape))
-    for axis, dim in enumerate(new):
-        flat = flat * axes.length(dim) + ir.positions(shape, axis)
-    indices: list[ir.Value] = []
+    rows = ir.reshape_to(x.value, (*axes.padded(old), row))
+    if row < SHORT_ROW and axes.is_ragged(old[1:]):
+        rows, old = _packed(rows, old), (axes.product(old),)
+    flat, indices = flat_positions(new) if old[1:] else _places(new), list[ir.Value]()
     for dim in reversed(old[1:]):
         indices.insert(0, flat % axes.length(dim))
         flat = flat // axes.length(dim)
-    rows = ops.gather(ir.reshape_to(x.value, (*axes.padded(old), row)), flat, *indices)
-    value = ir.reshape_to(rows, axes.padded(dims))
-    twin = new_array(value, dims, None if len(dims) > 1 else "C")
+    if axes.padded(old) != axes.padded(new) or old[1:] or new[1:]:
+        rows = ops.gather(rows, flat, *indices)
+    twin = new_array(ir.reshape_to(rows, axes.padded(dims)), dims, None if len(dims) > 1 else "C")
     entangle(twin.storage, x.storage)
     return twin
+
+
+def _packed(rows: ir.Value, dims: Dims) -> ir.Value:
+    """The rows along one axis. Sending each to its place takes no division, as fetching it does."""
+    room = ir.unspecified(ir.Type(rows.dtype, (axes.bound(axes.product(dims)), rows.shape[-1])))
+    return ops.scatter(room, rows, _places(dims), combine=None, unique=True)
+
+
+def _places(dims: Dims) -> ir.Value:
+    """`flat_positions`, but for padding, whose places would be those of the next row."""
+    exists = axes.mask(dims)
+    return flat_positions(dims) if exists is None else ops.where(exists, flat_positions(dims), -1)

@@ -41,9 +41,10 @@ _ON_INTEGERS |= {ops.maximum: "max({}, {})", ops.minimum: "min({}, {})", ops.neg
 _DIVISIONS = {ops.floor_divide: "{} // {}", ops.remainder: "{} % {}"}
 
 
-def room_for(size: int, least: int | None = None) -> int:
-    """The bound that an axis of this size gets."""
-    return max(1 << max(size - 1, 0).bit_length(), least or LEAST_BOUND)
+def room_for(size: int, least: int | None = None, stagger: int = 0) -> int:
+    """The bound that an axis of this size gets. A long one has `stagger` elements to spare."""
+    bound = max(1 << max(size - 1, 0).bit_length(), least or LEAST_BOUND)
+    return bound + stagger * (bound > LEAST_BOUND)
 
 
 class _Step(NamedTuple):

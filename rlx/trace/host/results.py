@@ -387,7 +387,8 @@ class _Exporter:
 
     def hole(self, x: Tracer) -> Hole:
         lengths = (self.length(d) if isinstance(d, axes.Extent) else None for d in x.dims)
-        value = axes.without_padding(x.value, x.dims)
+        # The parts of a complex array are computed apart, and each would be stored to be cut.
+        value = x.value if x.dtype.kind == "c" else axes.without_padding(x.value, x.dims)
         return Hole(x.kind, self.export(value), tuple(lengths) if axes.is_ragged(x.dims) else ())
 
     def either(self, x: Either) -> Recipe:

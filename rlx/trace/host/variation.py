@@ -45,13 +45,15 @@ class Choices:
         exact: bool = False,
         inputs: Collection[str] = (),
         bounds: Mapping[int, Mapping[int, int]] | None = None,
+        stagger: int = 0,
     ) -> None:
         """With `exact`, no size is left open. The numbers in the arguments `inputs` all are.
 
-        `bounds` has, by the `id` of an array, the axes that the user has given a bound.
+        `bounds` has, by the `id` of an array, the axes that the user has given a bound. Any
+        other long axis has room for `stagger` more elements than a power of two.
         """
         self.past = past = past or Variation()
-        self.exact, self.inputs, self.bounds = exact, inputs, bounds or {}
+        self.exact, self.inputs, self.bounds, self.stagger = exact, inputs, bounds or {}, stagger
         self.decides = past.guarded_traces < _MOST_DECIDING_TRACES
         self.needed, self.used = dict(past.needed), set(past.used)
         #: The slots that are fixed for this call only, and what each slot holds in it.

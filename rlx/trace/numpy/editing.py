@@ -13,7 +13,8 @@ from rlx.ir.types import BOOL, INT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.dims import Dims, Extent
-from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number, size_of
+from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number
+from rlx.trace.core.state import current
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.conversion import as_ndarray, check_cast, with_axes
 from rlx.trace.numpy.registry import INDEX_CASTING, Array, implements
@@ -60,12 +61,12 @@ def repeat(a: Array, repeats: Array, axis: int | None = None) -> Tracer:
 def _rolled(x: Tracer, shift: Any, axis: int) -> Tracer:
     dim, shift = x.dims[axis], number(indexing.integer(shift))
     if isinstance(dim, Extent):
-        return gathered(x, (operations.arange(dim) - shift) % size_of(dim), axis)
-    start = -shift % max(dim, 1)
-    if isinstance(start, Tracer):
+        is_short = isinstance(shift, int) and current().guards.decide(dim.length > abs(shift))
+        start = -shift if is_short else -shift % number(ops.maximum(dim.length, 1))
+    elif isinstance(start := -shift % max(dim, 1), Tracer):
         return along(operations.concatenate([x, x], axis), axis, slice(start, start + dim))
     halves = [along(x, axis, slice(start, None)), along(x, axis, slice(start))]
-    return operations.concatenate(halves, axis) if start else x
+    return operations.concatenate(halves, axis) if isinstance(start, Tracer) or start else x
 
 
 @implements(np.roll, exact_order=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, real_dtype
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import dtypes, operations, repacking
 from rlx.trace.arrays.tracer import Tracer, result, size_of, supported_dtype
 from rlx.trace.numpy.conversion import check_cast, flat
 from rlx.trace.numpy.folds import MISSING, fold, for_out, require_elements
@@ -180,16 +181,25 @@ def _position(
 ) -> Tracer:
     """The first position that holds the extreme, or a NaN."""
     a = operations.asarray(a)
-    x, along = one_axis(a, axis)
-    require_elements(x, [along], "attempt to get the position of an extreme of an empty sequence")
-    hits = ((x == extreme(x, along, keepdims=True)) | np.isnan(x)).value
-    # Padding needs no mask, as it comes after some element that is a hit.
-    last = hits.shape[along] - 1
-    places = ops.where(hits, ir.positions(hits.shape, along), last)
-    first = integers.assume(ops.reduce(places, combine=ops.minimum, axes=(along,)), 0, last)
-    dims = x.dims[:along] + x.dims[along + 1 :]
+    if axis is None and axes.is_ragged(a.dims[1:]):  # Flattening it would take a copy.
+        x, along, places = a, tuple(range(a.ndim)), repacking.flat_positions(a.dims)
+    else:
+        x, axis = one_axis(a, axis)
+        along, places = (axis,), ir.positions(axes.padded(x.dims), axis)
+    require_elements(x, along, "attempt to get the position of an extreme of an empty sequence")
+    best = extreme(x, along, keepdims=True)
+    if kind(x.dtype) != "c":  # A GPU finds both in one pass, if they are of the same elements.
+        fill = ops.identity(ops.maximum if extreme is max_ else ops.minimum, x.dtype)
+        x = result(operations.masked(x, fill, along), x.dims)
+    hits, last = (x == best) | np.isnan(x), math.prod(places.shape[i] for i in along) - 1
+    candidates = result(ops.where(hits.value, places, last), x.dims)
+    first = operations.reduce(candidates, ops.minimum, along).value
+    if axes.is_ragged(x.dims[i] for i in along):  # After an error, it may have found nothing.
+        first = ops.minimum(first, last)
+    integers.assume(first, 0, last)
+    dims = x.dims[: along[0]] + x.dims[along[-1] + 1 :]
     if keepdims:
-        dims = (*dims[:along], *[1] * (a.ndim - len(dims)), *dims[along:])
+        dims = (*dims[: along[0]], *[1] * (a.ndim - len(dims)), *dims[along[0] :])
     found = for_out(result(ir.reshape_to(first, axes.padded(dims)), dims), out)
     check_cast(found.dtype, INT64, "safe")
     return found

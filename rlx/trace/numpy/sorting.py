@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,7 +11,6 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rlx import ir
 from rlx.ir import integers, ops, types
-from rlx.ir.ops.axes import sort_into
 from rlx.passes.corners import on_corners
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
@@ -94,15 +92,7 @@ def argsort(
     a, axis = _along(with_axes(operations.asarray(a), 1), axis)
     if descending:
         a = -a if types.kind(a.dtype) in "fc" else ~a
-
-    def routine(order: np.ndarray, x: np.ndarray) -> None:
-        """The unstable sort is much the faster, and gives the same order if there are no ties."""
-        order[...] = np.argsort(x, axis)
-        ordered = np.moveaxis(np.take_along_axis(x, order, axis), axis, 0)
-        if not (ordered[:-1] < ordered[1:]).all():
-            order[...] = np.argsort(x, axis, stable=True)
-
-    return _along_ragged(routine, lambda a: _refined(None, [a], axis), a, axis)
+    return _refined(None, [a], axis)
 
 
 def _along_ragged(
@@ -138,15 +128,10 @@ def sort(
     descending: bool | None = None,
 ) -> Tracer:
     a, axis = _along(a, axis)
-
-    def compute(a: Tracer) -> Tracer:
-        places = argsort(a, axis, kind, order, stable=stable, descending=descending)
-        if types.kind(a.dtype) != "c":  # An array in its own order is sorted without the order.
-            a = new_array(operations.padded_to_sort(a, axis), a.dims)
-        return reordered(a, places, axis)
-
-    routine = functools.partial(sort_into, axis=axis)
-    return compute(a) if descending else _along_ragged(routine, compute, a, axis)
+    places = argsort(a, axis, kind, order, stable=stable, descending=descending)
+    if types.kind(a.dtype) != "c":  # An array in its own order is sorted without the order.
+        a = new_array(operations.padded_to_sort(a, axis), a.dims)
+    return reordered(a, places, axis)
 
 
 @implements(method="sort")

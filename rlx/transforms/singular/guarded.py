@@ -16,11 +16,11 @@ import ml_dtypes
 import numpy as np
 
 from rlx import ir
-from rlx.ir import Graph, Node, Op, Scope, Value, ops
+from rlx.ir import Graph, Node, Op, Scope, Value, integers, ops
 from rlx.ir.builder import current_scope
 from rlx.ir.types import kind
 from rlx.passes.dead_code import eliminate_dead_code
-from rlx.passes.rewrite import Replacement, bound_trip, reemit, rewrite, rewrites, split_operands
+from rlx.passes.rewrite import Replacement, reemit, rewrite, rewrites, split_operands
 from rlx.transforms import dependence
 from rlx.transforms.calls import checkpoint
 from rlx.transforms.common import held, pick, unpack
@@ -111,7 +111,7 @@ def _noting_ties_inside(
     carries, captures = split_operands(operands, body)
 
     def step(trip: Value, *state: Value) -> list[Value]:
-        given = [bound_trip(trip, limit), *state[:-1], *captures]
+        given = [integers.assume_trip(trip, limit), *state[:-1], *captures]
         *outputs, found = _noting_ties(body, given, compared)
         return [*outputs, state[-1] | found]
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rlx import ir
-from rlx.ir import Graph, Node, Scope, Value, ops
+from rlx.ir import Graph, Node, Scope, Value, integers, ops
 from rlx.ir.compose import close_if, close_while
 from rlx.passes import optimize
 from rlx.passes.dead_code import eliminate_dead_code
-from rlx.passes.rewrite import bound_trip, split_operands
+from rlx.passes.rewrite import split_operands
 from rlx.transforms.common import held, types_of
 from rlx.transforms.dependence import is_inexact
 from rlx.transforms.singular import repeated, shadows
@@ -128,7 +128,7 @@ class _Walk:
         while True:
             start = shadows.pack(carries, first, carried)
             with Scope() as scope:
-                trip = bound_trip(scope.input(limit.type), limit)
+                trip = integers.assume_trip(scope.input(limit.type), limit)
                 state = self._unpack([scope.input(x.type) for x in start], carried)
                 (again, *outputs), found = self.run(body, [trip, *state, *captures])
                 found = {position - 1: shadow for position, shadow in found.items()}

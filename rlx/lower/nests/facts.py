@@ -1,0 +1,74 @@
+"""Proving that an index is negative, from the limits of the loops around it and from masks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from rlx.lower.nests import scalars
+from rlx.lower.nests.index import Atom, Dynamic, Index, of
+from rlx.lower.nests.plan import Count
+from rlx.lower.nests.scalars import Apply, Negative
+from rlx.lower.nests.terms import Term
+
+#: A proof uses at most this many facts, minima and maxima.
+LONGEST_PROOF = 5
+
+
+class Facts(NamedTuple):
+    #: For the counter of each loop around, as a load, the last value that it has.
+    lasts: Mapping[Term, Index] = {}
+    negative: tuple[Index, ...] = ()
+
+    def inside(self, loop: Count) -> Facts:
+        stop = scalars.as_index(loop.stop)
+        if not stop or not stop.buffers.isdisjoint(loop.writes):
+            return self
+        # The loop makes no trip where its limit has been raised to zero.
+        match [*stop.weights.items()], stop.offset:
+            case [(atom, 1)], 0 if (sides := _sides(atom, "maximum")) and sides[1] is of(0):
+                stop = sides[0]
+        return self._replace(lasts={**self.lasts, scalars.load(loop.variable, of(0)): stop - 1})
+
+    def where(self, mask: Term) -> Facts:
+        found = [*self.negative]
+        for test in scalars.parts(mask, "bitwise_and"):
+            match test:
+                case Negative():
+                    found.append(test.index)
+                case Apply(name="invert", operands=(Negative() as opposite,)):
+                    found.append(opposite.index * -1 - 1)
+        return self._replace(negative=tuple(dict.fromkeys(found)))
+
+    def prove(self, test: Term) -> bool:
+        return test is scalars.TRUE or (
+            isinstance(test, Negative) and self._is_negative(test.index)
+        )
+
+    def _is_negative(self, x: Index, steps: int = LONGEST_PROOF) -> bool:
+        if x.high < 0 or not steps:
+            return x.high < 0
+        return any(all(self._is_negative(y, steps - 1) for y in ys) for ys in self._greater(x))
+
+    def _greater(self, x: Index) -> Iterator[Sequence[Index]]:
+        """Lists of simpler indices, of which the greatest is at least `x`."""
+        for atom, weight in x.weights.items():
+            rest = x - of(atom) * weight
+            if weight > 0 and isinstance(atom, Dynamic) and atom.value in self.lasts:
+                yield [rest + self.lasts[atom.value] * weight]
+            for fact in self.negative:
+                if (own := fact.weights.get(atom, 0)) * weight > 0 and not weight % own:
+                    yield [x - (fact + 1) * (weight // own)]
+            either, both = ("minimum", "maximum")[:: 1 if weight > 0 else -1]
+            yield from ([rest + side * weight] for side in _sides(atom, either))
+            if sides := _sides(atom, both):
+                yield [rest + side * weight for side in sides]
+
+
+def _sides(atom: Atom, name: str) -> list[Index]:
+    """The indices of which `atom` is the "minimum" or the "maximum", if it is."""
+    value = atom.value if isinstance(atom, Dynamic) else None
+    if not isinstance(value, Apply) or value.name != name:
+        return []
+    sides = [*filter(None, map(scalars.as_index, value.operands))]
+    return sides if len(sides) == len(value.operands) else []
