@@ -91,6 +91,11 @@ def sharing(tree):
     return found
 
 
+def latest_form(compiled):
+    """What was compiled last. `explain` would show a form for exact sizes."""
+    return compiled._forms.history[-1][1]
+
+
 def agree_on_sharing(function, *calls, device="reference"):
     """As `agree`, and the results and the arguments have the same objects in common."""
     compiled = agree(function, *calls, device=device)

@@ -28,6 +28,8 @@ class Form(NamedTuple):
     #: The dtype of the result, and the `precision` of the products.
     dtype: np.dtype
     precision: str | None
+    #: Whether the keys past the diagonal are hidden by adding minus infinity, which a NaN survives.
+    is_added: bool = False
 
 
 def forward(*operands: Value, form: Form) -> tuple[Value, ...]:
@@ -103,7 +105,9 @@ def _scores(form: Form, q: Value, k: Value, masks: Sequence[Value]) -> Value:
     if form.diagonal is None:
         return scores
     query, key = (positions(scores.shape[-2:], axis) for axis in range(2))
-    return ops.where(key <= query + form.diagonal, scores, -np.inf)
+    return ops.where(
+        key <= query + form.diagonal, scores, scores - np.inf if form.is_added else -np.inf
+    )
 
 
 def _forward(form: Form, q: Value, k: Value, v: Value, *rest: Value) -> list[Value]:

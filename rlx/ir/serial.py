@@ -139,9 +139,11 @@ def _precision(data: Any) -> str | None:
 
 
 def _form(data: Any) -> attention.Form:
-    scale, diagonal, dtype, precision = data
+    scale, diagonal, dtype, precision, *is_added = data
     diagonal = None if diagonal is None else checked(diagonal, int)
-    return attention.Form(float(scale), diagonal, _DTYPES[dtype], _precision(precision))
+    return attention.Form(
+        float(scale), diagonal, _DTYPES[dtype], _precision(precision), any(is_added)
+    )
 
 
 #: Backends write attributes into source code, so each is held to its type and none is free text.

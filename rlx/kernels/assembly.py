@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rlx.ir import Type
+from rlx.kernels.alignment import copies
 from rlx.kernels.attention import write_attention
 from rlx.kernels.binary import MAX_THREADS
 from rlx.kernels.parallel import write_parallel
@@ -21,6 +23,7 @@ from rlx.kernels.writer import MAX_NARROW_INDEX, Ready, Writer, needs_wide_indic
 from rlx.lower.gpu import loops, schedule
 from rlx.lower.gpu.effort import flops
 from rlx.lower.gpu.merge_sort import Pass
+from rlx.lower.gpu.products import dot_of
 from rlx.lower.gpu.schedule import (
     Branch,
     Gemm,
@@ -45,6 +48,7 @@ from rlx.lower.nests.plan import (
     Step,
     Template,
     flatten,
+    own_buffers,
     touched,
 )
 from rlx.lower.nests.scalars import Reduce, Scan
@@ -92,7 +96,7 @@ def _uses(steps: Sequence[Step]) -> Counter[Buffer]:
     return Counter(
         buffer
         for step in flatten(steps)
-        for buffer in ([step.flag] if isinstance(step, Choice | Repeat) else touched(step))
+        for buffer in (own_buffers(step) if isinstance(step, Choice | Repeat) else touched(step))
     )
 
 
@@ -164,7 +168,7 @@ class _Assembler:
             return False
         # A counted loop is one chain of launches, which need not come round.
         grids = [self.tile(nest).grid for nest in _nests([step])]
-        is_counted = isinstance(step, Repeat) and step.trips is not None
+        is_counted = isinstance(step, Repeat) and (step.trips is not None or step.count)
         return not is_counted or sum(grids) <= PROGRAMS_PER_LAUNCH * len(grids)
 
     def _serial(self, steps: Sequence[Step]) -> Pending:
@@ -200,7 +204,9 @@ class _Assembler:
         program = writer.let(f"tl.program_id(0){'.to(tl.int64)' * writer.wide}", "program")
         if isinstance(nest.space, Tiles):
             product = tile_product(nest, nest.space)
-            write_product(writer, product, program, barrier=barrier)
+            for copy in copies(writer, nest, flops(nest)):
+                own = replace(product, nest=copy, dot=dot_of(copy))
+                write_product(writer, own, program, barrier=barrier)
             shape = product.shape
             return self._launch("matmul", writer, [nest], product.grid, shape.warps, shape.stages)
         tiling = self.tile(nest)
@@ -211,11 +217,15 @@ class _Assembler:
         ready = Ready(steady, nest.reads - steady - busy)
         grid = tiling.grid
         is_long = min(taking_turns(grid), MAX_EARLY_PROGRAMS) < grid or tiling.steps > 1
-        if is_long and any(x.weights for x in tiling.reach):
-            grid = taking_turns(grid)
-            write_share(writer, tiling, program, grid, barrier=barrier)
-        else:
-            write_rows(writer, tiling, program, barrier=barrier, ready=ready)
+        takes_turns = is_long and any(x.weights for x in tiling.reach)
+        grid = taking_turns(grid) if takes_turns else grid
+        for copy in copies(writer, tiling.nest, nest.space.size):
+            if takes_turns:
+                write_share(writer, replace(tiling, nest=copy), program, grid, barrier=barrier)
+            else:
+                write_rows(
+                    writer, replace(tiling, nest=copy), program, barrier=barrier, ready=ready
+                )
         kinds = {type(term) for term in walk(nest.terms)}
         name = "scan" if Scan in kinds else "reduce" if Reduce in kinds else "pointwise"
         return self._launch(name, writer, [nest], grid, tiling.warps, 1, tiling.registers)
@@ -256,7 +266,7 @@ class _Assembler:
         )
 
     def _control(self, step: Choice | Repeat) -> Pending:
-        self.lifetimes.use([step.flag])
+        self.lifetimes.use(own_buffers(step))
         start, flag = self.lifetimes.now, Type(step.flag.element)
         blocks = [self.block(block) for block in step.blocks]
         if isinstance(step, Choice):
@@ -264,7 +274,12 @@ class _Assembler:
                 locate(step.flag, flag), *(_resolve(x, locate) for x in blocks)
             )
         self.lifetimes.repeat(start, touched(step))
-        return lambda locate: Loop(locate(step.flag, flag), _resolve(blocks[0], locate), step.trips)
+        return lambda locate: Loop(
+            locate(step.flag, flag),
+            _resolve(blocks[0], locate),
+            step.trips,
+            locate(step.count) if step.count else None,
+        )
 
 
 def _writer(nests: Sequence[Nest], *, is_long: bool = False) -> Writer:

@@ -92,6 +92,8 @@ class _Kernel:
         #: Whether the scale and the shift may round together, in one instruction. A bias can make
         #: scores so large that this rounding would matter.
         self.is_folded = self.is_half and not self.has_masks
+        #: Whether all the tiles of the loop that is being written lie before the walk's end.
+        self._is_inside = False
         self.blocks = self._choose_blocks(step.name)
         self.grid = self.batch.size * ceiling_divide(self.held.size, self.blocks.held)
         self.writer = Writer(wide=needs_wide_indices(self.arrays.values()))
@@ -134,7 +136,9 @@ class _Kernel:
     def _spread(self, variable: Variable, axis: int | None) -> None:
         writer, end = self.writer, self.ends.get(variable, of(variable.size))
         writer.spread(variable, *self._span(variable), axis)
-        if end is not of(variable.size):
+        if variable is self.walked and self._is_inside:
+            writer.assume(variable, [scalars.negative(of(variable) - end)][: bool(end.weights)])
+        elif end is not of(variable.size):
             limit = writer.let(f"{writer.names[variable]} < {writer.value(end)}", "m")
             writer.spans[variable] = writer.spans[variable]._replace(limit=limit)
 
@@ -252,8 +256,10 @@ class _Kernel:
     def walk(self, body: Callable[[bool], None]) -> None:
         """Write loops over `start`, each with `body(whether an edge may cross the tile)`."""
         for low, high, is_edge in self._stretches():
+            self._is_inside = not is_edge
             with self.writer.scope(f"for start in range({low}, {high}, {self.blocks.step}):"):
                 body(is_edge)
+        self._is_inside = False
 
     def _stretches(self) -> list[tuple[str, str, bool]]:
         (held, step, *_), end, diagonal = self.blocks, self.ends[self.walked], self.form.diagonal
@@ -262,15 +268,15 @@ class _Kernel:
         def bound(distance: int) -> str:
             return f"tl.minimum(tl.maximum(first + {distance}, 0), {length})"
 
+        whole = self.writer.value(end // step * step)
         if diagonal is None:
-            # A query past the end has no cotangent, so it adds nothing and needs no test.
-            whole = length if self.holds_keys else self.writer.value(end // step * step)
             stretches = ("0", whole, False), (whole, length, True)
             return [(low, high, edge) for low, high, edge in stretches if low != high]
         if self.holds_keys:
             self.line(f"clear = tl.cdiv({bound(held - 1 - diagonal)}, {step}) * {step}")
             start = f"{bound(-diagonal)} // {step} * {step}"
-            return [(start, "clear", True), ("clear", length, False)]
+            tail = [(f"tl.maximum(clear, {whole})", length, True)] * (whole != length)
+            return [(start, "clear", True), ("clear", whole, False), *tail]
         self.line(f"clear = {bound(diagonal + 1)} // {step} * {step}")
         return [("0", "clear", False), ("clear", bound(held + diagonal), True)]
 
@@ -297,6 +303,13 @@ def _forward(kernel: _Kernel) -> None:
         line(f"out = {kernel.dot(kernel.rounded('weights', 'v'), 'v', 'out * decay[:, None]')}")
 
     kernel.walk(step)
+    if kernel.form.diagonal is not None:
+        kernel.load("v_spoilt", kernel.feature)
+        if kernel.form.is_added:
+            kernel.load("k_spoilt", kernel.depth)
+            line("v_spoilt = tl.maximum(v_spoilt, tl.max(k_spoilt, 0))")
+        seen = f"first + tl.arange(0, {kernel.blocks.held}) + {kernel.form.diagonal + 1}"
+        line(f'out = tl.where(({seen})[:, None] < v_spoilt[None, :], float("nan"), out)')
     kernel.store("out", "out * (1 / total)[:, None]", query, kernel.feature)
     line(f"peak *= {1 / unit}")
     line("log_sum = peak + tl.log(total)")

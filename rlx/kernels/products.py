@@ -57,7 +57,12 @@ class Product:
 def tile_product(nest: Nest, space: Tiles) -> Product:
     """The best blocking, cut down to the product's size and to what shared memory holds."""
     dot = dot_of(nest)
-    best = best_blocking(space, dot.left.dtype, dot.precision)
+    ends = stops(nest.stores)
+    rows, columns = (x.size * 5 // 8 if x in ends else x.size for x in (space.row, space.column))
+    # Of a ragged side, it is a little over half that is likely to be full.
+    best = best_blocking(
+        Tiles(space.batches, rows or 1, columns or 1), dot.left.dtype, dot.precision
+    )
     lengths = space.rows, space.columns, dot.depths[0].size
     height, width, depth = (
         min(x, max(power_of_two(y), MIN_SIDE)) for x, y in zip(best[:3], lengths)
@@ -98,18 +103,12 @@ def _write_tile(writer: Writer, product: Product, program: str, *, barrier: bool
     space, dot, shape = product.space, product.dot, product.shape
     _place_tile(writer, product, program)
     writer.hoist(dot.operands, *dot.depths)
-    end, length = extent_of_product(dot, frozenset([space.batch])), dot.depths[0].size
-    stop = writer.value(end) if end else length
-    is_dear = costs.work(GPU, *(x.value for x in product.nest.stores)) > MAX_UNROLLED_EPILOGUE
-    if is_dear and not end and length <= MAX_UNROLLED_STEPS * shape.depth:
-        # Adding a zero that the compiler cannot see keeps it from unrolling the loop.
-        stop = f"{length} + tl.program_id(1)"
     type = spelling.type_name(dot.dtype)
     total = writer.let(f"tl.zeros([{shape.height}, {shape.width}], {type})", "total")
-    counter = writer.fresh("start")
-    with writer.scope(f"for {counter} in range(0, {stop}, {shape.depth}):"):
-        writer.spread(dot.depths[0], counter, shape.depth, 1)
-        writer.spread(dot.depths[1], counter, shape.depth, 0)
+    start = writer.fresh("start")
+    with writer.scope(f"for {start} in range({_depth_range(writer, product)}, {shape.depth}):"):
+        writer.spread(dot.depths[0], start, shape.depth, 1)
+        writer.spread(dot.depths[1], start, shape.depth, 0)
         left = _operand(writer, dot.left, dot.depths[0], space.row)
         right = _operand(writer, dot.right, dot.depths[1], space.column)
         options = f'input_precision="{dot.precision}", out_dtype={type}'
@@ -117,6 +116,22 @@ def _write_tile(writer: Writer, product: Product, program: str, *, barrier: bool
     writer.names[dot] = total
     writer.store([x for x in product.nest.stores if x.lanes], after_barrier=barrier)
     write_once(writer, [x for x in product.nest.stores if not x.lanes], program, barrier=barrier)
+
+
+def _depth_range(writer: Writer, product: Product) -> str:
+    """The start and the stop of a tile's share of the depth that exists."""
+    dot, batch, step = product.dot, product.space.batch, product.shape.depth
+    end, length = extent_of_product(dot, frozenset([batch])), dot.depths[0].size
+    stop = writer.value(end or of(length))
+    if dot.parts > 1:
+        share = ((end or of(length)) + dot.parts * step - 1) // (dot.parts * step) * step
+        first = scalars.times(of(batch) % dot.parts, share)
+        return f"{writer.value(first)}, tl.minimum({writer.value(first + share)}, {stop})"
+    is_dear = costs.work(GPU, *(x.value for x in product.nest.stores)) > MAX_UNROLLED_EPILOGUE
+    if is_dear and not end and length <= MAX_UNROLLED_STEPS * step:
+        # Adding a zero that the compiler cannot see keeps it from unrolling the loop.
+        return f"0, {length} + tl.program_id(1)"
+    return f"0, {stop}"
 
 
 def _place_tile(writer: Writer, product: Product, program: str) -> None:

@@ -48,6 +48,8 @@ MAX_UNROLLED_STEPS, MAX_UNROLLED_TERMS = 32, 2048
 MAX_UNROLLED_PROGRAMS, MAX_UNROLLED_WARPS, MAX_BYTES_PER_THREAD = 160, 8, 512
 #: The bytes of a row that stay in registers between dependent reductions.
 MAX_RESIDENT_BYTES = 1 << 16
+#: The bytes of a longer row that a program takes at a time, if the row is ragged.
+RAGGED_TILE_BYTES = 1 << 14
 #: A masked reduction takes this many steps, to stop near its extent, if none is shorter than this.
 RAGGED_STEPS, LEAST_RAGGED_STEP = 16, 512
 #: Rows whose lengths differ take steps of this share of the longest possible, within these bounds.
@@ -299,6 +301,9 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         width = REDUCTION_TILE // 2  # Nothing waits for a partial result, so no row need stay.
     elif not is_one_pass:
         row_bytes = widest * max((x.dtype.itemsize for x in along), default=1)
+        if row_bytes > MAX_RESIDENT_BYTES and space.column in stops(nest.stores):
+            # Half of a last tile is wasted on average, so these are short.
+            return Tiling(nest, space, 1, RAGGED_TILE_BYTES * widest // row_bytes, MAX_WARPS)
         if row_bytes > MAX_RESIDENT_BYTES:
             # Few rows are under way at once in programs this large, so later passes hit the cache.
             width = MAX_RESIDENT_BYTES * widest // row_bytes

@@ -23,7 +23,8 @@ def _is_whole(x: Value) -> bool:
 
 @rewrites_any(lambda op: op.pointwise)
 def compute_before_broadcasting(op: Op, *operands: Value, **attrs: Any) -> Replacement:
-    if any(x.op is not ops.broadcast for x in operands):
+    # A `where` that leaves padding unspecified spares storing that only at the array's own shape.
+    if any(x.op is not ops.broadcast or ir.is_unspecified(x) for x in operands):
         return None
     sources = [x.inputs[0] for x in operands]
     if np.broadcast_shapes(*(x.shape for x in sources)) == operands[0].shape:

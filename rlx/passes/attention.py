@@ -21,6 +21,7 @@ from rlx import ir
 from rlx.ir import Graph, Node, Op, Value, attention, ops
 from rlx.ir.types import BOOL, FLOAT32, FLOAT64, HALVES, INT64, kind
 from rlx.passes.axes import prefix_length
+from rlx.passes.corners import zeros_from
 from rlx.passes.frames import View, row_major, triangle
 from rlx.passes.pipeline import optimize
 from rlx.passes.rewrite import reemit
@@ -212,6 +213,8 @@ class _Match:
                 view = view.of(x)
         self.out = view
         _need(self.key_lengths == {self.lengths.get(self.key)})
+        if end := self.lengths.get(self.key):  # Values that are skipped must not be infinite.
+            _need(end in zeros_from(self.v.underneath().value).values())
 
     def _check_normalisation(self, view: View, position: int) -> None:
         total = self._bare(self._operand(view, 1 - position))
@@ -327,8 +330,10 @@ class _Match:
             return ir.broadcast_to(view.emit(axes), tuple(view.shape[axis] for axis in axes))
 
         q = self._scale_queries(operand(self.q, self.query))
+        added = sum(step.op is not ops.where for step in self.steps)
         diagonal = self._take_diagonal()
-        form = attention.Form(self.scale, diagonal, self.mixing.dtype, precision)
+        is_added = sum(step.op is not ops.where for step in self.steps) < added
+        form = attention.Form(self.scale, diagonal, self.mixing.dtype, precision, is_added)
         k, v = operand(self.k, self.key), operand(self.v, self.key)
         out = attention.forward(q, k, v, *self._masks(), *self._ends(), form=form)[0]
         out = ir.transpose(out, self.out.order([*self.batch, self.query, feature]))

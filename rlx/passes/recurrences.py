@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from rlx import ir
-from rlx.ir import Graph, Node, Type, Value, integers, ops
+from rlx.ir import Constant, Graph, Node, Type, Value, integers, ops
 from rlx.ir.types import FLOAT32, HALVES, kind
+from rlx.passes.axes import cut_length, is_zeroed, prefix_lengths
+from rlx.passes.corners import within
 from rlx.passes.rewrite import Replacement, rewrites, split_operands
 
 #: A product is worth moving from this many multiplications on, and while the side along which the
@@ -27,10 +30,11 @@ _VIEWS = (ops.reshape, ops.permute, ops.cast)
 
 @rewrites(ops.while_)
 def move_products(limit: Value, go: Value, *operands: Value, body: Graph) -> Replacement:
-    trips = ir.uniform(limit)
-    if trips is None or trips < 2 or not (ir.uniform(go) and ir.uniform(body.outputs[0])):
+    if not 2 <= integers.bounds(limit)[1] <= MAX_KEPT_BYTES:
         return None
-    loop = _Loop(int(trips), operands, body)
+    if not (ir.uniform(go) and ir.uniform(body.outputs[0])):
+        return None
+    loop = _Loop(limit, operands, body)
     return loop.emit() if loop.before or loop.after else None
 
 
@@ -38,9 +42,27 @@ def _swap(x: Value) -> Value:
     return ir.move_axis(x, -1, -2)
 
 
+class _Joining(NamedTuple):
+    """How a matrix for each trip makes one tall matrix, in which any padding comes last."""
+
+    order: tuple[int, ...]
+    end: Value | None
+
+    def tall(self, x: Value) -> Value:
+        x = ir.reshape_to(ir.transpose(x, self.order), (x.shape[0] * x.shape[1], x.shape[2]))
+        return within({0: self.end} if self.end else {}, x, 0)
+
+    def apart(self, x: Value, leading: tuple[int, ...]) -> Value:
+        x = within({0: self.end} if self.end else {}, x, 0)
+        shape = (*(leading[axis] for axis in self.order[:2]), x.shape[1])
+        return ir.transpose(ir.reshape_to(x, shape), self.order)
+
+
 class _Loop:
-    def __init__(self, trips: int, operands: Sequence[Value], body: Graph) -> None:
-        self.trips, self.body = trips, body
+    def __init__(self, limit: Value, operands: Sequence[Value], body: Graph) -> None:
+        self.limit, self.trips, self.body = limit, integers.bounds(limit)[1], body
+        #: The length of an array with a row for each trip, if only a run can tell.
+        self.ragged = {} if isinstance(limit, Constant) else {0: limit}
         self.carries, self.captures = split_operands(operands, body)
         captured = body.inputs[1 + len(self.carries) :]
         self.outside: dict[Value, Value] = dict(zip(captured, self.captures))
@@ -92,33 +114,61 @@ class _Loop:
     def _fixed(self, x: Value) -> Value:
         return x.op(self._fixed(x.inputs[0]), **x.attrs) if x.op else self.outside[x]
 
-    def _row(self, x: Value) -> tuple[int, int, int] | None:
+    def _outer(self, x: Value, trip: Value | int) -> Value | int | None:
+        """An integer of the body as it is in one `trip`, if that follows from captures."""
+        form, known = integers.affine(x), {**self.outside, self.body.inputs[0]: trip}
+        if not form.terms.keys() <= known.keys():
+            return None
+        return integers.linear((1, form.offset), *((n, known[y]) for y, n in form.terms.items()))
+
+    def _lengths(self, x: Value) -> dict[int, Value] | None:
+        """If `x` is a `where` that zeroes padding, the lengths of its axes, as values outside."""
+        lengths = prefix_lengths(x.inputs[0]) if is_zeroed(x) else {}
+        if not lengths or not self.outside.keys() >= {*lengths.values()}:
+            return None
+        return {axis: self.outside[length] for axis, length in lengths.items()}
+
+    def _row(self, x: Value) -> tuple[int, Value | int, int] | None:
         """If `x` is another row of a fixed array in each trip: the axis, the first and the step."""
-        if x.op in _VIEWS:
-            return self._row(x.inputs[0])
+        if x.op in _VIEWS or self._lengths(x):
+            return self._row(x.inputs[x.op is ops.where])
         if x.op is not ops.window or x.attrs["overhang"] or x.inputs[0] not in self.outside:
             return None
         base, *starts = x.inputs
         axes = [axis for axis, size in enumerate(x.shape) if size != base.shape[axis]]
         if len(axes) != 1 or x.shape[axes[0]] != 1 or set(x.attrs["steps"]) != {1}:
             return None
-        start = integers.affine(starts[axes[0]])
-        step = start.terms.get(self.body.inputs[0], 0)
-        ends = start.offset, start.offset + step * (self.trips - 1)
-        is_inside = 0 <= min(ends) < max(ends) < base.shape[axes[0]]
-        return (axes[0], start.offset, step) if is_inside and len(start.terms) == 1 else None
+        start, last_trip = starts[axes[0]], integers.linear((1, self.limit), (1, -1))
+        step = integers.affine(start).terms.get(self.body.inputs[0], 0)
+        first, last = (self._outer(start, trip) for trip in (0, last_trip))
+        if not step or first is None or last is None:
+            return None
+        low, high = (first, last) if step > 0 else (last, first)
+        is_inside = integers.bounds(low)[0] >= 0 and integers.bounds(high)[1] < base.shape[axes[0]]
+        return (axes[0], first, step) if is_inside else None
 
     def _rows(self, x: Value) -> Value:
         """Such an `x` for every trip, along a new first axis."""
         if x.op is ops.permute:
             return ir.transpose(self._rows(x.inputs[0]), (0, *(1 + i for i in x.attrs["axes"])))
+        if lengths := self._lengths(x):
+            return within({1 + i: y for i, y in lengths.items()}, self._rows(x.inputs[1]), 0)
         if x.op in _VIEWS:
             rows = ir.astype(self._rows(x.inputs[0]), x.dtype)
         else:
             axis, first, step = self._row(x) or (0, 0, 0)
-            rows = ir.slice_axis(self.outside[x.inputs[0]], axis, first, self.trips, step)
-            rows = ir.move_axis(rows, axis, 0)
+            base = ir.move_axis(self.outside[x.inputs[0]], axis, 0)
+            starts, rest = map(ir.index, [first, *[0] * (x.ndim - 1)]), base.shape[1:]
+            place = {"shape": (self.trips, *rest), "steps": (step, *[1] * len(rest))}
+            rows = ops.window(base, *starts, **place, overhang=bool(self.ragged))
         return ir.reshape_to(rows, (self.trips, *x.shape))
+
+    def _joining(self, x: Value, axis: int) -> _Joining:
+        """How the trips join an axis of the matrix `x`."""
+        length = self.outside.get(cut_length(x, axis))  # type: ignore[arg-type]
+        if length and not self.ragged:
+            return _Joining((1, 0, 2), length * self.trips)
+        return _Joining((0, 1, 2), self.limit * x.shape[axis] if self.ragged else None)
 
     # The new loop
 
@@ -137,14 +187,14 @@ class _Loop:
 
             count = len(self.carries)
             body = Graph(self.body.inputs, self.body.nodes, (*self.body.outputs[1:], *kept))
-            trip = integers.assume(trip, 0, self.trips - 1)
+            trip = integers.assume_trip(trip, self.limit)
             results = ir.inline(body, [trip, *carries[:count], *self.captures], visit)
             rows = (ir.reshape_to(x, (1, *x.shape)) for x in results[count:])
             stacks = (ir.update_axis(x, row, 0, trip) for x, row in zip(carries[count:], rows))
             return [*results[:count], *stacks]
 
-        blank = [ir.zeros(Type(x.dtype, (self.trips, *x.shape))) for x in kept]
-        results = list(ir.repeat(self.trips, step, [*self.carries, *blank]))
+        blank = [ir.unspecified(Type(x.dtype, (self.trips, *x.shape))) for x in kept]
+        results = list(ir.repeat(self.limit, step, [*self.carries, *blank]))
         stacks = dict(zip(kept, results[len(self.carries) :]))
         for place, _ in self.after.values():
             results[place] = self.carries[place]
@@ -159,9 +209,9 @@ class _Loop:
         is_left = self._is_fixed(b)
         rows = self._rows(a) if is_left else _swap(self._rows(b))
         weights = self._fixed(b) if is_left else _swap(self._fixed(a))
-        tall = ir.reshape_to(rows, (self.trips * rows.shape[1], rows.shape[2]))
-        product = ops.matmul(tall, weights, **node.attrs)
-        product = ir.reshape_to(product, (*rows.shape[:2], weights.shape[1]))
+        joining = self._joining(a, 0) if is_left else self._joining(b, 1)
+        product = ops.matmul(joining.tall(rows), weights, **node.attrs)
+        product = joining.apart(product, rows.shape[:2])
         return product if is_left else _swap(product)
 
     def _sum(self, node: Node, stacks: dict[Value, Value], dtype: np.dtype) -> Value:
@@ -170,8 +220,11 @@ class _Loop:
             rows = stacks.get(plain) or self._rows(plain)
             return rows if plain is x else _swap(rows)
 
-        a, b = _swap(every(node.inputs[0])), every(node.inputs[1])
-        a, b = (ir.reshape_to(x, (self.trips * x.shape[1], x.shape[2])) for x in (a, b))
+        left, right = node.inputs
+        joining = self._joining(left, 1)
+        if joining.order != self._joining(right, 0).order:  # Only zeros times zeros may be skipped.
+            joining = _Joining((0, 1, 2), None)
+        a, b = joining.tall(_swap(every(left))), joining.tall(every(right))
         # Half precision is summed in float32, which a wider total can keep.
         is_wider = dtype == FLOAT32 and a.dtype in HALVES
         attrs = node.attrs | ({"dtype": dtype} if is_wider else {})

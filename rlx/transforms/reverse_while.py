@@ -50,6 +50,9 @@ def record_while(node: Node, inputs: Values, flow: Flow) -> Recorded:
         _block_trips(trip, 0) * size_of(trip.residuals) if converges else BUDGET_BYTES
     )
     stacks = [new_stack(x.type, max(bound, 1)) for x in trip.residuals if stacked]
+    if not any(x.op is ops.while_ for x in body.walk()):
+        # Only a batch's finished elements read rows that no trip wrote, and no loop runs on those.
+        stacks = [ir.unspecified(x.type) if dependence.is_inexact(x) else x for x in stacks]
 
     def forward(number: Value, _: Value, *state: Value) -> Values:
         go, *results = ir.inline(trip.forward, [number, *state[:count], *captures])

@@ -39,6 +39,14 @@ def test_clamp_skips_what_it_can_prove(scope):
     assert integers.bounds(integers.clamp(i, 2, 5)) == (2, 5)
 
 
+def test_a_trip_stays_before_the_limit_of_its_loop(scope):
+    n = bounded(scope, 0, 64)
+    i = integers.assume_trip(scope.input(Type(INT64)), n)
+    j = integers.assume_trip(scope.input(Type(INT64)), ops.maximum(i - 1, ir.index(0)))
+    pair = integers.assume_trip(scope.input(Type(INT64)), (n + 1) // 2)
+    assert [integers.gap(x, n)[1] for x in (i, j, 2 * pair)] == [-1, -3, -1]
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_bounds_hold(scope, seed):
     choose = random.Random(seed).choice

@@ -8,8 +8,8 @@ from ir.samples import SAMPLES
 
 from rlx import ir
 from rlx.errors import Source
-from rlx.ir import ops, serial
-from rlx.ir.types import FLOAT32, FLOAT64
+from rlx.ir import integers, ops, serial
+from rlx.ir.types import FLOAT32, FLOAT64, INT64
 
 ONE_OF_EACH = {name.partition("-")[0]: x for name, x in SAMPLES.items()}
 # These have made-up tags and Python functions. Those of real programs are tested by saving them.
@@ -43,6 +43,12 @@ def test_a_digest_covers_all_that_code_depends_on():
     changes = {"dtype": FLOAT64, "shape": (4,), "axis": 1, "op": ops.multiply, "swap": True}
     changes = [*changes.items(), ("last", -0.0), ("last", np.nan), ("line", 1)]
     assert len({ir.digest(example(**dict([change]))) for change in changes}) == len(changes)
+
+
+def test_a_digest_covers_the_ranges_of_lengths():
+    graphs = [ir.build(lambda n: [n], [ir.Type(INT64)]) for _ in range(2)]
+    integers.assume(graphs[0].inputs[0], 2, 8)
+    assert ir.digest(graphs[0]) != ir.digest(graphs[1])
 
 
 def test_a_digest_covers_source_lines_on_request():

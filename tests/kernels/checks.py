@@ -6,9 +6,9 @@ import importlib
 import numpy as np
 
 from rlx import ir
-from rlx.kernels import assembly, interiors, products, tiling
+from rlx.kernels import alignment, assembly, interiors, products, tiling
 from rlx.kernels import sorting as sort_kernels
-from rlx.lower.gpu import loops, merge_sort, prepare, sort_needs, sorting, target
+from rlx.lower.gpu import blocking, loops, merge_sort, prepare, sort_needs, sorting, target
 from rlx.lower.gpu.libraries import solvers
 from rlx.lower.gpu.schedule import Branch, Launch, Loop
 from rlx.passes import delays
@@ -22,6 +22,7 @@ MINIATURE = {
         REDUCTION_TILE=32,
         MIN_REDUCTION_TILE=8,
         MAX_RESIDENT_BYTES=128,
+        RAGGED_TILE_BYTES=64,
         LEAST_RAGGED_STEP=4,
         MAX_RAGGED_PROGRAMS=2,
         PAIRS_TILE=(4, 8),
@@ -51,6 +52,8 @@ MINIATURE = {
         MAX_TINY_PRODUCT=64,
         MAX_UNSPLIT_ROW=16,
         SCAN_PIECE=8,
+        MIN_REDUCED_ROW=4,
+        MIN_TURNING_ROWS=4,
         MIN_COPIES=2,
         MIN_UPDATES=4,
         GPU=dataclasses.replace(
@@ -74,7 +77,9 @@ MINIATURE = {
     assembly: dict(MAX_SERIAL_PROGRAMS=2, TRIPS_PER_PROGRAM=4),
     loops: dict(MIN_TRIPS=3, MANY_TRIPS=60, MIN_BLOCK_WIDTH=4, MAX_PROGRAMS=2),
     interiors: dict(MIN_POINTS=40),
+    alignment: dict(MIN_POINTS=40),
     products: dict(BAND=2),
+    blocking: dict(MIN_RAGGED_DEPTH=4),
     solvers: dict(MIN_CUT_ORDER=32),
     delays: dict(MIN_DELAYED_SIZE=2),
     sort_kernels: dict(MIN_SPELLED_OUT=70),

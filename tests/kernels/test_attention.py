@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from fuzz.sizes import small_bounds
 from kernels.checks import launches
+from oracle import latest_form
 
 import rlx
 from rlx import passes
@@ -262,7 +263,7 @@ def test_one_form_serves_many_lengths(name, gpu):
         for got, want in zip(results, rlx.jit(function, device="reference")(*arguments)):
             assert np.linalg.norm(got - want) <= TOLERANCES[FLOAT32] * np.linalg.norm(want)
     assert compiled.compilations == 2
-    kernels = compiled._forms.history[-1][1].executable.report().kernels
+    kernels = latest_form(compiled).executable.report().kernels
     assert sum(x.name.startswith("attention") for x in kernels) == 3
 
 
@@ -289,6 +290,25 @@ def test_padding_stays_out_of_the_gradients_of_keys(attend, device):
             assert np.linalg.norm(got - want) <= TOLERANCES[FLOAT32] * np.linalg.norm(want)
 
 
+def added_mask(q, k, v):
+    return softmax(product(q, k) + np.triu(np.full((150, 150), -np.inf, FLOAT32), 1)) @ v
+
+
+def prefix_mask(q, k, v):
+    s, exists = product(q, k), np.arange(150) < (q[0, 0, 0] < 9).sum()
+    e = np.where(exists, np.exp(s - np.where(exists, s, -np.inf).max(-1, keepdims=True)), 0)
+    return e / e.sum(-1, keepdims=True) @ v
+
+
+@pytest.mark.parametrize("attend", [causal, added_mask, prefix_mask])
+def test_a_mask_hides_no_more_than_in_numpy(attend, gpu):
+    q, k, v = arrays(150, 150)
+    v[0, 0, 140, 3], v[0, 1, 70, 5], k[1, 0, 149, 2] = np.inf, np.nan, np.nan
+    with np.errstate(all="ignore"):
+        want = attend(q, k, v)
+    np.testing.assert_allclose(rlx.jit(attend, device=gpu)(q, k, v), want, atol=1e-5)
+
+
 @pytest.mark.parametrize("is_cut_last", [True, False])
 def test_weights_that_are_all_past_a_length_give_zero_or_nan(is_cut_last, device):
     def attend(q, k, v, n):
@@ -296,7 +316,9 @@ def test_weights_that_are_all_past_a_length_give_zero_or_nan(is_cut_last, device
         e = np.exp(s - np.where(exists, s, -np.inf).max(-1, keepdims=True))
         kept = np.where(exists, e, 0)
         total = kept.sum(-1, keepdims=True)
-        return (np.where(exists, e / total, 0) if is_cut_last else kept / total) @ v
+        return (np.where(exists, e / total, 0) if is_cut_last else kept / total) @ np.where(
+            exists[:, None], v, 0
+        )
 
     assert calls(for_gpu(attend, *arrays(), np.int64(1)))
     for n in map(np.int64, (-1, 0, 7, 99)):
@@ -418,11 +440,8 @@ def heads(qkv):
 
 def test_split_heads_are_not_copied():
     schedule = compile_schedule(for_gpu(heads, np.zeros((2, 300, 3 * 128), BFLOAT16)), {})
-    (launch,) = launches(schedule.steps)
-    assert {slot.space for slot in launch.slots if slot.type.dtype == BFLOAT16} == {
-        "input",
-        "output",
-    }
+    slots = (slot for launch in launches(schedule.steps) for slot in launch.slots)
+    assert {slot.space for slot in slots if slot.type.dtype == BFLOAT16} == {"input", "output"}
 
 
 @pytest.mark.parametrize("name", ["where", "window", "slopes", "padding"])
@@ -432,7 +451,7 @@ def test_memory_is_linear(name):
         graph = for_gpu(with_gradients(SPELLINGS[name][0]), *arguments)
         return compile_schedule(graph, {}).arena_bytes
 
-    assert arena_bytes(16_384) <= 4 * arena_bytes(4096) < 1 << 25
+    assert arena_bytes(65_536) <= 4 * arena_bytes(16_384) < 1 << 27
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from oracle import assert_same, rand
 from runtime.schedules import GPUS
 
 import rlx
-from rlx.lower.gpu import blocking, prepare
 
 pytestmark = pytest.mark.parametrize("device", GPUS)
 
@@ -18,9 +17,6 @@ def lengths(device, monkeypatch):
     if device != "emulator":
         return 1500, 2048, 1025, 1600, 130
     shrink_thresholds(monkeypatch)
-    monkeypatch.setattr(blocking, "MIN_SPLIT_DEPTH", 8)
-    monkeypatch.setattr(blocking, "LAUNCH_NANOSECONDS", 0)
-    monkeypatch.setattr(prepare, "SPLIT_GRANULE", 4)
     return 50, 64, 33, 3
 
 
@@ -50,6 +46,22 @@ def attention(x, w):
 def test_products_and_reductions(device, lengths, function):
     width = 20 if device == "emulator" else 200
     agreed(device, function, lambda n: (rand(n, width), rand(width, width)), lengths)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: (a + b.T, a[1:, 1:] * a[:-1, :-1], np.roll(a, 3, 1)),
+        lambda a, b: (a.sum(), a.max(), a.argmax(1), np.exp(a) / np.exp(a).sum(1, keepdims=True)),
+        lambda a, b: (a @ b.T / len(a), a[:20] @ b[:, :20] / len(a)),
+    ],
+)
+def test_rows_that_are_whole_vectors_and_rows_that_are_not(device, lengths, function, dtype):
+    def arguments(n):
+        return [rand(n, n, dtype=dtype, seed=seed) for seed in range(2)]
+
+    agreed(device, function, arguments, lengths[:3])
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])

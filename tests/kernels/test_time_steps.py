@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from kernels.checks import shrink_thresholds
-from oracle import assert_same, rand
+from oracle import agree, assert_same, latest_form, rand
 from runtime.schedules import GPUS
 
 import rlx
@@ -75,6 +75,40 @@ def test_products_leave_a_recurrent_loop(device, network, monkeypatch):
     bodies = [node.attrs["body"] for node in moved.nodes if node.subgraphs]
     kept = {by_rows: [2, 3], by_columns: [1, 2]}[network]
     assert [body.op_counts()["matmul"] for body in bodies] == kept
+
+
+def counted(w, xs):
+    state = np.zeros((xs.shape[1], 6))
+    for t in range(len(xs)):
+        state = np.tanh(xs[t] @ w[0] + state @ w[1])
+    return (state * state).sum()
+
+
+@pytest.mark.parametrize("shapes", [[(n, 4) for n in (40, 50, 33)], [(20, n) for n in (9, 11, 16)]])
+def test_products_leave_a_loop_whose_trips_or_rows_vary(device, shapes, monkeypatch):
+    monkeypatch.setattr(recurrences, "MIN_PRODUCT", 1)
+    w, gradient = [rand(*shape) / 3 for shape in ((5, 6), (6, 6))], rlx.grad(counted, (0, 1))
+    compiled, plain = (rlx.jit(gradient, device=x) for x in (device, "reference"))
+    for shape in shapes:
+        assert_same(compiled(w, xs := rand(*shape, 5)), plain(w, xs))
+    moved = rewrite(latest_form(compiled).graph, [recurrences.move_products])
+    bodies = [node.attrs["body"] for node in moved.nodes if "body" in node.attrs]
+    assert [body.op_counts()["matmul"] for body in bodies] == [1, 2]
+    assert compiled.compilations == 2
+
+
+def test_a_loop_makes_any_number_of_trips_that_is_known_at_its_start(device):
+    def smoothed(u, trips):
+        v = u
+        for i in range(trips):
+            u = np.roll(u, 1) / 2 + u / 3 + i
+        for _ in range(trips // 2):
+            for _ in range(trips % 5):
+                v = v - v.mean() / 9
+        return u, v
+
+    u = rand(50 if device == "emulator" else 1 << 20)
+    agree(smoothed, *((u, np.int64(n)) for n in (-3, 0, 1, 2, 7, 15, 16, 17, 34)), device=device)
 
 
 @pytest.mark.parametrize("stride", [1, 2])

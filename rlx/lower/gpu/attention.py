@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from rlx.ir import Node, Type, Value, attention
-from rlx.ir.types import BOOL, FLOAT32, Shape
+from rlx.ir import Node, Type, Value, attention, ops
+from rlx.ir.types import BOOL, FLOAT32, INT32, Shape
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import Block, at, read
 from rlx.lower.nests.index import axes, axis_variables, of, ravel, stride
 from rlx.lower.nests.plan import Template
+from rlx.lower.nests.reductions import reduce_term
 from rlx.lower.nests.scalars import TRUE, Load
 from rlx.lower.nests.terms import Term
 
@@ -67,6 +69,9 @@ def lower_call(block: Block, node: Node) -> list[Term]:
     if node.attrs["tag"] == attention.FORWARD:
         results = result("out", first, "q") | result("log_sum", second, "q")
         results |= result("lost", third, "q")
+        for name in () if form.diagonal is None else "kv" if form.is_added else "v":
+            shapes[f"{name}_spoilt"] = shape = (*shapes[name][:-2], shapes[name][-1])
+            given[f"{name}_spoilt"] = _last_spoilt(block, given[name], shapes[name], shape)
         add("attention", given | transposes("k"), results)
         return [existing(*item) for item in results.items()]
     # Each kernel sums along one axis of the scores, so neither needs atomics.
@@ -76,6 +81,19 @@ def lower_call(block: Block, node: Node) -> list[Term]:
     del given["out"]
     add("attention_keys", given | mean | transposes("q", "d_out"), others)
     return [existing(*item) for item in (dq | others).items()]
+
+
+def _last_spoilt(block: Block, x: Term, shape: Shape, result: Shape) -> Term:
+    """For each feature, one more than the last position at which it is not finite, or zero.
+
+    A query skips the keys past the diagonal, but their weight of zero would not hide such a number.
+    """
+    wide, axis = scalars.cast(x, FLOAT32), len(shape) - 2
+    size = scalars.apply("absolute", FLOAT32, wide)
+    is_finite = scalars.apply("less", BOOL, size, scalars.literal(math.inf, FLOAT32))
+    place = scalars.cast(scalars.position(axes(shape)[axis] + 1), INT32)
+    places = scalars.where(is_finite, scalars.literal(0, INT32), place)
+    return reduce_term(block, places, shape, [axis], ops.maximum, Type(INT32, result))
 
 
 def _transposed_copy(block: Block, x: Value) -> tuple[Shape, Term]:

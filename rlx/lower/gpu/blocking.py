@@ -15,6 +15,9 @@ from rlx.lower.nests.spaces import Tiles, ceiling_divide
 LAUNCH_NANOSECONDS, PARTIAL_NANOSECONDS = 2000, 0.002
 #: The least depth that gets a pipeline going, and the most parts that are considered.
 MIN_SPLIT_DEPTH, MAX_PARTS = 512, 128
+#: Outside half precision, a processor needs this many programs at once to keep up with cuBLAS,
+#: and each may be this shallow.
+WIDE_PROGRAMS_EACH, MIN_RAGGED_DEPTH = 4, 256
 
 
 class Blocking(NamedTuple):
@@ -76,3 +79,10 @@ def best_split(space: Tiles, depth: int, dtype: np.dtype, precision: str | None)
         return product + (LAUNCH_NANOSECONDS + split.size * PARTIAL_NANOSECONDS) * (parts > 1)
 
     return min(range(1, min(depth // MIN_SPLIT_DEPTH, MAX_PARTS) + 1), key=duration, default=1)
+
+
+def ragged_split(space: Tiles, depth: int, dtype: np.dtype, precision: str | None) -> int:
+    """Likewise, for the least sizes of a product whose tiles cannot be counted beforehand."""
+    tiles = best_blocking(replace(space, batches=PROCESSORS), dtype, precision).programs(space)
+    wanted = PROCESSORS * (1 if dtype in HALVES else WIDE_PROGRAMS_EACH)
+    return max(min(wanted // tiles, depth // MIN_RAGGED_DEPTH), 1)

@@ -11,25 +11,29 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
-from rlx.ir import Graph, Op, Type, Value, ops
+from rlx.ir import Graph, Node, Op, Type, Value, ops
 from rlx.ir.compose import continued
-from rlx.ir.types import FLOAT32, HALVES, INT32, kind
+from rlx.ir.types import FLOAT32, FLOAT64, HALVES, INT32, kind
 from rlx.lower.gpu import attention
-from rlx.lower.gpu.blocking import best_split
+from rlx.lower.gpu.blocking import best_split, ragged_split
 from rlx.lower.gpu.libraries import solvers
 from rlx.lower.gpu.libraries.convolutions import with_convolutions
 from rlx.lower.gpu.loops import Loops
 from rlx.lower.gpu.sorting import from_ordered, ordered, with_sorts
 from rlx.lower.gpu.target import GPU, MAX_UNSPLIT_ROW, PROCESSORS, VECTOR_BYTES, is_large
-from rlx.lower.nests import factorisations
+from rlx.lower.nests import costs, factorisations, reductions
+from rlx.lower.nests.block import Block
+from rlx.lower.nests.index import axis_variables
 from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan
 from rlx.lower.nests.spaces import Tiles, ceiling_divide
+from rlx.lower.nests.terms import Term
 from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged, without_padding
 from rlx.lower.parallel.failures import error_carries
 from rlx.passes import rolls
-from rlx.passes.axes import cut_length
+from rlx.passes.axes import cut_length, prefix_lengths
 from rlx.passes.complex import split_complex
+from rlx.passes.corners import within
 from rlx.passes.delays import delay_scalings
 from rlx.passes.expand import inline_calls, multiply_and_add, resolve_duplicates
 from rlx.passes.fourier import with_transforms
@@ -42,12 +46,15 @@ MAX_TINY_PRODUCT = 1 << 16
 MIN_BATCHED_SIDE = 16
 #: The parts of a split product are multiples of this deep, so that tiles divide them.
 SPLIT_GRANULE = 64
-#: Outside half precision, a processor needs this many parts at once to keep up with cuBLAS.
-WIDE_PROGRAMS_EACH = 3
+#: A ragged product stores a float64 operand of more instructions first, and turns a float32 one
+#: round if it has room for more rows than this.
+MAX_DOUBLE_OPERAND_WORK, MIN_TURNING_ROWS = 40, 512
 #: Rows that straddle sectors of memory are padded to whole cache lines. On an H100 that takes a
 #: product of 6000 x 3000 x 3000 from 360 to 305 us, and one of 8000 x 1000 x 1000 from 56 to 45.
 #: cuBLAS needs only whole vectors.
 SECTOR_BYTES, LINE_BYTES = 32, 128
+#: Ragged rows with this much room are worth a result each, in a reduction over several axes.
+MIN_REDUCED_ROW = 256
 #: A long scan runs as scans of pieces this long, and a scan of their totals.
 SCAN_PIECE = 4096
 #: Atomics on one cache line take turns, so a small table is copied until it has about this many
@@ -75,7 +82,8 @@ def plan_for_gpu(
     graph = _prepare(graph, has_libraries, has_libraries and tunes)
     errors = error_carries(graph, graph.outputs[-1]) if may_fail else {}
     loops = Loops([x.name for x in graph.inputs], errors, is_repeatable=not tunes)
-    plan = lower(graph, replaced, replace(GPU, rules={**GPU.rules, ops.while_: loops.lower}))
+    rules = {**GPU.rules, ops.while_: loops.lower, ops.matmul: _lower_product}
+    plan = lower(graph, replaced, replace(GPU, rules=rules))
     plan = without_padding(plan, ragged)
     return replace(plan, loops=tuple(loops.verdicts.values()))
 
@@ -101,7 +109,7 @@ def _prepare(graph: Graph, has_libraries: bool, has_blas: bool) -> Graph:
         return rewrites(op)(update_wrapper(partial(rule, has_blas), rule))
 
     products = _multiply_and_add, *(for_device(ops.matmul, x) for x in (_align, _split_depth))
-    rules = *products, _split_scan, _fit_atomics, _spread_atomics
+    rules = *products, _reduce_rows_first, _split_scan, _fit_atomics, _spread_atomics
     return rewrite(graph, rules, repeat=True)
 
 
@@ -154,23 +162,58 @@ def _split_depth(
     has_blas: bool, a: Value, b: Value, *, dtype: np.dtype, precision: str | None
 ) -> Replacement:
     space, depth = _tiles(a, b), a.shape[-1]
-    # A ragged axis may be only half full, and the GPU must be busy even then.
-    sides = (a, a.ndim - 2), (b, b.ndim - 1), (a, a.ndim - 1)
-    down, across, deep = (1 + (cut_length(*side) is not None) for side in sides)
-    least = Tiles(space.batches, space.rows // down, space.columns // across)
-    parts, is_ragged = (
-        best_split(least, depth // deep, a.dtype, precision),
-        down * across * deep > 1,
-    )
-    if parts == 1 or (has_blas and is_large(space, depth) and not is_ragged):
+    parts = best_split(space, depth, a.dtype, precision)
+    if parts == 1 or any(_ragged_sides(a, b)) or (has_blas and is_large(space, depth)):
         return None
-    if is_ragged:
-        parts *= deep * (1 if a.dtype in HALVES else WIDE_PROGRAMS_EACH)
     length = ceiling_divide(depth, parts * SPLIT_GRANULE) * SPLIT_GRANULE
     left = ir.move_axis(_in_pieces(a, a.ndim - 1, length), -2, -3)
     wide = FLOAT32 if a.dtype in HALVES else a.dtype
     sums = ops.matmul(left, _in_pieces(b, b.ndim - 2, length), dtype=wide, precision=precision)
     return ir.astype(ops.reduce(sums, combine=ops.add, axes=(a.ndim - 2,)), dtype)
+
+
+def _ragged_sides(a: Value, b: Value) -> list[bool]:
+    """Whether the rows, the columns and the depth of a product have run-time lengths."""
+    sides = (a, a.ndim - 2), (b, b.ndim - 1), (a, a.ndim - 1)
+    return [cut_length(*side) is not None for side in sides]
+
+
+def _is_slow_operand(block: Block, product: Node, x: Value) -> bool:
+    """Whether a generated product is the quicker for having `x` stored first, as rows."""
+    (a, b), term = product.inputs, block.term(x)
+    if x.dtype == FLOAT64:
+        return costs.work(GPU, term) > MAX_DOUBLE_OPERAND_WORK
+    # Without tensor cores, columns that lie along the depth take twice as long.
+    is_plain = x.dtype == FLOAT32 and not product.attrs["precision"]
+    is_turned = costs.is_contiguous_across(costs.loads(term), *axis_variables(x.shape)[-2:])
+    return x is b and is_plain and is_turned and a.shape[-2] > MIN_TURNING_ROWS
+
+
+def _lower_product(block: Block, node: Node) -> list[Term]:
+    """A ragged product is split here, as its parts share whatever depth a call has."""
+    a, b = node.inputs
+    space, parts, (down, across, deep) = _tiles(a, b), 1, _ragged_sides(a, b)
+    if down or across or deep:
+        # A ragged axis may be only half full, and the GPU must be busy even then.
+        least = Tiles(space.batches, space.rows >> down, space.columns >> across)
+        parts = ragged_split(least, a.shape[-1] >> deep, a.dtype, node.attrs["precision"])
+        for x in (x for x in (a, b) if _is_slow_operand(block, node, x)):
+            block.buffer(x)
+    return [reductions.matmul(block, a, b, parts=parts, **node.attrs)]
+
+
+@rewrites(ops.reduce)
+def _reduce_rows_first(x: Value, *, combine: Op, axes: tuple[int, ...]) -> Replacement:
+    """Taken as one long row, ragged rows would cost a division for each element."""
+    lengths, last = prefix_lengths(x.inputs[0]) if x.op is ops.where else {}, x.ndim - 1
+    if len(axes) < 2 or last not in lengths.keys() & axes or x.shape[last] < MIN_REDUCED_ROW:
+        return None
+    if x.dtype in HALVES or ir.uniform(x.inputs[2]) != ops.identity(combine, x.dtype):
+        return None
+    rows = ops.reduce(x, combine=combine, axes=(last,))
+    del lengths[last]
+    rows = within(lengths, rows, ir.constant(ops.identity(combine, x.dtype), x.dtype))
+    return ops.reduce(rows, combine=combine, axes=axes[:-1])
 
 
 @rewrites(ops.scan)

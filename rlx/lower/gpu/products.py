@@ -61,7 +61,10 @@ def large_products(plan: Plan) -> list[Nest]:
         dot = dot_of(nest)
         depth, is_half = dot.depths[0].size, dot.left.dtype in HALVES
         # A generated kernel stops at run-time lengths. cuBLAS would multiply the padding too.
-        if stops(nest.stores) and best_split(space, depth, dot.left.dtype, dot.precision) == 1:
+        is_ragged = (
+            stops(nest.stores) and best_split(space, depth, dot.left.dtype, dot.precision) == 1
+        )
+        if is_ragged or dot.parts > 1:
             return False
         return is_large(space, depth) or (not is_half and space.size * depth > MIN_WIDE_PRODUCT)
 

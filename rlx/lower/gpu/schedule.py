@@ -121,12 +121,14 @@ class Branch:
 class Loop:
     """Run `body` while the boolean scalar in `go` is set. The steps themselves keep it current.
 
-    Where the number of `trips` is known, a driver may count instead of reading `go`.
+    Where the number of `trips` is known, or is the int64 in `count` when the loop begins, a driver
+    may count instead of reading `go`. A negative count means none.
     """
 
     go: Slot
     body: tuple[Step, ...]
     trips: int | None = None
+    count: Slot | None = None
 
 
 @dataclass(frozen=True)

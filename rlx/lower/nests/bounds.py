@@ -16,6 +16,7 @@ import numpy as np
 from rlx.ir import OPS
 from rlx.ir.types import INT64
 from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.facts import Facts
 from rlx.lower.nests.index import Index, Quotient, Variable, linear, of
 from rlx.lower.nests.plan import Store
 from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Dot, Literal, Negative, Reduce
@@ -73,6 +74,9 @@ def extreme(name: str, indices: Iterable[Index]) -> Index:
     """The "minimum" or the "maximum" of some indices."""
 
     def pick(a: Index, b: Index) -> Index:
+        for lesser, greater in (a, b), (b, a):
+            if Facts().prove(scalars.negative(lesser - greater - 1)):
+                return lesser if name == "minimum" else greater
         choose = min if name == "minimum" else max
         chosen = scalars.apply(name, INT64, scalars.position(a), scalars.position(b))
         return scalars.bounded(chosen, choose(a.low, b.low), choose(a.high, b.high))

@@ -67,9 +67,9 @@ def branch(block: Block, node: Node, lower: Lower) -> list[Term]:
 
 
 def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
-    target, count, source = block.target, len(node.outputs), node.source
+    target, source = block.target, node.source
     limit, go, *operands = node.inputs
-    carries, captures = operands[:count], operands[count:]
+    carries, captures = operands[: len(node.outputs)], operands[len(node.outputs) :]
     settle(block, [limit, *captures])
     for x in (x for x in captures if target.has_counted_loops and x.type.size == 1):
         # Under a mask, the compiler that comes after would not move a load out of the loop.
@@ -111,21 +111,29 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     if counts and len(turns) > 1:  # Copies of the body take turns, so each must count itself.
         steps += [assign(x, (), ticks[x]) for x in (flag, counter)]
         block.steps.append(assign(counter, (), zero))
+    count = None
+    if ir.is_counted(node) and trips is None and len(turns) <= 2 and not target.has_counted_loops:
+        period = scalars.literal(len(turns), INT64)
+        count = block.copy(scalars.apply("floor_divide", INT64, end, period), Type(INT64))
     if len(turns) == 1:
         whole = ((*steps, *move(moves)),)
         private = frozenset().union(*(x.writes for x in whole[0])).difference(homes)
         block.steps.append(
             Count(counter, end, whole, private, source)
             if counts
-            else Repeat(flag, whole, trips, source)
+            else Repeat(flag, whole, trips, source, count)
         )
-    elif trips is None:
+    elif trips is None and not count:
         block.steps.append(
             Repeat(flag, (_alternate(steps, turns, moves, flag, move),), None, source)
         )
     else:
         # The odd trips come first, so that the flag still marks the end of the rest.
-        rounds, odd = divmod(trips, len(turns))
+        rounds, odd = (None, 0) if trips is None else divmod(trips, len(turns))
+        if count:
+            rest = scalars.apply("remainder", INT64, end, period)
+            is_odd = scalars.both(read(flag, ()), _is_before(zero, rest))
+            block.steps.append(Choice(block.copy(is_odd, Type(BOOL)), ((*steps, *move(moves)), ())))
         # With temporary scalars of its own, each copy can also do the counting for the one before.
         passing = [x for x in made if x.type.size == 1 and aside]
         spares = ({x: block.allocate(x.type) for x in passing} for _ in turns)
@@ -134,7 +142,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
         cycle = tuple(step for each in bodies[odd:] + bodies[:odd] for step in each)
         if aside and isinstance(steps[-1], Nest) and steps[-1].space.size == 1:
             cycle = tuple(fuse(cycle, target))
-        block.steps.append(Repeat(flag, (cycle,), rounds, source))
+        block.steps.append(Repeat(flag, (cycle,), rounds, source, count))
         homes = [turns[odd].get(home, home) for home in homes]
         block.owned.update(homes)
     return [read(home, x.shape) for home, x in zip(homes, node.outputs)]

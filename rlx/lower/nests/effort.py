@@ -28,6 +28,5 @@ def _touched(accesses: list[Load]) -> int:
 
 def flops(nest: Nest) -> int:
     """The floating-point operations of the matrix products."""
-    return (
-        2 * nest.space.size * sum(x.depths[0].size for x in walk(nest.terms) if isinstance(x, Dot))
-    )
+    dots = (x for x in walk(nest.terms) if isinstance(x, Dot))
+    return 2 * sum(nest.space.size // x.parts * x.depths[0].size for x in dots)

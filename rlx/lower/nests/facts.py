@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from rlx.ir.types import BOOL
 from rlx.lower.nests import scalars
-from rlx.lower.nests.index import Atom, Dynamic, Index, of
+from rlx.lower.nests.index import Atom, Dynamic, Index, Quotient, of
 from rlx.lower.nests.plan import Count
 from rlx.lower.nests.scalars import Apply, Negative
+from rlx.lower.nests.substitute import rewrite_terms
 from rlx.lower.nests.terms import Term
 
 #: A proof uses at most this many facts, minima and maxima.
@@ -56,6 +58,9 @@ class Facts(NamedTuple):
             rest = x - of(atom) * weight
             if weight > 0 and isinstance(atom, Dynamic) and atom.value in self.lasts:
                 yield [rest + self.lasts[atom.value] * weight]
+            if isinstance(atom, Quotient) and not weight % atom.divisor:
+                multiple = atom.dividend - (atom.divisor - 1) * (weight < 0)
+                yield [rest + multiple * (weight // atom.divisor)]
             for fact in self.negative:
                 if (own := fact.weights.get(atom, 0)) * weight > 0 and not weight % own:
                     yield [x - (fact + 1) * (weight // own)]
@@ -72,3 +77,18 @@ def _sides(atom: Atom, name: str) -> list[Index]:
         return []
     sides = [*filter(None, map(scalars.as_index, value.operands))]
     return sides if len(sides) == len(value.operands) else []
+
+
+def with_plain_masks(terms: Sequence[Term]) -> list[Term]:
+    """`terms` without the tests in a conjunction that its other tests imply."""
+
+    def plain(x: Term) -> Term:
+        if not (isinstance(x, Apply) and x.name == "bitwise_and" and x.dtype == BOOL):
+            return x
+        kept = [*dict.fromkeys(scalars.parts(x, "bitwise_and"))]
+        for test in [*kept]:
+            others = [y for y in kept if y is not test]
+            kept = others if Facts().where(scalars.all_of(others)).prove(test) else kept
+        return scalars.all_of(kept)
+
+    return rewrite_terms(terms, lambda x: not (x.free and x.buffers), plain)

@@ -130,6 +130,13 @@ class Repeat(_Compound):
     blocks: tuple[tuple[Step, ...], ...]
     trips: int | None = None
     source: Source | None = None
+    #: Holds the number of trips from before the first, if only a run can tell that.
+    count: Buffer | None = None
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        inside = (x.reads for x in self.blocks[0])
+        return frozenset([self.flag, self.count or self.flag]).union(*inside)
 
 
 @dataclass(frozen=True)
@@ -316,6 +323,8 @@ def own_terms(step: Step) -> list[Term]:
             return [step.failed]
         case Count():
             return [step.stop]
+        case Repeat(count=Buffer() as count):
+            return [Load(x, of(0), TRUE) for x in (step.flag, count)]
         case Choice() | Repeat():
             return [Load(step.flag, of(0), TRUE)]
     return [Load(x, of(0), TRUE) for x in step.inputs + step.outputs]
@@ -378,8 +387,11 @@ def rename(steps: Iterable[Step], names: Mapping[Buffer, Buffer]) -> list[Step]:
                 return replace(
                     step, stores=tuple(replace(x, buffer=new(x.buffer)) for x in step.stores)
                 )
-            case Choice() | Repeat():
+            case Choice():
                 return replace(step, flag=new(step.flag), blocks=blocks(step))
+            case Repeat():
+                count = step.count and new(step.count)
+                return replace(step, flag=new(step.flag), blocks=blocks(step), count=count)
             case Count():
                 private, totals = (
                     frozenset(map(new, step.private)),

@@ -50,10 +50,10 @@ def reduce(block: Block, x: Value, *, combine: Op, axes: tuple[int, ...]) -> Ter
         return scalars.identity(combine, x.dtype)
     term, combine = widen(block.term(x), combine)
     kept = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
-    return _reduce(block, term, x.shape, axes, combine, Type(x.dtype, kept))
+    return reduce_term(block, term, x.shape, axes, combine, Type(x.dtype, kept))
 
 
-def _reduce(
+def reduce_term(
     block: Block, x: Term, shape: Shape, along: Sequence[int], combine: Op, result: Type
 ) -> Term:
     count = math.prod(shape[axis] for axis in along)
@@ -65,9 +65,9 @@ def _reduce(
     if is_expansion and len(long) > 1 and (long[-1] in short or result.size <= target.threads):
         # Taking the last axis by itself lets it be spelled out, or leaves the others as rows.
         kept = (*shape[: long[-1]], *shape[long[-1] + 1 :])
-        x = _reduce(block, x, shape, long[-1:], combine, Type(x.dtype, kept))
+        x = reduce_term(block, x, shape, long[-1:], combine, Type(x.dtype, kept))
         rest = [axis - (axis > long[-1]) for axis in along if axis != long[-1]]
-        return _reduce(block, x, kept, rest, combine, result)
+        return reduce_term(block, x, kept, rest, combine, result)
     is_tiny = count <= target.max_unrolled and count * costs.size(x) <= costs.MAX_TERMS
     if count == 1 or is_tiny or (len(long) == 1 and long[0] in short):
         total, *terms = (
@@ -103,7 +103,7 @@ def _reduce(
     totals = {first + i: Reduce(combine, y, space.column, space.part) for i, y in bodies.items()}
     block.add(Nest(space, tuple(Store(partial, i, y, i.free) for i, y in totals.items())))
     shape = partial.type.shape
-    return _reduce(block, read(partial, shape), shape, (0,), combine, result)
+    return reduce_term(block, read(partial, shape), shape, (0,), combine, result)
 
 
 def _totals(
@@ -137,7 +137,10 @@ def scan(block: Block, x: Value, *, combine: Op, axis: int) -> Term:
     return read(buffer, x.shape)
 
 
-def matmul(block: Block, a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Term:
+def matmul(
+    block: Block, a: Value, b: Value, *, dtype: np.dtype, precision: str | None, parts: int = 1
+) -> Term:
+    """The depth is shared among this many `parts`, whose results are then added."""
     *batch, rows, depth = a.shape
     target = block.target
     for x, other_side in ((a, b.shape[-1]), (b, rows)):
@@ -148,13 +151,18 @@ def matmul(block: Block, a: Value, b: Value, *, dtype: np.dtype, precision: str 
         loaded = (load.dtype.itemsize for load in costs.loads(block.term(x)))
         if x.dtype == FLOAT64 and min(loaded, default=8) < target.min_load_of_double_factor:
             block.buffer(x)
-    space = Tiles(math.prod(batch), rows, b.shape[-1])
-    outer = unravel(of(space.batch), tuple(batch))
+    space = Tiles(math.prod(batch) * parts, rows, b.shape[-1])
+    outer = unravel(of(space.batch) // parts, tuple(batch))
     depths = Variable("across", depth), Variable("down", depth)
     left = at(block.term(a), a.shape, [*outer, of(space.row), of(depths[0])])
     right = at(block.term(b), b.shape, [*outer, of(depths[1]), of(space.column)])
-    product = Dot(left, right, depths, (space.row, space.column), precision or "ieee")
-    buffer = block.allocate(Type(dtype, (*batch, rows, space.columns)))
-    store = Store(buffer, space.position, scalars.cast(product, dtype), space.position.free)
-    block.add(Nest(space, (store,)))
-    return read(buffer, buffer.type.shape)
+    tile = (space.row, space.column, *[space.batch] * (parts > 1))
+    product = Dot(left, right, depths, tile, precision or "ieee", parts)
+    result = Type(dtype, (*batch, rows, space.columns))
+    shape = (*batch, parts, rows, space.columns)
+    buffer = block.allocate(result if parts == 1 else Type(product.dtype, shape))
+    value = scalars.cast(product, buffer.element)
+    block.add(Nest(space, (Store(buffer, space.position, value, space.position.free),)))
+    if parts == 1:
+        return read(buffer, result.shape)
+    return reduce_term(block, read(buffer, shape), shape, (len(batch),), ops.add, result)

@@ -6,6 +6,7 @@ The classes are the data. The functions build them, and fold what the operands d
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -87,7 +88,8 @@ class Scan(Term):
 class Dot(Term):
     """The sum of `left * right`, on tensor cores, over a `depth` variable for each.
 
-    It varies with the variables of `tile`, even if its operands do not.
+    It varies with the variables of `tile`, even if its operands do not. That many `parts`, which
+    are neighbours in the batch, each sum a share of the depth.
     """
 
     def __init__(
@@ -95,12 +97,13 @@ class Dot(Term):
         left: Term,
         right: Term,
         depths: tuple[Variable, Variable],
-        tile: tuple[Variable, Variable],
+        tile: tuple[Variable, ...],
         precision: str,
+        parts: int,
     ) -> None:
         super().__init__(left, right)
         self.dtype, self.left, self.right = wide(left.dtype), left, right
-        self.depths, self.tile, self.precision = depths, tile, precision
+        self.depths, self.tile, self.precision, self.parts = depths, tile, precision, parts
         self.free = self.free - set(depths) | set(tile)
 
 
@@ -285,6 +288,10 @@ def _fold_indices(name: str, *operands: Term) -> Term | None:
 def times(a: Index, b: Index) -> Index:
     if not (a.weights and b.weights):
         return a * b.offset if a.weights else b * a.offset
+    # A common factor stays in sight, as it tells how the product is aligned.
+    p, q = (math.gcd(x.offset, *x.weights.values()) for x in (a, b))
+    if p * q > 1:
+        return times(a // p, b // q) * (p * q)
     ends = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
     return of(Dynamic(Apply("multiply", INT64, Position(a), Position(b)), min(ends), max(ends)))
 

@@ -96,5 +96,5 @@ def _rebuild(term: Term, operands: Sequence[Any]) -> Term:
         case Scan():
             return Scan(term.combine, operands[0], term.variable)
         case Dot():
-            return Dot(operands[0], operands[1], term.depths, term.tile, term.precision)
+            return Dot(operands[0], operands[1], term.depths, term.tile, term.precision, term.parts)
     raise AssertionError(f"{term} has no operands")

@@ -12,7 +12,7 @@ from rlx.ir import Node, Type
 from rlx.ir.types import Shape
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
-from rlx.lower.nests.facts import Facts
+from rlx.lower.nests.facts import Facts, with_plain_masks
 from rlx.lower.nests.index import Index, of
 from rlx.lower.nests.plan import (
     Check,
@@ -25,6 +25,7 @@ from rlx.lower.nests.plan import (
     Step,
     Store,
     Template,
+    each_step,
     flatten,
     rename,
     touched,
@@ -107,6 +108,8 @@ def without_padding(plan: Plan, ragged: Ragged) -> Plan:
         masked = layout.masked(steps) if is_foreseen(lengths) else ()
         if masked or any(layout.lengths[1:]):
             steps, outputs[place] = masked or layout.with_copy(steps), layout.given
+    if any(ragged):
+        steps = each_step(steps, lambda step: [with_terms(step, with_plain_masks)])
     return replace(plan, steps=steps, outputs=tuple(outputs))
 
 

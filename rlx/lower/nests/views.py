@@ -152,6 +152,14 @@ def window(
     return scalars.or_zero(inside, at(block.term(x), x.shape, position, inside))
 
 
+def without_padding(index: Term) -> tuple[Term, Term]:
+    """Where a ragged array of positions is not -1, and what it is there."""
+    match index:
+        case Apply(name="where", operands=(exists, Position() as place, Literal(value=-1))):
+            return exists, place
+    return TRUE, index
+
+
 def picked(block: Block, base: Shape, indices: Sequence[Value], shape: Shape) -> tuple[list, Term]:
     """The element of `base` that each of `shape` picks, and whether that lies inside.
 
@@ -160,9 +168,8 @@ def picked(block: Block, base: Shape, indices: Sequence[Value], shape: Shape) ->
     position, inside = [], TRUE
     for index, length in zip(indices, base):
         term = repeated(block, index, index.type._replace(shape=shape).size)
-        match term:
-            case Apply(name="where", operands=(exists, Position() as place, Literal(value=-1))):
-                term, inside = place, scalars.both(inside, exists)
+        exists, term = without_padding(term)
+        inside = scalars.both(inside, exists)
         plain = scalars.as_index(term) if term.free else None
         position.append(plain or scalars.clamp(term, 0, length - 1) if length > 1 else of(0))
         inside = scalars.both(inside, scalars.is_between(term, 0, length))

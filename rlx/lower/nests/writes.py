@@ -120,6 +120,10 @@ def update(
         inside = scalars.both(inside, scalars.within(distance, (size - 1) * abs(step) + 1))
         inside = scalars.both(inside, scalars.negative(distance % abs(step) - 1))
     term = views.repeated(block, new, x.type.size - new.type.size)
+    place_before = views.window(block, x, *starts, shape=new.shape, steps=steps, overhang=overhang)
+    if isinstance(term, Apply) and term.name == "where" and term.operands[2] is place_before:
+        wanted, term, _ = term.operands
+        inside = scalars.both(inside, at(wanted, new.shape, position, inside))
     return scalars.where(inside, at(term, new.shape, position, inside), block.term(x))
 
 
@@ -182,16 +186,19 @@ def _one_per_element(
 
     That is so for `x[arange(n), labels]`, where only one new value can land in each row.
     """
-    terms, target = [block.term(index) for index in indices], axes(x.shape)
+    (exists, *_), terms = zip(*(views.without_padding(block.term(y)) for y in indices))
+    target = axes(x.shape)
     source = []
     for size, axis in zip(indices[0].shape, axes(indices[0].shape)):
         follows = [i for i, term in enumerate(terms) if scalars.as_index(term) is axis]
         if size > 1 and not (follows and x.shape[follows[0]] == size):
             return None
         source.append(target[follows[0]] if size > 1 else of(0))
-    hit = TRUE
+    hit = at(exists, indices[0].shape, source)
     for index, goal in zip(indices, target):
-        chosen = at(views.repeated(block, index, x.type.size), index.shape, source)
+        term = views.repeated(block, index, x.type.size)
+        term = views.without_padding(term)[1] if index is indices[0] else term
+        chosen = at(term, index.shape, source)
         if chosen is not scalars.position(goal):
             hit = scalars.both(hit, scalars.apply("equal", BOOL, chosen, scalars.position(goal)))
     term = views.repeated(block, new, x.type.size)

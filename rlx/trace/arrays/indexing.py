@@ -253,13 +253,22 @@ def _picked(selection: _Selection) -> tuple[Dims, list[int]]:
     return picked, order[front : front + place] + order[:front] + order[front + place :]
 
 
+def _counts_within(index: Tracer, dim: Dim) -> bool:
+    """Whether `index` is `np.arange(n)`, for an `n` that is at most the length of `dim`."""
+    counter = index.value.inputs[0] if index.value.op is ops.reshape else index.value
+    if counter.op is not ops.iota or counter.shape[0] not in axes.padded(index.dims):
+        return False
+    count = index.dims[axes.padded(index.dims).index(counter.shape[0])]
+    return integers.gap(axes.length(count), axes.length(dim))[1] <= 0
+
+
 def _positions(selection: _Selection, picked: Dims) -> list[ir.Value]:
     """The index arrays, checked and broadcast. Padding gets -1, which a write skips."""
     source, indices, named, _, from_mask = selection
     dims, values = picked[: len(picked) - source.ndim + len(indices)], []
     for index, dim, axis in zip(indices, source.dims, named):
         value: Any = ir.astype(index.value, INT64)
-        if not from_mask and 0 not in dims:
+        if not (from_mask or 0 in dims or _counts_within(index, dim)):
             value = _checked(value, dim, axis, axes.mask(index.dims))
         values.append(axes.fit(value, index.dims, dims))
     if (exists := axes.mask(dims)) is not None:

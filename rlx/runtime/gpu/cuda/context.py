@@ -56,6 +56,7 @@ class Context:
             self.counters = int(check(cu.cuMemAlloc(COUNTER_BYTES)))
             self.scratch = int(check(cu.cuMemAlloc(SCRATCH_BYTES)))
             self.follow_flag = self.load(Binary("follow_flag", image, 1, 0))
+            self.count_rounds = self.load(Binary("count_rounds", image, 1, 0))
             self.count_down = self.load(Binary("count_down", image, 1, 0))
         finally:
             check(cu.cuCtxPopCurrent())

@@ -26,6 +26,8 @@ INSTANCES = 4
 #: A trip of a WHILE node costs as much as a few small kernels, so the body of a counted loop is
 #: repeated until it has about this many nodes.
 UNROLLED_NODES = 128
+#: If only a run knows the count, a round is at most this many trips, as the rest go one by one.
+LONGEST_ROUND = 8
 
 #: Makes the graph of a library's call, from the addresses of its arrays.
 Capture = Callable[[Sequence[int]], cu.CUgraph]
@@ -185,6 +187,9 @@ class Instance:
         self._add_steps(otherwise, step.otherwise)
 
     def _add_loop(self, chain: Chain, step: Loop) -> None:
+        if step.count and (copies := _round(step)):
+            start = self._context.count_rounds, step.count, copies
+            self._add_rounds(chain, step.body * copies, *start)
         condition = self._new_condition(chain)
         self._add_kernel(chain, self._context.follow_flag, 1, condition, step.go)
         (body,) = self._add_conditional(chain, condition, _WHILE, bodies=1)
@@ -195,14 +200,17 @@ class Instance:
         rounds, copies, extra = _unrolling(steps, trips)
         self._add_steps(chain, steps * extra)
         if rounds:
-            condition, counter = (
-                self._new_condition(chain),
-                self._context.counters + 8 * chain.depth,
-            )
-            self._add_kernel(chain, self._context.count_down, 1, condition, counter, rounds)
-            (body,) = self._add_conditional(chain, condition, _WHILE, bodies=1)
-            self._add_steps(body, steps * copies)
-            self._add_kernel(body, self._context.count_down, 1, condition, counter, 0)
+            self._add_rounds(chain, steps * copies, self._context.count_down, rounds)
+
+    def _add_rounds(
+        self, chain: Chain, steps: Sequence[Step], start: Function, *arguments: Slot | int
+    ) -> None:
+        """Repeat `steps` as often as the kernel `start` makes of its `arguments`."""
+        condition, counter = self._new_condition(chain), self._context.counters + 8 * chain.depth
+        self._add_kernel(chain, start, 1, condition, counter, *arguments)
+        (body,) = self._add_conditional(chain, condition, _WHILE, bodies=1)
+        self._add_steps(body, steps)
+        self._add_kernel(body, self._context.count_down, 1, condition, counter, 0)
 
     def _new_condition(self, chain: Chain) -> int:
         return int(
@@ -226,6 +234,12 @@ def _unrolling(steps: Sequence[Step], trips: int) -> tuple[int, int, int]:
     return (rounds, copies, extra) if rounds > 1 else (0, 0, trips)
 
 
+def _round(loop: Loop) -> int:
+    """How many trips make a round of a loop with a `count`. Zero if rounds would save nothing."""
+    copies = UNROLLED_NODES // max(_count_nodes(loop.body), 1) if loop.count else 0
+    return min(copies, LONGEST_ROUND) if copies > 1 else 0
+
+
 def _count_nodes(steps: Sequence[Step]) -> int:
     count = len(steps)
     for step in steps:
@@ -233,5 +247,5 @@ def _count_nodes(steps: Sequence[Step]) -> int:
             count += _count_nodes(step.then + step.otherwise)
         elif isinstance(step, Loop):
             _, copies, extra = _unrolling(step.body, 1 if step.trips is None else step.trips)
-            count += (copies + extra) * _count_nodes(step.body)
+            count += (copies + extra + _round(step)) * _count_nodes(step.body)
     return count

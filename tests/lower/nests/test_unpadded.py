@@ -1,0 +1,81 @@
+"""Ragged arguments and results are used where they lie, with no padded copy and no idle check."""
+
+import numpy as np
+import pytest
+from fuzz.sizes import small_bounds
+from kernels.checks import shrink_thresholds
+from lower.cpu.stress import guarded
+from oracle import agree, assert_same, latest_form, rand
+from runtime.schedules import GPUS
+
+import rlx
+
+SHAPES = (5, 4), (3, 6), (8, 3), (4, 8), (7, 5)
+
+
+def relax(m):
+    for i in range(1, len(m) - 1):
+        for j in range(1, m.shape[1] - 1):
+            m[i, j] = (m[i - 1, j] + m[i + 1, j] + m[i, j - 1] + m[i, j + 1]) / 4
+
+
+def eliminate(m):
+    for i in range(len(m)):
+        for k in range(i + 1, len(m)):
+            m[k] -= m[i] / 2
+
+
+def backwards(m):
+    out = np.zeros(m.shape)
+    for i in range(len(m) - 2, -1, -1):
+        for j in range(0, m.shape[1], 2):
+            out[i, j] = out[i + 1, j] + m[i, j]
+    return out
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("function", [relax, eliminate, backwards])
+def test_loops_within_the_lengths_need_no_copy_and_no_check(function):
+    compiled = agree(function, (rand(300, 200),), (rand(290, 210),), device="cpu")
+    report = latest_form(compiled).executable.report()
+    assert compiled.compilations == 2
+    assert report.arena_bytes < 10_000
+    assert "check" not in report.text
+
+
+def test_an_index_between_the_length_and_the_bound_is_an_error(device, monkeypatch):
+    def too_far(m, extra):
+        for i in range(len(m) + extra):
+            m[i, 0] += 1
+
+    shrink_thresholds(monkeypatch)
+    with small_bounds():
+        agree(too_far, *((rand(*x), np.int64(k)) for x in SHAPES for k in (0, 1)), device=device)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_a_result_keeps_no_more_memory_than_its_own(device):
+    compiled = rlx.jit(lambda m: (m * 2, m.sum(1), m.T @ m), device=device)
+    for shape in (40, 30), (33, 20), (34, 17):
+        for x in compiled(rand(*shape)):
+            assert (x if x.base is None else x.base).nbytes == x.nbytes
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m: (np.roll(m, 1, 0), np.roll(m, -7, 1), np.roll(m, 5), np.roll(m, len(m), 1)),
+        lambda m: (m.ravel() * 2, m.T.flatten(), (m.ravel() + 1).reshape(m.shape)),
+        lambda m: (m.argmax(), m.argmin(0), m.argmax(1), np.where(m > 1, np.nan, m).argmax()),
+        lambda m: (np.full(m.shape, -np.inf).argmax(1), (m > 9).argmax(), *np.nonzero(m > 0)),
+        lambda m: (m[np.arange(len(m)), m.argmax(1)], m[np.arange(1, len(m))]),
+        lambda m: rlx.vmap(np.sort)(m),
+    ],
+)
+def test_rearranging_follows_the_lengths(function, device):
+    compiled = rlx.jit(function, device=device)
+    with small_bounds():
+        for m in (rand(*shape) for shape in SHAPES):
+            assert_same(compiled(guarded(m, at_end=True)), function(m))
+    assert compiled.compilations <= 3
