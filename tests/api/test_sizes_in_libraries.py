@@ -8,6 +8,7 @@ import scipy.fft
 from numpy.lib.stride_tricks import as_strided
 from oracle import agree, assert_same, rand
 from scipy import interpolate, ndimage, signal, sparse, stats
+from scipy.spatial import distance
 
 import rlx
 
@@ -57,7 +58,8 @@ def test_one_form_serves_many_sizes_and_makes_no_host_call(function):
         lambda x: np.linalg.svd(np.c_[x, x**2], full_matrices=False)[:],
         lambda x: signal.lfilter([1, 2], [2, 1], x) * stats.t.ppf(0.9, len(x)),
         lambda x: interpolate.interp1d(np.arange(len(x)), x)(np.arange(len(x) - 1) + 0.5),
-        lambda x: sparse.diags([x, x[1:]], [0, 1]) @ x,
+        lambda x: sparse.diags([x, x[1:]], [0, 1]) @ x + x,
+        lambda x: distance.squareform(distance.pdist(x[:, None])) + x,
     ],
 )
 def test_a_call_that_needs_the_size_is_left_to_the_host(function):

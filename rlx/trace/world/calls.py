@@ -26,7 +26,7 @@ from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import refuse_growing_list
 from rlx.trace.core.python_state import Cell, will_change
 from rlx.trace.core.runtime_errors import no_error
-from rlx.trace.core.state import current, is_tracing
+from rlx.trace.core.state import current, inputs_of, is_tracing
 from rlx.trace.core.world import Role, start_again, surroundings, will_outlast_tracing
 from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList
@@ -222,8 +222,9 @@ class _Emitter:
         site = call.site = Site(f"the result of `{host.name}`", details)
         call.is_used, call.is_caught = host.is_used, bool(trace.catching or world.watchers)
         call.varies, call.expected = host.varies or self.nature.is_draw, host.expected
-        sizes = (x for x in self.operands if type(trace.guards.example(x)) is int)
-        call.bounds = [high for _, high in map(integers.bounds, sizes) if high < 2**31]
+        if self._may_follow_sizes():
+            sizes = (x for x in trace.guards.sizes if x.dtype.kind in "iu")
+            call.bounds = [high for _, high in map(integers.bounds, sizes) if high < 2**31]
         call.takes_objects = self.takes_objects
         guess, sample = self._guess(call, site)
         call.guess, call.role, call.recalls = guess, world.role, world.role is Role.BODY
@@ -240,6 +241,13 @@ class _Emitter:
         for path in filter(guess.kept.__contains__, self.changeable):
             self._keep(path)
         return guess.results.decode(self, sample, _returned)
+
+    def _may_follow_sizes(self) -> bool:
+        """Whether it is given a size, or what another host call has made, perhaps of one."""
+        sizes = self.trace.guards.sizes
+        return bool(sizes) and any(
+            x.node or x in sizes for y in self.operands for x in inputs_of(y)
+        )
 
     def _find_targets(self, call: HostCall) -> None:
         self.changeable = sharing.changeable(self.tree) if self.nature.writes else {}

@@ -134,7 +134,7 @@ class HostCall:
     is_caught: bool = False
     varies: bool = False
     takes_objects: bool = False
-    #: The bounds of the sizes among its operands, which the lengths of its results may follow.
+    #: The bounds of the call's sizes, if the lengths of its results may follow those.
     bounds: Sequence[int] = ()
     expected: outlines.Outline | None = None
     #: Inside a transform, its last two operands are its position and a taint, which it passes on.
