@@ -20,7 +20,7 @@ from rlx.trace.arrays.routines import with_routine
 from rlx.trace.arrays.tracer import Tracer, as_dim, new_array, number, size_of
 from rlx.trace.core.guards import room_for
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import current
+from rlx.trace.core.state import current, insist
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.products import check_out, conjugate, from_last, to_last
 from rlx.trace.numpy.registry import Array, implements
@@ -29,6 +29,9 @@ from rlx.trace.numpy.sizes import checked_dim
 #: Takes an array, a number of points and a `norm`, and transforms the last axis.
 Transform = Callable[[Tracer, Dim, "str | None"], Tracer]
 
+#: Under a transform, a ragged axis takes 25 times as long as a fixed one. Past this many elements
+#: that is dearer than a compilation for each size, which is made if the data allows it.
+_LONG = 1 << 15
 #: The power of the length by which each `norm` divides a forward transform.
 _FORWARD_POWERS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 
@@ -108,6 +111,8 @@ def _along(transform: Transform, x: Tracer, n: Any, axis: int, norm: str | None)
         n = 2 * (x.shape[-1] - 1) if transform in (_HFFT, _IRFFT) else x.shape[-1]
     if isinstance(points := _points(n), int):
         return from_last(transform(x, points, norm), axis)
+    if current().world.recording and math.prod(axes.padded(x.dims[:-1])) * points.bound > _LONG:
+        insist(points.length)
 
     def on_host(out: np.ndarray, x: np.ndarray, line: np.ndarray) -> None:
         if len(line):  # Otherwise the call has failed already.
