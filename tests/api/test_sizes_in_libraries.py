@@ -36,6 +36,7 @@ COMPILED = [
     lambda x: np.array([x[i : i + 4] for i in range(0, len(x) - 3, 3)]),
     lambda x: np.array([x[i - 2 : i + 4].sum() for i in range(len(x) + 3)]),
     lambda x: np.concatenate([x[i : i + 16] * 2 for i in range(0, len(x), 16)]),
+    lambda x: np.hstack([x[i * 16 : i * 16 + 16] for i in range(math.ceil(len(x) / 16))]),
     lambda x: as_strided(x, (len(x) // 2 - 1, 4), (16, 8)) * x[:: len(x) // 3].sum(),
     lambda x: np.histogram(x, len(x) // 2, weights=x)[0] * np.ones(np.prod(x.shape)).sum(),
     lambda x: ndimage.gaussian_filter(np.outer(x, x), 1) + ndimage.uniform_filter(x, 3),

@@ -115,7 +115,8 @@ class Guards:
     def _is_coarse(self, x: ir.Value) -> bool:
         pending, seen = [x], {x}
         for y in pending:
-            divisor = ir.uniform(y.inputs[1]) if y.op in (ops.floor_divide, ops.divide) else None
+            is_quotient = y.op in (ops.floor_divide, ops.divide) and not y.shape
+            divisor = ir.known(y.inputs[1], 1 << 10) if is_quotient else None
             if y.op not in _FLATTENING and y.dtype != BOOL and (divisor or 0) < _COARSE_DIVISOR:
                 pending += {*y.inputs} - seen
                 seen.update(y.inputs)
