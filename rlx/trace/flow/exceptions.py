@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,17 @@ def _stand_in(failure: Failure) -> BaseException:
 
     If making it needs the real values, it gets just a message, which is rendered at run time.
     """
+
+    def message(*arrays: np.ndarray) -> str:
+        real = failure.make(*arrays)
+        if any(isinstance(x, Collection) and type(x) is not str for x in real.args):
+            raise Error(
+                "A handler reads a container from an exception, and the data decides its size.",
+                hint="Keep it in a variable.",
+                where=failure.source,
+            )
+        return str(real)
+
     values = [register.value for register in failure.details]
     with contextlib.suppress(Error):
         exception = failure.make(*map(new_array, values))
@@ -130,8 +141,6 @@ def _stand_in(failure: Failure) -> BaseException:
         return exception
     exception = failure.make(*(np.zeros(x.shape, x.dtype) for x in values))
     if values:
-        exception.args = (
-            Text(lambda *arrays: str(failure.make(*arrays)), *map(new_array, values)),
-        )
+        exception.args = (Text(message, *map(new_array, values)),)
         vars(exception).clear()
     return exception

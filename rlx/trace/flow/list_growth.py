@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from rlx import ir
-from rlx.errors import TraceError
+from rlx.errors import TraceError, user_source
 from rlx.ir import integers
 from rlx.trace.arrays.tracer import depends_on_data
 from rlx.trace.arrays.views import Start
@@ -23,7 +23,7 @@ from rlx.trace.flow.growing_lists import GrowingList, Uneven
 from rlx.trace.flow.list_room import UNLIMITED_TRIPS, Extension, loop_room
 from rlx.trace.flow.loop_passes import Diagnosis, PendingLoop, Retry, Rolled, TripEnd
 from rlx.trace.flow.row_formats import RowFormat, is_box
-from rlx.trace.flow.row_items import are_alike, is_collection
+from rlx.trace.flow.row_items import are_alike, is_collection, outline
 from rlx.trace.flow.signals import Signal
 from rlx.trace.flow.signatures import signature_of
 
@@ -190,7 +190,7 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     if loop.go is ir.TRUE and insist(ir.index(loop.limit)) is not None and not trace.packs(0):
         return None  # The loop can unroll, which is better, as the lengths then stay known.
 
-    formats = {place: _carried_format(like, place) for place, like in examples.items()}
+    formats = {place: _carried_format(like) for place, like in examples.items()}
     growing_tuple = Sealed.FOR[tuple]
 
     def copy(place: Place, items: Any) -> Any:
@@ -199,9 +199,8 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
             return growing_tuple(formats[place].boxed(contents, copy=True))
         if type(items) is not list:
             return items
-        is_own = trace.birth(items) >= trace.conditional.start and id(items) not in trace.doubles
-        format = formats[place]
-        new = format.boxed(items, copy=bool(format.arrays) or not (is_own and trace.birth(items)))
+        is_own = trace.birth(items) and id(items) not in trace.doubles
+        new = formats[place].boxed(items, copy=bool(formats[place].arrays) or not is_own)
         if new is not items:
             trace.doubles |= {id(x): (x,) for x in (items, new)}
             if trace.identities:
@@ -223,17 +222,16 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     return Rolled(retry(loop._replace(trip=copying_trip)))
 
 
-def _carried_format(like: Any, place: Any) -> RowFormat:
-    """For lists or tuples like this one. A tuple is likely to be short, and to be made often."""
+def _carried_format(like: Any) -> RowFormat:
+    """One for all of a loop's lists, or tuples, that are like this. Variables may swap them."""
     last, is_list = like.contents[-1] if isinstance(like, Sealed) else like[-1], type(like) is list
-    if is_list and type(last) is Tail and not is_box(last):
-        format = last.format
-    else:
-        format = RowFormat(last.format.item if type(last) is Tail else last, place.name)
-    format.is_sized = True
-    if is_list:
-        format.boxed_rows = format.room.rows(loop_room(UNLIMITED_TRIPS, 1, format.row_bytes))
-    return format
+    item = last.format.item if type(last) is Tail else last
+    formats, name = current().formats, (user_source(), is_list, outline(item, loosely=True))
+    if name not in formats:
+        format = formats[name] = RowFormat.shared(item, name, boxes=False)
+        if is_list:  # A tuple is likely to be short, and to be made often.
+            format.boxed_rows = format.room.rows(loop_room(UNLIMITED_TRIPS, 1, format.row_bytes))
+    return formats[name]
 
 
 def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:

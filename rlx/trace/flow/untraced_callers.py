@@ -25,6 +25,7 @@ from rlx.trace.core.handles import Handle
 from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.placeholders import refuse_growing_list
+from rlx.trace.core.placeholders import Sealed
 from rlx.trace.core.runtime_errors import refuse_failures
 from rlx.trace.core.state import UNBOUND, NeedsValues, Retrace, current
 from rlx.trace.core.world import will_outlast_tracing
@@ -191,4 +192,4 @@ def refuse_partly_set(*things: Any, is_remade: bool = False) -> None:
 
 
 def is_traced(*roots: Any) -> bool:
-    return any(isinstance(x, Tracer | Either) for x in containers.reachable(roots))
+    return any(isinstance(x, Tracer | Either | Sealed) for x in containers.reachable(roots))

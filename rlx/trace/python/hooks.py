@@ -29,6 +29,8 @@ from rlx.trace.flow import branches, list_reads, untraced_callers
 from rlx.trace.flow.branches import Thunk, boolean, returned, splitting, then
 from rlx.trace.flow.exceptions import attempt, conclude, throwable
 from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.core.placeholders import Keyed
+from rlx.trace.flow.indexed_iterables import as_series
 from rlx.trace.flow.loops import Comprehension, each, for_, temporary, wants_loops, while_
 from rlx.trace.flow.signals import BREAK, CONTINUE, Return, Variables
 from rlx.trace.flow.untraced_callers import UNCATCHABLE, around_yield, manager
@@ -146,22 +148,12 @@ def iterable(x: Any) -> Any:
 
 
 def of_length(x: Any, count: int) -> Any:
-    """`x`, about to be unpacked into `count` targets, which settles a growing list's length."""
-    if isinstance(x, Either):  # An option of another length raises, on its own path.
-        return branches.split(
-            x, lambda option: _counted(tuple(iterable(of_length(option, count))), count)
-        )
-    if not (growing := GrowingList.of(x)):
+    """`x`, about to be unpacked into `count` targets, which settles its length if that varies."""
+    if not (GrowingList.of(x) or Keyed.of(x)) or (series := as_series(x)) is None:
         return x
-    fits = ops.equal(ir.index(growing.length()), count)
+    fits = ops.equal(ir.index(series.count), count)
     check(fits, lambda: ValueError(f"wrong number of values to unpack (expected {count})"))
-    return tuple(list_reads.item_at(growing, i) for i in range(count))
-
-
-def _counted(items: tuple[Any, ...], count: int) -> tuple[Any, ...]:
-    if len(items) != count:
-        raise ValueError(f"wrong number of values to unpack (expected {count})")
-    return items
+    return tuple(map(series.item, range(count)))
 
 
 def unpacked_items(x: Any, nested: bool) -> Any:

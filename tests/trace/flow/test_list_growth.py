@@ -111,3 +111,16 @@ def test_buckets_are_chained_and_compared_with_none():
         return flat, (x[0], flat) == (x[0], None)
 
     agree(f, (np.arange(20) * 7,))
+
+
+def test_two_lists_that_each_trip_swaps():
+    def f(x):
+        todo, later = [x[0]], []
+        while todo and len(todo) < 9:
+            while todo:
+                if n := todo.pop():
+                    later += [n - 1, n // 2]
+            todo, later = later, todo
+        return todo, later
+
+    agree(f, (np.array([2]),), (np.array([12]),))

@@ -95,8 +95,10 @@ def paths_in_a_queue(x):
 
 
 def unordered_pairs(x):
-    weights = collections.Counter(frozenset(pair) for pair in x.reshape(-1, 2) % 4)
-    return weights, weights[frozenset({1, 2.0})], [len(pair) for pair in weights]
+    weights = {}
+    for pair in map(frozenset, x.reshape(-1, 2) % 4):
+        weights[pair] = weights.get(pair, 0) + 1
+    return weights, weights.get(frozenset({1, 2.0})), [len(pair) for pair in weights]
 
 
 def frozensets_in_states(x):
@@ -123,3 +125,21 @@ def frozensets_in_states(x):
 )
 def test_keys_and_items_of_many_lengths(function):
     agree(function, digits(0), digits(1))
+
+
+def test_unpacking_settles_the_length():
+    def f(x):
+        return sum(a * b for a, b in {frozenset(pair) for pair in x.reshape(-1, 2)})
+
+    agree(f, (np.arange(12),), (np.arange(12) // 3,))
+
+
+def test_a_handler_cannot_read_one_from_an_exception():
+    def f(x):
+        try:
+            return {(1,): 2, (1, 2): 3}[tuple(x[x > 7])]
+        except KeyError as error:
+            return error.args[0]
+
+    with pytest.raises(rlx.Error, match="handler reads a container"):
+        rlx.jit(f, device="reference")(*digits(0))
