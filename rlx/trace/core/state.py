@@ -139,7 +139,7 @@ class Unroll(Retrace):
 class Convert(Retrace):
     """A container is to be kept as arrays from before the branch or the loop being traced."""
 
-    def __init__(self, container: Any, change: Callable[[], None]) -> None:
+    def __init__(self, container: Any, change: Callable[[], object]) -> None:
         self.container, self.change = container, change
 
     def make(self) -> None:
@@ -404,7 +404,7 @@ def insist(value: ir.Value) -> np.ndarray | None:
     return None
 
 
-def convert(container: Any, change: Callable[[], None]) -> None:
+def convert(container: Any, change: Callable[[], object]) -> None:
     """Call `change` on a container, at a point that every path to a use of it goes through."""
     if current().birth(container) < current().conditional.start:
         raise Convert(container, change)

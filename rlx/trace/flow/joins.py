@@ -33,6 +33,7 @@ from rlx.trace.arrays.views import View
 from rlx.trace.core import containers, members
 from rlx.trace.core.containers import ByIdentity
 from rlx.trace.core.path_dependent import Either, either
+from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.python_state import DEAD, SavedContents
 from rlx.trace.core.state import Marker, current, peek
 from rlx.trace.flow.signatures import (
@@ -121,6 +122,18 @@ class StateLayout:
         pairs = {pair: same and other.pairs.get(pair, True) for pair, same in self.pairs.items()}
         return StateLayout(forms, slots, other.pairs | pairs)
 
+    def without(self, root: Hashable) -> StateLayout:
+        """For the last root, as no other refers to it."""
+
+        def is_kept(*paths: Path | Storage) -> bool:
+            return all(isinstance(x, Storage) or x[0] is not root for x in paths)
+
+        return StateLayout(
+            {key: form for key, form in self.forms.items() if key is not root},
+            {path: slot for path, slot in self.slots.items() if is_kept(path)},
+            {pair: same for pair, same in self.pairs.items() if is_kept(*pair)},
+        )
+
     @property
     def varying(self) -> dict[Path, ir.Type]:
         """The slots that an If must return, or a While carry."""
@@ -185,7 +198,10 @@ class Snapshot:
         def spare(path: Path, type: ir.Type) -> ir.Value:
             is_float = isinstance(path[-1], np.dtype) and kind(type.dtype) == "f"
             known = self._constants.get(path[:-1]) if is_float else None
-            return ir.constant(ir.uniform(known), type.dtype) if known else ir.zeros(type)
+            if known:
+                return ir.constant(ir.uniform(known), type.dtype)
+            is_stack = type.size > 2 and any(getattr(x, "cls", None) is Tail for x in path)
+            return ir.unspecified(type) if is_stack else ir.zeros(type)
 
         found: Any = self.values
         values = {

@@ -22,7 +22,7 @@ from rlx.trace.flow import branches, list_room
 from rlx.trace.flow.growing_lists import GrowingList, Uneven
 from rlx.trace.flow.list_room import UNLIMITED_TRIPS, Extension, loop_room
 from rlx.trace.flow.loop_passes import Diagnosis, PendingLoop, Retry, Rolled, TripEnd
-from rlx.trace.flow.row_formats import RowFormat, is_box
+from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_items import are_alike, is_collection, outline
 from rlx.trace.flow.signals import Signal
 from rlx.trace.flow.signatures import signature_of

@@ -97,7 +97,7 @@ def make_room(growth: GrowthError) -> bool:
     GrowingList.start(
         extension.items,
         extension.new[-1],
-        lambda size: max(_branch_room(size), extension.most_added),
+        lambda size: max(branch_room(size), extension.most_added),
     )
     return True
 
@@ -110,11 +110,11 @@ def absorb(growth: GrowthError) -> bool:
         return True
     if not can_grow(items) or not (growing.fixed_count if growing else items):
         return False
-    GrowingList.absorb(items, _branch_room)
+    GrowingList.absorb(items, branch_room)
     return True
 
 
-def _branch_room(size: int) -> int:
+def branch_room(size: int) -> int:
     return min(max(BRANCH_BYTES // max(size, 1), SPARE_ROOM), BRANCH_ROWS)
 
 

@@ -192,6 +192,10 @@ def _trace_trip(loop: PendingLoop, number: ir.Value) -> tuple[Any, ir.Value]:
 
 def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pass) -> Any:
     """Make a While of a pass that has settled. Returns as `branches.install` does."""
+    inputs, layout = dict(zip(layout.varying, body.scope.inputs[1:])), layout.unify(body.end.layout)
+    body.scope.inputs[1:] = [
+        inputs.get(path) or body.scope.input(type) for path, type in layout.varying.items()
+    ]
     with body.scope:
         outputs = [body.going, *body.end.outputs(layout)]
     carries, count, go = entry.outputs(layout), ir.index(loop.trips), loop.go

@@ -24,8 +24,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either
-from rlx.trace.core.placeholders import refuse_growing_list
-from rlx.trace.core.placeholders import Sealed
+from rlx.trace.core.placeholders import Sealed, refuse_growing_list
 from rlx.trace.core.runtime_errors import refuse_failures
 from rlx.trace.core.state import UNBOUND, NeedsValues, Retrace, current
 from rlx.trace.core.world import will_outlast_tracing

@@ -92,7 +92,8 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
                 raise
             trace.rewind(mark)  # It may be about a value that only a sketch made unknown.
             return _roll(loop, drafts=False)
-        wider = layout.unify(body.end.layout)
+        # No trip reads how an earlier one ended, so that need not settle.
+        wider = layout.unify(body.end.layout.without(branches.RESULT))
         # If an older list's format has learnt a variant, the pass may have read its rows wrongly.
         is_sound = all(born > start for born in trace.revised_formats[revisions:])
         if wider == layout and is_sound and not (draft and draft.has_sketches):
@@ -106,7 +107,7 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
         around = next((x.draft for x in reversed(trace.regions) if x.is_loop), None)
         is_long = trace.budget.operations - operations > SKETCHED_OPERATIONS
         if around and is_long and _will_stay_as_it_is(loop, layout, body, start):
-            layout = snapshot().layout.unify(layout)
+            layout = snapshot().layout.unify(layout).unify(body.end.layout)
             return branches.arrived(sketch(loop, layout, body, around), error)
     raise TraceError(
         "What this loop's variables hold keeps changing in kind from trip to trip.",

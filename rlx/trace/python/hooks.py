@@ -21,7 +21,7 @@ from rlx.ir import ops
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either
-from rlx.trace.core.placeholders import can_grow, refuse_growing_list
+from rlx.trace.core.placeholders import Keyed, can_grow, refuse_growing_list
 from rlx.trace.core.python_state import Entry, cells_of
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import UNBOUND, current
@@ -29,9 +29,16 @@ from rlx.trace.flow import branches, list_reads, untraced_callers
 from rlx.trace.flow.branches import Thunk, boolean, returned, splitting, then
 from rlx.trace.flow.exceptions import attempt, conclude, throwable
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.core.placeholders import Keyed
-from rlx.trace.flow.indexed_iterables import as_series
-from rlx.trace.flow.loops import Comprehension, each, for_, temporary, wants_loops, while_
+from rlx.trace.flow.indexed_iterables import Series, as_series
+from rlx.trace.flow.loops import (
+    Comprehension,
+    concatenated,
+    each,
+    for_,
+    temporary,
+    wants_loops,
+    while_,
+)
 from rlx.trace.flow.signals import BREAK, CONTINUE, Return, Variables
 from rlx.trace.flow.untraced_callers import UNCATCHABLE, around_yield, manager
 from rlx.trace.python import (
@@ -149,11 +156,35 @@ def iterable(x: Any) -> Any:
 
 def of_length(x: Any, count: int) -> Any:
     """`x`, about to be unpacked into `count` targets, which settles its length if that varies."""
+    if isinstance(x, Either):  # An option of another length raises, on its own path.
+        return branches.split(
+            x, lambda option: _counted(tuple(iterable(of_length(option, count))), count)
+        )
     if not (GrowingList.of(x) or Keyed.of(x)) or (series := as_series(x)) is None:
         return x
     fits = ops.equal(ir.index(series.count), count)
     check(fits, lambda: ValueError(f"wrong number of values to unpack (expected {count})"))
     return tuple(map(series.item, range(count)))
+
+
+def _counted(items: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    if len(items) != count:
+        raise ValueError(f"wrong number of values to unpack (expected {count})")
+    return items
+
+
+def around_star(x: Any, before: int, after: int) -> Any:
+    """`x`, about to be unpacked into this many targets on each side of a starred one.
+
+    If the data decides its length, the starred list gets a `Tail`, and so is a growing one.
+    """
+    if not (GrowingList.of(x) or Keyed.of(x)) or (series := as_series(x)) is None:
+        return iterable(x)
+    count, least = ir.index(series.count), before + after
+    check(count >= least, lambda: ValueError(f"not enough values to unpack (expected {least})"))
+    rest = concatenated(Series(ops.maximum(count - least, 0), lambda i: series.item(i + before)))
+    ends = (series.item(count - after + i) for i in range(after))
+    return *map(series.item, range(before)), *rest, *ends
 
 
 def unpacked_items(x: Any, nested: bool) -> Any:

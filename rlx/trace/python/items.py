@@ -27,11 +27,12 @@ from rlx.trace.core.path_dependent import Either, either, options_of
 from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import current, peek
+from rlx.trace.core.state import convert, current, peek
 from rlx.trace.flow import branches, packed_lists, untraced_callers
 from rlx.trace.flow.branches import special, split, split_inside, splitting
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.list_reads import item_at, with_arrays
+from rlx.trace.flow.list_room import branch_room
 from rlx.trace.flow.packed_lists import LARGEST_CHOICE
 from rlx.trace.flow.signatures import Signature
 from rlx.trace.host.unrewritten import called_back
@@ -186,7 +187,10 @@ def owner(x: Any, key: Any) -> Any:
         packed_lists.pack(x)
     if tables.has_many_lists(x, key):
         tables.tabulate(x)
-    is_arrays = GrowingList.of(x) or Keyed.of(x)
+    growing = GrowingList.of(x)
+    if growing and growing.fixed_count and packed_lists.holds_own_lists(x) and depends_on_data(key):
+        convert(x, functools.partial(GrowingList.absorb, x, branch_room))
+    is_arrays = growing or Keyed.of(x)
     is_python = type(x) in (list, tuple, dict) and not is_arrays and len(x) <= LARGEST_CHOICE
     if not (is_python and packed_lists.is_picked_at_run_time(x, key)):
         return item(x, key)

@@ -147,8 +147,11 @@ class ExpressionRewriter(ast.NodeTransformer):
         """`value`, about to be assigned to `target`."""
         if not isinstance(target, ast.Tuple | ast.List):
             return value
-        if not any(isinstance(x, ast.Starred) for x in target.elts):
+        star = next((i for i, x in enumerate(target.elts) if isinstance(x, ast.Starred)), None)
+        if star is None:
             value = call("of_length", value, len(target.elts))
+        elif not _nested(target):
+            return call("around_star", value, star, len(target.elts) - star - 1)
         return (
             call("unpacked", value, _pattern(target))
             if _nested(target)

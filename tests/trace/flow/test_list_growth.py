@@ -124,3 +124,19 @@ def test_two_lists_that_each_trip_swaps():
         return todo, later
 
     agree(f, (np.array([2]),), (np.array([12]),))
+
+
+def test_a_loop_returns_a_list_that_its_last_trip_makes():
+    def f(x):
+        queue = [value for value in x if value > 1]
+        while queue:
+            first, *queue, last = queue
+            if first > 7:
+                path = []
+                while last > 0:
+                    path.append(last)
+                    last //= 2
+                return first, path[::-1]
+        return None
+
+    agree(f, *[(np.array(x),) for x in ([2, 9, 0, 50, 3], [2, 3, 1, 4, 5], [2, 3, 4, 5, 6])])

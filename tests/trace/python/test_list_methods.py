@@ -112,7 +112,7 @@ def test_sorting_a_list_that_is_empty_on_this_path(x):
     return pairs
 
 
-@refused("How many items")
+@agrees
 def test_unpacked_twice(x):
     items = (first, *_) = [v for v in x if v > 0]
     return items, first
