@@ -22,6 +22,7 @@ from rlx.trace.arrays.tracer import Tracer, new_array, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core.placeholders import Tail, Unread, is_growing, is_window
 from rlx.trace.core.python_state import will_change
+from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
 from rlx.trace.flow.row_formats import RowFormat, is_box
 from rlx.trace.flow.row_leaves import freeze, typical
@@ -124,6 +125,8 @@ class GrowingList:
 
     def constant_row_count(self) -> int | None:
         """`row_count` if it follows from constants, though the loop that counts it uses data."""
+        if is_box(self.items[-1]):  # The loop has had it boxed.
+            return None
         count = self.row_count()
         if not isinstance(count, ir.Value) or count.node is None:
             return count if isinstance(count, int) else None
@@ -248,8 +251,17 @@ class BoxedList(GrowingList):
         return super().read(ir.index(position))  # So that a number is no view of the stack.
 
     def write(self, position: Start, item: Any) -> None:
+        self._refuse_if_lent()
         super().write(position, item)
         (numbers := self.items[-1].count).store(numbers.value)
+
+    def _refuse_if_lent(self) -> None:
+        if self.format.is_carried:
+            refuse_unless(
+                ir.index(indexing.integer(self.tail.head)) < self.capacity,
+                "This list is changed after it has been put in another container.",
+                "Store a copy of it, or go on with a new list.",
+            )
 
     def append(self, item: Any) -> None:
         self.format.vary_length()
@@ -262,6 +274,7 @@ class BoxedList(GrowingList):
         """Its room is that of every list of its format."""
 
     def _restack(self, count: Start, stacks: Sequence[Tracer], head: Start = 0) -> None:
+        self._refuse_if_lent()
         tail = self.tail
         if tail.format.arrays:
             raise TraceError(

@@ -15,15 +15,15 @@ from rlx.trace.arrays.tracer import depends_on_data
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import options_of
-from rlx.trace.core.placeholders import Sealed, Tail, is_window
+from rlx.trace.core.placeholders import Sealed, Tail, has_tail, is_window
 from rlx.trace.core.python_state import Cell, Contents, Entry
 from rlx.trace.core.state import UNBOUND, Place, Retrace, Unroll, current, insist
 from rlx.trace.flow import branches, list_room
 from rlx.trace.flow.growing_lists import GrowingList, Uneven
 from rlx.trace.flow.list_room import UNLIMITED_TRIPS, Extension, loop_room
 from rlx.trace.flow.loop_passes import Diagnosis, PendingLoop, Retry, Rolled, TripEnd
-from rlx.trace.flow.row_formats import RowFormat
-from rlx.trace.flow.row_items import are_alike, is_collection, outline
+from rlx.trace.flow.row_formats import RowFormat, is_box
+from rlx.trace.flow.row_items import are_alike, is_collection
 from rlx.trace.flow.signals import Signal
 from rlx.trace.flow.signatures import signature_of
 
@@ -89,6 +89,8 @@ def _collect_evenly(loop: PendingLoop, extensions: list[Extension], retry: Retry
     lists = [start(*extension) for extension in extensions]
 
     def even_trip(i: Start) -> TripEnd:
+        if any(is_box(growing.items[-1]) for growing, _ in lists):
+            raise Uneven("A list that this loop extends is put in another container.")
         for growing, each in lists:
             growing.recount(integers.linear((each, i), (-each, loop.first)))
         end = loop.trip(i)
@@ -187,7 +189,8 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     examples = {} if copy_replaced_lists in loop.applied else _replaced_lists(diagnosis)
     if not examples:
         return None
-    if loop.go is ir.TRUE and insist(ir.index(loop.limit)) is not None and not trace.packs(0):
+    is_counted = loop.go is ir.TRUE and not any(map(_is_carried, examples.values()))
+    if is_counted and insist(ir.index(loop.limit)) is not None and not trace.packs(0):
         return None  # The loop can unroll, which is better, as the lengths then stay known.
 
     formats = {place: _carried_format(like) for place, like in examples.items()}
@@ -224,14 +227,15 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
 
 def _carried_format(like: Any) -> RowFormat:
     """One for all of a loop's lists, or tuples, that are like this. Variables may swap them."""
-    last, is_list = like.contents[-1] if isinstance(like, Sealed) else like[-1], type(like) is list
+    if type(like) is list:
+        return like[-1].format if _is_carried(like) else RowFormat.carried(like, user_source())
+    last = like.contents[-1] if isinstance(like, Sealed) else like[-1]
     item = last.format.item if type(last) is Tail else last
-    formats, name = current().formats, (user_source(), is_list, outline(item, loosely=True))
-    if name not in formats:
-        format = formats[name] = RowFormat.shared(item, name, boxes=False)
-        if is_list:  # A tuple is likely to be short, and to be made often.
-            format.boxed_rows = format.room.rows(loop_room(UNLIMITED_TRIPS, 1, format.row_bytes))
-    return formats[name]
+    return RowFormat.shared(item, (user_source(), tuple), boxes=False)
+
+
+def _is_carried(x: Any) -> bool:
+    return has_tail(x) and x[-1].format.is_carried
 
 
 def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
@@ -254,7 +258,8 @@ def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
         else:
             varies = classes == {tuple} and len(set(map(len, options))) >= _FEWEST_LENGTHS
         if varies:
-            found[place] = next(x for x in reversed(options) if isinstance(x, Sealed) or x)
+            filled = (x for x in reversed(options) if isinstance(x, Sealed) or x)
+            found[place] = max(filled, key=_is_carried)
     return found
 
 

@@ -56,6 +56,8 @@ from rlx.trace.flow.signatures import signature_of
 
 #: The first room of a boxed list whose length varies.
 _BOXED_ROWS = 16
+#: That of one which is in no other container, in items and in bytes.
+_CARRIED_ROWS, _CARRIED_BYTES = 1 << 16, 1 << 26
 
 
 class _Lesson(NamedTuple):
@@ -126,6 +128,9 @@ class RowFormat:
         self.repeats = self._has_had_none = False
         #: Whether the stacks must keep their size, rather than be enlarged for a later loop.
         self.is_sized = strict
+        #: Whether it is from `carried`. Such a list is *lent* to a row: the row gets a copy, and
+        #: the list a head past its room, for which a run that changes it is refused.
+        self.is_carried = False
         # The rows may be ragged, if all have a length that no branch or loop has computed.
         lengths = (axes.length(dim) for x in self.leaves for dim in x.dims)
         if not {x.scope for x in lengths if isinstance(x, ir.Value)} <= {trace.scope}:
@@ -141,6 +146,17 @@ class RowFormat:
             formats[key] = RowFormat(item, origin, boxes=boxes)
             formats[key].born, formats[key].is_sized = 0, True
         return formats[key]
+
+    @staticmethod
+    def carried(like: list[Any], origin: Hashable) -> RowFormat:
+        """One for boxed lists like this, each of which a loop's variable holds on its own."""
+        item = like[-1].format.item if has_tail(like) else typical(*like[-1:])
+        formats, name = current().formats, (origin, outline(item, loosely=True))
+        if name not in formats:
+            format = formats[name] = RowFormat.shared(item, name, boxes=False)
+            rows = min(_CARRIED_ROWS, _CARRIED_BYTES // max(format.row_bytes, 1))
+            format.boxed_rows, format.is_carried = format.room.rows(max(rows, 1)), True
+        return formats[name]
 
     def _model(self, x: Any, path: row_items.Path = (), *, is_sealed: bool = False) -> Any:
         """What stands for all items: `x` with typical leaves, and empty boxes for its lists."""
@@ -404,14 +420,18 @@ class RowFormat:
         if is_boxed and items[-1].format is self and len(items) == 1:
             return items
         if not (copy or is_boxed or id(items) in trace.doubles or not trace.birth(items)):
-            convert(items, functools.partial(self._box_in_place, items))
+            is_lent = not self.is_carried and trace.is_carried(items)
+            format = RowFormat.carried(items, trace.origin(items)) if is_lent else self
+            convert(items, functools.partial(format._box_in_place, items))
             return items
         if not (copy or is_boxed or can_freeze(items)):
             raise mismatch()
         box = self._box_of(items, copy=True)
         assert isinstance(box.count, Tracer)
         box.count.writeable = None  # Every change to a boxed list writes this.
-        if is_boxed:
+        if is_boxed and not copy and _can_be_lent(source := items[-1]):
+            source.count[1] = source.count[1] % source.format.boxed_rows + source.format.boxed_rows
+        elif is_boxed:
             entangle(box.count.storage, items[-1].count.storage)
         return trace.made([box])
 
@@ -471,6 +491,10 @@ def _known_length(items: list[Any]) -> int | None:
         return len(items)
     count = items[-1].format.length if is_box(items[-1]) else items[-1].count
     return len(items) - 1 + count if isinstance(count, int) else None
+
+
+def _can_be_lent(box: Tail) -> bool:
+    return box.format.is_carried and not box.format.arrays and bool(box.count.writeable)  # type: ignore[union-attr]
 
 
 def is_box(tail: Tail) -> bool:

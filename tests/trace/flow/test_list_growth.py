@@ -4,6 +4,7 @@ import collections
 import itertools
 
 import numpy as np
+import pytest
 from oracle import agree
 
 import rlx
@@ -140,3 +141,35 @@ def test_a_loop_returns_a_list_that_its_last_trip_makes():
         return None
 
     agree(f, *[(np.array(x),) for x in ([2, 9, 0, 50, 3], [2, 3, 1, 4, 5], [2, 3, 4, 5, 6])])
+
+
+def rising_runs(x, goes_on):
+    runs, run = [], []
+    for value in x[x > 0]:
+        if run and value < run[-1]:
+            runs.append(run)
+            if not goes_on[0]:
+                run = []
+        run.append(value)
+    return [*runs, run], run
+
+
+def test_a_list_is_stored_and_started_again():
+    x = np.random.default_rng(0).integers(0, 9, 30)
+    compiled = agree(rising_runs, (x, np.array([False])), (np.sort(x), np.array([True])))
+    with pytest.raises(rlx.Error, match="changed after it has been put"):
+        compiled(x, np.array([True]))
+
+
+def test_the_longest_run_is_kept():
+    def f(x):
+        best, run = [], []
+        for value in x:
+            if run and value <= run[-1]:
+                run = []
+            run.append(value)
+            if len(run) > len(best):
+                best = run[:]
+        return best
+
+    agree(f, (np.random.default_rng(0).integers(0, 30, 30),))
