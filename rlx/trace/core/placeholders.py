@@ -131,6 +131,10 @@ def has_tail(x: Any) -> bool:
     return type(x) in (list, collections.deque) and bool(x) and type(x[-1]) is Tail
 
 
+def is_box(tail: Tail) -> bool:
+    return tail.head is None
+
+
 def is_growing(x: Any) -> bool:
     """`has_tail`, for code that is about to use the items of `x`."""
     if unread := Unread.of(x):

@@ -20,11 +20,11 @@ from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Tracer, new_array, number
 from rlx.trace.arrays.views import Start
-from rlx.trace.core.placeholders import Tail, Unread, is_growing, is_window
+from rlx.trace.core.placeholders import Tail, Unread, is_box, is_growing, is_window
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
-from rlx.trace.flow.row_formats import RowFormat, is_box
+from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_leaves import freeze, typical
 
 ListOrDeque = list[Any] | collections.deque[Any]

@@ -15,14 +15,14 @@ from rlx.trace.arrays.tracer import depends_on_data
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import options_of
-from rlx.trace.core.placeholders import Sealed, Tail, has_tail, is_window
+from rlx.trace.core.placeholders import Sealed, Tail, has_tail, is_box, is_window
 from rlx.trace.core.python_state import Cell, Contents, Entry
 from rlx.trace.core.state import UNBOUND, Place, Retrace, Unroll, current, insist
 from rlx.trace.flow import branches, list_room
 from rlx.trace.flow.growing_lists import GrowingList, Uneven
 from rlx.trace.flow.list_room import UNLIMITED_TRIPS, Extension, loop_room
 from rlx.trace.flow.loop_passes import Diagnosis, PendingLoop, Retry, Rolled, TripEnd
-from rlx.trace.flow.row_formats import RowFormat, is_box
+from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_items import are_alike, is_collection
 from rlx.trace.flow.signals import Signal
 from rlx.trace.flow.signatures import signature_of

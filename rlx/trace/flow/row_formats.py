@@ -44,6 +44,7 @@ from rlx.trace.core.placeholders import (
     Sealed,
     Tail,
     has_tail,
+    is_box,
     is_growing,
     refuse_growing_list,
 )
@@ -174,7 +175,7 @@ class RowFormat:
             inner = RowFormat(first, origin, boxes=self._boxes, copies=self._copies and copies)
             self.pools += inner.pools
             inner.born, inner.is_sized = self.born, True
-            inner.length = None if inner.lesson.rows or is_sealed else _known_length(x)
+            inner.length = None if inner.lesson.rows or is_sealed else row_items.known_length(x)
             self.inner.append(inner)
             return [inner.box(inner.length or 0, inner.empty_stacks(inner.boxed_rows))]
         if (records := Pool.for_record(x)) and (record_member(x) or not self._copies):
@@ -485,20 +486,8 @@ class RowFormat:
             trace.revised_formats.append(self.born)
 
 
-def _known_length(items: list[Any]) -> int | None:
-    """This emits nothing, as the list may come from a pass that has been undone."""
-    if not is_growing(items):
-        return len(items)
-    count = items[-1].format.length if is_box(items[-1]) else items[-1].count
-    return len(items) - 1 + count if isinstance(count, int) else None
-
-
 def _can_be_lent(box: Tail) -> bool:
     return box.format.is_carried and not box.format.arrays and bool(box.count.writeable)  # type: ignore[union-attr]
-
-
-def is_box(tail: Tail) -> bool:
-    return tail.head is None
 
 
 def _stored_leaves(item: Any) -> list[Any]:

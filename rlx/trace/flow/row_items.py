@@ -19,7 +19,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.members import CLASSES, Member, Pool
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.placeholders import Keyed, Sealed, has_tail
+from rlx.trace.core.placeholders import Keyed, Sealed, has_tail, is_box, is_growing
 from rlx.trace.core.python_state import Contents, Entry
 from rlx.trace.core.state import current
 from rlx.trace.flow import row_leaves
@@ -160,3 +160,11 @@ def refilled(model: Any, leaves: Iterator[Any], identities: Iterator[ir.Value]) 
     if identity is not None and (kept := current().identities):
         kept.give(made, identity)
     return made
+
+
+def known_length(items: list[Any]) -> int | None:
+    """This emits nothing, as the list may come from a pass that has been undone."""
+    if not is_growing(items):
+        return len(items)
+    count = items[-1].format.length if is_box(items[-1]) else items[-1].count
+    return len(items) - 1 + count if isinstance(count, int) else None

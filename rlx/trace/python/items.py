@@ -26,7 +26,7 @@ from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, either, options_of
 from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import will_change
-from rlx.trace.core.runtime_errors import check
+from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.core.state import convert, current, peek
 from rlx.trace.flow import branches, packed_lists, untraced_callers
 from rlx.trace.flow.branches import special, split, split_inside, splitting
@@ -168,6 +168,12 @@ def _with_key(x: Any, key: Any, function: Callable[[Any], Any]) -> Any:
     """`function(key)`, with growing lists in the key as arrays, for each thing that it may be."""
     if all(map(tables.is_table, options_of(x))):
         return tables.with_pattern(options_of(x)[0], key, function)
+    # `is not None` does not narrow a position. After a refusal, None is taken for no new axis.
+    is_optional = isinstance(key, Either) and any(option is None for option in options_of(key))
+    if is_optional and isinstance(x, Tracer) and current().packs(0):
+        what, hint = "An array's index is None on this path only.", "Test for None first."
+        refuse_unless(key.holds(lambda option: option is not None), what, hint)
+        key = key.only(lambda option: option is not None)
     if any(map(GrowingList.of, parts := key if type(key) is tuple else (key,))):
         return with_arrays(lambda *arrays: split_inside(arrays, function), *parts)
     return split_inside(key, function)

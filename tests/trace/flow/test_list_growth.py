@@ -173,3 +173,15 @@ def test_the_longest_run_is_kept():
         return best
 
     agree(f, (np.random.default_rng(0).integers(0, 30, 30),))
+
+
+def test_positions_that_end_in_none_are_followed():
+    def f(x):
+        parents = [None] + [int(x[i]) % i for i in range(1, len(x))]
+        node, values = x[0] + 10, []
+        while node is not None:
+            values.append(x[node])
+            node = parents[node]
+        return values
+
+    agree(f, (np.random.default_rng(0).integers(0, 9, 20),))
