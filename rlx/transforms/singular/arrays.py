@@ -33,6 +33,7 @@ from rlx.transforms.singular.series import (
 
 #: Values further back than this count as independent of the atom.
 DEPTH = 64
+_MOST_NODES = 400
 _LINEAR = (ops.concatenate, ops.update, ops.window, ops.reduce)
 #: These are linear too, and change the dtype.
 _CONVERSIONS = (ops.cast, ops.real, ops.imag, ops.complex_)
@@ -45,7 +46,12 @@ _COMPLEX_ALGEBRA: dict[Op, Callable[..., Series]] = {
 }
 
 
-def ends_quietly(graph: Graph) -> bool:
+def can_repeat(node: Node) -> bool:
+    """Whether `node` is small enough to be compiled several times over."""
+    return sum(1 for graph in node.subgraphs.values() for _ in graph.walk()) <= _MOST_NODES
+
+
+def _ends_quietly(graph: Graph) -> bool:
     """Whether a branch can be tried where the program meant it not to run."""
     limits = (x.inputs[0] for x in graph.walk() if x.op is ops.while_)
     has_effects = any(x.has_effects for x in graph.nodes)
@@ -72,14 +78,19 @@ class ArraySeries:
         self._leading = t.shape[: max((i + 1 for i, n in enumerate(t.shape) if n != 1), default=0)]
         self._cap = needed + 4  # A quotient may cancel the first powers.
         self._found: dict[Value, Series | None] = {}
-        #: Whether anything but a pointwise formula has been met; and a loop or a library's routine.
-        self.has_met_arrays = self.is_obscured = False
+        #: The values whose series have passed more than a pointwise formula.
+        self.through_arrays: set[Value] = set()
+        #: Whether a loop or a library's routine has been met in a branch.
+        self.is_obscured = False
 
     def of(self, x: Value, depth: int = DEPTH) -> Series:
         found = self._moving(x, depth)
         if found is None:
             return constant(Term(1, x) if kind(x.dtype) == "c" else term_of(x))
         return found
+
+    def moves(self, x: Value) -> bool:
+        return self._moving(x, DEPTH) is not None
 
     def is_regular(self, series: Series) -> bool:
         return series.is_bounded and series.order > self._needed
@@ -116,6 +127,9 @@ class ArraySeries:
         if not any(moves):
             return None
         operands = [self.of(x, depth) for x in node.inputs]
+        moving = (self._originals.get(x, x) for x, flag in zip(node.inputs, moves) if flag)
+        if _is_whole(node) or not self.through_arrays.isdisjoint(moving):
+            self.through_arrays.update(node.outputs)
         if node.op is ops.if_ and operands[0] in (constant(ZERO), constant(ONE)):
             return self._branch(node, node.attrs["then" if operands[0].terms else "otherwise"])
         if is_step(node) and node.op is not ops.stop_gradient:
@@ -124,7 +138,6 @@ class ArraySeries:
         if node.op in _COMPLEX_ALGEBRA and is_inexact(node.outputs[0]):
             return [_COMPLEX_ALGEBRA[node.op](Arithmetic(self._cap, 0), *operands)]
         if self._keeps_elements_apart(node, moves) and not any(x.logs for x in operands):
-            self.has_met_arrays |= not is_view(node)
             return [(self._product if node.op is ops.matmul else self._linear)(node, operands)]
         if node.outputs[0].scope is not current_scope():  # It is on the path, so it has a value.
             return None
@@ -137,9 +150,7 @@ class ArraySeries:
         return [constant(Term(1, x)) for x in ir.copy_node(node, inputs)]
 
     def _branch(self, node: Node, taken: Graph) -> list[Series]:
-        nodes = [x for graph in node.subgraphs.values() for x in graph.nodes]
-        self.has_met_arrays |= not all(is_step(x) or is_view(x) for x in nodes)
-        if not ends_quietly(taken):
+        if not (can_repeat(node) and _ends_quietly(taken)):
             self.is_obscured = True
             return [UNKNOWN] * len(node.outputs)
         return [*map(self.of, ir.inline(taken, node.inputs[1:]))]
@@ -198,6 +209,16 @@ class ArraySeries:
             if i + j < order
         ]
         return functools.reduce(Arithmetic(math.inf, 0).add, parts, Series({}, order))
+
+
+def _is_whole(node: Node) -> bool:
+    """Whether `node` can be no part of a pointwise formula."""
+    parts = (
+        [x for graph in node.subgraphs.values() for x in graph.nodes]
+        if node.op is ops.if_
+        else [node]
+    )
+    return not all(is_step(x) or is_view(x) for x in parts)
 
 
 def _dense(term: Term, like: Value) -> Value:

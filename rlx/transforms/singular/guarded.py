@@ -20,7 +20,7 @@ from rlx.ir import Graph, Node, Op, Scope, Value, integers, ops
 from rlx.ir.builder import current_scope
 from rlx.ir.types import kind
 from rlx.passes.dead_code import eliminate_dead_code
-from rlx.passes.rewrite import Replacement, reemit, rewrite, rewrites, split_operands
+from rlx.passes.rewrite import Replacement, Visit, reemit, rewrite, rewrites, split_operands
 from rlx.transforms import dependence
 from rlx.transforms.calls import checkpoint
 from rlx.transforms.common import held, pick, unpack
@@ -29,11 +29,13 @@ from rlx.transforms.effects import without_effects
 from rlx.transforms.singular.arrays import ArraySeries
 from rlx.transforms.singular.expansion import COMPARISONS, viewed
 from rlx.transforms.singular.points import Points, Site
-from rlx.transforms.singular.series import UNKNOWN, Series, Term, term_of
+from rlx.transforms.singular.series import UNKNOWN, ZERO, Series, Term, term_of
 from rlx.transforms.singular.ties import Spellings, Tie, unviewed
 
 #: How many ops a guard's choice is followed through.
 _STEPS = 40
+#: Only these single out a point other than zero. A threshold is not meant to be met exactly.
+_EQUALITIES = (ops.equal, ops.not_equal)
 
 
 def rebuilt_checkpoint(node: Node, run: Callable[[Graph], Sequence[Value]]) -> Sequence[Value]:
@@ -42,6 +44,13 @@ def rebuilt_checkpoint(node: Node, run: Callable[[Graph], Sequence[Value]]) -> S
         outputs = run(node.attrs["body"])
     captures = scope.captures(outputs)
     return ops.call.bind(*captures, **node.attrs | {"body": scope.close(outputs, captures)})
+
+
+def _copied(node: Node, inputs: Sequence[Value], visit: Visit | None = None) -> Sequence[Value]:
+    """`node` anew, with the nodes of its subgraphs as `visit` emits them, or else anew too."""
+    if node.attrs.get("tag") == "checkpoint":
+        return rebuilt_checkpoint(node, lambda body: ir.inline(body, inputs, visit or _copied))
+    return reemit(node, inputs, visit or _copied)
 
 
 def with_guards_settled(
@@ -54,17 +63,22 @@ def with_guards_settled(
         graph = rewrite(graph, [_test_length])
         points = Points(graph, varied, points.order)
     sites = {
-        node: [x for x in found if x.point.overrides]
+        node: [
+            x for x in found if x.point.overrides and (node.op in _EQUALITIES or x.point.at == ZERO)
+        ]
         for node, found in points.sites.items()
         if node.op in COMPARISONS and kind(node.inputs[0].dtype) == "f"
     }
     if not any(sites.values()):
         return None
-    walk = _Walk(points, sites, pick(graph.inputs, varied) if are_free else ())
+    needed = _reaching(graph, [True] * len(graph.outputs))
+    walk = _Walk(points, sites, needed, pick(graph.inputs, varied) if are_free else ())
     rebuilt = ir.build(partial(walk.run, graph), graph.inputs, graph.name)
     if not walk.settled:
         return None
-    settled = without_effects(eliminate_dead_code(rebuilt))
+    # `Points` takes each subgraph to have one place, so those that were repeated become copies.
+    pure = without_effects(eliminate_dead_code(rebuilt))
+    settled = ir.build(lambda *inputs: ir.inline(pure, inputs, _copied), graph.inputs)
     compared = {node for tie, node in walk.comparisons.items() if tie.originals}
     moves = dependence.of_graph(graph, smooth=True).results_of(varied)
 
@@ -77,6 +91,21 @@ def with_guards_settled(
         return [new or old for new, old in zip(unpack(chosen, moves), outputs)]
 
     return eliminate_dead_code(ir.build(either, graph.inputs, graph.name))
+
+
+def _reaching(graph: Graph, outputs: Sequence[bool]) -> set[Value]:
+    """The values, in subgraphs too, from which a derivative may reach the marked outputs."""
+    found = {*pick(graph.outputs, outputs)}
+    for node in reversed(graph.nodes):
+        if any(flags := [x in found for x in node.outputs]):
+            found.update(
+                pick(node.inputs, dependence.of_node(node, smooth=True).operands_of(flags))
+            )
+            for inner in node.subgraphs.values():
+                found |= _reaching(
+                    inner, flags if node.op is ops.if_ else [True] * len(inner.outputs)
+                )
+    return found
 
 
 def _noting_ties(graph: Graph, operands: Sequence[Value], compared: set[Node]) -> list[Value]:
@@ -154,8 +183,13 @@ def _tested_for_zeros(
 
 class _Walk:
     def __init__(
-        self, points: Points, sites: dict[Node, list[Site]], free: Collection[Value]
+        self,
+        points: Points,
+        sites: dict[Node, list[Site]],
+        needed: set[Value],
+        free: Collection[Value],
     ) -> None:
+        self._needed = needed
         self._points, self._sites, self._free = points, sites, free
         self._new: dict[Value, Value] = {}
         #: For each value that guards have chosen, through how many ops each has been followed.
@@ -171,17 +205,17 @@ class _Walk:
 
     def _visit(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         self._new.update(zip(node.inputs, inputs))
-        if node.attrs.get("tag") == "checkpoint":
-            results = rebuilt_checkpoint(node, lambda body: ir.inline(body, inputs, self._visit))
-        else:
-            results = reemit(node, inputs, self._visit)
+        results = _copied(node, inputs, self._visit)
         guards = {guard: n + 1 for x in inputs for guard, n in self._chosen.get(x, {}).items()}
         for site in self._sites.get(node, ()):
             if site.point.atom in self._new:
                 guards[tie := self._tie(site, inputs)] = 0
                 self.comparisons[tie] = node
         guards = {guard: n for guard, n in guards.items() if n < _STEPS}
-        results = [self._follow(x, guards) for x in results] if guards else results
+        results = [
+            self._follow(x, guards) if guards and (old in self._needed or not is_inexact(x)) else x
+            for x, old in zip(results, node.outputs)
+        ]
         self._new.update(zip(node.outputs, results))
         for x in results:
             self._spellings[x]  # In order, so that none takes a deep recursion.
@@ -215,13 +249,13 @@ class _Walk:
         for guard, steps in guards.items():
             scope, beside, actual = self._trial(guard, current_scope())
             with scope:
-                series = beside.of(x)
+                series, moves = beside.of(x), beside.moves(x)
                 is_regular = is_inexact(x) and beside.is_regular(series)
                 is_met = is_regular and not _surely_differ(series, actual.of(x))
-            if not beside.lines_up(x):
+            if not (moves and beside.lines_up(x)):
                 continue
             is_lost = x.op is ops.if_ and beside.is_obscured and not is_regular
-            if is_met and beside.has_met_arrays and (guard.is_guarded or x.op is ops.if_):
+            if is_met and x in beside.through_arrays and (guard.is_guarded or x.op is ops.if_):
                 out = self._at_ties(guard, x, out, self._along_series)
             elif is_lost and is_inexact(x) and self._can_move(guard):
                 out = self._at_ties(guard, x, out, self._unknown)

@@ -178,8 +178,9 @@ class Points:
         elif not is_step(node) or kind(a.dtype) != "f":
             return
         elif op is ops.not_equal and a is others[0] and a.op is ops.divide:
-            # Asking whether a quotient is NaN, as `np.nan_to_num` does, guards against 0 / 0.
-            self._add(self._solve(a.inputs[1], ZERO, _Test(node, _Kind.EQUALITY, 0)))
+            # Asking whether a vector over its length is NaN, as `np.nan_to_num` does, is a guard.
+            found = self._solve(a.inputs[1], ZERO, _Test(node, _Kind.EQUALITY, 0))
+            self._add((key, test) for key, test in found if self._bases(key[0]))
         elif op in KINKS or op in COMPARISONS:
             side = {ops.less: 1, ops.less_equal: -1}.get(op, 0)
             what = _Kind.KINK if op in KINKS else _Kind.ORDER if side else _Kind.EQUALITY

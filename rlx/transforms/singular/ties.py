@@ -12,7 +12,7 @@ from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import BOOL, kind
 from rlx.transforms.common import held, insert_axes
-from rlx.transforms.singular.arrays import DEPTH, ArraySeries
+from rlx.transforms.singular.arrays import DEPTH, ArraySeries, can_repeat
 from rlx.transforms.singular.expansion import View, is_view, viewed
 from rlx.transforms.singular.points import Point
 from rlx.transforms.singular.series import Series, Term, constant
@@ -77,7 +77,8 @@ class Tie:
 
         def copied(x: Value, depth: int) -> Value:
             x = self.originals.get(x, x)
-            if x not in found and x not in settled and depth and x.node and not x.node.has_effects:
+            is_new = depth and x not in found and x not in settled
+            if is_new and x.node and not x.node.has_effects and can_repeat(x.node):
                 # Only the elements that are used are held, as a trip may read one row of many.
                 again = copied if is_view(x.node) else pinned
                 inputs = tuple(again(y, depth - 1) for y in x.inputs)

@@ -182,3 +182,11 @@ def test_a_slope_that_a_loop_hides_is_nan():
     assert np.isnan(rlx.grad(halve)(np.zeros(3))).all()
     assert_allclose(rlx.grad(halve)(POINT), 0.5)
     assert rlx.grad(lambda x: halve(x - x[::1]) + x[0])(POINT).tolist() == [1, 0, 0]
+
+
+def test_a_guard_that_no_derivative_passes_adds_no_code():
+    def loss(w):
+        return (rlx.stop_gradient(rodrigues(w)) @ w).sum()
+
+    counts = rlx.grad(loss).explain(POINT).graph.op_counts()
+    assert counts["sin"] == counts["cos"] == 1
