@@ -9,6 +9,7 @@ has to remain the same Python object. It keeps the *fixed* items that it had, an
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Tracer, new_array, number
 from rlx.trace.arrays.views import Start
-from rlx.trace.core.placeholders import Tail, Unread, is_box, is_growing, is_window
+from rlx.trace.core.placeholders import Tail, Unread, has_tail, is_box, is_growing, is_window
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
@@ -296,11 +297,22 @@ def append(items: ListOrDeque, item: Any) -> None:
     """`items.append(item)`, for a plain list or a growing one."""
     if unread := Unread.of(items):
         items = unread.appended
+    _keep_apart(items)
     if growing := GrowingList.of(items):
         growing.append(item)
     else:
         will_change(items)
         items.append(item)
+
+
+def _keep_apart(items: ListOrDeque) -> None:
+    """If a loop has merged a new list with an older one, box that, so that either can change."""
+    trace = current()
+    for x in trace.doubles.get(id(items), ())[1:]:
+        is_own = type(x) is list and trace.birth(x) and id(x) not in trace.doubles
+        is_boxed = has_tail(x) and is_box(x[-1])
+        if is_own and not is_boxed and trace.is_carried(x) and trace.packs(math.inf):
+            RowFormat.carried(x, trace.origin(x)).box_in_place(x)
 
 
 def capacity(tail: Tail) -> int:

@@ -53,8 +53,7 @@ def is_worth_packing(items: Any, *, by_data: bool = False) -> bool:
     first = typical(*items[:2], items[-1])
     if is_collection(first) and (by_data or Keyed.of(first)):
         return are_alike(items) and current().packs(math.inf if by_data else len(items))
-    is_bucket = type(first) is list and (not first or is_growing(first))
-    if is_bucket and by_data and len(items) > _MOST_BUCKETS:
+    if by_data and are_many_buckets(first, len(items)):
         return are_alike(items) and current().packs(math.inf)
     leaves = [] if has_tail(first) else containers.leaves(first)
     if not all(map(is_stored, leaves)) or not are_alike(items):
@@ -63,6 +62,11 @@ def is_worth_packing(items: Any, *, by_data: bool = False) -> bool:
         is_long = len(items) > LARGEST_CHOICE if by_data else len(items) >= FEWEST_ARRAYS
         return is_long and current().packs(math.inf)
     return current().packs(max(len(items), len(items) * len(leaves) // 2 * (type(first) is list)))
+
+
+def are_many_buckets(first: Any, count: int) -> bool:
+    """Whether this many lists like the `first` are too many for branches to pick among."""
+    return type(first) is list and (not first or is_growing(first)) and count > _MOST_BUCKETS
 
 
 def is_packed_for(items: Any, key: Any) -> bool:

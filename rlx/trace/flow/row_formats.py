@@ -423,7 +423,7 @@ class RowFormat:
         if not (copy or is_boxed or id(items) in trace.doubles or not trace.birth(items)):
             is_lent = not self.is_carried and trace.is_carried(items)
             format = RowFormat.carried(items, trace.origin(items)) if is_lent else self
-            convert(items, functools.partial(format._box_in_place, items))
+            format.box_in_place(items)
             return items
         if not (copy or is_boxed or can_freeze(items)):
             raise mismatch()
@@ -436,10 +436,13 @@ class RowFormat:
             entangle(box.count.storage, items[-1].count.storage)
         return trace.made([box])
 
-    def _box_in_place(self, items: list[Any]) -> None:
-        box = self._box_of(items, copy=False)
-        will_change(items)
-        items[:] = [box]
+    def box_in_place(self, items: list[Any]) -> None:
+        def change() -> None:
+            box = self._box_of(items, copy=False)
+            will_change(items)
+            items[:] = [box]
+
+        convert(items, change)
 
     def _box_of(self, items: list[Any], *, copy: bool) -> Tail:
         length = RowFormat.length_of(items)

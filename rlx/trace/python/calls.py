@@ -292,7 +292,7 @@ def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name == "sort" and type(owner) is list:
         return sort_list(owner, *args, **kwargs)
     if tables.takes_part(owner, args) and (body := tables.method(owner, name)):
-        return body(*args, **kwargs)
+        return body(*map(loops.temporary, args) if name == "update" else args, **kwargs)
     refuse_growing_list(owner)
     if name not in _READING_METHODS:
         will_change(owner)

@@ -218,10 +218,11 @@ def has_many_lists(x: Any, key: Any) -> bool:
         return False
     values = list(x.values())
     is_changeable = type(values[0]) in (list, *CLASSES) or bool(getattr(values[0], "ndim", 0))
+    are_many = is_collection(values[0]) or packed_lists.are_many_buckets(values[0], len(x))
     return (
         is_changeable
         and packed_lists.can_change(values)
-        and current().packs(math.inf if is_collection(values[0]) else len(x))
+        and current().packs(math.inf if are_many else len(x))
     )
 
 

@@ -185,3 +185,15 @@ def test_positions_that_end_in_none_are_followed():
         return values
 
     agree(f, (np.random.default_rng(0).integers(0, 9, 20),))
+
+
+def test_an_empty_list_is_replaced_on_some_trips_before_it_is_appended_to():
+    def f(x):
+        first = batch = []
+        for value in x:
+            if value > 6:
+                batch = []
+            batch.append(value)
+        return first, batch
+
+    agree(f, (np.arange(20) * 3 % 10,), (np.arange(20) % 5,))

@@ -341,3 +341,12 @@ def test_a_table_that_is_another_on_some_paths():
         return sorted(picked.items()), a, b
 
     agree(f, (digits(12) | 8,), (digits(12) % 4,))
+
+
+def test_update_draws_on_a_generator_of_run_time_length():
+    def f(x):
+        pairs = collections.Counter()
+        pairs.update(itertools.combinations([value for value in x if value > 5], 2))
+        return pairs
+
+    agree(f, (digits(12),))
