@@ -128,7 +128,9 @@ class ArraySeries:
             return None
         operands = [self.of(x, depth) for x in node.inputs]
         moving = (self._originals.get(x, x) for x, flag in zip(node.inputs, moves) if flag)
-        if _is_whole(node) or not self.through_arrays.isdisjoint(moving):
+        # A pointwise formula takes in just one way of viewing the atom.
+        is_rearranged = is_view(node) and node.inputs[0].type.size > self._t.type.size
+        if is_rearranged or _is_whole(node) or not self.through_arrays.isdisjoint(moving):
             self.through_arrays.update(node.outputs)
         if node.op is ops.if_ and operands[0] in (constant(ZERO), constant(ONE)):
             return self._branch(node, node.attrs["then" if operands[0].terms else "otherwise"])

@@ -190,3 +190,16 @@ def test_a_guard_that_no_derivative_passes_adds_no_code():
 
     counts = rlx.grad(loss).explain(POINT).graph.op_counts()
     assert counts["sin"] == counts["cos"] == 1
+
+
+def test_an_elimination_that_skips_zeros():
+    def determinant(a):
+        a = a.copy()
+        for k in range(len(a)):
+            for i in range(k + 1, len(a)):
+                if a[i, k] != 0:
+                    a[i, k:] -= a[i, k] / a[k, k] * a[k, k:]
+        return np.prod(np.diag(a))
+
+    a = np.triu(rand(6, 6)) + 3 * np.eye(6)
+    assert_allclose(rlx.grad(determinant)(a), np.linalg.det(a) * np.linalg.inv(a).T, atol=1e-9)
