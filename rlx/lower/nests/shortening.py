@@ -176,12 +176,16 @@ def _conditions(uses: Uses, buffers: Collection[Buffer]) -> dict[Load, list[Nega
 
 
 def _tests_of(mask: Term) -> list[Negative]:
-    tests = scalars.parts(mask, "bitwise_and")
-    return [x for x in tests if isinstance(x, Negative) and is_by_lengths(x)]
+    """The tests of positions that hold where `mask` does. A load that is masked off is false."""
+    parts = scalars.parts(mask, "bitwise_and")
+    loaded = (y for x in parts if isinstance(x, Load) for y in _tests_of(x.mask))
+    return [*(x for x in parts if isinstance(x, Negative) and x.free and x.buffers), *loaded]
 
 
 def _stops_of(tests: Sequence[Negative]) -> Stops:
-    edges = ((x, edge(test, x, frozenset())) for test in tests for x in test.free)
+    edges = (
+        (x, edge(test, x, frozenset())) for test in filter(is_by_lengths, tests) for x in test.free
+    )
     return {x: y.at for x, y in edges if y and y.is_sharp and y.beyond is scalars.FALSE}
 
 
@@ -190,7 +194,7 @@ def _tested_ends(load: Load | Store, tests: Sequence[Negative]) -> Ends:
 
     def end(index: Index) -> Index | None:
         gaps = dict.fromkeys(index - test.index for test in tests)
-        ends = [x for x in gaps if x.buffers and not x.free]
+        ends = [x for x in gaps if x.buffers and not (x.free or costs.loads(x))]
         return extreme("minimum", ends) if ends else None
 
     return [*map(end, position_in(load.buffer, load.offset, load.mask))]

@@ -81,14 +81,15 @@ def mask(dims: Dims, axes: Iterable[int] | None = None) -> ir.Value | None:
 
 def without_padding(value: ir.Value, dims: Dims) -> ir.Value:
     """`value`, about to be stored: its padding is left unspecified, so that it takes no work."""
-    if not is_ragged(dims):
-        return value
+    return cut_to(value, dims) if is_ragged(dims) and not is_stored(value) else value
+
+
+def is_stored(value: ir.Value) -> bool:
     first = value
     while first.op is ops.update:
         first = first.inputs[0]
-    is_stored = first.op in (None, ops.scatter, ops.if_, ops.while_)
-    is_stored |= first is not value and first.op is ops.where and ir.is_unspecified(first.inputs[2])
-    return value if is_stored else cut_to(value, dims)
+    is_cut = first is not value and first.op is ops.where and ir.is_unspecified(first.inputs[2])
+    return is_cut or first.op in (None, ops.scatter, ops.if_, ops.while_)
 
 
 def cut_to(value: ir.Value, dims: Dims) -> ir.Value:

@@ -291,7 +291,7 @@ def getitem(x: Tracer, key: Any) -> Tracer:
         return operations.copy(source, "K") if copies else source
     dims, order = _picked(selection)
     indices = _positions(selection, dims)
-    value = ir.transpose(ops.gather(source.value, *indices), order)
+    value = ir.transpose(ops.gather(operations.to_pick_from(source), *indices), order)
     # NumPy lays the result out with the index arrays' axes first, and then moves them.
     rest = operations.transpose(source, range(len(indices), source.ndim))
     plain = all(views.is_dense_order(array.map) for array in (rest, *selection.indices))

@@ -300,6 +300,11 @@ def masked(x: Tracer, fill: Any, along: Iterable[int] | None = None) -> ir.Value
     return x.value if inside is None else ops.where(inside, x.value, ir.constant(fill, x.dtype))
 
 
+def to_pick_from(x: Tracer) -> ir.Value:
+    """The contents for a gather, which would make all the padding seem to be needed."""
+    return x.value if axes.is_stored(x.value) else masked(x, 0)
+
+
 def static(x: Tracer, function: str) -> ir.Value:
     """The contents of an array that `function` cannot take if it is ragged."""
     if axes.is_ragged(x.dims):

@@ -92,7 +92,9 @@ def _changing_arrays(diagnosis: Diagnosis) -> Iterator[tuple[Spot, list[Tracer]]
             _mapped(note, (place,), state)
     for spot, arrays in found.items():
         shapes = {x.map.outline().dims for x in arrays}
-        if len(shapes) >= _FEWEST_SHAPES and len(set(map(len, shapes))) == 1:
+        # Sizes that differ from path to path have been merged into one that stands for them all.
+        is_merged = not diagnosis.is_first_pass and any(map(axes.is_ragged, shapes))
+        if len(shapes) + is_merged >= _FEWEST_SHAPES and len(set(map(len, shapes))) == 1:
             yield spot, arrays
 
 

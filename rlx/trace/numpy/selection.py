@@ -42,7 +42,7 @@ def within(indices: Tracer, dim: Dim, mode: str) -> Any:
 
 def gathered(x: Tracer, indices: Tracer, axis: int) -> Tracer:
     """`np.take` of one row of indices that are known to be in range."""
-    value = ops.gather(ir.move_axis(x.value, axis, 0), indices.value)
+    value = ops.gather(ir.move_axis(operations.to_pick_from(x), axis, 0), indices.value)
     return new_array(ir.move_axis(value, 0, axis), replaced(x.dims, axis, *indices.dims))
 
 
