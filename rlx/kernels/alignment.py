@@ -12,6 +12,7 @@ from functools import partial
 from rlx.kernels.writer import Writer
 from rlx.lower.gpu.target import VECTOR_BYTES
 from rlx.lower.nests import costs, scalars
+from rlx.lower.nests.bounds import is_given
 from rlx.lower.nests.index import Atom, Dynamic, of, stride
 from rlx.lower.nests.plan import Nest, Store, map_terms
 from rlx.lower.nests.scalars import Load, Negative
@@ -45,10 +46,10 @@ def _widths(nest: Nest) -> dict[Atom, int]:
         along = [x for x in access.offset.free if stride(access.offset, x) == 1]
         tests = (x for x in scalars.parts(access.mask, "bitwise_and") if isinstance(x, Negative))
         for weights in (x.index.weights for x in tests if x.index.weights.keys() & along):
-            for length in (x for x in weights if _is_given(x) and weights[x] % lanes):
+            for length in (x for x in weights if _is_length(x) and weights[x] % lanes):
                 widths[length] = max(widths.get(length, 1), lanes)
     return widths
 
 
-def _is_given(x: Term) -> bool:
-    return isinstance(x, Dynamic) and not x.free and all(y.space == "input" for y in x.buffers)
+def _is_length(x: Term) -> bool:
+    return isinstance(x, Dynamic) and not x.free and is_given(x)

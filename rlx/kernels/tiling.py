@@ -17,7 +17,7 @@ from rlx.lower.gpu.target import (
 )
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import MAX_CACHED_SIZE
-from rlx.lower.nests.bounds import Stops, extent_of_total, extreme, stops
+from rlx.lower.nests.bounds import Stops, extent_of_total, extreme, is_given, stops
 from rlx.lower.nests.index import (
     Index,
     Quotient,
@@ -48,7 +48,7 @@ MAX_UNROLLED_STEPS, MAX_UNROLLED_TERMS = 32, 2048
 MAX_UNROLLED_PROGRAMS, MAX_UNROLLED_WARPS, MAX_BYTES_PER_THREAD = 160, 8, 512
 #: The bytes of a row that stay in registers between dependent reductions.
 MAX_RESIDENT_BYTES = 1 << 16
-#: The bytes of a longer row that a program takes at a time, if the row is ragged.
+#: The most bytes of a ragged row that a program takes at a time.
 RAGGED_TILE_BYTES = 1 << 14
 #: A masked reduction takes this many steps, to stop near its extent, if none is shorter than this.
 RAGGED_STEPS, LEAST_RAGGED_STEP = 16, 512
@@ -301,9 +301,11 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         width = REDUCTION_TILE // 2  # Nothing waits for a partial result, so no row need stay.
     elif not is_one_pass:
         row_bytes = widest * max((x.dtype.itemsize for x in along), default=1)
-        if row_bytes > MAX_RESIDENT_BYTES and space.column in stops(nest.stores):
+        if row_bytes > RAGGED_TILE_BYTES and space.column in stops(nest.stores):
             # Half of a last tile is wasted on average, so these are short.
-            return Tiling(nest, space, 1, RAGGED_TILE_BYTES * widest // row_bytes, MAX_WARPS)
+            tile_bytes = min(RAGGED_TILE_BYTES, row_bytes // 4)
+            warps = MAX_WARPS * tile_bytes // RAGGED_TILE_BYTES
+            return Tiling(nest, space, 1, tile_bytes * widest // row_bytes, warps)
         if row_bytes > MAX_RESIDENT_BYTES:
             # Few rows are under way at once in programs this large, so later passes hit the cache.
             width = MAX_RESIDENT_BYTES * widest // row_bytes
@@ -312,7 +314,9 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
     else:
         # Given enough rows, several in a tile share the loads that vary only along the row.
         width = min(widest, MIN_REDUCTION_TILE if space.rows >= 8 * PROCESSORS else REDUCTION_TILE)
-        if all(isinstance(x, Reduce) and extent_of_total(x) for x in along):
+        ends = [y for x in along if isinstance(x, Reduce) and (y := extent_of_total(x))]
+        # An argument fills over half of its bound, so whole steps waste little of that.
+        if len(ends) == len(along) and not all(map(is_given, ends)):
             share = power_of_two((space.chunk or space.columns) // RAGGED_STEPS)
             width = min(width, max(share, LEAST_RAGGED_STEP))
     most = REDUCTION_TILE if is_one_pass else REDUCTION_TILE // 2

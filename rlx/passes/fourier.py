@@ -13,7 +13,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Graph, Op, Type, Value, ops
 from rlx.ir.types import Shape, complex_dtype, kind, real_dtype
-from rlx.passes.rewrite import Replacement, rewrite, rewrites
+from rlx.passes.rewrite import Replacement, Rule, rewrite, rewrites
 from rlx.passes.views import merge_permutes, simplify_window
 
 #: The most axes that one plan transforms.
@@ -44,13 +44,30 @@ def _type(x: Type, *, axes: Shape, inverse: bool, length: int) -> Type:
 transform = Op("transform", _type, _reference, library=True, is_listed=False)
 
 
-def with_transforms(graph: Graph) -> Graph:
-    """`graph` with a `transform` in place of each group of `fft`s."""
+def transform_into(
+    result: np.ndarray,
+    x: np.ndarray,
+    *,
+    axes: Shape,
+    inverse: bool,
+    length: int,
+    norm: Any = "forward",
+) -> None:
+    if inverse:
+        sizes = [result.shape[axis] for axis in axes]
+        (np.fft.irfftn if length else np.fft.ifftn)(x, sizes, axes, norm, result)
+    else:
+        (np.fft.rfftn if length else np.fft.fftn)(x, axes=axes, out=result)
+
+
+def with_transforms(graph: Graph, *own: Rule) -> Graph:
+    """`graph` with a `transform` in place of each group of `fft`s, unless a device's `own` rule,
+    which comes between the two sweeps, takes it."""
     if not any(node.op is ops.fft for node in graph.walk()):
         return graph
     # Between the two sweeps, an inverse stands for one that divides by its size.
     rules = _of_one_axis, _from_real, _to_real, _join, merge_permutes, simplify_window
-    return rewrite(rewrite(graph, rules, repeat=True), [_arrange])
+    return rewrite(rewrite(graph, rules, repeat=True), [*own, rewrites(transform)(arranged)])
 
 
 @rewrites(ops.fft)
@@ -132,8 +149,7 @@ def _join(x: Value, *, axes: Shape, inverse: bool, length: int) -> Replacement:
     return transform(x.inputs[0], axes=others + own, inverse=inverse, length=length)
 
 
-@rewrites(transform)
-def _arrange(x: Value, *, axes: Shape, inverse: bool, length: int) -> Replacement:
+def arranged(x: Value, *, axes: Shape, inverse: bool, length: int) -> Value:
     along = (*sorted(axes[:-1]), axes[-1]) if length else sorted(axes)
     order = [*(axis for axis in range(x.ndim) if axis not in axes), *along]
     size = math.prod(x.shape[axis] for axis in along[:-1]) * (length or x.shape[along[-1]])

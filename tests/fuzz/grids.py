@@ -49,7 +49,7 @@ WHOLES = (
     "s += {x}.argmax() + {x}.ravel()[-2]",
     "c = np.where(c > 0, c / 2, np.cos(c))",
     "c = c[:n, :m].copy()",
-    "v += np.tanh(a @ (v @ b))",
+    "v += np.tanh(a @ (v @ b) / 99)",
 )
 
 

@@ -52,7 +52,6 @@ MINIATURE = {
         MAX_TINY_PRODUCT=64,
         MAX_UNSPLIT_ROW=16,
         SCAN_PIECE=8,
-        MIN_REDUCED_ROW=4,
         MIN_TURNING_ROWS=4,
         MIN_COPIES=2,
         MIN_UPDATES=4,

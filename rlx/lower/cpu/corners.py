@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from rlx import ir, lapack
 from rlx.ir import Value, ops
 from rlx.lower.cpu import host
 from rlx.lower.nests.factorisations import MAX_COLUMNS
+from rlx.passes import fourier
+from rlx.passes.axes import cut_length
 from rlx.passes.corners import (
     Lengths,
     corner_of,
@@ -112,6 +115,16 @@ def deep_product(a: Value, b: Value, **attrs: Any) -> Replacement:
         return ops.matmul.bind(within({1: given[-1]}, a, 0), within({0: given[-1]}, b, 0), **attrs)
 
     return call(routine, compute, operands, [{}, *corners[: len(operands)]])
+
+
+@rewrites(fourier.transform)
+def transform_rows(x: Value, **attrs: Any) -> Replacement:
+    batch = (axis for axis in range(x.ndim) if axis not in attrs["axes"])
+    if not (corner := {axis: end for axis in batch if (end := cut_length(x, axis))}):
+        return None
+    routine = functools.partial(fourier.transform_into, **attrs, norm="backward")
+    (y,) = call(routine, lambda x, *_: [fourier.arranged(x, **attrs)], [x], [corner] * 2)
+    return within(corner, y, 0)
 
 
 FACTORISATIONS = _cholesky, _lu, _triangular_solve

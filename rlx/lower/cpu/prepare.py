@@ -40,7 +40,7 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
         graph = _without_vectors(graph)
     if any(op.library for op in used):
         graph = rewrite(graph, corners.FACTORISATIONS)
-    graph = split_complex(with_transforms(graph), keeps_spectra=True)
+    graph = split_complex(with_transforms(graph, corners.transform_rows), keeps_spectra=True)
     used = {node.op for node in graph.walk()}
     later = (
         _multiply_and_add,

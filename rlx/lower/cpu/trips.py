@@ -23,12 +23,13 @@ from rlx.lower.nests.plan import (
     Store,
     Sum,
     Total,
+    flatten,
     rename,
 )
 from rlx.lower.nests.scalars import Reduce
 from rlx.lower.nests.statements import Abandon, Share, Statement
 from rlx.lower.nests.terms import Buffer, Term, walk
-from rlx.lower.parallel.forms import stop_of
+from rlx.lower.parallel.forms import Forms, stop_of
 from rlx.lower.parallel.parts import beats, first_value
 
 #: An instruction on one number takes as long as this many on the elements of vectors.
@@ -39,6 +40,8 @@ USUAL_LENGTH = 32
 WORK_PER_COPIED_ELEMENT, MAX_COPIED_ELEMENTS = 64, 1 << 25
 #: An array has no more than this many copies, unless together they have no more elements than this.
 FEW_COPIES, CACHED_ELEMENTS = 16, 1 << 21
+#: Cores that write within this many bytes of each other keep taking the memory from one another.
+LINE_BYTES = 128
 #: Parts of a sum of Python ints that are smaller than this cannot overflow when they are added.
 MAX_CHECKED_PART = 1 << 48
 
@@ -51,8 +54,8 @@ def trip_work(steps: Sequence[Step]) -> float:
 
     def of_one(step: Step) -> float:
         if isinstance(step, Nest):
-            ragged = bounds.stops(step.stores)
-            points = step.space.size * math.prod(min(USUAL_LENGTH / x.size, 1) for x in ragged)
+            ragged = bounds.stops(step.stores).items()
+            points = step.space.size * math.prod(min(_usual(y) / x.size, 1) for x, y in ragged)
             bodies = [
                 Store(x.buffer, of(0), y.body, x.lanes)
                 for x in step.stores
@@ -73,7 +76,21 @@ def usual_trips(loop: Count | Repeat) -> int:
     if isinstance(loop, Repeat):
         return loop.trips or USUAL_LENGTH
     stop = scalars.as_index(loop.stop)
-    return max(stop.low, min(stop.high, USUAL_LENGTH), 1) if stop else USUAL_LENGTH
+    return max(stop.low, min(stop.high, _usual(stop)), 1) if stop else USUAL_LENGTH
+
+
+def _usual(length: Index) -> int:
+    """An argument is at least half as long as its bound, or has been."""
+    is_bounded = bounds.is_given(length) and length.high <= scalars.SMALL_INTEGER
+    return max(length.high // 2 * is_bounded, USUAL_LENGTH)
+
+
+def _trips_to_a_line(loop: Count) -> int:
+    """How many trips write to each line of the cache, if they do so all along an array."""
+    forms, nests = Forms(loop), (x for x in flatten(loop.blocks[0]) if isinstance(x, Nest))
+    stores = (y for x in nests for y in x.stores if y.lanes and y.buffer not in loop.private)
+    steps = (forms.of(x.offset).weights.get(forms.trip, 0) * x.value.dtype.itemsize for x in stores)
+    return max((LINE_BYTES // abs(step) for step in steps if step), default=1)
 
 
 def in_tasks(
@@ -85,7 +102,9 @@ def in_tasks(
     if copied := sum(x.buffer.length for x in parallel.totals if x.buffer.length > 1):
         room = min(work * usual_trips(parallel) // WORK_PER_COPIED_ELEMENT, MAX_COPIED_ELEMENTS)
         most = min(int(room // copied), max(CACHED_ELEMENTS // copied, FEW_COPIES), MAX_PARTIALS)
-    least = math.ceil(loops.MIN_TASK_WORK / work / granule) * granule
+    least = (
+        math.ceil(max(loops.MIN_TASK_WORK / work, _trips_to_a_line(parallel)) / granule) * granule
+    )
     if stop.high * work < loops.MIN_SHARED_WORK or most < 2 or stop.high <= least:
         return []
     size = bounds.extreme(

@@ -96,7 +96,7 @@ def _usual(length: Index, loop: Count) -> int:
     """A length that comes from the data, as a sparse row's does, is taken as a trip's share."""
     if not length.weights:
         return length.high
-    if length.buffers <= {loop.variable}:
+    if all(bounds.is_given(x) or x.buffers == {loop.variable} for x in length.weights):
         return length.high // 2
     return max(length.high // most_trips(loop), min(length.high, USUAL_TRIPS))
 

@@ -31,9 +31,8 @@ from rlx.lower.nests.terms import Term
 from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged, without_padding
 from rlx.lower.parallel.failures import error_carries
 from rlx.passes import rolls
-from rlx.passes.axes import cut_length, prefix_lengths
+from rlx.passes.axes import cut_length
 from rlx.passes.complex import split_complex
-from rlx.passes.corners import within
 from rlx.passes.delays import delay_scalings
 from rlx.passes.expand import inline_calls, multiply_and_add, resolve_duplicates
 from rlx.passes.fourier import with_transforms
@@ -53,8 +52,6 @@ MAX_DOUBLE_OPERAND_WORK, MIN_TURNING_ROWS = 40, 512
 #: product of 6000 x 3000 x 3000 from 360 to 305 us, and one of 8000 x 1000 x 1000 from 56 to 45.
 #: cuBLAS needs only whole vectors.
 SECTOR_BYTES, LINE_BYTES = 32, 128
-#: Ragged rows with this much room are worth a result each, in a reduction over several axes.
-MIN_REDUCED_ROW = 256
 #: A long scan runs as scans of pieces this long, and a scan of their totals.
 SCAN_PIECE = 4096
 #: Atomics on one cache line take turns, so a small table is copied until it has about this many
@@ -109,7 +106,7 @@ def _prepare(graph: Graph, has_libraries: bool, has_blas: bool) -> Graph:
         return rewrites(op)(update_wrapper(partial(rule, has_blas), rule))
 
     products = _multiply_and_add, *(for_device(ops.matmul, x) for x in (_align, _split_depth))
-    rules = *products, _reduce_rows_first, _split_scan, _fit_atomics, _spread_atomics
+    rules = *products, _split_scan, _fit_atomics, _spread_atomics
     return rewrite(graph, rules, repeat=True)
 
 
@@ -200,20 +197,6 @@ def _lower_product(block: Block, node: Node) -> list[Term]:
         for x in (x for x in (a, b) if _is_slow_operand(block, node, x)):
             block.buffer(x)
     return [reductions.matmul(block, a, b, parts=parts, **node.attrs)]
-
-
-@rewrites(ops.reduce)
-def _reduce_rows_first(x: Value, *, combine: Op, axes: tuple[int, ...]) -> Replacement:
-    """Taken as one long row, ragged rows would cost a division for each element."""
-    lengths, last = prefix_lengths(x.inputs[0]) if x.op is ops.where else {}, x.ndim - 1
-    if len(axes) < 2 or last not in lengths.keys() & axes or x.shape[last] < MIN_REDUCED_ROW:
-        return None
-    if x.dtype in HALVES or ir.uniform(x.inputs[2]) != ops.identity(combine, x.dtype):
-        return None
-    rows = ops.reduce(x, combine=combine, axes=(last,))
-    del lengths[last]
-    rows = within(lengths, rows, ir.constant(ops.identity(combine, x.dtype), x.dtype))
-    return ops.reduce(rows, combine=combine, axes=axes[:-1])
 
 
 @rewrites(ops.scan)

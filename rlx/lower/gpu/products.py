@@ -9,7 +9,7 @@ from rlx.ir import Type
 from rlx.ir.types import HALVES
 from rlx.lower.gpu.blocking import STREAMING, best_blocking, best_split
 from rlx.lower.gpu.schedule import Gemm, Strides
-from rlx.lower.gpu.target import GPU, VECTOR_BYTES, is_large
+from rlx.lower.gpu.target import GPU, PROCESSORS, VECTOR_BYTES, is_large
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign
 from rlx.lower.nests.bounds import stops
@@ -60,11 +60,9 @@ def large_products(plan: Plan) -> list[Nest]:
     def is_worthwhile(nest: Nest, space: Tiles) -> bool:
         dot = dot_of(nest)
         depth, is_half = dot.depths[0].size, dot.left.dtype in HALVES
-        # A generated kernel stops at run-time lengths. cuBLAS would multiply the padding too.
-        is_ragged = (
-            stops(nest.stores) and best_split(space, depth, dot.left.dtype, dot.precision) == 1
-        )
-        if is_ragged or dot.parts > 1:
+        # cuBLAS would multiply the padding too, which is free only on processors that would idle.
+        is_busy = best_blocking(space, dot.left.dtype, dot.precision).programs(space) >= PROCESSORS
+        if dot.parts > 1 or (is_busy and stops(nest.stores)):
             return False
         return is_large(space, depth) or (not is_half and space.size * depth > MIN_WIDE_PRODUCT)
 

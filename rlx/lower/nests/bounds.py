@@ -46,6 +46,11 @@ def is_by_lengths(mask: Term) -> bool:
     return are_plain and bool(mask.buffers)
 
 
+def is_given(x: Term) -> bool:
+    """Whether `x` follows from the caller's numbers alone, as the length of an argument does."""
+    return all(buffer.space == "input" and buffer.length == 1 for buffer in x.buffers)
+
+
 def edge(test: Term, variable: Variable, outer: frozenset[Variable]) -> Edge | None:
     """The edge of `test`, in terms of the `outer` variables and for any value of the others."""
     if not isinstance(test, Negative):

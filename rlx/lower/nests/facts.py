@@ -79,6 +79,11 @@ def _sides(atom: Atom, name: str) -> list[Index]:
     return sides if len(sides) == len(value.operands) else []
 
 
+def _moving(test: Term) -> set[Term]:
+    tests = (x for x in (test, *test.operands) if isinstance(x, Negative))
+    return {atom for x in tests for atom in x.index.weights if atom.free}
+
+
 def with_plain_masks(terms: Sequence[Term]) -> list[Term]:
     """`terms` without the tests in a conjunction that its other tests imply."""
 
@@ -88,7 +93,9 @@ def with_plain_masks(terms: Sequence[Term]) -> list[Term]:
         kept = [*dict.fromkeys(scalars.parts(x, "bitwise_and"))]
         for test in [*kept]:
             others = [y for y in kept if y is not test]
-            kept = others if Facts().where(scalars.all_of(others)).prove(test) else kept
+            # Tests along other axes cannot show where the work ends along this one.
+            alike = (y for y in others if _moving(y) <= _moving(test))
+            kept = others if Facts().where(scalars.all_of(alike)).prove(test) else kept
         return scalars.all_of(kept)
 
     return rewrite_terms(terms, lambda x: not (x.free and x.buffers), plain)

@@ -60,7 +60,10 @@ def repeated(block: Block, x: Value, size: int) -> Term:
     if size > x.type.size and not is_shared:
         kernels = 0 if block.is_free_to_store(x) else 1
         if not costs.can_repeat(block.target, block.term(x), size, kernels):
+            exists, _ = without_padding(block.term(x))
             block.store(x)
+            if is_by_lengths(exists):  # Its users must still see where the positions end.
+                block.terms[x] = scalars.where(exists, block.term(x), scalars.literal(-1, x.dtype))
     return block.term(x)
 
 
@@ -155,8 +158,9 @@ def window(
 def without_padding(index: Term) -> tuple[Term, Term]:
     """Where a ragged array of positions is not -1, and what it is there."""
     match index:
-        case Apply(name="where", operands=(exists, Position() as place, Literal(value=-1))):
-            return exists, place
+        case Apply(name="where", operands=(exists, place, Literal(value=-1))):
+            if isinstance(place, Position) or is_by_lengths(exists):
+                return exists, place
     return TRUE, index
 
 

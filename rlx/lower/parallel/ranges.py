@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import scalars
+from rlx.lower.nests.bounds import is_given
 from rlx.lower.nests.index import Atom, Index, linear, of
 from rlx.lower.nests.plan import Check, Count, Repeat, Step, each_step, with_terms
 from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Negative, parts
@@ -116,8 +117,7 @@ def _at_bounds(gap: Index, forms: Forms) -> Index:
 
 def _is_length(x: Atom) -> bool:
     """Whether it is one of the caller's numbers, and has a range of its own."""
-    is_given = all(buffer.space == "input" and buffer.length == 1 for buffer in x.buffers)
-    return is_given and x.high - x.low <= MAX_WEIGHT
+    return is_given(x) and x.high - x.low <= MAX_WEIGHT
 
 
 def _narrow(end: int) -> float:

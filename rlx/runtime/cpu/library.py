@@ -9,8 +9,7 @@ import numpy as np
 from rlx import lapack
 from rlx.ir import Node, Op, ops
 from rlx.ir.evaluate import evaluate_node
-from rlx.ir.types import Shape
-from rlx.passes.fourier import transform
+from rlx.passes.fourier import transform, transform_into
 
 
 @np.errstate(all="ignore")
@@ -27,19 +26,9 @@ def run(node: Node, operands: list[np.ndarray], results: list[np.ndarray]) -> No
             result[...] = found
 
 
-def _transform(
-    result: np.ndarray, x: np.ndarray, *, axes: Shape, inverse: bool, length: int
-) -> None:
-    if inverse:
-        sizes = [result.shape[axis] for axis in axes]
-        (np.fft.irfftn if length else np.fft.ifftn)(x, sizes, axes, "forward", result)
-    else:
-        (np.fft.rfftn if length else np.fft.fftn)(x, axes=axes, out=result)
-
-
 _ROUTINES: dict[Op, Callable[..., object]] = {
     ops.matmul: lambda result, a, b, **_: np.matmul(a, b, out=result),
-    transform: _transform,
+    transform: transform_into,
     ops.lu: lapack.lu,
     ops.triangular_solve: lapack.triangular_solve,
 }

@@ -9,8 +9,8 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, INT64, kind, limits
+from rlx.trace.arrays import compaction, operations, views
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations, views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.overlapping_writes import refuse_crossing, refuse_reading_back
 from rlx.trace.arrays.tracer import METHODS, Kind, Tracer, new_array, result
@@ -70,7 +70,8 @@ def _checked(index: Start, dim: Dim, axis: int, exists: ir.Value | None = None) 
             value = _furthest(value, exists)
         bad = (value >= limit) | (value < -limit)
         if exists is not None and not least:  # With no elements, zero is the furthest index.
-            bad = bad & ops.reduce(exists, combine=ops.bitwise_or, axes=tuple(range(exists.ndim)))
+            first = ir.slice_axis(ir.reshape_to(exists, (exists.type.size,)), 0, 0, 1)
+            bad = bad & ir.reshape_to(first, ())
         message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
         check(~bad, lambda *numbers: IndexError(message.format(*numbers)), value, limit)
     return _wrapped(index, size)
@@ -217,12 +218,12 @@ def _select(x: Tracer, entries: list[Any]) -> _Selection:
             starts.append(start)
             moves.append((axis, step, size))
         elif _is_mask(entry) and not entry.ndim:
-            (indexed[len(moves)],) = operations.nonzero(operations.reshape(entry, (1,)))
+            (indexed[len(moves)],) = compaction.nonzero(operations.reshape(entry, (1,)))
             moves.append((None, 0, 1))
         elif isinstance(entry, Tracer):
             if _is_mask(entry):
                 _check_mask(entry, x.dims[axis:])
-            for array in operations.nonzero(entry) if _is_mask(entry) else [entry]:
+            for array in compaction.nonzero(entry) if _is_mask(entry) else [entry]:
                 indexed[len(moves)] = array
                 moves.append((len(starts), 1, x.dims[len(starts)]))
                 starts.append(0)

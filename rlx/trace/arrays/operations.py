@@ -30,10 +30,6 @@ from rlx.trace.core.placeholders import refuse_growing_list
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.core.state import current, need_fixed_sizes
 
-#: How much work `nonzero` spends on a mask that follows from constants, so that its result has a
-#: fixed size and is not ragged.
-CONSTANT_MASK_EFFORT = 1 << 26
-
 
 class TracedRange:
     """A `range` with traced ends, which NumPy takes for an array."""
@@ -527,23 +523,3 @@ def matmul(a: Tracer, b: Tracer) -> Tracer:
 def widened(x: Tracer) -> Tracer:
     """Half precision as float32, in which it accumulates."""
     return astype(x, FLOAT32) if x.dtype in HALVES else x
-
-
-def nonzero(x: Tracer) -> tuple[Tracer, ...]:
-    """The indices of the true elements, one ragged array for each axis."""
-    flags = ir.astype(masked(x, 0), BOOL)
-    if (known := ir.known(flags, CONSTANT_MASK_EFFORT)) is not None:
-        return tuple(lift(np.ascontiguousarray(found)) for found in np.nonzero(known))
-    size = flags.type.size
-    # A running count gives each true element its place. The false ones go out of range.
-    flags = ir.reshape_to(flags, (size,))
-    ones = ir.astype(flags, INT64)
-    count = axes.extent(ops.reduce(ones, combine=ops.add, axes=(0,)), size)
-    places = ops.where(flags, ops.scan(ones, combine=ops.add, axis=0) - 1, size)
-    start = ir.unspecified(ones.type) if axes.is_ragged(x.dims) else ir.zeros(ones.type)
-    flat = ops.scatter(start, ops.iota(size=size), places, combine=None, unique=True)
-    integers.assume(flat, 0, max(size - 1, 0))
-    shape = axes.padded(x.dims)
-    strides = views.dense_strides(shape)
-    found = [flat] if x.ndim == 1 else [flat // step % n for step, n in zip(strides, shape)]
-    return tuple(new_array(value, (count,)) for value in found)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from rlx import ir
-from rlx.ir import ops
+from rlx.ir import integers, ops
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Tracer, new_array
+from rlx.trace.core.state import current
 
 #: Rows of fewer elements are not worth a division each.
 SHORT_ROW = 16
@@ -21,7 +23,32 @@ def moves_padding(old: Dims, new: Dims) -> bool:
     kept = next((i for i, (a, b) in enumerate(zip(old, new)) if a != b), 0)
     trailing = not axes.is_ragged(old[kept + 1 :] + new[kept + 1 :])
     same_room = math.prod(axes.padded(old)) == math.prod(axes.padded(new))
-    return _runs(old) != _runs(new) and not (trailing and same_room)
+    if _runs(old) == _runs(new) or (trailing and same_room):
+        return False
+    return not (_are_regrouped(old, new) and _rooms(old) == _rooms(new))
+
+
+def _stretches(dims: Dims) -> Dims:
+    """The axes, with each ragged one made to include the static ones after it."""
+    first, *rest = _runs(dims)
+    return first, *map(axes.product, zip(rest[::2], rest[1::2]))
+
+
+def _rooms(dims: Dims) -> list[int]:
+    first, *rest = axes.padded(_runs(dims))
+    return [first, *map(operator.mul, rest[::2], rest[1::2])]
+
+
+def _are_regrouped(old: Dims, new: Dims) -> bool:
+    """Whether each of several stretches keeps its length, as when an image is cut into blocks."""
+    before, after = _stretches(old), _stretches(new)
+    if not len(before) == len(after) > 2 or before[0] != after[0]:
+        return False
+    pairs = zip(map(axes.length, before), map(axes.length, after))
+    return all(
+        integers.same(a, b) or current().guards.decide(ops.equal(ir.index(a), ir.index(b)))
+        for a, b in pairs
+    )
 
 
 def _runs(dims: Dims) -> list[Dim]:
@@ -48,7 +75,22 @@ def flat_positions(dims: Dims) -> ir.Value:
 
 
 def reshaped(x: Tracer, dims: Dims) -> Tracer:
-    """A gather, of the longest rows that stay whole."""
+    """A copy, which is linked to `x` as NumPy's view would be."""
+    value = _regrouped(x, dims) if _are_regrouped(x.dims, dims) else _gathered(x, dims)
+    twin = new_array(ir.reshape_to(value, axes.padded(dims)), dims, None if len(dims) > 1 else "C")
+    entangle(twin.storage, x.storage)
+    return twin
+
+
+def _regrouped(x: Tracer, dims: Dims) -> ir.Value:
+    old, new = (tuple(_rooms(y)) for y in (x.dims, dims))
+    starts, steps = [ir.index(0)] * len(old), (1,) * len(old)
+    grows = any(map(operator.gt, new, old))
+    return ops.window(ir.reshape_to(x.value, old), *starts, shape=new, steps=steps, overhang=grows)
+
+
+def _gathered(x: Tracer, dims: Dims) -> ir.Value:
+    """It takes the longest rows that stay whole."""
     row = math.gcd(*(axes.bound(_runs(y)[-1]) for y in (x.dims, dims))) or 1
     old, new = (_in_rows(y, row) for y in (x.dims, dims))
     rows = ir.reshape_to(x.value, (*axes.padded(old), row))
@@ -59,10 +101,8 @@ def reshaped(x: Tracer, dims: Dims) -> Tracer:
         indices.insert(0, flat % axes.length(dim))
         flat = flat // axes.length(dim)
     if axes.padded(old) != axes.padded(new) or old[1:] or new[1:]:
-        rows = ops.gather(rows, flat, *indices)
-    twin = new_array(ir.reshape_to(rows, axes.padded(dims)), dims, None if len(dims) > 1 else "C")
-    entangle(twin.storage, x.storage)
-    return twin
+        return ops.gather(rows, flat, *indices)
+    return rows
 
 
 def _packed(rows: ir.Value, dims: Dims) -> ir.Value:

@@ -25,7 +25,8 @@ def with_routine(
     shapes = dims, *(x.dims for x in operands)
     corners = [{i: x.length for i, x in enumerate(y) if isinstance(x, Extent)} for y in shapes]
     lengths = [*dict.fromkeys(x for corner in corners for x in corner.values())]
-    values = [x.value for x in operands]
+    # An argument is handed over where it lies. Of anything else, only what exists is stored.
+    values = [axes.without_padding(x.value, x.dims) for x in operands]
 
     def on_values(*inputs: Value) -> Value:
         inner = dict(zip(lengths, inputs[len(operands) :]))

@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL
+from rlx.trace.arrays import compaction, indexing, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Tracer, new_array, number, supported_dtype
 from rlx.trace.numpy import flat, shapes
@@ -149,12 +149,12 @@ def diag_indices_from(arr: Tracer) -> tuple[Tracer, ...]:
 
 @implements(np.tril_indices)
 def tril_indices(n: Any, k: Any = 0, m: Any = None) -> tuple[Tracer, ...]:
-    return operations.nonzero(tri(n, m, k, BOOL))
+    return compaction.nonzero(tri(n, m, k, BOOL))
 
 
 @implements(np.triu_indices)
 def triu_indices(n: Any, k: Any = 0, m: Any = None) -> tuple[Tracer, ...]:
-    return operations.nonzero(~tri(n, m, k - 1, BOOL))
+    return compaction.nonzero(~tri(n, m, k - 1, BOOL))
 
 
 def _matrix_shape(x: Tracer) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from rlx.ir import ops
 from rlx.ir.types import BOOL, INT64, kind
+from rlx.trace.arrays import compaction, indexing, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.dims import Dims, Extent
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number
 from rlx.trace.core.state import current
@@ -109,14 +109,14 @@ def delete(arr: Array, obj: Any, axis: int | None = None) -> Tracer:
         if places.ndim != 1:
             raise ValueError(message)
         axes.agree(places.dims[0], dim, message)
-        (kept,) = operations.nonzero(~places)
+        (kept,) = compaction.nonzero(~places)
     elif set(places.dims) <= {1}:
         index = operations.arange(dim_of((1, axes.length(dim)), (1, -1)))
         kept = index + (index >= _from_start(operations.reshape(places, ()), size, size - 1))
     else:
         keep = operations.full((dim,), True, BOOL)
         keep[places] = False
-        (kept,) = operations.nonzero(keep)
+        (kept,) = compaction.nonzero(keep)
     y = gathered(x, kept, axis)
     # Along a later axis, NumPy's memory order depends on how the positions were given.
     plain = x.ndim < 2 or (operations.is_contiguous(x) and (not axis or not places.ndim))
@@ -130,7 +130,7 @@ def insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Trac
     if (places := _places(obj, size)).ndim > 1:
         raise ValueError("index array argument obj to insert must be one dimensional or scalar")
     places = _from_start(
-        operations.nonzero(places)[0] if places.dtype == BOOL else places, size, size
+        compaction.nonzero(places)[0] if places.dtype == BOOL else places, size, size
     )
     if places.dims in ((), (1,)):
         values = with_axes(values, x.ndim)

@@ -38,7 +38,7 @@ _FORWARD_POWERS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 
 def _resized(x: Tracer, size: Dim) -> Tracer:
     """The last axis cut to `size`, or filled up with zeros."""
-    value, dims = operations.masked(x, 0), (*x.dims[:-1], size)
+    value, dims = operations.masked(x, 0, [x.ndim - 1]), (*x.dims[:-1], size)
     if value.shape[-1] != (room := axes.bound(size)):
         starts, grows = [ir.index(0)] * x.ndim, room > value.shape[-1]
         value = ops.window(
@@ -126,12 +126,21 @@ def _along(transform: Transform, x: Tracer, n: Any, axis: int, norm: str | None)
     return from_last(with_routine(on_host, compute, x, line, dims=dims), axis)
 
 
+def _in_batches(x: Tracer, along: Sequence[int]) -> Tracer:
+    """`x` with zeros in the padding of its other axes, which tells a CPU to skip that."""
+    others = [axis for axis in range(x.ndim) if {axis, axis - x.ndim}.isdisjoint(along)]
+    is_ragged = axes.is_ragged(x.dims[axis] for axis in others)
+    return new_array(operations.masked(x, 0, others), x.dims) if is_ragged else x
+
+
 def _register_line(function: Any, transform: Transform) -> None:
     @implements(function)
     def line(
         a: Array, n: int | None = None, axis: int = -1, norm: str | None = None, out: Array = None
     ) -> Tracer:
-        return check_out(out, _along(transform, operations.asarray(a), n, axis, norm))
+        return check_out(
+            out, _along(transform, _in_batches(operations.asarray(a), [axis]), n, axis, norm)
+        )
 
 
 def _register_grid(function: Any, last: Transform, others: Transform, default: Any) -> None:
@@ -154,6 +163,7 @@ def _register_grid(function: Any, last: Transform, others: Transform, default: A
             a.shape[axis] if type(n) is int and n == -1 else n for n, axis in zip(given, along)
         ]
         steps = list(zip([*[others] * (len(along) - 1), last], sizes, along))
+        a = _in_batches(a, along)
         for transform, n, axis in steps if last is _IRFFT else reversed(steps):
             a = _along(transform, a, n, axis, norm)
         return check_out(out, a)

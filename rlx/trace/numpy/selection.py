@@ -11,8 +11,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import BOOL, INT64, kind
+from rlx.trace.arrays import compaction, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, size_of
 from rlx.trace.numpy import shapes
@@ -98,7 +98,7 @@ def compress(condition: Array, a: Array, axis: int | None = None, out: Array = N
     if (flags := operations.asarray(condition)).ndim != 1:
         raise ValueError("condition must be a 1-d array")
     x, axis = with_axis(a, axis)
-    (places,) = operations.nonzero(flags)
+    (places,) = compaction.nonzero(flags)
     fits = flags.dims[0] == x.dims[axis]
     return _taken(gathered(x, places, axis) if fits else take(x, places, axis), out)
 
@@ -163,18 +163,18 @@ def select(condlist: Any, choicelist: Any, default: Array = 0) -> Tracer:
 def nonzero(a: Array) -> tuple[Tracer, ...]:
     if not (x := operations.asarray(a)).ndim:
         raise ValueError("Calling nonzero on 0d arrays is not allowed.")
-    return operations.nonzero(x)
+    return compaction.nonzero(x)
 
 
 @implements(np.flatnonzero)
 def flatnonzero(a: Array) -> Tracer:
-    return operations.nonzero(shapes.flatten(a))[0]
+    return compaction.nonzero(shapes.flatten(a))[0]
 
 
 @implements(np.argwhere, exact_order=True)
 def argwhere(a: Array) -> Tracer:
     x = as_ndarray(a)
-    return shapes.transpose(operations.stack(operations.nonzero(with_axes(x, 1))))[:, : x.ndim]
+    return shapes.transpose(operations.stack(compaction.nonzero(with_axes(x, 1))))[:, : x.ndim]
 
 
 @implements(np.ix_, exact_order=True)
@@ -182,7 +182,7 @@ def ix_(*args: Array) -> tuple[Tracer, ...]:
     lines = [operations.asarray(x, INT64 if isinstance(x, list) and not x else None) for x in args]
     if any(line.ndim != 1 for line in lines):
         raise ValueError("Cross index must be 1 dimensional")
-    return tuple(open_grid([operations.nonzero(x)[0] if x.dtype == BOOL else x for x in lines]))
+    return tuple(open_grid([compaction.nonzero(x)[0] if x.dtype == BOOL else x for x in lines]))
 
 
 def _coordinates(indices: Array) -> Tracer:

@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rlx import ir
 from rlx.ir import integers, ops, types
+from rlx.trace.arrays import compaction, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.joining import concatenate
@@ -67,7 +67,7 @@ def unique(
         order = order_of_rows(table)
         ordered = pick(table, order)
     starts = _run_starts(ordered, equal_nan)
-    (firsts,) = operations.nonzero(starts)
+    (firsts,) = compaction.nonzero(starts)
     index = pick(order, firsts)
     values = pick(ordered, firsts) if items is table else pick(items, index)
     results = [np.moveaxis(values, 0, axis) if axis else values]
@@ -144,7 +144,7 @@ def intersect1d(
     )
     joined = operations.concatenate([a, b], 0)
     order = argsort(joined)
-    (seconds,) = operations.nonzero(~_run_starts(pick(joined, order), equal_nan=False))
+    (seconds,) = compaction.nonzero(~_run_starts(pick(joined, order), equal_nan=False))
     in_a, in_b = pick(order, seconds - 1), pick(order, seconds) - a.size
     common = pick(joined, in_a)
     return (common, pick(left, in_a), pick(right, in_b)) if return_indices else common

@@ -9,6 +9,7 @@ from oracle import agree, assert_same, latest_form, rand
 from runtime.schedules import GPUS
 
 import rlx
+from rlx.passes import fourier
 
 SHAPES = (5, 4), (3, 6), (8, 3), (4, 8), (7, 5)
 
@@ -71,6 +72,12 @@ def test_a_result_keeps_no_more_memory_than_its_own(device):
         lambda m: (np.full(m.shape, -np.inf).argmax(1), (m > 9).argmax(), *np.nonzero(m > 0)),
         lambda m: (m[np.arange(len(m)), m.argmax(1)], m[np.arange(1, len(m))]),
         lambda m: rlx.vmap(np.sort)(m),
+        lambda m: np.exp(m)[m.argmax(0)][:, np.argsort(m[0])].take([0, -1], 1),
+        lambda m: (
+            m[: len(m) // 2 * 2, : m.shape[1] // 3 * 3].reshape(len(m) // 2, 2, -1, 3).max((1, 3))
+        ),
+        lambda m: (np.fft.rfft(m[:, :3]), np.fft.irfft(m[m[:, 0] > 0, :3], norm="ortho")),
+        lambda m: np.fft.ifft2(np.stack([m[:, :3], -m[:, :3]]), axes=(0, 2)),
     ],
 )
 def test_rearranging_follows_the_lengths(function, device):
@@ -79,3 +86,33 @@ def test_rearranging_follows_the_lengths(function, device):
         for m in (rand(*shape) for shape in SHAPES):
             assert_same(compiled(guarded(m, at_end=True)), function(m))
     assert compiled.compilations <= 3
+
+
+def test_blocks_of_an_image_are_views_of_it(device):
+    def clear_corners(m):
+        blocks = m.reshape(len(m) // 3, 3, m.shape[1] // 5, 5)
+        blocks[:, 0, :, 1] = 0
+        return blocks.sum((1, 3))
+
+    shapes = (6, 10), (9, 20), (12, 15), (10, 15), (15, 12), (63, 10)
+    agree(clear_corners, *((rand(*shape),) for shape in shapes), device=device)
+
+
+def test_the_true_elements_of_long_ragged_rows_come_in_order(device):
+    def found(a):
+        return np.nonzero(a > 1), a[a < -1], np.argwhere(a[0] > 9)
+
+    shapes = (2, 3, 40), (2, 5, 33), (2, 2, 64), (2, 4, 2)
+    assert agree(found, *((rand(*x),) for x in shapes), device=device).compilations == 2
+
+
+@pytest.mark.native
+def test_a_fourier_transform_gets_no_rows_of_padding(monkeypatch):
+    shapes, plain = [], fourier.transform_into
+    monkeypatch.setattr(
+        fourier,
+        "transform_into",
+        lambda y, x, **rest: shapes.append(x.shape) or plain(y, x, **rest),
+    )
+    agree(lambda m, keep: np.fft.rfft(m[keep]), (rand(500, 30), np.arange(500) < 7), device="cpu")
+    assert shapes == [(7, 30)]

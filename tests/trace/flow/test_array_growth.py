@@ -134,3 +134,15 @@ def test_lists_and_bins_have_no_limit():
         return sum(items), np.bincount(x).size, np.bincount(x, minlength=4)[-1]
 
     agree(f, *counts(2, 5, 70_000), device="cpu")
+
+
+def test_a_matrix_that_a_mask_narrows_is_one_ragged_array():
+    def narrow(m, count):
+        for _ in range(count):
+            rows, columns = m.shape
+            m = m[m != m.min(1, keepdims=True)].reshape(rows, columns - 1)
+            m = m + np.abs(m) / 2
+        return m
+
+    calls = [(rand(4, 9), np.int64(count)) for count in (0, 1, 5)]
+    assert agree(narrow, *calls).explain(*calls[0]).graph.op_counts()["if"] <= 1
