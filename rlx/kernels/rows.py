@@ -142,7 +142,7 @@ def _sweep_hopefully(
     """Accumulate with plain products, and again with `scale` only if that gives a NaN."""
     column = tiling.space.column
     quick = [_with_plain_products(x) for x in totals]
-    _sweep(writer, tiling, column, quick, [], barrier)
+    _sweep(writer, tiling, column, quick, [], barrier, bounded_by=totals)
     doubtful = {x: writer.let(writer.value(y)) for x, y in zip(totals, quick) if x is not y}
     if doubtful:
         # Rows past the end are all zeros, which may well give NaNs.
@@ -153,7 +153,7 @@ def _sweep_hopefully(
             for x in doubtful.values()
         )
         with writer.scope(f"if {' + '.join(counts)} > 0:"):
-            _sweep(writer, tiling, column, list(doubtful), [], barrier)
+            _sweep(writer, tiling, column, list(doubtful), [], barrier, bounded_by=totals)
             for total, name in doubtful.items():
                 writer.line(f"{name} = {writer.value(total)}")
         writer.names.update(doubtful.items())
@@ -178,8 +178,13 @@ def _sweep(
     totals: Sequence[Reduce],
     stores: Sequence[Store],
     barrier: bool,
+    bounded_by: Sequence[Reduce] = (),
 ) -> None:
-    """Loop over this program's share of `variable`, accumulating `totals` and making `stores`."""
+    """Loop over this program's share of `variable`, accumulating `totals` and making `stores`.
+
+    The shares follow from where the totals end. Sweeps that stand in for each other must agree on
+    them, and so are `bounded_by` the same totals.
+    """
     axis = int(variable is tiling.space.column)
     step = (tiling.height, tiling.width)[axis]
     places = {x: y for x in totals if (y := extremes.extreme_behind(x)) and y in totals}
@@ -219,7 +224,7 @@ def _sweep(
             writer.store(stores, after_barrier=barrier)
         return span
 
-    first, stop = _bounds(writer, tiling, variable, step, totals, stores)
+    first, stop = _bounds(writer, tiling, variable, step, bounded_by or totals, stores)
     hint = ""
     if step == 1 == axis and len(walk(terms)) <= MAX_UNROLLED_TERMS:
         hint = f", loop_unroll_factor={UNROLLED_STEPS}"

@@ -101,3 +101,13 @@ def test_a_ragged_product_copies_no_operand(device):
     report = compiled.explain(np.zeros((100_000, 256)), np.zeros((256, 256)), np.int64(3))
     assert [x.name for x in report.kernels if x.flops] == ["matmul"]
     assert report.arena_bytes < 1000
+
+
+def test_a_split_sum_is_right_when_only_some_parts_meet_an_infinity(device, lengths):
+    def slope(x, w, n):
+        return rlx.grad(lambda rate: ((x * rate)[:n] * w[:n]).sum())(np.float64(2))
+
+    size = 150 if device == "emulator" else 3_000_000
+    x, w, n = rand(size), rand(size, seed=1), size // 2
+    x[n:] = np.inf
+    assert_same(rlx.jit(slope, device=device)(x, w, np.int64(n)), x[:n] @ w[:n])

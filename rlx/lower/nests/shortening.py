@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rlx.ir.types import BOOL
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.bounds import (
     Stops,
@@ -168,11 +169,23 @@ def _conditions(uses: Uses, buffers: Collection[Buffer]) -> dict[Load, list[Nega
         tests = found[x]
         if isinstance(x, Reduce | Scan):  # Inside, its variable stands for other points.
             tests = [test for test in tests if x.variable not in test.free]
-        is_choice = isinstance(x, Apply) and x.name == "where"
         for place, operand in enumerate(x.operands):
-            use(operand, tests, x.operands[0] if is_choice and place == 1 else scalars.TRUE)
+            use(operand, tests, _where_used(x, place))
     loads = (x for x in found if isinstance(x, Load) and x.buffer in buffers)
     return {x: _tests_of(x.mask) + found[x] for x in loads}
+
+
+def _where_used(x: Term, place: int) -> Term:
+    """A condition outside which an operand of `x` does not matter."""
+    match x, place:
+        case Apply(name="where", operands=(mask, _, _)), 1:
+            return mask
+        # The passes spell a choice between booleans as logic.
+        case Apply(name="bitwise_and", operands=(mask, _)), 1 if x.dtype == BOOL:
+            return mask
+        case Apply(name="bitwise_or", operands=(Apply(name="invert", operands=(mask,)), _)), 1:
+            return mask if x.dtype == BOOL else scalars.TRUE
+    return scalars.TRUE
 
 
 def _tests_of(mask: Term) -> list[Negative]:

@@ -12,6 +12,7 @@ from rlx.ir import Node, Type
 from rlx.ir.types import Shape
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
+from rlx.lower.nests.bounds import is_by_lengths
 from rlx.lower.nests.facts import Facts, with_plain_masks
 from rlx.lower.nests.index import Index, of
 from rlx.lower.nests.plan import (
@@ -27,14 +28,15 @@ from rlx.lower.nests.plan import (
     Template,
     each_step,
     flatten,
+    own_terms,
     rename,
     touched,
     with_terms,
 )
 from rlx.lower.nests.positions import position_in
-from rlx.lower.nests.scalars import TRUE, Load
+from rlx.lower.nests.scalars import TRUE, Dot, Load, Reduce, Scan
 from rlx.lower.nests.substitute import replace_loads
-from rlx.lower.nests.terms import Buffer, Term
+from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: For each axis of an array, None or the position of the input or the output that is its length.
 #: Among an output's lengths, `~position` stands for an input.
@@ -128,6 +130,15 @@ def _slices(step: Step, buffer: Buffer) -> bool:
     return bool(node.attrs.get("slices")) and is_whole and is_given
 
 
+def _wanted(step: Step) -> Term:
+    """The lengths past which nothing that a nest computes has any effect."""
+    masks = {x.mask for x in step.stores} if isinstance(step, Nest) else set()
+    if len(masks) != 1 or not is_by_lengths(mask := masks.pop()):
+        return TRUE
+    across = (x for x in walk(own_terms(step)) if isinstance(x, Reduce | Scan | Dot))
+    return TRUE if any(isinstance(x, Dot) or x.variable in mask.free for x in across) else mask
+
+
 class _Layout:
     def __init__(self, padded: Buffer, lengths: Sequence[Index | None]) -> None:
         self.padded, self.lengths = padded, lengths
@@ -183,7 +194,7 @@ class _Layout:
             return rename([step], {self.padded: self.given})[0]
         if isinstance(step, Nest) and self.padded.space == "input":
             step = replace(step, stores=tuple(map(self._without_copied_padding, step.stores)))
-        load = functools.partial(self._load, facts)
+        load = functools.partial(self._load, facts, _wanted(step))
         step = with_terms(step, lambda terms: replace_loads(terms, [self.padded], load))
         if isinstance(step, Choice | Repeat | Count):
             inner = facts.inside(step) if isinstance(step, Count) else facts
@@ -207,8 +218,13 @@ class _Layout:
         unproven = itertools.filterfalse(facts.where(x.mask).prove, tests)
         return offset, scalars.all_of([x.mask, *unproven])
 
-    def _load(self, facts: Facts, load: Load) -> Term:
+    def _load(self, facts: Facts, wanted: Term, load: Load) -> Term:
         offset, mask = self._access(facts, load)
+        # A test of a sum of positions, as in a sliding window, is dearer than that of the result.
+        if any(len(x.free) > 1 for x in scalars.parts(mask, "bitwise_and")):
+            narrow = Load(load.buffer, load.offset, scalars.both(load.mask, wanted))
+            if mask is not load.mask and self._access(facts, narrow)[1] is narrow.mask:
+                return scalars.load(self.given, offset, narrow.mask)
         self._loads_padding |= mask is not load.mask
         return scalars.load(self.given, offset, mask)
 

@@ -72,6 +72,7 @@ def test_a_result_keeps_no_more_memory_than_its_own(device):
         lambda m: (np.full(m.shape, -np.inf).argmax(1), (m > 9).argmax(), *np.nonzero(m > 0)),
         lambda m: (m[np.arange(len(m)), m.argmax(1)], m[np.arange(1, len(m))]),
         lambda m: rlx.vmap(np.sort)(m),
+        lambda m: np.lib.stride_tricks.sliding_window_view(m, 2, 0).std(-1)[1:],
         lambda m: np.exp(m)[m.argmax(0)][:, np.argsort(m[0])].take([0, -1], 1),
         lambda m: (
             m[: len(m) // 2 * 2, : m.shape[1] // 3 * 3].reshape(len(m) // 2, 2, -1, 3).max((1, 3))
