@@ -27,7 +27,8 @@ from rlx.lower.nests.terms import Term, walk
 Stops = dict[Variable, Index]
 
 
-_FOLDED = {"bitcast", "cast", "multiply", "scale", "fma", "add", "maximum", "minimum"}
+#: The operations that are worked out on constants, to see what a term is past a length.
+_FOLDED = set("bitcast cast multiply scale fma add maximum minimum equal not_equal invert".split())
 
 
 class Edge(NamedTuple):
@@ -130,7 +131,7 @@ def _constant(x: Term) -> object:
         return x.value
     if isinstance(x, Apply) and x.name == "where":
         first, second = map(_constant, x.operands[1:])
-        return first if first == second else None
+        return first if repr(first) == repr(second) else None  # It tells -0.0 from 0.0.
     if not isinstance(x, Apply) or x.name not in _FOLDED:
         return None
     values = [_constant(operand) for operand in x.operands]

@@ -48,8 +48,13 @@ def _as_rows(x: Term, shape: Shape, along: Sequence[int]) -> tuple[Rows, Term]:
 def reduce(block: Block, x: Value, *, combine: Op, axes: tuple[int, ...]) -> Term:
     if not x.type.size:
         return scalars.identity(combine, x.dtype)
-    term, combine = widen(block.term(x), combine)
     kept = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    if x.dtype == BOOL and combine in (ops.bitwise_and, ops.minimum):
+        # Once widened, true is not an identity, so padding would not be seen to add nothing.
+        fails, _ = widen(scalars.apply("invert", BOOL, block.term(x)), ops.bitwise_or)
+        found = reduce_term(block, fails, x.shape, axes, ops.bitwise_or, Type(BOOL, kept))
+        return scalars.apply("invert", BOOL, found)
+    term, combine = widen(block.term(x), combine)
     return reduce_term(block, term, x.shape, axes, combine, Type(x.dtype, kept))
 
 

@@ -7,6 +7,11 @@ from oracle import agree, rand
 from runtime.schedules import GPUS
 
 import rlx
+from rlx.lower.cpu.prepare import plan_for_cpu
+from rlx.lower.nests.bounds import extent_of_total
+from rlx.lower.nests.plan import Nest, flatten
+from rlx.lower.nests.scalars import Reduce
+from rlx.lower.nests.terms import walk
 from rlx.runtime.gpu import interpreter
 
 
@@ -65,3 +70,19 @@ def test_a_short_write_touches_little_of_a_long_array(write, monkeypatch):
     x = rand(1 << 16)
     compiled(x, np.int64(5))
     assert 0 < sum(touched) < x.size / 8
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: (x[:n] > 0).all(),
+        lambda x, n: x[:n].any(),
+        lambda x, n: np.add.reduceat(x, np.arange(0, 999, 9) + n),
+    ],
+)
+def test_a_reduction_ends_at_its_length(function):
+    graph = rlx.jit(function, device="cpu").explain(rand(1000), np.int64(5)).graph
+    nests = (x for x in flatten(plan_for_cpu(graph, {}).steps) if isinstance(x, Nest))
+    totals = [x for nest in nests for x in walk(nest.terms) if isinstance(x, Reduce)]
+    long = [x for x in totals if x.variable.size == 1000]
+    assert long and all(map(extent_of_total, long))
