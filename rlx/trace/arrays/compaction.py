@@ -15,8 +15,6 @@ from rlx.trace.arrays.tracer import Tracer, lift, new_array
 #: How much work `nonzero` spends on a mask that follows from constants, so that its result has a
 #: fixed size and is not ragged.
 CONSTANT_MASK_EFFORT = 1 << 26
-#: Ragged rows with this much room are counted one by one, so that their padding takes no work.
-LONG_ROW = 32
 
 
 def nonzero(x: Tracer) -> tuple[Tracer, ...]:
@@ -25,26 +23,15 @@ def nonzero(x: Tracer) -> tuple[Tracer, ...]:
     if (known := ir.known(flags, CONSTANT_MASK_EFFORT)) is not None:
         return tuple(lift(np.ascontiguousarray(found)) for found in np.nonzero(known))
     shape, size = flags.shape, flags.type.size
-    by_rows = size and x.ndim > 1 and axes.is_ragged(x.dims[-1:]) and shape[-1] >= LONG_ROW
-    flags = flags if by_rows else ir.reshape_to(flags, (size,))
     # A running count gives each true element its place. The false ones go out of range.
-    total, running = _counts(ir.astype(flags, INT64), x.dims if by_rows else (size,))
-    places = ops.where(flags, running - 1, size)
-    start = (ir.unspecified if axes.is_ragged(x.dims) else ir.zeros)(ir.Type(INT64, (size,)))
-    numbers = ir.reshape_to(ops.iota(size=size), flags.shape)
-    flat = ops.scatter(start, numbers, places, combine=None, unique=True)
+    # `passes/masks.py` looks for just this spelling.
+    flags = ir.reshape_to(flags, (size,))
+    ones = ir.astype(flags, INT64)
+    count = axes.extent(ops.reduce(ones, combine=ops.add, axes=(0,)), size)
+    places = ops.where(flags, ops.scan(ones, combine=ops.add, axis=0) - 1, size)
+    start = ir.unspecified(ones.type) if axes.is_ragged(x.dims) else ir.zeros(ones.type)
+    flat = ops.scatter(start, ops.iota(size=size), places, combine=None, unique=True)
     integers.assume(flat, 0, max(size - 1, 0))
-    count, strides = axes.extent(total, size), views.dense_strides(shape)
+    strides = views.dense_strides(shape)
     found = [flat] if x.ndim == 1 else [flat // step % n for step, n in zip(strides, shape)]
     return tuple(new_array(value, (count,)) for value in found)
-
-
-def _counts(ones: ir.Value, dims: axes.Dims) -> tuple[ir.Value, ir.Value]:
-    """The sum of all, and the running sums in row-major order."""
-    totals = ops.reduce(ones, combine=ops.add, axes=(ones.ndim - 1,))
-    running = ops.scan(ones, combine=ops.add, axis=ones.ndim - 1)
-    if not totals.ndim:
-        return totals, running
-    rows = ir.reshape_to(masked(new_array(totals, dims[:-1]), 0), (totals.type.size,))
-    total, ends = _counts(rows, rows.shape)
-    return total, running + ir.reshape_to(ends - rows, (*totals.shape, 1))

@@ -117,3 +117,12 @@ def test_a_fourier_transform_gets_no_rows_of_padding(monkeypatch):
     )
     agree(lambda m, keep: np.fft.rfft(m[keep]), (rand(500, 30), np.arange(500) < 7), device="cpu")
     assert shapes == [(7, 30)]
+
+
+def test_a_mask_over_a_ragged_matrix_packs_nothing():
+    def damp(m):
+        m[m > 1] = m[m > 1] / 2
+        return (m * 2)[m < 0].sum()
+
+    compiled = agree(damp, (rand(40, 50),), (rand(41, 52),))
+    assert not latest_form(compiled).graph.op_counts()["scan"]
