@@ -84,9 +84,7 @@ def reshaped(x: Tracer, dims: Dims) -> Tracer:
 
 def _regrouped(x: Tracer, dims: Dims) -> ir.Value:
     old, new = (tuple(_rooms(y)) for y in (x.dims, dims))
-    starts, steps = [ir.index(0)] * len(old), (1,) * len(old)
-    grows = any(map(operator.gt, new, old))
-    return ops.window(ir.reshape_to(x.value, old), *starts, shape=new, steps=steps, overhang=grows)
+    return axes.fit(ir.reshape_to(x.value, old), old, new)
 
 
 def _gathered(x: Tracer, dims: Dims) -> ir.Value:

@@ -166,13 +166,9 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
 
 def _emptied(x: Any) -> Any:
     """A plain container in place of one whose items the data decides, where those do not matter."""
-    return (
-        type(x)()
-        if type(x) in (list, deque, *tables.CLASSES)
-        else ()
-        if type(x) is GrowingTuple
-        else x
-    )
+    if type(x) in (list, deque, *tables.CLASSES):
+        return type(x)()
+    return () if type(x) is GrowingTuple else x
 
 
 def _is_equal_only_to_itself(x: Any) -> bool:

@@ -44,11 +44,8 @@ def fixed_shape(x: Tracer, function: str) -> Shape:
 
 def decided(condition: Any) -> bool:
     """A condition on lengths. If only the data can tell it, the call is left to SciPy."""
-    if not isinstance(condition, Tracer):
-        return bool(condition)
-    if (verdict := current().guards.decide(condition.value)) is None:
-        return bool(condition)
-    return verdict
+    verdict = current().guards.decide(condition.value) if isinstance(condition, Tracer) else None
+    return bool(condition) if verdict is None else verdict
 
 
 def has_no_elements(x: Tracer) -> bool:
