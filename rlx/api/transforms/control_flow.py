@@ -10,7 +10,7 @@ import numpy as np
 from rlx import tree
 from rlx.api.jit import compiles_itself
 from rlx.errors import Error
-from rlx.trace.flow.subgraphs import models_of
+from rlx.trace.flow.subgraphs import models_of, repeats, shared_like
 
 __traced__ = True
 
@@ -47,15 +47,17 @@ def scan(
     if len(set(lengths)) != 1:
         raise ValueError(f"`rlx.scan` needs one length from `xs` and `length`, not {lengths}.")
     count, carry = lengths[0], init
-    row = tree.map(lambda x: np.empty_like(x, shape=x.shape[1:]), xs)
+    row = shared_like(xs, tree.map(lambda x: np.empty_like(x, shape=x.shape[1:]), xs))
     widest = models_of(
         lambda x: _widest_y(f, init, x, count),
         row,
         lambda: _step_through(f, init, xs, count, reverse),
     )
     ys = tree.map(lambda y: np.zeros((count, *np.shape(y)), np.asarray(y).dtype), widest)
+    shares_alike = True
     for i in reversed(range(count)) if reverse else range(count):
-        carry, y = f(carry, tree.map(lambda x: x[i], xs))  # noqa: B023
+        carry, y = f(carry, _row(xs, i))
+        shares_alike = shares_alike and repeats(y) == repeats(widest)
         for stack, row in zip(tree.leaves(ys), tree.leaves(y)):
             if np.result_type(stack, row) != stack.dtype:
                 raise Error(
@@ -63,12 +65,16 @@ def scan(
                     hint="Give it one dtype on every step: `1.0`, say, rather than `1`.",
                 )
             stack[i] = row
-    return carry, ys
+    return carry, shared_like(widest, ys) if shares_alike else ys
+
+
+def _row(xs: Any, i: int) -> Any:
+    return shared_like(xs, tree.map(lambda x: x[i], xs))
 
 
 def _step_through(f: Any, carry: Any, xs: Any, count: int, reverse: bool) -> None:
     for i in reversed(range(count)) if reverse else range(count):
-        carry, _ = f(carry, tree.map(lambda x: x[i], xs))  # noqa: B023
+        carry, _ = f(carry, _row(xs, i))
 
 
 def _widest_y(f: Callable[[Any, Any], tuple[Any, Any]], carry: Any, x: Any, steps: int) -> Any:
@@ -77,7 +83,8 @@ def _widest_y(f: Callable[[Any, Any], tuple[Any, Any]], carry: Any, x: Any, step
     carry, y = f(carry, x)
     if _types(carry) == before or (type(steps) is int and steps <= 1):
         return y
-    return tree.map(lambda a, b: np.where(True, a, b), y, _widest_y(f, carry, x, steps - 1))
+    later = _widest_y(f, carry, x, steps - 1)
+    return shared_like(y, tree.map(lambda a, b: np.where(True, a, b), y, later))
 
 
 def _types(carry: Any) -> list[Any]:

@@ -14,11 +14,11 @@ from rlx.api.jit import transformed
 from rlx.errors import Error
 from rlx.ir.types import kind
 from rlx.trace.arrays import operations
-from rlx.trace.arrays.storage import Storage, entangle
+from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.guesses import end_path, has_ended_a_path
-from rlx.trace.core.state import Marker, current, is_tracing, now
+from rlx.trace.core.state import Marker, current, is_tracing, may_be_differentiated, now
 from rlx.trace.core.world import Role
 from rlx.trace.flow import subgraphs
 from rlx.trace.flow.branches import Unreachable
@@ -105,6 +105,32 @@ def _or_unguessed(rule: Callable[[], Any], blank: Any) -> Any:
         raise
 
 
+def _standing_for(plain: Any, ruled: Any, start: int, firsts: dict[Any, Any]) -> Any:
+    """`ruled`, which is the result `plain` with the derivatives of a rule.
+
+    A part that is older than `start`, or is there twice, is one object in Python. Here each place
+    has a derivative of its own, and so a copy. Writes that would tell those apart are refused.
+    """
+    if not any(map(_is_inexact, numeric_leaves(ruled))):
+        return plain
+    if isinstance(plain, Tracer) and plain.kind is Kind.ARRAY:
+        if plain.storage.born < start:
+            entangle(ruled.storage, plain.storage)
+        entangle(ruled.storage, firsts.setdefault(plain.storage, ruled.storage))
+    if not (container := containers.container_of(plain)):
+        return ruled
+    trace, pairs = current(), containers.zip_children(plain, ruled)
+    parts = [_standing_for(x, y, start, firsts) for x, y in pairs]
+    made = container.build(type(plain), container.split(plain)[0], parts)
+    first = plain if trace.birth(plain) < start else firsts.setdefault(id(plain), made)
+    if container.fill and first is not made:
+        trace.doubles[id(made)] = made, *trace.doubles.get(id(first), (first,))
+        trace.conditional.frozen[id(first)] = first
+        if trace.identities:
+            trace.identities.give(made, trace.identities.of(first))
+    return made
+
+
 class _Custom(Decorated):
     """What both kinds share. The function's effects happen once, and its rules have none."""
 
@@ -146,6 +172,8 @@ class _Custom(Decorated):
                 f"The rules of `{self.fun.__name__}` cannot take the keyword-only `{min(named)}`.",
                 hint="Make it an ordinary argument, and list it in `nondiff_argnums` if need be.",
             )
+        if not may_be_differentiated():
+            return callee(self.fun)(*args, **kwargs)
         world = current().world
         with world.recorded(Role.RULE if world.role is Role.RULE else Role.FUNCTION):
             return self._trace(bound)
@@ -188,13 +216,7 @@ class _Custom(Decorated):
         graph, start = closed(lambda: body), now()
         plain = function(*bound.args)  # For its writes, effects and errors, and what it shares.
         results = body.tree_of(self.emit(graph, *thunks, operands, len(captures)))
-        firsts: dict[Storage, Storage] = {}
-        for new, old in zip(containers.leaves(results), containers.leaves(plain)):
-            if isinstance(old, Tracer) and old.kind is Kind.ARRAY:
-                if old.storage.born < start:
-                    entangle(new.storage, old.storage)
-                entangle(new.storage, firsts.setdefault(old.storage, new.storage))
-        return results
+        return _standing_for(plain, results, start, {})
 
     definer: str
     emit: Any
@@ -214,11 +236,11 @@ class _Call:
         ]
 
     def primals(self, values: Sequence[ir.Value]) -> Any:
+        """An array that is given twice is one here too, so that a write shows by both names."""
+        firsts: dict[int, Any] = {}
         # Python ints have no derivative, and may be needed as sizes.
-        return refill(
-            self.tree,
-            [x if type(x) in (int, bool) else like(x, v) for x, v in zip(self.given, values)],
-        )
+        leaves = [x if type(x) in (int, bool) else like(x, v) for x, v in zip(self.given, values)]
+        return refill(self.tree, [*map(firsts.setdefault, map(id, self.given), leaves)])
 
     def arguments(self, values: Sequence[ir.Value]) -> list[Any]:
         rest = iter(self.primals(values))

@@ -149,7 +149,7 @@ def will_change(thing: Any, attribute: str | None = None) -> None:
         trace.suspect_records.append(thing)
         raise TraceError(
             f"This {type(thing).__name__} is changed, but whether another variable refers to it "
-            "too depends on the path taken.",
+            "too depends on the path taken, or a custom derivative has copied it.",
             hint="Make a new one rather than changing it, or change it on every path.",
         )
     single = attribute and hasattr(thing, "__dict__") and not hasattr(thing, "__slots__")

@@ -368,6 +368,11 @@ def abandon() -> None:
     builder.abandon()
 
 
+def may_be_differentiated() -> bool:
+    """Whether a derivative may be taken of what is being traced, now or of its graph later."""
+    return derivative_order.get() > 1 or bool(current().world.closed_to)
+
+
 def current_owner() -> Callable[[], contextlib.AbstractContextManager[None]] | None:
     return None if _active.trace is None else _active.trace.owner
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,29 +45,50 @@ def refill(tree: Any, leaves: Sequence[Any]) -> Any:
     """`tree` with other numeric leaves. What it has twice stays one object, if its leaves agree."""
     rest = iter(leaves)
     copy = containers.map_tree(lambda x: next(rest) if is_numeric(x) else x, tree)
-    changeable = [id(x) for x in containers.nodes(tree) if _can_change(x)]
-    return copy if len({*changeable}) == len(changeable) else _reunited(tree, copy, {}, ())
+    return _reunited(tree, copy, _contents, {}, ()) if repeats(tree) else copy
+
+
+def repeats(tree: Any) -> tuple[tuple[int, int], ...]:
+    """Where an array or a mutable container comes again in `tree`, and where it came first."""
+    firsts: dict[int, int] = {}
+    parts = [(i, x) for i, x in enumerate(containers.nodes(tree)) if _can_change(x)]
+    return tuple((i, first) for i, x in parts if (first := firsts.setdefault(id(x), i)) != i)
+
+
+def shared_like(model: Any, tree: Any) -> Any:
+    """`tree`, with one object wherever a `model` of the same structure has one."""
+    return _reunited(model, tree, lambda _: (), {}, ()) if repeats(model) else tree
 
 
 def _can_change(x: Any) -> bool:
-    return x.kind is Kind.ARRAY if isinstance(x, Tracer) else containers.is_mutable(x)
+    if isinstance(x, Tracer):
+        return x.kind is Kind.ARRAY
+    return isinstance(x, np.ndarray) or containers.is_mutable(x)
 
 
-def _reunited(x: Any, copy: Any, firsts: dict[Any, Any], above: tuple[int, ...]) -> Any:
-    """`copy`, in which equal copies of any one part of `x` have given way to the first of them."""
+def _contents(tree: Any) -> Hashable:
+    leaves = containers.leaves(tree)
+    return tuple((x.value, x.dims) if isinstance(x, Tracer) else id(x) for x in leaves)
+
+
+def _reunited(
+    x: Any,
+    copy: Any,
+    key: Callable[[Any], Hashable],
+    firsts: dict[Any, Any],
+    above: tuple[int, ...],
+) -> Any:
+    """`copy`, in which the copies of a part of `x` give way to the first with the same `key`."""
     if id(x) in above:
         return copy
     if container := containers.container_of(x):
         description, children = container.split(copy)
         pairs = zip(container.split(x)[1], children)
-        parts = [_reunited(*pair, firsts, (*above, id(x))) for pair in pairs]
+        parts = [_reunited(*pair, key, firsts, (*above, id(x))) for pair in pairs]
         if not container.fill:
             return container.make(type(copy), description, parts)
         container.fill(copy, description, parts)
-    leaves = (
-        (y.value, y.dims) if isinstance(y, Tracer) else id(y) for y in containers.leaves(copy)
-    )
-    return firsts.setdefault((id(x), *leaves), copy) if _can_change(x) else copy
+    return firsts.setdefault((id(x), key(copy)), copy) if _can_change(x) else copy
 
 
 def numeric_leaves(tree: Any) -> list[Tracer]:

@@ -18,7 +18,7 @@ from rlx.ir.types import INT64, kind
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, number
 from rlx.trace.core import containers
-from rlx.trace.core.state import Place, current, derivative_order
+from rlx.trace.core.state import Place, current, may_be_differentiated
 from rlx.trace.flow import branches, loops
 from rlx.trace.flow.indexed_iterables import make_range
 from rlx.trace.flow.joins import Snapshot
@@ -49,7 +49,7 @@ def is_safe(formats: Iterable[RowFormat]) -> bool:
     A derivative runs a loop again, and needs each float in the row that it had the first time.
     """
     has_floats = any(kind(x.dtype) in "fc" for format in formats for x in format.leaves)
-    return not (has_floats and (derivative_order.get() > 1 or current().world.closed_to))
+    return not (has_floats and may_be_differentiated())
 
 
 def tick(clock: Tracer, taken: int, rows: int, sweep: Callable[[Ending], None]) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.special
-from oracle import assert_same, rand
+from oracle import agree_on_sharing, assert_same, rand
 
 import rlx
 
@@ -55,7 +55,8 @@ def test_a_custom_function_that_returns_its_argument():
 
     assert rlx.grad(recurrent)(np.ones(1), np.int64(3)) == 8
     with pytest.raises(rlx.Error, match="may or may not reach"):
-        rlx.jit(reads_both)(np.ones(1))
+        rlx.grad(reads_both)(np.ones(1))
+    assert rlx.jit(reads_both)(np.ones(1)) == 7
 
 
 def test_what_would_be_dropped_is_refused():
@@ -75,3 +76,66 @@ def test_what_would_go_stale_or_be_cut_short_is_refused():
     rlx.grad(same)(1.0)
     with pytest.raises(rlx.Error, match="another rule"):
         same.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
+
+
+def passed_through(function):
+    same = rlx.custom_vjp(function)
+    same.defvjp(lambda *args: (function(*args), None), lambda _, g: None)
+    return same
+
+
+def test_a_container_that_a_custom_function_passes_through_or_repeats():
+    same, twice = passed_through(lambda x: x), passed_through(lambda x: [{"w": x * 2}] * 2)
+
+    def changes_the_result(given):
+        same(given)["w"] = 3 * given["w"]
+        return given["w"].sum()
+
+    def changes_the_argument(given):
+        result = same(given)
+        given["w"] = 3 * given["w"]
+        return result["w"].sum()
+
+    def changes_one_of_two(given):
+        first, second = twice(given["w"])
+        first["w"] = 3 * given["w"]
+        return second["w"].sum()
+
+    for function in changes_the_result, changes_the_argument, changes_one_of_two:
+        agree_on_sharing(function, ({"w": rand(2)},))
+        with pytest.raises(rlx.Error, match="custom derivative has copied"):
+            rlx.grad(function)({"w": rand(2)})
+
+
+def test_under_a_derivative_a_custom_function_shares_what_has_no_derivative():
+    same = passed_through(lambda x, counts: (x, counts))
+
+    def loss(x, counts):
+        same(x, counts)[1]["calls"] += 1
+        return x * counts["calls"]
+
+    assert rlx.grad(loss)(1.0, counts := {"calls": 1}) == counts["calls"] == 2
+
+
+def test_a_custom_function_that_is_given_one_array_twice():
+    def write_then_read(a, b):
+        a += 1
+        return b.sum()
+
+    custom = passed_through(write_then_read)
+    assert rlx.value_and_grad(lambda x: custom(y := x * 1, y))(np.zeros(2))[0] == 2
+
+
+@pytest.mark.parametrize("length", [3, 40])
+def test_scan_keeps_one_object_what_is_one_on_every_step(length):
+    def step(carry, x):
+        x[0]["w"] = x[0]["w"] + 1
+        return carry + x[1]["w"], [{"sum": carry}] * 2
+
+    given = {"w": np.zeros((length, 2))}
+    _, (first, second) = rlx.scan(step, 0 * rand(2), (given, given))
+    assert first is second
+    assert first["sum"][:, 0].tolist() == list(range(length))
+    start = [np.zeros(2)] * 2
+    _, (slow, fast) = rlx.scan(lambda c, _: ([c[0] + 1, c[1] + 2], c), start, length=length)
+    assert_same(fast, 2 * slow)
