@@ -1,7 +1,7 @@
 """Power series through whole arrays: rearrangements, sums, matrix products and branches.
 
-One `t` serves all the elements of the atom, so a value keeps its series only while its leading axes
-are the atom's. Whatever does not follow from the atom stays in the coefficients, even the vector
+One `t` serves all the elements of the atom, so a value keeps its series only while it keeps the
+atom's axes. Whatever does not follow from the atom stays in the coefficients, even the vector
 whose length the atom is. So `w / norm(w) * sin(norm(w))` is `w - w * t / 6 + ...`.
 """
 
@@ -17,8 +17,9 @@ from rlx import ir
 from rlx.ir import Graph, Node, Op, Value, integers, ops
 from rlx.ir.builder import current_scope
 from rlx.ir.types import kind
-from rlx.transforms.common import align_left
+from rlx.transforms.common import held
 from rlx.transforms.dependence import is_inexact
+from rlx.transforms.singular.axes import Axes, axes_after, long_axes
 from rlx.transforms.singular.expansion import Rules, is_step, is_view
 from rlx.transforms.singular.series import (
     ONE,
@@ -34,6 +35,8 @@ from rlx.transforms.singular.series import (
 #: Values further back than this count as independent of the atom.
 DEPTH = 64
 _MOST_NODES = 400
+#: A coefficient below this may be what rounding has left of a zero.
+_ROUNDING = 1e-6
 _LINEAR = (ops.concatenate, ops.update, ops.window, ops.reduce)
 #: These are linear too, and change the dtype.
 _CONVERSIONS = (ops.cast, ops.real, ops.imag, ops.complex_)
@@ -68,17 +71,20 @@ class ArraySeries:
         t: Value,
         needed: Fraction,
         originals: Mapping[Value, Value],
+        *,
+        is_length: bool,
     ) -> None:
         """The atom's series is `seed`. No derivative depends on a higher power than `needed`.
 
-        Each key of `originals` has the series of its value, if that has one.
+        Each key of `originals` has the series of its value, if that has one. With `is_length`, the
+        atom is a vector's length or its square.
         """
-        self._originals = originals
+        self._originals, self._is_length = originals, is_length
         self._is_atom, self._seed, self._t, self._needed = is_atom, seed, t, needed
-        self._leading = t.shape[: max((i + 1 for i, n in enumerate(t.shape) if n != 1), default=0)]
+        self._axes: dict[Value, Axes | None] = {}
         self._cap = needed + 4  # A quotient may cancel the first powers.
         self._found: dict[Value, Series | None] = {}
-        #: The values whose series have passed more than a pointwise formula.
+        #: The values whose series take more than a pointwise formula can tell.
         self.through_arrays: set[Value] = set()
         #: Whether a loop or a library's routine has been met in a branch.
         self.is_obscured = False
@@ -97,10 +103,20 @@ class ArraySeries:
 
     def aligned(self, x: Value, like: Value) -> Value:
         """`x`, which has the atom's shape, with that of a value that has a series."""
-        return ir.broadcast_to(align_left(ir.reshape_to(x, self._leading), like.ndim), like.shape)
+        axes = self._axes_of(like) or ()
+        x = ir.reshape_to(x, [like.shape[axis] for axis in axes])
+        x = ir.transpose(x, sorted(range(x.ndim), key=axes.__getitem__))
+        spread = [size if axis in axes else 1 for axis, size in enumerate(like.shape)]
+        return ir.broadcast_to(ir.reshape_to(x, spread), like.shape)
 
     def lines_up(self, x: Value) -> bool:
-        return x.shape[: len(self._leading)] == self._leading
+        """Whether each element of `x` follows from one element of the atom."""
+        return self._axes_of(x) is not None
+
+    def _axes_of(self, x: Value) -> Axes | None:
+        if self._is_atom(x) or self._t.type.size == 1:
+            return long_axes(self._t)
+        return self._axes.get(self._originals.get(x, x)) if self.moves(x) else None
 
     def polynomial(self, series: Series, like: Value) -> Value:
         """A regular series as an ordinary value."""
@@ -134,12 +150,23 @@ class ArraySeries:
             self.through_arrays.update(node.outputs)
         if node.op is ops.if_ and operands[0] in (constant(ZERO), constant(ONE)):
             return self._branch(node, node.attrs["then" if operands[0].terms else "otherwise"])
+        after = {
+            i: axes_after(node, i, axes)
+            for i, x in enumerate(node.inputs)
+            if moves[i] and (axes := self._axes_of(x)) is not None
+        }
+        axes = min((x for x in after.values() if x is not None), default=None)
+        shape = node.outputs[0].shape
+        self._axes.update((x, axes) for x in node.outputs if x.shape == shape)
+        if node.op.pointwise:  # Of `n[:, None] * n`, only one factor can be followed.
+            for i in (i for i, found in after.items() if found != axes):
+                operands[i] = self._ordinary(node.inputs[i])
         if is_step(node) and node.op is not ops.stop_gradient:
-            rules = Rules(self._cap, node.inputs[-1].dtype, bool(self._seed.change().terms))
-            return [rules.apply(node.op, operands, node.attrs)]
+            return [self._step(node, operands, is_choice=node.op is ops.where and moves[0])]
         if node.op in _COMPLEX_ALGEBRA and is_inexact(node.outputs[0]):
             return [_COMPLEX_ALGEBRA[node.op](Arithmetic(self._cap, 0), *operands)]
-        if self._keeps_elements_apart(node, moves) and not any(x.logs for x in operands):
+        keeps_apart = axes is not None and {*after.values()} == {axes}
+        if keeps_apart and _is_linear(node, moves) and not any(x.logs for x in operands):
             return [(self._product if node.op is ops.matmul else self._linear)(node, operands)]
         if node.outputs[0].scope is not current_scope():  # It is on the path, so it has a value.
             return None
@@ -151,35 +178,45 @@ class ArraySeries:
         inputs = [self.polynomial(series, x) if flag else x for x, series, flag in given]
         return [constant(Term(1, x)) for x in ir.copy_node(node, inputs)]
 
+    def _ordinary(self, x: Value) -> Series:
+        """`x` as a coefficient, which the chain rule can be left to."""
+        if x.scope is not current_scope():
+            return constant(term_of(x))
+        is_regular = self.is_regular(series := self.of(x))
+        return constant(Term(1, self.polynomial(series, x))) if is_regular else UNKNOWN
+
+    def _step(self, node: Node, operands: Sequence[Series], *, is_choice: bool) -> Series:
+        def finite_part(series: Series) -> Series:
+            return self._finite_part(series, node.outputs[0])
+
+        overrides = bool(self._seed.change().terms)
+        rules = Rules(self._cap, node.inputs[-1].dtype, overrides, finite_part)
+        found = rules.apply(node.op, operands, node.attrs)
+        return finite_part(found) if is_choice else found
+
+    def _finite_part(self, series: Series, x: Value) -> Series:
+        """The series in `x` without poles that may cancel, as in `log(sum(p ** (1 + t))) / t`.
+
+        Only a run can tell whether they do. So their coefficients go to the constant, which then
+        fails to meet the value at the point unless they are zero. A length's poles stay, as their
+        coefficients may be the vector, which is zero but not negligible.
+        """
+        poles = [term for exponent, term in series.terms.items() if exponent < 0]
+        rest = series._replace(terms={e: term for e, term in series.terms.items() if e >= 0})
+        may_cancel = all(term.value or abs(term.number) < _ROUNDING for term in poles)
+        if self._is_length or not (poles and may_cancel and rest.is_bounded and rest.terms):
+            return series
+        self.through_arrays.add(x)
+        for number, value in poles:
+            rest = Arithmetic(math.inf, 0).add(rest, constant(Term(number, value and held(value))))
+        return rest
+
     def _branch(self, node: Node, taken: Graph) -> list[Series]:
         if not (can_repeat(node) and _ends_quietly(taken)):
             self.is_obscured = True
             return [UNKNOWN] * len(node.outputs)
-        return [*map(self.of, ir.inline(taken, node.inputs[1:]))]
-
-    def _keeps_elements_apart(self, node: Node, moves: Sequence[bool]) -> bool:
-        """Whether `node` is linear in each moving operand, and leaves the atom's axes alone."""
-        op, attrs, out, count = node.op, node.attrs, node.outputs[0], len(self._leading)
-        moving = [x for x, flag in zip(node.inputs, moves) if flag]
-        if op is ops.matmul:
-            return count <= out.ndim - 1 - moves[1] and is_inexact(out)
-        if op in _CONVERSIONS:
-            return all(map(is_inexact, (*moving, out)))
-        if not (is_view(node) or op in _LINEAR) or attrs.get("combine", ops.add) is not ops.add:
-            return False
-        if not (is_inexact(out) or is_view(node)):
-            return False
-        if any(x.dtype != out.dtype for x in moving) or not all(map(self.lines_up, [*moving, out])):
-            return False
-        if op in (ops.reduce, ops.concatenate):
-            return min(attrs.get("axes", [attrs.get("axis")])) >= count
-        if op is ops.permute:
-            return attrs["axes"][:count] == tuple(range(count))
-        if op in (ops.window, ops.update):
-            return not count or (attrs["steps"][:count] == (1,) * count and not attrs["overhang"])
-        return (
-            not count or op is ops.reshape or (op is ops.broadcast and out.ndim == moving[0].ndim)
-        )
+        results = ir.inline(taken, node.inputs[1:])
+        return [self._finite_part(self.of(x), out) for x, out in zip(results, node.outputs)]
 
     def _linear(self, node: Node, operands: Sequence[Series]) -> Series:
         is_data = [not i or is_inexact(x) for i, x in enumerate(node.inputs)]
@@ -211,6 +248,16 @@ class ArraySeries:
             if i + j < order
         ]
         return functools.reduce(Arithmetic(math.inf, 0).add, parts, Series({}, order))
+
+
+def _is_linear(node: Node, moves: Sequence[bool]) -> bool:
+    """Whether `node` is linear in each operand that moves."""
+    op, out = node.op, node.outputs[0]
+    moving = [x for x, flag in zip(node.inputs, moves) if flag]
+    if op is ops.matmul or op in _CONVERSIONS:
+        return all(map(is_inexact, (*moving, out)))
+    is_sum = op in _LINEAR and node.attrs.get("combine", ops.add) is ops.add and is_inexact(out)
+    return (is_sum or is_view(node)) and all(x.dtype == out.dtype for x in moving)
 
 
 def _is_whole(node: Node) -> bool:

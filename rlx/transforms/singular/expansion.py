@@ -211,8 +211,15 @@ class Expansion:
 class Rules:
     """The series of each op's result, from those of operands of one dtype."""
 
-    def __init__(self, cap: Fraction | float, dtype: np.dtype, overrides: bool) -> None:
-        self.cap, self.dtype, self.overrides = cap, dtype, overrides
+    def __init__(
+        self,
+        cap: Fraction | float,
+        dtype: np.dtype,
+        overrides: bool,
+        finite_part: Callable[[Series], Series] = lambda x: x,
+    ) -> None:
+        """`finite_part` may rid an exponent of its poles."""
+        self.cap, self.dtype, self.overrides, self.finite_part = cap, dtype, overrides, finite_part
         rounding = float(ml_dtypes.finfo(dtype).eps) if kind(dtype) == "f" else 0
         self.math = Arithmetic(cap, _ROUNDINGS * rounding)
 
@@ -273,6 +280,8 @@ class Rules:
         number, value = exponent.constant
         if exponent.is_constant and value is None and math.isfinite(number):
             return self.root(x, as_fraction(number, self.dtype))
+        if x.lead == 0 and not exponent.is_bounded:
+            return self.exp(self.math.multiply(exponent, self.log(x)))
         return self.smooth(ops.power, x, exponent) if x.lead == 0 else UNKNOWN
 
     def log(self, x: Series) -> Series:
@@ -285,7 +294,7 @@ class Rules:
         if not math.isfinite(x.logs):
             return UNKNOWN
         shift = as_fraction(float(np.array(x.logs, self.dtype)), self.dtype)
-        return self.smooth(ops.exp, x._replace(logs=0)).times(ONE, shift)
+        return self.smooth(ops.exp, self.finite_part(x._replace(logs=0))).times(ONE, shift)
 
     def smooth(self, op: Op, *operands: Series) -> Series:
         """The integral of the op's own derivative. That may use the result, to one term fewer."""

@@ -8,7 +8,7 @@ series' derivatives. If not, it jumps, has no derivative, and keeps that of the 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from fractions import Fraction
 from functools import cache, partial
 
@@ -16,11 +16,11 @@ import ml_dtypes
 import numpy as np
 
 from rlx import ir
-from rlx.ir import Graph, Node, Op, Scope, Value, integers, ops
+from rlx.ir import Graph, Node, Scope, Value, integers, ops
 from rlx.ir.builder import current_scope
 from rlx.ir.types import kind
 from rlx.passes.dead_code import eliminate_dead_code
-from rlx.passes.rewrite import Replacement, Visit, reemit, rewrite, rewrites, split_operands
+from rlx.passes.rewrite import Visit, reemit, split_operands
 from rlx.transforms import dependence
 from rlx.transforms.calls import checkpoint
 from rlx.transforms.common import held, pick, unpack
@@ -31,6 +31,7 @@ from rlx.transforms.singular.expansion import COMPARISONS, viewed
 from rlx.transforms.singular.points import Points, Site
 from rlx.transforms.singular.series import UNKNOWN, ZERO, Series, Term, term_of
 from rlx.transforms.singular.ties import Spellings, Tie, unviewed
+from rlx.transforms.singular.zero_tests import zero_test
 
 #: How many ops a guard's choice is followed through.
 _STEPS = 40
@@ -57,11 +58,8 @@ def with_guards_settled(
     graph: Graph, varied: Sequence[bool], points: Points, *, are_free: bool
 ) -> Graph | None:
     """None if `graph` needs no change. With `are_free`, each varied input can move by itself."""
-    tests = (_tested_for_zeros(x.inputs[0], **x.attrs) for x in graph.walk() if x.op is ops.reduce)
-    squares = (x.inputs for x in graph.walk() if x.op is ops.multiply)
-    if {x[0].type for x in tests if x} & {a.type for a, b in squares if a is b}:
-        graph = rewrite(graph, [_test_length])
-        points = Points(graph, varied, points.order)
+    if (tested := _with_lengths_tested(graph, points.varied)) is not graph:
+        graph, points = tested, Points(tested, varied, points.order)
     sites = {
         node: [
             x for x in found if x.point.overrides and (node.op in _EQUALITIES or x.point.at == ZERO)
@@ -151,34 +149,18 @@ def _any(flags: Value) -> Value:
     return ops.reduce(flags, combine=ops.bitwise_or, axes=tuple(range(flags.ndim)))
 
 
-@rewrites(ops.reduce)
-def _test_length(flags: Value, *, combine: Op, axes: tuple[int, ...]) -> Replacement:
-    """`w.any()` with a needless test of the length of `w` as well, as that has a series."""
-    if not (tested := _tested_for_zeros(flags, combine, axes)):
-        return None
-    w, exists = tested
-    squares = ops.where(exists, w * w, 0) if exists else w * w
-    compare = ops.not_equal if combine is ops.bitwise_or else ops.equal
-    test = compare(ops.reduce(squares, combine=ops.add, axes=axes), 0)
-    return combine(ops.reduce(flags, combine=combine, axes=axes), test)
+def _with_lengths_tested(graph: Graph, varied: Container[Value]) -> Graph:
+    products = (node.inputs for node in graph.walk() if node.op is ops.multiply)
+    squared = {a.type for a, b in products if a is b}
 
+    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        results = _copied(node, inputs, visit)
+        return [test.with_length(x) if (test := zero_test(x, squared)) else x for x in results]
 
-def _tested_for_zeros(
-    flags: Value, combine: Op, axes: tuple[int, ...]
-) -> tuple[Value, Value | None] | None:
-    """The floats of which a reduction asks whether all are zero, and their mask if ragged."""
-    is_any, exists = combine is ops.bitwise_or, None
-    if combine not in (ops.bitwise_or, ops.bitwise_and) or len(axes) < flags.ndim:
-        return None
-    if is_any and flags.op is ops.bitwise_and:
-        exists, flags = flags.inputs
-    elif not is_any and flags.op is ops.bitwise_or and flags.inputs[0].op is ops.invert:
-        exists, flags = flags.inputs[0].inputs[0], flags.inputs[1]
-    if flags.op is not (ops.not_equal if is_any else ops.equal):
-        return None
-    w, other = flags.inputs
-    is_vector = kind(w.dtype) == "f" and w.op is not ops.imag  # That would only choose a dtype.
-    return (w, exists) if is_vector and ir.uniform(other) == 0 else None
+    tests = (zero_test(x, squared) for node in graph.walk() for x in node.outputs)
+    if not any(test and test.w in varied for test in tests):
+        return graph
+    return ir.build(lambda *inputs: ir.inline(graph, inputs, visit), graph.inputs, graph.name)
 
 
 class _Walk:

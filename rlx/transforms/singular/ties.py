@@ -61,7 +61,8 @@ class Tie:
     def series(self, *, beside: bool = True) -> ArraySeries:
         terms = constant(self.at).terms | ({Fraction(1): Term(self.side)} if beside else {})
         return ArraySeries(
-            self.is_atom, Series(terms), self.distance(), self._needed, self.originals
+            *(self.is_atom, Series(terms), self.distance(), self._needed, self.originals),
+            is_length=self.bases != (self.atom,),
         )
 
     def pinned(self, x: Value, settled: Container[Value]) -> Value:

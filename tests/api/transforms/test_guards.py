@@ -120,6 +120,28 @@ def skips_zeros(x):
     return total
 
 
+def by_columns(x):
+    angles = norm(w := two_rows(x).T, axis=0)
+    return np.cross(w / np.where(angles == 0, 1, angles), POINT, axis=0) * sin(angles)
+
+
+def after_a_kink(w):
+    return np.eye(3) if abs(w).sum() == 0 else turned(w / norm(w), norm(w))
+
+
+def skips_a_zero_vector(w):
+    return w @ POINT if np.count_nonzero(w) else 0.0
+
+
+def power_mean(x):
+    return np.exp(np.log(LINE).mean()) if x[0] == 0 else np.mean(LINE ** x[0]) ** (1 / x[0])
+
+
+def renyi(x):
+    order, shares = 1 + x[0], (weights := LINE + x[1]) / weights.sum()
+    return -shares @ np.log(shares) if order == 1 else np.log((shares**order).sum()) / (1 - order)
+
+
 def all_pairs(x):
     x = x.reshape(3, 3) + np.diag(POINT)
     lengths = norm(gaps := x[:, None] - x, axis=-1, keepdims=True)
@@ -135,6 +157,13 @@ def all_pairs(x):
             for x in (screw, by_rows, without_nans, lambda x: rlx.vmap(rodrigues)(two_rows(x)))
         ),
         *((chain, 60), (short_chain, 6), (box_cox, 1), (skips_zeros, 1), (all_pairs, 9)),
+        *(
+            (by_columns, 6),
+            (after_a_kink, 3),
+            (skips_a_zero_vector, 3),
+            (power_mean, 1),
+            (renyi, 2),
+        ),
     ],
 )
 def test_a_function_that_is_smooth_at_its_guard_has_its_derivatives(function, size):
@@ -150,6 +179,11 @@ def test_a_function_that_is_smooth_at_its_guard_has_its_derivatives(function, si
         assert_allclose(rlx.hvp(total, x, v) @ v, (after - 2 * here + before) / step**2, 1e-3)
 
 
+def test_the_curvature_of_a_power_mean_is_a_cumulant():
+    skewness = np.mean((np.log(LINE) - np.log(LINE).mean()) ** 3)
+    assert_allclose(rlx.hessian(lambda x: np.log(power_mean(x)))(np.zeros(1)), skewness / 3)
+
+
 @pytest.mark.parametrize("function", [rodrigues, all_zeros])
 def test_a_vector_whose_length_varies_between_calls(function):
     gradient = rlx.jit(rlx.grad(lambda w: function(w)[2, 1]))
@@ -161,7 +195,11 @@ def test_a_jump_keeps_the_slope_of_the_path_taken():
     def similarity(w):
         return w.sum() if norm(w) == 0 else w @ POINT / norm(w)
 
+    def pole(x):
+        return 0.0 if x[0] == 0 else (cos(x[0] * LINE).sum() + x[1]) / x[0]
+
     assert_allclose(rlx.grad(similarity)(np.zeros(3)), 1)
+    assert_allclose(rlx.grad(pole)(np.zeros(2)), 0)
 
 
 def test_branches_that_meet_by_chance_keep_their_slopes_in_other_values():
