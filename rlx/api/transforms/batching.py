@@ -14,7 +14,7 @@ from rlx.api.debugging import paths
 from rlx.api.jit import transformed
 from rlx.errors import Error
 from rlx.ir import integers
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays.dims import Dim, agree, bound, fit, is_ragged, length, mask
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import Tracer, new_array, result, size_of
@@ -190,7 +190,7 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
         if axis is None:
             return result(value, dims)
         stacked = value if batched[position] else ir.broadcast_to(value, (size, *value.shape))
-        return operations.copy(_moved(new_array(stacked, (dim, *dims)), 0, axis))
+        return arranging.copy(_moved(new_array(stacked, (dim, *dims)), 0, axis))
 
     for position, i in enumerate(written, count - len(written)):
         mapped[i][...] = placed(position, 0)
@@ -215,7 +215,7 @@ def _in_turn(element: Callable[[Any], Any], dim: Dim, models: Any, out_axes: Any
         raise Error(
             "With a host call, each result needs an axis.", hint="Give it one in `out_axes`."
         )
-    return refill(models, [operations.copy(_moved(x, 0, axis)) for x, axis in zip(stacks, axes)])
+    return refill(models, [arranging.copy(_moved(x, 0, axis)) for x, axis in zip(stacks, axes)])
 
 
 def _shared_state(

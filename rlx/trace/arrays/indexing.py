@@ -9,7 +9,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, INT64, kind, limits
-from rlx.trace.arrays import compaction, operations, views
+from rlx.trace.arrays import arranging, compaction, operations, views
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.overlapping_writes import refuse_crossing, refuse_reading_back
@@ -218,7 +218,7 @@ def _select(x: Tracer, entries: list[Any]) -> _Selection:
             starts.append(start)
             moves.append((axis, step, size))
         elif _is_mask(entry) and not entry.ndim:
-            (indexed[len(moves)],) = compaction.nonzero(operations.reshape(entry, (1,)))
+            (indexed[len(moves)],) = compaction.nonzero(arranging.reshape(entry, (1,)))
             moves.append((None, 0, 1))
         elif isinstance(entry, Tracer):
             if _is_mask(entry):
@@ -289,12 +289,12 @@ def getitem(x: Tracer, key: Any) -> Tracer:
         # A 0-d array as an index picks as an integer does, but gives a copy, not a view.
         parts = key if isinstance(key, tuple) else (key,)
         copies = any(isinstance(part, Tracer) and part.kind is Kind.ARRAY for part in parts)
-        return operations.copy(source, "K") if copies else source
+        return arranging.copy(source, "K") if copies else source
     dims, order = _picked(selection)
     indices = _positions(selection, dims)
     value = ir.transpose(ops.gather(operations.to_pick_from(source), *indices), order)
     # NumPy lays the result out with the index arrays' axes first, and then moves them.
-    rest = operations.transpose(source, range(len(indices), source.ndim))
+    rest = arranging.transpose(source, range(len(indices), source.ndim))
     plain = all(views.is_dense_order(array.map) for array in (rest, *selection.indices))
     dense = views.dense_strides(axes.padded(dims))
     strides = tuple(dense[axis] for axis in order) if len(dims) < 2 or plain else None
@@ -308,7 +308,7 @@ def fitted(value: Any, dtype: np.dtype, dims: Dims) -> ir.Value:
         shapes = axes.describe(array.dims), axes.describe(dims)
         axes.agree(array.dims[0], 1, "could not broadcast from shape {} into {}".format(*shapes))
         array = getitem(array, (0, ...))
-    return operations.broadcast_to(array, dims).value
+    return arranging.broadcast_to(array, dims).value
 
 
 def _check_element(value: Any, dtype: np.dtype) -> None:
@@ -364,7 +364,7 @@ def _fill_masked(x: Tracer, entries: list[Any], value: Any) -> bool:
     if not (_is_mask(mask) and whole and np.ndim(value) == 0) or 0 in mask.dims:
         return False
     _check_mask(mask, x.dims)
-    mask = operations.reshape(mask, (*mask.dims, *[1] * len(rest)))
+    mask = arranging.reshape(mask, (*mask.dims, *[1] * len(rest)))
     x.store(fitted(value, x.dtype, x.dims), axes.fit(mask.value, mask.dims, x.dims))
     return True
 

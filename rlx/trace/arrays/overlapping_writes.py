@@ -15,8 +15,8 @@ from typing import Any
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import INT64
+from rlx.trace.arrays import arranging, operations, views
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations, views
 from rlx.trace.arrays.storage import Storage, oldest_first, with_hubs
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.runtime_errors import refuse_unless
@@ -61,7 +61,7 @@ def _times_written(target: Tracer, key: Any, source: Tracer) -> tuple[Any, Any]:
     marks = new_array(ir.full(ir.Type(INT64, target.storage.type.shape), -1))
     dims = marks.viewed(target.map)[key].dims
     times = operations.arange(axes.product(dims))
-    marks.viewed(target.map)[key] = operations.reshape(times, dims)
+    marks.viewed(target.map)[key] = arranging.reshape(times, dims)
     return marks.viewed(source.map).flatten(), times.size
 
 

@@ -16,8 +16,8 @@ from typing import Any
 from rlx import ir, passes
 from rlx.errors import TraceError
 from rlx.ir import integers
+from rlx.trace.arrays import arranging, indexing
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Tracer, new_array, number
 from rlx.trace.arrays.views import Start
@@ -342,7 +342,7 @@ def _in_order(tail: Tail) -> Sequence[Tracer]:
 
 
 def _stacked(*tails: Tail) -> list[Tracer]:
-    return [operations.concatenate(list(stacks), 0) for stacks in zip(*map(_in_order, tails))]
+    return [arranging.concatenate(list(stacks), 0) for stacks in zip(*map(_in_order, tails))]
 
 
 def _share_memory(stacks: Sequence[Tracer], tail: Tail) -> None:

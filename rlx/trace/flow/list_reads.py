@@ -11,7 +11,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers
 from rlx.ir.types import FLOAT64
-from rlx.trace.arrays import indexing, operations
+from rlx.trace.arrays import arranging, indexing, operations
 from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core.placeholders import has_tail, refuse_growing_list
 from rlx.trace.core.runtime_errors import check, refuse_unless
@@ -89,7 +89,7 @@ def _as_array(growing: GrowingList, function: Callable[[Any], Any]) -> Any:
         added = _stacked(
             format, growing.stacks(), has_floats=any(x.dtype == FLOAT64 for x in parts)
         )
-        return function(operations.concatenate([*parts, added], 0))
+        return function(arranging.concatenate([*parts, added], 0))
 
     has_rows = ir.index(growing.length()) > len(fixed)
     return branches.branch(has_rows, with_tail, lambda: with_arrays(function, fixed))

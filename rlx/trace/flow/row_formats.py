@@ -26,8 +26,8 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir.types import INT64
+from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations
 from rlx.trace.arrays.dims import Dims
 from rlx.trace.arrays.rooms import Room
 from rlx.trace.arrays.storage import Storage, entangle, with_hubs
@@ -315,7 +315,7 @@ class RowFormat:
             cells = {key: of(x) for key, x in parts.items()}
             if len(cells) == 1:
                 cell = operations.asarray(cells[id(items[0])], dtype)
-                return operations.broadcast_to(cell, (len(items), *cell.dims))
+                return arranging.broadcast_to(cell, (len(items), *cell.dims))
             return operations.asarray([cells[id(x)] for x in items], dtype)
 
         def cell(value: ir.Value) -> Any:

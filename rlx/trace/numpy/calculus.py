@@ -12,8 +12,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rlx.ir import integers
 from rlx.ir.types import BOOL, kind
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.numpy import sizes
@@ -36,7 +36,7 @@ cumprod = implements(np.cumprod, method="cumprod")(functools.partial(_running, n
 def _edge(x: Tracer, axis: int, fill: Any) -> Tracer:
     """A layer to put before or after `x` along an axis. A scalar fills the layer."""
     fill = operations.asarray(fill)
-    return fill if fill.ndim else operations.broadcast_to(fill, sizes.replaced(x.dims, axis, 1))
+    return fill if fill.ndim else arranging.broadcast_to(fill, sizes.replaced(x.dims, axis, 1))
 
 
 def _cumulative(
@@ -54,7 +54,7 @@ def _cumulative(
     x, axis = one_axis(x, axis[0] if isinstance(axis, tuple) and len(axis) == 1 else axis)
     if include_initial:
         start = _edge(x, axis, operations.asarray(function.identity, x.dtype))
-        x = operations.concatenate([start, x], axis)
+        x = arranging.concatenate([start, x], axis)
     return accumulate(function, x, axis, dtype, out)
 
 
@@ -85,7 +85,7 @@ def diff(a: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: Ar
     axis = normalize_axis_index(axis, a.ndim)
     if prepend is not None or append is not None:
         parts = [_edge(a, axis, part) for part in (prepend, a, append) if part is not None]
-        a = operations.concatenate(parts, axis)
+        a = arranging.concatenate(parts, axis)
     for _ in range(n):
         before, after = neighbours(a, axis, 2)
         a = after != before if a.dtype == BOOL else after - before
@@ -99,11 +99,11 @@ def ediff1d(ary: Array, to_end: Array = None, to_begin: Array = None) -> Tracer:
     parts = [flat(x) for x in (to_begin, steps, to_end) if x is not None]
     if not all(dtypes.can_cast(part.dtype, steps.dtype, "same_kind") for part in parts):
         raise TypeError("`to_begin` and `to_end` must be of the same kind as the array")
-    return operations.concatenate(parts, 0, steps.dtype)
+    return arranging.concatenate(parts, 0, steps.dtype)
 
 
 def _lying_along(x: Tracer, axis: int, ndim: int) -> Tracer:
-    return operations.reshape(x, (*x.dims, *[1] * (ndim - axis - 1)))
+    return arranging.reshape(x, (*x.dims, *[1] * (ndim - axis - 1)))
 
 
 @implements(np.trapezoid)
@@ -132,7 +132,7 @@ def unwrap(p: Array, discont: Any = None, axis: int = -1, *, period: Any = 2 * m
     wrapped = np.where((wrapped == low) & (steps > 0) & (2 * half == period), half, wrapped)
     small = abs(steps) < (period / 2 if discont is None else discont)
     corrections = cumsum(np.where(small, 0, wrapped - steps), axis)
-    return operations.concatenate(
+    return arranging.concatenate(
         [sizes.along(p, axis, slice(0, 1)), sizes.along(p, axis, slice(1, None)) + corrections],
         axis,
         dtype,
@@ -181,7 +181,7 @@ def _slopes(f: Tracer, axis: int, spacing: Any, edge_order: int) -> Tracer:
             return (values[1] - values[0]) / gaps[0]
         return _parabola_slope(values, gaps[0], gaps[1], at)
 
-    joined = operations.concatenate(
+    joined = arranging.concatenate(
         [end(0, head, 0), middle, end(-edge_order - 1, tail, 2)], axis, f.dtype
     )
     return joined.viewed(joined.map.picked(range(f.ndim), f.dims))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rlx.ir.types import DTYPES
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, result, supported_dtype
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sizes import check_device, memory_order
@@ -23,26 +23,26 @@ def as_ndarray(x: Array, dtype: Any = None) -> Tracer:
 
 def with_axes(x: Tracer, count: int) -> Tracer:
     """A view with leading axes of size one, so that it has at least `count`."""
-    return x if x.ndim >= count else operations.reshape(x, (1,) * (count - x.ndim) + x.dims)
+    return x if x.ndim >= count else arranging.reshape(x, (1,) * (count - x.ndim) + x.dims)
 
 
 def flat(x: Array) -> Tracer:
     """The elements along one axis, as `reshape(-1)` gives them."""
     x = operations.asarray(x)
-    return operations.reshape(x, (axes.product(x.dims),))
+    return arranging.reshape(x, (axes.product(x.dims),))
 
 
 def in_order(x: Tracer, order: str) -> Tracer:
     """`x` itself if it is contiguous in `order`, and else a copy that is."""
-    contiguous = order in "AK" or operations.is_contiguous(x, order)
+    contiguous = order in "AK" or arranging.is_contiguous(x, order)
     if contiguous is None:
-        return operations.maybe_copy(x, order)
+        return arranging.maybe_copy(x, order)
     if contiguous:
         return x
-    return operations.unless_one_row(
+    return arranging.unless_one_row(
         x,
-        operations.copy(x, order),
-        lambda row: row if operations.is_contiguous(row, order) else None,
+        arranging.copy(x, order),
+        lambda row: row if arranging.is_contiguous(row, order) else None,
     )
 
 
@@ -59,10 +59,10 @@ def array(
 ) -> Tracer:
     x, order = as_ndarray(object, dtype), memory_order(order, "K")
     if x.python_type is np.flatiter and not copy:
-        return with_axes(operations.maybe_copy(x), ndmin)
+        return with_axes(arranging.maybe_copy(x), ndmin)
     if copy or x is not object:
         model = object if isinstance(object, Tracer) else x
-        x = new_array(x.value, x.dims, operations.strides_like(model, order, x.dims))
+        x = new_array(x.value, x.dims, arranging.strides_like(model, order, x.dims))
     else:
         x = in_order(x, order)
     if copy is not None and not copy and x is not object:
@@ -111,7 +111,7 @@ def require(a: Array, dtype: Any = None, requirements: Any = None, *, like: Any 
         raise unsupported("The requirement `OWNDATA` of `numpy.require`")
     order = next((letter for letter in "CF" if letter in wanted), "A")
     x = asarray(a, dtype, order)
-    return operations.copy(x, order) if "W" in wanted and not x.is_writeable() else x
+    return arranging.copy(x, order) if "W" in wanted and not x.is_writeable() else x
 
 
 @implements(np.copy, exact_order=True)
@@ -121,7 +121,7 @@ def copy(a: Array, order: Any = "K", subok: bool = False) -> Tracer:
 
 @implements(method="copy", exact_order=True)
 def copy_method(a: Tracer, order: Any = "C") -> Tracer:
-    return operations.copy(a, memory_order(order, "C")) if a.kind is Kind.ARRAY else a
+    return arranging.copy(a, memory_order(order, "C")) if a.kind is Kind.ARRAY else a
 
 
 @implements(method="astype", exact_order=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx.trace.arrays import dtypes, indexing, operations
+from rlx.trace.arrays import arranging, dtypes, indexing, operations
 from rlx.trace.arrays.dims import Dims
 from rlx.trace.arrays.tracer import Tracer, new_array, supported_dtype
 from rlx.trace.arrays.views import Strides
@@ -79,7 +79,7 @@ def full_like(
     check_device(device)
     a = operations.asarray(a)
     dims = a.dims if shape is None else checked_dims(shape)
-    strides = operations.strides_like(a, memory_order(order, "K"), dims)
+    strides = arranging.strides_like(a, memory_order(order, "K"), dims)
     return _filled(dims, fill_value, a.dtype if dtype is None else dtype, strides)
 
 

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL
-from rlx.trace.arrays import compaction, indexing, operations
+from rlx.trace.arrays import arranging, compaction, indexing, operations
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Tracer, new_array, number, supported_dtype
@@ -39,7 +39,7 @@ def eye(
     check_device(device)
     offsets = _offsets(checked_dim(N), checked_dim(N if M is None else M))
     ones: Any = offsets == number(indexing.integer(k))
-    return operations.copy(
+    return arranging.copy(
         operations.astype(ones, supported_dtype(dtype)), memory_order(order, "C", "CF")
     )
 
@@ -114,7 +114,7 @@ def diag(v: Array, k: Any = 0) -> Tracer:
 def diagflat(v: Array, k: Any = 0) -> Tracer:
     x, k = shapes.flatten(v), range(k).stop
     margin = operations.full((abs(k),), 0, x.dtype)
-    by_column = operations.concatenate([margin, x] if k > 0 else [x, margin], 0) if k else x
+    by_column = arranging.concatenate([margin, x] if k > 0 else [x, margin], 0) if k else x
     mask: Any = _offsets(*by_column.dims * 2) == k
     return _kept(mask, by_column)
 

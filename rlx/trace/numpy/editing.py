@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from rlx.ir import ops
 from rlx.ir.types import BOOL, INT64, kind
-from rlx.trace.arrays import compaction, indexing, operations
+from rlx.trace.arrays import arranging, compaction, indexing, operations
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dims, Extent
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number
@@ -25,9 +25,9 @@ from rlx.trace.numpy.sizes import along, checked_dim, checked_dims, dim_of, list
 def _repeated(x: Tracer, outer: Dims, inner: Dims) -> Tracer:
     """Along each axis, `outer` copies of the whole, with `inner` copies of each element."""
     groups = list(zip(outer, x.dims, inner))
-    spread = operations.reshape(x, tuple(dim for old in x.dims for dim in (1, old, 1)))
-    copies = operations.copy(operations.broadcast_to(spread, tuple(itertools.chain(*groups))))
-    return operations.copy(operations.reshape(copies, tuple(map(axes.product, groups))))
+    spread = arranging.reshape(x, tuple(dim for old in x.dims for dim in (1, old, 1)))
+    copies = arranging.copy(arranging.broadcast_to(spread, tuple(itertools.chain(*groups))))
+    return arranging.copy(arranging.reshape(copies, tuple(map(axes.product, groups))))
 
 
 @implements(np.tile, exact_order=True)
@@ -35,7 +35,7 @@ def tile(A: Array, reps: Any) -> Tracer:
     counts = checked_dims(reps)
     x = with_axes(as_ndarray(A), len(counts))
     if set(counts) <= {1}:
-        return operations.copy(x, "K")
+        return arranging.copy(x, "K")
     return _repeated(x, (1,) * (x.ndim - len(counts)) + counts, (1,) * x.ndim)
 
 
@@ -46,8 +46,8 @@ def repeat(a: Array, repeats: Array, axis: int | None = None) -> Tracer:
         check_cast(repeats.dtype, INT64, INDEX_CASTING)
     counts, once = operations.asarray(repeats, INT64), (1,) * x.ndim
     if counts.dims in ((), (1,)):
-        return _repeated(x, once, replaced(once, axis, checked_dim(operations.reshape(counts, ()))))
-    counts = operations.broadcast_to(counts, (x.dims[axis],))
+        return _repeated(x, once, replaced(once, axis, checked_dim(arranging.reshape(counts, ()))))
+    counts = arranging.broadcast_to(counts, (x.dims[axis],))
     operations.check_all(
         counts >= 0, lambda: ValueError("repeats may not contain negative values.")
     )
@@ -64,9 +64,9 @@ def _rolled(x: Tracer, shift: Any, axis: int) -> Tracer:
         is_short = isinstance(shift, int) and current().guards.decide(dim.length > abs(shift))
         start = -shift if is_short else -shift % number(ops.maximum(dim.length, 1))
     elif isinstance(start := -shift % max(dim, 1), Tracer):
-        return along(operations.concatenate([x, x], axis), axis, slice(start, start + dim))
+        return along(arranging.concatenate([x, x], axis), axis, slice(start, start + dim))
     halves = [along(x, axis, slice(start, None)), along(x, axis, slice(start))]
-    return operations.concatenate(halves, axis) if isinstance(start, Tracer) or start else x
+    return arranging.concatenate(halves, axis) if isinstance(start, Tracer) or start else x
 
 
 @implements(np.roll, exact_order=True)
@@ -78,8 +78,8 @@ def roll(a: Array, shift: Any, axis: Any = None) -> Tracer:
     for i, j in np.broadcast(range(len(shifts)), chosen):
         x = _rolled(x, shifts[i], j)
     order = "C" if axis is None else "K"
-    value = operations.reshape(x, given.dims).value
-    return new_array(value, given.dims, operations.strides_like(given, order, given.dims))
+    value = arranging.reshape(x, given.dims).value
+    return new_array(value, given.dims, arranging.strides_like(given, order, given.dims))
 
 
 def _places(obj: Any, size: Any) -> Tracer:
@@ -112,14 +112,14 @@ def delete(arr: Array, obj: Any, axis: int | None = None) -> Tracer:
         (kept,) = compaction.nonzero(~places)
     elif set(places.dims) <= {1}:
         index = operations.arange(dim_of((1, axes.length(dim)), (1, -1)))
-        kept = index + (index >= _from_start(operations.reshape(places, ()), size, size - 1))
+        kept = index + (index >= _from_start(arranging.reshape(places, ()), size, size - 1))
     else:
         keep = operations.full((dim,), True, BOOL)
         keep[places] = False
         (kept,) = compaction.nonzero(keep)
     y = gathered(x, kept, axis)
     # Along a later axis, NumPy's memory order depends on how the positions were given.
-    plain = x.ndim < 2 or (operations.is_contiguous(x) and (not axis or not places.ndim))
+    plain = x.ndim < 2 or (arranging.is_contiguous(x) and (not axis or not places.ndim))
     return new_array(y.value, y.dims, "C" if plain else None)
 
 
@@ -137,9 +137,9 @@ def insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Trac
         values = values if places.ndim else shapes.moveaxis(values, 0, axis)
         dims = replaced(x.dims, axis, values.dims[axis])
         middle = new_array(indexing.fitted(values, x.dtype, dims), dims)
-        cut = operations.reshape(places, ())
+        cut = arranging.reshape(places, ())
         parts = [along(x, axis, slice(cut)), middle, along(x, axis, slice(cut, None))]
-        return operations.concatenate(parts, axis)
+        return arranging.concatenate(parts, axis)
     places = places + operations.argsort(operations.argsort(places, 0), 0)
     total = dim_of((1, axes.length(x.dims[axis])), (1, axes.length(places.dims[0])))
     old = operations.full((total,), True, BOOL)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Tracer, result
 from rlx.trace.numpy.products import check_out, contract, promoted, sum_along
@@ -179,7 +179,7 @@ def einsum(
         terms = [term._replace(array=operations.widened(term.array)) for term in terms]
     found = _contracted(terms, output, sizes)
     found = result(operations.convert(found, dtype), found.dims, "C" if found.ndim < 2 else None)
-    return check_out(out, operations.copy(found, order) if order in "CF" and output else found)
+    return check_out(out, arranging.copy(found, order) if order in "CF" and output else found)
 
 
 @implements(np.einsum_path)

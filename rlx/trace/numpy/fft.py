@@ -12,8 +12,8 @@ import numpy as np
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import FLOAT64, complex_dtype, kind, real_dtype
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.indexing import integer
 from rlx.trace.arrays.routines import with_routine
@@ -87,7 +87,7 @@ def _from_real(x: Tracer, n: Dim, norm: str | None, *, inverse: bool = False) ->
 def _to_real(x: Tracer, n: Dim, norm: str | None, *, inverse: bool = False) -> Tracer:
     half = _resized(x, _half(n))
     mirror = conjugate(half[..., (size_of(n) - 1) // 2 : 0 : -1])
-    whole = operations.concatenate([half, mirror], x.ndim - 1)
+    whole = arranging.concatenate([half, mirror], x.ndim - 1)
     found = _complex(whole, n, norm, inverse=inverse).real
     return operations.asarray(found, real_dtype(dtypes.inexact(x.dtype)))
 

@@ -9,8 +9,8 @@ import numpy as np
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import BOOL, INT64
+from rlx.trace.arrays import arranging, dtypes, indexing, operations, views
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, indexing, operations, views
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.overlapping_writes import refuse_crossing, refuse_reading_back
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number
@@ -27,7 +27,7 @@ def line(x: Tracer) -> Tracer:
     """All the elements as one axis. Unlike `ravel`, this is a view whatever the memory order."""
     dims = (axes.product(x.dims),)
     if x.ndim < 2 or axes.is_ragged(x.dims[1:]):
-        return operations.reshape(x, dims)
+        return arranging.reshape(x, dims)
     return x.viewed(x.map.through(views.whole(dims, None)))
 
 
@@ -36,7 +36,7 @@ def cycled(values: Array, dim: Dim, dtype: Any = None) -> Tracer:
     source = shapes.flatten(operations.asarray(values, dtype))
     (have,) = source.dims
     if have in (1, dim):
-        return operations.broadcast_to(source, (dim,))
+        return arranging.broadcast_to(source, (dim,))
     places = ops.iota(size=axes.bound(dim)) % ops.maximum(ir.index(axes.length(have)), 1)
     return new_array(ops.gather(operations.masked(source, 0), places), (dim,))
 
@@ -46,7 +46,7 @@ def store_cycled(target: Tracer, key: Any, values: Array) -> None:
     old = indexing.getitem(target, key)
     values = operations.asarray(values, target.dtype)
     refuse_reading_back(target, key, values)
-    new = operations.reshape(cycled(values, axes.product(old.dims)), old.dims)
+    new = arranging.reshape(cycled(values, axes.product(old.dims)), old.dims)
     if 0 in values.dims or axes.is_ragged(values.dims):
         new = operations.asarray(np.where(values.size > 0, new, old))
     indexing.setitem(target, key, new)
@@ -72,7 +72,7 @@ class FlatIterator(Tracer):
     @owned
     def __getitem__(self, key: Any) -> Tracer:
         picked = indexing.getitem(self.rewound(), key)
-        return operations.copy(picked) if picked.kind is Kind.ARRAY else picked
+        return arranging.copy(picked) if picked.kind is Kind.ARRAY else picked
 
     @owned
     def __setitem__(self, key: Any, value: Array) -> None:
@@ -101,7 +101,7 @@ def fill(a: Tracer, value: Array) -> None:
 
 @implements(np.put)
 def put(a: Array, ind: Array, v: Array, mode: str = "raise") -> None:
-    target, values = line(written(a)), operations.copy(operations.asarray(v, a.dtype))
+    target, values = line(written(a)), arranging.copy(operations.asarray(v, a.dtype))
     store_cycled(target, within(shapes.flatten(as_indices(ind)), target.dims[0], mode), values)
 
 
@@ -125,8 +125,8 @@ def _values_for(x: Tracer, values: Array) -> Tracer:
 @implements(np.putmask)
 def putmask(a: Array, /, mask: Array, values: Array) -> None:
     flags, values = _mask_for(written(a), mask), _values_for(a, values)
-    new = operations.reshape(cycled(values, axes.product(a.dims)), a.dims)
-    copyto(a, new, where=operations.reshape(flags & (values.size > 0), a.dims))
+    new = arranging.reshape(cycled(values, axes.product(a.dims)), a.dims)
+    copyto(a, new, where=arranging.reshape(flags & (values.size > 0), a.dims))
 
 
 @implements(np.place)
@@ -136,9 +136,7 @@ def place(arr: Array, mask: Array, vals: Array) -> None:
     operations.check_all(~flags | (values.size > 0), lambda: ValueError(message))
     earlier = operations.scan(operations.astype(flags, INT64), ops.add, 0) - 1
     new = ops.gather(cycled(values, flags.dims[0]).value, earlier.value)
-    new_values, only = (
-        operations.reshape(x, arr.dims) for x in (new_array(new, flags.dims), flags)
-    )
+    new_values, only = (arranging.reshape(x, arr.dims) for x in (new_array(new, flags.dims), flags))
     copyto(arr, new_values, where=only)
 
 
@@ -154,7 +152,7 @@ def copyto(dst: Array, src: Array, casting: str = "same_kind", where: Array = Tr
     only = (
         None
         if (mask := as_mask(where)) is None
-        else operations.broadcast_to(mask, target.dims).value
+        else arranging.broadcast_to(mask, target.dims).value
     )
     new = indexing.fitted(src, target.dtype, target.dims)
     refuse_crossing(target, src)
@@ -164,4 +162,4 @@ def copyto(dst: Array, src: Array, casting: str = "same_kind", where: Array = Tr
 @implements(np.resize)
 def resize(a: Array, new_shape: Any) -> Tracer:
     dims = checked_dims(new_shape)
-    return operations.copy(operations.reshape(cycled(a, axes.product(dims)), dims))
+    return arranging.copy(arranging.reshape(cycled(a, axes.product(dims)), dims))

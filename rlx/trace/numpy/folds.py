@@ -12,8 +12,8 @@ from rlx import ir
 from rlx.ir import Value, integers, ops
 from rlx.ir.compose import continued
 from rlx.ir.types import kind
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, result, supported_dtype
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import peek
@@ -99,9 +99,9 @@ def fold(
         require_elements(x, along, message)
         initial = MISSING
     start = (
-        None if initial is MISSING else operations.reshape(operations.asarray(initial, x.dtype), ())
+        None if initial is MISSING else arranging.reshape(operations.asarray(initial, x.dtype), ())
     )
-    mask = None if mask is None else operations.broadcast_to(mask, x.dims)
+    mask = None if mask is None else arranging.broadcast_to(mask, x.dims)
     is_continued = function is np.add and kind(x.dtype) in "fc" and along
     if is_continued and (starts_with_first or (start is not None and may_be_minus_zero(start))):
         total = _continued_sum(x, along, mask)
@@ -146,7 +146,7 @@ def _in_parallel(function: np.ufunc, x: Array, along: Sequence[int], mask: Array
         wide = operations.widened(x)
         offset = finite_peak(wide, along)
         total: Array = log(operations.reduce(exp(wide - offset), ops.add, along))
-        return operations.asarray(total + operations.reshape(offset, total.dims), x.dtype)
+        return operations.asarray(total + arranging.reshape(offset, total.dims), x.dtype)
     return None
 
 
@@ -158,10 +158,8 @@ def finite_peak(x: Tracer, along: Sequence[int]) -> Array:
 
 def merged_first(x: Tracer, along: Sequence[int]) -> Tracer:
     """`x` with the axes `along` as one, in front."""
-    moved = operations.transpose(
-        x, [*along, *(axis for axis in range(x.ndim) if axis not in along)]
-    )
-    return operations.reshape(
+    moved = arranging.transpose(x, [*along, *(axis for axis in range(x.ndim) if axis not in along)])
+    return arranging.reshape(
         moved, (axes.product(moved.dims[: len(along)]), *moved.dims[len(along) :])
     )
 

@@ -10,8 +10,8 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import FLOAT64, INT64, kind
+from rlx.trace.arrays import arranging, dtypes, indexing, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, indexing, operations
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.indexing import integer
 from rlx.trace.arrays.rooms import Room
@@ -118,7 +118,7 @@ def _even_edges(first: Any, last: Any, count: Any) -> Tracer:
     offsets = np.maximum(
         operations.astype(operations.arange(as_dim(count)), dtype) * ((last - first) / count), 0
     )
-    return operations.concatenate([offsets + first, last[None]], 0)
+    return arranging.concatenate([offsets + first, last[None]], 0)
 
 
 def _given_edges(bins: Array) -> Tracer:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from rlx.trace.arrays import arranging, dtypes, views
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, views
 from rlx.trace.arrays import operations as core
 from rlx.trace.arrays.tracer import Tracer, new_array, supported_dtype
 from rlx.trace.numpy import shapes
@@ -48,14 +48,14 @@ def concatenate(
     if out is not None and dtype is not None:
         raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but not both.")
     if _is_ragged_list(arrays):
-        rows = core.copy(arrays)
+        rows = arranging.copy(arrays)
         if axis is not None:
             if arrays.ndim == 1:
                 raise ValueError("zero-dimensional arrays cannot be concatenated")
             axis = normalize_axis_index(axis, arrays.ndim - 1)
             rows = shapes.moveaxis(rows, 0, axis)
             merged = axes.product(rows.dims[axis : axis + 2])
-            rows = core.reshape(rows, (*rows.dims[:axis], merged, *rows.dims[axis + 2 :]))
+            rows = arranging.reshape(rows, (*rows.dims[:axis], merged, *rows.dims[axis + 2 :]))
         arrays = [rows]
     parts = _parts(arrays)
     dtype = dtype if out is None else out.dtype
@@ -73,7 +73,7 @@ def concatenate(
     for part in parts:
         check_cast(part.dtype, dtype, casting)
     axis = normalize_axis_index(axis, parts[0].ndim)
-    joined = core.concatenate(parts, axis, dtype)
+    joined = arranging.concatenate(parts, axis, dtype)
     if out is None:
         return joined
     if out.ndim != joined.ndim:
@@ -92,7 +92,7 @@ def stack(
     arrays: Any, axis: int = 0, out: Array = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Tracer:
     if isinstance(arrays, Tracer) and arrays.ndim and arrays.dims[0] != 0:
-        moved = core.copy(shapes.moveaxis(arrays, 0, axis))  # Its first axis may be ragged.
+        moved = arranging.copy(shapes.moveaxis(arrays, 0, axis))  # Its first axis may be ragged.
         return concatenate([moved], 0, out, dtype=dtype, casting=casting)
     parts = _parts(arrays, lambda x: shapes.expand_dims(x, axis))
     return concatenate(parts, axis, out, dtype=dtype, casting=casting)

@@ -23,7 +23,7 @@ from rlx.ir.types import (
     kind,
     real_dtype,
 )
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, number, result
 from rlx.trace.flow import branches
 from rlx.trace.numpy import matrices
@@ -121,7 +121,7 @@ def real_if(condition: Tracer, *parts: Tracer) -> tuple[Array, ...]:
     return branches.branch(
         condition.value,
         lambda: tuple(operations.astype(part, real_dtype(part.dtype)) for part in parts),
-        lambda: tuple(map(operations.copy, parts)),
+        lambda: tuple(map(arranging.copy, parts)),
     )
 
 
@@ -205,7 +205,7 @@ def pinv(a: Array, rcond: Array = None, hermitian: bool = False, *, rtol: Array 
     a = operations.asarray(a)
     if 0 in a.dims[-2:]:
         whole = since("2.6") and a.dtype.kind in "biu"
-        return operations.copy(operations.asarray(swap(stacked(a)), FLOAT64 if whole else None))
+        return arranging.copy(operations.asarray(swap(stacked(a)), FLOAT64 if whole else None))
     matrix = matrices.hermitian(square(widen(a)), lower=True) if hermitian else widen(a)
     u, values, vh = _svd(matrix, hermitian)
     if rcond is None:
@@ -241,7 +241,7 @@ def lstsq(a: Array, b: Array, rcond: Array = None) -> tuple[Tracer, ...]:
 def matrix_power(a: Array, n: int) -> Tracer:
     matrix, n = square(operations.asarray(a)), operator.index(n)
     if n == 0:
-        return operations.copy(operations.broadcast_to(matrices.identity(matrix), matrix.dims))
+        return arranging.copy(arranging.broadcast_to(matrices.identity(matrix), matrix.dims))
     power, factors = inv(matrix) if n < 0 else operations.asarray(a), []
     for bit in range(abs(n).bit_length()):
         power = power @ power if bit else power

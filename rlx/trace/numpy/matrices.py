@@ -11,8 +11,8 @@ from numpy.linalg import LinAlgError
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import kind
+from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.core.runtime_errors import check
@@ -123,7 +123,7 @@ def _stacked_like(a: Tracer, b: Tracer, own: int = 2) -> Tracer:
 
 
 def take_rows(b: Tracer, rows: Tracer) -> Tracer:
-    return reordered(b, operations.broadcast_to(rows[..., None], b.dims), b.ndim - 2)
+    return reordered(b, arranging.broadcast_to(rows[..., None], b.dims), b.ndim - 2)
 
 
 def solve_factored(packed: Tracer, rows: Tracer, b: Tracer) -> Tracer:

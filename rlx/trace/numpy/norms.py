@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError
 
 from rlx.ir.types import kind, real_dtype
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.numpy import linalg, matrices
 from rlx.trace.numpy.registry import Array, implements
@@ -54,7 +54,7 @@ def _norm(x: Array, order: Any, axis: Any, keepdims: bool, *, of_matrices: bool)
     along = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     found = (_of_matrices if of_matrices else _of_vectors)(x, along, order)
     kept = tuple(1 if axis in along else dim for axis, dim in enumerate(x.dims))
-    return operations.reshape(found, kept) if keepdims and kept else found
+    return arranging.reshape(found, kept) if keepdims and kept else found
 
 
 @implements(np.linalg.norm)

@@ -9,8 +9,8 @@ import numpy as np
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import BOOL, kind, real_dtype
+from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, result, supported_dtype
 from rlx.trace.numpy import padding, shapes
@@ -27,7 +27,7 @@ def _grouped(x: Tracer, count: int) -> Tracer:
 
 
 def _ungrouped(x: Tracer) -> Tracer:
-    return operations.reshape(x, (*x.dims[:-2], axes.product(x.dims[-2:])))
+    return arranging.reshape(x, (*x.dims[:-2], axes.product(x.dims[-2:])))
 
 
 def _shifts(count: int, width: int, dtype: np.dtype, order: str) -> Tracer:
@@ -56,7 +56,7 @@ def packbits(a: Array, /, axis: int | None = None, bitorder: str = "big") -> Tra
         raise TypeError("Expected an input array of integer or boolean data type")
     x = shapes.moveaxis(operations.astype(operations.astype(x, BOOL), _BYTE), axis, -1)
     x = padding.pad(x, {-1: (0, -x.shape[-1] % 8)})
-    return operations.copy(shapes.moveaxis(_packed(x, 8, 1, bitorder), -1, axis))
+    return arranging.copy(shapes.moveaxis(_packed(x, 8, 1, bitorder), -1, axis))
 
 
 @implements(np.unpackbits)
@@ -70,7 +70,7 @@ def unpackbits(
     if count is not None:
         operations.check_all(-count <= bits.shape[-1], lambda: ValueError("-count is too large"))
         bits = padding.pad(bits, {-1: (0, max(count, 0))})[..., :count]
-    return operations.copy(shapes.moveaxis(bits, -1, axis))
+    return arranging.copy(shapes.moveaxis(bits, -1, axis))
 
 
 def _unsigned(dtype: np.dtype) -> np.dtype:
@@ -89,7 +89,7 @@ def _reinterpreted(x: Tracer, dtype: np.dtype) -> Tracer:
         return x
     if kind(x.dtype) == "c":
         parts = [operations.pointwise(part, x)[..., None] for part in (ops.real, ops.imag)]
-        return _reinterpreted(_ungrouped(operations.concatenate(parts, x.ndim)), dtype)
+        return _reinterpreted(_ungrouped(arranging.concatenate(parts, x.ndim)), dtype)
     if kind(dtype) == "c":
         pairs = _grouped(_reinterpreted(x, real_dtype(dtype)), 2)
         return operations.pointwise(ops.complex_, pairs[..., 0], pairs[..., 1])
@@ -109,14 +109,14 @@ def view(a: Tracer, dtype: Any = np.ndarray, type: Any = np.ndarray) -> Tracer:
     if dtype == a.dtype:
         return a.viewed(a.map) if a.kind is Kind.ARRAY else a
     resized = dtype.itemsize != a.dtype.itemsize
-    if resized and (not a.ndim or operations.has_gaps(_last_axis(a))):
+    if resized and (not a.ndim or arranging.has_gaps(_last_axis(a))):
         raise ValueError("To change to a dtype of another size, the last axis must be contiguous")
     bits = _reinterpreted(with_axes(as_ndarray(a), 1), dtype)
     dims = bits.dims if a.ndim else ()
     value = ir.reshape_to(bits.value, axes.padded(dims))
     if a.kind is not Kind.ARRAY:
         return result(value)
-    strides = a.map.strides if not resized else "C" if operations.is_contiguous(a) else None
+    strides = a.map.strides if not resized else "C" if arranging.is_contiguous(a) else None
     twin = new_array(value, dims, strides)
     twin.writeable = a.writeable
     entangle(twin.storage, a.storage)
@@ -124,7 +124,7 @@ def view(a: Tracer, dtype: Any = np.ndarray, type: Any = np.ndarray) -> Tracer:
 
 
 def _last_axis(x: Tracer) -> Tracer:
-    return x if 0 in x.dims else operations.transpose(x, [x.ndim - 1])
+    return x if 0 in x.dims else arranging.transpose(x, [x.ndim - 1])
 
 
 @implements(method="byteswap", exact_order=True)
@@ -136,5 +136,5 @@ def byteswap(a: Tracer, inplace: bool = False) -> Tracer:
         _reinterpreted(as_ndarray(a)[..., None], _BYTE), real_dtype(a.dtype).itemsize
     )
     swapped = _reinterpreted(_ungrouped(numbers[..., ::-1]), a.dtype)[..., 0]
-    found = new_array(swapped.value, a.dims, operations.strides_like(a, "A", a.dims))
+    found = new_array(swapped.value, a.dims, arranging.strides_like(a, "A", a.dims))
     return found if a.kind is Kind.ARRAY else found[()]

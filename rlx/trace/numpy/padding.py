@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlx.ir.types import kind
+from rlx.trace.arrays import arranging, indexing, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Tracer, new_array, size_of
 from rlx.trace.core.runtime_errors import refuse_unless
@@ -70,8 +70,8 @@ def _periodic(skip: int | None, x: Tracer, axis: int, width: Dim, parity: str | 
         )
         return following[(*[slice(None)] * axis, operations.arange(width))]
     while following.shape[axis] < width:
-        whole = operations.concatenate([x, following], axis)
-        following = operations.concatenate([following, image(whole)], axis)
+        whole = arranging.concatenate([x, following], axis)
+        following = arranging.concatenate([following, image(whole)], axis)
     return along(following, axis, slice(width))
 
 
@@ -128,5 +128,5 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
             parts.insert(0, shapes.flip(mirrored, axis))
         if after != 0:
             parts.append(following(x, axis, after, settings[axis][1]))
-        x = operations.concatenate(parts, axis)
-    return operations.copy(x)
+        x = arranging.concatenate(parts, axis)
+    return arranging.copy(x)

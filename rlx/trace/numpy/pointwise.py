@@ -15,8 +15,8 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Value, integers, ops
 from rlx.ir.types import BOOL, COMPLEX64, COMPLEX128, FLOAT16, INT64, kind, limits
+from rlx.trace.arrays import arranging, dtypes, operations, views
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations, views
 from rlx.trace.arrays.storage import Link, Storage
 from rlx.trace.arrays.tracer import Kind, Tracer, number
 from rlx.trace.core.runtime_errors import refuse_unless
@@ -164,7 +164,7 @@ def nan_to_num(
     if copy is False and (x is not given or x.kind is not Kind.ARRAY):
         raise ValueError("Unable to avoid copy while creating an array as requested.")
     if kind(x.dtype) not in "fc":
-        return (operations.copy(x, "K") if copy else x) if x.ndim else x[()]
+        return (arranging.copy(x, "K") if copy else x) if x.ndim else x[()]
     largest = ml_dtypes.finfo(x.dtype).max
 
     def replace(part: Tracer) -> Tracer:

@@ -10,8 +10,8 @@ from numpy.polynomial import polynomial
 
 from rlx import ir
 from rlx.ir.types import FLOAT64, kind
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.numpy import linalg
@@ -42,7 +42,7 @@ def _horner(p: Tracer, x: Any, start: Tracer) -> Tracer:
     def step(trip: ir.Value, value: ir.Value) -> list[ir.Value]:
         return [(new_array(value, first.dims) * x + pick(p, result(trip))).value]
 
-    zero = operations.broadcast_to(operations.asarray(start, first.dtype), first.dims)
+    zero = arranging.broadcast_to(operations.asarray(start, first.dtype), first.dims)
     return result(ir.repeat(axes.length(p.dims[0]), step, [zero.value])[0], first.dims)
 
 
@@ -64,7 +64,7 @@ def ascending_polyval(x: Array, c: Array, tensor: bool = True) -> Tracer:
     c, x = _coefficients(c), x if dtypes.is_python(x) else operations.asarray(x)
     c = operations.asarray(c, dtypes.inexact(c.dtype))
     if tensor:
-        c = operations.reshape(c, (*c.dims, *[1] * operations.asarray(x).ndim))
+        c = arranging.reshape(c, (*c.dims, *[1] * operations.asarray(x).ndim))
     return _horner(c[-2::-1], x, c[-1] + x * 0)
 
 
@@ -109,7 +109,7 @@ def _from_first(p: Tracer, counts: Array) -> Tracer:
 def polymul(a1: Array, a2: Array) -> Tracer:
     # One more leading zero makes a polynomial of no coefficients.
     given = map(_coefficients, (a1, a2))
-    factors = (operations.concatenate([operations.full((1,), 0, p.dtype), p], 0) for p in given)
+    factors = (arranging.concatenate([operations.full((1,), 0, p.dtype), p], 0) for p in given)
     return convolve(*(_from_first(p, p != 0) for p in factors))
 
 
@@ -117,7 +117,7 @@ def polymul(a1: Array, a2: Array) -> Tracer:
 def polydiv(u: Array, v: Array) -> tuple[Tracer, Tracer]:
     v = _coefficients(v) + 0.0
     scale, (rest, v) = 1 / v[0], promoted(_coefficients(u) + 0.0, v)
-    rest, steps = operations.copy(rest), len(rest) - len(v) + 1
+    rest, steps = arranging.copy(rest), len(rest) - len(v) + 1
     quotient = operations.full((max(steps, 1),), 0, rest.dtype)
     for k in range(steps):
         quotient[k] = scale * rest[k]
@@ -148,7 +148,7 @@ def polyint(p: Array, m: int = 1, k: Array = None) -> Tracer:
     if len(k) == 1 and m > 1:
         k = k * operations.full((m,), 1, FLOAT64)
     for step in range(m):
-        p = operations.concatenate(
+        p = arranging.concatenate(
             [p / (operations.arange(p.dims[0])[::-1] + 1), k[step : step + 1]], 0
         )
     return p
@@ -222,5 +222,5 @@ def roots(p: Array) -> Array:
     )
     p = operations.asarray(p, dtypes.inexact(p.dtype))
     below = operations.asarray(np.eye(len(p) - 2, len(p) - 1, dtype=p.dtype))
-    found = linalg.complex_eig(operations.concatenate([-p[None, 1:] / p[0], below], 0))[0]
+    found = linalg.complex_eig(arranging.concatenate([-p[None, 1:] / p[0], below], 0))[0]
     return found if kind(p.dtype) == "c" else linalg.real_if((found.imag == 0).all(), found)[0]

@@ -13,8 +13,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import kind
+from rlx.trace.arrays import arranging, dtypes, operations, views
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations, views
 from rlx.trace.arrays.dims import Dim, Dims
 from rlx.trace.arrays.tracer import Tracer, new_array, result, supported_dtype
 from rlx.trace.core.runtime_errors import refuse_unless
@@ -39,7 +39,7 @@ def conjugate(x: Tracer) -> Array:
 
 def swap(x: Tracer) -> Tracer:
     """Each matrix of a stack, transposed."""
-    return operations.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+    return arranging.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 def sum_along(x: Tracer, along: Iterable[int]) -> Tracer:
@@ -69,8 +69,8 @@ def contract(a: Tracer, b: Tracer, inner: int, batch: int = 0) -> Tracer:
     if not rows and not columns:
         return _summed_product(a, b, inner)
     if not inner:
-        left = operations.reshape(a, (*a.dims, *[1] * len(columns)))
-        return left * operations.reshape(b, (*b.dims[:batch], *[1] * len(rows), *columns))
+        left = arranging.reshape(a, (*a.dims, *[1] * len(columns)))
+        return left * arranging.reshape(b, (*b.dims[:batch], *[1] * len(rows), *columns))
     if _is_better_stacked(rows, a.dims[split:], columns):
         return contract(a, b[(slice(None),) * batch + (None,)], inner, batch + 1)
     common = tuple(map(_lesser, a.dims[split:], b.dims[batch : batch + inner]))
@@ -157,8 +157,8 @@ def _without(x: Tracer, along: Sequence[int]) -> list[int]:
 
 def _over_axes(a: Tracer, b: Tracer, left: Sequence[int], right: Sequence[int]) -> Tracer:
     _check_inner(a, b, zip(left, right))
-    a = operations.transpose(a, [*_without(a, left), *left])
-    product = contract(a, operations.transpose(b, [*right, *_without(b, right)]), len(left))
+    a = arranging.transpose(a, [*_without(a, left), *left])
+    product = contract(a, arranging.transpose(b, [*right, *_without(b, right)]), len(left))
     return result(product.value, product.dims)
 
 
@@ -179,7 +179,7 @@ def dot(a: Array, b: Array, out: Array = None) -> Tracer:
     a, b = promoted(a, b, dtype=given[0].dtype if given and blank else None, casting="unsafe")
     # With a scalar, only what NumPy hands to BLAS is strict about `out`.
     strict = (a.ndim and b.ndim) or (a.dtype.char in "fdFD" and max(a.ndim, b.ndim) < 3)
-    if strict and out is not None and (out.dtype != a.dtype or operations.has_gaps(out)):
+    if strict and out is not None and (out.dtype != a.dtype or arranging.has_gaps(out)):
         raise ValueError("output array must have the result's dtype and be a C-Array")
     if not a.ndim or not b.ndim:
         return check_out(out if strict else None, a * b)
@@ -201,7 +201,7 @@ def tensordot(a: Array, b: Array, axes: Any = 2) -> Tracer:
     left, right = (normalize_axis_tuple(given, x.ndim) for given, x in pairs)
     if len(left) != len(right):
         raise ValueError("shape-mismatch for sum")
-    return operations.copy(_over_axes(a, b, left, right))
+    return arranging.copy(_over_axes(a, b, left, right))
 
 
 @implements(np.vdot)
@@ -212,13 +212,13 @@ def vdot(a: Array, b: Array) -> Tracer:
 
 def to_last(x: Tracer, axis: int) -> Tracer:
     axis = normalize_axis_index(operator.index(axis), x.ndim)
-    return operations.transpose(x, [*_without(x, [axis]), axis])
+    return arranging.transpose(x, [*_without(x, [axis]), axis])
 
 
 def from_last(x: Tracer, axis: int) -> Tracer:
     order = list(range(x.ndim - 1))
     order.insert(normalize_axis_index(operator.index(axis), x.ndim), x.ndim - 1)
-    return operations.transpose(x, order)
+    return arranging.transpose(x, order)
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -255,7 +255,7 @@ def vecmat(x1: Array, x2: Array, out: Array = None, *, dtype: Any = None) -> Tra
 
 @implements(np.outer, exact_order=True)
 def outer(a: Array, b: Array, out: Array = None) -> Tracer:
-    return operations.copy(flat(a)[:, None] * flat(b))
+    return arranging.copy(flat(a)[:, None] * flat(b))
 
 
 @implements(np.linalg.outer, exact_order=True)
@@ -271,9 +271,9 @@ def kron(a: Array, b: Array) -> Tracer:
     a, b = promoted(a, b)
     count = max(a.ndim, b.ndim)
     pairs = list(zip(*((1,) * (count - x.ndim) + x.dims for x in (a, b))))
-    left = operations.reshape(a, tuple(size for dim, _ in pairs for size in (dim, 1)))
-    product = left * operations.reshape(b, tuple(size for _, dim in pairs for size in (1, dim)))
-    return operations.reshape(product, tuple(map(axes.product, pairs))) if count else product
+    left = arranging.reshape(a, tuple(size for dim, _ in pairs for size in (dim, 1)))
+    product = left * arranging.reshape(b, tuple(size for _, dim in pairs for size in (1, dim)))
+    return arranging.reshape(product, tuple(map(axes.product, pairs))) if count else product
 
 
 #: NumPy took a vector of two elements to lie in the plane, until version 2.5.
@@ -305,9 +305,9 @@ def cross(
         return a[..., i] * b[..., j] if i < a.shape[-1] and j < b.shape[-1] else 0
 
     if a.dims[-1] == b.dims[-1] == 2:
-        return operations.copy(term(0, 1) - term(1, 0))
+        return arranging.copy(term(0, 1) - term(1, 0))
     parts = [(term(i, j) - term(j, i))[..., None] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return from_last(operations.copy(operations.concatenate(parts, parts[0].ndim - 1)), axisc)
+    return from_last(arranging.copy(arranging.concatenate(parts, parts[0].ndim - 1)), axisc)
 
 
 @implements(np.linalg.cross, exact_order=True)

@@ -11,8 +11,8 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import FLOAT32, FLOAT64, HALVES, INT64, kind
+from rlx.trace.arrays import arranging, dtypes, indexing, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, indexing, operations
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Tracer, new_array, size_of, supported_dtype
 from rlx.trace.core.runtime_errors import check
@@ -114,7 +114,7 @@ def linspace(
     start, stop = operations.asarray(start, wide), operations.asarray(stop, wide)
     delta, gaps = stop - start, size_of(dim) - bool(endpoint)
     delta = np.where(start == stop, 0, delta) if since("2.6") else delta
-    index = operations.reshape(operations.arange(dim), (dim, *[1] * delta.ndim))
+    index = arranging.reshape(operations.arange(dim), (dim, *[1] * delta.ndim))
     step = delta / operations.asarray(np.maximum(gaps, 1), wide)
     y: Any = operations.astype(index, wide) * step + start
     if endpoint:
@@ -161,7 +161,7 @@ def geomspace(
     sign = np.sign(start)
     start, stop = start / sign, stop / sign
     y: Any = logspace(np.log10(start), np.log10(stop), num, endpoint)
-    index = operations.reshape(operations.arange(y.dims[0]), (y.dims[0], *[1] * (y.ndim - 1)))
+    index = arranging.reshape(operations.arange(y.dims[0]), (y.dims[0], *[1] * (y.ndim - 1)))
     if endpoint:
         y = np.where(index == y.shape[0] - 1, stop, y)
     return operations.asarray(
@@ -172,7 +172,7 @@ def geomspace(
 def open_grid(lines: list[Tracer]) -> list[Tracer]:
     """Views of one-dimensional arrays, each along an axis of its own."""
     return [
-        operations.reshape(line, tuple(line.dims[0] if i == axis else 1 for i in range(len(lines))))
+        arranging.reshape(line, tuple(line.dims[0] if i == axis else 1 for i in range(len(lines))))
         for axis, line in enumerate(lines)
     ]
 
@@ -187,7 +187,7 @@ def meshgrid(*xi: Array, copy: bool = True, sparse: bool = False, indexing: str 
     if grid and not sparse:
         grid = shapes.broadcast_arrays(*grid)
     grid = tuple(grid) if since("2.5") else grid
-    return tuple(map(operations.copy, grid)) if copy or not xi else grid
+    return tuple(map(arranging.copy, grid)) if copy or not xi else grid
 
 
 @implements(np.indices, creates=True)
@@ -197,7 +197,7 @@ def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
         operations.asarray(operations.arange(dim), dtype) for dim in checked_dims(tuple(dimensions))
     ]
     grid = meshgrid(*lines, sparse=sparse, indexing="ij")
-    return grid if sparse else operations.stack(grid) if grid else np.empty(0, dtype)
+    return grid if sparse else arranging.stack(grid) if grid else np.empty(0, dtype)
 
 
 def _from_slice(key: slice) -> Tracer:
@@ -215,7 +215,7 @@ def _grid(sparse: bool) -> Callable[[Any], Any]:
         lines = list(map(_from_slice, key))
         dtype = dtypes.promote(*(line.dtype for line in lines))
         grid = meshgrid(*(operations.astype(x, dtype) for x in lines), sparse=sparse, indexing="ij")
-        return grid if sparse else operations.stack(grid)
+        return grid if sparse else arranging.stack(grid)
 
     return subscript
 

@@ -13,8 +13,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, real_dtype
+from rlx.trace.arrays import arranging, dtypes, operations, repacking
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations, repacking
 from rlx.trace.arrays.tracer import Tracer, result, size_of, supported_dtype
 from rlx.trace.numpy.conversion import check_cast, flat
 from rlx.trace.numpy.folds import MISSING, fold, for_out, require_elements
@@ -82,7 +82,7 @@ implements(np.all, method="all")(_verdict(np.logical_and))
 @implements(np.ptp)
 def ptp(a: Array, axis: Any = None, out: Any = None, keepdims: bool = False) -> Array:
     x = operations.asarray(a)
-    before = operations.copy(x) if since("2.6") else x  # `out` may be a part of it.
+    before = arranging.copy(x) if since("2.6") else x  # `out` may be a part of it.
     return np.subtract(np.max(x, axis, out, keepdims), min_(before, axis, None, keepdims))
 
 
@@ -95,9 +95,7 @@ def _count(a: Tracer, along: tuple[int, ...], keepdims: bool, where: Any) -> Any
     """How many elements each result of a reduction stands for."""
     if where is True:
         return size_of(axes.product([a.dims[axis] for axis in along]))
-    return sum_(
-        operations.broadcast_to(operations.asarray(where), a.dims), along, keepdims=keepdims
-    )
+    return sum_(arranging.broadcast_to(operations.asarray(where), a.dims), along, keepdims=keepdims)
 
 
 def _divided(total: Tracer, count: Any) -> Tracer:

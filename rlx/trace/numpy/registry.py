@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rlx.errors import TraceError
+from rlx.trace.arrays import arranging, dtypes, indexing, operations, views
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, indexing, operations, views
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import (
     METHODS,
@@ -195,7 +195,7 @@ def store_result(
     if outcome.ndim > out.ndim:
         shapes = axes.describe(out.dims), axes.describe(outcome.dims)
         raise ValueError("output operand with shape {} doesn't match shape {}".format(*shapes))
-    only = None if mask is None else operations.broadcast_to(mask, out.dims).value
+    only = None if mask is None else arranging.broadcast_to(mask, out.dims).value
     out.store(indexing.fitted(outcome, out.dtype, out.dims), only)
     return out
 

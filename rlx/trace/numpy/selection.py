@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import BOOL, INT64, kind
-from rlx.trace.arrays import compaction, dtypes, operations
+from rlx.trace.arrays import arranging, compaction, dtypes, operations
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, size_of
@@ -67,7 +67,7 @@ def take(
     if 0 in x.dims[:axis]:  # NumPy then looks at no index.
         return _taken(operations.full(replaced(x.dims, axis, *places.dims), 0, x.dtype), out)
     picked = along(x, axis, places)
-    return _taken(operations.copy(picked) if picked.ndim else picked, out)
+    return _taken(arranging.copy(picked) if picked.ndim else picked, out)
 
 
 def _key_along(x: Tracer, indices: Array, axis: int) -> tuple[Tracer, ...]:
@@ -174,7 +174,7 @@ def flatnonzero(a: Array) -> Tracer:
 @implements(np.argwhere, exact_order=True)
 def argwhere(a: Array) -> Tracer:
     x = as_ndarray(a)
-    return shapes.transpose(operations.stack(compaction.nonzero(with_axes(x, 1))))[:, : x.ndim]
+    return shapes.transpose(arranging.stack(compaction.nonzero(with_axes(x, 1))))[:, : x.ndim]
 
 
 @implements(np.ix_, exact_order=True)

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rlx import ir
 from rlx.ir import integers, ops, types
-from rlx.trace.arrays import compaction, dtypes, operations
+from rlx.trace.arrays import arranging, compaction, dtypes, operations
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.numpy.conversion import flat
@@ -63,7 +63,7 @@ def unique(
         order, ordered = argsort(table), sort(table)
     else:
         items = np.moveaxis(ar, axis, 0)
-        table = operations.reshape(items, (items.dims[0], axes.product(items.dims[1:])))
+        table = arranging.reshape(items, (items.dims[0], axes.product(items.dims[1:])))
         order = order_of_rows(table)
         ordered = pick(table, order)
     starts = _run_starts(ordered, equal_nan)
@@ -75,7 +75,7 @@ def unique(
         results.append(index)
     if return_inverse:
         inverse = _run_numbers(starts, order)
-        results.append(operations.reshape(inverse, ar.dims) if axis is None else inverse)
+        results.append(arranging.reshape(inverse, ar.dims) if axis is None else inverse)
     if return_counts:
         following = operations.arange(firsts.dims[0]) + 1
         ends: Array = np.where(following < firsts.size, pick(firsts, following), order.size)
@@ -122,7 +122,7 @@ def isin(
     tests = pick(tests, argsort(operations.asarray(tests, common)))
     place = searchsorted(operations.asarray(tests, common), operations.asarray(element, common))
     found = (pick(tests, place) == element) & (place < tests.size)
-    return operations.copy(~found if invert else found)
+    return arranging.copy(~found if invert else found)
 
 
 def _as_set(x: Array, assume_unique: bool) -> Tracer:
@@ -142,7 +142,7 @@ def intersect1d(
         (x, operations.arange(x.dims[0])) if assume_unique else unique(x, return_index=True)
         for x in (flat(ar1), flat(ar2))
     )
-    joined = operations.concatenate([a, b], 0)
+    joined = arranging.concatenate([a, b], 0)
     order = argsort(joined)
     (seconds,) = compaction.nonzero(~_run_starts(pick(joined, order), equal_nan=False))
     in_a, in_b = pick(order, seconds - 1), pick(order, seconds) - a.size
@@ -152,7 +152,7 @@ def intersect1d(
 
 @implements(np.setxor1d)
 def setxor1d(ar1: Array, ar2: Array, assume_unique: bool = False) -> Tracer:
-    joined = sort(operations.concatenate([_as_set(x, assume_unique) for x in (ar1, ar2)], 0))
+    joined = sort(arranging.concatenate([_as_set(x, assume_unique) for x in (ar1, ar2)], 0))
     starts = _run_starts(joined, equal_nan=False)
     following = operations.arange(joined.dims[0]) + 1
     return joined[starts & (pick(starts, following) | (following == joined.size))]

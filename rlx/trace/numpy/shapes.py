@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from rlx import ir
 from rlx.ir import integers, ops
+from rlx.trace.arrays import arranging, operations, views
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations, views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.tracer import Kind, Tracer, as_dim, size_of
 from rlx.trace.core.runtime_errors import check, refuse_unless
@@ -30,7 +30,7 @@ def _permuted(a: Array, function: Callable[..., Any], *args: Any) -> Tracer:
     """Reorder the axes as NumPy's `function` does those of an array whose sizes number them."""
     x = operations.asarray(a)
     order = function(np.empty(range(x.ndim)), *args).shape
-    return _scalar_stays(a, operations.transpose(x, order))
+    return _scalar_stays(a, arranging.transpose(x, order))
 
 
 @attribute("T")
@@ -102,7 +102,7 @@ def _index_order(x: Tracer, order: str) -> str:
         return order
     if sum(dim != 1 for dim in x.dims) < 2 or views.is_row_major(x.map):
         return "C"
-    if (fortran := operations.is_contiguous(x, "F")) is None:
+    if (fortran := arranging.is_contiguous(x, "F")) is None:
         raise unsupported("`order='A'` for an array whose memory order is not known")
     return "F" if fortran else "C"
 
@@ -111,11 +111,11 @@ def _index_order(x: Tracer, order: str) -> str:
 def reshape(a: Array, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Tracer:
     x = as_ndarray(a)
     dims, order = _new_dims(x.dims, shape), _index_order(x, memory_order(order, "C", "CFA"))
-    x = operations.copy(x, order) if copy else x
+    x = arranging.copy(x, order) if copy else x
     if order == "C":
-        view = operations.reshape(x, dims)
+        view = arranging.reshape(x, dims)
     else:
-        view = transpose(operations.reshape(transpose(x), dims[::-1]))
+        view = transpose(arranging.reshape(transpose(x), dims[::-1]))
     if copy is False and view.storage is not x.storage:
         if view.storage.twins:
             raise unsupported("`copy=False` for an array whose memory order is not known")
@@ -140,23 +140,23 @@ def _in_reading_order(x: Tracer, order: Any) -> Tracer:
     single = [axis for axis, dim in enumerate(x.dims) if dim == 1]
     if x.map.order is None or len(x.map.order) + len(single) < x.ndim:
         raise unsupported("`order='K'` for an array whose memory order is not known")
-    return operations.transpose(x, [*single, *x.map.order])
+    return arranging.transpose(x, [*single, *x.map.order])
 
 
 @implements(np.ravel, method="ravel", exact_order=True)
 def ravel(a: Array, order: Any = "C") -> Tracer:
     x = _in_reading_order(as_ndarray(a), order)
-    if operations.is_contiguous(x) is not False:
+    if arranging.is_contiguous(x) is not False:
         return flat(in_order(x, "C"))
-    return operations.unless_one_row(
-        x, flatten(x), lambda row: flat(row) if operations.is_contiguous(row) else None
+    return arranging.unless_one_row(
+        x, flatten(x), lambda row: flat(row) if arranging.is_contiguous(row) else None
     )
 
 
 @implements(method="flatten", exact_order=True)
 def flatten(a: Array, order: Any = "C") -> Tracer:
-    x = operations.copy(_in_reading_order(as_ndarray(a), order))
-    return operations.copy(operations.reshape(x, (axes.product(x.dims),)))
+    x = arranging.copy(_in_reading_order(as_ndarray(a), order))
+    return arranging.copy(arranging.reshape(x, (axes.product(x.dims),)))
 
 
 @implements(np.squeeze, method="squeeze", exact_order=True)
@@ -174,7 +174,7 @@ def squeeze(a: Array, axis: Any = None) -> Tracer:
     for length in (axes.length(x.dims[axis]) for axis in dropped):
         check(ops.equal(ir.index(length), 1), lambda: ValueError(message))
     kept = [axis for axis in range(x.ndim) if axis not in dropped]
-    return _scalar_stays(a, operations.transpose(x, kept) if dropped else x)
+    return _scalar_stays(a, arranging.transpose(x, kept) if dropped else x)
 
 
 @implements(np.expand_dims, exact_order=True)
@@ -182,7 +182,7 @@ def expand_dims(a: Array, axis: Any) -> Tracer:
     x, added = as_ndarray(a), listed(axis)
     rank, old = x.ndim + len(added), iter(x.dims)
     places = normalize_axis_tuple(added, rank)
-    return operations.reshape(x, tuple(1 if i in places else next(old) for i in range(rank)))
+    return arranging.reshape(x, tuple(1 if i in places else next(old) for i in range(rank)))
 
 
 def at_least_3d(x: Tracer) -> Tracer:
@@ -204,14 +204,14 @@ implements(np.atleast_3d, exact_order=True)(_each(at_least_3d))
 
 @implements(np.broadcast_to, exact_order=True)
 def broadcast_to(array: Array, shape: Any, subok: bool = False) -> Tracer:
-    return operations.broadcast_to(operations.asarray(array), checked_dims(shape))
+    return arranging.broadcast_to(operations.asarray(array), checked_dims(shape))
 
 
 @implements(np.broadcast_arrays, exact_order=True)
 def broadcast_arrays(*args: Array, subok: bool = False) -> tuple[Tracer, ...]:
     given = list(map(as_ndarray, args))
     dims = axes.broadcast_dims(*(x.dims for x in given))
-    spread = (operations.broadcast_to(x, dims).map for x in given)
+    spread = (arranging.broadcast_to(x, dims).map for x in given)
     # NumPy warns of a write to the overlapping elements, but allows it.
     return tuple(
         x if x.dims == dims else x.viewed(y, writeable=None) for x, y in zip(given, spread)

@@ -10,8 +10,8 @@ import numpy as np
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import COMPLEX128, FLOAT64, INT64, kind
+from rlx.trace.arrays import arranging, indexing, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.numpy.pointwise import each_part
 from rlx.trace.numpy.products import conjugate, promoted
@@ -27,8 +27,8 @@ def _wrapped_around(xp: Tracer, fp: Tracer, period: Any) -> tuple[Tracer, Tracer
     """One period of the samples in order, with a neighbour on either side."""
     order = argsort(xp % period)
     xp, fp = pick(xp % period, order), pick(fp, order)
-    points = operations.concatenate([xp[-1:] - period, xp, xp[:1] + period], 0)
-    return points, operations.concatenate([fp[-1:], fp, fp[:1]], 0)
+    points = arranging.concatenate([xp[-1:] - period, xp, xp[:1] + period], 0)
+    return points, arranging.concatenate([fp[-1:], fp, fp[:1]], 0)
 
 
 @implements(np.interp, exact_order=True)

@@ -12,8 +12,8 @@ import numpy as np
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import BOOL, FLOAT64, INT64, kind, real_dtype
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, result, supported_dtype
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.numpy.conversion import as_ndarray, check_cast
@@ -62,15 +62,15 @@ def average(
         message = "Weights sum to zero, can't be normalized"
         operations.check_all(total != 0, lambda: ZeroDivisionError(message))
         mean = np.sum(np.multiply(a, weights, dtype=dtype), along, keepdims=keepdims) / total
-    return (mean, np.positive(operations.broadcast_to(total, mean.dims))) if returned else mean
+    return (mean, np.positive(arranging.broadcast_to(total, mean.dims))) if returned else mean
 
 
 def _variables(data: Tracer, transposed: bool) -> Tracer:
     """One variable in each row."""
     if data.ndim > 2:
         raise ValueError("the data have more than 2 dimensions")
-    rows = operations.reshape(data, (1, 1, *data.dims)[-2:])
-    return operations.transpose(rows, (1, 0)) if transposed else rows
+    rows = arranging.reshape(data, (1, 1, *data.dims)[-2:])
+    return arranging.transpose(rows, (1, 0)) if transposed else rows
 
 
 def _observation_weights(weights: Array, name: str, x: Tracer) -> Tracer:
@@ -108,7 +108,7 @@ def cov(
         y = operations.asarray(y)
         parts.append(_variables(y, not rowvar and y.ndim == 2 and y.dims[0] != 1))
     usual = dtypes.promote(FLOAT64, *(part.dtype for part in parts))
-    x = operations.concatenate(parts, 0, usual if dtype is None else supported_dtype(dtype))
+    x = arranging.concatenate(parts, 0, usual if dtype is None else supported_dtype(dtype))
     named = {"fweights": fweights, "aweights": aweights}
     given = [_observation_weights(w, name, x) for name, w in named.items() if w is not None]
     weights: Array = functools.reduce(operator.mul, given) if given else None
@@ -119,7 +119,7 @@ def cov(
         ddof = ddof * np.sum(weights * given[-1]) / total
     weighted = np.conjugate(x if weights is None else x * weights)
     sums = operations.matmul(
-        operations.asarray(x, weighted.dtype), operations.transpose(weighted, (1, 0))
+        operations.asarray(x, weighted.dtype), arranging.transpose(weighted, (1, 0))
     )
     c = sums / operations.asarray(np.maximum(total - ddof, 0), real_dtype(sums.dtype))
     return np.squeeze(c)
@@ -166,7 +166,7 @@ class _Sample:
         if keepdims:
             front = found.dims[: found.ndim - self.ordered.ndim + 1]
             kept = (1 if axis in self.along else dim for axis, dim in enumerate(self.dims))
-            found = operations.reshape(as_ndarray(found), (*front, *kept))
+            found = arranging.reshape(as_ndarray(found), (*front, *kept))
             if not found.dims:  # NumPy gives an array even then.
                 return for_out(found, out)
         return for_out(result(found.value, found.dims), out)
@@ -228,7 +228,7 @@ _FRACTIONAL_RANKS = {
 def _weighted_rank(sample: _Sample, weights: Array, q: Tracer, skip_nan: bool) -> Tracer:
     """How many elements it takes for their share of the weight to reach `q`."""
     operations.check_all(~(weights < 0), lambda: ValueError("Weights must be non-negative."))
-    weights = merged_first(operations.broadcast_to(weights, sample.dims), sample.along)
+    weights = merged_first(arranging.broadcast_to(weights, sample.dims), sample.along)
     if skip_nan:
         weights = np.where(np.isnan(sample.unsorted), 0, weights)
     order: Array = operations.argsort(sample.unsorted, 0)
@@ -237,7 +237,7 @@ def _weighted_rank(sample: _Sample, weights: Array, q: Tracer, skip_nan: bool) -
     usable = ~np.isnan(shares[-1]) | (sample.count == 0)
     operations.check_all(usable, lambda: ValueError("Weights included NaN, inf or were all zero."))
     shares = operations.asarray(shares, dtypes.inexact(q.dtype))
-    q = operations.reshape(q, (*q.dims, 1))
+    q = arranging.reshape(q, (*q.dims, 1))
     return np.count_nonzero((shares < q) | (shares == 0), axis=-shares.ndim)
 
 
@@ -270,7 +270,7 @@ def _quantile(
         operations.check_all(
             sample.count > 0, lambda: IndexError("an empty array has no quantiles")
         )
-    q, n = operations.reshape(q, (*q.dims, *[1] * (sample.ordered.ndim - 1))), sample.count
+    q, n = arranging.reshape(q, (*q.dims, *[1] * (sample.ordered.ndim - 1))), sample.count
     if weights is not None:
         if method != "inverted_cdf":
             raise ValueError(f"Only method 'inverted_cdf' supports weights. Got: {method}.")

@@ -11,8 +11,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from rlx import ir
 from rlx.ir import integers
 from rlx.ir.types import BOOL
+from rlx.trace.arrays import arranging, operations, views
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations, views
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number
 from rlx.trace.core.state import current, peek
 from rlx.trace.numpy import shapes
@@ -23,7 +23,7 @@ from rlx.trace.numpy.sizes import check_not_negative, checked_dims, listed
 
 @attribute("strides")
 def strides(x: Tracer) -> tuple[int, ...]:
-    if x.map.strides is None or x.map.padded_strides or operations.padded_strides(x):
+    if x.map.strides is None or x.map.padded_strides or arranging.padded_strides(x):
         raise unsupported("Reading the strides of an array whose memory order is not known")
     return tuple(stride * x.dtype.itemsize for stride in x.map.strides)
 
@@ -47,7 +47,7 @@ class Flags:
             return self.array.kind is Kind.ARRAY and self.array.is_writeable()
         if name not in ("C", "CONTIGUOUS", "C_CONTIGUOUS", "F", "FORTRAN", "F_CONTIGUOUS"):
             raise unsupported(f"The flag `{name}`")
-        contiguous = operations.is_contiguous(self.array, name[0])
+        contiguous = arranging.is_contiguous(self.array, name[0])
         # Whatever its strides, a ragged array is contiguous when it is short enough.
         if contiguous is None or (not contiguous and axes.is_ragged(self.array.dims)):
             raise unsupported(f"The flag `{name}` of an array whose memory order is not known")
@@ -97,7 +97,7 @@ def as_strided(
 ) -> Tracer:
     x = as_ndarray(x)
     dims = x.dims if shape is None else checked_dims(tuple(shape))
-    if strides is None and not operations.is_contiguous(x):
+    if strides is None and not arranging.is_contiguous(x):
         strides = x.strides
     if strides is None:
         operations.static(operations.full(dims[1:], 0, x.dtype), "as_strided")

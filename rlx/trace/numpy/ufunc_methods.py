@@ -12,8 +12,8 @@ from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.compose import continued
 from rlx.ir.types import FLOAT32, HALVES, INT64, kind
+from rlx.trace.arrays import arranging, dtypes, indexing, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, indexing, operations
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array
 from rlx.trace.core.state import now
 from rlx.trace.numpy import folds, ufuncs
@@ -137,7 +137,7 @@ def outer(function: np.ufunc, a: Array, b: Array, **options: Any) -> Any:
     _require_binary(function, "outer")
     a, b = (x if since("2.6") and dtypes.is_python(x) else operations.asarray(x) for x in (a, b))
     if rank := getattr(a, "ndim", 0) and getattr(b, "ndim", 0):
-        a = operations.reshape(a, (*a.dims, *[1] * rank))
+        a = arranging.reshape(a, (*a.dims, *[1] * rank))
     return ufuncs.call(function, a, b, **options)
 
 
@@ -175,7 +175,7 @@ def _one_at_a_time(
     numbering = new_array(ir.reshape_to(ops.iota(size=a.value.type.size), shape), a.dims)
     places = numbering[indices]
     others = [
-        flat(operations.broadcast_to(operations.asarray(x, taken[1]), places.dims)) for x in others
+        flat(arranging.broadcast_to(operations.asarray(x, taken[1]), places.dims)) for x in others
     ]
     ufuncs.check_operands(function, operations.asarray(a, taken[0]), *others)
     places = flat(places)

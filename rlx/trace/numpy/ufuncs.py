@@ -9,7 +9,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir.types import FLOAT32, FLOAT64, HALVES, INT64, kind, limits
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays.tracer import METHODS, Tracer, new_array, supported_dtype
 from rlx.trace.numpy import registry
 from rlx.trace.numpy.sizes import memory_order
@@ -110,13 +110,13 @@ def call(
     results = list(operations.pointwise(narrowed, *operands, *shaping, dtypes=types))
     if function in PRECONDITIONS:
         used: list[Any] = [x if mask is None else np.where(mask, x, 1) for x in cast]
-        check_operands(function, *(operations.broadcast_to(x, results[0].dims) for x in used))
+        check_operands(function, *(arranging.broadcast_to(x, results[0].dims) for x in used))
     order = memory_order(order, "K")
     for position, (target, found) in enumerate(zip(targets, results)):
         if target is not None:
             results[position] = registry.store_result(target, found, name, casting, mask)
         elif order != "K" and found.ndim > 1:
-            strides = None if order == "A" else operations.strides_like(found, order, found.dims)
+            strides = None if order == "A" else arranging.strides_like(found, order, found.dims)
             results[position] = new_array(found.value, found.dims, strides)
     return tuple(results) if function.nout > 1 else results[0]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx.trace.arrays import operations, views
+from rlx.trace.arrays import arranging, operations, views
 from rlx.trace.arrays.tracer import Kind, new_array, number
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.flow import branches, indexed_iterables, loops
@@ -44,7 +44,7 @@ def map_elements(function: Callable[..., Any], args: Sequence[Any], otypes: Any)
     loops.each(count, lambda i: branches.split(element(i), functools.partial(store, i)))
     dims, plain = operands[0].dims, all(views.is_dense_order(x.map) for x in operands)
     results = [
-        new_array(operations.reshape(x, dims).value, dims, "C" if plain else None) for x in outputs
+        new_array(arranging.reshape(x, dims).value, dims, "C" if plain else None) for x in outputs
     ]
     return tuple(results) if len(results) > 1 else results[0]
 

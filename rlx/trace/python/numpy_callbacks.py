@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlx.ir.types import BOOL
-from rlx.trace.arrays import operations
+from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
 from rlx.trace.numpy import creation, flat, ranges, shapes
@@ -58,7 +58,7 @@ def apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any, **kwargs: A
 
     # The first row's result decides the shape and the dtype.
     first = operations.asarray(function(x[index(0)], *args, **kwargs))
-    results = operations.copy(operations.broadcast_to(first, x.dims[:-1] + first.dims))
+    results = arranging.copy(arranging.broadcast_to(first, x.dims[:-1] + first.dims))
 
     def store(position: Any) -> None:
         key = index(position)
@@ -88,7 +88,7 @@ def piecewise(x: Array, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> 
     single = not conditions.ndim or (conditions.ndim == 1 and x.ndim)
     masks = [conditions] if single else list(conditions)
     if len(funclist) == len(masks) + 1:
-        masks.append(~operations.stack(masks).any(0))
+        masks.append(~arranging.stack(masks).any(0))
     elif len(funclist) != len(masks):
         raise ValueError(f"either {len(masks)} or {len(masks) + 1} functions are expected")
     y = creation.zeros_like(x)

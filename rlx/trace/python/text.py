@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx.trace.arrays import operations
+from rlx.trace.arrays import arranging
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Text
@@ -92,7 +92,7 @@ def _frozen(x: Any) -> Any:
 
 
 def _as_it_is_now(x: Any) -> Any:
-    return operations.copy(x) if isinstance(x, Tracer) and x.kind is Kind.ARRAY else x
+    return arranging.copy(x) if isinstance(x, Tracer) and x.kind is Kind.ARRAY else x
 
 
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}

@@ -15,7 +15,7 @@ from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.ops import where
 from rlx.ir.types import real_dtype
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.registry import Array, implements
@@ -108,7 +108,7 @@ def _solve_definite(is_lower: bool, half: Value, b: Value) -> Value:
     def whole(half: Value) -> Value:
         mirror = conjugate(_transposed(half, side if is_lower else 0))
         above, below = map(new_array, (mirror, half) if is_lower else (half, mirror))
-        return operations.concatenate([above[:-1], below[:1].real, below[1:]], 0).value
+        return arranging.concatenate([above[:-1], below[:1].real, below[1:]], 0).value
 
     def solver(is_transposed: bool, b: Value, half: Value) -> Value:
         return _by_size(
@@ -137,7 +137,7 @@ def _solved(solver: Formula, ab: Tracer, b: Tracer, is_checked: bool, failure: s
     columns = ir.reshape_to(b.value, (len(b), b.size // len(b)))
     x = new_array(ir.reshape_to(solver(ab.value, columns), b.shape), None, None)
     require_solved(x, failure, *() if is_checked else (ab, b))
-    return x if x.ndim > 1 else operations.copy(x)
+    return x if x.ndim > 1 else arranging.copy(x)
 
 
 @implements("scipy.linalg.solve_banded", exact_order=True)

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.integrate
 
 from rlx.ir.types import COMPLEX128, FLOAT64
-from rlx.trace.arrays import operations
+from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays.dims import is_ragged
 from rlx.trace.core import containers
 from rlx.trace.core.coverage import NotCovered
@@ -128,7 +128,7 @@ def solve_ivp(
     shapes = [x.dims for x in (y, times) if x is not None]
     if any(len(x) != 1 or 0 in x or is_ragged(x) for x in shapes) or atol.dims not in ((), y.dims):
         raise NotCovered(name, "arrays of these shapes")
-    y = operations.copy(operations.asarray(y, COMPLEX128 if y.dtype.kind == "c" else FLOAT64))
+    y = arranging.copy(operations.asarray(y, COMPLEX128 if y.dtype.kind == "c" else FLOAT64))
     start, end = (_real(t)[()] for t in t_span)
     if times is not None:
         is_inside = (times >= np.minimum(start, end)) & (times <= np.maximum(start, end))
@@ -155,7 +155,7 @@ def solve_ivp(
         times, states = times[:count], states[:count]
     else:
         states, reached = call(runge_kutta.at_times, state, _real(times))
-        times = operations.copy(times)
+        times = arranging.copy(times)
         # Only a failure makes the result shorter, and most programs would rather know its size.
         if not assume(operations.asarray(reached >= len(times)).value, "the end of `solve_ivp`"):
             times, states = times[:reached], states[:reached]

@@ -17,8 +17,8 @@ from scipy.interpolate import CubicSpline, PchipInterpolator, PPoly, RegularGrid
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import FLOAT64, INT64
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.conversion import as_ndarray
@@ -157,7 +157,7 @@ def cubic_spline(
         if extrapolate == "periodic"
         else bool(extrapolate)
     )
-    args = _spline(x, y, ends), operations.copy(x), outside, axis
+    args = _spline(x, y, ends), arranging.copy(x), outside, axis
     return objects.from_recipe(CubicSpline, Recipe(CubicSpline.construct_fast, args))
 
 
@@ -238,7 +238,7 @@ def interp1d(
         order = np.argsort(x, kind="stable")
         x, values = pick(x, order), pick(values, order)
     elif copy:
-        x, values = operations.copy(x), operations.copy(values)
+        x, values = arranging.copy(x), arranging.copy(values)
     coefficients = None
     if kind == "cubic":
         require(~(np.diff(x) <= 0), "Expect x to not have duplicates")

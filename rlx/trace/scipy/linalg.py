@@ -15,7 +15,7 @@ import scipy.linalg
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import FLOAT32, FLOAT64, INT32, INT64
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, number, result
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy import matrices, norms
@@ -341,7 +341,7 @@ def norm(
     # SciPy leaves some norms to LAPACK and BLAS, which give a Python float.
     plain = a.dtype.char in "fdFD" and 0 not in a.dims and axis is None and not keepdims
     if plain and a.ndim == 2 and ord in (1, np.inf):
-        orders = [operations.is_contiguous(a, order) for order in "CF"]
+        orders = [arranging.is_contiguous(a, order) for order in "CF"]
         plain = None in orders or orders[0] != orders[1]
         return norms.norm(a, ord).item() if plain else norms.norm(a, ord)
     if not plain or a.ndim != 1 or ord not in (None, 2):

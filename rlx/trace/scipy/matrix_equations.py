@@ -15,7 +15,7 @@ import scipy.linalg
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.ops import absolute, where
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.linalg import real_if
@@ -165,5 +165,5 @@ def sqrtm(A: Array) -> Any:
         return root
     is_real = ~(abs(root.imag) > 0).any()
     if assume(is_real.value, "the dtype of `sqrtm`"):
-        return operations.copy(root.real)
+        return arranging.copy(root.real)
     return real_if(is_real, root)[0]

@@ -13,8 +13,8 @@ from numpy.linalg import LinAlgError
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import FLOAT64, INT64
+from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.coverage import MEMBERS, NotCovered
 from rlx.trace.core.runtime_errors import check, refuse_unless
@@ -78,7 +78,7 @@ def _whitener(cov: Tracer) -> Tracer:
 
 def _squeezed(x: Tracer) -> Array:
     if axes.is_ragged(x.dims):
-        x = operations.reshape(x, tuple(dim for dim in x.dims if dim != 1))
+        x = arranging.reshape(x, tuple(dim for dim in x.dims if dim != 1))
         hint = "Compute the density of all the points, and then select among the results."
         for dim in x.dims:
             what = "SciPy would drop this axis, whose length depends on the data and is one."
@@ -104,7 +104,7 @@ def _normal_logpdf(
 def _freeze_normal(*args: Any, **kwargs: Any) -> Recipe:
     mean, cov = _normal_parameters(*args, **kwargs)
     _whitener(cov)
-    return Recipe(_NORMAL, (mean, operations.copy(cov)))
+    return Recipe(_NORMAL, (mean, arranging.copy(cov)))
 
 
 def _normal_recipe(frozen: Any) -> Recipe | None:

@@ -20,7 +20,7 @@ from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.ops import where
 from rlx.ir.types import FLOAT64, INT64
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays.routines import with_routine
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core import guesses
@@ -253,7 +253,7 @@ def gaussian_filter(
                 x, width, axis, options[0], dtype, options[1], cval, truncate, radius=options[2]
             )
             x = operations.asarray(np.where(is_wide, found, operations.asarray(x, dtype)))
-    return operations.copy(operations.asarray(x, dtype))
+    return arranging.copy(operations.asarray(x, dtype))
 
 
 @implements("scipy.ndimage.uniform_filter1d", exact_order=True)
@@ -313,7 +313,7 @@ def uniform_filter(
     for axis, side, way, shift in zip(along, *(_each(y, len(along)) for y in (size, mode, origin))):
         if side > 1:
             x = uniform_filter1d(x, int(side), axis, dtype, way, cval, shift)
-    return operations.copy(operations.asarray(x, dtype))
+    return arranging.copy(operations.asarray(x, dtype))
 
 
 @implements("scipy.ndimage.laplace", exact_order=True)
@@ -413,4 +413,4 @@ def map_coordinates(
         return total if mode in ("nearest", "grid-constant") else where(is_known, total, fill)
 
     found = operations.pointwise(interpolate, _real("map_coordinates", cval), *places)
-    return operations.copy(operations.asarray(found, dtype))
+    return arranging.copy(operations.asarray(found, dtype))

@@ -18,8 +18,8 @@ import scipy.sparse
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import INT64
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, number, result
 from rlx.trace.core.coverage import RECIPE, NotCovered
 from rlx.trace.core.path_dependent import Either
@@ -145,7 +145,7 @@ def snapshot(x: Any) -> Any:
         return Recipe(x.function, snapshot(x.args), x.kwargs)
     if isinstance(x, tuple | list):
         return tuple(map(snapshot, x))
-    return operations.copy(x) if isinstance(x, Tracer) and x.ndim else x
+    return arranging.copy(x) if isinstance(x, Tracer) and x.ndim else x
 
 
 def _with_attributes(a: Matrix, attributes: dict[str, Any], cls: Any = None) -> Matrix:
@@ -334,7 +334,7 @@ _CAST = Operation(lambda a, dtype: a.astype(dtype), numeric_parts)
 
 def toarray(a: Matrix) -> Tracer:
     found = new_array(sparse_parts.dense(numeric_parts(a, dtype_of(a))))
-    return operations.copy(found, "F") if a.format == "csc" else found
+    return arranging.copy(found, "F") if a.format == "csc" else found
 
 
 def diagonal(a: Matrix, k: int = 0) -> Tracer:

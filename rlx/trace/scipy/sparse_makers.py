@@ -12,8 +12,8 @@ import scipy.sparse
 from rlx import ir
 from rlx.ir import ops
 from rlx.ir.types import INT64
+from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.registry import Array, implements
@@ -112,7 +112,7 @@ def _banded(cls: Any, arg1: Any, shape: Any = None) -> Matrix:
     if not fits or offsets.dtype.kind != "i" or data.dtype.char in "e?":
         raise NotCovered(name, "arrays of these shapes or dtypes")
     require(np.diff(np.sort(offsets)) != 0, "offset array contains duplicates")
-    return sparse.made(cls, _FROM_BANDS, cls, _sides(shape), data, operations.copy(offsets))
+    return sparse.made(cls, _FROM_BANDS, cls, _sides(shape), data, arranging.copy(offsets))
 
 
 for _class in (scipy.sparse.dia_array, scipy.sparse.dia_matrix):
@@ -168,7 +168,7 @@ def _diags(
     fits = all(0 < n <= length or (length == 1 and n > 0) for n, length in zip(wanted, lengths))
     if dtype.char not in "fdFD" or not fits or any(x.ndim != 1 for x in given):
         raise NotCovered("scipy.sparse.diags", "integers, or diagonals that do not fit")
-    arrays = (operations.copy(operations.asarray(x, dtype)) for x in given)
+    arrays = (arranging.copy(operations.asarray(x, dtype)) for x in given)
     matrix = sparse.made(type(make([1.0])), _FROM_DIAGONALS, make, shape, offsets, *arrays)
     return sparse.asformat(matrix, format)
 

@@ -12,8 +12,8 @@ from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.ops import equal, erf, erfc, exp, expm1, log, log1p, sqrt, where
 from rlx.ir.types import FLOAT64, kind
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays import dims as axes
-from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.numpy.elementary import isfinite, isinf, isnan, logaddexp, size
@@ -194,7 +194,7 @@ def logsumexp(
         b = operand(b)
         a = operations.asarray(a, dtypes.promote(a.dtype, dtypes.operand_type(b)))
         b = _real(b, "logsumexp")
-        a = operations.broadcast_to(a, axes.broadcast_dims(a.dims, b.dims))
+        a = arranging.broadcast_to(a, axes.broadcast_dims(a.dims, b.dims))
     dtype = dtypes.inexact(a.dtype)
     a = operations.widened(operations.asarray(a if a.ndim else a[None], dtype))
     along = chosen_axes(axis, a.ndim)
@@ -209,7 +209,7 @@ def logsumexp(
             dtypes=[terms.dtype] * 2,
         )
     total = np.sum(terms, along, keepdims=keepdims)
-    found = np.log(abs(total) if return_sign else total) + operations.reshape(offset, total.dims)
+    found = np.log(abs(total) if return_sign else total) + arranging.reshape(offset, total.dims)
     found = operations.asarray(found, dtype)
     return (found, operations.asarray(np.sign(total), dtype)) if return_sign else found
 

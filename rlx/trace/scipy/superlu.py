@@ -19,7 +19,7 @@ import scipy.sparse.linalg
 from rlx import ir
 from rlx.errors import Error
 from rlx.ir import Value, ops
-from rlx.trace.arrays import dtypes, operations
+from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.coverage import NotCovered, Uncovered
@@ -173,7 +173,7 @@ def _solution(
 
     flip = conjugate if trans == "H" else lambda x: x
     x = flip(System(multiply, solve).solution(flip(b), *operands, is_transposed=trans != "N"))
-    return operations.copy(new_array(x), "F")
+    return arranging.copy(new_array(x), "F")
 
 
 def _is_wanted() -> bool:
