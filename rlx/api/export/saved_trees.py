@@ -33,7 +33,8 @@ from rlx.trace.core.placeholders import Keyed, Tail
 from rlx.trace.core.state import current, is_tracing
 from rlx.trace.flow import branches
 from rlx.trace.host.arguments import Builder, Token
-from rlx.trace.host.results import Fixed, Hole, OneOf, TreeTemplate
+from rlx.trace.host.recipes import Fixed, Hole
+from rlx.trace.host.results import OneOf, TreeTemplate
 from rlx.trace.python import text
 from rlx.trace.world.running import HostCall
 

@@ -30,7 +30,7 @@ from rlx.trace.core.identities import KEEP_IDENTITIES, Identities
 from rlx.trace.core.state import current
 from rlx.trace.core.world import start_again
 from rlx.trace.host.arguments import Flat, borrowed
-from rlx.trace.host.results import Hole
+from rlx.trace.host.recipes import Hole
 from rlx.trace.host.variation import Choices
 from rlx.trace.program import Call, Program, trace_call
 from rlx.trace.python.calls import callee

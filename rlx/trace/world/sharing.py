@@ -42,7 +42,8 @@ from rlx.trace.host import edits
 from rlx.trace.host.arguments import Flat, Token, is_user_function
 from rlx.trace.host.captures import Namespace, Root
 from rlx.trace.host.lookups import names_in
-from rlx.trace.host.results import Hole, HostBuilder, TreeTemplate
+from rlx.trace.host.recipes import Hole
+from rlx.trace.host.results import HostBuilder, TreeTemplate
 from rlx.trace.host.unrewritten import WRAPPED, globals_of
 from rlx.trace.syntax.source import nested_code
 from rlx.trace.world.outlines import Path
