@@ -22,7 +22,7 @@ from rlx.api.tracebacks import hides_frames
 from rlx.errors import Error, Source
 from rlx.ir import integers, ops, serial
 from rlx.ir.op import require
-from rlx.ir.types import DTYPES, Shape
+from rlx.ir.types import DTYPES
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.storage import with_hubs
@@ -110,7 +110,7 @@ class _Saved:
             self._pass_failures_on(outputs)
         for fed, output in self.writes.items():
             target = given.writable(fed)
-            target.store(_refitted(outputs[output], axes.padded(target.dims)))
+            target.store(axes.resized(outputs[output], axes.padded(target.dims)))
         for number, identity in self.identities:
             reader.note_argument(number, identity)
         outcome, changes = reader.read(self.outcome)
@@ -185,7 +185,7 @@ class _Arguments:
         if isinstance(x, np.ndarray):  # Only a copy would be written.
             tracer.writeable = False
         self.inputs[len(self.operands)] = path, tracer
-        self.operands.append(_refitted(tracer.value, type.shape))
+        self.operands.append(axes.resized(tracer.value, type.shape))
         for axis in bounded:
             length = integers.clamp(axes.length(tracer.dims[axis]), 0, type.shape[axis])
             self.operands.append(ir.index(length))
@@ -240,16 +240,6 @@ class _Arguments:
 
     def _shared(self, what: str) -> Error:
         return Error(f"The loaded `{self.graph.name}` {what}.", hint="Pass a copy.")
-
-
-def _refitted(value: ir.Value, shape: Shape) -> ir.Value:
-    """`value`, cut or padded to `shape`."""
-    if value.shape == shape:
-        return value
-    if not value.type.size or 0 in shape:
-        return ir.zeros(ir.Type(value.dtype, shape))
-    starts, steps = [ir.index(0)] * len(shape), (1,) * len(shape)
-    return ops.window(value, *starts, shape=shape, steps=steps, overhang=True)
 
 
 def _shown(x: Any) -> str:

@@ -155,7 +155,14 @@ def fit(value: ir.Value, dims: Dims, target: Dims) -> ir.Value:
     sizes = tuple(
         1 if dim == 1 else size for dim, size in zip(dims, shape[len(shape) - len(dims) :])
     )
-    if sizes != value.shape:
-        starts, grows = [ir.index(0)] * len(dims), any(map(int.__gt__, sizes, value.shape))
-        value = ops.window(value, *starts, shape=sizes, steps=(1,) * len(dims), overhang=grows)
-    return ir.broadcast_to(value, shape)
+    return ir.broadcast_to(resized(value, sizes), shape)
+
+
+def resized(value: ir.Value, shape: Shape) -> ir.Value:
+    """`value` with each axis cut short, or filled up with zeros."""
+    if shape == value.shape:
+        return value
+    if not value.type.size or 0 in shape:
+        return ir.zeros(ir.Type(value.dtype, shape))
+    starts, grows = [ir.index(0)] * value.ndim, any(map(int.__gt__, shape, value.shape))
+    return ops.window(value, *starts, shape=shape, steps=(1,) * value.ndim, overhang=grows)

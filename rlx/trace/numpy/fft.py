@@ -39,12 +39,7 @@ _FORWARD_POWERS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 def _resized(x: Tracer, size: Dim) -> Tracer:
     """The last axis cut to `size`, or filled up with zeros."""
     value, dims = operations.masked(x, 0, [x.ndim - 1]), (*x.dims[:-1], size)
-    if value.shape[-1] != (room := axes.bound(size)):
-        starts, grows = [ir.index(0)] * x.ndim, room > value.shape[-1]
-        value = ops.window(
-            value, *starts, shape=axes.padded(dims), steps=(1,) * x.ndim, overhang=grows
-        )
-    return new_array(value, dims)
+    return new_array(axes.resized(value, axes.padded(dims)), dims)
 
 
 def _half(n: Dim) -> Dim:
