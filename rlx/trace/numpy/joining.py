@@ -172,7 +172,7 @@ def _is_count(indices_or_sections: Any) -> bool:
     return not getattr(indices_or_sections, "ndim", np.iterable(indices_or_sections))
 
 
-@implements(np.array_split, exact_order=True)
+@implements(np.array_split, exact_order=True, itemises=True)
 def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     x = core.asarray(ary)
     size = x.shape[axis]
@@ -185,7 +185,7 @@ def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tra
     return [along(x, axis % x.ndim, slice(*ends)) for ends in itertools.pairwise(cuts)]
 
 
-@implements(np.split, exact_order=True)
+@implements(np.split, exact_order=True, itemises=True)
 def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     x = core.asarray(ary)
     if _is_count(indices_or_sections):
@@ -203,11 +203,11 @@ def _splitter(least: int, axis: int) -> Callable[..., list[Tracer]]:
     return split_along
 
 
-implements(np.hsplit, exact_order=True)(_splitter(least=1, axis=1))
-implements(np.vsplit, exact_order=True)(_splitter(least=2, axis=0))
-implements(np.dsplit, exact_order=True)(_splitter(least=3, axis=2))
+implements(np.hsplit, exact_order=True, itemises=True)(_splitter(least=1, axis=1))
+implements(np.vsplit, exact_order=True, itemises=True)(_splitter(least=2, axis=0))
+implements(np.dsplit, exact_order=True, itemises=True)(_splitter(least=3, axis=2))
 
 
-@implements(np.unstack, exact_order=True)
+@implements(np.unstack, exact_order=True, itemises=True)
 def unstack(x: Array, /, *, axis: int = 0) -> tuple[Tracer, ...]:
     return tuple(shapes.moveaxis(x, axis, 0))

@@ -34,6 +34,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 #: Functions that are traced even with no traced argument, rather than run and made a constant.
 CREATORS: set[Any] = set()
+#: Functions that give items to loop over, whose number may depend on a size.
+ITEMISERS: list[Any] = []
 
 
 @functools.cache
@@ -47,7 +49,11 @@ INDEX_CASTING = "same_kind" if since("2.6") else "safe"
 
 
 def implements(
-    *functions: Any, method: str = "", creates: bool = False, exact_order: bool = False
+    *functions: Any,
+    method: str = "",
+    creates: bool = False,
+    exact_order: bool = False,
+    itemises: bool = False,
 ) -> Callable[[Function], Function]:
     """Register the implementation of some functions, and of the `ndarray` method so named.
 
@@ -55,6 +61,7 @@ def implements(
     refused. If it has an `out` parameter it may ignore it, as the result is stored there for it.
     A new array is taken to be in C order if the arguments are, and else in an unknown order,
     unless `exact_order` says that the implementation has set NumPy's order itself.
+    `creates` and `itemises` add the functions to `CREATORS` and `ITEMISERS`.
     """
 
     def register(implementation: Function) -> Function:
@@ -64,6 +71,8 @@ def implements(
             METHODS[method] = _entry(implementation, f"ndarray.{method}", exact_order)
         if creates:
             CREATORS.update(functions)
+        if itemises:
+            ITEMISERS.extend(functions)
         return implementation
 
     return register

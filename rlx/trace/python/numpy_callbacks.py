@@ -36,7 +36,7 @@ def fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> Tra
     return x
 
 
-@implements(np.ndenumerate)
+@implements(np.ndenumerate, itemises=True)
 def ndenumerate(arr: Array) -> Any:
     x = as_ndarray(arr)
     return (

@@ -27,6 +27,7 @@ from rlx.trace.flow import branches
 from rlx.trace.flow.signals import NO_VARIABLES
 from rlx.trace.host.arguments import is_foreign
 from rlx.trace.host.results import TreeTemplate
+from rlx.trace.numpy import registry
 from rlx.trace.world import sharing
 from rlx.trace.world.calls import HostFunction
 
@@ -63,12 +64,11 @@ def spares_compilations(function: Any, needed: NeedsValues) -> bool:
 
     It is not under a transform or in a loop, nor for NumPy's iterators and lists of parts.
     """
-    trace, name = current(), getattr(function, "__name__", "")
+    trace = current()
     is_plain = not (trace.world.closed_to or trace.world.recording)
     is_once = not any(region.is_loop for region in trace.regions)
-    is_iterable = name.startswith("nd") or name.endswith(("split", "unstack"))
     are_sizes = needed.always and set() < needed.inputs <= trace.guards.sizes.keys()
-    return is_plain and is_once and are_sizes and not is_iterable
+    return is_plain and is_once and are_sizes and function not in registry.ITEMISERS
 
 
 def needs_the_host(x: Any) -> bool:
