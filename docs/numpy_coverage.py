@@ -15,6 +15,7 @@ from numpy.testing import overrides
 from rlx.trace.arrays import tracer
 from rlx.trace.numpy import load_families, registry, ufuncs
 from rlx.trace.python import numpy_callbacks  # noqa: F401 (registers some functions)
+from rlx.trace.python.stand_ins import STAND_INS
 
 PAGE = Path(__file__).with_name("numpy.md")
 MODULES = ("numpy", "numpy.linalg", "numpy.fft")
@@ -53,7 +54,7 @@ SciPy has [a page of its own](scipy.md).
 
 
 def is_covered(function):
-    return function in ufuncs.UFUNCS or registry.lookup(function) is not None
+    return function in (*ufuncs.UFUNCS, *STAND_INS) or registry.lookup(function) is not None
 
 
 def overridable():

@@ -1,5 +1,6 @@
 """Library calls and idioms that once needed a compilation for each size."""
 
+import itertools
 import math
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import scipy.fft
 from numpy.lib.stride_tricks import as_strided
 from oracle import agree, assert_same, rand
-from scipy import interpolate, ndimage, signal, sparse, stats
+from scipy import integrate, interpolate, ndimage, signal, sparse, stats
 from scipy.spatial import distance
 
 import rlx
@@ -27,8 +28,31 @@ def transforms(x):
     return np.fft.irfft(spectrum, n), np.fft.irfft2(np.fft.rfft2(grid), grid.shape), others
 
 
+def from_iterators(x):
+    endless = (i * x[0] for i in itertools.count())
+    return (
+        np.fromiter(map(abs, x), float),
+        np.fromiter((i for i, v in enumerate(x) if v > 0), np.int8),
+        np.fromiter((v * v for v in x), np.float32, count=len(x) - 1),
+        np.fromiter(endless, float, 3) + next(endless),
+    )
+
+
+def decay(x):
+    times = np.linspace(0, 1, len(x) + 2)
+    return integrate.solve_ivp(lambda t, y: np.roll(y, 1) - y, (0, 1), x, t_eval=times).y
+
+
+def filtered_often(x):
+    for _ in range(9):
+        x = signal.lfilter([1, 2], [4, 1], x)
+    return x
+
+
 COMPILED = [
     transforms,
+    from_iterators,
+    decay,
     lambda x: np.fft.rfft(x, 2 ** math.ceil(math.log2(len(x)))) * np.blackman(len(x)).sum(),
     lambda x: np.fft.rfft(x, 1 << (len(x) - 1).bit_length()) * math.comb(len(x), 2),
     lambda x: np.array([x[i : i + 3] for i in range(len(x) - 2)]),
@@ -61,6 +85,8 @@ def test_one_form_serves_many_sizes_and_makes_no_host_call(function):
         lambda x: interpolate.interp1d(np.arange(len(x)), x)(np.arange(len(x) - 1) + 0.5),
         lambda x: sparse.diags([x, x[1:]], [0, 1]) @ x + x,
         lambda x: distance.squareform(distance.pdist(x[:, None])) + x,
+        filtered_often,
+        rlx.grad(lambda x: (x * signal.lfilter([1], [2, 1], rlx.stop_gradient(x))).sum()),
     ],
 )
 def test_a_call_that_needs_the_size_is_left_to_the_host(function):
@@ -90,6 +116,15 @@ def test_a_saved_transform_takes_any_length(tmp_path):
         assert_same(loaded(rand(n)), np.fft.ifft(rand(n)))
     with pytest.raises(ValueError, match="data points"):
         loaded(rand(0))
+
+
+def test_a_saved_size_has_room_for_what_it_is_at_the_bounds(tmp_path):
+    def blanks(x):
+        return np.ones(np.prod(x.shape)), np.ones(int(0.8 * len(x))), np.arange(0, len(x), 0.5)
+
+    rlx.save(blanks, tmp_path / "f.rlx", rlx.up_to(500, rand(4, 3)))
+    for n in 2, 500:
+        assert_same(rlx.load(tmp_path / "f.rlx", device="reference")(x := rand(n, 3)), blanks(x))
 
 
 def peaks(x):

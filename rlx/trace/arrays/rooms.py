@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 
 import numpy as np
 
 from rlx import ir
 from rlx.errors import TraceError
-from rlx.ir import integers, ops
+from rlx.ir import copies, integers, ops
+from rlx.ir.evaluate import evaluate_node
 from rlx.trace.core.guards import room_for
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.state import NeedsValues, current, inputs_of
@@ -56,6 +58,27 @@ class Room:
         return integers.clamp(length, 0, rows)
 
 
+def _at_bounds(size: ir.Value) -> int:
+    """What `size` is if each length is at its bound. Zero if more than lengths decide it.
+
+    That is a good first guess, and a saved function gets no second.
+    """
+
+    def is_length(x: ir.Value) -> bool:
+        return x.scope is current().scope and not x.shape and "bounds" in x.cache
+
+    @functools.cache
+    def evaluated(x: ir.Value) -> np.ndarray:
+        if x.node:
+            return evaluate_node(x.node, [*map(evaluated, x.inputs)])[x.node.outputs.index(x)]
+        return x.array if isinstance(x, ir.Constant) else np.asarray(integers.bounds(x)[1])
+
+    if not all(not x.node and is_length(x) for x in inputs_of(size)):
+        return 0
+    has_loops = any(x.op is ops.while_ for x in copies.ancestry(size, lambda x: x.inputs))
+    return 0 if has_loops or evaluated(size) > _LARGE_BYTES else int(evaluated(size))
+
+
 def guessed_bound(size: ir.Value) -> int:
     """A bound on a size that the data decides. All uses of one number share a guess."""
     if current().can_unroll and not any(x.shape for x in inputs_of(size)):
@@ -69,7 +92,7 @@ def guessed_bound(size: ir.Value) -> int:
     if others or not 0 < factor <= _SMALL or abs(form.offset) > _SMALL:
         term, factor, form = size, 1, form._replace(offset=0)
     room = term.cache.get("room") or term.cache.setdefault("room", Room("this size", 1))
-    rows = room.rows(room_for(0))
+    rows = room.rows(max(room_for(0), _at_bounds(term)))
     room.check(term, rows, grows=False)
     room.check(
         size, most := factor * rows + max(form.offset, 0), grows=False

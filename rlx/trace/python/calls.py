@@ -425,10 +425,15 @@ def _numerical(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return _without_the_host(host, is_ufunc, args, kwargs)
     except NeedsValues as needed:
-        is_library_alone = function not in _ON_RAW_MEMORY and not any(map(is_user_function, given))
-        if not (is_library_alone and folding.spares_compilations(function, needed)):
+        if not (_can_start_over(function, given) and folding.spares_compilations(function, needed)):
             raise
     return host(*args, **kwargs)
+
+
+def _can_start_over(function: Any, given: list[Any]) -> bool:
+    """Whether the host can make a call that was traced in part. That may have run user code."""
+    has_run = (is_user_function(x) or hasattr(type(x), "__next__") for x in given)
+    return function not in _ON_RAW_MEMORY and not any(has_run)
 
 
 def _without_the_host(host: HostFunction, is_ufunc: bool, args: Any, kwargs: Any) -> Any:
@@ -448,9 +453,8 @@ def _without_the_host(host: HostFunction, is_ufunc: bool, args: Any, kwargs: Any
             return subclasses.inherit(outcome, args) if is_ufunc else outcome
         except Uncovered as refusal:
             # The refusal may be that of the user's own function, which has run in part.
-            is_stuck = current().world.closed_to or function in _ON_RAW_MEMORY
             is_own = getattr(refusal, "function", None) == host.name
-            if is_stuck or (not is_own and any(map(is_user_function, given))):
+            if current().world.closed_to or not _can_start_over(function, [] if is_own else given):
                 raise
             folding.fix_sizes(given)
     if function in _ON_RAW_MEMORY:

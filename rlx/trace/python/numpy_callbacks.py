@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from rlx.ir.types import BOOL
 from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays.tracer import Tracer
-from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
+from rlx.trace.flow import branches, indexed_iterables, loops
 from rlx.trace.numpy import creation, flat, ranges, shapes
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.registry import Array, implements
@@ -24,16 +23,6 @@ def fromfunction(
     function: Any, shape: Any, *, dtype: Any = float, like: Any = None, **kwargs: Any
 ) -> Any:
     return calls.callee(function)(*operations.asarray(ranges.indices(shape, dtype)), **kwargs)
-
-
-@implements(np.fromiter, creates=True)
-def fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> Tracer:
-    items = list(itertools.islice(untraced_callers.iterable(iter), None if count < 0 else count))
-    if len(items) < count:
-        raise ValueError(f"iterator too short: Expected {count} but had only {len(items)} items.")
-    if (x := operations.asarray(items, dtype)).ndim > 1:
-        raise ValueError("setting an array element with a sequence.")
-    return x
 
 
 @implements(np.ndenumerate, itemises=True)

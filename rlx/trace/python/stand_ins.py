@@ -435,10 +435,10 @@ STAND_INS |= {
 }
 for _class in (dict, collections.OrderedDict, collections.defaultdict):
     STAND_INS[_class.fromkeys] = splitting(functools.partial(_from_keys, _class))
-_IF_RAGGED = (functools.reduce, itertools.chain, collections.defaultdict, np.fromiter)
+_IF_RAGGED = (functools.reduce, itertools.chain, collections.defaultdict)
 STAND_INS |= {x: if_ragged(x, getattr(stdlib_bodies, x.__name__)) for x in _IF_RAGGED}
 STAND_INS[itertools.chain.from_iterable] = traced(stdlib_bodies.chain_from_iterable)
 STAND_INS[dataclasses.replace] = splitting(functools.partial(dataclass_bodies.replace, callee))
 _BODIES = (filter, map, heapq.nsmallest, heapq.nlargest, itertools.takewhile, itertools.starmap)
-for _function in (*_BODIES, itertools.accumulate):
+for _function in (*_BODIES, itertools.accumulate, np.fromiter):
     STAND_INS[_function] = traced(getattr(stdlib_bodies, _function.__name__))

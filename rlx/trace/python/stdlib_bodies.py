@@ -101,12 +101,19 @@ def defaultdict(factory: Any, items: Any, /, **more: Any) -> Any:
     return made
 
 
-def fromiter(items: Iterable[Any], dtype: Any, count: int = -1) -> Any:
-    items = list(items)
-    if len(items) < count:
-        raise ValueError("iterator too short")
-    if (x := np.array(items if count < 0 else items[:count], dtype)).ndim > 1:
-        raise ValueError("setting an array element with a sequence.")
+def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, like: Any = None) -> Any:
+    if count < 0:
+        if (x := np.array(list(iter), dtype)).ndim > 1:
+            raise ValueError("setting an array element with a sequence.")
+        return x
+    x, filled = np.empty(count, dtype), 0
+    for item in iter if count else ():
+        x[filled] = item
+        filled += 1
+        if filled == count:
+            break
+    if filled < count:
+        raise ValueError(f"iterator too short: Expected {count} but had only {filled} items.")
     return x
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import scipy.integrate
 
+from rlx.ir import integers
 from rlx.ir.types import COMPLEX128, FLOAT64
 from rlx.trace.arrays import arranging, operations
-from rlx.trace.arrays.dims import is_ragged
+from rlx.trace.arrays.dims import bound, length
 from rlx.trace.core import containers
 from rlx.trace.core.coverage import NotCovered
 from rlx.trace.core.guesses import Site
@@ -126,7 +127,8 @@ def solve_ivp(
     y, atol = operations.asarray(y0), _real(atol)
     times = None if t_eval is None else operations.asarray(t_eval)
     shapes = [x.dims for x in (y, times) if x is not None]
-    if any(len(x) != 1 or 0 in x or is_ragged(x) for x in shapes) or atol.dims not in ((), y.dims):
+    are_vectors = all(len(x) == 1 and integers.bounds(length(*x))[0] > 0 for x in shapes)
+    if not are_vectors or atol.dims not in ((), y.dims):
         raise NotCovered(name, "arrays of these shapes")
     y = arranging.copy(operations.asarray(y, COMPLEX128 if y.dtype.kind == "c" else FLOAT64))
     start, end = (_real(t)[()] for t in t_span)
@@ -148,7 +150,7 @@ def solve_ivp(
         site = Site("the number of steps of `solve_ivp`")
         # A saved function gets no second try.
         spare = _SAVED_SPARE if current().world.closed_to else 1
-        room = site.guess or spare * min(max(_FIRST_ELEMENTS // y.size, 16), _FIRST_STEPS)
+        room = site.guess or spare * min(max(_FIRST_ELEMENTS // bound(*y.dims), 16), _FIRST_STEPS)
         times, states, count = call(runge_kutta.every_step, state, room)
         needed = operations.asarray(count).value
         site.check(needed <= room, lambda seen: 2 * int(seen), needed)
@@ -157,7 +159,7 @@ def solve_ivp(
         states, reached = call(runge_kutta.at_times, state, _real(times))
         times = arranging.copy(times)
         # Only a failure makes the result shorter, and most programs would rather know its size.
-        if not assume(operations.asarray(reached >= len(times)).value, "the end of `solve_ivp`"):
+        if not assume(operations.asarray(reached >= times.size).value, "the end of `solve_ivp`"):
             times, states = times[:reached], states[:reached]
     has_failed = state.has_failed
     found = {

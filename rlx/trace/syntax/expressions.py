@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from rlx.trace.syntax.liveness import own_nodes
 
 #: The global under which rewritten code finds the hooks, and the prefix of its own names.
@@ -43,6 +45,7 @@ FOLDS = (
     set,
     frozenset,
     collections.Counter,
+    np.fromiter,
 )
 _FOLD_NAMES = {f.__name__ for f in FOLDS} | {"extend"}
 
@@ -247,7 +250,10 @@ class ExpressionRewriter(ast.NodeTransformer):
         function = node.func
         if isinstance(function, ast.Name) and function.id == "super" and not node.args:
             return ast.Call(function, [load("__class__"), load(self.first_parameter)], [])
-        args, is_method = node.args, getattr(function, "attr", "extend") != "extend"
+        args, is_method = (
+            node.args,
+            getattr(function, "attr", "extend") not in ("extend", "fromiter"),
+        )
         if _is_fold(node) and isinstance(args[0], ast.GeneratorExp) and self.is_simple(args[0]):
             loops, native = self.as_loops(copy.deepcopy(args[0])), thunk(self.visit(args[0]))
             callee, args = call("folding", self.visit(function), loops, native), args[1:]

@@ -62,13 +62,11 @@ def fix_sizes(given: list[Any]) -> None:
 def spares_compilations(function: Any, needed: NeedsValues) -> bool:
     """Whether a host call is better than a compilation for each of the sizes that are `needed`.
 
-    It is not under a transform or in a loop, nor for NumPy's iterators and lists of parts.
+    A derivative through it is refused, and then the sizes are fixed after all.
     """
     trace = current()
-    is_plain = not (trace.world.closed_to or trace.world.recording)
-    is_once = not any(region.is_loop for region in trace.regions)
     are_sizes = needed.always and set() < needed.inputs <= trace.guards.sizes.keys()
-    return is_plain and is_once and are_sizes and function not in registry.ITEMISERS
+    return are_sizes and not trace.world.closed_to and function not in registry.ITEMISERS
 
 
 def needs_the_host(x: Any) -> bool:
