@@ -85,7 +85,10 @@ class Remade:
     def pairs(self, pool: Pool, homes: list[int]) -> Iterator[Pairs]:
         if pool not in self._readers:
             empty, contents = self._build_pool(pool, self)
-            self._readers[pool] = getattr(empty, "default_factory", None), pool.reader(contents)
+            self._readers[pool] = (
+                getattr(empty, "default_factory", None),
+                pool.reader(contents, self),
+            )
         return self._readers[pool][1](homes)
 
     def members(self, pool: Pool, homes: list[int]) -> list[Any]:

@@ -49,7 +49,7 @@ class Pool:
     home_of: Callable[[Any], Any]
     #: The tree that the host needs, and what reads that there.
     exported: Callable[[], Any]
-    reader: Callable[[Any], Reader]
+    reader: Callable[[Any, Remade], Reader]
 
     def filled(self, factory: Any, pairs: Pairs = ()) -> Any:
         """A plain dict or set of its class."""

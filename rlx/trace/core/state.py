@@ -225,7 +225,7 @@ class Trace:
         self.revised_formats: list[int] = []
         #: By `id`, the arrays whose class is the user's own.
         self.subclassed: dict[int, Any] = {}
-        #: The results of functions with a `functools.cache`.
+        #: The results of functions with a `functools.cache`, and of lookups in tables.
         self.remembered: dict[tuple[Any, ...], Any] = {}
         #: Whether the generator about to be started is to give its loops, and not its first item.
         self.wants_loops = False

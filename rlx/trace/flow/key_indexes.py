@@ -119,8 +119,12 @@ class KeyIndex(NamedTuple):
         return ir.loop(step, [row], limit=self.rows, go=goes_on(row))[0]
 
     def find(self, words: Sequence[Start]) -> ir.Value:
-        """The row of a key, or zero."""
-        current().lookups += 1
+        """The row of a key, or zero. A lookup that nothing has changed since is not repeated."""
+        trace = current()
+        asked = KeyIndex, *(x.value for x in (self.heads, self.chain, *self.words)), *words
+        if (row := trace.remembered.get(asked)) and row.scope.is_open:
+            return row
+        trace.lookups += 1
 
         def is_another(row: ir.Value) -> ir.Value:
             differs: ir.Value = ir.FALSE
@@ -129,7 +133,9 @@ class KeyIndex(NamedTuple):
                 differs = differs | (new_array(unequal).any().value if unequal.shape else unequal)
             return differs & ops.not_equal(row, 0)
 
-        return self._follow(_get(self.heads, self._bucket_of(words)), is_another)
+        first = _get(self.heads, self._bucket_of(words))
+        trace.remembered[asked] = row = self._follow(first, is_another)
+        return row
 
     def _free_row(self) -> ir.Value:
         free, used = _get(self.counts, 2), self.used()

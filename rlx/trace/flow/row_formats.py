@@ -132,6 +132,8 @@ class RowFormat:
         #: Whether it is from `carried`. Such a list is *lent* to a row: the row gets a copy, and
         #: the list a head past its room, for which a run that changes it is refused.
         self.is_carried = False
+        #: Whether it is for a table's keys or values, of which the host makes only those in use.
+        self.is_in_table = False
         # The rows may be ragged, if all have a length that no branch or loop has computed.
         lengths = (axes.length(dim) for x in self.leaves for dim in x.dims)
         if not {x.scope for x in lengths if isinstance(x, ir.Value)} <= {trace.scope}:

@@ -161,7 +161,7 @@ class HostBuilder(Builder):
 
     def children(self, tokens: Iterator[Token], count: int) -> list[Any]:
         found = super().children(tokens, count)
-        if has_tail(found):
+        if has_tail(found) and not found[-1].format.is_in_table:
             found[-1:] = found[-1].items_on_host(self.remade)
         return found
 

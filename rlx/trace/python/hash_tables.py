@@ -27,6 +27,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Pairs, Reader
+from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.state import current, peek
 from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.growing_lists import BoxedList
@@ -121,15 +122,26 @@ class Table(Collection):
         return (step := ir.astype(fits, INT64)) * (used + 1), step
 
     def read(self, key: Any, otherwise: Callable[[], Any]) -> Any:
-        row = self._find(key)
-        return branches.branch(ops.not_equal(row, 0), lambda: self._value(row), otherwise)
+        trace, row, may_lack = current(), self._find(key), []
+
+        def without() -> Any:
+            may_lack.append(instead := otherwise())
+            return instead
+
+        value = branches.branch(ops.not_equal(row, 0), lambda: self._value(row), without)
+        if not (may_lack or trace.catching):  # The rest of this region can count on the key.
+            trace.remembered[Table, row] = trace.regions[-1]
+        return value
 
     def write(self, key: Any, value: Any) -> None:
         self.formats.keys.allow_for(key)
         if not self.formats.spelling.fits(key):
             raise unfit(key)
         found = self._find(key)
-        row = branches.branch(ops.equal(found, 0), lambda: self._add(key), lambda: number(found))
+        may_lack = current().remembered.get((Table, found)) not in current().regions
+        row = branches.branch(
+            may_lack and ops.equal(found, 0), lambda: self._add(key), lambda: number(found)
+        )
         if self.values is None or self.places is None:
             return
         row, values = ir.index(indexing.integer(row)), BoxedList(self.values)
@@ -193,29 +205,45 @@ class Table(Collection):
         return Series(indexing.integer(count), item)
 
     def items_on_host(self, remade: Remade) -> Pairs:
-        return next(self.reader()([0]))
+        return next(self.reader(remade)([0]))
 
-    def reader(self) -> Reader:
-        """What it gives for one home has to be used up before the next."""
-        counts, after = np.asarray(self.index.counts), np.asarray(self.index.after)
-        used = len(self.keys)  # A trial's numbers are made up, so all are kept in range.
-        lengths = counts[:1].clip(0, used).tolist()
+    def reader(self, remade: Remade) -> Reader:
+        """The keys are made in the order in which they will be used, which spares the caches."""
+
+        def items(tail: Tail, rows: np.ndarray) -> list[Any]:
+            last = len(tail.stacks[0]) - 1 if tail.stacks else 0
+            return tail.format.read_on_host(tail.stacks, rows.clip(0, last), remade)
+
+        rows, ends = self._rows_by_home()
+        keys, values = items(self.keys[-1], rows - 1), [None] * len(rows)
+        if self.values:
+            values = items(self.values[-1], np.asarray(self.places)[rows])
+
+        def pairs(home: int) -> Pairs:
+            part = slice(ends[home], ends[home + 1]) if 0 <= home < len(ends) - 1 else slice(0)
+            return zip(keys[part], values[part])
+
+        return functools.partial(map, pairs)
+
+    def _rows_by_home(self) -> tuple[np.ndarray, list[int]]:
+        """On the host: the rows of one ring after another, and where among them each begins."""
+        # A trial's numbers are made up, so all are kept in range.
+        used = np.asarray(self.index.counts)[1].clip(0, len(self.index.after) - 1)
+        after = np.asarray(self.index.after)[: used + 1].clip(0, used)
+        rows = np.arange(1, np.asarray(self.index.counts)[0].clip(0, used) + 1)
+        owners = np.zeros_like(rows)
         if self.formats.has_homes:
             owners = np.asarray(self.index.owners)[: used + 1].clip(0, used)
-            is_key = (owners != np.arange(used + 1)) & (owners > 0)
-            lengths = np.bincount(owners[is_key], minlength=used + 1).tolist()
-        following, keys = after[: used + 1].clip(0, used).tolist(), [None, *self.keys]
-        values: list[Any] = [None] * (used + 1)
-        if self.values:
-            places = np.asarray(self.places)[: used + 1].clip(0, len(self.values) - 1)
-            values = list(map(self.values.__getitem__, places.tolist()))
-
-        def ring(row: int) -> Pairs:
-            for _ in range(lengths[row] if 0 <= row < len(lengths) else 0):
-                row = following[row]
-                yield keys[row], values[row]
-
-        return functools.partial(map, ring)
+            rows = np.flatnonzero((owners != np.arange(used + 1)) & (owners > 0))
+            owners, rows = np.divmod(np.sort(owners[rows] * (used + 1) + rows), used + 1)
+        ends = [0, *np.bincount(owners).cumsum().tolist()]
+        # The rows of a ring ascend unless some have been used again. Only those rings are followed.
+        before = np.where(np.diff(owners, prepend=-1), owners, np.roll(rows, 1))
+        following = after.tolist() if len(mixed := np.unique(owners[after[before] != rows])) else []
+        for home in mixed.tolist():
+            row, part = home, range(ends[home], ends[home + 1])
+            rows[part.start : part.stop] = [row := following[row] for _ in part]
+        return rows, ends
 
 
 class Formats:
@@ -234,6 +262,8 @@ class Formats:
         self.waste = Site("the number of these values", origin)
         if values is not None:
             self.values = RowFormat.shared(typical(*values), (origin, "values"), boxes=True)
+        for format in filter(None, (self.keys, self.values)):
+            format.is_in_table = True
 
 
 def _filled(format: RowFormat, items: list[Any], rows: int) -> list[Any]:

@@ -22,6 +22,7 @@ from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import lift, new_array, number
 from rlx.trace.core import containers, members
 from rlx.trace.core.guesses import Site
+from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Pool, Reader
 from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import will_change
@@ -184,8 +185,8 @@ class SharedPool(BasePool):
         self.outlive(np.inf)
         return self._table
 
-    def reader(self, table: Table | None) -> Reader:
-        read = table.reader() if table else functools.partial(map, lambda row: ())
+    def reader(self, table: Table | None, remade: Remade) -> Reader:
+        read = table.reader(remade) if table else functools.partial(map, lambda row: ())
         return lambda homes: read(list(map(sweeping.row_of_home, homes)))
 
     def contents(self, home: Any) -> Collection:
@@ -311,7 +312,7 @@ class FixedPool(BasePool):
     def exported(self) -> list[Any]:
         return self._members
 
-    def reader(self, things: list[Any]) -> Reader:
+    def reader(self, things: list[Any], remade: Remade) -> Reader:
         return lambda homes: (pairs_of(things[x]) if 0 <= x < len(things) else () for x in homes)
 
 

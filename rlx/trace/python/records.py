@@ -18,6 +18,7 @@ from rlx.ir.types import INT64
 from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core.guesses import Guesses
+from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import CONTENTS, Pairs, Pool, Reader, fields_of, record_member, state_of
 from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.python_state import Contents, will_change
@@ -154,7 +155,7 @@ class RecordPool(BasePool):
         state_of(made).update(pairs or [(name, None) for name in self.fields])
         return made
 
-    def reader(self, columns: dict[str, list[Any]]) -> Reader:
+    def reader(self, columns: dict[str, list[Any]], remade: Remade) -> Reader:
         rows = list(zip(*columns.values()))
         return lambda homes: (
             zip(columns, rows[x] if x < len(rows) else ()) for x in map(sweeping.row_of_home, homes)

@@ -12,12 +12,13 @@ Names = frozenset[str]
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """`nodes` and all below them, without entering functions, classes or comprehension targets."""
-    for node in nodes:
-        yield node
+    pending = [*nodes][::-1]
+    while pending:
+        yield (node := pending.pop())
         if isinstance(node, ast.comprehension):
-            yield from own_nodes([node.iter, *node.ifs])
+            pending += [node.iter, *node.ifs][::-1]
         elif not isinstance(node, SCOPES):
-            yield from own_nodes(ast.iter_child_nodes(node))
+            pending += [*ast.iter_child_nodes(node)][::-1]
 
 
 def bound_names(nodes: Iterable[ast.AST]) -> Names:

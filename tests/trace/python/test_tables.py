@@ -350,3 +350,28 @@ def test_update_draws_on_a_generator_of_run_time_length():
         return pairs
 
     agree(f, (digits(12),))
+
+
+def test_a_key_that_has_been_read_is_not_looked_up_again_and_one_that_failed_is_added():
+    def counts(x):
+        seen, caught = collections.defaultdict(int), {}
+        for v in x:
+            seen[v] += 1
+            try:
+                caught[v] += 1
+            except KeyError:
+                caught[v] = 1
+            if seen[v] == 3:
+                del seen[v]
+                seen[v] = -1
+        return seen, caught
+
+    agree(counts, (np.array([3, 1, 3, 3, 2, 1, 3, 1]),))
+
+    def tally(x):
+        found = {}
+        for v in x:
+            found[v] = found.get(v, 0) + 1
+        return found
+
+    assert rlx.jit(tally).explain(np.arange(50)).graph.op_counts()["while"] == 2
