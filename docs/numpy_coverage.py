@@ -14,7 +14,7 @@ from numpy.testing import overrides
 
 from rlx.trace.arrays import tracer
 from rlx.trace.numpy import load_families, registry, ufuncs
-from rlx.trace.python import numpy_callbacks  # noqa: F401 (registers some functions)
+from rlx.trace.python import numpy_callbacks, splitting  # noqa: F401 (registers some functions)
 from rlx.trace.python.stand_ins import STAND_INS
 
 PAGE = Path(__file__).with_name("numpy.md")

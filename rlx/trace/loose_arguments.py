@@ -1,7 +1,7 @@
 """The copies of arguments whose lengths have changed between calls.
 
 Such an axis is ragged, and its length is one more input. The caller pads the array to its bound.
-A list of numbers is a growing list, unless the function only appends to it.
+A list of numbers, or of tuples of them, is a growing list, unless the function only appends to it.
 """
 
 from __future__ import annotations
@@ -231,8 +231,12 @@ class LooseOutside(Outside):
         dim = self._length((*slot, "length"), f"len(leaves[{self.count - 1}])")
         format = RowFormat(items[0], slot)
         rows = format.room.rows(2 * dim.bound)  # It may be appended to.
-        stack = self._input(ir.Type(format.leaves[0].dtype, (rows,)))
-        stacks = map(new_array, (stack, ir.constant(np.zeros(rows, np.int8))))
+        first = items[0] if type(items[0]) is tuple else items[:1]
+        dtype = np.dtype(loose_tokens.holding_dtype([*map(type, first)]))
+        table = new_array(self._input(ir.Type(dtype, (rows, *np.shape(items[0])))))
+        columns = table.reshape(rows, -1).T
+        values = [ir.astype(x.value, leaf.dtype) for x, leaf in zip(columns, format.leaves)]
+        stacks = map(new_array, values + [ir.constant(np.zeros(rows, np.int8))] * len(values))
         format.born = 0
         self._of_lists.add(dim.length)
         return [Tail(format, self._old(number(dim.length)), 0, *map(self._old, stacks))]

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-import rlx.trace.python.numpy_callbacks  # noqa: F401 (registers NumPy's functions)
 from rlx import ir, journal
 from rlx.errors import Error, Source, TraceError, user_frames
 from rlx.ir.builder import leak_error, root_scope
@@ -44,7 +43,7 @@ from rlx.trace.host.traps import refuse_traps
 from rlx.trace.host.variation import Choices
 from rlx.trace.loose_arguments import LooseOutside, Sizes
 from rlx.trace.numpy import load_families
-from rlx.trace.python import hooks, pools, records
+from rlx.trace.python import hooks, numpy_callbacks, pools, records, splitting  # noqa: F401
 from rlx.trace.python.calls import STAND_INS, callee
 from rlx.trace.world import objects, sharing
 

@@ -143,3 +143,19 @@ def test_a_pure_call_sees_the_rounding_of_the_compiled_run_and_not_of_the_rehear
 
     for function in peaks, through_an_object:
         agree(function, (rand(200),), device="cpu")
+
+
+def test_a_list_of_tuples_of_numbers_may_have_any_length():
+    def lightest(edges):
+        edges.sort(key=lambda edge: edge[2])
+        return [(b, a) for a, b, weight in edges if weight < 0], edges[0]
+
+    def edges(count, first=0):
+        return [(first + i, np.int64(-i), float(x)) for i, x in enumerate(rand(count))]
+
+    assert agree(lightest, *((edges(n),) for n in SIZES)).compilations == 2
+    agree(lightest, (edges(3),), (edges(4),), (edges(5, 2**60 + 1),), ([(1, 2, 3), (1, 2, -0.5)],))
+
+
+def test_sorting_numbers_that_have_changed_does_not_compile_them_in():
+    assert agree(sorted, *((rand(4, seed=i).tolist(),) for i in range(4))).compilations == 2

@@ -17,6 +17,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Member, fields_of
 from rlx.trace.core.placeholders import Tail, has_tail
+from rlx.trace.flow.padded_items import Padded
 from rlx.trace.flow.row_leaves import Leaf, blank, is_stored
 from rlx.trace.flow.signatures import ArraySignature, ScalarSignature, Signature
 
@@ -65,8 +66,8 @@ class _Reader:
         cls, rows = type(model), zip(*parts) if parts else itertools.repeat((), self._count)
         if cls is tuple or cls is list:
             return list(rows if cls is tuple else map(list, rows))
-        if cls is containers.Text:
-            return list(itertools.starmap(description, rows))
+        if cls is containers.Text or cls is Padded:
+            return list(itertools.starmap(model.on_host if cls is Padded else description, rows))
         fields = fields_of(model)
         is_guarded = any(
             inspect.isdatadescriptor(inspect.getattr_static(cls, x, 0)) for x in fields

@@ -17,6 +17,7 @@ from rlx.trace.core.placeholders import has_tail, refuse_growing_list
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.padded_items import Padded, common_length
 from rlx.trace.flow.row_formats import RowFormat
 
 
@@ -81,7 +82,9 @@ def _as_array(growing: GrowingList, function: Callable[[Any], Any]) -> Any:
     fixed, format = growing.fixed, growing.format
     if format.item is None and not growing.tail.stacks and growing.length() == 0:
         return function([])
-    if not format.leaves or not (format.inner or row_leaves.is_flat(format.item)):
+    if not format.leaves or not (
+        format.inner or format.is_padded or row_leaves.is_flat(format.item)
+    ):
         refuse_growing_list(growing.items)
 
     def with_tail() -> Any:
@@ -124,6 +127,8 @@ def _stacked(
     format: RowFormat, stacks: Sequence[Tracer], rank: int = 1, *, has_floats: bool
 ) -> Tracer:
     """`np.array` of the items. The first `rank` axes of `stacks` number them."""
+    if isinstance(format.item, Padded) and not format.lesson.has_none:
+        return format.item.stacked(*stacks[: len(format.leaves)])
     if not has_tail(format.item) or format.lesson.has_none:
         columns: Any = _columns(format, stacks, has_floats=has_floats)
         return (
@@ -134,9 +139,7 @@ def _stacked(
     (inner,), (numbers, *rest) = format.inner, stacks[: len(format.leaves)]
     length: Any = inner.length
     if length is None:
-        length, lengths = numbers[..., 0].max(), numbers[..., 0]
-        message = "setting an array element with a sequence: the shape is inhomogeneous"
-        operations.check_all(lengths == length, lambda: ValueError(message))
+        length = common_length(numbers[..., 0])
         what = "These lists are empty, or have lost items from their fronts."
         refuse_unless(_truth((length > 0) & ~numbers[..., 1].any()), what, "Use arrays.")
     cut = [x[(*[slice(None)] * rank, slice(length))] for x in rest]

@@ -31,7 +31,7 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dims
 from rlx.trace.arrays.rooms import Room
 from rlx.trace.arrays.storage import Storage, entangle, with_hubs
-from rlx.trace.arrays.tracer import Tracer, lift, new_array, number
+from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.containers import ByIdentity
@@ -50,7 +50,8 @@ from rlx.trace.core.placeholders import (
 )
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import NeedsValues, convert, current, now
-from rlx.trace.flow import host_rows, row_items, row_leaves
+from rlx.trace.flow import host_rows, padded_items, row_items, row_leaves
+from rlx.trace.flow.padded_items import Padded, Path, uneven_axes
 from rlx.trace.flow.row_items import are_alike, can_freeze, outline, untraced
 from rlx.trace.flow.row_leaves import CODE, Leaf, freeze, is_stored, mismatch, row_of, typical
 from rlx.trace.flow.signatures import signature_of
@@ -70,7 +71,9 @@ class _Lesson(NamedTuple):
     #: If the boxed lists of this format differ in length, their least room.
     rows: int = 0
     #: Where the items have tuples that differ in length.
-    varying: tuple[row_items.Path, ...] = ()
+    varying: tuple[Path, ...] = ()
+    #: Where they have arrays that do, each with such an axis.
+    uneven: tuple[tuple[Path, int], ...] = ()
 
 
 class _Parts(NamedTuple):
@@ -119,6 +122,7 @@ class RowFormat:
         self.objects = len(list(row_items.objects(self.item, self.item)))
         self._identities = self.objects if trace.identities else 0
         self._nodes = list(map(signature_of, containers.nodes(self.item)))
+        self.is_padded = Padded in map(type, containers.nodes(self.item))
         stored = _stored_leaves(self.item)
         self.leaves = list(map(Leaf, stored, self.lesson.dtypes or [None] * len(stored)))
         #: The leaves that are arrays. Each of the others has a stack of codes, after all the rest.
@@ -134,10 +138,6 @@ class RowFormat:
         self.is_carried = False
         #: Whether it is for a table's keys or values, of which the host makes only those in use.
         self.is_in_table = False
-        # The rows may be ragged, if all have a length that no branch or loop has computed.
-        lengths = (axes.length(dim) for x in self.leaves for dim in x.dims)
-        if not {x.scope for x in lengths if isinstance(x, ir.Value)} <= {trace.scope}:
-            raise mismatch()
         self.row_bytes = sum(math.prod(axes.padded(x.dims)) * x.dtype.itemsize for x in self.leaves)
         self.room = Room("the length of this container", self.row_bytes, origin, outline(item))
 
@@ -161,10 +161,13 @@ class RowFormat:
             format.boxed_rows, format.is_carried = format.room.rows(max(rows, 1)), True
         return formats[name]
 
-    def _model(self, x: Any, path: row_items.Path = (), *, is_sealed: bool = False) -> Any:
+    def _model(self, x: Any, path: Path = (), *, is_sealed: bool = False) -> Any:
         """What stands for all items: `x` with typical leaves, and empty boxes for its lists."""
         if type(x := typical(x)) is np.ndarray:
-            return lift(x)
+            x = lift(x)
+        if isinstance(x, Padded) or getattr(x, "kind", None) is Kind.ARRAY:
+            uneven = [axis for where, axis in self.lesson.uneven if where == path]
+            return padded_items.model_of(x, uneven, (self._origin, path))
         is_plain = type(x) is frozenset or (type(x) is tuple and path in self.lesson.varying)
         if isinstance(x, Sealed) or (is_plain and current().packs(math.inf)):
             contents = x.contents if isinstance(x, Sealed) else [*x] if type(x) is tuple else set()
@@ -228,7 +231,7 @@ class RowFormat:
     def allow_for(self, item: Any) -> Any:
         """`item`, sealed where a row's tuples may have any length, and where it has frozensets."""
 
-        def vary(path: row_items.Path) -> None:
+        def vary(path: Path) -> None:
             self._learn(varying=(*self.lesson.varying, path), dtypes=())
 
         return row_items.sealed(self.item, item, vary)
@@ -246,6 +249,12 @@ class RowFormat:
             [CODE] * len(self._coded) + [INT64] * self._identities + [CODE] * self.lesson.has_none
         )
         return [(x.dtype, x.dims) for x in self.leaves] + [(dtype, ()) for dtype in more]
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether the program's items hold arrays. Those of their boxed lists do not count."""
+        of_boxes = sum(1 + len(inner._types) for inner in self.inner)
+        return len(self.arrays) > of_boxes or any(inner.has_arrays for inner in self.inner)
 
     @property
     def identity_stacks(self) -> range:
@@ -375,11 +384,14 @@ class RowFormat:
         if not present:
             return _Parts(is_none, [], [])
         item = self.allow_for(item)
+        uneven = tuple(uneven_axes(self.item, item)) if self.arrays else ()
+        if uneven and trace.packs(0 if trace.can_unroll else math.inf):
+            self._learn(uneven=self.lesson.uneven + uneven, dtypes=())
         objects = list(row_items.objects(self.item, item)) if self.objects else []
         self._note_objects(objects, copy=copy)
         identities = [trace.identities.of(x) for _, x in objects] if trace.identities else []
         original = item
-        if self.inner or self.pools:
+        if self.inner or self.pools or self.is_padded:
             item = row_items.as_modelled(self.item, item, copy=copy)
         nodes = list(containers.nodes(item))
         leaves = list(filter(is_stored, nodes))

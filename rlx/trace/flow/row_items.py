@@ -1,7 +1,7 @@
 """The structure of the items that a `RowFormat` keeps.
 
 A format's *model* stands for all its items. It has a box in place of each boxed list, and a bare
-`Member` in place of each dict or set that is kept in a pool.
+`Member` in place of each dict or set that is kept in a pool. Arrays of many lengths are `Padded`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rlx import ir
-from rlx.trace.arrays import operations
+from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.members import CLASSES, Member, Pool
@@ -23,11 +23,9 @@ from rlx.trace.core.placeholders import Keyed, Sealed, has_tail, is_box, is_grow
 from rlx.trace.core.python_state import Contents, Entry
 from rlx.trace.core.state import current
 from rlx.trace.flow import row_leaves
+from rlx.trace.flow.padded_items import Padded, Path
 from rlx.trace.flow.row_leaves import is_stored, typical
 from rlx.trace.flow.signatures import signature_of
-
-#: The way down to a part of an item, as a child's position at each step.
-Path = tuple[int, ...]
 
 
 def is_collection(x: Any) -> bool:
@@ -63,6 +61,8 @@ def are_alike(items: Sequence[Any]) -> bool:
 
 def untraced(x: Any) -> Any:
     """Something of the same structure that can outlive the trace. Its collections are empty."""
+    if isinstance(x, Padded):
+        return untraced(x.contents)
     if pool := Pool.for_record(x := typical(x)):
         return pool.filled(None)
     if type(x) is list or is_collection(x):
@@ -71,7 +71,7 @@ def untraced(x: Any) -> Any:
         description, children = container.split(x)
         return container.build(type(x), description, list(map(untraced, children)))
     if isinstance(x, Tracer) and x.kind is Kind.ARRAY:
-        return np.empty(operations.static(x, "A list in a list").shape, x.dtype)
+        return np.empty(axes.padded(x.dims), x.dtype)
     return row_leaves.blank(signature_of(x)) if is_stored(x) else x
 
 
@@ -133,6 +133,8 @@ def as_modelled(model: Any, x: Any, *, copy: bool) -> Any:
         return model[-1].format.boxed(x, copy=copy)
     if isinstance(model, Member):
         return model.pool.member(model.pool.home_of(x))
+    if isinstance(model, Padded):
+        return model.holding(x)
     if not (container := containers.container_of(model)) or type(x) is not type(model):
         return x
     description, children = container.split(x)
@@ -151,6 +153,8 @@ def refilled(model: Any, leaves: Iterator[Any], identities: Iterator[ir.Value]) 
     identity = next(identities, None) if container.fill or isinstance(model, Member) else None
     description, children = container.split(model)
     parts = [refilled(x, leaves, identities) for x in children]
+    if isinstance(model, Padded):
+        return Padded(model.uneven, *parts).array()
     is_member = isinstance(model, Member)
     made = (
         model.pool.container(*parts)

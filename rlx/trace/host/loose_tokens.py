@@ -2,8 +2,8 @@
 
 `("ragged", dtype, shape, order, writeable)` is a NumPy array with None for each open axis, and
 `("ragged resident", dtype, shape, place, writeable)` is one on a device. `("numbers", cls)` is a
-list of numbers of one class. `("unread", cls, maxlen)` is a list or a deque that the function at
-most adds to.
+list of numbers of one class, or of tuples with these classes. `("unread", cls, maxlen)` is a list
+or a deque that the function at most adds to.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx.ir.types import DTYPES
+from rlx.ir.types import DTYPES, FLOAT64, INT64
 from rlx.trace.arrays import views
 from rlx.trace.arrays.tracer import PYTHON_DTYPES
 from rlx.trace.host.arguments import Flat, Resident, Token
@@ -72,14 +72,31 @@ def _starts_its_buffer(x: Resident) -> bool:
 
 
 def numbers_token(x: list[Any]) -> Token | None:
-    """The token of a list of numbers, if one array can hold them as they are."""
-    if len(classes := set(map(type, x))) != 1:
+    """The token of a list of numbers, or of like tuples of them, if one array can hold them all."""
+    is_table = set(map(type, x)) == {tuple} and len(set(map(len, x))) == 1
+    columns = list(zip(*x)) if is_table else [x]
+    kinds = [set(map(type, column)) for column in columns]
+    if set(map(len, kinds)) != {1}:
         return None
-    (cls,) = classes
-    if cls is int and not -(2**63) <= min(x) <= max(x) < 2**63:
+    classes = tuple(kind.pop() for kind in kinds)
+    if (dtype := holding_dtype(classes)) is None:
         return None
-    is_number = cls in PYTHON_DTYPES or (issubclass(cls, np.generic) and np.dtype(cls) in DTYPES)
-    return ("numbers", cls) if is_number else None
+    limit = 2**63 if dtype == INT64 else 2**53
+    whole = (
+        y for y, cls in zip(columns, classes) if cls is int or (cls is np.int64 and dtype != INT64)
+    )
+    if not all(-limit <= min(y) <= max(y) < limit for y in whole):
+        return None
+    return "numbers", classes if is_table else classes[0]
+
+
+def holding_dtype(classes: Collection[type]) -> np.dtype | None:
+    """That of an array which can hold numbers of these classes as they are."""
+    if not all(cls in PYTHON_DTYPES or issubclass(cls, np.generic) for cls in classes):
+        return None
+    found = {np.dtype(cls) for cls in classes}
+    dtype = FLOAT64 if found == {INT64, FLOAT64} else found.pop() if len(found) == 1 else None
+    return dtype if dtype in DTYPES else None
 
 
 def unread_token(x: Any) -> Token | None:

@@ -118,6 +118,8 @@ class ArrayExporter:
         self.wholes: set[Storage] = set()
         #: Those whose rows are the items of a list, and whether two items may be one array.
         self.stacks: dict[Storage, bool] = {}
+        #: Those of which the caller sees only numbers.
+        self.unseen: set[Storage] = set()
         #: The position among the values of each storage that has been exported whole.
         self.bases: dict[Storage, int] = {}
         #: The ragged arrays that may as well come without their padding.
@@ -201,7 +203,7 @@ class ArrayExporter:
             return found
 
         # A write to a copy of what NumPy may share would be lost.
-        if is_copy := self.may_be_a_copy(x.storage):
+        if (is_copy := self.may_be_a_copy(x.storage)) and x.storage not in self.unseen:
             need_fixed_sizes()
         is_read_only = x.writeable is False or is_copy
         is_part = any(view.part for _, _, view in choices) and x.storage not in self.arguments

@@ -1,4 +1,4 @@
-"""Joining arrays, and splitting them into views."""
+"""Joining arrays."""
 
 from __future__ import annotations
 
@@ -166,48 +166,3 @@ def block(arrays: Any) -> Tracer:
     # For other orders, NumPy's choice depends on the size of the result.
     plain = all(views.is_dense_order(part.map) for part in parts)
     return new_array(joined.value, joined.dims, "C" if plain else None)
-
-
-def _is_count(indices_or_sections: Any) -> bool:
-    return not getattr(indices_or_sections, "ndim", np.iterable(indices_or_sections))
-
-
-@implements(np.array_split, exact_order=True, itemises=True)
-def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
-    x = core.asarray(ary)
-    size = x.shape[axis]
-    if not _is_count(indices_or_sections):
-        cuts = [0, *indices_or_sections, None]
-    elif (count := int(indices_or_sections)) <= 0:
-        raise ValueError("number sections must be larger than 0.")
-    else:
-        cuts = [0, *itertools.accumulate((size + count - 1 - i) // count for i in range(count))]
-    return [along(x, axis % x.ndim, slice(*ends)) for ends in itertools.pairwise(cuts)]
-
-
-@implements(np.split, exact_order=True, itemises=True)
-def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
-    x = core.asarray(ary)
-    if _is_count(indices_or_sections):
-        message = "array split does not result in an equal division"
-        core.check_all(x.shape[axis] % indices_or_sections == 0, lambda: ValueError(message))
-    return array_split(x, indices_or_sections, axis)
-
-
-def _splitter(least: int, axis: int) -> Callable[..., list[Tracer]]:
-    def split_along(ary: Array, indices_or_sections: Any) -> list[Tracer]:
-        if (x := core.asarray(ary)).ndim < least:
-            raise ValueError(f"this split only works on arrays of {least} or more dimensions")
-        return split(x, indices_or_sections, min(axis, x.ndim - 1))
-
-    return split_along
-
-
-implements(np.hsplit, exact_order=True, itemises=True)(_splitter(least=1, axis=1))
-implements(np.vsplit, exact_order=True, itemises=True)(_splitter(least=2, axis=0))
-implements(np.dsplit, exact_order=True, itemises=True)(_splitter(least=3, axis=2))
-
-
-@implements(np.unstack, exact_order=True, itemises=True)
-def unstack(x: Array, /, *, axis: int = 0) -> tuple[Tracer, ...]:
-    return tuple(shapes.moveaxis(x, axis, 0))

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx import generators
+from rlx import generators, ir
 from rlx.errors import TraceError
 from rlx.trace.arrays import dtypes, operations, subclasses
 from rlx.trace.arrays.tracer import Tracer, lift
@@ -28,7 +28,7 @@ from rlx.trace.core.members import Pool
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, Unread, refuse_growing_list
 from rlx.trace.core.python_state import CONTAINER_KINDS, is_own_buffer, will_change
-from rlx.trace.core.state import NeedsValues, current, insist
+from rlx.trace.core.state import NeedsValues, current
 from rlx.trace.flow import growing_lists, loops, untraced_callers
 from rlx.trace.flow.branches import special, split_inside, splitting
 from rlx.trace.flow.growing_lists import GrowingList
@@ -78,6 +78,7 @@ _ON_RAW_MEMORY = (
     np.may_share_memory,
     np.lib.stride_tricks.as_strided,
 )
+_JOINING = (np.concatenate, np.vstack, np.hstack, np.column_stack)
 #: NumPy would warn of an empty list here, even on a path that no call takes.
 _WARN_IF_EMPTY = (np.mean, np.median, np.std, np.var)
 
@@ -300,7 +301,7 @@ def _container_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_unknown(x: Any) -> bool:
-    return isinstance(x, Either) or (isinstance(x, Tracer) and insist(x.value) is None)
+    return isinstance(x, Either) or (isinstance(x, Tracer) and ir.known(x.value) is None)
 
 
 def sort_list(items: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
@@ -392,6 +393,9 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args = dense_matrices.unwrapped(function, args)
     if function in (np.array, np.asarray):
         args = tuple(x.contents if isinstance(x, GrowingTuple) else x for x in args)
+    growing = function in _JOINING and args and GrowingList.of(args[0])
+    if growing and growing.format.is_padded and len(args) < 3 and "out" not in kwargs:
+        return callee(stdlib_bodies.joined)(function, *args, **kwargs)
     if any(map(has_growing, (*args, *kwargs.values()))):
         return with_arrays(_library(function), *args, **kwargs)
     if function in _WARN_IF_EMPTY and args and type(args[0]) is list and not args[0]:

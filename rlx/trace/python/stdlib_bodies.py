@@ -117,6 +117,14 @@ def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, like: Any = No
     return x
 
 
+def joined(join: Any, parts: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`np.concatenate` or one of its kin, for arrays that differ in length."""
+    whole = join([parts[0]] if parts else [], *args, **kwargs)
+    for i in range(1, len(parts)):
+        whole = join([whole, parts[i]], *args, **kwargs)
+    return whole
+
+
 def takewhile(function: Any, items: Iterable[Any], /) -> Iterator[Any]:
     for item in items:
         if not function(item):
