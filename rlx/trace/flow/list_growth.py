@@ -190,7 +190,8 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     if not examples:
         return None
     is_counted = loop.go is ir.TRUE and not any(map(_is_carried, examples.values()))
-    if is_counted and insist(ir.index(loop.limit)) is not None and not trace.packs(0):
+    is_size = trace.guards.example(limit := ir.index(loop.limit)) is not None and not loop.is_static
+    if is_counted and not is_size and insist(limit) is not None and not trace.packs(0):
         return None  # The loop can unroll, which is better, as the lengths then stay known.
 
     formats = {place: _carried_format(like) for place, like in examples.items()}

@@ -251,12 +251,6 @@ class RowFormat:
         return [(x.dtype, x.dims) for x in self.leaves] + [(dtype, ()) for dtype in more]
 
     @property
-    def has_arrays(self) -> bool:
-        """Whether the program's items hold arrays. Those of their boxed lists do not count."""
-        of_boxes = sum(1 + len(inner._types) for inner in self.inner)
-        return len(self.arrays) > of_boxes or any(inner.has_arrays for inner in self.inner)
-
-    @property
     def identity_stacks(self) -> range:
         first = len(self.leaves) + len(self._coded)
         return range(first, first + self._identities)

@@ -17,12 +17,15 @@ from rlx.trace.arrays.storage import Link, Storage, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.arrays.views import View
 from rlx.trace.core.state import current, need_fixed_sizes
+from rlx.trace.core.world import is_noted
 from rlx.trace.host.arguments import Resident, borrowed
 
 #: Makes one leaf from the run-time contents of the template's values, and the call's own objects.
 Recipe = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
+#: A note for later traces, that a list's items come out as copies even if the sizes are fixed.
+_COPIED_ITEMS = "items are copies"
 #: In a view of an argument that was padded, this stands for the argument's own shape.
 _AS_GIVEN = (-1,)
 
@@ -118,8 +121,6 @@ class ArrayExporter:
         self.wholes: set[Storage] = set()
         #: Those whose rows are the items of a list, and whether two items may be one array.
         self.stacks: dict[Storage, bool] = {}
-        #: Those of which the caller sees only numbers.
-        self.unseen: set[Storage] = set()
         #: The position among the values of each storage that has been exported whole.
         self.bases: dict[Storage, int] = {}
         #: The ragged arrays that may as well come without their padding.
@@ -203,8 +204,11 @@ class ArrayExporter:
             return found
 
         # A write to a copy of what NumPy may share would be lost.
-        if (is_copy := self.may_be_a_copy(x.storage)) and x.storage not in self.unseen:
-            need_fixed_sizes()
+        if is_copy := self.may_be_a_copy(x.storage):
+            if not (x.storage in self.stacks and is_noted(_COPIED_ITEMS)):
+                need_fixed_sizes()
+            if x.storage in self.stacks:
+                current().guesses.by_site[_COPIED_ITEMS] = True
         is_read_only = x.writeable is False or is_copy
         is_part = any(view.part for _, _, view in choices) and x.storage not in self.arguments
         return guarded if is_read_only or is_part or not x.writeable else recipe

@@ -212,7 +212,6 @@ class _Exporter(ArrayExporter):
         uses: Counter[Storage] = Counter()
         for tail in (x[-1] for x in flat.objects if has_tail(x)):
             self.stacks |= dict.fromkeys((x.storage for x in tail.stacks), tail.format.repeats)
-            self.unseen.update(x.storage for x in tail.stacks if not tail.format.has_arrays)
         self._containers += filter(is_mutable, flat.objects[len(self.known) :])
         for pool in _pools_in(flat):
             if pool not in self._counted:

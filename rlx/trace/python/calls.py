@@ -391,8 +391,8 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
 
     args = dense_matrices.unwrapped(function, args)
-    if function in (np.array, np.asarray):
-        args = tuple(x.contents if isinstance(x, GrowingTuple) else x for x in args)
+    if args and isinstance(args[0], GrowingTuple):
+        args = args[0].contents, *args[1:]
     growing = function in _JOINING and args and GrowingList.of(args[0])
     if growing and growing.format.is_padded and len(args) < 3 and "out" not in kwargs:
         return callee(stdlib_bodies.joined)(function, *args, **kwargs)

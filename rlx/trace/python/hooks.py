@@ -23,7 +23,7 @@ from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.placeholders import Keyed, can_grow, refuse_growing_list
 from rlx.trace.core.python_state import Entry, cells_of
-from rlx.trace.core.runtime_errors import check
+from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.flow import branches, list_reads, untraced_callers
 from rlx.trace.flow.branches import Thunk, boolean, returned, splitting, then
@@ -39,6 +39,7 @@ from rlx.trace.flow.loops import (
     wants_loops,
     while_,
 )
+from rlx.trace.flow.row_items import known_length
 from rlx.trace.flow.signals import BREAK, CONTINUE, Return, Variables
 from rlx.trace.flow.untraced_callers import UNCATCHABLE, around_yield, manager
 from rlx.trace.python import (
@@ -152,6 +153,18 @@ def iterable(x: Any) -> Any:
     if isinstance(x, Either):
         return branches.split(x, lambda option: tuple(iterable(option)))
     return untraced_callers.iterable(x)
+
+
+def unzipped(function: Any, rows: Any) -> Any:
+    """`zip(*rows)`, where the data may decide how many rows there are."""
+    growing = GrowingList.of(rows) if function is zip else None
+    models = [growing.format.item, *growing.fixed] if growing else []
+    widths = {known_length(x) if type(x) in (tuple, list) else None for x in models}
+    if not growing or len(widths) > 1 or (width := widths.pop()) is None:
+        return callee(function)(*iterable(rows))
+    what = "`zip(*rows)` gets no rows here, and gives fewer items than on other calls."
+    refuse_unless(ir.index(growing.length()) > 0, what, "Test `if rows:` first.")
+    return current().made(iter([callee(stdlib_bodies.column)(rows, i) for i in range(width)]))
 
 
 def of_length(x: Any, count: int) -> Any:

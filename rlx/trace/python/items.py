@@ -114,6 +114,8 @@ def _item(x: Any, key: Any) -> Any:
     if isinstance(key, Tracer) and _is_table(x) and peek(key.value) is None:
         position = ir.index(indexing.integer(_list_index(x, key)))
         return number(ops.gather(ir.constant(x), position))
+    if type(x) is str and isinstance(key, Tracer) and packed_lists.is_packed_for((*x,), key):
+        return packed_lists.copied_item((*x,), indexing.integer(_list_index(x, key)))
     if packed_lists.is_packed_for(x, key):
         if not packed_lists.holds_own_lists(x):
             return packed_lists.copied_item(x, indexing.integer(_list_index(x, key)))

@@ -35,6 +35,7 @@ from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.indexed_iterables import make_enumerate, make_range
 from rlx.trace.flow.list_reads import with_arrays
 from rlx.trace.flow.signals import NO_VARIABLES, Return, Signal, Variables
+from rlx.trace.flow.signatures import EqualSignature
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry
 from rlx.trace.python import tables, text
@@ -104,8 +105,19 @@ def _promoted(x: Any, partner: Any) -> Any:
     )
 
 
+def _is_text(x: Any) -> bool:
+    keys = x.options if isinstance(x, Either) else [EqualSignature(x)]
+    return all(isinstance(key, EqualSignature) and type(key.value) is str for key in keys)
+
+
 def operate(name: str, *operands: Any) -> Any:
     """Apply the operator with this name in `operator`, such as "add" or "lt"."""
+    if name in ("eq", "ne") and Either in map(type, operands) and all(map(_is_text, operands)):
+        # Each string has one label, so no branch is needed for each pair that the two may be.
+        labels = (
+            current().label(EqualSignature(x)) if type(x) is str else x.selector for x in operands
+        )
+        return number((ir.ops.equal if name == "eq" else ir.ops.not_equal)(*labels))
     if len(operands) == 2:
         operands = _promoted(*operands), _promoted(*operands[::-1])
     return subclasses.inherit(_operate(name, *operands), operands)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer, as_dim
 from rlx.trace.core.state import current
@@ -17,7 +18,7 @@ from rlx.trace.numpy import shapes
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sizes import along
 from rlx.trace.python.calls import callee
-from rlx.trace.python.list_methods import is_ragged
+from rlx.trace.python.list_methods import is_long, is_ragged
 
 
 def _is_count(x: Any) -> bool:
@@ -33,7 +34,7 @@ def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tra
     def part(ends: tuple[Any, Any]) -> Tracer:
         return along(x, axis % x.ndim, slice(*ends))
 
-    if not is_ragged(cuts):
+    if not (axes.is_ragged(getattr(cuts, "dims", ())) or is_long(cuts)):
         return list(map(part, itertools.pairwise([0, *cuts, None])))
     ends, parts = np.concatenate([[0], operations.asarray(cuts), [size]]), current().made([])
     loops.extend(parts, make_pairwise(ends), part)

@@ -199,8 +199,11 @@ def _from_keys(cls: Any, keys: Any, value: Any = None, /) -> Any:
 
 
 def _groupby(iterable: Any, key: Any = None) -> Any:
-    is_traced = untraced_callers.is_traced(iterable) or list_methods.is_ragged(iterable)
-    if is_traced and not isinstance(iterable, Handle) and current().packs(0):
+    is_ragged = list_methods.is_ragged(iterable)
+    is_traced = (is_ragged or untraced_callers.is_traced(iterable)) and not isinstance(
+        iterable, Handle
+    )
+    if is_traced and current().packs(math.inf if is_ragged else 0):
         return callee(stdlib_bodies.groupby)(iterable, key)
     return call_native(itertools.groupby, iterable, key)
 

@@ -125,6 +125,10 @@ def joined(join: Any, parts: list[Any], /, *args: Any, **kwargs: Any) -> Any:
     return whole
 
 
+def column(rows: list[Any], position: int) -> tuple[Any, ...]:
+    return tuple([row[position] for row in rows])
+
+
 def takewhile(function: Any, items: Iterable[Any], /) -> Iterator[Any]:
     for item in items:
         if not function(item):

@@ -250,6 +250,9 @@ class ExpressionRewriter(ast.NodeTransformer):
         function = node.func
         if isinstance(function, ast.Name) and function.id == "super" and not node.args:
             return ast.Call(function, [load("__class__"), load(self.first_parameter)], [])
+        match node:
+            case ast.Call(ast.Name("zip"), [ast.Starred(rows)], []):
+                return call("unzipped", self.visit(function), self.visit(rows))
         args, is_method = (
             node.args,
             getattr(function, "attr", "extend") not in ("extend", "fromiter"),

@@ -363,3 +363,14 @@ def test_unpacking_an_array_of_a_list_that_may_be_empty():
 
     points = abs(np.arange(12.0).reshape(6, 2))
     agree(columns, (points,), (-points,))
+
+
+def test_the_columns_of_a_list_of_tuples():
+    def unzipped(x):
+        rows = [(i, 2 * v) for i, v in enumerate(x) if v > 0]
+        places, values = both = zip(*rows)
+        return places, np.mean(values), list(both)
+
+    compiled = agree(unzipped, (np.array([1.0, -1, 3, 0, 5]),))
+    with pytest.raises(rlx.Error, match="no rows"):
+        compiled(np.zeros(5))

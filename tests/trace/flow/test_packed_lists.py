@@ -233,3 +233,15 @@ def test_a_long_list_of_like_layers_is_one_loop():
 
     layers = [{"w": rand(3, 3, seed=i)} for i in range(260)]
     assert agree(loss, (layers, rand(3))).trace(layers, rand(3)).op_counts()["tanh"] == 1
+
+
+def test_a_loop_over_the_letters_of_strings_stays_a_loop():
+    def matches(a, b):
+        same = np.zeros((len(a), len(b)), int)
+        for i in range(len(a)):
+            for j in range(len(b)):
+                same[i, j] = (a[i] == b[-j]) + 2 * (a[i] != "é")
+        return same
+
+    texts = "gattaca é" * 9, "the cat ée" * 8
+    assert agree(matches, texts).explain(*texts).graph.op_counts()["if"] == 0
