@@ -7,12 +7,12 @@ has not, a `Diagnosis` says what went wrong, and a `Strategy` may know what to d
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlx import ir
 from rlx.ir import copies, integers, ops
+from rlx.ir.builder import LOOP_EFFORT
 from rlx.ir.compose import close_while
 from rlx.ir.types import INT64
 from rlx.trace.arrays import tracer
@@ -201,7 +201,7 @@ def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pa
     carries, count, go = entry.outputs(layout), ir.index(loop.trips), loop.go
     if loop.packs and go is ir.TRUE and (loop.is_short or loop.most_trips <= PYTHON_TRIPS):
         given = [count, *carries, *body.scope.captures(outputs)]
-        if all(x.effort < math.inf for x in given) and not any(
+        if all(x.effort < LOOP_EFFORT for x in given) and not any(
             x.has_effects for x in body.scope.nodes
         ):
             raise Unroll("It involves no data.", hint="Compute it outside the function.")
