@@ -154,9 +154,11 @@ class _Function:
             (x for x in uses if x not in writer.pointers), key=lambda x: x.type.nbytes
         ):
             if (stack := stack + buffer.type.nbytes) <= MAX_STACK_BYTES:
-                writer.pointers[buffer] = writer.allocate(
-                    f"[{buffer.length} x {stored_name(buffer.element)}]"
-                )
+                own = writer.allocate(f"[{buffer.length} x {stored_name(buffer.element)}]")
+                # Padding may be read, and to LLVM a branch on what was never written cannot happen.
+                size = buffer.length * buffer.element.itemsize
+                writer.line(f"call void @llvm.memset(ptr {own}, i8 0, i64 {size}, i1 false)")
+                writer.pointers[buffer] = own
             else:
                 writer.pointers[buffer] = writer.let(
                     f"getelementptr i8, ptr %scratch, i64 {self.scratch}"

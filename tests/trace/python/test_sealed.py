@@ -143,3 +143,11 @@ def test_a_handler_cannot_read_one_from_an_exception():
 
     with pytest.raises(rlx.Error, match="handler reads a container"):
         rlx.jit(f, device="reference")(*digits(0))
+
+
+def test_a_run_that_reads_the_padding_of_a_short_tuple_goes_on_to_its_miss():
+    def distinct(x):
+        found = [i for i, v in enumerate(x) if v > 0]
+        return set(tuple([i + 1 for i in found])) if found else None
+
+    agree(distinct, (np.ones(1),), device="cpu")
