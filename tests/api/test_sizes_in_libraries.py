@@ -159,3 +159,18 @@ def test_a_list_of_tuples_of_numbers_may_have_any_length():
 
 def test_sorting_numbers_that_have_changed_does_not_compile_them_in():
     assert agree(sorted, *((rand(4, seed=i).tolist(),) for i in range(4))).compilations == 2
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_reshaped_argument_comes_back_as_numpys_own_view_or_copy(order):
+    def reshaped(m):
+        return m.ravel()[::-1].reshape(m.shape), m[1:].T.reshape(-1)[2:], np.asarray(m, order="F")
+
+    compiled = rlx.jit(reshaped, device="reference")
+    for n in SIZES:
+        m = np.array(rand(n, n + 1), order=order)
+        for got, want in zip(compiled(m), reshaped(m)):
+            assert_same(got, want)
+            assert got.flags.writeable
+            assert np.shares_memory(got, m) == np.shares_memory(want, m)
+    assert compiled.compilations == 2

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,6 +91,22 @@ def maybe_copy(x: Tracer, order: str = "C") -> Tracer:
     return twin
 
 
+class Twin(NamedTuple):
+    """A copy that NumPy would get by `make(source, shape)`, and what it held at first."""
+
+    source: Tracer
+    make: Callable[[np.ndarray, tuple[int, ...]], np.ndarray]
+    dims: Dims
+    contents: ir.Value
+
+
+def noted(twin: Tracer, source: Tracer, make: Callable[..., np.ndarray]) -> Tracer:
+    """`twin`. If it is returned, the host may be able to `make` the real thing."""
+    made = Twin(source.viewed(source.map), make, twin.dims, twin.storage.read())
+    current().twins_made[twin.storage] = made
+    return twin
+
+
 def transpose(x: Tracer, order: Sequence[int]) -> Tracer:
     return x.viewed(x.map.picked(order, tuple(x.dims[axis] for axis in order)))
 
@@ -120,7 +136,7 @@ def reshape(x: Tracer, dims: Dims) -> Tracer:
     axes.agree(axes.product(x.dims), axes.product(dims), message)
     shape = axes.padded(dims)
     if repacking.moves_padding(x.dims, dims):
-        return repacking.reshaped(x, dims)
+        return noted(repacking.reshaped(x, dims), x, np.reshape)
     if x.map.strides is None:
         x = x if len(old) < 2 else maybe_copy(x)  # One axis can always be split in place.
         return x.viewed(x.map.through(views.whole(dims, None)))

@@ -28,6 +28,7 @@ from rlx.trace.core.budget import Budget
 from rlx.trace.core.guards import Guards
 
 if TYPE_CHECKING:
+    from rlx.trace.arrays.arranging import Twin
     from rlx.trace.arrays.rooms import Room
     from rlx.trace.core.guesses import Guesses
     from rlx.trace.core.identities import Identities
@@ -219,6 +220,8 @@ class Trace:
         self.identities: Identities | None = None
         #: Arrays and containers that were made anew where paths met, and so have lost their `id`.
         self.rebuilt: dict[int, Any] = {}
+        #: By its storage, how NumPy would make a copy that may be a view.
+        self.twins_made: dict[Any, Twin] = {}
         #: Counts the writes to storages that others are linked to, so that those can cache reads.
         self.hub_writes = 0
         #: Each time that a `RowFormat` learns something, its time of birth is added here.

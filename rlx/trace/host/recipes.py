@@ -87,6 +87,10 @@ def _viewed(base: Any, view: View, values: Sequence[Any]) -> Any:
     return view.apply(base)
 
 
+def _as_given(view: View) -> View:
+    return view._replace(stages=(view.stages[0]._replace(base=_AS_GIVEN),))
+
+
 def _compact(part: Any, padded: Any) -> Any:
     """A ragged result without gaps, and without much padding to keep alive."""
     if isinstance(part, Resident):
@@ -158,6 +162,8 @@ class ArrayExporter:
 
     def array(self, x: Tracer) -> Recipe:
         """A view of an argument or of another result on the paths where it is one."""
+        if remade := self.remade(x, uses=1):
+            return remade
         choices = [
             (None if holds is ir.TRUE else self.export(holds), self.base(hub), self.view(view))
             for holds, hub, view in map(
@@ -213,6 +219,32 @@ class ArrayExporter:
         is_part = any(view.part for _, _, view in choices) and x.storage not in self.arguments
         return guarded if is_read_only or is_part or not x.writeable else recipe
 
+    def remade(self, x: Tracer, *, uses: int) -> Recipe | None:
+        """For a reshape of a padded argument, which NumPy itself is to make of the caller's array.
+
+        Nothing may have been written on the way, nor be returned apart from `x`.
+        """
+        outside, twin = current().outside, current().twins_made.get(x.storage)
+        if not twin or x.storage.contents is not twin.contents or self.uses[x.storage] != uses:
+            return None
+        stage, *others = x.map.stages
+        if others or stage.base != x.storage.type.shape or not x.writeable:
+            return None
+        if (source := twin.source.storage) in outside.ragged and source in self.arguments:
+            is_plain = type(outside.flat.objects[self.arguments[source]]) is np.ndarray
+            is_untouched = source.contents is outside.inputs[source]
+            base = self.array(twin.source) if is_plain and is_untouched else None
+        else:
+            base = self.remade(twin.source, uses=0)
+        if base is None:
+            return None
+        sizes = [self.length(d) if isinstance(d, axes.Extent) else None for d in twin.dims]
+        whole, view = Hole(Kind.ARRAY, 0, tuple(sizes)), self.view(_as_given(x.map))
+        padded = axes.padded(twin.dims)
+        return lambda values, objects: _viewed(
+            twin.make(base(values, objects), whole.shape(values, padded)), view, values
+        )
+
     def unpadded(self, link: Link) -> Link:
         """A view of a padded argument, as one of the caller's own array."""
         outside, (stage, *others) = current().outside, link.view.stages
@@ -221,7 +253,7 @@ class ArrayExporter:
         given = outside.flat.objects[self.arguments[link.hub]]
         if others or stage.base != link.hub.type.shape or isinstance(given, Resident):
             outside.need_lengths(link.hub)
-        return link._replace(view=link.view._replace(stages=(stage._replace(base=_AS_GIVEN),)))
+        return link._replace(view=_as_given(link.view))
 
     def may_be_a_copy(self, storage: Storage) -> bool:
         """Whether NumPy's array may share memory with an argument, another result or itself.

@@ -36,7 +36,8 @@ def in_order(x: Tracer, order: str) -> Tracer:
     """`x` itself if it is contiguous in `order`, and else a copy that is."""
     contiguous = order in "AK" or arranging.is_contiguous(x, order)
     if contiguous is None:
-        return arranging.maybe_copy(x, order)
+        twin = arranging.maybe_copy(x, order)
+        return arranging.noted(twin, x, lambda real, _: np.asarray(real, order=order))  # type: ignore[call-overload]
     if contiguous:
         return x
     return arranging.unless_one_row(
