@@ -148,6 +148,9 @@ def _reaching(x: Value, mask: Value) -> Iterator[tuple[Value, Value]]:
     elif op is ops.reduce or (op is ops.matmul and x.shape[-2:] == (1, 1)):
         spread = insert_axes(mask, x.attrs.get("axes", ()))
         yield from ((y, ir.broadcast_to(spread, y.shape)) for y in operands)
+    elif op is ops.while_ and not x.shape:  # It may sum the squares of what is zero.
+        floats = (y for y in operands if kind(y.dtype) == "f")
+        yield from ((y, ops.equal(held(y), 0) & mask) for y in floats)
     elif op is ops.concatenate:
         axis = x.attrs["axis"]
         for y, start in zip(operands, accumulate((y.shape[axis] for y in operands), initial=0)):

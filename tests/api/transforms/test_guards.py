@@ -133,6 +133,13 @@ def skips_a_zero_vector(w):
     return w @ POINT if np.count_nonzero(w) else 0.0
 
 
+def summed_in_a_loop(w):
+    square = 0.0
+    for i in range(len(w)):
+        square += w[i] ** 2
+    return 0 * w if square == 0 else w / np.sqrt(square) * sin(np.sqrt(square))
+
+
 def power_mean(x):
     return np.exp(np.log(LINE).mean()) if x[0] == 0 else np.mean(LINE ** x[0]) ** (1 / x[0])
 
@@ -157,6 +164,7 @@ def all_pairs(x):
             for x in (screw, by_rows, without_nans, lambda x: rlx.vmap(rodrigues)(two_rows(x)))
         ),
         *((chain, 60), (short_chain, 6), (box_cox, 1), (skips_zeros, 1), (all_pairs, 9)),
+        (summed_in_a_loop, 8),
         *(
             (by_columns, 6),
             (after_a_kink, 3),
