@@ -272,7 +272,7 @@ class LooseOutside(Outside):
 
     def narrow(self, where: Source | None) -> bool:
         """After a refusal, leave less open: sizes, then numbers, then lists. False if none is."""
-        for inputs in (self.trace.guards.sizes, self.trace.pinnable):
+        for inputs in (self.trace.world.spared, self.trace.guards.sizes, self.trace.pinnable):
             if inputs:
                 self.choices.fix(self._slots_of(inputs), where)
                 return True

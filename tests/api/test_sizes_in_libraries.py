@@ -99,6 +99,16 @@ def test_under_a_derivative_such_a_call_is_compiled_for_each_size():
         assert_same(gradient(rand(n)), np.ones(n))
 
 
+def test_the_other_sizes_then_stay_open():
+    def loss(x, y):
+        return signal.lfilter([1], [1, -1], x)[-1] * y.sum()
+
+    gradient = rlx.jit(rlx.grad(loss), device="reference")
+    for n, m in (5, 9), (6, 10), (6, 11), (6, 12):
+        assert_same(gradient(rand(n), np.ones(m)), np.full(n, float(m)))
+    assert gradient.compilations == 2
+
+
 def test_a_transform_of_any_length_on_each_device_and_under_a_derivative(device):
     def power(x):
         return (abs(np.fft.fft(x)) ** 2).sum()

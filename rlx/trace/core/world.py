@@ -77,6 +77,8 @@ class World:
         self.left_roots: dict[str, Any] = {}
         #: Whether a host call is given a library's object, and whether one may change such.
         self.uses_objects = self.changes_objects = False
+        #: The sizes that host calls have kept open. They are the first to be fixed after a refusal.
+        self.spared: set[ir.Value] = set()
         #: Where a lock is taken.
         self.lock: Source | None = None
 

@@ -431,6 +431,7 @@ def _numerical(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     except NeedsValues as needed:
         if not (_can_start_over(function, given) and folding.spares_compilations(function, needed)):
             raise
+        current().world.spared |= needed.inputs
     return host(*args, **kwargs)
 
 
