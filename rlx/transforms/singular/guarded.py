@@ -237,7 +237,8 @@ class _Walk:
             if not (moves and beside.lines_up(x)):
                 continue
             is_lost = x.op is ops.if_ and beside.is_obscured and not is_regular
-            if is_met and x in beside.through_arrays and (guard.is_guarded or x.op is ops.if_):
+            is_whole = x in beside.through_arrays or guard.may_hide_a_length(x)
+            if is_met and is_whole and (guard.is_guarded or x.op is ops.if_):
                 out = self._at_ties(guard, x, out, self._along_series)
             elif is_lost and is_inexact(x) and self._can_move(guard):
                 out = self._at_ties(guard, x, out, self._unknown)

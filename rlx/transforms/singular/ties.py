@@ -54,6 +54,11 @@ class Tie:
             found |= {z for y in found for z in y.inputs}
         return any(map(self.is_atom, found))
 
+    def may_hide_a_length(self, x: Value) -> bool:
+        """Whether `x` may hold a vector that is zero with the atom, though that has no bases."""
+        is_total = unviewed(self.atom).op in (ops.reduce, ops.while_)
+        return is_total and self.bases == (self.atom,) and x.type.size > self.atom.type.size
+
     def distance(self) -> Value:
         gap = self.atom - self.at.emit(self.atom.dtype)
         return gap if self.side > 0 else -gap

@@ -140,6 +140,11 @@ def summed_in_a_loop(w):
     return 0 * w if square == 0 else w / np.sqrt(square) * sin(np.sqrt(square))
 
 
+def scaled_by_its_sum(w):
+    size = abs(w).sum()
+    return 0 * w if size == 0 else w / size * np.tanh(size)
+
+
 def power_mean(x):
     return np.exp(np.log(LINE).mean()) if x[0] == 0 else np.mean(LINE ** x[0]) ** (1 / x[0])
 
@@ -164,7 +169,7 @@ def all_pairs(x):
             for x in (screw, by_rows, without_nans, lambda x: rlx.vmap(rodrigues)(two_rows(x)))
         ),
         *((chain, 60), (short_chain, 6), (box_cox, 1), (skips_zeros, 1), (all_pairs, 9)),
-        (summed_in_a_loop, 8),
+        *((summed_in_a_loop, 8), (scaled_by_its_sum, 3)),
         *(
             (by_columns, 6),
             (after_a_kink, 3),
