@@ -40,7 +40,6 @@ from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Member, Pool, record_member
 from rlx.trace.core.path_dependent import Either, either, options_of
 from rlx.trace.core.placeholders import (
-    Keyed,
     Sealed,
     Tail,
     has_tail,
@@ -52,7 +51,7 @@ from rlx.trace.core.python_state import will_change
 from rlx.trace.core.state import NeedsValues, convert, current, now
 from rlx.trace.flow import host_rows, padded_items, row_items, row_leaves
 from rlx.trace.flow.padded_items import Padded, Path, uneven_axes
-from rlx.trace.flow.row_items import are_alike, can_freeze, outline, untraced
+from rlx.trace.flow.row_items import can_freeze, outline, untraced
 from rlx.trace.flow.row_leaves import CODE, Leaf, freeze, is_stored, mismatch, row_of, typical
 from rlx.trace.flow.signatures import signature_of
 
@@ -173,7 +172,7 @@ class RowFormat:
             contents = x.contents if isinstance(x, Sealed) else [*x] if type(x) is tuple else set()
             cls = type(x) if isinstance(x, Sealed) else Sealed.FOR[type(x)]
             return cls(self._model(contents, is_sealed=True))
-        if type(x) is list and (is_sealed or self._is_to_be_boxed(x)):
+        if type(x) is list and (is_sealed or row_items.is_to_be_boxed(x, boxes=self._boxes)):
             is_plain = not is_growing(x)
             first = typical(*x) if is_plain else x[-1].format.item
             origin, copies = ((name, len(self.inner)) for name in (self._origin, self._copies))
@@ -186,7 +185,7 @@ class RowFormat:
         if (records := Pool.for_record(x)) and (record_member(x) or not self._copies):
             self.pools.append(records)
             return records.member(0)
-        if isinstance(x, Member) or self._is_to_be_pooled(x):
+        if row_items.is_to_be_pooled(x, boxes=self._boxes, copies=bool(self._copies)):
             name = self._copies or self._origin, len(self.pools), "pool"
             self.pools.append(pool := Pool.of(x, name, bool(self._copies)))
             return pool.member(0)
@@ -196,20 +195,6 @@ class RowFormat:
             parts = [self._model(child, (*path, i)) for i, child in enumerate(children)]
             return container.build(type(x), description, parts)
         return x
-
-    def _is_to_be_boxed(self, items: list[Any]) -> bool:
-        if is_growing(items) or not items:
-            return current().packs(math.inf)
-        return are_alike(items) and current().packs(math.inf if self._boxes else len(items))
-
-    def _is_to_be_pooled(self, x: Any) -> bool:
-        if not row_items.is_collection(x):
-            return False
-        if isinstance(x, set) or Keyed.of(x):
-            return True
-        has_arrays = any(getattr(value, "ndim", 0) for value in x.values())
-        is_likely = not x or (self._boxes and not (self._copies and has_arrays))
-        return is_likely and current().packs(math.inf)
 
     @functools.cached_property
     def boxed_rows(self) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -57,6 +58,23 @@ def are_alike(items: Sequence[Any]) -> bool:
     """Whether one format seems able to hold them all. Only a few are looked at."""
     sample = (x for x in (*items[:2], *items[-2:]) if x is not None)
     return len({outline(x, loosely=True) for x in sample}) <= 1
+
+
+def is_to_be_boxed(items: list[Any], *, boxes: bool) -> bool:
+    """`boxes` is as for a `RowFormat`."""
+    if is_growing(items) or not items:
+        return current().packs(math.inf)
+    return are_alike(items) and current().packs(math.inf if boxes else len(items))
+
+
+def is_to_be_pooled(x: Any, *, boxes: bool, copies: bool) -> bool:
+    if not is_collection(x):
+        return isinstance(x, Member)
+    if isinstance(x, set) or Keyed.of(x):
+        return True
+    has_arrays = any(getattr(value, "ndim", 0) for value in x.values())
+    is_likely = not x or (boxes and not (copies and has_arrays))
+    return is_likely and current().packs(math.inf)
 
 
 def untraced(x: Any) -> Any:
