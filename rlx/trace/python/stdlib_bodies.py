@@ -102,11 +102,14 @@ def defaultdict(factory: Any, items: Any, /, **more: Any) -> Any:
 
 
 def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, like: Any = None) -> Any:
-    if count < 0:
-        if (x := np.array(list(iter), dtype)).ndim > 1:
+    base, each = np.dtype(dtype).base, np.dtype(dtype).shape
+    if count < 0 and not each:
+        if (x := np.array(list(iter), base)).ndim > 1:
             raise ValueError("setting an array element with a sequence.")
         return x
-    x, filled = np.empty(count, dtype), 0
+    if count < 0:
+        count = len(iter := list(iter))
+    x, filled = np.empty((count, *each), base), 0
     for item in iter if count else ():
         x[filled] = item
         filled += 1

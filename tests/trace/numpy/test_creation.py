@@ -73,6 +73,7 @@ def test_memory(function):
     lambda x: np.full(2, x, np.int8),
     lambda x: np.zeros_like(x),
     lambda x: np.fromiter((x * k for k in range(5)), np.float32, 3),
+    lambda x: np.fromiter(((x, k) for k in range(5)), (float, 2)),
     lambda x: (np.shape(x), np.ndim(x), np.size(x), np.isscalar(x), np.iterable(x)),
     lambda x: (np.result_type(x, np.float16), np.result_type(x, 1.0), np.iscomplexobj(x)),
 )
