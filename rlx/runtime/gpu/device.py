@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +23,7 @@ from rlx.runtime.gpu.pool import Block, Pool, block_size
 from rlx.runtime.gpu.report import Stopwatch, report
 from rlx.runtime.gpu.tuning import tuned_schedule
 
-BYTE = np.dtype(np.uint8)
+BYTE, WORD_BITS = np.dtype(np.uint8), 32
 
 
 class GpuBuffer(Block, DeviceBuffer):
@@ -91,25 +90,45 @@ class GpuDevice(Device):
 
 
 class _Cell(NamedTuple):
-    start: int
+    """Where a number lies among the others, and on the device."""
+
+    span: slice
+    device: GpuDevice
     address: int
 
 
 class _Numbers:
     """The inputs that are single numbers, such as lengths, which are uploaded together."""
 
-    def __init__(self, device: GpuDevice, places: Sequence[int]) -> None:
-        self.given = bytearray(size := VECTOR_BYTES * len(places))
-        self._memory = memory = device.stage(array := np.frombuffer(self.given, BYTE))
-        self._upload = functools.partial(device.driver.upload, memory.address, array)
-        self.sent: bytes | None = bytes(size)
-        starts = zip(places, range(0, size, VECTOR_BYTES))
-        self.cells = {place: _Cell(start, memory.address + start) for place, start in starts}
+    def __init__(self, device: GpuDevice, types: Mapping[int, Type]) -> None:
+        self._given = bytearray(VECTOR_BYTES * len(types))
+        self._array = np.frombuffer(self._given, BYTE)
+        self._memory = memory = device.stage(self._array)
+        #: What the device has, as the bits of one integer.
+        self._sent: int | None = 0
+        self._cells = [
+            (place, _Cell(slice(start, start + type.nbytes), device, memory.address + start))
+            for (place, type), start in zip(types.items(), itertools.count(0, VECTOR_BYTES))
+        ]
 
-    def send(self) -> None:
-        self.sent = None  # Ctrl-C may come in between.
-        self._upload()
-        self.sent = bytes(self.given)
+    def sent(self, operands: Sequence[Any]) -> list[Any]:
+        """The `operands`, with a cell for each number that comes from the host."""
+        operands, given = [*operands], self._given
+        for place, cell in self._cells:
+            if type(number := operands[place]) is np.ndarray:
+                given[cell.span], operands[place] = number.tobytes(), cell
+        if (bits := int.from_bytes(given, "little")) != (before := self._sent):
+            self._sent = None  # Ctrl-C may come in between.
+            driver, address = self._memory.device.driver, self._memory.address
+            # A new length mostly changes just one word, which is the quicker to set.
+            changed = 0 if before is None else bits ^ before
+            word = max(changed.bit_length() - 1, 0) // WORD_BITS
+            if changed and not changed % (1 << word * WORD_BITS):
+                driver.set_word(address + 4 * word, (bits >> word * WORD_BITS) % (1 << WORD_BITS))
+            else:
+                driver.upload(address, self._array)
+            self._sent = bits
+        return operands
 
 
 class GpuExecutable(Executable):
@@ -132,12 +151,12 @@ class GpuExecutable(Executable):
             kernels = [x.kernel for x in self._launches if isinstance(x.kernel, Kernel)]
             self._loaded = self._driver.load(kernels)
             self._constants = [device.stage(array) for array in schedule.constants]
-            numbers = [
-                place
+            numbers = {
+                place: type
                 for place, type in enumerate(schedule.inputs)
                 if not (type.shape or place in self._written or calls_host)
-            ]
-            self._numbers = _Numbers(device, numbers)
+            }
+            self._numbers = _Numbers(device, numbers) if numbers else None
             constants = [buffer.address for buffer in self._constants]
             self._layout = Layout(count, outputs, constants)
             self._actions = list(_prepare(schedule.steps, self._driver, self._layout))
@@ -169,12 +188,9 @@ class GpuExecutable(Executable):
 
     def _allocate(self, operands: Sequence[Data]) -> list[Any]:
         """The buffers of a call's frame."""
-        device, take, numbers = self.device, self.device.pool.take, self._numbers
-        buffers: list[Any] = [
-            x if x.device is device else self._stage(place, x) for place, x in enumerate(operands)
-        ]
-        if numbers.given != numbers.sent:
-            numbers.send()
+        device, take = self.device, self.device.pool.take
+        given = self._numbers.sent(operands) if self._numbers else operands
+        buffers: list[Any] = [x if x.device is device else device.stage(on_host(x)) for x in given]
         for place in self._written:
             self._claim(buffers, place)
         return buffers + [GpuBuffer(device, type, size, take(size)) for type, size in self._fresh]
@@ -190,12 +206,6 @@ class GpuExecutable(Executable):
         needed = sum(x.nbytes for x in schedule.inputs) + sum(size for _, size in self._fresh)
         made = ((type, lines[-1] if lines else None) for type, lines in arrays)
         return call_does_not_fit(self.device.name, needed, made)
-
-    def _stage(self, place: int, operand: Data) -> GpuBuffer | _Cell:
-        if not (cell := self._numbers.cells.get(place)) or type(operand) is not np.ndarray:
-            return self.device.stage(on_host(operand))
-        self._numbers.given[cell.start : cell.start + operand.itemsize] = operand.tobytes()
-        return cell
 
     def _claim(self, buffers: list[GpuBuffer], place: int) -> None:
         """Prepare to write an input. Other inputs that are the same buffer keep the old values."""

@@ -125,6 +125,10 @@ class Driver(ABC):
     def can_record(self, step: Step) -> bool:
         """Whether the step can be queued whole. The host drives those that cannot."""
 
+    def set_word(self, address: int, value: int) -> None:
+        """Queue a write of 32 bits."""
+        self.upload(address, np.array(value, np.uint32))
+
     def follow_others(self) -> None:  # noqa: B027 (only memory that can be shared needs these)
         """What is queued from now on waits for all that other libraries have queued so far."""
 

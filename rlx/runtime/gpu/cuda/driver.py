@@ -110,6 +110,9 @@ class CudaDriver(Driver):
         elif array.nbytes:
             check(cu.cuMemcpyHtoDAsync(address, array.tobytes(), array.nbytes, self._stream))
 
+    def set_word(self, address: int, value: int) -> None:
+        check(cu.cuMemsetD32Async(address, value, 1, self._stream))
+
     def download(self, addresses: Sequence[int], arrays: Sequence[np.ndarray]) -> None:
         staged, used = [], 0
         for address, array in zip(addresses, arrays):

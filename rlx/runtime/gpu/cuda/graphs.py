@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from rlx.ir.ops import NO_LIMIT
 from rlx.kernels.binary import SCRATCH_POINTERS
 from rlx.lower.gpu.schedule import Branch, Gemm, Kernel, Launch, Loop, Routine, Slot, Step
 from rlx.runtime.gpu.cuda.blas import blas
@@ -26,8 +28,9 @@ INSTANCES = 4
 #: A trip of a WHILE node costs as much as a few small kernels, so the body of a counted loop is
 #: repeated until it has about this many nodes.
 UNROLLED_NODES = 128
-#: If only a run knows the count, a round is at most this many trips, as the rest go one by one.
-LONGEST_ROUND = 8
+#: If only a run knows the count, the last rounds are this short, as the rest go one by one. Longer
+#: ones come first if they are at least this many times as long, and may be made this many times.
+SHORT_ROUND, LONG_ROUNDS = 8, 4
 
 #: Makes the graph of a library's call, from the addresses of its arrays.
 Capture = Callable[[Sequence[int]], cu.CUgraph]
@@ -187,8 +190,9 @@ class Instance:
         self._add_steps(otherwise, step.otherwise)
 
     def _add_loop(self, chain: Chain, step: Loop) -> None:
-        if step.count and (copies := _round(step)):
-            start = self._context.count_rounds, step.count, copies
+        for longer, copies in itertools.pairwise([NO_LIMIT, *_rounds(step)]):
+            assert step.count
+            start = self._context.count_rounds, step.count, longer, copies
             self._add_rounds(chain, step.body * copies, *start)
         condition = self._new_condition(chain)
         self._add_kernel(chain, self._context.follow_flag, 1, condition, step.go)
@@ -234,10 +238,11 @@ def _unrolling(steps: Sequence[Step], trips: int) -> tuple[int, int, int]:
     return (rounds, copies, extra) if rounds > 1 else (0, 0, trips)
 
 
-def _round(loop: Loop) -> int:
-    """How many trips make a round of a loop with a `count`. Zero if rounds would save nothing."""
+def _rounds(loop: Loop) -> list[int]:
+    """How many trips make each kind of round of a loop with a `count`, if rounds save anything."""
     copies = UNROLLED_NODES // max(_count_nodes(loop.body), 1) if loop.count else 0
-    return min(copies, LONGEST_ROUND) if copies > 1 else 0
+    long = min(copies, loop.most // LONG_ROUNDS) // SHORT_ROUND * SHORT_ROUND
+    return [long] * (long >= LONG_ROUNDS * SHORT_ROUND) + [min(copies, SHORT_ROUND)] * (copies > 1)
 
 
 def _count_nodes(steps: Sequence[Step]) -> int:
@@ -247,5 +252,5 @@ def _count_nodes(steps: Sequence[Step]) -> int:
             count += _count_nodes(step.then + step.otherwise)
         elif isinstance(step, Loop):
             _, copies, extra = _unrolling(step.body, 1 if step.trips is None else step.trips)
-            count += (copies + extra + _round(step)) * _count_nodes(step.body)
+            count += (copies + extra + sum(_rounds(step))) * _count_nodes(step.body)
     return count
