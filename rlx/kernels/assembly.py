@@ -37,7 +37,9 @@ from rlx.lower.gpu.schedule import (
 )
 from rlx.lower.gpu.target import WARP
 from rlx.lower.nests import arena
+from rlx.lower.nests.bounds import has_lengths, is_given
 from rlx.lower.nests.effort import traffic
+from rlx.lower.nests.index import Dynamic
 from rlx.lower.nests.plan import (
     Choice,
     Count,
@@ -51,7 +53,7 @@ from rlx.lower.nests.plan import (
     own_buffers,
     touched,
 )
-from rlx.lower.nests.scalars import Reduce, Scan
+from rlx.lower.nests.scalars import Load, Reduce, Scan
 from rlx.lower.nests.spaces import Tiles, power_of_two
 from rlx.lower.nests.terms import Buffer, walk
 from rlx.lower.parallel.forms import most_trips
@@ -178,7 +180,7 @@ class _Assembler:
             for buffer, count in _uses(steps).items()
             if buffer.space == "arena" and count == self.uses[buffer]
         }
-        writer = _writer(nests)
+        writer = self._with_lengths(_writer(nests), nests)
         warps = max((self.tile(nest).warps for nest in nests), default=1)
         if len(nests) < len(list(flatten(steps))):
             # Nothing else runs meanwhile, so a loop is quickest with a thread for each element.
@@ -192,9 +194,17 @@ class _Assembler:
     def _parallel(self, loop: Count) -> list[Pending]:
         nests, spread = _nests([loop]), loops.spread(loop)
         writer = _writer(nests, is_long=most_trips(loop) > MAX_NARROW_INDEX)
-        finish = write_parallel(writer, loop, spread)
+        finish = write_parallel(self._with_lengths(writer, nests), loop, spread)
         launch = self._launch("loop", writer, nests, spread.programs, spread.threads // WARP)
         return [launch, *(self._nest(x, self.written) for x in finish)]
+
+    def _with_lengths(self, writer: Writer, nests: Sequence[Nest]) -> Writer:
+        """`writer`, having loaded the caller's lengths, so that no trip of a loop waits for one."""
+        terms = walk(x for nest in nests for x in nest.terms)
+        for x in (x for x in terms if isinstance(x, Dynamic) and x.buffers and not x.free):
+            if is_given(x) and x.buffers.isdisjoint(self.written):
+                writer.value(x)
+        return writer
 
     def _nest(self, nest: Nest, busy: frozenset[Buffer]) -> Pending:
         writer, barrier = _writer([nest]), bool(nest.reads & nest.writes)
@@ -202,23 +212,26 @@ class _Assembler:
             grid, shape = write_streaming(writer, nest, nest.space, barrier=barrier)
             return self._launch("matmul", writer, [nest], grid, shape.warps, shape.stages)
         program = writer.let(f"tl.program_id(0){'.to(tl.int64)' * writer.wide}", "program")
+        steady = nest.reads - self.written
+        ready = Ready(steady, nest.reads - steady - busy)
         if isinstance(nest.space, Tiles):
             product = tile_product(nest, nest.space)
+            _load_lengths(writer, nest, ready)
             for copy in copies(writer, nest, flops(nest)):
                 own = replace(product, nest=copy, dot=dot_of(copy))
                 write_product(writer, own, program, barrier=barrier)
             shape = product.shape
             return self._launch("matmul", writer, [nest], product.grid, shape.warps, shape.stages)
         tiling = self.tile(nest)
-        steady = nest.reads - self.written
         if reduces_in_one_pass(nest):
             writer.streamed = {x for x in steady if x.type.nbytes >= MIN_STREAMED_BYTES}
         writer.tapes = tapes(nest)
-        ready = Ready(steady, nest.reads - steady - busy)
         grid = tiling.grid
-        is_long = min(taking_turns(grid), MAX_EARLY_PROGRAMS) < grid or tiling.steps > 1
+        is_long = min(taking_turns(grid), MAX_EARLY_PROGRAMS) < grid or tiling.has_passes
         takes_turns = is_long and any(x.weights for x in tiling.reach)
         grid = taking_turns(grid) if takes_turns else grid
+        if is_long:
+            _load_lengths(writer, nest, ready)
         for copy in copies(writer, tiling.nest, nest.space.size):
             if takes_turns:
                 write_share(writer, replace(tiling, nest=copy), program, grid, barrier=barrier)
@@ -279,7 +292,16 @@ class _Assembler:
             _resolve(blocks[0], locate),
             step.trips,
             locate(step.count) if step.count else None,
+            step.most,
         )
+
+
+def _load_lengths(writer: Writer, nest: Nest, ready: Ready) -> None:
+    """Lengths decide what a kernel loads next, so it fetches its numbers as early as it can."""
+    if has_lengths(nest.stores):
+        numbers = [x for x in walk(nest.terms) if isinstance(x, Load) and x.buffer.length == 1]
+        writer.wait(numbers, ready, is_small=False)
+        writer.hoist(numbers)
 
 
 def _writer(nests: Sequence[Nest], *, is_long: bool = False) -> Writer:

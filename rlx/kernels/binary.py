@@ -23,7 +23,7 @@ from rlx import cache, progress
 from rlx.errors import DeviceError
 from rlx.ir.types import DTYPES, real_dtype
 from rlx.kernels.pairs import unpaired
-from rlx.lower.gpu.schedule import WAIT_MARK, Kernel
+from rlx.lower.gpu.schedule import EARLY_MARK, WAIT_MARK, Kernel
 
 #: The interpreter patches `triton.language` while it runs, so it and the compiler take turns.
 LANGUAGE_LOCK = threading.RLock()
@@ -149,8 +149,9 @@ def define(source: str, name: str, **extras: Any) -> Any:
 
 def _waiting(kernel: Kernel) -> str:
     """The source, made to wait first for the kernel before it, unless it chooses where to wait."""
-    if WAIT_MARK in kernel.source:
-        return kernel.source.replace(WAIT_MARK, f"{_WAIT}; {_START_NEXT}")
+    marked = kernel.source.replace(WAIT_MARK, _WAIT).replace(EARLY_MARK, f"{_WAIT}; {_START_NEXT}")
+    if marked != kernel.source:
+        return marked
     module = ast.parse(kernel.source)
     for node in module.body:
         if isinstance(node, ast.FunctionDef) and node.name == kernel.name:

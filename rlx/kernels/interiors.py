@@ -1,7 +1,8 @@
-"""The tiles of a long row that no end crosses, which get a copy of the code with no masks.
+"""The tiles that no edge crosses, which get a copy of the code with no masks.
 
 Triton moves whole vectors only under a mask that it knows to end at a multiple of 16. One element
-at a time, an array of two-byte numbers takes nearly three times as long.
+at a time, an array of two-byte numbers takes nearly three times as long. And a stencil on a ragged
+grid is mostly masks and choices, which matter only at its borders.
 """
 
 from __future__ import annotations
@@ -12,23 +13,25 @@ from typing import NamedTuple
 from rlx.kernels.tiling import Tiling
 from rlx.lower.gpu.target import VECTOR_ALIGNMENT
 from rlx.lower.nests import costs
-from rlx.lower.nests.bounds import edge, extreme, is_by_lengths
+from rlx.lower.nests.bounds import edge, extreme, is_by_lengths, stops, usual_answer
 from rlx.lower.nests.index import Index, Variable, of
 from rlx.lower.nests.plan import Store
-from rlx.lower.nests.scalars import FALSE, Load, Negative
+from rlx.lower.nests.scalars import FALSE, TRUE, Load, Negative
 from rlx.lower.nests.terms import Term, walk
 
 #: A second copy is worth compiling for at least this many points, and at most this many terms.
 MIN_POINTS, MAX_TERMS = 1 << 21, 256
+#: A nest with fewer edges than this is as quick with its masks.
+MIN_EDGES = 6
 #: Wider elements move as fast one at a time.
 MAX_ITEMSIZE = 4
 
 
 class Interior(NamedTuple):
-    """All the `tests` hold in the columns before `end`."""
+    """Some tests have these `answers` while each variable is from its start up to its stop."""
 
-    end: Index
-    tests: list[Term]
+    ranges: dict[Variable, tuple[Index, Index]]
+    answers: dict[Term, Term]
 
 
 def interior_of(tiling: Tiling, terms: Sequence[Term], stores: Sequence[Store]) -> Interior | None:
@@ -48,7 +51,28 @@ def interior_of(tiling: Tiling, terms: Sequence[Term], stores: Sequence[Store]) 
             x.buffer.element.itemsize <= MAX_ITEMSIZE and _starts_vectors(x.offset, column)
             for x in accesses
         )
-    return Interior(extreme("minimum", edges), [*ends]) if is_quicker else None
+    whole = of(0), extreme("minimum", edges)
+    return Interior({column: whole}, dict.fromkeys(ends, TRUE)) if is_quicker else None
+
+
+def inside_borders(tiling: Tiling) -> Interior | None:
+    """That of a ragged nest with many edges, as a stencil has."""
+    space, stores = tiling.space, tiling.nest.stores
+    ends = stops(stores)
+    if space.size < MIN_POINTS or not {space.row, space.column} & ends.keys():
+        return None
+    answers: dict[Term, Term] = {}
+    ranges = {}
+    tests = [x for x in walk(tiling.nest.terms) if isinstance(x, Negative) and not costs.loads(x)]
+    for variable in (x for x in (space.row, space.column) if x.size > 1):
+        lows, highs = [of(0)], [end := ends.get(variable, of(variable.size))]
+        for test in (x for x in tests if x.free == {variable}):
+            found = edge(test, variable, frozenset())
+            if found and found.is_sharp and (answer := usual_answer(found, variable, end)):
+                answers[test] = answer
+                (lows if answer is found.beyond else highs).append(found.at)
+        ranges[variable] = extreme("maximum", lows), extreme("minimum", highs)
+    return Interior(ranges, answers) if len(answers) >= MIN_EDGES else None
 
 
 def _starts_vectors(offset: Index, column: Variable) -> bool:

@@ -14,7 +14,7 @@ from rlx.lower.gpu.blocking import Blocking, best_blocking
 from rlx.lower.gpu.products import dot_of
 from rlx.lower.gpu.target import GPU
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.bounds import extent_of_product, stops
+from rlx.lower.nests.bounds import extent_of_product, likely_size, stops
 from rlx.lower.nests.index import Index, Variable, of, stride
 from rlx.lower.nests.plan import Nest, Store
 from rlx.lower.nests.scalars import Dot, Load
@@ -58,11 +58,8 @@ def tile_product(nest: Nest, space: Tiles) -> Product:
     """The best blocking, cut down to the product's size and to what shared memory holds."""
     dot = dot_of(nest)
     ends = stops(nest.stores)
-    rows, columns = (x.size * 5 // 8 if x in ends else x.size for x in (space.row, space.column))
-    # Of a ragged side, it is a little over half that is likely to be full.
-    best = best_blocking(
-        Tiles(space.batches, rows or 1, columns or 1), dot.left.dtype, dot.precision
-    )
+    likely = Tiles(space.batches, likely_size(space.row, ends), likely_size(space.column, ends))
+    best = best_blocking(likely, dot.left.dtype, dot.precision)
     lengths = space.rows, space.columns, dot.depths[0].size
     height, width, depth = (
         min(x, max(power_of_two(y), MIN_SIDE)) for x, y in zip(best[:3], lengths)

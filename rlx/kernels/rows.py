@@ -6,21 +6,23 @@ which computes again whatever it needs.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
 from rlx.ir import ops
 from rlx.kernels import extremes
-from rlx.kernels.interiors import interior_of
+from rlx.kernels.interiors import Interior, inside_borders, interior_of
 from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Ready, Span, Writer
 from rlx.lower.gpu.target import PROCESSORS, VECTOR_BYTES
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.bounds import extent, extent_of_total, farthest
 from rlx.lower.nests.index import Index, Variable, of
-from rlx.lower.nests.plan import Store
+from rlx.lower.nests.plan import Store, map_terms
 from rlx.lower.nests.scalars import FALSE, Apply, Reduce, Scan
 from rlx.lower.nests.spaces import Rows
+from rlx.lower.nests.substitute import replace_terms
 from rlx.lower.nests.terms import Term, walk
 
 #: Loading ahead helps a kernel whose programs all start at once, and costs others registers.
@@ -66,7 +68,7 @@ def write_rows(
             block = program if parts == 1 else f"{program} // {parts}"
             start = "0" if tiling.grid == parts else f"{block} * {tiling.height}"
             writer.spread(space.row, start, tiling.height, 0)
-        if tiling.steps > 1:
+        if tiling.has_passes:
             each = [x for x in stores if space.column in x.lanes]
             _passes(writer, tiling, stores, each, barrier)
             stores = [x for x in stores if space.column not in x.lanes]
@@ -74,17 +76,31 @@ def write_rows(
             writer.spread(space.column, _chunk_start(writer, tiling), tiling.width, 1)
             terms = [term for store in stores for term in store.terms]
             if ready is not None and tiling.grid <= MAX_EARLY_PROGRAMS:
-                writer.wait(terms, ready)
-            elif space.shared and (interior := interior_of(tiling, terms, stores)):
-                last = of(space.part) * space.chunk + tiling.width
-                with writer.scope(f"if {writer.value(last)} <= {writer.value(interior.end)}:"):
-                    writer.assume(space.column, interior.tests)
-                    writer.store(stores, after_barrier=barrier)
-                with writer.scope("else:"):
-                    writer.store(stores, after_barrier=barrier)
+                writer.wait(terms, ready, is_small=True)
+            elif space.shared and (
+                inner := inside_borders(tiling) or interior_of(tiling, terms, stores)
+            ):
+                _store_by_region(writer, inner, stores, barrier)
                 stores = []
     writer.store(stores, after_barrier=barrier)
     write_once(writer, once, program, barrier=barrier)
+
+
+def _store_by_region(
+    writer: Writer, inner: Interior, stores: Sequence[Store], barrier: bool
+) -> None:
+    tests = []
+    for variable, (low, high) in inner.ranges.items():
+        span = writer.spans[variable]
+        tests += [f"({span.start} >= {writer.value(low)})"] * (low is not of(0))
+        tests += [f"({span.start} + {span.length} <= {writer.value(high)})"]
+    with writer.scope(f"if {' & '.join(tests)}:"):
+        for variable in inner.ranges:
+            writer.assume(variable, ())
+        plain = map_terms(stores, functools.partial(replace_terms, new=inner.answers))
+        writer.store(plain, after_barrier=barrier)
+    with writer.scope("else:"):
+        writer.store(stores, after_barrier=barrier)
 
 
 def write_share(writer: Writer, tiling: Tiling, first: str, step: int, *, barrier: bool) -> None:
@@ -233,9 +249,9 @@ def _sweep(
         writer.spans[variable] = Span(axis, step, None)
         hint = f", num_stages={_stages(writer, terms, variable)}"
     if axis and (interior := interior_of(tiling, terms, stores)):
-        whole = writer.value(interior.end // step * step)
+        whole = writer.value(interior.ranges[variable][1] // step * step)
         middle = writer.let(f"tl.maximum(tl.minimum({whole}, {stop}), {first})", "middle")
-        go_through(f"tl.range({first}, {middle}, {step}{hint})", interior.tests)
+        go_through(f"tl.range({first}, {middle}, {step}{hint})", [*interior.answers])
         first, hint = middle, ""
     span = go_through(f"{'tl.' * bool(hint)}range({first}, {stop}, {step}{hint})")
     writer.carries = {}

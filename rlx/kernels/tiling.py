@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -35,14 +36,21 @@ from rlx.lower.nests.substitute import replace_terms, substitute
 from rlx.lower.nests.terms import Buffer, Term, walk
 
 MAX_WARPS = 16
-#: A kernel with run-time bounds starts no more programs than this, and each takes turns.
-MAX_RAGGED_PROGRAMS = 64 * PROCESSORS
+#: The programs of a kernel with run-time bounds take turns. The fewer number all run at once, and
+#: beyond the greater, starting those that find nothing to do would cost more than it balances.
+RESIDENT_PROGRAMS, MAX_RAGGED_PROGRAMS = 16 * PROCESSORS, 64 * PROCESSORS
+#: The width of a tile of ragged rows. The last of a row is partly idle, and two have its borders.
+RAGGED_WIDTH = 128
 #: The elements in a tile of a pointwise kernel, and in one whose loads are transposed.
 POINTWISE_TILE, TRANSPOSING_TILE = 1024, 4096
 #: The elements in a tile of a reduction, at most and, while that keeps the GPU busy, at least.
 REDUCTION_TILE, MIN_REDUCTION_TILE = 4096, 1024
 #: Each thread repeats the work that a row needs once, so it had better hold many elements.
 PER_THREAD = 32
+#: Fewer do if each has a mask and a store of its own.
+FEW_PER_THREAD = 4
+#: In a long ragged row that is stored, a thread does best with what one instruction can move.
+RAGGED_THREAD_BYTES = 16
 #: Bounds on a loop that is spelled out.
 MAX_UNROLLED_STEPS, MAX_UNROLLED_TERMS = 32, 2048
 MAX_UNROLLED_PROGRAMS, MAX_UNROLLED_WARPS, MAX_BYTES_PER_THREAD = 160, 8, 512
@@ -112,6 +120,12 @@ class Tiling:
             return down, of(space.part.size)
         return down, tiles_within(self.stops, space.column, self.width)
 
+    @functools.cached_property
+    def has_passes(self) -> bool:
+        """Whether programs loop over their columns, as they do to share out a run-time length."""
+        is_cut = self.space.shared and _along_rows(self.nest, self.space)
+        return self.steps > 1 or bool(is_cut and self.space.column in stops(self.nest.stores))
+
     @property
     def steps(self) -> int:
         """How many tiles one program goes through in each pass."""
@@ -123,7 +137,7 @@ class Tiling:
 
 def taking_turns(tiles: int) -> int:
     """How many programs share up to that many `tiles`, of which a run decides how many exist."""
-    return min(tiles, MAX_RAGGED_PROGRAMS)
+    return min(tiles, max(RESIDENT_PROGRAMS, tiles // 4), MAX_RAGGED_PROGRAMS)
 
 
 def tiles_within(ends: Stops, variable: Variable, length: int) -> Index:
@@ -210,8 +224,8 @@ def _tile_elements(nest: Nest, space: Elements) -> Tiling:
             width = min(power_of_two(columns), TRANSPOSING_TILE // height)
             height = min(power_of_two(rows.rows), TRANSPOSING_TILE // width)
         elif long[-1] in ragged and columns == long[-1].size >= 2 * WARP:
-            flat, rows, width = folded, grid, min(power_of_two(columns), POINTWISE_TILE // 4)
-            height = min(power_of_two(rows.rows), POINTWISE_TILE // width)
+            flat, rows, width = folded, grid, min(power_of_two(columns), RAGGED_WIDTH)
+            height = min(power_of_two(rows.rows), elements // width)
         elif is_pairwise(grid, costs.loads(*folded.terms), along=[grid.column]):
             flat, rows, width = folded, grid, min(power_of_two(columns), PAIRS_TILE[1])
             height = min(power_of_two(rows.rows), math.prod(PAIRS_TILE) // width)
@@ -296,14 +310,23 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         tiling = _tile_across(nest, space, itemsize)
         is_short = is_one_pass and not space.shared and tiling.grid <= 2 * PROCESSORS
         return (is_short and _unrolled(tiling, along, itemsize)) or tiling
+    # A thread keeps a running total of each reduction for each of its elements.
+    crowding = min(power_of_two(len(along) // 2), 4) if is_one_pass else 1
+    if is_one_pass and space.column in stops(nest.stores):  # And a mask for each of its loads.
+        masks = len(costs.loads(*(x.body for x in along)))
+        crowding = max(crowding, min(power_of_two(masks), 4))
     widest = _alignment(space)
+    if not is_one_pass and space.shared and (each := _few_each(nest, space)):
+        warps = MAX_WARPS if space.column in stops(nest.stores) else MAX_WARPS // 2
+        width = min(widest, each * WARP * warps)
+        return Tiling(nest, space, 1, width, max(width // (each * WARP), 1))
     if not is_one_pass and space.shared and widest > REDUCTION_TILE:
         width = REDUCTION_TILE // 2  # Nothing waits for a partial result, so no row need stay.
     elif not is_one_pass:
         row_bytes = widest * max((x.dtype.itemsize for x in along), default=1)
         if row_bytes > RAGGED_TILE_BYTES and space.column in stops(nest.stores):
             # Half of a last tile is wasted on average, so these are short.
-            tile_bytes = min(RAGGED_TILE_BYTES, row_bytes // 4)
+            tile_bytes = min(RAGGED_TILE_BYTES, row_bytes // 8)
             warps = MAX_WARPS * tile_bytes // RAGGED_TILE_BYTES
             return Tiling(nest, space, 1, tile_bytes * widest // row_bytes, warps)
         if row_bytes > MAX_RESIDENT_BYTES:
@@ -319,11 +342,21 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         if len(ends) == len(along) and not all(map(is_given, ends)):
             share = power_of_two((space.chunk or space.columns) // RAGGED_STEPS)
             width = min(width, max(share, LEAST_RAGGED_STEP))
+        elif ends and space.shared:
+            each = max(x.dtype.itemsize for x in loads or along) * crowding
+            width = min(width, max(RAGGED_TILE_BYTES // each, MIN_REDUCTION_TILE))
     most = REDUCTION_TILE if is_one_pass else REDUCTION_TILE // 2
     height = _height(space, max(most // width, 1), max(MIN_REDUCTION_TILE // width, 1))
-    # A thread keeps a running total of each reduction for each of its elements.
-    crowding = min(power_of_two(len(along) // 2), 4) if is_one_pass else 1
     return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD // crowding))
+
+
+def _few_each(nest: Nest, space: Rows) -> int | None:
+    """The elements for a thread, if a long row that is stored would crowd its registers."""
+    each = max(_pointwise_tile(nest) // (4 * WARP), 1)
+    if space.column in stops(nest.stores):
+        stored = (x.value.dtype.itemsize for x in nest.stores if space.column in x.lanes)
+        return min(each, FEW_PER_THREAD, RAGGED_THREAD_BYTES // max(stored, default=1))
+    return min(each, FEW_PER_THREAD) if each * 4 * WARP < POINTWISE_TILE else None
 
 
 def _is_uneven(total: Reduce | Scan, space: Rows) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rlx.ir import Op, Type, ops
 from rlx.ir.types import BOOL, FLOAT32, kind
 from rlx.kernels import spelling
-from rlx.lower.gpu.schedule import WAIT_MARK
+from rlx.lower.gpu.schedule import EARLY_MARK, WAIT_MARK
 from rlx.lower.gpu.target import VECTOR_BYTES
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.index import Dynamic, Index, Quotient, Remainder, Variable, stride
@@ -36,6 +36,8 @@ class Span(NamedTuple):
     length: int
     #: The name of the mask that excludes values past the end, if there are any.
     limit: str | None
+    #: The first of the values.
+    start: str = "0"
 
 
 class Ready(NamedTuple):
@@ -163,7 +165,7 @@ class Writer:
             imports += "\nfrom triton.language.extra import libdevice"
         return "\n\n\n".join([imports, *(f"@triton.jit\ndef {x}" for x in functions)]) + "\n"
 
-    def wait(self, terms: Iterable[Term], ready: Ready) -> None:
+    def wait(self, terms: Iterable[Term], ready: Ready, *, is_small: bool) -> None:
         """Load what is `ready` while the kernel before this one runs, then wait for it."""
         self.uncached, steady = ready.finished, ready.steady | ready.finished
         for x in walk(terms):
@@ -171,7 +173,7 @@ class Writer:
             if is_ready and x.buffers <= steady and not _has_reduction(x):
                 self.value(x)
         self.uncached = frozenset()
-        self.line(WAIT_MARK)
+        self.line(EARLY_MARK if is_small else WAIT_MARK)
 
     # Loop variables
 
@@ -189,7 +191,7 @@ class Writer:
         self.bind(variable, text if start == "0" else f"{start} + {text}")
         is_padded = variable.size % (length * pieces)
         limit = self.let(f"{self.names[variable]} < {variable.size}", "m") if is_padded else None
-        self.spans[variable] = Span(axis, length, limit)
+        self.spans[variable] = Span(axis, length, limit, start)
 
     def assume(self, variable: Variable, tests: Iterable[Term]) -> None:
         """In this scope, the tile lies wholly within the range of `variable`, and `tests` hold."""

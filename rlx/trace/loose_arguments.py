@@ -208,7 +208,7 @@ class LooseOutside(Outside):
         def dim(axis: int) -> Extent:
             if axis in stated:  # There is no host to test guards, so it is like any ragged axis.
                 return Extent(stated[axis], integers.assume(self._length_input(), 0, stated[axis]))
-            expression = f"leaves[{self.count - 1}].shape[{axis}]"
+            expression = f"{self.trace.guards.shape_of(self.count - 1)}[{axis}]"
             return self._length((*slot, f"axis {axis}"), expression, least)
 
         dims = tuple(size or dim(axis) for axis, size in enumerate(shape))

@@ -8,7 +8,7 @@ import numpy as np
 from rlx import ir
 from rlx.kernels import alignment, assembly, interiors, products, tiling
 from rlx.kernels import sorting as sort_kernels
-from rlx.lower.gpu import blocking, loops, merge_sort, prepare, sort_needs, sorting, target
+from rlx.lower.gpu import blocking, compact, loops, merge_sort, prepare, sort_needs, sorting, target
 from rlx.lower.gpu.libraries import solvers
 from rlx.lower.gpu.schedule import Branch, Launch, Loop
 from rlx.passes import delays
@@ -25,6 +25,7 @@ MINIATURE = {
         RAGGED_TILE_BYTES=64,
         LEAST_RAGGED_STEP=4,
         MAX_RAGGED_PROGRAMS=2,
+        RAGGED_WIDTH=8,
         PAIRS_TILE=(4, 8),
         MIN_PAIRS_THREADS=2,
         CACHED_BYTES=64,
@@ -75,7 +76,8 @@ MINIATURE = {
     merge_sort: dict(MAX_TILE=8, MIN_TILE=16, MANY_KEYS=70),
     assembly: dict(MAX_SERIAL_PROGRAMS=2, TRIPS_PER_PROGRAM=4),
     loops: dict(MIN_TRIPS=3, MANY_TRIPS=60, MIN_BLOCK_WIDTH=4, MAX_PROGRAMS=2),
-    interiors: dict(MIN_POINTS=40),
+    compact: dict(WARP=4),
+    interiors: dict(MIN_POINTS=40, MIN_EDGES=2),
     alignment: dict(MIN_POINTS=40),
     products: dict(BAND=2),
     blocking: dict(MIN_RAGGED_DEPTH=4),

@@ -54,6 +54,7 @@ def test_products_and_reductions(device, lengths, function):
     [
         lambda a, b: (a + b.T, a[1:, 1:] * a[:-1, :-1], np.roll(a, 3, 1)),
         lambda a, b: (a.sum(), a.max(), a.argmax(1), np.exp(a) / np.exp(a).sum(1, keepdims=True)),
+        lambda a, b: (c := np.sin(a[1:] - b[:-1]), c.max(), (c * a[1:]).sum(), c.T.argmin()),
         lambda a, b: (a @ b.T / len(a), a[:20] @ b[:, :20] / len(a)),
     ],
 )
@@ -74,6 +75,8 @@ def test_sorts(device, lengths, dtype):
             np.sort(kept),
             np.median(x[1]),
             np.quantile(x[:, 1:], [0.3, 1], axis=1),
+            np.argsort(x * 2, stable=True)[:, -2:],
+            np.sort(x[1] // 3)[::-1][:2],
         )
 
     def arguments(n):
@@ -111,3 +114,15 @@ def test_a_split_sum_is_right_when_only_some_parts_meet_an_infinity(device, leng
     x, w, n = rand(size), rand(size, seed=1), size // 2
     x[n:] = np.inf
     assert_same(rlx.jit(slope, device=device)(x, w, np.int64(n)), x[:n] @ w[:n])
+
+
+def test_a_loop_makes_as_many_trips_as_a_run_asks_for(device):
+    """CUDA makes them in long rounds, then in short ones, and then one by one."""
+
+    def count(x, steps):
+        for step in steps:
+            x = np.roll(x, 1) + step
+        return x
+
+    size, lengths = (9, (9, 11, 2)) if device == "emulator" else (99_000, (1024, 599, 512, 65, 137))
+    agreed(device, count, lambda n: (np.arange(size), np.arange(n)), lengths)

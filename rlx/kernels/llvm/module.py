@@ -38,6 +38,8 @@ from rlx.lower.nests.terms import Buffer
 ABANDONED = 1
 #: How much of the stack a function's local buffers may take. The larger ones are in `%scratch`.
 MAX_STACK_BYTES = 1 << 15
+#: A local buffer this small may come to lie in registers, and is cleared.
+MAX_CLEARED_BYTES = 1 << 11
 
 _PREAMBLE = """declare i32 @rlx_share(ptr, ptr, ptr, i64, i1, ptr)
 declare i32 @rlx_host(ptr, i64)
@@ -50,6 +52,16 @@ _AS_IT_IS = (
 
 #: For a buffer that is not local: which of a call's arrays it lies in, and from which byte on.
 Locate = Callable[[Buffer], tuple[int, int]]
+
+
+def _on_stack(writer: Writer, buffer: Buffer) -> str:
+    """Padding may be read, and to LLVM a branch on what was never written cannot happen."""
+    own = writer.allocate(type := f"[{buffer.length} x {stored_name(buffer.element)}]")
+    if (size := buffer.length * buffer.element.itemsize) <= MAX_CLEARED_BYTES:
+        writer.line(f"call void @llvm.memset(ptr {own}, i8 0, i64 {size}, i1 false)")
+    else:  # No instruction at all, which claims to have written it.
+        writer.line(f'call void asm "", "=*m"(ptr elementtype({type}) {own})')
+    return own
 
 
 class Module(NamedTuple):
@@ -154,11 +166,7 @@ class _Function:
             (x for x in uses if x not in writer.pointers), key=lambda x: x.type.nbytes
         ):
             if (stack := stack + buffer.type.nbytes) <= MAX_STACK_BYTES:
-                own = writer.allocate(f"[{buffer.length} x {stored_name(buffer.element)}]")
-                # Padding may be read, and to LLVM a branch on what was never written cannot happen.
-                size = buffer.length * buffer.element.itemsize
-                writer.line(f"call void @llvm.memset(ptr {own}, i8 0, i64 {size}, i1 false)")
-                writer.pointers[buffer] = own
+                writer.pointers[buffer] = _on_stack(writer, buffer)
             else:
                 writer.pointers[buffer] = writer.let(
                     f"getelementptr i8, ptr %scratch, i64 {self.scratch}"

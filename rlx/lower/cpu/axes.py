@@ -7,7 +7,9 @@ import math
 from collections.abc import Collection, Sequence
 
 from rlx.lower.nests import costs
-from rlx.lower.nests.index import Index, Quotient, Remainder, Variable, of, stride
+from rlx.lower.nests.bounds import likely_size, stops
+from rlx.lower.nests.digits import first_cut
+from rlx.lower.nests.index import Index, Variable, of, stride
 from rlx.lower.nests.plan import Store, move
 from rlx.lower.nests.scalars import TRUE, Load
 from rlx.lower.nests.terms import Term, walk
@@ -32,26 +34,11 @@ def without_divisions(
 ) -> Swept:
     """Cut in two each variable that an index divides, as one that counts several axes is."""
     stores, variables = list(stores), [x for x in variables if x.size > 1]
-    while found := _division(stores, [x for x in variables if x not in kept]):
-        old, size = found
-        new = [Variable(f"{old.name}a", old.size // size), Variable(f"{old.name}b", size)]
-        stores = move(stores, {old: of(new[0]) * size + of(new[1])})
+    while found := first_cut(terms_of(stores), [x for x in variables if x not in kept]):
+        old, new, index = found
+        stores = move(stores, {old: index})
         variables[variables.index(old) : variables.index(old) + 1] = new
     return stores, variables
-
-
-def _division(
-    stores: Sequence[Store], variables: Sequence[Variable]
-) -> tuple[Variable, int] | None:
-    for term in walk(terms_of(stores), lambda x: x.free.isdisjoint(variables)):
-        if isinstance(term, Quotient | Remainder):
-            for variable in variables:
-                size = term.divisor // math.gcd(
-                    term.dividend.weights.get(variable, 0), term.divisor
-                )
-                if 1 < size < variable.size and variable.size % size == 0:
-                    return variable, size
-    return None
 
 
 def accesses(stores: Sequence[Store]) -> list[Load]:
@@ -67,13 +54,14 @@ def in_memory_order(stores: Sequence[Store], variables: Sequence[Variable]) -> l
     def cost(variable: Variable) -> float:
         steps = (abs(stride(x, variable)) for x in offsets)
         each = sum(min(x, GATHER_COST) if x <= MAX_SHUFFLED_STRIDE else GATHER_COST for x in steps)
-        return (len(offsets) + each) * (1 + SHORT_LOOP / variable.size)
+        return (len(offsets) + each) * (1 + SHORT_LOOP / likely_size(variable, ends))
 
     def reach(variable: Variable) -> float:
         return sum(min(abs(stride(x, variable)), 1 << 40) for x in offsets)
 
     if len(variables) < 2:
         return list(variables)
+    ends = stops(stores)
     last = min(reversed(variables), key=cost)
     return [*sorted((x for x in variables if x is not last), key=reach, reverse=True), last]
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from rlx.ir import OPS, ops
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import bounds, scalars
-from rlx.lower.nests.bounds import extreme
+from rlx.lower.nests.bounds import extreme, other_answer
 from rlx.lower.nests.index import Index, Variable, of, unravel
 from rlx.lower.nests.plan import Store, map_terms
-from rlx.lower.nests.scalars import FALSE, TRUE
+from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Load
 from rlx.lower.nests.spaces import ceiling_divide
 from rlx.lower.nests.statements import Assign, For, Share, Statement, every
 from rlx.lower.nests.substitute import replace_terms
@@ -55,10 +56,6 @@ class Setting:
 Body = Callable[[list[Store], Setting], list[Statement]]
 
 
-def other_answer(answer: Term) -> Term:
-    return FALSE if answer is TRUE else TRUE
-
-
 def assuming(stores: Sequence[Store], answers: Mapping[Term, Term]) -> list[Store]:
     return map_terms(stores, lambda terms: replace_terms(terms, answers)) if answers else [*stores]
 
@@ -84,10 +81,20 @@ def span_of(
 
 def _effect(store: Store, variable: Variable) -> tuple[Term, Variable, Term]:
     """A term, and the value that it has wherever `store` changes nothing."""
-    if not store.combine:
+    combine, change = store.combine, store.value
+    match change:
+        case Apply(name=name, operands=(Load() as old, step)) if OPS.get(name) in ops.COMBINERS:
+            # A running total, as in a scan.
+            if not combine and (old.buffer, old.offset, old.mask) == (
+                store.buffer,
+                store.offset,
+                TRUE,
+            ):
+                combine, change = OPS[name], step
+    if not combine:
         return store.mask, variable, FALSE
-    neutral = scalars.identity(store.combine, store.value.dtype)
-    return scalars.where(store.mask, store.value, neutral), variable, neutral
+    neutral = scalars.identity(combine, change.dtype)
+    return scalars.where(store.mask, change, neutral), variable, neutral
 
 
 def loop(variable: Variable, start: Index, stop: Index, body: list[Statement]) -> list[Statement]:
@@ -147,10 +154,13 @@ def tasks(
 
     The last of them is only ever cut at multiples of `granule`.
     """
-    total = work * math.prod(x.size for x in variables)
-    wanted, sizes = min(int(total // MIN_TASK_WORK), most), []
-    if total < MIN_SHARED_WORK:
+    if work * math.prod(x.size for x in variables) < MIN_SHARED_WORK or not variables:
         return None
+    stops = [span_of(x, stores, setting)[0][1] for x in variables]
+    # A task has the whole of the later axes, which are seldom full if they are ragged.
+    ragged = {x: stop for x, stop in zip(variables[1:], stops[1:]) if stop.buffers}
+    total = work * math.prod(bounds.likely_size(x, ragged) for x in variables)
+    wanted, sizes = min(int(total // MIN_TASK_WORK), most), []
     for variable in variables:
         unit = granule if variable is variables[-1] else 1
         sizes.append(ceiling_divide(variable.size, max(wanted, 1) * unit) * unit)
@@ -164,10 +174,21 @@ def tasks(
         x: Span(place * size, extreme("minimum", [place * size + size, of(x.size)]), size)
         for x, size, place in zip(variables, sizes, unravel(of(task), counts))
     }
-    stops = [span_of(x, stores, setting)[0][1] for x in variables]
     count = (stops[0] + sizes[0] - 1) // sizes[0] * math.prod(counts[1:])
+    if count.weights and len(counts) == 1:
+        task, count = Variable(task.name, task.size + 1), (count + 1) // 2 * 2
+        start, stop = (_even_start(of(task) + i, count, stops[0], unit) for i in (0, 1))
+        spans = {variable: Span(start, extreme("minimum", [stop, of(variable.size)]), sizes[0])}
     inside = replace(setting.inside(task, spans), threads=False)
     return Tasks(task, count, is_much(stops, work), inside)
+
+
+def _even_start(task: Index, count: Index, length: Index, unit: int) -> Index:
+    """Nests with tasks of different sizes then halve alike, so data stays in one thread's cache."""
+    units = (length + unit - 1) // unit
+    parts = scalars.times(task, units), extreme("maximum", [count, of(1)])
+    share = scalars.apply("floor_divide", INT64, *map(scalars.position, parts))
+    return scalars.bounded(share, 0, units.high) * unit
 
 
 def is_much(lengths: Sequence[Index], work: float) -> Term:

@@ -10,12 +10,13 @@ from rlx.ir import ops
 from rlx.ir.types import FLOAT32, FLOAT64
 from rlx.lower.cpu import axes, loops
 from rlx.lower.cpu.loops import Setting, Span, around, in_blocks
-from rlx.lower.cpu.sweeps import fill, sweep, work_of
+from rlx.lower.cpu.sweeps import fill, is_for_lengths, sweep, work_of
 from rlx.lower.cpu.target import CPU
 from rlx.lower.cpu.vectors import MAX_LANES
 from rlx.lower.nests import bounds, costs, scalars
 from rlx.lower.nests.block import local
-from rlx.lower.nests.index import Dynamic, Variable, of
+from rlx.lower.nests.digits import first_cut
+from rlx.lower.nests.index import Variable, of
 from rlx.lower.nests.plan import Store, map_terms
 from rlx.lower.nests.scalars import TRUE, Apply, Negative, Reduce, Scan
 from rlx.lower.nests.spaces import Rows, ceiling_divide
@@ -77,7 +78,7 @@ def row_loops(space: Rows, stores: Sequence[Store], setting: Setting) -> list[St
 
 def _in_longer_steps(stores: list[Store], column: Variable) -> tuple[list[Store], Variable]:
     """Plain totals of rows that lie side by side take in several elements for each update."""
-    terms = walk(axes.terms_of(stores), lambda x: bounds.is_by_lengths(x) or _is_stride(x))
+    terms = walk(axes.terms_of(stores), is_for_lengths)
     totals = _first_totals(stores, column)
     is_plain = len(terms) <= MAX_STEPPED_TERMS and not any(
         isinstance(x, Scan | Negative) or (isinstance(x, Reduce) and x not in totals) for x in terms
@@ -98,10 +99,6 @@ def _in_longer_steps(stores: list[Store], column: Variable) -> tuple[list[Store]
     return _replaced(stores, {x: stepped(x) for x in totals}), step
 
 
-def _is_stride(x: Term) -> bool:
-    return isinstance(x, Dynamic) and not costs.loads(x)
-
-
 def _has_scan(stores: Sequence[Store]) -> bool:
     return any(isinstance(x, Scan) for x in walk(axes.terms_of(stores)))
 
@@ -120,6 +117,7 @@ def _passes(
     end = bounds.stops(stores).get(column)  # No running total is read from there on.
     end = None if end and any(isinstance(x, Reduce) for x in walk([end])) else end
     is_read = scalars.negative(of(column) - end) if end else TRUE
+    likely = bounds.likely_size(column, {column: end} if end else {})
 
     def one_pass(made: list[Store]) -> None:
         inside = setting
@@ -131,7 +129,9 @@ def _passes(
             )
             made = _replaced([*made, Store(running, place, new, lanes, wanted)], {scan: new})
             # A mask would keep the running total out of a register, so the loop is cut short.
-            spans = {column: Span(of(0), end, column.size)} if end else {}
+            # One that counts through several axes becomes a loop for each, with its own end.
+            is_one_loop = not first_cut(axes.terms_of(made), [column])
+            spans = {column: Span(of(0), end, column.size)} if end and is_one_loop else {}
             inside = replace(setting, spans={**setting.spans, **spans})
         statements.extend(sweep(made, [column, *beside], inside))
 
@@ -151,7 +151,7 @@ def _passes(
         is_last = not _first_totals(stores, column)
         if is_last and not any(x.buffers & totals for x in axes.terms_of(each)):
             made, stores = made + each, [x for x in stores if column not in x.lanes]
-        elif not side and column.size <= MAX_KEPT_ROW and (end or not _is_ragged(made)):
+        elif not side and likely <= MAX_KEPT_ROW and (end or not _is_ragged(made)):
             kept = {x: local(x.dtype, column.size) for x in _dear_and_shared(made, stores, column)}
             made += [Store(y, of(column), x, lanes, is_read) for x, y in kept.items()]
             stores = _replaced(stores, {x: scalars.load(y, of(column)) for x, y in kept.items()})

@@ -17,11 +17,12 @@ from rlx.lower.cpu.target import CPU
 from rlx.lower.cpu.vectors import MAX_LANES, in_vectors, width_for
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import local
-from rlx.lower.nests.index import Index, Variable, of, stride
+from rlx.lower.nests.bounds import is_by_lengths
+from rlx.lower.nests.index import Dynamic, Index, Variable, of, stride
 from rlx.lower.nests.plan import Store
 from rlx.lower.nests.scalars import Reduce
 from rlx.lower.nests.statements import Assign, Statement
-from rlx.lower.nests.terms import Buffer, Term
+from rlx.lower.nests.terms import Buffer, Term, walk
 
 #: The instructions that a load or a store of one element counts as.
 ACCESS_WORK = 2
@@ -36,7 +37,13 @@ TRANSPOSED_LINES = MAX_LANES
 def work_of(stores: Sequence[Store]) -> float:
     """About how many instructions one point takes."""
     terms = axes.terms_of(stores)
-    return costs.work(CPU, *terms) + ACCESS_WORK * (len(costs.loads(*terms)) + len(stores))
+    work = costs.work(CPU, *terms) - costs.work(CPU, *filter(is_for_lengths, walk(terms)))
+    return work + ACCESS_WORK * (len(costs.loads(*terms)) + len(stores))
+
+
+def is_for_lengths(x: Term) -> bool:
+    """Whether `x` is a mask or a stride of a ragged array, which most vectors do without."""
+    return is_by_lengths(x) or (isinstance(x, Dynamic) and not costs.loads(x))
 
 
 def fill(buffer: Buffer, value: Term, setting: Setting) -> list[Statement]:

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 
 from rlx.ir.types import BOOL, kind
 from rlx.lower.cpu.axes import terms_of
-from rlx.lower.cpu.loops import Setting, assuming, loop, other_answer, span_of
+from rlx.lower.cpu.loops import Setting, assuming, loop, span_of
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.bounds import edge, extreme
+from rlx.lower.nests.bounds import edge, extreme, is_given, usual_answer
 from rlx.lower.nests.facts import Facts
 from rlx.lower.nests.index import Index, Variable, of
 from rlx.lower.nests.plan import Store, move, spelled_out
@@ -26,10 +26,10 @@ MAX_LANES = 64
 #: How many registers a vector takes up. An addition must wait for the last one to the same
 #: register, so running totals take more, unless the loop may be short.
 REGISTERS, REGISTERS_FOR_TOTALS = 2, 4
+#: An argument mostly fills half of its bound, so from this one on its loop is not short.
+LONG_BOUND = 4096
 #: A body with more terms has no registers to spare.
 MAX_DOUBLED_TERMS = 96
-#: An edge within this share of a loop from its run-time end is that of a border.
-THIN_BORDER = 1 / 8
 
 
 def width_for(variable: Variable, stores: Sequence[Store], setting: Setting, totals: int) -> int:
@@ -39,8 +39,11 @@ def width_for(variable: Variable, stores: Sequence[Store], setting: Setting, tot
     arrays = [*(x for x in terms if isinstance(x, Load)), *(x.value for x in stores)]
     lanes = setting.vector_bytes // max(scalars.wide(x.dtype).itemsize for x in numbers + arrays)
     registers = REGISTERS if len(terms) <= MAX_DOUBLED_TERMS else 1
-    if totals == 1 and not any(isinstance(x, Negative) and x.buffers for x in terms):
+    lengths = [x for x in terms if isinstance(x, Negative) and x.buffers]
+    if totals == 1 and not lengths:
         registers = max(min(REGISTERS_FOR_TOTALS, power_of_two(variable.size) // (4 * lanes)), 1)
+    elif totals == 1 and variable.size >= LONG_BOUND and all(map(is_given, lengths)):
+        registers = REGISTERS_FOR_TOTALS
     return min(lanes * registers, MAX_LANES, variable.size)
 
 
@@ -106,12 +109,7 @@ def _interior(
                 steady, test if answer is TRUE else scalars.apply("invert", BOOL, test)
             )
         elif (found := edge(test, variable, setting.outer)) and found.is_sharp:
-            if found.at.weights and (stop - found.at).high <= THIN_BORDER * variable.size:
-                answer = other_answer(found.beyond)
-            elif not found.at.weights:
-                is_early = 2 * found.at.offset < variable.size
-                answer = found.beyond if is_early else other_answer(found.beyond)
-            answers[test] = answer
+            answers[test] = answer = usual_answer(found, variable, stop) or answer
             (lows if answer is found.beyond else highs).append(found.at)
     facts = Facts().where(scalars.all_of(x for x, answer in answers.items() if answer is TRUE))
     others = (x for x in walk(terms_of(stores)) if isinstance(x, Negative) and x not in answers)

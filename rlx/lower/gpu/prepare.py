@@ -16,6 +16,7 @@ from rlx.ir.compose import continued
 from rlx.ir.types import FLOAT32, FLOAT64, HALVES, INT32, kind
 from rlx.lower.gpu import attention
 from rlx.lower.gpu.blocking import best_split, ragged_split
+from rlx.lower.gpu.compact import without_gaps
 from rlx.lower.gpu.libraries import solvers
 from rlx.lower.gpu.libraries.convolutions import with_convolutions
 from rlx.lower.gpu.loops import Loops
@@ -25,7 +26,7 @@ from rlx.lower.nests import costs, factorisations, reductions
 from rlx.lower.nests.block import Block
 from rlx.lower.nests.index import axis_variables
 from rlx.lower.nests.lowering import lower
-from rlx.lower.nests.plan import Plan
+from rlx.lower.nests.plan import Plan, each_step
 from rlx.lower.nests.spaces import Tiles, ceiling_divide
 from rlx.lower.nests.terms import Term
 from rlx.lower.nests.unpadded import NOT_RAGGED, Ragged, without_padding
@@ -82,7 +83,8 @@ def plan_for_gpu(
     rules = {**GPU.rules, ops.while_: loops.lower, ops.matmul: _lower_product}
     plan = lower(graph, replaced, replace(GPU, rules=rules))
     plan = without_padding(plan, ragged)
-    return replace(plan, loops=tuple(loops.verdicts.values()))
+    steps = each_step(plan.steps, lambda step: [without_gaps(step)])
+    return replace(plan, steps=steps, loops=tuple(loops.verdicts.values()))
 
 
 def _prepare(graph: Graph, has_libraries: bool, has_blas: bool) -> Graph:
@@ -129,7 +131,8 @@ def _in_pieces(x: Value, axis: int, length: int) -> Value:
 @rewrites(ops.matmul)
 def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | None) -> Replacement:
     rows, depth, columns = a.shape[-2], *b.shape[-2:]
-    is_thin = min(rows, columns) == 1 or depth <= GPU.max_unrolled
+    is_small = rows * columns <= MIN_BATCHED_SIDE  # It would fill a sixteenth of the least tile.
+    is_thin = min(rows, columns) == 1 or depth <= GPU.max_unrolled or is_small
     count = math.prod(a.shape[:-2]) if min(rows, depth, columns) >= MIN_BATCHED_SIDE else 1
     if kind(dtype) == "f" and not is_thin and count * rows * columns * depth > MAX_TINY_PRODUCT:
         return None
@@ -190,6 +193,9 @@ def _lower_product(block: Block, node: Node) -> list[Term]:
     """A ragged product is split here, as its parts share whatever depth a call has."""
     a, b = node.inputs
     space, parts, (down, across, deep) = _tiles(a, b), 1, _ragged_sides(a, b)
+    if (user := block.last_user(node.outputs[0])) and user.op is ops.where:
+        # In a gradient it may be only the result that is masked.
+        down |= cut_length(user.outputs[0], a.ndim - 2) is not None
     if down or across or deep:
         # A ragged axis may be only half full, and the GPU must be busy even then.
         least = Tiles(space.batches, space.rows >> down, space.columns >> across)

@@ -14,6 +14,8 @@ from rlx.lower.nests.plan import Verdict
 
 #: A line of a kernel. What comes before it writes nothing, nor reads what the last kernel writes.
 WAIT_MARK = "# From here on, the kernel before must have finished."
+#: Likewise, in a kernel so small that the next may be set up beside it.
+EARLY_MARK = "# From here on, the kernel before must have finished, and the next may start."
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,8 @@ class Loop:
     body: tuple[Step, ...]
     trips: int | None = None
     count: Slot | None = None
+    #: The most that the count can be.
+    most: int = 0
 
 
 @dataclass(frozen=True)

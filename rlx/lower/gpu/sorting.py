@@ -14,7 +14,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.ir import Constant, Graph, Node, Type, Value, ops
-from rlx.ir.types import FLOAT32, HALVES, INT32, INT64, kind, limits
+from rlx.ir.types import FLOAT32, HALVES, INT32, INT64, Shape, kind, limits
 from rlx.lower.gpu.merge_sort import sort_rows
 from rlx.lower.gpu.sort_needs import (
     MAX_SELECTED,
@@ -50,7 +50,7 @@ def with_sorts(graph: Graph) -> Graph:
     if not sorts:
         return graph
     users = users_in(graph)
-    needed = {order: places_needed(order, order.ndim - 1, users) for order in sorts}
+    needed = {x: places_needed(x, x.ndim - 1, users, _end(x.inputs[0])) for x in sorts}
     ends = {order: end for order in sorts if (end := end_needed(needed[order], order.shape[-1]))}
     large = (x for x in sorts if x.type.size >= MIN_BARE_SORT and x.shape[-1] > MAX_COUNTED)
     bare = {node: x for x in large if x not in ends for node in bare_gathers(x, users)}
@@ -68,8 +68,8 @@ def with_sorts(graph: Graph) -> Graph:
         (x,), (order,) = inputs, node.outputs
         if x.shape[-1] <= 1 or not x.type.size:
             return [ir.zeros(order.type)]
-        keys, end = _as_matrix(_keys(x)), _rows(*underneath(x, x.ndim - 1)).end
-        found = _order_at_end(keys, ends[order]) if order in ends else _order(keys, end)
+        keys, end = _as_matrix(_keys(x)), _end(x)
+        found = _order_at_end(keys, ends[order], end) if order in ends else _order(keys, end)
         return [ir.reshape_to(found, x.shape)]
 
     def rebuilt(*inputs: Value) -> list[Value]:
@@ -96,6 +96,11 @@ def _rows(x: Value, axis: int) -> _Rows:
     return _Rows(_as_matrix(ir.move_axis(x, axis, -1)))
 
 
+def _end(x: Value) -> Value | None:
+    """The length of the rows that `x` has for a sort, if they are ragged."""
+    return sorted_length(*underneath(x, x.ndim - 1))
+
+
 def _as_matrix(x: Value) -> Value:
     return ir.reshape_to(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
@@ -113,6 +118,8 @@ def _ranks(needed: Needed, known: Mapping[Value, Value]) -> list[Value] | None:
         return ir.copy_node(x.node, inputs)[0] if len(inputs) == len(x.inputs) else None
 
     if sum(len(x) if isinstance(x, range) else x.type.size for x in {*needed}) > MAX_SELECTED:
+        return None
+    if any(isinstance(x, range) and x.start < 0 for x in needed):
         return None
     ranks: list[Value] = []
     for part in dict.fromkeys(needed):
@@ -265,18 +272,21 @@ def _select(rows: _Rows, ranks: Sequence[Value]) -> Value:
     return ops.concatenate(*ir.repeat(bits // DIGIT_BITS, find_digit, [least] * len(ranks)), axis=1)
 
 
-def _order_at_end(keys: Value, end: range) -> Value:
+def _order_at_end(keys: Value, end: range, length: Value | None) -> Value:
     """The order at one `end`. The greatest keys are the least of their reversed complement."""
 
-    def reverse(x: Value) -> Value:
-        return ir.slice_axis(x, 1, x.shape[1] - 1, x.shape[1], -1)
+    def moved(x: Value, start: Value | int, shape: Shape, step: int = 1) -> Value:
+        return ops.window(
+            x, ir.index(0), ir.index(start), shape=shape, steps=(1, step), overhang=True
+        )
 
-    if end.start:
-        found = keys.shape[1] - 1 - reverse(_least(~reverse(keys), len(end)))
-    else:
-        found = _least(keys, len(end))
-    corner = ir.index(0), ir.index(-end.start)
-    return ops.window(found, *corner, shape=keys.shape, steps=(1, 1), overhang=True)
+    if not end.start:
+        return moved(_least(keys, len(end)), 0, keys.shape)
+    size: Value | int = length if length and end.start < 0 else keys.shape[1]
+    turned = ~moved(keys, size - 1, keys.shape, -1)
+    if isinstance(size, Value):
+        turned = within({1: size}, turned, limits(keys.dtype)[1])
+    return moved(size - 1 - _least(turned, len(end)), size - 1, keys.shape, -1)
 
 
 def _least(keys: Value, count: int) -> Value:

@@ -26,7 +26,8 @@ from rlx.lower.nests.terms import Term, walk
 #: For some variables of a nest, a value from which on its points have no effect.
 Stops = dict[Variable, Index]
 
-
+#: An edge within this share of a loop from its run-time end is that of a border.
+THIN_BORDER = 1 / 8
 #: The operations that are worked out on constants, to see what a term is past a length.
 _FOLDED = set("bitcast cast multiply scale fma add maximum minimum equal not_equal invert".split())
 
@@ -66,6 +67,20 @@ def edge(test: Term, variable: Variable, outer: frozenset[Variable]) -> Edge | N
     else:
         at, beyond = (rest - inner + inner.high) // -weight + 1, TRUE
     return Edge(at, beyond, not inner.weights)
+
+
+def other_answer(answer: Term) -> Term:
+    return FALSE if answer is TRUE else TRUE
+
+
+def usual_answer(found: Edge, variable: Variable, stop: Index) -> Term | None:
+    """What a test gives for most values of `variable` before `stop`, if that can be told."""
+    if not found.at.weights:
+        return found.beyond if 2 * found.at.offset < variable.size else other_answer(found.beyond)
+    is_border = Facts().prove(
+        scalars.negative(stop - found.at - int(THIN_BORDER * variable.size) - 1)
+    )
+    return other_answer(found.beyond) if is_border else None
 
 
 def _without_division(index: Index, variable: Variable) -> Index:
@@ -159,6 +174,11 @@ def farthest(ends: Sequence[Index | None]) -> Index | None:
     """The greatest of some extents, if there are any and all are known."""
     known = [end for end in ends if end]
     return extreme("maximum", known) if ends and len(known) == len(ends) else None
+
+
+def likely_size(variable: Variable, ends: Stops) -> int:
+    """Of a ragged axis, it is a little over half that is likely to be full."""
+    return max(variable.size * 5 // 8, 1) if variable in ends else variable.size
 
 
 def has_lengths(stores: Sequence[Store]) -> bool:

@@ -121,7 +121,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
         block.steps.append(
             Count(counter, end, whole, private, source)
             if counts
-            else Repeat(flag, whole, trips, source, count)
+            else Repeat(flag, whole, trips, source, count, most)
         )
     elif trips is None and not count:
         block.steps.append(
@@ -142,7 +142,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
         cycle = tuple(step for each in bodies[odd:] + bodies[:odd] for step in each)
         if aside and isinstance(steps[-1], Nest) and steps[-1].space.size == 1:
             cycle = tuple(fuse(cycle, target))
-        block.steps.append(Repeat(flag, (cycle,), rounds, source, count))
+        block.steps.append(Repeat(flag, (cycle,), rounds, source, count, most // len(turns)))
         homes = [turns[odd].get(home, home) for home in homes]
         block.owned.update(homes)
     return [read(home, x.shape) for home, x in zip(homes, node.outputs)]

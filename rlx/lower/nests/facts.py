@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from rlx.ir.types import BOOL
 from rlx.lower.nests import scalars
-from rlx.lower.nests.index import Atom, Dynamic, Index, Quotient, of
-from rlx.lower.nests.plan import Count
+from rlx.lower.nests.index import Atom, Dynamic, Index, Quotient, linear, of
+from rlx.lower.nests.plan import Choice, Count, Repeat, Step, with_terms
 from rlx.lower.nests.scalars import Apply, Negative
 from rlx.lower.nests.substitute import rewrite_terms
 from rlx.lower.nests.terms import Term
@@ -82,6 +83,32 @@ def _sides(atom: Atom, name: str) -> list[Index]:
 def _moving(test: Term) -> set[Term]:
     tests = (x for x in (test, *test.operands) if isinstance(x, Negative))
     return {atom for x in tests for atom in x.index.weights if atom.free}
+
+
+def without_idle_clamps(steps: Sequence[Step], facts: Facts) -> tuple[Step, ...]:
+    """`steps` without raising to zero an index that counts down from a length, and stops there."""
+    counters = frozenset().union(*(x.buffers for x in facts.lasts))
+
+    def unclamped(atom: Atom) -> Atom | Index:
+        match _sides(atom, "maximum"):
+            case [index, least] if facts.prove(scalars.negative(least - index - 1)):
+                return index
+        return atom
+
+    def plain(x: Term) -> Term:
+        if not isinstance(x, Index):
+            return x
+        return linear([*((unclamped(y), w) for y, w in x.weights.items()), (x.offset, 1)])
+
+    def inside(step: Step) -> Step:
+        if isinstance(step, Choice | Repeat | Count):
+            inner = facts.inside(step) if isinstance(step, Count) else facts
+            return replace(step, blocks=tuple(without_idle_clamps(x, inner) for x in step.blocks))
+        return with_terms(
+            step, lambda x: rewrite_terms(x, lambda y: counters.isdisjoint(y.buffers), plain)
+        )
+
+    return tuple(map(inside, steps))
 
 
 def with_plain_masks(terms: Sequence[Term]) -> list[Term]:

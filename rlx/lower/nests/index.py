@@ -214,9 +214,15 @@ def stride(index: Index, variable: Variable) -> float:
             total += weight
         elif isinstance(atom, Remainder):
             total += weight * stride(atom.dividend, variable)
-        elif isinstance(atom, Dynamic) and variable in atom.free:
+        elif isinstance(atom, Dynamic) and variable in atom.free and _moves(atom, variable):
             return math.inf
     return total
+
+
+def _moves(atom: Dynamic, variable: Variable) -> bool:
+    """Not so the start of a row of run-time width, if `variable` mostly counts within one row."""
+    terms = (y for x in atom.value.operands for y in x.operands)
+    return not all(isinstance(x, Index) and not stride(x, variable) for x in terms)
 
 
 @_remembered

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rlx.lower.nests.bounds import is_by_lengths
+from rlx.lower.nests.facts import Facts
 from rlx.lower.nests.index import Index, axis_variables, disjoint, of, stride, unravel
 from rlx.lower.nests.plan import Nest, Store, map_terms, move
-from rlx.lower.nests.scalars import TRUE, Load, Reduce, implies, or_zero, within
+from rlx.lower.nests.scalars import TRUE, Load, Negative, Reduce, implies, negative, or_zero, within
 from rlx.lower.nests.spaces import Elements, Rows, Space
 from rlx.lower.nests.substitute import replace_loads, substitute
 from rlx.lower.nests.target import Target
-from rlx.lower.nests.terms import Term
+from rlx.lower.nests.terms import Term, walk
 
 #: A loop space, and the stores of two nests over its variables.
 Alignment = tuple[Space, Sequence[Store], Sequence[Store]]
@@ -41,7 +42,7 @@ def has_race(stores: Sequence[Store], checked: int = 0, has_atomics: bool = True
     for writer, other in (*itertools.product(stores, new), *itertools.product(new, old)):
         if other is not writer and other.buffer is writer.buffer:
             commute = has_atomics and writer.combine and writer.combine is other.combine
-            if not commute and not disjoint(writer.offset, other.offset):
+            if not commute and not _are_apart(writer, other):
                 return True
         # One program makes all the stores that happen once, and it loads first.
         if writer.lanes or other.lanes:
@@ -61,9 +62,30 @@ def _is_safe(load: Load, reader: Store, writer: Store) -> bool:
     """Whether `load` is sure to see what was there before `writer`."""
     # A point whose store is masked off may have the offset of one whose store is not.
     is_with_it = is_by_lengths(writer.mask) and implies(reader.mask, writer.mask)
-    is_with_it |= writer.mask is TRUE or reader is writer
+    is_with_it |= writer.mask is TRUE or reader is writer or _is_one_to_one(writer)
     own = writer.lanes and not writer.repeats and is_with_it
-    return bool(own and load.offset is writer.offset) or disjoint(load.offset, writer.offset)
+    return bool(own and load.offset is writer.offset) or _are_apart(load, writer)
+
+
+def _are_apart(a: Load | Store, b: Load | Store) -> bool:
+    """Whether they share no element. A mask may show it, as of a ragged `u[:-1]` and `u[-1]`."""
+    if disjoint(a.offset, b.offset):
+        return True
+    moving = [x for x in (a, b) if x.offset.free]
+    if len(moving) != 1 or not moving[0].mask.buffers:
+        return False
+    facts, gap = Facts().where(moving[0].mask), a.offset - b.offset
+    return any(facts.prove(negative(gap * sign)) for sign in (1, -1))
+
+
+def _is_one_to_one(store: Store) -> bool:
+    """Whether each point has an offset of its own, even without the mask."""
+    reach = 0
+    for variable, weight in sorted(store.offset.weights.items(), key=lambda x: abs(x[1])):
+        if variable not in store.lanes or abs(weight) <= reach:
+            return False
+        reach += abs(weight) * variable.high
+    return store.offset.free == store.lanes
 
 
 def _is_plain(store: Store) -> bool:
@@ -81,9 +103,9 @@ def _forward(earlier: Sequence[Store], later: Sequence[Store]) -> list[Store] | 
     def stored_value(load: Load) -> Term:
         for store in earlier:
             if store.buffer is load.buffer:
-                if store.offset is load.offset and _is_plain(store):
+                if store.offset is load.offset and (_is_plain(store) or store.omits_padding):
                     return or_zero(load.mask, store.value)
-                if not disjoint(store.offset, load.offset):
+                if not _are_apart(store, load):
                     blocked.append(load)
         return load
 
@@ -105,7 +127,10 @@ def _placements(host: Nest, guest: Nest, target: Target) -> Iterator[tuple[Space
         if other.size == 1:
             yield space, guest.stores
         elif other.size == space.size:
-            yield from ((space, x) for x in _spread(guest, other, space.position, host))
+            for placed in _spread(guest, other, space.position, host):
+                keeps_ends = isinstance(space, Rows) or space == other
+                if keeps_ends or _mixed_ends(placed) <= _mixed_ends(guest.stores):
+                    yield space, placed
         elif isinstance(space, Rows) and space.shared != "columns" and other.size == space.rows:
             yield from ((space, x) for x in _spread(guest, other, of(space.row), host))
         elif isinstance(space, Rows) and not space.shared and other.size < space.rows:
@@ -118,6 +143,12 @@ def _placements(host: Nest, guest: Nest, target: Target) -> Iterator[tuple[Space
             yield space, guest.stores
         elif _can_cross(space, other) and space.columns <= target.max_accumulated_row:
             yield replace(space, shared="rows", chunk=other.chunk), _cross(guest, other, space)
+
+
+def _mixed_ends(stores: Sequence[Store]) -> int:
+    """How many lengths are tested against several loops at once, none of which can stop there."""
+    terms = walk((x for store in stores for x in store.terms), lambda x: not x.buffers)
+    return sum(isinstance(x, Negative) and len(x.free) > 1 and is_by_lengths(x) for x in terms)
 
 
 def _spread(guest: Nest, space: Elements, position: Index, host: Nest) -> Iterator[list[Store]]:

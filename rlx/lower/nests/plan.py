@@ -34,6 +34,8 @@ class Store:
     combine: Op | None = None
     #: Whether several points may have one offset.
     repeats: bool = False
+    #: Whether the mask leaves out only padding, for which any value will do.
+    omits_padding: bool = False
     #: The user's line, for reports.
     source: Source | None = field(default=None, compare=False)
 
@@ -75,6 +77,8 @@ def move(
         return frozenset().union(*(indices.get(x, x).free for x in store.lanes))
 
     moved = map_terms(stores, lambda terms: substitute(terms, indices, guard))
+    if guard is not TRUE:
+        moved = [replace(x, omits_padding=False) for x in moved]
     return [replace(x, lanes=lanes(x), mask=both(guard, x.mask)) if x.lanes else x for x in moved]
 
 
@@ -132,6 +136,8 @@ class Repeat(_Compound):
     source: Source | None = None
     #: Holds the number of trips from before the first, if only a run can tell that.
     count: Buffer | None = None
+    #: The most that this can be.
+    most: int = 0
 
     @functools.cached_property
     def reads(self) -> frozenset[Buffer]:

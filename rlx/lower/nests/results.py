@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from rlx.lower.nests.block import Block, Cut, assign, read
 from rlx.lower.nests.fusion import drop_unread, fuse
 from rlx.lower.nests.merge import has_race
 from rlx.lower.nests.plan import Nest, Step, rename, touched
-from rlx.lower.nests.scalars import TRUE
+from rlx.lower.nests.scalars import TRUE, Load
 from rlx.lower.nests.shortening import shorten, with_zeros_as_masks
 from rlx.lower.nests.spaces import Elements
 from rlx.lower.nests.target import Target
@@ -36,10 +37,21 @@ def finish(
     made = block.owned - block.given
     temporary = made - set(arrays.values())
     steps = drop_unread(fuse(block.steps, block.target), temporary)
-    for shortened in with_zeros_as_masks, shorten:
-        steps = shortened(steps, temporary, block.target.mask_granule)
+    steps = with_zeros_as_masks(steps, temporary, granule := block.target.mask_granule)
+    steps = shorten(steps, temporary, _ragged_results(block, made), granule)
     steps = _recycle(steps, temporary, block.target.min_recycled_bytes)
     return _redirect(steps, moves, made)
+
+
+def _ragged_results(block: Block, made: set[Buffer]) -> list[Load]:
+    """What exists of each result that has padding, and a new buffer to itself."""
+    homes = [(x, block.home(x)) for x in block.graph.outputs]
+    uses = Counter(home for _, home in homes)
+    return [
+        Load(home, Elements(x.shape).position, block.cuts[x].mask)
+        for x, home in homes
+        if x in block.cuts and home in made and uses[home] == 1 and home.length == x.type.size
+    ]
 
 
 def _spans(steps: Sequence[Step]) -> tuple[dict[Buffer, int], dict[Buffer, int]]:

@@ -19,6 +19,7 @@ from rlx.lower.nests.bounds import (
     farthest,
     has_lengths,
     is_by_lengths,
+    is_given,
     stops,
 )
 from rlx.lower.nests.index import Index, Quotient, Variable, linear, of
@@ -31,6 +32,7 @@ from rlx.lower.nests.plan import (
     Store,
     Template,
     each_step,
+    flatten,
     own_terms,
     with_terms,
 )
@@ -69,10 +71,18 @@ def with_zeros_as_masks(
             is_only = writers[store.buffer] == 1 and store.buffer not in unmasked
             if is_only and store.buffer in temporary and any(zeros := _zeros_from(store)):
                 changed = frozenset().union(*(x.writes for x in steps[time:]))
-                ends[store.buffer] = [
-                    x if x and x.buffers.isdisjoint(changed) else None for x in zeros
-                ]
+                ends[store.buffer] = _elsewhere(zeros, changed)
     return found
+
+
+def _elsewhere(ends: Ends, changed: frozenset[Buffer]) -> list[Index | None]:
+    """Those `ends` that another step can work out, if some buffers have `changed` in between."""
+    return [x if x and x.buffers.isdisjoint(changed) and _stands_alone(x) else None for x in ends]
+
+
+def _stands_alone(end: Index) -> bool:
+    """A total along the columns of a nest is to be had only in that nest."""
+    return all(x.variable.name == "item" for x in walk([end]) if isinstance(x, Reduce))
 
 
 def _zeros_from(store: Store) -> list[Index | None]:
@@ -93,13 +103,21 @@ def _zeros_from(store: Store) -> list[Index | None]:
     return found
 
 
-def shorten(steps: Sequence[Step], temporary: Collection[Buffer], granule: int) -> list[Step]:
-    """`steps`, storing only as much of each `temporary` array as the steps after it read."""
+def shorten(
+    steps: Sequence[Step], temporary: Collection[Buffer], results: Sequence[Load], granule: int
+) -> list[Step]:
+    """`steps`, storing only as much of each `temporary` array as the steps after it read.
+
+    The masks of some `results` say how much is read of those afterwards.
+    """
     #: For each array, how far along each of its axes later steps read, where that is known.
-    needs: dict[Buffer, list[Index | None]] = {}
+    needs = {x.buffer: [*_tested_ends(x, _tests_of(x.mask))] for x in results}
+    temporary = {*temporary, *needs}
     #: The arrays that they may read all of.
     whole: set[Buffer] = set()
     shortened = []
+    if not any(map(_has_lengths, flatten(steps))):
+        return [*steps]
 
     def need(buffer: Buffer, ends: Ends) -> None:
         needs[buffer] = [farthest(pair) for pair in zip(ends, needs.get(buffer, ends))]
@@ -108,7 +126,7 @@ def shorten(steps: Sequence[Step], temporary: Collection[Buffer], granule: int) 
         """It gives `step`, with masks on the loads that reach past what is needed."""
         if isinstance(step, Choice | Repeat | Count):
             whole.update(*(x.buffers for x in own_terms(step)))
-        elif isinstance(step, Nest) and has_lengths(step.stores):
+        elif isinstance(step, Nest):
             found = stops(step.stores)
             masked: dict[Term, Term] = {}
             for load, tests in _conditions(_uses(step.stores), steady).items():
@@ -128,11 +146,7 @@ def shorten(steps: Sequence[Step], temporary: Collection[Buffer], granule: int) 
 
     def before(step: Step) -> dict[Buffer, list[Index | None]]:
         """The `needs`, without the bounds that `step` computes: those are of no use before it."""
-        return {
-            buffer: [x if x and x.buffers.isdisjoint(step.writes) else None for x in ends]
-            for buffer, ends in needs.items()
-            if buffer not in whole
-        }
+        return {x: _elsewhere(ends, step.writes) for x, ends in needs.items() if x not in whole}
 
     for step in reversed(steps):
         needs = before(step)
@@ -148,6 +162,10 @@ def shorten(steps: Sequence[Step], temporary: Collection[Buffer], granule: int) 
             whole |= step.reads
         shortened.append(step)
     return shortened[::-1]
+
+
+def _has_lengths(step: Step) -> bool:
+    return has_lengths(step.stores) if isinstance(step, Nest) else isinstance(step, Template)
 
 
 def _uses(stores: Sequence[Store]) -> Uses:
@@ -213,8 +231,14 @@ def _tested_ends(load: Load | Store, tests: Sequence[Negative]) -> Ends:
     return [*map(end, position_in(load.buffer, load.offset, load.mask))]
 
 
+def stored_ends(store: Store) -> Ends:
+    """Those that the mask of `store` sets."""
+    return _tested_ends(store, _tests_of(store.mask))
+
+
 def _cut(store: Store, needs: Mapping[Buffer, Ends], granule: int) -> Store:
-    is_needed = _before(store, needs.get(store.buffer, ()), granule)
+    ends = [x if x and x.buffers else None for x in needs.get(store.buffer, ())]
+    is_needed = _before(store, ends, granule)
     return replace(store, mask=scalars.both(store.mask, is_needed))
 
 
@@ -250,4 +274,11 @@ def _reach(load: Load, known: Stops) -> list[Index | None]:
             return dividend and extreme("maximum", [dividend, of(0)]) // atom.divisor
         return known[atom] - 1 if isinstance(atom, Variable) and atom in known else None
 
-    return [x and x + 1 for x in map(last, position_in(load.buffer, load.offset, load.mask))]
+    def end(index: Index, size: int) -> Index | None:
+        if found := last(index):
+            return found + 1
+        if not index.free and is_given(index):
+            return index + 1
+        return of(index.high + 1) if 2 * index.high < size else None
+
+    return [*map(end, position_in(load.buffer, load.offset, load.mask), load.buffer.type.shape)]

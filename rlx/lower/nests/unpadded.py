@@ -13,7 +13,8 @@ from rlx.ir.types import Shape
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
 from rlx.lower.nests.bounds import is_by_lengths
-from rlx.lower.nests.facts import Facts, with_plain_masks
+from rlx.lower.nests.dense import with_dense_totals, without_flat_copies
+from rlx.lower.nests.facts import Facts, with_plain_masks, without_idle_clamps
 from rlx.lower.nests.index import Index, of
 from rlx.lower.nests.plan import (
     Check,
@@ -34,7 +35,7 @@ from rlx.lower.nests.plan import (
     with_terms,
 )
 from rlx.lower.nests.positions import position_in
-from rlx.lower.nests.scalars import TRUE, Dot, Load, Reduce, Scan
+from rlx.lower.nests.scalars import TRUE, Apply, Dot, Load, Reduce, Scan
 from rlx.lower.nests.substitute import replace_loads
 from rlx.lower.nests.terms import Buffer, Term, walk
 
@@ -101,17 +102,22 @@ def without_padding(plan: Plan, ragged: Ragged) -> Plan:
         term = plan.arguments[~place] if place < 0 else read(outputs[place], ())
         return scalars.clamp(term, 0, bound)
 
+    arguments = []
     for place, lengths in (x for x in ragged.inputs if x[0] in inputs):
         given = [None if i is None else ~i for i in lengths]
         layout = _Layout(inputs[place], [*map(length, given, inputs[place].type.shape)])
         steps = layout.masked(steps) or layout.with_copy(steps)
+        arguments.append(layout)
     for place, lengths in (x for x in ragged.outputs if outputs[x[0]].length):
         layout = _Layout(outputs[place], [*map(length, lengths, outputs[place].type.shape)])
         masked = layout.masked(steps) if is_foreseen(lengths) else ()
         if masked or any(layout.lengths[1:]):
             steps, outputs[place] = masked or layout.with_copy(steps), layout.given
     if any(ragged):
-        steps = each_step(steps, lambda step: [with_terms(step, with_plain_masks)])
+        for layout in (x for x in arguments if any(x.lengths[1:])):
+            steps = tuple(without_flat_copies(steps, layout.given, layout.size))
+        steps = without_idle_clamps(steps, Facts())
+        steps = each_step(steps, lambda x: [with_dense_totals(with_terms(x, with_plain_masks))])
     return replace(plan, steps=steps, outputs=tuple(outputs))
 
 
@@ -147,6 +153,12 @@ class _Layout:
         self.parts = padded.length // padded.type.size
         #: Whether any load, and any store, so far may reach past the lengths.
         self._loads_padding = self._stores_padding = False
+
+    @property
+    def size(self) -> Index:
+        """How many elements the caller's array has."""
+        lengths = (x or of(size) for x, size in zip(self.lengths, self.padded.type.shape))
+        return functools.reduce(scalars.times, lengths) * self.parts
 
     def masked(self, steps: Sequence[Step]) -> tuple[Step, ...]:
         """`steps` on the caller's own array, or none if they need its padding."""
@@ -204,13 +216,17 @@ class _Layout:
         return step
 
     def _without_copied_padding(self, store: Store) -> Store:
-        x = store.value
-        is_whole = isinstance(x, Load) and (x.offset, x.mask) == (store.offset, TRUE)
-        if not (is_whole and x.buffers == {self.padded}):
+        """A copy ends at the lengths, even if it has other values at some places within them."""
+        if not (self.padded in store.value.buffers and store.offset.high < self.padded.length):
             return store
-        return replace(
-            store, mask=scalars.all_of([store.mask, *self._place(store.offset, TRUE)[1]])
-        )
+        x, exists = store.value, self._place(store.offset, TRUE)[1]
+        while isinstance(x, Apply) and x.name == "where" and x.operands[0].free:
+            if not all(map(Facts().where(x.operands[0]).prove, exists)):
+                break
+            x = x.operands[2]
+        if x is not Load(self.padded, store.offset, TRUE):
+            return store
+        return replace(store, mask=scalars.all_of([store.mask, *exists]))
 
     def _access(self, facts: Facts, x: Load | Store) -> tuple[Index, Term]:
         """The new offset and mask. The mask stays as it is if `x` is within the lengths."""

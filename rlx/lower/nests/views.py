@@ -169,9 +169,12 @@ def picked(block: Block, base: Shape, indices: Sequence[Value], shape: Shape) ->
 
     What the data picks is clamped. A sum of positions is not, so that its steps still show.
     """
-    position, inside = [], TRUE
+    position, inside, free_work = [], TRUE, 2 * block.target.instructions_per_byte
     for index, length in zip(indices, base):
-        term = repeated(block, index, index.type._replace(shape=shape).size)
+        term = block.term(index)
+        # Fetching what has been picked takes so long that some arithmetic is free.
+        if len(costs.loads(term)) > 1 or costs.work(block.target, term) > free_work:
+            term = repeated(block, index, index.type._replace(shape=shape).size)
         exists, term = without_padding(term)
         inside = scalars.both(inside, exists)
         plain = scalars.as_index(term) if term.free else None

@@ -74,7 +74,8 @@ def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
     if views.is_blank(x) and new.op in (ir.ops.update, ir.ops.scatter) and block.home(new):
         return block.term(new)  # It has been written in place.
     if views.is_blank(x) and stops(in_place(_whole(Buffer(x.type))).stores):
-        block.add(in_place(blank := _whole(block.allocate(x.type))))
+        nest = in_place(blank := _whole(block.allocate(x.type)))
+        block.add(replace(nest, stores=tuple(replace(y, omits_padding=True) for y in nest.stores)))
         return blank
     old = block.term(x)
     is_ragged = isinstance(old, Load) and old.buffer in block.owned and stops(in_place(old).stores)
@@ -100,7 +101,9 @@ def update(
         position = views.window_position(origin(), new.shape, steps)
         inside = views.all_within(position, x.shape) if overhang else TRUE
         offset = _offset(place, x.shape, position)
-        value, wanted = _changes(block.term(new), Load(place.buffer, offset, inside))
+        value, wanted = _changes(block.term(new), old := Load(place.buffer, offset, inside))
+        if is_by_lengths(wanted):  # The mask shows which other writes the old values may pass.
+            (value,) = replace_terms([value], {old: scalars.only_where(wanted, old)})
         return assign(place.buffer, new.shape, value, offset, scalars.both(inside, wanted))
 
     place = block.claim(x) if new.type.size < x.type.size or overhang else None

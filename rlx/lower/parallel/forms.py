@@ -25,7 +25,7 @@ def stop_of(loop: Count) -> Index:
 
 def most_trips(loop: Count) -> int:
     stop = scalars.as_index(loop.stop)
-    return max(stop.high, 0) if stop else MAX_COUNTED_TRIPS
+    return min(max(stop.high, 0), MAX_COUNTED_TRIPS) if stop else MAX_COUNTED_TRIPS
 
 
 class Forms:

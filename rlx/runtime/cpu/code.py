@@ -20,6 +20,7 @@ from rlx.kernels.llvm.module import Module, write_module
 from rlx.lower.cpu import arguments
 from rlx.lower.cpu.assembly import HostStep, Program, assemble
 from rlx.lower.cpu.host import View
+from rlx.lower.cpu.pitches import with_rows_closed_up
 from rlx.lower.cpu.prepare import plan_for_cpu
 from rlx.lower.nests import statements
 from rlx.lower.nests.plan import touched
@@ -65,7 +66,8 @@ class Source:
         steps, self.verdicts = mark_loops(plan.steps, names, guesses=variant.guesses)
         # Only fixed strides can show that trips are independent, so the caller's come afterwards.
         plan = without_padding(replace(plan, steps=steps), variant.ragged)
-        steps, risked = plan.steps, arguments.at_risk(plan.steps)
+        steps = with_rows_closed_up(plan.steps) if any(variant.ragged) else plan.steps
+        risked = arguments.at_risk(steps)
         inputs = {x.place: x for step in steps for x in touched(step) if x.space == "input"}
         #: The positions of the inputs of which a call may write only a little.
         self.slight = {

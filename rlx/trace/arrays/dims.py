@@ -88,8 +88,7 @@ def is_stored(value: ir.Value) -> bool:
     first = value
     while first.op is ops.update:
         first = first.inputs[0]
-    is_cut = first is not value and first.op is ops.where and ir.is_unspecified(first.inputs[2])
-    return is_cut or first.op in (None, ops.scatter, ops.if_, ops.while_)
+    return first.op in (None, ops.scatter, ops.if_, ops.while_)
 
 
 def cut_to(value: ir.Value, dims: Dims) -> ir.Value:

@@ -19,6 +19,7 @@ from rlx import ir
 from rlx.errors import TraceError, user_source
 from rlx.ir.builder import current_scope
 from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays import views
 from rlx.trace.arrays.dims import Dims
 from rlx.trace.arrays.views import View
 from rlx.trace.core.state import current, now
@@ -129,7 +130,10 @@ class Storage:
         after = {storage: _certain(contents) for storage, contents in before.items()}
         if not spares_twins and any(x in x.twins for x in before):  # It may overlap itself.
             raise _doubt().error
-        after[self] = view.write(after[self], new, only)
+        # Padding need not be kept, so a write to all that exists is a new array like any other.
+        is_all = view.dims == self.dims and view.stages == views.whole(self.dims, None).stages
+        target = view._replace(dims=axes.padded(view.dims)) if is_all else view
+        after[self] = target.write(after[self], new, only)
         if axes.is_nearly_all(view.dims, self.dims) and after[self].op is ir.ops.update:
             # With its own length, a stencil's result can go to a new array in one pass.
             after[self] = axes.cut_to(after[self], self.dims)

@@ -38,6 +38,8 @@ _ON_REALS |= {ops.equal: "{} == {}", ops.not_equal: "{} != {}"}
 _ON_BOOLEANS = {ops.bitwise_and: "{} & {}", ops.bitwise_or: "{} | {}", ops.invert: "not {}"}
 _ON_INTEGERS = {ops.add: "{} + {}", ops.subtract: "{} - {}", ops.multiply: "{} * {}"}
 _ON_INTEGERS |= {ops.maximum: "max({}, {})", ops.minimum: "min({}, {})", ops.negative: "-{}"}
+_ON_FLOATS = {op: _ON_INTEGERS[op] for op in (ops.add, ops.subtract, ops.multiply, ops.negative)}
+_ON_FLOATS |= {ops.absolute: "abs({})"}
 _DIVISIONS = {ops.floor_divide: "{} // {}", ops.remainder: "{} % {}"}
 
 
@@ -71,6 +73,11 @@ class Guards:
         """Make a size of the input `value`, which is `expression` in terms of the `leaves`."""
         self.sizes[value] = self._steps[value] = step = self._step(expression, (), example)
         self._define(step)
+
+    def shape_of(self, leaf: int) -> str:
+        """An expression for the shape of a leaf, which is looked up only once."""
+        self._lines[f"shape{leaf} = leaves[{leaf}].shape"] = None
+        return f"shape{leaf}"
 
     def limit(self, size: ir.Value, low: int, high: int) -> None:
         integers.assume(size, low, high)
@@ -220,6 +227,8 @@ def _spelling(value: ir.Value) -> str | None:
         return _ON_BOOLEANS[op]
     if dtypes == {INT64} and op in _ON_INTEGERS:  # Python's integers would not wrap around.
         return _ON_INTEGERS[op] if integers.bounds(value) != limits(INT64) else None
+    if dtypes == {FLOAT64} and op in _ON_FLOATS:
+        return _ON_FLOATS[op]
     if dtypes == {INT64} and op in _DIVISIONS:
         is_positive = isinstance(divisor := value.inputs[1], ir.Constant) and divisor.array > 0
         return _DIVISIONS[op] if is_positive else None

@@ -11,10 +11,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rlx import ir
 from rlx.ir import integers, ops, types
-from rlx.passes.corners import on_corners
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
-from rlx.trace.arrays.dims import Extent
+from rlx.trace.arrays.routines import with_routine
 from rlx.trace.arrays.tracer import Tracer, new_array, result
 from rlx.trace.core.state import peek
 from rlx.trace.numpy.calculus import neighbours
@@ -24,8 +23,6 @@ from rlx.trace.numpy.registry import Array, implements, since
 
 #: Selecting from a shorter row is no quicker than sorting it.
 MIN_SELECTED_ROW = 256
-#: A ragged row with no more room than this is sorted in generated code, padding and all.
-MAX_SHORT_BOUND = 16
 
 
 def pick(x: Tracer, index: Array) -> Array:
@@ -95,28 +92,6 @@ def argsort(
     return _refined(None, [a], axis)
 
 
-def _along_ragged(
-    routine: Callable[..., None], compute: Callable[[Tracer], Tracer], a: Tracer, axis: int
-) -> Tracer:
-    """`compute(a)`, for which a CPU runs `routine` on the elements that exist, if `a` is ragged."""
-    corner = {i: x.length for i, x in enumerate(a.dims) if isinstance(x, Extent)}
-    is_short = axes.bound(a.dims[axis]) <= MAX_SHORT_BOUND
-    if not corner or is_short or types.kind(a.dtype) == "c" or a.dtype in types.HALVES:
-        return compute(a)
-
-    def body(x: ir.Value, *lengths: ir.Value) -> list[ir.Value]:
-        inner = dict(zip(dict.fromkeys(corner.values()), lengths))
-        dims = (
-            Extent(y.bound, integers.assume(inner[y.length], 0, y.bound))
-            if isinstance(y, Extent)
-            else y
-            for y in a.dims
-        )
-        return [compute(new_array(x, tuple(dims))).value]
-
-    return new_array(on_corners(routine, body, [a.value], [corner] * 2)[0], a.dims)
-
-
 @implements(np.sort)
 def sort(
     a: Array,
@@ -178,17 +153,15 @@ def _selected(
     """A sorted array is partitioned. A CPU leaves long rows to NumPy, which does less."""
     ranks = peek(operations.asarray(kth).value)
     is_short = axes.bound(a.dims[axis]) < MIN_SELECTED_ROW or 0 in a.dims
-    if ranks is None or a.dtype in types.HALVES or is_short:
+    is_ragged_complex = axes.is_ragged(a.dims) and types.kind(a.dtype) == "c"
+    if ranks is None or a.dtype in types.HALVES or is_short or is_ragged_complex:
         return sort(a, axis)
 
     def routine(result: np.ndarray, x: np.ndarray) -> None:
         if length := x.shape[axis]:  # A rank past a ragged end has been reported already.
             result[...] = select(x, np.clip(ranks.astype(int), -length, length - 1), axis)
 
-    if axes.is_ragged(a.dims):
-        return _along_ragged(routine, lambda a: sort(a, axis), a, axis)
-    found = ir.with_routine(routine, lambda x: sort(new_array(x), axis).value, a.value)
-    return new_array(found)
+    return with_routine(routine, lambda a: sort(a, axis), a, dims=a.dims)
 
 
 @implements(np.partition)
@@ -238,6 +211,8 @@ def searchsorted(a: Array, v: Array, side: str = "left", sorter: Array = None) -
         inside = (sorter >= 0) & (sorter < a.size)
         operations.check_all(inside, lambda: ValueError("Sorter index out of range."))
         a = a[sorter]
+    if a.value.op not in (ops.window, ops.reshape):  # No pass can tell where a search will look.
+        a = new_array(axes.without_padding(a.value, a.dims), a.dims)
     most = axes.bound(a.dims[0])
     count = operations.full(v.dims, 0, types.INT64)
     for bit in reversed(range(most.bit_length())):

@@ -14,7 +14,7 @@ from rlx.ir import Type, ops
 from rlx.ir.types import BFLOAT16, FLOAT32, INT64
 from rlx.kernels import compile_schedule
 from rlx.lower.gpu.printer import format_schedule
-from rlx.lower.gpu.schedule import WAIT_MARK, Island, Loop
+from rlx.lower.gpu.schedule import EARLY_MARK, Island, Loop
 
 SMALL = 4096
 
@@ -195,7 +195,7 @@ def test_a_kernel_loads_early_only_what_the_one_before_leaves_alone():
         return total(w * total(w * b, 1), 1) * a
 
     last = schedule_of(chain, f32(512, 512), f32(512, 512)).steps[-1]
-    early, late = last.kernel.source.split(WAIT_MARK)
+    early, late = last.kernel.source.split(EARLY_MARK)
     assert (early.count("tl.load"), early.count(".cg"), late.count("tl.load")) == (2, 1, 1)
 
 

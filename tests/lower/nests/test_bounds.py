@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from kernels.checks import shrink_thresholds
-from oracle import agree, rand
+from oracle import agree, assert_same, rand
 from runtime.schedules import GPUS
 
 import rlx
@@ -86,3 +86,12 @@ def test_a_reduction_ends_at_its_length(function):
     totals = [x for nest in nests for x in walk(nest.terms) if isinstance(x, Reduce)]
     long = [x for x in totals if x.variable.size == 1000]
     assert long and all(map(extent_of_total, long))
+
+
+def test_a_length_that_a_nest_has_counted_stays_in_that_nest(device):
+    def loss(x, m, y):
+        return np.sin(x).sum() + np.sin(m[0][(y > x[-1]).sum() :: -1]).sum()
+
+    slopes = rlx.grad(loss, argnums=(0, 1, 2))
+    given = rand(5), rand(5, 5), rand(5, seed=1)
+    assert_same(*(rlx.jit(slopes, device=x)(*given) for x in (device, "reference")))

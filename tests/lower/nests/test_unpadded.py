@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from fuzz.sizes import small_bounds
-from kernels.checks import shrink_thresholds
+from kernels import checks
+from lower.cpu import stress
 from lower.cpu.stress import guarded
 from oracle import agree, assert_same, latest_form, rand
 from runtime.schedules import GPUS
@@ -49,7 +50,7 @@ def test_an_index_between_the_length_and_the_bound_is_an_error(device, monkeypat
         for i in range(len(m) + extra):
             m[i, 0] += 1
 
-    shrink_thresholds(monkeypatch)
+    checks.shrink_thresholds(monkeypatch)
     with small_bounds():
         agree(too_far, *((rand(*x), np.int64(k)) for x in SHAPES for k in (0, 1)), device=device)
 
@@ -126,3 +127,61 @@ def test_a_mask_over_a_ragged_matrix_packs_nothing():
 
     compiled = agree(damp, (rand(40, 50),), (rand(41, 52),))
     assert not latest_form(compiled).graph.op_counts()["scan"]
+
+
+def totals(a):
+    return a.sum(), a.argmax(), a.std(), (a * a).max((0, 1)), a.sum((1, 2)), (a + a[0]).min()
+
+
+def flattened(a):
+    lower = np.where(np.arange(a.shape[1])[:, None] <= 1, a, 0)
+    return np.sort(a, None), a.ravel()[::-1].cumsum(), lower.ravel() + 1, a[0].ravel() * 2
+
+
+@pytest.mark.parametrize("function", [totals, flattened])
+@pytest.mark.parametrize("open_axes", [(1, 1, 0), (0, 1, 0), (1, 1, 1)])
+def test_all_of_an_argument_is_one_row(function, open_axes, device):
+    compiled = rlx.jit(function, device=device)
+    with small_bounds():
+        for sizes in (5, 4, 2), (3, 6, 4), (8, 3, 7), (4, 8, 8):
+            a = rand(*np.where(open_axes, sizes, 3))
+            assert_same(compiled(guarded(a, at_end=True)), function(a))
+    assert compiled.compilations == 2
+
+
+@pytest.mark.native
+def test_flattening_an_argument_copies_nothing():
+    compiled = agree(lambda m: m.ravel().cumsum(), (rand(400, 500),), (rand(410, 510),))
+    assert latest_form(compiled).executable.report().arena_bytes < 1000
+
+
+def waves(u):
+    old = u / 2
+    for _ in range(3):
+        around = sum(np.roll(u, (i, j), (0, 1)) for i, j in [(1, 0), (-1, 1), (0, -2)])
+        u, old = np.tanh(around) - old, u.copy()
+        u[1:-1, 1:-1] += old[2:, :-2] / 4
+    return u, old.T[::-1].sum(1)
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_a_ragged_stencil_is_right_at_its_borders_and_inside(device, monkeypatch):
+    if device != "cuda":
+        (stress if device == "cpu" else checks).shrink_thresholds(monkeypatch)
+    scale = 40 if device == "cuda" else 1
+    shapes = [(x * scale, y * scale + 1) for x, y in [(35, 40), (40, 63), (33, 34)]]
+    assert agree(waves, *((rand(*x),) for x in shapes), device=device).compilations == 2
+
+
+def drift(p, v):
+    for _ in range(9):
+        v -= p / 9
+        p += v
+    p *= 2
+    return p.max()
+
+
+@pytest.mark.native
+def test_a_write_to_all_of_an_argument_needs_no_other_array():
+    compiled = agree(drift, *((rand(n, 3), rand(n, 3, seed=1)) for n in (900, 910)))
+    assert latest_form(compiled).executable.report().arena_bytes < 2000

@@ -367,3 +367,15 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
         return [np.asarray(x).tobytes() for x in rlx.tree.leaves(found)]
 
     assert results("1") == results("2") == results("5")
+
+
+def test_an_inner_loop_may_start_from_a_number_of_any_range(threaded):
+    def fill(b, v, k):
+        c = np.ones(())
+        for i in range(k, len(b)):
+            for _ in range(max(i - 1, 0), len(b)):
+                c[()] += v[0]
+            b[i - 1] += v[0]
+        return c
+
+    agree(fill, (rand(5, 5), rand(5), np.int64(1)), device=threaded)

@@ -148,12 +148,12 @@ def test_signed_zero_and_nan_are_told_apart():
 
 
 def test_recompiling_warns_once_and_names_the_argument():
-    compiled = jit(lambda scale, samples: np.split(samples, len(samples))[0] * scale)
+    compiled = jit(lambda scale, samples: scale * samples.reshape(-1, *[1] * (len(samples) % 4)))
     with warnings.catch_warnings(record=True, action="always") as caught:
         for size in range(1, 80):
             compiled(2.0, np.ones(size))
     assert ["`samples`" in str(warning.message) for warning in caught] == [True]
-    assert "np.split(samples" in str(caught[0].message), "it names the line that needs the size"
+    assert "samples.reshape(" in str(caught[0].message), "it names the line that needs the size"
     compiled(2.0, np.ones(1))
     assert compiled.compilations == 80, "the oldest form has been dropped"
 
