@@ -122,6 +122,36 @@ def group_sums(x, y):
     return sums
 
 
+def relax(source):
+    u = np.zeros_like(source)
+    for _ in range(25):
+        old = u.copy()
+        u[1:-1, 1:-1] = smooth(old) - source[1:-1, 1:-1]
+        if np.abs(u - old).max() < 1e-9:
+            break
+    return u
+
+
+def drift(places, speeds):
+    for _ in range(20):
+        speeds -= 0.01 * places
+        places += 0.1 * speeds
+    return places.max()
+
+
+def masked_mean(states, mask):
+    kept = (mask > 0.3)[..., None]
+    return (states * kept).sum(1) / np.maximum(kept.sum(1), 1)
+
+
+def erode(image):
+    mask = image > 0.1
+    for _ in range(4):
+        around = np.pad(mask, 1)
+        mask &= around[2:, 1:-1] & around[:-2, 1:-1] & around[1:-1, 2:] & around[1:-1, :-2]
+    return mask
+
+
 #: A function, the size `n`, and the shapes of its arguments, in which None stands for `n`.
 PROGRAMS = {
     "sum": (lambda x: x.sum(), 1_100_000, [None]),
@@ -159,6 +189,11 @@ PROGRAMS = {
     "flat_argmax": (np.argmax, 1100, [None, None]),
     "nonzero": (lambda a: np.nonzero(a > 0.9)[1], 600, [None, None]),
     "row_order": (lambda a: np.argsort(a, 1), 600, [200, None]),
+    "relax": (relax, 300, [None, None]),
+    "drift": (drift, 18_000, [None, 3], [None, 3]),
+    "masked_mean": (masked_mean, 600, [16, None, 128], [16, None]),
+    "erode": (erode, 600, [None, None]),
+    "top_five": (lambda scores: np.sort(scores)[:, -5:], 18_000, [8, None]),
 }
 #: Those whose work or memory goes as the square of `n`.
 SQUARE = (
