@@ -352,11 +352,11 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
 
 def _few_each(nest: Nest, space: Rows) -> int | None:
     """The elements for a thread, if a long row that is stored would crowd its registers."""
-    each = max(_pointwise_tile(nest) // (4 * WARP), 1)
     if space.column in stops(nest.stores):
         stored = (x.value.dtype.itemsize for x in nest.stores if space.column in x.lanes)
-        return min(each, FEW_PER_THREAD, RAGGED_THREAD_BYTES // max(stored, default=1))
-    return min(each, FEW_PER_THREAD) if each * 4 * WARP < POINTWISE_TILE else None
+        return min(FEW_PER_THREAD, RAGGED_THREAD_BYTES // max(stored, default=1))
+    tile = _pointwise_tile(nest)
+    return min(tile // (4 * WARP), FEW_PER_THREAD) if tile < POINTWISE_TILE else None
 
 
 def _is_uneven(total: Reduce | Scan, space: Rows) -> bool:
