@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +18,8 @@ from rlx.lower.nests.terms import Term
 
 #: A proof uses at most this many facts, minima and maxima.
 LONGEST_PROOF = 5
+#: The search for one ends after this many indices, as each may have a dozen ways to go on.
+MOST_TRIES = 400
 
 
 class Facts(NamedTuple):
@@ -48,10 +52,16 @@ class Facts(NamedTuple):
             isinstance(test, Negative) and self._is_negative(test.index)
         )
 
-    def _is_negative(self, x: Index, steps: int = LONGEST_PROOF) -> bool:
-        if x.high < 0 or not steps:
-            return x.high < 0
-        return any(all(self._is_negative(y, steps - 1) for y in ys) for ys in self._greater(x))
+    def _is_negative(self, x: Index) -> bool:
+        tries = itertools.count()
+
+        @functools.cache
+        def within(x: Index, steps: int) -> bool:
+            if x.high < 0 or not steps or next(tries) >= MOST_TRIES:
+                return x.high < 0
+            return any(all(within(y, steps - 1) for y in ys) for ys in self._greater(x))
+
+        return within(x, LONGEST_PROOF)
 
     def _greater(self, x: Index) -> Iterator[Sequence[Index]]:
         """Lists of simpler indices, of which the greatest is at least `x`."""
