@@ -55,7 +55,7 @@ def assert_same(got, want, path="result"):
         assert list(got) == list(want), path
         for key in want:
             assert_same(got[key], want[key], f"{path}[{key!r}]")
-    elif isinstance(want, list | tuple):
+    elif isinstance(want, list | tuple | collections.deque):
         assert len(got) == len(want), path
         for position, (a, b) in enumerate(zip(got, want)):
             assert_same(a, b, f"{path}[{position}]")

@@ -18,7 +18,7 @@ from rlx.trace.core.state import UNBOUND
 from rlx.trace.host.arguments import Flat, Resident, Token, holds_numbers
 from rlx.trace.host.captures import Root
 from rlx.trace.host.lookups import Lookups, names_in
-from rlx.trace.host.loose_tokens import LOOSE_TAGS, fits, is_loose, takes_plain_arrays
+from rlx.trace.host.loose_tokens import LOOSE_TAGS, columns_of, fits, is_loose, takes_plain_arrays
 from rlx.trace.host.traps import is_trapping, numpy_settings
 from rlx.trace.program import Program
 
@@ -159,6 +159,10 @@ class _Code:
                 if self.buffers.setdefault(first, f"{x}b") != f"{x}b":
                     self.require(f"{x}b is {self.buffers[first]}")
                 self.add_object(x, Resident)
+            case "packed", _, shapes:
+                self.require(f"({x}c := {name(columns_of)}({name(token)}, {x}))")
+                self.objects.append(x)
+                self.leaves += (f"{x}c[{i}]" for i in range(len(shapes)))
             case tag, *_ if tag in LOOSE_TAGS:
                 self.require(f"{self._plainly_fits(x, token)} or {name(fits)}({name(token)}, {x})")
                 if tag == "ragged resident":

@@ -1,15 +1,17 @@
 """The copies of arguments whose lengths have changed between calls.
 
 Such an axis is ragged, and its length is one more input. The caller pads the array to its bound.
-A list of numbers, or of tuples of them, is a growing list, unless the function only appends to it.
+A container of like items is packed into such arrays, unless the function only appends to it.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import types
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -20,23 +22,25 @@ from rlx.ir.types import INT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
 from rlx.trace.arrays.dims import Extent
-from rlx.trace.arrays.tracer import Tracer, new_array, number, strides_of
+from rlx.trace.arrays.tracer import Tracer, new_array, strides_of
 from rlx.trace.core.guards import Measure, room_for
-from rlx.trace.core.placeholders import Tail, Unread
+from rlx.trace.core.handles import Handle
+from rlx.trace.core.placeholders import Unread
 from rlx.trace.core.state import NeedsValues, Trace
-from rlx.trace.flow.row_formats import RowFormat
-from rlx.trace.host import loose_tokens
-from rlx.trace.host.arguments import Flat, Resident, Token
+from rlx.trace.host import edits, loose_tokens
+from rlx.trace.host.arguments import Flat, Token
 from rlx.trace.host.captures import Outside
-from rlx.trace.host.loose_tokens import LooseFlat
+from rlx.trace.host.chosen_tokens import MOST_NUMBERS, SHORTEST, Chosen
+from rlx.trace.host.columns import Packing
 from rlx.trace.host.variation import Choices, Slot
+from rlx.trace.packed_arguments import Column, Packed
 
-#: An axis that is shorter than this has a form of its own, as it broadcasts or is empty.
-_SHORTEST = 2
 #: A form serves no length that is this many times less than its bound, unless both are small.
 _WIDEST_RANGE, _LARGE_BOUND = 16, 2048
 #: The least bound in an array with three or more ragged axes, whose padding multiplies.
 _LEAST_OF_MANY = 8
+#: That for all the numbers in the inner lists of a container, which grow faster than it does.
+_LEAST_OF_LEVEL = 1024
 
 
 class Sizes(NamedTuple):
@@ -46,72 +50,34 @@ class Sizes(NamedTuple):
     measure: Measure
     #: The leaves that are smaller than their inputs, with the leaf of each ragged axis's length.
     padded: Mapping[int, tuple[int | None, ...]]
+    #: By their positions among the objects, the packed containers that hold mutable things.
+    nests: Mapping[int, Packing]
+    #: Whether a form for one set of sizes would serve all calls with those, and be quicker.
+    may_settle: bool
 
     def fit(self, flat: Flat) -> bool:
         """Whether a call passes the guards. It is given its sizes."""
         flat.sizes = self.measure(flat.leaves)
         return flat.sizes is not None
 
-
-class _Chosen(LooseFlat):
-    """Gives a loose token to what the `choices` leave open, and finds the slot of each leaf."""
-
-    def __init__(self, choices: Choices) -> None:
-        super().__init__()
-        self.choices, self.is_static = choices, False
-        self.path: list[Hashable] = []
-        #: The slot of each number and of each loose token in turn.
-        self.slots: list[Slot] = []
-        #: The numbers that are inputs though Python's, and those that are constants though NumPy's.
-        self.traced: set[int] = set()
-        self.pinned: set[int] = set()
-
-    def add(self, *items: Any) -> None:
-        for position, x in enumerate(items):
-            self.path.append(position)
-            slot, tokens = tuple(self.path), len(self.tokens)
-            is_free = not self.is_static or id(x) in self.choices.bounds
-            if token := self.is_new(x) and is_free and self._loose_token(x, slot):
-                self.add_loose(x, token)
-                self.slots.append(slot)
-            else:
-                super().add(x)
-                if self.tokens[tokens][0] in ("number", "scalar"):
-                    self._note_number(x, slot)
-            self.path.pop()
-
-    def _note_number(self, x: Any, slot: Slot) -> None:
-        choices, position = self.choices, len(self.leaves) - 1
-        choices.values[slot] = x
-        self.slots.append(slot)
-        label, earlier, *_ = slot
-        if self.is_static or choices.is_fixed(slot):
-            self.pinned.add(position)
-        elif choices.varies(slot) or (label in choices.inputs and not earlier):
-            self.traced.add(position)
-
-    def _loose_token(self, x: Any, slot: Slot) -> Token | None:
-        if unread := loose_tokens.unread_token(x):
-            is_open = self._is_open((*slot, "length"), len(x))
-            if (*slot, "length") not in self.choices.used:
-                return unread if self.choices.varies((*slot, "length")) and unread[2] != 0 else None
-            return loose_tokens.numbers_token(x) if is_open and type(x) is list else None
-        shape = x.shape if isinstance(x, np.ndarray | Resident) else ()  # type: ignore[union-attr]
-        chosen = [i for i, size in enumerate(shape) if self._is_open((*slot, f"axis {i}"), size)]
-        chosen += self.choices.bounds.get(id(x), ())
-        return loose_tokens.array_token(x, chosen) if chosen else None
-
-    def _is_open(self, slot: Slot, length: int) -> bool:
-        choices = self.choices
-        choices.values[slot] = length
-        is_free = not (choices.exact or choices.is_fixed(slot))
-        return is_free and length >= _SHORTEST and choices.varies(slot)
+    def are_apart(self, objects: Sequence[Any], written: Sequence[np.ndarray]) -> bool:
+        """Whether no container in the `nests` has another name, and no array there is `written`."""
+        named = set(map(id, objects))
+        for position, packing in self.nests.items():
+            arrays, others = packing.mutable_parts(objects[position])
+            count = len(named) + len(others)
+            named.update(map(id, others))
+            if len(named) < count:
+                return False
+            if any(np.may_share_memory(x, y) for x in written for y in arrays):
+                return False
+        return True
 
 
 class LooseOutside(Outside):
     """Leaves open what has changed, and after a failed trace finds what must be fixed."""
 
-    flat: _Chosen
+    flat: Chosen
 
     def __init__(
         self,
@@ -120,7 +86,7 @@ class LooseOutside(Outside):
         stand_ins: Mapping[Any, Callable[..., Any]],
         choices: Choices,
     ) -> None:
-        flat = _Chosen(choices)
+        flat = Chosen(choices)
         super().__init__(trace, hooks, stand_ins, flat.traced, flat.pinned)
         self.flat, self.choices, trace.guards.decides = flat, choices, choices.decides
         #: The slots of each scalar input, and of the mark of each list that is not read.
@@ -133,6 +99,8 @@ class LooseOutside(Outside):
         self._padded_leaves: dict[int, tuple[int | None, ...]] = {}
         self._unread: list[tuple[list[Any], Unread]] = []
         self._of_lists: set[ir.Value] = set()
+        #: Whether the packed containers have been filled, and `Sizes.may_settle`.
+        self._has_begun, self._may_settle = False, True
 
     def admit(self, x: Any, label: str, *, is_param: bool = False, is_static: bool = False) -> Any:
         self.flat.path, self.flat.is_static = [label, self._admitted[label]], is_static
@@ -147,12 +115,13 @@ class LooseOutside(Outside):
         slot = self.flat.slots[self._copied_slots]
         self._copied_slots += 1
         if token[0] == "unread":
-            return self._unread_list((*slot, "length"), *token[1:])
+            return self._unread_list((*slot, "items"), *token[1:])
+        if token[0] == "packed":
+            return self._packed(slot, *token[1:])
         if token[0] in ("number", "scalar"):
             return self._number(super().leaf(token), slot)
-        self._padded_leaves[self.count] = ()
         x, self.count = self.flat.leaves[self.count], self.count + 1
-        return self._list(x, slot) if type(x) is list else self._ragged(x, token, slot)
+        return self._ragged(x, token, slot)
 
     def _number(self, copy: Any, slot: Slot) -> Any:
         if not isinstance(copy, Tracer):
@@ -165,7 +134,7 @@ class LooseOutside(Outside):
             guards.add_size(value, expression, x.item() if is_numpy else x)
             if kind(value.dtype) in "iu" and 0 <= x < 2**31:
                 low, high = self._range(slot, None)
-                guards.limit(value, low * (low > _SHORTEST), min(high, np.iinfo(value.dtype).max))
+                guards.limit(value, low * (low > SHORTEST), min(high, np.iinfo(value.dtype).max))
         return copy
 
     def _range(self, slot: Slot, least: int | None) -> tuple[int, int]:
@@ -173,7 +142,7 @@ class LooseOutside(Outside):
         *earlier, size = self.choices.history(slot)
         near = (x for x in earlier if isinstance(x, int | np.integer) and x <= 4 * int(size))
         bound = room_for(int(max(size, *near, 0)), least, self.choices.stagger)
-        return bound // _WIDEST_RANGE if bound >= _LARGE_BOUND else _SHORTEST, bound
+        return bound // _WIDEST_RANGE if bound >= _LARGE_BOUND else SHORTEST, bound
 
     def _length_input(self) -> ir.Value:
         length = self.trace.scope.input(ir.Type(INT64), f"{self.label}.length")
@@ -200,6 +169,11 @@ class LooseOutside(Outside):
         self._slots.setdefault(shared.length, []).append(slot)
         return shared
 
+    def _padded_input(self, dtype: np.dtype, dims: axes.Dims) -> ir.Value:
+        lengths = (self.feeds[x.length] if isinstance(x, Extent) else None for x in dims)
+        self._padded_leaves[self.count - 1] = tuple(lengths)
+        return self._input(ir.Type(dtype, axes.padded(dims)))
+
     def _ragged(self, x: Any, token: Token, slot: Slot) -> Tracer:
         _, dtype, shape, order, writeable = token
         least = _LEAST_OF_MANY if shape.count(None) > 2 else None
@@ -212,34 +186,78 @@ class LooseOutside(Outside):
             return self._length((*slot, f"axis {axis}"), expression, least)
 
         dims = tuple(size or dim(axis) for axis, size in enumerate(shape))
-        lengths = (self.feeds[x.length] if isinstance(x, Extent) else None for x in dims)
-        self._padded_leaves[self.count - 1] = tuple(lengths)
         padded = axes.padded(dims)
         strides: views.Strides
         if isinstance(order, tuple):
             strides = strides_of(x)
         else:
             strides = views.dense_strides(padded, range(x.ndim)[:: -1 if order == "F" else 1])
-        array = new_array(self._input(ir.Type(dtype, padded)), dims, strides)
+        array = new_array(self._padded_input(dtype, dims), dims, strides)
         array.writeable, storage = writeable, array.storage
         self.arguments[storage], self.inputs[storage] = len(self.objects), storage.read()
         if not stated:
             self.ragged[storage] = {dim.length for dim in dims if isinstance(dim, Extent)}
         return self._old(array)
 
-    def _list(self, items: list[Any], slot: Slot) -> list[Any]:
-        dim = self._length((*slot, "length"), f"len(leaves[{self.count - 1}])")
-        format = RowFormat(items[0], slot)
-        rows = format.room.rows(2 * dim.bound)  # It may be appended to.
-        first = items[0] if type(items[0]) is tuple else items[:1]
-        dtype = np.dtype(loose_tokens.holding_dtype([*map(type, first)]))
-        table = new_array(self._input(ir.Type(dtype, (rows, *np.shape(items[0])))))
-        columns = table.reshape(rows, -1).T
-        values = [ir.astype(x.value, leaf.dtype) for x, leaf in zip(columns, format.leaves)]
-        stacks = map(new_array, values + [ir.constant(np.zeros(rows, np.int8))] * len(values))
-        format.born = 0
-        self._of_lists.add(dim.length)
-        return [Tail(format, self._old(number(dim.length)), 0, *map(self._old, stacks))]
+    def _packed(self, slot: Slot, packing: Packing, shapes: Sequence[Any]) -> Any:
+        items, first, guards = (*slot, "items"), self.count, self.trace.guards
+        if self._has_begun:
+            self._read_early(items)
+        leaves = self.flat.leaves[first : first + len(shapes)]
+        is_thin = all(x.ndim == 1 for x in leaves)
+
+        def length(name: tuple[Any, ...], expression: str, example: int) -> Extent:
+            self.choices.values[*slot, *name] = example
+            least = _LEAST_OF_LEVEL if name[-1] == "rows" and is_thin else None
+            found = self._length((*slot, *name), expression, least)
+            self._slots[found.length].append(items)
+            return found
+
+        def longest(i: int) -> int:
+            expression = f"max(leaves[{first + i}].max().item(), {SHORTEST})"
+            return length((i, "longest"), expression, max(int(leaves[i].max()), SHORTEST)).bound
+
+        def column(i: int, level: int) -> Column:
+            self.count, x = first + i + 1, leaves[i]
+            names = [(level, "rows") if level else ("length",), *((i, a) for a in range(1, x.ndim))]
+            dims = tuple(
+                size or length(names[a], f"{guards.shape_of(first + i)}[{a}]", x.shape[a])
+                for a, size in enumerate(shapes[i])
+            )
+            return Column(self._padded_input(x.dtype, dims), dims, functools.partial(longest, i))
+
+        packed = Packed(packing, [*itertools.starmap(column, enumerate(packing.levels))], slot)
+        self.trace.packed_arguments[id(packed.copy)], self._slots[packed.mark] = packed, [items]
+        self._of_lists.add(packed.mark)
+        numbers = sum(x.size for x in leaves if x.ndim == 1)
+        self._may_settle &= not packing.is_uneven and numbers <= MOST_NUMBERS
+        return packed.copy
+
+    def _read_early(self, items: Slot) -> NoReturn:
+        """Start again, to pack a hidden argument before any branch or loop begins."""
+        if type((root := self.roots[-1]).owner) is Handle or items in self.choices.early:
+            self.choices.fix([items], None)
+        else:
+            self.choices.early[items] = root
+        raise NeedsValues(set())
+
+    def open_packed(self) -> None:
+        """Call just before the function."""
+        for root in self.choices.early.values():
+            self.read(root)
+        self._has_begun = True
+        for key, packed in self.trace.packed_arguments.items():
+            packed.open()
+            self._entered[self.positions[key]] = edits.save(packed.copy)
+
+    def changes(self) -> tuple[list[edits.Edit], dict[int, Any]]:
+        own = []
+        for key, packed in self.trace.packed_arguments.items():
+            if (found := packed.changes()) is not None:
+                own += found
+                del self._entered[self.positions[key]]
+        changed, rebound = super().changes()
+        return changed + own, rebound
 
     def _unread_list(self, slot: Slot, cls: type, maxlen: int | None) -> Any:
         unread = Unread(ir.Input(ir.Type(INT64)))
@@ -260,7 +278,9 @@ class LooseOutside(Outside):
         if not (guards := self.trace.guards).sizes:
             return None
         lengths = [dim.length for dim in reversed(self._length_leaves)]
-        return Sizes(guards.measure(lengths), self._padded_leaves)
+        packed = self.trace.packed_arguments.items()
+        nests = {self.positions[i]: x.packing for i, x in packed if not x.packing.item.is_immutable}
+        return Sizes(guards.measure(lengths), self._padded_leaves, nests, self._may_settle)
 
     def give(self, needed: NeedsValues) -> None:
         """Arrange that the next trace has what this one needed: as sizes first, then as values."""
@@ -271,8 +291,10 @@ class LooseOutside(Outside):
             self.choices.fix(slots, needed.where)
 
     def narrow(self, where: Source | None) -> bool:
-        """After a refusal, leave less open: sizes, then numbers, then lists. False if none is."""
-        for inputs in (self.trace.world.spared, self.trace.guards.sizes, self.trace.pinnable):
+        """After a refusal, leave less open: containers, sizes, numbers, logs. False if none is."""
+        trace = self.trace
+        packed = [x.mark for x in trace.packed_arguments.values()]
+        for inputs in (trace.world.spared, packed, trace.guards.sizes, trace.pinnable):
             if inputs:
                 self.choices.fix(self._slots_of(inputs), where)
                 return True

@@ -270,6 +270,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
     trace.first_frame = sys._getframe()
     records.open_pools()
     pools.open_lasting()
+    outside.open_packed()
     try:
         outcome = callee(function)(*args, **kwargs)
     except branches.Unreachable:

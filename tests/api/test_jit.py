@@ -49,7 +49,7 @@ def test_results_have_numpys_memory_order():
 def test_the_warning_names_the_part_that_keeps_changing():
     @rlx.jit
     def log(state):
-        state["model"].mask.append(np.zeros(state["model"].heads) + sum(state["model"].mask))
+        state["model"].mask.append(np.zeros((1,) * len(state["model"].mask)))
 
     model = Network(X, mask=[])
     with pytest.warns(UserWarning, match=r"structure of `state\['model'\].mask` ") as caught:

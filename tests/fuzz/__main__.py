@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 #: The most programs that one process runs, as compilers keep memory for each.
 BATCH = 400
-KINDS = "programs containers calls transforms routes trips sizes tables effects".split()
+KINDS = "programs containers calls transforms routes trips sizes nests tables effects".split()
 SETTINGS = ("device", "limit", "show", "shrink", "scale", "kind", "stress")
 
 

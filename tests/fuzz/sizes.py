@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 from fuzz import containers, grids, judge, programs, stacks
-from oracle import assert_same
+from oracle import assert_same, sharing
 
 import rlx
 from rlx.api.calls import flexible
@@ -104,3 +104,4 @@ def _assert_alike(got, want):
         assert type(got) is type(want), f"expected {want!r:.200}, got {got!r:.200}"
     else:
         assert_same(got, want)
+        assert sharing(got[:3]) == sharing(want[:3]), "other objects are shared"

@@ -4,7 +4,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from fuzz import containers, effects, routes, signatures, sizes, tables, transformed, trips
+from fuzz import containers, effects, nests, routes, signatures, sizes, tables, transformed, trips
 from fuzz.judge import check, generate, run, verdict
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
@@ -73,6 +73,10 @@ def test_dicts_sets_and_lists_of_lists():
 def test_one_function_at_many_sizes(device):
     cases = [sizes.generate(Random(seed)) for seed in range(VARIANTS[device] // 4)]
     assert_right(cases, device, sizes.compare)
+
+
+def test_nested_containers_at_many_sizes():
+    assert_right([nests.generate(Random(seed)) for seed in range(10)], "reference", sizes.compare)
 
 
 @pytest.mark.parametrize(("steps", "is_chaotic"), [(3, False), (60, True)])

@@ -10,7 +10,18 @@ from random import Random
 
 import pytest
 from arena_check import check_every_schedule
-from fuzz import containers, effects, judge, routes, signatures, sizes, tables, transformed, trips
+from fuzz import (
+    containers,
+    effects,
+    judge,
+    nests,
+    routes,
+    signatures,
+    sizes,
+    tables,
+    transformed,
+    trips,
+)
 from lower.cpu import races
 from lower.cpu.stress import guard_every_array, shrink_thresholds
 from oracle import verify_every_graph
@@ -26,6 +37,7 @@ KINDS = {
     "routes": (routes.generate, routes.compare),
     "tables": (tables.generate, None),
     "sizes": (sizes.generate, sizes.compare),
+    "nests": (nests.generate, sizes.compare),
     "trips": (trips.generate, trips.compare),
     "effects": (effects.generate, effects.compare),
 }

@@ -83,9 +83,11 @@ class Flexible(Compiled):
         if not self._calls % COUNTED_CALLS:
             recent.clear()
         recent[sizes] = count = recent.get(sizes, 0) + 1
-        if count >= STEADY_CALLS:
+        if count >= STEADY_CALLS and self.sizes.may_settle:
             self._declined.add(sizes)
         if self._declines_all or sizes in self._declined:
+            raise NeedsExact
+        if self.sizes.nests and not self.sizes.are_apart(flat.objects, self._targets(flat)):
             raise NeedsExact
         try:
             if self._types and self.exposed_writes:
@@ -97,6 +99,9 @@ class Flexible(Compiled):
         # What is refused for a ragged axis, or does not fit with padding, may work without.
         self._declined.add(sizes)
         raise NeedsExact
+
+    def _targets(self, flat: Flat) -> list[np.ndarray]:
+        return [flat.leaves[self.program.feeds[i]] for i in self.host_writes.values()]
 
     def _padded(self, flat: Flat) -> Flat:
         if not (sizes := flat.sizes):  # Another thread has changed a list since it was traced.
@@ -125,7 +130,7 @@ class Flexible(Compiled):
     def _call_and_write(self, given: list[Any], padded: Flat) -> Any:
         program = self.program
         operands = [(padded.leaves if i < 0 else given)[i] for i in program.feeds]
-        self._refuse_overlap([np.empty(0) if type(x) is list else x for x in operands])
+        self._refuse_overlap(operands)
         for position in self._written:
             name = program.graph.inputs[program.feeds.index(position)].name
             overlap.refuse_repeats(given[position], name)

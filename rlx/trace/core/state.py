@@ -36,7 +36,9 @@ if TYPE_CHECKING:
     from rlx.trace.core.world import World
     from rlx.trace.flow.loop_passes import Draft, Ending
     from rlx.trace.flow.row_formats import RowFormat
+    from rlx.trace.flow.spans import Span
     from rlx.trace.host.captures import Outside
+    from rlx.trace.packed_arguments import Packed
 
 #: `peek` works out a value that follows from constants, if the arrays on the way are this small.
 CHEAP_EFFORT = 1 << 16
@@ -226,6 +228,10 @@ class Trace:
         self.hub_writes = 0
         #: Each time that a `RowFormat` learns something, its time of birth is added here.
         self.revised_formats: list[int] = []
+        #: By `id`, the caller's lists and arrays that have been read from rows.
+        self.spans: dict[int, tuple[Any, Span]] = {}
+        #: By the `id` of its copy, each of the caller's containers that is kept as arrays.
+        self.packed_arguments: dict[int, Packed] = {}
         #: By `id`, the arrays whose class is the user's own.
         self.subclassed: dict[int, Any] = {}
         #: The results of functions with a `functools.cache`, and of lookups in tables.

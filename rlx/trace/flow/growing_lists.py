@@ -9,6 +9,7 @@ has to remain the same Python object. It keeps the *fixed* items that it had, an
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
 from rlx.trace.flow.row_formats import RowFormat
-from rlx.trace.flow.row_leaves import freeze, typical
+from rlx.trace.flow.row_leaves import freeze, mismatch, typical
 
 ListOrDeque = list[Any] | collections.deque[Any]
 #: How many rows to make room for, given the bytes of one.
@@ -156,6 +157,11 @@ class GrowingList:
         return copied
 
     def append(self, item: Any) -> None:
+        packed = current().packed_arguments.get(id(self.items))
+        with packed.appending(item) if packed else contextlib.nullcontext():
+            self._append(item)
+
+    def _append(self, item: Any) -> None:
         if is_window(self.items):
             excess = integers.linear((1, self.length()), (1, 1 - self.items.maxlen))
             self.trim(integers.clamp(excess, 0, 1), 0)
@@ -289,6 +295,8 @@ class BoxedList(GrowingList):
             self.items[-1].count[:] = [number(count), number(head)]
         for old, new in zip(tail.stacks, stacks):
             if new.value is not old.value:
+                if tail.format.is_given:  # Its room reaches into the next list.
+                    raise mismatch()
                 old.storage.write(old.map, new.value, spares_twins=True)
         (numbers := self.items[-1].count).store(numbers.value)
 

@@ -26,7 +26,7 @@ from rlx.trace.core.state import current, require
 from rlx.trace.flow import branches, list_reads, packed_lists, untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.row_items import are_alike
-from rlx.trace.flow.row_leaves import is_stored
+from rlx.trace.flow.row_leaves import is_numeric, is_stored
 from rlx.trace.host.unrewritten import called_back
 
 #: The most combinations or permutations whose positions are listed when compiling.
@@ -196,6 +196,11 @@ def _merged(x: Any) -> Any:
     return Series(count, lambda i: branches.split(filled, lambda y: own[id(y)].item(i)))
 
 
+def _are_numbers(x: Any) -> bool:
+    is_plain = type(x) in (list, tuple) and bool(x)
+    return is_plain and all(is_numeric(y) and not getattr(y, "ndim", 0) for y in x)
+
+
 def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Callable[..., Any]:
     """`native`, but with a series for its result where all its arguments are series."""
 
@@ -212,6 +217,10 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
             for x in args
         )
         found = list(map(as_series, args))
+        if any(x is not None and isinstance(x.count, ir.Value) for x in found):
+            found = [
+                of_items(x) if y is None and _are_numbers(x) else y for x, y in zip(args, found)
+            ]
         for arg in args:
             untraced_callers.use_iterator(arg)
         iterators = [id(x) for x in args if isinstance(x, SeriesIterator)]

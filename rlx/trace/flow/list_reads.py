@@ -12,13 +12,14 @@ from rlx import ir
 from rlx.ir import integers
 from rlx.ir.types import FLOAT64
 from rlx.trace.arrays import arranging, indexing, operations
-from rlx.trace.arrays.tracer import Tracer, number
+from rlx.trace.arrays.tracer import Tracer, new_array, number
 from rlx.trace.core.placeholders import has_tail, refuse_growing_list
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.padded_items import Padded, common_length
 from rlx.trace.flow.row_formats import RowFormat
+from rlx.trace.flow.spans import Span
 
 
 def item_at(growing: GrowingList, key: Any) -> Any:
@@ -83,7 +84,7 @@ def _as_array(growing: GrowingList, function: Callable[[Any], Any]) -> Any:
     if format.item is None and not growing.tail.stacks and growing.length() == 0:
         return function([])
     if not format.leaves or not (
-        format.inner or format.is_padded or row_leaves.is_flat(format.item)
+        format.inner or format.is_padded or format.has_spans or row_leaves.is_flat(format.item)
     ):
         refuse_growing_list(growing.items)
 
@@ -129,6 +130,14 @@ def _stacked(
     """`np.array` of the items. The first `rank` axes of `stacks` number them."""
     if isinstance(format.item, Padded) and not format.lesson.has_none:
         return format.item.stacked(*stacks[: len(format.leaves)])
+    if isinstance(format.item, Span) and not format.lesson.has_none:
+        level, positions = format.item.level, stacks[0]
+        each = common_length(level.counts[positions, 0])
+        refuse_unless(_truth(each > 0), "These lists are empty.", "Use arrays.")
+        rows = level.starts[positions][..., None] + new_array(ir.ops.iota(size=level.room))[:each]
+        inside = [x[rows] for x in level.stacks]
+        own = level.format
+        return _stacked(own, inside, rank + 1, has_floats=has_floats) if own else inside[0]
     if not has_tail(format.item) or format.lesson.has_none:
         columns: Any = _columns(format, stacks, has_floats=has_floats)
         return (

@@ -54,6 +54,7 @@ from rlx.trace.flow.padded_items import Padded, Path, uneven_axes
 from rlx.trace.flow.row_items import can_freeze, outline, untraced
 from rlx.trace.flow.row_leaves import CODE, Leaf, freeze, is_stored, mismatch, row_of, typical
 from rlx.trace.flow.signatures import signature_of
+from rlx.trace.flow.spans import Span
 
 #: The first room of a boxed list whose length varies.
 _BOXED_ROWS = 16
@@ -100,6 +101,7 @@ class RowFormat:
         strict: bool = False,
         boxes: bool = False,
         copies: Hashable = None,
+        is_given: bool = False,
     ) -> None:
         """`origin` tells it from others of its line. A `strict` format allows no variants.
 
@@ -116,12 +118,15 @@ class RowFormat:
         #: The pools that its items, and those of its boxed lists, draw on.
         self.pools: list[Pool] = []
         self._copies = copies
-        self.item = self._model(self.lesson.item if item is None else item)
+        #: Whether it is for a caller's items. Boxed lists of those lie end to end, and cannot grow.
+        self.is_given = is_given
+        self.item = item if is_given else self._model(self.lesson.item if item is None else item)
         #: How many mutable containers an item has, and how many stacks there are for identities.
         self.objects = len(list(row_items.objects(self.item, self.item)))
         self._identities = self.objects if trace.identities else 0
         self._nodes = list(map(signature_of, containers.nodes(self.item)))
-        self.is_padded = Padded in map(type, containers.nodes(self.item))
+        classes = set(map(type, containers.nodes(self.item)))
+        self.is_padded, self.has_spans = Padded in classes, Span in classes
         stored = _stored_leaves(self.item)
         self.leaves = list(map(Leaf, stored, self.lesson.dtypes or [None] * len(stored)))
         #: The leaves that are arrays. Each of the others has a stack of codes, after all the rest.
@@ -162,7 +167,9 @@ class RowFormat:
 
     def _model(self, x: Any, path: Path = (), *, is_sealed: bool = False) -> Any:
         """What stands for all items: `x` with typical leaves, and empty boxes for its lists."""
-        if type(x := typical(x)) is np.ndarray:
+        if span := Span.of(x := typical(x)):
+            return Span(span.level, 0)
+        if type(x) is np.ndarray:
             x = lift(x)
         if isinstance(x, Padded) or getattr(x, "kind", None) is Kind.ARRAY:
             uneven = [axis for where, axis in self.lesson.uneven if where == path]
@@ -209,6 +216,8 @@ class RowFormat:
 
     def vary_length(self, least: int = 0) -> None:
         """Call before a boxed list of this format gets another length."""
+        if self.is_given:
+            raise mismatch()
         if self.length is not None or least > self.boxed_rows:
             rows = max(2 * least, 2 * (self.length or 0), _BOXED_ROWS)
             self._learn(rows=rows)
@@ -222,7 +231,8 @@ class RowFormat:
         return row_items.sealed(self.item, item, vary)
 
     def _learn(self, **lesson: Any) -> NoReturn:
-        if self.strict or not current().packs(math.inf):
+        reshapes = self.is_given and lesson.keys() != {"dtypes"}
+        if self.strict or reshapes or not current().packs(math.inf):
             raise mismatch()
         self._site.revise(self.lesson._replace(**lesson))
         raise NeedsValues(set())
@@ -370,7 +380,7 @@ class RowFormat:
         self._note_objects(objects, copy=copy)
         identities = [trace.identities.of(x) for _, x in objects] if trace.identities else []
         original = item
-        if self.inner or self.pools or self.is_padded:
+        if self.inner or self.pools or self.is_padded or self.has_spans:
             item = row_items.as_modelled(self.item, item, copy=copy)
         nodes = list(containers.nodes(item))
         leaves = list(filter(is_stored, nodes))
@@ -457,6 +467,8 @@ class RowFormat:
         leaves = [x.read(stacks[i], codes.get(i), row) for i, x in enumerate(self.leaves)]
         identities = (row_of(stacks[i], row).value for i in self.identity_stacks)
         item = row_items.refilled(self.item, iter(leaves), identities)
+        if self.is_given:
+            freeze(item)
         if not self.lesson.has_none:
             return item
         label, is_none = current().label, ir.ops.not_equal(row_of(stacks[-1], row).value, 0)

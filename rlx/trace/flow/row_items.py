@@ -27,6 +27,7 @@ from rlx.trace.flow import row_leaves
 from rlx.trace.flow.padded_items import Padded, Path
 from rlx.trace.flow.row_leaves import is_stored, typical
 from rlx.trace.flow.signatures import signature_of
+from rlx.trace.flow.spans import Span
 
 
 def is_collection(x: Any) -> bool:
@@ -81,6 +82,8 @@ def untraced(x: Any) -> Any:
     """Something of the same structure that can outlive the trace. Its collections are empty."""
     if isinstance(x, Padded):
         return untraced(x.contents)
+    if isinstance(x, Span):
+        return untraced(x.level.at(0))
     if pool := Pool.for_record(x := typical(x)):
         return pool.filled(None)
     if type(x) is list or is_collection(x):
@@ -151,7 +154,7 @@ def as_modelled(model: Any, x: Any, *, copy: bool) -> Any:
         return model[-1].format.boxed(x, copy=copy)
     if isinstance(model, Member):
         return model.pool.member(model.pool.home_of(x))
-    if isinstance(model, Padded):
+    if isinstance(model, Padded | Span):
         return model.holding(x)
     if not (container := containers.container_of(model)) or type(x) is not type(model):
         return x
@@ -173,6 +176,8 @@ def refilled(model: Any, leaves: Iterator[Any], identities: Iterator[ir.Value]) 
     parts = [refilled(x, leaves, identities) for x in children]
     if isinstance(model, Padded):
         return Padded(model.uneven, *parts).array()
+    if isinstance(model, Span):
+        return model.level.at(*parts)
     is_member = isinstance(model, Member)
     made = (
         model.pool.container(*parts)

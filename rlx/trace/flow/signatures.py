@@ -20,7 +20,7 @@ from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import PYTHON_DTYPES, Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.containers import ByIdentity
-from rlx.trace.core.placeholders import Keyed, Sealed, Tail
+from rlx.trace.core.placeholders import Keyed, Sealed, Tail, Unread
 from rlx.trace.core.python_state import SavedContents
 
 
@@ -111,5 +111,7 @@ def _size(children: Sequence[Any]) -> Hashable:
     if tables := [x for x in children[:2] if isinstance(x, Keyed)]:
         return len(children), tables[0].layout()
     last = children[-1] if children else None
+    if type(last) is Unread:  # Its length is not known, so it merges with no other.
+        return ByIdentity(last)
     rows = (last.format, *(x.dims for x in last.stacks)) if type(last) is Tail else None
     return len(children), rows

@@ -1,9 +1,9 @@
 """Tokens that leave a length open, so that one trace serves arguments of many sizes.
 
 `("ragged", dtype, shape, order, writeable)` is a NumPy array with None for each open axis, and
-`("ragged resident", dtype, shape, place, writeable)` is one on a device. `("numbers", cls)` is a
-list of numbers of one class, or of tuples with these classes. `("unread", cls, maxlen)` is a list
-or a deque that the function at most adds to.
+`("ragged resident", dtype, shape, place, writeable)` is one on a device.
+`("packed", packing, shapes)` is a container whose leaves are its columns, of those shapes.
+`("unread", cls, maxlen)` is a list or a deque that the function at most adds to.
 """
 
 from __future__ import annotations
@@ -15,12 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from rlx.ir.types import DTYPES, FLOAT64, INT64
+from rlx.ir.types import DTYPES
 from rlx.trace.arrays import views
-from rlx.trace.arrays.tracer import PYTHON_DTYPES
 from rlx.trace.host.arguments import Flat, Resident, Token
 
-LOOSE_TAGS = ("ragged", "ragged resident", "numbers", "unread")
+LOOSE_TAGS = ("ragged", "ragged resident", "packed", "unread")
 
 
 @dataclass(frozen=True)
@@ -71,32 +70,15 @@ def _starts_its_buffer(x: Resident) -> bool:
     return not view or view.stages == (whole._replace(shape=view.stages[-1].shape),)
 
 
-def numbers_token(x: list[Any]) -> Token | None:
-    """The token of a list of numbers, or of like tuples of them, if one array can hold them all."""
-    is_table = set(map(type, x)) == {tuple} and len(set(map(len, x))) == 1
-    columns = list(zip(*x)) if is_table else [x]
-    kinds = [set(map(type, column)) for column in columns]
-    if set(map(len, kinds)) != {1}:
+def columns_of(token: Token, x: Any) -> list[np.ndarray] | None:
+    """The columns of `x`, if it can have this packed token."""
+    _, packing, shapes = token
+    if (columns := packing.columns(x)) is None:
         return None
-    classes = tuple(kind.pop() for kind in kinds)
-    if (dtype := holding_dtype(classes)) is None:
-        return None
-    limit = 2**63 if dtype == INT64 else 2**53
-    whole = (
-        y for y, cls in zip(columns, classes) if cls is int or (cls is np.int64 and dtype != INT64)
-    )
-    if not all(-limit <= min(y) <= max(y) < limit for y in whole):
-        return None
-    return "numbers", classes if is_table else classes[0]
-
-
-def holding_dtype(classes: Collection[type]) -> np.dtype | None:
-    """That of an array which can hold numbers of these classes as they are."""
-    if not all(cls in PYTHON_DTYPES or issubclass(cls, np.generic) for cls in classes):
-        return None
-    found = {np.dtype(cls) for cls in classes}
-    dtype = FLOAT64 if found == {INT64, FLOAT64} else found.pop() if len(found) == 1 else None
-    return dtype if dtype in DTYPES else None
+    for column, shape in zip(columns, shapes):
+        if column.ndim != len(shape) or any(a and a != b for a, b in zip(shape, column.shape)):
+            return None
+    return columns
 
 
 def unread_token(x: Any) -> Token | None:
@@ -105,11 +87,9 @@ def unread_token(x: Any) -> Token | None:
 
 
 def fits(token: Token, x: Any) -> bool:
-    """Whether `x` can have this loose token."""
+    """Whether `x` can have this loose token, which is not a packed one."""
     if token[0] == "unread":
         return unread_token(x) == token
-    if token[0] == "numbers":
-        return type(x) is list and numbers_token(x) == token
     return array_token(x, [axis for axis, size in enumerate(token[2]) if size is None]) == token
 
 
@@ -121,6 +101,11 @@ class LooseFlat(Flat):
     def is_new(self, x: Any) -> bool:
         """A padded copy would miss a write through another array of the same buffer."""
         return id(x.buffer if isinstance(x, Resident) else x) not in self.seen
+
+    def add_packed(self, x: Any, token: Token, columns: list[np.ndarray]) -> None:
+        self.tokens.append(token)
+        self.leaves += columns
+        self.remember(x)
 
     def add_loose(self, x: Any, token: Token) -> None:
         self.tokens.append(token)
@@ -149,7 +134,10 @@ class Fitted(LooseFlat):
                 self.tokens.append(("surplus",))
                 return
             token = self.expected[len(self.tokens)]
-            if token[0] in LOOSE_TAGS and self.is_new(x) and fits(token, x):
+            is_loose = token[0] in LOOSE_TAGS and self.is_new(x)
+            if is_loose and token[0] == "packed" and (columns := columns_of(token, x)):
+                self.add_packed(x, token, columns)
+            elif is_loose and token[0] != "packed" and fits(token, x):
                 self.add_loose(x, token)
             else:
                 super().add(x)

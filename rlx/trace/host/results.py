@@ -22,7 +22,7 @@ from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Pool, pools_of, record_member
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.placeholders import Keyed, has_tail
-from rlx.trace.core.state import current
+from rlx.trace.core.state import current, is_tracing
 from rlx.trace.host.arguments import Builder, Flat, Token
 from rlx.trace.host.recipes import ArrayExporter, Fixed, Hole, Recipe
 
@@ -103,6 +103,8 @@ def _flat(tree: Any, known: Sequence[Any], cls: type[Flat] = Flat) -> Flat:
     for thing in known:
         flat.remember(thing)
     flat.add(tree)
+    for packed in current().packed_arguments.values() if is_tracing() else ():
+        packed.watch(flat, len(known))
     return flat
 
 

@@ -6,11 +6,13 @@ A *slot* names one of them: the label of an argument, the way down to a leaf, an
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlx.errors import Source
+from rlx.trace.core.members import CLASSES
 from rlx.trace.host.arguments import Token
 
 Slot = tuple[Hashable, ...]
@@ -20,6 +22,8 @@ _REMEMBERED = 64
 #: After this many traces with guards, branches on sizes are left to run time. Each that a guard
 #: decides may double the number of forms.
 _MOST_DECIDING_TRACES = 12
+#: Once this many lists of one container are read, the others are taken to be.
+_MOST_READ_LISTS = 8
 
 
 @dataclass
@@ -59,9 +63,16 @@ class Choices:
         #: The slots that are fixed for this call only, and what each slot holds in it.
         self.pinned: set[Slot] = set()
         self.values: dict[Slot, Any] = {}
+        #: By the slot of a container in each, the hidden arguments that are read at the start.
+        self.early: dict[Slot, Any] = {}
 
     def is_fixed(self, slot: Slot) -> bool:
         return slot in self.pinned or slot in self.needed
+
+    def is_used(self, slot: Slot) -> bool:
+        """Whether a list is read. Each of many in one container would take a trace to find so."""
+        kin = (x for x in self.used if (x[:-2], x[-1]) == (slot[:-2], slot[-1]))
+        return slot in self.used or any(itertools.islice(kin, _MOST_READ_LISTS - 1, None))
 
     def history(self, slot: Slot) -> tuple[Any, ...]:
         return (*self.past.values.get(slot, ()), self.values[slot])
@@ -101,13 +112,18 @@ def _spelled(number: Any) -> Hashable:
 
 
 def without_lengths(tokens: Sequence[Token]) -> tuple[Token, ...]:
-    """What the calls that share a `Variation` have in common. What is in a list does not count."""
+    """What the calls that share a `Variation` have in common.
+
+    What is in a list or a set does not count, nor what is in a dict whose keys are not names.
+    """
 
     def kept(rest: Iterator[Token], token: Token) -> Iterator[Token]:
         match token:
-            case "tree", cls, _, count:
+            case "tree", cls, keys, count:
                 inner = [x for _ in range(count) for x in kept(rest, next(rest))]
-                yield from [("list", cls)] if cls in (list, collections.deque) else [token, *inner]
+                is_table = cls in CLASSES and not any(isinstance(x, str) for x in keys or ())
+                is_open = is_table or cls in (list, collections.deque)
+                yield from [("list", cls)] if is_open else [token, *inner]
             case "function", _, _, cells:
                 yield from [token, *(x for _ in range(cells + 3) for x in kept(rest, next(rest)))]
             case "array", dtype, shape, *_:

@@ -394,7 +394,8 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], GrowingTuple):
         args = args[0].contents, *args[1:]
     growing = function in _JOINING and args and GrowingList.of(args[0])
-    if growing and growing.format.is_padded and len(args) < 3 and "out" not in kwargs:
+    is_uneven = growing and (growing.format.is_padded or growing.format.has_spans)
+    if is_uneven and len(args) < 3 and "out" not in kwargs:
         return callee(stdlib_bodies.joined)(function, *args, **kwargs)
     if any(map(has_growing, (*args, *kwargs.values()))):
         return with_arrays(_library(function), *args, **kwargs)

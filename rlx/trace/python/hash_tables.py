@@ -54,9 +54,9 @@ _WASTE = 2
 class Table(Collection):
     """Row `r` of its index has the key at `r - 1` in `keys`, and the value at `places[r]`."""
 
-    def __init__(self, pairs: Sequence[tuple[Any, Any]], formats: Formats) -> None:
+    def __init__(self, pairs: Sequence[tuple[Any, Any]], formats: Formats, room: int = 0) -> None:
         keys, values = ([pair[side] for pair in pairs] for side in range(2))
-        rows = formats.room.rows(max(_FIRST_ROWS, 2 * len(pairs)))
+        rows = formats.room.rows(max(_FIRST_ROWS, 2 * len(pairs), room))
         self.formats = formats
         self.keys = _filled(formats.keys, keys, rows)  # First, as this may change the spelling.
         self.index = KeyIndex.of(keys, formats.spelling, rows, homes=formats.has_homes)

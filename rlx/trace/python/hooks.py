@@ -18,6 +18,8 @@ import numpy as np
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import ops
+from rlx.trace.arrays import indexing
+from rlx.trace.arrays.tracer import number
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either
@@ -29,7 +31,7 @@ from rlx.trace.flow import branches, list_reads, untraced_callers
 from rlx.trace.flow.branches import Thunk, boolean, returned, splitting, then
 from rlx.trace.flow.exceptions import attempt, conclude, throwable
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.indexed_iterables import Series, as_series
+from rlx.trace.flow.indexed_iterables import Series, SeriesIterator, as_series
 from rlx.trace.flow.loops import (
     Comprehension,
     concatenated,
@@ -41,6 +43,7 @@ from rlx.trace.flow.loops import (
 )
 from rlx.trace.flow.row_items import known_length
 from rlx.trace.flow.signals import BREAK, CONTINUE, Return, Variables
+from rlx.trace.flow.spans import Span
 from rlx.trace.flow.untraced_callers import UNCATCHABLE, around_yield, manager
 from rlx.trace.python import (
     number_stand_ins,
@@ -160,11 +163,16 @@ def unzipped(function: Any, rows: Any) -> Any:
     growing = GrowingList.of(rows) if function is zip else None
     models = [growing.format.item, *growing.fixed] if growing else []
     widths = {known_length(x) if type(x) in (tuple, list) else None for x in models}
-    if not growing or len(widths) > 1 or (width := widths.pop()) is None:
+    are_lists = bool(growing) and all(type(x) in (tuple, list, Span) for x in models)
+    if not (growing and are_lists):
         return callee(function)(*iterable(rows))
     what = "`zip(*rows)` gets no rows here, and gives fewer items than on other calls."
     refuse_unless(ir.index(growing.length()) > 0, what, "Test `if rows:` first.")
-    return current().made(iter([callee(stdlib_bodies.column)(rows, i) for i in range(width)]))
+    column = functools.partial(callee(stdlib_bodies.column), rows)
+    if len(widths) == 1 and (width := widths.pop()) is not None:
+        return current().made(iter(list(map(column, range(width)))))
+    shortest = indexing.integer(callee(stdlib_bodies.shortest)(rows))
+    return SeriesIterator(Series(shortest, lambda i: column(number(i))))
 
 
 def of_length(x: Any, count: int) -> Any:

@@ -273,6 +273,9 @@ def _identical(a: Any, b: Any) -> Any:
         return splitting(_identical)(a, b)
     if a is b:
         return True
+    if all(isinstance(x, Tracer) and x.kind is Kind.ARRAY for x in (a, b)):
+        for packed in current().packed_arguments.values():
+            packed.compare_arrays(a.storage, b.storage)
     if isinstance(a, Handle) and objects.class_of(b) is a.cls and not _are_callers(a, b):
         return objects.apply(operator.is_, a, b)
     if isinstance(b, Handle) and type(a) is b.cls:
@@ -313,7 +316,7 @@ def _may_be(x: Tracer, y: Tracer) -> bool:
     """Whether two tracers may stand for one array object on some path."""
     if x.storage is y.storage:
         is_ragged = axes.is_ragged(x.dims) != axes.is_ragged(y.dims)  # A loop may have padded one.
-        return is_ragged or (x.dims == y.dims and x.map.outline() == y.map.outline())
+        return is_ragged or x.map.outline() == y.map.outline()
     hubs = [link.hub for link in x.storage.links]
     return y.storage in (*hubs, *x.storage.twins) or any(
         link.hub in hubs for link in y.storage.links

@@ -229,7 +229,8 @@ def _is_in_rows(x: Any) -> bool:
 
 
 def _deepcopy(x: Any, memo: Any = None) -> Any:
-    older, memo = set(map(id, containers.reachable([x, memo]))), {} if memo is None else memo
+    older = set(map(id, containers.reachable([x, memo])))
+    memo = current().made({}) if memo is None else memo
     for part in containers.reachable([x], stop=_is_in_rows):
         if isinstance(part, Keyed):
             part.refuse()

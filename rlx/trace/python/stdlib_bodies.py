@@ -88,7 +88,8 @@ def copy(x: Any) -> Any:
 def deepcopy(x: Any) -> Any:
     """For a dict, a set, a list or a deque that holds no object twice."""
     if not isinstance(x, dict):
-        return type(x)([copying.deepcopy(item) for item in x])
+        items = [copying.deepcopy(item) for item in x]
+        return items if type(x) is list else type(x)(items)
     made = empty_like(x)
     for key, value in x.items():
         made[key] = copying.deepcopy(value)
@@ -130,6 +131,10 @@ def joined(join: Any, parts: list[Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def column(rows: list[Any], position: int) -> tuple[Any, ...]:
     return tuple([row[position] for row in rows])
+
+
+def shortest(rows: list[Any]) -> int:
+    return min(len(row) for row in rows)
 
 
 def takewhile(function: Any, items: Iterable[Any], /) -> Iterator[Any]:

@@ -1,0 +1,115 @@
+"""Deciding, as a trace takes its arguments apart, which of them get loose tokens."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from rlx.trace.host import columns, loose_tokens
+from rlx.trace.host.arguments import Resident
+from rlx.trace.host.columns import Labels, Lists, Numbers, Packing, UnevenArrays
+from rlx.trace.host.loose_tokens import LooseFlat
+from rlx.trace.host.variation import Choices, Slot
+
+#: An axis that is shorter than this has a form of its own, as it broadcasts or is empty.
+SHORTEST = 2
+#: A container with more numbers than this is packed once any of them changes.
+MOST_NUMBERS = 128
+#: The items of a longer container than this are not packed one by one.
+_MOST_PACKED = 32
+
+
+class Chosen(LooseFlat):
+    """Gives a loose token to what the `choices` leave open, and finds the slot of each leaf."""
+
+    def __init__(self, choices: Choices) -> None:
+        super().__init__()
+        self.choices, self.is_static, self._is_one_of_many = choices, False, False
+        self.path: list[Hashable] = []
+        #: The slot of each number and of each loose token in turn.
+        self.slots: list[Slot] = []
+        #: The numbers that are inputs though Python's, and those that are constants though NumPy's.
+        self.traced: set[int] = set()
+        self.pinned: set[int] = set()
+
+    def add(self, *items: Any) -> None:
+        for position, x in enumerate(items):
+            self.path.append(position)
+            slot, tokens = tuple(self.path), len(self.tokens)
+            is_free = not self.is_static or id(x) in self.choices.bounds
+            if self.is_new(x) and is_free and self._add_if_loose(x, slot):
+                self.slots.append(slot)
+            else:
+                self._add_plainly(x)
+                if self.tokens[tokens][0] in ("number", "scalar"):
+                    self._note_number(x, slot)
+            self.path.pop()
+
+    def _add_plainly(self, x: Any) -> None:
+        before = self._is_one_of_many
+        self._is_one_of_many |= columns.can_be_packed(x) and len(x) > _MOST_PACKED
+        super().add(x)
+        self._is_one_of_many = before
+
+    def _note_number(self, x: Any, slot: Slot) -> None:
+        choices, position = self.choices, len(self.leaves) - 1
+        choices.values[slot] = x
+        self.slots.append(slot)
+        label, earlier, *_ = slot
+        if self.is_static or choices.is_fixed(slot):
+            self.pinned.add(position)
+        elif choices.varies(slot) or (label in choices.inputs and not earlier):
+            self.traced.add(position)
+
+    def _add_if_loose(self, x: Any, slot: Slot) -> bool:
+        if columns.can_be_packed(x):
+            return self._add_if_changed(x, slot)
+        shape = x.shape if isinstance(x, np.ndarray | Resident) else ()  # type: ignore[union-attr]
+        chosen = [i for i, size in enumerate(shape) if self._is_open((*slot, f"axis {i}"), size)]
+        chosen += self.choices.bounds.get(id(x), ())
+        if token := chosen and loose_tokens.array_token(x, chosen):
+            self.add_loose(x, token)
+        return bool(token)
+
+    def _add_if_changed(self, x: Any, slot: Slot) -> bool:
+        """Add a container if it differs from an earlier call's, and can have a loose token."""
+        choices, items = self.choices, (*slot, "items")
+        packing = None if self._is_one_of_many else Packing.of(x)
+        choices.values[*slot, "length"] = len(x)
+        choices.values[items] = len(x), packing and _fingerprint(x, packing)
+        if not choices.varies(items):
+            return False
+        if (unread := loose_tokens.unread_token(x)) and not choices.is_used(items):
+            if unread[2] != 0:
+                self.add_loose(x, unread)
+            return unread[2] != 0
+        is_free = not (choices.exact or choices.is_fixed(items))
+        if not (packing and is_free and (found := packing.columns(x))):
+            return False
+        choices.used.add(items)
+
+        def shape(i: int, column: np.ndarray) -> tuple[int | None, ...]:
+            sizes = [*enumerate(column.shape)][1:]
+            return None, *(None if self._is_open((*slot, i, a), n) else n for a, n in sizes)
+
+        shapes = tuple(itertools.starmap(shape, enumerate(found)))
+        self.add_packed(x, ("packed", packing, shapes), found)
+        return True
+
+    def _is_open(self, slot: Slot, length: int) -> bool:
+        choices = self.choices
+        choices.values[slot] = length
+        is_free = not (choices.exact or choices.is_fixed(slot))
+        return is_free and length >= SHORTEST and choices.varies(slot)
+
+
+def _fingerprint(x: Any, packing: Packing) -> int:
+    """What changes, beside its length, when a container is better packed than copied plainly."""
+    parts = list(packing.item.walk(columns.items_of(x)))
+    numbers = [y for outline, own in parts if isinstance(outline, Numbers | Labels) for y in own]
+    uneven = (y for outline, own in parts if isinstance(outline, Lists | UnevenArrays) for y in own)
+    keys = x if isinstance(x, dict | set) else ()
+    return hash((*map(len, uneven), *keys, *(numbers if len(numbers) > MOST_NUMBERS else ())))
