@@ -133,7 +133,11 @@ def test_transposed_by_zip(kind):
     def products(rows):
         return [[sum(a * b for a, b in zip(x, y)) for y in zip(*rows)] for x in rows]
 
-    assert agree(products, *calls(LISTS[kind])).compilations <= 3
+    compiled = agree(products, *calls(LISTS[kind])[:4])
+    before = compiled.compilations
+    for rows in map(LISTS[kind], (11, 19, 23)):
+        assert_same(compiled(rows), products(rows))
+    assert compiled.compilations == before
     agree(lambda rows: [list(x) for x in zip(*rows)], *calls(LISTS[kind])[:3])
 
 
