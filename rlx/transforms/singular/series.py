@@ -59,7 +59,7 @@ def term_of(x: Value, resolve: Callable[[Value], Value] = lambda x: x) -> Term:
     """`x` with its constant factors taken out, so that multiples of one value can cancel."""
     x = resolve(x)
     if (number := ir.uniform(x)) is not None:
-        return Term(float(number))
+        return Term(int(number) if kind(x.dtype) in "iu" else float(number))
     if kind(x.dtype) == "f" and x.op in (ops.negative, ops.multiply):
         factors = [resolve(y) for y in x.inputs]
         if x.op is ops.negative:

@@ -98,3 +98,11 @@ def test_a_pullback_sees_what_its_function_saw():
     got = first(np.ones(2)), second(np.ones(2)), state["factor"]
     assert_same(rlx.vmap(first)(np.eye(2)), (2 * np.eye(2),))
     assert_same(got, ((np.full(2, 2.0),), (np.full(2, 3.0),), np.full(2, 3.0)))
+
+
+def test_the_place_of_a_minimum_among_a_varying_number_is_a_constant():
+    def weighted(x, start):
+        return x[start[0] :].argmin() * x.sum()
+
+    x = np.array([3.0, 0.0, 4.0, 5.0, 1.0])
+    np.testing.assert_array_equal(rlx.grad(weighted)(x, np.array([2])), np.full(5, 2.0))
