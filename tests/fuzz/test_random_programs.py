@@ -79,6 +79,24 @@ def test_nested_containers_at_many_sizes():
     assert_right([nests.generate(Random(seed)) for seed in range(10)], "reference", sizes.compare)
 
 
+MANY_CHAINS_OF_LINKS = """\
+    for i, row in near.items():
+        out.append([len(e) + s for e in rows])
+        for j, t in ps[:9]:
+            try:
+                row = grid[0]
+                c = c + (vs[j] + a[0] if grid[i] is grid[i] else np.array(vs)[-1])
+            except ValueError:
+                rows[j][:] = list(ROWS[-1])
+    return t, out
+"""
+
+
+def test_an_array_that_may_be_an_earlier_one_in_exponentially_many_ways():
+    case = nests.Case(MANY_CHAINS_OF_LINKS, 5, ("float64",) * 3, 560, False)
+    assert_right([case], "reference", sizes.compare)
+
+
 @pytest.mark.parametrize(("steps", "is_chaotic"), [(3, False), (60, True)])
 def test_only_chaos_excuses_a_mismatch(steps, is_chaotic):
     def logistic(x):

@@ -27,7 +27,7 @@ from rlx.ir.types import INT64, kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
 from rlx.trace.arrays.dims import Extent
-from rlx.trace.arrays.storage import Doubt, Link, Storage, entangle, with_hubs
+from rlx.trace.arrays.storage import Doubt, Link, Storage, entangle, oldest_first, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number, result
 from rlx.trace.arrays.views import View
 from rlx.trace.core import containers, members
@@ -338,23 +338,33 @@ class Snapshot:
         )
 
     def _sources(
-        self, holds: ir.Value, storage: Storage, view: View, path: Path
+        self, when: ir.Value, first: Storage, seen: View, path: Path
     ) -> Iterator[tuple[ir.Value, Storage | Path, View]]:
-        """Each thing that a view of `storage` may be a view of: on what condition, and how."""
-        if storage.born < self.start:
-            yield Link(holds, storage, view)
-            return
-        if storage.own:  # If not, it shares memory only through its hubs, which are handled below.
-            self._holders.setdefault(storage, []).append(path)
-            if view._replace(strides=None) == (whole := views.whole(storage.type.shape, None)):
-                wholes = self._wholes.setdefault(storage, [])
-                if len(wholes) < _MOST_LINKED:
-                    yield from ((ir.both(holds, also), x, whole) for x, also in wholes if x != path)
-                    wholes.append((path, holds))
-        for link in storage.links:
-            yield from self._sources(
-                ir.both(holds, link.holds), link.hub, link.view.through(view), path
-            )
+        """Each thing that a view of a storage may be a view of: on what condition, and how."""
+        # There may be exponentially many chains of links to one hub, so they are merged on the way.
+        reached: dict[Storage, dict[View, ir.Value]] = {first: {seen: when}}
+        for storage in reversed(oldest_first(first)):
+            for view, holds in reached.get(storage, {}).items():
+                if storage.born < self.start:
+                    yield Link(holds, storage, view)
+                    continue
+                if storage.own:  # If not, it shares memory only through its hubs.
+                    yield from self._hold(holds, storage, view, path)
+                for link in storage.links:
+                    ways, onward = reached.setdefault(link.hub, {}), link.view.through(view)
+                    taken = ir.both(holds, link.holds)
+                    ways[onward] = ways[onward] | taken if onward in ways else taken
+
+    def _hold(
+        self, holds: ir.Value, storage: Storage, view: View, path: Path
+    ) -> Iterator[tuple[ir.Value, Path, View]]:
+        """Note that `path` holds a newer storage. Gives the earlier paths that are all of it."""
+        self._holders.setdefault(storage, []).append(path)
+        if view._replace(strides=None) == (whole := views.whole(storage.type.shape, None)):
+            wholes = self._wholes.setdefault(storage, [])
+            if len(wholes) < _MOST_LINKED:
+                yield from ((ir.both(holds, also), x, whole) for x, also in wholes if x != path)
+                wholes.append((path, holds))
 
 
 class Rebuilder:
