@@ -482,3 +482,35 @@ def test_a_saved_function_keeps_the_bounds_that_its_runs_have_shown(tmp_path):
     assert rlx.load(tmp_path / "after", device="reference")(np.array([90])) == 90
     with pytest.raises(rlx.Error, match="compiled for"):
         rlx.load(tmp_path / "before", device="reference")(np.array([90]))
+
+
+def erode(m):
+    mask = m > -1
+    for _ in range(2):
+        around = np.pad(mask, 1)
+        mask &= around[2:, 1:-1] & around[:-2, 1:-1] & around[1:-1, 2:] & around[1:-1, :-2]
+    return mask, around
+
+
+def frame(m):
+    around = np.zeros((len(m) + 2, m.shape[1] + 2))
+    around[1:-1, 1:-1] = m
+    return around[2:, 1:-1] - around[1:-1, :-2], around
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(erode, frame),
+        lambda m: np.pad(m, ((2, 0), (len(m) // 2, 3)), constant_values=m[0, 0]),
+        lambda m: np.pad(m[None] * m[:, None], 1, constant_values=-0.0),
+        lambda m: np.pad(np.pad(m, 1), 2, constant_values=1),
+    ],
+)
+def test_constant_padding(function, device):
+    agree(function, *[(rand(*shape),) for shape in [(5, 4), (3, 6), (8, 8)]], device=device)
+
+
+def test_padding_keeps_fortran_order():
+    compiled = rlx.jit(lambda m: np.pad(m, 1))
+    assert all(compiled(rand(n, 3).T).flags.f_contiguous for n in (4, 5, 6))

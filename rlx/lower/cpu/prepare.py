@@ -47,6 +47,7 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
         corners.deep_product,
         *sorting.ORDERS,
         _small_power,
+        _frame,
         *factorisations.RULES,
     )
     for rules in (sorting.sort_directly,), later:
@@ -67,6 +68,36 @@ def _multiply_and_add(a: Value, b: Value, *, dtype: np.dtype, precision: str | N
     if not is_thin and rows * columns * depth > MAX_TINY_PRODUCT:
         return None
     return multiply_and_add(a, b, dtype)
+
+
+@rewrites(ops.concatenate)
+def _frame(*parts: Value, axis: int) -> Replacement:
+    """An array that is padded along several axes is copied once, and not once for each."""
+    if len(parts) != 3 or (fill := ir.uniform(parts[0])) is None:
+        return None
+
+    def is_fill(x: Value) -> bool:
+        return repr(ir.uniform(x)) == repr(fill)  # It tells -0.0 from 0.0.
+
+    before, middle, after = parts
+    starts, steps = [ir.index(0)] * middle.ndim, (1,) * middle.ndim
+    if middle.op is ops.concatenate and len(middle.inputs) == 3:
+        low, x, high = middle.inputs
+        starts[middle.attrs["axis"]] = ir.index(low.shape[middle.attrs["axis"]])
+    elif middle.op is ops.update and middle.attrs == {"steps": steps, "overhang": False}:
+        low, x, *starts = middle.inputs
+        high = low
+    else:
+        return None
+    places = [ir.uniform(start) for start in starts]
+    fits = all(i is not None and 0 <= i <= a - b for i, a, b in zip(places, middle.shape, x.shape))
+    if not (fits and all(map(is_fill, (after, low, high)))):
+        return None
+    starts[axis] += before.shape[axis]
+    shape = [*middle.shape]
+    shape[axis] += before.shape[axis] + after.shape[axis]
+    whole = ir.full(ir.Type(x.dtype, tuple(shape)), fill)
+    return ops.update(whole, x, *starts, steps=steps, overhang=False)
 
 
 @rewrites(ops.power)

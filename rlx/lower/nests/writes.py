@@ -124,6 +124,10 @@ def update(
         inside = scalars.both(inside, scalars.negative(distance % abs(step) - 1))
     term = views.repeated(block, new, x.type.size - new.type.size)
     place_before = views.window(block, x, *starts, shape=new.shape, steps=steps, overhang=overhang)
+    if block.term(x) is FALSE:  # The passes spell a choice between booleans as logic.
+        parts = scalars.parts(term, "bitwise_and")
+        if len(rest := [y for y in parts if not is_by_lengths(y)]) == 1:
+            term = scalars.only_where(scalars.all_of(filter(is_by_lengths, parts)), *rest)
     if isinstance(term, Apply) and term.name == "where" and term.operands[2] is place_before:
         wanted, term, _ = term.operands
         inside = scalars.both(inside, at(wanted, new.shape, position, inside))

@@ -134,7 +134,8 @@ class Storage:
         is_all = view.dims == self.dims and view.stages == views.whole(self.dims, None).stages
         target = view._replace(dims=axes.padded(view.dims)) if is_all else view
         after[self] = target.write(after[self], new, only)
-        if axes.is_nearly_all(view.dims, self.dims) and after[self].op is ir.ops.update:
+        is_update = after[self].op is ir.ops.update and ir.uniform(after[self].inputs[0]) is None
+        if is_update and axes.is_nearly_all(view.dims, self.dims):
             # With its own length, a stencil's result can go to a new array in one pass.
             after[self] = axes.cut_to(after[self], self.dims)
         # On which paths the write gets to each hub.

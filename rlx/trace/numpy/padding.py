@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from rlx import ir
+from rlx.ir import ops
 from rlx.ir.types import kind
 from rlx.trace.arrays import arranging, indexing, operations
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dim
-from rlx.trace.arrays.tracer import Tracer, new_array, size_of
+from rlx.trace.arrays.tracer import Tracer, as_dim, new_array, size_of
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.numpy import ranges, shapes
 from rlx.trace.numpy.conversion import as_ndarray
@@ -104,7 +106,22 @@ def _pairs(given: Any, rank: int) -> list[list[Any]]:
     return [[items[i] for i in pair] for pair in np.broadcast_to(numbered(given), (rank, 2))]
 
 
-@implements(np.pad)
+def _framed(x: Tracer, widths: list[list[Dim]], value: Array) -> Tracer:
+    """One write into a constant is quicker than joining parts at places that only a run knows."""
+    sizes = [(size_of(before), n, size_of(after)) for (before, after), n in zip(widths, x.shape)]
+    dims = tuple(as_dim(sum(parts)) for parts in sizes)
+    value = operations.as_assigned(operations.asarray(value), x.dtype)
+    inner = ops.where(axes.mask(x.dims), x.value, indexing.fitted(value, x.dtype, x.dims))
+    starts = (ir.index(axes.length(before)) for before, _ in widths)
+    frame = indexing.fitted(value, x.dtype, dims)
+    return new_array(ops.update(frame, inner, *starts, steps=(1,) * x.ndim, overhang=True), dims)
+
+
+def _ordered(padded: Tracer, given: Tracer) -> Tracer:
+    return new_array(padded.value, padded.dims, arranging.strides_like(given, "A", padded.dims))
+
+
+@implements(np.pad, exact_order=True)
 def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Tracer:
     if callable(mode):
         raise unsupported("A function as the `mode` of `numpy.pad`")
@@ -117,8 +134,12 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
         by_axis = {range(x.ndim)[axis]: width for axis, width in pad_width.items()}
         pad_width = [_pairs(by_axis.get(axis, 0), 1)[0] for axis in range(x.ndim)]
     settings = _pairs(kwargs.get(option or "", default), x.ndim)
-    for axis, widths in enumerate(_pairs(pad_width, x.ndim)):
-        before, after = (checked_dim(n, "index can't contain negative values") for n in widths)
+    message = "index can't contain negative values"
+    widths = [[checked_dim(n, message) for n in pair] for pair in _pairs(pad_width, x.ndim)]
+    given, is_ragged = x, axes.is_ragged(x.dims)
+    if is_ragged and following is _constant and len({id(y) for z in settings for y in z}) == 1:
+        return _ordered(_framed(x, widths, settings[0][0]), given)
+    for axis, (before, after) in enumerate(widths):
         parts = [x]
         if following is not _constant and (before, after) != (0, 0):
             message = f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'"
@@ -129,4 +150,4 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
         if after != 0:
             parts.append(following(x, axis, after, settings[axis][1]))
         x = arranging.concatenate(parts, axis)
-    return arranging.copy(x)
+    return _ordered(x, given)
