@@ -253,7 +253,7 @@ class Jitted(Decorated, Generic[P, R]):
         device = self._device_for(visible)  # An absent one is reported before any work is done.
         variation = self._forms.variation(visible)
         before = copy.deepcopy(vars(variation))
-        choices = Choices(variation, exact=exact, stagger=device.stagger)
+        choices = Choices(variation, exact=exact, stagger=device.stagger, packs_large=not exact)
         name = getattr(self, "__name__", "a function")
         with progress.stage(f"tracing {name}") as tracing:
             program, flat = trace_call(call._replace(tries=learning is Learning.BY_TRIALS), choices)

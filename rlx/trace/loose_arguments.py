@@ -30,7 +30,7 @@ from rlx.trace.core.state import NeedsValues, Trace
 from rlx.trace.host import edits, loose_tokens
 from rlx.trace.host.arguments import Flat, Token
 from rlx.trace.host.captures import Outside
-from rlx.trace.host.chosen_tokens import MOST_NUMBERS, SHORTEST, Chosen
+from rlx.trace.host.chosen_tokens import MOST_NUMBERS, SHORTEST, SMALL_BYTES, Chosen
 from rlx.trace.host.columns import Packing
 from rlx.trace.host.variation import Choices, Slot
 from rlx.trace.packed_arguments import Column, Packed
@@ -229,8 +229,9 @@ class LooseOutside(Outside):
         packed = Packed(packing, [*itertools.starmap(column, enumerate(packing.levels))], slot)
         self.trace.packed_arguments[id(packed.copy)], self._slots[packed.mark] = packed, [items]
         self._of_lists.add(packed.mark)
-        numbers = sum(x.size for x in leaves if x.ndim == 1)
-        self._may_settle &= not packing.is_uneven and numbers <= MOST_NUMBERS
+        is_bulky = any(x[0].nbytes > SMALL_BYTES for x in leaves)  # Packing it is a cost.
+        is_short = sum(map(len, leaves)) <= MOST_NUMBERS
+        self._may_settle &= not packing.is_uneven and (is_short or is_bulky)
         return packed.copy
 
     def _read_early(self, items: Slot) -> NoReturn:
@@ -275,12 +276,22 @@ class LooseOutside(Outside):
                 unread.need()
         if self.unrewritten and self._of_lists:  # That code may have taken a tail for an item.
             raise NeedsValues(self._of_lists)
+        if self.choices.large and not self._can_start_again():
+            marks = (x.mark for x in self.trace.packed_arguments.values())
+            if large := {x for x in marks if self._slots[x][0] in self.choices.large}:
+                raise NeedsValues(large)
         if not (guards := self.trace.guards).sizes:
             return None
         lengths = [dim.length for dim in reversed(self._length_leaves)]
         packed = self.trace.packed_arguments.items()
         nests = {self.positions[i]: x.packing for i, x in packed if not x.packing.item.is_immutable}
         return Sizes(guards.measure(lengths), self._padded_leaves, nests, self._may_settle)
+
+    def _can_start_again(self) -> bool:
+        """Whether a run that is refused for a ragged axis could be repeated with fixed ones."""
+        written = (i for x, i in self.arguments.items() if x.latest() is not self.inputs[x])
+        is_on_host = all(isinstance(self.flat.objects[i], np.ndarray) for i in written)
+        return is_on_host and not any(x.has_effects for x in self.trace.scope.nodes)
 
     def give(self, needed: NeedsValues) -> None:
         """Arrange that the next trace has what this one needed: as sizes first, then as values."""

@@ -69,7 +69,7 @@ class _Leaf(NamedTuple):
 class Packed:
     def __init__(self, packing: Packing, columns: list[Column], name: Hashable) -> None:
         #: Asking for the value of this has the container copied plainly.
-        self.mark = ir.Input(ir.Type(INT64))
+        self.mark: ir.Value = ir.Input(ir.Type(INT64))
         self.packing, self._columns, self._name = packing, iter(columns), name
         self._length: Any = columns[0].dims[0]
         self.copy: Any = packing.cls(*[packing.factory] * (packing.cls is collections.defaultdict))

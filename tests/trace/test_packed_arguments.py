@@ -115,6 +115,19 @@ def test_only_the_numbers_of_a_long_list_change():
     assert compiled.compilations == 2
 
 
+def test_a_large_container_is_packed_at_once_and_stays_so():
+    compiled = agree(breadth_first, *[(uneven(300), 1)] * 40, (uneven(301), 1), device="cpu")
+    assert compiled.compilations == 1
+
+
+def test_a_large_container_is_not_refused_after_an_effect():
+    def shifted(parts):
+        print(len(parts))
+        return (parts[1] + np.ones(3)).sum()
+
+    agree_on_effects(shifted, lambda: ([np.ones(i % 2 or 3) for i in range(600)],))
+
+
 def test_one_long_list_among_many_takes_no_more_room_than_its_items():
     def star(n):
         return [list(range(1, n)), *([0] for _ in range(1, n))]

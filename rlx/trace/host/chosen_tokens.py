@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlx.trace.host import columns, loose_tokens
 from rlx.trace.host.arguments import Resident
-from rlx.trace.host.columns import Labels, Lists, Numbers, Packing, UnevenArrays
+from rlx.trace.host.columns import Arrays, Labels, Lists, Numbers, Outline, Packing, UnevenArrays
 from rlx.trace.host.loose_tokens import LooseFlat
 from rlx.trace.host.variation import Choices, Slot
 
@@ -20,6 +20,11 @@ SHORTEST = 2
 MOST_NUMBERS = 128
 #: The items of a longer container than this are not packed one by one.
 _MOST_PACKED = 32
+#: One with this many parts is packed from the first call, unless its arrays average more bytes.
+_LARGE_PARTS, SMALL_BYTES = 512, 1 << 14
+
+#: Each part of an outline, with that part of all the items.
+Parts = list[tuple[Outline, Sequence[Any]]]
 
 
 class Chosen(LooseFlat):
@@ -75,11 +80,14 @@ class Chosen(LooseFlat):
         return bool(token)
 
     def _add_if_changed(self, x: Any, slot: Slot) -> bool:
-        """Add a container if it differs from an earlier call's, and can have a loose token."""
+        """Add a container that is large or has changed, if it can have a loose token."""
         choices, items = self.choices, (*slot, "items")
         packing = None if self._is_one_of_many else Packing.of(x)
         choices.values[*slot, "length"] = len(x)
-        choices.values[items] = len(x), packing and _fingerprint(x, packing)
+        parts = list(packing.item.walk(columns.items_of(x))) if packing else []
+        choices.values[items] = len(x), parts and _fingerprint(x, parts)
+        if choices.packs_large and not choices.varies(items) and _is_large(parts):
+            choices.large.add(items)
         if not choices.varies(items):
             return False
         if (unread := loose_tokens.unread_token(x)) and not choices.is_used(items):
@@ -106,9 +114,16 @@ class Chosen(LooseFlat):
         return is_free and length >= SHORTEST and choices.varies(slot)
 
 
-def _fingerprint(x: Any, packing: Packing) -> int:
+def _is_large(parts: Parts) -> bool:
+    """Whether it has so many small lists, arrays or objects that a plain copy compiles slowly."""
+    sizes = [y.nbytes for outline, own in parts if isinstance(outline, Arrays) for y in own]
+    is_nested = bool(parts) and not parts[0][0].is_immutable
+    is_long = is_nested and sum(len(own) for _, own in parts) >= _LARGE_PARTS
+    return is_long and sum(sizes) <= len(sizes) * SMALL_BYTES
+
+
+def _fingerprint(x: Any, parts: Parts) -> int:
     """What changes, beside its length, when a container is better packed than copied plainly."""
-    parts = list(packing.item.walk(columns.items_of(x)))
     numbers = [y for outline, own in parts if isinstance(outline, Numbers | Labels) for y in own]
     uneven = (y for outline, own in parts if isinstance(outline, Lists | UnevenArrays) for y in own)
     keys = x if isinstance(x, dict | set) else ()

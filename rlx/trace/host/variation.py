@@ -50,11 +50,13 @@ class Choices:
         inputs: Collection[str] = (),
         bounds: Mapping[int, Mapping[int, int]] | None = None,
         stagger: int = 0,
+        packs_large: bool = False,
     ) -> None:
         """With `exact`, no size is left open. The numbers in the arguments `inputs` all are.
 
         `bounds` has, by the `id` of an array, the axes that the user has given a bound. Any
-        other long axis has room for `stagger` more elements than a power of two.
+        other long axis has room for `stagger` more elements than a power of two. With
+        `packs_large`, a large container counts as having changed.
         """
         self.past = past = past or Variation()
         self.exact, self.inputs, self.bounds, self.stagger = exact, inputs, bounds or {}, stagger
@@ -63,6 +65,8 @@ class Choices:
         #: The slots that are fixed for this call only, and what each slot holds in it.
         self.pinned: set[Slot] = set()
         self.values: dict[Slot, Any] = {}
+        #: The slots of the containers that are open only for being large.
+        self.packs_large, self.large = packs_large, set[Slot]()
         #: By the slot of a container in each, the hidden arguments that are read at the start.
         self.early: dict[Slot, Any] = {}
 
@@ -79,7 +83,8 @@ class Choices:
 
     def varies(self, slot: Slot) -> bool:
         # `repr` tells -0.0 from 0.0, and finds NaN equal to itself.
-        return slot in self.past.values and len(set(map(_spelled, self.history(slot)))) > 1
+        has_changed = slot in self.past.values and len(set(map(_spelled, self.history(slot)))) > 1
+        return has_changed or slot in self.large
 
     def promote(self, slots: Collection[Slot]) -> bool:
         """Give the next trace these numbers as sizes, or these lists' items. False if it had."""
