@@ -14,6 +14,9 @@ from rlx.lower.nests.index import Index, axes, of, ravel, unravel
 from rlx.lower.nests.scalars import TRUE, Apply, Literal, Position
 from rlx.lower.nests.terms import Term
 
+#: An array of which more than this share is left blank gets its other parts written one by one.
+MOSTLY = 0.75
+
 
 def pointwise(block: Block, node: Node) -> Term:
     name, dtype = node.op.name, node.outputs[0].dtype
@@ -102,7 +105,8 @@ def concatenate(block: Block, *parts: Value, axis: int) -> Term:
         if part.type.size:
             placed.append((part, end))
         end += part.shape[axis]
-    if len(placed) > block.target.max_selected_parts:
+    is_mostly_room = sum(x.type.size for x in parts if is_blank(x)) > MOSTLY * type.size
+    if len(placed) > block.target.max_selected_parts or is_mostly_room:
         buffer = block.allocate(type)
         for part, start in (x for x in placed if not is_blank(x[0])):
             offset = ravel(_shifted(axes(part.shape), axis, start), type.shape)

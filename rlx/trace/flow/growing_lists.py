@@ -249,7 +249,7 @@ class BoxedList(GrowingList):
         if box.format.length is not None:
             return Tail(box.format, box.format.length, 0, *box.stacks)
         count, head = (number(new_array(numbers)[i].value) for i in range(2))
-        return Tail(box.format, count, head, *box.stacks)
+        return Tail(box.format, count, 0 if box.format.is_given else head, *box.stacks)
 
     def version(self) -> object:
         return self.format.length is None and self.items[-1].count.storage.read()
