@@ -5,8 +5,8 @@ zero. Before a graph is differentiated, `points` finds where its steps are singu
 works out a formula's power series there, and `formulas` has the derivative follow that series at
 exactly those elements. `shadows` makes NaN of a slope that stays infinite and might later be
 multiplied by zero. `settling` walks the graph with those two. Before that, `guarded` treats the
-guards around work on whole arrays, at its `ties` and with the series of `arrays`, and `repeated`
-treats equal eigenvalues. No value of the graph changes.
+guards around work on whole arrays, at its `ties` and with the series of `arrays`, `skipped` those
+that choose indices, and `repeated` equal eigenvalues. No value of the graph changes.
 """
 
 from rlx.transforms.singular.repeated import with_repeated_values

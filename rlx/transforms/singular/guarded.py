@@ -47,11 +47,11 @@ def rebuilt_checkpoint(node: Node, run: Callable[[Graph], Sequence[Value]]) -> S
     return ops.call.bind(*captures, **node.attrs | {"body": scope.close(outputs, captures)})
 
 
-def _copied(node: Node, inputs: Sequence[Value], visit: Visit | None = None) -> Sequence[Value]:
+def copied(node: Node, inputs: Sequence[Value], visit: Visit | None = None) -> Sequence[Value]:
     """`node` anew, with the nodes of its subgraphs as `visit` emits them, or else anew too."""
     if node.attrs.get("tag") == "checkpoint":
-        return rebuilt_checkpoint(node, lambda body: ir.inline(body, inputs, visit or _copied))
-    return reemit(node, inputs, visit or _copied)
+        return rebuilt_checkpoint(node, lambda body: ir.inline(body, inputs, visit or copied))
+    return reemit(node, inputs, visit or copied)
 
 
 def with_guards_settled(
@@ -76,13 +76,13 @@ def with_guards_settled(
         return None
     # `Points` takes each subgraph to have one place, so those that were repeated become copies.
     pure = without_effects(eliminate_dead_code(rebuilt))
-    settled = ir.build(lambda *inputs: ir.inline(pure, inputs, _copied), graph.inputs)
+    settled = ir.build(lambda *inputs: ir.inline(pure, inputs, copied), graph.inputs)
     compared = {node for tie, node in walk.comparisons.items() if tie.originals}
     moves = dependence.of_graph(graph, smooth=True).results_of(varied)
 
     def either(*inputs: Value) -> list[Value]:
         """A call without a tie costs what it would have. A checkpoint leaves it no residuals."""
-        *outputs, has_tie = _noting_ties(graph, inputs, compared)
+        *outputs, has_tie = noting_ties(graph, inputs, compared)
         chosen = ir.cond(
             has_tie, lambda: pick(checkpoint(settled, inputs), moves), lambda: pick(outputs, moves)
         )
@@ -106,7 +106,7 @@ def _reaching(graph: Graph, outputs: Sequence[bool]) -> set[Value]:
     return found
 
 
-def _noting_ties(graph: Graph, operands: Sequence[Value], compared: set[Node]) -> list[Value]:
+def noting_ties(graph: Graph, operands: Sequence[Value], compared: set[Node]) -> list[Value]:
     """The outputs of `graph`, and then whether any of some comparisons has tied."""
     has_tie: Value = ir.FALSE
 
@@ -115,7 +115,7 @@ def _noting_ties(graph: Graph, operands: Sequence[Value], compared: set[Node]) -
         if node in compared:
             inputs = [*map(held, inputs)]
             ties = ops.not_equal if inputs[0] is inputs[1] else ops.equal  # The first finds 0 / 0.
-            results, found = ir.copy_node(node, inputs), _any(ties(*inputs))
+            results, found = ir.copy_node(node, inputs), any_of(ties(*inputs))
         elif all(compared.isdisjoint(x.walk()) for x in node.subgraphs.values()):
             return ir.copy_node(node, inputs)
         else:
@@ -130,23 +130,30 @@ def _noting_ties_inside(
     node: Node, inputs: Sequence[Value], compared: set[Node]
 ) -> Sequence[Value]:
     if node.op is ops.call:
-        return rebuilt_checkpoint(node, lambda body: _noting_ties(body, inputs, compared))
+        return rebuilt_checkpoint(node, lambda body: noting_ties(body, inputs, compared))
     if node.op is ops.if_:
         arms = node.attrs["then"], node.attrs["otherwise"]
-        return ir.cond(inputs[0], *(partial(_noting_ties, x, inputs[1:], compared) for x in arms))
+        return ir.cond(inputs[0], *(partial(noting_ties, x, inputs[1:], compared) for x in arms))
     (limit, go, *operands), body = inputs, node.attrs["body"]
     carries, captures = split_operands(operands, body)
 
     def step(trip: Value, *state: Value) -> list[Value]:
         given = [integers.assume_trip(trip, limit), *state[:-1], *captures]
-        *outputs, found = _noting_ties(body, given, compared)
+        *outputs, found = noting_ties(body, given, compared)
         return [*outputs, state[-1] | found]
 
     return ir.loop(step, [*carries, ir.FALSE], limit=limit, go=go)
 
 
-def _any(flags: Value) -> Value:
+def any_of(flags: Value) -> Value:
     return ops.reduce(flags, combine=ops.bitwise_or, axes=tuple(range(flags.ndim)))
+
+
+def are_close(a: Value, b: Value) -> Value:
+    """Where two ways of computing a value meet, but for rounding."""
+    a, b = held(a), held(b)
+    slack = math.sqrt(ml_dtypes.finfo(a.dtype).eps) * (ops.absolute(a) + ops.absolute(b))
+    return held(ops.absolute(a - b) - slack) <= 0
 
 
 def _with_lengths_tested(graph: Graph, varied: Container[Value]) -> Graph:
@@ -154,7 +161,7 @@ def _with_lengths_tested(graph: Graph, varied: Container[Value]) -> Graph:
     squared = {a.type for a, b in products if a is b}
 
     def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        results = _copied(node, inputs, visit)
+        results = copied(node, inputs, visit)
         return [test.with_length(x) if (test := zero_test(x, squared)) else x for x in results]
 
     tests = (zero_test(x, squared) for node in graph.walk() for x in node.outputs)
@@ -187,7 +194,7 @@ class _Walk:
 
     def _visit(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         self._new.update(zip(node.inputs, inputs))
-        results = _copied(node, inputs, self._visit)
+        results = copied(node, inputs, self._visit)
         guards = {guard: n + 1 for x in inputs for guard, n in self._chosen.get(x, {}).items()}
         for site in self._sites.get(node, ()):
             if site.point.atom in self._new:
@@ -263,7 +270,7 @@ class _Walk:
     def _at_ties(self, guard: Tie, x: Value, out: Value, settle: Callable[..., Value]) -> Value:
         """`out`, which equals `x`, or what `settle` makes of it on a call that has a tie."""
         tie = ops.equal(held(guard.distance()), 0)
-        return ir.cond(_any(tie), lambda: [settle(guard, x, out, tie)], lambda: [out])[0]
+        return ir.cond(any_of(tie), lambda: [settle(guard, x, out, tie)], lambda: [out])[0]
 
     def _along_series(self, guard: Tie, x: Value, out: Value, tie: Value) -> Value:
         beside = guard.series()
@@ -271,8 +278,7 @@ class _Walk:
         # In all that leaves the atom at the point, the path taken has the right derivatives.
         moved = smooth - guard.pinned(smooth, self.settled) + guard.pinned(x, self.settled)
         a, b = held(smooth), held(x)
-        slack = math.sqrt(ml_dtypes.finfo(x.dtype).eps) * (ops.absolute(a) + ops.absolute(b))
-        meets = beside.aligned(tie, x) & (held(ops.absolute(a - b) - slack) <= 0)
+        meets = beside.aligned(tie, x) & are_close(a, b)
         found = ops.where(meets, b - (held(moved) - moved), out)
         if not (beside.is_obscured and self._can_move(guard)):
             return found

@@ -27,6 +27,7 @@ from rlx.transforms.singular.guarded import (
 )
 from rlx.transforms.singular.points import Points
 from rlx.transforms.singular.shadows import Shadow
+from rlx.transforms.singular.skipped import with_skips_settled
 
 Values = Sequence[Value]
 #: The shadows of some values, by position.
@@ -37,6 +38,8 @@ def settled(graph: Graph, varied: Sequence[bool], order: int) -> Graph:
     """`graph`, ready to be differentiated `order` times in its `varied` inputs."""
     with np.errstate(all="ignore"):
         points = Points(graph, varied, order)
+        if unskipped := with_skips_settled(graph, varied, points):
+            graph, points = unskipped, Points(unskipped, varied, order)
         if guarded := with_guards_settled(graph, varied, points, are_free=True):
             graph, points = guarded, Points(guarded, varied, order)
         return _with_formulas_settled(graph, points)

@@ -160,6 +160,29 @@ def all_pairs(x):
     return (gaps / np.where(lengths > 0, lengths, 1) * np.tanh(lengths)) @ POINT
 
 
+def over_nonzeros(x):
+    total = 0.0
+    for i in np.nonzero(x)[0]:
+        total += x[i] * LINE[i]
+    return total
+
+
+def active_columns(x):
+    kept = np.flatnonzero(x := x + [0, 1, 0])
+    return skew(POINT)[:, kept] @ x[kept]
+
+
+def lists_its_nonzeros(x):
+    return sum(sin(v) * LINE[i] for i, v in [(i, v) for i, v in enumerate(x) if v])
+
+
+def solves_after_skipping(x):
+    b, z = over_nonzeros(x) + 1, 0.0
+    while abs(2 * z - b - sin(z) / 9) > 1e-13:
+        z = (b + sin(z) / 9) / 2
+    return z
+
+
 @pytest.mark.parametrize(
     ("function", "size"),
     [
@@ -170,6 +193,8 @@ def all_pairs(x):
         ),
         *((chain, 60), (short_chain, 6), (box_cox, 1), (skips_zeros, 1), (all_pairs, 9)),
         *((summed_in_a_loop, 8), (scaled_by_its_sum, 3)),
+        *((over_nonzeros, 8), (active_columns, 3), (lists_its_nonzeros, 8)),
+        (solves_after_skipping, 8),
         *(
             (by_columns, 6),
             (after_a_kink, 3),
@@ -188,7 +213,7 @@ def test_a_function_that_is_smooth_at_its_guard_has_its_derivatives(function, si
     after, here, before = total(step * v), total(x), total(-step * v)
     slopes = rlx.grad(total)(x) @ v, rlx.jvp(total, (x,), (v,))[1]
     assert_allclose(slopes, (after - before) / (2 * step), 1e-3)
-    if function in (rodrigues, arc, by_rows, box_cox):
+    if function in (rodrigues, arc, by_rows, box_cox, active_columns):
         assert_allclose(rlx.hvp(total, x, v) @ v, (after - 2 * here + before) / step**2, 1e-3)
 
 
@@ -220,6 +245,27 @@ def test_branches_that_meet_by_chance_keep_their_slopes_in_other_values():
         return (x[1] * LINE).sum() if x[0] == 0 else sin(x[2] * LINE).sum()
 
     assert_allclose(rlx.grad(pick)(np.zeros(3)), [0, LINE.sum(), 0])
+
+
+def test_skipped_zeros_that_would_change_the_value_stay_skipped():
+    def mean(x):
+        return x[np.nonzero(x)].cumsum().mean()
+
+    def chosen(x, y):
+        return sum(y[i] for i in np.nonzero(x)[0])
+
+    def walk(x):
+        steps = 0
+        for i in np.nonzero(x)[0]:
+            gone = 0.0
+            while not gone > 1:
+                gone, steps = gone + x[i] * x[i] / x[i], steps + 1
+        return steps * x.sum()
+
+    x = np.array([0, 2.0, 0, 4])
+    assert_allclose(rlx.grad(mean)(x), [0, 1, 0, 0.5])
+    assert_allclose(rlx.grad(chosen, (0, 1))(x, 0 * x), [[0, 0, 0, 0], [0, 1, 0, 1]])
+    assert_allclose(rlx.grad(walk)(x), 2)
 
 
 def test_a_slope_that_a_loop_hides_is_nan():
