@@ -22,7 +22,7 @@ from rlx.transforms.effects import without_effects
 from rlx.transforms.singular.expansion import COMPARISONS
 from rlx.transforms.singular.guarded import any_of, are_close, copied, noting_ties
 from rlx.transforms.singular.points import Points
-from rlx.transforms.singular.series import ZERO
+from rlx.transforms.singular.series import Term
 from rlx.transforms.singular.ties import unviewed
 
 _INDEXING = (ops.gather, ops.window, ops.scatter, ops.update)
@@ -33,7 +33,7 @@ _MOST_TRIPS = 1 << 16
 def with_skips_settled(graph: Graph, varied: Sequence[bool], points: Points) -> Graph | None:
     """None if `graph` needs no change."""
     sites = {
-        node: [x.point for x in found if x.point.overrides and x.point.at == ZERO]
+        node: [x.point for x in found if x.point.overrides]
         for node, found in points.sites.items()
         if node.op in COMPARISONS and any(ir.uniform(y) == 0 for y in node.inputs)
     }
@@ -43,20 +43,29 @@ def with_skips_settled(graph: Graph, varied: Sequence[bool], points: Points) -> 
     guards = {node for node, found in sites.items() if found and node.outputs[0] in placing}
     if not guards:
         return None
-    tested = {unviewed(y) for node in guards for x in sites[node] for y in x.bases or [x.atom]}
+    tested = {
+        y if x.at.value else unviewed(y): x.at
+        for node in guards
+        for x in sites[node]
+        for y in x.bases or [x.atom]
+    }
     moves = dependence.of_graph(graph, smooth=True).results_of(varied)
 
-    def run(*inputs: Value, skips: bool, pinned: Container[Value] = ()) -> list[Value]:
-        """The outputs that move. The zeros of what is `pinned` have no derivative."""
+    def run(*inputs: Value, skips: bool, is_pinned: bool = False) -> list[Value]:
+        """The outputs that move. If it `is_pinned`, what the guards test cannot leave its ties."""
+        new: dict[Value, Value] = {}
 
-        def pin(olds: Sequence[Value], news: Sequence[Value]) -> list[Value]:
-            return [
-                ops.where(ops.equal(held(x), 0), held(x), x) if old in pinned else x
-                for old, x in zip(olds, news)
-            ]
+        def pinned(old: Value, x: Value) -> Value:
+            if not is_pinned or (at := tested.get(old)) is None:
+                return x
+            if at.value and not (at.value in new or isinstance(at.value, ir.Constant)):
+                return x
+            there = Term(at.number, at.value and new.get(at.value, at.value)).emit(x.dtype)
+            return ops.where(ops.equal(held(x), held(there)), there, x)
 
         def visit(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-            operands = pin(node.inputs, operands)
+            new.update((x, y) for x, y in zip(node.inputs, operands) if x not in new)
+            operands = [*map(pinned, node.inputs, operands)]
             if not skips and node.op is ops.while_ and ir.uniform(operands[0]) == ops.NO_LIMIT:
                 return _cut_short(operands, node.attrs["body"], visit)
             if node not in guards:
@@ -73,7 +82,7 @@ def with_skips_settled(graph: Graph, varied: Sequence[bool], points: Points) -> 
 
     def settled(*inputs: Value) -> list[Value]:
         full = run(*inputs, skips=False)
-        full_pinned, taken = (run(*inputs, skips=x, pinned=tested) for x in (False, True))
+        full_pinned, taken = (run(*inputs, skips=x, is_pinned=True) for x in (False, True))
         return [a - b + c for a, b, c in zip(full, full_pinned, taken)]
 
     def either(*inputs: Value) -> list[Value]:
