@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlx.trace.syntax.expressions import HOOKS, parameters
-from rlx.trace.syntax.liveness import own_nodes
+from rlx.trace.syntax.liveness import own_nodes, yields
 
 
 def parsed(source: str, like: ast.AST) -> Any:
@@ -104,10 +104,6 @@ class _Visiting(_OwnStatements):
         (loop,) = parsed(f"for {item} in (): pass", node)
         loop.iter, loop.body = node.value.value, steps
         return loop
-
-
-def yields(*nodes: ast.AST) -> bool:
-    return any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in own_nodes(nodes))
 
 
 def as_loops(generator: Any, names: list[str]) -> ast.FunctionDef | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -15,22 +16,49 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     pending = [*nodes][::-1]
     while pending:
         yield (node := pending.pop())
-        if isinstance(node, ast.comprehension):
-            pending += [node.iter, *node.ifs][::-1]
-        elif not isinstance(node, SCOPES):
-            pending += [*ast.iter_child_nodes(node)][::-1]
+        pending += _own_children(node)[::-1]
+
+
+def _own_children(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.comprehension):
+        return [node.iter, *node.ifs]
+    return [] if isinstance(node, SCOPES) else [*ast.iter_child_nodes(node)]
 
 
 def bound_names(nodes: Iterable[ast.AST]) -> Names:
-    names: set[str | None] = set()
-    for node in own_nodes(nodes):
-        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            names.add(node.id)
-        elif isinstance(node, ast.alias):
-            names.add(node.asname or node.name.partition(".")[0])
-        else:
-            names.add(getattr(node, "name", None))
-    return frozenset(name for name in names if name)
+    return Names().union(*(_summary(node).bound for node in nodes))
+
+
+def yields(*nodes: ast.AST) -> bool:
+    return any(_summary(node).yields for node in nodes)
+
+
+class _Summary(NamedTuple):
+    bound: Names
+    yields: bool
+
+
+#: Each level of a nest asks about all that is inside it, so statements keep their answers.
+_summaries: weakref.WeakKeyDictionary[ast.AST, _Summary] = weakref.WeakKeyDictionary()
+
+
+def _summary(node: ast.AST) -> _Summary:
+    if node in _summaries:
+        return _summaries[node]
+    if isinstance(node, ast.Name):
+        name = None if isinstance(node.ctx, ast.Load) else node.id
+    elif isinstance(node, ast.alias):
+        name = node.asname or node.name.partition(".")[0]
+    else:
+        name = getattr(node, "name", None)
+    parts = [*map(_summary, _own_children(node))]
+    found = _Summary(
+        Names([name] if name else []).union(*(x.bound for x in parts)),
+        isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) or any(x.yields for x in parts),
+    )
+    if isinstance(node, ast.stmt):
+        _summaries[node] = found
+    return found
 
 
 def read_names(nodes: Iterable[ast.AST | None]) -> Names:
@@ -69,6 +97,7 @@ class Liveness:
         self.after: dict[ast.AST, Live] = {}
         #: For each loop, the names that may be read after a trip.
         self.between_trips: dict[ast.AST, Names] = {}
+        self._read_by_trip: dict[ast.AST, Names] = {}
         self.before(body, Live(*[self.always] * 4))
 
     def before(self, block: list[ast.stmt], live: Live) -> Names:
@@ -114,10 +143,12 @@ class Liveness:
 
     def _loop(self, node: ast.While | ast.For, live: Live) -> Names:
         header = [node.test] if isinstance(node, ast.While) else [node.target]
+        if node not in self._read_by_trip:
+            reads = self.before(node.body, Live(*[Names()] * 4))
+            self._read_by_trip[node] = reads - _certainly_bound(header)
         head = live.through | self.before(node.orelse, live) | read_names(header)
-        for _ in range(2):  # The second pass sees what the next trip reads.
-            inside = Live(head, live.through, head, live.returned)
-            head |= self.before(node.body, inside) - _certainly_bound(header)
+        head |= self._read_by_trip[node] | live.returned
+        self.before(node.body, Live(head, live.through, head, live.returned))
         self.between_trips[node] = head
         return head | (read_names([node.iter]) if isinstance(node, ast.For) else Names())
 

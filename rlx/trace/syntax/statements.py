@@ -25,7 +25,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, TypeGuard
 
-from rlx.trace.syntax.desugaring import WithoutMatch, as_loops, parsed, yields
+from rlx.trace.syntax.desugaring import WithoutMatch, as_loops, parsed
 from rlx.trace.syntax.expressions import (
     HOOKS,
     OPERATORS,
@@ -44,6 +44,7 @@ from rlx.trace.syntax.liveness import (
     captured_names,
     own_nodes,
     read_names,
+    yields,
 )
 from rlx.trace.syntax.source import Definition, definition_of, nested_code
 
