@@ -88,6 +88,8 @@ class Region:
     #: By `id`, containers that must not change here: a branch has merged them into a new one, which
     #: would not see the change.
     frozen: dict[int, Any] = field(default_factory=dict)
+    #: The predicates whose outcome is known here, as that of a branch is in its arms.
+    facts: dict[ir.Value, bool] = field(default_factory=dict)
     #: Whether the data decides how often the region runs.
     conditional: bool = False
     is_loop: bool = False
@@ -300,6 +302,12 @@ class Trace:
         """Whether a refusal here would make a short loop unroll, and its numbers known."""
         return any(x.is_short for x in self.regions)
 
+    def outcome(self, predicate: ir.Value) -> bool | None:
+        """What `predicate` is on the path being traced, if the open regions tell."""
+        predicate, holds = fact(predicate, True)
+        found = (x.facts[predicate] == holds for x in self.regions if predicate in x.facts)
+        return next(found, None)
+
     def is_carried(self, thing: Any) -> bool:
         """Whether `thing` is older than a While whose body is being traced."""
         return any(x.is_loop and self.birth(thing) < x.start for x in self.regions)
@@ -328,6 +336,12 @@ class Trace:
             yield region
         finally:
             del self.regions[depth:]
+
+
+def fact(predicate: ir.Value, outcome: bool) -> tuple[ir.Value, bool]:
+    """An entry of `Region.facts`, which is the same for `p` and for `not p`."""
+    is_negation = predicate.op is ir.ops.invert
+    return fact(predicate.inputs[0], not outcome) if is_negation else (predicate, outcome)
 
 
 def _user_position() -> tuple[CodeType | None, int]:

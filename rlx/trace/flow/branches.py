@@ -29,7 +29,17 @@ from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, refuse_growing_list
 from rlx.trace.core.python_state import DEAD, Cell, Contents
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
-from rlx.trace.core.state import UNBOUND, Convert, Place, Region, Register, Retrace, current, peek
+from rlx.trace.core.state import (
+    UNBOUND,
+    Convert,
+    Place,
+    Region,
+    Register,
+    Retrace,
+    current,
+    fact,
+    peek,
+)
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Path, Rebuilder, Snapshot, StateLayout
 from rlx.trace.flow.list_room import MOST_LISTS, GrowthError, let_keys_differ, make_room
@@ -171,8 +181,9 @@ def _join(
     trace = current()
     scopes, start = [ir.Scope(), ir.Scope()], Region().start
     ends = []
-    for scope, arm in zip(scopes, arms):
-        with scope, trace.region(Region(start, variables=own, conditional=True)) as region:
+    for scope, arm, holds in zip(scopes, arms, (True, False)):
+        region = Region(start, {}, own, facts=dict([fact(predicate, holds)]), conditional=True)
+        with scope, trace.region(region):
             try:
                 outcome = run_path(arm)
                 ends.append((outcome, {place: place.get() for place in region.journal}))
@@ -214,6 +225,8 @@ def branch(
 ) -> Any:
     """`then() if predicate else otherwise()`. An arm may be traced more than once."""
     known = peek(predicate) if isinstance(predicate, ir.Value) else predicate
+    if known is None:
+        known = current().outcome(predicate)  # type: ignore[arg-type]
     if known is None:
         known = current().guards.decide(predicate)  # type: ignore[arg-type]
     if known is not None:

@@ -249,7 +249,8 @@ class BoxedList(GrowingList):
         if box.format.length is not None:
             return Tail(box.format, box.format.length, 0, *box.stacks)
         count, head = (number(new_array(numbers)[i].value) for i in range(2))
-        return Tail(box.format, count, 0 if box.format.is_given else head, *box.stacks)
+        is_ring = not (box.format.is_given or box.format.is_in_table)
+        return Tail(box.format, count, head if is_ring else 0, *box.stacks)
 
     def version(self) -> object:
         return self.format.length is None and self.items[-1].count.storage.read()

@@ -121,8 +121,7 @@ class KeyIndex(NamedTuple):
     def find(self, words: Sequence[Start]) -> ir.Value:
         """The row of a key, or zero. A lookup that nothing has changed since is not repeated."""
         trace = current()
-        asked = KeyIndex, *(x.value for x in (self.heads, self.chain, *self.words)), *words
-        if (row := trace.remembered.get(asked)) and row.scope.is_open:
+        if (row := trace.remembered.get(self._question(words))) and row.scope.is_open:
             return row
         trace.lookups += 1
 
@@ -134,8 +133,15 @@ class KeyIndex(NamedTuple):
             return differs & ops.not_equal(row, 0)
 
         first = _get(self.heads, self._bucket_of(words))
-        trace.remembered[asked] = row = self._follow(first, is_another)
+        self.remember(words, row := self._follow(first, is_another))
         return row
+
+    def remember(self, words: Sequence[Start], row: ir.Value) -> None:
+        """Have `find` give `row`, until the index changes."""
+        current().remembered[self._question(words)] = row
+
+    def _question(self, words: Sequence[Start]) -> tuple[Any, ...]:
+        return KeyIndex, *(x.value for x in (self.heads, self.chain, *self.words)), *words
 
     def _free_row(self) -> ir.Value:
         free, used = _get(self.counts, 2), self.used()

@@ -202,7 +202,9 @@ def _spelled(part: Any) -> tuple[Start, Start]:
 def refuse_nan(key: Any) -> None:
     """Python finds a NaN by its identity, which a traced number does not have."""
     for part, _ in _parts(key, pattern_of(key)):
-        if all(isinstance(signature_of(x), ScalarSignature) for x in options_of(part)):
+        signatures = [signature_of(x) for x in options_of(part)]
+        kinds = {kind(x.dtype) if isinstance(x, ScalarSignature) else None for x in signatures}
+        if "f" in kinds and None not in kinds:
             value = operations.asarray(part, FLOAT64).value
             what = "A NaN is added to a set, or as a key to a dict."
             refuse_unless(ops.equal(value, value), what, "Test for it with `np.isnan` first.")

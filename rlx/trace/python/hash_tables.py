@@ -42,6 +42,7 @@ from rlx.trace.python.keyed import (
     absent,
     can_equal,
     picked,
+    traced,
 )
 from rlx.trace.python.spare_rows import SpareRows
 
@@ -122,29 +123,45 @@ class Table(Collection):
         return (step := ir.astype(fits, INT64)) * (used + 1), step
 
     def read(self, key: Any, otherwise: Callable[[], Any]) -> Any:
-        trace, row, may_lack = current(), self._find(key), []
+        row, may_lack = self._find(key), []
 
         def without() -> Any:
             may_lack.append(instead := otherwise())
             return instead
 
         value = branches.branch(ops.not_equal(row, 0), lambda: self._value(row), without)
-        if not (may_lack or trace.catching):  # The rest of this region can count on the key.
-            trace.remembered[Table, row] = trace.regions[-1]
+        if not may_lack:
+            self._count_on(key, row)
         return value
+
+    def _count_on(self, key: Any, row: ir.Value) -> None:
+        """The rest of this region may take `key` to be in `row`, as the call has failed if not."""
+        if not (trace := current()).catching and not isinstance(row, ir.Constant):
+            self.index.remember(self._words(key), row)
+            trace.regions[-1].facts[ops.not_equal(row, 0)] = True
+
+    def _row_for(self, key: Any, add: Callable[[], Any]) -> ir.Value:
+        """The row of `key`; if it has none, the one that `add` gives."""
+        found = self._find(key)
+        row = branches.branch(ops.not_equal(found, 0), lambda: number(found), add)
+        self._count_on(key, row := ir.index(indexing.integer(row)))
+        return row
+
+    def fill_in(self, x: Any, key: Any) -> None:
+        def add() -> Any:
+            traced("store_default")(x, key)
+            return number(self._find(key))
+
+        self._row_for(key, add)
 
     def write(self, key: Any, value: Any) -> None:
         self.formats.keys.allow_for(key)
         if not self.formats.spelling.fits(key):
             raise unfit(key)
-        found = self._find(key)
-        may_lack = current().remembered.get((Table, found)) not in current().regions
-        row = branches.branch(
-            may_lack and ops.equal(found, 0), lambda: self._add(key), lambda: number(found)
-        )
+        row = self._row_for(key, lambda: self._add(key))
         if self.values is None or self.places is None:
             return
-        row, values = ir.index(indexing.integer(row)), BoxedList(self.values)
+        values = BoxedList(self.values)
         if values.format.arrays:  # The value that it had may still be in use, so that stays.
             row_of(self.places, row).store(place := self._new_place(values))
             values.write(place, value)

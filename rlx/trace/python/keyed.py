@@ -66,12 +66,17 @@ class Collection(Counted):
         series = self.series()
         return series.item(integers.linear((1, series.count), (1, -1)) if last else 0)
 
+    def fill_in(self, x: Any, key: Any) -> None:
+        """Give the `defaultdict` `x`, whose contents these are, a key that it may lack."""
+        store = functools.partial(traced("store_default"), x, key)
+        branches.branch(branches.truth(self.has(key)), lambda: None, store)
+
     def _subscript(self, x: Any, key: Any) -> Any:
         if getattr(x, "default_factory", None):
             packed = current().packed_arguments.get(id(x))
             if packed and not packed.packing.item.is_immutable:  # It could not be written back.
                 return self.read(key, refuse_new_key)
-            traced("fill_in")(x, key)
+            self.fill_in(x, key)
         return self.read(key, lambda: 0 if isinstance(x, collections.Counter) else absent(key))
 
     def special(self, x: Any, name: str) -> Callable[..., Any] | None:

@@ -65,6 +65,9 @@ class Member(members.Member, Collection):
     def read(self, key: Any, otherwise: Callable[[], Any]) -> Any:
         return self.pool.contents(self.home).read(key, otherwise)
 
+    def fill_in(self, x: Any, key: Any) -> None:
+        self.pool.contents(self.home).fill_in(x, key)
+
     def _subscript(self, x: Any, key: Any) -> Any:
         if isinstance(self.pool, FixedPool) and self.pool.factory:
             return self.read(key, refuse_new_key)

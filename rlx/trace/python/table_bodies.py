@@ -15,9 +15,8 @@ __traced__ = True
 _NOTHING: Any = ...
 
 
-def fill_in(table: Any, key: Any) -> None:
-    if key not in table:
-        table[key] = table.default_factory()
+def store_default(table: Any, key: Any) -> None:
+    table[key] = table.default_factory()
 
 
 def positions_in_order(times: list[int]) -> Any:
