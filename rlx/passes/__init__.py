@@ -14,6 +14,7 @@ from rlx.passes.invariants import ParamSplit, split_param_invariant
 from rlx.passes.pipeline import optimize
 from rlx.passes.precision import with_precision
 from rlx.passes.rewrite import rewrite, rewrites
+from rlx.passes.tables import tabulate
 
 __all__ = [
     "ParamSplit",

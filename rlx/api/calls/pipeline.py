@@ -48,7 +48,7 @@ def compile_graph(
     The last `errors` outputs describe a run-time error. If it `is_on_host`, calls give and take
     only NumPy arrays.
     """
-    graph = optimized(graph, options, device.fused_tags, device.has_cheap_branches)
+    graph = passes.tabulate(optimized(graph, options, device.fused_tags, device.has_cheap_branches))
     if is_on_host and (bundled := _bundling(graph, writes, errors, ragged)):
         writes, ragged = bundled.writes(writes), bundled.ragged(ragged)
         graph, executable = _compile(bundled.graph, writes, device, (), errors, ragged)
