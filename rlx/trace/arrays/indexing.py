@@ -12,6 +12,7 @@ from rlx.ir.types import BOOL, INT64, kind, limits
 from rlx.trace.arrays import arranging, compaction, operations, views
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dim, Dims, Extent
+from rlx.trace.arrays.extremes import extremes
 from rlx.trace.arrays.overlapping_writes import refuse_crossing, refuse_reading_back
 from rlx.trace.arrays.tracer import METHODS, Kind, Tracer, new_array, result
 from rlx.trace.arrays.views import Start
@@ -254,13 +255,21 @@ def _picked(selection: _Selection) -> tuple[Dims, list[int]]:
     return picked, order[front : front + place] + order[:front] + order[front + place :]
 
 
-def _counts_within(index: Tracer, dim: Dim) -> bool:
-    """Whether `index` is `np.arange(n)`, for an `n` that is at most the length of `dim`."""
-    counter = index.value.inputs[0] if index.value.op is ops.reshape else index.value
-    if counter.op is not ops.iota or counter.shape[0] not in axes.padded(index.dims):
-        return False
-    count = index.dims[axes.padded(index.dims).index(counter.shape[0])]
-    return integers.gap(axes.length(count), axes.length(dim))[1] <= 0
+def _checked_array(index: Tracer, dim: Dim, axis: int) -> ir.Value:
+    """As `_checked`, but with no pass over the indices if their extremes follow from the sizes."""
+    value, size = ir.astype(index.value, INT64), axes.length(dim)
+    if any(isinstance(x, Extent) for x in (dim, *index.dims)):
+        low, high = extremes(value, tuple(map(axes.length, index.dims)))
+        if _is_below(high, size):
+            if _is_below(-1, low):
+                return value
+            if _is_below(integers.linear((-1, size), (1, -1)), low):
+                return ir.index(_wrapped(value, size))
+    return ir.index(_checked(value, dim, axis, axes.mask(index.dims)))
+
+
+def _is_below(a: Start, b: Start) -> bool:
+    return integers.gap(a, b)[1] < 0 or current().guards.assure(ir.index(a) < b)
 
 
 def _positions(selection: _Selection, picked: Dims) -> list[ir.Value]:
@@ -268,9 +277,8 @@ def _positions(selection: _Selection, picked: Dims) -> list[ir.Value]:
     source, indices, named, _, from_mask = selection
     dims, values = picked[: len(picked) - source.ndim + len(indices)], []
     for index, dim, axis in zip(indices, source.dims, named):
-        value: Any = ir.astype(index.value, INT64)
-        if not (from_mask or 0 in dims or _counts_within(index, dim)):
-            value = _checked(value, dim, axis, axes.mask(index.dims))
+        is_safe = from_mask or 0 in dims
+        value = ir.astype(index.value, INT64) if is_safe else _checked_array(index, dim, axis)
         values.append(axes.fit(value, index.dims, dims))
     if (exists := axes.mask(dims)) is not None:
         values[0] = ops.where(exists, values[0], -1)

@@ -112,6 +112,10 @@ class Guards:
         """Which way a branch goes, if the sizes settle that."""
         return self.hold(condition) if self._can_decide(condition) else None
 
+    def assure(self, condition: ir.Value) -> bool:
+        """Guard a condition, but only if the sizes say that it holds now."""
+        return self._can_decide(condition) and self.example(condition) and self.hold(condition)
+
     def fix_if_coarse(self, x: ir.Value) -> Any:
         """Guard that an integer stays as it is, if many sizes give the same. Otherwise None."""
         if kind(x.dtype) not in "biu" or not self._can_decide(x) or not self._is_coarse(x):
