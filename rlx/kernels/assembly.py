@@ -168,8 +168,9 @@ class _Assembler:
             return False
         if not all(self._is_small(x, MAX_SERIAL_PROGRAMS) for block in step.blocks for x in block):
             return False
-        # A counted loop is one chain of launches, which need not come round.
-        grids = [self.tile(nest).grid for nest in _nests([step])]
+        # A counted loop is one chain of launches, which need not come round. The loops and
+        # branches in it would be left to one program either way.
+        grids = [self.tile(x).grid for x in step.blocks[0] if isinstance(x, Nest)]
         is_counted = isinstance(step, Repeat) and (step.trips is not None or step.count)
         return not is_counted or sum(grids) <= PROGRAMS_PER_LAUNCH * len(grids)
 
@@ -222,7 +223,7 @@ class _Assembler:
                 write_product(writer, own, program, barrier=barrier)
             shape = product.shape
             return self._launch("matmul", writer, [nest], product.grid, shape.warps, shape.stages)
-        tiling = self.tile(nest)
+        tiling = tile(nest, is_alone=True)
         if reduces_in_one_pass(nest):
             writer.streamed = {x for x in steady if x.type.nbytes >= MIN_STREAMED_BYTES}
         writer.tapes = tapes(nest)

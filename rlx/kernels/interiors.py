@@ -20,7 +20,7 @@ from rlx.lower.nests.scalars import FALSE, TRUE, Load, Negative
 from rlx.lower.nests.terms import Term, walk
 
 #: A second copy is worth compiling for at least this many points, and at most this many terms.
-MIN_POINTS, MAX_TERMS = 1 << 21, 256
+MIN_POINTS, MAX_TERMS = 1 << 20, 256
 #: A nest with fewer edges than this is as quick with its masks.
 MIN_EDGES = 6
 #: Wider elements move as fast one at a time.

@@ -10,10 +10,23 @@ from rlx.kernels.rows import write_rows, write_share
 from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Writer
 from rlx.lower.gpu import loops
+from rlx.lower.nests import scalars
+from rlx.lower.nests.index import of
 from rlx.lower.nests.plan import Choice, Count, Nest, Repeat, Step, flatten
 from rlx.lower.nests.scalars import TRUE
-from rlx.lower.nests.terms import Buffer
+from rlx.lower.nests.terms import Buffer, walk
 from rlx.lower.parallel.forms import stop_of
+
+#: A counted loop over a few numbers, with at most this many terms, takes this many trips at a time.
+MAX_UNROLLED_TERMS, UNROLLED_TRIPS = 80, 32
+
+
+def _is_slight(loop: Repeat) -> bool:
+    """Whether a loop is brief, and has no store to an array that would hold back the next loads."""
+    nests = [x for x in loop.blocks[0] if isinstance(x, Nest) and x.space.size == 1]
+    has_stores = any(x.length > 1 for x in loop.writes)
+    terms = walk(x for nest in nests for x in nest.terms)
+    return len(nests) == len(loop.blocks[0]) and len(terms) <= MAX_UNROLLED_TERMS and not has_stores
 
 
 class Serial:
@@ -45,6 +58,12 @@ class Serial:
         for step in steps:
             if isinstance(step, Nest):
                 self._nest(self.tile(step))
+            elif isinstance(step, Repeat) and step.count and _is_slight(step):
+                # Unrolled, the trips wait for their loads together.
+                count = writer.now(scalars.load(step.count, of(0)))
+                trips = f"tl.range({count}, loop_unroll_factor={UNROLLED_TRIPS})"
+                with writer.scope(f"for {writer.fresh('trip')} in {trips}:"):
+                    self.steps(step.blocks[0])
             elif not isinstance(step, Count):
                 assert isinstance(step, Choice | Repeat)
                 flag = writer.registers.get(step.flag) or f"tl.load({writer.pointer(step.flag)})"

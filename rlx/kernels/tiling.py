@@ -43,6 +43,8 @@ RESIDENT_PROGRAMS, MAX_RAGGED_PROGRAMS = 16 * PROCESSORS, 64 * PROCESSORS
 RAGGED_WIDTH = 128
 #: The elements in a tile of a pointwise kernel, and in one whose loads are transposed.
 POINTWISE_TILE, TRANSPOSING_TILE = 1024, 4096
+#: Smaller tiles than this gain nothing, however idle the GPU is.
+LEAST_POINTWISE_TILE = 256
 #: The elements in a tile of a reduction, at most and, while that keeps the GPU busy, at least.
 REDUCTION_TILE, MIN_REDUCTION_TILE = 4096, 1024
 #: Each thread repeats the work that a row needs once, so it had better hold many elements.
@@ -81,6 +83,10 @@ PAIRS_TILE = 16, 128
 MAX_LOADED_BYTES = 128, 512
 #: The most instructions for a thread of one that does not fill the GPU.
 MAX_IDLE_WORK = 128
+#: Loading an element counts as this many.
+LOAD_WORK = 8
+#: The most for a thread of any kernel. The assembler spills far longer code to memory.
+MAX_THREAD_WORK = 2048
 #: Rows picked at random from more bytes than stay in the cache are taken a strip at a time.
 CACHED_BYTES, STRIP_BYTES = 32 << 20, 128
 #: The share of a row's tiles that may be padding.
@@ -147,13 +153,27 @@ def tiles_within(ends: Stops, variable: Variable, length: int) -> Index:
     return extreme("maximum", [(ends[variable] + length - 1) // length, of(1)])
 
 
-def tile(nest: Nest) -> Tiling:
+def tile(nest: Nest, *, is_alone: bool = False) -> Tiling:
+    """A nest that `is_alone` in its kernel has the whole GPU to fill."""
     if isinstance(nest.space, Elements):
-        return _tile_elements(nest, nest.space)
-    assert isinstance(nest.space, Rows)
-    row = nest.space.row
-    bounds = {x: end for x, end in stops(nest.stores).items() if x is row}
-    return replace(_tile_rows(nest, nest.space), stops=bounds)
+        tiling = _tile_elements(nest, nest.space, is_alone)
+    else:
+        assert isinstance(nest.space, Rows)
+        row = nest.space.row
+        bounds = {x: end for x, end in stops(nest.stores).items() if x is row}
+        tiling = replace(_tile_rows(nest, nest.space), stops=bounds)
+    return replace(tiling, warps=max(tiling.warps, _warps_for_totals(tiling)))
+
+
+def _warps_for_totals(tiling: Tiling) -> int:
+    """What a few programs need for the whole arrays that each of them reduces for itself."""
+    axes = tiling.space.row, tiling.space.column
+    totals = (
+        x for x in walk(tiling.nest.terms) if isinstance(x, Reduce) and x.variable not in axes
+    )
+    work = sum(x.variable.size * max(costs.instructions(x.body), LOAD_WORK) for x in totals)
+    wanted = power_of_two(math.ceil(work / (WARP * MAX_IDLE_WORK)))
+    return min(wanted, MAX_WARPS) if tiling.grid <= PROCESSORS else 1
 
 
 def for_one_program(nest: Nest, elements: int) -> Tiling:
@@ -204,10 +224,12 @@ def _as_rows(nest: Nest, space: Elements, columns: int) -> tuple[Nest, Rows]:
     return Nest(rows, tuple(stores), nest.lines), rows
 
 
-def _tile_elements(nest: Nest, space: Elements) -> Tiling:
+def _tile_elements(nest: Nest, space: Elements, is_alone: bool) -> Tiling:
     """One long row, unless shorter ones spare a division or suit a transposed array."""
     flat, rows = _as_rows(nest, space, space.size)
     elements = _pointwise_tile(flat)
+    if is_alone and not any(isinstance(x, Reduce) for x in walk(nest.terms)):  # Each would redo it.
+        elements = min(elements, _spread_tile(nest))
     height, width, in_strips = 1, min(power_of_two(space.size), elements), False
     divisors = [
         x.divisor
@@ -258,7 +280,22 @@ def _pointwise_tile(nest: Nest) -> int:
         if not is_slow and loaded * elements <= threads * most:
             break
         elements //= 2
-    return elements
+    return min(elements, threads * _most_each(nest))
+
+
+def _spread_tile(nest: Nest) -> int:
+    """Tiles small enough that each processor gets some."""
+    elements = power_of_two(nest.space.size // (2 * PROCESSORS) + 1) // 2
+    if stops(nest.stores) and nest.space.size <= MAX_CACHED_SIZE:
+        widest = max(x.buffer.element.itemsize for x in nest.stores if x.lanes)
+        elements = min(elements, 4 * WARP * RAGGED_THREAD_BYTES // widest)
+    return max(elements, LEAST_POINTWISE_TILE)
+
+
+def _most_each(nest: Nest) -> int:
+    """How many elements a thread can take before its code gets too long."""
+    work = costs.instructions(*(x.value for x in nest.stores))
+    return max(power_of_two(int(MAX_THREAD_WORK / max(work, 1)) + 1) // 2, 1)
 
 
 def _strip(nest: Nest, space: Rows) -> int | None:
@@ -345,9 +382,14 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         elif ends and space.shared:
             each = max(x.dtype.itemsize for x in loads or along) * crowding
             width = min(width, max(RAGGED_TILE_BYTES // each, MIN_REDUCTION_TILE))
-    most = REDUCTION_TILE if is_one_pass else REDUCTION_TILE // 2
+    each, most = _most_each(nest), REDUCTION_TILE // 2
+    if is_one_pass:
+        most = min(REDUCTION_TILE, each * WARP * MAX_WARPS // 2)
+        width = min(width, most)
     height = _height(space, max(most // width, 1), max(MIN_REDUCTION_TILE // width, 1))
-    return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD // crowding))
+    return Tiling(
+        nest, space, height, width, _warps(height * width, min(PER_THREAD // crowding, each))
+    )
 
 
 def _few_each(nest: Nest, space: Rows) -> int | None:

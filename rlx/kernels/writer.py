@@ -348,7 +348,8 @@ class Writer:
         arguments = [address, mask, "0"] if mask else [address]
         if load.buffer in self.uncached:
             arguments.append('cache_modifier=".cg"')
-        if load.buffer in self.tapes or (load.buffer in self.streamed and len(load.free) > 1):
+        # PTX has no load with both hints.
+        elif load.buffer in self.tapes or (load.buffer in self.streamed and len(load.free) > 1):
             arguments.append(EVICT_FIRST)
         return self.let(f"tl.load({', '.join(arguments)})", "x")
 

@@ -294,7 +294,7 @@ def _least(keys: Value, count: int) -> Value:
     rows, length = keys.shape
     if not can_prune(length, count):
         return ir.slice_axis(_order(keys), 1, 0, count)
-    size = power_of_two(math.isqrt(length // count))
+    size = power_of_two(math.isqrt(length // count // 2))  # So that both sorts are about as long.
 
     def padded(columns: Value) -> Value:
         return ops.where(columns < length, _take(keys, columns), limits(keys.dtype)[1])

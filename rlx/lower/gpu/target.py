@@ -126,6 +126,7 @@ GPU = Target(
     has_counted_loops=False,
     max_short_axis=32,
     processors=PROCESSORS,
+    bytes_per_branch=1 << 21,
     mask_granule=VECTOR_ALIGNMENT,
     rules={
         ops.call: attention.lower_call,

@@ -23,7 +23,6 @@ from rlx.lower.nests.results import (
     in_cycles,
 )
 from rlx.lower.nests.scalars import Load
-from rlx.lower.nests.target import Target
 from rlx.lower.nests.terms import Buffer, Term
 
 #: The most copies of a loop's body that are spent to bring swapped buffers back to their places.
@@ -103,10 +102,12 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     steps, moves = finish(body, arrays, numbers if counts else numbers | ticks)
     is_known = ir.is_counted(node) and bound and not bound.weights
     trips = max(bound.offset, 0) if bound and is_known else None
-    turns = _turns(moves, made := body.owned - body.given, target)
+    # Between the copies of its body, a loop that may end at any trip needs a branch.
+    least_bytes = target.min_swapped_bytes + target.bytes_per_branch * (not ir.is_counted(node))
+    turns = _turns(moves, made := body.owned - body.given, least_bytes)
     if len(turns) > 2:  # Fewer buffers stay in a cache, and take fewer copies of the body.
         fewer = in_cycles(steps, moves, made)
-        if 1 < len(shorter := _turns(fewer[1], made, target)) < len(turns):
+        if 1 < len(shorter := _turns(fewer[1], made, least_bytes)) < len(turns):
             (steps, moves), turns = fewer, shorter
     if counts and len(turns) > 1:  # Copies of the body take turns, so each must count itself.
         steps += [assign(x, (), ticks[x]) for x in (flag, counter)]
@@ -115,18 +116,20 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     if ir.is_counted(node) and trips is None and len(turns) <= 2 and not target.has_counted_loops:
         period = scalars.literal(len(turns), INT64)
         count = block.copy(scalars.apply("floor_divide", INT64, end, period), Type(INT64))
+    # Another buffer's name may change with the turns of a loop around this one.
+    given = end if all(x.space == "input" for x in end.buffers) else None
+    counters = (counter, aside.get(counter, counter))
+    repeat = functools.partial(Repeat, flag, source=source, counters=counters, limit=given)
     if len(turns) == 1:
         whole = ((*steps, *move(moves)),)
         private = frozenset().union(*(x.writes for x in whole[0])).difference(homes)
         block.steps.append(
             Count(counter, end, whole, private, source)
             if counts
-            else Repeat(flag, whole, trips, source, count, most)
+            else repeat(whole, trips, count=count, most=most)
         )
     elif trips is None and not count:
-        block.steps.append(
-            Repeat(flag, (_alternate(steps, turns, moves, flag, move),), None, source)
-        )
+        block.steps.append(repeat((_alternate(steps, turns, moves, flag, move),)))
     else:
         # The odd trips come first, so that the flag still marks the end of the rest.
         rounds, odd = (None, 0) if trips is None else divmod(trips, len(turns))
@@ -142,7 +145,7 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
         cycle = tuple(step for each in bodies[odd:] + bodies[:odd] for step in each)
         if aside and isinstance(steps[-1], Nest) and steps[-1].space.size == 1:
             cycle = tuple(fuse(cycle, target))
-        block.steps.append(Repeat(flag, (cycle,), rounds, source, count, most // len(turns)))
+        block.steps.append(repeat((cycle,), rounds, count=count, most=most // len(turns)))
         homes = [turns[odd].get(home, home) for home in homes]
         block.owned.update(homes)
     return [read(home, x.shape) for home, x in zip(homes, node.outputs)]
@@ -180,14 +183,14 @@ def _is_before(trip: Term, end: Term) -> Term:
     return scalars.apply("less", BOOL, trip, end)
 
 
-def _turns(moves: Moves, spare: set[Buffer], target: Target) -> list[dict[Buffer, Buffer]]:
+def _turns(moves: Moves, spare: set[Buffer], least_bytes: int) -> list[dict[Buffer, Buffer]]:
     """How to rename the body for each trip, so that it reads carries where the last left them.
 
     The first renames nothing. It is the only one if the carries had better be copied back.
     """
     sources = set(moves.values())
     is_permutation = len(sources) == len(moves) and sources <= spare | moves.keys()
-    if not is_permutation or sum(home.type.nbytes for home in moves) < target.min_swapped_bytes:
+    if not is_permutation or sum(home.type.nbytes for home in moves) < least_bytes:
         return [{}]
     turn = moves | {end: freed for freed, end in chain_ends(moves).items()}
     turns: list[dict[Buffer, Buffer]] = [{}]

@@ -14,7 +14,7 @@ from rlx.lower.nests.index import Atom, Dynamic, Index, Quotient, linear, of
 from rlx.lower.nests.plan import Choice, Count, Repeat, Step, with_terms
 from rlx.lower.nests.scalars import Apply, Negative
 from rlx.lower.nests.substitute import rewrite_terms
-from rlx.lower.nests.terms import Term
+from rlx.lower.nests.terms import Buffer, Term
 
 #: A proof uses at most this many facts, minima and maxima.
 LONGEST_PROOF = 5
@@ -27,15 +27,23 @@ class Facts(NamedTuple):
     lasts: Mapping[Term, Index] = {}
     negative: tuple[Index, ...] = ()
 
-    def inside(self, loop: Count) -> Facts:
-        stop = scalars.as_index(loop.stop)
+    def inside(self, loop: Choice | Repeat | Count) -> Facts:
+        match loop:
+            case Count(variable=counter, stop=limit):
+                counters: Sequence[Buffer] = [counter]
+            case Repeat(counters=counters, limit=Term() as limit):
+                pass
+            case _:
+                return self
+        stop = scalars.as_index(limit)
         if not stop or not stop.buffers.isdisjoint(loop.writes):
             return self
         # The loop makes no trip where its limit has been raised to zero.
         match [*stop.weights.items()], stop.offset:
             case [(atom, 1)], 0 if (sides := _sides(atom, "maximum")) and sides[1] is of(0):
                 stop = sides[0]
-        return self._replace(lasts={**self.lasts, scalars.load(loop.variable, of(0)): stop - 1})
+        lasts = {scalars.load(x, of(0)): stop - 1 for x in counters}
+        return self._replace(lasts={**self.lasts, **lasts})
 
     def where(self, mask: Term) -> Facts:
         found = [*self.negative]
@@ -112,7 +120,7 @@ def without_idle_clamps(steps: Sequence[Step], facts: Facts) -> tuple[Step, ...]
 
     def inside(step: Step) -> Step:
         if isinstance(step, Choice | Repeat | Count):
-            inner = facts.inside(step) if isinstance(step, Count) else facts
+            inner = facts.inside(step)
             return replace(step, blocks=tuple(without_idle_clamps(x, inner) for x in step.blocks))
         return with_terms(
             step, lambda x: rewrite_terms(x, lambda y: counters.isdisjoint(y.buffers), plain)

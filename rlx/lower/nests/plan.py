@@ -138,6 +138,9 @@ class Repeat(_Compound):
     count: Buffer | None = None
     #: The most that this can be.
     most: int = 0
+    #: The scalars that hold the number of the trip, and what that stays below.
+    counters: tuple[Buffer, ...] = ()
+    limit: Term | None = None
 
     @functools.cached_property
     def reads(self) -> frozenset[Buffer]:

@@ -67,6 +67,8 @@ class Target:
     max_short_axis: int = 0
     #: How many rows run at once, each on one processor, unless a reduction is split.
     processors: int = 1
+    #: This many bytes can be copied in the time that a branch takes.
+    bytes_per_branch: int = 0
     #: Whether a store that combines is one step. If not, a nest loads all before it stores any.
     has_atomics: bool = True
     #: A masked row is loaded in whole vectors if it is known to end at a multiple of this.

@@ -209,7 +209,7 @@ class _Layout:
         load = functools.partial(self._load, facts, _wanted(step))
         step = with_terms(step, lambda terms: replace_loads(terms, [self.padded], load))
         if isinstance(step, Choice | Repeat | Count):
-            inner = facts.inside(step) if isinstance(step, Count) else facts
+            inner = facts.inside(step)
             return replace(step, blocks=tuple(self._block(x, inner) for x in step.blocks))
         if isinstance(step, Nest):
             return replace(step, stores=tuple(self._store(facts, x) for x in step.stores))

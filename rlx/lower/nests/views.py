@@ -97,6 +97,15 @@ def is_blank(x: Value) -> bool:
     return ir.is_unspecified(x) and x.type.size > 1
 
 
+def _stays_mostly_room(block: Block, joining: Node) -> bool:
+    """Whether most of a concatenation is blank, and no single write is about to fill that."""
+    (whole,) = joining.outputs
+    room = sum(x.type.size for x in joining.inputs if is_blank(x))
+    if (user := block.last_user(whole)) and user.op is ops.update:
+        room -= user.inputs[1].type.size
+    return room > MOSTLY * whole.type.size
+
+
 def concatenate(block: Block, *parts: Value, axis: int) -> Term:
     assert block.node
     type = block.node.outputs[0].type
@@ -105,8 +114,7 @@ def concatenate(block: Block, *parts: Value, axis: int) -> Term:
         if part.type.size:
             placed.append((part, end))
         end += part.shape[axis]
-    is_mostly_room = sum(x.type.size for x in parts if is_blank(x)) > MOSTLY * type.size
-    if len(placed) > block.target.max_selected_parts or is_mostly_room:
+    if len(placed) > block.target.max_selected_parts or _stays_mostly_room(block, block.node):
         buffer = block.allocate(type)
         for part, start in (x for x in placed if not is_blank(x[0])):
             offset = ravel(_shifted(axes(part.shape), axis, start), type.shape)

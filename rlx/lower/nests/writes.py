@@ -22,6 +22,8 @@ from rlx.lower.nests.terms import Buffer, Term, walk
 #: A write of at least this fraction of an array is not worth two passes just to stay in place.
 MOST_OF_AN_ARRAY = 0.5
 
+_WRITES = ir.ops.update, ir.ops.scatter, ir.ops.where
+
 
 def _offset(place: Load, shape: Shape, position: Sequence[Index]) -> Index:
     return at(place.offset, shape, position)  # type: ignore[return-value]
@@ -71,7 +73,7 @@ def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
     is_given = all(y.space == "input" and y not in block.owned for y in test.buffers)
     if views.is_blank(x) and is_by_lengths(test) and is_given:
         block.cuts[block.nodes[block.now].outputs[0]] = Cut(x.shape, test)
-    if views.is_blank(x) and new.op in (ir.ops.update, ir.ops.scatter) and block.home(new):
+    if views.is_blank(x) and new.op in _WRITES and block.home(new):
         return block.term(new)  # It has been written in place.
     if views.is_blank(x) and stops(in_place(_whole(Buffer(x.type))).stores):
         nest = in_place(blank := _whole(block.allocate(x.type)))

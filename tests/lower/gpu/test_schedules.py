@@ -121,7 +121,7 @@ def test_a_conditional_write_in_a_loop_stays_in_place():
 
     schedule = schedule_of(fill, f32(1000, 50_000), f32(1, 50_000), writes={0: 0})
     assert schedule.arena_bytes < SMALL
-    assert max(x.grid for x in launches(schedule.steps)) < 100
+    assert max(x.traffic for x in launches(schedule.steps)) < 3 * f32(50_000).nbytes
 
 
 def test_a_stencil_loop_swaps_two_buffers():
@@ -199,6 +199,23 @@ def test_a_kernel_loads_early_only_what_the_one_before_leaves_alone():
     assert (early.count("tl.load"), early.count(".cg"), late.count("tl.load")) == (2, 1, 1)
 
 
+def test_no_load_has_both_hints_for_the_cache():
+    def pick(x, y, i):
+        large = ops.scan(x, combine=ops.add, axis=1)
+        row = ops.window(large, i, ir.index(0), shape=(1, 4096), steps=(1, 1), overhang=False)
+        return large, row * total(ops.scan(y, combine=ops.add, axis=1), 0)
+
+    schedule = schedule_of(pick, f32(4096, 4096), f32(512, 4096), Type(INT64))
+    lines = [line for x in launches(schedule.steps) for line in x.kernel.source.splitlines()]
+    assert any(".cg" in line for line in lines)
+    assert not any(".cg" in line and "evict" in line for line in lines)
+
+
+def test_a_lone_program_with_much_to_sum_has_many_warps():
+    (launch,) = schedule_of(lambda x: total(ops.log(x), 0), f32(4096)).steps
+    assert launch.grid == 1 and launch.kernel.warps >= 8
+
+
 def test_only_huge_arrays_get_wide_offsets():
     for size, is_wide in ((1 << 30, False), (1 << 32, True)):
         (launch,) = schedule_of(lambda x: -x, f32(size)).steps
@@ -228,9 +245,9 @@ def test_a_schedule_prints():
     assert isinstance(schedule.steps[1], Island)
     assert [line.split("  #")[0] for line in format_schedule(schedule).splitlines()] == [
         "schedule(input0: f32[17,17]), arena of 2560 bytes:",
-        "  pointwise[1](input0, arena[0:1156]: f32[17,17])",
+        "  pointwise[2](input0, arena[0:1156]: f32[17,17])",
         "  island cholesky(arena[0:1156]: f32[17,17]) -> arena[1280:2436]: f32[17,17]",
-        "  pointwise[1](arena[1280:2436]: f32[17,17], output0)",
+        "  pointwise[2](arena[1280:2436]: f32[17,17], output0)",
         "  return output0",
     ]
 

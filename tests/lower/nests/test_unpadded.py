@@ -185,3 +185,15 @@ def drift(p, v):
 def test_a_write_to_all_of_an_argument_needs_no_other_array():
     compiled = agree(drift, *((rand(n, 3), rand(n, 3, seed=1)) for n in (900, 910)))
     assert latest_form(compiled).executable.report().arena_bytes < 2000
+
+
+def test_a_loop_over_numbers_makes_each_trip_once(device):
+    def crossings(x):
+        fast, slow, count = x[0], x[0], 0
+        for t in range(1, len(x)):
+            fast, slow = fast + 0.5 * (x[t] - fast), slow + 0.1 * (x[t - 1] - slow)
+            count += 1 if fast > slow else 2
+        return fast, count
+
+    calls = [(rand(n),) for n in (70, 128, 97, 65, 98, 2)]
+    assert agree(crossings, *calls, device=device).compilations <= 3
