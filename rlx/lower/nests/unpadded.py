@@ -12,10 +12,10 @@ from rlx.ir import Node, Type
 from rlx.ir.types import Shape
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
-from rlx.lower.nests.bounds import is_by_lengths
+from rlx.lower.nests.bounds import extreme, is_by_lengths, is_given
 from rlx.lower.nests.dense import with_dense_totals, without_flat_copies
 from rlx.lower.nests.facts import Facts, with_plain_masks, without_idle_clamps
-from rlx.lower.nests.index import Index, of
+from rlx.lower.nests.index import Dynamic, Index, of
 from rlx.lower.nests.plan import (
     Check,
     Choice,
@@ -145,6 +145,14 @@ def _wanted(step: Step) -> Term:
     return TRUE if any(isinstance(x, Dot) or x.variable in mask.free for x in across) else mask
 
 
+def _is_picked(index: Index) -> bool:
+    """Whether `index` is a number from the data, clamped to its axis."""
+    match [*index.weights.items()], index.offset:
+        case [(Dynamic(value=Apply(name="minimum"), low=0), 1)], 0:
+            return not is_given(index)
+    return False
+
+
 class _Layout:
     def __init__(self, padded: Buffer, lengths: Sequence[Index | None]) -> None:
         self.padded, self.lengths = padded, lengths
@@ -190,12 +198,29 @@ class _Layout:
         """Where an element of the padded array is in the caller's, and whether that has it."""
         position = position_in(self.padded, offset, mask)
         tests = [scalars.negative(x - y) for x, y in zip(position, self.lengths) if y]
-        if not any(self.lengths[1:]):
-            return offset, tests
+        return self._offset(position, offset) if any(self.lengths[1:]) else offset, tests
+
+    def _offset(self, position: Sequence[Index], old: Index) -> Index:
         moved = position[0]
         for index, size, length in [*zip(position, self.padded.type.shape, self.lengths)][1:]:
             moved = scalars.times(moved, length or of(size)) + index
-        return moved * self.parts + offset % self.parts, tests
+        return moved * self.parts + old % self.parts
+
+    def _clamped(self, facts: Facts, load: Load) -> tuple[Index, Term]:
+        """As `_access`, but what the data picks from the padding is taken from the last element.
+
+        Any value will do there, and a load is quicker with no mask.
+        """
+        position, tests = position_in(self.padded, load.offset, load.mask), []
+        for axis, (index, length) in enumerate(zip(position, self.lengths)):
+            if length and not facts.where(load.mask).prove(
+                test := scalars.negative(index - length)
+            ):
+                if length.low > 0 and _is_picked(index):
+                    position[axis] = extreme("minimum", [index, length - 1])
+                else:
+                    tests.append(test)
+        return self._offset(position, load.offset), scalars.all_of([load.mask, *tests])
 
     def _block(self, steps: Sequence[Step], facts: Facts) -> tuple[Step, ...]:
         return tuple(self._step(x, facts) if self.padded in touched(x) else x for x in steps)
@@ -236,12 +261,16 @@ class _Layout:
 
     def _load(self, facts: Facts, wanted: Term, load: Load) -> Term:
         offset, mask = self._access(facts, load)
-        # A test of a sum of positions, as in a sliding window, is dearer than that of the result.
-        if any(len(x.free) > 1 for x in scalars.parts(mask, "bitwise_and")):
-            narrow = Load(load.buffer, load.offset, scalars.both(load.mask, wanted))
-            if mask is not load.mask and self._access(facts, narrow)[1] is narrow.mask:
-                return scalars.load(self.given, offset, narrow.mask)
-        self._loads_padding |= mask is not load.mask
+        if mask is load.mask:
+            return scalars.load(self.given, offset, mask)
+        # The tests of the result become the limits of its loops, so they are the cheapest.
+        tests = (x for x in scalars.parts(wanted, "bitwise_and") if x.free <= load.free)
+        narrow = Load(load.buffer, load.offset, scalars.all_of([load.mask, *tests]))
+        if self._access(facts, narrow)[1] is narrow.mask:
+            return scalars.load(self.given, offset, narrow.mask)
+        self._loads_padding = True
+        if any(_is_picked(of(x)) for x in load.offset.weights):
+            offset, mask = self._clamped(facts, load)
         return scalars.load(self.given, offset, mask)
 
     def _store(self, facts: Facts, store: Store) -> Store:
