@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from rlx.kernels.tiling import Tiling
 from rlx.lower.gpu.target import VECTOR_ALIGNMENT
-from rlx.lower.nests import costs
+from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.bounds import edge, extreme, is_by_lengths, stops, usual_answer
-from rlx.lower.nests.index import Index, Variable, of
+from rlx.lower.nests.index import Index, Quotient, Remainder, Variable, of
 from rlx.lower.nests.plan import Store
 from rlx.lower.nests.scalars import FALSE, TRUE, Load, Negative
 from rlx.lower.nests.terms import Term, walk
@@ -73,6 +73,25 @@ def inside_borders(tiling: Tiling) -> Interior | None:
                 (lows if answer is found.beyond else highs).append(found.at)
         ranges[variable] = extreme("maximum", lows), extreme("minimum", highs)
     return Interior(ranges, answers) if len(answers) >= MIN_EDGES else None
+
+
+def tests_of_whole_tiles(stores: Sequence[Store], variable: Variable, length: int) -> list[Term]:
+    """Masks of all `stores` that fail throughout a tile of `length` if they do at its start.
+
+    They end a ragged inner axis, whose padding lies between rows that exist.
+    """
+
+    def only_rises(test: Term) -> bool:
+        if not (isinstance(test, Negative) and test.free == {variable} and is_by_lengths(test)):
+            return False
+        match [(x, weight > 0) for x, weight in test.index.weights.items() if x.free]:
+            case [(Remainder(dividend=inner, divisor=size), True)]:
+                step = next((x.divisor for x in inner.weights if isinstance(x, Quotient)), 1)
+                return inner is of(variable) // step and size * step % length == 0
+        return False
+
+    masks = [scalars.parts(x.mask, "bitwise_and") for x in stores]
+    return [x for x in masks[0] if all(x in y for y in masks) and only_rises(x)] if masks else []
 
 
 def _starts_vectors(offset: Index, column: Variable) -> bool:

@@ -6,13 +6,14 @@ which computes again whatever it needs.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
 
 from rlx.ir import ops
 from rlx.kernels import extremes
-from rlx.kernels.interiors import Interior, inside_borders, interior_of
+from rlx.kernels.interiors import Interior, inside_borders, interior_of, tests_of_whole_tiles
 from rlx.kernels.tiling import Tiling
 from rlx.kernels.writer import Ready, Span, Writer
 from rlx.lower.gpu.target import PROCESSORS, VECTOR_BYTES
@@ -62,28 +63,51 @@ def write_rows(
         totals = [x.value for x in partial if isinstance(x.value, Reduce)]
         each = [x for x in stores if space.part not in x.lanes]
         _sweep(writer, tiling, space.row, totals, each, barrier)
-        stores = partial
+        writer.store(partial, after_barrier=barrier)
     else:
-        if space.rows > 1:
-            block = program if parts == 1 else f"{program} // {parts}"
-            start = "0" if tiling.grid == parts else f"{block} * {tiling.height}"
-            writer.spread(space.row, start, tiling.height, 0)
-        if tiling.has_passes:
-            each = [x for x in stores if space.column in x.lanes]
-            _passes(writer, tiling, stores, each, barrier)
-            stores = [x for x in stores if space.column not in x.lanes]
-        elif space.columns > 1:
-            writer.spread(space.column, _chunk_start(writer, tiling), tiling.width, 1)
-            terms = [term for store in stores for term in store.terms]
-            if ready is not None and tiling.grid <= MAX_EARLY_PROGRAMS:
-                writer.wait(terms, ready, is_small=True)
-            elif space.shared and (
-                inner := inside_borders(tiling) or interior_of(tiling, terms, stores)
-            ):
-                _store_by_region(writer, inner, stores, barrier)
-                stores = []
-    writer.store(stores, after_barrier=barrier)
+        block = program if parts == 1 else f"{program} // {parts}"
+        start = "0" if tiling.grid == parts else f"{block} * {tiling.height}"
+        with _unless_padding(writer, tiling, stores, start):
+            if space.rows > 1:
+                writer.spread(space.row, start, tiling.height, 0)
+            _columns(writer, tiling, stores, barrier, ready)
     write_once(writer, once, program, barrier=barrier)
+
+
+def _unless_padding(
+    writer: Writer, tiling: Tiling, stores: Sequence[Store], first_row: str
+) -> contextlib.AbstractContextManager[None]:
+    """A branch that the tiles in the padding of an inner axis do not take, if there are many."""
+    row = tiling.space.row
+    tests = tests_of_whole_tiles(stores, row, tiling.height)
+    if not tests or tiling.grid <= MAX_EARLY_PROGRAMS:
+        return contextlib.nullcontext()
+    with writer.scope():
+        writer.bind(row, first_row)
+        exists = writer.value(scalars.all_of(tests))
+    return writer.scope(f"if {exists}:")
+
+
+def _columns(
+    writer: Writer, tiling: Tiling, stores: Sequence[Store], barrier: bool, ready: Ready | None
+) -> None:
+    """Write what a program does with its rows."""
+    space = tiling.space
+    if tiling.has_passes:
+        each = [x for x in stores if space.column in x.lanes]
+        _passes(writer, tiling, stores, each, barrier)
+        stores = [x for x in stores if space.column not in x.lanes]
+    elif space.columns > 1:
+        writer.spread(space.column, _chunk_start(writer, tiling), tiling.width, 1)
+        terms = [term for store in stores for term in store.terms]
+        if ready is not None and tiling.grid <= MAX_EARLY_PROGRAMS:
+            writer.wait(terms, ready, is_small=True)
+        elif space.shared and (
+            inner := inside_borders(tiling) or interior_of(tiling, terms, stores)
+        ):
+            _store_by_region(writer, inner, stores, barrier)
+            stores = []
+    writer.store(stores, after_barrier=barrier)
 
 
 def _store_by_region(

@@ -344,7 +344,9 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         return Tiling(nest, space, _height(space, UNEVEN_TILE // width, 1), width, UNEVEN_WARPS)
     if costs.is_contiguous_across(loads, space.row, space.column):
         itemsize = min(x.dtype.itemsize for x in loads if abs(stride(x.offset, space.row)) == 1)
-        tiling = _tile_across(nest, space, itemsize)
+        tiling = _tile_across(nest, space, itemsize, REDUCTION_TILE)
+        if tiling.has_passes and len(along) > 2:  # Each element has a running total of each.
+            tiling = _tile_across(nest, space, itemsize, REDUCTION_TILE // power_of_two(len(along)))
         is_short = is_one_pass and not space.shared and tiling.grid <= 2 * PROCESSORS
         return (is_short and _unrolled(tiling, along, itemsize)) or tiling
     # A thread keeps a running total of each reduction for each of its elements.
@@ -434,11 +436,11 @@ def _height(space: Rows, most: int, least: int) -> int:
     return height
 
 
-def _tile_across(nest: Nest, space: Rows, itemsize: int) -> Tiling:
+def _tile_across(nest: Nest, space: Rows, itemsize: int, elements: int) -> Tiling:
     """Tall tiles, for rows that lie side by side in memory."""
     tallest = max(RUN_BYTES // itemsize, REDUCTION_TILE // 2 // _alignment(space))
     height = _height(space, tallest, SECTOR_BYTES // itemsize)
-    width = min(_alignment(space), REDUCTION_TILE // height)
+    width = min(_alignment(space), max(elements // height, 1))
     return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD))
 
 

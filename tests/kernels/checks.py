@@ -6,7 +6,7 @@ import importlib
 import numpy as np
 
 from rlx import ir
-from rlx.kernels import alignment, assembly, interiors, products, tiling
+from rlx.kernels import alignment, assembly, interiors, products, rows, tiling
 from rlx.kernels import sorting as sort_kernels
 from rlx.lower.gpu import blocking, compact, loops, merge_sort, prepare, sort_needs, sorting, target
 from rlx.lower.gpu.libraries import solvers
@@ -17,6 +17,7 @@ from rlx.runtime.registry import get_device, is_available
 #: Thresholds under which arrays of a hundred elements split, tile and loop as large ones do.
 MINIATURE = {
     tiling: dict(
+        LEAST_POINTWISE_TILE=4,
         POINTWISE_TILE=16,
         TRANSPOSING_TILE=16,
         REDUCTION_TILE=32,
@@ -63,6 +64,7 @@ MINIATURE = {
             instructions_per_kernel=4000,
             kernel_bound_size=128,
             min_swapped_bytes=1,
+            bytes_per_branch=64,
             min_recycled_bytes=1,
         ),
     ),
@@ -78,6 +80,7 @@ MINIATURE = {
     loops: dict(MIN_TRIPS=3, MANY_TRIPS=60, MIN_BLOCK_WIDTH=4, MAX_PROGRAMS=2),
     compact: dict(WARP=4),
     interiors: dict(MIN_POINTS=40, MIN_EDGES=2),
+    rows: dict(MAX_EARLY_PROGRAMS=3),
     alignment: dict(MIN_POINTS=40),
     products: dict(BAND=2),
     blocking: dict(MIN_RAGGED_DEPTH=4),

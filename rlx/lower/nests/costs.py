@@ -83,7 +83,10 @@ def size(term: Term) -> int:
 def is_worth_sharing(target: Target, term: Term, elements: int) -> bool:
     """Whether a value with several users is cheaper to store than to recompute for each."""
     if elements == 1:
-        return instructions(term) > target.max_scalar_work
+        totals = (x for x in walk([term]) if isinstance(x, Reduce))
+        passes = sum(x.variable.size * instructions(x.body) for x in totals)
+        repeated = passes / (target.threads * target.elements_per_thread)
+        return instructions(term) + repeated > target.max_scalar_work
     # A mask is as good as the numbers it selects among, which its users load anyway.
     stored = narrowest(term).dtype
     width = stored.itemsize if kind(stored) != "b" else 4

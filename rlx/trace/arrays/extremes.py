@@ -13,17 +13,19 @@ from rlx.ir import integers, ops
 from rlx.ir.types import INT64
 from rlx.trace.arrays.views import Start
 
+Ends = tuple[Start, Start]
+
 #: How far back operands are followed.
 _DEPTH = 12
 #: Numbers below this can be added or multiplied without wrapping round.
 _TAME = 1 << 31
 
 
-def extremes(x: ir.Value, lengths: tuple[Start, ...]) -> tuple[Start, Start]:
+def extremes(x: ir.Value, lengths: tuple[Start, ...]) -> Ends:
     """What no element of `x` is below or above, as far as the `lengths` of its axes go."""
 
     @functools.cache
-    def of(x: ir.Value, lengths: tuple[Start, ...], depth: int) -> tuple[Start, Start]:
+    def of(x: ir.Value, lengths: tuple[Start, ...], depth: int) -> Ends:
         if x.dtype != INT64 or not depth or isinstance(x, ir.Constant):
             return integers.bounds(x)
         if not x.ndim:
@@ -32,6 +34,9 @@ def extremes(x: ir.Value, lengths: tuple[Start, ...]) -> tuple[Start, Start]:
             return 0, integers.linear((1, lengths[0]), (1, -1))
         if x.op in (ops.broadcast, ops.reshape, ops.permute):
             return of(x.inputs[0], _of_source(x, lengths), depth - 1)
+        if x.op in (ops.window, ops.gather):  # Outside its operand, either gives zeros.
+            whole = of(x.inputs[0], x.inputs[0].shape, depth - 1)
+            return _either(whole, (0, 0))
         if x.op and x.op.pointwise and len(x.inputs) > 1:
             a, b = (of(y, lengths, depth - 1) for y in x.inputs[-2:])
             return _combined(x.op, a, b) or integers.bounds(x)
@@ -55,11 +60,13 @@ def _of_source(x: ir.Value, lengths: tuple[Start, ...]) -> tuple[Start, ...]:
     return tuple(1 if size == 1 else next(long) for size in shape)
 
 
-def _combined(
-    op: ir.Op, a: tuple[Start, Start], b: tuple[Start, Start]
-) -> tuple[Start, Start] | None:
+def _either(a: Ends, b: Ends) -> Ends:
+    return integers.clamp(a[0], None, b[0]), integers.clamp(a[1], b[1], None)
+
+
+def _combined(op: ir.Op, a: Ends, b: Ends) -> Ends | None:
     if op is ops.where:
-        return integers.clamp(a[0], None, b[0]), integers.clamp(a[1], b[1], None)
+        return _either(a, b)
     if op is ops.minimum:
         return integers.clamp(a[0], None, b[0]), integers.clamp(a[1], None, b[1])
     if op is ops.maximum:

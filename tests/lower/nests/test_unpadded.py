@@ -197,3 +197,16 @@ def test_a_loop_over_numbers_makes_each_trip_once(device):
 
     calls = [(rand(n),) for n in (70, 128, 97, 65, 98, 2)]
     assert agree(crossings, *calls, device=device).compilations <= 3
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_rows_in_the_padding_of_a_middle_axis_are_skipped(device, monkeypatch):
+    def centred(x):
+        return x - x.mean(2, keepdims=True), np.abs(x).max(2)
+
+    if device != "cuda":
+        checks.shrink_thresholds(monkeypatch)
+    scale = 200 if device == "cuda" else 1
+    calls = [(rand(3 * scale, n, 9),) for n in (70, 65, 128, 97, 3)]
+    launches = latest_form(agree(centred, *calls, device=device)).executable.schedule.steps
+    assert any("    if m" in x.kernel.source for x in launches)
