@@ -253,7 +253,9 @@ def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
             continue
         classes = set(map(type, options))
         if classes == {list}:
-            varies = len(set(map(_sizes, options))) > 1
+            # A list that grows within a trip has another format on each pass.
+            is_new = any(has_tail(x) and x[-1].format.born > diagnosis.start for x in options)
+            varies = is_new or len(set(map(_sizes, options))) > 1
         elif Sealed.FOR[tuple] in classes and classes <= {tuple, Sealed.FOR[tuple]}:
             varies = len({_sizes(getattr(x, "contents", x)) for x in options}) > 1
         else:

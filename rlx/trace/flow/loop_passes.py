@@ -100,6 +100,8 @@ class Diagnosis(NamedTuple):
     #: Whether a variable enters as something that no trip leaves it as, like `total = 0` before
     #: `total += row`.
     entry_differs: bool = False
+    #: When the loop began.
+    start: int = 0
 
 
 class Rolled(NamedTuple):

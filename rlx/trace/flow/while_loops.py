@@ -138,6 +138,7 @@ def _diagnose(loop: PendingLoop, entry: Snapshot, body: Pass, *, is_first_pass: 
         is_first_pass=is_first_pass,
         makes_every_trip=loop.is_static and body.going is ir.TRUE,
         entry_differs=is_first_pass and _entry_differs(entry.layout, body.end.layout),
+        start=entry.start,
     )
 
 

@@ -140,6 +140,19 @@ def if_ragged(function: Any, body: Any) -> Callable[..., Any]:
     return stand_in
 
 
+def on_a_list(function: Any) -> Callable[..., Any]:
+    """A stand-in that gives a library's function the items of a generator, rather than that."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if args and (
+            isinstance(args[0], loops.Comprehension) or hasattr(type(args[0]), "__next__")
+        ):
+            args = STAND_INS[list](args[0]), *args[1:]
+        return _library(function)(*args, **kwargs)
+
+    return stand_in
+
+
 def _spelled_out(getter: Any) -> Callable[..., Any]:
     """An `attrgetter` or a `methodcaller` in Python, where its lookups are seen."""
     make, given = getter.__reduce__()
@@ -391,8 +404,7 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return any(getattr(option, "ndim", 0) for option in options_of(x))
 
     args = dense_matrices.unwrapped(function, args)
-    if args and isinstance(args[0], GrowingTuple):
-        args = args[0].contents, *args[1:]
+    args = tuple(x.contents if isinstance(x, GrowingTuple) else x for x in args)
     growing = function in _JOINING and args and GrowingList.of(args[0])
     is_uneven = growing and (growing.format.is_padded or growing.format.has_spans)
     if is_uneven and len(args) < 3 and "out" not in kwargs:

@@ -18,20 +18,18 @@ import numpy as np
 from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import ops
-from rlx.trace.arrays import indexing
-from rlx.trace.arrays.tracer import number
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.placeholders import Keyed, can_grow, refuse_growing_list
 from rlx.trace.core.python_state import Entry, cells_of
-from rlx.trace.core.runtime_errors import check, refuse_unless
+from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.flow import branches, list_reads, untraced_callers
 from rlx.trace.flow.branches import Thunk, boolean, returned, splitting, then
 from rlx.trace.flow.exceptions import attempt, conclude, throwable
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.indexed_iterables import Series, SeriesIterator, as_series
+from rlx.trace.flow.indexed_iterables import Series, as_series
 from rlx.trace.flow.loops import (
     Comprehension,
     concatenated,
@@ -41,9 +39,7 @@ from rlx.trace.flow.loops import (
     wants_loops,
     while_,
 )
-from rlx.trace.flow.row_items import known_length
 from rlx.trace.flow.signals import BREAK, CONTINUE, Return, Variables
-from rlx.trace.flow.spans import Span
 from rlx.trace.flow.untraced_callers import UNCATCHABLE, around_yield, manager
 from rlx.trace.python import (
     number_stand_ins,
@@ -54,8 +50,9 @@ from rlx.trace.python.access import Attribute, attribute, bound, method, updatin
 from rlx.trace.python.calls import callee, dropping, has_effects
 from rlx.trace.python.items import Item, item, owner
 from rlx.trace.python.operators import and_, compare, if_, not_, operate, operate_in_place, or_
+from rlx.trace.python.starred import arguments, starred_callee, starred_method
 from rlx.trace.python.text import formatted, joined
-from rlx.trace.syntax.expressions import FOLDS
+from rlx.trace.syntax.liveness import FOLDS
 
 #: `key[1:, 2]` is the key of that subscript, as a value.
 key = np.s_
@@ -156,23 +153,6 @@ def iterable(x: Any) -> Any:
     if isinstance(x, Either):
         return branches.split(x, lambda option: tuple(iterable(option)))
     return untraced_callers.iterable(x)
-
-
-def unzipped(function: Any, rows: Any) -> Any:
-    """`zip(*rows)`, where the data may decide how many rows there are."""
-    growing = GrowingList.of(rows) if function is zip else None
-    models = [growing.format.item, *growing.fixed] if growing else []
-    widths = {known_length(x) if type(x) in (tuple, list) else None for x in models}
-    are_lists = bool(growing) and all(type(x) in (tuple, list, Span) for x in models)
-    if not (growing and are_lists):
-        return callee(function)(*iterable(rows))
-    what = "`zip(*rows)` gets no rows here, and gives fewer items than on other calls."
-    refuse_unless(ir.index(growing.length()) > 0, what, "Test `if rows:` first.")
-    column = functools.partial(callee(stdlib_bodies.column), rows)
-    if len(widths) == 1 and (width := widths.pop()) is not None:
-        return current().made(iter(list(map(column, range(width)))))
-    shortest = indexing.integer(callee(stdlib_bodies.shortest)(rows))
-    return SeriesIterator(Series(shortest, lambda i: column(number(i))))
 
 
 def of_length(x: Any, count: int) -> Any:

@@ -40,11 +40,12 @@ from rlx.trace.host.traps import refuse_traps
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.python import dataclass_bodies, list_methods, stdlib_bodies, tables, text
 from rlx.trace.python.access import Attribute, attribute, class_of_array, method, usual_attribute
-from rlx.trace.python.calls import STAND_INS, call_native, callee, if_ragged, sort_list
+from rlx.trace.python.calls import STAND_INS, call_native, callee, if_ragged, on_a_list, sort_list
 from rlx.trace.python.items import Item, item
 from rlx.trace.python.operators import if_, natively, not_, operate, operate_in_place
 from rlx.trace.python.sealed import GrowingTuple, sealed_if_set, tuple_of
 from rlx.trace.syntax.expressions import OPERATORS
+from rlx.trace.syntax.liveness import STATISTICS
 from rlx.trace.world import folding, objects
 
 _SELECTIONS = (
@@ -441,6 +442,7 @@ for _class in (dict, collections.OrderedDict, collections.defaultdict):
     STAND_INS[_class.fromkeys] = splitting(functools.partial(_from_keys, _class))
 _IF_RAGGED = (functools.reduce, itertools.chain, collections.defaultdict)
 STAND_INS |= {x: if_ragged(x, getattr(stdlib_bodies, x.__name__)) for x in _IF_RAGGED}
+STAND_INS |= {x: on_a_list(x) for x in STATISTICS}
 STAND_INS[itertools.chain.from_iterable] = traced(stdlib_bodies.chain_from_iterable)
 STAND_INS[dataclasses.replace] = splitting(functools.partial(dataclass_bodies.replace, callee))
 _BODIES = (filter, map, heapq.nsmallest, heapq.nlargest, itertools.takewhile, itertools.starmap)

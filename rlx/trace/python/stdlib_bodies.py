@@ -129,6 +129,16 @@ def joined(join: Any, parts: list[Any], /, *args: Any, **kwargs: Any) -> Any:
     return whole
 
 
+def combined_sets(update: str, first: set[Any] | None, others: list[Any]) -> set[Any]:
+    """`first.union(*others)` or the like, by the method that does that in place."""
+    if first is None and not (others and isinstance(others[0], set)):
+        raise TypeError("this method of `set` needs a set as its first argument")
+    whole = set(others[0] if first is None else first)
+    for i in range(first is None, len(others)):
+        getattr(whole, update)(others[i])
+    return whole
+
+
 def column(rows: list[Any], position: int) -> tuple[Any, ...]:
     return tuple([row[position] for row in rows])
 

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import ast
-import collections
 import copy
 import itertools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
-from rlx.trace.syntax.liveness import own_nodes
+from rlx.trace.syntax.liveness import is_fold, own_nodes
 
 #: The global under which rewritten code finds the hooks, and the prefix of its own names.
 HOOKS = "_rlx_"
@@ -26,28 +22,6 @@ OPERATORS: dict[type, str] = {
     **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
     **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
 }
-#: The functions that use up a generator at once, so that its loops can roll. The rewriter spots
-#: their calls by name, and the hook checks that the name does mean one of them.
-FOLDS = (
-    sum,
-    min,
-    max,
-    any,
-    all,
-    list,
-    tuple,
-    sorted,
-    next,
-    math.prod,
-    math.fsum,
-    collections.deque,
-    dict,
-    set,
-    frozenset,
-    collections.Counter,
-    np.fromiter,
-)
-_FOLD_NAMES = {f.__name__ for f in FOLDS} | {"extend"}
 
 #: From some items to the syntax of a container of them.
 Display = Callable[[list[Any]], ast.expr]
@@ -76,11 +50,6 @@ def thunk(body: ast.expr) -> ast.Lambda:
     return ast.Lambda(parameters(), body)
 
 
-def _is_fold(node: ast.AST) -> bool:
-    function = node.func if isinstance(node, ast.Call) and node.args else None
-    return getattr(function, "id", getattr(function, "attr", "")) in _FOLD_NAMES
-
-
 def _after(first: ast.expr, then: ast.expr) -> ast.expr:
     return ast.Subscript(ast.Tuple([first, then], ast.Load()), ast.Constant(1), ast.Load())
 
@@ -92,7 +61,7 @@ def _names(node: ast.AST, context: type[ast.expr_context]) -> list[ast.Name]:
 def _captured_targets(node: ast.ListComp | ast.GeneratorExp) -> list[str]:
     """The variables of a comprehension that a closure in it may read after their trip."""
     inner: list[Any] = [part for part in ast.walk(node) if part is not node]
-    folded = [part.args[0] for part in inner if _is_fold(part)]
+    folded = [part.args[0] for part in inner if is_fold(part)]
     closures = (x for x in inner if isinstance(x, ast.Lambda | ast.GeneratorExp))
     read = {name.id for x in closures if x not in folded for name in _names(x, ast.Load)}
     return sorted(read & {name.id for x in node.generators for name in _names(x.target, ast.Store)})
@@ -250,23 +219,32 @@ class ExpressionRewriter(ast.NodeTransformer):
         function = node.func
         if isinstance(function, ast.Name) and function.id == "super" and not node.args:
             return ast.Call(function, [load("__class__"), load(self.first_parameter)], [])
-        match node:
-            case ast.Call(ast.Name("zip"), [ast.Starred(rows)], []):
-                return call("unzipped", self.visit(function), self.visit(rows))
         args, is_method = (
             node.args,
             getattr(function, "attr", "extend") not in ("extend", "fromiter"),
         )
-        if _is_fold(node) and isinstance(args[0], ast.GeneratorExp) and self.is_simple(args[0]):
+        starred = "starred_" * any(isinstance(x, ast.Starred) for x in args)
+        if (
+            is_fold(node)
+            and not starred
+            and isinstance(args[0], ast.GeneratorExp)
+            and self.is_simple(args[0])
+        ):
             loops, native = self.as_loops(copy.deepcopy(args[0])), thunk(self.visit(args[0]))
             callee, args = call("folding", self.visit(function), loops, native), args[1:]
-        elif _is_fold(node) and isinstance(args[0], ast.Call) and not is_method:
+        elif is_fold(node) and not starred and isinstance(args[0], ast.Call) and not is_method:
             callee = call("consuming", self.visit(function))
         elif isinstance(function, ast.Attribute):
-            callee = call("method", *self.target(function, self.owner).args)
+            callee = call(f"{starred}method", *self.target(function, self.owner).args)
         else:
-            callee = call("callee", self.visit(function))
-        return ast.Call(callee, list(map(self.visit, args)), list(map(self.visit, node.keywords)))
+            callee = call(f"{starred}callee", self.visit(function))
+        return ast.Call(callee, [*map(self._argument, args)], [*map(self.visit, node.keywords)])
+
+    def _argument(self, node: ast.expr) -> ast.expr:
+        if not isinstance(node, ast.Starred):
+            return self.visit(node)
+        items = ast.copy_location(call("arguments", self.looped(node.value)), node)
+        return ast.copy_location(ast.Starred(items, node.ctx), node)
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         is_call = isinstance(node.value, ast.Call)

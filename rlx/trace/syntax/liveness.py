@@ -3,12 +3,50 @@
 from __future__ import annotations
 
 import ast
+import collections
+import math
+import statistics
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 Names = frozenset[str]
+#: The functions of `statistics` that first make a list of their data.
+STATISTICS = tuple(
+    getattr(statistics, name)
+    for name in "mean fmean geometric_mean median mode stdev pstdev variance pvariance".split()
+)
+#: The functions that use up a generator at once, so that its loops can roll. The rewriter spots
+#: their calls by name, and the hook checks that the name does mean one of them.
+FOLDS: tuple[Any, ...] = (
+    sum,
+    min,
+    max,
+    any,
+    all,
+    list,
+    tuple,
+    sorted,
+    next,
+    math.prod,
+    math.fsum,
+    collections.deque,
+    dict,
+    set,
+    frozenset,
+    collections.Counter,
+    np.fromiter,
+    *STATISTICS,
+)
+_FOLD_NAMES = {f.__name__ for f in FOLDS} | {"extend"}
+
+
+def is_fold(node: ast.AST) -> bool:
+    function = node.func if isinstance(node, ast.Call) and node.args else None
+    return getattr(function, "id", getattr(function, "attr", "")) in _FOLD_NAMES
 
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -71,9 +109,26 @@ def read_names(nodes: Iterable[ast.AST | None]) -> Names:
     return frozenset(names)
 
 
-def captured_names(body: list[ast.stmt]) -> Names:
-    """The names that code which runs later may read: inner functions, and generators."""
-    return read_names(n for n in own_nodes(body) if isinstance(n, (*SCOPES, ast.GeneratorExp)))
+def captured_names(body: Iterable[ast.AST]) -> Names:
+    """The names that code which runs later may read: inner functions, and generators.
+
+    Those that `sum`, `sorted` and the like are given do not outlast that call.
+    """
+    nodes = list(own_nodes(body))
+    folds: list[Any] = [x for x in nodes if is_fold(x) and isinstance(x.func, ast.Name)]  # type: ignore[attr-defined]
+    used_up: set[ast.AST] = {x.args[0] for x in folds if isinstance(x.args[0], ast.GeneratorExp)}
+    keys = (y.value for x in folds for y in x.keywords if y.arg == "key")
+    used_up |= {x for x in keys if isinstance(x, ast.Lambda) and not captured_names([x.body])}
+    later = (x for x in nodes if isinstance(x, (*SCOPES, ast.GeneratorExp)))
+    return Names().union(*(read_names([x]) - _own_names(x) for x in later if x not in used_up))
+
+
+def _own_names(scope: ast.AST) -> Names:
+    """The parameters of a function, or the variables of a generator, which hide those outside."""
+    if isinstance(scope, ast.GeneratorExp):
+        return bound_names(x.target for x in scope.generators)
+    parameters = ast.iter_child_nodes(scope.args) if hasattr(scope, "args") else ()
+    return Names(x.arg for x in parameters if isinstance(x, ast.arg))
 
 
 class Live(NamedTuple):
@@ -139,6 +194,8 @@ class Liveness:
                 return self.before(node.body, inside.adding(handled))
             case ast.Assign():
                 return (live.through - _certainly_bound(node.targets)) | read_names([node])
+            case ast.FunctionDef():
+                return (live.through - {node.name}) | read_names([node])
         return live.through | read_names([node])
 
     def _loop(self, node: ast.While | ast.For, live: Live) -> Names:

@@ -197,3 +197,22 @@ def test_an_empty_list_is_replaced_on_some_trips_before_it_is_appended_to():
         return first, batch
 
     agree(f, (np.arange(20) * 3 % 10,), (np.arange(20) % 5,))
+
+
+def test_a_list_that_a_trip_makes_may_be_read_by_closures():
+    def score(m):
+        total = 0.0
+        for row in m:
+            kept = [v for v in row if v > 0]
+            total += sum(kept[i] for i in range(len(kept)))
+        for row in m:
+            large = [v for v in row if v > 0.5]
+
+            def twice(i):
+                return 2 * large[i]  # noqa: B023
+
+            total += twice(0) if large else 0
+        return total, large
+
+    calls = [(np.sin(np.arange(n * 7.0)).reshape(n, 7),) for n in (70, 80, 90)]
+    assert agree(score, *calls).compilations == 2
