@@ -228,7 +228,8 @@ def by_attributes(cls: type) -> Container:
 _DICT = Container(_split_dict, _empty, _fill_dict)
 _SEQUENCE = Container(lambda x: (None, list(x)), _empty, _fill_sequence)
 _TUPLE = Container(lambda x: (None, x), lambda cls, _, children: tuple.__new__(cls, children))
-_EXCEPTION = Container(lambda x: (None, [x.args, vars(x)]), _make_exception)
+#: Its description keeps two with different numbers of arguments apart where paths meet.
+_EXCEPTION = Container(lambda x: (len(x.args), [x.args, vars(x)]), _make_exception)
 
 #: By exact class. `container_of` adds the classes that it meets, with None for a leaf.
 CONTAINERS: dict[type, Container | None] = {

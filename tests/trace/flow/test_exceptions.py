@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from oracle import assert_same
+from oracle import agree, assert_same
 
 import rlx
 from tests.trace.vectors import agrees, refused
@@ -97,3 +97,14 @@ def test_written_through_an_exception(x):
     except ValueError as error:
         error.args[0][0] = 5
     return y
+
+
+def test_finally_after_errors_of_one_class_with_other_arguments():
+    def pick(x, i):
+        try:
+            if x[i] > 0:
+                raise IndexError
+        finally:
+            x[0] += 1
+
+    agree(pick, *[(np.array([-1.0, 1]), np.int64(i)) for i in range(3)])
