@@ -161,8 +161,8 @@ class _Code:
                 self.add_object(x, Resident)
             case "packed", _, shapes:
                 self.require(f"({x}c := {name(columns_of)}({name(token)}, {x}))")
-                self.objects.append(x)
-                self.leaves += (f"{x}c[{i}]" for i in range(len(shapes)))
+                self.objects += f"{x}c.items", x
+                self.leaves += (f"{x}c.arrays[{i}]" for i in range(len(shapes)))
             case tag, *_ if tag in LOOSE_TAGS:
                 self.require(f"{self._plainly_fits(x, token)} or {name(fits)}({name(token)}, {x})")
                 if tag == "ragged resident":

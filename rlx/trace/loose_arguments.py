@@ -34,6 +34,7 @@ from rlx.trace.host.chosen_tokens import MOST_NUMBERS, SHORTEST, SMALL_BYTES, Ch
 from rlx.trace.host.columns import Packing
 from rlx.trace.host.variation import Choices, Slot
 from rlx.trace.packed_arguments import Column, Packed
+from rlx.trace.python.sealed import GrowingTuple
 
 #: A form serves no length that is this many times less than its bound, unless both are small.
 _WIDEST_RANGE, _LARGE_BOUND = 16, 2048
@@ -229,10 +230,11 @@ class LooseOutside(Outside):
         packed = Packed(packing, [*itertools.starmap(column, enumerate(packing.levels))], slot)
         self.trace.packed_arguments[id(packed.copy)], self._slots[packed.mark] = packed, [items]
         self._of_lists.add(packed.mark)
+        self.objects.append(packed.given)
         is_bulky = any(x[0].nbytes > SMALL_BYTES for x in leaves)  # Packing it is a cost.
         is_short = sum(map(len, leaves)) <= MOST_NUMBERS
         self._may_settle &= not packing.is_uneven and (is_short or is_bulky)
-        return packed.copy
+        return GrowingTuple(packed.copy) if packing.cls is tuple else packed.copy
 
     def _read_early(self, items: Slot) -> NoReturn:
         """Start again, to pack a hidden argument before any branch or loop begins."""
@@ -249,12 +251,13 @@ class LooseOutside(Outside):
         self._has_begun = True
         for key, packed in self.trace.packed_arguments.items():
             packed.open()
-            self._entered[self.positions[key]] = edits.save(packed.copy)
+            if key in self.positions:  # A tuple is not among the things that may change.
+                self._entered[self.positions[key]] = edits.save(packed.copy)
 
     def changes(self) -> tuple[list[edits.Edit], dict[int, Any]]:
         own = []
         for key, packed in self.trace.packed_arguments.items():
-            if (found := packed.changes()) is not None:
+            if key in self.positions and (found := packed.changes()) is not None:
                 own += found
                 del self._entered[self.positions[key]]
         changed, rebound = super().changes()

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import heapq
+import operator
 
 import numpy as np
 import pytest
@@ -272,6 +273,61 @@ def test_the_items_are_the_callers_own(function, kind):
     agree_on_sharing(lambda items: function(items), *calls(LISTS[kind])[:2])
 
 
+def prune(items):
+    items.sort(key=worth)
+    return items.pop(), [x for x in items if worth(x) > 2]
+
+
+@pytest.mark.parametrize("kind", ["short lists", "uneven lists", "uneven arrays", "dicts"])
+def test_items_are_moved_and_handed_back_at_any_size(kind):
+    def function(items):
+        return prune(items)[kind == "uneven arrays" :]
+
+    assert agree_on_sharing(function, *calls(LISTS[kind])[:4]).compilations == 2
+
+
+def test_a_history_gains_and_loses_arrays(device):
+    def remember(history, x):
+        if x.sum() > history[-1].sum():
+            history.append(2 * x)
+        history.pop(0)
+        return np.mean(history, 0)
+
+    given = calls(LISTS["arrays"], np.full((2, 3), 2.5))[:4]
+    compiled = agree_on_sharing(remember, *given, device=device)
+    before = [*(history := LISTS["arrays"](12))]
+    compiled(history, np.full((2, 3), 9.0))
+    assert all(map(operator.is_, history, before[1:])) and history[-1].flags.writeable
+    assert history[-1].base.size == 6 and compiled.compilations == 2
+
+
+def test_graphs_of_dicts_and_sets():
+    def survey(weights, near):
+        ways = sum(w * weights[v].get(u, 0.5) for u in weights for v, w in weights[u].items())
+        return ways, [len(x & near[1]) for x in near], weights[1], max(near, key=len)
+
+    def graphs(n):
+        return {i: {x: x / 2 for x in row} for i, row in enumerate(uneven(n))}, [
+            *map(set, uneven(n))
+        ]
+
+    assert agree_on_sharing(survey, *map(graphs, SIZES[1:5])).compilations == 2
+
+
+def test_an_inner_dict_that_is_changed():
+    def touch(rows):
+        rows[1][50] = rows[2][7]
+
+    agree_on_sharing(touch, *calls(lambda n: [{n % 2: 1.0, 7: 2.0} for _ in range(n)])[:3])
+
+
+def test_a_long_tuple():
+    def summary(x):
+        return x, x[1:], np.dot(np.ones(len(x)), x), sum(a * b for a, b in zip(x, x[::-1]))
+
+    assert agree(summary, *calls(lambda n: tuple(numbers(n)))).compilations == 2
+
+
 def test_an_array_that_is_returned_is_the_original():
     compiled = rlx.jit(lambda items: items[-1], device="reference")
     assert all(compiled(items) is items[-1] for (items,) in calls(LISTS["arrays"]))
@@ -350,7 +406,10 @@ def test_a_defaultdict_of_lists_gains_a_key():
         return collections.defaultdict(list, enumerate(uneven(n)))
 
     assert agree(breadth_first, *calls(graph, 1)).compilations <= 3
-    agree(lambda edges, node: len(edges[node]), *calls(graph, 10))
+    gains = agree_on_sharing(
+        lambda edges, i: (edges[i[0]], edges[i[1]]), *calls(graph, np.array([40, 41]))
+    )
+    assert gains.compilations <= 3
 
 
 def test_a_branch_picks_one_of_two_lists():

@@ -7,6 +7,7 @@ may hand back both, or two copies of one, it starts again with a number going al
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,11 @@ from rlx.trace.core.state import Region, Register, current
 KEEP_IDENTITIES = "containers have identities"
 #: More containers than any trace makes.
 _MOST_CONTAINERS = 1 << 24
+#: The identities of what lies in one column of a caller's container start at a multiple of this.
+COLUMN = 1 << 32
+
+#: From the caller's objects to the things in such a column.
+Originals = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Identities:
@@ -65,7 +71,13 @@ class Identities:
 class Remade:
     """What has been made on the host so far, of the values that one run gave."""
 
-    def __init__(self, callers: Sequence[Any], build_pool: Callable[[Pool, Remade], Any]) -> None:
+    def __init__(
+        self,
+        callers: Sequence[Any],
+        columns: Sequence[Originals],
+        build_pool: Callable[[Pool, Remade], Any],
+    ) -> None:
+        self._column = functools.cache(lambda number: columns[number - 1](callers))
         self._objects = dict(enumerate(callers, 1))
         self._build_pool = build_pool
         self._records: dict[Pool, dict[int, Any]] = {}
@@ -80,6 +92,9 @@ class Remade:
 
     def first(self, identity: int, made: Any) -> Any:
         """The one object that has this identity, which is `made` unless there is an earlier."""
+        number, row = divmod(identity, COLUMN)
+        if number > 0 and row < len(originals := self._column(number)):
+            return originals[row]
         return self._objects.setdefault(identity, made) if identity else made
 
     def pairs(self, pool: Pool, homes: list[int]) -> Iterator[Pairs]:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from rlx.trace.arrays.arranging import Twin
     from rlx.trace.arrays.rooms import Room
     from rlx.trace.core.guesses import Guesses
-    from rlx.trace.core.identities import Identities
+    from rlx.trace.core.identities import Identities, Originals
     from rlx.trace.core.runtime_errors import Failure
     from rlx.trace.core.world import World
     from rlx.trace.flow.loop_passes import Draft, Ending
@@ -234,6 +234,8 @@ class Trace:
         self.spans: dict[int, tuple[Any, Span]] = {}
         #: By the `id` of its copy, each of the caller's containers that is kept as arrays.
         self.packed_arguments: dict[int, Packed] = {}
+        #: For each of their columns of arrays or containers, how the host finds those again.
+        self.originals: list[Originals] = []
         #: By `id`, the arrays whose class is the user's own.
         self.subclassed: dict[int, Any] = {}
         #: The results of functions with a `functools.cache`, and of lookups in tables.

@@ -20,6 +20,7 @@ from rlx.trace.core.placeholders import Tail, has_tail
 from rlx.trace.flow.padded_items import Padded
 from rlx.trace.flow.row_leaves import Leaf, blank, is_stored
 from rlx.trace.flow.signatures import ArraySignature, ScalarSignature, Signature
+from rlx.trace.flow.spans import Span
 
 if TYPE_CHECKING:
     from rlx.trace.flow.row_formats import RowFormat
@@ -29,12 +30,25 @@ Rows = tuple[np.ndarray, ...]
 
 
 def items(format: RowFormat, stacks: Sequence[Any], rows: Rows, remade: Remade) -> list[Any]:
+    if format.has_origins:
+        return _given_or_new(format, stacks, rows, remade)
     if not format.lesson.has_none:
         return _Reader(format, stacks, rows, remade).made(format.item)
     is_present = np.asarray(stacks[-1])[rows] == 0
     present = tuple(x[is_present] for x in rows)
     found = iter(_Reader(format, stacks, present, remade).made(format.item))
     return [next(found) if x else None for x in is_present.tolist()]
+
+
+def _given_or_new(
+    format: RowFormat, stacks: Sequence[Any], rows: Rows, remade: Remade
+) -> list[Any]:
+    """The new items get stacks of their own, or each would keep a copy of all the others alive."""
+    origins = np.asarray(stacks[format.identity_stacks[-1]])[rows]
+    new = rows[0][origins == 0]
+    own = [x[new] if i in format.arrays else np.asarray(x)[new] for i, x in enumerate(stacks)]
+    made = iter(_Reader(format, own, (np.arange(len(new)),), remade).made(format.item))
+    return [remade.first(x, None) if x else next(made) for x in origins.tolist()]
 
 
 class _Reader:
@@ -49,6 +63,8 @@ class _Reader:
     def made(self, model: Any) -> list[Any]:
         if not (container := containers.container_of(model)):
             return self._leaf(*next(self._leaves)) if is_stored(model) else [model] * self._count
+        if isinstance(model, Span):
+            return [model.level.original(x, self._remade) for x in self.made(model.position)]
         is_member = isinstance(model, Member)
         identities = next(self._identities, None) if container.fill or is_member else None
         if is_member:

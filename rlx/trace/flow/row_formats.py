@@ -102,6 +102,7 @@ class RowFormat:
         boxes: bool = False,
         copies: Hashable = None,
         is_given: bool = False,
+        has_origins: bool = False,
     ) -> None:
         """`origin` tells it from others of its line. A `strict` format allows no variants.
 
@@ -123,7 +124,11 @@ class RowFormat:
         self.item = item if is_given else self._model(self.lesson.item if item is None else item)
         #: How many mutable containers an item has, and how many stacks there are for identities.
         self.objects = len(list(row_items.objects(self.item, self.item)))
-        self._identities = self.objects if trace.identities else 0
+        #: Whether a last identity tells which of a caller's items a row is, as arrays have none.
+        self.has_origins = has_origins
+        self._identities = self.objects + has_origins if trace.identities else 0
+        if is_given:
+            self.pools = [x.pool for x in containers.nodes(item) if isinstance(x, Member)]
         self._nodes = list(map(signature_of, containers.nodes(self.item)))
         classes = set(map(type, containers.nodes(self.item)))
         self.is_padded, self.has_spans = Padded in classes, Span in classes
@@ -379,6 +384,7 @@ class RowFormat:
         objects = list(row_items.objects(self.item, item)) if self.objects else []
         self._note_objects(objects, copy=copy)
         identities = [trace.identities.of(x) for _, x in objects] if trace.identities else []
+        identities += [ir.index(0)] * self.has_origins
         original = item
         if self.inner or self.pools or self.is_padded or self.has_spans:
             item = row_items.as_modelled(self.item, item, copy=copy)
@@ -468,7 +474,7 @@ class RowFormat:
         identities = (row_of(stacks[i], row).value for i in self.identity_stacks)
         item = row_items.refilled(self.item, iter(leaves), identities)
         if self.is_given:
-            freeze(item)
+            (row_leaves.read_only if self.has_origins else freeze)(item)
         if not self.lesson.has_none:
             return item
         label, is_none = current().label, ir.ops.not_equal(row_of(stacks[-1], row).value, 0)

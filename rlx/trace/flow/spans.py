@@ -21,6 +21,7 @@ from rlx.trace.core.state import current
 from rlx.trace.flow.row_leaves import freeze, mismatch, row_of
 
 if TYPE_CHECKING:
+    from rlx.trace.core.identities import Remade
     from rlx.trace.flow.row_formats import RowFormat
 
 
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
 class Level:
     #: That of the lists' items. None if they are arrays, whose rows are in the only stack.
     format: RowFormat | None
-    #: For each, its first row; and its length with a zero, which is a boxed list's `count`.
+    #: For each, its first row; and its length with a zero, which is a boxed list's `count`. The
+    #: last is empty, and stands for any position past the end.
     starts: Tracer
     counts: Tracer
     #: No length is more than this, and the stacks have as many rows to spare.
@@ -54,12 +56,16 @@ class Level:
             parts = (part(x, self.room) for x in self.stacks)
             made = freeze(trace.made([Tail(self.format, count, None, *parts)]))
             if trace.identities:
-                trace.identities.give(made, ir.index(row) + self.identity)
+                trace.identities.give(made, ir.index(indexing.integer(position)) + self.identity)
         else:
             length = integers.clamp(row_of(count, 0).value, 0, self.room)
             made = part(self.stacks[0], axes.extent(length, self.room))
         trace.spans[id(made)] = made, Span(self, position)
         return made
+
+    def original(self, position: int, remade: Remade, cls: type = list) -> Any:
+        """On the host, the caller's own. After those come the new ones of a `defaultdict`."""
+        return remade.first(self.identity + position, cls())
 
 
 class Span:

@@ -86,7 +86,9 @@ class Chosen(LooseFlat):
         choices.values[*slot, "length"] = len(x)
         parts = list(packing.item.walk(columns.items_of(x))) if packing else []
         choices.values[items] = len(x), parts and _fingerprint(x, parts)
-        if choices.packs_large and not choices.varies(items) and _is_large(parts):
+        # A plain copy of a `defaultdict` of containers could not gain a key that the data gives.
+        fills_in = packing and packing.factory and not packing.item.is_immutable
+        if choices.packs_large and not choices.varies(items) and (fills_in or _is_large(parts)):
             choices.large.add(items)
         if not choices.varies(items):
             return False
@@ -103,7 +105,7 @@ class Chosen(LooseFlat):
             sizes = [*enumerate(column.shape)][1:]
             return None, *(None if self._is_open((*slot, i, a), n) else n for a, n in sizes)
 
-        shapes = tuple(itertools.starmap(shape, enumerate(found)))
+        shapes = tuple(itertools.starmap(shape, enumerate(found.arrays)))
         self.add_packed(x, ("packed", packing, shapes), found)
         return True
 
@@ -126,5 +128,6 @@ def _fingerprint(x: Any, parts: Parts) -> int:
     """What changes, beside its length, when a container is better packed than copied plainly."""
     numbers = [y for outline, own in parts if isinstance(outline, Numbers | Labels) for y in own]
     uneven = (y for outline, own in parts if isinstance(outline, Lists | UnevenArrays) for y in own)
-    keys = x if isinstance(x, dict | set) else ()
+    inner = (y for outline, own in parts if isinstance(outline, Lists) for y in own)
+    keys = (key for y in (x, *inner) if isinstance(y, dict | set) for key in y)
     return hash((*map(len, uneven), *keys, *(numbers if len(numbers) > MOST_NUMBERS else ())))

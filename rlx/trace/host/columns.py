@@ -13,7 +13,7 @@ import operator
 import types
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ _MOST_LABELS, _LEAST_USES = 16, 4
 #: Items that nest deeper may well lead back to themselves.
 _DEEPEST = 6
 #: What a `defaultdict` may make its values with.
-_FACTORIES = (None, int, float, bool, list)
+_FACTORIES = (None, int, float, bool, list, dict, set)
 
 
 class Unfit(Exception):
@@ -131,16 +131,17 @@ class UnevenArrays(Arrays):
 
 @dataclass(frozen=True)
 class Lists(Outline):
-    """Lists of any lengths. The first column has those, and the others are of their items."""
+    """Lists, dicts or sets of any lengths. The first column has those, the others their items."""
 
     item: Outline
+    cls: type = list
     is_immutable = False
 
     def inside(self, items: Sequence[Any]) -> Iterator[tuple[Outline, Sequence[Any]]]:
-        yield self.item, list(itertools.chain.from_iterable(items))
+        yield self.item, _end_to_end(items, self.cls)
 
     def columns(self, items: Sequence[Any]) -> list[np.ndarray]:
-        _require(set(map(type, items)) == {list})
+        _require(set(map(type, items)) == {self.cls})
         ((_, inner),), lengths = self.inside(items), _lengths(items)
         _require(lengths.sum() == len(inner))  # Another thread may be changing them.
         return [lengths, *self.item.columns(inner)]
@@ -168,6 +169,12 @@ class Records(Outline):
     def columns(self, items: Sequence[Any]) -> list[np.ndarray]:
         _require(set(map(type, items)) == {self.cls})
         return [x for outline, parts in self.inside(items) for x in outline.columns(parts)]
+
+
+def _end_to_end(items: Sequence[Any], cls: type) -> list[Any]:
+    return list(
+        itertools.chain.from_iterable(map(cls.items, items) if issubclass(cls, dict) else items)
+    )
 
 
 def _lengths(items: Sequence[Any]) -> np.ndarray:
@@ -206,9 +213,13 @@ def _outline(items: Sequence[Any], depth: int = _DEEPEST) -> Outline:
         _require(is_even or len(items) >= _FEWEST_UNEVEN_ARRAYS)
         return (Arrays if is_even else UnevenArrays)(first.dtype, first.ndim)
     if cls is list and (len(lengths := set(map(len, items))) > 1 or max(lengths) > _LONGEST_RECORD):
-        item = _outline(list(itertools.chain.from_iterable(items)), depth - 1)
+        item = _outline(_end_to_end(items, cls), depth - 1)
         _require(any(not isinstance(x, Nothing | Records) for x, _ in item.walk()))
         return Lists(item)
+    if cls in CLASSES and cls is not collections.defaultdict and not _is_record(items[0]):
+        item = _outline(_end_to_end(items, cls), depth - 1)
+        _require(_has_keys(cls, item, "iub"))  # A float may be NaN, which only a table refuses.
+        return Lists(item, cls)
     _require(_is_record(items[0]))
     description, parts = _fields_of(items)
     return Records(cls, description, tuple(_outline(x, depth - 1) for x in parts))
@@ -232,9 +243,15 @@ def _holding_dtype(classes: Collection[type]) -> np.dtype | None:
     return dtype if dtype in DTYPES else None
 
 
+class Columns(NamedTuple):
+    #: The items as they were, whatever another thread does to their container during the call.
+    items: list[Any]
+    arrays: list[np.ndarray]
+
+
 @dataclass(frozen=True)
 class Packing:
-    """A list, a deque, a set or a dict. The items of a dict are pairs."""
+    """A list, a long tuple, a deque, a set or a dict. The items of a dict are pairs."""
 
     cls: type
     #: That of a `defaultdict`.
@@ -251,23 +268,23 @@ class Packing:
             item = _outline(items_of(x))
         except Unfit:
             return None
-        key = item.fields[0] if isinstance(x, dict) and isinstance(item, Records) else item
-        is_fit = cls not in CLASSES or all(_is_of_a_key(y) for y, _ in key.walk())
+        is_fit = cls not in CLASSES or _has_keys(cls, item, "iubfc")
+        is_fit &= cls is not tuple or item.is_immutable
         return Packing(cls, factory, item) if is_fit else None
 
-    def columns(self, x: Any) -> list[np.ndarray] | None:
+    def columns(self, x: Any) -> Columns | None:
         is_plain = type(x) is self.cls and getattr(x, "maxlen", None) is None
         if not is_plain or getattr(x, "default_factory", None) is not self.factory:
             return None
         try:
-            found = self.item.columns(items_of(x))
+            found = self.item.columns(items := items_of(x))
         except (
             Unfit,
             ValueError,
             OverflowError,
         ):  # NumPy's, for a shape or a number that is unfit.
             return None
-        return found if all(len(y) > 1 and y.size for y in found) else None
+        return Columns(items, found) if all(len(y) > 1 and y.size for y in found) else None
 
     @property
     def levels(self) -> list[int]:
@@ -304,9 +321,13 @@ class Packing:
                 found[not isinstance(outline, Arrays)].extend(parts)
         return found
 
-    def overwrite(self, level: Outline, x: Any, rows: Any, items: list[Any]) -> None:
-        """Put `items` in these `rows` of one level of `x`."""
-        lists = next(parts for outline, parts in self.item.walk(items_of(x)) if outline is level)
+    def parts(self, outline: Outline, items: list[Any]) -> Sequence[Any]:
+        """What one part of the outline stands for, in the order of its rows."""
+        return next(parts for x, parts in self.item.walk(items) if x is outline)
+
+    def overwrite(self, level: Outline, given: list[Any], rows: Any, items: list[Any]) -> None:
+        """Put `items` in these `rows` of one level of the `given` ones."""
+        lists = self.parts(level, given)
         ends, rows = (lengths := _lengths(lists)).cumsum(), np.asarray(rows)
         owners = np.searchsorted(ends, rows, "right")
         places = rows - (ends - lengths)[owners]
@@ -314,13 +335,24 @@ class Packing:
             lists[owner][place] = item
 
 
-def _is_of_a_key(outline: Outline) -> bool:
-    is_tuple = isinstance(outline, Records) and outline.cls is tuple
-    return is_tuple or (isinstance(outline, Numbers) and len(outline.classes) == 1)
+def _has_keys(cls: type, item: Outline, kinds: str) -> bool:
+    """Whether the keys of a dict or a set with such items are numbers of some kinds, or tuples."""
+
+    def is_fit(x: Outline) -> bool:
+        is_number = isinstance(x, Numbers) and len(x.classes) == 1 and x.dtype.kind in kinds
+        return is_number or (isinstance(x, Records) and x.cls is tuple)
+
+    key = item.fields[0] if cls is not set and isinstance(item, Records) else item
+    return all(is_fit(x) for x, _ in key.walk())
 
 
 def can_be_packed(x: Any) -> bool:
-    return type(x) in (list, collections.deque, *CLASSES)
+    return type(x) in (list, collections.deque, *CLASSES) or (type(x) is tuple and is_long(len(x)))
+
+
+def is_long(count: int) -> bool:
+    """Whether a tuple of this many items is more likely a sequence than a record or a shape."""
+    return count > _LONGEST_RECORD
 
 
 def items_of(x: Any) -> list[Any]:

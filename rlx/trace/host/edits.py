@@ -118,12 +118,12 @@ def _sequence_edits(before: list[Any], after: list[Any]) -> Iterator[Any]:
             return
     dropped = old.index(new[0]) if new and new[0] in old else 0
     if old[dropped:] == new[: (kept := len(old) - dropped)]:  # As in a queue.
-        yield from [(_splice, 0, before[:dropped], [])] * bool(dropped)
+        yield from [(splice, 0, before[:dropped], [])] * bool(dropped)
         yield from [(extend, after[kept:])] * (len(new) > kept)
         return
     start = _common(old, new)
     end = _common(old[start:][::-1], new[start:][::-1])
-    yield _splice, start, before[start : len(old) - end], after[start : len(new) - end]
+    yield splice, start, before[start : len(old) - end], after[start : len(new) - end]
 
 
 def _common(a: list[int], b: list[int]) -> int:
@@ -164,7 +164,10 @@ def _add_key(x: Any, key: Any, value: Any) -> None:
 
 
 def _refill(x: Any, contents: Any) -> None:
-    (cls := builtin_class(x)).clear(x)
+    cls = builtin_class(x)
+    # A dict that has only gained keys is never empty, as another thread may be reading it.
+    if isinstance(x, set) or [*x] != [*itertools.islice(contents, len(x))]:
+        cls.clear(x)
     cls.update(x, contents)
 
 
@@ -176,7 +179,7 @@ def extend(x: Any, items: list[Any]) -> None:
     builtin_class(x).extend(x, items)
 
 
-def _splice(x: Any, start: int, old: list[Any], new: list[Any]) -> None:
+def splice(x: Any, start: int, old: list[Any], new: list[Any]) -> None:
     if isinstance(x, list):
         list.__setitem__(x, slice(start, start + len(old)), new)
         return
@@ -187,7 +190,7 @@ def _splice(x: Any, start: int, old: list[Any], new: list[Any]) -> None:
 
 
 def _still_applies(function: Any, x: Any, *arguments: Any) -> bool:
-    if function is _splice:
+    if function is splice:
         start, old, _ = arguments
         now = list(itertools.islice(x, start, start + len(old)))
         return len(x) >= start and len(now) == len(old) and all(map(_is_same, now, old))
@@ -206,7 +209,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 def can_conflict(edit: Edit) -> bool:
     """Whether another thread's change to the same container may leave `edit` no place."""
-    return edit[0].thing in (_splice, _remove_key, _add_key)
+    return edit[0].thing in (splice, _remove_key, _add_key)
 
 
 def apply(edits: Sequence[Edit], first: Callable[[], None]) -> None:

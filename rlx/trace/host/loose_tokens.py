@@ -2,7 +2,8 @@
 
 `("ragged", dtype, shape, order, writeable)` is a NumPy array with None for each open axis, and
 `("ragged resident", dtype, shape, place, writeable)` is one on a device.
-`("packed", packing, shapes)` is a container whose leaves are its columns, of those shapes.
+`("packed", packing, shapes)` is a container whose leaves are its columns, of those shapes. A list
+of its items comes before it among the objects.
 `("unread", cls, maxlen)` is a list or a deque that the function at most adds to.
 """
 
@@ -18,6 +19,7 @@ import numpy as np
 from rlx.ir.types import DTYPES
 from rlx.trace.arrays import views
 from rlx.trace.host.arguments import Flat, Resident, Token
+from rlx.trace.host.columns import Columns
 
 LOOSE_TAGS = ("ragged", "ragged resident", "packed", "unread")
 
@@ -70,12 +72,12 @@ def _starts_its_buffer(x: Resident) -> bool:
     return not view or view.stages == (whole._replace(shape=view.stages[-1].shape),)
 
 
-def columns_of(token: Token, x: Any) -> list[np.ndarray] | None:
+def columns_of(token: Token, x: Any) -> Columns | None:
     """The columns of `x`, if it can have this packed token."""
     _, packing, shapes = token
     if (columns := packing.columns(x)) is None:
         return None
-    for column, shape in zip(columns, shapes):
+    for column, shape in zip(columns.arrays, shapes):
         if column.ndim != len(shape) or any(a and a != b for a, b in zip(shape, column.shape)):
             return None
     return columns
@@ -102,9 +104,10 @@ class LooseFlat(Flat):
         """A padded copy would miss a write through another array of the same buffer."""
         return id(x.buffer if isinstance(x, Resident) else x) not in self.seen
 
-    def add_packed(self, x: Any, token: Token, columns: list[np.ndarray]) -> None:
+    def add_packed(self, x: Any, token: Token, columns: Columns) -> None:
         self.tokens.append(token)
-        self.leaves += columns
+        self.leaves += columns.arrays
+        self.objects.append(columns.items)
         self.remember(x)
 
     def add_loose(self, x: Any, token: Token) -> None:

@@ -76,6 +76,7 @@ class TreeTemplate:
         self.doubtful, self.pools = exporter.doubtful, exporter.export_pools(flat)
         #: By its position among the objects, the identity of each container, if those are kept.
         self.identities = exporter.identities(flat)
+        self._originals = current().originals if is_tracing() else []
         plain = not self.identities and all(_is_plain(token, len(known)) for token in flat.tokens)
         self._quick = _nested(iter(self.tokens), iter(self.recipes)) if plain else None
 
@@ -88,7 +89,9 @@ class TreeTemplate:
     ) -> Any:
         if self._quick:
             return self._quick(values, objects)
-        own = remade or Remade(objects, lambda pool, x: self.pools[pool].build(values, objects, x))
+        own = remade or Remade(
+            objects, self._originals, lambda pool, x: self.pools[pool].build(values, objects, x)
+        )
         built = self.builder_class(self, values, list(objects), own).build(iter(self.tokens))
         if not remade:
             own.finish()

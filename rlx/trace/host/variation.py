@@ -14,6 +14,7 @@ from typing import Any
 from rlx.errors import Source
 from rlx.trace.core.members import CLASSES
 from rlx.trace.host.arguments import Token
+from rlx.trace.host.columns import is_long
 
 Slot = tuple[Hashable, ...]
 
@@ -119,7 +120,7 @@ def _spelled(number: Any) -> Hashable:
 def without_lengths(tokens: Sequence[Token]) -> tuple[Token, ...]:
     """What the calls that share a `Variation` have in common.
 
-    What is in a list or a set does not count, nor what is in a dict whose keys are not names.
+    What is in a list, a long tuple or a set does not count, nor in a dict whose keys are not names.
     """
 
     def kept(rest: Iterator[Token], token: Token) -> Iterator[Token]:
@@ -127,7 +128,11 @@ def without_lengths(tokens: Sequence[Token]) -> tuple[Token, ...]:
             case "tree", cls, keys, count:
                 inner = [x for _ in range(count) for x in kept(rest, next(rest))]
                 is_table = cls in CLASSES and not any(isinstance(x, str) for x in keys or ())
-                is_open = is_table or cls in (list, collections.deque)
+                is_open = (
+                    is_table
+                    or cls in (list, collections.deque)
+                    or (cls is tuple and is_long(count))
+                )
                 yield from [("list", cls)] if is_open else [token, *inner]
             case "function", _, _, cells:
                 yield from [token, *(x for _ in range(cells + 3) for x in kept(rest, next(rest)))]

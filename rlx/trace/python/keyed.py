@@ -74,8 +74,8 @@ class Collection(Counted):
     def _subscript(self, x: Any, key: Any) -> Any:
         if getattr(x, "default_factory", None):
             packed = current().packed_arguments.get(id(x))
-            if packed and not packed.packing.item.is_immutable:  # It could not be written back.
-                return self.read(key, refuse_new_key)
+            if packed and not packed.packing.item.is_immutable:
+                return self.read(key, functools.partial(packed.fill_in, key))
             self.fill_in(x, key)
         return self.read(key, lambda: 0 if isinstance(x, collections.Counter) else absent(key))
 

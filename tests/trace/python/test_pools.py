@@ -122,11 +122,9 @@ def test_the_callers_graph(size):
     assert agree_on_sharing(f, (graph, digits(0)), (graph, digits(1))).compilations == 1
 
 
-def test_the_callers_defaultdict_is_read_while_it_has_the_keys():
+def test_the_callers_defaultdict_gains_the_keys_that_it_lacks():
     graph = collections.defaultdict(list, {i: list(range(i % 4)) for i in range(99)})
-    f = agree(lambda graph, x: [sum(graph[v]) for v in x], (graph, digits(0)))
-    with pytest.raises(rlx.Error, match="cannot gain it"):
-        f(graph, digits(0) + 95)
+    agree(lambda graph, x: [sum(graph[v]) for v in x], (graph, digits(0)), (graph, digits(0) + 95))
 
 
 def test_a_host_call_gets_real_dicts():
