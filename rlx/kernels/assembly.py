@@ -18,7 +18,8 @@ from rlx.kernels.rows import MAX_EARLY_PROGRAMS, write_rows, write_share
 from rlx.kernels.serial import Serial
 from rlx.kernels.sorting import write_sort
 from rlx.kernels.streaming import write_streaming
-from rlx.kernels.tiling import reduces_in_one_pass, taking_turns, tapes, tile
+from rlx.kernels.tiles import taking_turns, tapes
+from rlx.kernels.tiling import reduces_in_one_pass, tile
 from rlx.kernels.writer import MAX_NARROW_INDEX, Ready, Writer, needs_wide_indices
 from rlx.lower.gpu import loops, schedule
 from rlx.lower.gpu.effort import flops

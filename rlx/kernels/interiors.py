@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlx.kernels.tiling import Tiling
+from rlx.kernels.tiles import Tiling
 from rlx.lower.gpu.target import VECTOR_ALIGNMENT
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.bounds import edge, extreme, is_by_lengths, stops, usual_answer

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rlx.ir.types import FLOAT32
 from rlx.kernels import spelling
 from rlx.kernels.rows import write_once
-from rlx.kernels.tiling import taking_turns, tiles_within
+from rlx.kernels.tiles import taking_turns, tiles_within
 from rlx.kernels.writer import Writer
 from rlx.lower.gpu.blocking import Blocking, best_blocking
 from rlx.lower.gpu.products import dot_of

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from rlx.ir import ops
 from rlx.kernels import extremes
 from rlx.kernels.interiors import Interior, inside_borders, interior_of, tests_of_whole_tiles
-from rlx.kernels.tiling import Tiling
+from rlx.kernels.tiles import Tiling
 from rlx.kernels.writer import Ready, Span, Writer
 from rlx.lower.gpu.target import PROCESSORS, VECTOR_BYTES
 from rlx.lower.nests import costs, scalars

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from rlx.kernels import spelling
 from rlx.kernels.lanes import write_lanes
 from rlx.kernels.rows import write_rows, write_share
-from rlx.kernels.tiling import Tiling
+from rlx.kernels.tiles import Tiling
 from rlx.kernels.writer import Writer
 from rlx.lower.gpu import loops
 from rlx.lower.nests import scalars

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from rlx.ir.types import limits
-from rlx.kernels.tiling import taking_turns
+from rlx.kernels.tiles import taking_turns
 from rlx.kernels.writer import MAX_NARROW_INDEX, Span, Writer
 from rlx.lower.gpu.merge_sort import PROBES, Pass
 from rlx.lower.nests import scalars

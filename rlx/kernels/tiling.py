@@ -1,58 +1,43 @@
-"""How a loop nest is shared out among programs, and how much of it each holds at once."""
+"""Choosing the tiles of a nest. Most of that is for reductions and scans along rows."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
+from rlx.kernels.pointwise_tiles import (
+    MAX_IDLE_WORK,
+    POINTWISE_TILE,
+    RAGGED_THREAD_BYTES,
+    pointwise_tile,
+    tile_elements,
+)
+from rlx.kernels.tiles import MAX_WARPS, Tiling, along_rows, most_each, warps_for
 from rlx.lower.gpu.target import (
     GPU,
     PROCESSORS,
-    VECTOR_ALIGNMENT,
     WARP,
-    is_pairwise,
     is_row_to_a_thread,
 )
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.block import MAX_CACHED_SIZE
-from rlx.lower.nests.bounds import Stops, extent_of_total, extreme, is_given, stops
+from rlx.lower.nests.bounds import extent_of_total, is_given, stops
 from rlx.lower.nests.index import (
-    Index,
-    Quotient,
-    Remainder,
-    Variable,
-    axis_variables,
     of,
     stride,
-    unravel,
 )
-from rlx.lower.nests.plan import Nest, map_terms, move
-from rlx.lower.nests.scalars import TRUE, Load, Reduce, Scan
+from rlx.lower.nests.plan import Nest, map_terms
+from rlx.lower.nests.scalars import Load, Reduce, Scan
 from rlx.lower.nests.spaces import Elements, Rows, ceiling_divide, power_of_two
 from rlx.lower.nests.substitute import replace_terms, substitute
-from rlx.lower.nests.terms import Buffer, Term, walk
+from rlx.lower.nests.terms import Term, walk
 
-MAX_WARPS = 16
-#: The programs of a kernel with run-time bounds take turns. The fewer number all run at once, and
-#: beyond the greater, starting those that find nothing to do would cost more than it balances.
-RESIDENT_PROGRAMS, MAX_RAGGED_PROGRAMS = 16 * PROCESSORS, 64 * PROCESSORS
-#: The width of a tile of ragged rows. The last of a row is partly idle, and two have its borders.
-RAGGED_WIDTH = 128
-#: The elements in a tile of a pointwise kernel, and in one whose loads are transposed.
-POINTWISE_TILE, TRANSPOSING_TILE = 1024, 4096
-#: Smaller tiles than this gain nothing, however idle the GPU is.
-LEAST_POINTWISE_TILE = 256
 #: The elements in a tile of a reduction, at most and, while that keeps the GPU busy, at least.
 REDUCTION_TILE, MIN_REDUCTION_TILE = 4096, 1024
 #: Each thread repeats the work that a row needs once, so it had better hold many elements.
 PER_THREAD = 32
 #: Fewer do if each has a mask and a store of its own.
 FEW_PER_THREAD = 4
-#: In a long ragged row that is stored, a thread does best with what one instruction can move.
-RAGGED_THREAD_BYTES = 16
 #: Bounds on a loop that is spelled out.
 MAX_UNROLLED_STEPS, MAX_UNROLLED_TERMS = 32, 2048
 MAX_UNROLLED_PROGRAMS, MAX_UNROLLED_WARPS, MAX_BYTES_PER_THREAD = 160, 8, 512
@@ -76,87 +61,14 @@ MIN_PAIRS_THREADS = 128
 PAIRS_REGISTERS = 168
 #: A thread wants this many instructions for each number that it loads from a column.
 WORK_PER_LOAD = 16
-#: The tile of a pointwise kernel on all pairs, in which a thread keeps one column's data.
-PAIRS_TILE = 16, 128
-#: The most bytes that a thread of a pointwise kernel loads: from the cache, and from memory, which
-#: needs more loads in flight.
-MAX_LOADED_BYTES = 128, 512
-#: The most instructions for a thread of one that does not fill the GPU.
-MAX_IDLE_WORK = 128
 #: Loading an element counts as this many.
 LOAD_WORK = 8
-#: The most for a thread of any kernel. The assembler spills far longer code to memory.
-MAX_THREAD_WORK = 2048
-#: Rows picked at random from more bytes than stay in the cache are taken a strip at a time.
-CACHED_BYTES, STRIP_BYTES = 32 << 20, 128
-#: The share of a row's tiles that may be padding.
-MAX_PADDING = 0.03
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """A nest over `space`, of which a program holds `height` rows and `width` columns at once."""
-
-    nest: Nest
-    space: Rows
-    height: int
-    width: int
-    warps: int
-    #: Run-time bounds on the rows, and on columns that programs share without summing along them.
-    stops: Stops = field(default_factory=dict)
-    #: Whether programs finish one part of every row before they start on the next.
-    in_strips: bool = False
-    #: How many registers a thread should use, if the assembler is not to choose.
-    registers: int | None = None
-
-    @property
-    def grid(self) -> int:
-        if self.space.shared == "rows":
-            return self.space.part.size
-        return ceiling_divide(self.space.rows, self.height) * self.space.part.size
-
-    @property
-    def reach(self) -> tuple[Index, Index]:
-        """How many blocks of rows, and how many parts of each, hold points within the bounds."""
-        space = self.space
-        if space.shared == "rows":
-            return of(1), of(self.grid)
-        down = tiles_within(self.stops, space.row, self.height)
-        if space.column not in self.stops:
-            return down, of(space.part.size)
-        return down, tiles_within(self.stops, space.column, self.width)
-
-    @functools.cached_property
-    def has_passes(self) -> bool:
-        """Whether programs loop over their columns, as they do to share out a run-time length."""
-        is_cut = self.space.shared and _along_rows(self.nest, self.space)
-        return self.steps > 1 or bool(is_cut and self.space.column in stops(self.nest.stores))
-
-    @property
-    def steps(self) -> int:
-        """How many tiles one program goes through in each pass."""
-        space = self.space
-        if space.shared == "rows":
-            return space.chunk // self.height
-        return ceiling_divide(space.chunk or space.columns, self.width)
-
-
-def taking_turns(tiles: int) -> int:
-    """How many programs share up to that many `tiles`, of which a run decides how many exist."""
-    return min(tiles, max(RESIDENT_PROGRAMS, tiles // 4), MAX_RAGGED_PROGRAMS)
-
-
-def tiles_within(ends: Stops, variable: Variable, length: int) -> Index:
-    """How many tiles reach the end of `variable`. There is always one, which stores the scalars."""
-    if variable not in ends:
-        return of(ceiling_divide(variable.size, length))
-    return extreme("maximum", [(ends[variable] + length - 1) // length, of(1)])
 
 
 def tile(nest: Nest, *, is_alone: bool = False) -> Tiling:
     """A nest that `is_alone` in its kernel has the whole GPU to fill."""
     if isinstance(nest.space, Elements):
-        tiling = _tile_elements(nest, nest.space, is_alone)
+        tiling = tile_elements(nest, nest.space, is_alone)
     else:
         assert isinstance(nest.space, Rows)
         row = nest.space.row
@@ -185,144 +97,12 @@ def for_one_program(nest: Nest, elements: int) -> Tiling:
     return replace(tiling, space=space, height=height, width=width, in_strips=False)
 
 
-def _warps(elements: int, per_thread: int) -> int:
-    """Enough warps for `per_thread` elements each, and four as soon as all have one."""
-    return max(min(elements // (WARP * per_thread), MAX_WARPS), min(elements // WARP, 4), 1)
-
-
-def _snug(length: int, most: int) -> int:
-    """The widest tile up to `most` that covers `length` without much padding."""
-    width = min(power_of_two(length), most)
-    while ceiling_divide(length, width) * width > (1 + MAX_PADDING) * length:
-        width //= 2
-    return width
-
-
-def _accesses(nest: Nest) -> list[Load]:
-    """The loads, and the stores as if they were loads."""
-    return costs.loads(*nest.terms) + [Load(x.buffer, x.offset, TRUE) for x in nest.stores]
-
-
-def tapes(nest: Nest) -> set[Buffer]:
-    """The arrays beyond the cache's size of which `nest` passes once over a part that moves."""
-    accesses = _accesses(nest)
-    counts = Counter(x.buffer for x in accesses)
-    return {
-        x.buffer
-        for x in accesses
-        if counts[x.buffer] == 1 and x.buffer.type.nbytes > CACHED_BYTES
-        if x.offset.buffers and not costs.loads(x.offset)
-        if 2 * costs.footprint(x) <= x.buffer.type.nbytes
-        if costs.footprint(x) == nest.space.size * x.dtype.itemsize
-    }
-
-
-def _as_rows(nest: Nest, space: Elements, columns: int) -> tuple[Nest, Rows]:
-    rows = Rows(space.size // columns, columns, of(0))
-    position = unravel(of(rows.row) * columns + of(rows.column), space.shape)
-    stores = move(nest.stores, dict(zip(axis_variables(space.shape), position)))
-    return Nest(rows, tuple(stores), nest.lines), rows
-
-
-def _tile_elements(nest: Nest, space: Elements, is_alone: bool) -> Tiling:
-    """One long row, unless shorter ones spare a division or suit a transposed array."""
-    flat, rows = _as_rows(nest, space, space.size)
-    elements = _pointwise_tile(flat)
-    if is_alone and not any(isinstance(x, Reduce) for x in walk(nest.terms)):  # Each would redo it.
-        elements = min(elements, _spread_tile(nest))
-    height, width, in_strips = 1, min(power_of_two(space.size), elements), False
-    divisors = [
-        x.divisor
-        for x in walk(flat.terms)
-        if isinstance(x, Quotient | Remainder) and x.dividend is of(rows.column)
-    ]
-    columns = min(divisors, default=space.size)
-    ragged, long = stops(nest.stores), [x for x in axis_variables(space.shape) if x.size > 1]
-    if columns < space.size and space.size % columns == 0:
-        folded, grid = _as_rows(nest, space, columns)
-        if any(costs.is_contiguous_across([x], grid.row, grid.column) for x in _accesses(folded)):
-            flat, rows = folded, grid
-            height = min(power_of_two(rows.rows), math.isqrt(TRANSPOSING_TILE))
-            width = min(power_of_two(columns), TRANSPOSING_TILE // height)
-            height = min(power_of_two(rows.rows), TRANSPOSING_TILE // width)
-        elif long[-1] in ragged and columns == long[-1].size >= 2 * WARP:
-            flat, rows, width = folded, grid, min(power_of_two(columns), RAGGED_WIDTH)
-            height = min(power_of_two(rows.rows), elements // width)
-        elif is_pairwise(grid, costs.loads(*folded.terms), along=[grid.column]):
-            flat, rows, width = folded, grid, min(power_of_two(columns), PAIRS_TILE[1])
-            height = min(power_of_two(rows.rows), math.prod(PAIRS_TILE) // width)
-        elif not ragged and (strip := _strip(folded, grid)):
-            flat, rows, width, height, in_strips = folded, grid, strip, elements // strip, True
-        elif columns % VECTOR_ALIGNMENT == 0 and _snug(columns, elements) >= 2 * WARP:
-            flat, rows, width = folded, grid, _snug(columns, elements)
-            height = min(power_of_two(rows.rows), elements // width)
-    shared = Rows(rows.rows, rows.columns, rows.position, "columns", width)
-    bounds = {x: end for x, end in stops(flat.stores).items() if x is rows.column}
-    if long and long[0] in ragged:
-        points = ragged[long[0]] * (space.size // long[0].size)
-        bounds |= (
-            {rows.row: (points + rows.columns - 1) // rows.columns}
-            if rows.rows > 1
-            else {rows.column: points}
-        )
-    return Tiling(flat, shared, height, width, _warps(height * width, 16), bounds, in_strips)
-
-
-def _pointwise_tile(nest: Nest) -> int:
-    """Fewer elements to a thread if they would crowd its registers, or keep the GPU half idle."""
-    elements, size, threads = POINTWISE_TILE, nest.space.size, 4 * WARP
-    loads = (x for x in costs.loads(*nest.terms) if 2 * x.buffer.length > size)
-    loaded = sum(x.dtype.itemsize for x in loads)
-    most = MAX_LOADED_BYTES[size > MAX_CACHED_SIZE]
-    work = costs.work(GPU, *(x.value for x in nest.stores))
-    while elements > threads and size > 4 * POINTWISE_TILE:
-        is_slow = size < 4 * PROCESSORS * elements and work * elements > threads * MAX_IDLE_WORK
-        if not is_slow and loaded * elements <= threads * most:
-            break
-        elements //= 2
-    return min(elements, threads * _most_each(nest))
-
-
-def _spread_tile(nest: Nest) -> int:
-    """Tiles small enough that each processor gets some."""
-    elements = power_of_two(nest.space.size // (2 * PROCESSORS) + 1) // 2
-    if stops(nest.stores) and nest.space.size <= MAX_CACHED_SIZE:
-        widest = max(x.buffer.element.itemsize for x in nest.stores if x.lanes)
-        elements = min(elements, 4 * WARP * RAGGED_THREAD_BYTES // widest)
-    return max(elements, LEAST_POINTWISE_TILE)
-
-
-def _most_each(nest: Nest) -> int:
-    """How many elements a thread can take before its code gets too long."""
-    work = costs.instructions(*(x.value for x in nest.stores))
-    return max(power_of_two(int(MAX_THREAD_WORK / max(work, 1)) + 1) // 2, 1)
-
-
-def _strip(nest: Nest, space: Rows) -> int | None:
-    """How many columns to take at a time, if rows of large arrays are picked again and again."""
-    picked = {
-        x.buffer
-        for x in _accesses(nest)
-        if stride(x.offset, space.row) == math.inf and stride(x.offset, space.column) == 1
-    }
-    is_repeated = all(2 * x.length <= space.size for x in picked)
-    if sum(x.type.nbytes for x in picked) <= CACHED_BYTES or not is_repeated:
-        return None
-    width = STRIP_BYTES // max(x.element.itemsize for x in picked)
-    return width if space.columns > width else None
-
-
-def _along_rows(nest: Nest, space: Rows) -> list[Reduce | Scan]:
-    found = (x for x in walk(nest.terms) if isinstance(x, Reduce | Scan))
-    return [x for x in found if x.variable is space.column]
-
-
 def reduces_in_one_pass(nest: Nest) -> bool:
     """Whether all that a nest does with the elements of its rows is independent reductions."""
     space = nest.space
     if not isinstance(space, Rows) or any(space.column in x.lanes for x in nest.stores):
         return False
-    along = _along_rows(nest, space)
+    along = along_rows(nest, space)
     return not any(x in along for x in walk(total.body for total in along))
 
 
@@ -330,8 +110,8 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
     if space.shared == "rows":
         width = power_of_two(space.columns)
         height = max(min(REDUCTION_TILE // 2 // width, _alignment(space)), 1)
-        return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD))
-    along, is_one_pass = _along_rows(nest, space), reduces_in_one_pass(nest)
+        return Tiling(nest, space, height, width, warps_for(height * width, PER_THREAD))
+    along, is_one_pass = along_rows(nest, space), reduces_in_one_pass(nest)
     loads = costs.loads(*nest.terms)
     # A nest that has become pairwise only by fusion may have too few rows, and no parts.
     is_busy = space.rows * space.part.size >= PROCESSORS * MIN_PAIRS_THREADS
@@ -371,7 +151,7 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         if row_bytes > MAX_RESIDENT_BYTES:
             # Few rows are under way at once in programs this large, so later passes hit the cache.
             width = MAX_RESIDENT_BYTES * widest // row_bytes
-            return Tiling(nest, space, 1, width, 2 * _warps(width, PER_THREAD))
+            return Tiling(nest, space, 1, width, 2 * warps_for(width, PER_THREAD))
         width = widest
     else:
         # Given enough rows, several in a tile share the loads that vary only along the row.
@@ -384,13 +164,13 @@ def _tile_rows(nest: Nest, space: Rows) -> Tiling:
         elif ends and space.shared:
             each = max(x.dtype.itemsize for x in loads or along) * crowding
             width = min(width, max(RAGGED_TILE_BYTES // each, MIN_REDUCTION_TILE))
-    each, most = _most_each(nest), REDUCTION_TILE // 2
+    each, most = most_each(nest), REDUCTION_TILE // 2
     if is_one_pass:
         most = min(REDUCTION_TILE, each * WARP * MAX_WARPS // 2)
         width = min(width, most)
     height = _height(space, max(most // width, 1), max(MIN_REDUCTION_TILE // width, 1))
     return Tiling(
-        nest, space, height, width, _warps(height * width, min(PER_THREAD // crowding, each))
+        nest, space, height, width, warps_for(height * width, min(PER_THREAD // crowding, each))
     )
 
 
@@ -399,7 +179,7 @@ def _few_each(nest: Nest, space: Rows) -> int | None:
     if space.column in stops(nest.stores):
         stored = (x.value.dtype.itemsize for x in nest.stores if space.column in x.lanes)
         return min(FEW_PER_THREAD, RAGGED_THREAD_BYTES // max(stored, default=1))
-    tile = _pointwise_tile(nest)
+    tile = pointwise_tile(nest)
     return min(tile // (4 * WARP), FEW_PER_THREAD) if tile < POINTWISE_TILE else None
 
 
@@ -441,7 +221,7 @@ def _tile_across(nest: Nest, space: Rows, itemsize: int, elements: int) -> Tilin
     tallest = max(RUN_BYTES // itemsize, REDUCTION_TILE // 2 // _alignment(space))
     height = _height(space, tallest, SECTOR_BYTES // itemsize)
     width = min(_alignment(space), max(elements // height, 1))
-    return Tiling(nest, space, height, width, _warps(height * width, PER_THREAD))
+    return Tiling(nest, space, height, width, warps_for(height * width, PER_THREAD))
 
 
 def _unrolled(tiling: Tiling, totals: Sequence[Reduce | Scan], itemsize: int) -> Tiling | None:

@@ -203,7 +203,7 @@ class _Code:
             tests += self.has(f"{x}.buffer", device=place.device, shared=False)
             tests += self.has(x, writeable=writeable)
             x = f"{x}.buffer.type"
-        tests += [*self.has(x, dtype=dtype), f"len(shape := {x}.shape) == {len(shape)}"]
+        tests += [f"{x}.dtype is {self.name(dtype)}", f"len(shape := {x}.shape) == {len(shape)}"]
         tests += (f"shape[{i}]" + f" == {size}" * bool(size) for i, size in enumerate(shape))
         return " and ".join(tests)
 

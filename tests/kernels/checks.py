@@ -6,7 +6,16 @@ import importlib
 import numpy as np
 
 from rlx import ir
-from rlx.kernels import alignment, assembly, interiors, products, rows, tiling
+from rlx.kernels import (
+    alignment,
+    assembly,
+    interiors,
+    pointwise_tiles,
+    products,
+    rows,
+    tiles,
+    tiling,
+)
 from rlx.kernels import sorting as sort_kernels
 from rlx.lower.gpu import blocking, compact, loops, merge_sort, prepare, sort_needs, sorting, target
 from rlx.lower.gpu.libraries import solvers
@@ -16,21 +25,25 @@ from rlx.runtime.registry import get_device, is_available
 
 #: Thresholds under which arrays of a hundred elements split, tile and loop as large ones do.
 MINIATURE = {
-    tiling: dict(
+    tiles: dict(MAX_RAGGED_PROGRAMS=2, CACHED_BYTES=64),
+    pointwise_tiles: dict(
         LEAST_POINTWISE_TILE=4,
         POINTWISE_TILE=16,
         TRANSPOSING_TILE=16,
+        RAGGED_WIDTH=8,
+        PAIRS_TILE=(4, 8),
+        CACHED_BYTES=64,
+        STRIP_BYTES=16,
+        PROCESSORS=2,
+    ),
+    tiling: dict(
+        POINTWISE_TILE=16,
         REDUCTION_TILE=32,
         MIN_REDUCTION_TILE=8,
         MAX_RESIDENT_BYTES=128,
         RAGGED_TILE_BYTES=64,
         LEAST_RAGGED_STEP=4,
-        MAX_RAGGED_PROGRAMS=2,
-        RAGGED_WIDTH=8,
-        PAIRS_TILE=(4, 8),
         MIN_PAIRS_THREADS=2,
-        CACHED_BYTES=64,
-        STRIP_BYTES=16,
         RUN_BYTES=32,
         SECTOR_BYTES=16,
         PROCESSORS=2,

@@ -66,7 +66,7 @@ def test_a_short_write_touches_little_of_a_long_array(write, monkeypatch):
 
     patches = interpreter._memory_patches
     monkeypatch.setattr(interpreter, "_memory_patches", counted)
-    monkeypatch.setattr("rlx.kernels.tiling.MAX_RAGGED_PROGRAMS", 2)
+    monkeypatch.setattr("rlx.kernels.tiles.MAX_RAGGED_PROGRAMS", 2)
     x = rand(1 << 16)
     compiled(x, np.int64(5))
     assert 0 < sum(touched) < x.size / 8

@@ -210,3 +210,13 @@ def test_rows_in_the_padding_of_a_middle_axis_are_skipped(device, monkeypatch):
     calls = [(rand(3 * scale, n, 9),) for n in (70, 65, 128, 97, 3)]
     launches = latest_form(agree(centred, *calls, device=device)).executable.schedule.steps
     assert any("    if m" in x.kernel.source for x in launches)
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_an_image_with_channels_is_resampled_at_any_size(device):
+    def halved(image):
+        rows, columns = (np.arange(n // 2) * 2 for n in image.shape[:2])
+        return (image[rows][:, columns] + image[rows + 1][:, columns + 1]) * [1, 2, 3]
+
+    calls = [(rand(*shape, 3),) for shape in [(9, 70), (12, 128), (7, 67), (16, 101)]]
+    assert agree(halved, *calls, device=device).compilations == 2
