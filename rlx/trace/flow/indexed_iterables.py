@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -246,6 +247,15 @@ def _zip(*parts: Series, strict: bool = False) -> Series:
     return Series(count, lambda i: tuple(part.item(i) for part in parts))
 
 
+def _zip_longest(*parts: Series, fillvalue: Any = None) -> Series:
+    def item_of(part: Series, i: Start) -> Any:
+        is_left = ir.index(i) < ir.index(part.count)
+        return branches.branch(is_left, lambda: part.item(i), lambda: fillvalue)
+
+    count = functools.reduce(lambda a, b: integers.clamp(a, b, None), (x.count for x in parts))
+    return Series(count, lambda i: tuple(item_of(part, i) for part in parts))
+
+
 def _product(*parts: Series, repeat: int = 1) -> Series:
     factors = parts * repeat
     counts: list[Any] = [part.count for part in factors]
@@ -278,6 +288,14 @@ def make_repeat(object: Any, times: Any = ops.NO_LIMIT) -> SeriesIterator:
     return SeriesIterator(
         Series(integers.clamp(indexing.integer(times), 0, None), lambda _: object)
     )
+
+
+def make_cycle(iterable: Any, /) -> Any:
+    series = _frozen_series(iterable)
+    count: Any = 0 if series is None else series.count
+    if series is None or integers.bounds(count)[0] < 1:
+        return current().made(itertools.cycle(untraced_callers.iterable(iterable)))
+    return SeriesIterator(Series(ops.NO_LIMIT, lambda i: series.item(i % count)))
 
 
 def _pairwise(series: Series) -> Series:
@@ -357,4 +375,5 @@ def make_product(*iterables: Any, repeat: int = 1) -> Any:
 
 
 make_zip = _combining(zip, _zip)
+make_zip_longest = _combining(itertools.zip_longest, _zip_longest)
 make_reversed = _combining(reversed, Series.reversed)

@@ -52,6 +52,7 @@ from rlx.trace.python.items import Item, item, owner
 from rlx.trace.python.operators import and_, compare, if_, not_, operate, operate_in_place, or_
 from rlx.trace.python.starred import arguments, starred_callee, starred_method
 from rlx.trace.python.text import formatted, joined
+from rlx.trace.syntax.expressions import LAZY
 from rlx.trace.syntax.liveness import FOLDS
 
 #: `key[1:, 2]` is the key of that subscript, as a value.
@@ -266,7 +267,7 @@ def folding(function: Any, run: Any, generator: Thunk) -> Any:
 
 def consuming(function: Any) -> Any:
     """What a call like `sum(f())` runs, where `f` may be a generator."""
-    if not _folds(function) or function is next:
+    if not uses_up(function):
         return callee(function)
 
     def consume(x: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -274,6 +275,24 @@ def consuming(function: Any) -> Any:
         return callee(function)(x if is_item else temporary(x), *args, **kwargs)
 
     return consume
+
+
+def uses_up(function: Any) -> bool:
+    return _folds(function) and function is not next
+
+
+def is_lazy(function: Any) -> bool:
+    return any(function is f for f in LAZY)
+
+
+def loops_if(conditions: tuple[bool, ...], run: Any, generator: Thunk) -> Any:
+    """The argument in `enumerate(... for ...)`, given whether each call around is what it seems."""
+    return Comprehension(run) if all(conditions) else generator()
+
+
+def temporary_if(conditions: tuple[bool, ...], x: Any) -> Any:
+    """The same for `enumerate(f())`, where `f` may be a generator."""
+    return temporary(x) if all(conditions) else x
 
 
 def _folds(function: Any) -> bool:

@@ -63,14 +63,22 @@ def _selections(native: Any, /, iterable: Any, *args: Any, **kwargs: Any) -> Any
     return callee(stdlib_bodies.selections)(native.__name__, as_list(iterable), size, ())
 
 
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    if isinstance(iterable, loops.Comprehension):
+        return callee(stdlib_bodies.numbered)(iterable, start)
+    return indexed_iterables.make_enumerate(iterable, start)
+
+
 #: The stand-ins that other modules define.
 _ELSEWHERE: dict[Any, Callable[..., Any]] = {
     range: splitting(indexed_iterables.make_range),
-    enumerate: indexed_iterables.make_enumerate,
+    enumerate: _enumerate,
     zip: indexed_iterables.make_zip,
     reversed: indexed_iterables.make_reversed,
     itertools.product: splitting(indexed_iterables.make_product),
     itertools.count: splitting(indexed_iterables.make_count),
+    itertools.cycle: splitting(indexed_iterables.make_cycle),
+    itertools.zip_longest: indexed_iterables.make_zip_longest,
     itertools.repeat: indexed_iterables.make_repeat,
     itertools.pairwise: splitting(indexed_iterables.make_pairwise),
     itertools.islice: splitting(indexed_iterables.make_islice),
@@ -446,5 +454,6 @@ STAND_INS |= {x: on_a_list(x) for x in STATISTICS}
 STAND_INS[itertools.chain.from_iterable] = traced(stdlib_bodies.chain_from_iterable)
 STAND_INS[dataclasses.replace] = splitting(functools.partial(dataclass_bodies.replace, callee))
 _BODIES = (filter, map, heapq.nsmallest, heapq.nlargest, itertools.takewhile, itertools.starmap)
-for _function in (*_BODIES, itertools.accumulate, np.fromiter):
+_FILTERS = (itertools.dropwhile, itertools.filterfalse, itertools.compress)
+for _function in (*_BODIES, *_FILTERS, itertools.accumulate, np.fromiter):
     STAND_INS[_function] = traced(getattr(stdlib_bodies, _function.__name__))

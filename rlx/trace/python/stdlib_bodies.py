@@ -154,6 +154,34 @@ def takewhile(function: Any, items: Iterable[Any], /) -> Iterator[Any]:
         yield item
 
 
+def dropwhile(function: Any, items: Iterable[Any], /) -> Iterator[Any]:
+    has_begun = False
+    for item in items:
+        has_begun = has_begun or not function(item)
+        if has_begun:
+            yield item
+
+
+def filterfalse(function: Any, items: Iterable[Any], /) -> Iterator[Any]:
+    for item in items:
+        if not (item if function is None else function(item)):
+            yield item
+
+
+def compress(data: Iterable[Any], selectors: Iterable[Any]) -> Iterator[Any]:
+    for item, is_kept in zip(data, selectors):
+        if is_kept:
+            yield item
+
+
+def numbered(items: Iterable[Any], start: int = 0) -> Iterator[Any]:
+    """`enumerate`, for a generator's loops."""
+    position = operator.index(start)
+    for item in items:
+        yield position, item
+        position += 1
+
+
 def nsmallest(n: int, iterable: Iterable[Any], key: Any = None) -> list[Any]:
     return sorted(iterable, key=key)[: max(n, 0)]
 

@@ -23,6 +23,15 @@ OPERATORS: dict[type, str] = {
     **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
 }
 
+#: The functions that draw on one iterable as they are drawn on, each with that one's position. As
+#: with the `FOLDS`, the rewriter spots them by name.
+LAZY: dict[Any, int] = {
+    **dict.fromkeys((enumerate, itertools.accumulate), 0),
+    **dict.fromkeys((map, filter, itertools.starmap, itertools.filterfalse), 1),
+    **dict.fromkeys((itertools.takewhile, itertools.dropwhile), 1),
+}
+_LAZY_NAMES = {function.__name__: position for function, position in LAZY.items()}
+
 #: From some items to the syntax of a container of them.
 Display = Callable[[list[Any]], ast.expr]
 
@@ -48,6 +57,11 @@ def parameters(*names: str) -> ast.arguments:
 
 def thunk(body: ast.expr) -> ast.Lambda:
     return ast.Lambda(parameters(), body)
+
+
+def _is_named(node: ast.expr) -> bool:
+    """Whether `node` is a name with attributes, which may as well be looked up twice."""
+    return _is_named(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
 
 
 def _after(first: ast.expr, then: ast.expr) -> ast.expr:
@@ -111,9 +125,33 @@ class ExpressionRewriter(ast.NodeTransformer):
         """Rewrite what a `for` runs over. A generator that only this loop sees gives its loops."""
         if isinstance(node, ast.GeneratorExp) and self.is_simple(node):
             return call("Comprehension", self.as_loops(node))
-        return (
-            call("temporary", self.visit(node)) if isinstance(node, ast.Call) else self.visit(node)
-        )
+        if not isinstance(node, ast.Call):
+            return self.visit(node)
+        return call("temporary", self.used_up(node))
+
+    def used_up(self, node: ast.Call, *conditions: ast.expr) -> ast.expr:
+        """Rewrite a call whose result one loop uses up, if the `conditions` hold.
+
+        A generator that `enumerate`, `map` or the like draws on can then give its loops too.
+        """
+        position = _LAZY_NAMES.get(getattr(node.func, "id", getattr(node.func, "attr", "")))
+        is_plain = _is_named(node.func) and ast.Starred not in map(type, node.args)
+        if position is None or not is_plain or not position < len(node.args) <= 2:
+            return self.visit(node)
+        inner = node.args[position]
+        conditions = *conditions, call("is_lazy", self.visit(copy.deepcopy(node.func)))
+        holds = ast.Tuple(copy.deepcopy([*conditions]), ast.Load())
+        if isinstance(inner, ast.GeneratorExp) and self.is_simple(inner):
+            both = self.as_loops(copy.deepcopy(inner)), thunk(self.visit(inner))
+            given = call("loops_if", holds, *both)
+        elif isinstance(inner, ast.Call):
+            given = call("temporary_if", holds, self.used_up(inner, *conditions))
+        else:
+            return self.visit(node)
+        node.args[position] = ast.Constant(None)
+        rewritten = self.visit(node)
+        rewritten.args[position] = ast.copy_location(given, inner)
+        return rewritten
 
     def unpacked(self, target: ast.expr, value: ast.expr) -> ast.expr:
         """`value`, about to be assigned to `target`."""
@@ -223,6 +261,7 @@ class ExpressionRewriter(ast.NodeTransformer):
             node.args,
             getattr(function, "attr", "extend") not in ("extend", "fromiter"),
         )
+        first: list[ast.expr] = []
         starred = "starred_" * any(isinstance(x, ast.Starred) for x in args)
         if (
             is_fold(node)
@@ -233,12 +272,16 @@ class ExpressionRewriter(ast.NodeTransformer):
             loops, native = self.as_loops(copy.deepcopy(args[0])), thunk(self.visit(args[0]))
             callee, args = call("folding", self.visit(function), loops, native), args[1:]
         elif is_fold(node) and not starred and isinstance(args[0], ast.Call) and not is_method:
+            if _is_named(function) and len(args) == 1:
+                uses_up = call("uses_up", self.visit(copy.deepcopy(function)))
+                first, args = [self.used_up(args[0], uses_up)], []
             callee = call("consuming", self.visit(function))
         elif isinstance(function, ast.Attribute):
             callee = call(f"{starred}method", *self.target(function, self.owner).args)
         else:
             callee = call(f"{starred}callee", self.visit(function))
-        return ast.Call(callee, [*map(self._argument, args)], [*map(self.visit, node.keywords)])
+        given = [*first, *map(self._argument, args)]
+        return ast.Call(callee, given, [*map(self.visit, node.keywords)])
 
     def _argument(self, node: ast.expr) -> ast.expr:
         if not isinstance(node, ast.Starred):

@@ -3,6 +3,9 @@
 import itertools
 import math
 
+import numpy as np
+from oracle import agree
+
 from tests.trace.vectors import agrees, refused
 
 
@@ -104,3 +107,33 @@ def test_iterator_inside_one_that_the_data_stops(x):
 @refused("length of a Python sequence")
 def test_comparing_ranges(x):
     return range(x.argmax()) == range(6)
+
+
+def test_wrapped_generators_roll():
+    def positive(x):
+        for v in x:
+            if v > 0:
+                yield v
+
+    def f(x):
+        ranked = [i * v for i, v in enumerate(map(abs, (v for v in x if v < 0.5)), 1)]
+        late = list(itertools.dropwhile(lambda v: v < 0.9, positive(x)))
+        return ranked, late, list(itertools.compress(x, x > 0))
+
+    assert agree(f, *[(np.sin(np.arange(n)),) for n in (20, 25, 30)]).compilations == 2
+
+
+def test_series_of_unlike_lengths_roll():
+    def f(x):
+        pairs = itertools.zip_longest(x, x[5:], fillvalue=1.0)
+        return [a * b * sign for (a, b), sign in zip(pairs, itertools.cycle([1, -1]))]
+
+    assert agree(f, *[(np.sin(np.arange(n)),) for n in (20, 25, 30)]).compilations == 2
+
+
+@agrees
+def test_a_function_that_is_only_named_like_one_that_uses_up_a_generator(x):
+    def sum(items):
+        return next(items)
+
+    return sum(map(abs, (v for v in x))), next(enumerate(k for k in itertools.count(3)))
