@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import itertools
+import heapq
 import operator
 
 import numpy as np
@@ -218,14 +218,14 @@ def test_caught_by_a_generator(x):
 @refused("plain Python condition")
 def test_refusal_under_suppress(x):
     with contextlib.suppress(Exception):
-        return list(itertools.dropwhile(bool, x))
+        return list(heapq.merge(x, x))
 
 
 @refused("plain Python condition")
 def test_refusal_under_a_handler_in_a_generator(x):
     def first():
         try:
-            yield list(itertools.dropwhile(bool, x))
+            yield list(heapq.merge(x, x))
         except Exception:
             yield None
 
