@@ -13,6 +13,7 @@ import numpy as np
 from rlx import ir
 from rlx.ir import Value, ops
 from rlx.ir.types import BOOL
+from rlx.passes.corners import Lengths, within, zeros_from
 from rlx.passes.rewrite import Replacement, rewrites
 
 #: Each column takes a pass over the matrices. A few passes always beat the library, and more do
@@ -93,9 +94,19 @@ def _triangular_solve(a: Value, given: Value, *, lower: bool) -> Replacement:
         (i, _), k = _grid(b), trip if lower else a.shape[-1] - 1 - trip
         found = _row(b, k) / _row(_column(a, k), k)
         rest = _less(b, _column(a, k) * found, i > k if lower else i < k)
-        return [ops.where(ops.equal(i, k), found, rest)]
+        return [within(sides, ops.where(ops.equal(i, k), found, rest), b)]
 
-    return ir.repeat(a.shape[-1], substitute, [given]) if _is_small(given) else None
+    if not _is_small(given):
+        return None
+    sides = _ragged_sides(given)
+    return within(sides, ir.repeat(a.shape[-1], substitute, [given])[0], 0)
+
+
+def _ragged_sides(b: Value) -> Lengths:
+    """How many right-hand sides there are, if those after them are zeros."""
+    is_reordered = b.op is ops.gather and len(b.inputs) == b.ndim == b.inputs[0].ndim
+    lengths = zeros_from(b.inputs[0] if is_reordered else b)
+    return {axis: x for axis, x in lengths.items() if axis == b.ndim - 1}
 
 
 RULES = _lu, _cholesky, _triangular_solve

@@ -220,3 +220,13 @@ def test_an_image_with_channels_is_resampled_at_any_size(device):
 
     calls = [(rand(*shape, 3),) for shape in [(9, 70), (12, 128), (7, 67), (16, 101)]]
     assert agree(halved, *calls, device=device).compilations == 2
+
+
+def test_a_small_system_has_any_number_of_right_hand_sides(device):
+    def solved(a, b):
+        return np.linalg.solve(a, b), np.linalg.solve(np.stack([a, a.T]), b * 2)
+
+    assert (
+        agree(solved, *[(rand(5, 5), rand(5, n)) for n in (9, 30, 4)], device=device).compilations
+        == 2
+    )
