@@ -94,10 +94,11 @@ def is_worth_sharing(target: Target, term: Term, elements: int) -> bool:
     return too_slow or traffic(term) > RECOMPUTE_BYTES * width * elements
 
 
-def can_repeat(target: Target, term: Term, times: int, kernels: int = 1) -> bool:
-    """Whether evaluating `term` this many times in all is cheaper than `kernels` to store it."""
+def can_repeat(target: Target, term: Term, times: int, kernels: int = 1, size: int = 0) -> bool:
+    """Whether evaluating `term` this many times is cheaper than `kernels` to store `size` of it."""
     instructions = work(target, term) + max(len(loads(term)) - 1, 0) * SLIGHT_WORK
-    affordable = kernels * target.instructions_per_kernel
+    storing = size * term.dtype.itemsize * target.instructions_per_byte
+    affordable = kernels * (target.instructions_per_kernel + storing)
     return instructions <= SLIGHT_WORK or instructions * times <= affordable
 
 

@@ -62,7 +62,7 @@ def repeated(block: Block, x: Value, size: int) -> Term:
     is_shared = size <= x.type.size * block.target.max_short_axis and block.is_reduced_expansion(x)
     if size > x.type.size and not is_shared:
         kernels = 0 if block.is_free_to_store(x) else 1
-        if not costs.can_repeat(block.target, block.term(x), size, kernels):
+        if not costs.can_repeat(block.target, block.term(x), size, kernels, x.type.size):
             exists, _ = without_padding(block.term(x))
             block.store(x)
             if is_by_lengths(exists):  # Its users must still see where the positions end.
