@@ -184,3 +184,13 @@ def test_a_reshaped_argument_comes_back_as_numpys_own_view_or_copy(order):
             assert got.flags.writeable
             assert np.shares_memory(got, m) == np.shares_memory(want, m)
     assert compiled.compilations == 2
+
+
+def test_the_derivative_of_a_fit_serves_many_sizes():
+    slope = rlx.jit(rlx.grad(lambda y: np.polyfit(np.arange(len(y)), y, 1)[0]), device="reference")
+    for n in 9, 12, 20:
+        centred = np.arange(n) - (n - 1) / 2
+        np.testing.assert_allclose(
+            slope(np.cos(centred)), centred / (centred @ centred), atol=1e-12
+        )
+    assert slope.compilations == 2

@@ -207,7 +207,7 @@ def pinv(a: Array, rcond: Array = None, hermitian: bool = False, *, rtol: Array 
         whole = since("2.6") and a.dtype.kind in "biu"
         return arranging.copy(operations.asarray(swap(stacked(a)), FLOAT64 if whole else None))
     matrix = matrices.hermitian(square(widen(a)), lower=True) if hermitian else widen(a)
-    u, values, vh = _svd(matrix, hermitian)
+    u, values, vh = _svd(matrix, True) if hermitian else matrices.svd(stacked(matrix), inverts=True)
     if rcond is None:
         rcond = _PINV_SHARE if rtol is ... else _rounding(a, a.dtype) if rtol is None else rtol
     return narrow(matrices.pseudo_inverse(matrix, u, values, vh, _significant(values, rcond)), a)
@@ -222,7 +222,7 @@ def lstsq(a: Array, b: Array, rcond: Array = None) -> tuple[Tracer, ...]:
     rows, columns = matrix.shape
     operations.check_all(rows == sides.shape[0], lambda: LinAlgError("Incompatible dimensions"))
     share = operations.asarray(_rounding(matrix, FLOAT64) if rcond is None else rcond, FLOAT64)
-    u, values, vh = matrices.svd(matrix)
+    u, values, vh = matrices.svd(matrix, inverts=True)
     # LAPACK reads a cut-off outside (0, 1) as the unit round-off.
     kept = _significant(values, np.where((share > 0) & (share < 1), share, np.finfo(float).epsneg))
     # The factors give the more accurate solution, and the inverse its derivative in `a`.

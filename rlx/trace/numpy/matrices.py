@@ -192,9 +192,12 @@ def eigh(a: Tracer, *, lower: bool) -> tuple[Tracer, Tracer]:
     return values, vectors
 
 
-def svd(a: Tracer, *, full: bool = False) -> tuple[Tracer, Tracer, Tracer]:
-    """Ragged matrices are padded with zeros. Only vectors of non-zero values are then right."""
-    if axes.is_ragged(a.dims) and current().world.recording is not None:
+def svd(a: Tracer, *, full: bool = False, inverts: bool = False) -> tuple[Tracer, Tracer, Tracer]:
+    """Ragged matrices are padded with zeros. Only vectors of non-zero values are then right.
+
+    `inverts` says that it is for a `pseudo_inverse`, whose derivative needs no others.
+    """
+    if axes.is_ragged(a.dims) and current().world.recording is not None and not inverts:
         # A derivative needs the vectors, which a zero value would share with the padding's.
         need_fixed_sizes()
     operations.check_all(~np.isnan(a), lambda: LinAlgError("SVD did not converge"))
