@@ -27,6 +27,7 @@ from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import will_change
+from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
 from rlx.trace.core.world import start_again
 from rlx.trace.flow import branches, list_reads, loops, packed_lists, untraced_callers
@@ -44,6 +45,8 @@ from rlx.trace.syntax.source import is_from_dataclass
 from rlx.trace.world import folding, objects
 from rlx.trace.world.calls import HostFunction
 from rlx.trace.world.natures import READS
+
+_TUPLES = (tuple, GrowingTuple)
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _format = text.deferring(operator.mod)
@@ -276,6 +279,10 @@ def _identical(a: Any, b: Any) -> Any:
     if all(isinstance(x, Tracer) and x.kind is Kind.ARRAY for x in (a, b)):
         for packed in current().packed_arguments.values():
             packed.compare_arrays(a.storage, b.storage)
+    if isinstance(a, _TUPLES) and isinstance(b, _TUPLES):
+        what = "`is` compares equal tuples, which have no identity in compiled code."
+        differ = operations.asarray(_surely_differ(a, b)).value
+        refuse_unless(differ, what, "Compare their positions, or use `==`.")
     if isinstance(a, Handle) and objects.class_of(b) is a.cls and not _are_callers(a, b):
         return objects.apply(operator.is_, a, b)
     if isinstance(b, Handle) and type(a) is b.cls:
@@ -297,6 +304,20 @@ def _identical(a: Any, b: Any) -> Any:
                 hint="Keep a flag that says so, and test that.",
             )
     return False
+
+
+def _surely_differ(a: Any, b: Any) -> Any:
+    """Whether two parts of tuples cannot be copies of one thing."""
+    if isinstance(a, Either) or isinstance(b, Either):
+        return splitting(_surely_differ)(a, b)
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        are_unlike = type(a) is not type(b) or len(a) != len(b)
+        return are_unlike or functools.reduce(operator.or_, map(_surely_differ, a, b), False)
+    if isinstance(a, _TUPLES) and isinstance(b, _TUPLES):
+        return operate("ne", a, b)
+    if _is_scalar(a) and _is_scalar(b):
+        return boolean((a != b) & (a == a))
+    return a != b if type(a) is type(b) is str else not_(_identical(a, b))
 
 
 def _have_one_identity(a: Any, b: Any) -> Any:

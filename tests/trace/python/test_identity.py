@@ -40,3 +40,16 @@ def test_id_that_lasts(x, moments={}):  # noqa: B006
 @refused("no identity")
 def test_a_scalars_squeeze_is_a_new_scalar(x):
     return (first := x[0]).squeeze() is first
+
+
+@refused("equal tuples")
+def test_a_tuple_that_a_list_gives_twice(x):
+    points = [(v, 1) for v in x if v > 0]
+    return sum(1 for p in points for q in points if p is not q)
+
+
+@agrees
+def test_tuples_that_differ_or_are_one(x):
+    layers = [(x + 1, "relu"), (x + 1, "relu")]
+    pair = (x[0], 1) if x[1] > 0 else (x[2], 2)
+    return [layer is layers[-1] for layer in layers], pair is layers[0]
