@@ -12,7 +12,7 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -97,7 +97,7 @@ class Packed:
         self._states: dict[int, tuple[Any, tuple[Any, ...], list[Any]]] = {}
         self._appended, self._is_ending = set[Storage](), False
         #: The stacks of the list as it ends, if the host can tell which rows are the caller's.
-        self._own_stacks = set[Storage]()
+        self._own_stacks: Sequence[Tracer] = ()
 
     def give_up(self) -> NoReturn:
         raise NeedsValues({self.mark})
@@ -291,7 +291,7 @@ class Packed:
         if self._is_table:
             return edits.between(self.copy, edits.Saved({}, {}))
         if has_tail(self.copy) and self.copy[-1].format.has_origins:
-            self._own_stacks = {x.storage for x in self.copy[-1].stacks}
+            self._own_stacks = self.copy[-1].stacks
         return [(ByIdentity(edits.splice), self.copy, 0, self.given, [*self.copy])]
 
     def _overwriting(
@@ -325,19 +325,16 @@ class Packed:
         """
         if self.packing.item.is_immutable:
             return
-        trace = current()
-        storages = {y for x in flat.leaves if isinstance(x, Tracer) for y in with_hubs(x.storage)}
-        storages -= self._appended
+        trace, stacks = current(), {id(x): x.storage for x in self._own_stacks}
+        arrays = (x for x in flat.leaves if isinstance(x, Tracer) and id(x) not in stacks)
+        storages = {y for x in arrays for y in with_hubs(x.storage)} - self._appended
 
-        def holds(own: Iterable[Storage], found: set[Storage]) -> bool:
-            own = set(own)
-            return any(x in own or not own.isdisjoint(x.twins) for x in found)
+        def holds(*own: Storage) -> bool:
+            return any(not {x, *x.twins}.isdisjoint(own) for x in storages)
 
-        if self._is_ending and holds(
-            [*self._arrays, *self._own_stacks], storages - self._own_stacks
-        ):
+        if self._is_ending and holds(*self._arrays, *stacks.values()):
             self.give_up()
-        if holds(self._counts, storages):
+        if holds(*self._counts):
             self._hand_back()
         for x in flat.objects[known:]:
             if x is self.copy:

@@ -332,6 +332,14 @@ def test_an_array_that_is_returned_is_the_original():
     compiled = rlx.jit(lambda items: items[-1], device="reference")
     assert all(compiled(items) is items[-1] for (items,) in calls(LISTS["arrays"]))
 
+    def grow(items, x):
+        if x > 0:
+            items.append(items[1] + x)
+        return items[0]
+
+    compiled = rlx.jit(grow, device="reference")
+    assert all(compiled(items, np.int8(1)) is items[0] for (items,) in calls(LISTS["arrays"])[:3])
+
 
 def test_an_array_with_another_name():
     both = [(items, items[-1]) for (items,) in calls(LISTS["arrays"])]
