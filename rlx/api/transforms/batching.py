@@ -156,7 +156,12 @@ def map_batch(fn: Any, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any
     calls = world.calls
     try:
         with _marked([x.storage for x in mapped.values()]) as marks:
-            staged = Staged(run, [ir.Type(x.dtype, x.shape[1:]) for x in operands], ragged=True)
+            staged = Staged(
+                run,
+                [ir.Type(x.dtype, x.shape[1:]) for x in operands],
+                ragged=True,
+                keeps_effects=True,
+            )
     except Unguessed:
         _in_turn(element, dim, None, out_axes)
         end_path()

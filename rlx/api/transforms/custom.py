@@ -183,7 +183,11 @@ class _Custom(Decorated):
         function = functools.partial(callee(self.fun), **bound.kwargs)
         try:
             with world.recorded(Role.RULE if world.role is Role.RULE else Role.BODY):
-                body = Staged(lambda *values: (function(*call.arguments(values)), None), call.types)
+                body = Staged(
+                    lambda *values: (function(*call.arguments(values)), None),
+                    call.types,
+                    keeps_effects=True,
+                )
         except Unguessed:
             function(*bound.args)  # This ends likewise, in the call that a run is to show.
             end_path()

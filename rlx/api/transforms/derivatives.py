@@ -130,7 +130,7 @@ def _stage(
 
     with differentiated():
         try:
-            staged = Staged(run, [x.value.type for x in leaves], ragged=True)
+            staged = Staged(run, [x.value.type for x in leaves], ragged=True, keeps_effects=True)
         except Unguessed as unguessed:
             unguessed.emit([x.value for x in leaves])
             raise
@@ -341,8 +341,12 @@ def _forward(fn: Any, primals: tuple[Any, ...], has_aux: bool) -> tuple[Any, Any
         value, pull, _ = _vjp(callee(fn), primals, range(len(primals)), has_aux)
         return pull([like(x, scope.input(x.value.type)) for x in numeric_leaves(value)]), None
 
-    with current().world.closed(_LATER_PULLBACK):
-        staged = Staged(gradients, [])
+    try:
+        with current().world.closed(_LATER_PULLBACK):
+            staged = Staged(gradients, [], keeps_effects=True)
+    except Unguessed:
+        callee(fn)(*primals)  # This ends likewise, after its effects.
+        raise
     staged.state = []
     recipe = containers.ByIdentity((transforms.without_effects(staged.close()), staged.tree_of))
     return (recipe, list(map(new_array, staged.captures))), callee(fn)(*primals)

@@ -98,7 +98,7 @@ def numeric_leaves(tree: Any) -> list[Tracer]:
 
 
 class Unguessed(branches.Unreachable):
-    """A function cannot be traced to its end until a run has shown what a host call gives."""
+    """A function cannot be traced to its end before a run: a host call comes first."""
 
     def __init__(self, staged: Staged) -> None:
         self.staged = staged
@@ -124,15 +124,18 @@ class Staged:
         *,
         resumed: bool = False,
         ragged: bool = False,
+        keeps_effects: bool = False,
     ) -> None:
         """With `ragged`, its arrays may have lengths that were computed outside it.
 
         `resumed` says that `resume` will be called.
 
         If the function fails on every path, that failure is then left to `resume`. Otherwise it is
-        raised at once.
+        raised at once, unless it follows an effect and the caller `keeps_effects`, by catching
+        `Unguessed`.
         """
         trace, self.scope = current(), ir.Scope()
+        self._keeps_effects = resumed or keeps_effects
         self.error, self.has_failed = trace.error.value, False
         with self.scope, trace.region(Region()) as region, trace.world.recorded():
             depth = len(trace.regions)
@@ -156,17 +159,21 @@ class Staged:
 
     def _run(self, function: Callable[..., Any], inputs: list[ir.Input], resumed: bool) -> Any:
         trace, earlier = current(), len(current().failures)
+
+        def has_effects() -> bool:
+            return self._keeps_effects and any(x.has_effects for x in self.scope.nodes)
+
         try:
             return function(*inputs)
         except branches.Unreachable:
-            if not (resumed or has_ended_a_path(earlier) or trace.failures[-1].details):
+            is_late = resumed or has_effects() or has_ended_a_path(earlier)
+            if not (is_late or trace.failures[-1].details):
                 raise trace.failures[-1].make() from None
         except (Error, RecursionError):
             raise
         except Exception as error:
             is_first = trace.error.value is self.error and not trace.catching
-            is_early = is_first and not any(x.has_effects for x in self.scope.nodes)
-            if (is_early or not resumed) and not is_traced(error.args):
+            if (is_first or not resumed) and not (has_effects() or is_traced(error.args)):
                 raise
             branches.fail(error)
         self.has_failed = True
@@ -210,7 +217,9 @@ def models_of(function: Callable[[Any], Any], tree: Any, otherwise: Callable[[],
     types = [x.value.type for x in numeric_leaves(tree)]
     try:
         return Staged(
-            lambda *values: (function(refill(tree, [*map(result, values)])), None), types
+            lambda *values: (function(refill(tree, [*map(result, values)])), None),
+            types,
+            keeps_effects=True,
         ).models()
     except Unguessed:
         otherwise()

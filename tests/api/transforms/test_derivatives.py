@@ -106,3 +106,14 @@ def test_the_place_of_a_minimum_among_a_varying_number_is_a_constant():
 
     x = np.array([3.0, 0.0, 4.0, 5.0, 1.0])
     np.testing.assert_array_equal(rlx.grad(weighted)(x, np.array([2])), np.full(5, 2.0))
+
+
+@pytest.mark.parametrize("transform", [rlx.grad, rlx.vmap, lambda f: lambda x: rlx.vjp(f, x)])
+def test_an_effect_before_a_certain_error_happens(transform, capsys):
+    def fails(x):
+        print("before")
+        raise KeyError("certain")
+
+    with pytest.raises(KeyError, match="certain"):
+        transform(fails)(np.ones(3))
+    assert capsys.readouterr().out == "before\n"
