@@ -220,7 +220,10 @@ class LooseOutside(Outside):
 
         def column(i: int, level: int) -> Column:
             self.count, x = first + i + 1, leaves[i]
-            names = [(level, "rows") if level else ("length",), *((i, a) for a in range(1, x.ndim))]
+            names = [
+                (level, "rows") if level else ("length",),
+                *((i, f"along {a}") for a in range(1, x.ndim)),
+            ]
             dims = tuple(
                 size or length(names[a], f"{guards.shape_of(first + i)}[{a}]", x.shape[a])
                 for a, size in enumerate(shapes[i])

@@ -78,7 +78,11 @@ class Packed:
         self._is_table = packing.cls in CLASSES
         self._length: Any = columns[0].dims[0]
         cls = list if packing.cls is tuple else packing.cls
-        self.copy: Any = cls(*[packing.factory] * (cls is collections.defaultdict))
+        given: dict[type, Any] = {
+            collections.defaultdict: [packing.factory],
+            collections.deque: [(), packing.maxlen],
+        }
+        self.copy: Any = cls(*given.get(cls, ()))
         #: What stands for the list of the caller's items, which comes before it among the objects.
         self.given = object()
         self._numbering = itertools.count()

@@ -301,6 +301,19 @@ def test_a_history_gains_and_loses_arrays(device):
     assert history[-1].base.size == 6 and compiled.compilations == 2
 
 
+@pytest.mark.parametrize("maxlen", [6, 500])
+def test_a_window_fills_and_then_slides(maxlen):
+    def remember(window, x):
+        window.append((2 * x, float(x.sum())))
+        return sum(row * weight for row, weight in window)
+
+    compiled = rlx.jit(remember, device="reference")
+    plain, traced = (collections.deque(maxlen=maxlen) for _ in range(2))
+    for x in np.linspace(0, 1, 36).reshape(12, 3):
+        assert_same((compiled(traced, x), traced), (remember(plain, x), plain))
+    assert compiled.compilations <= 4
+
+
 def test_graphs_of_dicts_and_sets():
     def survey(weights, near):
         ways = sum(w * weights[v].get(u, 0.5) for u in weights for v, w in weights[u].items())

@@ -167,7 +167,8 @@ class GrowingList:
             self.trim(integers.clamp(excess, 0, 1), 0)
         self.write(position := self.row_count(), item)
         self.recount(count := integers.linear((1, position), (1, 1)))
-        if not (self.format.strict or is_window(self.items)):
+        is_roomy = is_window(self.items) and self.items.maxlen <= self.capacity
+        if not (self.format.strict or is_roomy):
             self.format.room.check(count, self.capacity)
 
     def prepend(self, item: Any) -> None:

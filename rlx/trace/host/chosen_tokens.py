@@ -103,7 +103,9 @@ class Chosen(LooseFlat):
 
         def shape(i: int, column: np.ndarray) -> tuple[int | None, ...]:
             sizes = [*enumerate(column.shape)][1:]
-            return None, *(None if self._is_open((*slot, i, a), n) else n for a, n in sizes)
+            return None, *(
+                None if self._is_open((*slot, i, f"along {a}"), n) else n for a, n in sizes
+            )
 
         shapes = tuple(itertools.starmap(shape, enumerate(found.arrays)))
         self.add_packed(x, ("packed", packing, shapes), found)

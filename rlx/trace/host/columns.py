@@ -257,6 +257,8 @@ class Packing:
     #: That of a `defaultdict`.
     factory: Any
     item: Outline
+    #: That of a deque.
+    maxlen: int | None = None
 
     @staticmethod
     def of(x: Any) -> Packing | None:
@@ -270,10 +272,10 @@ class Packing:
             return None
         is_fit = cls not in CLASSES or _has_keys(cls, item, "iubfc")
         is_fit &= cls is not tuple or item.is_immutable
-        return Packing(cls, factory, item) if is_fit else None
+        return Packing(cls, factory, item, getattr(x, "maxlen", None)) if is_fit else None
 
     def columns(self, x: Any) -> Columns | None:
-        is_plain = type(x) is self.cls and getattr(x, "maxlen", None) is None
+        is_plain = type(x) is self.cls and getattr(x, "maxlen", None) == self.maxlen
         if not is_plain or getattr(x, "default_factory", None) is not self.factory:
             return None
         try:
