@@ -174,7 +174,13 @@ def _bounds_of_sum(form: Affine, depth: int, cases: int) -> Bounds:
             ends = [
                 _bounds_of_sum(x, depth, cases) for x in (first, first.plus(last, weight // step))
             ]
-            return max(low, ends[weight < 0][0]), min(high, ends[weight > 0][1])
+            low, high = max(low, ends[weight < 0][0]), min(high, ends[weight > 0][1])
+    rests = (v for v in form.terms if v.op is ops.remainder and bounds(v.inputs[1], depth)[0] > 0)
+    if cases and len(form.terms) > 1 and (x := next(rests, None)) and _is_tame(affine(x.inputs[1])):
+        # A remainder is less than its divisor, which may cancel another term.
+        last = form.replaced(x, affine(x.inputs[1]).plus(Affine({}, 1), -1))
+        least, greatest = _bounds_of_sum(last, depth, cases - 1)
+        low, high = (low, min(high, greatest)) if form.terms[x] > 0 else (max(low, least), high)
     extremes = (v for v in form.terms if v.op in (ops.minimum, ops.maximum))
     if cases and len(form.terms) > 1 and (x := next(extremes, None)):
         weight = form.terms[x]

@@ -38,7 +38,9 @@ RANGES = (
     "k, {n}",
 )
 PLACES = (*["{i}"] * 9, "{i} - 1", "{i} - 1", "{n} - 1 - {i}", "{i} // 2", "0", "-1", "{i} + 1")
+PLACES += ("({i} + {shift}) % {n}", "({i} + {shift}) % {n}", "({i} * 2 + k) % {n}")
 SLICES = (":", "{i} :", ": {i}", "{i} + 1 :", ": {i} + 1", "{i} : {i} + 2", "{i} :: -1", "1 : -1")
+SLICES += ("max({i} - 1, 0) : {i} + 2",)
 WHOLES = (
     "{x}[:] = np.sin({x})",
     "{x}[{x} > 0.3] -= 1",
@@ -46,6 +48,8 @@ WHOLES = (
     "{x}[:, 1:] -= np.tanh({y}[: len({x}), : {x}.shape[1] - 1].sum() / 99)",
     "{x}[np.arange(n), np.arange(n) % m] = 1",
     "{x}[np.arange(1, n), 0] += v[np.arange(n - 1)]",
+    "a -= b[(np.arange(n) + {shift}) % n][:, (np.arange(m) - {shift}) % m] / 2",
+    "v[(np.arange(n) + {shift}) % n] += b[np.clip(np.arange(n) * 2 - 3, 0, n - 1), 0]",
     "s += {x}.argmax() + {x}.ravel()[-2]",
     "s += np.sin((a * b).sum() + {x}.std() + np.nonzero({y} > 0.3)[1].sum())",
     "s += np.sort({x}, None)[1] + np.tril({y}).ravel()[1::3].sum()",

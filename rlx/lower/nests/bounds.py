@@ -18,8 +18,8 @@ from rlx.ir.types import INT64
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.facts import Facts
 from rlx.lower.nests.index import Index, Quotient, Variable, linear, of
-from rlx.lower.nests.plan import Store
-from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Dot, Literal, Negative, Reduce
+from rlx.lower.nests.plan import Nest, Step, Store, own_terms
+from rlx.lower.nests.scalars import FALSE, TRUE, Apply, Dot, Literal, Negative, Reduce, Scan
 from rlx.lower.nests.substitute import replace_terms
 from rlx.lower.nests.terms import Term, walk
 
@@ -46,6 +46,15 @@ def is_by_lengths(mask: Term) -> bool:
     tests = scalars.parts(mask, "bitwise_and")
     are_plain = all(isinstance(x, Negative) and x.free and not costs.loads(x) for x in tests)
     return are_plain and bool(mask.buffers)
+
+
+def wanted_by(step: Step) -> Term:
+    """The lengths past which nothing that a nest computes has any effect."""
+    masks = {x.mask for x in step.stores} if isinstance(step, Nest) else set()
+    if len(masks) != 1 or not is_by_lengths(mask := masks.pop()):
+        return TRUE
+    across = (x for x in walk(own_terms(step)) if isinstance(x, Reduce | Scan | Dot))
+    return TRUE if any(isinstance(x, Dot) or x.variable in mask.free for x in across) else mask
 
 
 def is_given(x: Term) -> bool:

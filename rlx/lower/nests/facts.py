@@ -40,7 +40,7 @@ class Facts(NamedTuple):
             return self
         # The loop makes no trip where its limit has been raised to zero.
         match [*stop.weights.items()], stop.offset:
-            case [(atom, 1)], 0 if (sides := _sides(atom, "maximum")) and sides[1] is of(0):
+            case [(atom, 1)], 0 if (sides := sides_of(atom, "maximum")) and sides[1] is of(0):
                 stop = sides[0]
         lasts = {scalars.load(x, of(0)): stop - 1 for x in counters}
         return self._replace(lasts={**self.lasts, **lasts})
@@ -83,14 +83,16 @@ class Facts(NamedTuple):
             for fact in self.negative:
                 if (own := fact.weights.get(atom, 0)) * weight > 0 and not weight % own:
                     yield [x - (fact + 1) * (weight // own)]
+            if weight > 0 and (divided := sides_of(atom, "remainder")) and divided[1].low > 0:
+                yield [rest + (divided[1] - 1) * weight]
             either, both = ("minimum", "maximum")[:: 1 if weight > 0 else -1]
-            yield from ([rest + side * weight] for side in _sides(atom, either))
-            if sides := _sides(atom, both):
+            yield from ([rest + side * weight] for side in sides_of(atom, either))
+            if sides := sides_of(atom, both):
                 yield [rest + side * weight for side in sides]
 
 
-def _sides(atom: Atom, name: str) -> list[Index]:
-    """The indices of which `atom` is the "minimum" or the "maximum", if it is."""
+def sides_of(atom: Atom, name: str) -> list[Index]:
+    """The operands of `atom`, if it is the op `name` of indices."""
     value = atom.value if isinstance(atom, Dynamic) else None
     if not isinstance(value, Apply) or value.name != name:
         return []
@@ -108,7 +110,7 @@ def without_idle_clamps(steps: Sequence[Step], facts: Facts) -> tuple[Step, ...]
     counters = frozenset().union(*(x.buffers for x in facts.lasts))
 
     def unclamped(atom: Atom) -> Atom | Index:
-        match _sides(atom, "maximum"):
+        match sides_of(atom, "maximum"):
             case [index, least] if facts.prove(scalars.negative(least - index - 1)):
                 return index
         return atom

@@ -256,6 +256,8 @@ def _fold_selection(name: str, *operands: Term) -> Term | None:
 
 def _fold_indices(name: str, *operands: Term) -> Term | None:
     """Keep arithmetic on indices as an index, where ranges are known and views can cancel it."""
+    if name == "negative" and operands[0].dtype == INT64:
+        name, operands = "subtract", (literal(0, INT64), *operands)
     if len(operands) != 2:
         return None
     a, b = map(as_index, operands)
@@ -274,6 +276,8 @@ def _fold_indices(name: str, *operands: Term) -> Term | None:
             result = times(a, b)
         case "floor_divide" | "remainder" if not b.weights and b.offset > 0:
             result = a // b.offset if name == "floor_divide" else a % b.offset
+        case "remainder" if b.low > 0:
+            result = of(Dynamic(Apply(name, INT64, *operands), 0, b.high - 1))
         case "maximum" | "minimum":
             gap, pick = a - b, max if name == "maximum" else min
             if gap.low >= 0 or gap.high <= 0:

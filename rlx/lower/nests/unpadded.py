@@ -12,7 +12,7 @@ from rlx.ir import Node, Type
 from rlx.ir.types import Shape
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
-from rlx.lower.nests.bounds import extreme, is_by_lengths, is_given
+from rlx.lower.nests.bounds import extreme, is_given, wanted_by
 from rlx.lower.nests.dense import with_dense_totals, without_flat_copies
 from rlx.lower.nests.facts import Facts, with_plain_masks, without_idle_clamps
 from rlx.lower.nests.index import Dynamic, Index, of
@@ -29,15 +29,15 @@ from rlx.lower.nests.plan import (
     Template,
     each_step,
     flatten,
-    own_terms,
     rename,
     touched,
     with_terms,
 )
 from rlx.lower.nests.positions import position_in
-from rlx.lower.nests.scalars import TRUE, Apply, Dot, Load, Reduce, Scan
+from rlx.lower.nests.scalars import TRUE, Apply, Load
 from rlx.lower.nests.substitute import replace_loads
-from rlx.lower.nests.terms import Buffer, Term, walk
+from rlx.lower.nests.terms import Buffer, Term
+from rlx.lower.nests.wraps import with_wraps
 
 #: For each axis of an array, None or the position of the input or the output that is its length.
 #: Among an output's lengths, `~position` stands for an input.
@@ -116,7 +116,7 @@ def without_padding(plan: Plan, ragged: Ragged) -> Plan:
     if any(ragged):
         for layout in (x for x in arguments if any(x.lengths[1:])):
             steps = tuple(without_flat_copies(steps, layout.given, layout.size))
-        steps = without_idle_clamps(steps, Facts())
+        steps = with_wraps(without_idle_clamps(steps, Facts()), Facts())
         steps = each_step(steps, lambda x: [with_dense_totals(with_terms(x, with_plain_masks))])
     return replace(plan, steps=steps, outputs=tuple(outputs))
 
@@ -134,15 +134,6 @@ def _slices(step: Step, buffer: Buffer) -> bool:
     is_whole = all(x == whole for x in operands if buffer in x[0].buffers)
     is_given = buffer.space == "input" and buffer not in step.writes
     return bool(node.attrs.get("slices")) and is_whole and is_given
-
-
-def _wanted(step: Step) -> Term:
-    """The lengths past which nothing that a nest computes has any effect."""
-    masks = {x.mask for x in step.stores} if isinstance(step, Nest) else set()
-    if len(masks) != 1 or not is_by_lengths(mask := masks.pop()):
-        return TRUE
-    across = (x for x in walk(own_terms(step)) if isinstance(x, Reduce | Scan | Dot))
-    return TRUE if any(isinstance(x, Dot) or x.variable in mask.free for x in across) else mask
 
 
 def _is_picked(index: Index) -> bool:
@@ -231,7 +222,7 @@ class _Layout:
             return rename([step], {self.padded: self.given})[0]
         if isinstance(step, Nest) and self.padded.space == "input":
             step = replace(step, stores=tuple(map(self._without_copied_padding, step.stores)))
-        load = functools.partial(self._load, facts, _wanted(step))
+        load = functools.partial(self._load, facts, wanted_by(step))
         step = with_terms(step, lambda terms: replace_loads(terms, [self.padded], load))
         if isinstance(step, Choice | Repeat | Count):
             inner = facts.inside(step)

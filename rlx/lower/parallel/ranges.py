@@ -82,9 +82,6 @@ def _assumed(loop: Count, forms: Forms) -> tuple[Ranges, list[Index]]:
 
     failures = (x for check in _checks(loop.blocks[0]) for x in parts(check.failed, "bitwise_or"))
     checked = [gap for test in failures if (gap := _gap(test, forms)) and forms.slope(gap)]
-    loosened = {gap: _at_bounds(gap, forms) for gap in checked}
-    for gap in loosened.values():
-        require(gap)
     for x in walk(all_terms(loop.blocks[0]), lambda x: loop.variable not in x.buffers):
         gap = _gap(x.operands[0], forms) if _wraps(x) else None
         slope = forms.slope(gap) if gap else 0
@@ -95,7 +92,10 @@ def _assumed(loop: Count, forms: Forms) -> tuple[Ranges, list[Index]]:
             and (gap - of(forms.trip) * slope).high >= 0
             and not _ends_below_zero(gap, loop, forms)
         ):
-            require(gap)
+            checked.append(gap)
+    loosened = {gap: _at_bounds(gap, forms) for gap in checked}
+    for gap in loosened.values():
+        require(gap)
     for form, span in limits.items():
         span[:] = max(span[0], _narrow(form.low)), min(span[1], _narrow(form.high))
     ranges = {

@@ -230,3 +230,17 @@ def test_a_small_system_has_any_number_of_right_hand_sides(device):
         agree(solved, *[(rand(5, 5), rand(5, n)) for n in (9, 30, 4)], device=device).compilations
         == 2
     )
+
+
+def periodic(a):
+    (n, m), i = a.shape, np.arange(len(a))
+    around = a[(i + 1) % n] - a[(i - 2) % n][:, (np.arange(m) + m) % m]
+    for i in range(n):
+        for j in range(m):
+            around[(i + 1) % n, j] += a[(i - 1) % n, (j + 2) % m] * ((j - 5) % m)
+    return around
+
+
+def test_periodic_indices_wrap_at_the_length(device):
+    calls = [(rand(*x),) for x in [(5, 9), (12, 6), (2, 2), (3, 30), (2, 3)]]
+    assert latest_form(agree(periodic, *calls, device=device)).program.error is None
