@@ -66,6 +66,14 @@ class Outline:
         for outline, parts in self.inside(items):
             yield from outline.walk(parts)
 
+    def walk_mutable(self, items: Sequence[Any]) -> Iterator[tuple[Outline, Sequence[Any]]]:
+        """As `walk`, without the cost of taking apart what holds only numbers."""
+        if not self.is_immutable:
+            yield self, items
+        if not all(outline.is_immutable for outline, _ in self.inside(())):
+            for outline, parts in self.inside(items):
+                yield from outline.walk_mutable(parts)
+
 
 @dataclass(frozen=True)
 class Nothing(Outline):
@@ -318,14 +326,14 @@ class Packing:
     def mutable_parts(self, x: Any) -> tuple[list[np.ndarray], list[Any]]:
         """The arrays in `x`, and the mutable containers."""
         found: tuple[list[Any], list[Any]] = [], []
-        for outline, parts in () if self.item.is_immutable else self.item.walk(items_of(x)):
-            if parts and not (outline.is_immutable or isinstance(parts[0], tuple)):
+        for outline, parts in self.item.walk_mutable(items_of(x)):
+            if parts and not isinstance(parts[0], tuple):
                 found[not isinstance(outline, Arrays)].extend(parts)
         return found
 
     def parts(self, outline: Outline, items: list[Any]) -> Sequence[Any]:
         """What one part of the outline stands for, in the order of its rows."""
-        return next(parts for x, parts in self.item.walk(items) if x is outline)
+        return next(parts for x, parts in self.item.walk_mutable(items) if x is outline)
 
     def overwrite(self, level: Outline, given: list[Any], rows: Any, items: list[Any]) -> None:
         """Put `items` in these `rows` of one level of the `given` ones."""
