@@ -144,6 +144,18 @@ def masked_mean(states, mask):
     return (states * kept).sum(1) / np.maximum(kept.sum(1), 1)
 
 
+def row_scores(rows):
+    return np.array([np.sqrt((row * row).sum()) * np.tanh(row).max() for row in rows])
+
+
+def periodic_sums(grid):
+    (n, m), sums = grid.shape, np.empty_like(grid)
+    for i in range(n):
+        for j in range(m):
+            sums[i, j] = grid[(i + 1) % n, j] + grid[i, (j - 1) % m] - 2 * grid[i, j]
+    return sums
+
+
 def erode(image):
     mask = image > 0.1
     for _ in range(4):
@@ -194,6 +206,8 @@ PROGRAMS = {
     "masked_mean": (masked_mean, 600, [16, None, 128], [16, None]),
     "erode": (erode, 600, [None, None]),
     "top_five": (lambda scores: np.sort(scores)[:, -5:], 18_000, [8, None]),
+    "row_scores": (row_scores, 18_000, [None, 32]),
+    "periodic_sums": (periodic_sums, 600, [None, None]),
 }
 #: Those whose work or memory goes as the square of `n`.
 SQUARE = (

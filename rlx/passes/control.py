@@ -6,7 +6,8 @@ import functools
 from collections.abc import Sequence
 
 from rlx import ir
-from rlx.ir import Graph, Node, Value, integers, ops
+from rlx.ir import Graph, Node, Type, Value, integers, ops
+from rlx.ir.types import INT64
 from rlx.passes.invariants import hoist_invariants
 from rlx.passes.rewrite import Replacement, reemit_if, rewrites, split_operands
 
@@ -174,6 +175,34 @@ def shed_operands(limit: Value, go: Value, *operands: Value, body: Graph) -> Rep
     return [last.get(i, x) for i, x in enumerate(carries)]
 
 
+@rewrites(ops.while_)
+def count_by_trips(limit: Value, go: Value, *operands: Value, body: Graph) -> Replacement:
+    """A carry that rises steadily, as a list's length does, ties no trip to the one before."""
+    carries = split_operands(operands, body)[0]
+    steps = {
+        i: form.offset
+        for i, (before, after) in enumerate(zip(body.inputs[1:], body.outputs[1:]))
+        if after.type == Type(INT64) and (form := integers.affine(after)).terms == {before: 1}
+    }
+    if not (any(steps.values()) and ir.uniform(go) and ir.uniform(body.outputs[0])):
+        return None
+    others = [i for i in range(len(carries)) if i not in steps]
+
+    def after(trips: Value | int, values: Sequence[Value]) -> list[Value]:
+        found = dict(zip(others, values))
+        found |= {
+            i: ir.index(integers.linear((1, carries[i]), (x, trips))) for i, x in steps.items()
+        }
+        return [found.get(i, x) for i, x in enumerate(operands)]
+
+    def step(trip: Value, *values: Value) -> list[Value]:
+        go, *results = ir.inline(body, [integers.assume_trip(trip, limit), *after(trip, values)])
+        return [go, *(results[i] for i in others)]
+
+    last = ir.loop(step, [carries[i] for i in others], limit=limit, go=go)
+    return after(integers.clamp(limit, 0, None), last)[: len(carries)]
+
+
 @rewrites(ops.host)
 def drop_disabled_effect(
     enabled: Value, *values: Value, call: object, types: Sequence[ir.Type]
@@ -189,5 +218,6 @@ RULES = (
     run_both_tiny_branches,
     drop_short_loop,
     shed_operands,
+    count_by_trips,
     hoist_invariants,
 )
