@@ -193,6 +193,11 @@ def merge_casts(x: Value, *, dtype: np.dtype) -> Replacement:
     return None
 
 
+@rewrites(ops.remainder)
+def drop_idle_remainder(a: Value, b: Value) -> Replacement:
+    return a if integers.bounds(a)[0] >= 0 and integers.gap(a, b)[1] < 0 else None
+
+
 @rewrites_any(lambda op: op in (ops.real, ops.imag))
 def take_part(op: Op, z: Value) -> Replacement:
     joined = z.op is ops.complex_ and z.inputs[0].dtype not in HALVES
@@ -208,6 +213,7 @@ RULES = (
     shorten_index_sum,
     decide_comparison,
     decide_extreme,
+    drop_idle_remainder,
     compare_choice,
     simplify_where,
     scale_by_constant,

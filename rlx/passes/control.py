@@ -9,7 +9,7 @@ from rlx import ir
 from rlx.ir import Graph, Node, Type, Value, integers, ops
 from rlx.ir.types import INT64
 from rlx.passes.invariants import hoist_invariants
-from rlx.passes.rewrite import Replacement, reemit_if, rewrites, split_operands
+from rlx.passes.rewrite import Replacement, reemit, reemit_if, rewrites, split_operands
 
 #: Running this many ops on this many elements costs less than branching around them.
 _TINY_NODES, _TINY_ELEMENTS = 48, 16
@@ -203,6 +203,40 @@ def count_by_trips(limit: Value, go: Value, *operands: Value, body: Graph) -> Re
     return after(integers.clamp(limit, 0, None), last)[: len(carries)]
 
 
+@rewrites(ops.while_)
+def split_trips(limit: Value, go: Value, *operands: Value, body: Graph) -> Replacement:
+    """A loop over `n * m` that divides its trip by `m`, as `np.ndindex` does, becomes two loops."""
+    if not (limit.op is ops.multiply and ir.uniform(go) and ir.uniform(body.outputs[0])):
+        return None
+    carries, captures = split_operands(operands, body)
+    outside: dict[Value, Value] = dict(zip(body.inputs[len(body.outputs) :], captures))
+    divisions = {
+        node: outside.get(node.inputs[1])
+        for node in body.nodes
+        if node.op in (ops.floor_divide, ops.remainder) and node.inputs[0] is body.inputs[0]
+    }
+    rows, columns = limit.inputs[:: 1 if limit.inputs[1] in divisions.values() else -1]
+    ends = [end for x in limit.inputs for end in integers.bounds(x)]
+    if columns not in divisions.values() or not 0 <= min(ends) <= max(ends) < 1 << 31:
+        return None
+
+    def row(i: Value, *values: Value) -> Sequence[Value]:
+        integers.assume_trip(i, rows)
+
+        def step(j: Value, *values: Value) -> Sequence[Value]:
+            def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+                if divisions.get(node) is not columns:
+                    return reemit(node, inputs, visit)
+                return [i if node.op is ops.floor_divide else j]
+
+            trip = i * columns + integers.assume_trip(j, columns)
+            return ir.inline(body, [trip, *values, *captures], visit)[1:]
+
+        return ir.repeat(columns, step, values)
+
+    return ir.repeat(rows, row, carries)
+
+
 @rewrites(ops.host)
 def drop_disabled_effect(
     enabled: Value, *values: Value, call: object, types: Sequence[ir.Type]
@@ -219,5 +253,6 @@ RULES = (
     drop_short_loop,
     shed_operands,
     count_by_trips,
+    split_trips,
     hoist_invariants,
 )

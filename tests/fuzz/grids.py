@@ -6,7 +6,7 @@ from fuzz import programs
 SETTING = """import numpy as np
 
 def f(a, b, v, p, k):
-    (n, m), s = a.shape, 0.0
+    (n, m), s, flat = a.shape, 0.0, np.zeros(a.size)
 """
 #: Ways to make a third matrix, of which only the corner of the size of `a` is returned.
 STARTS = (
@@ -36,6 +36,11 @@ RANGES = (
     "min({outer} + 2, {n})",
     "max({outer} - 1, 0), {n}",
     "k, {n}",
+)
+FLAT_LOOPS = (
+    ["for i, j in np.ndindex(n, m):"],
+    ["for q in range(n * m):", "    i, j = divmod(q, m)"],
+    ["for q in range(m * n):", "    j, i = q // n, q % n"],
 )
 PLACES = (*["{i}"] * 9, "{i} - 1", "{i} - 1", "{n} - 1 - {i}", "{i} // 2", "0", "-1", "{i} + 1")
 PLACES += ("({i} + {shift}) % {n}", "({i} + {shift}) % {n}", "({i} * 2 + k) % {n}")
@@ -98,14 +103,20 @@ def generate(random, scale=1):
                 f"{x}[{rows}, {columns}] *= np.cos({y}[{row}, {column}])",
                 f"a[{row}, {columns}] = b[{index(counters, 'n')}, {columns}] - v[{row}]",
                 f"if {element(counters)} > 0: {element(counters)} = s",
+                f"flat[({row}) * m + ({column})] += {element(counters)}",
+                f"flat[{row}], flat[n + ({row})] = {element(counters)}, 1",
                 spelled(WHOLES),
             ]
         )
 
     def block(counters, depth):
         for _ in range(random.randint(1, 2) * (1 if depth else scale)):
-            if random.random() < 0.3 * depth + 0.1:
+            if depth > 2 or random.random() < 0.3 * depth + 0.1:
                 yield statement(counters) if depth else spelled(WHOLES)
+                continue
+            if not depth and random.random() < 0.15:
+                yield from random.choice(FLAT_LOOPS)
+                yield from (f"    {line}" for line in block({"n": ["i"], "m": ["j"]}, 2))
                 continue
             axis, name = random.choice("nm"), "ijl"[depth]
             outer = random.choice(counters[axis] or ["1"])
@@ -115,6 +126,6 @@ def generate(random, scale=1):
 
     lines = [f"c = {spelled(STARTS)}", *block({"n": [], "m": []}, 0)]
     smooth = random.random() < 0.15
-    lines.append("return s + np.sin(c).sum() + a.sum()" if smooth else "return c[:n, :m], s")
+    lines.append("return s + np.sin(c).sum() + a.sum()" if smooth else "return c[:n, :m], s, flat")
     body = "".join(f"    {line}\n" for line in lines)
     return Case(body, 5, ("float64",) * 3, random.randint(0, 999), smooth)

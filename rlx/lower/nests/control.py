@@ -10,6 +10,7 @@ from rlx.ir import Graph, Node, Type, Value, integers, ops
 from rlx.ir.types import BOOL, INT64
 from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import Block, assign, read
+from rlx.lower.nests.facts import unless_zero
 from rlx.lower.nests.fusion import fuse
 from rlx.lower.nests.plan import Choice, Count, Nest, Repeat, Step, rename
 from rlx.lower.nests.results import (
@@ -78,6 +79,8 @@ def loop(block: Block, node: Node, lower: Lower) -> list[Term]:
     end, zero = block.term(limit), scalars.literal(0, INT64)
     counts = target.has_counted_loops and ir.is_counted(node)
     least, most = integers.bounds(limit)
+    if usual := unless_zero(end):
+        least, most = max(least, min(usual.low, 0)), min(most, max(usual.high, 0))
     if counts and max(-least, most) <= scalars.SMALL_INTEGER:
         end = scalars.position(scalars.bounded(end, least, most))
     counter = block.allocate(Type(INT64)) if counts else block.copy(zero, Type(INT64))

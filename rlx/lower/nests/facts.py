@@ -12,7 +12,7 @@ from rlx.ir.types import BOOL
 from rlx.lower.nests import scalars
 from rlx.lower.nests.index import Atom, Dynamic, Index, Quotient, linear, of
 from rlx.lower.nests.plan import Choice, Count, Repeat, Step, with_terms
-from rlx.lower.nests.scalars import Apply, Negative
+from rlx.lower.nests.scalars import Apply, Literal, Negative
 from rlx.lower.nests.substitute import rewrite_terms
 from rlx.lower.nests.terms import Buffer, Term
 
@@ -42,6 +42,8 @@ class Facts(NamedTuple):
         match [*stop.weights.items()], stop.offset:
             case [(atom, 1)], 0 if (sides := sides_of(atom, "maximum")) and sides[1] is of(0):
                 stop = sides[0]
+            case [(Dynamic(value=value), 1)], 0 if usual := unless_zero(value):
+                stop = usual
         lasts = {scalars.load(x, of(0)): stop - 1 for x in counters}
         return self._replace(lasts={**self.lasts, **lasts})
 
@@ -91,6 +93,14 @@ class Facts(NamedTuple):
                 yield [rest + side * weight for side in sides]
 
 
+def unless_zero(limit: Term) -> Index | None:
+    """What the limit of a loop is, if it is that or else zero, as it is after an error."""
+    match limit:
+        case Apply(name="where", operands=(_, usual, Literal(value=0))):
+            return scalars.as_index(usual)
+    return None
+
+
 def sides_of(atom: Atom, name: str) -> list[Index]:
     """The operands of `atom`, if it is the op `name` of indices."""
     value = atom.value if isinstance(atom, Dynamic) else None
@@ -106,12 +116,15 @@ def _moving(test: Term) -> set[Term]:
 
 
 def without_idle_clamps(steps: Sequence[Step], facts: Facts) -> tuple[Step, ...]:
-    """`steps` without raising to zero an index that counts down from a length, and stops there."""
+    """`steps` without the clamps that the limits of the loops around them make needless."""
     counters = frozenset().union(*(x.buffers for x in facts.lasts))
 
     def unclamped(atom: Atom) -> Atom | Index:
         match sides_of(atom, "maximum"):
             case [index, least] if facts.prove(scalars.negative(least - index - 1)):
+                return index
+        match sides_of(atom, "minimum"):
+            case [index, most] if facts.prove(scalars.negative(index - most - 1)):
                 return index
         return atom
 

@@ -243,6 +243,8 @@ def _fold_selection(name: str, *operands: Term) -> Term | None:
             if a is neutral or b is decisive:
                 return b
             return a if b is neutral or a is decisive or a is b else None
+        case "equal", (a, b) if a is b and kind(a.dtype) == "i":
+            return TRUE
         case "invert", (x,) if x in (TRUE, FALSE):
             return FALSE if x is TRUE else TRUE
         case "invert", (Apply(name="invert", operands=(x,)),):

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlx.errors import Source
-from rlx.lower.nests.index import Index, linear
-from rlx.lower.nests.plan import Check, Count, Nest, flatten, own_terms
-from rlx.lower.nests.scalars import Apply, Load, Negative, parts
+from rlx.lower.nests.facts import Facts, sides_of
+from rlx.lower.nests.index import Index, linear, of
+from rlx.lower.nests.plan import Check, Choice, Count, Nest, Repeat, Step, flatten, own_terms
+from rlx.lower.nests.scalars import Apply, Load, Negative, as_index, negative, parts
 from rlx.lower.nests.terms import Buffer, Term, walk
 from rlx.lower.parallel.forms import Forms
 
@@ -26,19 +27,20 @@ class Access(NamedTuple):
 
 
 def accesses(loop: Count, buffer: Buffer) -> list[Access]:
-    found = []
-    for step in (x for x in flatten(loop.blocks[0]) if buffer in x.reads | x.writes):
-        uses = [(own_terms(step), step.source if isinstance(step, Check) else None)]
-        if isinstance(step, Nest):
-            uses = [(list(x.terms), x.source) for x in step.stores]
-            found += [
-                Access(x.offset, x.mask, True, x.source) for x in step.stores if x.buffer is buffer
-            ]
-        for terms, source in uses:
-            loads = (
-                x for x in walk(terms, lambda x: buffer not in x.buffers) if isinstance(x, Load)
-            )
-            found += [Access(x.offset, x.mask, False, source) for x in loads if x.buffer is buffer]
+    steps = (x for x in flatten(loop.blocks[0]) if buffer in x.reads | x.writes)
+    return [x for step in steps for x in _own_accesses(step, buffer)]
+
+
+def _own_accesses(step: Step, buffer: Buffer) -> list[Access]:
+    found, uses = [], [(own_terms(step), step.source if isinstance(step, Check) else None)]
+    if isinstance(step, Nest):
+        uses = [(list(x.terms), x.source) for x in step.stores]
+        found = [
+            Access(x.offset, x.mask, True, x.source) for x in step.stores if x.buffer is buffer
+        ]
+    for terms, source in uses:
+        loads = (x for x in walk(terms, lambda x: buffer not in x.buffers) if isinstance(x, Load))
+        found += [Access(x.offset, x.mask, False, source) for x in loads if x.buffer is buffer]
     return found
 
 
@@ -46,11 +48,39 @@ def collision(loop: Count, buffer: Buffer) -> tuple[Access, Access] | None:
     """A write, and an access that may meet it on another trip. Reads are named before writes."""
     forms = Forms(loop)
     distinct = {x[:3]: x for x in reversed(accesses(loop, buffer))}
+    if _each_has_a_row(loop, buffer, forms):
+        return None
     places = {x: _place(x, forms) for x in sorted(distinct.values(), key=lambda x: x.writes)}
     for other, write in itertools.product(places, (x for x in places if x.writes)):
-        if _may_meet(places[write], places[other], forms):
+        a, b = places[write], places[other]
+        if _may_meet(a, b, forms) and not (_is_before(a, b, loop) or _is_before(b, a, loop)):
             return write, other
     return None
+
+
+def _each_has_a_row(loop: Count, buffer: Buffer, forms: Forms) -> bool:
+    """Whether all accesses are at `i * m + j`, for the trip `i` and a `j` below a run-time `m`."""
+    rows: set[Term] = set()
+
+    def is_in_row(access: Access, facts: Facts) -> bool:
+        for row in (x for x, weight in access.offset.weights.items() if weight == 1):
+            for i, m in itertools.permutations(sides_of(row, "multiply"), 2):
+                if forms.slope(forms.of(i)) and all(map(forms.is_steady, m.weights)):
+                    rows.add(row)
+                    j, known = access.offset - of(row), facts.where(access.mask)
+                    return known.prove(negative(j - m)) and known.prove(negative(j * -1 - 1))
+        return False
+
+    def holds(step: Step, facts: Facts) -> bool:
+        if buffer not in step.reads | step.writes:
+            return True
+        if isinstance(step, Choice | Repeat | Count) and not all(
+            holds(x, facts.inside(step)) for block in step.blocks for x in block
+        ):
+            return False
+        return all(is_in_row(x, facts) for x in _own_accesses(step, buffer))
+
+    return all(holds(x, Facts().inside(loop)) for x in loop.blocks[0]) and len(rows) == 1
 
 
 class _Place(NamedTuple):
@@ -102,6 +132,15 @@ def _may_meet(a: _Place, b: _Place, forms: Forms) -> bool:
     if a.slope != b.slope:
         return _may_cancel([*rest, (a.slope, 0, last), (-b.slope, 0, last)], gap.offset)
     return any(_may_cancel([*rest, (sign * a.slope, 1, last)], gap.offset) for sign in (1, -1))
+
+
+def _is_before(a: _Place, b: _Place, loop: Count) -> bool:
+    """Whether all of `a` lies before all of `b`, as one half of a run-time length does."""
+    if not ((stop := as_index(loop.stop)) and stop.buffers.isdisjoint(loop.writes)):
+        return False
+    spread = max(a.slope, 0) - min(b.slope, 0)
+    gap = a.steady - b.steady + (stop - 1) * spread
+    return gap.high + _range(a.moving, 0)[1] - _range(b.moving, 0)[0] < 0
 
 
 def _may_cancel(sum_: Sequence[Part], constant: int) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlx.errors import Source
+from rlx.lower.nests.facts import Facts, without_idle_clamps
 from rlx.lower.nests.plan import (
     Choice,
     Count,
@@ -58,6 +59,8 @@ def judged(loop: Count, names: Sequence[str], guesses: bool) -> tuple[Count, str
         if isinstance(step, Template | Opaque):
             line = _line(step.lines[-1] if step.lines else None)
             return loop, f"{line} draws, prints or calls a library"
+    if loop.stop.buffers:  # A clamp hides how an index follows the trip.
+        loop = replace(loop, blocks=(without_idle_clamps(loop.blocks[0], Facts().inside(loop)),))
     written = dict.fromkeys(x for step in flatten(loop.blocks[0]) for x in _stored(step))
     shared = (x for x in written if x not in loop.private)
     collisions = {x: found for x in shared if (found := collision(loop, x))}

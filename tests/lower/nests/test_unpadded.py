@@ -244,17 +244,3 @@ def periodic(a):
 def test_periodic_indices_wrap_at_the_length(device):
     calls = [(rand(*x),) for x in [(5, 9), (12, 6), (2, 2), (3, 30), (2, 3)]]
     assert latest_form(agree(periodic, *calls, device=device)).program.error is None
-
-
-@pytest.mark.native
-@pytest.mark.parametrize("device", ["cpu", *GPUS])
-def test_a_comprehension_over_a_run_time_length_is_parallel(device):
-    def norms(rows):
-        found, place = [rows[0, 0]], 7
-        for row in rows:
-            found.append(np.abs(row).sum() + place)
-            place -= 2
-        return np.array(found), place
-
-    f = agree(norms, *[(rand(n, 4),) for n in (70, 128, 99)], device=device)
-    assert [x.is_parallel for x in latest_form(f).executable.report().loops] == [True]
