@@ -11,6 +11,10 @@ from rlx import cache
 from rlx.ir.types import Shape
 from rlx.lower.nests.terms import Term
 
+#: A sum may hold a number that has no known range, but has been checked to be a position. It is
+#: taken to be no further from zero than this, since adding 2**63 to it would overflow.
+_FARTHEST = 1 << 50
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -171,7 +175,7 @@ def _rejoin_digits(index: Index) -> Index:
 def _divide(index: Index, divisor: int) -> tuple[Index, Index]:
     """`whole` and `rest` with `index == whole * divisor + rest` and `0 <= rest.low < divisor`."""
     rest = linear([(index.offset, 1), *((x, w) for x, w in index.weights.items() if w % divisor)])
-    carried = rest.low // divisor
+    carried = max(rest.low, rest.offset - _FARTHEST) // divisor
     whole = [(x, w // divisor) for x, w in index.weights.items() if w % divisor == 0]
     return linear([(carried, 1), *whole]), rest - carried * divisor
 

@@ -244,3 +244,16 @@ def periodic(a):
 def test_periodic_indices_wrap_at_the_length(device):
     calls = [(rand(*x),) for x in [(5, 9), (12, 6), (2, 2), (3, 30), (2, 3)]]
     assert latest_form(agree(periodic, *calls, device=device)).program.error is None
+
+
+def from_a_start(a, k):
+    total = 0.0
+    for i in range(k[0], k[1]):
+        total += a[i, i] + 2 * a[3, i] + 3 * a.T.ravel()[i] + 5 * a[::-1, 1:].ravel()[i + 40]
+    return total
+
+
+@pytest.mark.native
+def test_an_index_with_an_unbounded_part_is_divided_without_overflow():
+    calls = [(rand(n, n + 1), np.array([k, 60])) for n, k in [(70, 2), (99, 0), (81, 33)]]
+    agree(from_a_start, *calls, device="cpu")
