@@ -12,6 +12,7 @@ DEVICES = ["reference", "cpu", "emulator", "cuda"]
 # The tests, and the processes that they start, stay out of the user's disk cache.
 _CACHE = tempfile.TemporaryDirectory(prefix="rlx-tests-")
 os.environ["RLX_CACHE_DIR"] = _CACHE.name
+os.environ.pop("RLX_CACHE_MB", None)
 
 verify_every_graph()
 check_every_schedule(pytest.MonkeyPatch())

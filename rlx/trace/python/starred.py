@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 from rlx import ir
 from rlx.ir import ops
 from rlx.trace.arrays import indexing
-from rlx.trace.arrays.tracer import number
+from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.runtime_errors import check, refuse_unless
@@ -40,9 +40,11 @@ def arguments(x: Any) -> Any:
     """What `*x` gives to a `Starred` function."""
     if isinstance(x, Handle) or not list_methods.is_ragged(x):
         return current().outside.hooks.iterable(x)
-    return [
-        _Many(loops.concatenated(x) if isinstance(x, SeriesIterator | loops.Comprehension) else x)
-    ]
+    # Python takes the items now, and the next argument may yet change what holds them.
+    if isinstance(x, Tracer):
+        return [_Many(x.copy() if x.ndim == 1 else x)]  # Rows are views, and do see a write.
+    items = loops.concatenated(x)
+    return [_Many(items)] if list_methods.is_ragged(items) else items
 
 
 class Starred:

@@ -35,6 +35,31 @@ def test_any_function_takes_the_numbers_that_come():
     assert agree(lambda x: mix(*x[x > 0]), *given).compilations == 4
 
 
+def test_a_generator_of_a_fixed_number_of_items_is_spread():
+    def spread(x):
+        firsts, seconds = zip(*((v, -v) for v in (1, x.sum())))
+        return np.add(*(x * k for k in (2, 3))), firsts, seconds, list(zip(*(v for v in ())))
+
+    agree(spread, *CALLS)
+
+
+def test_items_are_taken_before_the_next_argument_changes_their_container():
+    def fill(x):
+        x[:] = 50
+        return 0
+
+    def spread(x):
+        kept, rows = [int(v) for v in x if v > 0], np.stack([x, x], 1)[:2]
+        return (
+            max(0, *kept, kept.append(99) or 0),
+            max(0, *kept, kept.pop() * 0),
+            max(0, *x, fill(x)),
+            (lambda *items: items[0] + 1)(*rows, fill(rows)),
+        )
+
+    agree(spread, *CALLS)
+
+
 def test_print():
     agree_on_effects(
         lambda x: print("at", *x[x > 0], ".", sep="/"), *(lambda x=x: x for x in CALLS)
