@@ -56,6 +56,7 @@ class _Last(NamedTuple):
     age: int
     step: int
     form: Affine
+    limit: Value | int
 
 
 _ages = itertools.count()
@@ -120,7 +121,7 @@ def assume_trip(trip: Value, limit: Value | int) -> Value:
             step = int(divisor.array)
     span = affine(limit if step == 1 else dividend)
     if span.terms and _is_tame(span):
-        trip.cache["last"] = _Last(next(_ages), step, span.plus(Affine({}, step), -1))
+        trip.cache["last"] = _Last(next(_ages), step, span.plus(Affine({}, step), -1), limit)
     return assume(trip, 0, max(bounds(limit)[1] - 1, 0))
 
 
@@ -168,7 +169,9 @@ def _bounds_of_sum(form: Affine, depth: int, cases: int) -> Bounds:
     if trips := [v for v in form.terms if "last" in v.cache]:
         # An inner loop's limit may cancel the other terms, as in `i - n` for `i` in `range(n)`.
         trip = max(trips, key=lambda v: v.cache["last"].age)
-        weight, (_, step, last) = form.terms[trip], trip.cache["last"]
+        weight, (_, step, last, limit) = form.terms[trip], trip.cache["last"]
+        if limit in form.terms:  # A quotient cancels itself, as in `i - n // 2`.
+            step, last = 1, Affine({limit: 1}, -1)
         if len(form.terms) > 1 and not weight % step:
             first = form.replaced(trip, _ZERO)
             ends = [

@@ -6,13 +6,15 @@ import functools
 from collections.abc import Sequence
 
 from rlx import ir
-from rlx.ir import Graph, Node, Type, Value, integers, ops
+from rlx.ir import Constant, Graph, Node, Type, Value, integers, ops
 from rlx.ir.types import INT64
 from rlx.passes.invariants import hoist_invariants
 from rlx.passes.rewrite import Replacement, reemit, reemit_if, rewrites, split_operands
 
 #: Running this many ops on this many elements costs less than branching around them.
 _TINY_NODES, _TINY_ELEMENTS = 48, 16
+#: An inner loop this short would keep the one around it out of vector lanes.
+_UNROLLED_COLUMNS = 4
 _CHEAP = (ops.broadcast, ops.reshape, ops.permute, ops.window, ops.gather, ops.iota)
 _SLIGHT = {*ops.COMBINERS, ops.subtract, ops.negative, ops.absolute, ops.invert, ops.where}
 _SLIGHT |= {ops.less, ops.less_equal, ops.equal, ops.not_equal}
@@ -203,21 +205,36 @@ def count_by_trips(limit: Value, go: Value, *operands: Value, body: Graph) -> Re
     return after(integers.clamp(limit, 0, None), last)[: len(carries)]
 
 
+def _rows(limit: Value, columns: Value, divisions: Sequence[Node]) -> Value | None:
+    """How many rows of `columns` trips there are, if they are surely whole."""
+    if isinstance(columns, Constant) and len(divisions) < 2:
+        return None  # A lone `i % 10` marks every tenth trip, and is no place in a grid.
+    if limit.op is ops.multiply and any(integers.same(x, columns) for x in limit.inputs):
+        rows = limit.inputs[integers.same(limit.inputs[0], columns)]
+    elif isinstance(limit, Constant) and isinstance(columns, Constant) and columns.array > 1:
+        if limit.array % columns.array:
+            return None
+        rows = ir.index(int(limit.array // columns.array))
+    else:
+        return None
+    ends = [*integers.bounds(rows), *integers.bounds(columns)]
+    return rows if 0 <= min(ends) <= max(ends) < 1 << 31 else None
+
+
 @rewrites(ops.while_)
 def split_trips(limit: Value, go: Value, *operands: Value, body: Graph) -> Replacement:
     """A loop over `n * m` that divides its trip by `m`, as `np.ndindex` does, becomes two loops."""
-    if not (limit.op is ops.multiply and ir.uniform(go) and ir.uniform(body.outputs[0])):
+    if not (ir.uniform(go) and ir.uniform(body.outputs[0])):
         return None
     carries, captures = split_operands(operands, body)
     outside: dict[Value, Value] = dict(zip(body.inputs[len(body.outputs) :], captures))
-    divisions = {
-        node: outside.get(node.inputs[1])
-        for node in body.nodes
-        if node.op in (ops.floor_divide, ops.remainder) and node.inputs[0] is body.inputs[0]
-    }
-    rows, columns = limit.inputs[:: 1 if limit.inputs[1] in divisions.values() else -1]
-    ends = [end for x in limit.inputs for end in integers.bounds(x)]
-    if columns not in divisions.values() or not 0 <= min(ends) <= max(ends) < 1 << 31:
+    divisions: dict[Value, list[Node]] = {}
+    for node in body.nodes:
+        if node.op in (ops.floor_divide, ops.remainder) and node.inputs[0] is body.inputs[0]:
+            divisions.setdefault(outside.get(node.inputs[1], node.inputs[1]), []).append(node)
+    grids = ((_rows(limit, x, nodes), x) for x, nodes in divisions.items())
+    rows, columns = next((grid for grid in grids if grid[0] is not None), (None, limit))
+    if rows is None:
         return None
 
     def row(i: Value, *values: Value) -> Sequence[Value]:
@@ -225,14 +242,16 @@ def split_trips(limit: Value, go: Value, *operands: Value, body: Graph) -> Repla
 
         def step(j: Value, *values: Value) -> Sequence[Value]:
             def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-                if divisions.get(node) is not columns:
+                if node not in divisions[columns]:
                     return reemit(node, inputs, visit)
                 return [i if node.op is ops.floor_divide else j]
 
-            trip = i * columns + integers.assume_trip(j, columns)
-            return ir.inline(body, [trip, *values, *captures], visit)[1:]
+            return ir.inline(body, [i * columns + j, *values, *captures], visit)[1:]
 
-        return ir.repeat(columns, step, values)
+        if isinstance(columns, Constant) and columns.array <= _UNROLLED_COLUMNS:
+            places = map(ir.index, range(int(columns.array)))
+            return functools.reduce(lambda values, j: step(j, *values), places, values)
+        return ir.repeat(columns, lambda j, *x: step(integers.assume_trip(j, columns), *x), values)
 
     return ir.repeat(rows, row, carries)
 

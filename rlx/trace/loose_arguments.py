@@ -145,14 +145,14 @@ class LooseOutside(Outside):
         bound = room_for(int(max(size, *near, 0)), least, self.choices.stagger)
         return bound // _WIDEST_RANGE if bound >= _LARGE_BOUND else SHORTEST, bound
 
-    def _length_input(self) -> ir.Value:
-        length = self.trace.scope.input(ir.Type(INT64), f"{self.label}.length")
+    def _length_input(self, name: str) -> ir.Value:
+        length = self.trace.scope.input(ir.Type(INT64), name)
         self.feeds[length] = -1 - len(self._length_leaves)
         return length
 
     def leaf_of(self, dim: Extent) -> int | None:
         if dim not in self._length_leaves and self.trace.guards.keep_within(dim.length, dim.bound):
-            given = integers.assume(self._length_input(), 0, dim.bound)
+            given = integers.assume(self._length_input("length"), 0, dim.bound)
             self._length_leaves[dim] = self.feeds[given]
         return self._length_leaves.get(dim)
 
@@ -161,7 +161,7 @@ class LooseOutside(Outside):
         if shared := self._lengths.get(history):
             guards.also_is(shared.length, expression)
         else:
-            self.trace.pinnable.add(length := self._length_input())
+            self.trace.pinnable.add(length := self._length_input(f"{self.label}.length"))
             guards.add_size(length, expression, history[-1])
             low, bound = self._range(slot, least)
             guards.limit(length, low, bound)
@@ -182,7 +182,7 @@ class LooseOutside(Outside):
 
         def dim(axis: int) -> Extent:
             if axis in stated:  # There is no host to test guards, so it is like any ragged axis.
-                return Extent(stated[axis], integers.assume(self._length_input(), 0, stated[axis]))
+                return Extent(stated[axis], integers.assume(self._length_input(f"{self.label}.length"), 0, stated[axis]))
             expression = f"{self.trace.guards.shape_of(self.count - 1)}[{axis}]"
             return self._length((*slot, f"axis {axis}"), expression, least)
 

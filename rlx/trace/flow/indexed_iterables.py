@@ -261,9 +261,10 @@ def _product(*parts: Series, repeat: int = 1) -> Series:
     counts: list[Any] = [part.count for part in factors]
 
     def item(i: Any) -> tuple[Any, ...]:
-        return tuple(
-            part.item(i // math.prod(counts[k + 1 :]) % counts[k]) for k, part in enumerate(factors)
-        )
+        places: list[Any] = []
+        for count in reversed(counts):
+            i, places = i // count, [i % count, *places]
+        return tuple(part.item(place) for part, place in zip(factors, places))
 
     return Series(math.prod(counts), item)
 
