@@ -249,8 +249,9 @@ def split_trips(limit: Value, go: Value, *operands: Value, body: Graph) -> Repla
             return ir.inline(body, [i * columns + j, *values, *captures], visit)[1:]
 
         if isinstance(columns, Constant) and columns.array <= _UNROLLED_COLUMNS:
-            places = map(ir.index, range(int(columns.array)))
-            return functools.reduce(lambda values, j: step(j, *values), places, values)
+            for j in range(int(columns.array)):
+                values = (*step(ir.index(j), *values),)
+            return values
         return ir.repeat(columns, lambda j, *x: step(integers.assume_trip(j, columns), *x), values)
 
     return ir.repeat(rows, row, carries)

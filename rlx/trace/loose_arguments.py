@@ -182,7 +182,8 @@ class LooseOutside(Outside):
 
         def dim(axis: int) -> Extent:
             if axis in stated:  # There is no host to test guards, so it is like any ragged axis.
-                return Extent(stated[axis], integers.assume(self._length_input(f"{self.label}.length"), 0, stated[axis]))
+                length = self._length_input(f"{self.label}.length")
+                return Extent(stated[axis], integers.assume(length, 0, stated[axis]))
             expression = f"{self.trace.guards.shape_of(self.count - 1)}[{axis}]"
             return self._length((*slot, f"axis {axis}"), expression, least)
 

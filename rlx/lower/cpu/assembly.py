@@ -157,6 +157,8 @@ class _Assembler:
         for buffer, count in uses(steps).items():
             is_own = buffer.space == "arena" and count == self.uses[buffer]
             space = "local" if is_own and buffer.type.nbytes <= MAX_LOCAL_BYTES else "arena"
+            if buffer.space == "input" and buffer.length == 1:
+                space = "input"  # A kernel's loops are shaped by which lengths `bounds.is_given`.
             flags = buffer.is_unpadded, buffer.has_gaps
             names[buffer] = self.parameter(buffer.type, space, len(names), *flags)
         arguments = [x for x, name in names.items() if name.space != "local"]

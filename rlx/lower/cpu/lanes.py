@@ -56,7 +56,8 @@ def suits_lanes(parallel: Count, setting: Setting) -> bool:
         if isinstance(nest.space, Tiles) or (nest.space.size > MAX_NEST and not is_scratch):
             return False
     gain = _gain(parallel)
-    inner = (x for x in steps if isinstance(x, Count) and stop_of(x).low >= 2 * width(setting))
+    counts = (x for x in steps if isinstance(x, Count))
+    inner = (x for x in counts if trips.likely_least(stop_of(x)) >= 2 * width(setting))
     return gain >= 1 and not any(suits_lanes(x, setting) and _gain(x) > gain for x in inner)
 
 

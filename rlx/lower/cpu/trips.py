@@ -76,13 +76,17 @@ def usual_trips(loop: Count | Repeat) -> int:
     if isinstance(loop, Repeat):
         return loop.trips or USUAL_LENGTH
     stop = scalars.as_index(loop.stop)
-    return max(stop.low, min(stop.high, _usual(stop)), 1) if stop else USUAL_LENGTH
+    return max(min(stop.high, _usual(stop)), 1) if stop else USUAL_LENGTH
+
+
+def likely_least(length: Index) -> int:
+    """An argument is at least half as long as its bound, or has been."""
+    is_bounded = bounds.is_given(length) and length.high <= scalars.SMALL_INTEGER
+    return max(length.high // 2 * is_bounded, length.low)
 
 
 def _usual(length: Index) -> int:
-    """An argument is at least half as long as its bound, or has been."""
-    is_bounded = bounds.is_given(length) and length.high <= scalars.SMALL_INTEGER
-    return max(length.high // 2 * is_bounded, USUAL_LENGTH)
+    return max(likely_least(length), USUAL_LENGTH)
 
 
 def _trips_to_a_line(loop: Count) -> int:

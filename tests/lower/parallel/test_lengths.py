@@ -5,7 +5,10 @@ import pytest
 from oracle import agree, latest_form, rand
 from runtime.schedules import GPUS
 
-pytestmark = [pytest.mark.native, pytest.mark.parametrize("device", ["cpu", *GPUS])]
+from rlx.ir import ops
+
+pytestmark = pytest.mark.native
+on_each_device = pytest.mark.parametrize("device", ["cpu", *GPUS])
 
 
 def appended(a):
@@ -65,11 +68,63 @@ def verdicts(function, device):
     return [x.is_parallel for x in latest_form(f).executable.report().loops]
 
 
+@on_each_device
 @pytest.mark.parametrize("function", [appended, backwards, halves, flat, every_place])
 def test_trips_that_keep_apart(function, device):
     assert {*verdicts(function, device)} == {True}
 
 
+@on_each_device
 @pytest.mark.parametrize("function", [halves_that_meet, rows_that_meet])
 def test_trips_that_meet(function, device):
     assert False in verdicts(function, device)
+
+
+def cube(a):
+    out = np.zeros((*a.shape, 7))
+    for i, j, k in np.ndindex(a.shape[0] - 1, a.shape[1] - 1, 6):
+        out[i + 1, j + 1, k] = a[i, j + 1] * k
+    return out
+
+
+def pixels(a):
+    out = np.zeros((*a.shape, 4))
+    for k in range(3 * a.size):
+        y, x = divmod(k // 3, a.shape[1])
+        out[y, x, k % 3] = a[y, x] + k
+    return out
+
+
+@on_each_device
+@pytest.mark.parametrize("function", [cube, pixels])
+def test_the_places_of_a_grid_keep_apart_at_fixed_sizes_too(function, device):
+    assert {*verdicts(function, device)} == {True}
+    f = agree(function, (rand(9, 6),), device=device)
+    assert {x.is_parallel for x in latest_form(f).executable.report().loops} == {True}
+
+
+def test_halves_of_a_quotient_need_no_check():
+    def butterfly(x):
+        half = len(x) // 2
+        out = np.zeros(2 * half)
+        for i in range(half):
+            out[i], out[half + i] = x[2 * i] + x[2 * i + 1], x[2 * i] - x[2 * i + 1]
+        return out
+
+    f = agree(butterfly, *[(rand(n),) for n in (9, 12, 17, 3)])
+    (loop,) = (x for x in latest_form(f).graph.walk() if x.op is ops.while_)
+    assert len(loop.outputs) == 1  # It carries no error's code.
+
+
+def test_a_nest_over_given_lengths_gets_threads_and_lanes_along_its_rows():
+    def table(x):
+        out = np.zeros((len(x), len(x)))
+        for i in range(len(x)):
+            for j in range(len(x)):
+                out[i, j] = np.exp(x[i] - x[j])
+        return out
+
+    f = agree(table, (rand(301),), (rand(300),), device="cpu")
+    source = latest_form(f).executable.report().kernels[-1].source
+    assert "@rlx_share" in source
+    assert "masked.scatter" not in source
