@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import math
 import sys
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -43,7 +44,14 @@ from rlx.trace.host.traps import refuse_traps
 from rlx.trace.host.variation import Choices
 from rlx.trace.loose_arguments import LooseOutside, Sizes
 from rlx.trace.numpy import load_families
-from rlx.trace.python import hooks, numpy_callbacks, pools, records, splitting  # noqa: F401
+from rlx.trace.python import (  # noqa: F401
+    hooks,
+    list_pools,
+    numpy_callbacks,
+    pools,
+    records,
+    splitting,
+)
 from rlx.trace.python.calls import STAND_INS, callee
 from rlx.trace.world import objects, sharing
 
@@ -189,7 +197,7 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
     """
     load_families()
     guesses, choices = call.guesses or Guesses(), choices or Choices()
-    packings, refusal, suspects = list(PACKINGS), None, list[Any]()
+    packings, refusal, suspects, pools_lists = list(PACKINGS), None, list[Any](), False
     while True:
         with root_scope() as scope:
             trace = Trace(scope, guesses)
@@ -198,7 +206,9 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
             if PACK_ALL in guesses.by_site:
                 packings.sort()
             trace.packs_from, trace.suspect_records = packings[0], suspects
-            trace.identities = Identities() if KEEP_IDENTITIES in guesses.by_site else None
+            trace.pools_lists = pools_lists
+            if pools_lists or KEEP_IDENTITIES in guesses.by_site:
+                trace.identities = Identities()
             outside = trace.outside = LooseOutside(trace, hooks, STAND_INS, choices)
             try:
                 with activate(trace):
@@ -207,10 +217,15 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
                 outside.give(needed)
             except Error as error:
                 # A refusal may go away if lists are kept in another way, or if more is fixed.
-                refusal = refusal or error
+                is_past_it = pools_lists and any(type(x) is list for x in suspects)
+                refusal = error if is_past_it else refusal or error
                 if not trace.can_repeat:
                     raise _cleaned(error) from error.__cause__
-                if not (packings := _other_packings(trace, packings)):
+                later = _other_packings(trace, packings)
+                is_last_to_pack = packings[0] < min(later, default=math.inf) == math.inf
+                if pools_lists := is_last_to_pack and trace.could_pool_lists and not pools_lists:
+                    continue
+                if not (packings := later):
                     packings = list(PACKINGS)
                     if _relax(trace, outside, refusal):
                         refusal = None
@@ -269,6 +284,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
     visible, start = len(outside.flat.tokens), trace.error.value
     trace.first_frame = sys._getframe()
     records.open_pools()
+    list_pools.open_pools()
     pools.open_lasting()
     outside.open_packed()
     try:

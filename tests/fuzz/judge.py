@@ -11,7 +11,7 @@ import warnings
 
 import numpy as np
 from fuzz import chains, programs, signatures
-from oracle import assert_same
+from oracle import assert_same, sharing
 
 import rlx
 from rlx.errors import DeviceError
@@ -80,6 +80,7 @@ def _compare_values(case, module, device):
             raise AssertionError(f"unexpected {got!r}") from got
         else:
             (case.assert_same if is_call else assert_same)(got, want)
+            assert is_call or sharing(got[:3]) == sharing(want[:3]), "other objects are shared"
     return "raised" if isinstance(want, Exception) else "agreed"
 
 

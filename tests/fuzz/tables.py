@@ -40,7 +40,9 @@ STATEMENTS = """d[<K>] = <S>; d[<K>] = <S>; d[<K>] += 1; del d[<K>]; u.add(<K>);
     d = {key: e * 2 for key, e in d.items() if e > 0}; long = [e + 1 for e in long];
     <D>[<K>] = <S>; <D>[<K>] = <S>; <D>.pop(<K>, None); <D>.clear(); rows[<K>] = {**<D>, <K>: <S>};
     rows[<K>] = <D>; rows.pop(<K>, None); <U>.add(<K>); <U>.add(<K>); <U>.discard(<K>);
-    near[<K>] |= <U>; near[<K>] = <U> - u; long = [*long, <S>]"""
+    near[<K>] |= <U>; near[<K>] = <U> - u; long = [*long, <S>]; grid[<X>] = <L>; lists[<K>] = <L>;
+    grid.append(<L>); row = grid.pop(<X>); <L>.extend(<L>); row, long = long, row; grid.reverse();
+    (row if <B> else <L>).append(<S>); grid.sort(key=sum); t = <L> is <L>; row = <L>[:]"""
 RESULTS = "s t i d u c pairs named long grid row bins lists rows near".split()
 
 SETTING = """import collections

@@ -34,6 +34,10 @@ class Pool:
 
     #: The pool that records of this one's kind are kept in, if any.
     for_record: ClassVar[Callable[[Any], Pool | None]]
+    #: The same for a list, given the origin of the format that is to hold it, and its place there.
+    for_list: ClassVar[Callable[[list[Any], Hashable, int], Pool | None]]
+    #: Call where paths meet, with the containers that one place may hold. Lists may get a pool.
+    before_merging: ClassVar[Callable[[Sequence[Any]], None]]
     #: Starts again with pools, if a change to a record has been refused and that is untried.
     try_for_records: ClassVar[Callable[[], None]]
 

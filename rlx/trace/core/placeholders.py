@@ -135,6 +135,10 @@ def is_box(tail: Tail) -> bool:
     return tail.head is None
 
 
+def is_boxed(x: Any) -> bool:
+    return has_tail(x) and is_box(x[-1])
+
+
 def is_growing(x: Any) -> bool:
     """`has_tail`, for code that is about to use the items of `x`."""
     if unread := Unread.of(x):

@@ -189,6 +189,9 @@ class Trace:
         #: By kind, the pools of records; and the records whose kinds may need one.
         self.record_pools: dict[Hashable, Any] = {}
         self.suspect_records: list[Any] = []
+        #: Whether lists in rows are kept in pools, whether any could be, and by name those pools.
+        self.pools_lists = self.could_pool_lists = False
+        self.list_pools: dict[Hashable, Any] = {}
         #: How many lookups in tables have been traced.
         self.lookups = 0
         #: The formats that containers share, and by `id` the packed copies of lists of constants.
@@ -222,7 +225,7 @@ class Trace:
         #: Whether a branch or a loop has given a copy of a container that it put in a row.
         self.has_copied_a_row = False
         self.identities: Identities | None = None
-        #: Arrays and containers that were made anew where paths met, and so have lost their `id`.
+        #: What was made anew where paths met, or from a row, and so has lost its `id`.
         self.rebuilt: dict[int, Any] = {}
         #: By its storage, how NumPy would make a copy that may be a view.
         self.twins_made: dict[Any, Twin] = {}

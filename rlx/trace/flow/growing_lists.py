@@ -22,7 +22,8 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.storage import entangle
 from rlx.trace.arrays.tracer import Tracer, new_array, number
 from rlx.trace.arrays.views import Start
-from rlx.trace.core.placeholders import Tail, Unread, has_tail, is_box, is_growing, is_window
+from rlx.trace.core import containers
+from rlx.trace.core.placeholders import Tail, Unread, is_box, is_boxed, is_growing, is_window
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
@@ -150,10 +151,11 @@ class GrowingList:
         count = number(integers.linear((1, self.length()), (-1, self.fixed_count)))
         return [stack[:count] for stack in _in_order(self.tail)]
 
-    def copy(self, copy_fixed: Callable[[Any], Any]) -> ListOrDeque:
-        """A list that shares this one's tail, with `copy_fixed` of each of the other items."""
+    def copy(self, copy_part: Callable[[Any], Any]) -> ListOrDeque:
+        """A list with `copy_part` of each of the fixed items, and of each part of the tail."""
         copied = current().made(self.items.copy())
-        GrowingList(copied)._refill([*map(copy_fixed, self.fixed), self.tail])
+        tail = containers.map_tree(copy_part, self.items[-1])
+        GrowingList(copied)._refill([*map(copy_part, self.fixed), tail])
         return copied
 
     def append(self, item: Any) -> None:
@@ -320,14 +322,15 @@ def _keep_apart(items: ListOrDeque) -> None:
     trace = current()
     for x in trace.doubles.get(id(items), ())[1:]:
         is_own = type(x) is list and trace.birth(x) and id(x) not in trace.doubles
-        is_boxed = has_tail(x) and is_box(x[-1])
-        if is_own and not is_boxed and trace.is_carried(x) and trace.packs(math.inf):
+        if is_own and not is_boxed(x) and trace.is_carried(x) and trace.packs(math.inf):
             RowFormat.carried(x, trace.origin(x)).box_in_place(x)
 
 
 def capacity(tail: Tail) -> int:
     """Items with nothing to store, such as None, take no room."""
-    return axes.bound(tail.stacks[0].dims[0]) if tail.stacks else 1 << 62
+    if tail.stacks:
+        return axes.bound(tail.stacks[0].dims[0])
+    return tail.format.boxed_rows if tail.format.is_in_pool else 1 << 62
 
 
 def _empty_tail(format: RowFormat, room: Rows) -> Tail:

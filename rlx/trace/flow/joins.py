@@ -134,6 +134,14 @@ class StateLayout:
             {pair: same for pair, same in self.pairs.items() if is_kept(*pair)},
         )
 
+    def offer_merged_lists(self) -> None:
+        """Call before the state is rebuilt, as this may start the branch or the loop again."""
+        options = [x for form in self.forms.values() for x in form.values()]
+        for option in options:
+            options += (x for form in option.children for x in form.values())
+            if len(option.origins) > 1:
+                members.Pool.before_merging([x.thing for x in option.origins])
+
     @property
     def varying(self) -> dict[Path, ir.Type]:
         """The slots that an If must return, or a While carry."""

@@ -83,9 +83,8 @@ def _as_array(growing: GrowingList, function: Callable[[Any], Any]) -> Any:
     fixed, format = growing.fixed, growing.format
     if format.item is None and not growing.tail.stacks and growing.length() == 0:
         return function([])
-    if not format.leaves or not (
-        format.inner or format.is_padded or format.has_spans or row_leaves.is_flat(format.item)
-    ):
+    has_lists = format.inner or format.has_spans or format.has_pooled_lists
+    if not format.leaves or not (has_lists or format.is_padded or row_leaves.is_flat(format.item)):
         refuse_growing_list(growing.items)
 
     def with_tail() -> Any:
@@ -138,6 +137,11 @@ def _stacked(
         inside = [x[rows] for x in level.stacks]
         own = level.format
         return _stacked(own, inside, rank + 1, has_floats=has_floats) if own else inside[0]
+    if format.has_pooled_lists and not format.lesson.has_none:
+        (pool,) = format.item.pool.exported()
+        return _stacked(
+            pool.format, [x[stacks[0]] for x in pool.stacks], rank, has_floats=has_floats
+        )
     if not has_tail(format.item) or format.lesson.has_none:
         columns: Any = _columns(format, stacks, has_floats=has_floats)
         return (

@@ -25,7 +25,7 @@ from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import END, Handle
 from rlx.trace.core.members import Pool
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.placeholders import Keyed
+from rlx.trace.core.placeholders import Keyed, is_boxed
 from rlx.trace.core.python_state import DEAD, Entry
 from rlx.trace.core.state import (
     UNBOUND,
@@ -112,7 +112,10 @@ def each(iterable: Any, body: Body) -> Signal:
 
 def extend(items: ListOrDeque, more: Any, function: Callable[[Any], Any] = lambda x: x) -> None:
     """`items.extend(map(function, more))`, as a loop that can roll."""
-    source = concatenated(items) if more is items else more
+    may_be_itself = is_boxed(items) and any(
+        is_boxed(x) and x[-1].format is items[-1].format for x in options_of(more)
+    )
+    source = concatenated(more) if more is items or may_be_itself else more
     each(source, lambda x: growing_lists.append(items, function(x)))
 
 

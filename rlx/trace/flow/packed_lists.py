@@ -27,6 +27,7 @@ from rlx.trace.arrays.tracer import (
 )
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
+from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.placeholders import Keyed, Tail, has_tail, is_growing
 from rlx.trace.core.state import convert, current, inputs_of, peek
 from rlx.trace.flow.growing_lists import GrowingList
@@ -141,7 +142,7 @@ def repeated(items: Any, times: Any) -> list[Any] | None:
 
 
 def copied_item(items: Sequence[Any], position: Start) -> Any:
-    """A read-only copy of the item at a position, which is not checked."""
+    """A read-only copy of the item at an unchecked position, or the very list if it has a pool."""
     trace = current()
     if (known := trace.copies.get(id(items))) and _are_same(known[0], items):
         _, format, values = known
@@ -150,10 +151,11 @@ def copied_item(items: Sequence[Any], position: Start) -> Any:
         origin, names = (trace.origin(items), len(items)), tuple(map(id, items))
         format = RowFormat(typical(*items), origin, boxes=True, copies=names)
         stacks = format.packed(items, len(items), copy=True)
-        if not any(isinstance(x, Tracer) for x in containers.reachable([items])):
+        if not any(isinstance(x, Tracer | Either) for x in containers.reachable([items])):
             values = [ir.constant(ir.known(x.value)) for x in stacks]
             trace.copies[id(items)] = [*items], format, values
-    return read_only(format.read(stacks, ir.index(position)))
+    item = format.read(stacks, ir.index(position))
+    return item if format.has_pooled_lists else read_only(item)
 
 
 def _are_same(a: Sequence[Any], b: Sequence[Any]) -> bool:

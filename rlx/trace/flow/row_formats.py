@@ -111,7 +111,8 @@ class RowFormat:
         """
         trace, item = current(), typical(item)
         self.strict, self.born, self._origin, self._boxes = strict, now(), origin, boxes
-        self._site = Site("the type of these items", origin, outline(item), trace.packs_from)
+        way = trace.packs_from, trace.pools_lists
+        self._site = Site("the type of these items", origin, outline(item), way)
         self.lesson: _Lesson = self._site.guess or _Lesson()
         #: The formats of the boxed lists in an item, and the length of each list that has this one.
         self.inner: list[RowFormat] = []
@@ -132,6 +133,7 @@ class RowFormat:
         self._nodes = list(map(signature_of, containers.nodes(self.item)))
         classes = set(map(type, containers.nodes(self.item)))
         self.is_padded, self.has_spans = Padded in classes, Span in classes
+        self.has_pooled_lists = isinstance(self.item, Member) and self.item.pool.cls is list
         stored = _stored_leaves(self.item)
         self.leaves = list(map(Leaf, stored, self.lesson.dtypes or [None] * len(stored)))
         #: The leaves that are arrays. Each of the others has a stack of codes, after all the rest.
@@ -147,6 +149,8 @@ class RowFormat:
         self.is_carried = False
         #: Whether it is for a table's keys or values, of which the host makes only those in use.
         self.is_in_table = False
+        #: Whether it is for the items of the lists in a pool.
+        self.is_in_pool = False
         self.row_bytes = sum(math.prod(axes.padded(x.dims)) * x.dtype.itemsize for x in self.leaves)
         self.room = Room("the length of this container", self.row_bytes, origin, outline(item))
 
@@ -185,6 +189,10 @@ class RowFormat:
             cls = type(x) if isinstance(x, Sealed) else Sealed.FOR[type(x)]
             return cls(self._model(contents, is_sealed=True))
         if type(x) is list and (is_sealed or row_items.is_to_be_boxed(x, boxes=self._boxes)):
+            is_fixed = is_sealed or (self._copies and not current().birth(x))
+            if not is_fixed and (lists := Pool.for_list(x, self._origin, len(self.pools))):
+                self.pools.append(lists)
+                return lists.member(0)
             is_plain = not is_growing(x)
             first = typical(*x) if is_plain else x[-1].format.item
             origin, copies = ((name, len(self.inner)) for name in (self._origin, self._copies))
@@ -414,7 +422,7 @@ class RowFormat:
         trace = current()
         for model, x in objects:
             is_older = trace.is_carried(x) or not trace.birth(x)
-            if not copy and (is_older or id(x) in trace.doubles):
+            if not copy and (is_older or id(x) in trace.doubles or trace.list_pools):
                 trace.shared_rows.add(self)
             is_record = not (has_tail(model) or isinstance(model, Member))
             is_new = trace.birth(x) > trace.conditional.start
@@ -436,7 +444,7 @@ class RowFormat:
             return items
         if not (copy or is_boxed or can_freeze(items)):
             raise mismatch()
-        box = self._box_of(items, copy=True)
+        box = self.box_of(items, copy=True)
         assert isinstance(box.count, Tracer)
         box.count.writeable = None  # Every change to a boxed list writes this.
         if is_boxed and not copy and _can_be_lent(source := items[-1]):
@@ -447,13 +455,13 @@ class RowFormat:
 
     def box_in_place(self, items: list[Any]) -> None:
         def change() -> None:
-            box = self._box_of(items, copy=False)
+            box = self.box_of(items, copy=False)
             will_change(items)
             items[:] = [box]
 
         convert(items, change)
 
-    def _box_of(self, items: list[Any], *, copy: bool) -> Tail:
+    def box_of(self, items: list[Any], *, copy: bool) -> Tail:
         length = RowFormat.length_of(items)
         if not isinstance(length, int) or length != self.length:
             self.vary_length(length if isinstance(length, int) else 0)
@@ -473,6 +481,7 @@ class RowFormat:
         leaves = [x.read(stacks[i], codes.get(i), row) for i, x in enumerate(self.leaves)]
         identities = (row_of(stacks[i], row).value for i in self.identity_stacks)
         item = row_items.refilled(self.item, iter(leaves), identities)
+        current().rebuilt |= {id(x): x for x in containers.nodes(item) if row_items.is_remade(x)}
         if self.is_given:
             (row_leaves.read_only if self.has_origins else freeze)(item)
         if not self.lesson.has_none:

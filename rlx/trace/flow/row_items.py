@@ -189,6 +189,11 @@ def refilled(model: Any, leaves: Iterator[Any], identities: Iterator[ir.Value]) 
     return made
 
 
+def is_remade(x: Any) -> bool:
+    """Whether a part of an item is a new object each time that it is read from its row."""
+    return isinstance(x, Tracer) or containers.container_of(x) is not None
+
+
 def known_length(items: list[Any]) -> int | None:
     """This emits nothing, as the list may come from a pass that has been undone."""
     if not is_growing(items):

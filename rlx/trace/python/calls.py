@@ -324,7 +324,7 @@ def sort_list(items: list[Any], /, *, key: Any = None, reverse: bool = False) ->
     if len(keys) < 2 and not GrowingList.of(keys):
         return None
     numbers = [x for key in keys for x in (key if isinstance(key, tuple | list) else [key])]
-    if GrowingList.of(keys) or GrowingList.of(items) or any(map(_is_unknown, numbers)):
+    if any(map(GrowingList.of, (keys, items, *keys))) or any(map(_is_unknown, numbers)):
         return list_methods.sort(items, keys, reverse)
     with called_back(keys):
         order = sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)

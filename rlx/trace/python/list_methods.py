@@ -21,6 +21,7 @@ from rlx.trace.arrays.tracer import Tracer, depends_on_data
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.placeholders import Keyed, can_grow
 from rlx.trace.core.python_state import will_change
+from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, insist
 from rlx.trace.flow import branches, list_reads, loops, row_leaves
 from rlx.trace.flow.branches import boolean
@@ -152,6 +153,9 @@ def sort(items: list[Any], keys: list[Any], descending: bool) -> None:
     """For items of one type and shape."""
     absorbed_keys = GrowingList.absorb(keys)
     format, stacks = absorbed_keys.format, absorbed_keys.stacks()
+    if format.item is None:  # Nothing else has been put in the list.
+        message = "'<' not supported between instances of 'NoneType' and 'NoneType'"
+        return check(ir.index(absorbed_keys.length()) < 2, lambda: TypeError(message))
     columns = [x for x, leaf in zip(stacks, format.leaves) if leaf.is_number]
     for column in columns:
         list_reads.refuse_nan(column)
@@ -161,7 +165,7 @@ def sort(items: list[Any], keys: list[Any], descending: bool) -> None:
         # Reversing before and after keeps equal items in their order, as Python does.
         order = np.lexsort(tuple(x[:: -1 if descending else 1] for x in reversed(columns)))
         order = order.size - 1 - order[::-1] if descending else order
-    elif format.pools:
+    elif any(pool.cls is not list for pool in format.pools):
         raise TraceError(
             "These items are sorted by more than numbers, and tuples or lists of them.",
             hint="Give a `key` that picks the numbers, or use `np.argsort`.",

@@ -25,7 +25,7 @@ from rlx.trace.core.handles import Handle
 from rlx.trace.core.identities import KEEP_IDENTITIES
 from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.placeholders import Keyed
+from rlx.trace.core.placeholders import Keyed, is_boxed
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
@@ -143,6 +143,11 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
     is_growing = any(map(GrowingList.of, (a, *others)))
     if is_growing and name == "add" and type(a) is type(others[0]) is list:
         return loops.concatenated(a, *others)
+    if is_growing and name == "mul" and set(map(_python_type, (a, *others))) == {list, int}:
+        items, times = (a, *others) if type(a) is list else (*others, a)
+        repeated = current().made([])
+        loops.each(make_range(times), lambda _: loops.extend(repeated, items))
+        return repeated
     if name in ("eq", "ne") and type(a) is type(others[0]) is list and not (a and others[0]):
         filled = boolean(a or others[0])
         return filled if name == "ne" else not_(filled)
@@ -238,6 +243,10 @@ def _compare_growing(name: str, a: Any, b: Any) -> Any:
     return split(signal, lambda x: operate(name, *sizes) if x is None else x.value)
 
 
+def _python_type(x: Any) -> type:
+    return x.python_type if isinstance(x, Tracer) else type(x)
+
+
 def operate_in_place(name: str, a: Any, b: Any) -> Any:
     return _operate_in_place(name, _promoted(a, b), _promoted(b, a))
 
@@ -295,7 +304,7 @@ def _identical(a: Any, b: Any) -> Any:
             raise TraceError("A traced number has no identity for `is` to test.", hint="Use `==`.")
         merged = isinstance(x, Tracer) and isinstance(y, Tracer) and _may_be(x, y)
         doubles = current().doubles
-        copies = type(x) is type(y) and id(x) in doubles and id(y) in doubles
+        copies = type(x) is type(y) and all(id(z) in doubles or is_boxed(z) for z in (x, y))
         if copies or any(y is other for other in doubles.get(id(x), ())):
             return _have_one_identity(a, b)
         if merged:

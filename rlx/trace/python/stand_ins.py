@@ -30,7 +30,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer, number
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.members import record_member
-from rlx.trace.core.placeholders import Keyed, Sealed, has_tail, is_growing
+from rlx.trace.core.placeholders import Keyed, Sealed
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.branches import boolean, special, splitting
@@ -38,7 +38,14 @@ from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.loops import fold
 from rlx.trace.host.traps import refuse_traps
 from rlx.trace.host.unrewritten import called_back
-from rlx.trace.python import dataclass_bodies, list_methods, stdlib_bodies, tables, text
+from rlx.trace.python import (
+    dataclass_bodies,
+    deep_copies,
+    list_methods,
+    stdlib_bodies,
+    tables,
+    text,
+)
 from rlx.trace.python.access import Attribute, attribute, class_of_array, method, usual_attribute
 from rlx.trace.python.calls import STAND_INS, call_native, callee, if_ragged, on_a_list, sort_list
 from rlx.trace.python.items import Item, item
@@ -233,31 +240,6 @@ def _copy(x: Any) -> Any:
     return current().made(member.pool.filled(None, pairs))
 
 
-def _is_in_rows(x: Any) -> bool:
-    return bool(Keyed.of(x)) or is_growing(x)
-
-
-def _deepcopy(x: Any, memo: Any = None) -> Any:
-    older = set(map(id, containers.reachable([x, memo])))
-    memo = current().made({}) if memo is None else memo
-    for part in containers.reachable([x], stop=_is_in_rows):
-        if isinstance(part, Keyed):
-            part.refuse()
-        if _is_in_rows(part) and id(part) not in memo:
-            rows: Any = getattr(Keyed.of(part), "values", part)
-            if has_tail(rows) and rows[-1].format in current().shared_rows:
-                raise TraceError(
-                    "This container may hold one object twice, and its copy would not.",
-                    hint="Copy its items in a comprehension.",
-                )
-            memo[id(part)] = callee(stdlib_bodies.deepcopy)(part)
-    copied = memo[id(x)] if id(x) in memo else call_native(copy.deepcopy, x, memo)
-    for part in containers.reachable([copied]):
-        if id(part) not in older and containers.is_mutable(part):
-            current().made(part)
-    return copied
-
-
 def traced(function: Any) -> Callable[..., Any]:
     """A stand-in that traces one of the `stdlib_bodies`."""
     return lambda *args, **kwargs: callee(function)(*args, **kwargs)
@@ -371,7 +353,7 @@ def _id(x: Any) -> int:
         or (isinstance(x, Tracer) and x.kind is not Kind.ARRAY)
     ):
         raise TraceError(
-            "A traced number, or an object that a branch or loop gave, has no `id`.",
+            "A traced number, or an object that the data has picked, has no `id`.",
             hint="Use a name or a position as the key.",
         )
     trace.outside.took_id = trace.outside.took_id or user_source()
@@ -439,7 +421,7 @@ STAND_INS |= {sorted: splitting(_sorted), list: splitting(as_list), tuple: split
 STAND_INS |= {
     frozenset: splitting(_frozenset),
     collections.deque: splitting(_deque),
-    copy.deepcopy: splitting(_deepcopy),
+    copy.deepcopy: splitting(deep_copies.deepcopy),
     copy.copy: splitting(_copy),
 }
 STAND_INS |= {

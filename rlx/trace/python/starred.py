@@ -130,7 +130,8 @@ def _extreme(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _zip(*args: Any, **kwargs: Any) -> Any:
     growing = GrowingList.of(rows := args[0].items) if len(args) == 1 and not kwargs else None
     models = [growing.format.item, *growing.fixed] if growing else []
-    if not (growing and all(type(x) in (tuple, list, Span) for x in models)):
+    lists = models[1:] if growing and growing.format.has_pooled_lists else models
+    if not (growing and all(type(x) in (tuple, list, Span) for x in lists)):
         return _by_length(callee(zip), *args, **kwargs)
     what = "`zip(*rows)` gets no rows here, and gives fewer items than on other calls."
     refuse_unless(ir.index(growing.length()) > 0, what, "Test `if rows:` first.")
