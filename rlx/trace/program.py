@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import math
 import sys
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -18,13 +17,12 @@ from rlx import ir, journal
 from rlx.errors import Error, Source, TraceError, user_frames
 from rlx.ir.builder import leak_error, root_scope
 from rlx.trace import scipy  # noqa: F401 (registers its families)
+from rlx.trace.attempts import Attempts
 from rlx.trace.core.budget import Budget
 from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.handles import Handle
-from rlx.trace.core.identities import KEEP_IDENTITIES, Identities
+from rlx.trace.core.identities import KEEP_IDENTITIES
 from rlx.trace.core.state import (
-    PACK_ALL,
-    PACKINGS,
     UNBOUND,
     LoopDecision,
     NeedsValues,
@@ -197,18 +195,13 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
     """
     load_families()
     guesses, choices = call.guesses or Guesses(), choices or Choices()
-    packings, refusal, suspects, pools_lists = list(PACKINGS), None, list[Any](), False
+    attempts = Attempts()
     while True:
         with root_scope() as scope:
             trace = Trace(scope, guesses)
             trace.world = World(closed_to=call.closed_to, tries=call.tries)
             scope.rewriter = functools.partial(_before_each_op, trace.budget)
-            if PACK_ALL in guesses.by_site:
-                packings.sort()
-            trace.packs_from, trace.suspect_records = packings[0], suspects
-            trace.pools_lists = pools_lists
-            if pools_lists or KEEP_IDENTITIES in guesses.by_site:
-                trace.identities = Identities()
+            attempts.prepare(trace)
             outside = trace.outside = LooseOutside(trace, hooks, STAND_INS, choices)
             try:
                 with activate(trace):
@@ -217,25 +210,21 @@ def trace_call(call: Call, choices: Choices | None = None) -> tuple[Program, Fla
                 outside.give(needed)
             except Error as error:
                 # A refusal may go away if lists are kept in another way, or if more is fixed.
-                is_past_it = pools_lists and any(type(x) is list for x in suspects)
-                refusal = error if is_past_it else refusal or error
                 if not trace.can_repeat:
                     raise _cleaned(error) from error.__cause__
-                later = _other_packings(trace, packings)
-                is_last_to_pack = packings[0] < min(later, default=math.inf) == math.inf
-                if pools_lists := is_last_to_pack and trace.could_pool_lists and not pools_lists:
+                if attempts.go_on(trace, error):
                     continue
-                if not (packings := later):
-                    packings = list(PACKINGS)
-                    if _relax(trace, outside, refusal):
-                        refusal = None
-                    elif not records.keep_in_pools(guesses, suspects):
-                        raise _cleaned(refusal) from refusal.__cause__
-                    elif any(id(x) in trace.doubles for x in suspects):
-                        refusal = None  # It was about a record, so the next will say more.
+                refusal = attempts.refusal or error
+                if _relax(trace, outside, refusal):
+                    attempts.refusal = None
+                elif not records.keep_in_pools(guesses, attempts.suspects):
+                    raise _cleaned(refusal) from refusal.__cause__
+                elif any(id(x) in trace.doubles for x in attempts.suspects):
+                    attempts.refusal = None  # It was about a record, so the next will say more.
             except Exception as error:
                 # Records that refer to each other are followed without end, unless they are pooled.
-                if isinstance(error, RecursionError) and records.keep_in_pools(guesses, suspects):
+                is_endless = isinstance(error, RecursionError)
+                if is_endless and records.keep_in_pools(guesses, attempts.suspects):
                     continue
                 if not trace.guards.sizes:
                     _cleaned(error)
@@ -257,14 +246,6 @@ def _relax(trace: Trace, outside: LooseOutside, refusal: Error) -> bool:
 
 def _cleaned(error: Exception) -> Exception:
     return error.with_traceback(user_frames(error.__traceback__))
-
-
-def _other_packings(trace: Trace, packings: list[float]) -> list[float]:
-    """Those after the first, from the first on which the trace would have gone another way."""
-    later = packings[1:]
-    if later and later[0] < packings[0] and False not in trace.packed:
-        del later[0]
-    return later if later[1:] or True in trace.packed else []
 
 
 def _before_each_op(budget: Budget, *node: Any) -> None:

@@ -42,7 +42,8 @@ STATEMENTS = """d[<K>] = <S>; d[<K>] = <S>; d[<K>] += 1; del d[<K>]; u.add(<K>);
     rows[<K>] = <D>; rows.pop(<K>, None); <U>.add(<K>); <U>.add(<K>); <U>.discard(<K>);
     near[<K>] |= <U>; near[<K>] = <U> - u; long = [*long, <S>]; grid[<X>] = <L>; lists[<K>] = <L>;
     grid.append(<L>); row = grid.pop(<X>); <L>.extend(<L>); row, long = long, row; grid.reverse();
-    (row if <B> else <L>).append(<S>); grid.sort(key=sum); t = <L> is <L>; row = <L>[:]"""
+    (row if <B> else <L>).append(<S>); grid.sort(key=sum); t = <L> is <L>; row = <L>[:];
+    (d if <B> else c)[<K>] = 1; (u if <B> else <U>).add(<K>)"""
 RESULTS = "s t i d u c pairs named long grid row bins lists rows near".split()
 
 SETTING = """import collections
@@ -64,6 +65,7 @@ class Case(containers.Case):
 class _Writer(programs.Writer):
     expressions, failing = EXPRESSIONS, "raise <error>(); return RESULT"
     headers = ("<i> in <range>",) * 4 + ("s in a", "t in <L>[:4]", "s, t in list(d.items())")
+    headers += ("j, t in zip(range(3), <L>)",)
 
 
 def generate(random, scale=1):

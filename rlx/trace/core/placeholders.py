@@ -139,6 +139,11 @@ def is_boxed(x: Any) -> bool:
     return has_tail(x) and is_box(x[-1])
 
 
+def is_pooled(x: Any) -> bool:
+    """Whether `x` is a list whose items are in a pool. See `python/list_pools.py`."""
+    return is_boxed(x) and x[-1].format.is_in_pool
+
+
 def is_growing(x: Any) -> bool:
     """`has_tail`, for code that is about to use the items of `x`."""
     if unread := Unread.of(x):

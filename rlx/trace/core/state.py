@@ -189,9 +189,14 @@ class Trace:
         #: By kind, the pools of records; and the records whose kinds may need one.
         self.record_pools: dict[Hashable, Any] = {}
         self.suspect_records: list[Any] = []
-        #: Whether lists in rows are kept in pools, whether any could be, and by name those pools.
-        self.pools_lists = self.could_pool_lists = False
+        #: Whether rows and branches are to hold containers themselves, and whether any holds one.
+        self.by_reference = self.has_stand_ins = False
+        #: Whether to try the other ways of keeping containers before a size is fixed for a loop,
+        #: and whether a loop has been refused for that.
+        self.keeps_sizes = self.has_kept_a_size = False
+        #: By name the pools of lists, and by `id` the containers that paths are not to merge.
         self.list_pools: dict[Hashable, Any] = {}
+        self.kept_apart: dict[int, Any] = {}
         #: How many lookups in tables have been traced.
         self.lookups = 0
         #: The formats that containers share, and by `id` the packed copies of lists of constants.

@@ -206,7 +206,7 @@ def _join(
         if isinstance(place, Contents) and len(layout.forms[place]) > 1:
             raise GrowthError(place, [written.get(place) or place.get() for _, written in ends])
     if variables:  # An aftermath cannot be traced again.
-        layout.offer_merged_lists()
+        layout.offer_merged_containers()
     outputs = []
     for scope, snapshot in zip(scopes, snapshots):
         with scope:

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ _MOST_SELECTIONS = 1 << 22
 
 
 class Changed(TraceError):
-    """A loop straight over the list catches this, and follows the list as it changes instead."""
+    """A loop over a series that has a `Live` catches this, and follows the list instead."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -44,20 +44,36 @@ class Changed(TraceError):
         )
 
 
+class Live(NamedTuple):
+    """An iterator that follows its lists as they change: whether it `has` an item, and that."""
+
+    has: Callable[[Start], ir.Value]
+    item: Callable[[Start], Any]
+
+
 class Series:
     """`count` items, of which `item(i)` makes number `i`.
 
     The user's code gets one in place of a `range` with traced ends, so it acts like a range.
     """
 
-    def __init__(self, count: Start, item: Callable[[Start], Any]) -> None:
-        self.count, self.item = count, item
+    def __init__(self, count: Start, item: Callable[[Start], Any], live: Live | None = None):
+        """`live` is for a loop to fall back on, if `item` raises `Changed`."""
+        self.count, self.item, self.live = count, item, live
+        #: Each raises `Changed` if a list that the items come from has another length by now.
+        self.watches: list[Callable[[], None]] = []
 
     def __len__(self) -> int:
         return int(require(ir.index(self.count), "as the length of a Python sequence"))
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.item, range(Series.__len__(self)))
+        items = map(self.item, range(Series.__len__(self)))
+        return itertools.chain(items, iter(self.require_unchanged, None)) if self.watches else items
+
+    def require_unchanged(self) -> None:
+        """Call at the end too, as the last trip may have added items."""
+        for watch in self.watches:
+            watch()
 
     def __getitem__(self, key: Any) -> Any:
         return list(self)[key]
@@ -75,7 +91,14 @@ class Series:
 
     def reversed(self) -> Series:
         last = integers.linear((1, self.count), (1, -1))
-        return Series(self.count, lambda i: self.item(integers.linear((1, last), (-1, i))))
+
+        def back(i: Start) -> Start:
+            return integers.linear((1, last), (-1, i))
+
+        live = (own := self.live) and Live(
+            lambda i: (ir.index(back(i)) >= 0) & own.has(back(i)), lambda i: own.item(back(i))
+        )
+        return Series(self.count, lambda i: self.item(back(i)), live)
 
 
 class RangeSeries(Series, operations.TracedRange):
@@ -101,6 +124,7 @@ class SeriesIterator:
 
     def __next__(self) -> Any:
         if self.position >= len(self.series):
+            self.series.require_unchanged()
             raise StopIteration
         self.position += 1
         return self.series.item(self.position - 1)
@@ -127,11 +151,13 @@ def of_items(items: Sequence[Any]) -> Series:
     """The series of a list of like items. A traced position gets a copy of the item."""
     first = list(items)
 
-    def item(i: Start) -> Any:
+    def watch() -> None:
         growing = GrowingList.of(items)  # The loop's body may have had it packed.
         if not integers.same(growing.length() if growing else len(items), len(first)):
             raise Changed
-        if growing:
+
+    def item(i: Start) -> Any:
+        if growing := GrowingList.of(items):
             return list_reads.item_at(growing, number(i))
         if isinstance(i, int):
             return items[i]
@@ -139,18 +165,43 @@ def of_items(items: Sequence[Any]) -> Series:
             raise TraceError("The list that it runs over changes.")
         return packed_lists.copied_item(items, i)
 
-    return Series(len(items), item)
+    return _watched(items, len(items), item, watch)
 
 
 def _of_growing_list(growing: GrowingList) -> Series:
     version = growing.version()
 
-    def item(i: Start) -> Any:
+    def watch() -> None:
         if growing.version() != version:
             raise Changed
+
+    def item(i: Start) -> Any:
         return list_reads.item_at(growing, number(i))
 
-    return Series(growing.length(), item)
+    return _watched(growing.items, growing.length(), item, watch)
+
+
+def _watched(
+    items: Any, count: Start, item: Callable[[Start], Any], watch: Callable[[], None]
+) -> Series:
+    def checked(i: Start) -> Any:
+        watch()
+        return item(i)
+
+    series = Series(count, checked, live_items(items))
+    series.watches.append(watch)
+    return series
+
+
+def live_items(items: Any) -> Live | None:
+    """Python follows a list as it changes, but lets no deque change under a loop."""
+
+    def as_it_is() -> Series:
+        growing = GrowingList.of(items)
+        return _of_growing_list(growing) if growing else of_items(items)
+
+    live = Live(lambda i: ir.index(i) < as_it_is().count, lambda i: as_it_is().item(i))
+    return live if type(items) is list else None
 
 
 def range_series(start: Start, stop: Start, step: Start) -> Series:
@@ -218,6 +269,9 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
             for x in args
         )
         found = list(map(as_series, args))
+        is_tiny = native is enumerate and args and type(args[0]) is list and len(args[0]) < 2
+        if is_tiny and current().packs(0):
+            found[0] = of_items(args[0])  # So that a loop can follow it, should it grow.
         if any(x is not None and isinstance(x.count, ir.Value) for x in found):
             found = [
                 of_items(x) if y is None and _are_numbers(x) else y for x, y in zip(args, found)
@@ -232,7 +286,9 @@ def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Ca
             given = args if native is reversed else map(untraced_callers.iterable, args)
             return current().made(native(*given, **kwargs))
         current().spent |= {id(x): x for x in args if isinstance(x, SeriesIterator)}
-        return SeriesIterator(combine(*found, **kwargs))
+        series = combine(*found, **kwargs)
+        series.watches = [watch for x in found if x is not None for watch in x.watches]
+        return SeriesIterator(series)
 
     return function
 
@@ -244,7 +300,13 @@ def _zip(*parts: Series, strict: bool = False) -> Series:
             equal = ops.equal(ir.index(part.count), ir.index(parts[0].count))
             check(equal, lambda: ValueError("zip() arguments differ in length"))
         count = integers.clamp(count, None, part.count)
-    return Series(count, lambda i: tuple(part.item(i) for part in parts))
+    each = [x.live or Live(lambda i, x=x: ir.index(i) < x.count, x.item) for x in parts]  # type: ignore[misc]
+    live = Live(
+        lambda i: functools.reduce(ir.both, (x.has(i) for x in each)),
+        lambda i: tuple(x.item(i) for x in each),
+    )
+    follows = not strict and any(x.live for x in parts)
+    return Series(count, lambda i: tuple(x.item(i) for x in parts), live if follows else None)
 
 
 def _zip_longest(*parts: Series, fillvalue: Any = None) -> Series:
@@ -272,9 +334,12 @@ def _product(*parts: Series, repeat: int = 1) -> Series:
 def make_enumerate(iterable: Any, start: Any = 0) -> Any:
     def numbered(series: Series, start: Any) -> Series:
         first = indexing.integer(start)
-        return Series(
-            series.count, lambda i: (number(integers.linear((1, first), (1, i))), series.item(i))
-        )
+
+        def pairs(item: Callable[[Start], Any]) -> Callable[[Start], Any]:
+            return lambda i: (number(integers.linear((1, first), (1, i))), item(i))
+
+        live = series.live and Live(series.live.has, pairs(series.live.item))
+        return Series(series.count, pairs(series.item), live)
 
     return _combining(enumerate, numbered)(iterable, start=start)
 

@@ -134,7 +134,7 @@ class StateLayout:
             {pair: same for pair, same in self.pairs.items() if is_kept(*pair)},
         )
 
-    def offer_merged_lists(self) -> None:
+    def offer_merged_containers(self) -> None:
         """Call before the state is rebuilt, as this may start the branch or the loop again."""
         options = [x for form in self.forms.values() for x in form.values()]
         for option in options:
@@ -148,14 +148,22 @@ class StateLayout:
         return {path: slot for path, slot in self.slots.items() if isinstance(slot, ir.Type)}
 
 
-def _rekeyed(x: Either) -> Either:
+def _key_of(x: Any, start: int) -> Signature:
+    """What `x` must share with another to be merged with it, in a region that began at `start`."""
+    trace = current()
+    is_apart = id(x) in trace.kept_apart and trace.birth(x) < start
+    return ByIdentity(x) if is_apart else signature_of(x)
+
+
+def _rekeyed(x: Either, start: int) -> Either:
     """`x` with its options keyed anew, as a container among them may have changed its signature."""
     selector, options = x.selector, dict[Signature, Any]()
     for old, option in x.options.items():
-        key = signature_of(option) if isinstance(old, TreeSignature) else old
+        is_apart = isinstance(old, ByIdentity) and id(old.thing) in current().kept_apart
+        key = _key_of(option, start) if is_apart or isinstance(old, TreeSignature) else old
         if key != old:
-            assert isinstance(key, TreeSignature)
             while key in options or key in x.options:
+                assert isinstance(key, TreeSignature)
                 key = key._replace(size=(key.size,))  # Any key that is not taken.
             holds = ops.equal(x.selector, current().label(old))
             selector = ir.select(holds, current().label(key), selector)
@@ -237,13 +245,13 @@ class Snapshot:
         if x is DEAD:
             return {}
         if isinstance(x, Either):
-            x = _rekeyed(x)
+            x = _rekeyed(x, self.start)
             self._put(path, x.selector)
             self._put_scalars(x.options, path, x)
             return {
                 key: self._option(option, key, (*path, key)) for key, option in x.options.items()
             }
-        signature = ByIdentity(x) if id(x) in self._ancestors else signature_of(x)
+        signature = ByIdentity(x) if id(x) in self._ancestors else _key_of(x, self.start)
         self._put(path, current().label(signature))
         if isinstance(signature, ScalarSignature):
             self._put_scalars({signature: x}, path, None)

@@ -14,8 +14,9 @@ from rlx.ir import integers
 from rlx.trace.arrays.tracer import depends_on_data
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
+from rlx.trace.core.members import Pool
 from rlx.trace.core.path_dependent import options_of
-from rlx.trace.core.placeholders import Sealed, Tail, has_tail, is_box, is_window
+from rlx.trace.core.placeholders import Sealed, Tail, has_tail, is_box, is_pooled, is_window
 from rlx.trace.core.python_state import Cell, Contents, Entry
 from rlx.trace.core.state import UNBOUND, Place, Retrace, Unroll, current, insist
 from rlx.trace.flow import branches, list_room
@@ -203,6 +204,9 @@ def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
             return growing_tuple(formats[place].boxed(contents, copy=True))
         if type(items) is not list:
             return items
+        if is_pooled(like := examples[place]) and (pool := Pool.for_list(like, None, 0)):
+            pool.home_of(items)
+            return items
         is_own = trace.birth(items) and id(items) not in trace.doubles
         new = formats[place].boxed(items, copy=bool(formats[place].arrays) or not is_own)
         if new is not items:
@@ -262,7 +266,7 @@ def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
             varies = classes == {tuple} and len(set(map(len, options))) >= _FEWEST_LENGTHS
         if varies:
             filled = (x for x in reversed(options) if isinstance(x, Sealed) or x)
-            found[place] = max(filled, key=_is_carried)
+            found[place] = max(filled, key=lambda x: (is_pooled(x), _is_carried(x)))
     return found
 
 

@@ -25,7 +25,7 @@ from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import END, Handle
 from rlx.trace.core.members import Pool
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.placeholders import Keyed, is_boxed
+from rlx.trace.core.placeholders import Keyed, is_boxed, is_growing
 from rlx.trace.core.python_state import DEAD, Entry
 from rlx.trace.core.state import (
     UNBOUND,
@@ -39,7 +39,7 @@ from rlx.trace.core.state import (
     now,
     peek,
 )
-from rlx.trace.flow import branches, growing_lists, indexed_iterables, list_reads, untraced_callers
+from rlx.trace.flow import branches, growing_lists, indexed_iterables, untraced_callers
 from rlx.trace.flow.branches import Thunk
 from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
 from rlx.trace.flow.loop_passes import PADDED_TRIPS, PYTHON_TRIPS, PendingLoop, TripEnd
@@ -182,13 +182,21 @@ def _finish(signal: Signal, otherwise: Block | None, variables: Variables) -> Si
 
 
 def iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
-    trace = current()
     if isinstance(iterable, Handle):
         return iterable.loop(body, variables)
-    if growing := GrowingList.of(iterable):
-        with contextlib.suppress(indexed_iterables.Changed), branches.tentatively(variables):
-            return iterate(indexed_iterables.as_series(iterable), body, variables)
-        return _follow(growing, 0, body, variables)
+    is_iterator = isinstance(iterable, indexed_iterables.SeriesIterator)
+    series = indexed_iterables.as_series(iterable) if is_iterator or is_growing(iterable) else None
+    if series is None or not series.live:
+        return _iterate(iterable if is_iterator or series is None else series, body, variables)
+    with contextlib.suppress(indexed_iterables.Changed), branches.tentatively(variables):
+        return _iterate(iterable if is_iterator else series, body, variables)
+    if is_iterator:
+        current().spent[id(iterable)] = iterable
+    return _follow(series.live, 0, body, variables)
+
+
+def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
+    trace = current()
     if keyed := Keyed.of(iterable):
         series = keyed.series()
         signal = iterate(series, body, variables)
@@ -218,6 +226,13 @@ def iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
         except (Unroll, Error) as obstacle:
             if not is_short and inputs_of(ir.index(count)) <= trace.pinnable:
                 Pool.try_for_records()
+            is_size = isinstance(count, ir.Value) and trace.guards.example(count) is not None
+            may_pass = isinstance(obstacle, Error) and (
+                trace.has_stand_ins or False in trace.packed
+            )
+            if is_size and may_pass and trace.keeps_sizes:
+                trace.has_kept_a_size = True
+                raise
             if (known := insist(ir.index(count))) is None:
                 raise  # It may yet help to unroll a loop around this one.
             count, reason = int(known), obstacle
@@ -281,8 +296,8 @@ def _unroll(
         return without_continue(body(item))
 
     while (running := ran_to_end(signal)) is not False and running is not ir.FALSE:
-        if growing := GrowingList.of(iterable):  # The trips so far have made it one.
-            rest = functools.partial(_follow, growing, done, body, variables)
+        if is_growing(iterable) and (live := indexed_iterables.live_items(iterable)):
+            rest = functools.partial(_follow, live, done, body, variables)  # It has become one.
             return branches.then(signal, rest, variables)
         sources = cpython.sources_of(iterator)
         if any(map(GrowingList.of, sources)):
@@ -334,18 +349,16 @@ def _advance(iterator: Iterator[Any], running: ir.Value) -> Any:
     return item
 
 
-def _follow(growing: GrowingList, first: int, body: Body, variables: Variables) -> Signal:
+def _follow(items: indexed_iterables.Live, first: int, body: Body, variables: Variables) -> Signal:
     """Loop from position `first` over a list that the body changes, as it might a queue."""
-    if type(growing.items) is not list:  # Python lets no deque change under a loop.
-        raise indexed_iterables.Changed
     position = new_variable("position", first)
 
     def step() -> Signal:
         here = position.get()
         assign(position, here + 1)
-        return body(list_reads.item_at(growing, here))
+        return body(items.item(indexing.integer(here)))
 
-    return _repeat(lambda: position.get() < number(growing.length()), step, variables)
+    return _repeat(lambda: number(items.has(indexing.integer(position.get()))), step, variables)
 
 
 def while_(

@@ -111,7 +111,7 @@ class RowFormat:
         """
         trace, item = current(), typical(item)
         self.strict, self.born, self._origin, self._boxes = strict, now(), origin, boxes
-        way = trace.packs_from, trace.pools_lists
+        way = trace.packs_from, trace.by_reference
         self._site = Site("the type of these items", origin, outline(item), way)
         self.lesson: _Lesson = self._site.guess or _Lesson()
         #: The formats of the boxed lists in an item, and the length of each list that has this one.

@@ -16,7 +16,7 @@ from rlx.trace.arrays.views import Start, Strides
 from rlx.trace.core import containers
 from rlx.trace.core.containers import ByIdentity
 from rlx.trace.core.path_dependent import Either, either, options_of
-from rlx.trace.core.placeholders import is_boxed
+from rlx.trace.core.placeholders import is_pooled
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
 from rlx.trace.flow.signatures import (
@@ -196,7 +196,7 @@ def freeze(item: Any) -> Any:
     """Refuse later changes to the containers in `item`, which a copy of it would not follow."""
     doubles = current().doubles
     for x in filter(containers.is_mutable, containers.nodes(item)):
-        if is_boxed(x) and x[-1].format.is_in_pool:
+        if is_pooled(x):
             continue  # No copy is made of it, and it may be plain again if this pass is undone.
         for same in doubles.get(id(x), (x,)):
             doubles.setdefault(id(same), (same,))

@@ -73,7 +73,7 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
         layout = entry.layout.unify(layout) if layout else entry.layout
         revisions, operations = len(trace.revised_formats), trace.budget.operations
         try:
-            layout.offer_merged_lists()
+            layout.offer_merged_containers()
             body = trace_pass(loop, layout, region)
         except Convert as request:
             trace.rewind(mark)

@@ -16,6 +16,7 @@ from rlx.errors import TraceError
 from rlx.trace.arrays.storage import entangle, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
+from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, has_tail, is_boxed, is_growing
 from rlx.trace.core.state import current
 from rlx.trace.python import stdlib_bodies
@@ -26,6 +27,9 @@ def deepcopy(x: Any, memo: Any = None) -> Any:
     trace, parts = current(), containers.reachable([x], stop=_is_in_rows)
     older = set(map(id, containers.reachable([x, memo])))
     memo = trace.made({}) if memo is None else memo
+    options = (y for part in parts if isinstance(part, Either) for y in options_of(part))
+    if any(id(y) in trace.kept_apart for y in options):
+        raise _repeats()
     if _may_repeat_a_row(x) or any(_kin([*filter(containers.is_mutable, parts)])):
         raise _repeats()
     for part in parts:

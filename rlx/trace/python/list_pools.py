@@ -2,7 +2,8 @@
 
 A row holds its list's items, and a branch gives a copy of a list. That is quickest, but cannot
 follow a change. So a function that is refused is tried once more with such lists in pools. A row is
-then only a home, and a list is a boxed one whose arrays are views of its pool's.
+then only a home, and a list is a boxed one whose arrays are views of its pool's. A few containers
+that cannot have a pool are kept apart instead, as the options of an `Either`.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from rlx import ir
 from rlx.errors import TraceError
 from rlx.ir import integers
 from rlx.trace.arrays import indexing
-from rlx.trace.arrays.tracer import Kind, number
+from rlx.trace.arrays.tracer import number
 from rlx.trace.core import containers
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Pool, Reader
@@ -26,13 +27,15 @@ from rlx.trace.flow import branches
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_items import are_alike
-from rlx.trace.flow.row_leaves import mismatch, typical
+from rlx.trace.flow.row_leaves import mismatch
 from rlx.trace.python.pools import BasePool
 
 #: The first room of a pool, in lists.
 _FIRST_ROWS = 64
 #: Lists that nest as deep as the data says would take pools without end.
 _MOST_POOLS = 64
+#: Code that uses one of the containers that are kept apart is traced for each of them.
+_MOST_APART = 8
 
 
 class _Name(NamedTuple):
@@ -50,9 +53,10 @@ class ListPool(BasePool):
         trace, self._name = current(), name
         #: The lengths of its lists. Each list has a view of them, which tells its home.
         self.counts: Any = None
+        self.has_arrays = False
         trace.list_pools[name] = self  # First, as its items may lead back to it.
         format = RowFormat.shared([], name, boxes=True)
-        format.inner[0].is_in_pool = True
+        format.inner[0].is_in_pool, self.has_arrays = True, bool(format.inner[0].arrays)
         stacks = format.empty_stacks(format.room.rows(_FIRST_ROWS))
         self._column = GrowingList(trace.made([Tail(format, 0, 0, *stacks)]))
         self.counts = stacks[0].storage
@@ -83,10 +87,10 @@ class ListPool(BasePool):
         trace, column = current(), self._column
         (own,) = column.format.inner
         own.vary_length()
-        if not trace.birth(x) or is_boxed(x) or own.arrays:
+        if not trace.birth(x) or is_boxed(x):
             raise TraceError(
-                "This list may be changed in two places, and is the caller's, holds arrays, or is "
-                "replaced on each trip of a loop.",
+                "This list may be changed in two places, and is the caller's or one that a loop "
+                "replaces on each trip.",
                 hint="Store a copy of it.",
             )
         will_change(x)
@@ -135,28 +139,38 @@ def _named(name: _Name) -> ListPool:
 
 def open_pools() -> None:
     """Call at the start of a trace."""
-    for name in _names() if current().pools_lists else ():
+    for name in _names() if current().by_reference else ():
         _named(name)
 
 
 def _pool_for(x: list[Any], origin: Hashable, position: int) -> Pool | None:
     trace = current()
-    item = x[-1].format.item if has_tail(x) else typical(*x[:1])
-    leaves = containers.leaves(item) if type(item) is not list else ()
-    if isinstance(origin, _Name) or any(getattr(y, "kind", None) is Kind.ARRAY for y in leaves):
+    if isinstance(origin, _Name):
         return None
-    trace.could_pool_lists = True
-    return (_pool_of(x) or _named(_Name((origin, position)))) if trace.pools_lists else None
+    trace.has_stand_ins = True
+    if not trace.by_reference:
+        return None
+    pool = _pool_of(x) or _named(_Name((origin, position)))
+    return None if pool.has_arrays else pool
 
 
 def _before_merging(things: Sequence[Any]) -> None:
     trace = current()
-    lists = sorted((x for x in things if type(x) is list), key=trace.birth)
-    plain = [x for x in lists if trace.birth(x) and id(x) not in trace.doubles and not is_boxed(x)]
-    if len(lists) < 2 or not plain or not all(has_tail(x) or are_alike(x) for x in plain):
+    older = sorted(filter(containers.is_mutable, things), key=trace.birth)
+    plain = [x for x in older if id(x) not in trace.doubles and not is_boxed(x)]
+    if len(older) < 2 or not plain:
         return
-    if pool := _pool_for(plain[0], trace.origin(plain[0]), -1):
+    trace.has_stand_ins = True
+    if not trace.by_reference:
+        return
+    are_lists = all(type(x) is list and trace.birth(x) for x in plain)
+    are_lists = are_lists and all(has_tail(x) or are_alike(x) for x in plain)
+    if are_lists and (pool := _pool_for(plain[0], trace.origin(plain[0]), -1)):
         raise Convert(plain[0], lambda: list(map(pool.home_of, plain)))
+    apart = trace.kept_apart | {id(x): x for x in plain}
+    is_changed = type(plain[0]) in map(type, trace.suspect_records)
+    if is_changed and len(trace.kept_apart) < len(apart) <= _MOST_APART:
+        raise Convert(plain[0], lambda: trace.kept_apart.update(apart))
 
 
 Pool.for_list, Pool.before_merging = _pool_for, _before_merging

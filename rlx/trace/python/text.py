@@ -92,6 +92,8 @@ def _frozen(x: Any) -> Any:
 
 
 def _as_it_is_now(x: Any) -> Any:
+    if isinstance(x, Either):
+        return Either(x.selector, {key: _frozen(y) for key, y in x.options.items()}, x.merged)
     return arranging.copy(x) if isinstance(x, Tracer) and x.kind is Kind.ARRAY else x
 
 

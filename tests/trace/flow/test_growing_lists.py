@@ -276,8 +276,8 @@ def test_program(function):
 
 def grows_under_its_loop(x):
     queue = [v for v in x if v > 0]
-    for _, v in enumerate(queue):
-        if v > 1:
+    for v, _ in itertools.zip_longest(queue, range(2)):
+        if v is not None and v > 1:
             queue.append(v - 1)
     return queue
 

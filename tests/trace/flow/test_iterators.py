@@ -4,6 +4,7 @@ import itertools
 import math
 
 import numpy as np
+import pytest
 from oracle import agree
 
 from tests.trace.vectors import agrees, refused
@@ -137,3 +138,52 @@ def test_a_function_that_is_only_named_like_one_that_uses_up_a_generator(x):
         return next(items)
 
     return sum(map(abs, (v for v in x))), next(enumerate(k for k in itertools.count(3)))
+
+
+def inserted_in_order(x):
+    items = []
+    for v in x.tolist():
+        for i, item in enumerate(items):
+            if v < item:
+                items.insert(i, v)
+                break
+        else:
+            items.append(v)
+    return items
+
+
+def removed_in_step(x):
+    a, b = [int(v) for v in x if v > 0], [2 * int(v) for v in x if v > 0]
+    for u, w in zip(a, b):
+        if u % 3 == 0:
+            a.remove(u)
+            b.remove(w)
+    return a, b
+
+
+def shrunk_from_behind(x):
+    items, seen = [int(v) for v in x if v > 0], []
+    for v in reversed(items):
+        seen.append(v)
+        if v % 2:
+            items.pop(0)
+        if v > 6 and items:
+            items.pop()
+    return items, seen
+
+
+def grown_by_the_last_trip(x):
+    items, total = list(range(40)), 0
+    for i, v in enumerate(items):
+        total += v
+        if i == 39:
+            items.append(7)
+    return total, items
+
+
+@pytest.mark.parametrize(
+    "function", [inserted_in_order, removed_in_step, shrunk_from_behind, grown_by_the_last_trip]
+)
+def test_an_iterator_follows_a_list_that_its_loop_changes(function):
+    calls = [(np.arange(n) * 7 % 11 - 2,) for n in (4, 6, 13)]
+    assert agree(function, *calls).compilations == 2

@@ -164,6 +164,72 @@ def test_text_shows_a_list_as_it_was():
     agree_on_effects(shown, *(lambda x=x: x for x in DIGITS))
 
 
+def test_text_shows_what_a_branch_gave_as_it_was():
+    def shown(x):
+        a, b, y = [1], [2, 3], x + 1
+        before = f"{a if x[0] > 2 else b} {y if x[1] else None}"
+        a[0] = b[0] = y[0] = 0
+        print(before)
+
+    agree_on_effects(shown, *(lambda x=x: x for x in DIGITS))
+
+
+def turns(x):
+    me, you, seen = {"life": 50}, {"life": 40}, []
+    for v in x:
+        you["life"] -= int(v)
+        seen.append(me["life"])
+        if v > 2:
+            me, you = you, me
+    return me, you, seen
+
+
+def one_of_each_kind(x):
+    sets, queues = (set(), set()), (collections.deque(), collections.deque())
+    arrays, nodes = ([], []), (Node([]), Node([]))
+    for v in x:
+        (sets[0] if v > 2 else sets[1]).add(int(v))
+        (queues[0] if v > 3 else queues[1]).append(int(v))
+        (arrays[0] if v > 4 else arrays[1]).append(np.full(2, v))
+        (nodes[0] if v > 5 else nodes[1]).items.append(int(v))
+    return sets, queues, arrays, [node.items for node in nodes]
+
+
+def runs(x):
+    found = [latest := []]
+    for v in x:
+        if v > 6:
+            found.append(latest := [])
+        latest.append(int(v))
+    return found
+
+
+def first_fit(x):
+    bins = []
+    for v in x.tolist():
+        for items in bins:
+            if sum(items) + v <= 10:
+                items.append(v)
+                break
+        else:
+            bins.append([v])
+    return bins
+
+
+@pytest.mark.parametrize("function", [turns, one_of_each_kind, runs, first_fit])
+def test_one_form_serves_loops_that_pick_containers(function):
+    calls = [(np.arange(n) * 7 % 9,) for n in (4, 6, 9, 13)]
+    assert agree_on_sharing(function, *calls).compilations == 2
+
+
+def test_the_callers_own_are_picked():
+    def dealt(x, low, high):
+        for v in x:
+            (low if v < 3 else high).append(int(v))
+
+    agree_on_sharing(dealt, *[(*x, [1], [2]) for x in DIGITS])
+
+
 def copied_with_its_stand_in(x):
     a, b = [1], [2]
     copies = copy.deepcopy([a, b, a if x[0] > 2 else b])
