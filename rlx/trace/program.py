@@ -46,6 +46,7 @@ from rlx.trace.python import (  # noqa: F401
     hooks,
     list_pools,
     numpy_callbacks,
+    picked_containers,
     pools,
     records,
     splitting,

@@ -34,6 +34,9 @@ class Tail:
     ) -> None:
         self.format, self.count, self.head, self.stacks = format, count, head, stacks
 
+    def __repr__(self) -> str:
+        return "<traced items>"
+
     def items_on_host(self, remade: Remade) -> list[Any]:
         """For a tail that has been built again after a run, with real numbers and arrays."""
         count: Any = self.count

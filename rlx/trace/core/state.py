@@ -194,9 +194,9 @@ class Trace:
         #: Whether to try the other ways of keeping containers before a size is fixed for a loop,
         #: and whether a loop has been refused for that.
         self.keeps_sizes = self.has_kept_a_size = False
-        #: By name the pools of lists, and by `id` the containers that paths are not to merge.
         self.list_pools: dict[Hashable, Any] = {}
-        self.kept_apart: dict[int, Any] = {}
+        #: By `id`, the containers that paths are not to merge, each with the region it was made in.
+        self.kept_apart: dict[int, tuple[Any, Region]] = {}
         #: How many lookups in tables have been traced.
         self.lookups = 0
         #: The formats that containers share, and by `id` the packed copies of lists of constants.

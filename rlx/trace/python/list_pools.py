@@ -2,14 +2,13 @@
 
 A row holds its list's items, and a branch gives a copy of a list. That is quickest, but cannot
 follow a change. So a function that is refused is tried once more with such lists in pools. A row is
-then only a home, and a list is a boxed one whose arrays are views of its pool's. A few containers
-that cannot have a pool are kept apart instead, as the options of an `Either`.
+then only a home, and a list is a boxed one whose arrays are views of its pool's.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn
 
 from rlx import ir
@@ -17,16 +16,14 @@ from rlx.errors import TraceError
 from rlx.ir import integers
 from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import number
-from rlx.trace.core import containers
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Pool, Reader
 from rlx.trace.core.placeholders import Tail, has_tail, is_boxed
 from rlx.trace.core.python_state import will_change
-from rlx.trace.core.state import Convert, NeedsValues, convert, current
+from rlx.trace.core.state import NeedsValues, convert, current
 from rlx.trace.flow import branches
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.row_formats import RowFormat
-from rlx.trace.flow.row_items import are_alike
 from rlx.trace.flow.row_leaves import mismatch
 from rlx.trace.python.pools import BasePool
 
@@ -34,8 +31,6 @@ from rlx.trace.python.pools import BasePool
 _FIRST_ROWS = 64
 #: Lists that nest as deep as the data says would take pools without end.
 _MOST_POOLS = 64
-#: Code that uses one of the containers that are kept apart is traced for each of them.
-_MOST_APART = 8
 
 
 class _Name(NamedTuple):
@@ -154,23 +149,4 @@ def _pool_for(x: list[Any], origin: Hashable, position: int) -> Pool | None:
     return None if pool.has_arrays else pool
 
 
-def _before_merging(things: Sequence[Any]) -> None:
-    trace = current()
-    older = sorted(filter(containers.is_mutable, things), key=trace.birth)
-    plain = [x for x in older if id(x) not in trace.doubles and not is_boxed(x)]
-    if len(older) < 2 or not plain:
-        return
-    trace.has_stand_ins = True
-    if not trace.by_reference:
-        return
-    are_lists = all(type(x) is list and trace.birth(x) for x in plain)
-    are_lists = are_lists and all(has_tail(x) or are_alike(x) for x in plain)
-    if are_lists and (pool := _pool_for(plain[0], trace.origin(plain[0]), -1)):
-        raise Convert(plain[0], lambda: list(map(pool.home_of, plain)))
-    apart = trace.kept_apart | {id(x): x for x in plain}
-    is_changed = type(plain[0]) in map(type, trace.suspect_records)
-    if is_changed and len(trace.kept_apart) < len(apart) <= _MOST_APART:
-        raise Convert(plain[0], lambda: trace.kept_apart.update(apart))
-
-
-Pool.for_list, Pool.before_merging = _pool_for, _before_merging
+Pool.for_list = _pool_for
