@@ -77,7 +77,7 @@ class Remade:
         columns: Sequence[Originals],
         build_pool: Callable[[Pool, Remade], Any],
     ) -> None:
-        self._column = functools.cache(lambda number: columns[number - 1](callers))
+        self._column = functools.cache(lambda number: callers and columns[number - 1](callers))
         self._objects = dict(enumerate(callers, 1))
         self._build_pool = build_pool
         self._records: dict[Pool, dict[int, Any]] = {}

@@ -21,7 +21,7 @@ from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.placeholders import Keyed, is_growing
+from rlx.trace.core.placeholders import Keyed, is_boxed, is_growing
 from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import current, require
 from rlx.trace.flow import branches, list_reads, packed_lists, untraced_callers
@@ -370,18 +370,27 @@ def _pairwise(series: Series) -> Series:
 
 
 def make_pairwise(iterable: Any, /) -> Any:
-    # Each item is read once, so a later write to a vector shows only in the second of a pair.
-    if isinstance(iterable, Tracer) and iterable.ndim == 1:
-        contents, series = iterable.storage.read(), as_series(iterable)
-        assert series is not None
+    # Each item is read once, so a later write to it shows only in the second of a pair.
+    is_vector = isinstance(iterable, Tracer) and iterable.ndim == 1
+    if not (is_vector or type(iterable) is list) or (series := as_series(iterable)) is None:
+        return _combining(itertools.pairwise, _pairwise)(iterable)
+    first = _contents(iterable)
 
-        def item(i: Start) -> Any:
-            if iterable.storage.read() is not contents:
-                raise TraceError("The array that `pairwise` runs over changes.")
-            return series.item(i)
+    def watch() -> None:
+        now = _contents(iterable)
+        if len(now) != len(first) or not all(map(operator.is_, now, first)):
+            raise TraceError("What `pairwise` runs over changes.", hint="Give it a copy.")
 
-        return SeriesIterator(_pairwise(Series(series.count, item)))
-    return _combining(itertools.pairwise, _pairwise)(iterable)
+    pairs = _pairwise(_watched(None, series.count, series.item, watch))
+    pairs.watches = series.watches
+    return SeriesIterator(pairs)
+
+
+def _contents(x: Any) -> list[Any]:
+    """Things that are all the same objects for as long as a vector or a list is not changed."""
+    if isinstance(x, Tracer):
+        return [x.storage.read()]
+    return [y.storage.read() for y in (x[-1].count, *x[-1].stacks)] if is_boxed(x) else [*x]
 
 
 def make_islice(iterable: Any, /, *ends: Any) -> Any:
@@ -391,9 +400,9 @@ def make_islice(iterable: Any, /, *ends: Any) -> Any:
         return current().made(itertools.islice(untraced_callers.iterable(iterable), *ends))
     stop = series.count if key.stop is None else integers.clamp(series.count, None, key.stop)
     places = range_series(key.start or 0, stop, 1 if key.step is None else key.step)
-    return SeriesIterator(
-        Series(places.count, lambda i: series.item(indexing.integer(places.item(i))))
-    )
+    part = Series(places.count, lambda i: series.item(indexing.integer(places.item(i))))
+    part.watches = series.watches
+    return SeriesIterator(part)
 
 
 def make_selections(native: Any, /, iterable: Any, *args: Any, **kwargs: Any) -> Any:
@@ -418,8 +427,16 @@ def _frozen_series(x: Any) -> Series | None:
         is_alike = all(map(is_stored, containers.leaves(x))) and are_alike(x)
         is_numbers = not any(getattr(part, "ndim", 0) for part in containers.leaves(x))
         return of_items(tuple(x)) if is_alike and is_numbers else None
-    is_vector = isinstance(x, Tracer) and x.ndim == 1
-    return None if isinstance(x, SeriesIterator) else as_series(x.copy() if is_vector else x)
+    return None if isinstance(x, SeriesIterator) else as_series(_as_it_is_now(x))
+
+
+def _as_it_is_now(x: Any) -> Any:
+    """The items of a vector or a container, which later changes to it leave alone."""
+    if isinstance(x, Tracer):
+        return x.copy() if x.ndim == 1 else x
+    if is_growing(x) or Keyed.of(x):
+        return current().outside.hooks.callee(list)(x)
+    return current().made(x.copy()) if type(x) is list else x
 
 
 def make_ndindex(*shape: Any) -> Any:
@@ -428,9 +445,7 @@ def make_ndindex(*shape: Any) -> Any:
 
 
 def make_product(*iterables: Any, repeat: int = 1) -> Any:
-    # `itertools.product` reads all its items at the start, so it misses later writes to a vector.
-    frozen = (x.copy() if isinstance(x, Tracer) and x.ndim == 1 else x for x in iterables)
-    factors = list(frozen)
+    factors = list(map(_as_it_is_now, iterables))  # `itertools.product` reads them at the start.
     sizes = [len(x) for x in factors if type(x) in (list, tuple, range)]
     if current().packs(math.prod(sizes) ** repeat):
         factors = [

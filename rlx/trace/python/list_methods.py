@@ -149,6 +149,17 @@ def reverse(items: ListOrDeque) -> None:
         growing.rearrange(ir.index(growing.length()) - 1 - positions)
 
 
+def rotate(items: ListOrDeque, steps: Any = 1) -> None:
+    with _absorbed(items) as (growing, positions):
+        length = ops.maximum(ir.index(growing.length()), 1)
+        growing.rearrange((positions - ir.index(indexing.integer(steps)) % length) % length)
+
+
+def _copy(items: Any) -> Any:
+    loops.extend(copy := current().made(collections.deque(maxlen=items.maxlen)), items)
+    return copy
+
+
 def sort(items: list[Any], keys: list[Any], descending: bool) -> None:
     """For items of one type and shape."""
     absorbed_keys = GrowingList.absorb(keys)
@@ -217,6 +228,8 @@ _OF_GROWING: dict[type, dict[str, Callable[..., Any]]] = {
     collections.deque: _OF_BOTH
     | {
         "pop": lambda items: pop(items),
+        "copy": _copy,
+        "rotate": rotate,
         "popleft": lambda items: pop(items, 0),
         "appendleft": lambda items, item: insert(items, 0, item),
     },

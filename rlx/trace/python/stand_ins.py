@@ -187,9 +187,9 @@ def _tuple(iterable: Any = (), /) -> Any:
 
 
 def _deque(iterable: Any = (), maxlen: Any = None) -> Any:
-    if maxlen is not None or not list_methods.is_ragged(iterable):
+    if not list_methods.is_ragged(iterable):
         return call_native(collections.deque, as_list(iterable), maxlen)
-    loops.extend(queue := current().made(collections.deque()), iterable)
+    loops.extend(queue := current().made(call_native(collections.deque, (), maxlen)), iterable)
     return queue
 
 

@@ -363,6 +363,8 @@ class ExpressionRewriter(ast.NodeTransformer):
         whole = self.visit(display([]))
         for is_starred, run in itertools.groupby(items, lambda x: isinstance(x, ast.Starred)):
             for part in [x.value for x in run] if is_starred else [(listed or display)([*run])]:  # type: ignore[attr-defined]
+                if isinstance(part, ast.GeneratorExp) and self.is_simple(part):
+                    part = ast.copy_location(ast.ListComp(part.elt, part.generators), part)
                 whole = call("spread", whole, self.visit(part))
         return whole
 

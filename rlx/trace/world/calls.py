@@ -166,7 +166,8 @@ class _Emitter:
         is_built = is_built or any(map(containers.is_mutable, containers.reachable([function])))
         values = {key: sharing.place_of(root).get() for key, root in self.roots.items()}
         self.tree = (function if is_built else None, *self.arguments, *[values] * bool(values))
-        template = sharing.Arguments(self.tree)
+        only_shows = self.nature is REPORTS
+        template = (sharing.Arguments if only_shows else sharing.SharedArguments)(self.tree)
         self.operands, self.positions = template.values, template.positions
         call = self.call = HostCall(
             self.host.name,

@@ -34,6 +34,7 @@ from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers, coverage
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.identities import KEEP_IDENTITIES
 from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.python_state import Cell, Entry
 from rlx.trace.core.state import UNBOUND, current
@@ -199,6 +200,17 @@ class Arguments(TreeTemplate):
         return eval(
             f"lambda values: ({', '.join(parts)},)", constants | {"current": journal.current}
         )
+
+
+class SharedArguments(Arguments):
+    """For a host call that may tell whether two of its containers are one, as `pickle` does."""
+
+    has_identities = True
+
+    def __init__(self, tree: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(tree, *args, **kwargs)
+        if self.may_part and not current().identities:
+            start_again(KEEP_IDENTITIES)
 
 
 _TAKEN = {Kind.ARRAY: "[...]", Kind.SCALAR: "[()]", Kind.PYTHON: ".item()"}

@@ -374,3 +374,17 @@ def test_the_columns_of_a_list_of_tuples():
     compiled = agree(unzipped, (np.array([1.0, -1, 3, 0, 5]),))
     with pytest.raises(rlx.Error, match="no rows"):
         compiled(np.zeros(5))
+
+
+@pytest.mark.parametrize("maxlen", [None, 3])
+def test_a_deque_is_rotated_and_copied(maxlen):
+    def circle(x):
+        ring = collections.deque((int(v) for v in x if v > 0), maxlen)
+        before = ring.copy()
+        for v in x:
+            ring.rotate(v)
+            ring.append(9)
+        ring.rotate()
+        return before, ring
+
+    agree(circle, *[(np.array(x),) for x in ([0, -1, 0, -7, 0], [5, -2, 1, 3, 12])])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from oracle import agree
 
+import rlx
 from tests.trace.vectors import agrees, refused
 
 
@@ -181,9 +182,46 @@ def grown_by_the_last_trip(x):
     return total, items
 
 
+def grown_under_islice(x):
+    items, total = list(range(40)), 0
+    for v in itertools.islice(items, 45):
+        total += v
+        if v == 39:
+            items.append(7)
+    return total
+
+
+def written_under_a_product(x):
+    items, counts, seen = [*(int(v) for v in x if v > 3), 1], {int(v): 1 for v in x}, []
+    for v, key in itertools.product(items, counts):
+        seen.append(v + key)
+        items[-1], counts[key + 20] = 50, 2
+    return seen
+
+
 @pytest.mark.parametrize(
-    "function", [inserted_in_order, removed_in_step, shrunk_from_behind, grown_by_the_last_trip]
+    "function",
+    [
+        *(inserted_in_order, removed_in_step, shrunk_from_behind, grown_by_the_last_trip),
+        *(grown_under_islice, written_under_a_product),
+    ],
 )
 def test_an_iterator_follows_a_list_that_its_loop_changes(function):
     calls = [(np.arange(n) * 7 % 11 - 2,) for n in (4, 6, 13)]
     assert agree(function, *calls).compilations == 2
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_pairwise_never_reads_an_item_again_after_a_write(packs):
+    def firsts(x):
+        items, seen = [int(v) for v in x if v > 0] if packs else list(range(40)), []
+        for i, (first, _) in enumerate(itertools.pairwise(items)):
+            seen.append(first)
+            items[i + 1] = 60
+        return seen
+
+    if not packs:
+        agree(firsts, (np.arange(5),))
+        return
+    with pytest.raises(rlx.Error, match="`pairwise` runs over changes"):
+        rlx.jit(firsts)(np.arange(5))

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import pickle
 
 import numpy as np
 import pytest
@@ -228,6 +229,15 @@ def test_the_callers_own_are_picked():
             (low if v < 3 else high).append(int(v))
 
     agree_on_sharing(dealt, *[(*x, [1], [2]) for x in DIGITS])
+
+
+def test_a_host_call_gets_one_object_for_a_list_and_what_stands_for_it():
+    def pickled(x):
+        a, b = [1, 2], [3, 4]
+        first, second, picked = pickle.loads(pickle.dumps([a, b, a if x[0] > 2 else b]))
+        return picked is first, picked is second
+
+    agree(pickled, *DIGITS)
 
 
 def copied_with_its_stand_in(x):
