@@ -273,7 +273,7 @@ class Snapshot:
             if x is not None and x.merged and x.merged.dtype == key.dtype:
                 value = x.merged
             elif x is not None:
-                takes_constants = kind(key.dtype) == "f" and key not in constants
+                takes_constants = kind(key.dtype) == "f"
                 for other, y in values.items():
                     if other.dtype == key.dtype or (other in constants and takes_constants):
                         holds = ops.equal(x.selector, current().label(other))

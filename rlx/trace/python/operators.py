@@ -128,6 +128,9 @@ def operate(name: str, *operands: Any) -> Any:
 
 @splitting
 def _operate(name: str, a: Any, *others: Any) -> Any:
+    if _python_type(a) is complex and others and _python_type(others[0]) is np.float64:
+        # `np.float64` is a subclass of `float`, so Python's complex never asks NumPy.
+        others = (number(operations.asarray(others[0]).value),)
     if name in _MIRRORED and any(x is None for x in (a, *others)):
         a, others = _emptied(a), (_emptied(*others),)
     if _are_tuples(a, *others) and (name == "add" or name in _MIRRORED):

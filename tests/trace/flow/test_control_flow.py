@@ -573,3 +573,14 @@ def g(x):
     np.testing.assert_allclose(rlx.jit(scope["f"], device=device)(UP), want)
     with pytest.raises(rlx.Error, match=r"rlx\.cond"):
         rlx.jit(scope["g"], device=device)(UP)
+
+
+def test_numbers_of_mixed_types_keep_their_values_through_two_merges():
+    kinds = [lambda x: 1, lambda x: 0.25, lambda x: 3.5, lambda x: x[2], lambda x: int(x[2])]
+    calls = [(np.array([a, b, 7.75]),) for a, b in ((1, 1), (1, -1), (-1, 1))]
+    for first, second, third in itertools.permutations(kinds, 3):
+
+        def reward(x, first=first, second=second, third=third):
+            return x[2] + ((first(x) if x[1] > 0 else second(x)) if x[0] > 0 else third(x))
+
+        agree(reward, *calls)

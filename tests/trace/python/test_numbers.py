@@ -81,3 +81,13 @@ def test_functions_of_python_numbers(function, calls):
 test_unusual_calls_that_raise = failing("""
 round(x[0] > 0)
 """)
+
+
+def test_a_python_complex_takes_a_float64_for_a_float():
+    def phases(x, single):
+        z = 2j
+        z += x[0]
+        return z, 1j * x[0] * single, x[0] * 1j * single, 1j / x[1]
+
+    single = np.ones(2, np.complex64)
+    agree(phases, (np.array([0.5, 2.0]), single), (np.array([0.5, 0.0]), single))
