@@ -13,8 +13,9 @@ from rlx.passes.rewrite import Replacement, reemit, reemit_if, rewrites, split_o
 
 #: Running this many ops on this many elements costs less than branching around them.
 _TINY_NODES, _TINY_ELEMENTS = 48, 16
-#: An inner loop this short would keep the one around it out of vector lanes.
-_UNROLLED_COLUMNS = 4
+#: An inner loop this short would keep the one around it out of vector lanes, so it is unrolled.
+#: That takes a small body, or a product of many short ranges would be unrolled whole.
+_UNROLLED_COLUMNS, _UNROLLED_NODES = 4, 64
 _CHEAP = (ops.broadcast, ops.reshape, ops.permute, ops.window, ops.gather, ops.iota)
 _SLIGHT = {*ops.COMBINERS, ops.subtract, ops.negative, ops.absolute, ops.invert, ops.where}
 _SLIGHT |= {ops.less, ops.less_equal, ops.equal, ops.not_equal}
@@ -236,6 +237,9 @@ def split_trips(limit: Value, go: Value, *operands: Value, body: Graph) -> Repla
     rows, columns = next((grid for grid in grids if grid[0] is not None), (None, limit))
     if rows is None:
         return None
+    is_short = isinstance(columns, Constant) and columns.array <= _UNROLLED_COLUMNS
+    if is_short and len(list(body.walk())) > _UNROLLED_NODES:
+        return None
 
     def row(i: Value, *values: Value) -> Sequence[Value]:
         integers.assume_trip(i, rows)
@@ -248,8 +252,8 @@ def split_trips(limit: Value, go: Value, *operands: Value, body: Graph) -> Repla
 
             return ir.inline(body, [i * columns + j, *values, *captures], visit)[1:]
 
-        if isinstance(columns, Constant) and columns.array <= _UNROLLED_COLUMNS:
-            for j in range(int(columns.array)):
+        if is_short:
+            for j in range(integers.bounds(columns)[1]):
                 values = (*step(ir.index(j), *values),)
             return values
         return ir.repeat(columns, lambda j, *x: step(integers.assume_trip(j, columns), *x), values)

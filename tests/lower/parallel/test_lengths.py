@@ -1,5 +1,7 @@
 """Loops over run-time lengths are parallel where those over fixed ones are, and only there."""
 
+import itertools
+
 import numpy as np
 import pytest
 from oracle import agree, latest_form, rand
@@ -128,3 +130,12 @@ def test_a_nest_over_given_lengths_gets_threads_and_lanes_along_its_rows():
     source = latest_form(f).executable.report().kernels[-1].source
     assert "@rlx_share" in source
     assert "masked.scatter" not in source
+
+
+def test_a_product_of_many_short_ranges_is_not_unrolled_whole():
+    def ground_state(couplings):
+        spins = itertools.product((-1.0, 1.0), repeat=len(couplings))
+        return min(np.array(s) @ couplings @ np.array(s) for s in spins)
+
+    small, large = (latest_form(agree(ground_state, (rand(n, n),))).graph for n in (6, 10))
+    assert len([*large.walk()]) < 3 * len([*small.walk()])
