@@ -128,7 +128,7 @@ def _placements(host: Nest, guest: Nest, target: Target) -> Iterator[tuple[Space
             yield space, guest.stores
         elif other.size == space.size:
             for placed in _spread(guest, other, space.position, host):
-                keeps_ends = isinstance(space, Rows) or space == other
+                keeps_ends = space == other or (isinstance(space, Rows) and _pass_on(host, guest))
                 if keeps_ends or _mixed_ends(placed) <= _mixed_ends(guest.stores):
                     yield space, placed
         elif isinstance(space, Rows) and space.shared != "columns" and other.size == space.rows:
@@ -143,6 +143,14 @@ def _placements(host: Nest, guest: Nest, target: Target) -> Iterator[tuple[Space
             yield space, guest.stores
         elif _can_cross(space, other) and space.columns <= target.max_accumulated_row:
             yield replace(space, shared="rows", chunk=other.chunk), _cross(guest, other, space)
+
+
+def _pass_on(a: Nest, b: Nest) -> bool:
+    """Whether one reads what the other writes, so that merging them spares more than a loop."""
+    pairs = (a, b), (b, a)
+    return any(
+        y.buffer in other.writes for one, other in pairs for x in one.stores for y in x.loads
+    )
 
 
 def _mixed_ends(stores: Sequence[Store]) -> int:

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from oracle import agree, latest_form, rand
 
 import rlx
+from rlx.api.reports.explain import explain
 from rlx.runtime.registry import get_device
 
 SIZE = 301
@@ -192,3 +194,13 @@ def test_two_scatters_into_one_array_lose_no_update():
 
     found = rlx.jit(symmetric, device="cpu")(np.arange(3), np.array([0, 2, 2]), np.ones(3))
     np.testing.assert_array_equal(found, [[2, 0, 0], [0, 0, 1], [0, 1, 2]])
+
+
+def test_a_grown_cache_is_copied_row_by_row():
+    def step(cache, row, weights):
+        cache = np.concatenate([cache, row[None]])
+        return weights[: len(cache)] @ cache, cache
+
+    f = agree(step, *[(rand(n, 24), rand(24), rand(99)) for n in (5, 6)], device="cpu")
+    form = latest_form(f)
+    assert "// 24" not in explain("cpu", form.graph, form.executable).lowered
