@@ -57,7 +57,9 @@ class Series:
     The user's code gets one in place of a `range` with traced ends, so it acts like a range.
     """
 
-    def __init__(self, count: Start, item: Callable[[Start], Any], live: Live | None = None):
+    def __init__(
+        self, count: Start, item: Callable[[Start], Any], live: Live | None = None
+    ) -> None:
         """`live` is for a loop to fall back on, if `item` raises `Changed`."""
         self.count, self.item, self.live = count, item, live
         #: Each raises `Changed` if a list that the items come from has another length by now.

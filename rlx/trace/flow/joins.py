@@ -162,8 +162,7 @@ def _rekeyed(x: Either, start: int) -> Either:
         is_apart = isinstance(old, ByIdentity) and id(old.thing) in current().kept_apart
         key = _key_of(option, start) if is_apart or isinstance(old, TreeSignature) else old
         if key != old:
-            while key in options or key in x.options:
-                assert isinstance(key, TreeSignature)
+            while isinstance(key, TreeSignature) and (key in options or key in x.options):
                 key = key._replace(size=(key.size,))  # Any key that is not taken.
             holds = ops.equal(x.selector, current().label(old))
             selector = ir.select(holds, current().label(key), selector)
