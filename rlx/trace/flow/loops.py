@@ -296,8 +296,10 @@ def _unroll(
         return without_continue(body(item))
 
     while (running := ran_to_end(signal)) is not False and running is not ir.FALSE:
-        if is_growing(iterable) and (live := indexed_iterables.live_items(iterable)):
-            rest = functools.partial(_follow, live, done, body, variables)  # It has become one.
+        if is_growing(iterable):  # The trips so far have made it one.
+            if not (live := indexed_iterables.live_items(iterable)):
+                raise indexed_iterables.Changed
+            rest = functools.partial(_follow, live, done, body, variables)
             return branches.then(signal, rest, variables)
         sources = cpython.sources_of(iterator)
         if any(map(GrowingList.of, sources)):

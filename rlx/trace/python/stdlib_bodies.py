@@ -89,6 +89,8 @@ def deepcopy(x: Any) -> Any:
     """For a dict, a set, a list or a deque that holds no object twice."""
     if not isinstance(x, dict):
         items = [copying.deepcopy(item) for item in x]
+        if isinstance(x, collections.deque):
+            return type(x)(items, x.maxlen)
         return items if type(x) is list else type(x)(items)
     made = empty_like(x)
     for key, value in x.items():

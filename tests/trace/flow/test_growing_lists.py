@@ -1,6 +1,7 @@
 """Lists whose length, or whose order, depends on the data."""
 
 import collections
+import copy
 import itertools
 
 import numpy as np
@@ -388,3 +389,12 @@ def test_a_deque_is_rotated_and_copied(maxlen):
         return before, ring
 
     agree(circle, *[(np.array(x),) for x in ([0, -1, 0, -7, 0], [5, -2, 1, 3, 12])])
+
+
+def test_a_deep_copy_of_a_deque_keeps_its_maxlen():
+    def latest(x):
+        window = copy.deepcopy(collections.deque((int(v) for v in x if v > 0), 3))
+        window.append(9)
+        return list(window), window.maxlen
+
+    agree(latest, (np.arange(9),), (np.arange(9) - 7,))

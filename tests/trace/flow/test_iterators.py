@@ -1,5 +1,6 @@
 """Iterators and generators, whose position the data may decide."""
 
+import collections
 import itertools
 import math
 
@@ -225,3 +226,17 @@ def test_pairwise_never_reads_an_item_again_after_a_write(packs):
         return
     with pytest.raises(rlx.Error, match="`pairwise` runs over changes"):
         rlx.jit(firsts)(np.arange(5))
+
+
+def test_a_deque_that_grows_on_a_path_not_taken_raises_no_error_of_pythons():
+    def total(x):
+        queue, found = collections.deque([1, 2, 3]), 0
+        for v in queue:
+            found += v
+            if x[0] > v:
+                queue.append(9)
+                break
+        return found, list(queue)
+
+    with pytest.raises(rlx.Error, match="changes while an iterator"):
+        rlx.jit(total)(np.array([0]))
