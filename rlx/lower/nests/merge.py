@@ -127,8 +127,8 @@ def _placements(host: Nest, guest: Nest, target: Target) -> Iterator[tuple[Space
         if other.size == 1:
             yield space, guest.stores
         elif other.size == space.size:
+            keeps_ends = space == other or (isinstance(space, Rows) and _pass_on(host, guest))
             for placed in _spread(guest, other, space.position, host):
-                keeps_ends = space == other or (isinstance(space, Rows) and _pass_on(host, guest))
                 if keeps_ends or _mixed_ends(placed) <= _mixed_ends(guest.stores):
                     yield space, placed
         elif isinstance(space, Rows) and space.shared != "columns" and other.size == space.rows:
@@ -147,10 +147,7 @@ def _placements(host: Nest, guest: Nest, target: Target) -> Iterator[tuple[Space
 
 def _pass_on(a: Nest, b: Nest) -> bool:
     """Whether one reads what the other writes, so that merging them spares more than a loop."""
-    pairs = (a, b), (b, a)
-    return any(
-        y.buffer in other.writes for one, other in pairs for x in one.stores for y in x.loads
-    )
+    return bool(a.reads & b.writes or b.reads & a.writes)
 
 
 def _mixed_ends(stores: Sequence[Store]) -> int:

@@ -302,13 +302,15 @@ def _zip(*parts: Series, strict: bool = False) -> Series:
             equal = ops.equal(ir.index(part.count), ir.index(parts[0].count))
             check(equal, lambda: ValueError("zip() arguments differ in length"))
         count = integers.clamp(count, None, part.count)
+    series = Series(count, lambda i: tuple(x.item(i) for x in parts))
+    if strict or not any(x.live for x in parts):
+        return series
     each = [x.live or Live(lambda i, x=x: ir.index(i) < x.count, x.item) for x in parts]  # type: ignore[misc]
-    live = Live(
+    series.live = Live(
         lambda i: functools.reduce(ir.both, (x.has(i) for x in each)),
         lambda i: tuple(x.item(i) for x in each),
     )
-    follows = not strict and any(x.live for x in parts)
-    return Series(count, lambda i: tuple(x.item(i) for x in parts), live if follows else None)
+    return series
 
 
 def _zip_longest(*parts: Series, fillvalue: Any = None) -> Series:

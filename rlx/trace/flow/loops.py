@@ -184,15 +184,21 @@ def _finish(signal: Signal, otherwise: Block | None, variables: Variables) -> Si
 def iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
     if isinstance(iterable, Handle):
         return iterable.loop(body, variables)
-    is_iterator = isinstance(iterable, indexed_iterables.SeriesIterator)
-    series = indexed_iterables.as_series(iterable) if is_iterator or is_growing(iterable) else None
-    if series is None or not series.live:
-        return _iterate(iterable if is_iterator or series is None else series, body, variables)
+    live = None
+    if is_growing(iterable):
+        live, iterable = (
+            indexed_iterables.live_items(iterable),
+            indexed_iterables.as_series(iterable),
+        )
+    elif isinstance(iterable, indexed_iterables.SeriesIterator) and not iterable.position:
+        live = iterable.series.live
+    if not live:
+        return _iterate(iterable, body, variables)
     with contextlib.suppress(indexed_iterables.Changed), branches.tentatively(variables):
-        return _iterate(iterable if is_iterator else series, body, variables)
-    if is_iterator:
+        return _iterate(iterable, body, variables)
+    if isinstance(iterable, indexed_iterables.SeriesIterator):
         current().spent[id(iterable)] = iterable
-    return _follow(series.live, 0, body, variables)
+    return _follow(live, 0, body, variables)
 
 
 def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:

@@ -19,6 +19,7 @@ from rlx.trace.core import containers
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, has_tail, is_boxed, is_growing
 from rlx.trace.core.state import current
+from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.python import stdlib_bodies
 from rlx.trace.python.calls import call_native, callee
 
@@ -36,8 +37,7 @@ def deepcopy(x: Any, memo: Any = None) -> Any:
         if isinstance(part, Keyed):
             part.refuse()
         if _is_in_rows(part) and id(part) not in memo:
-            rows: Any = getattr(Keyed.of(part), "values", part)
-            if has_tail(rows) and rows[-1].format in trace.shared_rows:
+            if _format_of(part) in trace.shared_rows:
                 raise _repeats()
             memo[id(part)] = callee(stdlib_bodies.deepcopy)(part)
     copied = memo[id(x)] if id(x) in memo else call_native(copy.deepcopy, x, memo)
@@ -52,6 +52,12 @@ def deepcopy(x: Any, memo: Any = None) -> Any:
 
 def _is_in_rows(x: Any) -> bool:
     return bool(Keyed.of(x)) or is_growing(x)
+
+
+def _format_of(x: Any) -> RowFormat | None:
+    """That of a growing list's items, or of a table's values."""
+    rows: Any = getattr(Keyed.of(x), "values", x)
+    return rows[-1].format if has_tail(rows) else None
 
 
 def _sources(x: Any) -> set[Hashable]:
@@ -78,13 +84,10 @@ def _may_repeat_a_row(x: Any) -> bool:
     def is_read(part: Any) -> bool:
         return id(part) in trace.rebuilt and (id(part) in trace.doubles or is_boxed(part))
 
-    def holds_containers(part: Any) -> bool:
-        rows: Any = getattr(Keyed.of(part), "values", part)
-        return has_tail(rows) and bool(rows[-1].format.objects)
-
     outer = containers.reachable([x], stop=lambda y: is_read(y) or _is_in_rows(y))
     stored = [y for y in outer if len(trace.doubles.get(id(y), ())) == 1 or is_boxed(y)]
-    counts, holders = collections.Counter(map(type, stored)), [*filter(holds_containers, outer)]
+    counts = collections.Counter(map(type, stored))
+    holders = [y for y in outer if (format := _format_of(y)) and format.objects]
     return any(
         counts[type(y)] > 1 or any(z is not y for z in holders) for y in filter(is_read, stored)
     )

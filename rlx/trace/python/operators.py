@@ -303,7 +303,7 @@ def _identical(a: Any, b: Any) -> Any:
         if isinstance(x, Tracer) and x.python_type is type(y) and isinstance(y, bool | np.bool_):
             return boolean(x == y)
         is_number = isinstance(x, Tracer) and x.kind is not Kind.ARRAY
-        if is_number and x.python_type is getattr(y, "python_type", type(y)):
+        if is_number and x.python_type is _python_type(y):
             raise TraceError("A traced number has no identity for `is` to test.", hint="Use `==`.")
         merged = isinstance(x, Tracer) and isinstance(y, Tracer) and _may_be(x, y)
         doubles = current().doubles
