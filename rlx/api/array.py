@@ -89,8 +89,8 @@ class Array(Resident, NDArrayOperatorsMixin):
 
     def block_until_ready(self) -> Array:
         """Wait for the contents, and raise the error of any call that they come from."""
+        raise_pending(self.buffer)  # Its read is queued behind the work, so both take one wait.
         self.buffer.wait()
-        raise_pending(self.buffer)
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -84,6 +84,8 @@ def is_padding_filled(x: Value) -> bool:
 def cut_length(x: Value, axis: int) -> Value | None:
     """The run-time length along `axis` from which on a `where` has made `x` zero."""
     x, axis = underneath(x, axis)
+    if x.op is ops.cast:
+        return cut_length(x.inputs[0], axis)
     return _masked_length(x.inputs[0], axis) if is_zeroed(x) else None
 
 

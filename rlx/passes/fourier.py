@@ -6,6 +6,7 @@ A graph spells them all with the complex transform of a last axis, so they are p
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -149,7 +150,9 @@ def _join(x: Value, *, axes: Shape, inverse: bool, length: int) -> Replacement:
     return transform(x.inputs[0], axes=others + own, inverse=inverse, length=length)
 
 
-def arranged(x: Value, *, axes: Shape, inverse: bool, length: int) -> Value:
+def arranged(
+    x: Value, op: Callable[..., Value] = transform, *, axes: Shape, inverse: bool, length: int
+) -> Value:
     along = (*sorted(axes[:-1]), axes[-1]) if length else sorted(axes)
     order = [*(axis for axis in range(x.ndim) if axis not in axes), *along]
     size = math.prod(x.shape[axis] for axis in along[:-1]) * (length or x.shape[along[-1]])
@@ -157,7 +160,7 @@ def arranged(x: Value, *, axes: Shape, inverse: bool, length: int) -> Value:
     is_early = inverse and (length or (x.op and x.op.pointwise))
     last = tuple(range(x.ndim - len(axes), x.ndim))
     x = ir.transpose(_divided(x, size) if is_early else x, order)
-    y = transform(x, axes=last, inverse=inverse, length=length)
+    y = op(x, axes=last, inverse=inverse, length=length)
     y = _divided(y, size) if inverse and not is_early else y
     return ir.transpose(y, map(order.index, range(x.ndim)))
 

@@ -105,6 +105,16 @@ def is_at(x: Value, op: Op, starts: Sequence[Value], shape: Shape, **attrs: Any)
     return block.shape == shape and all(map(integers.same, places, starts))
 
 
+def _is_partial(update: Value) -> bool:
+    """Whether a write of many elements keeps some, as a ragged one keeps the padding.
+
+    Such a write costs only the elements that change, unless its new values are used again.
+    """
+    base, new = update.inputs[:2]
+    kept = new.inputs[2] if new.op is ops.where and new.type.size > 1 else None
+    return kept is not None and kept.op is ops.window and kept.inputs[0] is base
+
+
 def _clamped(x: Value, starts: Sequence[Value], shape: Shape, steps: Steps) -> list[Value | int]:
     limits = map(ops.start_limits, x.shape, shape, steps)
     return [integers.clamp(start, *limit) for start, limit in zip(starts, limits)]
@@ -119,7 +129,7 @@ def simplify_window(
         return ops.window(x, *starts, shape=shape, steps=steps, overhang=False) if inside else None
     if _is_whole(x, shape, steps, overhang):
         return x
-    if is_at(x, ops.update, starts, shape, steps=steps, overhang=False):
+    if is_at(x, ops.update, starts, shape, steps=steps, overhang=False) and not _is_partial(x):
         return x.inputs[1]
     if x.op is ops.iota:
         return ops.iota(size=shape[0]) * steps[0] + ir.index(*_clamped(x, starts, shape, steps))

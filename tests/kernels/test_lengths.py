@@ -7,6 +7,7 @@ from oracle import assert_same, rand
 from runtime.schedules import GPUS
 
 import rlx
+from rlx.lower.gpu.libraries import fourier
 
 pytestmark = pytest.mark.parametrize("device", GPUS)
 
@@ -126,3 +127,25 @@ def test_a_loop_makes_as_many_trips_as_a_run_asks_for(device):
 
     size, lengths = (9, (9, 11, 2)) if device == "emulator" else (99_000, (1024, 599, 512, 65, 137))
     agreed(device, count, lambda n: (np.arange(size), np.arange(n)), lengths)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m: np.fft.rfft(m[:, :7]),
+        lambda m: np.fft.irfft(m * (1 + 2j)),
+        lambda m: np.fft.ifft(m.T, axis=0),
+        lambda m: np.fft.fft2(m.reshape(-1, 2, 4)),
+    ],
+)
+def test_a_ragged_batch_of_transforms_is_cut_short(device, function, monkeypatch):
+    monkeypatch.setattr(fourier, "MIN_CUT_ELEMENTS", 0)
+
+    def of_first_rows(m, count):
+        return function(m[:count])
+
+    compiled, m = rlx.jit(of_first_rows, device=device), rand(100, 8)
+    for count in np.array([0, 2, 3, 50, 51, 100]):
+        m[count:], m[:count] = np.nan, rand(count, 8)
+        assert_same(compiled(m, count), of_first_rows(m, count))
+    assert compiled.explain(m, count).lowered.count("cufft") == len(fourier.SHARES)

@@ -71,6 +71,8 @@ class Compiled:
             overlap.refuse_repeats(leaves[i], program.graph.inputs[i].name)
         self.executable: Executable
         self.backups = None
+        #: False too if the passes have proved all the checks, so that no code need be fetched.
+        self.can_fail = program.error is not None
         if program.calls_host:  # Its exceptions and its misses end a run where it stands.
             self.lendable = []
         if rehearses:
@@ -88,6 +90,7 @@ class Compiled:
             ragged,
             is_on_host=not self.resident,
         )
+        self.can_fail = self.can_fail and ir.uniform(self.graph.outputs[-1]) != 0
         if self.shared:
             self.executable = Sharing(self.executable, self.shared, program.writes)
         at_risk = [i for i in program.writes.values() if program.can_miss and self.on_device[i]]
@@ -169,11 +172,11 @@ class Compiled:
         buffers = itertools.compress(operands, self.on_device)
         earlier = [x.pending for x in buffers if x.pending and x.pending.passes_on(x)]
         arrays = list(map(Array, outputs))
-        if program.error is None and not earlier:
+        if not (self.can_fail or earlier):
             return arrays
         # The code and the details come last. Holding no other output keeps them free to be reused.
         first = len(program.template.values) + len(program.writes)
-        report = outputs[first:]
+        report = outputs[first:] if self.can_fail else []
 
         def check() -> None:
             if code := int(report[-1].read()):

@@ -24,13 +24,17 @@ from rlx.lower.nests.scalars import Apply, Literal
 from rlx.lower.nests.terms import Term
 
 UINT16, UINT32, UINT64 = (np.dtype(f"u{size}") for size in (2, 4, 8))
+#: Processors divide integers one at a time, so from this many on that is done through floats.
+MIN_DIVIDED_LANES = 8
 
 
-def definition(term: Apply) -> Term | None:
-    """What `term` stands for, unless it is one instruction."""
+def definition(term: Apply, lanes: int) -> Term | None:
+    """What `term` stands for in a vector of this many `lanes`, unless it is one instruction."""
     operands = [Number(x) for x in term.operands]
     if term.name == "cast":
         found = _cast(operands[0], term.dtype)
+    elif term.name in ("quotient", "rest"):
+        found = _divided(term.name, *operands) if lanes >= MIN_DIVIDED_LANES else None
     else:
         function = _DEFINITIONS.get(f"{term.name} {kind(operands[0].dtype)}") or _DEFINITIONS.get(
             term.name
@@ -96,6 +100,29 @@ def _remainder(a: Number, b: Number) -> Number:
         return a & (b - 1)
     rest = apply("rest", a, _safe(b))
     return where(_rounds_up(a, b), rest + b, rest) if kind(a.dtype) == "i" else rest
+
+
+def _divided(name: str, a: Number, b: Number) -> Number | None:
+    """The "quotient" that is rounded towards zero, or its "rest", for a `_safe` divisor."""
+    if a.dtype.itemsize < 8:
+        if not b.term.buffers and not b.term.free:
+            return None  # LLVM multiplies by a constant's reciprocal.
+        quotient = _truncated(a.to(FLOAT64) / b.to(FLOAT64), a.dtype)
+    elif a.dtype == UINT64:
+        quotient = _unsigned_quotient(a, b)
+    else:
+        size = _unsigned_quotient(abs(a).bits, abs(b).bits).view(a.dtype)
+        quotient = where((a ^ b) < 0, 0 - size, size)
+    return quotient if name == "quotient" else a - quotient * b
+
+
+def _unsigned_quotient(a: Number, b: Number) -> Number:
+    """An estimate is never too large, and has 49 good bits. So two fall short by one at most."""
+    reciprocal = (1 - 2.0**-50) / b.to(FLOAT64)
+    first = _truncated(a.to(FLOAT64) * reciprocal, UINT64)
+    rest = a - first * b
+    second = _truncated(rest.to(FLOAT64) * reciprocal, UINT64)
+    return first + second + (rest - second * b >= b).to(UINT64)
 
 
 def _is_short(b: Number) -> Number:

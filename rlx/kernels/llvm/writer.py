@@ -168,7 +168,7 @@ class Writer:
                 body, lanes = self._value(term.body), self._width(term.body)
                 return self.let(spelling.reduction(term.combine, term.dtype, lanes, body))
         assert isinstance(term, Apply)
-        if defined := definition(term):
+        if defined := definition(term, width):
             return self._lanes(defined, width)
         names = [self._lanes(x, width) for x in term.operands]
         if term.name.startswith("library "):

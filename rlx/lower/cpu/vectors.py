@@ -7,12 +7,21 @@ body with those masks folded away, and a second copy takes the borders and the e
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from rlx.ir.types import BOOL, kind
 from rlx.lower.cpu.axes import terms_of
 from rlx.lower.cpu.loops import Setting, assuming, loop, span_of
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.bounds import edge, extreme, is_given, usual_answer
+from rlx.lower.nests.bounds import (
+    Edge,
+    edge,
+    extreme,
+    is_given,
+    is_midway,
+    other_answer,
+    usual_answer,
+)
 from rlx.lower.nests.facts import Facts
 from rlx.lower.nests.index import Index, Variable, of
 from rlx.lower.nests.plan import Store, move, spelled_out
@@ -30,6 +39,17 @@ REGISTERS, REGISTERS_FOR_TOTALS = 2, 4
 LONG_BOUND = 4096
 #: A body with more terms has no registers to spare.
 MAX_DOUBLED_TERMS = 96
+#: A loop of at least `MIN_PART` vectors is cut into parts, at up to `MAX_SEAMS` places.
+MAX_SEAMS, MIN_PART = 3, 8
+
+
+class _Interior(NamedTuple):
+    """The masks have these `answers` from `low` up to `high`, on the condition `steady`."""
+
+    answers: dict[Term, Term]
+    low: Index
+    high: Index
+    steady: Term
 
 
 def width_for(variable: Variable, stores: Sequence[Store], setting: Setting, totals: int) -> int:
@@ -65,37 +85,77 @@ def in_vectors(
 
     if width == variable.size:
         return body(stores, of(0))
-    answers, low, high, steady = _interior(variable, stop, stores, setting)
-    plain = body(assuming(stores, answers), of(Variable(block.name, whole)))
-    low, high = (low + width - 1) // width, extreme("minimum", [high // width, end])
-    if not answers:
+
+    def plain(part: _Interior) -> list[Statement]:
+        return body(assuming(stores, part.answers), of(Variable(block.name, whole)))
+
+    def blocks(part: _Interior) -> tuple[Index, Index]:
+        return (part.low + width - 1) // width, extreme("minimum", [part.high // width, end])
+
+    seams = MAX_SEAMS if variable.size >= MIN_PART * width else 0
+    part, *others = _interiors(variable, stop, stores, setting, seams)
+    low, high = blocks(part)
+    if not part.answers:
         ending = (
             loop(block, extreme("maximum", [first, of(whole)]), end, body(stores, of(whole), rest))
             if rest
             else []
         )
-        return loop(block, first, high, plain) + ending
-    if low.high > 0:
-        inside = scalars.both(
-            scalars.negative(low - of(block) - 1), scalars.negative(of(block) - high)
-        )
-        either = If(scalars.both(steady, inside), plain, body(stores, of(block)))
-        return loop(block, first, end, [either])
+        return loop(block, first, high, plain(part)) + ending
+    if others or low.high > 0:
+        chosen = body(stores, of(block))
+        for each in (*others, part):
+            low, high = blocks(each)
+            tests = each.steady, *map(scalars.negative, (low - of(block) - 1, of(block) - high))
+            chosen = [If(scalars.all_of(tests), plain(each), chosen)]
+        return loop(block, first, end, chosen)
     high = extreme("maximum", [first, high])
-    if steady is not TRUE:
-        chosen = scalars.where(steady, scalars.position(high), scalars.position(first))
-        high = scalars.bounded(chosen, first.low, high.high)
-    return loop(block, first, high, plain) + loop(block, high, end, body(stores, of(block)))
+    if part.steady is not TRUE:
+        either = scalars.where(part.steady, scalars.position(high), scalars.position(first))
+        high = scalars.bounded(either, first.low, high.high)
+    return loop(block, first, high, plain(part)) + loop(block, high, end, body(stores, of(block)))
 
 
 def _updates(stores: Sequence[Store]) -> list[Store]:
     return [spelled_out(x) for x in stores if x.mask is not FALSE]
 
 
+def _interiors(
+    variable: Variable, stop: Index, stores: Sequence[Store], setting: Setting, seams: int
+) -> list[_Interior]:
+    """One for either side of at most this many `seams`, such as a concatenation or a roll has."""
+    if not (seams and (seam := _seam(variable, stop, stores, setting))):
+        return [_interior(variable, stop, stores, setting)]
+    test, (at, beyond, _) = seam
+    found: list[_Interior] = []
+    for answer, end in (other_answer(beyond), extreme("minimum", [stop, at])), (beyond, stop):
+        known = _with_consequences(
+            {test: answer, scalars.negative(of(variable) - end): TRUE}, stores
+        )
+        known = {x: known[x] for x in known if variable in x.free}  # The rest are read outside too.
+        left, start = seams - max(len(found), 1), at if answer is beyond else of(0)
+        for part in _interiors(variable, end, assuming(stores, known), setting, left):
+            ends = extreme("maximum", [part.low, start]), extreme("minimum", [part.high, end])
+            found.append(_Interior(known | part.answers, *ends, part.steady))
+    return found
+
+
+def _seam(
+    variable: Variable, stop: Index, stores: Sequence[Store], setting: Setting
+) -> tuple[Term, Edge] | None:
+    """A test that chooses between two loaded values, and changes far from the loop's ends."""
+    for x in reversed(walk(terms_of(stores), lambda x: variable not in x.free)):
+        if isinstance(x, Apply) and x.name == "where" and all(map(costs.loads, x.operands[1:])):
+            for test, _ in map(_plain_test, parts(x.operands[0], "bitwise_and")):
+                found = edge(test, variable, setting.outer)
+                if found and found.is_sharp and is_midway(found, variable, stop):
+                    return test, found
+    return None
+
+
 def _interior(
     variable: Variable, stop: Index, stores: Sequence[Store], setting: Setting
-) -> tuple[dict[Term, Term], Index, Index, Term]:
-    """The usual answers of the masks, and where they hold: from, up to, and on what condition."""
+) -> _Interior:
     answers: dict[Term, Term] = {}
     lows, highs, steady = [of(0)], [of(variable.size)], TRUE
     for test, answer in _requirements(stores, variable):
@@ -111,10 +171,15 @@ def _interior(
         elif (found := edge(test, variable, setting.outer)) and found.is_sharp:
             answers[test] = answer = usual_answer(found, variable, stop) or answer
             (lows if answer is found.beyond else highs).append(found.at)
+    ends = extreme("maximum", lows), extreme("minimum", highs)
+    return _Interior(_with_consequences(answers, stores), *ends, steady)
+
+
+def _with_consequences(answers: dict[Term, Term], stores: Sequence[Store]) -> dict[Term, Term]:
+    """`answers`, and the other tests in `stores` that must then hold."""
     facts = Facts().where(scalars.all_of(x for x, answer in answers.items() if answer is TRUE))
     others = (x for x in walk(terms_of(stores)) if isinstance(x, Negative) and x not in answers)
-    answers |= dict.fromkeys(filter(facts.prove, others), TRUE)
-    return answers, extreme("maximum", lows), extreme("minimum", highs), steady
+    return answers | dict.fromkeys(filter(facts.prove, others), TRUE)
 
 
 def _requirements(stores: Sequence[Store], variable: Variable) -> Iterator[tuple[Term, Term]]:
@@ -124,8 +189,10 @@ def _requirements(stores: Sequence[Store], variable: Variable) -> Iterator[tuple
     others = [x.mask for x in (*stores, *terms) if isinstance(x, Store | Load)]
     others += [x.operands[0] for x in terms if isinstance(x, Apply) and x.name == "where"]
     needed = [x for mask in guards for x in parts(mask, "bitwise_and") if x is not TRUE]
-    for part in needed + [
-        x for mask in others for x in parts(mask, "bitwise_and") if variable in x.free
-    ]:
-        is_inverted = isinstance(part, Apply) and part.name == "invert"
-        yield (part.operands[0], FALSE) if is_inverted else (part, TRUE)
+    moving = [x for mask in others for x in parts(mask, "bitwise_and") if variable in x.free]
+    return map(_plain_test, needed + moving)
+
+
+def _plain_test(x: Term) -> tuple[Term, Term]:
+    """A test that is not inverted, and its answer wherever `x` holds."""
+    return (x.operands[0], FALSE) if isinstance(x, Apply) and x.name == "invert" else (x, TRUE)

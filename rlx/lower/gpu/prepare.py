@@ -17,7 +17,7 @@ from rlx.ir.types import FLOAT32, FLOAT64, HALVES, INT32, kind
 from rlx.lower.gpu import attention
 from rlx.lower.gpu.blocking import best_split, ragged_split
 from rlx.lower.gpu.compact import without_gaps
-from rlx.lower.gpu.libraries import solvers
+from rlx.lower.gpu.libraries import fourier, solvers
 from rlx.lower.gpu.libraries.convolutions import with_convolutions
 from rlx.lower.gpu.loops import Loops
 from rlx.lower.gpu.sorting import from_ordered, ordered, with_sorts
@@ -99,7 +99,7 @@ def _prepare(graph: Graph, has_libraries: bool, has_blas: bool) -> Graph:
     if has_blas:
         graph = with_convolutions(graph)
     if has_libraries:
-        graph = with_transforms(graph)
+        graph = with_transforms(graph, fourier.cut_ragged_batch)
     if any(op.library for op in used):
         graph = rewrite(graph, [*factorisations.RULES, *(solvers.RULES if has_libraries else ())])
     graph = with_sorts(resolve_duplicates(split_complex(graph, keeps_spectra=True)))

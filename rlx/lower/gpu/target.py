@@ -134,6 +134,7 @@ GPU = Target(
         ops.divide: powers.lower_divide,
         merge_sort.sort_rows: merge_sort.lower_sort,
         fourier.transform: fourier.lower_transform,
+        fourier.transform_rows: fourier.lower_transform,
         convolutions.cudnn: routines.lower_routine,
         **dict.fromkeys(solvers.ROUTINES, routines.lower_in_place),
     },

@@ -86,10 +86,16 @@ def usual_answer(found: Edge, variable: Variable, stop: Index) -> Term | None:
     """What a test gives for most values of `variable` before `stop`, if that can be told."""
     if not found.at.weights:
         return found.beyond if 2 * found.at.offset < variable.size else other_answer(found.beyond)
-    is_border = Facts().prove(
-        scalars.negative(stop - found.at - int(THIN_BORDER * variable.size) - 1)
-    )
-    return other_answer(found.beyond) if is_border else None
+    return other_answer(found.beyond) if _is_thin(stop - found.at, variable) else None
+
+
+def is_midway(found: Edge, variable: Variable, stop: Index) -> bool:
+    """Whether more than a border may lie on each side of an edge, in a loop up to `stop`."""
+    return not (_is_thin(found.at, variable) or _is_thin(stop - found.at, variable))
+
+
+def _is_thin(length: Index, variable: Variable) -> bool:
+    return Facts().prove(scalars.negative(length - int(THIN_BORDER * variable.size) - 1))
 
 
 def _without_division(index: Index, variable: Variable) -> Index:

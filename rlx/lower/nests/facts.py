@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -74,14 +75,15 @@ class Facts(NamedTuple):
         return within(x, LONGEST_PROOF)
 
     def _greater(self, x: Index) -> Iterator[Sequence[Index]]:
-        """Lists of simpler indices, of which the greatest is at least `x`."""
+        """Lists of simpler indices, of which the greatest is at least `x`, or a multiple of it."""
         for atom, weight in x.weights.items():
             rest = x - of(atom) * weight
             if weight > 0 and isinstance(atom, Dynamic) and atom.value in self.lasts:
                 yield [rest + self.lasts[atom.value] * weight]
-            if isinstance(atom, Quotient) and not weight % atom.divisor:
+            if isinstance(atom, Quotient):
                 multiple = atom.dividend - (atom.divisor - 1) * (weight < 0)
-                yield [rest + multiple * (weight // atom.divisor)]
+                common = math.gcd(weight, atom.divisor)
+                yield [rest * (atom.divisor // common) + multiple * (weight // common)]
             for fact in self.negative:
                 if (own := fact.weights.get(atom, 0)) * weight > 0 and not weight % own:
                     yield [x - (fact + 1) * (weight // own)]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from rlx.lower.nests import costs
-from rlx.lower.nests.index import axes
+from rlx.lower.nests.index import Variable, axes
 from rlx.lower.nests.merge import merge
 from rlx.lower.nests.plan import Nest, Step, move, touched
 from rlx.lower.nests.scalars import Dot
@@ -70,7 +70,8 @@ def _merge_backwards(steps: list[Step], place: int, target: Target) -> int | Non
         if isinstance(first, Nest) and _pays(first, second, target):
             between = steps[earlier + 1 : place]
             allowed = can_rise or not any(_depends(step, first) for step in between)
-            if allowed and (merged := merge(first, second, target)):
+            merged = merge(first, second, target) if allowed else None
+            if merged and _gains(first, second, merged, target):
                 steps[earlier if can_rise else place] = merged
                 del steps[place if can_rise else earlier]
                 return earlier if can_rise else place - 1
@@ -112,6 +113,19 @@ def _pays(first: Nest, second: Nest, target: Target) -> bool:
         and len(first.stores) + len(second.stores) <= MAX_STORES
         and len(touched(first) | touched(second)) <= MAX_BUFFERS
     )
+
+
+def _gains(first: Nest, second: Nest, merged: Nest, target: Target) -> bool:
+    """Large nests that only read the same arrays must do so in step, once they are `merged`."""
+    sizes = first.space.size, second.space.size
+    if not first.writes.isdisjoint(second.reads) or min(sizes) <= target.kernel_bound_size:
+        return True
+
+    def walks(nest: Nest) -> set[tuple[Buffer, frozenset[Variable]]]:
+        stores = (x for x in merged.stores if x.buffer in nest.writes)
+        return {(x.buffer, x.offset.free) for store in stores for x in store.loads if x.free}
+
+    return not walks(first).isdisjoint(walks(second))
 
 
 def _are_in_step(first: Nest, second: Nest) -> bool:

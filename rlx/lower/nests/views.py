@@ -11,7 +11,7 @@ from rlx.lower.nests import costs, scalars
 from rlx.lower.nests.block import Block, assign, at, read
 from rlx.lower.nests.bounds import is_by_lengths
 from rlx.lower.nests.index import Index, axes, of, ravel, unravel
-from rlx.lower.nests.scalars import TRUE, Apply, Literal, Position
+from rlx.lower.nests.scalars import TRUE, Apply, Literal, Load, Position
 from rlx.lower.nests.terms import Term
 
 #: An array of which more than this share is left blank gets its other parts written one by one.
@@ -176,6 +176,20 @@ def without_padding(index: Term) -> tuple[Term, Term]:
     return TRUE, index
 
 
+def _as_runs(index: Term, length: int) -> Term | None:
+    """`index`, with its steps in sight, if it counts on from a loaded start for each row."""
+    match index:
+        case Apply(name="where", operands=(exists, place, Literal(value=-1) as outside)):
+            runs = _as_runs(place, length)
+            return runs and scalars.where(exists, runs, outside)
+        case Apply(name="add", operands=(Load() as start, Position(index=steps))):
+            if start.free and start.free.isdisjoint(steps.free):
+                # A run that misses the array altogether is moved to just miss it.
+                first = scalars.clamp(start, -1 - steps.high, length - steps.low)
+                return scalars.position(first + steps)
+    return None
+
+
 def picked(block: Block, base: Shape, indices: Sequence[Value], shape: Shape) -> tuple[list, Term]:
     """The element of `base` that each of `shape` picks, and whether that lies inside.
 
@@ -184,8 +198,10 @@ def picked(block: Block, base: Shape, indices: Sequence[Value], shape: Shape) ->
     position, inside, free_work = [], TRUE, 2 * block.target.instructions_per_byte
     for index, length in zip(indices, base):
         term = block.term(index)
+        if runs := _as_runs(term, length):
+            term = runs
         # Fetching what has been picked takes so long that some arithmetic is free.
-        if len(costs.loads(term)) > 1 or costs.work(block.target, term) > free_work:
+        elif len(costs.loads(term)) > 1 or costs.work(block.target, term) > free_work:
             term = repeated(block, index, index.type._replace(shape=shape).size)
         exists, term = without_padding(term)
         inside = scalars.both(inside, exists)

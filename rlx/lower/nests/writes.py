@@ -73,7 +73,8 @@ def where(block: Block, mask: Value, new: Value, x: Value) -> Term:
     is_given = all(y.space == "input" and y not in block.owned for y in test.buffers)
     if views.is_blank(x) and is_by_lengths(test) and is_given:
         block.cuts[block.nodes[block.now].outputs[0]] = Cut(x.shape, test)
-    if views.is_blank(x) and new.op in _WRITES and block.home(new):
+    written = new.inputs[0] if new.op is ir.ops.reshape else new
+    if views.is_blank(x) and written.op in _WRITES and block.home(new):
         return block.term(new)  # It has been written in place.
     if views.is_blank(x) and stops(in_place(_whole(Buffer(x.type))).stores):
         nest = in_place(blank := _whole(block.allocate(x.type)))

@@ -238,18 +238,22 @@ def concatenate(parts: Sequence[Tracer], axis: int, dtype: np.dtype | None = Non
     total, first = integers.linear(*((1, length) for length in lengths)), parts[0].dims[axis]
     parts_move = axes.is_ragged(part.dims[axis] for part in parts[:-1])
     # An array that a loop makes longer has room for the rest, so that takes no copy of it.
-    if room := isinstance(first, Extent) and current().rooms.get(first.bound):
+    room = isinstance(first, Extent) and current().rooms.get(first.bound)
+    # Of many parts, each is written by itself, which is to cost only its own length.
+    placed = len(values) if not parts_move else int(bool(room) or len(values) == 2)
+    if room:
         joined, total = values[0], room.fitted(total, axes.bound(first))
     else:
-        placed = (
-            [values[0], *(ir.unspecified(x.type) for x in values[1:])] if parts_move else values
-        )
-        joined = ops.concatenate(*placed, axis=axis) if len(values) > 1 else values[0]
-    if parts_move:
-        starts = [ir.index(0)] * joined.ndim
-        for count, value in enumerate(values[1:], 1):
-            starts[axis] = ir.index(integers.linear(*((1, length) for length in lengths[:count])))
-            joined = ops.update(joined, value, *starts, steps=(1,) * len(dims), overhang=bool(room))
+        blanks = (ir.unspecified(x.type) for x in values[placed:])
+        joined = ops.concatenate(*values[:placed], *blanks, axis=axis) if values[1:] else values[0]
+    starts, place = [ir.index(0)] * joined.ndim, {"steps": (1,) * len(dims), "overhang": bool(room)}
+    for count, value in [*enumerate(values)][placed:]:
+        starts[axis] = ir.index(integers.linear(*((1, length) for length in lengths[:count])))
+        own = (*value.shape[:axis], parts[count].dims[axis], *value.shape[axis + 1 :])
+        if count < len(values) - 1 and not room and (exists := axes.mask(own)) is not None:
+            old = ops.window(joined, *starts, shape=value.shape, **place)
+            value = ops.where(exists, value, old)
+        joined = ops.update(joined, value, *starts, **place)
     dims[axis] = axes.extent(total, joined.shape[axis])
     if axes.bound(dims[axis]) < joined.shape[axis]:
         joined = ir.slice_axis(joined, axis, 0, axes.bound(dims[axis]))

@@ -9,6 +9,7 @@ from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, INT64
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import views
+from rlx.trace.arrays.extremes import assume_positions
 from rlx.trace.arrays.operations import masked
 from rlx.trace.arrays.tracer import Tracer, lift, new_array
 
@@ -34,4 +35,5 @@ def nonzero(x: Tracer) -> tuple[Tracer, ...]:
     integers.assume(flat, 0, max(size - 1, 0))
     strides = views.dense_strides(shape)
     found = [flat] if x.ndim == 1 else [flat // step % n for step, n in zip(strides, shape)]
+    found = [assume_positions(value, (count,), dim) for value, dim in zip(found, x.dims)]
     return tuple(new_array(value, (count,)) for value in found)

@@ -11,6 +11,7 @@ import functools
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import INT64
+from rlx.trace.arrays.dims import Dim, Dims, length
 from rlx.trace.arrays.views import Start
 
 Ends = tuple[Start, Start]
@@ -19,6 +20,12 @@ Ends = tuple[Start, Start]
 _DEPTH = 12
 #: Numbers below this can be added or multiplied without wrapping round.
 _TAME = 1 << 31
+
+
+def assume_positions(x: ir.Value, dims: Dims, along: Dim) -> ir.Value:
+    """Record that the elements of `x` within `dims` are positions `along` some axis."""
+    x.cache["positions"] = tuple(map(length, dims)), length(along)
+    return x
 
 
 def extremes(x: ir.Value, lengths: tuple[Start, ...]) -> Ends:
@@ -30,6 +37,8 @@ def extremes(x: ir.Value, lengths: tuple[Start, ...]) -> Ends:
             return integers.bounds(x)
         if not x.ndim:
             return x, x
+        if (known := x.cache.get("positions")) and known[0] == lengths:
+            return 0, integers.linear((1, known[1]), (1, -1))
         if x.op is ops.iota:
             return 0, integers.linear((1, lengths[0]), (1, -1))
         if x.op in (ops.broadcast, ops.reshape, ops.permute):

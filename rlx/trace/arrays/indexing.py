@@ -268,6 +268,12 @@ def _checked_array(index: Tracer, dim: Dim, axis: int) -> ir.Value:
     return ir.index(_checked(value, dim, axis, axes.mask(index.dims)))
 
 
+def are_positions(x: Tracer, size: Start) -> bool:
+    """Whether the sizes show that the integers `x` all lie from zero up to `size`."""
+    low, high = extremes(x.value, tuple(map(axes.length, x.dims)))
+    return _is_below(high, size) and _is_below(-1, low)
+
+
 def _is_below(a: Start, b: Start) -> bool:
     return integers.gap(a, b)[1] < 0 or current().guards.assure(ir.index(a) < b)
 

@@ -19,6 +19,7 @@ from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, limits
 from rlx.trace.arrays import arranging, dtypes, views
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dim, Dims
+from rlx.trace.arrays.extremes import assume_positions
 from rlx.trace.arrays.tracer import Kind, Tracer, lift, new_array, number, result, supported_dtype
 from rlx.trace.core.containers import refuse_array_like
 from rlx.trace.core.coverage import Uncovered, members_of
@@ -269,7 +270,7 @@ def padded_to_sort(x: Tracer, axis: int) -> ir.Value:
 def argsort(x: Tracer, axis: int) -> Tracer:
     """The stable order along an axis of a real array."""
     order = ops.argsort(ir.move_axis(padded_to_sort(x, axis), axis, -1))
-    return new_array(ir.move_axis(order, -1, axis), x.dims)
+    return new_array(assume_positions(ir.move_axis(order, -1, axis), x.dims, x.dims[axis]), x.dims)
 
 
 def matmul(a: Tracer, b: Tracer) -> Tracer:

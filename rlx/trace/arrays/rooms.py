@@ -26,8 +26,9 @@ _SMALL = 16
 class Room:
     """How many rows the array or the list that is made at this place of the program may have."""
 
-    def __init__(self, what: str, row_bytes: int, *details: Hashable) -> None:
-        self._site, self._row_bytes = Site(what, *details), max(row_bytes, 1)
+    def __init__(self, what: str, row_bytes: int, *details: Hashable, enough: int = 0) -> None:
+        """A miss gives it no more rows than are `enough`, unless it shows that more are needed."""
+        self._site, self._row_bytes, self._enough = Site(what, *details), max(row_bytes, 1), enough
 
     def rows(self, least: int) -> int:
         return max(self._site.guess or 0, least)
@@ -39,7 +40,8 @@ class Room:
             factor = _GROWTH if grows and rows * self._row_bytes < _LARGE_BYTES else 2
             factor *= 4 if grows and rows < room_for(0) else 1  # One of many small lists.
             np.empty((int(seen), self._row_bytes), np.uint8)  # This raises NumPy's MemoryError.
-            return max(factor * rows, room_for(int(seen)))
+            wanted = max(factor * rows, room_for(int(seen)))
+            return min(wanted, self._enough) if seen <= self._enough else wanted
 
         if integers.bounds(needed)[1] <= rows:
             return

@@ -40,7 +40,7 @@ _ON_INTEGERS = {ops.add: "{} + {}", ops.subtract: "{} - {}", ops.multiply: "{} *
 _ON_INTEGERS |= {ops.maximum: "max({}, {})", ops.minimum: "min({}, {})", ops.negative: "-{}"}
 _ON_FLOATS = {op: _ON_INTEGERS[op] for op in (ops.add, ops.subtract, ops.multiply, ops.negative)}
 _ON_FLOATS |= {ops.absolute: "abs({})"}
-_DIVISIONS = {ops.floor_divide: "{} // {}", ops.remainder: "{} % {}"}
+_DIVISIONS = {ops.floor_divide: "{1} and {0} // {1}", ops.remainder: "{1} and {0} % {1}"}
 
 
 def room_for(size: int, least: int | None = None, stagger: int = 0) -> int:
@@ -234,8 +234,8 @@ def _spelling(value: ir.Value) -> str | None:
     if dtypes == {FLOAT64} and op in _ON_FLOATS:
         return _ON_FLOATS[op]
     if dtypes == {INT64} and op in _DIVISIONS:
-        is_positive = isinstance(divisor := value.inputs[1], ir.Constant) and divisor.array > 0
-        return _DIVISIONS[op] if is_positive else None
+        dividend, divisor = (integers.bounds(x)[0] for x in value.inputs)
+        return _DIVISIONS[op] if dividend > limits(INT64)[0] or divisor >= 0 else None
     return _ON_REALS.get(op) if all(kind(dtype) != "c" for dtype in dtypes) else None
 
 

@@ -124,7 +124,7 @@ def _collect(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Si
 
     with contextlib.suppress(_TooMuchRoom), branches.tentatively(loop.variables):
         lists = list(map(start, extensions))
-        signal = retry(loop)
+        signal = _counting(loop, lists, retry)
         counts = [x.constant_row_count() if trips < UNLIMITED_TRIPS else None for x in lists]
         if all(count is None for count in counts):
             return signal
@@ -135,6 +135,38 @@ def _collect(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Si
         if count is not None:
             packs = count >= FEWEST_PACKED and current().packs(math.inf)
             (growing.recount if packs else growing.close)(count)
+    return signal
+
+
+def _counting(loop: PendingLoop, lists: list[GrowingList], retry: Retry) -> Signal:
+    """Roll the loop. If all its trips add as many items to a list, the length follows from theirs.
+
+    The host may then know that length, without waiting for a device to count.
+    """
+    if loop.is_static or loop.limit == ir.ops.NO_LIMIT or loop.go is not ir.TRUE:
+        return retry(loop)
+    fixed, steps = [x.fixed_count for x in lists], [set[int | None]() for _ in lists]
+
+    def counts() -> list[Start | None]:
+        def is_as_it_began(x: GrowingList, fixed_count: int) -> bool:
+            return type(GrowingList.of(x.items)) is GrowingList and x.fixed_count == fixed_count
+
+        return [x.row_count() if is_as_it_began(x, n) else None for x, n in zip(lists, fixed)]
+
+    def counted_trip(i: Start) -> TripEnd:
+        before, end = counts(), loop.trip(i)
+        for seen, old, new in zip(steps, before, counts()):
+            if end.going is not True or old is None or new is None:
+                seen.add(None)
+            else:
+                step = integers.affine(new).plus(integers.affine(old), -1)
+                seen.add(None if step.terms else step.offset)
+        return end
+
+    signal = retry(loop._replace(trip=counted_trip))
+    for growing, seen, count in zip(lists, steps, counts()):
+        if count is not None and len(seen) == 1 and (each := seen.pop()):
+            growing.recount(integers.linear((each, integers.clamp(loop.trips, 0, None))))
     return signal
 
 

@@ -98,6 +98,33 @@ def _as_array(growing: GrowingList, function: Callable[[Any], Any]) -> Any:
     return branches.branch(has_rows, with_tail, lambda: with_arrays(function, fixed))
 
 
+def joining_axis(join: Any, growing: GrowingList, axis: Any = 0, **_: Any) -> int | None:
+    """The axis along which `np.concatenate` or its kin joins these arrays, if they differ in it."""
+    item = growing.format.item
+    if not isinstance(item, Padded) or growing.format.lesson.has_none or type(axis) is not int:
+        return None
+    rank = item.contents.ndim
+    if join is np.concatenate:
+        axis += rank * (axis < 0)
+    elif rank == 1:
+        axis = 0 if join is np.hstack else None
+    else:
+        axis = int(join is not np.vstack)
+    return axis if any(x.position == axis for x in item.uneven) else None
+
+
+def with_joined_tail(growing: GrowingList, axis: int, join: Callable[[list[Any]], Any]) -> Any:
+    """`join` of the arrays in a list, with its tail made one array along a `joining_axis`."""
+    fixed, format = growing.fixed, growing.format
+
+    def with_tail() -> Any:
+        tail = format.item.joined(axis, *growing.stacks()[: len(format.leaves)])
+        is_in_c_order = tail.ndim == 1 or format.leaves[0].strides is not None
+        return join([*fixed, new_array(tail.value, tail.dims, "C" if is_in_c_order else None)])
+
+    return branches.branch(ir.index(growing.length()) > len(fixed), with_tail, lambda: join(fixed))
+
+
 def _columns(
     format: RowFormat, stacks: Sequence[Tracer], *, has_floats: bool = False
 ) -> list[Tracer]:

@@ -5,7 +5,8 @@ A row holds such an array padded to the room of the longest, and its lengths as 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+import math
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,11 +81,15 @@ class Padded:
 
     def array(self) -> Tracer:
         """What it stands for, as a view of its `contents`."""
-        dims = list(self.contents.dims)
-        for (i, _), length in zip(self.uneven, self.lengths):
+        return self.part_of(self.contents, self.lengths)
+
+    def part_of(self, contents: Tracer, lengths: Iterable[Any]) -> Tracer:
+        """What exists of `contents` like its own, if the first of `lengths` are theirs."""
+        dims = list(contents.dims)
+        for (i, _), length in zip(self.uneven, lengths):
             room = axes.bound(dims[i])
             dims[i] = axes.extent(integers.clamp(indexing.integer(length), 0, room), room)
-        return self.contents.viewed(self.contents.map.picked(range(len(dims)), tuple(dims)))
+        return contents.viewed(contents.map.picked(range(len(dims)), tuple(dims)))
 
     def on_host(self, contents: Any, *lengths: int) -> Any:
         key = [slice(None)] * contents.ndim
@@ -95,12 +100,43 @@ class Padded:
         (dense := part.copy()).flags.writeable = part.flags.writeable
         return dense
 
-    def stacked(self, stack: Tracer, *lengths: Tracer) -> Tracer:
+    def stacked(self, stack: Tracer, *lengths: Tracer, apart_from: int | None = None) -> Tracer:
         """`np.array` of those in some rows, given their `stack` and all their `lengths`."""
         key: list[Any] = [slice(None)] * self.contents.ndim
         for axis, column in zip(self.uneven, lengths):
-            key[axis.position] = slice(common_length(column))
+            if axis.position != apart_from:
+                key[axis.position] = slice(common_length(column))
         return stack[(..., *key)]
+
+    def joined(self, along: int, stack: Tracer, *lengths: Tracer) -> Tracer:
+        """`np.concatenate` of the same, `along` an uneven axis. All are placed at once."""
+        stack = self.stacked(stack, *lengths, apart_from=along)
+        order = [along, *(i for i in range(self.contents.ndim) if i != along)]
+        parts = arranging.transpose(stack, [0, *(i + 1 for i in order)])
+        (count, most), rest = axes.padded(parts.dims[:2]), parts.dims[2:]
+        (column,) = (x for axis, x in zip(self.uneven, lengths) if axis.position == along)
+        sizes = operations.masked(column, 0)
+        ends = operations.scan(column, ir.ops.add, 0).value
+        total = operations.reduce(column, ir.ops.add, [0]).value
+
+        row_bytes = math.prod(axes.padded(rest)) * stack.dtype.itemsize
+        room = Room("the length of the joined arrays", row_bytes, enough=count * most)
+        rows = count * most if current().world.closed_to else min(room.rows(most), count * most)
+        if rows < count * most:
+            room.check(total, rows, grows=False)
+
+        def by_part(x: ir.Value) -> ir.Value:
+            return ir.broadcast_to(ir.reshape_to(x, (count, 1)), (count, most))
+
+        within = ir.positions((count, most), 1)
+        exists = within < by_part(sizes)
+        if (is_part := axes.mask(parts.dims[:2])) is not None:
+            exists = is_part & exists
+        places = ir.ops.where(exists, by_part(ends - sizes) + within, -1)
+        blank = ir.unspecified(ir.Type(stack.dtype, (rows, *axes.padded(rest))))
+        whole = ir.ops.scatter(blank, parts.value, places, combine=None, unique=True)
+        dims = axes.extent(integers.clamp(total, 0, rows), rows), *rest
+        return arranging.transpose(new_array(whole, dims), [*map(order.index, sorted(order))])
 
 
 containers.CONTAINERS[Padded] = containers.Container(
@@ -121,10 +157,8 @@ def model_of(x: Tracer | Padded, uneven: Collection[int], name: Hashable) -> Tra
         return x
     dims, rooms = [dim if kept else axes.bound(dim) for dim, kept in zip(x.dims, is_common)], []
     for i in sorted(set(uneven)):
-        room, bound = (
-            Room("the length of these arrays", x.dtype.itemsize, name, i),
-            axes.bound(dims[i]),
-        )
+        bound = axes.bound(dims[i])
+        room = Room("the length of these arrays", x.dtype.itemsize, name, i, enough=bound)
         least = bound if trace.world.closed_to else min(bound, _FIRST_ROOM)
         dims[i] = room.rows(max(least, room_for(0)))
         rooms.append(_Axis(i, room))

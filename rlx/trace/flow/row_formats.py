@@ -136,6 +136,10 @@ class RowFormat:
         self.has_pooled_lists = isinstance(self.item, Member) and self.item.pool.cls is list
         stored = _stored_leaves(self.item)
         self.leaves = list(map(Leaf, stored, self.lesson.dtypes or [None] * len(stored)))
+        places = {id(x): i for i, x in enumerate(stored)}
+        padded = (x for x in containers.nodes(self.item) if isinstance(x, Padded))
+        #: The models of the leaves that are padded. Their lengths are the leaves that follow.
+        self._padded = {places[id(x.contents)]: x for x in padded}
         #: The leaves that are arrays. Each of the others has a stack of codes, after all the rest.
         self.arrays = [i for i, x in enumerate(self.leaves) if x.is_array]
         self._coded = [i for i, x in enumerate(self.leaves) if not x.is_array]
@@ -286,9 +290,11 @@ class RowFormat:
     def write(self, stacks: Sequence[Tracer], row: Start, item: Any) -> None:
         """Copy `item` into a row from which no array has been read."""
 
-        def store(stack: Tracer, value: ir.Value) -> None:
+        def store(stack: Tracer, value: ir.Value, place: Tracer | None = None) -> None:
+            place = row_of(stack, row) if place is None else place
+            value = axes.resized(value, axes.padded(place.dims))
             # The arrays that were appended before are twins of the stack, and must stay readable.
-            stack.storage.write(row_of(stack, row).map, value, spares_twins=True)
+            stack.storage.write(place.map, value, spares_twins=True)
 
         if self.objects and (part := row_items.undecided(item)) is not None:
             return RowFormat.split(
@@ -301,9 +307,11 @@ class RowFormat:
             store(stacks[-1], ir.astype(is_none, CODE))
         for i, codes in self.codes(stacks).items() if leaves else ():
             store(codes, self.leaves[i].code(leaves[i]))
-        for leaf, stack, x in zip(self.leaves, stacks, leaves):
+        for i, (leaf, stack, x) in enumerate(zip(self.leaves, stacks, leaves)):
             if leaf.is_array or leaf.is_number:
-                store(stack, operations.asarray(x, leaf.dtype).value)
+                model = self._padded.get(i)
+                used = model.part_of(row_of(stack, row), leaves[i + 1 :]) if model else None
+                store(stack, operations.asarray(x, leaf.dtype).value, used)
             if leaf.is_array:
                 self._note_source(x, stack.storage)
                 # Python's list holds the array itself, and would see a later write to it.

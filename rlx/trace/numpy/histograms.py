@@ -56,7 +56,9 @@ def _bin_count(x: Tracer, minlength: Any) -> Dim:
     """The length of `bincount`'s result. Its bound is a guess if the values have no small one."""
     least = indexing.integer(minlength)
     if isinstance(least, ir.Value) and current().guards.example(least) is not None:
-        least = axes.length(as_dim(number(least)))
+        least = axes.length(dim := as_dim(number(least)))
+        if current().guards.assure(ir.index(least) > 0) and indexing.are_positions(x, least):
+            return dim
     elif isinstance(least, ir.Value) and (known := insist(least)) is not None:
         least = int(known)
     operations.check_all(minlength >= 0, lambda: ValueError("'minlength' must not be negative"))

@@ -148,7 +148,8 @@ def _cosine_window(weights: tuple[float, ...], M: Array) -> Array:
         operations.arange(dim_of((1, indexing.integer(M)))),
     )
     angles = np.pi * (2 * places + 1 - count) / np.maximum(count - 1, 1)
-    return np.where(count == 1, 1.0, sum(x * np.cos(i * angles) for i, x in enumerate(weights)))
+    waves = (x * np.cos(i * angles) for i, x in enumerate(weights[1:], 1))
+    return np.where(count == 1, 1.0, sum(waves, weights[0]))
 
 
 _WINDOWS = {np.hanning: (0.5, 0.5), np.hamming: (0.54, 0.46), np.blackman: (0.42, 0.5, 0.08)}

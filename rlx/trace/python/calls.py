@@ -32,7 +32,7 @@ from rlx.trace.core.state import NeedsValues, current
 from rlx.trace.flow import growing_lists, loops, untraced_callers
 from rlx.trace.flow.branches import special, split_inside, splitting
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.list_reads import has_growing, with_arrays
+from rlx.trace.flow.list_reads import has_growing, joining_axis, with_arrays, with_joined_tail
 from rlx.trace.flow.row_leaves import without_none
 from rlx.trace.host.arguments import is_user_function
 from rlx.trace.host.unrewritten import called_back
@@ -407,7 +407,9 @@ def _on_arrays(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple(x.contents if isinstance(x, GrowingTuple) else x for x in args)
     growing = function in _JOINING and args and GrowingList.of(args[0])
     is_uneven = growing and (growing.format.is_padded or growing.format.has_spans)
-    if is_uneven and len(args) < 3 and "out" not in kwargs:
+    if growing and is_uneven and len(args) < 3 and "out" not in kwargs:
+        if (axis := joining_axis(function, growing, *args[1:], **kwargs)) is not None:
+            return with_joined_tail(growing, axis, lambda x: call(function, x, *args[1:], **kwargs))
         return callee(stdlib_bodies.joined)(function, *args, **kwargs)
     if any(map(has_growing, (*args, *kwargs.values()))):
         return with_arrays(_library(function), *args, **kwargs)

@@ -6,7 +6,17 @@ import mmap
 
 import numpy as np
 
-from rlx.lower.cpu import arguments, assembly, loops, pitches, products, rows, sweeps, trips
+from rlx.lower.cpu import (
+    arguments,
+    assembly,
+    loops,
+    pitches,
+    products,
+    rows,
+    sweeps,
+    trips,
+    vectors,
+)
 from rlx.runtime.cpu import code, executable
 
 #: Thresholds under which a hundred elements are threaded and blocked as millions are.
@@ -14,6 +24,7 @@ MINIATURE = {
     loops: dict(MIN_SHARED_WORK=32, MIN_TASK_WORK=16),
     trips: dict(WORK_PER_COPIED_ELEMENT=1, LINE_BYTES=1),
     pitches: dict(MIN_BYTES=0, LINE_BYTES=16),
+    vectors: dict(MIN_PART=1),
     sweeps: dict(UPDATES_PER_TOTAL=1),
     rows: dict(SIDE_BY_SIDE=64, MAX_ROUNDED_SUM=16, MIN_KEPT_WORK=2),
     products: dict(BLOCK_ROWS=12, BLOCK_BYTES=128, DEPTH_BYTES=64, MIN_SIDE=4),

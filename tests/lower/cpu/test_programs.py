@@ -204,3 +204,23 @@ def test_a_grown_cache_is_copied_row_by_row():
     f = agree(step, *[(rand(n, 24), rand(24), rand(99)) for n in (5, 6)], device="cpu")
     form = latest_form(f)
     assert "// 24" not in explain("cpu", form.graph, form.executable).lowered
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u8", "i4", "u4", "i1"])
+def test_vectors_of_integers_are_divided_exactly(dtype):
+    limits, random = np.iinfo(dtype), np.random.default_rng(0)
+    near = {s * 2**k + d for k in range(limits.bits + 1) for s in (1, -1) for d in (-1, 0, 1)}
+    edges = np.array([x for x in near if limits.min <= x <= limits.max], dtype)
+    a, b = random.integers(limits.min, limits.max, (2, 50_000), dtype)
+    b >>= random.integers(0, limits.bits, len(b), dtype)
+    with np.errstate(all="ignore"):
+        calls = np.meshgrid(edges, edges), (a, b), (a // b * b, b), (a // b * b - 1, b)
+        agree(lambda a, b: (a // b, a % b, a // b[-1], a % 10), *calls, device="cpu")
+
+
+def test_runs_from_loaded_starts_are_cut_at_the_ends_of_the_array():
+    def runs(x, starts):
+        places = starts[:, None] + np.arange(40)
+        return x.take(places, mode="clip"), x.take(places, mode="wrap"), x[np.abs(places) % 90]
+
+    agree(runs, (rand(100), np.array([0, 60, 61, 99, -1, -200, 5000])), device="cpu")

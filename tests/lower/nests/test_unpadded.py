@@ -257,3 +257,46 @@ def from_a_start(a, k):
 def test_an_index_with_an_unbounded_part_is_divided_without_overflow():
     calls = [(rand(n, n + 1), np.array([k, 60])) for n, k in [(70, 2), (99, 0), (81, 33)]]
     agree(from_a_start, *calls, device="cpu")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m: np.concatenate([m[0, ::2] + 1, m[0, 1::2] * m[1, 1::2]]) * 2,
+        lambda m: (np.roll(m, m.shape[1] // 3, 1) * m, np.roll(m[0], -m.shape[1] // 2).sum()),
+        lambda m: np.hstack([np.exp(m), m[:, ::-1], m[:, :3], m[:, m[0] > 0]]),
+        lambda m: np.hstack([np.hstack([m, -m]) * 2, np.roll(m, 40, 1)]).max(0),
+        lambda m: (np.tile(m[0], 3), np.fft.fftshift(m)),
+    ],
+)
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_joined_parts_meet_at_their_lengths(function, device, monkeypatch):
+    stress.shrink_thresholds(monkeypatch)
+    stress.guard_every_array(monkeypatch)
+    shapes = (3, 300), (4, 257), (2, 510), (3, 128), (3, 65)
+    agree(function, *((rand(*x),) for x in shapes[: 5 if device == "cpu" else 2]), device=device)
+
+
+@pytest.mark.native
+def test_writes_to_alternate_rows_end_at_the_lengths():
+    def red_black(u):
+        u[1:-1:2] = (u[:-2:2] + u[2::2]) / 2
+        u[2:-1:2] = (u[1:-2:2] + u[3::2]) / 2
+
+    compiled = agree(red_black, (rand(300, 200),), (rand(291, 210),), device="cpu")
+    assert latest_form(compiled).executable.report().arena_bytes < 528 * 272 * 8
+
+
+def test_positions_that_an_array_has_given_need_no_check():
+    def picked(x, keys):
+        i, j = np.nonzero(x[:, None] > x)
+        return x[i] - x[j], x[np.argsort(keys)], np.bincount(keys % len(x), minlength=len(x))
+
+    compiled = agree(picked, *((rand(n), np.arange(n) ** 2 - 7) for n in (9, 12, 11)))
+    assert not latest_form(compiled).can_fail
+
+
+@pytest.mark.parametrize("index", [np.flatnonzero, np.argsort])
+def test_positions_in_one_array_are_checked_against_another(index, device):
+    sizes = (9, 12), (10, 13), (12, 11), (11, 11)
+    agree(lambda x, y: y[index(x)], *((rand(a), rand(b)) for a, b in sizes), device=device)

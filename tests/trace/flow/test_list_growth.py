@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from oracle import agree
+from oracle import agree, latest_form, rand
 
 import rlx
 from tests.trace.vectors import CALLS, agrees
@@ -216,3 +216,86 @@ def test_a_list_that_a_trip_makes_may_be_read_by_closures():
 
     calls = [(np.sin(np.arange(n * 7.0)).reshape(n, 7),) for n in (70, 80, 90)]
     assert agree(score, *calls).compilations == 2
+
+
+def test_the_host_knows_how_many_items_even_trips_append(device):
+    def steps(x):
+        found = [0.0]
+        for i in range(1, len(x)):
+            found += [x[i] - x[i - 1], x[i]]
+        return np.array(found)
+
+    compiled = agree(steps, *((rand(n),) for n in (20, 30, 25)), device=device)
+    assert compiled.compilations == 2
+    assert len(latest_form(compiled).program.template.values) == 1
+
+
+def ends_early(x, found, v):
+    found.append(v)
+    return v > 1
+
+
+def drops_some(x, found, v):
+    found.append(v)
+    if v > 1:
+        found.pop()
+
+
+def starts_again(x, found, v):
+    if v > 1:
+        found.clear()
+    found.append(v)
+
+
+def keeps_the_last(x, found, v):
+    found += [v, -v]
+    del found[:-3]
+
+
+def takes_the_front(x, found, v):
+    found += [v, -v]
+    found.pop(0)
+
+
+def adds_more_at_first(x, found, v):
+    if len(found) < 2:
+        found.append(0.0)
+    found.append(v)
+
+
+def may_fail(x, found, v):
+    found.append(x[int(v * 12)])
+
+
+@pytest.mark.parametrize(
+    "trip",
+    [
+        ends_early,
+        drops_some,
+        starts_again,
+        keeps_the_last,
+        takes_the_front,
+        adds_more_at_first,
+        may_fail,
+    ],
+)
+@pytest.mark.parametrize("catches", [False, True])
+def test_uneven_trips_are_counted_as_they_run(trip, catches):
+    def collect(x, found):
+        for v in x:
+            if trip(x, found, v):
+                break
+
+    def collected(x):
+        found = [1.5]
+        if catches:
+            with_error = False
+            try:
+                collect(x, found)
+            except IndexError:
+                with_error = True
+            return found, with_error
+        collect(x, found)
+        return found
+
+    agree(collected, *((rand(n, seed=n),) for n in (20, 30, 25, 50, 2)))

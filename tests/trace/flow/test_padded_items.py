@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import agree, assert_same, rand
+from oracle import agree, assert_same, latest_form, rand
 
 import rlx
 
@@ -65,3 +65,43 @@ def test_a_write_that_a_copied_part_would_miss_is_refused():
 
     with pytest.raises(rlx.Error, match="may or may not reach"):
         rlx.jit(centre)(*labelled(9))
+
+
+JOINS = [
+    np.concatenate,
+    np.vstack,
+    lambda parts: np.hstack([x.T for x in parts]),
+    lambda parts: np.hstack([x[:, 0] for x in parts]),
+    lambda parts: np.column_stack([x.T * 1j for x in parts]),
+    lambda parts: np.concatenate([x.T[None] for x in parts], -1, dtype=np.float32),
+    lambda parts: np.concatenate(parts, None),
+    lambda parts: np.concatenate(parts, 1),
+    lambda parts: np.concatenate([np.ones((2, 2), int), *parts]),
+    lambda parts: np.concatenate([x[:, : 1 + (len(x) > 6)] for x in parts]),
+    lambda parts: np.vstack([x[:, 0] for x in parts]),
+]
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_chunks_are_joined(join):
+    def in_chunks(x):
+        return join([np.tanh(x[i : i + 4]) for i in range(0, len(x), 4)])
+
+    def in_groups(x):
+        return join([x[x[:, 0] // 1 == k] for k in np.unique(x[:, 0] // 1)])
+
+    for function in in_chunks, in_groups:
+        agree(function, *((rand(n, 2),) for n in (9, 14, 16, 3, 0, 70)), device="cpu")
+
+
+def test_chunks_are_placed_without_a_loop_and_pass_on_a_derivative(device):
+    def predict(x, w):
+        return np.vstack([np.tanh(x[i : i + 8] @ w) for i in range(0, len(x), 8)])
+
+    w = rand(3, 2)
+    compiled = agree(predict, *((rand(n, 3), w) for n in (19, 30, 41)), device=device)
+    assert latest_form(compiled).graph.op_counts()["while"] == 1
+    gradient = rlx.jit(rlx.grad(lambda w, x: (predict(x, w) ** 2).sum()), device=device)
+    for x in (rand(n, 3) for n in (19, 30, 41)):
+        y = np.tanh(x @ w)
+        assert_same(gradient(w, x), x.T @ (2 * y * (1 - y * y)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlx.ir import Node, Op
+from rlx.ir import Node, Op, Type
 from rlx.lower.gpu.schedule import Routine
 from rlx.lower.nests.block import Block, read
 from rlx.lower.nests.index import axes
@@ -44,15 +44,29 @@ def lower_in_place(block: Block, node: Node) -> list[Term]:
 
 
 def add_routine(
-    block: Block, node: Node, operands: Sequence[Buffer], results: Sequence[Buffer], name: str = ""
+    block: Block, node: Node, operands: Sequence[Buffer], results: Sequence[Buffer]
 ) -> list[Term]:
-    """Add the call. Any `results` beyond those of the node are arrays that it spoils."""
+    types = [x.type for x in (*node.inputs, *node.outputs)]
+    block.steps.append(routine_step(block, node, operands, results, node.op.name, types))
+    return [read(buffer, x.shape) for buffer, x in zip(results, node.outputs)]
+
+
+def routine_step(
+    block: Block,
+    node: Node,
+    operands: Sequence[Buffer],
+    results: Sequence[Buffer],
+    name: str,
+    types: Sequence[Type],
+) -> Template:
+    """A call on the arrays of `types` that start the `operands` and then the `results`.
+
+    Any results beyond those are arrays that it spoils.
+    """
 
     def whole(buffers: Sequence[Buffer]) -> dict[str, Load]:
         return {str(i): Load(x, axes((x.length,))[0], TRUE) for i, x in enumerate(buffers)}
 
-    given, made = (tuple(x.type for x in values) for values in (node.inputs, node.outputs))
-    call = Routine(name or node.op.name, given, made, tuple(node.attrs.items()))
-    reads, writes = whole(operands), whole(results)
-    block.steps.append(Template(call.name, call, {}, reads, writes, block.sources()))
-    return [read(buffer, x.shape) for buffer, x in zip(results, node.outputs)]
+    given, made = tuple(types[: len(operands)]), tuple(types[len(operands) :])
+    call = Routine(name, given, made, tuple(node.attrs.items()))
+    return Template(name, call, {}, whole(operands), whole(results), block.sources())
