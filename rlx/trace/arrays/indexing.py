@@ -17,7 +17,7 @@ from rlx.trace.arrays.overlapping_writes import refuse_crossing, refuse_reading_
 from rlx.trace.arrays.tracer import METHODS, Kind, Tracer, new_array, result
 from rlx.trace.arrays.views import Start
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import current, insist, peek
+from rlx.trace.core.state import current, peek, varies
 
 _FAR = limits(INT64)[1]
 _BAD_INDEX = (
@@ -111,10 +111,7 @@ def _sliced(key: slice, dim: Dim) -> tuple[Start, int, Dim]:
 
 
 def _has_traced_step(key: slice) -> bool:
-    if not isinstance(key.step, Tracer):
-        return False
-    step = ir.index(integer(key.step))
-    return current().guards.example(step) is not None or insist(step) is None
+    return isinstance(key.step, Tracer) and varies(ir.index(integer(key.step)))
 
 
 def _strided(x: Tracer, axis: int, key: slice) -> Tracer:

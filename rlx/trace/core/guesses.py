@@ -17,7 +17,7 @@ import numpy as np
 
 from rlx import ir
 from rlx.errors import Error, Source, TraceError, is_library_file, user_source
-from rlx.trace.core.runtime_errors import may_have_failed, record
+from rlx.trace.core.runtime_errors import record
 from rlx.trace.core.state import current, peek
 
 #: A guess that has been widened this often is taken never to settle.
@@ -51,7 +51,6 @@ class Site:
         """Miss unless `ok`. The next guess is then `widen(*seen)`, of their run-time contents."""
         if not peek(ok):
             record(~ok, functools.partial(Miss, self, widen), seen, self.source, is_miss=True)
-            may_have_failed()
 
     def is_kin(self, key: Hashable) -> bool:
         """Whether `key` is that of this place and fact, whatever the details."""

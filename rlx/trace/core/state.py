@@ -442,6 +442,11 @@ def insist(value: ir.Value) -> np.ndarray | None:
     return None
 
 
+def varies(value: ir.Value) -> bool:
+    """Whether only a run is to know `value`. Unlike `insist`, this leaves the sizes open."""
+    return current().guards.example(value) is not None or insist(value) is None
+
+
 def convert(container: Any, change: Callable[[], object]) -> None:
     """Call `change` on a container, at a point that every path to a use of it goes through."""
     if current().birth(container) < current().conditional.start:

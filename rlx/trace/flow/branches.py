@@ -248,14 +248,17 @@ def branch(
             request.make()
         else:
             break
-    return arrived(outcome, error)
+    return arrived(outcome, error, mark.failures)
 
 
-def arrived(outcome: Any, error_before: ir.Value) -> Any:
+def arrived(outcome: Any, error_before: ir.Value, failures_before: int = 0) -> Any:
     """Call after a join. Returns its `outcome`, or raises `Unreachable` if every path failed."""
     if outcome is DEAD:
         raise Unreachable
-    if current().error.value is not error_before:
+    trace = current()
+    # No handler sees a miss, so none needs the state that came before one.
+    is_watched = trace.catching and not all(x.is_miss for x in trace.failures[failures_before:])
+    if is_watched and trace.error.value is not error_before:
         may_have_failed()
     return outcome
 

@@ -245,9 +245,19 @@ def _merged(x: Any) -> Any:
     are_lists = len(options) > 1 and all(type(y) is list for y in options)
     if not are_lists or not any(map(GrowingList.of, options)):
         return x
-    own = {id(y): of_items(y) if (found := as_series(y)) is None else found for y in options}
-    count, filled = x.select(lambda y: ir.index(own[id(y)].count)), x.only(lambda y: len(y) > 0)
-    return Series(count, lambda i: branches.split(filled, lambda y: own[id(y)].item(i)))
+    own: Any = {id(y): of_items(y) if (found := as_series(y)) is None else found for y in options}
+
+    def picked(item: Callable[[Any], Any]) -> Any:
+        return branches.split(x.only(lambda y: len(y) > 0), lambda y: item(own[id(y)]))
+
+    live = Live(
+        lambda i: x.select(lambda y: own[id(y)].live.has(i)),
+        lambda i: picked(lambda y: y.live.item(i)),
+    )
+    count = x.select(lambda y: ir.index(own[id(y)].count))
+    series = Series(count, lambda i: picked(lambda y: y.item(i)), live)
+    series.watches = [watch for y in own.values() for watch in y.watches]
+    return series
 
 
 def _are_numbers(x: Any) -> bool:

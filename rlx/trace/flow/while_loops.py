@@ -98,7 +98,7 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
         # If an older list's format has learnt a variant, the pass may have read its rows wrongly.
         is_sound = all(born > start for born in trace.revised_formats[revisions:])
         if wider == layout and is_sound and not (draft and draft.has_sketches):
-            return branches.arrived(emit_while(loop, layout, entry, body), error)
+            return branches.arrived(emit_while(loop, layout, entry, body), error, mark.failures)
         trace.rewind(mark)
         if rolled := _treat(_diagnose(loop, entry, body, is_first_pass=not attempt)):
             return rolled.signal
@@ -109,7 +109,7 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
         is_long = trace.budget.operations - operations > SKETCHED_OPERATIONS
         if around and is_long and _will_stay_as_it_is(loop, layout, body, start):
             layout = snapshot().layout.unify(layout).unify(body.end.layout)
-            return branches.arrived(sketch(loop, layout, body, around), error)
+            return branches.arrived(sketch(loop, layout, body, around), error, mark.failures)
     raise TraceError(
         "What this loop's variables hold keeps changing in kind from trip to trip.",
         hint="Keep numbers and arrays in the variables that one trip passes to the next.",

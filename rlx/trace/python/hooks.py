@@ -49,7 +49,16 @@ from rlx.trace.python import (
 from rlx.trace.python.access import Attribute, attribute, bound, method, updating, will_rebind
 from rlx.trace.python.calls import callee, dropping, has_effects
 from rlx.trace.python.items import Item, item, owner
-from rlx.trace.python.operators import and_, compare, if_, not_, operate, operate_in_place, or_
+from rlx.trace.python.operators import (
+    and_,
+    compare,
+    if_,
+    is_extendable,
+    not_,
+    operate,
+    operate_in_place,
+    or_,
+)
 from rlx.trace.python.starred import arguments, starred_callee, starred_method
 from rlx.trace.python.text import formatted, joined
 from rlx.trace.syntax.expressions import LAZY

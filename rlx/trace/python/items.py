@@ -37,7 +37,7 @@ from rlx.trace.flow.packed_lists import LARGEST_CHOICE
 from rlx.trace.flow.signatures import Signature
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry
-from rlx.trace.python import list_methods, stdlib_bodies, tables
+from rlx.trace.python import list_methods, stdlib_bodies, table_bodies, tables
 from rlx.trace.python.calls import callee
 from rlx.trace.python.keyed import absent, refuse_new_key
 from rlx.trace.python.operators import natively, on_library_objects, operate
@@ -231,7 +231,7 @@ class Item:
 
 
 def _is_ragged_splice(x: Any, key: Any, value: Any) -> bool:
-    if type(x) is not list or type(key) is not slice or key.step is not None:
+    if type(x) is not list or type(key) is not slice:
         return False
     return bool(GrowingList.of(x)) or list_methods.is_ragged(value) or _has_late_ends(x, key)
 
@@ -242,9 +242,13 @@ def _has_late_ends(x: list[Any], key: slice) -> bool:
 
 def _delete_item(x: Any, key: Any) -> None:
     if _is_ragged_splice(x, key, ()):
-        callee(stdlib_bodies.splice)(x, key, ())
+        callee(stdlib_bodies.cut_out)(x, key)
     elif type(x) is list and (depends_on_data(key) or GrowingList.of(x)) and type(key) is not slice:
         callee(x.pop)(key)
+    elif GrowingList.of(x) and type(key) is not slice:
+        list_methods.pop(x, key)
+    elif isinstance(x, collections.Counter) and (Keyed.of(x) or tables.is_computed(x, key)):
+        callee(table_bodies.forget)(x, key, functools.partial(tables.remove, x))
     elif isinstance(x, dict) and tables.is_computed(x, key):
         tables.remove(x, key)
     else:

@@ -19,10 +19,10 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, depends_on_data
 from rlx.trace.core.handles import Handle
-from rlx.trace.core.placeholders import Keyed, can_grow
+from rlx.trace.core.placeholders import Keyed, can_grow, is_window
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import current, insist
+from rlx.trace.core.state import current, varies
 from rlx.trace.flow import branches, list_reads, loops, row_leaves
 from rlx.trace.flow.branches import boolean
 from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
@@ -39,11 +39,8 @@ def is_ragged(iterable: Any) -> bool:
     if Keyed.of(iterable):
         return True
     size = getattr(as_series(iterable), "count", None)
-    unknown = isinstance(size, ir.Value) and (
-        current().guards.example(size) is not None or insist(size) is None
-    )
     return (
-        unknown
+        (isinstance(size, ir.Value) and varies(size))
         or bool(GrowingList.of(iterable))
         or isinstance(iterable, loops.Comprehension | Handle)
     )
@@ -155,6 +152,18 @@ def rotate(items: ListOrDeque, steps: Any = 1) -> None:
         growing.rearrange((positions - ir.index(indexing.integer(steps)) % length) % length)
 
 
+def _append_left(items: Any, item: Any) -> None:
+    if is_window(items):
+        with _absorbed(items) as (growing, _):
+            excess = integers.linear((1, growing.length()), (1, 1 - items.maxlen))
+            growing.trim(0, integers.clamp(excess, 0, 1))
+    insert(items, 0, item)
+
+
+def _extend_left(items: Any, more: Any) -> None:
+    loops.each(loops.concatenated(more), lambda x: _append_left(items, x))
+
+
 def _copy(items: Any) -> Any:
     loops.extend(copy := current().made(collections.deque(maxlen=items.maxlen)), items)
     return copy
@@ -190,7 +199,7 @@ def sort(items: list[Any], keys: list[Any], descending: bool) -> None:
 
 
 def _is_unknown(key: Any) -> bool:
-    return isinstance(key, Tracer) and insist(key.value) is None
+    return isinstance(key, Tracer) and varies(key.value)
 
 
 def call_method(name: str, plain: Callable[..., Any], items: Any, *args: Any) -> Any:
@@ -199,6 +208,8 @@ def call_method(name: str, plain: Callable[..., Any], items: Any, *args: Any) ->
     match name, args:
         case "index", [wanted] if is_traced(items, wanted):
             return index(items, wanted)
+        case "index", [_, _, *_] if type(items) is list and is_traced(items, *args):
+            return current().outside.converted(stdlib_bodies.index_within)(items, *args)
         case "count", [wanted] if is_traced(items, wanted):
             return count(items, wanted)
         case "remove", [wanted] if is_traced(items, wanted):
@@ -231,7 +242,8 @@ _OF_GROWING: dict[type, dict[str, Callable[..., Any]]] = {
         "copy": _copy,
         "rotate": rotate,
         "popleft": lambda items: pop(items, 0),
-        "appendleft": lambda items, item: insert(items, 0, item),
+        "appendleft": _append_left,
+        "extendleft": _extend_left,
     },
 }
 _METHODS = {"index", "count", "remove", *_OF_GROWING[list], *_OF_GROWING[collections.deque]}
@@ -240,5 +252,5 @@ _METHODS = {"index", "count", "remove", *_OF_GROWING[list], *_OF_GROWING[collect
 def has_method(items: Any, name: str) -> bool:
     if can_grow(items):
         return name in _METHODS
-    # A deque with a `maxlen` would drop its last item on these two.
-    return bool(GrowingList.of(items)) and name in _METHODS - {"insert", "appendleft"}
+    # A full deque with a `maxlen` refuses `insert`.
+    return bool(GrowingList.of(items)) and name in _METHODS - {"insert"}

@@ -18,7 +18,7 @@ from rlx.ir import integers
 from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, indexing, operations, subclasses
-from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, lift, number
+from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, depends_on_data, lift, number
 from rlx.trace.core import containers, coverage, cpython
 from rlx.trace.core.containers import Text
 from rlx.trace.core.handles import Handle
@@ -33,13 +33,13 @@ from rlx.trace.core.world import start_again
 from rlx.trace.flow import branches, list_reads, loops, packed_lists, untraced_callers
 from rlx.trace.flow.branches import Thunk, boolean, special, split, splitting, truth
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.indexed_iterables import make_enumerate, make_range
+from rlx.trace.flow.indexed_iterables import Series, make_enumerate, make_range
 from rlx.trace.flow.list_reads import with_arrays
 from rlx.trace.flow.signals import NO_VARIABLES, Return, Signal, Variables
 from rlx.trace.flow.signatures import EqualSignature
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.numpy import registry
-from rlx.trace.python import tables, text
+from rlx.trace.python import stdlib_bodies, tables, text
 from rlx.trace.python.sealed import GrowingTuple, sealed, unwrapped
 from rlx.trace.syntax.source import is_from_dataclass
 from rlx.trace.world import folding, objects
@@ -146,7 +146,8 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
     is_growing = any(map(GrowingList.of, (a, *others)))
     if is_growing and name == "add" and type(a) is type(others[0]) is list:
         return loops.concatenated(a, *others)
-    if is_growing and name == "mul" and set(map(_python_type, (a, *others))) == {list, int}:
+    is_repetition = name == "mul" and set(map(_python_type, (a, *others))) == {list, int}
+    if is_repetition and (is_growing or any(map(depends_on_data, (a, *others)))):
         items, times = (a, *others) if type(a) is list else (*others, a)
         repeated = current().made([])
         loops.each(make_range(times), lambda _: loops.extend(repeated, items))
@@ -154,7 +155,7 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
     if name in ("eq", "ne") and type(a) is type(others[0]) is list and not (a and others[0]):
         filled = boolean(a or others[0])
         return filled if name == "ne" else not_(filled)
-    if is_growing and name in _MIRRORED and type(a) is type(others[0]) is list:
+    if is_growing and name in _MIRRORED and type(a) is type(others[0]):
         return _compare_growing(name, a, *others)
     if is_growing and any(getattr(x, "ndim", 0) for x in (a, *others)):
         return with_arrays(functools.partial(_operate, name), a, *others)
@@ -250,6 +251,11 @@ def _python_type(x: Any) -> type:
     return x.python_type if isinstance(x, Tracer) else type(x)
 
 
+def is_extendable(x: Any) -> bool:
+    """Whether `x += items` uses them up at once."""
+    return type(x) in (list, deque)
+
+
 def operate_in_place(name: str, a: Any, b: Any) -> Any:
     return _operate_in_place(name, _promoted(a, b), _promoted(b, a))
 
@@ -258,12 +264,16 @@ def operate_in_place(name: str, a: Any, b: Any) -> Any:
 def _operate_in_place(name: str, a: Any, b: Any) -> Any:
     if _are_tuples(a, b):
         return _operate(name, a, b)
-    if Keyed.of(a) or Keyed.of(b):
+    if (Keyed.of(a) or Keyed.of(b)) and not is_extendable(a):
         return tables.operate(f"i{name}", a, b)
+    is_count = _python_type(b) is int or (isinstance(b, Tracer) and b.kind is Kind.SCALAR)
+    if name == "mul" and type(a) is list and is_count and (GrowingList.of(a) or type(b) is Tracer):
+        return current().outside.converted(stdlib_bodies.repeat_in_place)(a, b)
     # For `list += array`, Python asks the array first, so it adds and does not extend.
     if GrowingList.of(a) and isinstance(b, Tracer):
         return _operate(name, a, b)
-    if name == "add" and type(a) is list and (GrowingList.of(a) or GrowingList.of(b)):
+    is_ragged = GrowingList.of(b) or Keyed.of(b) or isinstance(b, Series | loops.Comprehension)
+    if name == "add" and is_extendable(a) and (GrowingList.of(a) or is_ragged):
         loops.extend(a, b)
         return a
     if method := special(a, f"__i{name}__"):

@@ -18,7 +18,7 @@ from rlx.trace.core.guesses import Site
 from rlx.trace.core.members import Member, Pool
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.placeholders import Keyed, Sealed, has_tail
-from rlx.trace.core.state import current, insist
+from rlx.trace.core.state import current, insist, varies
 from rlx.trace.flow import branches, loops
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.indexed_iterables import Series, as_series
@@ -134,7 +134,7 @@ def tuple_of(iterable: Any) -> Any:
 
 def _settled(count: ir.Value) -> int:
     """The length that `count` is from here on, or `_VARIES`."""
-    if (known := insist(count)) is not None:
+    if not varies(count) and (known := insist(count)) is not None:
         return int(known)
     site, most = Site("the length of this tuple"), integers.bounds(count)[1]
     if site.guess is None and most <= _LONGEST:

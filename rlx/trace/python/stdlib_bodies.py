@@ -123,6 +123,14 @@ def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, like: Any = No
     return x
 
 
+def repeat_in_place(items: list[Any], times: int) -> list[Any]:
+    once, copies = items[:], range(times)
+    items.clear()
+    for _ in copies:
+        items.extend(once)
+    return items
+
+
 def joined(join: Any, parts: list[Any], /, *args: Any, **kwargs: Any) -> Any:
     """`np.concatenate` or one of its kin, for arrays that differ in length."""
     whole = join([parts[0]] if parts else [], *args, **kwargs)
@@ -221,11 +229,32 @@ def groupby(iterable: Iterable[Any], key: Any = None) -> Iterator[Any]:
 
 
 def splice(items: list[Any], key: slice, new: Iterable[Any]) -> None:
-    """`items[key] = new`, for a slice with no step."""
-    before = items[: 0 if key.start is None else key.start]
-    whole = before + list(new) + items[len(before) + len(items[key]) :]
-    items.clear()
-    items.extend(whole)
+    """`items[key] = new`."""
+    new = list(new)
+    if key.step is None or key.step == 1:
+        before = items[: 0 if key.start is None else key.start]
+        whole = before + new + items[len(before) + len(items[key]) :]
+        items.clear()
+        items.extend(whole)
+    elif len(places := np.arange(len(items))[key]) == len(new):
+        for place, item in zip(places, new):
+            items[place] = item
+    else:
+        raise ValueError("attempt to assign a sequence to an extended slice of another size")
+
+
+def cut_out(items: list[Any], key: slice) -> None:
+    """`del items[key]`."""
+    if key.step is None:
+        splice(items, key, ())
+    else:
+        stays = np.ones(len(items), bool)
+        stays[key] = False
+        splice(items, slice(None), [item for item, kept in zip(items, stays) if kept])
+
+
+def index_within(items: list[Any], wanted: Any, start: int, stop: int | None = None) -> int:
+    return len(items[:start]) + items[start:stop].index(wanted)
 
 
 def _exact_sum(a: Any, b: Any) -> tuple[Any, Any]:

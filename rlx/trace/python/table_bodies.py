@@ -69,8 +69,11 @@ def popitem(table: Any, end: Callable[[], Any]) -> tuple[Any, Any]:
     return key, pop(table, key)
 
 
-def move_to_end(table: Any, key: Any) -> None:
+def move_to_end(table: Any, key: Any, last: bool = True) -> None:
     table[key] = pop(table, key)
+    if not last:  # A table gains keys only at its end, so all the others go round.
+        for other in list(table)[:-1]:
+            table[other] = pop(table, other)
 
 
 def update(table: Any, other: Any = (), /, **more: Any) -> None:
@@ -109,8 +112,15 @@ def is_equal(a: Any, b: Any) -> bool:
     return len(a) == len(b) and issubset(a, b)
 
 
-def count(counter: Any, items: Any = (), /) -> None:
+def count(counter: Any, items: Any = (), /, **more: Any) -> None:
     _tally(counter, items, operator.add)
+    _tally(counter, more, operator.add)
+
+
+def forget(counter: Any, key: Any, remove: Callable[[Any], None]) -> None:
+    """`del counter[key]`, for which a missing key is no error."""
+    if key in counter:
+        remove(key)
 
 
 def _tally(counter: Any, items: Any, function: Callable[[Any, Any], Any]) -> None:
@@ -218,8 +228,9 @@ def merged(a: Any, b: Any) -> Any:
     return new
 
 
-def subtract(counter: Any, items: Any = (), /) -> None:
+def subtract(counter: Any, items: Any = (), /, **more: Any) -> None:
     _tally(counter, items, operator.sub)
+    _tally(counter, more, operator.sub)
 
 
 def total(counter: Any) -> Any:
@@ -262,7 +273,7 @@ OPERATORS: dict[type, dict[str, Callable[..., Any]]] = {
     collections.Counter: {"eq": have_equal_counts}
     | {name: functools.partial(combined, f) for name, f in _COUNTING.items()}
     | {f"i{name}": functools.partial(combine, f) for name, f in _COUNTING.items()},
-    dict: {"eq": is_equal, "or": merged, "ior": assign},
+    dict: {"eq": is_equal, "or": merged},
 }
 _OF_DICTS = {"get": get, "pop": pop, "update": update, "copy": copy, "clear": clear}
 _OF_SETS = (

@@ -28,6 +28,7 @@ from rlx.trace.core.placeholders import Keyed, refuse_growing_list
 from rlx.trace.core.python_state import Entry, will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import UNBOUND, convert, current, inputs_of, peek
+from rlx.trace.core.world import is_noted, start_again
 from rlx.trace.flow import branches, packed_lists, untraced_callers
 from rlx.trace.flow.indexed_iterables import Series, SeriesIterator, as_series
 from rlx.trace.flow.key_indexes import KeyIndex
@@ -51,6 +52,8 @@ from rlx.trace.python.sealed import KeyedFrozenset, sealed_if_set
 
 #: Those that compare without regard to order.
 _PLAIN_DICTS = {dict, collections.defaultdict, collections.Counter}
+#: A note for later traces, that a `Sparse` has met a key which only a table can take.
+_HAS_COMPUTED_KEYS = "dicts need tables"
 
 
 class Sparse(Collection):
@@ -61,6 +64,8 @@ class Sparse(Collection):
         self.clock: Any = len(pairs)
 
     def _entry(self, key: Any) -> Any:
+        if is_unknown(key) and not is_noted(_HAS_COMPUTED_KEYS):
+            start_again(_HAS_COMPUTED_KEYS)
         if is_unknown(key):
             raise unfit(key)
         return self.entries.get(key, UNBOUND)
@@ -257,7 +262,9 @@ def _let_paths_differ(x: Any, pairs: list[tuple[Any, Any]]) -> None:
     keys, values = ([pair[side] for pair in (*pairs_of(x), *pairs)] for side in range(2))
     patterns = set(map(pattern_of, keys))
     is_numeric = not any(isinstance(key, str) for key in keys) and None not in patterns
-    if is_numeric and len(patterns) == 1 and are_alike(values) and packed_lists.can_change(values):
+    is_needed = is_noted(_HAS_COMPUTED_KEYS) and packed_lists.can_change(values[: len(x)])
+    is_apt = are_alike(values) and packed_lists.can_change(values)
+    if is_numeric and len(patterns) == 1 and (is_needed or is_apt):
         tabulate(x, *pairs)
     else:
         _install(x, lambda: Sparse(pairs_of(x)))
@@ -322,13 +329,15 @@ def operate(name: str, a: Any, b: Any) -> Any:
     if type(a) in (frozenset, KeyedFrozenset):
         own = a.contents if isinstance(a, KeyedFrozenset) else current().made(set(a))
         return sealed_if_set(operate(name.removeprefix("i"), own, b))
+    if name == "ior" and type(a) in (dict, collections.defaultdict, collections.OrderedDict):
+        _callee(table_bodies.update)(a, b)
+        return a
     b = b.contents if isinstance(b, KeyedFrozenset) else b
     operands = [_callee(set)(x) if _is_like_a_set(x) else x for x in (a, b)]
     classes = {set if type(x) is frozenset else type(x) for x in operands}
     cls = dict if classes - {collections.Counter} and classes <= _PLAIN_DICTS else type(operands[0])
     body = table_bodies.OPERATORS.get(cls, {}).get(name)
-    is_counted = name == "ior" and type(a) is collections.Counter and cls is dict
-    if not body or is_counted or not (classes <= _PLAIN_DICTS or classes == {set}):
+    if not body or not (classes <= _PLAIN_DICTS or classes == {set}):
         (Keyed.of(a) or Keyed.of(b) or Keyed()).refuse()
     outcome = _callee(body)(*operands)
     return operands[0] if outcome is None else outcome

@@ -81,6 +81,10 @@ def _captured_targets(node: ast.ListComp | ast.GeneratorExp) -> list[str]:
     return sorted(read & {name.id for x in node.generators for name in _names(x.target, ast.Store)})
 
 
+def _all_of(conditions: tuple[ast.expr, ...]) -> ast.expr:
+    return ast.Tuple(copy.deepcopy([*conditions]), ast.Load())
+
+
 def _pair(key: ast.expr, value: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Tuple([key, value], ast.Load()), key)
 
@@ -140,18 +144,23 @@ class ExpressionRewriter(ast.NodeTransformer):
             return self.visit(node)
         inner = node.args[position]
         conditions = *conditions, call("is_lazy", self.visit(copy.deepcopy(node.func)))
-        holds = ast.Tuple(copy.deepcopy([*conditions]), ast.Load())
-        if isinstance(inner, ast.GeneratorExp) and self.is_simple(inner):
-            both = self.as_loops(copy.deepcopy(inner)), thunk(self.visit(inner))
-            given = call("loops_if", holds, *both)
+        if isinstance(inner, ast.GeneratorExp):
+            given = self.loops_if(inner, *conditions)
         elif isinstance(inner, ast.Call):
-            given = call("temporary_if", holds, self.used_up(inner, *conditions))
+            given = call("temporary_if", _all_of(conditions), self.used_up(inner, *conditions))
         else:
             return self.visit(node)
         node.args[position] = ast.Constant(None)
         rewritten = self.visit(node)
         rewritten.args[position] = ast.copy_location(given, inner)
         return rewritten
+
+    def loops_if(self, node: ast.GeneratorExp, *conditions: ast.expr) -> ast.expr:
+        """Rewrite a generator expression, which gives its loops if the `conditions` hold."""
+        if not self.is_simple(node):
+            return self.visit(node)
+        both = self.as_loops(copy.deepcopy(node)), thunk(self.visit(node))
+        return call("loops_if", _all_of(conditions), *both)
 
     def unpacked(self, target: ast.expr, value: ast.expr) -> ast.expr:
         """`value`, about to be assigned to `target`."""

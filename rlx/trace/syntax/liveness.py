@@ -38,6 +38,7 @@ FOLDS: tuple[Any, ...] = (
     set,
     frozenset,
     collections.Counter,
+    collections.OrderedDict,
     np.fromiter,
     *STATISTICS,
 )

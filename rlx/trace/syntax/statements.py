@@ -350,12 +350,12 @@ class _Rewriter(ExpressionRewriter):
                 return self.simple(ast.Assign([target], value), signals)
             case ast.AugAssign(ast.Name(name) as target, op, value):
                 old = self.visit(ast.copy_location(load(name), target))
-                return [
-                    *notice,
-                    _assign(
-                        name, call("operate_in_place", OPERATORS[type(op)], old, self.visit(value))
-                    ),
-                ]
+                if isinstance(op, ast.Add) and isinstance(value, ast.GeneratorExp):
+                    new = self.loops_if(value, call("is_extendable", copy.deepcopy(old)))
+                else:
+                    new = self.visit(value)
+                outcome = call("operate_in_place", OPERATORS[type(op)], old, new)
+                return [*notice, _assign(name, outcome)]
             case ast.AugAssign(ast.Attribute() | ast.Subscript() as target, op, value):
                 update = call("updating", self.target(target, self.owner), OPERATORS[type(op)])
                 return [*notice, ast.Expr(ast.Call(update, [self.visit(value)], []))]

@@ -1,5 +1,6 @@
 """`try`, `except` and `finally` around code that fails on some paths."""
 
+import collections
 import sys
 
 import numpy as np
@@ -108,3 +109,14 @@ def test_finally_after_errors_of_one_class_with_other_arguments():
             x[0] += 1
 
     agree(pick, *[(np.array([-1.0, 1]), np.int64(i)) for i in range(3)])
+
+
+@agrees
+def test_a_dict_of_lists_gets_its_first_key_inside_try(x):
+    followers = collections.defaultdict(list)
+    for i, v in enumerate(x):
+        try:
+            followers[int(v)].append(x[i + 1])
+        except IndexError:
+            break
+    return dict(followers)

@@ -126,3 +126,67 @@ def test_comparing_a_dict_of_ragged_lists(x):
 @refused("How many items")
 def test_leaves_of_a_ragged_list(x):
     return rlx.tree.leaves([v for v in x if v > 0])
+
+
+@agrees
+def test_a_list_is_repeated_in_place(x):
+    found, pair, times = [v for v in x if v > 0], [1, 2], int(x[0]) + 1
+    same = found, pair
+    found *= times
+    pair *= (x > 1).sum()
+    return same, [0.5, 1.5] * times
+
+
+@agrees
+def test_a_list_is_extended_in_place_by_any_iterable(x):
+    same = found = [0.5]
+    found += (2 * v for v in x if v > 0)
+    places = [9]
+    places += range(int(x[0]))
+    places += {int(v): v for v in x}
+    return same, places
+
+
+@agrees
+def test_slices_with_steps_are_assigned_and_deleted(x):
+    flags = [True] * 30
+    step = int(abs(x[0])) + 1
+    flags[step::step] = [False] * len(range(step, 30, step))
+    found = [v for v in x if v > -2]
+    found[::2] = found[::2][::-1]
+    del found[step::-2]
+    found[::3] = [0.5] * step
+    return flags, found
+
+
+@agrees
+def test_an_item_is_looked_for_in_a_part_of_a_list(x):
+    signs = [int(v > 0) for v in x if v != 3]
+    return signs.index(1, 2), signs.index(signs[-2], -3, -1)
+
+
+@agrees
+def test_a_window_is_filled_from_both_ends(x):
+    window, firsts = collections.deque([0.0], maxlen=3), []
+    for v in x:
+        if v > 1:
+            window.appendleft(v)
+        elif v > 0:
+            window.extendleft([v, -v])
+        else:
+            window += [v]
+        firsts.append(window[0])
+    del window[int(x[0] > 0)]
+    return firsts, window, window == collections.deque(firsts[-2:])
+
+
+@agrees
+def test_enumerate_follows_a_list_that_the_data_has_picked(x):
+    up, down = [v for v in x if v > 0], [-v for v in x if v <= 0]
+    heavy, light = (up, down) if sum(up) > sum(down) else (down, up)
+    for i, v in enumerate(heavy):
+        if sum(heavy) - v > sum(light) + v:
+            light.append(heavy.pop(i))
+        elif i == len(heavy) - 1 and v < 9:
+            heavy.append(v * 4 + 1)
+    return up, down

@@ -375,3 +375,40 @@ def test_a_key_that_has_been_read_is_not_looked_up_again_and_one_that_failed_is_
         return found
 
     assert rlx.jit(tally).explain(np.arange(50)).graph.op_counts()["while"] == 2
+
+
+def test_a_counter_forgets_a_key_that_it_may_lack():
+    def counted(keys):
+        counts = collections.Counter(int(k) for k in keys)
+        del counts[3], counts[int(keys[0]) + 1]
+        counts |= collections.Counter([7, 7])
+        return counts
+
+    agree(counted, (np.array([1, 2, 3, 1]),), (np.array([4, 4, 7, 9]),))
+
+
+def test_an_ordered_dict_is_built_merged_and_turned():
+    def turned(keys):
+        seen = collections.OrderedDict((int(k), i) for i, k in enumerate(keys) if k > 1)
+        seen |= [(int(keys[0]), -1)]
+        seen.move_to_end(int(keys[2]), last=False)
+        return seen
+
+    agree(turned, *((np.array(x),) for x in ([1, 2, 3, 5], [4, 6, 7, 4], [4, 6, 0, 4])))
+
+
+def test_lists_of_the_callers_rows_get_computed_keys():
+    def tracks(points):
+        active, done, count = {}, [], 0
+        for p in points:
+            best = min(active, key=lambda k: abs(active[k][-1] - p).sum(), default=None)
+            if best is not None and abs(active[best][-1] - p).sum() < 0.5:
+                active[best].append(p)
+            else:
+                active[count], count = [p], count + 1
+            for k in list(active):
+                if len(active[k]) == 3:
+                    done.append(np.mean(active.pop(k), axis=0))
+        return done, len(active)
+
+    agree(tracks, *((np.random.default_rng(n).random((n, 2)),) for n in (12, 17, 23)))
