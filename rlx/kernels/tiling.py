@@ -47,6 +47,8 @@ MAX_RESIDENT_BYTES = 1 << 16
 RAGGED_TILE_BYTES = 1 << 14
 #: A masked reduction takes this many steps, to stop near its extent, if none is shorter than this.
 RAGGED_STEPS, LEAST_RAGGED_STEP = 16, 512
+#: A part of a ragged column takes at least this many steps, if none is shorter than a warp.
+PART_STEPS = 4
 #: Rows whose lengths differ take steps of this share of the longest possible, within these bounds.
 UNEVEN_STEPS, LEAST_UNEVEN_STEP = 4, 4
 #: The elements and the warps of such a tile. More rows would mostly wait for their longest.
@@ -218,9 +220,13 @@ def _height(space: Rows, most: int, least: int) -> int:
 
 def _tile_across(nest: Nest, space: Rows, itemsize: int, elements: int) -> Tiling:
     """Tall tiles, for rows that lie side by side in memory."""
-    tallest = max(RUN_BYTES // itemsize, REDUCTION_TILE // 2 // _alignment(space))
+    widest = _alignment(space)
+    if space.shared and space.column in stops(nest.stores):
+        # The parts share a run-time length in whole steps, so each had better take several.
+        widest = min(widest, max(power_of_two(space.chunk // PART_STEPS + 1) // 2, WARP))
+    tallest = max(RUN_BYTES // itemsize, REDUCTION_TILE // 2 // widest)
     height = _height(space, tallest, SECTOR_BYTES // itemsize)
-    width = min(_alignment(space), max(elements // height, 1))
+    width = min(widest, max(elements // height, 1))
     return Tiling(nest, space, height, width, warps_for(height * width, PER_THREAD))
 
 

@@ -47,6 +47,13 @@ def accesses(stores: Sequence[Store]) -> list[Load]:
     return costs.loads(*terms_of(stores)) + 2 * stored
 
 
+def may_collide(store: Store, variable: Variable) -> bool:
+    """Whether two lanes along `variable` may combine into one place."""
+    others = (x for x in store.offset.weights if x is not variable)
+    is_distinct = variable in store.offset.weights and not any(variable in x.free for x in others)
+    return store.repeats and not is_distinct
+
+
 def in_memory_order(stores: Sequence[Store], variables: Sequence[Variable]) -> list[Variable]:
     """Last the variable that gives the cheapest vectors, and before it ever longer strides."""
     offsets = [x.offset for x in accesses(stores)]
@@ -62,7 +69,9 @@ def in_memory_order(stores: Sequence[Store], variables: Sequence[Variable]) -> l
     if len(variables) < 2:
         return list(variables)
     ends = stops(stores)
-    last = min(reversed(variables), key=cost)
+    # A scatter makes no vectors along its places, and would visit them all for each of the rest.
+    apart = [x for x in variables if not any(may_collide(store, x) for store in stores)]
+    last = min(reversed(apart or variables), key=cost)
     return [*sorted((x for x in variables if x is not last), key=reach, reverse=True), last]
 
 
@@ -99,7 +108,8 @@ def without_short_axis(
     for short in (x for x in variables[:-1] if x.size <= MAX_SHUFFLED_STRIDE and x not in kept):
         steps = [[x.offset.weights.get(y) for y in (variables[-1], short)] for x in stores]
         is_plain = all(short in x.offset.weights and not (x.combine or x.repeats) for x in stores)
-        is_small = short.size * len(walk(terms_of(stores))) <= costs.MAX_TERMS
+        copies = (short.size if short in x.free else 1 for x in walk(terms_of(stores)))
+        is_small = sum(copies) <= costs.MAX_TERMS
         if is_plain and is_small and [short.size, 1] in steps:
             spelled = [x for i in range(short.size) for x in move(stores, {short: of(i)})]
             return spelled, [x for x in variables if x is not short]

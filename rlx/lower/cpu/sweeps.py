@@ -146,7 +146,7 @@ def _with_totals(
     last = variables[-1]
     totals = [x for x in stores if x.combine and not x.repeats and last not in x.offset.free]
     is_serial = any(
-        (_is_in_order(x, last) and not x.repeats) or _may_collide(x, last) for x in stores
+        (_is_in_order(x, last) and not x.repeats) or axes.may_collide(x, last) for x in stores
     )
     width = 1 if is_serial else width_for(last, stores, setting, len(totals))
 
@@ -182,10 +182,3 @@ def _with_totals(
         return [Assign(starts, lane), *inside, Assign(ends, lane)]
 
     return around(variables[:depth], stores, setting, summed)
-
-
-def _may_collide(store: Store, variable: Variable) -> bool:
-    """Whether two lanes along `variable` may combine into one place."""
-    others = (x for x in store.offset.weights if x is not variable)
-    is_distinct = variable in store.offset.weights and not any(variable in x.free for x in others)
-    return store.repeats and not is_distinct

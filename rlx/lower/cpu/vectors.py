@@ -72,6 +72,8 @@ def in_vectors(
 ) -> list[Statement]:
     (start, stop), answers = span_of(variable, stores, setting)
     if width == 1:
+        if stop.buffers:
+            answers = _with_consequences(answers | _before(variable, stop), stores)
         return loop(variable, start, stop, [Assign(_updates(assuming(stores, answers)))])
     whole, rest = divmod(variable.size, width)
     block = Variable(f"{variable.name}_vector", ceiling_divide(variable.size, width))
@@ -129,9 +131,7 @@ def _interiors(
     test, (at, beyond, _) = seam
     found: list[_Interior] = []
     for answer, end in (other_answer(beyond), extreme("minimum", [stop, at])), (beyond, stop):
-        known = _with_consequences(
-            {test: answer, scalars.negative(of(variable) - end): TRUE}, stores
-        )
+        known = _with_consequences({test: answer} | _before(variable, end), stores)
         known = {x: known[x] for x in known if variable in x.free}  # The rest are read outside too.
         left, start = seams - max(len(found), 1), at if answer is beyond else of(0)
         for part in _interiors(variable, end, assuming(stores, known), setting, left):
@@ -173,6 +173,11 @@ def _interior(
             (lows if answer is found.beyond else highs).append(found.at)
     ends = extreme("maximum", lows), extreme("minimum", highs)
     return _Interior(_with_consequences(answers, stores), *ends, steady)
+
+
+def _before(variable: Variable, end: Index) -> dict[Term, Term]:
+    test = scalars.negative(of(variable) - end)
+    return {test: TRUE} if test.free else {}
 
 
 def _with_consequences(answers: dict[Term, Term], stores: Sequence[Store]) -> dict[Term, Term]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from rlx.lower.nests import costs
-from rlx.lower.nests.index import Variable, axes
+from rlx.lower.nests.index import Variable, axes, stride
 from rlx.lower.nests.merge import merge
 from rlx.lower.nests.plan import Nest, Step, move, touched
 from rlx.lower.nests.scalars import Dot
@@ -121,9 +121,11 @@ def _gains(first: Nest, second: Nest, merged: Nest, target: Target) -> bool:
     if not first.writes.isdisjoint(second.reads) or min(sizes) <= target.kernel_bound_size:
         return True
 
-    def walks(nest: Nest) -> set[tuple[Buffer, frozenset[Variable]]]:
-        stores = (x for x in merged.stores if x.buffer in nest.writes)
-        return {(x.buffer, x.offset.free) for store in stores for x in store.loads if x.free}
+    def walks(nest: Nest) -> set[tuple[Buffer, frozenset[tuple[Variable, float]]]]:
+        loads = (y for x in merged.stores if x.buffer in nest.writes for y in x.loads if y.free)
+        return {
+            (x.buffer, frozenset((y, stride(x.offset, y)) for y in x.offset.free)) for x in loads
+        }
 
     return not walks(first).isdisjoint(walks(second))
 

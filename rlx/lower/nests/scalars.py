@@ -278,6 +278,8 @@ def _fold_indices(name: str, *operands: Term) -> Term | None:
             result = times(a, b)
         case "floor_divide" | "remainder" if not b.weights and b.offset > 0:
             result = a // b.offset if name == "floor_divide" else a % b.offset
+        case "floor_divide" if b.low > 0 and a.low >= 0:
+            result = of(Dynamic(Apply(name, INT64, *operands), 0, a.high // b.low))
         case "remainder" if b.low > 0:
             result = of(Dynamic(Apply(name, INT64, *operands), 0, b.high - 1))
         case "maximum" | "minimum":

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rlx.ir import Node, Type
-from rlx.ir.types import Shape
+from rlx.ir.types import BOOL, Shape
 from rlx.lower.nests import scalars
 from rlx.lower.nests.block import assign, read
 from rlx.lower.nests.bounds import extreme, is_given, wanted_by
@@ -34,7 +34,7 @@ from rlx.lower.nests.plan import (
     with_terms,
 )
 from rlx.lower.nests.positions import position_in
-from rlx.lower.nests.scalars import TRUE, Apply, Load
+from rlx.lower.nests.scalars import TRUE, Apply, Load, Negative
 from rlx.lower.nests.substitute import replace_loads
 from rlx.lower.nests.terms import Buffer, Term
 from rlx.lower.nests.wraps import with_wraps
@@ -142,6 +142,20 @@ def _is_picked(index: Index) -> bool:
         case [(Dynamic(value=Apply(name="minimum"), low=0), 1)], 0:
             return not is_given(index)
     return False
+
+
+def _with_one_limit(mask: Term) -> Term:
+    """`mask`, with a place that the data picks tested against the length, and not the bound too."""
+    tests = dict.fromkeys(scalars.parts(mask, "bitwise_and"))
+    for test in [x for x in tests if isinstance(x, Negative)]:
+        match next((x for x in test.index.weights if _is_picked(of(x))), None):
+            case Dynamic(value=Apply(operands=(Apply(name="maximum") as raised, _))) as pick:
+                place, length = raised.operands[0], of(pick) - test.index
+                inside = scalars.parts(scalars.is_between(place, 0, pick.high + 1), "bitwise_and")
+                if not length.free and length.high <= pick.high + 1 and {*inside} <= tests.keys():
+                    del tests[test], tests[inside[-1]]
+                    tests[Apply("less", BOOL, place, scalars.position(length))] = None
+    return scalars.all_of(tests)
 
 
 class _Layout:
@@ -269,7 +283,7 @@ class _Layout:
             return store
         offset, mask = self._access(facts, store)
         self._stores_padding |= mask is not store.mask
-        return replace(store, buffer=self.given, offset=offset, mask=mask)
+        return replace(store, buffer=self.given, offset=offset, mask=_with_one_limit(mask))
 
     def _copy(self, source: Buffer, target: Buffer) -> Step:
         """Copy as much as the caller's array has. One of the two stands for that."""

@@ -14,7 +14,7 @@ from rlx import ir
 from rlx.ir import integers, ops
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, repacking, views
-from rlx.trace.arrays.dims import Dims, Extent
+from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.storage import Link, Storage, entangle, with_hubs
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core.state import current, need_fixed_sizes
@@ -218,6 +218,33 @@ def _join_rows(parts: Sequence[Tracer], axis: int) -> list[Tracer]:
     return joined
 
 
+def _end_to_end(
+    values: Sequence[ir.Value], sizes: Sequence[Dim], axis: int
+) -> tuple[ir.Value, views.Start]:
+    """Arrays with these `sizes` along an axis, joined without their padding, and the new length."""
+    lengths, first, rank = [*map(axes.length, sizes)], sizes[0], values[0].ndim
+    total = integers.linear(*((1, length) for length in lengths))
+    # An array that a loop makes longer has room for the rest, so that takes no copy of it.
+    room = isinstance(first, Extent) and current().rooms.get(first.bound)
+    # Many ragged parts are written one by one, and none is to spend work on its padding.
+    are_apart = not room and len(sizes) > 2 and sum(isinstance(x, Extent) for x in sizes) > 1
+    placed = 0 if are_apart else 1 if axes.is_ragged(sizes[:-1]) else len(values)
+    if room:
+        joined, total = values[0], room.fitted(total, axes.bound(first))
+    else:
+        blanks = (ir.unspecified(x.type) for x in values[placed:])
+        joined = ops.concatenate(*values[:placed], *blanks, axis=axis) if values[1:] else values[0]
+    starts, place = [ir.index(0)] * rank, {"steps": (1,) * rank, "overhang": bool(room)}
+    for i, value in [*enumerate(values)][placed:]:
+        starts[axis] = ir.index(integers.linear(*((1, length) for length in lengths[:i])))
+        dims = (*value.shape[:axis], sizes[i], *value.shape[axis + 1 :])
+        if are_apart and values[i + 1 :] and (exists := axes.mask(dims)) is not None:
+            old = ops.window(joined, *starts, shape=value.shape, **place)
+            value = ops.where(exists, value, old)
+        joined = ops.update(joined, value, *starts, **place)
+    return joined, total
+
+
 def concatenate(parts: Sequence[Tracer], axis: int, dtype: np.dtype | None = None) -> Tracer:
     dtype = dtypes.promote(*(part.dtype for part in parts)) if dtype is None else dtype
     if len({part.ndim for part in parts}) > 1:
@@ -234,26 +261,7 @@ def concatenate(parts: Sequence[Tracer], axis: int, dtype: np.dtype | None = Non
     for part in parts:
         dims[axis] = part.dims[axis]
         values.append(axes.fit(ir.astype(part.value, dtype), part.dims, tuple(dims)))
-    lengths = [axes.length(part.dims[axis]) for part in parts]
-    total, first = integers.linear(*((1, length) for length in lengths)), parts[0].dims[axis]
-    parts_move = axes.is_ragged(part.dims[axis] for part in parts[:-1])
-    # An array that a loop makes longer has room for the rest, so that takes no copy of it.
-    room = isinstance(first, Extent) and current().rooms.get(first.bound)
-    # Of many parts, each is written by itself, which is to cost only its own length.
-    placed = len(values) if not parts_move else int(bool(room) or len(values) == 2)
-    if room:
-        joined, total = values[0], room.fitted(total, axes.bound(first))
-    else:
-        blanks = (ir.unspecified(x.type) for x in values[placed:])
-        joined = ops.concatenate(*values[:placed], *blanks, axis=axis) if values[1:] else values[0]
-    starts, place = [ir.index(0)] * joined.ndim, {"steps": (1,) * len(dims), "overhang": bool(room)}
-    for count, value in [*enumerate(values)][placed:]:
-        starts[axis] = ir.index(integers.linear(*((1, length) for length in lengths[:count])))
-        own = (*value.shape[:axis], parts[count].dims[axis], *value.shape[axis + 1 :])
-        if count < len(values) - 1 and not room and (exists := axes.mask(own)) is not None:
-            old = ops.window(joined, *starts, shape=value.shape, **place)
-            value = ops.where(exists, value, old)
-        joined = ops.update(joined, value, *starts, **place)
+    joined, total = _end_to_end(values, [part.dims[axis] for part in parts], axis)
     dims[axis] = axes.extent(total, joined.shape[axis])
     if axes.bound(dims[axis]) < joined.shape[axis]:
         joined = ir.slice_axis(joined, axis, 0, axes.bound(dims[axis]))

@@ -15,6 +15,7 @@ from rlx.ir import integers, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT64, kind, real_dtype
 from rlx.trace.arrays import arranging, dtypes, operations, repacking
 from rlx.trace.arrays import dims as axes
+from rlx.trace.arrays.extremes import assume_positions
 from rlx.trace.arrays.tracer import Tracer, result, size_of, supported_dtype
 from rlx.trace.numpy.conversion import check_cast, flat
 from rlx.trace.numpy.folds import MISSING, fold, for_out, require_elements
@@ -198,7 +199,10 @@ def _position(
     dims = x.dims[: along[0]] + x.dims[along[-1] + 1 :]
     if keepdims:
         dims = (*dims[: along[0]], *[1] * (a.ndim - len(dims)), *dims[along[0] :])
-    found = for_out(result(ir.reshape_to(first, axes.padded(dims)), dims), out)
+    first = ir.reshape_to(first, axes.padded(dims))
+    if dims and len(along) == 1:
+        assume_positions(first, dims, x.dims[along[0]])
+    found = for_out(result(first, dims), out)
     check_cast(found.dtype, INT64, "safe")
     return found
 
