@@ -78,6 +78,9 @@ class TreeTemplate:
         self.identities = exporter.identities(flat)
         self._originals = current().originals if is_tracing() else []
         plain = not self.identities and all(_is_plain(token, len(known)) for token in flat.tokens)
+        # Two options may be one container, which only the builder of the whole tree can tell.
+        options = (y for x in self.recipes if isinstance(x, OneOf) for y in x.options.values())
+        plain = plain and all(x._quick for x in options)
         self._quick = _nested(iter(self.tokens), iter(self.recipes)) if plain else None
 
     @property

@@ -113,3 +113,12 @@ def test_text_shows_a_list_of_lists_as_it_was():
         return text
 
     agree(f, (digits(0),))
+
+
+def test_what_a_branch_gives_is_one_container_wherever_it_is_returned():
+    def twice(x):
+        found = [v for v in x if v > 4] if x[0] > 4 else None
+        first, second = [x[0]], {1: 2}
+        return found, found, first if x[0] > 4 else second, first if x[1] > 4 else second
+
+    agree_on_sharing(twice, *((digits(seed),) for seed in range(6)))
