@@ -15,7 +15,7 @@ from rlx.lower.cpu import host
 from rlx.lower.cpu.bodies import control, kernel_body, most_points
 from rlx.lower.cpu.loops import MIN_SHARED_WORK, Setting
 from rlx.lower.cpu.trips import usual_trips
-from rlx.lower.nests import arena, bounds, effort, scalars
+from rlx.lower.nests import arena, bounds, costs, effort, scalars
 from rlx.lower.nests.arena import Tenancy
 from rlx.lower.nests.block import assign, local, read
 from rlx.lower.nests.index import of
@@ -52,6 +52,8 @@ MAX_TINY_NEST, MAX_LOOPED_NEST = 64, 1 << 13
 MIN_SHARED_TRIPS, MAX_SHARED_NEST = 16, 1 << 18
 #: LLVM takes more than linear time over a function, so a kernel holds no more nests than this.
 MAX_RUN, MAX_LOOP_BODY = 64, 256
+#: Nor more instructions than this in a row, outside its loops and in one.
+MAX_RUN_INSTRUCTIONS, MAX_BODY_INSTRUCTIONS = 1500, 5000
 #: An array this small that only one kernel uses is left to that kernel.
 MAX_LOCAL_BYTES = 1 << 12
 
@@ -92,6 +94,11 @@ def _nests(steps: Sequence[Step]) -> list[Nest]:
     return [step for step in flatten(steps) if isinstance(step, Nest)]
 
 
+def _instructions(step: Step) -> float:
+    """Those that it adds to a stretch of code with no loop or branch."""
+    return costs.instructions(*step.terms) if isinstance(step, Nest) else 0
+
+
 class _Assembler:
     def __init__(self, steps: Sequence[Step], kept: Sequence[Buffer], setting: Setting) -> None:
         self.setting, self.uses = setting, uses(steps) + Counter(kept)
@@ -121,15 +128,19 @@ class _Assembler:
 
     def _runs(self, steps: Sequence[Step]) -> Iterator[list[Step]]:
         run: list[Step] = []
+        instructions = 0.0
         for step in steps:
+            own = _instructions(step)
             joins = (
                 step.space.size <= MAX_TINY_NEST if isinstance(step, Nest) else self.is_tight(step)
             )
-            if run and (not joins or len(_nests([*run, step])) > MAX_RUN):
+            is_long = instructions + own > MAX_RUN_INSTRUCTIONS
+            if run and (not joins or is_long or len(_nests([*run, step])) > MAX_RUN):
                 yield run
-                run = []
+                run, instructions = [], 0
             if joins:
                 run.append(step)
+                instructions += own
             else:
                 yield [step]
         if run:
@@ -149,7 +160,9 @@ class _Assembler:
             )
         if isinstance(step, Choice | Repeat | Count):
             inside = [x for block in step.blocks for x in block]
-            return all(map(self.is_tight, inside)) and len(_nests(inside)) <= MAX_LOOP_BODY
+            is_short = len(_nests(inside)) <= MAX_LOOP_BODY
+            is_short = is_short and sum(map(_instructions, inside)) <= MAX_BODY_INSTRUCTIONS
+            return is_short and all(map(self.is_tight, inside))
         return isinstance(step, Check) or (isinstance(step, Template) and step.name == host.DRAW)
 
     def _invoke(self, steps: Sequence[Step]) -> Invoke:

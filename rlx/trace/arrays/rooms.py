@@ -47,7 +47,7 @@ class Room:
             return
         fits, guards = ir.index(needed) <= rows, current().guards
         if isinstance(needed, int):  # There is no need to run for this miss.
-            self._site.revise(max(2 * rows, needed))
+            self._site.revise(widen(np.asarray(needed)))
             raise NeedsValues(set())
         if guards.example(fits):
             guards.hold(fits)

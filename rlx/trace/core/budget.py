@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 MOST_OPERATIONS = 500_000
 #: Once an unrolled loop has emitted this many, its total is estimated, to refuse it early.
 SAMPLED_OPERATIONS = 20_000
+#: A short loop that could as well be rolled is unrolled to at most this many.
+REPEATED_OPERATIONS = 1000
 #: How many branches and loops may be open at once.
 DEEPEST_NESTING, DEEPEST_LOOPS = 100, 12
 #: The recursion limit while compiling. One call in the user's code takes several of rlx's frames.
@@ -38,6 +40,20 @@ class Budget:
     def __init__(self) -> None:
         self.operations = 0
         self.refusal: TraceError | None = None
+        #: How often the loops that are being unrolled will trace the code in hand.
+        self._copies = 1
+
+    @contextlib.contextmanager
+    def repeating(self, trips: int) -> Iterator[None]:
+        outer, self._copies = self._copies, self._copies * max(trips, 1)
+        try:
+            yield
+        finally:
+            self._copies = outer
+
+    def can_repeat(self, operations: float) -> bool:
+        """Whether a short loop that unrolls to this many is cheap, with all the copies of it."""
+        return operations * self._copies <= REPEATED_OPERATIONS
 
     def refuse(self, refusal: TraceError) -> NoReturn:
         self.refusal = self.refusal or refusal

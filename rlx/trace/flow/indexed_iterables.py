@@ -16,7 +16,7 @@ from rlx.errors import TraceError
 from rlx.ir import integers, ops
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.dims import length
-from rlx.trace.arrays.tracer import Tracer, as_dim, number
+from rlx.trace.arrays.tracer import Kind, Tracer, as_dim, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
@@ -168,6 +168,33 @@ def of_items(items: Sequence[Any]) -> Series:
         return packed_lists.copied_item(items, i)
 
     return _watched(items, len(items), item, watch)
+
+
+def later_numbers(items: Any, first: int) -> SeriesIterator | None:
+    """The items from a position on, if they are like numbers or tuples of them in a list or tuple.
+
+    Not so known integers, which may be sizes or offsets, and so are the quicker for being known.
+    """
+
+    def is_fit(x: Any) -> bool:
+        return isinstance(x, tuple | float) or (isinstance(x, Tracer) and x.kind is not Kind.ARRAY)
+
+    if type(items) not in (list, tuple) or is_growing(items) or not are_alike(items):
+        return None
+    if not all(is_fit(x) for item in items for x in containers.nodes(item)):
+        return None
+    if not current().packs(math.inf):
+        return None
+    whole = of_items(items)
+
+    def later(function: Callable[[Start], Any]) -> Callable[[Start], Any]:
+        return lambda i: function(integers.linear((1, i), (1, first)))
+
+    rest = Series(
+        len(items) - first, later(whole.item), whole.live and Live(*map(later, whole.live))
+    )
+    rest.watches = whole.watches
+    return SeriesIterator(rest)
 
 
 def _of_growing_list(growing: GrowingList) -> Series:

@@ -11,7 +11,7 @@ from typing import Any
 from rlx import ir
 from rlx.errors import TraceError, user_source
 from rlx.ir import integers
-from rlx.trace.arrays.tracer import depends_on_data
+from rlx.trace.arrays.tracer import Kind, depends_on_data
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.members import Pool
@@ -55,19 +55,21 @@ def collect_appends(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     nested = any(isinstance(x, Tail) for _, new in extensions for x in new)
     if seems_even(diagnosis) and not nested:
         with contextlib.suppress(Uneven), branches.tentatively(loop.variables):
-            return Rolled(_collect_evenly(loop, extensions, retry))
+            return Rolled(_collect_evenly(diagnosis, retry))
     return Rolled(_collect(loop, extensions, retry))
 
 
-def _collect_evenly(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Signal:
+def _collect_evenly(diagnosis: Diagnosis, retry: Retry) -> Signal:
     """Each list gets exactly its rows. If short, it is then plain again, with views as items."""
+    loop, extensions = diagnosis.loop, diagnosis.extensions
     trips, added = loop.most_trips, [x for _, new in extensions for x in new]
     has_lists = any(
         is_collection(x)
         or (type(x) is list and (not x or GrowingList.of(x) or len(x) >= FEWEST_ROWS))
         for x in added
     )
-    is_long = trips >= (FEWEST_ROWS if has_lists else FEWEST_PACKED)
+    most = sum(len(items) + trips * len(containers.leaves(new)) for items, new in extensions)
+    is_long = most >= FEWEST_PACKED or (has_lists and trips >= FEWEST_ROWS)
     packs = (
         current().packs(math.inf)
         if is_long
@@ -76,7 +78,8 @@ def _collect_evenly(loop: PendingLoop, extensions: list[Extension], retry: Retry
     # A list of Python ints is usually a table of sizes or indices, which have to stay known.
     are_ints = all(type(x) is int or getattr(x, "python_type", None) is int for x in added)
     is_table = are_ints and not any(map(depends_on_data, added))
-    if not packs and (trips < FEWEST_ROWS or is_table):
+    is_brief = trips < FEWEST_ROWS and current().budget.can_repeat(trips * diagnosis.operations)
+    if not packs and (is_brief or is_table):
         raise Unroll("A list grows in this loop.", hint="Assign into an array instead.")
 
     def start(items: Any, new: list[Any]) -> tuple[GrowingList, int]:
@@ -107,7 +110,10 @@ def _collect_evenly(loop: PendingLoop, extensions: list[Extension], retry: Retry
             growing.close(trips * each)
             continue
         growing.recount(trips * each)
-        if growing.fixed_count == each * loop.first and are_alike([*growing.fixed, *added]):
+        # Every later branch and loop that extends the list would go over its fixed items.
+        are_numbers = all(getattr(x, "kind", None) is Kind.SCALAR for x in growing.fixed)
+        is_worthwhile = are_numbers or growing.fixed_count == each * loop.first
+        if is_worthwhile and are_alike([*growing.fixed, *added]):
             GrowingList.absorb(growing.items)
     return signal
 
@@ -124,7 +130,7 @@ def _collect(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Si
 
     with contextlib.suppress(_TooMuchRoom), branches.tentatively(loop.variables):
         lists = list(map(start, extensions))
-        signal = _counting(loop, lists, retry)
+        signal = retry(loop)
         counts = [x.constant_row_count() if trips < UNLIMITED_TRIPS else None for x in lists]
         if all(count is None for count in counts):
             return signal
@@ -135,38 +141,6 @@ def _collect(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Si
         if count is not None:
             packs = count >= FEWEST_PACKED and current().packs(math.inf)
             (growing.recount if packs else growing.close)(count)
-    return signal
-
-
-def _counting(loop: PendingLoop, lists: list[GrowingList], retry: Retry) -> Signal:
-    """Roll the loop. If all its trips add as many items to a list, the length follows from theirs.
-
-    The host may then know that length, without waiting for a device to count.
-    """
-    if loop.is_static or loop.limit == ir.ops.NO_LIMIT or loop.go is not ir.TRUE:
-        return retry(loop)
-    fixed, steps = [x.fixed_count for x in lists], [set[int | None]() for _ in lists]
-
-    def counts() -> list[Start | None]:
-        def is_as_it_began(x: GrowingList, fixed_count: int) -> bool:
-            return type(GrowingList.of(x.items)) is GrowingList and x.fixed_count == fixed_count
-
-        return [x.row_count() if is_as_it_began(x, n) else None for x, n in zip(lists, fixed)]
-
-    def counted_trip(i: Start) -> TripEnd:
-        before, end = counts(), loop.trip(i)
-        for seen, old, new in zip(steps, before, counts()):
-            if end.going is not True or old is None or new is None:
-                seen.add(None)
-            else:
-                step = integers.affine(new).plus(integers.affine(old), -1)
-                seen.add(None if step.terms else step.offset)
-        return end
-
-    signal = retry(loop._replace(trip=counted_trip))
-    for growing, seen, count in zip(lists, steps, counts()):
-        if count is not None and len(seen) == 1 and (each := seen.pop()):
-            growing.recount(integers.linear((each, integers.clamp(loop.trips, 0, None))))
     return signal
 
 

@@ -102,6 +102,8 @@ class Diagnosis(NamedTuple):
     entry_differs: bool = False
     #: When the loop began.
     start: int = 0
+    #: How many operations the pass has traced.
+    operations: int = 0
 
 
 class Rolled(NamedTuple):
@@ -224,8 +226,23 @@ def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pa
     elif not (loop.is_static or _follows_from_trips(count)):
         count = ir.select(no_error(), count, ir.index(0))
     release_after_each_trip(body.scope, outputs)
-    results = dict(zip(layout.varying, close_while(count, go, carries, body.scope, outputs)))
-    return _leave(loop, layout, body, results)
+    steps = [*map(_step, body.scope.inputs[1:], outputs[1:])]
+    results = [*close_while(count, go, carries, body.scope, outputs)]
+    if body.going is ir.TRUE and loop.go is ir.TRUE and loop.limit != ops.NO_LIMIT:
+        # A count, such as a list's length, is then known without waiting for the loop.
+        trips = integers.clamp(loop.trips, 0, None)
+        for i, step in enumerate(steps):
+            if step:
+                results[i] = carries[i] + ir.index(trips) * step
+    return _leave(loop, layout, body, dict(zip(layout.varying, results)))
+
+
+def _step(before: ir.Value, after: ir.Value) -> int:
+    """What every trip adds to a carried integer. Zero if that varies."""
+    if before.type != ir.Type(INT64):
+        return 0
+    step = integers.affine(after).plus(integers.affine(before), -1)
+    return 0 if step.terms else step.offset
 
 
 def sketch(loop: PendingLoop, layout: StateLayout, body: Pass, draft: Draft) -> Any:

@@ -299,7 +299,8 @@ def _unroll(
     def trip(item: Any) -> Signal:
         if item is DEAD:
             raise branches.Unreachable
-        return without_continue(body(item))
+        with trace.budget.repeating(trips):
+            return without_continue(body(item))
 
     while (running := ran_to_end(signal)) is not False and running is not ir.FALSE:
         if is_growing(iterable):  # The trips so far have made it one.
@@ -320,7 +321,13 @@ def _unroll(
         signal = branches.then(signal, functools.partial(trip, item), variables)
         done += 1
         has_lookups = (trace.lookups - lookups) * trips > UNROLLED_LOOKUPS * done
-        is_long = (trace.budget.operations - start) * trips > UNROLLED_OPERATIONS * done
+        likely = (trace.budget.operations - start) * trips / done
+        may_stop = not reason and trips - done > UNROLLED_TRIPS
+        is_dear = may_stop and not trace.budget.can_repeat(likely)
+        if is_dear and (later := indexed_iterables.later_numbers(iterable, done)):
+            rest = functools.partial(iterate, later, body, variables)
+            return branches.then(signal, rest, variables)
+        is_long = likely > UNROLLED_OPERATIONS
         may_roll = isinstance(reason, Error) or trace.lookups > lookups
         if trips > UNROLLED_TRIPS and (has_lookups or (is_long and may_roll)):
             trace.try_packing_all()

@@ -100,13 +100,15 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
         if wider == layout and is_sound and not (draft and draft.has_sketches):
             return branches.arrived(emit_while(loop, layout, entry, body), error, mark.failures)
         trace.rewind(mark)
-        if rolled := _treat(_diagnose(loop, entry, body, is_first_pass=not attempt)):
+        operations = trace.budget.operations - operations
+        diagnosis = _diagnose(loop, entry, body, is_first_pass=not attempt)
+        if rolled := _treat(diagnosis._replace(operations=operations)):
             return rolled.signal
         written |= dict.fromkeys(body.changes)
         layout = wider
         _refuse_endless_widening(layout, loop)
         around = next((x.draft for x in reversed(trace.regions) if x.is_loop), None)
-        is_long = trace.budget.operations - operations > SKETCHED_OPERATIONS
+        is_long = operations > SKETCHED_OPERATIONS
         if around and is_long and _will_stay_as_it_is(loop, layout, body, start):
             layout = snapshot().layout.unify(layout).unify(body.end.layout)
             return branches.arrived(sketch(loop, layout, body, around), error, mark.failures)

@@ -81,7 +81,9 @@ class TreeTemplate:
         # Two options may be one container, which only the builder of the whole tree can tell.
         options = (y for x in self.recipes if isinstance(x, OneOf) for y in x.options.values())
         plain = plain and all(x._quick for x in options)
-        self._quick = _nested(iter(self.tokens), iter(self.recipes)) if plain else None
+        self._quick: Recipe | None = (
+            _nested(iter(self.tokens), iter(self.recipes)) if plain else None
+        )
 
     @property
     def builder_class(self) -> type[HostBuilder]:

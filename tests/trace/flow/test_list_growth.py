@@ -299,3 +299,77 @@ def test_uneven_trips_are_counted_as_they_run(trip, catches):
         return found
 
     agree(collected, *((rand(n, seed=n),) for n in (20, 30, 25, 50, 2)))
+
+
+def products(x, n):
+    return np.array([x[i] * x[j] + x[k] for i in range(n) for j in range(n) for k in range(n)])
+
+
+def two_lists(x, n):
+    sums, rows = [], []
+    for i in range(n):
+        for j in range(n):
+            terms = []
+            for k in range(20):
+                terms.append(x[j] + k)
+                rows.append(x[:2] * x[i])
+            sums.append(sum(terms))
+    return np.array(sums), np.array(rows)
+
+
+def triplets(x, n):
+    rows, columns, values = [], [], []
+    for i, j in itertools.product(range(n), range(n)):
+        for k in range(n):
+            rows.append(i * n + j), columns.append(k), values.append(x[i] * x[k])
+    matrix = np.zeros((n * n, n))
+    matrix[rows, columns] = values
+    return matrix
+
+
+def grid_search(x, n):
+    rates, losses = [0.1 * i for i in range(n)], []
+    for a in rates:
+        for b in rates:
+            for c in rates:
+                losses.append((((a * x + b) * x + c) ** 2).mean())
+    return losses
+
+
+def all_pairs(x, n):
+    points = [(x[i], x[i % 3]) for i in range(n)] * 2
+    return sum(np.hypot(a - c, b - d) for a, b in points for c, d in points)
+
+
+@pytest.mark.parametrize("function", [products, two_lists, triplets, grid_search, all_pairs])
+def test_a_nest_of_short_loops_is_not_unrolled(function):
+    compiled = agree(function, (rand(15), 14), device="cpu")
+    assert sum(1 for _ in latest_form(compiled).program.graph.walk()) < 14**3
+
+
+def test_a_short_list_of_numbers_is_followed_after_its_loop_has_been_rolled():
+    def worked_off(x):
+        queue, y = [0.5, 1.5, 0.25, 2.0, 0.75, 3.0, 0.125], x
+        for v in queue:
+            for f in [np.sin, np.cos] * 100:
+                y = f(y * v)
+            if v > 1 and len(queue) < 12:
+                queue.append(v / 2)
+            if y[0] > 0.999:
+                break
+        else:
+            v = -1.0
+        return y, v, queue
+
+    agree(worked_off, (rand(3),), (rand(3, seed=1),))
+
+
+def test_a_list_that_many_loops_extend_keeps_a_known_length():
+    def sampled(x):
+        found = []
+        for f in [np.sin, np.cos] * 10:
+            for v in x:
+                found.append(f(v))
+        return np.array(found).reshape(20, -1), np.unstack(np.zeros(len(found) // 100))
+
+    agree(sampled, (rand(20),))
