@@ -34,6 +34,7 @@ CPU = Target(
     max_scalar_work=32,
     kernel_bound_size=1,
     max_selected_parts=2,
+    max_fused_instructions=3000,
     max_unrolled=4,
     max_inline_reduction=0,
     max_accumulated_row=0,

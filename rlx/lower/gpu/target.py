@@ -112,6 +112,7 @@ GPU = Target(
     max_scalar_work=96,
     kernel_bound_size=1 << 20,
     max_selected_parts=4,
+    max_fused_instructions=math.inf,
     max_unrolled=4,
     max_inline_reduction=4096,
     max_accumulated_row=8192,

@@ -19,7 +19,7 @@ from rlx.lower.nests.terms import Buffer, walk
 #: How many steps back a nest looks for a partner, which keeps fusion linear in the program.
 WINDOW = 48
 #: Bounds on one kernel, past which registers and compile time cost more than a launch.
-MAX_STORES, MAX_BUFFERS, MAX_INSTRUCTIONS = 32, 64, 3000
+MAX_STORES, MAX_BUFFERS = 32, 64
 #: An epilogue keeps a whole tile in registers for each array that it reads or writes.
 MAX_EPILOGUE_ARRAYS = 8
 
@@ -117,7 +117,7 @@ def _pays(first: Nest, second: Nest, target: Target) -> bool:
 
 def _gains(first: Nest, second: Nest, merged: Nest, target: Target) -> bool:
     """Whether `merged` is not too long, and reads in step what large nests only have in common."""
-    if costs.instructions(*merged.terms) > MAX_INSTRUCTIONS:
+    if costs.instructions(*merged.terms) > target.max_fused_instructions:
         return False
     sizes = first.space.size, second.space.size
     if not first.writes.isdisjoint(second.reads) or min(sizes) <= target.kernel_bound_size:

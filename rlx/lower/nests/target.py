@@ -33,6 +33,8 @@ class Target:
     kernel_bound_size: int
     #: A concatenation of more parts is stored, since otherwise every element tests each part.
     max_selected_parts: int
+    #: The compiler that comes after takes too long over a nest with more instructions.
+    max_fused_instructions: float
 
     #: A reduction this short is spelled out as pointwise arithmetic.
     max_unrolled: int
