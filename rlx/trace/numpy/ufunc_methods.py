@@ -71,13 +71,15 @@ def reduceat(
         totals = ir.with_loops(
             partial(_segment_by_segment, combine),
             partial(_segments_together, function, combine),
-            *(rows, first, stop, size),
+            *(rows, first, stop, size, ir.index(axes.length(starts.dims[0]))),
         )
     dims = (*x.dims[1 : axis + 1], starts.dims[0], *x.dims[axis + 1 :])
     return folds.for_out(new_array(ir.move_axis(totals, 0, axis), dims), out)
 
 
-def _segment_by_segment(combine: ir.Op, rows: Value, first: Value, stop: Value, _: Value) -> Value:
+def _segment_by_segment(
+    combine: ir.Op, rows: Value, first: Value, stop: Value, _: Value, count: Value
+) -> Value:
     """Each trip reduces a slice, at the cost of its length."""
     if not rows.type.size or not first.type.size:
         return ops.gather(rows, first)
@@ -93,12 +95,18 @@ def _segment_by_segment(combine: ir.Op, rows: Value, first: Value, stop: Value, 
         total = ir.reshape_to(total, (1, *total.shape))
         return [ops.update(totals, total, trip, *corner, steps=steps, overhang=False)]
 
-    empty = ir.zeros(ir.Type(rows.dtype, (*first.shape, *rows.shape[1:])))
-    return ir.repeat(first.shape[0], step, [empty])[0]
+    empty = ir.unspecified(ir.Type(rows.dtype, (*first.shape, *rows.shape[1:])))
+    return ir.repeat(ops.minimum(count, first.shape[0]), step, [empty])[0]
 
 
 def _segments_together(
-    function: np.ufunc, combine: ir.Op, rows: Value, first: Value, stop: Value, size: Value
+    function: np.ufunc,
+    combine: ir.Op,
+    rows: Value,
+    first: Value,
+    stop: Value,
+    size: Value,
+    _: Value,
 ) -> Value:
     return ir.cond(
         ops.reduce(first <= stop, combine=ops.bitwise_and, axes=(0,)),
@@ -125,7 +133,10 @@ def _segments_at_once(combine: ir.Op, rows: Value, first: Value, size: Value) ->
     """For segments that do not overlap: each row that does not open one is added to its own."""
     positions = ops.iota(size=rows.shape[0])
     none, ones = ir.zeros(positions.type), ir.full(first.type, 1)
-    opened = ops.scatter(none, ones, first, combine=ops.add, unique=False)
+    # The starts that are padding all lie at the end, where their updates would queue up.
+    opened = ops.scatter(
+        none, ones, ops.where(first < size, first, -1), combine=ops.add, unique=False
+    )
     segment = ops.scan(opened, combine=ops.add, axis=0) - 1
     segment = ops.where(ops.equal(opened, 0) & (positions < size), segment, -1)
     wide = ir.astype(rows, FLOAT32) if rows.dtype in HALVES else rows

@@ -211,3 +211,11 @@ np.vectorize(abs)(m.T).ravel('K')
 def test_vectorize_hands_on_the_numpy_scalars_of_a_list():
     agree(lambda z: np.vectorize(lambda u: u < 2j)([z[0], z[1]]), (np.array([1j, 3j]),))
     agree(lambda n: np.vectorize(lambda u: u * u > 0)([n[0], n[1]]), (np.int8([12, 3]),))
+
+
+def test_reduceat_over_the_runs_of_keys_of_any_length(device):
+    def group_sums(keys, x):
+        return np.add.reduceat(x, np.r_[0, np.flatnonzero(np.diff(keys)) + 1])
+
+    calls = [(np.arange(n) ** 2 // 50, np.arange(n) / 3) for n in (20, 31, 64, 2)]
+    assert agree(group_sums, *calls, device=device).compilations == 2
