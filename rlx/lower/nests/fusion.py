@@ -116,7 +116,10 @@ def _pays(first: Nest, second: Nest, target: Target) -> bool:
 
 
 def _gains(first: Nest, second: Nest, merged: Nest, target: Target) -> bool:
-    """Whether `merged` is not too long, and reads in step what large nests only have in common."""
+    """Whether `merged` is short enough, and saves any traffic.
+
+    Large nests that only share an input save none unless they walk through it alike.
+    """
     if costs.instructions(*merged.terms) > target.max_fused_instructions:
         return False
     sizes = first.space.size, second.space.size
