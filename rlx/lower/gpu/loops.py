@@ -31,6 +31,8 @@ MIN_TRIPS, MAX_INNER_LOOPS, MAX_NESTS = 8, 8, 192
 MANY_TRIPS = 1 << 15
 #: Work on this many elements at a time can keep a block busy.
 MIN_BLOCK_WIDTH = 2 * WARP
+#: A lone thread takes too long over more elements, unless many others are sure to be at work.
+MAX_LONE_WIDTH = 32 * WARP
 #: The most programs for one loop. A GPU holds a few thousand at once, and is partly idle while the
 #: last of them finish, so there should be several times as many.
 MAX_PROGRAMS = 1 << 15
@@ -76,8 +78,11 @@ def suits_lanes(loop: Count, *, is_alone: bool) -> bool:
     widths = list(_widths(loop))
     if is_alone and most_trips(loop) < MANY_TRIPS:
         return all(most < MIN_BLOCK_WIDTH for _, most in widths)
-    is_narrow = all(usual < MIN_BLOCK_WIDTH for usual, _ in widths)
-    return is_narrow or (is_alone and _reads_side_by_side(loop))
+    widest = max((usual for usual, _ in widths), default=0)
+    # A count that the data decides, such as that of `np.unique`, may be far below its bound.
+    if widest > MAX_LONE_WIDTH and not bounds.is_given(loop.stop):
+        return False
+    return widest < MIN_BLOCK_WIDTH or (is_alone and _reads_side_by_side(loop))
 
 
 def _widths(loop: Count) -> Iterator[tuple[int, int]]:

@@ -255,3 +255,21 @@ def test_a_schedule_prints():
 def test_the_compiler_imports_neither_triton_nor_jax():
     code = "import sys, rlx.kernels; assert not {'triton', 'jax'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_long_trip_gets_a_block_if_the_data_may_leave_few_trips():
+    def ranks(x, count):
+        def step(i, out):
+            below = total(ir.astype(x < ops.gather(x, i), FLOAT32), 0)
+            return [ops.update(out, ir.reshape_to(below, (1,)), i, steps=(1,), overhang=False)]
+
+        return ir.repeat(count, step, [ir.zeros(x.type)])
+
+    def of_positives(x):
+        return ranks(x, ops.minimum(total(ir.astype(x > 0, INT64), 0), x.shape[0]))
+
+    every, some = (
+        next(x for x in launches(schedule_of(f, f32(1 << 16)).steps) if x.kernel.name == "loop")
+        for f in (lambda x: ranks(x, x.shape[0]), of_positives)
+    )
+    assert some.grid >= 32 * every.grid
