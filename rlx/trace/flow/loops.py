@@ -295,6 +295,7 @@ def _unroll(
     trace = current()
     signal: Signal = None
     start, done, lookups = trace.budget.operations, 0, trace.lookups
+    may_stop = not reason
 
     def trip(item: Any) -> Signal:
         if item is DEAD:
@@ -322,11 +323,11 @@ def _unroll(
         done += 1
         has_lookups = (trace.lookups - lookups) * trips > UNROLLED_LOOKUPS * done
         likely = (trace.budget.operations - start) * trips / done
-        may_stop = not reason and trips - done > UNROLLED_TRIPS
-        is_dear = may_stop and not trace.budget.can_repeat(likely)
-        if is_dear and (later := indexed_iterables.later_numbers(iterable, done)):
-            rest = functools.partial(iterate, later, body, variables)
-            return branches.then(signal, rest, variables)
+        if may_stop and trips - done > UNROLLED_TRIPS and not trace.budget.can_repeat(likely):
+            if later := indexed_iterables.later_numbers(iterable, done):
+                rest = functools.partial(iterate, later, body, variables)
+                return branches.then(signal, rest, variables)
+            may_stop = False  # To ask again would go over all the items on each trip.
         is_long = likely > UNROLLED_OPERATIONS
         may_roll = isinstance(reason, Error) or trace.lookups > lookups
         if trips > UNROLLED_TRIPS and (has_lookups or (is_long and may_roll)):
