@@ -71,7 +71,7 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
         draft = region.draft = Draft() if drafts and not attempt else None
         entry = snapshot()
         layout = entry.layout.unify(layout) if layout else entry.layout
-        revisions, operations = len(trace.revised_formats), trace.budget.operations
+        revisions, spent = len(trace.revised_formats), trace.budget.operations
         try:
             layout.offer_merged_containers()
             body = trace_pass(loop, layout, region)
@@ -100,9 +100,8 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
         if wider == layout and is_sound and not (draft and draft.has_sketches):
             return branches.arrived(emit_while(loop, layout, entry, body), error, mark.failures)
         trace.rewind(mark)
-        operations = trace.budget.operations - operations
-        diagnosis = _diagnose(loop, entry, body, is_first_pass=not attempt)
-        if rolled := _treat(diagnosis._replace(operations=operations)):
+        operations = trace.budget.operations - spent
+        if rolled := _treat(_diagnose(loop, entry, body, operations, is_first_pass=not attempt)):
             return rolled.signal
         written |= dict.fromkeys(body.changes)
         layout = wider
@@ -132,7 +131,9 @@ def _will_stay_as_it_is(loop: PendingLoop, layout: StateLayout, body: Pass, star
     return has_data and not may_unroll and all(map(has_one_shape, layout.forms.values()))
 
 
-def _diagnose(loop: PendingLoop, entry: Snapshot, body: Pass, *, is_first_pass: bool) -> Diagnosis:
+def _diagnose(
+    loop: PendingLoop, entry: Snapshot, body: Pass, operations: int, *, is_first_pass: bool
+) -> Diagnosis:
     extensions = list_room.extensions(body.changes.items())
     return Diagnosis(
         loop,
@@ -142,6 +143,7 @@ def _diagnose(loop: PendingLoop, entry: Snapshot, body: Pass, *, is_first_pass: 
         makes_every_trip=loop.is_static and body.going is ir.TRUE,
         entry_differs=is_first_pass and _entry_differs(entry.layout, body.end.layout),
         start=entry.start,
+        operations=operations,
     )
 
 
