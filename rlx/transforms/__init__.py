@@ -2,7 +2,8 @@
 
 Each transform takes a closed graph and values for its inputs, and emits into the current scope, as
 `ir.inline` does. None stands for a tangent or a cotangent of zero. The `order` of a
-derivative counts itself and those that will be taken of its results.
+derivative counts itself and those that will be taken of its results. If its caller `hopes` that no
+ties are tangled, it is NaN where some are.
 """
 
 from __future__ import annotations
@@ -19,7 +20,13 @@ from rlx.transforms.effects import without_effects
 from rlx.transforms.reverse_if import record_if
 from rlx.transforms.reverse_while import record_while
 from rlx.transforms.shifts import without_idle_shifts
-from rlx.transforms.singular import ready_to_batch, settled, with_repeated_values
+from rlx.transforms.singular import (
+    ready_to_batch,
+    settled,
+    untangled,
+    with_choices_held,
+    with_repeated_values,
+)
 
 __all__ = ["batch", "checkpoint", "custom_jvp", "custom_vjp", "jvp", "vjp", "without_effects"]
 
@@ -48,10 +55,18 @@ batching.RULES |= {
 }
 
 
-def _prepare(graph: Graph, varied: Sequence[bool], order: int) -> Graph:
+def _prepare(
+    graph: Graph,
+    varied: Sequence[bool],
+    wanted: Sequence[bool],
+    order: int,
+    hopes: Callable[[], bool],
+) -> Graph:
     """What is done to a graph before it is differentiated."""
     graph = without_idle_shifts(passes.recognise_attention(passes.optimize(graph)))
-    return settled(with_repeated_values(graph, varied) if order == 1 else graph, varied, order)
+    graph = settled(with_repeated_values(graph, varied) if order == 1 else graph, varied, order)
+    graph = untangled(graph, varied, wanted, hopes)
+    return with_choices_held(graph) if order > 1 else graph
 
 
 def _refuse_crossing_the_host(graph: Graph, varied: Sequence[bool]) -> None:
@@ -68,12 +83,17 @@ def _refuse_crossing_the_host(graph: Graph, varied: Sequence[bool]) -> None:
 
 
 def jvp(
-    graph: Graph, primals: Sequence[Value], tangents: Sequence[Tangent], order: int = 1
+    graph: Graph,
+    primals: Sequence[Value],
+    tangents: Sequence[Tangent],
+    order: int = 1,
+    hopes: Callable[[], bool] = lambda: False,
 ) -> tuple[list[Value], list[Tangent]]:
     """The outputs of `graph`, and their derivatives along `tangents`."""
     if any(node.op is ops.host and node.outputs for node in graph.walk()):
         _refuse_crossing_the_host(graph, present(tangents))
-    outputs, results = forward.push(_prepare(graph, present(tangents), order), primals, tangents)
+    graph = _prepare(graph, present(tangents), [*map(is_inexact, graph.outputs)], order, hopes)
+    outputs, results = forward.push(graph, primals, tangents)
     return list(outputs), list(results)
 
 
@@ -83,6 +103,7 @@ def vjp(
     wrt: Sequence[bool],
     differentiable: Sequence[bool],
     order: int = 1,
+    hopes: Callable[[], bool] = lambda: False,
 ) -> tuple[list[Value], Callable[[Sequence[Tangent]], list[Tangent]]]:
     """The outputs of `graph`, and a map from their cotangents to those of the inputs in `wrt`.
 
@@ -91,7 +112,8 @@ def vjp(
     """
     wanted = tuple(flag and is_inexact(x) for flag, x in zip(wrt, primals, strict=True))
     flow = reverse.Flow(wanted, tuple(differentiable), (False,) * len(wanted))
-    outputs, pullback = reverse.record(_prepare(graph, wanted, order), primals, flow)
+    graph = _prepare(graph, wanted, differentiable, order, hopes)
+    outputs, pullback = reverse.record(graph, primals, flow)
     totals = [None] * len(wanted)
     return list(outputs), lambda cotangents: in_dtypes_of(pullback(cotangents, totals), primals)
 

@@ -77,6 +77,10 @@ def sum_over(x: Value, axes: Iterable[int]) -> Value:
     return ops.reduce(x, combine=ops.add, axes=axes) if axes else x
 
 
+def any_of(flags: Value) -> Value:
+    return ops.reduce(flags, combine=ops.bitwise_or, axes=tuple(range(flags.ndim)))
+
+
 def insert_axes(x: Value, axes: Iterable[int]) -> Value:
     """`x` with new axes of size one, at these ascending positions in the result."""
     shape = list(x.shape)

@@ -5,6 +5,8 @@ import pytest
 from oracle import rand
 
 import rlx
+from rlx import passes
+from rlx.transforms.shifts import without_idle_shifts
 
 LABELS = np.array([4, 0, 2, 2, 1, 3])
 
@@ -73,4 +75,5 @@ def test_gradients_through_maxima(name):
     gradient = rlx.jit(rlx.grad(loss), device="reference")
     slope = (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6
     np.testing.assert_allclose((gradient(x) * direction).sum(), slope, rtol=1e-5, atol=1e-8)
-    assert ("stop_gradient" in gradient.trace(x).op_counts()) == (name in IDLE)
+    graph = without_idle_shifts(passes.optimize(rlx.jit(loss).trace(x)))
+    assert ("stop_gradient" in graph.op_counts()) == (name in IDLE)

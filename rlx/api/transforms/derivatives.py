@@ -14,6 +14,7 @@ from rlx.api.array import Array
 from rlx.api.jit import compiles_itself, transformed
 from rlx.api.tracebacks import hides_frames
 from rlx.api.transforms.batching import map_batch, promoted
+from rlx.api.transforms.tangled_ties import TieGuess
 from rlx.errors import Error
 from rlx.ir.builder import current_scope
 from rlx.ir.types import kind
@@ -181,11 +182,14 @@ def _vjp(
     wrt = [True] * len(leaves) + [False] * len(staged.captures)
     differentiable = [kind(x.dtype) in "fc" for x in staged.values] + [False] * len(staged.state)
     operands += staged.captures
-    outputs, pull = transforms.vjp(graph, operands, wrt, differentiable, derivative_order.get())
+    order, ties = derivative_order.get(), TieGuess()
+    outputs, pull = transforms.vjp(graph, operands, wrt, differentiable, order, ties.hopes)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         seeds = _matching(cotangent, staged.results, "cotangents")
-        return refill(skeleton, _or_zeros(pull([*seeds, *[None] * len(staged.state)]), leaves))
+        gradients = _or_zeros(pull([*seeds, *[None] * len(staged.state)]), leaves)
+        ties.check(gradients)
+        return refill(skeleton, gradients)
 
     return staged.tree_of(outputs), pullback, staged.resume(outputs)
 
@@ -292,14 +296,12 @@ def jvp(
     staged = _stage(callee(fn), primals, leaves, has_aux)
     graph = staged.close()
     seeds += [None] * len(staged.captures)
-    outputs, derivatives = transforms.jvp(
-        graph, [*operands, *staged.captures], seeds, derivative_order.get()
-    )
-    pair = (
-        staged.tree_of(outputs),
-        refill(staged.tree, _or_zeros(derivatives, list(map(like, staged.results, outputs)))),
-    )
+    order, ties = derivative_order.get(), TieGuess()
+    outputs, slopes = transforms.jvp(graph, operands + staged.captures, seeds, order, ties.hopes)
+    derivatives = _or_zeros(slopes, list(map(like, staged.results, outputs)))
+    pair = staged.tree_of(outputs), refill(staged.tree, derivatives)
     aux = staged.resume(outputs)
+    ties.check(derivatives)
     return (*pair, aux) if has_aux else pair
 
 

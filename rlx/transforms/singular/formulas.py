@@ -281,13 +281,14 @@ class Formulas:
                 at_tie = choice if at_tie in (None, choice) else ops.where(decided, choice, at_tie)
         if x.op is ops.absolute:
             high, low = x.inputs[0], ir.zeros(x.type)
-        high, low = held(high), held(low)
+        if not all(site.point.has_only_kinks for site in sites):
+            high, low = held(high), held(low)  # `directions` must not choose another side.
         mask = high > low if at_tie is ir.FALSE else high >= low
         if at_tie and at_tie.node:
-            mask = ops.where(ops.equal(high, low), at_tie, mask)
-        if x.op is not ops.absolute and ir.uniform(a) is None:
-            mask |= ops.not_equal(held(a), held(a))
+            mask = ops.where(ops.equal(held(high), held(low)), at_tie, mask)
         out = ops.where(mask, a, b)
+        if x.op is not ops.absolute and ir.uniform(a) is None:
+            out = ops.where(ops.not_equal(held(a), held(a)), a, out)
         self._originals[out] = Original(x, (gap,))
         return out
 

@@ -16,14 +16,13 @@ import ml_dtypes
 import numpy as np
 
 from rlx import ir
-from rlx.ir import Graph, Node, Scope, Value, integers, ops
+from rlx.ir import Graph, Node, Scope, Value, ops
 from rlx.ir.builder import current_scope
 from rlx.ir.types import kind
 from rlx.passes.dead_code import eliminate_dead_code
-from rlx.passes.rewrite import Visit, reemit, split_operands
 from rlx.transforms import dependence
 from rlx.transforms.calls import checkpoint
-from rlx.transforms.common import held, pick, unpack
+from rlx.transforms.common import any_of, held, pick, unpack
 from rlx.transforms.dependence import is_inexact
 from rlx.transforms.effects import without_effects
 from rlx.transforms.singular.arrays import ArraySeries
@@ -31,27 +30,13 @@ from rlx.transforms.singular.expansion import COMPARISONS, viewed
 from rlx.transforms.singular.points import Points, Site
 from rlx.transforms.singular.series import UNKNOWN, ZERO, Series, Term, term_of
 from rlx.transforms.singular.ties import Spellings, Tie, unviewed
+from rlx.transforms.singular.walks import copied, reaching, tallied
 from rlx.transforms.singular.zero_tests import zero_test
 
 #: How many ops a guard's choice is followed through.
 _STEPS = 40
 #: Only these single out a point other than zero. A threshold is not meant to be met exactly.
 _EQUALITIES = (ops.equal, ops.not_equal)
-
-
-def rebuilt_checkpoint(node: Node, run: Callable[[Graph], Sequence[Value]]) -> Sequence[Value]:
-    """A copy of the checkpoint `node`, whose body is what `run` emits for the old one."""
-    with Scope() as scope:
-        outputs = run(node.attrs["body"])
-    captures = scope.captures(outputs)
-    return ops.call.bind(*captures, **node.attrs | {"body": scope.close(outputs, captures)})
-
-
-def copied(node: Node, inputs: Sequence[Value], visit: Visit | None = None) -> Sequence[Value]:
-    """`node` anew, with the nodes of its subgraphs as `visit` emits them, or else anew too."""
-    if node.attrs.get("tag") == "checkpoint":
-        return rebuilt_checkpoint(node, lambda body: ir.inline(body, inputs, visit or copied))
-    return reemit(node, inputs, visit or copied)
 
 
 def with_guards_settled(
@@ -69,7 +54,7 @@ def with_guards_settled(
     }
     if not any(sites.values()):
         return None
-    needed = _reaching(graph, [True] * len(graph.outputs))
+    needed = reaching(graph, [True] * len(graph.outputs))
     walk = _Walk(points, sites, needed, pick(graph.inputs, varied) if are_free else ())
     rebuilt = ir.build(partial(walk.run, graph), graph.inputs, graph.name)
     if not walk.settled:
@@ -91,62 +76,16 @@ def with_guards_settled(
     return eliminate_dead_code(ir.build(either, graph.inputs, graph.name))
 
 
-def _reaching(graph: Graph, outputs: Sequence[bool]) -> set[Value]:
-    """The values, in subgraphs too, from which a derivative may reach the marked outputs."""
-    found = {*pick(graph.outputs, outputs)}
-    for node in reversed(graph.nodes):
-        if any(flags := [x in found for x in node.outputs]):
-            found.update(
-                pick(node.inputs, dependence.of_node(node, smooth=True).operands_of(flags))
-            )
-            for inner in node.subgraphs.values():
-                found |= _reaching(
-                    inner, flags if node.op is ops.if_ else [True] * len(inner.outputs)
-                )
-    return found
-
-
 def noting_ties(graph: Graph, operands: Sequence[Value], compared: set[Node]) -> list[Value]:
     """The outputs of `graph`, and then whether any of some comparisons has tied."""
-    has_tie: Value = ir.FALSE
 
-    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        nonlocal has_tie
-        if node in compared:
-            inputs = [*map(held, inputs)]
-            ties = ops.not_equal if inputs[0] is inputs[1] else ops.equal  # The first finds 0 / 0.
-            results, found = ir.copy_node(node, inputs), any_of(ties(*inputs))
-        elif all(compared.isdisjoint(x.walk()) for x in node.subgraphs.values()):
-            return ir.copy_node(node, inputs)
-        else:
-            *results, found = _noting_ties_inside(node, inputs, compared)
-        has_tie |= found
-        return results
+    def note(node: Node, inputs: Sequence[Value]) -> list[Value]:
+        inputs = [*map(held, inputs)]
+        ties = ops.not_equal if inputs[0] is inputs[1] else ops.equal  # The first finds 0 / 0.
+        return [*ir.copy_node(node, inputs), any_of(ties(*inputs))]
 
-    return [*ir.inline(graph, operands, visit), has_tie]
-
-
-def _noting_ties_inside(
-    node: Node, inputs: Sequence[Value], compared: set[Node]
-) -> Sequence[Value]:
-    if node.op is ops.call:
-        return rebuilt_checkpoint(node, lambda body: noting_ties(body, inputs, compared))
-    if node.op is ops.if_:
-        arms = node.attrs["then"], node.attrs["otherwise"]
-        return ir.cond(inputs[0], *(partial(noting_ties, x, inputs[1:], compared) for x in arms))
-    (limit, go, *operands), body = inputs, node.attrs["body"]
-    carries, captures = split_operands(operands, body)
-
-    def step(trip: Value, *state: Value) -> list[Value]:
-        given = [integers.assume_trip(trip, limit), *state[:-1], *captures]
-        *outputs, found = noting_ties(body, given, compared)
-        return [*outputs, state[-1] | found]
-
-    return ir.loop(step, [*carries, ir.FALSE], limit=limit, go=go)
-
-
-def any_of(flags: Value) -> Value:
-    return ops.reduce(flags, combine=ops.bitwise_or, axes=tuple(range(flags.ndim)))
+    *outputs, ties = tallied(graph, operands, compared, note)
+    return [*outputs, ties > 0]
 
 
 def are_close(a: Value, b: Value) -> Value:

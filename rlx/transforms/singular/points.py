@@ -29,6 +29,7 @@ from rlx.transforms.singular.expansion import (
 )
 from rlx.transforms.singular.series import ZERO, Term, term_of
 from rlx.transforms.singular.signs import Signs
+from rlx.transforms.singular.walks import is_open
 
 KINKS = (ops.absolute, ops.maximum, ops.minimum)
 #: How many ops back an equation is solved, or a pole is looked for.
@@ -67,6 +68,8 @@ class Point(NamedTuple):
     bases: tuple[Value, ...]
     #: Where the atom comes in the graph.
     position: int
+    #: Whether only kinks are singular there, so that any side would do.
+    has_only_kinks: bool
 
     @property
     def is_length(self) -> bool:
@@ -152,7 +155,7 @@ class Points:
             given = [x in self.varied for x in node.inputs]
             reached = dependence.of_node(node, smooth=True).results_of(given) if any(given) else ()
             self.varied.update(x for x, flag in zip(node.outputs, reached) if flag)
-            if node.subgraphs and node.attrs.get("tag", "checkpoint") == "checkpoint":
+            if is_open(node):
                 self._enter(node, reached)
             elif node.op.pointwise:
                 self._find_tests(node)
@@ -387,7 +390,16 @@ class Points:
         is_guarded = singled_out or bool(bases) or any(x.passed and not x.side for x in compared)
         sides = [x.side for x in ends] if overrides else [*natural]
         side = next(filter(None, sides), 1)
-        point = Point(atom, at, side, bool(overrides), is_guarded, bases, self._positions[atom])
+        point = Point(
+            atom,
+            at,
+            side,
+            bool(overrides),
+            is_guarded,
+            bases,
+            self._positions[atom],
+            not (compared or ends),
+        )
         for test in tests:
             if _is_end(test) and test.side not in (0, side):
                 yield test.node, Site(point._replace(side=test.side, overrides=False), test.views)

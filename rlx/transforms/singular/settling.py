@@ -21,13 +21,11 @@ from rlx.transforms.dependence import is_inexact
 from rlx.transforms.singular import repeated, shadows
 from rlx.transforms.singular.expansion import COMPARISONS, is_step, is_view
 from rlx.transforms.singular.formulas import Formulas, node_of
-from rlx.transforms.singular.guarded import (
-    rebuilt_checkpoint,
-    with_guards_settled,
-)
+from rlx.transforms.singular.guarded import with_guards_settled
 from rlx.transforms.singular.points import Points
 from rlx.transforms.singular.shadows import Shadow
 from rlx.transforms.singular.skipped import with_skips_settled
+from rlx.transforms.singular.walks import rebuilt_checkpoint
 
 Values = Sequence[Value]
 #: The shadows of some values, by position.

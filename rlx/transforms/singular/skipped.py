@@ -16,14 +16,15 @@ from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.rewrite import Visit, split_operands
 from rlx.transforms import dependence
 from rlx.transforms.calls import checkpoint
-from rlx.transforms.common import held, pick, unpack
+from rlx.transforms.common import any_of, held, pick, unpack
 from rlx.transforms.dependence import is_inexact
 from rlx.transforms.effects import without_effects
 from rlx.transforms.singular.expansion import COMPARISONS
-from rlx.transforms.singular.guarded import any_of, are_close, copied, noting_ties
+from rlx.transforms.singular.guarded import are_close, noting_ties
 from rlx.transforms.singular.points import Points
 from rlx.transforms.singular.series import Term
 from rlx.transforms.singular.ties import unviewed
+from rlx.transforms.singular.walks import copied
 
 _INDEXING = (ops.gather, ops.window, ops.scatter, ops.update)
 #: Without the skips, a `while` loop gets this many trips to reach the same value.
