@@ -90,7 +90,7 @@ class Halves:
 
     def plan(
         self,
-        needed: Iterable[Value],
+        needed: Collection[Value],
         *,
         fixed: Collection[Value] = (),
         free: Collection[Value] = (),
@@ -100,9 +100,22 @@ class Halves:
         The `fixed` and the `free` values will be at hand anyway. Whatever follows from fixed values
         alone is the same on every trip, and is repeated however dear it is.
         """
+        # What a first plan stores for an early node may spare a later one its own residual.
+        first = self._plan(needed, fixed, free, ())
+        return min(
+            first, self._plan(needed, fixed, free, first.stored), key=lambda x: size_of(x.stored)
+        )
+
+    def _plan(
+        self,
+        needed: Collection[Value],
+        fixed: Collection[Value],
+        free: Collection[Value],
+        likely: Collection[Value],
+    ) -> Plan:
         wanted, invariant = dict.fromkeys(needed), set(fixed)
         given = {*fixed, *free}
-        available = given | wanted.keys()
+        available = {*given, *wanted, *likely}
 
         def missing(node: Node, values: set[Value]) -> set[Value]:
             return {x for x in node.inputs if x not in values and not isinstance(x, Constant)}
