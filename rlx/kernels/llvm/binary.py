@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import threading
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from rlx import cache
 
 #: LLVM's objects are not safe to share between threads.
 lock = threading.RLock()
+
+#: A vector of several registers as one integer, from which the optimiser takes a later load.
+_WIDE_INTEGER = re.compile(r"(%[-\w.]+) = bitcast (<\d+ x \w+> %[-\w.]+) to i(\d{3,})\b")
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -51,7 +55,19 @@ def optimised(text: str, processor: Processor) -> llvm.ModuleRef:
     module.verify()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
     builder.getModulePassManager().run(module, builder)
-    return module
+    fenced, count = _WIDE_INTEGER.subn(_fenced, str(module))
+    return llvm.parse_assembly(fenced, llvm.create_context()) if count else module
+
+
+def _fenced(cast: re.Match[str]) -> str:
+    """With AVX-512, LLVM 22 turns parts of that integer back into loads, after a store to there."""
+    name, vector, bits = cast.groups()
+    if int(bits) % 32:
+        return cast[0]
+    floats, own = f"<{int(bits) // 32} x float>", f"%fenced{name[1:]}"
+    return f"""{own}.in = bitcast {vector} to {floats}
+  {own} = call {floats} @llvm.arithmetic.fence({floats} {own}.in)
+  {name} = bitcast {floats} {own} to i{bits}"""
 
 
 @functools.cache

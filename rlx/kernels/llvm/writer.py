@@ -289,6 +289,8 @@ class Writer:
         else:
             how, place = self._masked(buffer, offset, mask, width)
             value = self.let(f"call {type} @llvm.masked.{how[0]}({place}, {type} zeroinitializer)")
+            # LLVM 22 would move the load down to a later `select` on its mask, even past a store.
+            value = self.let(f"freeze {type} {value}")
         return self.let(f"icmp ne {type} {value}, zeroinitializer") if load.dtype == BOOL else value
 
     def _masked(

@@ -224,3 +224,16 @@ def test_runs_from_loaded_starts_are_cut_at_the_ends_of_the_array():
         return x.take(places, mode="clip"), x.take(places, mode="wrap"), x[np.abs(places) % 90]
 
     agree(runs, (rand(100), np.array([0, 60, 61, 99, -1, -200, 5000])), device="cpu")
+
+
+def test_rows_of_small_arrays_that_swap_places():
+    """The rows straddle the vectors in which the arrays are moved, which LLVM 22 gets wrong."""
+
+    def rotate(a, b, x, y):
+        u, v, w = np.sin(a) * x, np.zeros_like(a), np.sin(b) * y
+        for _ in range(5):
+            u, v, w = w, u, v
+        first, second = (np.where(s == 0, 0, s * z).sum(1) for s, z in ((u + w, x), (v + w, y)))
+        return (first + second).sum()
+
+    agree(rotate, (*rand(2, 3, 6), *rand(2, 6, seed=1)), device="cpu")
