@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rlx import ir
@@ -50,15 +50,31 @@ class _Invariants:
 
 @rewrites(ops.while_)
 def hoist_invariants(limit: Value, go: Value, *operands: Value, body: Graph) -> Replacement:
-    captures = split_operands(operands, body)[1]
-    outside: dict[Value, Value] = dict(zip(body.inputs[len(body.outputs) :], captures))
-    invariants, stored = _Invariants(outside), {}
+    invariants, stored = _Invariants(body.inputs[len(body.outputs) :]), {}
     for node in body.nodes:
         if invariants.covers(node, node.inputs, certain=False):
             stored[node] = invariants.is_worth_storing(node, node.inputs)
             invariants.add(node.outputs, node.inputs, stored[node])
+    return _hoisted(limit, go, operands, body, stored)
+
+
+@rewrites(ops.while_)
+def hoist_transposes(limit: Value, go: Value, *operands: Value, body: Graph) -> Replacement:
+    """The `w.T` of `x @ w.T`, for a backend that would rearrange it for each product."""
+    captured = body.inputs[len(body.outputs) :]
+    factors = (node.inputs[1].node for node in body.nodes if node.op is ops.matmul)
+    found = [x for x in factors if x and x.op is ops.permute and x.inputs[0] in captured]
+    return _hoisted(limit, go, operands, body, dict.fromkeys(found, True))
+
+
+def _hoisted(
+    limit: Value, go: Value, operands: Sequence[Value], body: Graph, stored: Mapping[Node, bool]
+) -> Replacement:
+    """The loop after the nodes of `stored`. Its body repeats those that are not marked."""
     if not any(stored.values()):
         return None
+    captures = split_operands(operands, body)[1]
+    outside: dict[Value, Value] = dict(zip(body.inputs[len(body.outputs) :], captures))
     for node in stored:
         with ir.at(node.source):
             results = ir.copy_node(node, [outside.get(x, x) for x in node.inputs])

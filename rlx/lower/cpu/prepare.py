@@ -19,6 +19,7 @@ from rlx.lower.nests.plan import Plan
 from rlx.passes import inline_calls, split_complex
 from rlx.passes.expand import multiply_and_add
 from rlx.passes.fourier import with_transforms
+from rlx.passes.invariants import hoist_transposes
 from rlx.passes.recurrences import move_products
 from rlx.passes.rewrite import Replacement, reemit, rewrite, rewrites
 
@@ -35,7 +36,7 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
     used = {node.op for node in graph.walk()}
     target = CPU
     if {ops.while_, ops.matmul} <= used:
-        graph, target = rewrite(graph, [move_products]), CPU_WITH_LOOPS
+        graph, target = rewrite(rewrite(graph, [move_products]), [hoist_transposes]), CPU_WITH_LOOPS
     if not used.isdisjoint(_VALUES_ONLY):
         graph = _without_vectors(graph)
     if any(op.library for op in used):
