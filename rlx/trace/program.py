@@ -17,6 +17,7 @@ from rlx import ir, journal
 from rlx.errors import Error, Source, TraceError, user_frames
 from rlx.ir.builder import leak_error, root_scope
 from rlx.trace import scipy  # noqa: F401 (registers its families)
+from rlx.trace.arrays.rooms import tighten_vast_rooms
 from rlx.trace.attempts import Attempts
 from rlx.trace.core.budget import Budget
 from rlx.trace.core.guesses import Guesses
@@ -285,6 +286,7 @@ def _trace(call: Call, trace: Trace, outside: LooseOutside) -> Program:
         trace.first_frame = None
 
     outcome = call.export(outcome)
+    tighten_vast_rooms()
     objects.finish()
     changed, rebound = outside.changes()
     has_changes = bool(changed or rebound)

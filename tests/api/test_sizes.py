@@ -231,6 +231,12 @@ def test_part_of_an_array_on_a_device_keeps_its_own_columns(device):
         lambda m: scipy.linalg.cho_solve((np.linalg.cholesky(m @ m.T), True), m[0]),
         lambda m: np.linalg.solve(np.triu(m, 1), m[0]),
         lambda m: np.linalg.cholesky(-m @ m.T),
+        lambda m: (
+            np.linalg.pinv(m[:, 3:]),
+            np.linalg.svdvals(m[5:]),
+            np.linalg.lstsq(m[:9], m[0, :9]),
+        ),
+        lambda m: (np.sort(m[m > 1.5]), np.argsort(m[:3].ravel().round(), stable=True)),
         lambda m: np.linalg.solve(m + 1j * m.T, m[:, :2]),
         lambda m: np.linalg.inv(m[:, None, :20] * np.eye(20) + m[:20, :20]),
         lambda m: scipy.linalg.solve_triangular(m / 99, m[1:].T, trans=1, unit_diagonal=True),

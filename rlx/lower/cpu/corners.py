@@ -94,6 +94,30 @@ def _triangular_solve(a: Value, b: Value, *, lower: bool) -> Replacement:
     return within(sides, x, 0 if zeros_from(b) == sides else b)
 
 
+@rewrites(ops.svd)
+def _svd(a: Value, *, full: bool) -> Replacement:
+    """Past the rank of the corner, the values are zero and the vectors do not matter."""
+    if full or not (corner := zeros_from(a)):
+        return None
+    rows, columns = a.ndim - 2, a.ndim - 1
+    sides = [corner.get(axis, ir.index(a.shape[axis])) for axis in (rows, columns)]
+    rank, batch = ops.minimum(*sides), {axis: x for axis, x in corner.items() if axis < rows}
+    parts = [
+        batch | {rows: sides[0], columns: rank},
+        batch | {rows: rank},
+        batch | {rows: rank, columns: sides[1]},
+    ]
+
+    def routine(u: np.ndarray, s: np.ndarray, vh: np.ndarray, a: np.ndarray) -> None:
+        u[...], s[...], vh[...] = ops.svd.reference(a, full=False)
+
+    def compute(a: Value, *_: Value) -> Sequence[Value]:
+        return ops.svd.bind(a, full=False)
+
+    factors = call(routine, compute, [a.inputs[1]], [*parts, corner])
+    return [within(part, x, 0) for part, x in zip(parts, factors)]
+
+
 @rewrites(ops.matmul)
 def deep_product(a: Value, b: Value, **attrs: Any) -> Replacement:
     """Generated code could stop at the length too, but has few tasks for its threads."""
@@ -127,4 +151,4 @@ def transform_rows(x: Value, **attrs: Any) -> Replacement:
     return within(corner, y, 0)
 
 
-FACTORISATIONS = _cholesky, _lu, _triangular_solve
+FACTORISATIONS = _cholesky, _lu, _triangular_solve, _svd

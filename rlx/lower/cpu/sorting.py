@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlx import ir
-from rlx.ir import Value, ops
+from rlx.ir import Value, integers, ops
 from rlx.ir.ops.axes import sort_into
 from rlx.ir.types import FLOAT32, HALVES, INT32, INT64
 from rlx.lower.cpu import corners
@@ -19,6 +19,8 @@ from rlx.passes.rewrite import Replacement, rewrites
 
 #: Rows this short are sorted by counting smaller elements, which needs no call of NumPy.
 MAX_COUNTED_ROW = 16
+#: So is one ragged row, on the runs that find it this short.
+MAX_LONE_COUNTED_ROW = 48
 
 
 class _Rows(NamedTuple):
@@ -41,6 +43,20 @@ class _Rows(NamedTuple):
         bound = functools.partial(routine, axis=self.axis)
         return corners.call(bound, body, [self.given], [self.corner] * 2, name)[0]
 
+    def unless_short(self, short: Callable[[Value], Value], long: Callable[[], Value]) -> Value:
+        """`long()`, or `short` of the start of a lone row, if that is all there is of it."""
+        x, end = self.given, self.corner.get(self.axis)
+        if x.ndim > 1 or end is None or integers.bounds(end)[0] > MAX_LONE_COUNTED_ROW:
+            return long()
+
+        def counted() -> list[Value]:
+            start = ir.slice_axis(x, 0, 0, min(x.shape[0], MAX_LONE_COUNTED_ROW))
+            found = short(within(self.corner, start, ops.sorts_last(x.dtype)))
+            whole = ops.window(found, ir.index(0), shape=x.shape, steps=(1,), overhang=True)
+            return [within(self.corner, whole, ir.unspecified(whole.type))]
+
+        return ir.cond(end <= MAX_LONE_COUNTED_ROW, counted, lambda: [long()])[0]
+
 
 def _rows(x: Value, axis: int) -> _Rows:
     end = sorted_length(x, axis)
@@ -59,9 +75,11 @@ def _in_order(x: Value, order: Value, axis: int) -> Value:
 
 @rewrites(ops.argsort)
 def _rank(x: Value) -> Replacement:
+    return _counted_order(x) if x.shape[-1] <= MAX_COUNTED_ROW and x.type.size else None
+
+
+def _counted_order(x: Value) -> Value:
     length = x.shape[-1]
-    if length > MAX_COUNTED_ROW or not x.type.size:
-        return None
     rows = ir.reshape_to(
         ir.astype(x, FLOAT32) if x.dtype in HALVES else x, (x.type.size // length, length)
     )
@@ -98,14 +116,18 @@ def _order_unstably(x: Value) -> Replacement:
 
         return [rows.through("argsort", routine, lambda x: _argsort(x, axis))]
 
-    (order,) = ordered(stable=x.dtype.itemsize <= 2)
-    if x.dtype.itemsize > 2:
+    def by_numpy() -> Value:
+        (order,) = ordered(stable=x.dtype.itemsize <= 2)
+        if x.dtype.itemsize <= 2:
+            return order
         found = _in_order(rows.given, order, axis)
         before, after = (ir.slice_axis(found, axis, start, length - 1) for start in (0, 1))
         pairs = {i: end - (i == axis) for i, end in rows.corner.items()}
         rises = within(pairs, before < after, True)
         has_no_ties = ops.reduce(rises, combine=ops.bitwise_and, axes=tuple(range(x.ndim)))
-        (order,) = ir.cond(has_no_ties, lambda: [order], lambda: ordered(stable=True))
+        return ir.cond(has_no_ties, lambda: [order], lambda: ordered(stable=True))[0]
+
+    order = rows.unless_short(_counted_order, by_numpy)
     return ir.move_axis(within(rows.corner, order, ir.positions(order.shape, axis)), axis, -1)
 
 
@@ -116,7 +138,10 @@ def sort_directly(x: Value, *indices: Value) -> Replacement:
     if axis is None or x.shape[axis] <= MAX_COUNTED_ROW:
         return None
     rows = _rows(x, axis)
-    found = rows.through("sort", sort_into, lambda x: _in_order(x, _argsort(x, axis), axis))
+    found = rows.unless_short(
+        lambda x: ops.gather(x, _counted_order(x)),
+        lambda: rows.through("sort", sort_into, lambda x: _in_order(x, _argsort(x, axis), axis)),
+    )
     return within(rows.corner, found, x)
 
 

@@ -110,6 +110,8 @@ def update(
         return assign(place.buffer, new.shape, value, offset, scalars.both(inside, wanted))
 
     place = block.claim(x) if new.type.size < x.type.size or overhang else None
+    if views.is_blank(x) and new.type.size < MOST_OF_AN_ARRAY * x.type.size:
+        place = _whole(block.allocate(x.type))
     if place:
         nest = in_place(place)
         is_whole = not stops(nest.stores) or _is_cut_next(block)

@@ -14,6 +14,7 @@ from rlx.ir.evaluate import evaluate_node
 from rlx.trace.core.guards import room_for
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.state import NeedsValues, current, inputs_of
+from rlx.trace.core.world import is_noted, start_again
 
 #: What grows step by step gets this many times its room at a miss, so that misses are few.
 _GROWTH = 8
@@ -21,6 +22,8 @@ _GROWTH = 8
 _LARGE_BYTES = 1 << 26
 #: A size such as `2 * n + 1` shares the bound of `n`, if it has no number larger than this.
 _SMALL = 16
+#: The first rows of a room that is kept tight, and the fewest that are worth a trace to make it so.
+_TIGHT_ROWS, _LOOSE_ROWS = 256, 4096
 
 
 class Room:
@@ -29,15 +32,40 @@ class Room:
     def __init__(self, what: str, row_bytes: int, *details: Hashable, enough: int = 0) -> None:
         """A miss gives it no more rows than are `enough`, unless it shows that more are needed."""
         self._site, self._row_bytes, self._enough = Site(what, *details), max(row_bytes, 1), enough
+        self._tightness, self._is_ample = ("tight", self._site.key), False
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether its rows are to follow the data. A saved function gets no second guess."""
+        return is_noted(self._tightness) and not current().world.closed_to
+
+    def ample(self, rows: int) -> int:
+        """A first guess that is meant never to miss, as rows that go unused cost a list nothing."""
+        self._is_ample |= rows >= _LOOSE_ROWS
+        return min(rows, _TIGHT_ROWS) if self.is_tight else rows
+
+    def tighten(self) -> None:
+        """Call if unused rows turn out to cost time or memory. The trace may start again."""
+        if self._is_ample and not (is_noted(self._tightness) or current().world.closed_to):
+            start_again(self._tightness)
+
+    def becomes_array(self, bound: int) -> None:
+        """Call when the rows become the first axis of an array. Some ops go over its padding."""
+        if any(region.is_loop for region in current().regions):
+            self.tighten()
+        current().listed_rooms[self] = bound
 
     def rows(self, least: int) -> int:
         return max(self._site.guess or 0, least)
+
+    def nbytes(self, rows: int) -> int:
+        return rows * self._row_bytes
 
     def check(self, needed: ir.Value | int, rows: int, *, grows: bool = True) -> None:
         """Miss if more is `needed` than there are `rows`. Unless it `grows`, that is final."""
 
         def widen(seen: np.ndarray) -> int:
-            factor = _GROWTH if grows and rows * self._row_bytes < _LARGE_BYTES else 2
+            factor = _GROWTH if grows and self.nbytes(rows) < _LARGE_BYTES else 2
             factor *= 4 if grows and rows < room_for(0) else 1  # One of many small lists.
             np.empty((int(seen), self._row_bytes), np.uint8)  # This raises NumPy's MemoryError.
             wanted = max(factor * rows, room_for(int(seen)))
@@ -58,6 +86,19 @@ class Room:
         """`length` once it has been checked, in a range that holds after a miss as well."""
         self.check(length, rows)
         return integers.clamp(length, 0, rows)
+
+
+def tighten_vast_rooms() -> None:
+    """Call at the end of a trace. As a side of a matrix, a list's room is multiplied."""
+    if not (rooms := current().listed_rooms):
+        return
+    outer = current().scope.nodes
+    inner = (x for node in outer for graph in node.subgraphs.values() for x in graph.walk())
+    types = {x.type for node in (*outer, *inner) for x in node.outputs}
+    for room, bound in rooms.items():
+        vast = (x for x in types if x.nbytes > max(_LARGE_BYTES, _GROWTH * room.nbytes(bound)))
+        if any(abs(size - bound) <= _SMALL for x in vast for size in x.shape):
+            room.tighten()
 
 
 def _at_bounds(size: ir.Value) -> int:

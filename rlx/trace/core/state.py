@@ -204,6 +204,8 @@ class Trace:
         self.copies: dict[int, tuple[list[Any], RowFormat, list[ir.Constant]]] = {}
         #: By their bounds, the rooms of the arrays that the open loops make longer.
         self.rooms: dict[int, Room] = {}
+        #: The rooms of the lists that have been made arrays, each with the bound of such an array.
+        self.listed_rooms: dict[Room, int] = {}
         #: Whether a refusal may be met by tracing again with more of the arguments fixed.
         self.can_repeat = True
         #: The open regions, outermost first. The first is the whole function.

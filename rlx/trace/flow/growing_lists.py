@@ -31,8 +31,8 @@ from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_leaves import freeze, mismatch, typical
 
 ListOrDeque = list[Any] | collections.deque[Any]
-#: How many rows to make room for, given the bytes of one.
-Rows = Callable[[int], int]
+#: How many rows to make room for, in stacks of a format.
+Rows = Callable[[RowFormat], int]
 
 
 class Uneven(TraceError):
@@ -66,7 +66,7 @@ class GrowingList:
         return GrowingList(items)
 
     @staticmethod
-    def absorb(items: ListOrDeque, room: Rows = lambda size: 0) -> GrowingList:
+    def absorb(items: ListOrDeque, room: Rows = lambda _: 0) -> GrowingList:
         """Move all the items into the tail, so that the data can decide their positions too."""
         growing = GrowingList.of(items) or GrowingList.start(items, typical(*items), room)
         if fixed := growing.fixed:
@@ -193,11 +193,8 @@ class GrowingList:
     def rearrange(self, sources: ir.Value, change: int = 0) -> None:
         """Make item `i` the one that is at `sources[i]`, and add `change` to the length."""
         rows = _row_of(self.tail, sources)
-        moved = [
-            new_array(ir.ops.gather(stack.value, rows), stack.dims) for stack in self.tail.stacks
-        ]
-        count = integers.linear((1, self.length()), (1, change))
-        self._restack(integers.clamp(count, 0, None), moved)
+        count = integers.clamp(integers.linear((1, self.length()), (1, change)), 0, None)
+        self._restack(count, _gathered(self.tail.stacks, rows, count, self.tail.stacks))
 
     def store(self, position: Start, item: Any) -> None:
         """Replace an item. There must be no fixed items."""
@@ -216,7 +213,13 @@ class GrowingList:
 
     def enlarge(self, room: Rows) -> None:
         """Add `room` to the capacity."""
-        self._restack(self.row_count(), _stacked(self.tail, _empty_tail(self.format, room)))
+        if stacks := self.tail.stacks:
+            size = self.capacity + self.format.room.rows(max(room(self.format), 1))
+            rows, blanks = (
+                _row_of(self.tail, ir.ops.iota(size=size)),
+                self.format.empty_stacks(size),
+            )
+            self._restack(count := self.row_count(), _gathered(stacks, rows, count, blanks))
 
     def close(self, count: int) -> None:
         """Make it a plain list again, given that its tail holds `count` items."""
@@ -334,7 +337,7 @@ def capacity(tail: Tail) -> int:
 
 
 def _empty_tail(format: RowFormat, room: Rows) -> Tail:
-    rows = format.room.rows(max(room(format.row_bytes), 1))
+    rows = format.room.rows(max(room(format), 1))
     return Tail(format, 0, 0, *format.empty_stacks(rows))
 
 
@@ -352,6 +355,19 @@ def _in_order(tail: Tail) -> Sequence[Tracer]:
         return tail.stacks
     rows = _row_of(tail, ir.ops.iota(size=capacity(tail)))
     return [new_array(ir.ops.gather(stack.value, rows), stack.dims) for stack in tail.stacks]
+
+
+def _gathered(
+    stacks: Sequence[Tracer], rows: ir.Value, count: Start, others: Sequence[Tracer]
+) -> list[Tracer]:
+    """New stacks with the first `count` of some `rows`, and past that the rows of the `others`."""
+
+    def taken(stack: Tracer, other: Tracer) -> Tracer:
+        is_used = ir.positions(other.value.shape, 0) < count
+        value = ir.ops.where(is_used, ir.ops.gather(stack.value, rows), other.value)
+        return new_array(value, other.dims)
+
+    return list(map(taken, stacks, others))
 
 
 def _stacked(*tails: Tail) -> list[Tracer]:

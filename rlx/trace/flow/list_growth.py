@@ -123,8 +123,8 @@ def _collect(loop: PendingLoop, extensions: list[Extension], retry: Retry) -> Si
     trips = loop.most_trips
 
     def start(extension: Extension, count: int | None = None) -> GrowingList:
-        def room(size: int) -> int:
-            return count or loop_room(trips, extension.most_added, size)
+        def room(format: RowFormat) -> int:
+            return count or loop_room(trips, extension.most_added, format)
 
         return GrowingList.start(extension.items, extension.new[-1], room)
 
@@ -176,10 +176,10 @@ def enlarge_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
         growing
         for growing in changed
         if growing
-        and not growing.format.is_sized
+        and not (growing.format.is_sized or growing.format.room.is_tight)
         # A list from outside the enclosing branch or loop must keep its size, to be merged there.
         and trace.birth(growing.items) >= trace.conditional.start
-        and (loop.most_trips < UNLIMITED_TRIPS or growing.capacity < room(growing.format.row_bytes))
+        and (loop.most_trips < UNLIMITED_TRIPS or growing.capacity < room(growing.format))
     ]
     for growing in lists:
         growing.enlarge(room)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlx import ir
 from rlx.ir import integers
-from rlx.ir.types import FLOAT64
+from rlx.ir.types import FLOAT64, INT64
 from rlx.trace.arrays import arranging, indexing, operations
 from rlx.trace.arrays.tracer import Tracer, new_array, number
+from rlx.trace.core.guesses import Site
 from rlx.trace.core.placeholders import has_tail, refuse_growing_list
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.flow import branches, row_leaves
@@ -86,13 +87,26 @@ def _as_array(growing: GrowingList, function: Callable[[Any], Any]) -> Any:
     has_lists = format.inner or format.has_spans or format.has_pooled_lists
     if not format.leaves or not (has_lists or format.is_padded or row_leaves.is_flat(format.item)):
         refuse_growing_list(growing.items)
+    format.room.becomes_array(growing.capacity)
 
     def with_tail() -> Any:
         parts = [with_arrays(operations.asarray, fixed)] if fixed else []
-        added = _stacked(
-            format, growing.stacks(), has_floats=any(x.dtype == FLOAT64 for x in parts)
+        added, is_as_typed = _stacked(format, growing.stacks())
+
+        def with_rows(rows: Tracer) -> Any:
+            return function(arranging.concatenate([*parts, rows], 0))
+
+        if is_as_typed is ir.TRUE or any(x.dtype == FLOAT64 for x in parts):
+            return with_rows(added)
+        site = Site("the dtype of this array")
+        if not site.guess:  # Most lists that may hold floats do, beside such as a first `0`.
+            site.check(is_as_typed, lambda: True)
+            return with_rows(added)
+        return branches.branch(
+            is_as_typed,
+            lambda: with_rows(added),
+            lambda: with_rows(operations.astype(added, INT64)),
         )
-        return function(arranging.concatenate([*parts, added], 0))
 
     has_rows = ir.index(growing.length()) > len(fixed)
     return branches.branch(has_rows, with_tail, lambda: with_arrays(function, fixed))
@@ -125,14 +139,15 @@ def with_joined_tail(growing: GrowingList, axis: int, join: Callable[[list[Any]]
     return branches.branch(ir.index(growing.length()) > len(fixed), with_tail, lambda: join(fixed))
 
 
-def _columns(
-    format: RowFormat, stacks: Sequence[Tracer], *, has_floats: bool = False
-) -> list[Tracer]:
-    """Each leaf of flat items, in the dtype that `np.array` gives it. `stacks` are cut short.
+class _Rows(NamedTuple):
+    """`np.array` of some items. Unless it `is_as_typed`, its floats are all ints on this path."""
 
-    The dtype is fixed when compiling, so a call on which floats are all ints is refused,
-    unless the array `has_floats` from elsewhere.
-    """
+    array: Tracer
+    is_as_typed: ir.Value = ir.TRUE
+
+
+def _from_columns(format: RowFormat, stacks: Sequence[Tracer], rank: int) -> _Rows:
+    """`_stacked` for flat items."""
     if not format.leaves or not row_leaves.is_flat(format.item):
         raise row_leaves.mismatch()
     if format.lesson.has_none:
@@ -140,22 +155,22 @@ def _columns(
         refuse_unless(_truth(~stacks[-1].any()), what, "Use NaN in place of None.")
     codes = format.codes(stacks)
     found = [x.column(stacks[i], codes.get(i)) for i, x in enumerate(format.leaves)]
-    floats = [is_float for x, is_float in found if x.dtype == np.float64]
-    if floats and not has_floats and not any(x is True for x in floats):
-        refuse_unless(
-            functools.reduce(ir.ops.bitwise_or, map(_truth, floats)),
-            "This array is of floats on some paths, but here its items are all ints.",
-            "Append `0.0` rather than `0`.",
-        )
-    return [x for x, _ in found]
+    columns: Any = [x for x, _ in found]
+    array = (
+        columns[0]
+        if row_leaves.is_stored(format.item)
+        else operations.asarray(np.stack(columns, rank))
+    )
+    wide = [is_wide for x, is_wide in found if not np.can_cast(x.dtype, INT64)]
+    if not wide or any(x is True for x in wide):
+        return _Rows(array)
+    return _Rows(array, functools.reduce(ir.ops.bitwise_or, map(_truth, wide)))
 
 
-def _stacked(
-    format: RowFormat, stacks: Sequence[Tracer], rank: int = 1, *, has_floats: bool
-) -> Tracer:
-    """`np.array` of the items. The first `rank` axes of `stacks` number them."""
+def _stacked(format: RowFormat, stacks: Sequence[Tracer], rank: int = 1) -> _Rows:
+    """The `stacks` are cut short, and their first `rank` axes number the items."""
     if isinstance(format.item, Padded) and not format.lesson.has_none:
-        return format.item.stacked(*stacks[: len(format.leaves)])
+        return _Rows(format.item.stacked(*stacks[: len(format.leaves)]))
     if isinstance(format.item, Span) and not format.lesson.has_none:
         level, positions = format.item.level, stacks[0]
         each = common_length(level.counts[positions, 0])
@@ -163,19 +178,12 @@ def _stacked(
         rows = level.starts[positions][..., None] + new_array(ir.ops.iota(size=level.room))[:each]
         inside = [x[rows] for x in level.stacks]
         own = level.format
-        return _stacked(own, inside, rank + 1, has_floats=has_floats) if own else inside[0]
+        return _stacked(own, inside, rank + 1) if own else _Rows(inside[0])
     if format.has_pooled_lists and not format.lesson.has_none:
         (pool,) = format.item.pool.exported()
-        return _stacked(
-            pool.format, [x[stacks[0]] for x in pool.stacks], rank, has_floats=has_floats
-        )
+        return _stacked(pool.format, [x[stacks[0]] for x in pool.stacks], rank)
     if not has_tail(format.item) or format.lesson.has_none:
-        columns: Any = _columns(format, stacks, has_floats=has_floats)
-        return (
-            columns[0]
-            if row_leaves.is_stored(format.item)
-            else operations.asarray(np.stack(columns, rank))
-        )
+        return _from_columns(format, stacks, rank)
     (inner,), (numbers, *rest) = format.inner, stacks[: len(format.leaves)]
     length: Any = inner.length
     if length is None:
@@ -183,7 +191,7 @@ def _stacked(
         what = "These lists are empty, or have lost items from their fronts."
         refuse_unless(_truth((length > 0) & ~numbers[..., 1].any()), what, "Use arrays.")
     cut = [x[(*[slice(None)] * rank, slice(length))] for x in rest]
-    return _stacked(inner, cut, rank + 1, has_floats=has_floats)
+    return _stacked(inner, cut, rank + 1)
 
 
 def _truth(x: Any) -> ir.Value:

@@ -11,6 +11,7 @@ from rlx.trace.core.python_state import Contents, SavedContents
 from rlx.trace.core.state import Place, current
 from rlx.trace.flow import growing_lists
 from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
+from rlx.trace.flow.row_formats import RowFormat
 
 #: How many lists one branch or loop may make room in. The limit matters for a list that a library
 #: makes in there: it seems older than the branch, yet is a new one each time that is traced.
@@ -97,7 +98,7 @@ def make_room(growth: GrowthError) -> bool:
     GrowingList.start(
         extension.items,
         extension.new[-1],
-        lambda size: max(branch_room(size), extension.most_added),
+        lambda format: max(branch_room(format), extension.most_added),
     )
     return True
 
@@ -114,14 +115,14 @@ def absorb(growth: GrowthError) -> bool:
     return True
 
 
-def branch_room(size: int) -> int:
-    return min(max(BRANCH_BYTES // max(size, 1), SPARE_ROOM), BRANCH_ROWS)
+def branch_room(format: RowFormat) -> int:
+    return min(max(BRANCH_BYTES // max(format.row_bytes, 1), SPARE_ROOM), BRANCH_ROWS)
 
 
-def loop_room(trips: int, each: int, size: int) -> int:
-    """The rows that a loop gets, if a trip seems to append `each` items of `size` bytes."""
-    wanted, unlimited = trips * each + 1, min(MOST_ROWS, MOST_BYTES // max(size, 1))
-    if trips >= UNLIMITED_TRIPS:
-        return unlimited
-    planned = min(wanted, max(MOST_PLANNED_BYTES // max(size, 1), unlimited))
-    return max(planned, min(SPARE_ROOM * wanted, unlimited))
+def loop_room(trips: int, each: int, format: RowFormat) -> int:
+    """The rows that a loop gets, if a trip seems to append `each` items."""
+    size = max(format.row_bytes, 1)
+    wanted, unlimited = trips * each + 1, min(MOST_ROWS, MOST_BYTES // size)
+    planned = min(wanted, max(MOST_PLANNED_BYTES // size, unlimited))
+    ample = max(planned, min(SPARE_ROOM * wanted, unlimited))
+    return format.room.ample(unlimited if trips >= UNLIMITED_TRIPS else ample)

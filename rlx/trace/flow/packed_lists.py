@@ -95,7 +95,8 @@ def is_picked_at_run_time(items: Any, key: Any) -> bool:
     trips = inputs_of(key.value) & current().trips
     count = math.prod(integers.bounds(trip)[1] + 1 for trip in trips)
     has_arrays = any(getattr(x, "ndim", 0) for x in containers.leaves(items))
-    return count > (FEWEST_ARRAYS if has_arrays else LARGEST_CHOICE)
+    is_long = count > (FEWEST_ARRAYS if has_arrays else LARGEST_CHOICE)
+    return is_long or (bool(trips) and current().packs(0))
 
 
 def holds_own_lists(items: Sequence[Any]) -> bool:

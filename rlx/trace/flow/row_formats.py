@@ -175,7 +175,8 @@ class RowFormat:
         if name not in formats:
             format = formats[name] = RowFormat.shared(item, name, boxes=False)
             rows = min(_CARRIED_ROWS, _CARRIED_BYTES // max(format.row_bytes, 1))
-            format.boxed_rows, format.is_carried = format.room.rows(max(rows, 1)), True
+            format.boxed_rows = format.room.rows(format.room.ample(max(rows, 1)))
+            format.is_carried = True
         return formats[name]
 
     def _model(self, x: Any, path: Path = (), *, is_sealed: bool = False) -> Any:

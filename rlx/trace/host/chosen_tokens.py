@@ -119,10 +119,9 @@ class Chosen(LooseFlat):
 
 
 def _is_large(parts: Parts) -> bool:
-    """Whether it has so many small lists, arrays or objects that a plain copy compiles slowly."""
+    """Whether it has so many numbers, small arrays or objects that a plain copy compiles slowly."""
     sizes = [y.nbytes for outline, own in parts if isinstance(outline, Arrays) for y in own]
-    is_nested = bool(parts) and not parts[0][0].is_immutable
-    is_long = is_nested and sum(len(own) for _, own in parts) >= _LARGE_PARTS
+    is_long = sum(len(own) for _, own in parts) >= _LARGE_PARTS
     return is_long and sum(sizes) <= len(sizes) * SMALL_BYTES
 
 

@@ -125,6 +125,8 @@ class ArrayExporter:
         self.wholes: set[Storage] = set()
         #: Those whose rows are the items of a list, and whether two items may be one array.
         self.stacks: dict[Storage, bool] = {}
+        #: Those that the user never sees, as the host makes lists of numbers from them.
+        self.unseen: set[Storage] = set()
         #: The position among the values of each storage that has been exported whole.
         self.bases: dict[Storage, int] = {}
         #: The ragged arrays that may as well come without their padding.
@@ -264,7 +266,7 @@ class ArrayExporter:
         def rank(x: Storage) -> tuple[bool, int]:
             return x not in self.wholes, x.born
 
-        if storage in self.arguments:
+        if storage in self.arguments or storage in self.unseen:
             return False
         return self.stacks.get(storage) or any(
             twin in self.arguments or (self.uses[twin] and rank(twin) <= rank(own))

@@ -17,7 +17,7 @@ from typing import Any
 from rlx import ir
 from rlx.trace.arrays.storage import Storage, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer
-from rlx.trace.core.containers import Text, is_mutable
+from rlx.trace.core.containers import Text, container_of, is_mutable, leaves
 from rlx.trace.core.identities import Remade
 from rlx.trace.core.members import Pool, pools_of, record_member
 from rlx.trace.core.path_dependent import Either
@@ -121,6 +121,15 @@ def _pools_in(flat: Flat) -> Iterator[Pool]:
         yield from pools_of(x[-1] if has_tail(x) else record_member(x) or Keyed.of(x))
 
 
+def _has_arrays(item: Any) -> bool:
+    """Whether the user would find an array in `item`. Stacks of numbers come out as lists."""
+    if has_tail(item):
+        return _has_arrays(item[-1].format.item)
+    if container := container_of(item):
+        return any(map(_has_arrays, container.split(item)[1]))
+    return getattr(item, "kind", None) is Kind.ARRAY
+
+
 def _is_plain(token: Token, known: int) -> bool:
     """Whether `_nested` can make it, which keeps no list of the objects that it has made."""
     if token[0] == "again":
@@ -222,6 +231,9 @@ class _Exporter(ArrayExporter):
         uses: Counter[Storage] = Counter()
         for tail in (x[-1] for x in flat.objects if has_tail(x)):
             self.stacks |= dict.fromkeys((x.storage for x in tail.stacks), tail.format.repeats)
+            if not _has_arrays([tail]):
+                parts = (x for x in leaves(tail) if isinstance(x, Tracer))
+                self.unseen.update(x.storage for x in parts)
         self._containers += filter(is_mutable, flat.objects[len(self.known) :])
         for pool in _pools_in(flat):
             if pool not in self._counted:

@@ -141,13 +141,13 @@ def if_ragged(function: Any, body: Any) -> Callable[..., Any]:
 
 
 def on_a_list(function: Any) -> Callable[..., Any]:
-    """A stand-in that gives a library's function the items of a generator, rather than that."""
+    """A stand-in that gives a library's function the items of a generator or a table as a list."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        if args and (
-            isinstance(args[0], loops.Comprehension) or hasattr(type(args[0]), "__next__")
-        ):
-            args = STAND_INS[list](args[0]), *args[1:]
+        items = args[0] if args else None
+        is_lazy = isinstance(items, loops.Comprehension) or hasattr(type(items), "__next__")
+        if is_lazy or Keyed.of(items):
+            args = STAND_INS[list](items), *args[1:]
         return _library(function)(*args, **kwargs)
 
     return stand_in

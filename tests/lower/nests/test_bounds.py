@@ -13,6 +13,7 @@ from rlx.lower.nests.plan import Nest, flatten
 from rlx.lower.nests.scalars import Reduce
 from rlx.lower.nests.terms import walk
 from rlx.runtime.gpu import interpreter
+from rlx.trace.flow import list_room
 
 
 def clear_a_prefix(x, n):
@@ -53,22 +54,50 @@ def test_every_length_gives_numpys_answer(device, write, monkeypatch):
     agree(write, *((x, np.int64(n)) for n in lengths), device=device)
 
 
-@pytest.mark.parametrize("write", WRITES)
-def test_a_short_write_touches_little_of_a_long_array(write, monkeypatch):
-    touched = []
-    compiled = rlx.jit(write, device="emulator")
+@pytest.fixture
+def touched(monkeypatch):
+    """How many elements each store of the emulator has gone over."""
+    sizes, patches = [], interpreter._memory_patches
 
     def counted(kernel, regions):
         for owner, name, function in patches(kernel, regions):
             if "store" in name:
-                function = lambda *x, f=function: touched.append(x[0].data.size) or f(*x)  # noqa: E731
+                function = lambda *x, f=function: sizes.append(x[0].data.size) or f(*x)  # noqa: E731
             yield owner, name, function
 
-    patches = interpreter._memory_patches
     monkeypatch.setattr(interpreter, "_memory_patches", counted)
     monkeypatch.setattr("rlx.kernels.tiles.MAX_RAGGED_PROGRAMS", 2)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda items: items.pop(len(items) // 2),
+        lambda items: items.insert(1, items[0]),
+        lambda items: items.reverse(),
+        lambda items: items.append((items + items)[3]),
+        lambda items: items.append(np.outer(items, items).sum()),
+    ],
+)
+def test_a_short_list_touches_little_of_its_room(change, touched):
+    def follow(x):
+        items, i = [], 0
+        while x[i] > 0:
+            items.append(x[i])
+            i += 1
+            if i % 3 == 0:
+                change(items)
+        return sum(items)
+
+    agree(follow, (np.array([1.0, 2, 3, 4, 0]),), device="emulator")
+    assert 0 < sum(touched) < list_room.MOST_ROWS / 2
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_short_write_touches_little_of_a_long_array(write, touched):
     x = rand(1 << 16)
-    compiled(x, np.int64(5))
+    rlx.jit(write, device="emulator")(x, np.int64(5))
     assert 0 < sum(touched) < x.size / 8
 
 

@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 import pytest
-from oracle import agree, assert_same
+from oracle import agree, assert_same, rand
 
 import rlx
 
@@ -283,10 +283,6 @@ def grows_under_its_loop(x):
     return queue
 
 
-def only_ints_among_floats(x):
-    return np.array([max(0, -abs(v)) for v in x if v != 1])
-
-
 def writes_what_was_sorted(x):
     parts = [x * 1, x * -1]
     sorted(parts, key=lambda part: part[0])[0][1] = 9
@@ -313,7 +309,6 @@ def sorts_a_nan(x):
         (sorts_a_nan, "NaN"),
         (writes_what_was_sorted, "may or may not"),
         (writes_a_repeated_row, "may or may not"),
-        (only_ints_among_floats, "all ints"),
     ],
 )
 def test_refusal(function, words):
@@ -398,3 +393,46 @@ def test_a_deep_copy_of_a_deque_keeps_its_maxlen():
         return list(window), window.maxlen
 
     agree(latest, (np.arange(9),), (np.arange(9) - 7,))
+
+
+def test_an_array_is_of_ints_on_the_calls_that_have_no_floats():
+    def clipped(x):
+        return np.array([max(0, v) for v in x if v != 1]), np.array(
+            [(2, max(0, v)) for v in x if v]
+        )
+
+    agree(clipped, *CALLS, CALLS[0])
+
+
+def pursuit(a, y):
+    rest, support = y, []
+    while len(support) < 4 and np.linalg.norm(rest) > 1e-9:
+        support.append(int(np.argmax(abs(a.T @ rest))))
+        rest = y - a[:, support] @ np.linalg.lstsq(a[:, support], y)[0]
+    return rest, support
+
+
+def distances_of_kept(x):
+    kept, i = [], 0
+    while x[i] < 2:
+        kept.append(x[i])
+        i += 1
+    return abs(np.subtract.outer(kept, kept)).sum()
+
+
+def test_a_list_that_becomes_a_side_of_a_matrix_gets_little_room():
+    compiled = agree(pursuit, (rand(9, 7), rand(9)), device="cpu")
+    assert compiled.explain(rand(9, 7), rand(9)).arena_bytes < 1 << 20
+    calls = [(np.where(np.arange(400) == n, 2, np.sin(np.arange(400))),) for n in (5, 300, 0)]
+    assert agree(distances_of_kept, *calls, device="cpu").compilations == 2
+
+
+def test_a_returned_list_of_numbers_needs_no_fixed_sizes():
+    def best_path(scores):
+        beams = [([], 0.0)]
+        for row in scores:
+            longer = [([*path, j], total + row[j]) for path, total in beams for j in range(2)]
+            beams = sorted(longer, key=lambda beam: -beam[1])[:2]
+        return beams[0]
+
+    assert agree(best_path, *((rand(n, 2),) for n in (7, 8, 10, 9))).compilations == 2

@@ -245,3 +245,41 @@ def test_a_loop_over_the_letters_of_strings_stays_a_loop():
 
     texts = "gattaca é" * 9, "the cat ée" * 8
     assert agree(matches, texts).explain(*texts).graph.op_counts()["if"] == 0
+
+
+def reverse_stretches(x):
+    order = list(range(len(x)))
+    for i in range(1, len(x) - 1):
+        for j in range(i + 1, len(x)):
+            if x[order[i]] > x[order[j]]:
+                order[i : j + 1] = reversed(order[i : j + 1])
+    return order
+
+
+def krylov_basis(x):
+    basis = [x / 9]
+    for k in range(len(x)):
+        v = np.sin(basis[k])
+        for q in basis:
+            v = v - 0.01 * (q @ v) * q
+        basis.append(v)
+        if v[0] > 5:
+            break
+    return np.array(basis)
+
+
+@pytest.mark.parametrize("function", [reverse_stretches, krylov_basis])
+def test_short_lists_under_long_nests_stay_loops(function):
+    x = rand(40)
+    assert len(list(agree(function, (x,)).explain(x).graph.walk())) < 2000
+
+
+def test_a_long_list_of_numbers_is_data_from_the_first_call():
+    def commonest_pair(ids):
+        counts = {}
+        for pair in itertools.pairwise(ids):
+            counts[pair] = counts.get(pair, 0) + 1
+        return max(counts, key=counts.get)
+
+    calls = [(digits(600, seed).tolist(),) for seed in range(2)]
+    assert agree(commonest_pair, *calls).compilations == 1
