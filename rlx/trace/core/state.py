@@ -141,6 +141,13 @@ class Unroll(Retrace):
         self.what, self.hint, self.where = what, hint, user_source()
 
 
+class HasNoData(Unroll):
+    """The loop being rolled works on known values alone."""
+
+    def __init__(self) -> None:
+        super().__init__("It involves no data.", hint="Compute it outside the function.")
+
+
 class Convert(Retrace):
     """A container is to be kept as arrays from before the branch or the loop being traced."""
 
@@ -220,6 +227,8 @@ class Trace:
         self.catching = 0
         #: The product of the trip counts of the loops being unrolled.
         self.unrolling = 1
+        #: Whether one of them `HasNoData`, so that no list in it is worth packing.
+        self.is_plain_python = False
         #: The scalar inputs that `NeedsValues` can turn into constants.
         self.pinnable: set[ir.Value] = set()
         #: The trip counters of the loops being rolled that could be unrolled instead.

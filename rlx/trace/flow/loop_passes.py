@@ -20,7 +20,7 @@ from rlx.trace.arrays.views import Start
 from rlx.trace.core.handles import release_after_each_trip
 from rlx.trace.core.python_state import DEAD
 from rlx.trace.core.runtime_errors import no_error
-from rlx.trace.core.state import CHEAP_EFFORT, Place, Region, Unroll, current
+from rlx.trace.core.state import CHEAP_EFFORT, HasNoData, Place, Region, Unroll, current
 from rlx.trace.flow import branches
 from rlx.trace.flow.joins import Path, Snapshot, StateLayout
 from rlx.trace.flow.list_room import Extension, GrowthError
@@ -208,7 +208,7 @@ def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pa
         if all(x.effort < LOOP_EFFORT for x in given) and not any(
             x.has_effects for x in body.scope.nodes
         ):
-            raise Unroll("It involves no data.", hint="Compute it outside the function.")
+            raise HasNoData
     if loop.is_static:
         if loop.most_trips <= PYTHON_TRIPS and _has_no_arrays(body.scope, carries, outputs):
             raise Unroll("It involves no arrays.", hint="Compute it outside the function.")

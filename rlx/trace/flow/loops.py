@@ -30,6 +30,7 @@ from rlx.trace.core.python_state import DEAD, Entry
 from rlx.trace.core.state import (
     UNBOUND,
     Convert,
+    HasNoData,
     Region,
     Unroll,
     current,
@@ -212,7 +213,10 @@ def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
     if isinstance(iterable, Comprehension):
         return iterable.run(functools.partial(_visit, body, variables, now()))
     iterable = untraced_callers.iterable(iterable)
-    items = indexed_iterables.as_series(iterable)
+    is_known = (
+        trace.is_plain_python and type(iterable) in (list, tuple) and not is_growing(iterable)
+    )
+    items = None if is_known else indexed_iterables.as_series(iterable)
     if items is None:
         trace.decide(rolled=False, reason="It runs over Python objects.")
         trips = len(iterable) if type(iterable) in (list, tuple) else 0
@@ -248,12 +252,14 @@ def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
             trace.decide(rolled=True, reason=_describe_length(count, trace.unrolling))
             return jumped(signal) if count == ops.NO_LIMIT else signal
     assert isinstance(count, int)
-    outer, trace.unrolling = trace.unrolling, trace.unrolling * max(count, 1)
+    outer = trace.unrolling, trace.is_plain_python
+    trace.unrolling *= max(count, 1)
+    trace.is_plain_python |= isinstance(reason, HasNoData)
     try:
         trace.decide(rolled=False, reason=reason.what if reason else _describe_length(count, 1))
         return _unroll(iterable, body, variables, count * (count != ops.NO_LIMIT), reason)
     finally:
-        trace.unrolling = outer
+        trace.unrolling, trace.is_plain_python = outer
 
 
 def over_answers(ask: Thunk, body: Body, variables: Variables) -> Signal:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_COMPREHENSIONS = (ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
+_SMALL_SCOPES = (*_COMPREHENSIONS, ast.Lambda)
 Names = frozenset[str]
 #: The functions of `statistics` that first make a list of their data.
 STATISTICS = tuple(
@@ -101,12 +103,19 @@ def _summary(node: ast.AST) -> _Summary:
 
 
 def read_names(nodes: Iterable[ast.AST | None]) -> Names:
-    names = set()
-    for node in (below for top in nodes if top for below in ast.walk(top)):
+    """But for the variables of comprehensions and lambdas, which hide those of the same names."""
+    names, pending = set[str](), [node for node in nodes if node]
+    for node in pending:
+        if isinstance(node, _SMALL_SCOPES):
+            outside = node.args if isinstance(node, ast.Lambda) else node.generators[0].iter
+            inside = read_names(ast.iter_child_nodes(node)) - _own_names(node)
+            names |= read_names([outside]) | inside
+            continue
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
             names.add(node.id)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             names.add(node.target.id)
+        pending += ast.iter_child_nodes(node)
     return frozenset(names)
 
 
@@ -125,8 +134,8 @@ def captured_names(body: Iterable[ast.AST]) -> Names:
 
 
 def _own_names(scope: ast.AST) -> Names:
-    """The parameters of a function, or the variables of a generator, which hide those outside."""
-    if isinstance(scope, ast.GeneratorExp):
+    """The parameters of a function, or the variables of a comprehension."""
+    if isinstance(scope, _COMPREHENSIONS):
         return bound_names(x.target for x in scope.generators)
     parameters = ast.iter_child_nodes(scope.args) if hasattr(scope, "args") else ()
     return Names(x.arg for x in parameters if isinstance(x, ast.arg))

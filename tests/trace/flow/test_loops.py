@@ -5,10 +5,12 @@ import contextlib
 import copy
 import fractions
 import io
+import unittest.mock
 
 import numpy as np
 from oracle import agree
 
+from rlx.trace.flow import loops
 from tests.trace.vectors import CALLS, agrees
 
 
@@ -146,3 +148,47 @@ def test_a_least_value_that_starts_as_a_python_float_is_compared_directly():
 
     x = np.arange(50, 0, -1, dtype=np.float32)
     assert "equal(" not in str(agree(f, (x,), (x * np.inf,)).explain(x).graph)
+
+
+def test_a_comprehension_may_reuse_the_name_of_a_loop_variable():
+    def first_fit(weights):
+        bins = []
+        for weight in sorted(weights, reverse=True):
+            for load in bins:
+                if sum(load) + weight <= 15:
+                    load.append(weight)
+                    break
+            else:
+                bins.append([weight])
+        return len(bins), max(len(load) for load in bins)
+
+    agree(first_fit, *((np.arange(n) * 7 % 11.0,) for n in (800, 900)), device="cpu")
+
+
+def test_a_comprehension_reads_its_first_iterable_from_outside():
+    def last_row(m):
+        for row in m:
+            if row[0] > 20:
+                break
+        return [row for row in row], (lambda m=m[0]: m)()
+
+    agree(last_row, (np.arange(60.0).reshape(20, 3),))
+
+
+def test_the_lists_of_a_loop_without_data_are_left_to_python(monkeypatch):
+    def count_factors(n):
+        primes, counts = [], {}
+        for k in range(2, n):
+            rest, factors = k, collections.Counter()
+            for p in primes:
+                while rest % p == 0:
+                    factors[p] += 1
+                    rest //= p
+            if rest == k:
+                primes.append(k)
+            counts[k] = len(factors)
+        return counts
+
+    monkeypatch.setattr(loops, "roll", roll := unittest.mock.Mock(wraps=loops.roll))
+    agree(count_factors, (200,))
+    assert roll.call_count < 20

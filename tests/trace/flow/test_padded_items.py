@@ -105,3 +105,25 @@ def test_chunks_are_placed_without_a_loop_and_pass_on_a_derivative(device):
     for x in (rand(n, 3) for n in (19, 30, 41)):
         y = np.tanh(x @ w)
         assert_same(gradient(w, x), x.T @ (2 * y * (1 - y * y)))
+
+
+def test_a_stack_of_index_arrays_that_a_search_splits():
+    def fit_tree(x, y):
+        cuts, todo = [], [(np.arange(len(x)), 0)]
+        while todo:
+            rows, depth = todo.pop()
+            if depth == 2:
+                continue
+            best = np.inf, 0, 0.0
+            for column in range(x.shape[1]):
+                for cut in np.quantile(x[rows, column], [0.25, 0.5, 0.75]):
+                    is_low = x[rows, column] <= cut
+                    if (error := y[rows][is_low].var() * is_low.sum()) < best[0]:
+                        best = error, column, cut
+            _, column, cut = best
+            cuts.append((column, cut))
+            is_low = x[rows, column] <= cut
+            todo += [(rows[~is_low], depth + 1), (rows[is_low], depth + 1)]
+        return cuts
+
+    agree(fit_tree, (rand(400, 4), rand(400)), device="cpu")

@@ -71,3 +71,13 @@ def test_statistics_of_generators():
         return statistics.fmean(v for v in x if v > 0), statistics.median(map(abs, x.tolist()))
 
     agree(spread, *CALLS)
+
+
+def test_statistics_of_a_dict_with_computed_keys():
+    def typical(x):
+        totals = {0: 1.0}
+        for v in x:
+            totals[int(v)] = totals.get(int(v), 0.0) + v
+        return statistics.median(totals.values()), statistics.fmean(totals)
+
+    agree(typical, *CALLS)
