@@ -50,12 +50,12 @@ class Ready(NamedTuple):
 
 
 def needs_wide_indices(terms: Iterable[Term]) -> bool:
-    return any(
-        abs(x.offset) + sum(abs(w) * max(-atom.low, atom.high, 1) for atom, w in x.weights.items())
-        > MAX_NARROW_INDEX
-        for x in walk(terms)
-        if isinstance(x, Index)
-    )
+    return any(_is_vast(x) for x in walk(terms) if isinstance(x, Index))
+
+
+def _is_vast(index: Index) -> bool:
+    parts = (abs(w) * max(-atom.low, atom.high, 1) for atom, w in index.weights.items())
+    return abs(index.offset) + sum(parts) > MAX_NARROW_INDEX
 
 
 def _has_reduction(term: Term) -> bool:
@@ -282,7 +282,9 @@ class Writer:
     def _sum(self, index: Index) -> str:
         # Parts that fewer variables move come first, so that their sum is computed less often.
         parts = sorted(index.weights.items(), key=lambda item: len(self.shape(item[0].free)))
-        texts = [self.names[x] if w == 1 else f"{self.names[x]} * {w}" for x, w in parts]
+        # The lanes of a loop can reach further than its trips, by which the width was chosen.
+        cast = ".to(tl.int64)" if _is_vast(index) and not self.wide else ""
+        texts = [self.names[x] + cast + ("" if w == 1 else f" * {w}") for x, w in parts]
         if index.offset or not texts:
             texts.append(str(index.offset))
         return " + ".join(texts).replace("+ -", "- ")

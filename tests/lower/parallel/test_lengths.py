@@ -139,3 +139,14 @@ def test_a_product_of_many_short_ranges_is_not_unrolled_whole():
 
     small, large = (latest_form(agree(ground_state, (rand(n, n),))).graph for n in (6, 10))
     assert len([*large.walk()]) < 3 * len([*small.walk()])
+
+
+@on_each_device
+def test_idle_lanes_may_count_past_32_bits(device):
+    def tagged(x):
+        tags, rows = np.zeros(len(x), np.int64), np.zeros((len(x), 4))
+        for i in range(len(x)):
+            tags[i], rows[i] = i * 2**24, x[i]
+        return tags, rows, np.arange(300) * x[0]
+
+    agree(tagged, (rand(60),), (rand(61),), device=device)
