@@ -10,21 +10,21 @@ import numpy as np
 from rlx.ir import Op, ops
 from rlx.ir.types import BOOL, FLOAT32, HALVES, INT32, INT64, kind, limits
 
-_LIBDEVICE = """exp expm1 log log1p log2 log10 sin cos tan sinh cosh tanh hypot fmod floor ceil
-trunc erf erfc lgamma sqrt rsqrt"""
+_LIBDEVICE = """exp expm1 log log1p sin cos tan sinh cosh tanh fmod floor ceil trunc erf erfc lgamma
+sqrt rsqrt copysign"""
 _ARCS = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
 
 #: By op, then by op and the kind or the name of the operands' dtype, which takes precedence.
 _TEMPLATES = {
     **{name: f"libdevice.{name}({{all}})" for name in _LIBDEVICE.split()},
     **{f"arc{name}": f"libdevice.a{name}({{all}})" for name in _ARCS},
-    "power": "libdevice.pow({all})",
     "rint": "libdevice.nearbyint({0})",
     "cbrt": "cbrt({0})",
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
     "fma": "tl.fma({all})",
+    "exact_fma": "tl.fma({all})",
     "divide": "{0} / {1}",
     "divide float32": "tl.div_rn({all})",
     "divide_shared": "divide_shared({all})",
@@ -58,6 +58,8 @@ _TEMPLATES = {
     "left_shift": "tl.where(({1} >= 0) & ({1} < {bits}), {0} << {1}, 0)",
     "right_shift": "{0} >> tl.where(({1} >= 0) & ({1} < {bits}), {1}, {bits} - 1)",
     "right_shift u": "tl.where({1} < {bits}, {0} >> {1}, 0)",
+    "shift_up": "{0} << {1}",
+    "shift_down": "{0} >> {1}",
     "where": "tl.where({all})",
     "bitcast": "{0}.to({result}, bitcast=True)",
 }

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from rlx.ir import Op, Type, ops
 from rlx.ir.types import BOOL, FLOAT32, kind
-from rlx.kernels import spelling
+from rlx.kernels import elementary, spelling
+from rlx.kernels.numbers import Number
 from rlx.lower.gpu.schedule import EARLY_MARK, WAIT_MARK
 from rlx.lower.gpu.target import VECTOR_BYTES
 from rlx.lower.nests import costs, scalars
@@ -261,6 +262,8 @@ class Writer:
                 return self.let(f"{names[0]} < 0", "m")
             case Load():
                 return self._load(term)
+            case Apply() if term.name in elementary.EXACT_ON_WHOLE_NUMBERS:
+                return self.value(elementary.FUNCTIONS[term.name](*map(Number, term.operands)).term)
             case Apply():
                 name = "divide_shared" if self._shares_divisor(term) else term.name
                 text = spelling.pointwise(name, term.operands[0].dtype, term.dtype, *names)

@@ -1,7 +1,8 @@
-"""The CPU's own elementary functions: within a few ulp everywhere, and exact where it matters."""
+"""rlx's own elementary functions: within a few ulp everywhere, and exact where it matters."""
 
 import numpy as np
 import pytest
+from runtime.schedules import GPUS
 
 import rlx
 
@@ -34,8 +35,13 @@ def numbers(dtype, seed=0):
     return np.concatenate([x, -x])
 
 
-def assert_close(function, *operands, most=MAX_ULP):
-    got = rlx.jit(function, device="cpu", backend="native")(*operands)
+def run(function, *operands, device="cpu"):
+    options = {"backend": "native"} if device == "cpu" else {}
+    return np.asarray(rlx.jit(function, device=device, **options)(*operands))
+
+
+def assert_close(function, *operands, most=MAX_ULP, device="cpu"):
+    got = run(function, *operands, device=device)
     exact = function(*(x.astype(np.longdouble) for x in operands))
     want = exact.astype(got.dtype)
     is_special = ~np.isfinite(want) | (exact == 0)
@@ -54,21 +60,40 @@ def test_functions_of_one_number(name, dtype):
     assert_close(lambda x: getattr(np, name)(x), numbers(dtype))
 
 
+def pairs(dtype):
+    x, y = numbers(dtype), np.random.default_rng(0).permutation(numbers(dtype, 1))
+    special = [z.ravel() for z in np.meshgrid(*[np.concatenate([x[:10], -x[:10]])] * 2)]
+    return map(np.concatenate, zip(special, (x, y)))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", ["power", "arctan2", "hypot", "fmod"])
 def test_functions_of_two(name, dtype):
-    x, y = numbers(dtype), np.random.default_rng(0).permutation(numbers(dtype, 1))
-    special = [z.ravel() for z in np.meshgrid(*[np.concatenate([x[:10], -x[:10]])] * 2)]
-    x, y = map(np.concatenate, zip(special, (x, y)))
-    assert_close(lambda x, y: getattr(np, name)(x, y), x, y, most=MAX_ULP * (name != "fmod"))
+    most = MAX_ULP * (name != "fmod")
+    assert_close(lambda x, y: getattr(np, name)(x, y), *pairs(dtype), most=most)
 
 
-def test_whole_answers_are_exact():
-    def whole_answers(n):
-        small = n[:16]
-        return np.log10(10.0**small), np.log2(2.0**n), 3.0**small, np.cbrt(n * n * n)
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("function", [np.power, np.hypot, np.log2, np.log10])
+def test_those_that_a_gpu_shares(function, dtype, device):
+    operands = [x[:3000] for x in pairs(dtype)][: function.nin]
+    assert_close(lambda *x: function(*x), *operands, device=device)
 
-    n = np.arange(300.0)
-    tens, twos, threes, roots = rlx.jit(whole_answers, device="cpu", backend="native")(n)
-    assert [*tens] == [*n[:16]] and [*twos] == [*roots] == [*n]
-    assert [*threes] == [3**i for i in range(16)]
+
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_whole_answers_are_exact(dtype, device):
+    def check(function, rows):
+        *operands, want = np.array([row for row in rows if max(row) < limit], dtype).T.copy()
+        got = run(lambda *x: function(*x), *operands, device=device)
+        np.testing.assert_array_equal(got, want)
+
+    limit = 2 << np.finfo(dtype).nmant
+    check(np.power, ((b, k, b**k) for b in range(2, 2000) for k in range(54)))
+    check(np.power, ((b * b, 0.5, b) for b in range(300)))
+    check(np.exp2, ((k, 2.0**k) for k in range(-120, 54)))
+    check(np.log2, ((2.0**k, k) for k in range(-120, 54)))
+    check(np.log10, ((10.0**k, k) for k in range(-20, 16)))
+    check(np.cbrt, ((b**3, b) for b in range(300)))
+    check(np.hypot, ((3 * b, 4 * b, 5 * b) for b in range(300)))

@@ -18,8 +18,8 @@ from rlx.ir.types import (
     kind,
     limits,
 )
-from rlx.kernels.llvm import elementary
-from rlx.kernels.llvm.numbers import Number, apply, where
+from rlx.kernels import elementary
+from rlx.kernels.numbers import Number, apply, where
 from rlx.lower.nests.scalars import Apply, Literal
 from rlx.lower.nests.terms import Term
 

@@ -179,7 +179,13 @@ def _fma(*operands: TensorHandle) -> TensorHandle:
 
 
 def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    return (a.astype(np.longdouble) * b + c).astype(c.dtype)
+    """A product of float64s is too long even for a long double, but those of their halves fit."""
+    rough = a.astype(np.longdouble) * b + c
+    if c.dtype != np.float64:
+        return rough.astype(c.dtype)
+    x, y = ((z.view(np.int64) >> 21 << 21).view(c.dtype).astype(np.longdouble) for z in (a, b))
+    rest = x * (b - y) + (a - x) * b.astype(np.longdouble)
+    return np.where(np.isfinite(rough) & (rest != 0), x * y + c + rest, rough).astype(c.dtype)
 
 
 def _range(*bounds: Any, **hints: Any) -> Iterator[tl.tensor]:

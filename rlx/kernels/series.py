@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from rlx.kernels.llvm.numbers import Number, apply
+from rlx.kernels.numbers import Number, apply
 
 #: Every series here has converged far past double precision by this many terms.
 TERMS = 32

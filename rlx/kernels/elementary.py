@@ -14,9 +14,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from rlx.ir.types import FLOAT32, FLOAT64, INT32
-from rlx.kernels.llvm.numbers import Number, apply, fma, from_library, where
-from rlx.kernels.llvm.series import series
+from rlx.ir.types import FLOAT32, INT32
+from rlx.kernels.numbers import Number, apply, fma, from_library, where
+from rlx.kernels.series import series
 
 _PI = Fraction("3.1415926535897932384626433832795028841971693993751058209749445923")
 _LOG_2, _LOG_10 = Fraction(Decimal(2).ln()), Fraction(Decimal(10).ln())
@@ -53,25 +53,48 @@ def _exp_term(k: int) -> Fraction:
     return Fraction(1, math.factorial(k + 2))
 
 
-def _exp_parts(x: Number, lost: Number | None = None) -> tuple[Number, Number, Number]:
-    """`exp(x + lost)` as `(1 + part) * first * second`. Two factors reach past either end."""
+def _reduced(x: Number) -> tuple[Number, Number, Number]:
+    """A `count` near `x / log(2)`, and `2**count` as two factors, which reach past either end."""
     info = np.finfo(x.dtype)
-    most = (info.maxexp + 1) * math.log(2)
-    x = where(x > most, most, x)
     count, bits = _nearest(x, _LOG_2, offset=2 * (info.maxexp - 1))
-    r = _less(x, count, _LOG_2, 2)
-    r = r + lost if lost else r
-    part = fma(r * r, series(r, _exp_term, -0.347, 0.347, 0.4), r)
     first, second = ((y << info.nmant).view(x.dtype) for y in (bits >> 1, bits - (bits >> 1)))
-    return part, first, second
+    return count, first, second
 
 
-def exp(x: Number, lost: Number | None = None) -> Number:
+def _capped(x: Number) -> Number:
+    most = (np.finfo(x.dtype).maxexp + 1) * math.log(2)
+    return where(x > most, most, x)
+
+
+def _vanishes(x: Number) -> Number:
+    """Whether `exp(x)` is zero. Arithmetic that underflows is very slow on some processors."""
     info = np.finfo(x.dtype)
-    vanishes = x < (info.minexp - info.nmant - 1) * math.log(2)
-    # Arithmetic that underflows is very slow on some processors.
-    part, first, second = _exp_parts(where(vanishes, 0, x), lost)
+    return x < (info.minexp - info.nmant - 1) * math.log(2)
+
+
+def _exp_parts(x: Number) -> tuple[Number, Number, Number]:
+    """`exp(x)` as `(1 + part) * first * second`."""
+    count, first, second = _reduced(x := _capped(x))
+    r = _less(x, count, _LOG_2, 2)
+    return fma(r * r, series(r, _exp_term, -0.347, 0.347, 0.4), r), first, second
+
+
+def exp(x: Number) -> Number:
+    part, first, second = _exp_parts(where(vanishes := _vanishes(x), 0, x))
     return where(vanishes, 0, fma(part, first, first) * second)
+
+
+def _fine_exp(x: Number, lost: Number) -> Number:
+    """`exp(x + lost)`, with well under half an ulp of error before its last rounding."""
+    capped = _capped(where(vanishes := _vanishes(x), 0, x))
+    count, first, second = _reduced(capped)
+    high, low = _pieces(_LOG_2, x.dtype)
+    r, lost = _plus(
+        fma(count, -high, capped), fma(count, -low, where(capped.equals(x), lost, 0)), x.like(0)
+    )
+    tail = r * r * series(r, _exp_term, -0.347, 0.347, 2)
+    near, rest = _plus(x.like(1), r, fma(lost, r + 1, tail))
+    return where(vanishes, 0, (near + rest) * first * second)
 
 
 def _expm1_within(x: Number) -> Number:
@@ -176,15 +199,15 @@ def log1p(x: Number) -> Number:
 
 
 def power(x: Number, y: Number) -> Number:
-    if x.dtype == FLOAT32:
-        size = exp(log(abs(x).to(FLOAT64)) * y.to(FLOAT64)).to(FLOAT32)
-    else:
-        exponent, lost = _times(_fine_log(abs(x)), (y, 0))
-        size = exp(exponent, where(abs(exponent) < 800, lost, 0))
-    size = where(x.equals(0), where(y > 0, 0, where(y < 0, math.inf, x.like(1))), size)
+    """A power that the dtype can hold is exact, as programs make sizes and indices of those."""
+    logarithm, lost = _fine_log(abs(x))
+    size = _fine_exp(*_times((_if_positive(abs(x), logarithm), lost), (y, 0)))
     is_whole, is_even = (z.equals(apply("rint", z)) for z in (y, y * 0.5))
-    signed = where(is_whole, where(is_even, size, _copysign(size, x)), where(x < 0, math.nan, size))
-    return from_library("pow", ~((abs(x) < math.inf) & (abs(y) < math.inf)), signed, x, y)
+    size = where(y.equals(0) | x.equals(1) | (x.equals(-1) & is_whole), 1, size)
+    is_complex = (x < 0) & (x > -math.inf)
+    return where(
+        is_whole, where(is_even, size, _copysign(size, x)), where(is_complex, math.nan, size)
+    )
 
 
 def cbrt(x: Number) -> Number:
@@ -263,11 +286,15 @@ def _other_side(x: Number) -> Number:
 
 
 def hypot(x: Number, y: Number) -> Number:
-    info, square = np.finfo(x.dtype), fma(x, x, y * y)
-    is_usual = (square < math.inf) & (square > float(info.tiny / info.eps))
-    return from_library(
-        "hypot", ~is_usual & (x.differs(0) | y.differs(0)), apply("sqrt", square), x, y
+    """Scaling by a power of two keeps the squares in range, and loses no bits."""
+    half, size = np.finfo(x.dtype).maxexp // 2, abs(x) + abs(y)
+    far, jump = 2.0 ** (half - 16), 2.0 ** (half + 32)
+    scale, back = (
+        where(size > far, 1 / z, where(size < 1 / far, z, x.like(1))) for z in (jump, 1 / jump)
     )
+    a, b = x * scale, y * scale
+    is_infinite = abs(x).equals(math.inf) | abs(y).equals(math.inf)
+    return where(is_infinite, math.inf, apply("sqrt", fma(a, a, b * b)) * back)
 
 
 def fmod(x: Number, y: Number) -> Number:
@@ -295,3 +322,5 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "arcsin": lambda x: _angle(x, _other_side(x)),
     "arccos": lambda x: _angle(_other_side(x), x),
 }
+#: A GPU's own functions miss whole answers: CUDA's `log2(8.0)` and `5.0 ** 3.0` fall just short.
+EXACT_ON_WHOLE_NUMBERS = "power", "log2", "log10", "hypot"
