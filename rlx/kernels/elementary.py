@@ -151,13 +151,24 @@ def _if_positive(x: Number, logarithm: Number) -> Number:
     return where((x > 0) & (x < math.inf), logarithm, other)
 
 
-def log(x: Number) -> Number:
+def _log_near_one(f: Number) -> Number:
     """With `s = f / (2 + f)`, `log(1 + f)` is `2 * arctanh(s)`."""
-    n, f = _split(x)
     s = f / (f + 2)
-    tail = s * s * series(s * s, _log_term, 0, 0.03, 0.015)
+    return fma(s, s * s * series(s * s, _log_term, 0, 0.03, 0.015) - f, f)
+
+
+def log(x: Number) -> Number:
+    n, f = _split(x)
     high, low = _pieces(_LOG_2, x.dtype)
-    return _if_positive(x, fma(n, high, fma(n, low, fma(s, tail - f, f))))
+    return _if_positive(x, fma(n, high, fma(n, low, _log_near_one(f))))
+
+
+def _log_in_base(log_of_base: Fraction, x: Number) -> Number:
+    """Powers of the base get whole numbers exactly, which programs that count digits rely on."""
+    n, f = _split(x)
+    high, low = _pieces(_LOG_2 / log_of_base, x.dtype)
+    rest = fma(_log_near_one(f), float(1 / log_of_base), n * low)
+    return _if_positive(x, fma(n, high, rest))
 
 
 def _plus(large: Number, small: Number, lost: Number) -> Pair:
@@ -174,8 +185,8 @@ def _fine_log(x: Number) -> Pair:
     """The logarithm of a positive number, with a dozen bits more than its dtype has."""
     n, f = _split(x)
     below = f + 2
-    s = f / below
-    ratio = s, fma(-s, 2 - below + f, fma(-s, below, f)) / below
+    s = f * (inverse := 1 / below)
+    ratio = s, fma(-s, 2 - below + f, fma(-s, below, f)) * inverse
     square = _times(ratio, ratio)
     cube = _times(square, ratio)
     third = _times(cube, tuple(_pieces(_log_term(0), x.dtype)))  # type: ignore[arg-type]
@@ -184,12 +195,6 @@ def _fine_log(x: Number) -> Pair:
     whole = _times((n, n.like(0)), tuple(_pieces(_LOG_2, x.dtype)))  # type: ignore[arg-type]
     total, lost = _plus(whole[0], near[0], near[1] + whole[1])
     return _plus(total, lost, n.like(0))
-
-
-def _log_in_base(log_of_base: Fraction, x: Number) -> Number:
-    """Powers of the base get whole numbers exactly, which programs that count digits rely on."""
-    scaled = _times(_fine_log(x), tuple(_pieces(1 / log_of_base, x.dtype)))  # type: ignore[arg-type]
-    return _if_positive(x, scaled[0] + scaled[1])
 
 
 def log1p(x: Number) -> Number:

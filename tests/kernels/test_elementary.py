@@ -94,6 +94,6 @@ def test_whole_answers_are_exact(dtype, device):
     check(np.power, ((b * b, 0.5, b) for b in range(300)))
     check(np.exp2, ((k, 2.0**k) for k in range(-120, 54)))
     check(np.log2, ((2.0**k, k) for k in range(-120, 54)))
-    check(np.log10, ((10.0**k, k) for k in range(-20, 16)))
+    check(np.log10, ((float(f"1e{k}"), k) for k in range(-37, 16)))
     check(np.cbrt, ((b**3, b) for b in range(300)))
     check(np.hypot, ((3 * b, 4 * b, 5 * b) for b in range(300)))
