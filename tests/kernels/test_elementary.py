@@ -97,3 +97,16 @@ def test_whole_answers_are_exact(dtype, device):
     check(np.log10, ((float(f"1e{k}"), k) for k in range(-37, 16)))
     check(np.cbrt, ((b**3, b) for b in range(300)))
     check(np.hypot, ((3 * b, 4 * b, 5 * b) for b in range(300)))
+
+
+@pytest.mark.parametrize("device", ["cpu", GPUS[1]])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_small_whole_answers_are_exact_under_xla(dtype, device):
+    def whole_answers(n):
+        return 2**n, np.log2(2**-n), n[:, None] ** n[:4], np.log10(10 ** n[:6])
+
+    n = np.arange(100, dtype=dtype)
+    twos, counts, table, digits = rlx.jit(whole_answers, device=device, backend="xla")(n)
+    assert [*np.asarray(twos)] == [2.0**k for k in range(100)]
+    assert [*np.asarray(counts)] == [*-n] and [*np.asarray(digits)] == [*n[:6]]
+    assert np.asarray(table).tolist() == [[b**k for k in range(4)] for b in range(100)]

@@ -67,12 +67,23 @@ def _cast(x: Array, *, dtype: np.dtype) -> Array:
     return lax.convert_element_type(widen(x), dtype)
 
 
+def _power(x: Array, y: Array) -> Array:
+    """A GPU's `pow` can just miss a whole number or a power of two, which users then round down."""
+    result, digits = lax.pow(x, y), np.finfo(x.dtype).nmant
+    integer, fraction = np.dtype(f"i{x.dtype.itemsize}"), (1 << digits) - 1
+    x_bits, bits = (lax.bitcast_convert_type(z, integer) for z in (x, result))
+    power_of_two = lax.bitcast_convert_type((bits + fraction // 2) & ~fraction, x.dtype)
+    is_counted, is_normal = lax.floor(y) == y, lax.abs(result) >= np.finfo(x.dtype).tiny
+    whole = jnp.where(is_counted & (y > 0) & (lax.floor(x) == x), lax.round(result), result)
+    return jnp.where(is_counted & is_normal & (x_bits & fraction == 0), power_of_two, whole)
+
+
 def _logarithm(base: float) -> Lowering:
     def lowering(x: Array) -> Array:
         """Whole powers of the base give whole numbers, which users then round down."""
         result = lax.log(x) * (1 / math.log(base))
         whole = lax.round(result)
-        return lax.select(lax.eq(lax.pow(lax.full_like(x, base), whole), x), whole, result)
+        return lax.select(lax.eq(_power(lax.full_like(x, base), whole), x), whole, result)
 
     return lowering
 
@@ -93,7 +104,7 @@ def _hypot(a: Array, b: Array) -> Array:
 
 
 _INEXACT: dict[Op, Lowering] = {
-    ops.power: lax.pow,
+    ops.power: _power,
     ops.fmod: lax.rem,
     ops.arctan2: lax.atan2,
     ops.hypot: _hypot,
