@@ -327,5 +327,5 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "arcsin": lambda x: _angle(x, _other_side(x)),
     "arccos": lambda x: _angle(_other_side(x), x),
 }
-#: A GPU's own functions miss whole answers: CUDA's `log2(8.0)` and `5.0 ** 3.0` fall just short.
+#: A GPU takes these from here too, as CUDA's own can fall an ulp short of a whole answer.
 EXACT_ON_WHOLE_NUMBERS = "power", "log2", "log10", "hypot"
