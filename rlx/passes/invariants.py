@@ -50,22 +50,14 @@ class _Invariants:
 
 @rewrites(ops.while_)
 def hoist_invariants(limit: Value, go: Value, *operands: Value, body: Graph) -> Replacement:
+    # Rules leave what they have only tried behind, and would try it anew after each hoisting.
+    body = eliminate_dead_code(body)
     invariants, stored = _Invariants(body.inputs[len(body.outputs) :]), {}
-    for node in _live_nodes(body):
+    for node in body.nodes:
         if invariants.covers(node, node.inputs, certain=False):
             stored[node] = invariants.is_worth_storing(node, node.inputs)
             invariants.add(node.outputs, node.inputs, stored[node])
     return _hoisted(limit, go, operands, body, stored)
-
-
-def _live_nodes(body: Graph) -> list[Node]:
-    """Rules leave what they have only tried behind, and would try it anew after each hoisting."""
-    live, needed = [], {*body.outputs}
-    for node in reversed(body.nodes):
-        if node.has_effects or not needed.isdisjoint(node.outputs):
-            live.append(node)
-            needed.update(node.inputs)
-    return live[::-1]
 
 
 @rewrites(ops.while_)

@@ -99,6 +99,19 @@ def test_whole_answers_are_exact(dtype, device):
     check(np.hypot, ((3 * b, 4 * b, 5 * b) for b in range(300)))
 
 
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_logarithms_and_roots_undo_whole_powers(device):
+    def whole_answers(n):
+        small = n[:16]
+        return np.log10(10.0**small), np.log2(2.0**n), 3.0**small, np.cbrt(n * n * n)
+
+    n, options = np.arange(300.0), {"backend": "native"} if device == "cpu" else {}
+    found = rlx.jit(whole_answers, device=device, **options)(n)
+    tens, twos, threes, roots = map(np.asarray, found)
+    assert [*tens] == [*n[:16]] and [*twos] == [*roots] == [*n]
+    assert [*threes] == [3**i for i in range(16)]
+
+
 @pytest.mark.parametrize("device", ["cpu", GPUS[1]])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_small_whole_answers_are_exact_under_xla(dtype, device):

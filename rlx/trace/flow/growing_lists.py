@@ -214,11 +214,9 @@ class GrowingList:
     def enlarge(self, room: Rows) -> None:
         """Add `room` to the capacity."""
         if stacks := self.tail.stacks:
-            size = self.capacity + self.format.room.rows(max(room(self.format), 1))
-            rows, blanks = (
-                _row_of(self.tail, ir.ops.iota(size=size)),
-                self.format.empty_stacks(size),
-            )
+            size = self.capacity + _granted(self.format, room)
+            rows = _row_of(self.tail, ir.ops.iota(size=size))
+            blanks = self.format.empty_stacks(size)
             self._restack(count := self.row_count(), _gathered(stacks, rows, count, blanks))
 
     def close(self, count: int) -> None:
@@ -336,9 +334,13 @@ def capacity(tail: Tail) -> int:
     return tail.format.boxed_rows if tail.format.is_in_pool else 1 << 62
 
 
+def _granted(format: RowFormat, room: Rows) -> int:
+    """The rows that `room` asks for, or more if a run has missed with those."""
+    return format.room.rows(max(room(format), 1))
+
+
 def _empty_tail(format: RowFormat, room: Rows) -> Tail:
-    rows = format.room.rows(max(room(format), 1))
-    return Tail(format, 0, 0, *format.empty_stacks(rows))
+    return Tail(format, 0, 0, *format.empty_stacks(_granted(format, room)))
 
 
 def _row_of(tail: Tail, position: Any) -> Any:
