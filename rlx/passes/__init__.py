@@ -11,6 +11,7 @@ from rlx.passes.dead_code import eliminate_dead_code
 from rlx.passes.expand import inline_calls, resolve_duplicates
 from rlx.passes.flatten import inline_if, lower_control_flow, unroll_while
 from rlx.passes.invariants import ParamSplit, split_param_invariant
+from rlx.passes.old_rows import with_old_rows_aside
 from rlx.passes.pipeline import optimize
 from rlx.passes.precision import with_precision
 from rlx.passes.rewrite import rewrite, rewrites

@@ -82,6 +82,27 @@ CHOSEN_STATEMENTS = """xs = <L>; xs = <L>; xs = [<S>]; ys = <L>; xs.append(<S>);
     node.items = <L>; table = dict(xs=<L>); table = dict(u=<S>, xs=[]); table['u'] = <S>;
     table.pop('u', 0); table['xs'].append(<S>); table.setdefault('v', s); ps = [(s, 1)] * 2;
     ps.append((s, 2)); q = collections.deque(<L>); q.append(s); vs = [c]; vs.append(c); c = c + 1"""
+#: And in one that is about which arrays a list shares with variables, and with other containers.
+SHARED = {
+    "V": "<V> + 1; vs[<Y>]; vs[<Y>]; vs[0]; vs[-1]; (<V> if <B> else <V>); ws[<Y>]; <V>[::-1]",
+    "S": "<V>[<X>]",
+    "B": "<V>[<X>] > 0; len(vs) > 7",
+    "I": "<I> + 1",
+    "X": "",
+    "L": "",
+    "P": "",
+}
+SHARED_START = """    a, b, m, tick = a * 1, b * 1, m * 1, 0
+    vs, ws = [c * e for e in (*a, 1, 2, 3) if e != 0], [c + e for e in (*b, 1, 2) if e != 0]
+    d, pairs, by = vs[0], [(a[0], 0, b * 2)], {k: a * 3}
+"""
+_MOVES = """vs.append(<V>); vs.append(<V> * 2); vs.pop(); vs.pop(0); c = vs.pop(); c = <V>; d = <V>;
+    c = vs[<Y>]; vs[<Y>] = <V>; vs[<Y>] = <V> * 2; vs.reverse(); vs.insert(<Y>, <V>); c, d = d, c;
+    ws.append(vs.pop()); ws.append(<V>); vs, ws = ws, vs; ws = vs[1:]; del vs[<Y>]; ws = list(vs);
+    vs[0], vs[-1] = vs[-1], vs[0]; heapq.heappush(pairs, (<S>, (tick := tick + 1), <V>));
+    t, i, d = heapq.heappop(pairs); d = by.get(int(<S>), d); c = by.pop(int(<S>), c);
+    by[int(<S>)] = <V>"""
+_WRITES = "c += 1; d += 1; d[<X>] = 9; vs[<Y>][<X>] += 1; vs[0][0] = 9; ws[<Y>][0] = 9; by[k] += 1"
 RESULTS = "a c s t i j xs ys zs q recent heap ps vs node table".split()
 
 SETTING = """import bisect, collections, dataclasses, heapq, itertools
@@ -137,9 +158,22 @@ class _Writer(programs.Writer):
     )
 
 
+def _sharing(random, length):
+    """Arrays are moved, one is written, and one that may have seen the write is returned."""
+    writer = _Writer(random, length, _MOVES, SHARED)
+    moves = "".join(f"{line}\n" for line in writer.block(0, False))
+    write = writer.fill(random.choice(programs.options(_WRITES)))
+    result = random.choice(["c", "d", "d", "vs", "ws", "pairs", "by"])
+    return f"{SHARED_START}{moves}    {write}\n    return RESULT\n", [result]
+
+
 def generate(random, scale=1):
-    grammar = (CHOSEN_STATEMENTS, CHOSEN) if random.random() < 0.4 else (STATEMENTS, {})
-    body, results = _Writer(random, random.randint(3, 9) * scale, *grammar).body(RESULTS)
+    roll, length = random.random(), random.randint(3, 9) * scale
+    if roll > 0.8:
+        body, results = _sharing(random, length // 2 + 1)
+    else:
+        grammar = (CHOSEN_STATEMENTS, CHOSEN) if roll < 0.3 else (STATEMENTS, {})
+        body, results = _Writer(random, length, *grammar).body(RESULTS)
     body = body.replace("RESULT", ", ".join(results))
     dtypes = (random.choice(["float64"] * 3 + ["int64"]),) * 3
     return Case(body, random.choice([1, 3, 5, 6]), dtypes, random.randint(0, 999), False)

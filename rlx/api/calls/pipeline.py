@@ -28,6 +28,7 @@ def optimized(
     """`graph` ready to be lowered by a device that has kernels for the calls with `tags`."""
     graph = passes.with_precision(graph, options.precision)
     graph = passes.optimize(passes.inline_calls(graph, tags), cheap_branches=cheap_branches)
+    graph = passes.with_old_rows_aside(graph)
     return passes.recognise_attention(graph) if attention.FORWARD in tags else graph
 
 

@@ -41,8 +41,9 @@ from rlx.trace.core.state import (
     peek,
 )
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.joins import Path, Rebuilder, Snapshot, StateLayout
+from rlx.trace.flow.joins import Path, Snapshot, StateLayout
 from rlx.trace.flow.list_room import MOST_LISTS, GrowthError, let_keys_differ, make_room
+from rlx.trace.flow.rebuilding import Rebuilder
 from rlx.trace.flow.signals import NO_VARIABLES, Block, Signal, Variables, jumped, ran_to_end
 from rlx.trace.host.results import TreeTemplate
 from rlx.trace.syntax.source import in_python

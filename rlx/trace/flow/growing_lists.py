@@ -71,7 +71,9 @@ class GrowingList:
         growing = GrowingList.of(items) or GrowingList.start(items, typical(*items), room)
         if fixed := growing.fixed:
             front = Tail(growing.format, len(fixed), 0, *growing.format.packed(fixed, len(fixed)))
-            growing._restack(growing.length(), _stacked(front, growing.tail))
+            count, stacks = growing.length(), _stacked(front, growing.tail)
+            blanks = growing.format.empty_stacks(len(fixed) + growing.capacity) if stacks else []
+            growing._restack(count, _first_rows([x.value for x in stacks], count, blanks))
             _share_memory(growing.tail.stacks, front)
             growing._refill([growing.tail])
         return growing
@@ -363,13 +365,17 @@ def _gathered(
     stacks: Sequence[Tracer], rows: ir.Value, count: Start, others: Sequence[Tracer]
 ) -> list[Tracer]:
     """New stacks with the first `count` of some `rows`, and past that the rows of the `others`."""
+    return _first_rows([ir.ops.gather(stack.value, rows) for stack in stacks], count, others)
 
-    def taken(stack: Tracer, other: Tracer) -> Tracer:
-        is_used = ir.positions(other.value.shape, 0) < count
-        value = ir.ops.where(is_used, ir.ops.gather(stack.value, rows), other.value)
-        return new_array(value, other.dims)
 
-    return list(map(taken, stacks, others))
+def _first_rows(values: Sequence[ir.Value], count: Start, others: Sequence[Tracer]) -> list[Tracer]:
+    """The `others` with their first `count` rows replaced, which takes time for just those."""
+
+    def taken(value: ir.Value, other: Tracer) -> Tracer:
+        is_used = ir.positions(value.shape, 0) < count
+        return new_array(ir.ops.where(is_used, value, other.value), other.dims)
+
+    return list(map(taken, values, others))
 
 
 def _stacked(*tails: Tail) -> list[Tracer]:

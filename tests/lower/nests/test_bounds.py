@@ -1,5 +1,8 @@
 """Work on ragged arrays follows their length, not their bound."""
 
+import collections
+import heapq
+
 import numpy as np
 import pytest
 from kernels.checks import shrink_thresholds
@@ -91,6 +94,47 @@ def test_a_short_list_touches_little_of_its_room(change, touched):
         return sum(items)
 
     agree(follow, (np.array([1.0, 2, 3, 4, 0]),), device="emulator")
+    assert 0 < sum(touched) < list_room.MOST_ROWS / 2
+
+
+def reads_a_popped_array_while_it_appends(x):
+    stack, total = [x], 0.0
+    while stack and total < 9:
+        top = stack.pop()
+        for k in range(len(x)):
+            total += top[k]
+            if top[k] > 3:
+                stack.append(top / 2)
+    return total
+
+
+def extends_the_paths_of_a_queue(x):
+    queue, count = collections.deque([[0]]), 0
+    while queue:
+        path, count = queue.popleft(), count + 1
+        for v in x:
+            if v > 3 and len(path) < 3:
+                queue.append([*path, int(v)])
+    return count
+
+
+def keeps_arrays_in_a_heap(x):
+    heap, total = [(0.0, x)], 0.0
+    while heap and total < 9:
+        cost, best = heapq.heappop(heap)
+        for k in range(len(x)):
+            total += best[k]
+            if best[k] > 2:
+                heapq.heappush(heap, (cost + best[k], best / 4))
+    return total
+
+
+@pytest.mark.parametrize(
+    "function",
+    [reads_a_popped_array_while_it_appends, extends_the_paths_of_a_queue, keeps_arrays_in_a_heap],
+)
+def test_an_item_outlives_a_change_to_its_list_with_no_copy_of_the_room(function, touched):
+    agree(function, (np.array([0.5, 0.25, 3, 4, 0]),), device="emulator")
     assert 0 < sum(touched) < list_room.MOST_ROWS / 2
 
 

@@ -28,6 +28,15 @@ def test_copy_or_view_of_what_a_branch_chose(x):
     return line[0]
 
 
+@refused("may or may not reach")
+def test_an_array_itself_on_one_path_and_a_copy_or_view_of_it_on_the_other(x):
+    square = np.outer(x, x)
+    chosen = square if x[0] > 0 else square.T + 1
+    line = chosen[0] if x[1] > 0 else chosen.ravel()[:7]
+    line[0] = 7
+    return chosen
+
+
 @refused("read-only on some paths")
 def test_read_only_on_some_paths(x):
     y = x * 2 if x[0] > 0 else np.broadcast_to(x[0], 7)

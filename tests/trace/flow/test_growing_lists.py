@@ -298,6 +298,24 @@ def writes_a_repeated_row(x):
     return found
 
 
+def writes_a_list_that_one_path_has_changed(x):
+    found = [x * v for v in x if v > 0]
+    first = found[0]
+    if x[0] > 0:
+        found.pop()
+    found[0][0] = 9
+    return first
+
+
+def writes_an_item_of_a_list_that_one_path_has_changed(x):
+    found = [x * v for v in x if v > 0]
+    first = found[0]
+    if x[0] > 0:
+        found[1] = x * 2
+    first[0] = 9
+    return found
+
+
 def sorts_a_nan(x):
     return sorted(np.sqrt(x))
 
@@ -309,6 +327,8 @@ def sorts_a_nan(x):
         (sorts_a_nan, "NaN"),
         (writes_what_was_sorted, "may or may not"),
         (writes_a_repeated_row, "may or may not"),
+        (writes_a_list_that_one_path_has_changed, "may or may not"),
+        (writes_an_item_of_a_list_that_one_path_has_changed, "may or may not"),
     ],
 )
 def test_refusal(function, words):
