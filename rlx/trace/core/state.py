@@ -225,6 +225,8 @@ class Trace:
         self.details: dict[tuple[ir.Type, int], Register] = {}
         #: How many `try` statements with handlers are open.
         self.catching = 0
+        #: How many calls of the user's `__next__` are open, each for a loop that Python runs.
+        self.awaits_an_end = 0
         #: The product of the trip counts of the loops being unrolled.
         self.unrolling = 1
         #: Whether one of them `HasNoData`, so that no list in it is worth packing.

@@ -60,15 +60,19 @@ class Unreachable(BaseException):
 
 def fail(error: BaseException) -> None:
     """Turn an exception that tracing met into one that is raised when this path is taken."""
-    if isinstance(error, StopIteration) and not current().catching:
-        raise TraceError("The data decides where an iterator ends.", hint="Use `while` or `break`.")
-    template = TreeTemplate(error)
     traceback, source = error.__traceback__, None
     while traceback is not None:
         code = traceback.tb_frame.f_code
         if not is_library_file(code.co_filename):
             source = Source(code.co_filename, traceback.tb_lineno, code.co_name)
         traceback = traceback.tb_next
+    if isinstance(error, StopIteration) and not current().catching:
+        # Python might take it for the end of a loop, and not let it through.
+        what, hint = "The data decides where an iterator ends.", "Give `next` a default."
+        if current().awaits_an_end:
+            raise TraceError(what, hint="Use `while` or `break`.")
+        return record(ir.TRUE, lambda: Error(what, hint=hint, where=source), (), source)
+    template = TreeTemplate(error)
     record(ir.TRUE, template, template.values, source)
 
 

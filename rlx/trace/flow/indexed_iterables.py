@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -19,19 +20,17 @@ from rlx.trace.arrays.dims import length
 from rlx.trace.arrays.tracer import Kind, Tracer, as_dim, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.handles import Handle
-from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.placeholders import Keyed, is_boxed, is_growing
+from rlx.trace.core.placeholders import Keyed, is_growing
+from rlx.trace.core.python_state import Entry
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import current, require
+from rlx.trace.core.state import Retrace, current, require
 from rlx.trace.flow import branches, list_reads, packed_lists, untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.row_items import are_alike
-from rlx.trace.flow.row_leaves import is_numeric, is_stored
 from rlx.trace.host.unrewritten import called_back
 
-#: The most combinations or permutations whose positions are listed when compiling.
-_MOST_SELECTIONS = 1 << 22
+#: The position of an iterator that has come to its end. No list is that long.
+_FINISHED = 1 << 62
 
 
 class Changed(TraceError):
@@ -64,6 +63,8 @@ class Series:
         self.count, self.item, self.live = count, item, live
         #: Each raises `Changed` if a list that the items come from has another length by now.
         self.watches: list[Callable[[], None]] = []
+        #: What Python checks on finding that there are no more items, if that takes a run.
+        self.at_end: Callable[[], None] | None = None
 
     def __len__(self) -> int:
         return int(require(ir.index(self.count), "as the length of a Python sequence"))
@@ -114,22 +115,131 @@ class RangeSeries(Series, operations.TracedRange):
         )
 
 
-class SeriesIterator:
-    """What `enumerate`, `zip` and their like return for series. It is used up as they are."""
+class AdvancedInLoop(Retrace):
+    """The body of a loop over an iterator advances that too, so the trips cannot be counted."""
 
-    def __init__(self, series: Series) -> None:
-        self.series, self.position = series, 0
+    def __init__(self, iterator: SeriesIterator) -> None:
+        self.iterator = iterator
+
+
+class SeriesIterator:
+    """What `iter`, `enumerate`, `zip` and their like return for series. It is used up as they are.
+
+    Its position is a variable, which branches and loops carry like any other.
+    """
+
+    def __init__(self, series: Series, source: list[Any] | None = None) -> None:
+        """Give the `source` if the series is that of a list, which may change before it is used."""
+        self.series, self._source = series, source
+        self.position: Any = 0
+        #: Whether the program seems to hold it in order to use it more than once.
+        self.is_held = self._is_counted_on = False
         current().made(self)
+
+    @staticmethod
+    def of(x: Any) -> SeriesIterator | None:
+        """`iter(x)`, if `x` is a series."""
+        if isinstance(x, SeriesIterator):
+            return x
+        if (series := as_series(x)) is None:
+            return None
+        made = SeriesIterator(series, x if type(x) is list else None)
+        made.is_held = not Keyed.of(x)
+        return made
+
+    @contextlib.contextmanager
+    def counted_on(self) -> Iterator[None]:
+        """Goes around a loop that counts the items. Its body may raise `AdvancedInLoop`."""
+        self._is_counted_on = True
+        try:
+            yield
+        finally:
+            self._is_counted_on = False
 
     def __iter__(self) -> SeriesIterator:
         return self
 
     def __next__(self) -> Any:
-        if self.position >= len(self.series):
-            self.series.require_unchanged()
+        position = int(require(ir.index(self._place()), "as the position of an iterator"))
+        if position >= len(series := self._as_it_is()):
+            series.require_unchanged()
+            self.position = _FINISHED
             raise StopIteration
-        self.position += 1
-        return self.series.item(self.position - 1)
+        self.position = position + 1
+        return series.item(position)
+
+    def _as_it_is(self) -> Series:
+        return self.series if self._source is None else _of_list(self._source)
+
+    def _place(self) -> Start:
+        if self._is_counted_on:
+            raise AdvancedInLoop(self)
+        return integers.clamp(indexing.integer(self.position), 0, _FINISHED)
+
+    def _move_to(self, position: Start) -> None:
+        current().assign(Entry(vars(self), "position"), number(position), current().birth(self))
+
+    def _move_past(self, position: Start) -> None:
+        self._move_to(integers.linear((1, position), (1, 1)))
+
+    def finish(self) -> None:
+        """Once it has come to its end it stays there, though its list may grow."""
+        if not self.series.live:
+            self.series.require_unchanged()
+        if self.series.at_end:
+            self.series.at_end()
+        self._move_to(_FINISHED)
+
+    def has_more(self) -> Any:
+        untraced_callers.refuse_spent(self)
+        place, series = self._place(), self.series
+        more = series.live.has(place) if series.live else ir.index(place) < series.count
+        if series.watches or series.at_end:
+            branches.branch(more, lambda: None, self.finish)
+        return number(ir.TRUE if series.count == ops.NO_LIMIT else more)
+
+    def take(self) -> Any:
+        """The next item, on a path where it `has_more`."""
+        self._move_past(place := self._place())
+        return (self.series.live or self.series).item(place)
+
+    def advance(self, *default: Any) -> Any:
+        """`next`."""
+        more = branches.truth(self.has_more())
+        return branches.branch(more, self.take, lambda: next(iter(()), *default))
+
+    def rest(self) -> SeriesIterator:
+        """One over the items that are left, which moves this one as it gives them."""
+        untraced_callers.refuse_spent(self)
+        return _from(self._place(), self._as_it_is(), self._move_past)
+
+
+def is_resumed(x: Any) -> TypeGuard[SeriesIterator]:
+    """Whether `x` is an iterator whose position a loop has to keep, and cannot simply use up."""
+    if not isinstance(x, SeriesIterator):
+        return False
+    has_begun = not isinstance(x.position, int) or x.position > 0
+    return x.is_held or has_begun or current().birth(x) < current().conditional.start
+
+
+def _from(first: Start, whole: Series, reach: Callable[[Start], None]) -> SeriesIterator:
+    """The items from a position on. `reach` is told the position of each, before that is made."""
+
+    def place(i: Start) -> Start:
+        return integers.linear((1, i), (1, first))
+
+    def later(item: Callable[[Start], Any], i: Start) -> Any:
+        reach(place(i))
+        return item(place(i))
+
+    count = whole.count
+    if count != ops.NO_LIMIT:
+        count = integers.clamp(integers.linear((1, count), (-1, first)), 0, None)
+    own = whole.live
+    live = own and Live(lambda i: own.has(place(i)), functools.partial(later, own.item))
+    rest = Series(count, functools.partial(later, whole.item), live)
+    rest.watches = whole.watches
+    return SeriesIterator(rest)
 
 
 def as_series(x: Any) -> Series | None:
@@ -141,11 +251,13 @@ def as_series(x: Any) -> Series | None:
     if growing := GrowingList.of(x):
         return _of_growing_list(growing)
     if keyed := Keyed.of(x):
-        return keyed.series()
+        series = keyed.series()
+        series.at_end = lambda: keyed.require_length(number(series.count))
+        return series
     if packed_lists.is_worth_packing(x):
         return of_items(x)
     if isinstance(x, SeriesIterator):
-        return None if x.position else x.series
+        return None if is_resumed(x) else x.series
     return x if isinstance(x, Series) else None
 
 
@@ -167,7 +279,7 @@ def of_items(items: Sequence[Any]) -> Series:
             raise TraceError("The list that it runs over changes.")
         return packed_lists.copied_item(items, i)
 
-    return _watched(items, len(items), item, watch)
+    return watched(items, len(items), item, watch)
 
 
 def later_numbers(items: Any, first: int) -> SeriesIterator | None:
@@ -185,16 +297,12 @@ def later_numbers(items: Any, first: int) -> SeriesIterator | None:
         return None
     if not current().packs(math.inf):
         return None
-    whole = of_items(items)
+    return _from(first, of_items(items), lambda _: None)
 
-    def later(function: Callable[[Start], Any]) -> Callable[[Start], Any]:
-        return lambda i: function(integers.linear((1, i), (1, first)))
 
-    rest = Series(
-        len(items) - first, later(whole.item), whole.live and Live(*map(later, whole.live))
-    )
-    rest.watches = whole.watches
-    return SeriesIterator(rest)
+def _of_list(items: Any) -> Series:
+    growing = GrowingList.of(items)
+    return _of_growing_list(growing) if growing else of_items(items)
 
 
 def _of_growing_list(growing: GrowingList) -> Series:
@@ -207,10 +315,10 @@ def _of_growing_list(growing: GrowingList) -> Series:
     def item(i: Start) -> Any:
         return list_reads.item_at(growing, number(i))
 
-    return _watched(growing.items, growing.length(), item, watch)
+    return watched(growing.items, growing.length(), item, watch)
 
 
-def _watched(
+def watched(
     items: Any, count: Start, item: Callable[[Start], Any], watch: Callable[[], None]
 ) -> Series:
     def checked(i: Start) -> Any:
@@ -224,12 +332,7 @@ def _watched(
 
 def live_items(items: Any) -> Live | None:
     """Python follows a list as it changes, but lets no deque change under a loop."""
-
-    def as_it_is() -> Series:
-        growing = GrowingList.of(items)
-        return _of_growing_list(growing) if growing else of_items(items)
-
-    live = Live(lambda i: ir.index(i) < as_it_is().count, lambda i: as_it_is().item(i))
+    live = Live(lambda i: ir.index(i) < _of_list(items).count, lambda i: _of_list(items).item(i))
     return live if type(items) is list else None
 
 
@@ -264,238 +367,3 @@ def make_range(*args: Any) -> range | Series:
     if not any(isinstance(end, ir.Value) for end in ends) or len(ends) > 3:
         return range(*ends)
     return range_series(*([0, *ends, 1] if len(ends) == 1 else [*ends, 1][:3]))
-
-
-def _merged(x: Any) -> Any:
-    """One series for all the lists that `x` may be, as an iterator could not leave a branch."""
-    options = options_of(x)
-    are_lists = len(options) > 1 and all(type(y) is list for y in options)
-    if not are_lists or not any(map(GrowingList.of, options)):
-        return x
-    own: Any = {id(y): of_items(y) if (found := as_series(y)) is None else found for y in options}
-
-    def picked(item: Callable[[Any], Any]) -> Any:
-        return branches.split(x.only(lambda y: len(y) > 0), lambda y: item(own[id(y)]))
-
-    live = Live(
-        lambda i: x.select(lambda y: own[id(y)].live.has(i)),
-        lambda i: picked(lambda y: y.live.item(i)),
-    )
-    count = x.select(lambda y: ir.index(own[id(y)].count))
-    series = Series(count, lambda i: picked(lambda y: y.item(i)), live)
-    series.watches = [watch for y in own.values() for watch in y.watches]
-    return series
-
-
-def _are_numbers(x: Any) -> bool:
-    is_plain = type(x) in (list, tuple) and bool(x)
-    return is_plain and all(is_numeric(y) and not getattr(y, "ndim", 0) for y in x)
-
-
-def _combining(native: Callable[..., Any], combine: Callable[..., Series]) -> Callable[..., Any]:
-    """`native`, but with a series for its result where all its arguments are series."""
-
-    def function(*args: Any, **kwargs: Any) -> Any:
-        args = tuple(map(_merged, args))
-        if any(isinstance(x, Either) for x in (*args, *kwargs.values())):
-            return branches.splitting(function)(*args, **kwargs)
-        if handles := [x for x in args if isinstance(x, Handle)]:
-            return handles[0].combined(native, function, args, kwargs)
-        if native is reversed and args and isinstance(args[0], set):
-            return native(*args)  # A set has no order to reverse, so this raises.
-        args = tuple(
-            as_series(x) if GrowingList.of(x) or Keyed.of(x) else untraced_callers.with_position(x)
-            for x in args
-        )
-        found = list(map(as_series, args))
-        is_tiny = native is enumerate and args and type(args[0]) is list and len(args[0]) < 2
-        if is_tiny and current().packs(0):
-            found[0] = of_items(args[0])  # So that a loop can follow it, should it grow.
-        if any(x is not None and isinstance(x.count, ir.Value) for x in found):
-            found = [
-                of_items(x) if y is None and _are_numbers(x) else y for x, y in zip(args, found)
-            ]
-        for arg in args:
-            untraced_callers.use_iterator(arg)
-        iterators = [id(x) for x in args if isinstance(x, SeriesIterator)]
-        if not args or None in found or len(set(iterators)) < len(iterators):
-            if native is reversed and containers.is_user_class(type(args[0])):
-                with called_back(*args):
-                    return current().made(iter(list(reversed(*args))))
-            given = args if native is reversed else map(untraced_callers.iterable, args)
-            return current().made(native(*given, **kwargs))
-        current().spent |= {id(x): x for x in args if isinstance(x, SeriesIterator)}
-        series = combine(*found, **kwargs)
-        series.watches = [watch for x in found if x is not None for watch in x.watches]
-        return SeriesIterator(series)
-
-    return function
-
-
-def _zip(*parts: Series, strict: bool = False) -> Series:
-    count = parts[0].count
-    for part in parts[1:]:
-        if strict:
-            equal = ops.equal(ir.index(part.count), ir.index(parts[0].count))
-            check(equal, lambda: ValueError("zip() arguments differ in length"))
-        count = integers.clamp(count, None, part.count)
-    series = Series(count, lambda i: tuple(x.item(i) for x in parts))
-    if strict or not any(x.live for x in parts):
-        return series
-    each = [x.live or Live(lambda i, x=x: ir.index(i) < x.count, x.item) for x in parts]  # type: ignore[misc]
-    series.live = Live(
-        lambda i: functools.reduce(ir.both, (x.has(i) for x in each)),
-        lambda i: tuple(x.item(i) for x in each),
-    )
-    return series
-
-
-def _zip_longest(*parts: Series, fillvalue: Any = None) -> Series:
-    def item_of(part: Series, i: Start) -> Any:
-        is_left = ir.index(i) < ir.index(part.count)
-        return branches.branch(is_left, lambda: part.item(i), lambda: fillvalue)
-
-    count = functools.reduce(lambda a, b: integers.clamp(a, b, None), (x.count for x in parts))
-    return Series(count, lambda i: tuple(item_of(part, i) for part in parts))
-
-
-def _product(*parts: Series, repeat: int = 1) -> Series:
-    factors = parts * repeat
-    counts: list[Any] = [part.count for part in factors]
-
-    def item(i: Any) -> tuple[Any, ...]:
-        places: list[Any] = []
-        for count in reversed(counts):
-            i, places = i // count, [i % count, *places]
-        return tuple(part.item(place) for part, place in zip(factors, places))
-
-    return Series(math.prod(counts), item)
-
-
-def make_enumerate(iterable: Any, start: Any = 0) -> Any:
-    def numbered(series: Series, start: Any) -> Series:
-        first = indexing.integer(start)
-
-        def pairs(item: Callable[[Start], Any]) -> Callable[[Start], Any]:
-            return lambda i: (number(integers.linear((1, first), (1, i))), item(i))
-
-        live = series.live and Live(series.live.has, pairs(series.live.item))
-        return Series(series.count, pairs(series.item), live)
-
-    return _combining(enumerate, numbered)(iterable, start=start)
-
-
-def make_count(start: Any = 0, step: Any = 1) -> Any:
-    if not all(np.issubdtype(getattr(x, "dtype", type(x)), np.integer) for x in (start, step)):
-        return current().made(itertools.accumulate(itertools.repeat(step), initial=start))
-    return SeriesIterator(Series(ops.NO_LIMIT, lambda i: start + number(i) * step))
-
-
-def make_repeat(object: Any, times: Any = ops.NO_LIMIT) -> SeriesIterator:
-    return SeriesIterator(
-        Series(integers.clamp(indexing.integer(times), 0, None), lambda _: object)
-    )
-
-
-def make_cycle(iterable: Any, /) -> Any:
-    series = _frozen_series(iterable)
-    count: Any = 0 if series is None else series.count
-    if series is None or integers.bounds(count)[0] < 1:
-        return current().made(itertools.cycle(untraced_callers.iterable(iterable)))
-    return SeriesIterator(Series(ops.NO_LIMIT, lambda i: series.item(i % count)))
-
-
-def _pairwise(series: Series) -> Series:
-    count = integers.clamp(integers.linear((1, series.count), (1, -1)), 0, None)
-    return Series(count, lambda i: (series.item(i), series.item(integers.linear((1, i), (1, 1)))))
-
-
-def make_pairwise(iterable: Any, /) -> Any:
-    # Each item is read once, so a later write to it shows only in the second of a pair.
-    is_vector = isinstance(iterable, Tracer) and iterable.ndim == 1
-    if not (is_vector or type(iterable) is list) or (series := as_series(iterable)) is None:
-        return _combining(itertools.pairwise, _pairwise)(iterable)
-    first = _contents(iterable)
-
-    def watch() -> None:
-        now = _contents(iterable)
-        if len(now) != len(first) or not all(map(operator.is_, now, first)):
-            raise TraceError("What `pairwise` runs over changes.", hint="Give it a copy.")
-
-    pairs = _pairwise(_watched(None, series.count, series.item, watch))
-    pairs.watches = series.watches
-    return SeriesIterator(pairs)
-
-
-def _contents(x: Any) -> list[Any]:
-    """Things that are all the same objects for as long as a vector or a list is not changed."""
-    if isinstance(x, Tracer):
-        return [x.storage.read()]
-    return [y.storage.read() for y in (x[-1].count, *x[-1].stacks)] if is_boxed(x) else [*x]
-
-
-def make_islice(iterable: Any, /, *ends: Any) -> Any:
-    series = None if hasattr(type(iterable), "__next__") else as_series(iterable)
-    key = slice(*ends)
-    if series is None or any(type(x) is not int or x < 0 for x in ends if x is not None):
-        return current().made(itertools.islice(untraced_callers.iterable(iterable), *ends))
-    stop = series.count if key.stop is None else integers.clamp(series.count, None, key.stop)
-    places = range_series(key.start or 0, stop, 1 if key.step is None else key.step)
-    part = Series(places.count, lambda i: series.item(indexing.integer(places.item(i))))
-    part.watches = series.watches
-    return SeriesIterator(part)
-
-
-def make_selections(native: Any, /, iterable: Any, *args: Any, **kwargs: Any) -> Any:
-    """`combinations` and its kin. A table of positions, made when compiling, picks the items."""
-    series = _frozen_series(iterable)
-    size = 0 if series is None else len(series)
-    places = list(itertools.islice(native(range(size), *args, **kwargs), _MOST_SELECTIONS))
-    if series is None or len(places) == _MOST_SELECTIONS or not current().packs(len(places)):
-        return current().made(native(untraced_callers.iterable(iterable), *args, **kwargs))
-    table = operations.asarray(np.array(places, np.int64))
-
-    def item(i: Start) -> tuple[Any, ...]:
-        chosen = places[i] if isinstance(i, int) else table[number(i)]
-        return tuple(series.item(indexing.integer(x)) for x in chosen)
-
-    return SeriesIterator(Series(len(places), item))
-
-
-def _frozen_series(x: Any) -> Series | None:
-    """The series of the items that `x` has now, which `itertools` would read at the start."""
-    if type(x) in (list, tuple) and x and not is_growing(x):
-        is_alike = all(map(is_stored, containers.leaves(x))) and are_alike(x)
-        is_numbers = not any(getattr(part, "ndim", 0) for part in containers.leaves(x))
-        return of_items(tuple(x)) if is_alike and is_numbers else None
-    return None if isinstance(x, SeriesIterator) else as_series(_as_it_is_now(x))
-
-
-def _as_it_is_now(x: Any) -> Any:
-    """The items of a vector or a container, which later changes to it leave alone."""
-    if isinstance(x, Tracer):
-        return x.copy() if x.ndim == 1 else x
-    if is_growing(x) or Keyed.of(x):
-        return current().outside.hooks.callee(list)(x)
-    return current().made(x.copy()) if type(x) is list else x
-
-
-def make_ndindex(*shape: Any) -> Any:
-    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
-    return make_product(*map(make_range, sizes))
-
-
-def make_product(*iterables: Any, repeat: int = 1) -> Any:
-    factors = list(map(_as_it_is_now, iterables))  # `itertools.product` reads them at the start.
-    sizes = [len(x) for x in factors if type(x) in (list, tuple, range)]
-    if current().packs(math.prod(sizes) ** repeat):
-        factors = [
-            x if type(x) not in (list, tuple) or (y := _frozen_series(x)) is None else y
-            for x in factors
-        ]
-    return _combining(itertools.product, _product)(*factors, repeat=repeat)
-
-
-make_zip = _combining(zip, _zip)
-make_zip_longest = _combining(itertools.zip_longest, _zip_longest)
-make_reversed = _combining(reversed, Series.reversed)

@@ -40,9 +40,10 @@ from rlx.trace.core.state import (
     now,
     peek,
 )
-from rlx.trace.flow import branches, growing_lists, indexed_iterables, untraced_callers
+from rlx.trace.flow import branches, combinators, growing_lists, indexed_iterables, untraced_callers
 from rlx.trace.flow.branches import Thunk
 from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
+from rlx.trace.flow.indexed_iterables import AdvancedInLoop, Series, SeriesIterator, is_resumed
 from rlx.trace.flow.loop_passes import PADDED_TRIPS, PYTHON_TRIPS, PendingLoop, TripEnd
 from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.signals import (
@@ -121,7 +122,7 @@ def extend(items: ListOrDeque, more: Any, function: Callable[[Any], Any] = lambd
 
 
 def _visit_items(items: list[Any], visit: Callable[[Start, Any], None]) -> None:
-    each(indexed_iterables.make_enumerate(items), lambda x: visit(indexing.integer(x[0]), x[1]))
+    each(combinators.make_enumerate(items), lambda x: visit(indexing.integer(x[0]), x[1]))
 
 
 RowFormat.visit, RowFormat.split = _visit_items, branches.split
@@ -191,28 +192,36 @@ def iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
             indexed_iterables.live_items(iterable),
             indexed_iterables.as_series(iterable),
         )
-    elif isinstance(iterable, indexed_iterables.SeriesIterator) and not iterable.position:
+    elif isinstance(iterable, SeriesIterator) and not is_resumed(iterable):
         live = iterable.series.live
     if not live:
         return _iterate(iterable, body, variables)
     with contextlib.suppress(indexed_iterables.Changed), branches.tentatively(variables):
         return _iterate(iterable, body, variables)
-    if isinstance(iterable, indexed_iterables.SeriesIterator):
+    if isinstance(iterable, SeriesIterator):
         current().spent[id(iterable)] = iterable
     return _follow(live, 0, body, variables)
 
 
 def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
+    if Keyed.of(iterable):
+        iterable = indexed_iterables.as_series(iterable)
+    series = iterable.series if isinstance(iterable, SeriesIterator) else iterable
+    at_end = isinstance(series, Series) and not is_resumed(iterable) and series.at_end
+    signal = _run_over(iterable, body, variables)
+    return branches.then(signal, at_end, variables) if at_end else signal
+
+
+def _run_over(iterable: Any, body: Body, variables: Variables) -> Signal:
     trace = current()
-    if keyed := Keyed.of(iterable):
-        series = keyed.series()
-        signal = iterate(series, body, variables)
-        return branches.then(signal, lambda: keyed.require_length(number(series.count)), variables)
     if (method := branches.special(iterable, "__iter__")) and inspect.isgeneratorfunction(method):
         iterable = temporary(trace.made(method()))
     if isinstance(iterable, Comprehension):
         return iterable.run(functools.partial(_visit, body, variables, now()))
-    iterable = untraced_callers.iterable(iterable)
+    if not is_resumed(iterable):
+        iterable = untraced_callers.iterable(iterable)
+    if is_resumed(iterable):
+        return _resume(iterable, body, variables)
     is_known = (
         trace.is_plain_python and type(iterable) in (list, tuple) and not is_growing(iterable)
     )
@@ -231,8 +240,12 @@ def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
 
     if isinstance(count, ir.Value) or count * trace.unrolling > UNROLLED_TRIPS:
         is_short = isinstance(count, int) and count <= PADDED_TRIPS
+        is_iterator = isinstance(iterable, SeriesIterator)
         try:
-            signal = roll(PendingLoop(trip, variables, extend, count, is_short=is_short))
+            with iterable.counted_on() if is_iterator else contextlib.nullcontext():
+                signal = roll(PendingLoop(trip, variables, extend, count, is_short=is_short))
+        except AdvancedInLoop as advanced:
+            return _step_by_step(iterable, advanced, body, variables)
         except (Unroll, Error) as obstacle:
             if not is_short and inputs_of(ir.index(count)) <= trace.pinnable:
                 Pool.try_for_records()
@@ -247,7 +260,7 @@ def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
                 raise  # It may yet help to unroll a loop around this one.
             count, reason = int(known), obstacle
         else:
-            if isinstance(iterable, indexed_iterables.SeriesIterator):
+            if is_iterator:
                 trace.spent[id(iterable)] = iterable
             trace.decide(rolled=True, reason=_describe_length(count, trace.unrolling))
             return jumped(signal) if count == ops.NO_LIMIT else signal
@@ -260,6 +273,25 @@ def _iterate(iterable: Any, body: Body, variables: Variables) -> Signal:
         return _unroll(iterable, body, variables, count * (count != ops.NO_LIMIT), reason)
     finally:
         trace.unrolling, trace.is_plain_python = outer
+
+
+def _resume(iterator: SeriesIterator, body: Body, variables: Variables) -> Signal:
+    """Loop over what is left of an iterator, which then goes on from where the loop has ended."""
+    rest = iterator.rest()
+    try:
+        with iterator.counted_on(), branches.tentatively(variables):
+            signal = iterate(rest, body, variables)
+    except AdvancedInLoop as advanced:
+        return _step_by_step(iterator, advanced, body, variables)
+    return branches.then(signal, iterator.finish, variables)
+
+
+def _step_by_step(
+    iterator: SeriesIterator, advanced: AdvancedInLoop, body: Body, variables: Variables
+) -> Signal:
+    if advanced.iterator is not iterator:
+        raise advanced
+    return _repeat(iterator.has_more, lambda: body(iterator.take()), variables)
 
 
 def over_answers(ask: Thunk, body: Body, variables: Variables) -> Signal:

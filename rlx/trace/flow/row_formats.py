@@ -484,9 +484,8 @@ class RowFormat:
     def read(self, stacks: Sequence[Tracer], row: Start) -> Any:
         """The item in a row. Its arrays are views of the stacks."""
         codes = self.codes(stacks)
-        for storage in (stacks[i].storage for i in self.arrays if self.repeats):
-            if storage not in storage.twins:  # Then it refuses writes, which might reach two rows.
-                storage.twins.append(storage)
+        for i in self.arrays if self.repeats else ():
+            _may_overlap_itself(stacks[i].storage)
         leaves = [x.read(stacks[i], codes.get(i), row) for i, x in enumerate(self.leaves)]
         identities = (row_of(stacks[i], row).value for i in self.identity_stacks)
         item = row_items.refilled(self.item, iter(leaves), identities)
@@ -513,9 +512,17 @@ class RowFormat:
         is_older = any(x.born < start for x in with_hubs(storage))
         again = is_older or array.writeable is None or stack in sources or sources & self._sources
         self._sources.update(with_hubs(storage))
+        if stack in sources:  # An item that was read before may now be in two rows.
+            _may_overlap_itself(stack)
         if again and not self.repeats:
             self.repeats = True
             trace.revised_formats.append(self.born)
+
+
+def _may_overlap_itself(stack: Storage) -> None:
+    """Have it refuse writes, which might reach two rows."""
+    if stack not in stack.twins:
+        stack.twins.append(stack)
 
 
 def _can_be_lent(box: Tail) -> bool:

@@ -42,18 +42,33 @@ def use_iterator(x: Any) -> None:
         return
     trace = current()
     older = trace.conditional.conditional and trace.birth(x) < trace.conditional.start
-    if older or id(x) in trace.spent or trace.outside.is_opaque(x):
-        raise TraceError(
-            "This iterator is advanced in a way that compiled code cannot follow: it was made "
-            "outside the function, or the data decides how far it gets.",
-            hint="Turn it into a list or an array first, and index that.",
-        )
+    if older or trace.outside.is_opaque(x):
+        raise _lost_iterator()
+    refuse_spent(x)
+
+
+def refuse_spent(x: Any) -> None:
+    if id(x) in current().spent:
+        raise _lost_iterator()
+
+
+def _lost_iterator() -> TraceError:
+    return TraceError(
+        "This iterator is advanced in a way that compiled code cannot follow: it was made "
+        "outside the function, or the data decides how far it gets.",
+        hint="Turn it into a list or an array first, and index that.",
+    )
 
 
 def _until(end: type[Exception], item: Callable[[int], Any]) -> Iterator[Any]:
     with contextlib.suppress(end):
         for position in itertools.count():
-            yield item(position)
+            current().awaits_an_end += 1
+            try:
+                found = item(position)
+            finally:
+                current().awaits_an_end -= 1
+            yield found
 
 
 def _watched(items: Iterator[Any], collection: Any, _: int) -> Any:
@@ -72,6 +87,10 @@ def iterable(x: Any) -> Any:
     elif not hasattr(type(x), "__iter__") and (method := special(x, "__getitem__")):
         return current().made(_until(IndexError, method))
     return iterator(x)
+
+
+def has_own_iterator(x: Any) -> bool:
+    return containers.is_user_class(type(x)) and bool(special(x, "__iter__"))
 
 
 def with_position(x: Any) -> Any:

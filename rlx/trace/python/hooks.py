@@ -274,9 +274,12 @@ def folding(function: Any, run: Any, generator: Thunk) -> Any:
     return functools.partial(callee(function), items)
 
 
-def consuming(function: Any) -> Any:
-    """What a call like `sum(f())` runs, where `f` may be a generator."""
-    if not uses_up(function):
+def consuming(function: Any, maker: Any = None) -> Any:
+    """What a call like `sum(f())` runs, where `f` may be a generator.
+
+    `next` leaves a generator fit for more, so it takes one as loops only from a lazy `maker`.
+    """
+    if not (uses_up(function) or (function is next and is_lazy(maker))):
         return callee(function)
 
     def consume(x: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -26,10 +26,10 @@ from rlx.trace.core.state import current, varies
 from rlx.trace.flow import branches, list_reads, loops, row_leaves
 from rlx.trace.flow.branches import boolean
 from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque
-from rlx.trace.flow.indexed_iterables import SeriesIterator, as_series
+from rlx.trace.flow.indexed_iterables import SeriesIterator, as_series, is_resumed
 from rlx.trace.flow.list_growth import FEWEST_PACKED
 from rlx.trace.flow.signals import Return
-from rlx.trace.flow.untraced_callers import is_traced
+from rlx.trace.flow.untraced_callers import has_own_iterator, is_traced
 from rlx.trace.python import stdlib_bodies
 from rlx.trace.python.operators import find, operate
 
@@ -43,6 +43,8 @@ def is_ragged(iterable: Any) -> bool:
         (isinstance(size, ir.Value) and varies(size))
         or bool(GrowingList.of(iterable))
         or isinstance(iterable, loops.Comprehension | Handle)
+        or is_resumed(iterable)
+        or has_own_iterator(iterable)
     )
 
 

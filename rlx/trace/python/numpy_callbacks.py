@@ -10,7 +10,7 @@ import numpy as np
 from rlx.ir.types import BOOL
 from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays.tracer import Tracer
-from rlx.trace.flow import branches, indexed_iterables, loops
+from rlx.trace.flow import branches, combinators, indexed_iterables, loops
 from rlx.trace.numpy import creation, flat, ranges, shapes
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.registry import Array, implements
@@ -29,7 +29,7 @@ def fromfunction(
 def ndenumerate(arr: Array) -> Any:
     x = as_ndarray(arr)
     return (
-        indexed_iterables.make_zip(indexed_iterables.make_ndindex(x.shape), flat.line(x))
+        combinators.make_zip(combinators.make_ndindex(x.shape), flat.line(x))
         if x.ndim
         else [((), x[()])]
     )

@@ -32,8 +32,9 @@ from rlx.trace.core.state import current
 from rlx.trace.core.world import start_again
 from rlx.trace.flow import branches, list_reads, loops, packed_lists, untraced_callers
 from rlx.trace.flow.branches import Thunk, boolean, special, split, splitting, truth
+from rlx.trace.flow.combinators import make_enumerate
 from rlx.trace.flow.growing_lists import GrowingList
-from rlx.trace.flow.indexed_iterables import Series, make_enumerate, make_range
+from rlx.trace.flow.indexed_iterables import Series, make_range
 from rlx.trace.flow.list_reads import with_arrays
 from rlx.trace.flow.signals import NO_VARIABLES, Return, Signal, Variables
 from rlx.trace.flow.signatures import EqualSignature

@@ -13,7 +13,8 @@ from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer, as_dim
 from rlx.trace.core.state import current
 from rlx.trace.flow import loops
-from rlx.trace.flow.indexed_iterables import make_pairwise, make_range
+from rlx.trace.flow.combinators import make_pairwise
+from rlx.trace.flow.indexed_iterables import make_range
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.numpy.sizes import along

@@ -31,10 +31,12 @@ from rlx.trace.core import containers, coverage
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.members import record_member
 from rlx.trace.core.placeholders import Keyed, Sealed
+from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import UNBOUND, current
-from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
+from rlx.trace.flow import branches, combinators, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.branches import boolean, special, splitting
 from rlx.trace.flow.growing_lists import GrowingList
+from rlx.trace.flow.indexed_iterables import SeriesIterator, is_resumed
 from rlx.trace.flow.loops import fold
 from rlx.trace.host.traps import refuse_traps
 from rlx.trace.host.unrewritten import called_back
@@ -64,33 +66,57 @@ _SELECTIONS = (
 
 def _selections(native: Any, /, iterable: Any, *args: Any, **kwargs: Any) -> Any:
     if not list_methods.is_ragged(iterable) or isinstance(iterable, Handle) or len(args) != 1:
-        return indexed_iterables.make_selections(native, iterable, *args, **kwargs)
+        return combinators.make_selections(native, iterable, *args, **kwargs)
     if (size := operator.index(*args)) < 0:
         raise ValueError("r must be non-negative")
     return callee(stdlib_bodies.selections)(native.__name__, as_list(iterable), size, ())
 
 
+def _opened(x: Any) -> Any:
+    """The iterator of a user's object, which may be one over a series; else `x`."""
+    return untraced_callers.iterable(x) if untraced_callers.has_own_iterator(x) else x
+
+
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
-    if isinstance(iterable, loops.Comprehension):
+    iterable = _opened(iterable)
+    if isinstance(iterable, loops.Comprehension) or is_resumed(iterable):
         return callee(stdlib_bodies.numbered)(iterable, start)
-    return indexed_iterables.make_enumerate(iterable, start)
+    return combinators.make_enumerate(iterable, start)
+
+
+def _zip(*iterables: Any, **kwargs: Any) -> Any:
+    iterables = tuple(map(_opened, iterables))
+    if not kwargs and any(map(is_resumed, iterables)):
+        iterators = list(map(SeriesIterator.of, iterables))
+        if all(iterators):
+            return callee(stdlib_bodies.zipped)(iterators[0], iterators[1:])
+    return combinators.make_zip(*iterables, **kwargs)
+
+
+def _islice(iterable: Any, /, *ends: Any) -> Any:
+    if is_resumed(iterable) and len(ends) == 1 and ends[0] is not None:
+        check(
+            ir.index(indexing.integer(*ends)) >= 0, lambda: ValueError("islice() stop is negative")
+        )
+        return callee(stdlib_bodies.first_items)(iterable, *ends)
+    return combinators.make_islice(iterable, *ends)
 
 
 #: The stand-ins that other modules define.
 _ELSEWHERE: dict[Any, Callable[..., Any]] = {
     range: splitting(indexed_iterables.make_range),
     enumerate: _enumerate,
-    zip: indexed_iterables.make_zip,
-    reversed: indexed_iterables.make_reversed,
-    itertools.product: splitting(indexed_iterables.make_product),
-    itertools.count: splitting(indexed_iterables.make_count),
-    itertools.cycle: splitting(indexed_iterables.make_cycle),
-    itertools.zip_longest: indexed_iterables.make_zip_longest,
-    itertools.repeat: indexed_iterables.make_repeat,
-    itertools.pairwise: splitting(indexed_iterables.make_pairwise),
-    itertools.islice: splitting(indexed_iterables.make_islice),
+    zip: _zip,
+    reversed: combinators.make_reversed,
+    itertools.product: splitting(combinators.make_product),
+    itertools.count: splitting(combinators.make_count),
+    itertools.cycle: splitting(combinators.make_cycle),
+    itertools.zip_longest: combinators.make_zip_longest,
+    itertools.repeat: combinators.make_repeat,
+    itertools.pairwise: splitting(combinators.make_pairwise),
+    itertools.islice: splitting(_islice),
     **{x: splitting(functools.partial(_selections, x)) for x in _SELECTIONS},
-    np.ndindex: splitting(indexed_iterables.make_ndindex),
+    np.ndindex: splitting(combinators.make_ndindex),
     print: text.print_,
     warnings.warn: text.warn,
     bool: lambda x=False: boolean(x),
@@ -227,8 +253,11 @@ def _groupby(iterable: Any, key: Any = None) -> Any:
 def _iter(x: Any, *end: Any) -> Any:
     if isinstance(x, Handle):
         return objects.apply(iter, x)
-    keyed = Keyed.of(x)
-    return tables.Cursor(keyed.series()) if keyed and not end else call_native(iter, x, *end)
+    if not end and untraced_callers.has_own_iterator(x):
+        return current().made(method(x, "__iter__")())
+    x = untraced_callers.with_position(x)
+    is_own = Keyed.of(x) or isinstance(x, SeriesIterator) or current().packs(math.inf)
+    return (is_own and not end and SeriesIterator.of(x)) or call_native(iter, x, *end)
 
 
 def _copy(x: Any) -> Any:
@@ -301,7 +330,7 @@ def _next(iterator: Any, *default: Any) -> Any:
         return list_methods.first(iterator, *default)
     if isinstance(iterator, Handle):
         return objects.next_item(iterator, *default)
-    if isinstance(iterator, tables.Cursor):
+    if isinstance(iterator := untraced_callers.with_position(iterator), SeriesIterator):
         return iterator.advance(*default)
     return next(untraced_callers.iterator(iterator), *default)
 

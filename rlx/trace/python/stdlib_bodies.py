@@ -192,6 +192,25 @@ def numbered(items: Iterable[Any], start: int = 0) -> Iterator[Any]:
         position += 1
 
 
+def zipped(first: Iterable[Any], others: list[Any]) -> Iterator[Any]:
+    """`zip`, for iterators over series that may be used again, or be one and the same."""
+    for item in first:
+        items = [item]
+        for other in others:
+            if not other.has_more():
+                return
+            items.append(other.take())
+        yield tuple(items)
+
+
+def first_items(iterator: Any, count: int) -> Iterator[Any]:
+    """`itertools.islice`, for such an iterator."""
+    for _ in range(count):
+        if not iterator.has_more():
+            return
+        yield iterator.take()
+
+
 def nsmallest(n: int, iterable: Iterable[Any], key: Any = None) -> list[Any]:
     return sorted(iterable, key=key)[: max(n, 0)]
 

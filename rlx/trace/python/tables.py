@@ -26,11 +26,10 @@ from rlx.trace.core.members import CLASSES, Member, Pairs
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, refuse_growing_list
 from rlx.trace.core.python_state import Entry, will_change
-from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import UNBOUND, convert, current, inputs_of, peek
 from rlx.trace.core.world import is_noted, start_again
 from rlx.trace.flow import branches, packed_lists, untraced_callers
-from rlx.trace.flow.indexed_iterables import Series, SeriesIterator, as_series
+from rlx.trace.flow.indexed_iterables import Series, as_series
 from rlx.trace.flow.key_indexes import KeyIndex
 from rlx.trace.flow.key_words import SINGLE, Spelling, has_sealed, pattern_of, unfit
 from rlx.trace.flow.loops import Comprehension
@@ -148,20 +147,6 @@ class View(Counted):
             return self.length
         refuse_growing_list(x)
         return None
-
-
-class Cursor(SeriesIterator):
-    """What `iter` gives."""
-
-    def advance(self, *default: Any) -> Any:
-        untraced_callers.use_iterator(self)
-        series, position = self.series, self.position
-        self.position += 1
-        has_more = ir.index(series.count) > position
-        if default:
-            return branches.branch(has_more, lambda: series.item(position), lambda: default[0])
-        refuse_unless(has_more, "`next` finds no more keys.", "Give it a default.")
-        return series.item(position)
 
 
 def _of(x: Any) -> Collection:

@@ -59,6 +59,10 @@ def thunk(body: ast.expr) -> ast.Lambda:
     return ast.Lambda(parameters(), body)
 
 
+def _name_of(function: ast.expr) -> str:
+    return getattr(function, "id", getattr(function, "attr", ""))
+
+
 def _is_named(node: ast.expr) -> bool:
     """Whether `node` is a name with attributes, which may as well be looked up twice."""
     return _is_named(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
@@ -138,7 +142,7 @@ class ExpressionRewriter(ast.NodeTransformer):
 
         A generator that `enumerate`, `map` or the like draws on can then give its loops too.
         """
-        position = _LAZY_NAMES.get(getattr(node.func, "id", getattr(node.func, "attr", "")))
+        position = _LAZY_NAMES.get(_name_of(node.func))
         is_plain = _is_named(node.func) and ast.Starred not in map(type, node.args)
         if position is None or not is_plain or not position < len(node.args) <= 2:
             return self.visit(node)
@@ -281,10 +285,13 @@ class ExpressionRewriter(ast.NodeTransformer):
             loops, native = self.as_loops(copy.deepcopy(args[0])), thunk(self.visit(args[0]))
             callee, args = call("folding", self.visit(function), loops, native), args[1:]
         elif is_fold(node) and not starred and isinstance(args[0], ast.Call) and not is_method:
+            inner = args[0].func
+            is_lazy = _is_named(inner) and _name_of(inner) in _LAZY_NAMES
+            makers = [self.visit(copy.deepcopy(inner))] if is_lazy else []
             if _is_named(function) and len(args) == 1:
                 uses_up = call("uses_up", self.visit(copy.deepcopy(function)))
                 first, args = [self.used_up(args[0], uses_up)], []
-            callee = call("consuming", self.visit(function))
+            callee = call("consuming", self.visit(function), *makers)
         elif isinstance(function, ast.Attribute):
             callee = call(f"{starred}method", *self.target(function, self.owner).args)
         else:

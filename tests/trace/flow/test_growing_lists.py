@@ -316,6 +316,14 @@ def writes_an_item_of_a_list_that_one_path_has_changed(x):
     return found
 
 
+def writes_an_item_that_it_has_appended_again(x):
+    found = [x * v for v in x if v > 0]
+    first = found[0]
+    found.append(found[0][::-1])
+    first += 1
+    return found
+
+
 def sorts_a_nan(x):
     return sorted(np.sqrt(x))
 
@@ -327,6 +335,7 @@ def sorts_a_nan(x):
         (sorts_a_nan, "NaN"),
         (writes_what_was_sorted, "may or may not"),
         (writes_a_repeated_row, "may or may not"),
+        (writes_an_item_that_it_has_appended_again, "may or may not"),
         (writes_a_list_that_one_path_has_changed, "may or may not"),
         (writes_an_item_of_a_list_that_one_path_has_changed, "may or may not"),
     ],

@@ -98,7 +98,7 @@ def test_counting_in_floats(x):
     return [t for t, _ in zip(itertools.count(0.0, 0.1), range(30))][-1] == 2.9000000000000012
 
 
-@refused("iterator")
+@agrees
 def test_iterator_inside_one_that_the_data_stops(x):
     numbers = iter([1, 2, 3])
     for _, value in zip(numbers, x):
