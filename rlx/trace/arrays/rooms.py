@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,28 +66,77 @@ class Room:
     def check(self, needed: ir.Value | int, rows: int, *, grows: bool = True) -> None:
         """Miss if more is `needed` than there are `rows`. Unless it `grows`, that is final."""
 
-        def widen(seen: np.ndarray) -> int:
+        def wider(seen: int) -> int:
             factor = _GROWTH if grows and self.nbytes(rows) < _LARGE_BYTES else 2
             factor *= 4 if grows and rows < room_for(0) else 1  # One of many small lists.
-            np.empty((int(seen), self._row_bytes), np.uint8)  # This raises NumPy's MemoryError.
-            wanted = max(factor * rows, room_for(int(seen)))
+            np.empty((seen, self._row_bytes), np.uint8)  # This raises NumPy's MemoryError.
+            wanted = max(factor * rows, room_for(seen))
             return min(wanted, self._enough) if seen <= self._enough else wanted
 
+        copies, key = current().room_copies, self._site.key
+        source, each = _source_of(needed)
+        if source not in (None, key):
+            copies.setdefault(source, {})[key] = _Copy(self._site, each, rows, wider)
         if integers.bounds(needed)[1] <= rows:
             return
         fits, guards = ir.index(needed) <= rows, current().guards
         if isinstance(needed, int):  # There is no need to run for this miss.
-            self._site.revise(widen(np.asarray(needed)))
+            self._site.revise(wider(needed))
             raise NeedsValues(set())
+
+        def widen(seen: np.ndarray) -> int:
+            guess = wider(int(seen))
+            _widen_copies(copies, {key: int(seen), source: int(seen) // each}, key)
+            return guess
+
         if guards.example(fits):
             guards.hold(fits)
         else:
             self._site.check(fits, widen, ir.index(needed))
 
+    def mark_length(self, length: ir.Value | int) -> None:
+        """Note that `length` is that of a list which has this room."""
+        if isinstance(length, ir.Value) and integers.affine(length).terms == {length: 1}:
+            length.cache.setdefault("length_in", self._site.key)
+
     def fitted(self, length: ir.Value | int, rows: int) -> ir.Value | int:
         """`length` once it has been checked, in a range that holds after a miss as well."""
         self.check(length, rows)
         return integers.clamp(length, 0, rows)
+
+
+class _Copy(NamedTuple):
+    """A room that whole lists of another are copied to, with `each` rows for an item."""
+
+    site: Site
+    each: int
+    rows: int
+    wider: Callable[[int], int]
+
+
+#: By the key of a room, those that its lists are copied to, by their keys.
+Copies = dict[Hashable, dict[Hashable, _Copy]]
+
+
+def _source_of(needed: ir.Value | int) -> tuple[Hashable, int]:
+    """The key of the room of the one list whose length decides `needed`, and by what factor."""
+    match [*integers.affine(needed).terms.items()]:
+        case [(term, factor)] if factor > 0:
+            return term.cache.get("length_in"), factor
+    return None, 1
+
+
+def _widen_copies(copies: Copies, lengths: dict[Hashable, int], missed: Hashable) -> None:
+    """A list that has outgrown one room would outgrow the next, at the cost of a compilation."""
+    pending = list(lengths.items())
+    for source, length in pending:
+        for key, copy in copies.get(source, {}).items():
+            if key != missed and (needed := copy.each * length) > copy.rows:
+                with contextlib.suppress(MemoryError):  # The copy may never be made.
+                    copy.site.revise(copy.wider(needed))
+            if key not in lengths:
+                lengths[key] = length
+                pending.append((key, copy.each * length))
 
 
 def tighten_vast_rooms() -> None:

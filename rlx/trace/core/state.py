@@ -29,7 +29,7 @@ from rlx.trace.core.guards import Guards
 
 if TYPE_CHECKING:
     from rlx.trace.arrays.arranging import Twin
-    from rlx.trace.arrays.rooms import Room
+    from rlx.trace.arrays.rooms import Copies, Room
     from rlx.trace.core.guesses import Guesses
     from rlx.trace.core.identities import Identities, Originals
     from rlx.trace.core.runtime_errors import Failure
@@ -211,6 +211,7 @@ class Trace:
         self.copies: dict[int, tuple[list[Any], RowFormat, list[ir.Constant]]] = {}
         #: By their bounds, the rooms of the arrays that the open loops make longer.
         self.rooms: dict[int, Room] = {}
+        self.room_copies: Copies = {}
         #: The rooms of the lists that have been made arrays, each with the bound of such an array.
         self.listed_rooms: dict[Room, int] = {}
         #: Whether a refusal may be met by tracing again with more of the arguments fixed.

@@ -90,7 +90,10 @@ def _changing_arrays(diagnosis: Diagnosis) -> Iterator[tuple[Spot, list[Tracer]]
     for place, states in diagnosis.changes.items():
         for state in states if place not in dead else ():
             _mapped(note, (place,), state)
-    for spot, arrays in found.items():
+    for spot, options in found.items():
+        # `np.array` of a list of rows may also be that of no rows, which has one axis.
+        has_rows = any(x.ndim > 1 for x in options)
+        arrays = [x for x in options if not (has_rows and x.dims == (0,))]
         shapes = {x.map.outline().dims for x in arrays}
         # Sizes that differ from path to path have been merged into one that stands for them all.
         is_merged = not diagnosis.is_first_pass and any(map(axes.is_ragged, shapes))

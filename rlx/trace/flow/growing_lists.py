@@ -126,6 +126,7 @@ class GrowingList:
 
     def length(self) -> Start:
         rows = integers.clamp(self.row_count(), 0, self.capacity)
+        self.format.room.mark_length(rows)
         return integers.linear((1, self.fixed_count), (1, rows))
 
     def constant_row_count(self) -> int | None:

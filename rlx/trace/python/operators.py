@@ -140,6 +140,8 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
         return _compare_growing(name, a, *others)
     if others and (Keyed.of(a) or Keyed.of(*others)):
         return tables.operate(name, a, *others)
+    if name in ("pos", "neg") and Keyed.of(a):
+        return tables.signed(name, a)
     if name == "mul" and (
         made := packed_lists.repeated(a, *others) or packed_lists.repeated(others[0], a)
     ):
@@ -147,10 +149,15 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
     is_growing = any(map(GrowingList.of, (a, *others)))
     if is_growing and name == "add" and type(a) is type(others[0]) is list:
         return loops.concatenated(a, *others)
-    is_repetition = name == "mul" and set(map(_python_type, (a, *others))) == {list, int}
-    if is_repetition and (is_growing or any(map(depends_on_data, (a, *others)))):
-        items, times = (a, *others) if type(a) is list else (*others, a)
-        repeated = current().made([])
+    if is_growing and name == "add" and type(a) is type(others[0]) is deque:
+        loops.extend(joined := _empty_like(a), loops.concatenated(a, *others))
+        return joined
+    classes = set(map(_python_type, (a, *others))) if name == "mul" else ()
+    if classes in ({list, int}, {deque, int}) and (
+        is_growing or any(map(depends_on_data, (a, *others)))
+    ):
+        items, times = (a, *others) if is_extendable(a) else (*others, a)
+        repeated = _empty_like(items)
         loops.each(make_range(times), lambda _: loops.extend(repeated, items))
         return repeated
     if name in ("eq", "ne") and type(a) is type(others[0]) is list and not (a and others[0]):
@@ -187,6 +194,10 @@ def _operate(name: str, a: Any, *others: Any) -> Any:
     untraced_callers.refuse_partly_set(a, *others)
     with called_back(a, *others):
         return natively(getattr(operator, f"__{name}__"), a, *others)
+
+
+def _empty_like(items: Any) -> Any:
+    return current().made([] if type(items) is list else deque(maxlen=items.maxlen))
 
 
 def _emptied(x: Any) -> Any:
@@ -268,7 +279,7 @@ def _operate_in_place(name: str, a: Any, b: Any) -> Any:
     if (Keyed.of(a) or Keyed.of(b)) and not is_extendable(a):
         return tables.operate(f"i{name}", a, b)
     is_count = _python_type(b) is int or (isinstance(b, Tracer) and b.kind is Kind.SCALAR)
-    if name == "mul" and type(a) is list and is_count and (GrowingList.of(a) or type(b) is Tracer):
+    if name == "mul" and is_extendable(a) and is_count and (GrowingList.of(a) or type(b) is Tracer):
         return current().outside.converted(stdlib_bodies.repeat_in_place)(a, b)
     # For `list += array`, Python asks the array first, so it adds and does not extend.
     if GrowingList.of(a) and isinstance(b, Tracer):

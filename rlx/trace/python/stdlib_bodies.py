@@ -124,7 +124,7 @@ def fromiter(iter: Iterable[Any], dtype: Any, count: int = -1, *, like: Any = No
 
 
 def repeat_in_place(items: list[Any], times: int) -> list[Any]:
-    once, copies = items[:], range(times)
+    once, copies = list(items), range(times)
     items.clear()
     for _ in copies:
         items.extend(once)

@@ -221,8 +221,9 @@ def is_proper_superset(a: Any, b: Any) -> bool:
 
 
 def merged(a: Any, b: Any) -> Any:
-    defaults = [x for x in (a, b) if isinstance(x, collections.defaultdict)]
-    new = empty_like(defaults[0]) if defaults else {}
+    """`a | b`. It takes after the first whose class has an operator of its own."""
+    own = [x for x in (a, b) if isinstance(x, collections.defaultdict | collections.OrderedDict)]
+    new = empty_like(own[0]) if own else {}
     assign(new, a)
     assign(new, b)
     return new
@@ -258,8 +259,20 @@ def combine(function: Callable[[Any, Any], Any], a: Any, b: Any) -> None:
     assign(a, new)
 
 
-def have_equal_counts(a: Any, b: Any) -> bool:
-    return all(a[key] == b[key] for key in merged(a, b))
+def signed(function: Callable[[Any, Any], Any], counter: Any) -> Any:
+    return combined(function, collections.Counter(), counter)
+
+
+def compare_counts(function: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
+    return all(function(a[key], b[key]) for key in merged(a, b))
+
+
+def compare_counts_strictly(function: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
+    return compare_counts(function, a, b) and not compare_counts(operator.eq, a, b)
+
+
+def is_equal_in_order(a: Any, b: Any) -> bool:
+    return is_equal(a, b) and all(first == second for first, second in zip(a, b))
 
 
 _COUNTING: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "or": max, "and": min}
@@ -270,9 +283,14 @@ OPERATORS: dict[type, dict[str, Callable[..., Any]]] = {
     | {"ior": add_all, "iand": intersection_update, "isub": discard_all}
     | {"ixor": symmetric_difference_update, "eq": is_equal}
     | {"le": issubset, "ge": issuperset, "lt": is_proper_subset, "gt": is_proper_superset},
-    collections.Counter: {"eq": have_equal_counts}
-    | {name: functools.partial(combined, f) for name, f in _COUNTING.items()}
+    collections.Counter: {name: functools.partial(combined, f) for name, f in _COUNTING.items()}
+    | {x: functools.partial(compare_counts, getattr(operator, x)) for x in ("eq", "le", "ge")}
+    | {"lt": functools.partial(compare_counts_strictly, operator.le)}
+    | {"gt": functools.partial(compare_counts_strictly, operator.ge)}
+    | {"pos": functools.partial(signed, operator.add)}
+    | {"neg": functools.partial(signed, operator.sub)}
     | {f"i{name}": functools.partial(combine, f) for name, f in _COUNTING.items()},
+    collections.OrderedDict: {"eq": is_equal_in_order, "or": merged},
     dict: {"eq": is_equal, "or": merged},
 }
 _OF_DICTS = {"get": get, "pop": pop, "update": update, "copy": copy, "clear": clear}

@@ -50,7 +50,6 @@ from rlx.trace.python.keyed import (
 from rlx.trace.python.sealed import KeyedFrozenset, sealed_if_set
 
 #: Those that compare without regard to order.
-_PLAIN_DICTS = {dict, collections.defaultdict, collections.Counter}
 #: A note for later traces, that a `Sparse` has met a key which only a table can take.
 _HAS_COMPUTED_KEYS = "dicts need tables"
 
@@ -320,12 +319,20 @@ def operate(name: str, a: Any, b: Any) -> Any:
     b = b.contents if isinstance(b, KeyedFrozenset) else b
     operands = [_callee(set)(x) if _is_like_a_set(x) else x for x in (a, b)]
     classes = {set if type(x) is frozenset else type(x) for x in operands}
-    cls = dict if classes - {collections.Counter} and classes <= _PLAIN_DICTS else type(operands[0])
-    body = table_bodies.OPERATORS.get(cls, {}).get(name)
-    if not body or not (classes <= _PLAIN_DICTS or classes == {set}):
+    are_dicts = classes <= {*CLASSES} - {set}
+    is_mixed = len(classes) > 1 or collections.defaultdict in classes
+    bodies = table_bodies.OPERATORS.get(dict if are_dicts and is_mixed else type(operands[0]), {})
+    if name not in bodies or not (are_dicts or classes == {set}):
         (Keyed.of(a) or Keyed.of(b) or Keyed()).refuse()
-    outcome = _callee(body)(*operands)
+    outcome = _callee(bodies[name])(*operands)
     return operands[0] if outcome is None else outcome
+
+
+def signed(name: str, x: Any) -> Any:
+    """`+x` or `-x`, which only a counter has."""
+    if name not in (bodies := table_bodies.OPERATORS.get(type(x), {})):
+        raise TypeError(f"bad operand type for a unary operator: {type(x).__name__!r}")
+    return _callee(bodies[name])(x)
 
 
 def _is_like_a_set(x: Any) -> bool:

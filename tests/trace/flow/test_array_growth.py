@@ -146,3 +146,18 @@ def test_a_matrix_that_a_mask_narrows_is_one_ragged_array():
 
     calls = [(rand(4, 9), np.int64(count)) for count in (0, 1, 5)]
     assert agree(narrow, *calls).explain(*calls[0]).graph.op_counts()["if"] <= 1
+
+
+def test_an_array_that_grows_and_is_rebuilt_from_a_list_that_may_be_empty():
+    def centres(points):
+        found, labels = points[:1], np.zeros(len(points), int)
+        for _ in range(20):
+            for i, point in enumerate(points):
+                distances = ((found - point) ** 2).sum(1)
+                labels[i] = distances.argmin() if distances.min() < 2 else len(found)
+                if labels[i] == len(found):
+                    found = np.vstack([found, point])
+            found = np.array([points[labels == k].mean(0) for k in np.unique(labels)])
+        return found
+
+    agree(centres, (rand(80, 2),), (rand(80, 2, seed=1),))

@@ -190,3 +190,27 @@ def test_enumerate_follows_a_list_that_the_data_has_picked(x):
         elif i == len(heavy) - 1 and v < 9:
             heavy.append(v * 4 + 1)
     return up, down
+
+
+@agrees
+def test_deques_are_joined_and_repeated(x):
+    q = collections.deque(v for v in x if v > 0)
+    w = collections.deque(maxlen=4)
+    for v in x:
+        if v < 0:
+            w.append(v)
+    z = q.copy()
+    z *= 2
+    w2 = w.copy()
+    w2 *= 2
+    return (
+        q + q,
+        q + w,
+        w + q,
+        q * 2,
+        2 * w,
+        collections.deque([1]) * int(abs(x[0])),
+        z,
+        w2,
+        q + collections.deque([x[0]]),
+    )

@@ -151,3 +151,16 @@ def test_a_run_that_reads_the_padding_of_a_short_tuple_goes_on_to_its_miss():
         return set(tuple([i + 1 for i in found])) if found else None
 
     agree(distinct, (np.ones(1),), device="cpu")
+
+
+def test_one_miss_widens_every_room_that_a_long_tuple_is_copied_to():
+    def prefixes(x):
+        prefix, first, second, kept = (), {}, set(), []
+        for v in x:
+            prefix += (int(v),)
+            first[prefix] = v
+            second.add(prefix)
+            kept.append((v, prefix))
+        return first, len(second), kept
+
+    assert agree(prefixes, (digits(0)[0][:20],)).compilations <= 3

@@ -412,3 +412,37 @@ def test_lists_of_the_callers_rows_get_computed_keys():
         return done, len(active)
 
     agree(tracks, *((np.random.default_rng(n).random((n, 2)),) for n in (12, 17, 23)))
+
+
+def test_counters_are_compared_and_negated():
+    def f(x):
+        a, b = collections.Counter(x[::2].tolist()), collections.Counter(x[1::2].tolist())
+        c = a.copy()
+        c.subtract(b)
+        return +c, -c, a >= b, a <= a + b, a < a + b, a > a, a + b > a, a != b, a == dict(a)
+
+    agree(f, (digits(30),), (digits(30, 1),))
+
+
+def test_ordered_dicts_are_merged_and_compared():
+    def f(x):
+        a, b = collections.OrderedDict(), collections.OrderedDict()
+        for i, v in enumerate(x):
+            a[int(v)] = i
+            b[int(v) % 3] = -i
+        c = a.copy()
+        c.move_to_end(int(x[0]))
+        return (
+            a | b,
+            a | {9: 1},
+            dict(a) | b,
+            a == c,
+            a == a.copy(),
+            dict(a) == c,
+            c != a,
+            collections.defaultdict(int, a) | b,
+            b | collections.defaultdict(int, a),
+            collections.Counter(a) | b,
+        )
+
+    agree(f, (digits(30),), (digits(30, 1),))
