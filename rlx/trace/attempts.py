@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from rlx.errors import Error
+from rlx.trace.core import moves
 from rlx.trace.core.identities import KEEP_IDENTITIES, Identities
 from rlx.trace.core.state import PACK_ALL, PACKINGS, Trace
 
@@ -46,7 +47,7 @@ class Attempts:
         if not later and self._keeps_sizes and self._has_kept_a_size:
             self._keeps_sizes, self.refusal = False, None
             return True
-        return bool(later)
+        return bool(later) or moves.give_up_all(trace)
 
     def _later_packings(self, trace: Trace) -> list[float]:
         """Those after the first, from the first on which the trace would have gone another way."""

@@ -48,7 +48,7 @@ def list_is_unpacked(x):
 
 
 def shared_iterator(x):
-    items = iter([1.0, 2.0, 3.0])
+    items = (v for v in [1.0, 2.0, 3.0])
     while x.sum() < 1:
         x = x + next(items)  # here
 

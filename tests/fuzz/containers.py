@@ -103,6 +103,18 @@ _MOVES = """vs.append(<V>); vs.append(<V> * 2); vs.pop(); vs.pop(0); c = vs.pop(
     t, i, d = heapq.heappop(pairs); d = by.get(int(<S>), d); c = by.pop(int(<S>), c);
     by[int(<S>)] = <V>"""
 _WRITES = "c += 1; d += 1; d[<X>] = 9; vs[<Y>][<X>] += 1; vs[0][0] = 9; ws[<Y>][0] = 9; by[k] += 1"
+#: And in one whose variables drop their containers on some paths, which other names may still see.
+DROPPED = {"S": "<S> + 1; st['u']; cs[0]", "B": "<S> > 0; <S> < st['u']", "I": "", "L": "", "V": ""}
+DROPPED_START = """    st, cs, keys, vs = {'u': s, 'in': [s, t]}, [s, t], {i}, [c * 1]
+    other, view, box = None, (), Node(s, [t, s])
+"""
+DROPPED_STATEMENTS = """st = {'u': <S>, 'in': [t, s]}; st = {**st, 'u': <S>}; st['u'] += <S>;
+    st['in'][0] += 1; st['u'] -= 1; cs = [<S>, t]; cs = cs[::-1]; cs[0] += <S>; cs[1] = <S>;
+    cs = st['in']; st['in'] = cs; keys = set(); keys.add(int(<S>)); i += len(keys); other = cs;
+    other = st; other = [cs]; view = st.values(); j += len(view); s += other is cs; box.items = cs;
+    box.items = [<S>, s]; box.items[0] += 1; q = collections.deque(); q.append(<S>); i += len(q);
+    vs = []; vs = vs[1:]; vs.append(c * <S>); vs.reverse(); other = vs; t += len(other or ());
+    cs = [<S>, 1] if <B> else cs; st = {'u': t, 'in': cs} if <B> else st; ps.append(tuple(cs))"""
 RESULTS = "a c s t i j xs ys zs q recent heap ps vs node table".split()
 
 SETTING = """import bisect, collections, dataclasses, heapq, itertools
@@ -171,8 +183,13 @@ def generate(random, scale=1):
     roll, length = random.random(), random.randint(3, 9) * scale
     if roll > 0.8:
         body, results = _sharing(random, length // 2 + 1)
+    elif roll > 0.65:
+        writer = _Writer(random, length + 2, DROPPED_STATEMENTS, DROPPED)
+        writer.headers = ("<i> in <range>", "s in a", "s in a", "t in cs", "key in st")
+        body, results = writer.body("a s t i j st cs keys vs q other box".split())
+        body = DROPPED_START + body
     else:
-        grammar = (CHOSEN_STATEMENTS, CHOSEN) if roll < 0.3 else (STATEMENTS, {})
+        grammar = (CHOSEN_STATEMENTS, CHOSEN) if roll < 0.25 else (STATEMENTS, {})
         body, results = _Writer(random, length, *grammar).body(RESULTS)
     body = body.replace("RESULT", ", ".join(results))
     dtypes = (random.choice(["float64"] * 3 + ["int64"]),) * 3

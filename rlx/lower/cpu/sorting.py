@@ -120,7 +120,7 @@ def _order_unstably(x: Value) -> Replacement:
         (order,) = ordered(stable=x.dtype.itemsize <= 2)
         if x.dtype.itemsize <= 2:
             return order
-        found = _in_order(rows.given, order, axis)
+        found = _in_order(within(rows.corner, rows.given, 0), order, axis)
         before, after = (ir.slice_axis(found, axis, start, length - 1) for start in (0, 1))
         pairs = {i: end - (i == axis) for i, end in rows.corner.items()}
         rises = within(pairs, before < after, True)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from rlx import ir
 from rlx.ir import Graph, Node, Type, Value, integers, ops
 from rlx.ir.types import BOOL, INT64
-from rlx.lower.nests import costs, scalars
+from rlx.lower.nests import costs, scalars, views
 from rlx.lower.nests.block import Block, assign, read
 from rlx.lower.nests.facts import unless_zero
 from rlx.lower.nests.fusion import fuse
@@ -56,14 +58,29 @@ def branch(block: Block, node: Node, lower: Lower) -> list[Term]:
     given = {buffer for i in useful if (buffer := claim(block, node, i))}
     flag = block.buffer(predicate)
     arguments = [block.term(x) for x in operands]
-    arms = [lower(node.attrs[name], arguments, given) for name in ("then", "otherwise")]
+    graphs: list[Graph] = [node.attrs["then"], node.attrs["otherwise"]]
+    blanks = [[*map(views.is_blank, graph.outputs)] for graph in graphs]
+    arms = [lower(_without(*pair), arguments, given) for pair in zip(graphs, blanks)]
     homes, unused = [], set(given)
     for i, result in enumerate(node.outputs):
-        found = (arm.home(arm.graph.outputs[i]) for arm in arms)
+        filled = (x for x in zip(arms, graphs, blanks) if not x[2][i])
+        found = (arm.home(graph.outputs[i]) for arm, graph, _ in filled)
         homes.append(next((x for x in found if x in unused), None) or block.allocate(result.type))
         unused.discard(homes[-1])
-    block.steps.append(Choice(flag, tuple(deliver(arm, homes) for arm in arms)))
+    block.steps.append(Choice(flag, tuple(map(functools.partial(_arm, homes), arms, blanks))))
     return [read(home, x.shape) for home, x in zip(homes, node.outputs)]
+
+
+def _without(graph: Graph, blanks: Sequence[bool]) -> Graph:
+    outputs = tuple(x for x, is_blank in zip(graph.outputs, blanks) if not is_blank)
+    return dataclasses.replace(graph, outputs=outputs) if any(blanks) else graph
+
+
+def _arm(homes: Sequence[Buffer], arm: Block, blanks: Sequence[bool]) -> tuple[Step, ...]:
+    """A result that may hold anything gets just one store, which makes its buffer live."""
+    steps = deliver(arm, [home for home, is_blank in zip(homes, blanks) if not is_blank])
+    unset = itertools.compress(homes, blanks)
+    return *steps, *(assign(x, (), scalars.literal(0, x.type.dtype)) for x in unset)
 
 
 def loop(block: Block, node: Node, lower: Lower) -> list[Term]:

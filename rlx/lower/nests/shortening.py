@@ -210,7 +210,7 @@ def _tests_of(mask: Term) -> list[Negative]:
     """The tests of positions that hold where `mask` does. A load that is masked off is false."""
     parts = scalars.parts(mask, "bitwise_and")
     loaded = (y for x in parts if isinstance(x, Load) for y in _tests_of(x.mask))
-    return [*(x for x in parts if isinstance(x, Negative) and x.free and x.buffers), *loaded]
+    return [*(x for x in parts if isinstance(x, Negative) and x.buffers), *loaded]
 
 
 def _stops_of(tests: Sequence[Negative]) -> Stops:
@@ -252,7 +252,7 @@ def _before(access: Load | Store, ends: Ends, granule: int) -> Term:
     if ends and (row := ends[-1]):
         ends = [*ends[:-1], (row + granule - 1) // granule * granule]
     pairs = zip(position_in(access.buffer, access.offset, access.mask), ends)
-    tests = (scalars.negative(index - end) for index, end in pairs if end and index.free)
+    tests = (scalars.negative(index - end) for index, end in pairs if end and index.weights)
     return scalars.all_of(tests)
 
 

@@ -173,16 +173,23 @@ def _doubt() -> Doubt:
     return Doubt(error)
 
 
-def entangle(a: Storage, b: Storage) -> None:
-    """Make twins of two storages that may be the same memory, and of all that those may be."""
-    for storage in (a, b):  # What was made in a branch or a pass that has ended is of no more use.
-        storage.twins[:] = [x for x in storage.twins if x.scope.is_open]
-    firsts, seconds = ({x: {*with_hubs(x)} for x in (*with_hubs(y), *y.twins)} for y in (a, b))
+def entangle(a: Storage, *others: Storage) -> None:
+    """Make `a` a twin of each of the `others`, and so too all that those and `a` may be."""
+
+    def kin(*storages: Storage) -> dict[Storage, set[Storage]]:
+        found: dict[Storage, None] = {}
+        for storage in storages:
+            # What was made in a branch or a pass that has ended is of no more use.
+            storage.twins[:] = [x for x in storage.twins if x.scope.is_open]
+            found |= dict.fromkeys((*with_hubs(storage), *storage.twins))
+        return {x: {*with_hubs(x)} if x.links else {x} for x in found}
+
+    firsts, seconds = kin(a), kin(*others)
     for x, hubs in firsts.items():
         known = {*x.twins}
-        for y, others in seconds.items():
+        for y, others_hubs in seconds.items():
             # Between a storage and its hubs, the links say all that there is to know.
-            if y not in known and y not in hubs and x not in others:
+            if y not in known and y not in hubs and x not in others_hubs:
                 x.twins.append(y)
                 y.twins.append(x)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MappingView
 from typing import Any
 
 _LIST_ITERATORS = type(iter([0])), type(reversed([0]))
@@ -41,3 +41,14 @@ def sources_of(iterator: Iterator[Any]) -> list[Any]:
             if wanted and not any(part is known for known in found):
                 found.append(part)
     return found
+
+
+def are_being_read(things: list[Any], is_listed: Callable[[Any], bool]) -> bool:
+    """Whether an iterator or a view that is in use refers to any of these containers.
+
+    One for which `is_listed` holds has a reference that does not count.
+    """
+    found = [x for x in gc.get_referrers(*things) if issubclass(type(x), Iterator | MappingView)]
+    counts = map(sys.getrefcount, [object(), *found])
+    unused = next(counts) + 1  # The others are also in `found`.
+    return any(count > unused + listed for count, listed in zip(counts, [*map(is_listed, found)]))

@@ -64,10 +64,25 @@ class Unread:
     @staticmethod
     def of(x: Any) -> Unread | None:
         is_sequence = type(x) is list or type(x) is collections.deque
-        return x[0] if is_sequence and x and type(x[0]) is Unread else None
+        return x[0] if is_sequence and x and isinstance(x[0], Unread) else None
 
     def need(self) -> NoReturn:
         raise NeedsValues({self.mark})
+
+
+class MovedAway(Unread):
+    """The only item or key of a container whose contents are now in another. See `moves.py`."""
+
+    __slots__ = ("_give_up", "variable")
+
+    def __init__(self, variable: str, give_up: Callable[[], NoReturn]) -> None:
+        self.variable, self._give_up = variable, give_up
+
+    def need(self) -> NoReturn:
+        self._give_up()
+
+    __repr__ = __reduce__ = need
+    appended = property(need)  # type: ignore[assignment]
 
 
 class Keyed:
@@ -100,6 +115,8 @@ class Keyed:
         """That of a container, or `x` itself if it is one, as a view of the keys or values is."""
         if isinstance(x, dict | set):
             x = next(dict.__iter__(x) if isinstance(x, dict) else set.__iter__(x), None)
+            if type(x) is MovedAway:
+                x.need()
         return x if isinstance(x, Keyed) else None
 
 

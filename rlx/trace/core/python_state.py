@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, MutableMapping, MutableSequence,
 from typing import Any, NamedTuple
 
 from rlx.errors import TraceError
-from rlx.trace.core import containers
+from rlx.trace.core import containers, moves
 from rlx.trace.core.state import UNBOUND, Marker, current
 from rlx.trace.core.world import will_outlast_tracing
 
@@ -146,6 +146,7 @@ def will_change(thing: Any, attribute: str | None = None) -> None:
             )
         return
     if id(thing) in trace.doubles or any(id(thing) in region.frozen for region in trace.regions):
+        moves.try_moving(thing)
         trace.suspect_records.append(thing)
         raise TraceError(
             f"This {type(thing).__name__} is changed, but whether another variable refers to it "

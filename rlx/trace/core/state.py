@@ -14,7 +14,7 @@ import itertools
 import math
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -239,6 +239,10 @@ class Trace:
         #: By `id`, containers that stand in for others, on some paths or on all. Each comes with
         #: itself and those others. They must not change, as the others would not follow.
         self.doubles: dict[int, tuple[Any, ...]] = {}
+        #: For such a container in a variable: that variable's name, how deep it lies, and itself.
+        self.holders: dict[int, tuple[str, int, Any]] = {}
+        #: What each arm of a branch calls at its end, with its journal.
+        self.before_meeting: Callable[[Mapping[Place, Any]], None] = lambda _: None
         #: The formats with a row that may stand for the same container as another row or object.
         self.shared_rows: set[RowFormat] = set()
         #: Whether a branch or a loop has given a copy of a container that it put in a row.
@@ -292,6 +296,16 @@ class Trace:
         if id(thing) not in self._births:
             self._births[id(thing)] = now(), thing, *_user_position()
         return thing
+
+    def is_made(self, thing: Any) -> bool:
+        return id(thing) in self._births
+
+    def succeeds(self, new: Any, old: Any) -> None:
+        """Note that a container which has just been `made` takes the place of another."""
+        self._births[id(new)] = *self._births[id(new)][:2], *self._births[id(old)][2:]
+        self.rebuilt[id(new)] = new
+        if self.identities:
+            self.identities.give(new, self.identities.of(old))
 
     def birth(self, thing: Any) -> int:
         """When `made` was told of `thing`, or zero if it never was."""

@@ -23,11 +23,11 @@ from rlx.ir.types import INT64
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import Tracer, number
-from rlx.trace.core import containers, coverage
+from rlx.trace.core import containers, coverage, moves
 from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.placeholders import Keyed, refuse_growing_list
-from rlx.trace.core.python_state import DEAD, Cell, Contents
+from rlx.trace.core.placeholders import Keyed, MovedAway, refuse_growing_list
+from rlx.trace.core.python_state import DEAD, Cell, Contents, Entry, will_change
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
 from rlx.trace.core.state import (
     UNBOUND,
@@ -134,11 +134,26 @@ def state_of(places: Iterable[Place], outcome: Any, dead: Collection[Place] = ()
     for place in places:
         if isinstance(place, Register):
             roots[place] = place.value or DEAD
-        elif failed or place in dead:
+        elif failed or place in dead or moved_away(place):
             roots[place] = DEAD
         else:
             roots[place] = place if isinstance(place, Storage) else place.get()
     return roots | {RESULT: outcome}
+
+
+def moved_away(place: Place) -> MovedAway | None:
+    """The marker in a container whose contents have been moved, if `place` is those."""
+    return moves.marker_among(place.get().children[:2]) if isinstance(place, Contents) else None
+
+
+def move_containers(places: Iterable[Place], start: int, set: Callable[..., None]) -> moves.Mover:
+    """Give variables new containers for those older than `start`, where a note asks for that."""
+    mover = moves.Mover(start, will_change)
+    for place in places:
+        if isinstance(place, Cell | Entry) and (count := moves.levels(place.name)):
+            set(place, mover.moved(place.name, place.get(), count))
+    mover.empty_the_old()
+    return mover
 
 
 def install(layout: StateLayout, values: dict[Path, ir.Value]) -> Any:
@@ -164,6 +179,8 @@ def install(layout: StateLayout, values: dict[Path, ir.Value]) -> Any:
             raise GrowthError(place, options_of(value))
         elif value is not DEAD:
             place.set(value)
+            if isinstance(place, Cell | Entry):
+                moves.note_holder(place.name, value)
         elif isinstance(place, Cell):
             place.set(UNBOUND)
     rebuilder.finish()
@@ -191,6 +208,8 @@ def _join(
         with scope, trace.region(region):
             try:
                 outcome = run_path(arm)
+                if outcome is not DEAD:
+                    trace.before_meeting(region.journal)
                 ends.append((outcome, {place: place.get() for place in region.journal}))
             finally:
                 region.undo()
@@ -198,13 +217,25 @@ def _join(
     # arm's writes are put back for it, by undoing a journal that holds their new values.
     places = list(dict.fromkeys(place for _, written in ends for place in written))
     before, snapshots = Region(journal={place: place.get() for place in places}), []
+    first, second = (before.journal | written for _, written in ends)
+    rebound, gone = (
+        [x for x in places if first[x] is not second[x]],
+        moves.Mover(start, will_change),
+    )
     for scope, (outcome, written) in zip(scopes, ends):
         Region(journal=written).undo()
-        with scope:
-            roots = state_of(places, outcome, variables.dead(own, outcome) if variables else ())
+        dead = variables.dead(own, outcome) if variables else ()
+        with scope, trace.region(Region()) as moving:
+            live = (x for x in rebound if x not in dead and outcome is not DEAD)
+            gone.old |= move_containers(live, start, trace.assign).old
+            for place in places:
+                if isinstance(place, Contents) and (marker := moved_away(place)):
+                    gone.old[id(place.owner)] = place.owner, marker.variable
+            roots = state_of(places, outcome, dead)
             if ignore_first and scope is scopes[0]:
                 roots[RESULT] = DEAD
             snapshots.append(Snapshot(roots, start))
+        moving.undo()
         before.undo()
     layout = snapshots[0].layout.unify(snapshots[1].layout)
     for place in places:
@@ -224,7 +255,9 @@ def _join(
     for value, found in zip(results, ranges):
         if found:
             integers.assume(value, min(found[0][0], found[1][0]), max(found[0][1], found[1][1]))
-    return install(layout, dict(zip(layout.varying, results)))
+    outcome = install(layout, dict(zip(layout.varying, results)))
+    gone.empty_the_old()
+    return outcome
 
 
 def branch(
@@ -280,6 +313,12 @@ def split(x: Any, function: Callable[[Any], Any], variables: Variables = NO_VARI
         lambda: split(rest, function, variables),
         variables,
     )
+
+
+def merge_containers(place: Place, variables: Variables) -> None:
+    """Have the things that a variable may be meet again, now that its containers move."""
+    if isinstance(place.get(), Either):
+        split(place.get(), functools.partial(variables.assign, place), variables)
 
 
 def splitting(function: Callable[..., Any]) -> Callable[..., Any]:

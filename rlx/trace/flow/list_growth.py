@@ -5,20 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Hashable
 from typing import Any
 
-from rlx import ir
-from rlx.errors import TraceError, user_source
+from rlx.errors import TraceError
 from rlx.ir import integers
 from rlx.trace.arrays.tracer import Kind, depends_on_data
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
-from rlx.trace.core.members import Pool
-from rlx.trace.core.path_dependent import options_of
-from rlx.trace.core.placeholders import Sealed, Tail, has_tail, is_box, is_pooled, is_window
-from rlx.trace.core.python_state import Cell, Contents, Entry
-from rlx.trace.core.state import UNBOUND, Place, Retrace, Unroll, current, insist
+from rlx.trace.core.placeholders import Tail, is_box, is_window
+from rlx.trace.core.python_state import Contents
+from rlx.trace.core.state import Retrace, Unroll, current
 from rlx.trace.flow import branches, list_room
 from rlx.trace.flow.growing_lists import GrowingList, Uneven
 from rlx.trace.flow.list_room import UNLIMITED_TRIPS, Extension, loop_room
@@ -26,14 +22,11 @@ from rlx.trace.flow.loop_passes import Diagnosis, PendingLoop, Retry, Rolled, Tr
 from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_items import are_alike, is_collection
 from rlx.trace.flow.signals import Signal
-from rlx.trace.flow.signatures import signature_of
 
 #: A list of fewer items is better built by unrolling, which keeps known values known.
 FEWEST_ROWS = 16
 #: A list of this many items stays in its arrays, as making each a value takes time to compile.
 FEWEST_PACKED = 256
-#: With tuples of fewer lengths than this, a variable may yet settle on being one of them.
-_FEWEST_LENGTHS = 3
 
 
 class _TooMuchRoom(Retrace):
@@ -184,99 +177,3 @@ def enlarge_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     for growing in lists:
         growing.enlarge(room)
     return Rolled(retry(loop)) if lists else None
-
-
-def copy_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
-    """For `frontier = new_frontier`, where each trip binds a variable to a list of another size.
-
-    Before the loop and after each trip, that list becomes a boxed one of one format, which a While
-    can carry. If it has to be copied for that, neither it nor its copy may change afterwards.
-    """
-    trace, loop = current(), diagnosis.loop
-    examples = {} if copy_replaced_lists in loop.applied else _replaced_lists(diagnosis)
-    if not examples:
-        return None
-    is_counted = loop.go is ir.TRUE and not any(map(_is_carried, examples.values()))
-    is_size = trace.guards.example(limit := ir.index(loop.limit)) is not None and not loop.is_static
-    if is_counted and not is_size and insist(limit) is not None and not trace.packs(0):
-        return None  # The loop can unroll, which is better, as the lengths then stay known.
-
-    formats = {place: _carried_format(like) for place, like in examples.items()}
-    growing_tuple = Sealed.FOR[tuple]
-
-    def copy(place: Place, items: Any) -> Any:
-        if type(items) in (tuple, growing_tuple):
-            contents = growing_tuple.for_row(items).contents
-            return growing_tuple(formats[place].boxed(contents, copy=True))
-        if type(items) is not list:
-            return items
-        if is_pooled(like := examples[place]) and (pool := Pool.for_list(like, None, 0)):
-            pool.home_of(items)
-            return items
-        is_own = trace.birth(items) and id(items) not in trace.doubles
-        new = formats[place].boxed(items, copy=bool(formats[place].arrays) or not is_own)
-        if new is not items:
-            trace.doubles |= {id(x): (x,) for x in (items, new)}
-            if trace.identities:
-                trace.identities.give(new, trace.identities.of(items))
-        return new
-
-    def copy_all() -> None:
-        for place in examples:
-            loop.variables.assign(
-                place, branches.split(place.get(), functools.partial(copy, place))
-            )
-
-    def copying_trip(i: Start) -> TripEnd:
-        end = loop.trip(i)
-        copy_all()
-        return end
-
-    copy_all()
-    return Rolled(retry(loop._replace(trip=copying_trip)))
-
-
-def _carried_format(like: Any) -> RowFormat:
-    """One for all of a loop's lists, or tuples, that are like this. Variables may swap them."""
-    if type(like) is list:
-        return like[-1].format if _is_carried(like) else RowFormat.carried(like, user_source())
-    last = like.contents[-1] if isinstance(like, Sealed) else like[-1]
-    item = last.format.item if type(last) is Tail else last
-    return RowFormat.shared(item, (user_source(), tuple), boxes=False)
-
-
-def _is_carried(x: Any) -> bool:
-    return has_tail(x) and x[-1].format.is_carried
-
-
-def _replaced_lists(diagnosis: Diagnosis) -> dict[Place, Any]:
-    """The live variables that a trip gives a list or a tuple of another size, each with one."""
-    variables, found = diagnosis.loop.variables, dict[Place, Any]()
-    dead = variables.dead(variables.places(), None)
-    for place, (before, after) in diagnosis.changes.items():
-        options = [
-            x
-            for x in (*options_of(before), *options_of(after))
-            if x is not UNBOUND and x is not None
-        ]
-        if not isinstance(place, Cell | Entry) or place in dead:
-            continue
-        classes = set(map(type, options))
-        if classes == {list}:
-            # A list that grows within a trip has another format on each pass.
-            is_new = any(has_tail(x) and x[-1].format.born > diagnosis.start for x in options)
-            varies = is_new or len(set(map(_sizes, options))) > 1
-        elif Sealed.FOR[tuple] in classes and classes <= {tuple, Sealed.FOR[tuple]}:
-            varies = len({_sizes(getattr(x, "contents", x)) for x in options}) > 1
-        else:
-            varies = classes == {tuple} and len(set(map(len, options))) >= _FEWEST_LENGTHS
-        if varies:
-            filled = (x for x in reversed(options) if isinstance(x, Sealed) or x)
-            found[place] = max(filled, key=lambda x: (is_pooled(x), _is_carried(x)))
-    return found
-
-
-def _sizes(items: list[Any]) -> Hashable:
-    """Those of a list, and of the lists in its items, if one format may hold them all."""
-    parts = containers.nodes(items) if are_alike(items) else [items]
-    return tuple(signature_of(x) for x in parts if type(x) is list)

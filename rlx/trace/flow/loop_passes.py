@@ -17,14 +17,18 @@ from rlx.ir.compose import close_while
 from rlx.ir.types import INT64
 from rlx.trace.arrays import tracer
 from rlx.trace.arrays.views import Start
+from rlx.trace.core import moves
 from rlx.trace.core.handles import release_after_each_trip
-from rlx.trace.core.python_state import DEAD
+from rlx.trace.core.path_dependent import options_of
+from rlx.trace.core.placeholders import MovedAway
+from rlx.trace.core.python_state import DEAD, Cell, Entry
 from rlx.trace.core.runtime_errors import no_error
 from rlx.trace.core.state import CHEAP_EFFORT, HasNoData, Place, Region, Unroll, current
 from rlx.trace.flow import branches
 from rlx.trace.flow.joins import Path, Snapshot, StateLayout
 from rlx.trace.flow.list_room import Extension, GrowthError
 from rlx.trace.flow.signals import Signal, Variables
+from rlx.trace.flow.signatures import signature_of
 
 #: A loop over Python numbers alone runs in Python, where ints are exact, up to this many trips.
 PYTHON_TRIPS = 10_000
@@ -63,6 +67,8 @@ class PendingLoop(NamedTuple):
     packs: bool = False
     #: The strategies that have been applied to it, in order.
     applied: tuple[Strategy, ...] = ()
+    #: The variables whose lists have been given one format.
+    replaced: tuple[Place, ...] = ()
 
     @property
     def trips(self) -> Start:
@@ -127,6 +133,8 @@ class Pass(NamedTuple):
     changes: Changes
     #: Whether every path through the body raises.
     fails: bool
+    #: What a trip has left in a container from before the loop, if it has moved the contents.
+    moved_away: MovedAway | None
 
 
 @dataclasses.dataclass
@@ -171,8 +179,11 @@ def trace_pass(loop: PendingLoop, layout: StateLayout, region: Region) -> Pass:
             for sweep in [*region.sweeps.values()] if outcome is not DEAD else ():
                 sweep(Ending(state(), region.journal, region.journal | began))
             end = state()
-            changes = {place: (old, place.get()) for place, old in region.journal.items()}
-            return Pass(scope, end, going, changes, outcome is DEAD)
+            gone = {x: marker for x in region.journal if (marker := branches.moved_away(x))}
+            changes = {x: (old, x.get()) for x, old in region.journal.items() if x not in gone}
+            return Pass(
+                scope, end, going, changes, outcome is DEAD, next(iter(gone.values()), None)
+            )
         finally:
             region.undo()
 
@@ -182,6 +193,7 @@ def _trace_trip(loop: PendingLoop, number: ir.Value) -> tuple[Any, ir.Value]:
 
     def run() -> tuple[Signal, Any]:
         signal, going = loop.trip(number)
+        _merge_like_containers(loop.variables)
         return signal, tracer.number(going)  # As a Python bool, which `run_path` can merge.
 
     pair = branches.run_path(run)
@@ -192,6 +204,15 @@ def _trace_trip(loop: PendingLoop, number: ir.Value) -> tuple[Any, ir.Value]:
     # A counted loop ends by itself, so it need not test for errors, unless a handler is waiting.
     counted = going is ir.TRUE and loop.limit != ops.NO_LIMIT and not current().catching
     return signal, going if counted else ir.both(going, no_error())
+
+
+def _merge_like_containers(variables: Variables) -> None:
+    """Containers that paths kept apart may have become alike. Each pass would carry one more."""
+    journal = next(x for x in reversed(current().regions) if x.is_loop).journal
+    for place in [x for x in journal if isinstance(x, Cell | Entry) and moves.levels(x.name)]:
+        options = options_of(place.get())
+        if len(set(map(signature_of, options))) < len(options):
+            branches.merge_containers(place, variables)
 
 
 def emit_while(loop: PendingLoop, layout: StateLayout, entry: Snapshot, body: Pass) -> Any:

@@ -57,6 +57,7 @@ class Rebuilder:
     def finish(self) -> None:
         """Call after the last root, to relate those that share memory on some paths only."""
         self.trace.rebuilt |= {id(x): x for x in self.built.values()}
+        twins: dict[Storage, list[Storage]] = {}
         for path, other in self.layout.pairs:
             a, b = (
                 self.built.get(path),
@@ -65,9 +66,11 @@ class Rebuilder:
             if a is b or a is None or b is None or path not in self.twinned:
                 continue
             if isinstance(a, Tracer):
-                entangle(a.storage, b.storage if isinstance(b, Tracer) else b)
+                twins.setdefault(a.storage, []).append(b.storage if isinstance(b, Tracer) else b)
             else:
                 self.trace.doubles |= {id(a): (a, b), id(b): (a, b)}
+        for storage, others in twins.items():
+            entangle(storage, *others)
 
     def _value(self, form: Form, path: Path) -> Any:
         if not form:
@@ -165,8 +168,8 @@ class Rebuilder:
         array.storage, array.writeable = Storage(value, tuple(links)), option.writeable
         array.storage.contents, array.storage.own = contents, is_own
         array.storage.padded_strides = array.map.padded_strides
-        for hub in unlinked:
-            entangle(array.storage, hub)
+        if unlinked:
+            entangle(array.storage, *unlinked)
         return array
 
     def _is_twin(self, path: Path, storage: Storage) -> bool:

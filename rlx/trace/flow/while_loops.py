@@ -14,9 +14,17 @@ from rlx import ir
 from rlx.errors import Error, TraceError
 from rlx.ir.types import DTYPES
 from rlx.trace.arrays import dims as axes
+from rlx.trace.core import members, moves
 from rlx.trace.core.python_state import Contents
 from rlx.trace.core.state import UNBOUND, Convert, Place, Region, Unroll, current, now
-from rlx.trace.flow import array_growth, branches, buffer_swaps, list_growth, list_room
+from rlx.trace.flow import (
+    array_growth,
+    branches,
+    buffer_swaps,
+    list_growth,
+    list_room,
+    replaced_lists,
+)
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Form, Snapshot, StateLayout
 from rlx.trace.flow.list_room import GrowthError
@@ -66,6 +74,8 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
         return Snapshot(roots, start, inside=False)
 
     for attempt in range(PASSES):
+        if branches.move_containers(written, start, loop.variables.assign).old:
+            written, layout = {x: None for x in written if not branches.moved_away(x)}, None
         region = Region(start, {p: p.get() for p in written}, own, conditional=True, is_loop=True)
         region.is_short = loop.is_short
         draft = region.draft = Draft() if drafts and not attempt else None
@@ -98,6 +108,8 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
         # If an older list's format has learnt a variant, the pass may have read its rows wrongly.
         is_sound = all(born > start for born in trace.revised_formats[revisions:])
         if wider == layout and is_sound and not (draft and draft.has_sketches):
+            if body.moved_away:  # The next trip might use that container.
+                body.moved_away.need()
             return branches.arrived(emit_while(loop, layout, entry, body), error, mark.failures)
         trace.rewind(mark)
         operations = trace.budget.operations - spent
@@ -193,7 +205,7 @@ STRATEGIES: tuple[Strategy, ...] = (
     peel_first_trip,
     array_growth.pad_changing_arrays,
     buffer_swaps.swap_contents,
-    list_growth.copy_replaced_lists,
+    replaced_lists.carry_replaced_lists,
 )
 
 
@@ -219,6 +231,8 @@ def _refuse_endless_widening(layout: StateLayout, loop: PendingLoop) -> None:
     def visit(form: Form, name: str) -> None:
         arrays = [x for x in form if isinstance(x, ArraySignature)]
         if len(arrays) > SHAPES or sum(isinstance(x, TreeSignature) for x in form) > SHAPES:
+            if any(isinstance(x, TreeSignature) and x.cls in members.CLASSES for x in form):
+                moves.try_moving_those_of(name)
             if not arrays and loop.most_trips > list_growth.FEWEST_ROWS:
                 # Packed lists have one format on every pass, which spares a long unrolling.
                 current().try_packing_all()

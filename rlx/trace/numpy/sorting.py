@@ -27,7 +27,8 @@ MIN_SELECTED_ROW = 256
 
 def pick(x: Tracer, index: Array) -> Array:
     """`x[index]` without the check: an index outside `x` reads something of no meaning."""
-    return result(ops.gather(x.value, index.value), (*index.dims, *x.dims[1:]))
+    picked = ops.gather(operations.to_pick_from(x), index.value)
+    return result(picked, (*index.dims, *x.dims[1:]))
 
 
 def reordered(x: Tracer, order: Tracer, axis: int) -> Tracer:

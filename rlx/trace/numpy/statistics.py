@@ -156,9 +156,8 @@ class _Sample:
         lanes = self.ordered.dims[1:]
         dims = axes.broadcast_dims(rank.dims, lanes)
         others = (ir.positions(axes.padded(dims), axis) for axis in range(-len(lanes), 0))
-        return result(
-            ops.gather(self.ordered.value, axes.fit(rank.value, rank.dims, dims), *others), dims
-        )
+        ranks = axes.fit(rank.value, rank.dims, dims)
+        return result(ops.gather(operations.to_pick_from(self.ordered), ranks, *others), dims)
 
     def finish(self, found: Array, keepdims: bool, out: Any) -> Tracer:
         if kind(found.dtype) in "fc":

@@ -19,14 +19,14 @@ from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, indexing, operations, subclasses
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, depends_on_data, lift, number
-from rlx.trace.core import containers, coverage, cpython
+from rlx.trace.core import containers, coverage, cpython, moves
 from rlx.trace.core.containers import Text
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.identities import KEEP_IDENTITIES
 from rlx.trace.core.members import record_member
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, is_boxed
-from rlx.trace.core.python_state import will_change
+from rlx.trace.core.python_state import Contents, will_change
 from rlx.trace.core.runtime_errors import refuse_unless
 from rlx.trace.core.state import current
 from rlx.trace.core.world import start_again
@@ -310,6 +310,9 @@ def _identical(a: Any, b: Any) -> Any:
         return splitting(_identical)(a, b)
     if a is b:
         return True
+    for x in (a, b) if type(a) is type(b) and containers.is_mutable(a) else ():
+        if marker := moves.marker_among(Contents(x).get().children[:2]):
+            marker.need()
     if all(isinstance(x, Tracer) and x.kind is Kind.ARRAY for x in (a, b)):
         for packed in current().packed_arguments.values():
             packed.compare_arrays(a.storage, b.storage)

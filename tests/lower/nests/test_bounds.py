@@ -11,7 +11,7 @@ from runtime.schedules import GPUS
 
 import rlx
 from rlx.lower.cpu.prepare import plan_for_cpu
-from rlx.lower.nests.bounds import extent_of_total
+from rlx.lower.nests.bounds import extent_of_total, stops
 from rlx.lower.nests.plan import Nest, flatten
 from rlx.lower.nests.scalars import Reduce
 from rlx.lower.nests.terms import walk
@@ -136,6 +136,55 @@ def keeps_arrays_in_a_heap(x):
 def test_an_item_outlives_a_change_to_its_list_with_no_copy_of_the_room(function, touched):
     agree(function, (np.array([0.5, 0.25, 3, 4, 0]),), device="emulator")
     assert 0 < sum(touched) < list_room.MOST_ROWS / 2
+
+
+def keeps_the_longest_run(x):
+    best, run = [], []
+    for v in x:
+        if v > 0:
+            run.append(v)
+        else:
+            if len(run) > len(best):
+                best = run
+            run = []
+    return sum(best)
+
+
+def slides_a_window(x):
+    window, total = [], 0.0
+    for v in x:
+        window.append(v)
+        if v > 0 and len(window) > 2:
+            window = window[1:]
+        total += min(window)
+    return total
+
+
+def largest_whole_nest(function, *args):
+    """The most points that a nest for the CPU goes over whatever the lengths are."""
+    graph = agree(function, args, device="cpu").explain(*args).graph
+    nests = (x for x in flatten(plan_for_cpu(graph, {}).steps) if isinstance(x, Nest))
+    return max(x.space.size for x in nests if not stops(x.stores))
+
+
+@pytest.mark.parametrize("function", [keeps_the_longest_run, slides_a_window])
+def test_paths_that_replace_a_list_copy_only_its_items(function):
+    assert largest_whole_nest(function, np.sin(np.arange(200.0))) < 200
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, k: np.cumsum(x)[k],
+        lambda x, k: np.insert(x, k, 1.0)[k],
+        lambda x, k: (y := np.exp(x))[k] + y.sum(),
+        lambda x, k: np.interp(0.5, np.cumsum(abs(x)), np.cumsum(x)),
+        lambda x, k: np.lexsort((x, x > 0))[k],
+        lambda x, k: np.median(x),
+    ],
+)
+def test_one_element_of_a_short_result_takes_little_of_its_room(read):
+    assert largest_whole_nest(lambda x, n: read(x[:n], n // 2), rand(1 << 16), np.int64(9)) < 4096
 
 
 @pytest.mark.parametrize("write", WRITES)
