@@ -65,6 +65,8 @@ MAX_SERIAL_PROGRAMS = 4
 PROGRAMS_PER_LAUNCH = 2
 #: A parallel loop counts as a program for each so many trips.
 TRIPS_PER_PROGRAM = 256
+#: The copy of a list with room for this many does not keep a loop from being one serial kernel.
+MAX_SERIAL_TRIPS = 1 << 17
 #: Bounds on a serial kernel, which keep it quick to compile and its arguments few enough.
 MAX_SERIAL_STORES, MAX_SERIAL_BUFFERS = 192, 256
 #: An input this large, read once, should not push other arrays out of the cache.
@@ -164,6 +166,7 @@ class _Assembler:
             return not isinstance(step.space, Tiles) and self.tile(step).grid <= programs
         if isinstance(step, Count):
             is_short = most_trips(step) <= programs * TRIPS_PER_PROGRAM
+            is_short |= programs > 1 and _is_brief_at_most(step)
             return is_short and loops.suits_lanes(step, is_alone=True)
         if not isinstance(step, Choice | Repeat):
             return False
@@ -296,6 +299,12 @@ class _Assembler:
             locate(step.count) if step.count else None,
             step.most,
         )
+
+
+def _is_brief_at_most(loop: Count) -> bool:
+    """Whether the data decides how far a slight loop goes, and one block is quick even at most."""
+    is_slight = all(isinstance(x, Nest) for x in loop.blocks[0])
+    return is_slight and not is_given(loop.stop) and most_trips(loop) <= MAX_SERIAL_TRIPS
 
 
 def _load_lengths(writer: Writer, nest: Nest, ready: Ready) -> None:

@@ -12,7 +12,7 @@ from rlx.errors import Source
 from rlx.ir import Graph, Node, Value, copies, integers, ops
 from rlx.ir.types import kind
 from rlx.lower.gpu.target import GPU, PROCESSORS, WARP
-from rlx.lower.nests import bounds, control, costs, scalars
+from rlx.lower.nests import bounds, control, costs, scalars, views
 from rlx.lower.nests.block import Block
 from rlx.lower.nests.index import Dynamic, Index
 from rlx.lower.nests.lowering import lower_control, lower_inside
@@ -221,8 +221,10 @@ def _within_trip(target: Target) -> Target:
 def _lower_with_errors_apart(block: Block, loop: Node, errors: ErrorCarries) -> Sequence[Term]:
     def emit(*inputs: Value) -> Sequence[Value]:
         integers.assume(inputs[0], *integers.bounds(loop.inputs[0]))
-        with ir.at(loop.source):
-            return with_errors_apart(loop, inputs, errors)
+        pairs = zip(inputs, map(views.is_blank, loop.inputs))
+        with ir.at(loop.source):  # A blank array stays known as one, and so is not filled.
+            given = [ir.unspecified(x.type) if is_blank else x for x, is_blank in pairs]
+            return with_errors_apart(loop, given, errors)
 
     graph = ir.build(emit, [x.type for x in loop.inputs])
     control.settle(block, loop.inputs[2 + len(loop.outputs) :])
