@@ -106,7 +106,7 @@ _WRITES = "c += 1; d += 1; d[<X>] = 9; vs[<Y>][<X>] += 1; vs[0][0] = 9; ws[<Y>][
 #: And in one whose variables drop their containers on some paths, which other names may still see.
 DROPPED = {"S": "<S> + 1; st['u']; cs[0]", "B": "<S> > 0; <S> < st['u']", "I": "", "L": "", "V": ""}
 DROPPED_START = """    st, cs, keys, vs = {'u': s, 'in': [s, t]}, [s, t], {i}, [c * 1]
-    other, view, box = None, (), Node(s, [t, s])
+    other, view, stream, box = None, (), iter(b), Node(s, [t, s])
 """
 DROPPED_STATEMENTS = """st = {'u': <S>, 'in': [t, s]}; st = {**st, 'u': <S>}; st['u'] += <S>;
     st['in'][0] += 1; st['u'] -= 1; cs = [<S>, t]; cs = cs[::-1]; cs[0] += <S>; cs[1] = <S>;
@@ -114,7 +114,10 @@ DROPPED_STATEMENTS = """st = {'u': <S>, 'in': [t, s]}; st = {**st, 'u': <S>}; st
     other = st; other = [cs]; view = st.values(); j += len(view); s += other is cs; box.items = cs;
     box.items = [<S>, s]; box.items[0] += 1; q = collections.deque(); q.append(<S>); i += len(q);
     vs = []; vs = vs[1:]; vs.append(c * <S>); vs.reverse(); other = vs; t += len(other or ());
-    cs = [<S>, 1] if <B> else cs; st = {'u': t, 'in': cs} if <B> else st; ps.append(tuple(cs))"""
+    cs = [<S>, 1] if <B> else cs; st = {'u': t, 'in': cs} if <B> else st; ps.append(tuple(cs));
+    st['in'] = [s]; st['in'].append(<S>); st['in'] = st['in'][-2:]; xs = [s]; xs.append(<S>);
+    ys = xs; xs = xs[-2:]; t += sum(ys); stream = iter(xs); s += next(stream, 1);
+    t += sum(stream)"""
 RESULTS = "a c s t i j xs ys zs q recent heap ps vs node table".split()
 
 SETTING = """import bisect, collections, dataclasses, heapq, itertools
@@ -186,7 +189,7 @@ def generate(random, scale=1):
     elif roll > 0.65:
         writer = _Writer(random, length + 2, DROPPED_STATEMENTS, DROPPED)
         writer.headers = ("<i> in <range>", "s in a", "s in a", "t in cs", "key in st")
-        body, results = writer.body("a s t i j st cs keys vs q other box".split())
+        body, results = writer.body("a s t i j st cs keys vs q other box xs ys".split())
         body = DROPPED_START + body
     else:
         grammar = (CHOSEN_STATEMENTS, CHOSEN) if roll < 0.25 else (STATEMENTS, {})

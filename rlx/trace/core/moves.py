@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -22,8 +23,8 @@ from rlx.trace.core.state import NeedsValues, Trace, current
 
 #: The classes that can hold a `MovedAway`, as they can any stand-in for their items.
 _MOVABLE = (list, collections.deque, *CLASSES)
-#: Containers that lie deeper than this in a variable stay where they are.
-_DEEPEST = 3
+#: Containers that lie deeper than this in a variable stay where they are. Tuples do not count.
+DEEPEST = 3
 
 
 class _Note(NamedTuple):
@@ -60,11 +61,13 @@ def give_up_all(trace: Trace) -> bool:
     return bool(used)
 
 
-def prefer(variables: Iterable[str]) -> None:
-    """Start again with the containers of these moved, unless that has been tried."""
+def prefer(wanted: Iterable[tuple[str, int]]) -> None:
+    """Start again with this many levels of each variable moved, unless moving has failed for it."""
     notes = current().guesses.by_site
-    if new := [x for x in map(_note, variables) if x not in notes and current().packs(math.inf)]:
-        notes.update(dict.fromkeys(new, 1))
+    pairs = sorted(((_note(variable), count) for variable, count in wanted), key=lambda x: x[1])
+    new = {note: count for note, count in pairs if 0 != notes.get(note, -1) < count}
+    if new and current().packs(math.inf):
+        notes.update(new)
         raise NeedsValues(set())
 
 
@@ -80,12 +83,14 @@ def note_holder(variable: str, value: Any, level: int = 1) -> None:
         origins = trace.doubles.get(id(x), ()) if type(x) in _MOVABLE else ()
         earlier = (trace.holders[id(y)][0] for y in (x, *origins) if id(y) in trace.holders)
         if level == 1 and any(map(levels, earlier)):
-            prefer([variable])  # As in `best = latest`, it takes over a container that moves.
+            prefer([(variable, 1)])  # As in `best = latest`, it takes over a container that moves.
         is_merged = origins or (type(x) in _MOVABLE and level <= levels(variable))
         if is_merged:
             trace.holders[id(x)] = variable, level, x
-        for child in _children(x) if (is_merged or type(x) is tuple) and level < _DEEPEST else ():
-            note_holder(variable, child, level + 1)
+        for child in (
+            _children(x) if isinstance(x, tuple) or (is_merged and level < DEEPEST) else ()
+        ):
+            note_holder(variable, child, level + bool(is_merged))
 
 
 def try_moving(copy: Any) -> None:
@@ -127,19 +132,21 @@ class Mover:
         if isinstance(x, Either):
             options = {key: self.moved(variable, y, count) for key, y in x.options.items()}
             return Either(x.selector, options, x.merged)
-        if id(x) in self._copies or not count or not (type(x) is tuple or is_movable(x)):
+        container, is_tuple = containers.container_of(x), isinstance(x, tuple)
+        if id(x) in self._copies or not (count and container and (is_tuple or is_movable(x))):
             return self._copies.get(id(x), x)
-        container: Any = containers.container_of(x)
         description, given = container.split(x)
-        children = [self.moved(variable, child, count - 1) for child in given]
-        if type(x) is not tuple and trace.birth(x) > self._start:
+        children = [self.moved(variable, child, count - (not is_tuple)) for child in given]
+        if is_tuple:
+            is_same = all(map(operator.is_, children, given))
+            return x if is_same else container.build(type(x), description, children)
+        if trace.birth(x) > self._start and container.fill:
             self._will_change(x)
             container.fill(x, description, children)
             return x
-        new = container.build(type(x), description, children)
-        if type(x) is not tuple:
-            self._copies[id(x)], self.old[id(x)] = new, (x, variable)
-            trace.succeeds(new, x)
+        new = self._copies[id(x)] = container.build(type(x), description, children)
+        self.old[id(x)] = x, variable
+        trace.succeeds(new, x)
         return new
 
     def empty_the_old(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import io
 from collections.abc import Callable, Hashable, MutableMapping, MutableSequence, MutableSet
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from rlx.errors import TraceError
 from rlx.trace.core import containers, moves
@@ -106,6 +106,12 @@ class _Buffer(_Place):
 def is_own_buffer(x: Any) -> bool:
     """Whether `x` was made from constants, and so can be read and changed while tracing."""
     return type(x) in BUFFERS and id(x) in current().world.origins
+
+
+def is_variable(place: object) -> TypeGuard[Cell | Entry | Contents]:
+    """Whether containers may be moved to and from `place`. A dict's values count as one."""
+    is_dict = isinstance(place, Contents) and type(place.owner) is dict
+    return is_dict or isinstance(place, Cell | Entry)
 
 
 def cells_of(function: Callable[..., object]) -> list[Cell]:

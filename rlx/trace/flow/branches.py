@@ -27,7 +27,7 @@ from rlx.trace.core import containers, coverage, moves
 from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, MovedAway, refuse_growing_list
-from rlx.trace.core.python_state import DEAD, Cell, Contents, Entry, will_change
+from rlx.trace.core.python_state import DEAD, Cell, Contents, is_variable, will_change
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
 from rlx.trace.core.state import (
     UNBOUND,
@@ -150,7 +150,7 @@ def move_containers(places: Iterable[Place], start: int, set: Callable[..., None
     """Give variables new containers for those older than `start`, where a note asks for that."""
     mover = moves.Mover(start, will_change)
     for place in places:
-        if isinstance(place, Cell | Entry) and (count := moves.levels(place.name)):
+        if is_variable(place) and (count := moves.levels(place.name)):
             set(place, mover.moved(place.name, place.get(), count))
     mover.empty_the_old()
     return mover
@@ -179,7 +179,7 @@ def install(layout: StateLayout, values: dict[Path, ir.Value]) -> Any:
             raise GrowthError(place, options_of(value))
         elif value is not DEAD:
             place.set(value)
-            if isinstance(place, Cell | Entry):
+            if is_variable(place):
                 moves.note_holder(place.name, value)
         elif isinstance(place, Cell):
             place.set(UNBOUND)

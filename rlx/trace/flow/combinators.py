@@ -226,6 +226,8 @@ def _contents(x: Any) -> list[Any]:
 
 def make_islice(iterable: Any, /, *ends: Any) -> Any:
     series = None if hasattr(type(iterable), "__next__") else as_series(iterable)
+    # `islice` would put a ValueError in place of the refusal of a number that is not known.
+    ends = tuple(operator.index(x) if isinstance(x, Tracer) else x for x in ends)
     key = slice(*ends)
     if series is None or any(type(x) is not int or x < 0 for x in ends if x is not None):
         return current().made(itertools.islice(untraced_callers.iterable(iterable), *ends))

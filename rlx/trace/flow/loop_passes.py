@@ -7,7 +7,7 @@ has not, a `Diagnosis` says what went wrong, and a `Strategy` may know what to d
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlx import ir
@@ -67,8 +67,8 @@ class PendingLoop(NamedTuple):
     packs: bool = False
     #: The strategies that have been applied to it, in order.
     applied: tuple[Strategy, ...] = ()
-    #: The variables whose lists have been given one format.
-    replaced: tuple[Place, ...] = ()
+    #: Where in its variables the lists have been given one format.
+    replaced: tuple[Hashable, ...] = ()
 
     @property
     def trips(self) -> Start:

@@ -7,10 +7,10 @@ has to be copied for that, neither it nor its copy may change afterwards.
 
 from __future__ import annotations
 
-import collections
 import functools
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from rlx import ir
 from rlx.errors import Error, user_source
@@ -26,7 +26,7 @@ from rlx.trace.core.placeholders import (
     is_growing,
     is_pooled,
 )
-from rlx.trace.core.python_state import Cell, Entry, will_change
+from rlx.trace.core.python_state import Cell, Contents, Entry, is_variable, will_change
 from rlx.trace.core.state import UNBOUND, Place, current, insist
 from rlx.trace.flow import branches, growing_lists
 from rlx.trace.flow.loop_passes import Diagnosis, Retry, Rolled, TripEnd
@@ -36,6 +36,31 @@ from rlx.trace.flow.signatures import signature_of
 
 #: With tuples of fewer lengths than this, a variable may yet settle on being one of them.
 _FEWEST_LENGTHS = 3
+_LISTS = (list, deque)
+
+
+class _Spot(NamedTuple):
+    """A variable, and the way down to a list among the dicts and tuples that it holds."""
+
+    place: Cell | Entry | Contents
+    path: tuple[int, ...] = ()
+    #: How many mutable containers are on the way, with the list itself.
+    level: int = 1
+
+    def lists_in(self, value: Any) -> list[Any]:
+        return [x for spot, x in _contents(_Spot(self.place), value) if spot == self]
+
+
+def _contents(spot: _Spot, value: Any) -> Iterator[tuple[_Spot, Any]]:
+    """All that `value` may be, and what its plain dicts and its tuples hold."""
+    for x in options_of(value):
+        yield spot, x
+        is_dict = type(x) is dict and spot.level < moves.DEEPEST
+        if (is_dict or isinstance(x, tuple)) and (container := containers.container_of(x)):
+            for i, child in enumerate(container.split(x)[1]):
+                yield from _contents(
+                    _Spot(spot.place, (*spot.path, i), spot.level + is_dict), child
+                )
 
 
 def carry_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
@@ -43,26 +68,32 @@ def carry_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     examples = {x: y for x, y in _replaced_lists(diagnosis).items() if x not in loop.replaced}
     if not examples:
         return None
-    is_counted = loop.go is ir.TRUE and not any(map(_is_carried, examples.values()))
+    is_counted = loop.go is ir.TRUE and not any(
+        x.path or _is_carried(y) for x, y in examples.items()
+    )
     is_size = trace.guards.example(limit := ir.index(loop.limit)) is not None and not loop.is_static
     if is_counted and not is_size and not trace.packs(0) and insist(limit) is not None:
         return None  # The loop can unroll, which is better, as the lengths then stay known.
-    moves.prefer(
-        x.name for x, like in examples.items() if type(like) is list and not is_pooled(like)
-    )
-    moved = {x: _own_format(x.name, like) for x, like in examples.items() if _moves(x, like)}
-    boxed = {x: _carried_format(like) for x, like in examples.items() if x not in moved}
+    lists = {x: y for x, y in examples.items() if type(y) in _LISTS and not is_pooled(y)}
+    moves.prefer((x.place.name, x.level) for x in lists)
+    moved = {
+        x: _own_format(x, y) for x, y in lists.items() if moves.levels(x.place.name) >= x.level
+    }
+    others = {x: y for x, y in examples.items() if x not in moved and type(y) is not deque}
+    boxed = {x: _carried_format(like) for x, like in others.items() if not x.path}
+    if not (moved or boxed):
+        return None
     for format in boxed.values():
         format.room.tighten()  # Where paths meet, they choose between whole rooms.
 
     def give_formats() -> None:
-        for place, format in moved.items():
-            branches.merge_containers(place, loop.variables)
-            for items in options_of(place.get()):
-                _give_tail(format, place.name, items, None)
-        for place, format in boxed.items():
-            copy = functools.partial(_copied, format, examples[place])
-            loop.variables.assign(place, branches.split(place.get(), copy))
+        for spot, format in moved.items():
+            branches.merge_containers(spot.place, loop.variables)
+            for items in spot.lists_in(spot.place.get()):
+                _give_tail(format, spot.place.name, items, None)
+        for spot, format in boxed.items():
+            copy = functools.partial(_copied, format, examples[spot])
+            loop.variables.assign(spot.place, branches.split(spot.place.get(), copy))
 
     def trip(i: Start) -> TripEnd:
         end = loop.trip(i)
@@ -71,25 +102,21 @@ def carry_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
 
     def before_meeting(journal: Mapping[Place, Any]) -> None:
         outer(journal)
-        rebound = (x for x in moved if x in journal and x.get() is not journal[x])
-        for place, room in [(x, _tail_of(journal[x], moved[x])) for x in rebound]:
-            for items in options_of(place.get()):
-                _give_tail(moved[place], place.name, items, room)
+        rebound = (x for x in moved if journal.get(x.place, now := x.place.get()) is not now)
+        for spot, room in [(x, _tail_of(x.lists_in(journal[x.place]), moved[x])) for x in rebound]:
+            for items in spot.lists_in(spot.place.get()):
+                _give_tail(moved[spot], spot.place.name, items, room)
 
     outer, trace.before_meeting = trace.before_meeting, before_meeting
     try:
         give_formats()
         return Rolled(retry(loop._replace(trip=trip, replaced=(*loop.replaced, *examples))))
     except Error:
-        for place in () if False in trace.packed else moved:  # Else another way may help.
-            moves.give_up(place.name)
+        for spot in () if False in trace.packed else moved:  # Else another way may help.
+            moves.give_up(spot.place.name)
         raise
     finally:
         trace.before_meeting = outer
-
-
-def _moves(place: Cell | Entry, like: Any) -> bool:
-    return type(like) in (list, collections.deque) and bool(moves.levels(place.name))
 
 
 def _copied(format: RowFormat, like: Any, items: Any) -> Any:
@@ -110,9 +137,9 @@ def _copied(format: RowFormat, like: Any, items: Any) -> Any:
     return new
 
 
-def _tail_of(items: Any, format: RowFormat) -> Tail | None:
-    """One of this `format` that is all of a list which `items` may be."""
-    tails = (x[0] for x in options_of(items) if has_tail(x) and len(x) == 1)
+def _tail_of(lists: list[Any], format: RowFormat) -> Tail | None:
+    """One of this `format` that is all of one of the `lists`."""
+    tails = (x[0] for x in lists if has_tail(x) and len(x) == 1)
     return next((x for x in tails if x.format is format), None)
 
 
@@ -121,11 +148,11 @@ def _give_tail(format: RowFormat, variable: str, items: Any, room: Tail | None) 
 
     The rows go over those of a `room` that is no longer needed, so that no path copies all of one.
     """
-    if type(items) not in (list, collections.deque):
+    if type(items) not in _LISTS:
         return
     if not moves.is_movable(items):
         moves.give_up(variable)
-    if _tail_of(items, format):
+    if _tail_of([items], format):
         return
     blanks = room.stacks if room else format.empty_stacks(format.boxed_rows)
     new = current().made([Tail(format, 0, 0, *(new_array(x.value, x.dims) for x in blanks))])
@@ -136,8 +163,8 @@ def _give_tail(format: RowFormat, variable: str, items: Any, room: Tail | None) 
     items.extend(new)
 
 
-def _own_format(variable: str, like: Any) -> RowFormat:
-    return RowFormat.carried([*like], (user_source(), variable))
+def _own_format(spot: _Spot, like: Any) -> RowFormat:
+    return RowFormat.carried([*like], (user_source(), spot.place.name, spot.path))
 
 
 def _carried_format(like: Any) -> RowFormat:
@@ -153,20 +180,19 @@ def _is_carried(x: Any) -> bool:
     return has_tail(x) and x[-1].format.is_carried
 
 
-def _replaced_lists(diagnosis: Diagnosis) -> dict[Cell | Entry, Any]:
-    """The live variables that a trip gives a list or a tuple of another size, each with one."""
-    variables, found = diagnosis.loop.variables, dict[Cell | Entry, Any]()
+def _replaced_lists(diagnosis: Diagnosis) -> dict[_Spot, Any]:
+    """Where in the live variables a trip puts a list or a tuple of another size, each with one."""
+    variables, held, found = diagnosis.loop.variables, dict[_Spot, list[Any]](), dict[_Spot, Any]()
     dead = variables.dead(variables.places(), None)
-    for place, (before, after) in diagnosis.changes.items():
-        if not isinstance(place, Cell | Entry) or place in dead:
-            continue
-        options = [
-            x
-            for x in (*options_of(before), *options_of(after))
-            if x is not UNBOUND and x is not None
-        ]
+    for place, states in diagnosis.changes.items():
+        if is_variable(place) and place not in dead:
+            for spot, x in (pair for state in states for pair in _contents(_Spot(place), state)):
+                held.setdefault(spot, []).extend([x] * (x is not UNBOUND and x is not None))
+    for spot, options in held.items():
         classes = set(map(type, options))
-        if classes == {list} or (classes == {collections.deque} and moves.levels(place.name)):
+        if spot.path and (len(set(map(id, options))) < 2 or classes.isdisjoint(_LISTS)):
+            continue
+        if classes in ({list}, {deque}):
             # A list that grows within a trip has another format on each pass.
             is_new = any(has_tail(x) and x[-1].format.born > diagnosis.start for x in options)
             varies = is_new or len(set(map(_sizes, options))) > 1
@@ -176,11 +202,11 @@ def _replaced_lists(diagnosis: Diagnosis) -> dict[Cell | Entry, Any]:
             varies = classes == {tuple} and len(set(map(len, options))) >= _FEWEST_LENGTHS
         if varies:
             filled = (x for x in reversed(options) if isinstance(x, Sealed) or x)
-            found[place] = max(filled, key=lambda x: (is_pooled(x), _is_carried(x)))
+            found[spot] = max(filled, key=lambda x: (is_pooled(x), _is_carried(x)))
     return found
 
 
 def _sizes(items: list[Any]) -> Hashable:
     """Those of a list, and of the lists in its items, if one format may hold them all."""
     parts = containers.nodes(items) if are_alike([*items]) else [items]
-    return tuple(signature_of(x) for x in parts if type(x) in (list, collections.deque))
+    return tuple(signature_of(x) for x in parts if type(x) in _LISTS)

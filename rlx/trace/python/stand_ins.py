@@ -31,7 +31,6 @@ from rlx.trace.core import containers, coverage
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.members import record_member
 from rlx.trace.core.placeholders import Keyed, Sealed
-from rlx.trace.core.runtime_errors import check
 from rlx.trace.core.state import UNBOUND, current
 from rlx.trace.flow import branches, combinators, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.branches import boolean, special, splitting
@@ -95,11 +94,8 @@ def _zip(*iterables: Any, **kwargs: Any) -> Any:
 
 def _islice(iterable: Any, /, *ends: Any) -> Any:
     if is_resumed(iterable) and len(ends) == 1 and ends[0] is not None:
-        check(
-            ir.index(indexing.integer(*ends)) >= 0, lambda: ValueError("islice() stop is negative")
-        )
         return callee(stdlib_bodies.first_items)(iterable, *ends)
-    return combinators.make_islice(iterable, *ends)
+    return splitting(combinators.make_islice)(iterable, *ends)
 
 
 #: The stand-ins that other modules define.
@@ -114,7 +110,7 @@ _ELSEWHERE: dict[Any, Callable[..., Any]] = {
     itertools.zip_longest: combinators.make_zip_longest,
     itertools.repeat: combinators.make_repeat,
     itertools.pairwise: splitting(combinators.make_pairwise),
-    itertools.islice: splitting(_islice),
+    itertools.islice: _islice,
     **{x: splitting(functools.partial(_selections, x)) for x in _SELECTIONS},
     np.ndindex: splitting(combinators.make_ndindex),
     print: text.print_,

@@ -205,6 +205,8 @@ def zipped(first: Iterable[Any], others: list[Any]) -> Iterator[Any]:
 
 def first_items(iterator: Any, count: int) -> Iterator[Any]:
     """`itertools.islice`, for such an iterator."""
+    if count < 0:
+        raise ValueError("Stop argument for islice() must be None or a non-negative integer")
     for _ in range(count):
         if not iterator.has_more():
             return

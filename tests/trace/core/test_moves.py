@@ -163,6 +163,30 @@ def shrinks_a_simplex(x):
     return np.array([point for point, _ in simplex])
 
 
+@program
+def resets_a_dict_of_lists(x):
+    episode, returns = {"seen": [], "rewards": []}, []
+    for v in x:
+        episode["seen"].append(np.full(2, v))
+        episode["rewards"].append(v)
+        if v > 1.2:
+            returns.append(sum(episode["rewards"]) * np.mean(episode["seen"]))
+            episode = {"seen": [], "rewards": []}
+    return np.array(returns)
+
+
+@program
+def resets_a_list_in_a_dict(x):
+    episode, total = {"rewards": [], "count": 0}, 0.0
+    for v in x:
+        episode["rewards"].append(v)
+        episode["count"] += 1
+        if v > 1.2:
+            total += max(episode["rewards"]) / episode["count"]
+            episode["rewards"] = []
+    return episode, total
+
+
 class Buffer:
     def __init__(self):
         self.state, self.total = {"count": 0, "last": [0.0, 0.0]}, 0.0

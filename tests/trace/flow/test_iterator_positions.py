@@ -59,6 +59,14 @@ def takes_batches(x):
 
 
 @program
+def reads_records_that_state_their_length(x):
+    stream, found = iter((x * 9).astype(int)), []
+    for tag in stream:
+        found.append(tag * sum(itertools.islice(stream, next(stream, 0) % 5)))
+    return found
+
+
+@program
 def skips_in_its_own_loop(x):
     it = iter(x)
     s = 0.0
