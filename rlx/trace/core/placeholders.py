@@ -81,6 +81,9 @@ class MovedAway(Unread):
     def need(self) -> NoReturn:
         self._give_up()
 
+    def __getattr__(self, name: str) -> NoReturn:
+        self._give_up()  # It has been taken for the tail that was in its place.
+
     __repr__ = __reduce__ = need
     appended = property(need)  # type: ignore[assignment]
 

@@ -37,6 +37,8 @@ from rlx.trace.flow.signatures import signature_of
 #: With tuples of fewer lengths than this, a variable may yet settle on being one of them.
 _FEWEST_LENGTHS = 3
 _LISTS = (list, deque)
+#: A later pass may show more such lists, but a dict that each pass makes anew would without end.
+_MOST_ROUNDS = 4
 
 
 class _Spot(NamedTuple):
@@ -66,7 +68,7 @@ def _contents(spot: _Spot, value: Any) -> Iterator[tuple[_Spot, Any]]:
 def carry_replaced_lists(diagnosis: Diagnosis, retry: Retry) -> Rolled | None:
     trace, loop = current(), diagnosis.loop
     examples = {x: y for x, y in _replaced_lists(diagnosis).items() if x not in loop.replaced}
-    if not examples:
+    if not examples or loop.applied.count(carry_replaced_lists) == _MOST_ROUNDS:
         return None
     is_counted = loop.go is ir.TRUE and not any(
         x.path or _is_carried(y) for x, y in examples.items()
