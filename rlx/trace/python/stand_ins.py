@@ -421,7 +421,7 @@ STAND_INS |= {
     math.prod: lambda items, *, start=1: fold(items, functools.partial(operate, "mul"), start),
     any: lambda items: fold(items, lambda _, x: boolean(x), False, boolean),
     all: lambda items: fold(items, lambda _, x: boolean(x), True, not_),
-    next: _next,
+    next: lambda iterator, *default: branches.split(iterator, lambda x: _next(x, *default)),
     iter: _iter,
     itertools.groupby: _groupby,
     type: splitting(_type),

@@ -67,6 +67,14 @@ def reads_records_that_state_their_length(x):
 
 
 @program
+def picks_one_of_two(x):
+    up, down, total = iter(x), iter(x[::-1]), 0.0
+    for v in x:
+        total = total / 2 + next(up if v > 0 else down)
+    return total
+
+
+@program
 def skips_in_its_own_loop(x):
     it = iter(x)
     s = 0.0
