@@ -20,8 +20,9 @@ from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import Tracer, new_array, result, size_of
 from rlx.trace.core import containers
 from rlx.trace.core.guesses import end_path
+from rlx.trace.core.known import peek
 from rlx.trace.core.path_dependent import Either, options_of
-from rlx.trace.core.state import Register, current, derivative_order, peek
+from rlx.trace.core.state import Register, current, derivative_order
 from rlx.trace.flow import loops
 from rlx.trace.flow.indexed_iterables import make_range
 from rlx.trace.flow.subgraphs import Staged, Unguessed, is_numeric, numeric_leaves, refill

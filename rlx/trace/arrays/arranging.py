@@ -17,7 +17,8 @@ from rlx.trace.arrays import dtypes, repacking, views
 from rlx.trace.arrays.dims import Dim, Dims, Extent
 from rlx.trace.arrays.storage import Link, Storage, entangle, with_hubs
 from rlx.trace.arrays.tracer import Tracer, new_array
-from rlx.trace.core.state import current, need_fixed_sizes
+from rlx.trace.core.known import need_fixed_sizes
+from rlx.trace.core.state import current
 
 
 def copy(x: Tracer, order: str = "C") -> Tracer:

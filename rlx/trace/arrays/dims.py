@@ -14,8 +14,9 @@ from typing import NamedTuple
 from rlx import ir
 from rlx.ir import integers, ops
 from rlx.ir.types import Shape
+from rlx.trace.core.known import peek
 from rlx.trace.core.runtime_errors import check, refuse_unless
-from rlx.trace.core.state import current, peek
+from rlx.trace.core.state import current
 
 #: The share of an axis that a write may leave out, and still count as a write to all of it.
 THIN_BORDER = 1 / 8

@@ -16,8 +16,9 @@ from rlx.trace.arrays.extremes import extremes
 from rlx.trace.arrays.overlapping_writes import refuse_crossing, refuse_reading_back
 from rlx.trace.arrays.tracer import METHODS, Kind, Tracer, new_array, result
 from rlx.trace.arrays.views import Start
+from rlx.trace.core.known import peek, varies
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import current, peek, varies
+from rlx.trace.core.state import current
 
 _FAR = limits(INT64)[1]
 _BAD_INDEX = (

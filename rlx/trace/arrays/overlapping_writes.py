@@ -19,8 +19,8 @@ from rlx.trace.arrays import arranging, operations, views
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.storage import Storage, oldest_first, with_hubs
 from rlx.trace.arrays.tracer import Tracer, new_array
+from rlx.trace.core.known import need_fixed_sizes
 from rlx.trace.core.runtime_errors import refuse_unless
-from rlx.trace.core.state import need_fixed_sizes
 
 
 def _refuse(spoiled: ir.Value) -> None:

@@ -15,7 +15,8 @@ from rlx.ir import copies, integers, ops
 from rlx.ir.evaluate import evaluate_node
 from rlx.trace.core.guards import room_for
 from rlx.trace.core.guesses import Site
-from rlx.trace.core.state import NeedsValues, current, inputs_of
+from rlx.trace.core.known import inputs_of
+from rlx.trace.core.state import NeedsValues, current
 from rlx.trace.core.world import is_noted, start_again
 
 #: What grows step by step gets this many times its room at a miss, so that misses are few.

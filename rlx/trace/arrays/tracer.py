@@ -21,16 +21,8 @@ from rlx.trace.arrays.rooms import guessed_bound
 from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.views import Strides, View
 from rlx.trace.core.guards import room_for
-from rlx.trace.core.state import (
-    current,
-    current_owner,
-    inputs_of,
-    insist,
-    now,
-    owned,
-    peek,
-    require,
-)
+from rlx.trace.core.known import inputs_of, insist, peek, require
+from rlx.trace.core.state import current, current_owner, now, owned
 
 #: A tracer's methods, indexing, arithmetic and NumPy protocols. The modules that implement them
 #: need this one, so they register them here.

@@ -17,8 +17,9 @@ import numpy as np
 
 from rlx import ir
 from rlx.errors import Error, Source, TraceError, is_library_file, user_source
+from rlx.trace.core.known import peek
 from rlx.trace.core.runtime_errors import record
-from rlx.trace.core.state import current, peek
+from rlx.trace.core.state import current
 
 #: A guess that has been widened this often is taken never to settle.
 MOST_MISSES = 40

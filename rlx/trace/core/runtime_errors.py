@@ -15,8 +15,9 @@ import numpy as np
 from rlx import ir
 from rlx.errors import Error, Source, user_source
 from rlx.ir import ops
+from rlx.trace.core.known import inputs_of, peek
 from rlx.trace.core.python_state import Cell, Entry
-from rlx.trace.core.state import NeedsValues, Region, Register, current, inputs_of, peek
+from rlx.trace.core.state import NeedsValues, Region, Register, current
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,21 +25,12 @@ from rlx.trace.arrays.storage import Storage
 from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core import containers, coverage, moves
 from rlx.trace.core.handles import Handle, has_state
+from rlx.trace.core.known import peek
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, MovedAway, refuse_growing_list
 from rlx.trace.core.python_state import DEAD, Cell, Contents, is_variable, will_change
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
-from rlx.trace.core.state import (
-    UNBOUND,
-    Convert,
-    Place,
-    Region,
-    Register,
-    Retrace,
-    current,
-    fact,
-    peek,
-)
+from rlx.trace.core.state import UNBOUND, Convert, Place, Region, Register, Retrace, current, fact
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Path, Snapshot, StateLayout
 from rlx.trace.flow.list_room import MOST_LISTS, GrowthError, let_keys_differ, make_room

@@ -20,10 +20,11 @@ from rlx.trace.arrays.dims import length
 from rlx.trace.arrays.tracer import Kind, Tracer, as_dim, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
+from rlx.trace.core.known import require
 from rlx.trace.core.placeholders import Keyed, is_growing
 from rlx.trace.core.python_state import Entry
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import Retrace, current, require
+from rlx.trace.core.state import Retrace, current
 from rlx.trace.flow import branches, list_reads, packed_lists, untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.row_items import are_alike

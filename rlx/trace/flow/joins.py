@@ -32,10 +32,11 @@ from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.arrays.views import View
 from rlx.trace.core import containers, members
 from rlx.trace.core.containers import ByIdentity
+from rlx.trace.core.known import peek
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.python_state import DEAD
-from rlx.trace.core.state import Marker, current, peek
+from rlx.trace.core.state import Marker, current
 from rlx.trace.flow.signatures import (
     ArraySignature,
     ContentsSignature,

@@ -19,11 +19,12 @@ from rlx.trace.arrays import tracer
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import moves
 from rlx.trace.core.handles import release_after_each_trip
+from rlx.trace.core.known import CHEAP_EFFORT
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.placeholders import MovedAway
 from rlx.trace.core.python_state import DEAD, Cell, Entry
 from rlx.trace.core.runtime_errors import no_error
-from rlx.trace.core.state import CHEAP_EFFORT, HasNoData, Place, Region, Unroll, current
+from rlx.trace.core.state import HasNoData, Place, Region, Unroll, current
 from rlx.trace.flow import branches
 from rlx.trace.flow.joins import Path, Snapshot, StateLayout
 from rlx.trace.flow.list_room import Extension, GrowthError

@@ -23,6 +23,7 @@ from rlx.trace.arrays.views import Start
 from rlx.trace.core import cpython
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import END, Handle
+from rlx.trace.core.known import inputs_of, insist, peek
 from rlx.trace.core.members import Pool
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, is_boxed, is_growing
@@ -34,11 +35,8 @@ from rlx.trace.core.state import (
     Region,
     Unroll,
     current,
-    inputs_of,
-    insist,
     is_tracing,
     now,
-    peek,
 )
 from rlx.trace.flow import branches, combinators, growing_lists, indexed_iterables, untraced_callers
 from rlx.trace.flow.branches import Thunk

@@ -27,9 +27,10 @@ from rlx.trace.arrays.tracer import (
 )
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
+from rlx.trace.core.known import inputs_of, peek
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.placeholders import Keyed, Tail, has_tail, is_growing
-from rlx.trace.core.state import convert, current, inputs_of, peek
+from rlx.trace.core.state import convert, current
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_items import are_alike, is_collection

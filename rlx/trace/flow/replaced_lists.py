@@ -17,6 +17,7 @@ from rlx.errors import Error, user_source
 from rlx.trace.arrays.tracer import new_array
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers, moves
+from rlx.trace.core.known import insist
 from rlx.trace.core.members import Pool
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.placeholders import (
@@ -27,7 +28,7 @@ from rlx.trace.core.placeholders import (
     is_pooled,
 )
 from rlx.trace.core.python_state import Cell, Contents, Entry, is_variable, will_change
-from rlx.trace.core.state import UNBOUND, Place, current, insist
+from rlx.trace.core.state import UNBOUND, Place, current
 from rlx.trace.flow import branches, growing_lists
 from rlx.trace.flow.loop_passes import Diagnosis, Retry, Rolled, TripEnd
 from rlx.trace.flow.row_formats import RowFormat

@@ -16,7 +16,8 @@ from rlx.trace.arrays import views
 from rlx.trace.arrays.storage import Link, Storage, with_hubs
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.arrays.views import View
-from rlx.trace.core.state import current, need_fixed_sizes
+from rlx.trace.core.known import need_fixed_sizes
+from rlx.trace.core.state import current
 from rlx.trace.core.world import is_noted
 from rlx.trace.host.arguments import Resident, borrowed
 

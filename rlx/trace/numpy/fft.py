@@ -19,8 +19,9 @@ from rlx.trace.arrays.indexing import integer
 from rlx.trace.arrays.routines import with_routine
 from rlx.trace.arrays.tracer import Tracer, as_dim, new_array, number, size_of
 from rlx.trace.core.guards import room_for
+from rlx.trace.core.known import insist
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import current, insist
+from rlx.trace.core.state import current
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.products import check_out, conjugate, from_last, to_last
 from rlx.trace.numpy.registry import Array, implements

@@ -15,8 +15,8 @@ from rlx.ir.types import kind
 from rlx.trace.arrays import arranging, dtypes, operations
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.tracer import Tracer, new_array, result, supported_dtype
+from rlx.trace.core.known import peek
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import peek
 from rlx.trace.numpy import ufuncs
 from rlx.trace.numpy.registry import Array, as_mask
 

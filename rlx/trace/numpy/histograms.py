@@ -16,7 +16,8 @@ from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.indexing import integer
 from rlx.trace.arrays.rooms import Room
 from rlx.trace.arrays.tracer import Tracer, as_dim, new_array, number
-from rlx.trace.core.state import current, insist
+from rlx.trace.core.known import insist
+from rlx.trace.core.state import current
 from rlx.trace.numpy.conversion import flat
 from rlx.trace.numpy.registry import Array, implements, unsupported
 from rlx.trace.numpy.sorting import searchsorted

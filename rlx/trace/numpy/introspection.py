@@ -15,7 +15,8 @@ from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import Tracer, number, size_of
-from rlx.trace.core.state import current, peek
+from rlx.trace.core.known import peek
+from rlx.trace.core.state import current
 from rlx.trace.flow import loops
 from rlx.trace.flow.list_growth import FEWEST_PACKED
 from rlx.trace.numpy import shapes

@@ -15,8 +15,9 @@ from rlx.trace.arrays import arranging, operations
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Tracer, new_array, result
+from rlx.trace.core.known import need_fixed_sizes
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import current, need_fixed_sizes
+from rlx.trace.core.state import current
 from rlx.trace.numpy.products import conjugate, swap
 from rlx.trace.numpy.registry import Array
 from rlx.trace.numpy.sorting import reordered

@@ -13,8 +13,9 @@ from rlx.ir.types import BOOL, FLOAT64, INT64, limits
 from rlx.trace.arrays import dtypes, operations
 from rlx.trace.arrays.tracer import METHODS, PYTHON_DTYPES, Kind, Tracer, number
 from rlx.trace.core import containers
+from rlx.trace.core.known import inputs_of
 from rlx.trace.core.runtime_errors import check, refuse_unless
-from rlx.trace.core.state import Unroll, current, inputs_of
+from rlx.trace.core.state import Unroll, current
 from rlx.trace.numpy import ufuncs
 
 UFUNCS: dict[str, np.ufunc] = {

@@ -19,8 +19,8 @@ from rlx.trace.arrays import arranging, dtypes, operations, views
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.storage import Link, Storage
 from rlx.trace.arrays.tracer import Kind, Tracer, number
+from rlx.trace.core.known import peek
 from rlx.trace.core.runtime_errors import refuse_unless
-from rlx.trace.core.state import peek
 from rlx.trace.numpy import ufuncs
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.folds import MISSING

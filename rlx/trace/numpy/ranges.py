@@ -15,8 +15,8 @@ from rlx.trace.arrays import arranging, dtypes, indexing, operations
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.dims import Dim
 from rlx.trace.arrays.tracer import Tracer, new_array, size_of, supported_dtype
+from rlx.trace.core.known import peek
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import peek
 from rlx.trace.numpy import joining, shapes
 from rlx.trace.numpy.conversion import with_axes
 from rlx.trace.numpy.registry import Array, evaluate, implements, since, unsupported

@@ -24,7 +24,8 @@ from rlx.trace.arrays.tracer import (
     new_array,
 )
 from rlx.trace.core import containers, coverage
-from rlx.trace.core.state import current, insist, now
+from rlx.trace.core.known import insist
+from rlx.trace.core.state import current, now
 
 #: What implementations take and return: a tracer, or anything that NumPy would make an array of.
 Array = Any

@@ -15,7 +15,7 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.routines import with_routine
 from rlx.trace.arrays.tracer import Tracer, new_array, result
-from rlx.trace.core.state import peek
+from rlx.trace.core.known import peek
 from rlx.trace.numpy.calculus import neighbours
 from rlx.trace.numpy.conversion import flat, with_axes
 from rlx.trace.numpy.products import promoted

@@ -14,7 +14,8 @@ from rlx.ir.types import BOOL
 from rlx.trace.arrays import arranging, operations, views
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays.tracer import Kind, Tracer, new_array, number
-from rlx.trace.core.state import current, peek
+from rlx.trace.core.known import peek
+from rlx.trace.core.state import current
 from rlx.trace.numpy import shapes
 from rlx.trace.numpy.conversion import as_ndarray
 from rlx.trace.numpy.registry import Array, attribute, implements, unsupported

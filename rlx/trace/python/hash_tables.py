@@ -26,9 +26,10 @@ from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.identities import Remade
+from rlx.trace.core.known import peek
 from rlx.trace.core.members import Pairs, Reader
 from rlx.trace.core.placeholders import Tail
-from rlx.trace.core.state import current, peek
+from rlx.trace.core.state import current
 from rlx.trace.flow import branches, row_leaves
 from rlx.trace.flow.growing_lists import BoxedList
 from rlx.trace.flow.indexed_iterables import Series

@@ -23,11 +23,12 @@ from rlx.trace.arrays.tracer import (
 )
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.known import peek
 from rlx.trace.core.path_dependent import Either, either, options_of
 from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import check, refuse_unless
-from rlx.trace.core.state import convert, current, peek
+from rlx.trace.core.state import convert, current
 from rlx.trace.flow import branches, packed_lists, untraced_callers
 from rlx.trace.flow.branches import special, split, split_inside, splitting
 from rlx.trace.flow.growing_lists import GrowingList

@@ -19,10 +19,11 @@ from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import indexing, operations
 from rlx.trace.arrays.tracer import Tracer, depends_on_data
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.known import varies
 from rlx.trace.core.placeholders import Keyed, can_grow, is_window
 from rlx.trace.core.python_state import will_change
 from rlx.trace.core.runtime_errors import check
-from rlx.trace.core.state import current, varies
+from rlx.trace.core.state import current
 from rlx.trace.flow import branches, list_reads, loops, row_leaves
 from rlx.trace.flow.branches import boolean
 from rlx.trace.flow.growing_lists import GrowingList, ListOrDeque

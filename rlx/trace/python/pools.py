@@ -23,10 +23,11 @@ from rlx.trace.arrays.tracer import lift, new_array, number
 from rlx.trace.core import containers, members
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.identities import Remade
+from rlx.trace.core.known import peek
 from rlx.trace.core.members import Pool, Reader
 from rlx.trace.core.placeholders import Keyed
 from rlx.trace.core.python_state import will_change
-from rlx.trace.core.state import UNBOUND, NeedsValues, Region, convert, current, now, peek
+from rlx.trace.core.state import UNBOUND, NeedsValues, Region, convert, current, now
 from rlx.trace.flow import branches, loops, packed_lists
 from rlx.trace.flow.indexed_iterables import Series
 from rlx.trace.flow.key_indexes import KeyIndex

@@ -19,10 +19,11 @@ from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core.guesses import Guesses
 from rlx.trace.core.identities import Remade
+from rlx.trace.core.known import require
 from rlx.trace.core.members import CONTENTS, Pairs, Pool, Reader, fields_of, record_member, state_of
 from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.python_state import Contents, will_change
-from rlx.trace.core.state import NeedsValues, convert, current, require
+from rlx.trace.core.state import NeedsValues, convert, current
 from rlx.trace.flow import branches
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.indexed_iterables import Series

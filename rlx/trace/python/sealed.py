@@ -15,10 +15,11 @@ from rlx.ir import integers, ops
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.guesses import Site
+from rlx.trace.core.known import insist, varies
 from rlx.trace.core.members import Member, Pool
 from rlx.trace.core.path_dependent import options_of
 from rlx.trace.core.placeholders import Keyed, Sealed, has_tail
-from rlx.trace.core.state import current, insist, varies
+from rlx.trace.core.state import current
 from rlx.trace.flow import branches, loops
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.indexed_iterables import Series, as_series

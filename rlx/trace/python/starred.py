@@ -18,8 +18,9 @@ from rlx.trace.arrays import indexing
 from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle
+from rlx.trace.core.known import insist
 from rlx.trace.core.runtime_errors import check, refuse_unless
-from rlx.trace.core.state import current, insist
+from rlx.trace.core.state import current
 from rlx.trace.flow import branches, loops
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.indexed_iterables import Series, SeriesIterator, as_series

@@ -22,11 +22,12 @@ from rlx.trace.arrays.tracer import KEY_HINT, Tracer, depends_on_data, number
 from rlx.trace.arrays.views import Start
 from rlx.trace.core import containers
 from rlx.trace.core.identities import Remade
+from rlx.trace.core.known import inputs_of, peek
 from rlx.trace.core.members import CLASSES, Member, Pairs
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, refuse_growing_list
 from rlx.trace.core.python_state import Entry, will_change
-from rlx.trace.core.state import UNBOUND, convert, current, inputs_of, peek
+from rlx.trace.core.state import UNBOUND, convert, current
 from rlx.trace.core.world import is_noted, start_again
 from rlx.trace.flow import branches, packed_lists, untraced_callers
 from rlx.trace.flow.indexed_iterables import Series, as_series

@@ -14,9 +14,10 @@ from rlx.trace.arrays import arranging
 from rlx.trace.arrays.tracer import Kind, Tracer
 from rlx.trace.core import containers
 from rlx.trace.core.containers import Text
+from rlx.trace.core.known import peek
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.placeholders import Keyed, has_tail
-from rlx.trace.core.state import current, peek
+from rlx.trace.core.state import current
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.host.unrewritten import called_back
 from rlx.trace.world import folding, objects

@@ -25,7 +25,7 @@ from rlx.trace.arrays.routines import with_routine
 from rlx.trace.arrays.tracer import Tracer, new_array
 from rlx.trace.core import guesses
 from rlx.trace.core.coverage import NotCovered
-from rlx.trace.core.state import peek
+from rlx.trace.core.known import peek
 from rlx.trace.numpy.elementary import isfinite
 from rlx.trace.numpy.registry import Array, implements
 from rlx.trace.scipy.routines import (

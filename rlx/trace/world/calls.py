@@ -22,11 +22,12 @@ from rlx.trace.arrays.tracer import Kind, Tracer, number, result
 from rlx.trace.core import containers
 from rlx.trace.core.guesses import Site, end_path
 from rlx.trace.core.handles import HANDLE, Handle, has_state
+from rlx.trace.core.known import inputs_of
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import refuse_growing_list
 from rlx.trace.core.python_state import Cell, will_change
 from rlx.trace.core.runtime_errors import no_error
-from rlx.trace.core.state import current, inputs_of, is_tracing
+from rlx.trace.core.state import current, is_tracing
 from rlx.trace.core.world import Role, start_again, surroundings, will_outlast_tracing
 from rlx.trace.flow import branches, indexed_iterables, loops, untraced_callers
 from rlx.trace.flow.growing_lists import GrowingList

@@ -18,10 +18,11 @@ from rlx.trace.core import containers, coverage
 from rlx.trace.core.coverage import Uncovered
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle, has_state
+from rlx.trace.core.known import NotKnown, inputs_of, insist, require
 from rlx.trace.core.path_dependent import Either
 from rlx.trace.core.placeholders import Tail
 from rlx.trace.core.python_state import BUFFERS
-from rlx.trace.core.state import NeedsValues, NotKnown, Unroll, current, inputs_of, insist, require
+from rlx.trace.core.state import NeedsValues, Unroll, current
 from rlx.trace.core.world import is_noted, start_again
 from rlx.trace.flow import branches
 from rlx.trace.flow.signals import NO_VARIABLES

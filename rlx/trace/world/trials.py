@@ -14,7 +14,8 @@ from rlx.ir.types import kind
 from rlx.journal import Journal
 from rlx.trace.core import containers
 from rlx.trace.core.handles import Handle, has_state
-from rlx.trace.core.state import activate, current, peek
+from rlx.trace.core.known import peek
+from rlx.trace.core.state import activate, current
 from rlx.trace.world import running
 from rlx.trace.world.outlines import Raised, outline_of
 from rlx.trace.world.running import Answer, HostCall
