@@ -115,9 +115,10 @@ DROPPED_STATEMENTS = """st = {'u': <S>, 'in': [t, s]}; st = {**st, 'u': <S>}; st
     box.items = [<S>, s]; box.items[0] += 1; q = collections.deque(); q.append(<S>); i += len(q);
     vs = []; vs = vs[1:]; vs.append(c * <S>); vs.reverse(); other = vs; t += len(other or ());
     cs = [<S>, 1] if <B> else cs; st = {'u': t, 'in': cs} if <B> else st; ps.append(tuple(cs));
-    st['in'] = [s]; st['in'].append(<S>); st['in'] = st['in'][-2:]; xs = [s]; xs.append(<S>);
+    st['in'] = [s]; len(st['in']) < 5 and st['in'].append(<S>); st['in'] = st['in'][-2:];
+    xs = [s]; xs.append(<S>);
     ys = xs; xs = xs[-2:]; t += sum(ys); stream = iter(xs); s += next(stream, 1);
-    t += sum(stream)"""
+    t += sum(stream); xs = xs[1:] if <B> else xs; (cs if <B> else [s, t])[0] += 1"""
 RESULTS = "a c s t i j xs ys zs q recent heap ps vs node table".split()
 
 SETTING = """import bisect, collections, dataclasses, heapq, itertools

@@ -76,13 +76,16 @@ def _children(x: Any) -> Sequence[Any]:
     return container.split(x)[1] if container else ()
 
 
-def note_holder(variable: str, value: Any, level: int = 1) -> None:
-    """Call when a variable has been given what some paths have left in it."""
+def note_holder(variable: str, value: Any, level: int = 1, *, is_lasting: bool = True) -> None:
+    """Call when a variable has been given what some paths have left in it.
+
+    The result of a branch, such as a function's, counts as a variable that does not last.
+    """
     trace = current()
     for x in options_of(value):
         origins = trace.doubles.get(id(x), ()) if type(x) in _MOVABLE else ()
         earlier = (trace.holders[id(y)][0] for y in (x, *origins) if id(y) in trace.holders)
-        if level == 1 and any(map(levels, earlier)):
+        if level == 1 and is_lasting and any(map(levels, earlier)):
             prefer([(variable, 1)])  # As in `best = latest`, it takes over a container that moves.
         is_merged = origins or (type(x) in _MOVABLE and level <= levels(variable))
         if is_merged:
@@ -90,7 +93,7 @@ def note_holder(variable: str, value: Any, level: int = 1) -> None:
         for child in (
             _children(x) if isinstance(x, tuple) or (is_merged and level < DEEPEST) else ()
         ):
-            note_holder(variable, child, level + bool(is_merged))
+            note_holder(variable, child, level + bool(is_merged), is_lasting=is_lasting)
 
 
 def try_moving(copy: Any) -> None:

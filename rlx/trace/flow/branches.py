@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from rlx import ir
-from rlx.errors import Error, Source, TraceError, is_library_file
+from rlx.errors import Error, Source, TraceError, is_library_file, user_source
 from rlx.ir import integers
 from rlx.ir.builder import current_scope
 from rlx.ir.compose import close_if
@@ -28,13 +28,14 @@ from rlx.trace.core.handles import Handle, has_state
 from rlx.trace.core.known import peek
 from rlx.trace.core.path_dependent import Either, options_of
 from rlx.trace.core.placeholders import Keyed, MovedAway, refuse_growing_list
-from rlx.trace.core.python_state import DEAD, Cell, Contents, is_variable, will_change
+from rlx.trace.core.python_state import DEAD, Cell, Contents, Entry, is_variable, will_change
 from rlx.trace.core.runtime_errors import Aftermath, may_have_failed, record
 from rlx.trace.core.state import UNBOUND, Convert, Place, Region, Register, Retrace, current, fact
 from rlx.trace.flow.growing_lists import GrowingList
 from rlx.trace.flow.joins import Path, Snapshot, StateLayout
 from rlx.trace.flow.list_room import MOST_LISTS, GrowthError, let_keys_differ, make_room
 from rlx.trace.flow.rebuilding import Rebuilder
+from rlx.trace.flow.row_items import decided, undecided
 from rlx.trace.flow.signals import NO_VARIABLES, Block, Signal, Variables, jumped, ran_to_end
 from rlx.trace.host.results import TreeTemplate
 from rlx.trace.syntax.source import in_python
@@ -137,12 +138,24 @@ def moved_away(place: Place) -> MovedAway | None:
     return moves.marker_among(place.get().children[:2]) if isinstance(place, Contents) else None
 
 
-def move_containers(places: Iterable[Place], start: int, set: Callable[..., None]) -> moves.Mover:
-    """Give variables new containers for those older than `start`, where a note asks for that."""
+def _moved_already(places: Iterable[Place]) -> dict[int, tuple[Any, str]]:
+    """The entries of `Mover.old` for what an inner branch has moved."""
+    markers = ((x.owner, moved_away(x)) for x in places if isinstance(x, Contents))
+    return {id(x): (x, marker.variable) for x, marker in markers if marker}
+
+
+def move_containers(
+    places: Iterable[Place], start: int, variables: Variables | None = None
+) -> moves.Mover:
+    """Give variables new containers for those older than `start`, where a note asks for that.
+
+    Unless the statement's `variables` are given, no journal is told.
+    """
     mover = moves.Mover(start, will_change)
     for place in places:
         if is_variable(place) and (count := moves.levels(place.name)):
-            set(place, mover.moved(place.name, place.get(), count))
+            value = mover.moved(place.name, place.get(), count)
+            variables.assign(place, value) if variables else place.set(value)
     mover.empty_the_old()
     return mover
 
@@ -209,20 +222,21 @@ def _join(
     places = list(dict.fromkeys(place for _, written in ends for place in written))
     before, snapshots = Region(journal={place: place.get() for place in places}), []
     first, second = (before.journal | written for _, written in ends)
-    rebound, gone = (
-        [x for x in places if first[x] is not second[x]],
-        moves.Mover(start, will_change),
-    )
+    rebound = [x for x in places if first[x] is not second[x]]
+    name, gone = f"the result at {user_source()}", moves.Mover(start, will_change)
+    outcomes = [x for x, _ in ends]
+    is_chosen = outcomes[0] is not outcomes[1] and not any(x is DEAD for x in outcomes)
     for scope, (outcome, written) in zip(scopes, ends):
         Region(journal=written).undo()
-        dead = variables.dead(own, outcome) if variables else ()
+        dead, result = (
+            variables.dead(own, outcome) if variables else (),
+            Entry({name: outcome}, name),
+        )
         with scope, trace.region(Region()) as moving:
-            live = (x for x in rebound if x not in dead and outcome is not DEAD)
-            gone.old |= move_containers(live, start, trace.assign).old
-            for place in places:
-                if isinstance(place, Contents) and (marker := moved_away(place)):
-                    gone.old[id(place.owner)] = place.owner, marker.variable
-            roots = state_of(places, outcome, dead)
+            live = [x for x in rebound if x not in dead and outcome is not DEAD]
+            gone.old |= move_containers([*live, *[result] * is_chosen], start).old
+            gone.old |= _moved_already(places)
+            roots = state_of(places, result.get(), dead)
             if ignore_first and scope is scopes[0]:
                 roots[RESULT] = DEAD
             snapshots.append(Snapshot(roots, start))
@@ -247,6 +261,7 @@ def _join(
         if found:
             integers.assume(value, min(found[0][0], found[1][0]), max(found[0][1], found[1][1]))
     outcome = install(layout, dict(zip(layout.varying, results)))
+    moves.note_holder(name, outcome, is_lasting=False)
     gone.empty_the_old()
     return outcome
 
@@ -308,8 +323,14 @@ def split(x: Any, function: Callable[[Any], Any], variables: Variables = NO_VARI
 
 def merge_containers(place: Place, variables: Variables) -> None:
     """Have the things that a variable may be meet again, now that its containers move."""
-    if isinstance(place.get(), Either):
-        split(place.get(), functools.partial(variables.assign, place), variables)
+
+    def assign(value: Any) -> None:
+        if (part := undecided(value)) is None:
+            return variables.assign(place, value)
+        return split(part, lambda x: assign(decided(value, part, x)), variables)
+
+    if undecided(place.get()) is not None:
+        assign(place.get())
 
 
 def splitting(function: Callable[..., Any]) -> Callable[..., Any]:

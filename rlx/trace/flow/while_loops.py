@@ -74,7 +74,7 @@ def _roll(loop: PendingLoop, *, drafts: bool = True) -> Signal:
         return Snapshot(roots, start, inside=False)
 
     for attempt in range(PASSES):
-        if branches.move_containers(written, start, loop.variables.assign).old:
+        if branches.move_containers(written, start, loop.variables).old:
             written, layout = {x: None for x in written if not branches.moved_away(x)}, None
         region = Region(start, {p: p.get() for p in written}, own, conditional=True, is_loop=True)
         region.is_short = loop.is_short

@@ -187,6 +187,30 @@ def resets_a_list_in_a_dict(x):
     return episode, total
 
 
+@program
+def changes_what_a_function_has_picked(x):
+    def pruned(items, v):
+        if v > 1:
+            return [u for u in items if u > 0]
+        return items
+
+    items, total = [], 0
+    for v in x:
+        items = pruned(items[-9:], v)
+        items.append(v)
+        total += len(items)
+    return items, total
+
+
+@program
+def keeps_a_list_in_a_tuple(x):
+    state, longest = ([], 0.0), 0
+    for v in x:
+        state = ([], 0.0) if v < -1 else ([*state[0], v], state[1] + v)
+        longest = max(longest, len(state[0]))
+    return state, longest
+
+
 class Buffer:
     def __init__(self):
         self.state, self.total = {"count": 0, "last": [0.0, 0.0]}, 0.0
