@@ -98,3 +98,5 @@ def test_places_in_the_middle_are_selected(device, dtype, monkeypatch):
     median = rlx.jit(lambda x: np.median(x.T, axis=0), device=device)
     np.testing.assert_array_equal(median(x), np.median(x, axis=1))
     assert "sort" not in [kernel.name for kernel in median.explain(x).kernels]
+    of_some = rlx.jit(lambda x, n: np.median(x.ravel()[:n]), device=device)
+    assert "sort" not in [kernel.name for kernel in of_some.explain(x, np.int64(9)).kernels]

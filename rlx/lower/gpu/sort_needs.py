@@ -46,7 +46,7 @@ def places_needed(x: Value, axis: int, users: Users, end: Value | None) -> Neede
     found: Needed = []
     whole = range(x.shape[axis])
     for node in users[x] if len(whole) > 1 else [None]:
-        if node and _sorts(node, x):
+        if node and (_sorts(node, x) or (node.op is ops.where and x is not node.inputs[0])):
             found += places_needed(node.outputs[0], axis, users, end)
         elif node and _rearranges(node):
             (y,) = node.outputs

@@ -225,7 +225,9 @@ def masked(x: Tracer, fill: Any, along: Iterable[int] | None = None) -> ir.Value
 
 def to_pick_from(x: Tracer) -> ir.Value:
     """The contents for a gather, which would make all the padding seem to be needed."""
-    return x.value if axes.is_stored(x.value) else masked(x, 0)
+    value = x.value
+    is_cut = value.op is ops.where and ir.is_unspecified(value.inputs[2])
+    return value if is_cut or axes.is_stored(value) else masked(x, 0)
 
 
 def static(x: Tracer, function: str) -> ir.Value:
