@@ -17,6 +17,7 @@ from rlx.lower.nests import factorisations
 from rlx.lower.nests.lowering import lower
 from rlx.lower.nests.plan import Plan
 from rlx.passes import inline_calls, split_complex
+from rlx.passes.algebra import simplify_where
 from rlx.passes.expand import multiply_and_add
 from rlx.passes.fourier import with_transforms
 from rlx.passes.invariants import hoist_transposes
@@ -51,9 +52,10 @@ def plan_for_cpu(graph: Graph, replaced: Mapping[int, int]) -> Plan:
         _frame,
         *factorisations.RULES,
     )
-    for rules in (sorting.sort_directly,), later:
-        if any(rule.applies(op) for rule in rules for op in used):
-            graph = rewrite(graph, rules)
+    if ops.argsort in used:  # What masks a ragged result again makes its own padding needless.
+        graph = rewrite(graph, [sorting.sort_directly, simplify_where])
+    if any(rule.applies(op) for rule in later for op in used):
+        graph = rewrite(graph, later)
     return lower(graph, replaced, target)
 
 

@@ -119,7 +119,7 @@ def isin(
     # Signed and unsigned integers would meet in float64, which tells fewer of them apart.
     whole = {element.dtype.kind, tests.dtype.kind} == {"i", "u"}
     common = types.INT64 if whole else dtypes.promote(element.dtype, tests.dtype)
-    tests = pick(tests, argsort(operations.asarray(tests, common)))
+    tests = pick(tests, argsort(operations.asarray(tests, common))) if whole else sort(tests)
     place = searchsorted(operations.asarray(tests, common), operations.asarray(element, common))
     found = (pick(tests, place) == element) & (place < tests.size)
     return arranging.copy(~found if invert else found)

@@ -181,6 +181,7 @@ def test_paths_that_replace_a_list_copy_only_its_items(function):
         lambda x, k: np.interp(0.5, np.cumsum(abs(x)), np.cumsum(x)),
         lambda x, k: np.lexsort((x, x > 0))[k],
         lambda x, k: np.median(x),
+        lambda x, k: np.interp(x, np.sort(x), x).sum(),
     ],
 )
 def test_one_element_of_a_short_result_takes_little_of_its_room(read):
