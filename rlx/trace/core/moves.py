@@ -65,7 +65,8 @@ def prefer(wanted: Iterable[tuple[str, int]]) -> None:
     """Start again with this many levels of each variable moved, unless moving has failed for it."""
     notes = current().guesses.by_site
     pairs = sorted(((_note(variable), count) for variable, count in wanted), key=lambda x: x[1])
-    new = {note: count for note, count in pairs if 0 != notes.get(note, -1) < count}
+    allowed = ((note, count) for note, count in pairs if notes.get(note) != 0)
+    new = {note: count for note, count in allowed if count > notes.get(note, -1)}
     if new and current().packs(math.inf):
         notes.update(new)
         raise NeedsValues(set())
@@ -114,10 +115,6 @@ def is_movable(x: Any) -> bool:
         return False
     shared = trace.doubles, trace.kept_apart, *(region.frozen for region in trace.regions)
     return not (is_boxed(x) or any(id(x) in each for each in shared))
-
-
-def marker_among(children: Iterable[Any]) -> MovedAway | None:
-    return next((x for x in children if type(x) is MovedAway), None)
 
 
 class Mover:

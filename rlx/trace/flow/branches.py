@@ -135,7 +135,8 @@ def state_of(places: Iterable[Place], outcome: Any, dead: Collection[Place] = ()
 
 def moved_away(place: Place) -> MovedAway | None:
     """The marker in a container whose contents have been moved, if `place` is those."""
-    return moves.marker_among(place.get().children[:2]) if isinstance(place, Contents) else None
+    children = place.get().children[:2] if isinstance(place, Contents) else ()
+    return next((x for x in children if type(x) is MovedAway), None)
 
 
 def _moved_already(places: Iterable[Place]) -> dict[int, tuple[Any, str]]:
@@ -223,7 +224,7 @@ def _join(
     before, snapshots = Region(journal={place: place.get() for place in places}), []
     first, second = (before.journal | written for _, written in ends)
     rebound = [x for x in places if first[x] is not second[x]]
-    name, gone = f"the result at {user_source()}", moves.Mover(start, will_change)
+    name, gone = f"the result at {user_source()!r}", moves.Mover(start, will_change)
     outcomes = [x for x, _ in ends]
     is_chosen = outcomes[0] is not outcomes[1] and not any(x is DEAD for x in outcomes)
     for scope, (outcome, written) in zip(scopes, ends):

@@ -55,8 +55,6 @@ class PendingLoop(NamedTuple):
 
     trip: Trip
     variables: Variables
-    #: `loops.extend`, for the strategy that copies a growing list, which takes a loop of its own.
-    extend: Callable[[list[Any], Any], None]
     limit: Start = ops.NO_LIMIT
     go: ir.Value = ir.TRUE
     #: How the trips before `first` ended.

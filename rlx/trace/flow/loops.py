@@ -241,7 +241,7 @@ def _run_over(iterable: Any, body: Body, variables: Variables) -> Signal:
         is_iterator = isinstance(iterable, SeriesIterator)
         try:
             with iterable.counted_on() if is_iterator else contextlib.nullcontext():
-                signal = roll(PendingLoop(trip, variables, extend, count, is_short=is_short))
+                signal = roll(PendingLoop(trip, variables, count, is_short=is_short))
         except AdvancedInLoop as advanced:
             return _step_by_step(iterable, advanced, body, variables)
         except (Unroll, Error) as obstacle:
@@ -454,7 +454,7 @@ def _repeat(test: Thunk, body: Block, inside: Variables) -> Signal:
     while go is not False:
         costly = len(current_scope().nodes) - nodes > UNROLLED_NODES or trips > PYTHON_TRIPS
         if go is not True or (costly and (reason is None or trips == PADDED_TRIPS)):
-            loop = PendingLoop(trip, inside, extend, signal=signal, is_short=trips < PADDED_TRIPS)
+            loop = PendingLoop(trip, inside, signal=signal, is_short=trips < PADDED_TRIPS)
             try:
                 signal = roll(loop if go is True else loop._replace(go=go, is_short=False))
             except (Unroll, Error) as obstacle:

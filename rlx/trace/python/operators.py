@@ -19,7 +19,7 @@ from rlx.ir.types import kind
 from rlx.trace.arrays import dims as axes
 from rlx.trace.arrays import dtypes, indexing, operations, subclasses
 from rlx.trace.arrays.tracer import UNTRACED_KINDS, Kind, Tracer, depends_on_data, lift, number
-from rlx.trace.core import containers, coverage, cpython, moves
+from rlx.trace.core import containers, coverage, cpython
 from rlx.trace.core.containers import Text
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.identities import KEEP_IDENTITIES
@@ -311,7 +311,7 @@ def _identical(a: Any, b: Any) -> Any:
     if a is b:
         return True
     for x in (a, b) if type(a) is type(b) and containers.is_mutable(a) else ():
-        if marker := moves.marker_among(Contents(x).get().children[:2]):
+        if marker := branches.moved_away(Contents(x)):
             marker.need()
     if all(isinstance(x, Tracer) and x.kind is Kind.ARRAY for x in (a, b)):
         for packed in current().packed_arguments.values():

@@ -50,7 +50,6 @@ from rlx.trace.python.keyed import (
 )
 from rlx.trace.python.sealed import KeyedFrozenset, sealed_if_set
 
-#: Those that compare without regard to order.
 #: A note for later traces, that a `Sparse` has met a key which only a table can take.
 _HAS_COMPUTED_KEYS = "dicts need tables"
 

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rlx.trace.syntax.liveness import is_fold, own_nodes
+from rlx.trace.syntax.liveness import is_fold, name_of, own_nodes
 
 #: The global under which rewritten code finds the hooks, and the prefix of its own names.
 HOOKS = "_rlx_"
@@ -57,10 +57,6 @@ def parameters(*names: str) -> ast.arguments:
 
 def thunk(body: ast.expr) -> ast.Lambda:
     return ast.Lambda(parameters(), body)
-
-
-def _name_of(function: ast.expr) -> str:
-    return getattr(function, "id", getattr(function, "attr", ""))
 
 
 def _is_named(node: ast.expr) -> bool:
@@ -142,7 +138,7 @@ class ExpressionRewriter(ast.NodeTransformer):
 
         A generator that `enumerate`, `map` or the like draws on can then give its loops too.
         """
-        position = _LAZY_NAMES.get(_name_of(node.func))
+        position = _LAZY_NAMES.get(name_of(node.func))
         is_plain = _is_named(node.func) and ast.Starred not in map(type, node.args)
         if position is None or not is_plain or not position < len(node.args) <= 2:
             return self.visit(node)
@@ -286,7 +282,7 @@ class ExpressionRewriter(ast.NodeTransformer):
             callee, args = call("folding", self.visit(function), loops, native), args[1:]
         elif is_fold(node) and not starred and isinstance(args[0], ast.Call) and not is_method:
             inner = args[0].func
-            is_lazy = _is_named(inner) and _name_of(inner) in _LAZY_NAMES
+            is_lazy = _is_named(inner) and name_of(inner) in _LAZY_NAMES
             makers = [self.visit(copy.deepcopy(inner))] if is_lazy else []
             if _is_named(function) and len(args) == 1:
                 uses_up = call("uses_up", self.visit(copy.deepcopy(function)))

@@ -47,9 +47,13 @@ FOLDS: tuple[Any, ...] = (
 _FOLD_NAMES = {f.__name__ for f in FOLDS} | {"extend"}
 
 
+def name_of(function: ast.expr) -> str:
+    """The last word of `sum` or of `np.sum`. It is empty for any other kind of expression."""
+    return getattr(function, "id", getattr(function, "attr", ""))
+
+
 def is_fold(node: ast.AST) -> bool:
-    function = node.func if isinstance(node, ast.Call) and node.args else None
-    return getattr(function, "id", getattr(function, "attr", "")) in _FOLD_NAMES
+    return isinstance(node, ast.Call) and bool(node.args) and name_of(node.func) in _FOLD_NAMES
 
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
