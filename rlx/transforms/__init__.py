@@ -2,8 +2,8 @@
 
 Each transform takes a closed graph and values for its inputs, and emits into the current scope, as
 `ir.inline` does. None stands for a tangent or a cotangent of zero. The `order` of a
-derivative counts itself and those that will be taken of its results. If its caller `hopes` that no
-ties are tangled, it is NaN where some are.
+derivative counts itself and those that will be taken of its results. Its caller may
+`hope` that no ties are tangled.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from rlx.transforms.reverse_if import record_if
 from rlx.transforms.reverse_while import record_while
 from rlx.transforms.shifts import without_idle_shifts
 from rlx.transforms.singular import (
+    Hope,
     ready_to_batch,
     settled,
     untangled,
@@ -60,13 +61,20 @@ def _prepare(
     varied: Sequence[bool],
     wanted: Sequence[bool],
     order: int,
-    hopes: Callable[[], bool],
+    hope: Hope | None,
 ) -> Graph:
     """What is done to a graph before it is differentiated."""
     graph = without_idle_shifts(passes.recognise_attention(passes.optimize(graph)))
     graph = settled(with_repeated_values(graph, varied) if order == 1 else graph, varied, order)
-    graph = untangled(graph, varied, wanted, hopes)
+    graph = untangled(graph, varied, wanted, order, hope)
     return with_choices_held(graph) if order > 1 else graph
+
+
+def _own(outputs: Sequence[Value], count: int, hope: Hope | None) -> list[Value]:
+    """The first `count` outputs. One that `_prepare` has added goes to the `hope`."""
+    if hope and outputs[count:]:
+        hope.count = outputs[count]
+    return [*outputs[:count]]
 
 
 def _refuse_crossing_the_host(graph: Graph, varied: Sequence[bool]) -> None:
@@ -87,14 +95,15 @@ def jvp(
     primals: Sequence[Value],
     tangents: Sequence[Tangent],
     order: int = 1,
-    hopes: Callable[[], bool] = lambda: False,
+    hope: Hope | None = None,
 ) -> tuple[list[Value], list[Tangent]]:
     """The outputs of `graph`, and their derivatives along `tangents`."""
     if any(node.op is ops.host and node.outputs for node in graph.walk()):
         _refuse_crossing_the_host(graph, present(tangents))
-    graph = _prepare(graph, present(tangents), [*map(is_inexact, graph.outputs)], order, hopes)
+    wanted = [*map(is_inexact, graph.outputs)]
+    graph = _prepare(graph, present(tangents), wanted, order, hope)
     outputs, results = forward.push(graph, primals, tangents)
-    return list(outputs), list(results)
+    return _own(outputs, len(wanted), hope), [*results[: len(wanted)]]
 
 
 def vjp(
@@ -103,7 +112,7 @@ def vjp(
     wrt: Sequence[bool],
     differentiable: Sequence[bool],
     order: int = 1,
-    hopes: Callable[[], bool] = lambda: False,
+    hope: Hope | None = None,
 ) -> tuple[list[Value], Callable[[Sequence[Tangent]], list[Tangent]]]:
     """The outputs of `graph`, and a map from their cotangents to those of the inputs in `wrt`.
 
@@ -111,11 +120,15 @@ def vjp(
     times, in this scope or one inside it, and repeats none of the graph's effects.
     """
     wanted = tuple(flag and is_inexact(x) for flag, x in zip(wrt, primals, strict=True))
-    flow = reverse.Flow(wanted, tuple(differentiable), (False,) * len(wanted))
-    graph = _prepare(graph, wanted, differentiable, order, hopes)
+    graph = _prepare(graph, wanted, differentiable, order, hope)
+    counts, totals = [None] * (len(graph.outputs) - len(differentiable)), [None] * len(wanted)
+    flow = reverse.Flow(wanted, (*differentiable, *present(counts)), present(totals))
     outputs, pullback = reverse.record(graph, primals, flow)
-    totals = [None] * len(wanted)
-    return list(outputs), lambda cotangents: in_dtypes_of(pullback(cotangents, totals), primals)
+
+    def pull(cotangents: Sequence[Tangent]) -> list[Tangent]:
+        return in_dtypes_of(pullback([*cotangents, *counts], totals), primals)
+
+    return _own(outputs, len(differentiable), hope), pull
 
 
 def batch(

@@ -97,7 +97,7 @@ def _absolute(tangents: Sequence[Value], out: Value, x: Value) -> Value:
     if kind(x.dtype) == "c":
         direction = scale(common.conjugate(x), ir.astype(1 / out, x.dtype))
         return ops.real(scale(tangents[0], direction))
-    return scale(tangents[0], _number(x > 0, x) - _number(x < 0, x))
+    return scale(tangents[0], _number(held(x) > 0, x) - _number(held(x) < 0, x))
 
 
 def digamma(x: Value) -> Value:
@@ -123,7 +123,7 @@ def _reduce(
     if combine is ops.multiply and x.type.size:
         dx = scale(dx, _product_of_others(x, axes))
     elif combine in (ops.maximum, ops.minimum):
-        chosen = _number(ops.equal(x, insert_axes(out, axes)), x)
+        chosen = _number(ops.equal(held(x), insert_axes(held(out), axes)), x)
         return sum_over(scale(dx, chosen / insert_axes(sum_over(chosen, axes), axes)), axes)
     return sum_over(dx, axes)
 

@@ -16,6 +16,7 @@ from rlx.passes.corners import corner_of, within
 from rlx.transforms.common import (
     Tangent,
     conjugate,
+    held,
     insert_axes,
     plus,
     sum_over,
@@ -81,7 +82,9 @@ def are_ties(values: Value, like: Value, size: Value | None = None) -> list[Valu
     """Which `denominators` are only the rounding of numbers of some `size`, or of the values."""
     noise = TIE_ROUNDINGS * float(np.finfo(like.dtype).eps)
     size = size or ops.absolute(as_row(values, like))
-    gaps, sums, zeros = (ops.absolute(x) <= noise * size for x in denominators(values, like))
+    gaps, sums, zeros = (
+        held(ops.absolute(x)) <= held(noise * size) for x in denominators(values, like)
+    )
     return [gaps & ~_on_diagonal(gaps), sums & ~_on_diagonal(sums), zeros]
 
 
@@ -198,7 +201,7 @@ def _eig(tangents: Sequence[Value], w: Value, v: Value, a: Value) -> tuple[Value
         return as_row(ops.reduce(x, combine=combine, axes=(a.ndim - 2,)), x)
 
     # LAPACK keeps each vector's length one and its largest element real.
-    size = ops.absolute(v)
+    size = held(ops.absolute(v))
     largest = where(ops.equal(size, down_columns(size, ops.maximum)), conjugate(v), 0)
     stretch = _real_part(down_columns(scale(dv, conjugate(v))))
     twist = scale(down_columns(scale(dv, largest)), 1 / down_columns(v * largest))

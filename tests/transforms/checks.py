@@ -1,5 +1,7 @@
 """Checking transformed graphs against finite differences and Python loops."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from rlx import ir, transforms
@@ -38,6 +40,10 @@ def inexact(values):
     return [is_inexact(x) for x in values]
 
 
+#: As in a user's first call, tangled ties give NaN.
+NO_TIES = SimpleNamespace(holds=lambda: True)
+
+
 def forward(graph, wrt=None):
     """From the inputs and the tangents of those in `wrt`, to the outputs and their tangents."""
     wrt, count = wrt or inexact(graph.inputs), len(graph.inputs)
@@ -65,7 +71,7 @@ def gradient(graph):
     wrt = [i == 0 for i in range(len(graph.inputs))]
 
     def run(*inputs):
-        (loss,), pullback = transforms.vjp(graph, inputs, wrt, [True])
+        (loss,), pullback = transforms.vjp(graph, inputs, wrt, [True], hope=NO_TIES)
         return dense(pullback([ir.full(loss.type, 1)])[0], inputs[0])
 
     return build(run, graph.inputs)

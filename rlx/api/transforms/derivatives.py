@@ -183,7 +183,7 @@ def _vjp(
     differentiable = [kind(x.dtype) in "fc" for x in staged.values] + [False] * len(staged.state)
     operands += staged.captures
     order, ties = derivative_order.get(), TieGuess()
-    outputs, pull = transforms.vjp(graph, operands, wrt, differentiable, order, ties.hopes)
+    outputs, pull = transforms.vjp(graph, operands, wrt, differentiable, order, ties)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         seeds = _matching(cotangent, staged.results, "cotangents")
@@ -297,7 +297,7 @@ def jvp(
     graph = staged.close()
     seeds += [None] * len(staged.captures)
     order, ties = derivative_order.get(), TieGuess()
-    outputs, slopes = transforms.jvp(graph, operands + staged.captures, seeds, order, ties.hopes)
+    outputs, slopes = transforms.jvp(graph, operands + staged.captures, seeds, order, ties)
     derivatives = _or_zeros(slopes, list(map(like, staged.results, outputs)))
     pair = staged.tree_of(outputs), refill(staged.tree, derivatives)
     aux = staged.resume(outputs)

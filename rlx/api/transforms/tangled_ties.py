@@ -10,26 +10,29 @@ from rlx.ir import ops
 from rlx.trace.arrays import operations
 from rlx.trace.arrays.tracer import Tracer
 from rlx.trace.core.guesses import Site
-from rlx.trace.core.state import current, may_be_differentiated
+from rlx.trace.core.state import current
 from rlx.trace.core.world import Role
 from rlx.transforms.common import any_of
 
 
 class TieGuess:
-    """For one derivative. Until a run has missed, such a tie makes it NaN, which is the miss."""
+    """For one derivative. A tie that makes it NaN, or that is counted, is the miss."""
 
     def __init__(self) -> None:
         self._site: Site | None = None
+        self.count: ir.Value | None = None
 
-    def hopes(self) -> bool:
-        """A check would miss the NaNs of a later derivative, and a custom rule drops its checks."""
-        site = Site("whether this derivative's kinks tie")
-        if not (site.guess or may_be_differentiated() or current().world.role is not Role.NONE):
+    def holds(self) -> bool:
+        """A graph that is handed out cannot be traced again, and a custom rule drops its checks."""
+        site, world = Site("whether this derivative's kinks tie"), current().world
+        if not (site.guess or world.closed_to or world.role is not Role.NONE):
             self._site = site
         return bool(self._site)
 
     def check(self, derivatives: list[Tracer]) -> None:
-        if self._site:
+        if self._site and self.count:
+            self._site.check(ops.equal(self.count, 0), lambda: True)
+        elif self._site:
             values = (operations.masked(x, 0) for x in derivatives)
             nans = functools.reduce(
                 operator.or_, (any_of(ops.not_equal(x, x)) for x in values), ir.FALSE

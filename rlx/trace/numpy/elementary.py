@@ -116,7 +116,7 @@ def sign(x: Value) -> Value:
 
 @ufunc(np.heaviside)
 def heaviside(x: Value, at_zero: Value) -> Value:
-    return where(equal(x, 0), at_zero, where(isnan(x), x, ir.astype(x > 0, x.dtype)))
+    return where(isnan(x), x, where(x < 0, 0, where(x > 0, 1, at_zero)))
 
 
 @ufunc(np.fmod)

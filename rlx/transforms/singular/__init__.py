@@ -6,15 +6,17 @@ works out a formula's power series there, and `formulas` has the derivative foll
 exactly those elements. `shadows` makes NaN of a slope that stays infinite and might later be
 multiplied by zero. `settling` walks the graph with those two. Before that, `guarded` treats the
 guards around work on whole arrays, at its `ties` and with the series of `arrays`, `skipped` those
-that choose indices, and `repeated` equal eigenvalues. Last, `directions` treats the `kinks` that
-tie together without testing one value, which `tangles` finds. No value of the graph changes.
+that choose indices, and `repeated` equal eigenvalues. Last, `directions` treats the `kinks` and
+`decisions` that tie together without testing one value, which `tangles` finds. Until a call has met
+such a tie, `alarms` only watches for one. No value of the graph changes.
 """
 
-from rlx.transforms.singular.directions import untangled, with_choices_held
+from rlx.transforms.singular.directions import Hope, untangled, with_choices_held
 from rlx.transforms.singular.repeated import with_repeated_values
 from rlx.transforms.singular.settling import ready_to_batch, settled, with_own_cases
 
 __all__ = [
+    "Hope",
     "ready_to_batch",
     "settled",
     "untangled",

@@ -2,80 +2,74 @@
 
 Each tie goes the way that its tangent does, so that together they pick one smooth piece of the
 function. The derivative is the mean of those of that piece and of the opposite one. If the function
-has a derivative, both have it too; and a lone kink gets the mean of its sides, as always.
+has a derivative, both have it too; and a lone kink gets the mean of its sides, as always. If a
+piece has another value, the function jumps there, and then its decisions keep the path taken.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
+import zlib
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from rlx import ir, passes
-from rlx.ir import Graph, Node, Value
+from rlx.ir import Graph, Input, Node, Value, ops
 from rlx.ir.types import FLOAT32, INT64
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.transforms import dependence
-from rlx.transforms.calls import checkpoint, custom_jvp
-from rlx.transforms.common import held, pack, pick, types_of, unpack
+from rlx.transforms.calls import checkpoint
+from rlx.transforms.common import any_of, held, pack, pick, unpack
 from rlx.transforms.dependence import is_inexact
 from rlx.transforms.effects import without_effects
 from rlx.transforms.forward import push
-from rlx.transforms.singular.kinks import Kink, Values, is_spelled_out, test_of, values_of
+from rlx.transforms.singular.alarms import alarmed
+from rlx.transforms.singular.decisions import Decision
+from rlx.transforms.singular.detours import spare_trips, with_detours_safe
+from rlx.transforms.singular.guarded import are_close
+from rlx.transforms.singular.kinks import Kink, Values, count_of, values_of
+from rlx.transforms.singular.rules import ruled_kink, with_rule, with_slope_of
 from rlx.transforms.singular.tangles import Tangles
-from rlx.transforms.singular.walks import copied, tallied
-
-#: From a kink to its result, a count of its ties, and the result's tangent.
-Rule = Callable[[Kink], Values]
+from rlx.transforms.singular.walks import Tally, copied
 
 #: An odd number whose multiples are spread evenly over 32 bits.
 _SCRAMBLE = 0x9E3779B1
 
 
-def untangled(
-    graph: Graph, varied: Sequence[bool], wanted: Sequence[bool], hopes: Callable[[], bool]
-) -> Graph:
-    """`graph`, with the right derivatives at tangled ties.
+class Hope(Protocol):
+    """A caller's guess that no ties are tangled. It compiles again if it learns otherwise."""
 
-    That takes several runs. So if there may be any, `hopes` is asked whether to give NaN instead.
+    #: How many steps have tied, if the derivative will not show that.
+    count: Value | None
+
+    def holds(self) -> bool: ...
+
+
+def untangled(
+    graph: Graph, varied: Sequence[bool], wanted: Sequence[bool], order: int, hope: Hope | None
+) -> Graph:
+    """`graph`, with the right derivatives at tangled ties. That takes several runs.
+
+    While a `hope` holds, the derivative is NaN there instead. If more will be taken, one may hide
+    the NaN of another, so then the graph has one more output, which counts the ties.
     """
     tangles = Tangles(graph, varied, wanted)
-    if not tangles.tangled:
-        return graph
-    if hopes():
-        return _first(_ruled(graph, tangles.tangled, _alarmed), len(graph.outputs))
     moves = [*map(all, zip(wanted, dependence.of_graph(graph, smooth=True).results_of(varied)))]
-    ruled = {*tangles.kinks, *filter(_is_custom, graph.walk())}
-
-    def along(rule: Rule, sign: int, *inputs: Value) -> Values:
-        directions = [
-            _direction(x, i) * sign if flag else None
-            for i, (x, flag) in enumerate(zip(inputs, varied))
-        ]
-        return push(without_effects(_ruled(graph, ruled, rule)), inputs, directions)[0]
-
-    def both_ways(*inputs: Value) -> Values:
-        ahead, behind = (pick(along(_moved, sign, *inputs)[:-1], moves) for sign in (1, -1))
-        return [a * 0.5 + b * 0.5 for a, b in zip(ahead, behind)]
-
-    def either(*inputs: Value) -> Values:
-        outputs = ir.inline(graph, inputs)
-        ties = along(_counted, 1, *map(held, inputs))[-1]
-        sides = eliminate_dead_code(ir.build(both_ways, graph.inputs))
-        chosen = ir.cond(ties > 1, lambda: checkpoint(sides, inputs), lambda: pick(outputs, moves))
-        return [
-            _with_slope_of(old, new) if new else old
-            for new, old in zip(unpack(chosen, moves), outputs)
-        ]
-
-    return eliminate_dead_code(ir.build(either, graph.inputs, graph.name))
+    if not (tangles.tangled and any(moves)):
+        return graph
+    runs, hopes = _Runs(graph, varied, moves, tangles), hope and hope.holds()
+    if hopes and order == 1:
+        return alarmed(graph, tangles, moves)
+    build = runs.with_ties_counted if hopes else runs.untangled
+    return eliminate_dead_code(ir.build(build, graph.inputs, graph.name))
 
 
 def with_choices_held(graph: Graph) -> Graph:
-    """`graph`, in which the next derivative finds no kink that is spelled out, to treat again."""
-    tests = (test_of(node.outputs[0]) for node in graph.walk() if is_spelled_out(node))
-    if not (nodes := {x.node for x in tests if x}):
+    """`graph`, in which the next derivative finds no comparison or sort to treat again."""
+    if not (nodes := set(filter(Decision.of, graph.walk()))):
         return graph
 
     def visit(node: Node, inputs: Values) -> Values:
@@ -84,8 +78,98 @@ def with_choices_held(graph: Graph) -> Graph:
     return ir.build(lambda *inputs: ir.inline(graph, inputs, visit), graph.inputs, graph.name)
 
 
-def _alarmed(kink: Kink) -> Values:
-    return kink.out, ir.index(0), kink.alarmed()
+class _Runs:
+    """The runs that find ties and undo them. Each is made only if the one before calls for it."""
+
+    def __init__(
+        self, graph: Graph, varied: Sequence[bool], moves: Sequence[bool], tangles: Tangles
+    ) -> None:
+        self._graph, self._varied, self._moves, self._tangles = graph, varied, moves, tangles
+        customs = filter(_is_custom, graph.walk())
+        self._ruled = {*tangles.kinks, *tangles.decisions, *customs}
+
+    def with_ties_counted(self, *inputs: Value) -> Values:
+        return Tally(self._tangles.tangled.keys(), self._noting_ties).run(self._graph, inputs)
+
+    def untangled(self, *inputs: Value) -> Values:
+        *outputs, ties = self.with_ties_counted(*inputs)
+        plain, fixed = pick(outputs, self._moves), [*map(held, inputs)]
+        (count,) = ir.cond(ties > 0, lambda: [self._undone(fixed)], lambda: [ir.index(0)])
+
+        def mended() -> Values:
+            trips = spare_trips(self._graph, fixed)
+            decides = self._meet(fixed, trips, plain) if self._tangles.decisions else ir.FALSE
+            types: list[ir.Type | Input] = [decides.type, trips.type, *self._graph.inputs]
+            sides = eliminate_dead_code(ir.build(self._both_ways, types))
+            return checkpoint(sides, [decides, trips, *inputs])
+
+        chosen = unpack(ir.cond(count > 1, mended, lambda: plain), self._moves)
+        return [with_slope_of(old, new) if new else old for new, old in zip(chosen, outputs)]
+
+    def _noting_ties(self, node: Node, inputs: Values) -> Values:
+        (out,) = ir.copy_node(node, inputs)
+        if decision := self._tangles.decisions.get(node):
+            ties = decision.ties(inputs)
+        else:
+            ties = Kink.of(node, values_of(out), values_of(out)).ties()
+        return out, any_of(self._tangles.beyond_chance(node, ties))
+
+    def _undone(self, inputs: Values) -> Value:
+        """How many ties the direction undoes on the path taken."""
+
+        def note(node: Node, operands: Values) -> Values:
+            if decision := self._tangles.decisions.get(node):
+                count = _from_tangents(
+                    operands, lambda *xs: count_of(decision.undone(*xs)), ir.index(0)
+                )
+                return *ir.copy_node(node, operands), count
+            return _kink_or_custom(node, operands, _counted)
+
+        graph = ir.build(
+            lambda *xs: Tally(self._ruled, note).run(self._graph, xs), self._graph.inputs
+        )
+        return push(without_effects(graph), inputs, self._directions(inputs, ir.index(1)))[0][-1]
+
+    def _meet(self, inputs: Values, trips: Value, plain: Values) -> Value:
+        """Whether the pieces on both sides have the values of the path taken."""
+
+        def side(trip: Value, meets: Value) -> Values:
+            *found, has_ended = self._piece(1 - 2 * trip, ir.TRUE, trips, inputs)
+            misses = map(_parts, pick(found, self._moves), plain)
+            return [meets & ~functools.reduce(operator.or_, misses, ~has_ended)]
+
+        return ir.repeat(2, side, [ir.TRUE])[0]
+
+    def _both_ways(self, decides: Value, trips: Value, *inputs: Value) -> Values:
+        ahead, behind = (self._piece(ir.index(sign), decides, trips, inputs) for sign in (1, -1))
+        return [a * 0.5 + b * 0.5 for a, b, moves in zip(ahead, behind, self._moves) if moves]
+
+    def _piece(self, sign: Value, decides: Value, trips: Value, inputs: Values) -> Values:
+        """The outputs on one side. Its decisions go that way too, if it `decides`."""
+        tangents = [None, None, *self._directions(inputs, sign)]
+        return push(self._moved, [decides, trips, *inputs], tangents)[0]
+
+    @functools.cached_property
+    def _moved(self) -> Graph:
+        def run(decides: Value, trips: Value, *inputs: Value) -> Values:
+            def note(node: Node, operands: Values) -> Values:
+                if not (decision := self._tangles.decisions.get(node)):
+                    return _kink_or_custom(node, operands, _chosen)
+                (taken,) = ir.copy_node(node, operands)
+                beside = _from_tangents(operands, decision.beside, taken)
+                return ops.where(decides, beside, taken), ir.index(0)
+
+            return Tally(self._ruled, note).run(self._graph, inputs)[:-1]
+
+        types: list[ir.Type | Input] = [ir.TRUE.type, ir.Type(INT64), *self._graph.inputs]
+        graph = without_effects(ir.build(run, types))
+        return with_detours_safe(graph, graph.inputs[1]) if self._tangles.decisions else graph
+
+    def _directions(self, inputs: Values, sign: Value) -> list[Value | None]:
+        return [
+            _direction(x, i) * ir.astype(sign, x.dtype) if flag else None
+            for i, (x, flag) in enumerate(zip(inputs, self._varied))
+        ]
 
 
 def _counted(kink: Kink) -> Values:
@@ -93,42 +177,35 @@ def _counted(kink: Kink) -> Values:
     return kink.out, ir.astype(kink.count(), INT64), kink.blended()
 
 
-def _moved(kink: Kink) -> Values:
+def _chosen(kink: Kink) -> Values:
     out, slope = kink.chosen()
     return out, ir.index(0), slope
 
 
-def _ruled(graph: Graph, nodes: set[Node], rule: Rule) -> Graph:
-    """`graph` with a `rule` for the kinks among `nodes`. Its last output is what that counts."""
-
-    def note(node: Node, inputs: Values) -> Values:
-        if _is_custom(node):
-            return [*_with_slope_of_body(node, inputs), ir.index(0)]
-        return _custom(
-            values_of(*ir.copy_node(node, inputs)),
-            lambda out, *_: [out, ir.index(0)],
-            lambda values, tangents: rule(Kink.of(node, values, tangents)),
-        )
-
-    return ir.build(lambda *inputs: tallied(graph, inputs, nodes, note), graph.inputs, graph.name)
+def _kink_or_custom(node: Node, inputs: Values, rule: Callable[[Kink], Values]) -> Values:
+    if _is_custom(node):
+        return [*_with_slope_of_body(node, inputs), ir.index(0)]
+    return ruled_kink(node, inputs, rule)
 
 
-def _first(graph: Graph, count: int) -> Graph:
-    return eliminate_dead_code(Graph(graph.inputs, graph.nodes, graph.outputs[:count], graph.name))
+def _from_tangents(
+    operands: Values, function: Callable[[Values, Values], Value], otherwise: Value
+) -> Value:
+    """`function` of some operands and their tangents, if they have any."""
+
+    def rule(values: Values, tangents: Values) -> Values:
+        count = len(operands)
+        out = function([*map(held, values[:count])], [*map(held, tangents[:count])])
+        return [out, ir.zeros(out.type)] if is_inexact(out) else [out]
+
+    return with_rule([*operands, otherwise], lambda *values: values[-1:], rule)[0]
 
 
-def _custom(
-    operands: Values, body: Callable[..., Values], rule: Callable[[Values, Values], Values]
-) -> Values:
-    """`body(*operands)`. Under a derivative, `rule` gives that, and then its tangents."""
-    types, count = types_of(operands), len(operands)
-    both = [*types, *types_of(filter(is_inexact, operands))]
-    build = functools.partial(ir.build, lambda *xs: rule(xs[:count], xs[count:]), both)
-    return custom_jvp(ir.build(body, types), functools.cache(build), operands)
-
-
-def _with_slope_of(x: Value, other: Value) -> Value:
-    return _custom([x, other], lambda x, _: [x], lambda xs, slopes: [xs[0], slopes[1]])[0]
+def _parts(a: Value, b: Value) -> Value:
+    """Whether two ways of computing an output differ by more than rounding."""
+    a, b = held(a), held(b)
+    are_nan = ops.not_equal(a, a) & ops.not_equal(b, b)
+    return any_of(~(are_close(a, b) | ops.equal(a, b) | are_nan))
 
 
 def _is_custom(node: Node) -> bool:
@@ -144,12 +221,12 @@ def _with_slope_of_body(node: Node, operands: Values) -> Values:
         _, slopes = push(body, values, unpack(tangents, map(is_inexact, values)))
         return [*outputs, *pack(slopes, outputs, map(is_inexact, outputs))]
 
-    return _custom(operands, lambda *values: ir.copy_node(node, values), rule)
+    return with_rule(operands, lambda *values: ir.copy_node(node, values), rule)
 
 
 def _direction(x: Value, seed: int) -> Value:
     """Numbers within one of zero that look random. Padding `x` does not change them."""
-    bits: Value = ir.full(ir.Type(np.dtype(np.uint32), x.shape), seed + 1)
+    bits: Value = ir.full(ir.Type(np.dtype(np.uint32), x.shape), zlib.crc32(b"%d" % seed))
     for place in (*(ir.positions(x.shape, axis) for axis in range(x.ndim)), ir.index(0)):
         bits = (bits + ir.astype(place, bits.dtype)) * _SCRAMBLE
         bits ^= bits >> 15

@@ -20,6 +20,7 @@ from rlx.ir.builder import current_scope
 from rlx.ir.types import BOOL, kind
 from rlx.transforms.common import held
 from rlx.transforms.dependence import FLAT
+from rlx.transforms.singular.decisions import Decision
 from rlx.transforms.singular.expansion import (
     COMPARISONS,
     Expansion,
@@ -27,6 +28,7 @@ from rlx.transforms.singular.expansion import (
     View,
     is_step,
     is_view,
+    sign_source,
     viewed,
 )
 from rlx.transforms.singular.points import KINKS, Points, Site, is_length
@@ -105,9 +107,7 @@ class Formulas:
             elif site not in trails and (trail := self._start(site, x)):
                 trails[site] = trail
         out = self._pass_on(x, trails)
-        if sites and node.op in COMPARISONS and kind(x.inputs[0].dtype) == "f":
-            # In this form, the next derivative will not settle it all over again.
-            (out,) = ir.copy_node(node, [*map(held, x.inputs)])
+        if node in self._points.fixed and (out := _held(x)) is not x:
             self._originals[out] = Original(x, x.inputs)
             self._unsettled[out] = self._unsettled.get(x, {})
         return out
@@ -162,7 +162,9 @@ class Formulas:
 
     def _tie(self, site: Site) -> Value:
         x = self._atom(site)
-        tie = ops.equal(held(x), held(self._at(site).emit(x.dtype)))
+        at = self._at(site).emit(x.dtype)
+        can_be_undone = site.point.has_any_side and site.point.overrides
+        tie = _is_level(x, at) if can_be_undone else ops.equal(held(x), held(at))
         if any(view.op is ops.gather for view in site.views):  # It reads zero outside its array.
             tie &= viewed(ir.full(ir.Type(BOOL, site.point.atom.shape), True), site.views)
         return tie
@@ -281,11 +283,11 @@ class Formulas:
                 at_tie = choice if at_tie in (None, choice) else ops.where(decided, choice, at_tie)
         if x.op is ops.absolute:
             high, low = x.inputs[0], ir.zeros(x.type)
-        if not all(site.point.has_only_kinks for site in sites):
+        if not all(site.point.has_any_side for site in sites):
             high, low = held(high), held(low)  # `directions` must not choose another side.
         mask = high > low if at_tie is ir.FALSE else high >= low
         if at_tie and at_tie.node:
-            mask = ops.where(ops.equal(held(high), held(low)), at_tie, mask)
+            mask = ops.where(_is_level(high, low), at_tie, mask)
         out = ops.where(mask, a, b)
         if x.op is not ops.absolute and ir.uniform(a) is None:
             out = ops.where(ops.not_equal(held(a), held(a)), a, out)
@@ -358,6 +360,22 @@ class Formulas:
 def node_of(x: Value) -> Node:
     assert x.node
     return x.node
+
+
+def _held(test: Value) -> Value:
+    """A comparison, hidden from `directions` and the next derivative unless it is `argmax`'s."""
+    node = node_of(test)
+    if test.op is ops.equal and Decision.of(node):
+        return test
+    operands = [*map(held, test.inputs)]
+    if signed := sign_source(node):
+        (operands[0],) = ir.copy_node(node_of(operands[0]), [held(signed)])
+    return ir.copy_node(node, operands)[0]
+
+
+def _is_level(a: Value, b: Value) -> Value:
+    """`a == b`, in a form that `directions` can undo."""
+    return (a <= b) & (b <= a)
 
 
 def _nearest_first(trails: dict[Site, _Trail]) -> list[Site]:

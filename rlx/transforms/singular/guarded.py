@@ -30,7 +30,7 @@ from rlx.transforms.singular.expansion import COMPARISONS, viewed
 from rlx.transforms.singular.points import Points, Site
 from rlx.transforms.singular.series import UNKNOWN, ZERO, Series, Term, term_of
 from rlx.transforms.singular.ties import Spellings, Tie, unviewed
-from rlx.transforms.singular.walks import copied, reaching, tallied
+from rlx.transforms.singular.walks import Tally, copied, reaching
 from rlx.transforms.singular.zero_tests import zero_test
 
 #: How many ops a guard's choice is followed through.
@@ -84,7 +84,7 @@ def noting_ties(graph: Graph, operands: Sequence[Value], compared: set[Node]) ->
         ties = ops.not_equal if inputs[0] is inputs[1] else ops.equal  # The first finds 0 / 0.
         return [*ir.copy_node(node, inputs), any_of(ties(*inputs))]
 
-    *outputs, ties = tallied(graph, operands, compared, note)
+    *outputs, ties = Tally(compared, note).run(graph, operands)
     return [*outputs, ties > 0]
 
 

@@ -68,8 +68,8 @@ class Point(NamedTuple):
     bases: tuple[Value, ...]
     #: Where the atom comes in the graph.
     position: int
-    #: Whether only kinks are singular there, so that any side would do.
-    has_only_kinks: bool
+    #: Whether the program only bends or jumps there, so that any side would do.
+    has_any_side: bool
 
     @property
     def is_length(self) -> bool:
@@ -136,6 +136,8 @@ class Points:
         self.sites: dict[Node, list[Site]] = defaultdict(list)
         #: The powers whose exponent is known only at run time.
         self.open_powers: set[Node] = set()
+        #: The comparisons that must keep their side of a tie, as other steps are settled for it.
+        self.fixed: set[Node] = set()
         self.varied: set[Value] = {x for x, flag in zip(graph.inputs, varied) if flag}
         self._outer: dict[Value, Value] = {}
         self._positions: dict[Value, int] = {}
@@ -387,18 +389,22 @@ class Points:
         natural = {x.side for x in compared} | ({1} if bases else set())
         singled_out = any(x.kind is _Kind.EQUALITY for x in tests)
         overrides = (len(natural) > 1 or 0 in natural) and (len(tests) > 1 or singled_out or bases)
-        is_guarded = singled_out or bool(bases) or any(x.passed and not x.side for x in compared)
+        is_least = bool(bases) or any(x.passed and not x.side for x in compared)
         sides = [x.side for x in ends] if overrides else [*natural]
         side = next(filter(None, sides), 1)
+        only_bends = all(x.kind in (_Kind.KINK, _Kind.ORDER) for x in tests)
+        has_any_side = not (compared or ends) or (only_bends and not is_least)
+        if not has_any_side and (ends or is_sided or overrides):
+            self.fixed.update(x.node for x in compared)
         point = Point(
             atom,
             at,
             side,
             bool(overrides),
-            is_guarded,
+            singled_out or is_least,
             bases,
             self._positions[atom],
-            not (compared or ends),
+            has_any_side,
         )
         for test in tests:
             if _is_end(test) and test.side not in (0, side):

@@ -210,7 +210,8 @@ def _limit(source: Node, graph: Graph, a: Value, inputs: Values, ties: Values) -
     size = ops.add(*(_over_all(ops.maximum, ops.absolute(x)) for x in sizes))
     noise = size * (4 * TIE_ROUNDINGS * float(np.finfo(values.dtype).eps))
     found = plain + dense(mixed, plain) + ir.astype(unforeseen, plain.dtype)
-    return [(ops.absolute(turned) <= noise) & (noise + ops.absolute(held(found)) < math.inf), found]
+    is_finite = held(noise + ops.absolute(found)) < math.inf
+    return [(held(ops.absolute(turned)) <= held(noise)) & is_finite, found]
 
 
 def _arbitrary(like: Value) -> Value:

@@ -19,6 +19,7 @@ from rlx.passes.rewrite import split_operands
 from rlx.transforms.common import held, types_of
 from rlx.transforms.dependence import is_inexact
 from rlx.transforms.singular import repeated, shadows
+from rlx.transforms.singular.decisions import Decision
 from rlx.transforms.singular.expansion import COMPARISONS, is_step, is_view
 from rlx.transforms.singular.formulas import Formulas, node_of
 from rlx.transforms.singular.guarded import with_guards_settled
@@ -55,7 +56,8 @@ def ready_to_batch(graph: Graph, order: int) -> Graph:
 
 
 def _with_formulas_settled(graph: Graph, points: Points) -> Graph:
-    if not (points.sites or points.open_powers or any(map(repeated.has_vectors, graph.walk()))):
+    is_singular = points.sites or points.fixed or points.open_powers
+    if not (is_singular or any(map(repeated.has_vectors, graph.walk()))):
         return graph
     walk = _Walk(points)
     rebuilt = ir.build(lambda *inputs: walk.run(graph, inputs)[0], graph.inputs, graph.name)
@@ -66,7 +68,8 @@ def with_own_cases(function: Callable[..., Value], operands: Values) -> Value:
     """`function(*operands)`, each of whose cases has the right derivatives wherever it applies."""
 
     def visit(node: Node, inputs: Values) -> Values:
-        return ir.copy_node(node, [*map(held, inputs)] if node.op in COMPARISONS else inputs)
+        decides = node.op in COMPARISONS or Decision.of(node)
+        return ir.copy_node(node, [*map(held, inputs)] if decides else inputs)
 
     graph = ir.build(lambda *inputs: [function(*inputs)], types_of(operands))
     return ir.inline(graph, operands, visit)[0]

@@ -3,26 +3,32 @@
 The chain rule gives each kink a slope of its own. That is right for kinks that lie side by side and
 share their ties evenly. It fails for one that follows another, or that favours a side.
 
-The activations of a network's layers count as untangled, as each layer has weights of its own that
-move them. They tie by chance on most steps of a large model, whose cost would otherwise triple.
+A layer's activations are untangled if it has a bias of its own, which moves them all to one side.
+Without one they are tangled where the layer's weights or inputs are zero. But those of a large
+model also tie by chance on most steps, as do the keys of a long sort, and that is let pass.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import ml_dtypes
+
 from rlx.ir import Graph, Node, Value, ops
+from rlx.ir.types import kind
 from rlx.transforms.dependence import FLAT, is_inexact
+from rlx.transforms.singular.decisions import Decision
 from rlx.transforms.singular.expansion import is_view
-from rlx.transforms.singular.kinks import is_spelled_out, orders_floats, test_of
+from rlx.transforms.singular.kinks import count_of, is_spelled_out, orders_floats, test_of
 from rlx.transforms.singular.walks import is_open, reaching
 
 #: These give each element of their operands at most one place.
 _REARRANGING = (ops.reshape, ops.permute, ops.window)
+#: Two numbers of one scale are equal by chance up to this many times in `1 / eps`.
+_LUCK = 8
 
 
 class _Past(NamedTuple):
@@ -38,6 +44,20 @@ class _Past(NamedTuple):
     spent: int = 0
 
     @property
+    def own_weights(self) -> int:
+        return self.weights & ~self.spent
+
+    @property
+    def is_layer(self) -> bool:
+        """One product alone cannot move all its results to the same side."""
+        return bool(self.own_weights) and self.sources.bit_count() > 1
+
+    @property
+    def bias(self) -> int:
+        """Those that join a layer after its product."""
+        return self.sources & ~self.weights & ~self.spent if self.own_weights else 0
+
+    @property
     def mixed(self) -> _Past:
         return self._replace(shared=self.sources, spent=self.kinked)
 
@@ -47,7 +67,7 @@ def _joined(pasts: Iterable[_Past]) -> _Past:
 
 
 class Tangles:
-    """The kinks on the way from the `varied` inputs of a graph to its `wanted` outputs."""
+    """The kinks and decisions between the `varied` inputs of a graph and its `wanted` outputs."""
 
     def __init__(self, graph: Graph, varied: Sequence[bool], wanted: Sequence[bool]) -> None:
         self._pasts: dict[Value, _Past] = {
@@ -55,20 +75,45 @@ class Tangles:
         }
         self._nodes: dict[Node, None] = {}
         self._follow(graph)
-        needed = reaching(graph, wanted)
-        found = {
+        #: The values that have a part in the derivative.
+        self.needed = reaching(graph, wanted)
+        used = reaching(graph, wanted, smooth=False)
+        #: The steps that can follow a direction, but have no slope of their own.
+        self.decisions = self._decisions(graph, used)
+        kinks = {
             node: past
             for node in self._nodes
-            if node.outputs and node.outputs[0] in needed
-            if (past := self._compared(node.outputs[0])).sources
+            if node.outputs and node.outputs[0] in (used if self.decisions else self.needed)
+            if (test := test_of(node.outputs[0])) and test.node not in self.decisions
+            if (past := self._of(test.inputs)).sources
         }
-        if not self._can_overrule(found):
-            found = {node: past for node, past in found.items() if not is_spelled_out(node)}
-        users = Counter(i for past in found.values() for i in _members(past.sources))
-        crowded = sum(1 << i for i, count in users.items() if count > 1)
-        self.tangled = {node for node, past in found.items() if _is_tangled(node, past, crowded)}
-        #: Those, and the others that can follow a direction without changing their lone slopes.
-        self.kinks = self.tangled | {node for node in found if not is_spelled_out(node)}
+        found = {node: past for node, past in kinks.items() if node.outputs[0] in self.needed}
+        for node, decision in self.decisions.items():
+            found[node] = self._of(node.inputs[i] for i in decision.compared)
+        crowded = _repeated(past.sources for past in found.values())
+        contested = _repeated(past.bias for past in found.values())
+        #: For each tangled step, how many ties it is taken to have by chance.
+        self.tangled: dict[Node, int] = {}
+        for node, past in found.items():
+            is_activation = node.op.pointwise and node.op is not ops.equal
+            has_bias = past.bias if is_activation else past.bias & ~contested
+            if not has_bias and _is_tangled(node, past, crowded):
+                chances = self.decisions[node].chances if node in self.decisions else 0
+                size = node.outputs[0].type.size if past.is_layer else 0
+                self.tangled[node] = _by_chance(node, max(chances, size))
+        #: The tangled kinks, and the others that can follow a direction.
+        self.kinks = {
+            node
+            for node in kinks
+            if node in self.tangled or self.decisions or not _favours_a_side(node)
+        }
+
+    def beyond_chance(self, node: Node, ties: Value) -> Value:
+        """The `ties` of a tangled step, or none if they are as few as chance would give."""
+        return ties & (count_of(ties) > most) if (most := self.tangled[node]) else ties
+
+    def is_varied(self, x: Value) -> bool:
+        return x in self._pasts
 
     def _of(self, values: Iterable[Value]) -> _Past:
         return _joined(self._pasts[x] for x in values if x in self._pasts)
@@ -89,7 +134,7 @@ class Tangles:
             self._nodes[node] = None
             if is_open(node):
                 self._enter(node)
-            elif node.op not in FLAT:
+            elif node.op not in (*FLAT, ops.host):
                 for x in node.outputs:
                     self._learn(x, self._after(node, x))
 
@@ -98,7 +143,7 @@ class Tangles:
         inner = (y for graph in node.subgraphs.values() for y in graph.walk())
         if any(y.op is ops.matmul for y in (node, *inner)):
             return past.mixed._replace(weights=past.sources)
-        if compared.sources:
+        if compared.sources and past.sources:
             past = _joined([past, compared, _Past(kinked=compared.sources)])
         if compared.sources or node.op.pointwise or node.op in _REARRANGING:
             return past
@@ -117,28 +162,50 @@ class Tangles:
             for out, result in zip(node.outputs, results):
                 self._learn(out, self._of([result]))
 
-    def _can_overrule(self, kinks: Iterable[Node]) -> bool:
-        """Whether comparisons decide nothing but `kinks`. Any other use would keep its own side."""
-        tests = {
-            x
-            for node in self._nodes
-            for x in filter(orders_floats, node.outputs)
-            if any(y in self._pasts or y.op is ops.stop_gradient for y in x.inputs)
-        }
-        masks = {x.outputs[0] for x in self._nodes if x.op is ops.cast and x.inputs[0] in tests}
-        choices, known = {*filter(is_spelled_out, kinks)}, tests | masks
-        users = (x for x in self._nodes if not known.isdisjoint(x.inputs))
-        return all(x in choices or not masks.isdisjoint(x.outputs) for x in users)
+    def _decisions(self, graph: Graph, used: set[Value]) -> dict[Node, Decision]:
+        """If comparisons decide nothing but kinks, they are all left to those."""
+        nodes = [node for node in self._nodes if not used.isdisjoint(node.outputs)]
+        found = {x: y for x in nodes if self._of(x.inputs).sources and (y := Decision.of(x))}
+        graphs = (graph, *(x for node in nodes for x in node.subgraphs.values()))
+        deciding = {x for inner in graphs for x in inner.outputs}
+        for node in reversed(nodes):
+            out = node.outputs[0]
+            is_mask = node.op is ops.cast and kind(out.dtype) == "f" and out not in deciding
+            if not is_mask:
+                test = test_of(out) if is_spelled_out(node) and out in self._pasts else None
+                deciding.update(x for x in node.inputs if test not in (x, *x.inputs))
+        tests = {x.outputs[0] for x in found if orders_floats(x.outputs[0])}
+        if deciding.isdisjoint(tests):
+            return {x: y for x, y in found.items() if x.outputs[0] not in tests}
+        return found
 
 
-def _members(bits: int) -> list[int]:
-    return [i for i in range(bits.bit_length()) if bits >> i & 1]
+def _repeated(sets: Iterable[int]) -> int:
+    """The members of more than one of some sets of bits."""
+    seen = again = 0
+    for bits in sets:
+        seen, again = seen | bits, again | (seen & bits)
+    return again
 
 
-def _is_tangled(kink: Node, past: _Past, crowded: int) -> bool:
-    """`past` is that of what it compares, and the inputs in `crowded` reach several kinks."""
-    has_weights, has_company = bool(past.weights & ~past.spent), bool(past.sources & crowded)
-    if is_spelled_out(kink):  # One product alone cannot move all its results to the same side.
-        is_layer = has_weights and past.sources.bit_count() > 1
-        return not is_layer and bool(past.kinked or past.shared or has_company)
-    return not has_weights and bool(past.kinked or (has_company and kink.op is ops.reduce))
+def _favours_a_side(node: Node) -> bool:
+    """Whether the chain rule sends all of a tie one way, where other kinks share it evenly."""
+    return node.op is ops.scan or test_of(node.outputs[0]) is not node.outputs[0]
+
+
+def _is_tangled(node: Node, past: _Past, crowded: int) -> bool:
+    """`past` is that of what it compares, and the inputs in `crowded` reach several such steps."""
+    has_company = bool(past.sources & crowded)
+    if _favours_a_side(node):
+        return bool(past.kinked or past.shared or has_company)
+    if node.op.pointwise:
+        return bool(past.kinked)
+    # Pooling ties wherever an image is flat, in elements that move together.
+    is_pooling = past.is_layer or (past.own_weights and past.kinked)
+    return not is_pooling and bool(past.kinked or has_company)
+
+
+def _by_chance(node: Node, chances: int) -> int:
+    """How many ties rounding alone may well give, in that many chances."""
+    dtype = next(x.dtype for x in node.inputs if kind(x.dtype) == "f")
+    return int(chances * _LUCK * float(ml_dtypes.finfo(dtype).eps))

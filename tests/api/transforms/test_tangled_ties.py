@@ -148,25 +148,161 @@ def test_a_true_nan_stays():
         assert rlx.jit(rlx.grad(lambda x: through_a_carry(x)))(np.zeros(1)) == 1
 
 
-GREATER = [
-    maximum,
-    lambda a, b: -minimum(-a, -b),
-    lambda a, b: (a + b + abs(a - b)) / 2,
-    lambda a, b: np.stack([a, b, a]).max(0),
-]
+def by_index(a, b):
+    both = np.stack([a, b])
+    return both[both.argmax(0), np.arange(len(a))]
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_two_spellings_of_one_network_cancel(seed):
+def by_scatter(a, b):
+    out = a.copy()
+    maximum.at(out, np.arange(len(a)), b)
+    return out
+
+
+def by_branch(a, b):
+    out = np.zeros(len(a))
+    for i in range(len(a)):
+        if a[i] > b[i]:
+            out[i] = a @ np.eye(len(a))[i]
+        else:
+            out[i] = b[i]
+    return out
+
+
+def by_positions(a, b):
+    out, ahead = b.copy(), np.nonzero(a > b)
+    out[ahead] = a[ahead]
+    return out
+
+
+def by_table(a, b):
+    place, ramp = a - b + 5000, relu(np.arange(-5000.0, 5000))
+    cell = np.floor(place).astype(int)
+    return b + ramp[cell] + (place - cell) * (ramp[cell + 1] - ramp[cell])
+
+
+GREATER = {
+    "minimum": lambda a, b: -minimum(-a, -b),
+    "abs": lambda a, b: (a + b + abs(a - b)) / 2,
+    "max": lambda a, b: np.stack([a, b, a]).max(0),
+    "sort": lambda a, b: np.sort(np.stack([a, b], 1))[:, 1],
+    "median": lambda a, b: np.median(np.stack([a, b, a + 1e4]), 0),
+    "running": lambda a, b: maximum.accumulate(np.stack([a, b]))[1],
+    "running minimum": lambda a, b: -minimum.accumulate(-np.stack([a, b, a], 1), 1)[:, 2],
+    "two masks": lambda a, b: where((a > b) & (a < 1e5), a, b),
+    "both sides": lambda a, b: b + where(a > b, a - b, 0) / 2 + where(a >= b, a - b, 0) / 2,
+    "select": lambda a, b: np.select([a > b, a <= b], [a, b]),
+    "sign": lambda a, b: (a + b + np.sign(a - b) * (a - b)) / 2,
+    "copysign": lambda a, b: (a + b + np.copysign(1, a - b) * (a - b)) / 2,
+    "heaviside": lambda a, b: b + (a - b) * np.heaviside(a - b, 0.5),
+    "interp": lambda a, b: b + np.interp(a - b, [-1e4, 0, 1e4], [0, 0, 1e4]),
+    **{f.__name__: f for f in (by_index, by_scatter, by_branch, by_positions, by_table)},
+}
+
+
+def difference(name, layers, x):
+    """Zero: a network that is spelled with `GREATER[name]`, less the same with `maximum`."""
+    totals = []
+    for greater in (GREATER[name], maximum):
+        h = x
+        for a, b in layers:
+            h = greater(a @ h, b @ h)
+        totals.append(h.sum())
+    return totals[0] - totals[1]
+
+
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(GREATER)))
+def test_two_spellings_of_one_network_cancel(seed, name):
     random = np.random.default_rng(seed)
-    matrices = random.integers(-1, 2, (6, 2, 4, 4)).astype(float)
-    first, second = (GREATER[i] for i in random.permutation(4)[:2])
-
-    def network(greater, x):
-        for a, b in matrices:
-            x = greater(a @ x, b @ x)
-        return x.sum()
-
-    gradient = rlx.grad(lambda x: network(first, x) - network(second, x) + x.sum())
+    layers = random.integers(-1, 2, (5, 2, 4, 4)).astype(float)
+    gradient = rlx.jit(rlx.grad(lambda x: difference(name, layers, x) + x.sum()))
     for x in (np.zeros(4), random.integers(-1, 2, 4).astype(float)):
         assert_allclose(gradient(x), 1, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["abs", "both sides", "by_scatter", "sort"])
+def test_layers_without_a_bias_that_start_at_zero(name):
+    layers = [[np.zeros((4, 4)), np.zeros((4, 4))], list(rand(2, 4, 4))]
+    slopes = rlx.grad(lambda layers: difference(name, layers, np.array([1.0, 0, -1, 1])))(layers)
+    assert_allclose(slopes, 0, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["sort", "by_index", "running", "by_scatter", "by_table"])
+def test_decisions_on_each_device(device, name):
+    def f(x):
+        return difference(name, [(np.eye(3), -np.eye(3, k=1))] * 2, x) + x.sum()
+
+    assert_allclose(rlx.jit(rlx.grad(f), device=device)(np.zeros(3)), 1)
+
+
+@pytest.mark.parametrize("name", ["sort", "by_branch", "both sides"])
+def test_decisions_under_other_transforms(name):
+    def f(x):
+        return difference(name, [(np.eye(2), -np.eye(2, k=1))], x) + x.sum()
+
+    pair = np.array([[0.0, 0], [1, 2]])
+    assert_allclose([rlx.jvp(f, (pair[0],), (v,))[1] for v in np.eye(2)], 1)
+    assert_allclose(rlx.vmap(rlx.grad(f))(pair), 1)
+    assert_allclose(rlx.hessian(lambda x: f(x) ** 2 / 2)(pair[0]), 1)
+
+
+def test_the_median_of_three_lines_through_zero():
+    assert rlx.grad(lambda x: np.median(np.array([x, 0, 3 * x])))(0.0) == 1
+
+
+def test_a_last_step_that_just_reaches_the_end():
+    def distance(end):
+        t = y = 0.0
+        while t < end:
+            step = minimum(0.25, end - t)
+            t, y = t + step, y + 3 * step
+        return y
+
+    assert rlx.grad(distance)(1.0) == 3
+
+
+def test_a_choice_that_jumps_keeps_its_path_and_spoils_no_other_slope():
+    def f(x):
+        return x[1:][np.argmax(x[1:])] + np.argsort(x[1:])[0] + through_a_carry(x[:1])
+
+    assert_array_equal(rlx.grad(f)(np.zeros(4)), [1, 1, 0, 0])
+
+
+def test_the_other_side_of_a_guard_may_never_end():
+    def mantissas(x):
+        total = 0.0
+        for y in x:
+            if y > 0:
+                while y < 1:
+                    y = y * 2
+            total += y
+        return total
+
+    assert_array_equal(rlx.grad(mantissas)(np.array([0, 0, 0.3, 0, 0])), [1, 1, 4, 1, 1])
+
+
+def test_the_other_side_of_a_branch_may_ask_the_host():
+    def kicked(x, generator):
+        total = 0.0
+        for y in x:
+            total += y + generator.normal() if y > 0 else 2 * y
+        return total
+
+    used, fresh = np.random.default_rng(0), np.random.default_rng(0)
+    assert_array_equal(rlx.grad(kicked)(np.array([0.0, 0, 1, 0, 0]), used), [2, 2, 1, 2, 2])
+    assert used.normal() == fresh.normal(size=2)[1]
+
+
+def test_ties_that_rounding_explains_need_no_second_form():
+    x = np.random.default_rng(0).random(20_000, np.float32)
+    assert len(np.unique(x)) < len(x)
+    gradient = rlx.jit(rlx.grad(lambda x: np.sort(np.cumsum(x[None], 0))[0] @ np.arange(len(x))))
+    assert_array_equal(gradient(x), np.argsort(np.argsort(x, stable=True)))
+    assert gradient.compilations == 1
+
+
+def test_a_second_derivative_without_ties_compiles_once():
+    curvature = rlx.jit(rlx.hessian(lambda x: np.exp(through_a_carry(x))))
+    assert_allclose(curvature(np.ones(1)), [[np.e]])
+    assert curvature.compilations == 1
+    assert_allclose(curvature(np.zeros(1)), [[1]])
