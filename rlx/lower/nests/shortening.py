@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
 
 import numpy as np
@@ -17,13 +17,13 @@ from rlx.lower.nests.bounds import (
     extent,
     extreme,
     farthest,
-    has_lengths,
     is_by_lengths,
     is_given,
     stops,
 )
 from rlx.lower.nests.index import Index, Quotient, Variable, linear, of
 from rlx.lower.nests.plan import (
+    Check,
     Choice,
     Count,
     Nest,
@@ -56,7 +56,7 @@ def with_zeros_as_masks(
     """
     writers = Counter(x for step in steps if not isinstance(step, Nest) for x in step.writes)
     writers.update(x.buffer for step in steps if isinstance(step, Nest) for x in step.stores)
-    unmasked = {x for step in steps if not isinstance(step, Nest) for x in step.reads}
+    unmasked = {x for step in steps if not isinstance(step, Nest | Check) for x in step.reads}
     ends: dict[Buffer, list[Index | None]] = {}
 
     def masked(load: Load) -> Term:
@@ -122,8 +122,11 @@ def shorten(
     def need(buffer: Buffer, ends: Ends) -> None:
         needs[buffer] = [farthest(pair) for pair in zip(ends, needs.get(buffer, ends))]
 
-    def note_reads(steady: Collection[Buffer], step: Step) -> list[Step]:
-        """It gives `step`, with masks on the loads that reach past what is needed."""
+    def note_reads(steady: Collection[Buffer], changed: Set[Buffer], step: Step) -> list[Step]:
+        """It gives `step`, with masks on the loads that reach past what is needed.
+
+        A loop around it has `changed` some buffers, which can say nothing of all its trips.
+        """
         if isinstance(step, Choice | Repeat | Count):
             whole.update(*(x.buffers for x in own_terms(step)))
         elif isinstance(step, Nest):
@@ -131,13 +134,15 @@ def shorten(
             masked: dict[Term, Term] = {}
             for load, tests in _conditions(_uses(step.stores), steady).items():
                 tested = _tested_ends(load, tests)
-                ends = [x or y for x, y in zip(tested, _reach(load, found | _stops_of(tests)))]
+                lasting = _tested_ends(load, tests, changed) if changed else tested
+                ends = [x or y for x, y in zip(lasting, _reach(load, found | _stops_of(tests)))]
                 need(load.buffer, ends)
                 if load.mask is scalars.TRUE and not costs.loads(load.offset):
                     masked[load] = _masked(load, tested, granule)
             return [with_terms(step, functools.partial(replace_terms, new=masked))]
-        elif isinstance(step, Template) and step.is_generated:
-            uses = [(x, scalars.TRUE) for x in step.operands.values()]
+        elif isinstance(step, Check) or (isinstance(step, Template) and step.is_generated):
+            terms = [step.failed] if isinstance(step, Check) else step.operands.values()
+            uses = [(x, scalars.TRUE) for x in terms]
             for load, tests in _conditions(uses, steady).items():
                 need(load.buffer, _tested_ends(load, tests))
         else:
@@ -153,9 +158,9 @@ def shorten(
         if isinstance(step, Nest) and not step.writes.isdisjoint(needs):
             step = replace(step, stores=tuple(_cut(x, needs, granule) for x in step.stores))
         if not isinstance(step, Choice | Repeat | Count):
-            (step,) = note_reads(temporary, step)
+            (step,) = note_reads(temporary, frozenset(), step)
         elif steady := {x for x in step.reads - step.writes if x.length > 1 and x in temporary}:
-            (step,) = each_step([step], functools.partial(note_reads, steady))
+            (step,) = each_step([step], functools.partial(note_reads, steady, step.writes))
             whole |= step.reads - steady
             needs = before(step)
         else:
@@ -165,7 +170,8 @@ def shorten(
 
 
 def _has_lengths(step: Step) -> bool:
-    return has_lengths(step.stores) if isinstance(step, Nest) else isinstance(step, Template)
+    tests = (x for x in walk(own_terms(step)) if isinstance(x, Negative))
+    return isinstance(step, Template) or any(x.buffers for x in tests)
 
 
 def _uses(stores: Sequence[Store]) -> Uses:
@@ -220,12 +226,15 @@ def _stops_of(tests: Sequence[Negative]) -> Stops:
     return {x: y.at for x, y in edges if y and y.is_sharp and y.beyond is scalars.FALSE}
 
 
-def _tested_ends(load: Load | Store, tests: Sequence[Negative]) -> Ends:
+def _tested_ends(
+    load: Load | Store, tests: Sequence[Negative], changed: Set[Buffer] = frozenset()
+) -> Ends:
     """Those that some of the `tests` compare the position of `load` with."""
 
     def end(index: Index) -> Index | None:
         gaps = dict.fromkeys(index - test.index for test in tests)
-        ends = [x for x in gaps if x.buffers and not (x.free or costs.loads(x))]
+        usable = (x for x in gaps if x.buffers and x.buffers.isdisjoint(changed))
+        ends = [x for x in usable if not (x.free or costs.loads(x))]
         return extreme("minimum", ends) if ends else None
 
     return [*map(end, position_in(load.buffer, load.offset, load.mask))]
@@ -260,13 +269,15 @@ def _reach(load: Load, known: Stops) -> list[Index | None]:
     """For each axis of the array, a position from which on `load` does not read it."""
 
     def last(index: Index) -> Index | None:
-        """Its greatest value, if the stops bear on that."""
+        """Its greatest value, if the stops bear on that, or it counts back from a length."""
         cut = {x: y for x, weight in index.weights.items() if weight > 0 and (y := last_of(x))}
         terms = (
             (cut.get(x) or (x.high if x.free else x), w) if w > 0 else (x.low, w)
             for x, w in index.weights.items()
         )
-        return linear([*terms, (index.offset, 1)]) if cut else None
+        found = linear([*terms, (index.offset, 1)])
+        is_back = index.free and all(w < 0 for x, w in index.weights.items() if x.free)
+        return found if cut or (is_back and found.buffers and not costs.loads(found)) else None
 
     def last_of(atom: Term) -> Index | None:
         if isinstance(atom, Quotient):

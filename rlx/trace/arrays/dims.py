@@ -87,9 +87,9 @@ def without_padding(value: ir.Value, dims: Dims) -> ir.Value:
 
 def is_stored(value: ir.Value) -> bool:
     first = value
-    while first.op is ops.update:
+    while first.op in (ops.update, ops.scatter):
         first = first.inputs[0]
-    return first.op in (None, ops.scatter, ops.if_, ops.while_)
+    return first.op in (None, ops.if_, ops.while_)
 
 
 def cut_to(value: ir.Value, dims: Dims) -> ir.Value:

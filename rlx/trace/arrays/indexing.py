@@ -297,8 +297,8 @@ def getitem(x: Tracer, key: Any) -> Tracer:
     source = selection.source
     if not selection.indices:
         if not source.ndim and not any(e is Ellipsis for e in entries):
-            is_computed = axes.is_ragged(x.dims) and not axes.is_stored(x.storage.read())
-            if is_computed and x.ndim == 1:  # Otherwise all its padding would seem to be needed.
+            # Unmasked, all the padding of an array that is computed would seem to be needed.
+            if axes.is_ragged(x.dims) and not axes.is_stored(x.storage.read()):
                 source = _select(new_array(operations.masked(x, 0), x.dims), entries).source
             return result(source.value)
         # A 0-d array as an index picks as an integer does, but gives a copy, not a view.

@@ -60,7 +60,7 @@ def reduceat(
     operations.check_all((starts >= 0) & (starts < x.shape[0]), lambda: IndexError(message))
     if function in ufuncs.PRECONDITIONS and kind(x.dtype) == "i":
         raise unsupported(f"`{function.__name__}.reduceat` of signed integers")
-    rows, size = x.value, ir.index(axes.length(x.dims[0]))
+    rows, size = operations.to_pick_from(x), ir.index(axes.length(x.dims[0]))
     edges = ops.concatenate(operations.masked(starts, 0), ir.zeros(ir.Type(INT64, (1,))), axis=0)
     edges = ops.where(ops.iota(size=edges.shape[0]) < axes.length(starts.dims[0]), edges, size)
     first, stop = (ir.slice_axis(edges, 0, shift, edges.shape[0] - 1) for shift in (0, 1))
@@ -83,6 +83,7 @@ def _segment_by_segment(
     """Each trip reduces a slice, at the cost of its length."""
     if not rows.type.size or not first.type.size:
         return ops.gather(rows, first)
+    first, stop = (axes.cut_to(x, (axes.Extent(x.shape[0], count),)) for x in (first, stop))
     steps, corner = (1,) * rows.ndim, [ir.index(0)] * (rows.ndim - 1)
     nothing = ir.full(rows.type, ops.neutral(combine, rows.dtype))
 
