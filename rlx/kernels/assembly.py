@@ -189,7 +189,8 @@ class _Assembler:
         warps = max((self.tile(nest).warps for nest in nests), default=1)
         if len(nests) < len(list(flatten(steps))):
             # Nothing else runs meanwhile, so a loop is quickest with a thread for each element.
-            held = max((self.tile(x).height * self.tile(x).width for x in nests), default=1)
+            inner = _nests([x for x in steps if not isinstance(x, Nest)])
+            held = max((self.tile(x).height * self.tile(x).width for x in inner), default=1)
             shared = (x for x in flatten(steps) if isinstance(x, Count) and x.totals is not None)
             held = max([held, *(power_of_two(most_trips(x)) for x in shared)])
             warps = max(warps, min(held, MAX_THREADS) // WARP)

@@ -21,7 +21,7 @@ from rlx.lower.gpu.target import (
     is_row_to_a_thread,
 )
 from rlx.lower.nests import costs, scalars
-from rlx.lower.nests.bounds import extent_of_total, is_given, stops
+from rlx.lower.nests.bounds import extent_of_total, is_given, likely_size, stops
 from rlx.lower.nests.index import (
     of,
     stride,
@@ -237,7 +237,8 @@ def _unrolled(tiling: Tiling, totals: Sequence[Reduce | Scan], itemsize: int) ->
     varies only along the row for itself, rather than through shared memory.
     """
     old = tiling.space
-    height, width, warps = _unrolled_tile(old, tiling.height, itemsize)
+    rows = likely_size(old.row, stops(tiling.nest.stores))
+    height, width, warps = _unrolled_tile(rows, old.columns, tiling.height, itemsize)
     steps = ceiling_divide(old.columns, width)
     terms = steps * sum(map(costs.size, totals))
     if (
@@ -262,10 +263,10 @@ def _unrolled(tiling: Tiling, totals: Sequence[Reduce | Scan], itemsize: int) ->
     return Tiling(Nest(space, tuple(stores), tiling.nest.lines), space, height, width, warps)
 
 
-def _unrolled_tile(space: Rows, height: int, itemsize: int) -> tuple[int, int, int]:
+def _unrolled_tile(rows: int, columns: int, height: int, itemsize: int) -> tuple[int, int, int]:
     """The height, width and warps that leave registers free for the next kernel to start in."""
-    if ceiling_divide(space.rows, height) > MAX_UNROLLED_PROGRAMS:
+    if ceiling_divide(rows, height) > MAX_UNROLLED_PROGRAMS:
         height *= 2
-    threads = height * space.columns * itemsize / MAX_BYTES_PER_THREAD
+    threads = height * columns * itemsize / MAX_BYTES_PER_THREAD
     warps = max(power_of_two(math.ceil(threads / WARP)), 4)
     return height, warps * WARP // 2, warps

@@ -141,7 +141,7 @@ def _placements(host: Nest, guest: Nest, target: Target) -> Iterator[tuple[Space
             or (space.shared, other.shared) == ("rows", None)
         ):
             yield space, guest.stores
-        elif _can_cross(space, other) and space.columns <= target.max_accumulated_row:
+        elif _can_cross(space, other, target):
             yield replace(space, shared="rows", chunk=other.chunk), _cross(guest, other, space)
 
 
@@ -183,10 +183,15 @@ def _within_slice(guest: Nest, space: Elements, row: Index, host: Nest) -> Itera
         yield move(guest.stores, indices, within(position, space.size))
 
 
-def _can_cross(rows: Rows, columns: Rows) -> bool:
-    """Whether a program can sum down the columns of its `rows` while it works along them."""
+def _can_cross(rows: Rows, columns: Rows, target: Target) -> bool:
+    """Whether a program can sum down the columns of its `rows` while it works along them.
+
+    Each part is then one program, so there must be enough of them.
+    """
     return (
         (rows.rows, rows.columns) == (columns.columns, columns.rows)
+        and rows.columns <= target.max_accumulated_row
+        and 2 * columns.part.size >= target.processors
         and columns.shared == "columns"
         and (rows.shared, rows.chunk) in ((None, 0), ("rows", columns.chunk))
         and stride(columns.position, columns.row) == stride(rows.position, rows.column) == 1
