@@ -121,4 +121,18 @@ def store_unpacked(
     return None
 
 
-RULES = (reduce_unpacked, store_unpacked)
+@rewrites(ops.scatter)
+def store_only_changes(
+    x: Value, new: Value, *indices: Value, combine: Op | None, unique: bool
+) -> Replacement:
+    """A masked write to a diagonal keeps old values, and reading those would have `x` stored."""
+    first, *others = indices
+    if combine or not unique or first.op is not ops.iota or new.op is not ops.where or new.ndim > 1:
+        return None
+    mask, changed, kept = new.inputs
+    if kept.op is not ops.gather or kept.inputs != (x, *indices) or prefix_length(mask, 0) is None:
+        return None
+    return ops.scatter(x, changed, ops.where(mask, first, -1), *others, combine=None, unique=True)
+
+
+RULES = (reduce_unpacked, store_unpacked, store_only_changes)

@@ -82,6 +82,14 @@ def test_a_whole_reduction_is_split_and_its_user_finishes_it():
     assert all(x.grid > 1 and "atomic" not in x.kernel.source for x in schedule.steps)
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_sums_along_both_axes_keep_the_gpu_busy(first):
+    def both(x):
+        return ops.log(total(ops.exp(x), first)) + ops.log(total(ops.exp(x), 1 - first))
+
+    assert all(x.grid > 64 for x in schedule_of(both, f32(4400, 4400)).steps[:-1])
+
+
 def test_a_product_takes_its_epilogue():
     types = [Type(BFLOAT16, shape) for shape in ((4096, 512), (512, 1024), (1024,))]
     schedule = schedule_of(lambda x, w, b: ir.transpose(gelu(x @ w + b), (1, 0)), *types)

@@ -129,6 +129,16 @@ def test_a_mask_over_a_ragged_matrix_packs_nothing():
     assert not latest_form(compiled).graph.op_counts()["scan"]
 
 
+def test_a_filled_diagonal_needs_no_matrix_in_memory(device):
+    def nearest(x):
+        gaps = abs(x[:, None] - x)
+        np.fill_diagonal(gaps, np.inf)
+        return gaps.min(1)
+
+    compiled = agree(nearest, (rand(300),), (rand(301),), (rand(302),), device=device)
+    assert device == "reference" or latest_form(compiled).executable.report().arena_bytes < 300**2
+
+
 def totals(a):
     return a.sum(), a.argmax(), a.std(), (a * a).max((0, 1)), a.sum((1, 2)), (a + a[0]).min()
 
