@@ -8,7 +8,7 @@ from typing import Any
 from rlx.errors import Error
 from rlx.trace.core import moves
 from rlx.trace.core.identities import KEEP_IDENTITIES, Identities
-from rlx.trace.core.state import PACK_ALL, PACKINGS, Trace
+from rlx.trace.core.state import MUST_UNROLL, PACK_ALL, PACKINGS, Trace
 
 
 class Attempts:
@@ -20,7 +20,7 @@ class Attempts:
         self.suspects: list[Any] = []
         self._classes: set[type] = set()
         self._packings, self._by_reference = list(PACKINGS), False
-        self._keeps_sizes, self._has_kept_a_size = True, False
+        self._keeps_sizes, self._has_kept_a_size, self._has_kept_a_loop = True, False, False
 
     def prepare(self, trace: Trace) -> None:
         notes, self._classes = trace.guesses.by_site, set(map(type, self.suspects))
@@ -36,6 +36,7 @@ class Attempts:
         is_past_the_first = self._by_reference and list in self._classes
         self.refusal = error if is_past_the_first else self.refusal or error
         self._has_kept_a_size |= trace.has_kept_a_size
+        self._has_kept_a_loop |= trace.has_kept_a_loop
         later = self._later_packings(trace)
         is_last_to_pack = self._packings[0] < min(later, default=math.inf) == math.inf
         # Only containers of a suspect's class are kept apart, so a new class is worth another try.
@@ -44,6 +45,10 @@ class Attempts:
         if self._by_reference:
             return True
         self._packings = later or list(PACKINGS)
+        if not later and self._has_kept_a_loop:
+            trace.guesses.by_site[MUST_UNROLL] = True
+            self._has_kept_a_loop, self.refusal = False, None
+            return True
         if not later and self._keeps_sizes and self._has_kept_a_size:
             self._keeps_sizes, self.refusal = False, None
             return True

@@ -39,7 +39,7 @@ class Budget:
 
     def __init__(self) -> None:
         self.operations = 0
-        self.refusal: TraceError | None = None
+        self.refusal: Error | None = None
         #: How often the loops that are being unrolled will trace the code in hand.
         self._copies = 1
 
@@ -55,7 +55,7 @@ class Budget:
         """Whether a short loop that unrolls to this many is cheap, with all the copies of it."""
         return operations * self._copies <= REPEATED_OPERATIONS
 
-    def refuse(self, refusal: TraceError) -> NoReturn:
+    def refuse(self, refusal: Error) -> NoReturn:
         self.refusal = self.refusal or refusal
         raise self.refusal
 

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from rlx import ir
-from rlx.errors import Source, is_library_file, user_source
+from rlx.errors import Error, Source, is_library_file, user_source
 from rlx.ir import builder
 from rlx.trace.core.budget import Budget
 from rlx.trace.core.guards import Guards
@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 PACKINGS = (32, 0, math.inf)
 #: A note for later traces, that they are to begin with the second of those.
 PACK_ALL = "all lists are kept as arrays"
+#: Another, that no way of keeping containers has let a refused loop stay one.
+MUST_UNROLL = "long loops may unroll"
 
 #: A clock that ticks on each call. What came from outside the function has the time zero.
 now = itertools.count(1).__next__
@@ -198,6 +200,8 @@ class Trace:
         #: Whether to try the other ways of keeping containers before a size is fixed for a loop,
         #: and whether a loop has been refused for that.
         self.keeps_sizes = self.has_kept_a_size = False
+        #: Whether a refusal has been let stand, although its loop could have unrolled.
+        self.has_kept_a_loop = False
         self.list_pools: dict[Hashable, Any] = {}
         #: By `id`, the containers that paths are not to merge, each with the region it was made in.
         self.kept_apart: dict[int, tuple[Any, Region]] = {}
@@ -316,6 +320,13 @@ class Trace:
         """Whether to keep a list of this length as arrays. After a refusal, the answers change."""
         self.packed.add(answer := length >= self.packs_from != math.inf)
         return answer
+
+    def try_other_ways(self, refusal: Error) -> None:
+        """Rather than unroll a refused loop at length, keep its containers in the other ways."""
+        has_others = self.has_stand_ins or False in self.packed
+        if has_others and self.can_repeat and MUST_UNROLL not in self.guesses.by_site:
+            self.has_kept_a_loop = True
+            self.budget.refuse(refusal)
 
     def try_packing_all(self) -> None:
         """Start again with all lists kept as arrays, if that is untried and would differ."""

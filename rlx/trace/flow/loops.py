@@ -365,9 +365,10 @@ def _unroll(
                 return branches.then(signal, rest, variables)
             may_stop = False  # To ask again would go over all the items on each trip.
         is_long = likely > UNROLLED_OPERATIONS
-        may_roll = isinstance(reason, Error) or trace.lookups > lookups
-        if trips > UNROLLED_TRIPS and (has_lookups or (is_long and may_roll)):
+        if trips > UNROLLED_TRIPS and (has_lookups or (is_long and trace.lookups > lookups)):
             trace.try_packing_all()
+        if trips > UNROLLED_TRIPS and is_long and isinstance(reason, Error):
+            trace.try_other_ways(reason)
         trace.budget.check_unrolling(start, done, max(trips, done + 1), reason)
     return signal
 
