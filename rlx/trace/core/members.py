@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from rlx.errors import TraceError
@@ -45,6 +45,8 @@ class Pool:
     cls: type
     fields: tuple[str, ...] = ()
     factory: Any
+    #: A sample of each field that its records may gain.
+    late: Mapping[str, Any] = {}
 
     #: The contents at a home, and a new dict or set that stands for them.
     member: Callable[[Any], Member]

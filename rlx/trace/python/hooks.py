@@ -42,10 +42,11 @@ from rlx.trace.flow.loops import (
 from rlx.trace.flow.signals import BREAK, CONTINUE, Return, Variables
 from rlx.trace.flow.untraced_callers import UNCATCHABLE, around_yield, manager
 from rlx.trace.python import (
-    number_stand_ins,
+    number_stand_ins,  # This and the last two fill in `calls.STAND_INS`.
+    records,
     stand_ins,
     stdlib_bodies,
-)  # These fill in `calls.STAND_INS`.
+)
 from rlx.trace.python.access import Attribute, attribute, bound, method, updating, will_rebind
 from rlx.trace.python.calls import callee, dropping, has_effects
 from rlx.trace.python.items import Item, item, owner
@@ -59,7 +60,7 @@ from rlx.trace.python.operators import (
     operate_in_place,
     or_,
 )
-from rlx.trace.python.starred import arguments, starred_callee, starred_method
+from rlx.trace.python.starred import arguments, keywords, starred_callee, starred_method
 from rlx.trace.python.text import formatted, joined
 from rlx.trace.syntax.expressions import LAZY
 from rlx.trace.syntax.liveness import FOLDS
@@ -74,7 +75,7 @@ def made(x: Any) -> Any:
     """Note that the program has just made `x`, as with a list or dict display."""
     if isinstance(x, dict | set):
         untraced_callers.use_keys(x, *x)
-    return current().made(x)
+    return records.admitted(current().made(x))
 
 
 def assert_(test: Any, message: Thunk | None) -> None:

@@ -3,13 +3,17 @@
 A row holds a copy of such a *record*, which is quickest, but cannot follow a change. So a function
 that is refused is tried once more, with all the records of those kinds in pools. A record is then
 only its home, and each field is a growing list that the home indexes.
+
+A dict may gain *late* fields, as an event gets its "end". Their lists hold None, or else how many
+the record had before, which gives their order, and the value.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from rlx import ir
 from rlx.errors import TraceError
@@ -32,7 +36,7 @@ from rlx.trace.flow.row_formats import RowFormat
 from rlx.trace.flow.row_items import outline, untraced
 from rlx.trace.flow.row_leaves import freeze, mismatch
 from rlx.trace.python import sweeping
-from rlx.trace.python.keyed import Collection, picked, put_keyed, traced
+from rlx.trace.python.keyed import Collection, changed_size, picked, put_keyed, traced
 from rlx.trace.python.pools import BasePool
 from rlx.trace.python.spare_rows import SpareRows
 
@@ -55,6 +59,19 @@ class _Sample(NamedTuple):
     values: tuple[Any, ...] | None = None
 
 
+class _Late(NamedTuple):
+    """Its guess is a sample of each late field of a kind, by name."""
+
+    kind: _Kind
+    tag: str = "late"
+
+
+def _note_late(kind: _Kind, pairs: Pairs) -> None:
+    notes = current().guesses.by_site
+    new = {name: untraced(value) for name, value in pairs if name not in kind.fields}
+    notes[_Late(kind)] = new | notes.get(_Late(kind), {})
+
+
 def _kind_of(x: Any) -> _Kind | None:
     return _Kind(type(x), tuple(fields)) if (fields := fields_of(x)) else None
 
@@ -64,13 +81,15 @@ class RecordPool(BasePool):
 
     def __init__(self, kind: _Kind, sample: _Sample) -> None:
         super().__init__(kind.cls)
-        self.fields = kind.fields
+        self.fields, self.late = kind.fields, current().guesses.by_site.get(_Late(kind), {})
         self._kind, self._sample, self._is_proven = kind, sample, False
         self.columns: dict[str, list[Any]] = {}
         self._spares: SpareRows | None = None
 
     def make_columns(self) -> None:
-        for name, value in zip(self.fields, self._sample.values or ()):
+        late = ((name, (0, value)) for name, value in self.late.items())
+        values = self._sample.values
+        for name, value in [*zip(self.fields, values), *late] if values else ():
             format = RowFormat.shared(value, (self._kind, name), boxes=True)
             if self.columns:  # They outgrow their room together.
                 format.room = self.columns[self.fields[0]][-1].format.room
@@ -116,8 +135,13 @@ class RecordPool(BasePool):
             column.format.room.check(count, column.capacity)
         will_change(x)
         self._attach(x, number(home))  # First, as a field may lead back to it.
-        for column, value in zip(columns, values.values()):
+        for column, value in itertools.zip_longest(columns, values.values()):
             column.write(row, value)
+
+    def gain(self, name: str, value: Any) -> NoReturn:
+        """Start again with one more late field."""
+        _note_late(self._kind, [(name, value)])
+        raise NeedsValues(set())
 
     def _mark(self, marks: Tracer, ending: Ending) -> None:
         stacks = [x for y in self.columns.values() for x in y[-1].stacks]
@@ -157,9 +181,14 @@ class RecordPool(BasePool):
         return made
 
     def reader(self, columns: dict[str, list[Any]], remade: Remade) -> Reader:
-        rows = list(zip(*columns.values()))
+        rows, count = list(zip(*columns.values())), len(self.fields)
+
+        def pairs(row: Sequence[Any]) -> Pairs:
+            late = sorted((x[0], name, x[1]) for name, x in zip(self.late, row[count:]) if x)
+            return [*zip(self.fields, row), *(x[1:] for x in late)]
+
         return lambda homes: (
-            zip(columns, rows[x] if x < len(rows) else ()) for x in map(sweeping.row_of_home, homes)
+            pairs(rows[x] if x < len(rows) else ()) for x in map(sweeping.row_of_home, homes)
         )
 
 
@@ -167,21 +196,35 @@ class _Fields(Collection):
     def __init__(self, pool: RecordPool, home: ir.Value) -> None:
         self._pool, self._home = pool, home
 
-    def has(self, key: Any) -> Any:
-        return branches.split(key, lambda x: type(x) is str and x in self._pool.fields)
+    def _cell(self, name: str) -> Any:
+        return freeze(GrowingList(self._pool.columns[name]).read(self._home))
 
-    def length(self) -> int:
-        return len(self._pool.fields)
+    def _position(self, late: str, otherwise: Any) -> Any:
+        return branches.split(self._cell(late), lambda x: otherwise if x is None else x[0])
+
+    def has(self, key: Any) -> Any:
+        def is_set(name: Any) -> Any:
+            if type(name) is str and name in self._pool.late:
+                return branches.split(self._cell(name), lambda x: x is not None)
+            return type(name) is str and name in self._pool.fields
+
+        return branches.split(key, is_set)
+
+    def length(self) -> Any:
+        return sum(map(self.has, self._pool.late), len(self._pool.fields))
 
     def read(self, key: Any, otherwise: Callable[[], Any]) -> Any:
-        if not self.has(key):
-            return otherwise()
-        return freeze(GrowingList(self._pool.columns[key]).read(self._home))
+        if type(key) is str and key in self._pool.late:
+            return branches.split(self._cell(key), lambda x: otherwise() if x is None else x[1])
+        return self._cell(key) if self.has(key) else otherwise()
 
     def write(self, key: Any, value: Any) -> None:
-        if not self.has(key):
-            self.delete(key)
-        column = GrowingList(self._pool.columns[key])
+        pool = self._pool
+        if type(key) is str and key in pool.late:
+            value = self._position(key, self.length()), value
+        elif not self.has(key):
+            pool.gain(key, value) if pool.cls is dict and type(key) is str else self.delete(key)
+        column = GrowingList(pool.columns[key])
         (column.store if column.format.arrays else column.write)(self._home, value)
 
     def delete(self, key: Any) -> None:
@@ -192,11 +235,24 @@ class _Fields(Collection):
         )
 
     def listed(self, what: str) -> Series:
-        def item(i: Any) -> Any:
-            name = self._pool.fields[int(require(ir.index(i), "to pick a field"))]
-            return picked(what, lambda: name, lambda: self.read(name, mismatch))
+        fields, names = self._pool.fields, [*self._pool.fields, *self._pool.late]
 
-        return Series(self.length(), item)
+        def of(name: str) -> Any:
+            return picked(what, lambda: name, lambda: self.read(name, changed_size))
+
+        def among(first: int, i: Any) -> Any:
+            name = names[first]
+            place = first if name in fields else self._position(name, -1)
+            is_it = first == len(names) - 1 or branches.truth(place == i)
+            return branches.branch(is_it, lambda: of(name), lambda: among(first + 1, i))
+
+        def item(i: Any) -> Any:
+            if not self._pool.late:
+                return of(fields[int(require(ir.index(i), "to pick a field"))])
+            self.require_length(count)
+            return among(0, number(i))
+
+        return Series(indexing.integer(count := self.length()), item)
 
 
 def pool_for(x: Any) -> Pool | None:
@@ -204,6 +260,20 @@ def pool_for(x: Any) -> Pool | None:
     if member := record_member(x):
         return member.pool
     return current().record_pools.get(_kind_of(x))
+
+
+def note_new_keys(x: Any, pairs: Pairs) -> None:
+    """Paths have given the dict `x` different keys. If that ends in a refusal, it gets a pool."""
+    if type(x) is dict and (kind := _kind_of(x)) and all(type(key) is str for key, _ in pairs):
+        _note_late(kind, pairs)
+        current().suspect_records.append(dict(x))
+
+
+def admitted(x: Any) -> Any:
+    """`x`, which is new. A dict that may gain fields is in its pool from the start."""
+    if type(x) is dict and current().record_pools and (pool := pool_for(x)) and pool.late:
+        pool.home_of(x)
+    return x
 
 
 def open_pools() -> None:
@@ -218,11 +288,10 @@ def open_pools() -> None:
 
 def _try_pools() -> None:
     trace = current()
-    notes, changed = (
-        trace.guesses.by_site,
-        (x for x in trace.suspect_records if id(x) in trace.doubles),
-    )
-    if _OPTIONAL not in notes and not trace.record_pools and any(map(_kind_of, changed)):
+    notes = trace.guesses.by_site
+    kinds = ((kind, x) for x in trace.suspect_records if (kind := _kind_of(x)))
+    changed = (id(x) in trace.doubles or _Late(kind) in notes for kind, x in kinds)
+    if _OPTIONAL not in notes and not trace.record_pools and any(changed):
         notes[_OPTIONAL] = keep_in_pools(trace.guesses, trace.suspect_records)
         raise NeedsValues(set())
 

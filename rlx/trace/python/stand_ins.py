@@ -43,6 +43,7 @@ from rlx.trace.python import (
     dataclass_bodies,
     deep_copies,
     list_methods,
+    records,
     stdlib_bodies,
     tables,
     text,
@@ -218,7 +219,7 @@ def _deque(iterable: Any = (), maxlen: Any = None) -> Any:
 def _collection(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """`dict`, `OrderedDict`, `set` or `Counter`."""
     if len(args) != 1 or not tables.takes_part(made := current().made(cls()), args):
-        return call_native(cls, *args, **kwargs)
+        return records.admitted(call_native(cls, *args, **kwargs))
     method(made, "update")(*args, **kwargs)
     return made
 
@@ -257,7 +258,7 @@ def _iter(x: Any, *end: Any) -> Any:
 
 
 def _copy(x: Any) -> Any:
-    if not (member := record_member(x)):
+    if not (member := record_member(x)) or member.pool.late:
         return if_ragged(copy.copy, stdlib_bodies.copy)(x)
     if hasattr(x, "__copy__"):
         return method(x, "__copy__")()

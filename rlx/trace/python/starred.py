@@ -19,6 +19,8 @@ from rlx.trace.arrays.tracer import Tracer, number
 from rlx.trace.core.guesses import Site
 from rlx.trace.core.handles import Handle
 from rlx.trace.core.known import insist
+from rlx.trace.core.members import record_member
+from rlx.trace.core.placeholders import refuse_growing_list
 from rlx.trace.core.runtime_errors import check, refuse_unless
 from rlx.trace.core.state import current
 from rlx.trace.flow import branches, loops
@@ -46,6 +48,14 @@ def arguments(x: Any) -> Any:
         return [_Many(x.copy() if x.ndim == 1 else x)]  # Rows are views, and do see a write.
     items = loops.concatenated(x)
     return [_Many(items)] if list_methods.is_ragged(items) else items
+
+
+def keywords(x: Any) -> Any:
+    """What `**x` gives. Python would take the stand-in for a dict's contents to be a key."""
+    if type(x) is dict and (member := record_member(x)) and not member.pool.late:
+        return {name: member.read(name, lambda: None) for name in member.pool.fields}
+    refuse_growing_list(x)
+    return x
 
 
 class Starred:

@@ -35,7 +35,7 @@ from rlx.trace.flow.key_indexes import KeyIndex
 from rlx.trace.flow.key_words import SINGLE, Spelling, has_sealed, pattern_of, unfit
 from rlx.trace.flow.loops import Comprehension
 from rlx.trace.flow.row_items import are_alike, is_collection
-from rlx.trace.python import table_bodies
+from rlx.trace.python import records, table_bodies
 from rlx.trace.python.hash_tables import Formats, Table
 from rlx.trace.python.keyed import (
     Collection,
@@ -251,6 +251,7 @@ def _let_paths_differ(x: Any, pairs: list[tuple[Any, Any]]) -> None:
     if is_numeric and len(patterns) == 1 and (is_needed or is_apt):
         tabulate(x, *pairs)
     else:
+        records.note_new_keys(x, pairs)
         _install(x, lambda: Sparse(pairs_of(x)))
 
 

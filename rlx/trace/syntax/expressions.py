@@ -331,6 +331,10 @@ class ExpressionRewriter(ast.NodeTransformer):
         node.ifs = [call("boolean", test) for test in node.ifs]
         return node
 
+    def visit_keyword(self, node: ast.keyword) -> ast.keyword:
+        value = self.visit(node.value)
+        return ast.keyword(node.arg, value if node.arg else call("keywords", value))
+
     def _made(self, node: ast.expr) -> ast.expr:
         return call("made", self.generic_visit(node))
 

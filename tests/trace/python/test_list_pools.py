@@ -288,3 +288,19 @@ def test_a_long_list_whose_item_has_two_types_is_looped_over():
         return [item + 1 for item in items]
 
     agree(filled, *DIGITS)
+
+
+def test_a_short_loop_whose_lists_need_a_pool_stays_a_loop():
+    def isotonic(y):
+        blocks = []
+        for v in y:
+            blocks.append([v, 1])
+            while len(blocks) > 1 and blocks[-2][0] > blocks[-1][0]:
+                mean, count = blocks.pop()
+                last = blocks[-1]
+                last[0] = (last[0] * last[1] + mean * count) / (last[1] + count)
+                last[1] += count
+        return np.repeat([x[0] for x in blocks], [x[1] for x in blocks])
+
+    y = np.sin(np.arange(40.0))
+    assert sum(1 for _ in agree(isotonic, (y,)).explain(y).graph.walk()) < 3000
