@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -32,6 +33,13 @@ def pytest_configure(config):
 def chosen_backend(request):
     if backend := request.config.getoption("backend"):
         get_device("cpu").__init__(None if request.node.get_closest_marker("native") else backend)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """What earlier files have left alive is hidden from the garbage collector, to save its time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=DEVICES)

@@ -73,7 +73,7 @@ def _prepare(
 def _own(outputs: Sequence[Value], count: int, hope: Hope | None) -> list[Value]:
     """The first `count` outputs. One that `_prepare` has added goes to the `hope`."""
     if hope and outputs[count:]:
-        hope.count = outputs[count]
+        hope.has_failed = outputs[count]
     return [*outputs[:count]]
 
 

@@ -10,6 +10,7 @@ from rlx.ir.types import kind
 from rlx.passes.dead_code import eliminate_dead_code
 from rlx.transforms.common import dense, pick, unpack
 from rlx.transforms.dependence import is_inexact
+from rlx.transforms.singular import Care
 
 STEP = 1e-6
 
@@ -41,7 +42,7 @@ def inexact(values):
 
 
 #: As in a user's first call, tangled ties give NaN.
-NO_TIES = SimpleNamespace(holds=lambda: True)
+NO_TIES = SimpleNamespace(care=lambda: Care.WATCH)
 
 
 def forward(graph, wrt=None):

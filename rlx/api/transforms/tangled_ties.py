@@ -13,28 +13,30 @@ from rlx.trace.core.guesses import Site
 from rlx.trace.core.state import current
 from rlx.trace.core.world import Role
 from rlx.transforms.common import any_of
+from rlx.transforms.singular import Care
 
 
 class TieGuess:
-    """For one derivative. A tie that makes it NaN, or that is counted, is the miss."""
+    """For one derivative. Each miss asks for the next level of care."""
 
     def __init__(self) -> None:
         self._site: Site | None = None
-        self.count: ir.Value | None = None
+        self.has_failed: ir.Value | None = None
 
-    def holds(self) -> bool:
+    def care(self) -> Care:
         """A graph that is handed out cannot be traced again, and a custom rule drops its checks."""
         site, world = Site("whether this derivative's kinks tie"), current().world
-        if not (site.guess or world.closed_to or world.role is not Role.NONE):
-            self._site = site
-        return bool(self._site)
+        if site.guess is Care.UNDO or world.closed_to or world.role is not Role.NONE:
+            return Care.UNDO
+        self._site = site
+        return site.guess or Care.WATCH
 
     def check(self, derivatives: list[Tracer]) -> None:
-        if self._site and self.count:
-            self._site.check(ops.equal(self.count, 0), lambda: True)
-        elif self._site:
-            values = (operations.masked(x, 0) for x in derivatives)
-            nans = functools.reduce(
-                operator.or_, (any_of(ops.not_equal(x, x)) for x in values), ir.FALSE
-            )
-            self._site.check(~nans, lambda: True)
+        if self._site:
+            more = Care((self._site.guess or Care.WATCH) + 1)
+            self._site.check(~(self.has_failed or _has_nans(derivatives)), lambda: more)
+
+
+def _has_nans(arrays: list[Tracer]) -> ir.Value:
+    values = (operations.masked(x, 0) for x in arrays)
+    return functools.reduce(operator.or_, (any_of(ops.not_equal(x, x)) for x in values), ir.FALSE)

@@ -64,7 +64,7 @@ def _first_step(state: State) -> Any:
 
 
 def _is_short_of(state: State, t: Any) -> Any:
-    return not state.has_failed and state.direction * (state.t - t) < 0
+    return not state.has_failed and state.direction * stop_gradient(state.t - t) < 0
 
 
 def _attempt(state: State) -> Any:
@@ -78,7 +78,7 @@ def _attempt(state: State) -> Any:
         state.has_failed = True
         return False
     after = t + step * state.direction
-    after = np.where(state.direction * (after - state.end) > 0, state.end, after)[()]
+    after = np.where(state.direction * stop_gradient(after - state.end) > 0, state.end, after)[()]
     h = after - t
     k2 = _slope(state, t + 1 / 5 * h, y + 1 / 5 * k1 * h)
     k3 = _slope(state, t + 3 / 10 * h, y + (3 / 40 * k1 + 9 / 40 * k2) * h)

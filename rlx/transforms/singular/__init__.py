@@ -11,11 +11,12 @@ that choose indices, and `repeated` equal eigenvalues. Last, `directions` treats
 such a tie, `alarms` only watches for one. No value of the graph changes.
 """
 
-from rlx.transforms.singular.directions import Hope, untangled, with_choices_held
+from rlx.transforms.singular.directions import Care, Hope, untangled, with_choices_held
 from rlx.transforms.singular.repeated import with_repeated_values
 from rlx.transforms.singular.settling import ready_to_batch, settled, with_own_cases
 
 __all__ = [
+    "Care",
     "Hope",
     "ready_to_batch",
     "settled",

@@ -8,6 +8,7 @@ piece has another value, the function jumps there, and then its decisions keep t
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 import zlib
@@ -39,31 +40,40 @@ from rlx.transforms.singular.walks import Tally, copied
 _SCRAMBLE = 0x9E3779B1
 
 
+class Care(enum.IntEnum):
+    """What a graph does about tangled ties. Each level takes several times as long to compile."""
+
+    WATCH = 0
+    #: Most ties are alone, or are of values that move together, and need nothing more.
+    COUNT = 1
+    UNDO = 2
+
+
 class Hope(Protocol):
-    """A caller's guess that no ties are tangled. It compiles again if it learns otherwise."""
+    """A caller's guess at the care that is needed. It compiles again if that was too little."""
 
-    #: How many steps have tied, if the derivative will not show that.
-    count: Value | None
+    #: Whether it was, unless the derivative shows that by being NaN.
+    has_failed: Value | None
 
-    def holds(self) -> bool: ...
+    def care(self) -> Care: ...
 
 
 def untangled(
     graph: Graph, varied: Sequence[bool], wanted: Sequence[bool], order: int, hope: Hope | None
 ) -> Graph:
-    """`graph`, with the right derivatives at tangled ties. That takes several runs.
+    """`graph`, with the right derivatives at tangled ties, or with less if there is a `hope`.
 
-    While a `hope` holds, the derivative is NaN there instead. If more will be taken, one may hide
-    the NaN of another, so then the graph has one more output, which counts the ties.
+    To watch, a first derivative is NaN at a tie. A later one may hide that. So otherwise the graph
+    has one more output, which says whether the hope has failed.
     """
     tangles = Tangles(graph, varied, wanted)
     moves = [*map(all, zip(wanted, dependence.of_graph(graph, smooth=True).results_of(varied)))]
     if not (tangles.tangled and any(moves)):
         return graph
-    runs, hopes = _Runs(graph, varied, moves, tangles), hope and hope.holds()
-    if hopes and order == 1:
+    runs, care = _Runs(graph, varied, moves, tangles), hope.care() if hope else Care.UNDO
+    if care is Care.WATCH and order == 1:
         return alarmed(graph, tangles, moves)
-    build = runs.with_ties_counted if hopes else runs.untangled
+    build = (runs.watched, runs.counted, runs.untangled)[care]
     return eliminate_dead_code(ir.build(build, graph.inputs, graph.name))
 
 
@@ -88,13 +98,21 @@ class _Runs:
         customs = filter(_is_custom, graph.walk())
         self._ruled = {*tangles.kinks, *tangles.decisions, *customs}
 
-    def with_ties_counted(self, *inputs: Value) -> Values:
-        return Tally(self._tangles.tangled.keys(), self._noting_ties).run(self._graph, inputs)
+    def watched(self, *inputs: Value) -> Values:
+        """The outputs, and whether a tangled step ties."""
+        tally = Tally(self._tangles.tangled.keys(), self._noting_ties)
+        *outputs, ties = tally.run(self._graph, inputs)
+        return [*outputs, ties > 0]
+
+    def counted(self, *inputs: Value) -> Values:
+        """The outputs, and whether the direction undoes several ties."""
+        *outputs, has_tie = self.watched(*inputs)
+        fixed = [*map(held, inputs)]
+        return [*outputs, *ir.cond(has_tie, lambda: [self._undone(fixed) > 1], lambda: [ir.FALSE])]
 
     def untangled(self, *inputs: Value) -> Values:
-        *outputs, ties = self.with_ties_counted(*inputs)
+        *outputs, has_several = self.counted(*inputs)
         plain, fixed = pick(outputs, self._moves), [*map(held, inputs)]
-        (count,) = ir.cond(ties > 0, lambda: [self._undone(fixed)], lambda: [ir.index(0)])
 
         def mended() -> Values:
             trips = spare_trips(self._graph, fixed)
@@ -103,7 +121,7 @@ class _Runs:
             sides = eliminate_dead_code(ir.build(self._both_ways, types))
             return checkpoint(sides, [decides, trips, *inputs])
 
-        chosen = unpack(ir.cond(count > 1, mended, lambda: plain), self._moves)
+        chosen = unpack(ir.cond(has_several, mended, lambda: plain), self._moves)
         return [with_slope_of(old, new) if new else old for new, old in zip(chosen, outputs)]
 
     def _noting_ties(self, node: Node, inputs: Values) -> Values:

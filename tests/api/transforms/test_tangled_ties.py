@@ -71,6 +71,15 @@ def test_devices(device, dtype):
     assert gradient.compilations == 1
     assert_array_equal(gradient(np.array([0, -1, 0], dtype)), 1)
     assert_array_equal(gradient(np.array([1, -1, 2], dtype)), 1)
+    assert gradient.compilations == 3
+
+
+def test_a_tie_of_values_that_move_together_is_only_counted():
+    def squares(x):
+        return (np.sort(np.concatenate([x, x])) ** 2).sum()
+
+    gradient = rlx.jit(rlx.grad(squares))
+    assert_array_equal(gradient(np.array([3.0, 1, 2])), [12, 4, 8])
     assert gradient.compilations == 2
 
 
