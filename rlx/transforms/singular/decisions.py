@@ -21,9 +21,9 @@ from rlx.transforms.singular.kinks import (
     order_beside,
     orders_floats,
 )
+from rlx.transforms.singular.points import ROUNDINGS
 from rlx.transforms.singular.ties import unviewed
 
-_ROUNDINGS = (ops.floor, ops.ceil, ops.trunc, ops.rint)
 #: A rounding changes only at multiples of a half, so this far from one it has changed just once.
 _NUDGE = 0.25
 #: The usual size of a number that is rounded. It is whole by chance that much more often than one.
@@ -44,7 +44,7 @@ class Decision(ABC):
             return None
         if node.op is ops.argsort:
             return _Order(node)
-        if node.op in _ROUNDINGS or (node.op is ops.cast and kind(node.outputs[0].dtype) in "iu"):
+        if node.op in ROUNDINGS or (node.op is ops.cast and kind(node.outputs[0].dtype) in "iu"):
             return _Rounding(node)
         if node.op is ops.bitcast:
             return _SignBit(node)

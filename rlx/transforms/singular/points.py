@@ -34,7 +34,7 @@ from rlx.transforms.singular.walks import is_open
 KINKS = (ops.absolute, ops.maximum, ops.minimum)
 #: How many ops back an equation is solved, or a pole is looked for.
 _DEPTH = 8
-_ROUNDINGS = (ops.floor, ops.ceil, ops.trunc, ops.rint)
+ROUNDINGS = (ops.floor, ops.ceil, ops.trunc, ops.rint)
 _KEEP_INFINITY = (
     *(ops.add, ops.subtract, ops.multiply, ops.divide, ops.negative),
     *(ops.cast, ops.power, ops.sqrt, ops.where),
@@ -255,7 +255,7 @@ class Points:
         if ranks[1] > ranks[0]:
             a, b = b.times(Term(-1)), a.times(Term(-1))
         # A value equals its own `floor` at countless points, which mark out cases, not kinks.
-        if not (a.value and a.number) or (b.value and b.value.op in _ROUNDINGS):
+        if not (a.value and a.number) or (b.value and b.value.op in ROUNDINGS):
             return
         side, at = test.side * (1 if a.number > 0 else -1), b.times(Term(1 / a.number))
         yield from self._solve(a.value, at, test._replace(side=side), depth)
