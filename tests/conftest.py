@@ -42,6 +42,11 @@ def small_heap():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    """Triton reports as leaks any of its objects that are still frozen at exit."""
+    gc.unfreeze()
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     """Each device in turn, skipping those that this machine lacks."""
