@@ -93,6 +93,10 @@ class Member(Keyed):
             hint="Read and assign its fields one by one.",
         )
 
+    def field_pairs(self) -> list[tuple[str, Any]]:
+        """The names and values of a record's fields, but for any that it has gained."""
+        return [(name, self.read(name, lambda: None)) for name in self.pool.fields]
+
     def layout(self) -> Hashable:
         return self.pool
 

@@ -262,8 +262,7 @@ def _copy(x: Any) -> Any:
         return if_ragged(copy.copy, stdlib_bodies.copy)(x)
     if hasattr(x, "__copy__"):
         return method(x, "__copy__")()
-    pairs = [(name, member.read(name, lambda: None)) for name in member.pool.fields]
-    return current().made(member.pool.filled(None, pairs))
+    return current().made(member.pool.filled(None, member.field_pairs()))
 
 
 def traced(function: Any) -> Callable[..., Any]:

@@ -53,7 +53,7 @@ def arguments(x: Any) -> Any:
 def keywords(x: Any) -> Any:
     """What `**x` gives. Python would take the stand-in for a dict's contents to be a key."""
     if type(x) is dict and (member := record_member(x)) and not member.pool.late:
-        return {name: member.read(name, lambda: None) for name in member.pool.fields}
+        return dict(member.field_pairs())
     refuse_growing_list(x)
     return x
 

@@ -20,6 +20,8 @@ from rlx.transforms.singular.rules import ruled_kink, with_rule
 from rlx.transforms.singular.tangles import Tangles
 from rlx.transforms.singular.walks import Tally
 
+_ZERO = ir.constant(0, FLOAT32)
+
 
 def alarmed(graph: Graph, tangles: Tangles, moves: Sequence[bool]) -> Graph:
     """`graph`, in which the outputs that move have no finite derivative at a tangled tie."""
@@ -78,6 +80,3 @@ def _sounding(x: Value, alarm: Value) -> Value:
         return [values[0], tangents[0] + ops.scale(spread, ir.full(x.type, math.nan))]
 
     return with_rule([x, alarm], lambda x, _: [x], rule)[0]
-
-
-_ZERO = ir.constant(0, FLOAT32)

@@ -67,12 +67,15 @@ def untangled(
     has one more output, which says whether the hope has failed.
     """
     tangles = Tangles(graph, varied, wanted)
-    moves = [*map(all, zip(wanted, dependence.of_graph(graph, smooth=True).results_of(varied)))]
-    if not (tangles.tangled and any(moves)):
+    if not tangles.tangled:
         return graph
-    runs, care = _Runs(graph, varied, moves, tangles), hope.care() if hope else Care.UNDO
+    moves = [*map(all, zip(wanted, dependence.of_graph(graph, smooth=True).results_of(varied)))]
+    if not any(moves):
+        return graph
+    care = hope.care() if hope else Care.UNDO
     if care is Care.WATCH and order == 1:
         return alarmed(graph, tangles, moves)
+    runs = _Runs(graph, varied, moves, tangles)
     build = (runs.watched, runs.counted, runs.untangled)[care]
     return eliminate_dead_code(ir.build(build, graph.inputs, graph.name))
 
